@@ -1,0 +1,90 @@
+"""A model's files: finding them, naming their content, and reading what they say about generation."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+
+from inference.card import ModelCard
+from inference.errors import ModelError
+
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+WEIGHT_FILES = ["*.safetensors", "pytorch_model*.bin"]  # the first kind that a model has is used
+SAMPLE_BYTES = 4096
+SAMPLES_PER_FILE = 4096
+
+
+def locate(model: str, *, with_code: bool = False) -> Path:
+    """The folder that holds the model, downloaded first if `model` is a Hugging Face id."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        folder = _download(model, SMALL_FILES + ["*.py"] * with_code)
+    if not (folder / "config.json").is_file():
+        raise ModelError("it has no config.json")
+    if not _weight_files(folder):
+        raise ModelError("it has no weights in safetensors or PyTorch format")
+    return folder
+
+
+def fingerprint(folder: Path) -> str:
+    """Names the weights, architecture and vocabulary. A large file is sampled evenly, so this is quick at any size."""
+    digest = hashlib.sha256()
+    for path in [folder / "config.json", *folder.glob("tokenizer.json"), *_weight_files(folder)]:
+        size = path.stat().st_size
+        digest.update(f"{path.name}:{size}".encode())
+        with path.open("rb") as file:
+            for offset in range(0, size, max(SAMPLE_BYTES, size // SAMPLES_PER_FILE)):
+                file.seek(offset)
+                digest.update(file.read(SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def context_length(config: Any) -> int | None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this length the model switches to other frequencies, which would spoil the keys already cached.
+        return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
+    return getattr(config, "max_position_embeddings", None)
+
+
+def describe(source: Any, tokenizer: Any, max_length: int) -> ModelCard:
+    generation = source.generation_config
+    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    defaults = {name: getattr(generation, name) for name in names} | {"max_tokens": generation.max_new_tokens}
+    if generation.do_sample is False:
+        defaults["temperature"] = 0.0
+    ends = generation.eos_token_id if generation.eos_token_id is not None else tokenizer.eos_token_id
+    template = tokenizer.chat_template
+    if isinstance(template, dict):
+        template = template.get("default")
+    return ModelCard(
+        max_length=max_length,
+        vocabulary_size=source.config.get_text_config().vocab_size,
+        end_tokens=[ends] if isinstance(ends, int) else list(ends or ()),
+        defaults={name: value for name, value in defaults.items() if value is not None},
+        chat_template=template,
+        special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
+        features=["completions", "chat"] if template else ["completions"],
+    )
+
+
+def _download(model: str, small_files: list[str]) -> Path:
+    for weights in WEIGHT_FILES:
+        try:
+            patterns = [*small_files, weights]
+            folder = Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"]))
+        except HFValidationError as error:
+            raise ModelError("it is neither a folder nor a Hugging Face model id") from error
+        except RepositoryNotFoundError as error:
+            raise ModelError("it is not a folder, and Hugging Face has no such model, or it needs HF_TOKEN") from error
+        except Exception as error:
+            raise ModelError(f"it is not a folder, and it could not be downloaded: {error}") from error
+        if _weight_files(folder):
+            break
+    return folder
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return next((files for pattern in WEIGHT_FILES if (files := sorted(folder.glob(pattern)))), [])

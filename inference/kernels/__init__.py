@@ -1,0 +1,1 @@
+"""The tensor operations that a step is made of."""

@@ -1,0 +1,89 @@
+"""Causal attention over the paged cache in plain torch, for any device."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from inference.batch import Batch
+from inference.blocks import BLOCK_SIZE
+from inference.cache import LayerCache
+
+GATHER_TOKENS = 32768  # bounds the padded copy of the cache that one group of singles needs
+
+
+@dataclass(frozen=True)
+class AttentionRule:
+    scale: float
+    window: int | None = None  # a token sees this many tokens, itself included
+    softcap: float | None = None
+
+
+def attend(queries: Tensor, cache: LayerCache, batch: Batch, rule: AttentionRule) -> Tensor:
+    """queries: [tokens, heads, size]. The batch's keys and values are already in the cache."""
+    out = queries.new_empty(*queries.shape[:2], cache.values.shape[2])
+    attend_singles(queries, cache, batch, rule, out)
+    attend_chunks(queries, cache, batch, rule, out)
+    return out
+
+
+def attend_singles(queries: Tensor, cache: LayerCache, batch: Batch, rule: AttentionRule, out: Tensor) -> None:
+    key = ("singles", rule.window)
+    if key not in batch.memo:
+        batch.memo[key] = _group_singles(batch, rule.window, queries.dtype)
+    for rows, slots, mask in batch.memo[key]:
+        keys, values = (
+            stored.index_select(1, slots.flatten()).unflatten(1, slots.shape).transpose(0, 1)
+            for stored in (cache.keys, cache.values)
+        )
+        # The query heads that share a key head stand in for its query tokens: [singles, key heads, group, size].
+        grouped = queries[rows].unflatten(1, (keys.shape[1], -1))
+        out[rows] = _attention(grouped, keys, values, mask, rule).flatten(1, 2)
+
+
+def attend_chunks(queries: Tensor, cache: LayerCache, batch: Batch, rule: AttentionRule, out: Tensor) -> None:
+    for number, chunk in enumerate(batch.chunks):
+        length = chunk.rows.stop - chunk.rows.start
+        slots = chunk.slots if rule.window is None else chunk.slots[-(length + rule.window - 1) :]
+        key = ("chunk", number, rule.window)
+        if key not in batch.memo:
+            # SDPA's own `is_causal` aligns top-left, which is wrong for a chunk that follows cached tokens.
+            seen = torch.arange(len(slots), device=slots.device)
+            behind = seen[-length:, None] - seen
+            batch.memo[key] = _additive((behind >= 0) & (behind < (rule.window or len(slots))), queries.dtype)
+        keys, values = cache.keys.index_select(1, slots), cache.values.index_select(1, slots)
+        result = _attention(queries[chunk.rows].transpose(0, 1)[None], keys[None], values[None], batch.memo[key], rule)
+        out[chunk.rows] = result[0].transpose(0, 1)
+
+
+def _group_singles(batch: Batch, window: int | None, dtype: torch.dtype) -> list[tuple[slice, Tensor, Tensor]]:
+    """For each group: its rows, their cache slots [rows, tokens], and the mask that hides the padding."""
+    spans = [min(length, window or length) for length in batch.single_lengths]
+    size = max(1, GATHER_TOKENS // max(spans, default=1))
+    groups = []
+    for start in range(0, len(spans), size):
+        rows = slice(start, min(start + size, len(spans)))
+        newest = batch.positions[rows, None]
+        positions = newest - torch.arange(max(spans[rows]), device=newest.device)
+        visible = positions >= 0
+        positions = positions.clamp(min=0)  # padding repeats a slot that has been written
+        slots = batch.single_blocks[rows].gather(1, positions // BLOCK_SIZE) * BLOCK_SIZE + positions % BLOCK_SIZE
+        groups.append((rows, slots, _additive(visible, dtype)[:, None, None]))
+    return groups
+
+
+def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -math.inf)
+
+
+def _attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: AttentionRule) -> Tensor:
+    """All of [batch, heads, tokens, size]."""
+    group = queries.shape[1] // keys.shape[1]
+    if group > 1 and (rule.softcap or not queries.is_cpu):  # CUDA's masked kernel wants equal head counts
+        keys, values, group = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1), 1
+    if not rule.softcap:
+        return F.scaled_dot_product_attention(queries, keys, values, mask, scale=rule.scale, enable_gqa=group > 1)
+    scores = torch.tanh(queries @ keys.mT * (rule.scale / rule.softcap)) * rule.softcap
+    return (scores + mask).softmax(dim=-1, dtype=torch.float32).to(values.dtype) @ values

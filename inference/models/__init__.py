@@ -1,0 +1,1 @@
+"""The two ways to run a model on a packed batch."""

@@ -1,0 +1,109 @@
+"""Any transformers causal model whose attention goes through AttentionInterface, on the paged cache."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from inference.batch import Batch
+from inference.cache import LayerCache, LayerShape
+from inference.errors import ModelError
+from inference.kernels.attention import AttentionRule, attend
+from inference.models.windows import configured_window
+
+ATTENTION = "reins_paged"
+# Tensors that models hand to their attention function, but that attention has no use for.
+HARMLESS_TENSORS = frozenset({"position_ids", "cache_position", "logits_to_keep"})
+
+
+def _attention(
+    module: Any, queries: Tensor, keys: Tensor, values: Tensor, attention_mask: Any = None, **options: Any
+) -> tuple[Tensor, None]:
+    """queries, keys, values: [1, heads, tokens, size]. Returns [1, tokens, heads, size]."""
+    handle = options.pop("reins_handler")
+    packed = (tensor[0].transpose(0, 1) for tensor in (queries, keys, values))
+    return handle(module, *packed, options | {"attention_mask": attention_mask})[None], None
+
+
+AttentionInterface.register(ATTENTION, _attention)
+
+
+class GeneralModel:
+    description = "general path"
+
+    def __init__(self, source: Any, device: torch.device) -> None:
+        self.dtype: torch.dtype = source.dtype
+        self.device = device
+        self.layer_shapes: list[LayerShape] = []
+        self._rules: list[AttentionRule] = []
+        self._source = source
+        self._config = source.config.get_text_config()
+        self._check_architecture()
+        source.set_attn_implementation(ATTENTION)
+        source.to(device)
+        self._discover_layers()
+
+    def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
+        layers = zip(cache, self._rules, strict=True)
+
+        def attend_layer(module: Any, queries: Tensor, keys: Tensor, values: Tensor, options: Any) -> Tensor:
+            stored, rule = next(layers)
+            stored.store(batch.slots, keys, values)
+            return attend(queries.to(self.dtype), stored, batch, rule)
+
+        return self._call(batch.tokens, batch.positions, batch.sampled_rows, attend_layer)
+
+    def _call(self, tokens: Tensor, positions: Tensor, rows: Tensor, handler: Callable[..., Tensor]) -> Tensor:
+        output = self._source(
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            use_cache=False,
+            logits_to_keep=rows,
+            reins_handler=handler,
+        )
+        return output.logits[0]
+
+    def _check_architecture(self) -> None:
+        if not self._source.is_backend_compatible():
+            raise self._refusal("its attention does not go through transformers' AttentionInterface")
+        other = set(getattr(self._config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+        if other:
+            raise self._refusal(f"it has layers of type {', '.join(sorted(other))}")
+        if getattr(self._source, "_is_stateful", False):
+            raise self._refusal("it keeps a recurrent state")
+
+    @torch.inference_mode()
+    def _discover_layers(self) -> None:
+        """Run two tokens, to learn each layer's shape and to see whether it asks for more than `attend` gives."""
+
+        def inspect_layer(module: Any, queries: Tensor, keys: Tensor, values: Tensor, options: Any) -> Tensor:
+            extra = [name for name, value in options.items() if torch.is_tensor(value) and name not in HARMLESS_TENSORS]
+            if extra:
+                raise self._refusal(f"its attention needs {', '.join(extra)}")
+            if not getattr(module, "is_causal", True):
+                raise self._refusal("its attention is not causal")
+            layer = getattr(module, "layer_idx", None)
+            window = options.get("sliding_window") or configured_window(
+                self._config, len(self._rules) if layer is None else layer
+            )
+            scale = options.get("scaling") or queries.shape[2] ** -0.5
+            self._rules.append(AttentionRule(scale, window, options.get("softcap")))
+            self.layer_shapes.append(LayerShape(keys.shape[1], keys.shape[2], values.shape[2]))
+            return values.new_zeros(*queries.shape[:2], values.shape[2])
+
+        pair = torch.arange(2, device=self.device)
+        try:
+            logits = self._call(pair, pair, pair[1:], inspect_layer)
+        except ModelError:
+            raise
+        except Exception as error:
+            raise self._refusal(f"it cannot run on packed tokens ({type(error).__name__}: {error})") from error
+        if len(self._rules) < self._config.num_hidden_layers:
+            raise self._refusal("some of its layers do not use attention")
+        if len(logits) != 1:
+            raise self._refusal("it ignores logits_to_keep")
+
+    def _refusal(self, reason: str) -> ModelError:
+        return ModelError(f"{type(self._source).__name__} is not supported: {reason}")

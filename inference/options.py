@@ -1,0 +1,31 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """What an operator can choose about an engine. None means: work it out from the model and the device."""
+
+    model: str = DEFAULT_MODEL
+    served_model_name: str | None = None
+    device: str = "auto"
+    dtype: str = "auto"
+    max_model_len: int | None = None
+    max_sequences: int | None = None
+    kv_cache_tokens: int | None = None
+    step_tokens: int | None = None
+    fused: bool = True
+    trust_remote_code: bool = False
+
+    @property
+    def name(self) -> str:
+        """What clients call the model."""
+        folder = Path(self.model).expanduser()
+        if self.served_model_name:
+            return self.served_model_name
+        if not folder.is_dir():
+            return self.model
+        return folder.resolve().name if folder.name in ("", "..") else folder.name

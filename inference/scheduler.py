@@ -1,0 +1,112 @@
+import itertools
+from bisect import insort
+from dataclasses import dataclass
+from operator import attrgetter
+
+from inference.blocks import BLOCK_SIZE, BlockPool
+from inference.sequence import Sequence
+
+_by_rank = attrgetter("rank")
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """The tokens of one sequence that a step computes."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    samples: bool  # it reaches the sequence's last token, so the step picks the next one
+
+
+@dataclass(frozen=True, slots=True)
+class Room:
+    """What could start in the step after the coming one."""
+
+    sequences: int
+    step_tokens: int
+    cache_tokens: int
+    idle: bool
+
+
+class Scheduler:
+    """Plans each step under one token budget. It holds no tensors."""
+
+    def __init__(self, pool: BlockPool, *, max_sequences: int, step_tokens: int) -> None:
+        self.pool = pool
+        self.max_sequences = max_sequences
+        self.step_tokens = step_tokens
+        self.running: list[Sequence] = []  # both lists are sorted by rank
+        self.waiting: list[Sequence] = []
+        self.preemptions = 0
+        self._arrivals = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self.running) + len(self.waiting)
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self._arrivals)
+        insort(self.waiting, sequence, key=_by_rank)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            self.running.remove(sequence)
+            self.pool.release(sequence)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+
+    def plan(self) -> list[Span]:
+        self._make_room()
+        # Every stream gets its next token before any prompt gets a chunk, so a long prompt never stops one.
+        decoding = [sequence for sequence in self.running if sequence.uncomputed == 1]
+        prefilling = (sequence for sequence in self.running[:] if sequence.uncomputed > 1)
+        plan = [self._span(sequence, 1) for sequence in decoding]
+        budget = self.step_tokens - len(plan)
+        while budget > 0 and (sequence := next(prefilling, None) or self._start_next()):
+            plan.append(self._span(sequence, min(budget, sequence.uncomputed)))
+            budget -= plan[-1].end - plan[-1].start
+        return plan
+
+    def record(self, plan: list[Span]) -> None:
+        for span in plan:
+            span.sequence.computed = span.end
+            if span.sequence.finish_reason:
+                self.remove(span.sequence)
+
+    def room(self) -> Room:
+        backlog = sum(sequence.uncomputed for sequence in itertools.chain(self.running, self.waiting))
+        unplaced = sum(len(sequence.tokens) for sequence in self.waiting)
+        return Room(
+            sequences=self.max_sequences - len(self),
+            step_tokens=self.step_tokens - max(0, backlog - self.step_tokens),
+            cache_tokens=self.pool.free * BLOCK_SIZE - unplaced,
+            idle=not len(self),
+        )
+
+    def _make_room(self) -> None:
+        """Give each running sequence a slot for its newest token, preempting the last in rank as needed."""
+        placed = 0
+        while placed < len(self.running):
+            if self.pool.grow(self.running[placed]):
+                placed += 1
+            else:
+                victim = self.running.pop()
+                self.pool.release(victim)
+                insort(self.waiting, victim, key=_by_rank)
+                self.preemptions += 1
+
+    def _start_next(self) -> Sequence | None:
+        if not self.waiting or len(self.running) >= self.max_sequences or not self.pool.start(self.waiting[0]):
+            return None
+        sequence = self.waiting.pop(0)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
+        insort(self.running, sequence, key=_by_rank)
+        return sequence
+
+    def _span(self, sequence: Sequence, length: int) -> Span:
+        end = sequence.computed + length
+        # Each layer stores the whole step's keys before it attends, so a block can be shared within the step
+        # that fills it: prompts that arrive together, and the `n` choices of one, compute their prefix once.
+        self.pool.remember(sequence, sequence.computed, end)
+        return Span(sequence, sequence.computed, end, samples=end == len(sequence.tokens))
