@@ -35,7 +35,9 @@ class Batch:
         singles = [span for span in plan if span.end - span.start == 1]
         tokens = [span.sequence.tokens[span.start] for span in singles]
         positions = [span.start for span in singles]
-        slots = [span.sequence.blocks[span.start // BLOCK_SIZE] * BLOCK_SIZE + span.start % BLOCK_SIZE for span in singles]
+        slots = [
+            span.sequence.blocks[span.start // BLOCK_SIZE] * BLOCK_SIZE + span.start % BLOCK_SIZE for span in singles
+        ]
         last_row = {span: row for row, span in enumerate(singles)}
         table = np.zeros((len(singles), max((len(span.sequence.blocks) for span in singles), default=0)), np.int64)
         for row, span in enumerate(singles):

@@ -1,4 +1,4 @@
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 
@@ -26,4 +26,4 @@ class SamplingParams:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "SamplingParams":
         bias = {int(token): value for token, value in data["logit_bias"].items()}
-        return cls(**data | {"logit_bias": bias})
+        return replace(cls(**data), logit_bias=bias)

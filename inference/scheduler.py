@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from inference.blocks import BLOCK_SIZE, BlockPool
+from inference.room import Room
 from inference.sequence import Sequence
 
 _by_rank = attrgetter("rank")
@@ -17,16 +18,6 @@ class Span:
     start: int
     end: int
     samples: bool  # it reaches the sequence's last token, so the step picks the next one
-
-
-@dataclass(frozen=True, slots=True)
-class Room:
-    """What could start in the step after the coming one."""
-
-    sequences: int
-    step_tokens: int
-    cache_tokens: int
-    idle: bool
 
 
 class Scheduler:
@@ -81,6 +72,7 @@ class Scheduler:
             step_tokens=self.step_tokens - max(0, backlog - self.step_tokens),
             cache_tokens=self.pool.free * BLOCK_SIZE - unplaced,
             idle=not len(self),
+            first_waiting=self.waiting[0].priority if self.waiting else None,
         )
 
     def _make_room(self) -> None:

@@ -1,0 +1,1 @@
+"""The record of requests, and every door onto it."""

@@ -76,10 +76,12 @@ class FusedModel:
             if layer.head_norms is not None:
                 heads = qkv[:, : len(layer.head_norms)]
                 heads.copy_(F.rms_norm(heads.float(), (self._head_size,), eps=eps) * layer.head_norms)
-            angles = (cos, sin) if layer.rotates else (torch.ones_like(cos), torch.zeros_like(sin))
-            queries = kernels.rotate_and_store(qkv, *angles, stored, batch.slots)
+            cosines, sines = (cos, sin) if layer.rotates else (torch.ones_like(cos), torch.zeros_like(sin))
+            queries = kernels.rotate_and_store(qkv, cosines, sines, stored, batch.slots)
             update = layer.output(kernels.attend(queries, stored, batch, layer.rule).view(tokens, -1))
-            update = layer.down(kernels.gate(layer.gate_up(kernels.add_and_norm(residual, update, layer.mlp_norm, eps))))
+            update = layer.down(
+                kernels.gate(layer.gate_up(kernels.add_and_norm(residual, update, layer.mlp_norm, eps)))
+            )
         rows = batch.sampled_rows
         if not len(rows):
             return update.new_empty(0, self._config.vocab_size)

@@ -1,0 +1,1 @@
+"""Settings, URLs and processes: what turns the application into a running server."""

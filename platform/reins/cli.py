@@ -1,0 +1,42 @@
+"""The `reins` command: Django's management commands, on Reins' settings."""
+
+import os
+import sys
+from importlib.metadata import version
+
+import django
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management import execute_from_command_line
+from django.db import DatabaseError
+
+USAGE = """\
+usage: reins COMMAND [options]
+
+  serve      migrate, then run one web process and one engine
+  web        run one web process
+  engine     run one engine
+  createkey  make an API key
+  abort      stop requests
+
+`reins COMMAND --help` gives the options. `reins help` also lists Django's commands, such as migrate."""
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    if arguments in ([], ["-h"], ["--help"]):
+        print(USAGE)
+        return
+    if arguments in (["--version"], ["version"]):
+        print(version("django-reins"))
+        return
+    os.environ["DJANGO_SETTINGS_MODULE"] = "reins.settings"  # a shell may have it set for another project
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its thread pool would take cores from the model
+    try:
+        django.setup()
+        execute_from_command_line(["reins", *arguments])
+    except ImproperlyConfigured as error:
+        sys.exit(f"reins: {error}")
+    except DatabaseError as error:
+        sys.exit(f"reins: Cannot use the database {django.conf.settings.DATABASES['default']['NAME']}: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

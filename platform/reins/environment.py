@@ -1,0 +1,68 @@
+"""Reads settings from environment variables. A bad value is an error that names its variable."""
+
+import math
+import os
+import re
+import secrets
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+from django.core.exceptions import ImproperlyConfigured
+
+_TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+def flag(name: str, default: bool) -> bool:
+    text = os.environ.get(name, "").strip().lower()
+    if text and text not in _TRUTH:
+        raise ImproperlyConfigured(f"{name} must be 1 or 0, not {text!r}.")
+    return _TRUTH.get(text, default)
+
+
+def seconds(name: str, default: float) -> float:
+    text = os.environ.get(name) or str(default)
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise ImproperlyConfigured(f"{name} must be a number of seconds above 0, not {text!r}.")
+
+
+def words(name: str) -> list[str]:
+    return os.environ.get(name, "").replace(",", " ").split()
+
+
+def origins(name: str) -> list[str]:
+    found = [origin.rstrip("/") for origin in words(name)]
+    for origin in found:
+        if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/?#]+", origin):
+            raise ImproperlyConfigured(f"{name} must list origins such as https://app.example.com, not {origin!r}.")
+    return found
+
+
+def data_folder() -> Path:
+    folder = Path(os.environ.get("REINS_DATA_DIR") or platformdirs.user_data_dir("reins")).expanduser().absolute()
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise ImproperlyConfigured(f"Cannot use {folder} as REINS_DATA_DIR: {error.strerror}.") from error
+    return folder
+
+
+def private_file(path: Path, first_content: str = "") -> Path:
+    """Make a file that only its owner can read, unless it exists. Racing processes all get the same whole file."""
+    try:
+        if not path.exists():
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
+                draft.write(first_content)
+                draft.flush()
+                os.fsync(draft.fileno())
+                os.link(draft.name, path)
+    except OSError as error:
+        raise ImproperlyConfigured(f"Cannot write {path}: {error.strerror}.") from error
+    return path
+
+
+def secret_key(folder: Path) -> str:
+    return os.environ.get("REINS_SECRET_KEY") or private_file(folder / "secret", secrets.token_urlsafe(50)).read_text()

@@ -1,0 +1,66 @@
+"""A conversation as clients send it, turned into what chat templates expect."""
+
+from contextlib import suppress
+from typing import Any
+
+from requests_app.admission.decoding import decode
+from requests_app.admission.fields import StrictField
+from requests_app.errors import ApiError, invalid, quoted
+
+ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+KEPT_TEXTS = ("name", "tool_call_id", "reasoning_content")
+
+
+class Messages(StrictField):
+    def to_internal_value(self, data: Any) -> list[dict[str, Any]]:
+        if not isinstance(data, list) or not data:
+            raise self.refusal("must be a list of at least one message", data)
+        return [_message(message, f"messages[{index}]") for index, message in enumerate(data)]
+
+
+def _message(sent: Any, param: str) -> dict[str, Any]:
+    if not isinstance(sent, dict):
+        raise invalid(param, f"must be an object with a role and content, not {quoted(sent)}")
+    role = sent.get("role")
+    if role not in ROLES:
+        raise invalid(f"{param}.role", f"must be one of {', '.join(ROLES)}, not {quoted(role)}")
+    if sent.get("content") is None and role not in ("assistant", "function"):
+        raise ApiError("missing_field", f"`{param}.content` is required.", f"{param}.content")
+    message: dict[str, Any] = {"role": role, "content": _content(sent.get("content"), f"{param}.content")}
+    message |= {name: sent[name] for name in KEPT_TEXTS if isinstance(sent.get(name), str)}
+    if calls := sent.get("tool_calls"):
+        if not isinstance(calls, list):
+            raise invalid(f"{param}.tool_calls", "must be a list")
+        message["tool_calls"] = [_tool_call(call, f"{param}.tool_calls[{index}]") for index, call in enumerate(calls)]
+    return message
+
+
+def _content(sent: Any, param: str) -> str:
+    if sent is None or isinstance(sent, str):
+        return sent or ""
+    if not isinstance(sent, list):
+        raise invalid(param, f"must be a string or a list of text parts, not {quoted(sent)}")
+    return "\n".join(_part(part, f"{param}[{index}]") for index, part in enumerate(sent))
+
+
+def _part(sent: Any, param: str) -> str:
+    if isinstance(sent, str):
+        return sent
+    kind = sent.get("type") or "text" if isinstance(sent, dict) else None
+    if kind not in (None, "text", "input_text", "output_text", "refusal"):
+        raise ApiError("unsupported_feature", f"`{param}` has type {quoted(kind)}; only text is supported.", param)
+    text = sent.get("refusal" if kind == "refusal" else "text") if kind else None
+    if not isinstance(text, str):
+        raise invalid(param, 'must be a text part, such as {"type": "text", "text": "Hello"}')
+    return text
+
+
+def _tool_call(sent: Any, param: str) -> dict[str, Any]:
+    function = sent.get("function") if isinstance(sent, dict) else None
+    if not isinstance(function, dict):
+        raise invalid(param, "must be an object with a `function`")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):  # clients send JSON text, and templates expect the value
+        with suppress(ApiError):
+            arguments = decode(arguments)
+    return sent | {"function": function | {"arguments": arguments}}

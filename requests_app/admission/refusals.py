@@ -1,0 +1,81 @@
+"""Leaves a `rejected` row for a call that is refused after authentication."""
+
+import json
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from requests_app import lifecycle, limits
+from requests_app.admission.door import Door
+from requests_app.errors import ApiError
+from requests_app.writer import writer
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+class HourlyCap:
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._hour = 0
+        self._counts: Counter[int] = Counter()
+        self._lock = threading.Lock()
+
+    def allows(self, user: int) -> bool:
+        with self._lock:
+            if (hour := int(time.time() // 3600)) != self._hour:
+                self._hour, self._counts = hour, Counter()
+            self._counts[user] += 1
+            return self._counts[user] <= self._most
+
+
+cap = HourlyCap(limits.REJECTIONS_PER_HOUR)
+
+
+def screen(door: Door, read_body: Callable[[], Any], check: Callable[[Any, Door], T]) -> T:
+    """Read and check a body. A refusal is recorded, then raised."""
+    body = None
+    try:
+        body = read_body()
+        return check(body, door)
+    except ApiError as error:
+        if cap.allows(door.caller.user.pk):
+            try:
+                error.request_id = _record(door, body, error)
+            except Exception:
+                log.exception("Could not record a rejected call")
+        raise
+
+
+def _record(door: Door, body: Any, error: ApiError) -> str:
+    first = body[0] if isinstance(body, list) and body else body
+    named = first if isinstance(first, dict) else {}
+    reject = partial(
+        lifecycle.reject,
+        door.caller,
+        error,
+        _cut_short(body),
+        public_id=door.new_id(named),
+        endpoint=door.endpoint_for(named),
+        transport=door.transport_for(named),
+        background=door.background,
+        label=_name(named.get("request_id")) or _name(door.label),
+        end_user=_name(named.get("user")),
+        model=_name(named.get("model")),
+    )
+    return writer.submit(reject).result().public_id
+
+
+def _name(value: Any) -> str | None:
+    return value[: limits.NAME_LENGTH] or None if isinstance(value, str) else None
+
+
+def _cut_short(body: Any) -> Any:
+    text = json.dumps(body)
+    if body is not None and len(text) <= limits.REJECTED_INPUT_LENGTH:
+        return body
+    return {"truncated": "" if body is None else text[: limits.REJECTED_INPUT_LENGTH]}

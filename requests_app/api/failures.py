@@ -1,0 +1,53 @@
+"""Turns every failure under /v1 and /api into a reply in OpenAI's shape."""
+
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.views import defaults
+from rest_framework import exceptions
+
+from requests_app.errors import ApiError, as_api_error, quoted
+
+RETRY_AFTER_SECONDS = 5
+
+
+def error_response(error: ApiError) -> JsonResponse:
+    response = JsonResponse({"error": error.to_json()}, status=error.status)
+    if error.status == 401:
+        response["WWW-Authenticate"] = "Bearer"
+    if error.status == 503:
+        response["Retry-After"] = RETRY_AFTER_SECONDS
+    if error.request_id:
+        response["X-Request-Id"] = error.request_id
+    return response
+
+
+def handle_exception(error: Exception, context: dict[str, Any]) -> JsonResponse:
+    if isinstance(error, exceptions.MethodNotAllowed):
+        allowed = ", ".join(context["view"].allowed_methods)
+        error = ApiError("method_not_allowed", f"{error.detail} This route takes {allowed}.")
+    elif isinstance(error, exceptions.PermissionDenied):  # a staff login that failed its CSRF check
+        error = ApiError("permission_denied", str(error.detail))
+    return error_response(as_api_error(error))
+
+
+def bad_request(request: HttpRequest, exception: Exception) -> HttpResponse:
+    if not _is_api(request):
+        return defaults.bad_request(request, exception)
+    return error_response(ApiError("invalid_value", f"The request is malformed: {str(exception)[:200]}"))
+
+
+def not_found(request: HttpRequest, exception: Exception) -> HttpResponse:
+    if request.path.startswith(("/admin", "/static/")):
+        return defaults.page_not_found(request, exception)
+    return error_response(ApiError("not_found", f"There is no route {quoted(request.path)}. The API is under /v1."))
+
+
+def server_error(request: HttpRequest) -> HttpResponse:
+    if not _is_api(request):
+        return defaults.server_error(request)
+    return error_response(ApiError("internal_error", "The server failed. Its log has the cause."))
+
+
+def _is_api(request: HttpRequest) -> bool:
+    return request.path.startswith(("/v1/", "/api/"))

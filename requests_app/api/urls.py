@@ -1,0 +1,18 @@
+from django.urls import re_path
+
+from requests_app.api import aborts, engines, generation, records
+
+# A redirect would lose a POST's body, so every route answers with or without its last slash.
+urlpatterns = [
+    re_path(r"^v1/chat/completions/?$", generation.ChatView.as_view()),
+    re_path(r"^v1/completions/?$", generation.CompletionView.as_view()),
+    re_path(r"^v1/models/?$", engines.ModelsView.as_view()),
+    re_path(r"^v1/models/(?P<name>.+?)/?$", engines.ModelsView.as_view()),
+    re_path(r"^v1/abort_requests/?$", aborts.AbortView.as_view()),
+    re_path(r"^api/requests/?$", records.RequestsView.as_view()),
+    re_path(r"^api/requests/(?P<public_id>[^/]+)/?$", records.RecordView.as_view()),
+    re_path(r"^api/requests/(?P<public_id>[^/]+)/abort/?$", records.RecordAbortView.as_view()),
+    re_path(r"^api/engines/?$", engines.EnginesView.as_view()),
+    re_path(r"^health/?$", engines.health),
+    re_path(r"^health/live/?$", engines.live),
+]

@@ -1,0 +1,97 @@
+"""The plain data that goes into the lifecycle's transitions, and comes out."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.contrib.auth.models import User
+
+from inference.params import SamplingParams
+from requests_app.models import Request
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A body that has passed every check, and is ready to be admitted."""
+
+    public_id: str
+    endpoint: str
+    transport: str
+    background: bool
+    label: str | None
+    end_user: str | None
+    model: str
+    revision_id: int
+    priority: int
+    timeout: float | None
+    input: dict[str, Any]
+    params: SamplingParams
+    prompts: list[list[int]]
+    include_usage: bool = False
+
+    @property
+    def choice_count(self) -> int:
+        return len(self.prompts) * self.params.n
+
+
+@dataclass(frozen=True)
+class OpenChoice:
+    pk: int
+    index: int
+    generated: list[int]
+
+
+@dataclass(frozen=True)
+class Claim:
+    """One attempt at a request: all that an engine needs to start it, or to go on with it."""
+
+    request: Request
+    params: SamplingParams
+    prompts: list[list[int]]
+    choices: list[OpenChoice]
+
+
+@dataclass
+class Run:
+    """New tokens of one choice."""
+
+    choice: OpenChoice
+    first: int
+    ids: list[int] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    held: str = ""
+    finish_reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Progress:
+    """New tokens of one attempt. The counts are the request's totals with them."""
+
+    request: Request  # as it was claimed
+    runs: list[Run]
+    completion_tokens: int
+    cached_tokens: int
+    complete: bool
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why requests are aborted, through which door, and by whom."""
+
+    reason: str
+    via: str = Request.Via.SYSTEM
+    by: str | None = None
+    user: User | None = None
+    note: str = ""
+
+    @classmethod
+    def requested(cls, user: User, via: str, note: str = "") -> "Cause":
+        return cls(Request.Reason.REQUESTED, via, user.get_username(), user, note)
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """A request that an abort ended."""
+
+    public_id: str
+    completion_tokens: int
+    choices: dict[int, int]  # the final token count of each choice that was still open, by index

@@ -1,0 +1,1 @@
+"""How a web process follows requests for its clients, and lets go of them."""

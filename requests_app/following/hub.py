@@ -1,0 +1,79 @@
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from typing import Any
+
+from django.db import DatabaseError
+
+from requests_app import notices, threads
+from requests_app.following import snapshots
+from requests_app.following.follower import Follower
+
+POLL_SECONDS = 0.5
+READ_AT_ONCE = 2000
+
+log = logging.getLogger(__name__)
+
+
+class Hub:
+    """Feeds all of a process's followers: from notices when they follow on, and otherwise from the database."""
+
+    def __init__(self) -> None:
+        self._followers: dict[str, set[Follower]] = {}
+        self._behind: set[str] = set()
+        self._wake = asyncio.Event()
+
+    def follow(self, public_id: str, offsets: list[int]) -> Follower:
+        """The request need not exist yet."""
+        follower = Follower(public_id, offsets)
+        self._followers.setdefault(public_id, set()).add(follower)
+        return follower
+
+    def unfollow(self, follower: Follower) -> None:
+        others = self._followers.get(follower.public_id, set())
+        others.discard(follower)
+        if not others:
+            self._followers.pop(follower.public_id, None)
+
+    def catch_up(self, public_id: str) -> None:
+        if public_id in self._followers:
+            self._behind.add(public_id)
+            self._wake.set()
+
+    async def listen(self) -> None:
+        async for notice in notices.listen(notices.FOLLOWERS):
+            self.hear(notice)
+
+    def hear(self, notice: dict[str, Any]) -> None:
+        for public_id, *run in notice["runs"]:
+            for follower in self._followers.get(public_id, ()):
+                if not follower.take_run(*run):
+                    self.catch_up(public_id)
+        for public_id in notice["ended"]:
+            self.catch_up(public_id)
+
+    async def poll(self) -> None:
+        next_poll = 0.0
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(next_poll - time.monotonic()):
+                    await self._wake.wait()
+            self._wake.clear()
+            ids, self._behind = list(self._behind), set()
+            if time.monotonic() >= next_poll:
+                ids, next_poll = list(self._followers), time.monotonic() + POLL_SECONDS
+            try:
+                for start in range(0, len(ids), READ_AT_ONCE):
+                    await self._read(ids[start : start + READ_AT_ONCE])
+            except DatabaseError as error:
+                log.warning("Could not read the progress of requests; trying again: %s", error)
+
+    async def _read(self, ids: list[str]) -> None:
+        # Only these followers are served: one that joins meanwhile may be further back than what is read.
+        waiting = {i: open_ for i in ids if (open_ := [f for f in self._followers.get(i, ()) if f.ending is None])}
+        if waiting:
+            offsets = {i: list(map(min, zip(*(f.offsets for f in fs), strict=True))) for i, fs in waiting.items()}
+            for public_id, snapshot in (await threads.reading.run(snapshots.read, offsets)).items():
+                for follower in waiting[public_id]:
+                    follower.take_snapshot(snapshot)

@@ -1,0 +1,95 @@
+"""Reads from the database what followers have missed."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from requests_app import outputs
+from requests_app.errors import ApiError
+from requests_app.models import Choice, Request
+
+_WHY: dict[str, str] = {
+    Request.Reason.REQUESTED: "by an operator",
+    Request.Reason.DISCONNECT: "because its client was taken to have gone",
+    Request.Reason.TIMEOUT: "because it reached its `timeout`",
+    Request.Reason.SHUTDOWN: "because the server is shutting down",
+}
+
+
+@dataclass(frozen=True)
+class Ending:
+    status: str
+    finish_reasons: list[str | None]
+    prompt_tokens: int
+    completion_tokens: int
+    abort_reason: str | None
+    error: dict[str, Any] | None  # why it failed
+    abort_error: dict[str, Any] | None  # set for an abort that its owner did not ask for
+
+    @property
+    def usage(self) -> dict[str, int]:
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.prompt_tokens + self.completion_tokens,
+        }
+
+
+@dataclass(frozen=True)
+class ChoiceSnapshot:
+    first: int
+    texts: list[str]  # one for each token from `first` on; text held at an early ending counts as one more token
+    finish_reason: str | None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    choices: list[ChoiceSnapshot]
+    ending: Ending | None
+
+
+def read(offsets: dict[str, list[int]]) -> dict[str, Snapshot]:
+    """For each request id that has ended or has tokens past its choices' offsets: what there is past them.
+
+    Rows are read from the top down, so when a request is seen to have ended, all that is read after it is final.
+    """
+    heads = Request.objects.filter(public_id__in=offsets).values_list(
+        "pk", "public_id", "finished_at", "completion_tokens"
+    )
+    changed = [pk for pk, public_id, finished_at, count in heads if finished_at or count != sum(offsets[public_id])]
+    if not changed:
+        return {}
+    requests = Request.objects.in_bulk(changed)
+    choices = list(Choice.objects.filter(request__in=changed).order_by("index"))
+    starts = {choice.pk: offsets[requests[choice.request_id].public_id][choice.index] for choice in choices}
+    content = outputs.read(choices, "content", starts)
+
+    found: dict[int, list[ChoiceSnapshot]] = defaultdict(list)
+    for choice in choices:
+        texts, reason = content[choice.pk], choice.finish_reason
+        if requests[choice.request_id].is_live:
+            reason = reason if reason in ("stop", "length") else None
+        elif choice.held and starts[choice.pk] <= choice.completion_tokens:
+            texts.append(choice.held)
+        found[choice.request_id].append(ChoiceSnapshot(starts[choice.pk], texts, reason))
+    return {
+        r.public_id: Snapshot(found[pk], None if r.is_live else _ending(r, found[pk])) for pk, r in requests.items()
+    }
+
+
+def _ending(request: Request, choices: list[ChoiceSnapshot]) -> Ending:
+    return Ending(
+        status=request.status,
+        finish_reasons=[choice.finish_reason for choice in choices],
+        prompt_tokens=request.prompt_tokens,
+        completion_tokens=request.completion_tokens,
+        abort_reason=request.abort_reason,
+        error=request.error,
+        abort_error=_abort_error(request),
+    )
+
+
+def _abort_error(request: Request) -> dict[str, Any] | None:
+    if request.abort_reason is None or request.aborter_id == request.user_id:
+        return None
+    return ApiError("request_aborted", f"The request was aborted {_WHY[request.abort_reason]}.").to_json()

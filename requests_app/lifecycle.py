@@ -1,0 +1,223 @@
+"""Every change of a request's state.
+
+Each transition locks its request rows in primary-key order, changes only those that are still live, reads their
+counts after the lock, and tells other processes after the commit.
+"""
+
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+from typing import Any, TypeVar
+
+from django.db import connection, transaction
+from django.db.models import F, Value
+from django.db.models.functions import Coalesce
+from django.utils import timezone
+
+from inference.params import SamplingParams
+from inference.room import Room
+from requests_app import notices, outputs
+from requests_app.access import Caller
+from requests_app.changes import Cause, Claim, Draft, OpenChoice, Progress, Stopped
+from requests_app.errors import ApiError
+from requests_app.models import Body, Choice, Event, Process, Request
+from requests_app.models.requests import RequestQuerySet
+
+Status = Request.Status
+T = TypeVar("T")
+
+
+@transaction.atomic
+def admit(drafts: Sequence[Draft], caller: Caller, web: Process | None) -> list[Request]:
+    """Queue all of the drafts, or none."""
+    now = timezone.now()
+    batch = uuid.uuid4() if len(drafts) > 1 else None
+    requests = Request.objects.bulk_create(
+        Request(
+            public_id=draft.public_id,
+            label=draft.label,
+            user=caller.user,
+            key=caller.key,
+            end_user=draft.end_user,
+            batch=batch,
+            model=draft.model,
+            revision_id=draft.revision_id,
+            endpoint=draft.endpoint,
+            transport=draft.transport,
+            background=draft.background,
+            priority=draft.priority,
+            status=Status.QUEUED,
+            web=None if draft.background else web,
+            choice_count=draft.choice_count,
+            prompt_tokens=sum(map(len, draft.prompts)),
+            created_at=now,
+            deadline=now + timedelta(seconds=draft.timeout) if draft.timeout else None,
+        )
+        for draft in drafts
+    )
+    Body.objects.bulk_create(
+        Body(request=request, input=draft.input, params=draft.params.to_json(), prompts=draft.prompts)
+        for request, draft in zip(requests, drafts, strict=True)
+    )
+    Choice.objects.bulk_create(Choice(request=r, index=index) for r in requests for index in range(r.choice_count))
+    _add_events(requests, Status.QUEUED, now)
+    notices.tell_after_commit(notices.ENGINES, {"type": "queued"})
+    return requests
+
+
+@transaction.atomic
+def reject(caller: Caller, error: ApiError, sent: Any, **known: Any) -> Request:
+    """Record a call that was refused at the door. `known` is whichever of the row's fields could be read."""
+    now = timezone.now()
+    request = Request.objects.create(
+        user=caller.user,
+        key=caller.key,
+        status=Status.REJECTED,
+        error=error.to_json(),
+        compacted=True,
+        created_at=now,
+        finished_at=now,
+        **known,
+    )
+    Body.objects.create(request=request, input=sent)
+    _add_events([request], Status.REJECTED, now)
+    return request
+
+
+@transaction.atomic
+def claim(engine: Process, room: Room) -> list[Claim]:
+    """Take the first requests in the queue for the engine's revision, as many as it can start in its next step."""
+    now = timezone.now()
+    queue = Request.objects.queued().filter(revision=engine.revision_id).exclude(deadline__lte=now)
+    unlocked = queue.select_for_update(no_key=True, of=("self",), skip_locked=True).order_by("priority", "pk")
+    requests = []
+    for request in unlocked[: max(1, room.sequences)]:
+        tokens = request.prompt_tokens + request.completion_tokens
+        if not room.admits(request.priority, tokens // request.choice_count):
+            break
+        room = room.after(request.priority, request.choice_count, tokens)
+        request.attempts += 1
+        requests.append(request)
+    if not requests:
+        return []
+    Request.objects.filter(pk__in=[request.pk for request in requests]).update(
+        status=Status.RUNNING, engine=engine, attempts=F("attempts") + 1, started_at=Coalesce("started_at", Value(now))
+    )
+    _add_events(requests, Status.RUNNING, now, engine)
+
+    bodies = Body.objects.defer("input").in_bulk([request.pk for request in requests])
+    unfinished = list(Choice.objects.filter(request__in=requests, finish_reason=None).order_by("index"))
+    generated = outputs.read(unfinished, "ids")
+    choices = defaultdict(list)
+    for choice in unfinished:
+        choices[choice.request_id].append(OpenChoice(choice.pk, choice.index, generated[choice.pk]))
+    return [
+        Claim(r, SamplingParams.from_json(bodies[r.pk].params), bodies[r.pk].prompts, choices[r.pk]) for r in requests
+    ]
+
+
+@transaction.atomic
+def append(engine: Process, batch: Sequence[Progress]) -> list[Progress]:
+    """Store new tokens. Returns the progress that was refused, because its attempt is over. Safe to repeat."""
+    mine = Request.objects.running_on(engine).filter(pk__in=[progress.request.pk for progress in batch])
+    stored = {
+        (pk, attempt): count for pk, attempt, count in _locked(mine).values_list("pk", "attempts", "completion_tokens")
+    }
+    refused, new, started = [], [], []
+    for progress in batch:
+        count = stored.get((progress.request.pk, progress.request.attempts))
+        if count is None:
+            refused.append(progress)
+        elif count < progress.completion_tokens:
+            new.append(progress)
+            if count == 0:
+                started.append(progress.request.pk)
+    if not new:
+        return refused
+
+    now = timezone.now()
+    outputs.write([run for progress in new for run in progress.runs])
+    with connection.cursor() as cursor:  # this runs for every flush, and the ORM would cost more than the commit
+        cursor.executemany(
+            f"UPDATE {Request._meta.db_table} SET completion_tokens = %s, cached_tokens = %s WHERE id = %s",
+            [(progress.completion_tokens, progress.cached_tokens, progress.request.pk) for progress in new],
+        )
+    if started:
+        Request.objects.filter(pk__in=started).update(first_token_at=now)
+    completed = [progress.request for progress in new if progress.complete]
+    if completed:
+        Request.objects.filter(pk__in=[r.pk for r in completed]).update(status=Status.COMPLETED, finished_at=now)
+        _add_events(completed, Status.COMPLETED, now)
+
+    runs = [
+        [progress.request.public_id, run.choice.index, run.first, len(run.ids), "".join(run.texts), run.finish_reason]
+        for progress in new
+        for run in progress.runs
+    ]
+    ended = [request.public_id for request in completed]
+    notices.tell_after_commit(notices.FOLLOWERS, {"type": "progress", "runs": runs, "ended": ended})
+    return refused
+
+
+def abort(requests: RequestQuerySet, cause: Cause) -> list[Stopped]:
+    """End those of the requests that are live. It does not wait for an engine, which can add nothing afterwards."""
+    return _end(
+        requests,
+        Status.ABORTED,
+        finish_reason="abort",
+        abort_reason=cause.reason,
+        abort_via=cause.via,
+        aborted_by=cause.by,
+        aborter=cause.user,
+        abort_note=cause.note,
+    )
+
+
+def fail(requests: RequestQuerySet, error: ApiError) -> list[Stopped]:
+    return _end(requests, Status.FAILED, finish_reason="error", error=error.to_json())
+
+
+@transaction.atomic
+def requeue(running: RequestQuerySet) -> int:
+    """Put running requests back in the queue, with the tokens that they have."""
+    requests = list(_locked(running.filter(status=Status.RUNNING)).only("pk"))
+    for some in _in_batches(requests):
+        Request.objects.filter(pk__in=[request.pk for request in some]).update(status=Status.QUEUED, engine=None)
+    if requests:
+        _add_events(requests, Status.QUEUED, timezone.now())
+        notices.tell_after_commit(notices.ENGINES, {"type": "queued"})
+    return len(requests)
+
+
+@transaction.atomic
+def _end(requests: RequestQuerySet, status: str, finish_reason: str, **fields: Any) -> list[Stopped]:
+    live = list(_locked(requests.live()).only("public_id", "completion_tokens"))
+    now = timezone.now()
+    stopped: list[Stopped] = []
+    for some in _in_batches(live):
+        ended = {request.pk: Stopped(request.public_id, request.completion_tokens, {}) for request in some}
+        Request.objects.filter(pk__in=ended).update(status=status, finished_at=now, **fields)
+        unfinished = Choice.objects.filter(request__in=ended, finish_reason=None)
+        for pk, index, count in unfinished.order_by("index").values_list("request", "index", "completion_tokens"):
+            ended[pk].choices[index] = count
+        unfinished.update(finish_reason=finish_reason)
+        _add_events(some, status, now)
+        ids = [request.public_id for request in some]
+        notices.tell_after_commit(notices.ENGINES, {"type": "ended", "ids": ids})
+        notices.tell_after_commit(notices.FOLLOWERS, {"type": "progress", "runs": [], "ended": ids})
+        stopped += ended.values()
+    return stopped
+
+
+def _locked(requests: RequestQuerySet) -> RequestQuerySet:
+    return requests.select_related(None).select_for_update(no_key=True, of=("self",)).order_by("pk")
+
+
+def _add_events(requests: Sequence[Request], kind: str, at: datetime, engine: Process | None = None) -> None:
+    Event.objects.bulk_create(Event(request_id=request.pk, kind=kind, at=at, engine=engine) for request in requests)
+
+
+def _in_batches(items: list[T], size: int = 2000) -> Iterator[list[T]]:
+    """Keeps a statement's parameters, and a notice, within their limits."""
+    return (items[start : start + size] for start in range(0, len(items), size))

@@ -1,0 +1,15 @@
+"""Bounds on what one call may ask for."""
+
+JSON_DEPTH = 64
+NAME_LENGTH = 255  # a label, an end user, a model
+NOTE_LENGTH = 2000
+CHOICES_PER_PROMPT = 128
+CHOICES_PER_CALL = 4096
+STOP_STRINGS = 64
+STOP_LENGTH = 1000
+ABORT_NAMES = 10_000
+TIMEOUT_SECONDS = 365 * 86_400
+PAGE_SIZE = 1000
+
+REJECTIONS_PER_HOUR = 1000  # recorded for one user, by one web process
+REJECTED_INPUT_LENGTH = 2000

@@ -1,0 +1,37 @@
+"""What Reins' commands have in common."""
+
+import fcntl
+from argparse import ArgumentParser, HelpFormatter
+from typing import Any
+
+from django.conf import settings
+from django.core.management import BaseCommand, CommandError, call_command
+from django.db import connection
+from django.db.migrations.executor import MigrationExecutor
+
+EXPLAINED_EXIT = 3  # the exit status of a process that has printed the line that says why
+
+
+class Command(BaseCommand):
+    requires_system_checks = []
+    suppressed_base_arguments = {
+        *("--version", "--verbosity", "--settings", "--pythonpath", "--traceback", "--no-color", "--force-color")
+    }
+
+    def create_parser(self, prog_name: str, subcommand: str, **options: Any) -> Any:
+        parser: ArgumentParser = super().create_parser(prog_name, subcommand, formatter_class=HelpFormatter, **options)
+        parser.allow_abbrev = False  # or every prefix of a flag would become public
+        return parser
+
+
+def migrate() -> None:
+    with (settings.REINS_DATA_DIR / "migrate.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+
+
+def require_migrated() -> None:
+    executor = MigrationExecutor(connection)
+    if executor.migration_plan(executor.loader.graph.leaf_nodes()):
+        message = f"The database in {settings.REINS_DATA_DIR} needs migrating. Run `reins migrate`."
+        raise CommandError(message, returncode=EXPLAINED_EXIT)

@@ -1,0 +1,23 @@
+from argparse import ArgumentParser
+from typing import Any
+
+from django.core.management import CommandError
+
+from inference.errors import ModelError
+from requests_app.management import base
+from requests_app.management.engine_flags import add_engine_flags, engine_options
+from requests_app.worker.process import run_engine
+
+
+class Command(base.Command):
+    help = "Run one engine process: it loads a model, and works through that model's queue."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        add_engine_flags(parser)
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        base.require_migrated()
+        try:
+            run_engine(engine_options(options))
+        except ModelError as error:
+            raise CommandError(str(error), returncode=base.EXPLAINED_EXIT) from error

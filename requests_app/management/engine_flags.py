@@ -1,0 +1,49 @@
+"""The flags that `engine` and `serve` share."""
+
+from argparse import ArgumentParser, ArgumentTypeError
+from typing import Any
+
+from django.conf import settings
+
+from inference.options import DEFAULT_MODEL, DTYPES, EngineOptions
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def _name(text: str) -> str:
+    if not text.strip():
+        raise ArgumentTypeError("must not be empty")
+    return text
+
+
+FLAGS: dict[str, dict[str, Any]] = {
+    "model": {"type": _name, "default": DEFAULT_MODEL, "help": "Hugging Face id or folder (default: %(default)s)"},
+    "served_model_name": {"type": _name, "metavar": "NAME", "help": "what clients call the model"},
+    "device": {"default": "auto", "help": "auto, cpu, cuda or cuda:N"},
+    "dtype": {"choices": DTYPES, "default": "auto"},
+    "max_model_len": {"type": _count, "metavar": "N", "help": "most tokens in a prompt and its output together"},
+    "max_sequences": {"type": _count, "metavar": "N", "help": "most outputs generated at once"},
+    "kv_cache_tokens": {"type": _count, "metavar": "N", "help": "size of the KV cache"},
+}
+
+
+def add_engine_flags(parser: ArgumentParser) -> None:
+    for name, definition in FLAGS.items():
+        parser.add_argument(_flag(name), **definition)
+
+
+def engine_arguments(options: dict[str, Any]) -> list[str]:
+    return [f"{_flag(name)}={options[name]}" for name in FLAGS if options[name] is not None]
+
+
+def engine_options(options: dict[str, Any]) -> EngineOptions:
+    chosen = {name: options[name] for name in FLAGS}
+    return EngineOptions(**chosen, fused=settings.REINS_FUSED, trust_remote_code=settings.REINS_TRUST_REMOTE_CODE)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

@@ -1,0 +1,44 @@
+"""Columns that hold any Python string on any database. PostgreSQL refuses NUL, and no driver takes a lone surrogate."""
+
+import json
+import re
+from typing import Any
+
+from django.db import models
+
+_ESCAPE = "\uffff"  # Unicode sets it aside for a program's own use
+_UNSTORABLE = re.compile(f"[\0\ud800-\udfff{_ESCAPE}]")
+_ESCAPED = re.compile(f"{_ESCAPE}([0-9a-f]{{4}})")
+
+
+def compact_json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+class AnyTextField(models.TextField):
+    """Ordinary text is stored as it is, so SQL can read and index it."""
+
+    def get_prep_value(self, value: Any) -> str | None:
+        return None if value is None else _UNSTORABLE.sub(lambda found: f"{_ESCAPE}{ord(found[0]):04x}", str(value))
+
+    def from_db_value(self, value: str | None, *context: Any) -> str | None:
+        return value and _ESCAPED.sub(lambda found: chr(int(found[1], 16)), value)
+
+
+class JsonTextField(models.Field):
+    """JSON as ASCII text. Unlike `jsonb`, it keeps NUL and the order of keys."""
+
+    def get_internal_type(self) -> str:
+        return "TextField"
+
+    def get_prep_value(self, value: Any) -> str | None:
+        return None if value is None else compact_json(value)
+
+    def from_db_value(self, value: str | None, *context: Any) -> Any:
+        return self.to_python(value)
+
+    def to_python(self, value: Any) -> Any:
+        return json.loads(value) if isinstance(value, str) else value
+
+    def value_to_string(self, obj: models.Model) -> Any:
+        return self.get_prep_value(self.value_from_object(obj))

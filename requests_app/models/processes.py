@@ -1,0 +1,90 @@
+from datetime import timedelta
+from typing import Self
+
+from django.db import models
+from django.db.models.functions import Now
+
+from requests_app.models.fields import AnyTextField, JsonTextField
+
+EXPIRY = timedelta(seconds=10)  # a process that has not beaten for this long is lost
+RESTART_TIME = timedelta(seconds=60)  # calls wait this long for a model's engine to come back
+
+
+class ModelRevision(models.Model):
+    """One set of weights under one name, with all that a web process needs to admit requests for it."""
+
+    name = AnyTextField()
+    fingerprint = models.CharField(max_length=64)
+    card = JsonTextField()  # inference.card.ModelCard
+    tokenizer = models.BinaryField()  # tokenizer.json, compressed with zlib
+    created_at = models.DateTimeField(auto_now_add=True)
+    published_at = models.DateTimeField()
+
+    class Meta:
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(fields=["name", "fingerprint"], name="revision_is_unique")]
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.fingerprint[:12]})"
+
+
+class ProcessQuerySet(models.QuerySet["Process"]):
+    def engines(self) -> Self:
+        return self.filter(kind=Process.Kind.ENGINE)
+
+    def living(self) -> Self:
+        return self.filter(stopped_at=None, beat_at__gt=Now() - EXPIRY)
+
+    def lost(self) -> Self:
+        return self.filter(stopped_at=None, beat_at__lte=Now() - EXPIRY)
+
+    def recent(self) -> Self:
+        """Living, or gone so briefly that it may be restarting."""
+        return self.filter(beat_at__gt=Now() - RESTART_TIME)
+
+
+class Process(models.Model):
+    """One run of a web or engine process. Its times come from the database's clock, which all machines share."""
+
+    class Kind(models.TextChoices):
+        WEB = "web"
+        ENGINE = "engine"
+
+    class State(models.TextChoices):
+        LOADING = "loading"
+        READY = "ready"
+        STOPPING = "stopping"
+
+    public_id = models.CharField("id", max_length=32, unique=True)
+    kind = models.CharField(max_length=16, choices=Kind)
+    state = models.CharField(max_length=16, choices=State)
+    host = AnyTextField()
+    pid = models.PositiveIntegerField()
+    started_at = models.DateTimeField(db_default=Now())
+    beat_at = models.DateTimeField("last heartbeat", db_default=Now(), db_index=True)
+    stopped_at = models.DateTimeField(null=True)
+
+    model = AnyTextField(default="")
+    revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="engines")
+    device = AnyTextField(default="")
+    details = AnyTextField(default="")
+    sequences = models.PositiveIntegerField(default=0)
+    kv_tokens_used = models.PositiveBigIntegerField("KV tokens used", default=0)
+    kv_tokens_total = models.PositiveBigIntegerField("KV tokens total", default=0)
+
+    objects = ProcessQuerySet.as_manager()
+
+    class Meta:
+        default_permissions = ()
+        indexes = [models.Index(fields=["kind"], condition=models.Q(stopped_at=None), name="process_unstopped")]
+
+    def __str__(self) -> str:
+        return self.public_id
+
+
+class Engine(Process):
+    """Gives engines their own admin page and permission."""
+
+    class Meta:
+        proxy = True
+        default_permissions = ("view",)

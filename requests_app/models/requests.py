@@ -1,0 +1,205 @@
+"""The record. Only `requests_app.lifecycle` writes it."""
+
+from typing import Self
+
+from django.conf import settings
+from django.db import models
+from django.db.models import Q
+
+from requests_app.models.fields import AnyTextField, JsonTextField
+from requests_app.models.keys import ApiKey
+from requests_app.models.processes import ModelRevision, Process
+
+LIVE = ("queued", "running")
+
+
+class RequestQuerySet(models.QuerySet["Request"]):
+    def live(self) -> Self:
+        # A constraint makes this the same as a live status. SQLite matches a partial index only to a condition
+        # that has no parameters.
+        return self.filter(finished_at=None)
+
+    def queued(self) -> Self:
+        return self.live().filter(engine=None)
+
+    def running_on(self, engine: Process) -> Self:
+        return self.live().filter(engine=engine)
+
+    def foreground(self) -> Self:
+        return self.filter(background=False)
+
+
+class Request(models.Model):
+    """The narrow row that every transition locks. Texts are in Body and Chunk."""
+
+    class Status(models.TextChoices):
+        QUEUED = "queued"
+        RUNNING = "running"
+        COMPLETED = "completed"
+        ABORTED = "aborted"
+        FAILED = "failed"
+        REJECTED = "rejected"
+
+    class Endpoint(models.TextChoices):
+        CHAT = "chat"
+        COMPLETIONS = "completions"
+
+    class Transport(models.TextChoices):
+        HTTP = "http", "HTTP"
+        SSE = "sse", "SSE"
+        WEBSOCKET = "websocket"
+
+    class Reason(models.TextChoices):
+        REQUESTED = "requested"
+        DISCONNECT = "disconnect"
+        TIMEOUT = "timeout"
+        SHUTDOWN = "shutdown"
+
+    class Via(models.TextChoices):
+        API = "api", "API"
+        WEBSOCKET = "websocket"
+        ADMIN = "admin"
+        CLI = "cli", "Shell"
+        SYSTEM = "system"
+
+    public_id = AnyTextField("id", unique=True)
+    label = AnyTextField(null=True)
+    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="requests")
+    key = models.ForeignKey(ApiKey, models.PROTECT, null=True, related_name="requests")
+    end_user = AnyTextField(null=True)
+    batch = models.UUIDField(null=True)  # shared by the requests of a list
+    model = AnyTextField(null=True)
+    revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="+", db_index=False)
+    endpoint = models.CharField(max_length=16, choices=Endpoint)
+    transport = models.CharField(max_length=16, choices=Transport)
+    background = models.BooleanField(default=False)
+    priority = models.IntegerField(default=0)
+
+    status = models.CharField(max_length=16, choices=Status)
+    attempts = models.PositiveIntegerField(default=0)
+    web = models.ForeignKey(Process, models.PROTECT, null=True, related_name="+", db_index=False)  # holds the client
+    engine = models.ForeignKey(Process, models.PROTECT, null=True, related_name="+", db_index=False)
+    compacted = models.BooleanField(default=False)
+
+    choice_count = models.PositiveIntegerField(default=0)
+    prompt_tokens = models.PositiveBigIntegerField(default=0)
+    cached_tokens = models.PositiveBigIntegerField(default=0)
+    completion_tokens = models.PositiveBigIntegerField(default=0)
+    counts_estimated = models.BooleanField(default=False)
+
+    created_at = models.DateTimeField()
+    deadline = models.DateTimeField(null=True)
+    started_at = models.DateTimeField(null=True)
+    first_token_at = models.DateTimeField(null=True)
+    finished_at = models.DateTimeField(null=True)
+
+    abort_reason = models.CharField(max_length=16, choices=Reason, null=True)
+    abort_via = models.CharField(max_length=16, choices=Via, null=True)
+    aborted_by = AnyTextField(null=True)  # the name at the time; from the shell, the system account's
+    aborter = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, null=True, related_name="+", db_index=False)
+    abort_note = AnyTextField(default="")
+    error = JsonTextField(null=True)
+
+    objects = RequestQuerySet.as_manager()
+
+    class Meta:
+        default_permissions = ()
+        permissions = [("view_request", "Can view everyone's requests"), ("abort_request", "Can abort any request")]
+        constraints = [
+            models.CheckConstraint(
+                name="request_ends_with_its_status",
+                condition=Q(status__in=LIVE, finished_at=None)
+                | Q(status__in=("completed", "aborted", "failed", "rejected"), finished_at__isnull=False),
+            ),
+            models.CheckConstraint(
+                name="request_runs_on_an_engine",
+                condition=Q(status="queued", engine=None)
+                | Q(status="running", engine__isnull=False, started_at__isnull=False)
+                | ~Q(status__in=LIVE),
+            ),
+            models.CheckConstraint(
+                name="request_abort_has_a_cause",
+                condition=Q(status="aborted", abort_reason__isnull=False, abort_via__isnull=False)
+                | (~Q(status="aborted") & Q(abort_reason=None, abort_via=None)),
+            ),
+            models.CheckConstraint(
+                name="request_failure_has_an_error",
+                condition=~Q(status__in=("failed", "rejected")) | Q(error__isnull=False),
+            ),
+            models.CheckConstraint(
+                name="request_admitted_has_work",
+                condition=Q(status="rejected") | Q(revision__isnull=False, choice_count__gt=0),
+            ),
+        ]
+        indexes = [
+            models.Index(
+                fields=["engine", "revision", "priority", "id"], condition=Q(finished_at=None), name="request_live"
+            ),
+            models.Index(fields=["deadline"], condition=Q(finished_at=None), name="request_deadline"),
+            models.Index(
+                fields=["id"], condition=Q(compacted=False, finished_at__isnull=False), name="request_uncompacted"
+            ),
+            models.Index(fields=["label"], condition=Q(label__isnull=False), name="request_label"),
+            models.Index(fields=["end_user"], condition=Q(end_user__isnull=False), name="request_end_user"),
+            models.Index(fields=["status", "id"], name="request_status"),
+            models.Index(fields=["created_at"], name="request_created"),
+        ]
+
+    def __str__(self) -> str:
+        return self.public_id
+
+    @property
+    def is_live(self) -> bool:
+        return self.finished_at is None
+
+
+class Body(models.Model):
+    """What was asked, and what admission worked out from it."""
+
+    request = models.OneToOneField(Request, models.CASCADE, primary_key=True, related_name="body")
+    input = JsonTextField()
+    params = JsonTextField(null=True)  # inference.params.SamplingParams
+    prompts = JsonTextField(null=True)  # token ids, a list for each prompt
+
+    class Meta:
+        default_permissions = ()
+
+
+class Choice(models.Model):
+    """One output. Its index is the prompt's index times `n`, plus its place among that prompt's choices."""
+
+    request = models.ForeignKey(Request, models.CASCADE, related_name="choices", db_index=False)
+    index = models.PositiveIntegerField()
+    completion_tokens = models.PositiveIntegerField(default=0)
+    finish_reason = models.CharField(max_length=16, null=True)
+    held = AnyTextField(default="")  # may be the start of a stop string; part of the text once the request has ended
+
+    class Meta:
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(fields=["request", "index"], name="choice_is_unique")]
+
+
+class Chunk(models.Model):
+    """A run of a choice's tokens. `data` has a list of `ids`, and for each channel the text that each one released."""
+
+    choice = models.ForeignKey(Choice, models.CASCADE, related_name="chunks", db_index=False)
+    first = models.PositiveIntegerField()
+    count = models.PositiveIntegerField()
+    data = JsonTextField()
+
+    class Meta:
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(fields=["choice", "first"], name="chunk_is_unique")]
+
+
+class Event(models.Model):
+    """A change of status."""
+
+    request = models.ForeignKey(Request, models.CASCADE, related_name="events")
+    at = models.DateTimeField()
+    kind = models.CharField(max_length=32)
+    engine = models.ForeignKey(Process, models.PROTECT, null=True, related_name="+", db_index=False)
+
+    class Meta:
+        default_permissions = ()
+        ordering = ["id"]

@@ -1,0 +1,63 @@
+"""How a choice's tokens are stored: as chunks while it runs, and as one chunk once it has ended."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from django.db import connection, transaction
+from django.db.models import F
+
+from requests_app.changes import Run
+from requests_app.models import Choice, Chunk, Request
+from requests_app.models.fields import compact_json
+
+
+def write(runs: Sequence[Run]) -> None:
+    """The caller holds the lock on the runs' requests."""
+    stored_text = Choice._meta.get_field("held").get_prep_value
+    with connection.cursor() as cursor:  # this runs for every flush, and the ORM would cost more than the commit
+        cursor.executemany(
+            f'INSERT INTO {Chunk._meta.db_table} (choice_id, "first", "count", data) VALUES (%s, %s, %s, %s)',
+            [(r.choice.pk, r.first, len(r.ids), compact_json({"ids": r.ids, "content": r.texts})) for r in runs],
+        )
+        cursor.executemany(
+            f"UPDATE {Choice._meta.db_table} SET completion_tokens = %s, held = %s, finish_reason = %s WHERE id = %s",
+            [(r.first + len(r.ids), stored_text(r.held), r.finish_reason, r.choice.pk) for r in runs],
+        )
+
+
+def read(choices: Sequence[Choice], part: str, offsets: Mapping[int, int] | None = None) -> dict[int, list[Any]]:
+    """Each choice's `ids` or `content`, one for each token, by the choice's primary key.
+
+    They run from its offset up to the count that the given row has, even if more has been stored since.
+    """
+    starts = {choice.pk: (offsets or {}).get(choice.pk, 0) for choice in choices}
+    ends = {choice.pk: choice.completion_tokens for choice in choices if choice.completion_tokens > starts[choice.pk]}
+    found: dict[int, list[Any]] = {choice.pk: [] for choice in choices}
+    if ends:
+        chunks = Chunk.objects.filter(choice__in=ends, first__gt=min(starts[pk] for pk in ends) - F("count"))
+        for pk, first, data in chunks.order_by("choice", "first").values_list("choice", "first", "data"):
+            found[pk] += data[part][max(0, starts[pk] - first) : max(0, ends[pk] - first)]
+    return found
+
+
+def with_texts(request: Request) -> list[tuple[Choice, str]]:
+    choices = sorted(request.choices.all(), key=lambda choice: choice.index)
+    content = read(choices, "content")
+    return [(choice, "".join(content[choice.pk]) + ("" if request.is_live else choice.held)) for choice in choices]
+
+
+@transaction.atomic
+def compact(limit: int) -> int:
+    """Merge the chunks of up to `limit` ended requests. Returns how many there were."""
+    waiting = Request.objects.filter(compacted=False, finished_at__isnull=False).order_by("pk")
+    pks = list(waiting.select_for_update(no_key=True, skip_locked=True).values_list("pk", flat=True)[:limit])
+    if not pks:
+        return 0
+    chunks = Chunk.objects.filter(choice__request__in=pks)
+    merged: dict[int, dict[str, list[Any]]] = {}
+    for pk, data in chunks.order_by("choice", "first").values_list("choice", "data"):
+        for part, values in data.items():
+            merged.setdefault(pk, {}).setdefault(part, []).extend(values)
+    chunks.delete()
+    Chunk.objects.bulk_create(Chunk(choice_id=pk, first=0, count=len(d["ids"]), data=d) for pk, d in merged.items())
+    return Request.objects.filter(pk__in=pks).update(compacted=True)

@@ -1,0 +1,1 @@
+"""/ws/v1/generate: many requests at once on one socket."""

@@ -1,0 +1,102 @@
+"""The frames that a client sends, and those that it gets."""
+
+from typing import Any
+
+from requests_app import limits
+from requests_app.access import Caller
+from requests_app.admission import drafts, refusals
+from requests_app.admission.decoding import decode
+from requests_app.admission.door import Door
+from requests_app.admission.fields import Anything, Boolean, StrictField, StrictSerializer, Text
+from requests_app.changes import Draft
+from requests_app.errors import ApiError, invalid, no_such_request, quoted
+from requests_app.following.follower import Delta
+from requests_app.following.snapshots import Ending
+from requests_app.models import Request
+
+Frame = dict[str, Any]
+TYPES = ("generate", "abort", "attach")
+ENVELOPE = ("type", "ref", "background")
+
+
+class Offsets(StrictField):
+    def to_internal_value(self, data: Any) -> list[int]:
+        if not isinstance(data, list) or not all(type(offset) is int and offset >= 0 for offset in data):
+            raise self.refusal("must be a list of offsets from `delta` frames", data)
+        return data
+
+
+class GenerateFrame(StrictSerializer):
+    background = Boolean()
+
+
+class AbortFrame(StrictSerializer):
+    refuses_unknown_fields = True
+
+    type = Anything()
+    id = Text(limits.NAME_LENGTH)
+    ref = Anything()
+    note = Text(limits.NOTE_LENGTH)
+
+
+class AttachFrame(StrictSerializer):
+    id = Text(limits.NAME_LENGTH, required=True)
+    offsets = Offsets()
+
+
+def parse(text: str | None) -> Frame:
+    if text is None:
+        raise ApiError("invalid_json", "Send JSON in text frames, not in binary ones.")
+    frame = decode(text)
+    if not isinstance(frame, dict):
+        raise ApiError("invalid_value", "A frame must be a JSON object.")
+    return frame
+
+
+def unknown_type(frame: Frame) -> ApiError:
+    return invalid("type", f"must be one of {', '.join(TYPES)}, not {quoted(frame.get('type'))}")
+
+
+def read_generate(frame: Frame, caller: Caller) -> Draft:
+    def check(body: Frame, door: Door) -> Draft:
+        GenerateFrame.read(frame)
+        return drafts.draft(body, door)
+
+    door = Door(caller, Request.Transport.WEBSOCKET, background=frame.get("background") is True)
+    return refusals.screen(door, lambda: {name: frame[name] for name in frame if name not in ENVELOPE}, check)
+
+
+def read_attach(frame: Frame, caller: Caller) -> tuple[str, list[int]]:
+    asked = AttachFrame.read(frame)
+    request = caller.visible().filter(public_id=asked["id"]).first()
+    if request is None:
+        raise no_such_request(asked["id"], "id")
+    choices = request.choices.order_by("index").values_list("completion_tokens", "held")
+    ends = [count + bool(held and not request.is_live) for count, held in choices]
+    offsets = asked.get("offsets") or [0] * len(ends)
+    if len(offsets) != len(ends):
+        raise invalid("offsets", f"must have one offset for each of the request's {len(ends)} choices")
+    if any(offset > end for offset, end in zip(offsets, ends, strict=True)):
+        raise invalid("offsets", "goes past what the request has produced")
+    return request.public_id, list(offsets)
+
+
+def delta(public_id: str, new: Delta) -> Frame:
+    return {"type": "delta", "id": public_id, "index": new.index, "text": new.text, "offset": new.offset}
+
+
+def done(public_id: str, ending: Ending) -> Frame:
+    return {
+        "type": "done",
+        "id": public_id,
+        "status": ending.status,
+        "finish_reasons": ending.finish_reasons,
+        "usage": ending.usage,
+        "abort_reason": ending.abort_reason,
+        "error": ending.error or ending.abort_error,
+    }
+
+
+def error(cause: ApiError, about: Frame) -> Frame:
+    public_id = about.get("id") if about.get("type") != "generate" and isinstance(about.get("id"), str) else None
+    return {"type": "error", "ref": about.get("ref"), "id": public_id, "error": cause.to_json()}

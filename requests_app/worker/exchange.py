@@ -1,0 +1,77 @@
+import threading
+from dataclasses import dataclass, field
+
+from inference.room import Room
+from inference.sequence import Output
+from requests_app.errors import ApiError
+from requests_app.worker.job import Job
+
+
+@dataclass
+class Orders:
+    start: list[Job] = field(default_factory=list)
+    drop: list[Job] = field(default_factory=list)
+
+
+@dataclass
+class Results:
+    outputs: list[Output] = field(default_factory=list)  # each one's key is (job, choice index)
+    failures: dict[Job, ApiError] = field(default_factory=dict)
+
+
+class Exchange:
+    """All that the model loop and the worker share. Neither ever waits for the other's work."""
+
+    def __init__(self) -> None:
+        self.room: Room | None = None  # None while the model loads
+        self.load = {"sequences": 0, "kv_tokens_used": 0}
+        self.stopping = False
+        self.worker_wake = threading.Event()
+        self._ordered = threading.Condition()
+        self._orders = Orders()
+        self._results = Results()
+
+    def stop(self) -> None:
+        with self._ordered:
+            self.stopping = True
+            self._ordered.notify()
+        self.worker_wake.set()
+
+    # The worker's side.
+
+    def start(self, job: Job) -> None:
+        request = job.claim.request
+        with self._ordered:
+            tokens = request.prompt_tokens + request.completion_tokens
+            self.room = self.room and self.room.after(request.priority, len(job.claim.choices), tokens)
+            self._orders.start.append(job)
+            self._ordered.notify()
+
+    def drop(self, job: Job) -> None:
+        with self._ordered:
+            self._orders.drop.append(job)
+            self._ordered.notify()
+
+    def take_results(self) -> Results:
+        with self._ordered:
+            results, self._results = self._results, Results()
+        return results
+
+    # The model loop's side.
+
+    def take_orders(self, wait: bool) -> Orders:
+        with self._ordered:
+            if wait:
+                # It wakes now and then because signal handlers run only on this thread, and only when it runs.
+                self._ordered.wait_for(lambda: self._orders.start or self._orders.drop or self.stopping, 0.5)
+            orders, self._orders = self._orders, Orders()
+        return orders
+
+    def report(self, results: Results, room: Room, sequences: int, kv_tokens_used: int) -> None:
+        with self._ordered:
+            self._results.outputs += results.outputs
+            self._results.failures |= results.failures
+            self.load = {"sequences": sequences, "kv_tokens_used": kv_tokens_used}
+            if not self._orders.start:  # otherwise the loop's figures leave out jobs that are on their way to it
+                self.room = room
+        self.worker_wake.set()

@@ -1,0 +1,37 @@
+from inference.sequence import Output
+from requests_app.changes import Claim, Progress, Run
+
+
+class Job:
+    """One attempt at a request, with the tokens that it has produced and that are not yet committed."""
+
+    def __init__(self, claim: Claim) -> None:
+        self.claim = claim
+        self._choices = {choice.index: choice for choice in claim.choices}
+        self._unfinished = len(claim.choices)
+        self._tokens = claim.request.completion_tokens
+        self._cached: dict[int, int] = {}  # by prompt
+        self._runs: dict[int, Run] = {}
+
+    @property
+    def public_id(self) -> str:
+        return self.claim.request.public_id
+
+    def add(self, index: int, output: Output) -> None:
+        if index not in self._runs:
+            self._runs[index] = Run(self._choices[index], output.position)
+        run = self._runs[index]
+        run.ids.append(output.token)
+        run.texts.append(output.text)
+        run.held, run.finish_reason = output.held, output.finish_reason
+        self._tokens += 1
+        self._unfinished -= output.finish_reason is not None
+        self._cached.setdefault(index // self.claim.params.n, output.cached_tokens)
+
+    def take_progress(self) -> Progress | None:
+        runs, self._runs = list(self._runs.values()), {}
+        if not runs:
+            return None
+        request = self.claim.request
+        cached = request.cached_tokens if request.completion_tokens else sum(self._cached.values())
+        return Progress(request, runs, self._tokens, cached, complete=not self._unfinished)

@@ -1,0 +1,83 @@
+import logging
+from typing import TYPE_CHECKING, cast
+
+from django.conf import settings
+
+from inference.errors import PromptTooLongError, StepError
+from inference.sequence import Sequence
+from requests_app.errors import ApiError
+from requests_app.worker.exchange import Exchange, Results
+from requests_app.worker.job import Job
+
+if TYPE_CHECKING:
+    from inference.engine import Engine
+
+log = logging.getLogger(__name__)
+
+
+class ModelLoop:
+    """Steps the engine. It never touches the database, so a slow commit does not slow the model."""
+
+    def __init__(self, engine: "Engine", exchange: Exchange) -> None:
+        self._engine = engine
+        self._exchange = exchange
+        self._sequences: dict[Job, list[Sequence]] = {}
+        self._results = Results()
+
+    def run(self) -> None:
+        self._report()
+        while not self._exchange.stopping:
+            self.turn(wait=not len(self._engine.scheduler))
+
+    def turn(self, wait: bool = False) -> None:
+        orders = self._exchange.take_orders(wait)
+        for job in orders.start:
+            self._start(job)
+        for job in orders.drop:
+            self._drop(job)
+        if orders.start or orders.drop:
+            self._report()
+        if len(self._engine.scheduler):
+            self._step()
+            self._report()
+
+    def _start(self, job: Job) -> None:
+        claim = job.claim
+        scope = "" if settings.REINS_SHARE_PREFIXES else f"user {claim.request.user_id}"
+        self._sequences[job] = []
+        try:
+            for choice in claim.choices:
+                prompt, ordinal = divmod(choice.index, claim.params.n)
+                sequence = self._engine.add(
+                    (job, choice.index),
+                    claim.prompts[prompt],
+                    claim.params,
+                    choice.generated,
+                    choice=ordinal,
+                    priority=claim.request.priority,
+                    cache_scope=scope,
+                )
+                self._sequences[job].append(sequence)
+        except PromptTooLongError as error:  # it was admitted for an engine with a longer context
+            self._fail(job, ApiError("context_length_exceeded", str(error)))
+
+    def _step(self) -> None:
+        try:
+            self._results.outputs += self._engine.step()
+        except StepError as error:
+            log.exception("A step failed")
+            for job, _ in cast(list[tuple[Job, int]], error.keys):
+                self._fail(job, ApiError("engine_error", f"The engine failed while running this request: {error}"))
+
+    def _fail(self, job: Job, error: ApiError) -> None:
+        self._drop(job)
+        self._results.failures[job] = error
+
+    def _drop(self, job: Job) -> None:
+        for sequence in self._sequences.pop(job, ()):
+            self._engine.drop(sequence)
+
+    def _report(self) -> None:
+        scheduler = self._engine.scheduler
+        self._exchange.report(self._results, scheduler.room(), len(scheduler), self._engine.cache_tokens_used)
+        self._results = Results()
