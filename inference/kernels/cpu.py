@@ -7,6 +7,7 @@ from inference.batch import Batch
 from inference.cache import LayerCache
 from inference.kernels import attention, cpu_loops
 from inference.kernels.attention import AttentionRule
+from inference.kernels.cpu_matmul import PanelLinear
 from inference.kernels.plain import Linear, TorchKernels
 from inference.kernels.simd import LANES
 
@@ -19,7 +20,7 @@ def has_bfloat16_instructions() -> bool:
 
 
 class CpuKernels(TorchKernels):
-    """Numba loops around oneDNN's matrix products."""
+    """Numba loops, with oneDNN's matrix products where the processor has bfloat16 instructions."""
 
     name = "CPU kernels"
 
@@ -33,11 +34,13 @@ class CpuKernels(TorchKernels):
         return whole_vectors and dtype in (torch.float32, torch.bfloat16)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        if weight.dtype != torch.bfloat16 or not has_bfloat16_instructions():
-            return super().linear(weight, bias)
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_FOR_TOKENS)
-        multiply = torch.ops.mkldnn._linear_pointwise.default
-        return lambda rows: multiply(rows, packed, bias, "none", [], "")
+        if weight.dtype == torch.bfloat16 and has_bfloat16_instructions():
+            packed = torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_FOR_TOKENS)
+            multiply = torch.ops.mkldnn._linear_pointwise.default
+            return lambda rows: multiply(rows, packed, bias, "none", [], "")
+        if weight.dtype == torch.bfloat16 or torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
+            return PanelLinear(weight, bias, self._threads)
+        return super().linear(weight, bias)
 
     def add_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = torch.empty_like(update)
