@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class HourlyCap:
-    def __init__(self, most: int) -> None:
+    def __init__(self, most: int, clock: Callable[[], float] = time.time) -> None:
+        self._clock = clock
         self._most = most
         self._hour = 0
         self._counts: Counter[int] = Counter()
@@ -27,7 +28,7 @@ class HourlyCap:
 
     def allows(self, user: int) -> bool:
         with self._lock:
-            if (hour := int(time.time() // 3600)) != self._hour:
+            if (hour := int(self._clock() // 3600)) != self._hour:
                 self._hour, self._counts = hour, Counter()
             self._counts[user] += 1
             return self._counts[user] <= self._most

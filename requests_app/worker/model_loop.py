@@ -25,7 +25,7 @@ class ModelLoop:
         self._results = Results()
 
     def run(self) -> None:
-        self._report()
+        self.report()
         while not self._exchange.stopping:
             self.turn(wait=not len(self._engine.scheduler))
 
@@ -36,10 +36,10 @@ class ModelLoop:
         for job in orders.drop:
             self._drop(job)
         if orders.start or orders.drop:
-            self._report()
+            self.report()
         if len(self._engine.scheduler):
             self._step()
-            self._report()
+            self.report()
 
     def _start(self, job: Job) -> None:
         claim = job.claim
@@ -77,7 +77,7 @@ class ModelLoop:
         for sequence in self._sequences.pop(job, ()):
             self._engine.drop(sequence)
 
-    def _report(self) -> None:
+    def report(self) -> None:
         scheduler = self._engine.scheduler
         self._exchange.report(self._results, scheduler.room(), len(scheduler), self._engine.cache_tokens_used)
         self._results = Results()

@@ -1,0 +1,75 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.end_to_end.harness import Site
+from tests.models import SMOL
+
+SEQUENCES = 8
+
+
+def shared_site(folder, model, *flags):
+    site = Site(folder, REINS_KEEPALIVE_SECONDS="0.5", REINS_CORS_ORIGINS="https://app.example")
+    try:
+        site.serve(model, "--dtype", "float32", "--max-sequences", str(SEQUENCES), *flags)
+        site.ana, site.ben = site.new_user("ana"), site.new_user("ben")
+        yield site
+    finally:
+        site.close()
+
+
+def checked(site):
+    """After each test the server is idle again, and has logged no failure."""
+    before = len(site.log)
+    yield site
+    site.operator.abort(stop_all=True)
+    site.wait_until_idle()
+    assert "Traceback" not in site.log[before:]
+    assert " ERROR " not in site.log[before:]
+
+
+@pytest.fixture(scope="session")
+def smol_site(tmp_path_factory):
+    yield from shared_site(tmp_path_factory.mktemp("smol"), SMOL)
+
+
+@pytest.fixture(scope="session")
+def tiny_site(tmp_path_factory, tiny_model):
+    yield from shared_site(tmp_path_factory.mktemp("tiny"), tiny_model, "--kv-cache-tokens", str(2**17))
+
+
+@pytest.fixture
+def site(smol_site):
+    yield from checked(smol_site)
+
+
+@pytest.fixture
+def quick_site(tiny_site):
+    """A server on a tiny random model, for tests that need hundreds of requests."""
+    yield from checked(tiny_site)
+
+
+@pytest.fixture
+def own_site(tmp_path):
+    """A data folder with nothing running on it yet."""
+    site = Site(tmp_path)
+    yield site
+    site.close()
+
+
+@pytest.fixture
+def ana(site):
+    return site.ana
+
+
+@pytest.fixture
+def fill_engine(site):
+    """Takes every place in the engine, so that later requests stay queued. Returns the id that holds them."""
+    return lambda: site.ben.start_endless(n=SEQUENCES)
+
+
+@pytest.fixture
+def meanwhile():
+    pool = ThreadPoolExecutor(16)
+    yield pool.submit
+    pool.shutdown(wait=False, cancel_futures=True)

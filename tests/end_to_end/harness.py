@@ -1,0 +1,209 @@
+"""Real `reins` processes, and clients for them over real sockets."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import contextmanager
+
+import httpx
+import openai
+import psutil
+import pytest
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
+
+PATIENCE = 120
+PASSWORD = "a password for tests"
+ENDLESS = {"max_tokens": -1, "ignore_eos": True}
+HELLO = [{"role": "user", "content": "Tell me about the sea."}]
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+def events(response):
+    """A stream's events: parsed, but for the last one."""
+    for line in response.iter_lines():
+        if line:
+            assert line.startswith("data: ")
+            yield "[DONE]" if line == "data: [DONE]" else json.loads(line[6:])
+
+
+def text_of(chunks, index=0):
+    choices = [c for chunk in chunks if chunk != "[DONE]" for c in chunk.get("choices", ()) if c["index"] == index]
+    return "".join(choice["delta"].get("content", "") if "delta" in choice else choice["text"] for choice in choices)
+
+
+class Site:
+    """A data folder, and the processes that are started on it."""
+
+    def __init__(self, folder, **variables):
+        self.folder = folder
+        self.environment = os.environ | {"REINS_DATA_DIR": str(folder / "data"), "DJANGO_SUPERUSER_PASSWORD": PASSWORD}
+        self.environment |= variables
+        self.url = None
+        self._started = []
+        self._log = folder / "log"
+        self._log.touch()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def run(self, *arguments, **variables):
+        command = [sys.executable, "-m", "reins", *arguments]
+        return subprocess.run(
+            command, env=self.environment | variables, capture_output=True, text=True, timeout=PATIENCE
+        )
+
+    def start(self, *arguments, ready):
+        """Returns the process, and the match of `ready` in what it logs."""
+        before = len(self.log)
+        with self._log.open("a") as log:
+            command = [sys.executable, "-m", "reins", *arguments]
+            process = subprocess.Popen(command, env=self.environment, stdout=log, stderr=log)
+        self._started.append(process)
+        until(lambda: re.search(ready, self.log[before:]) or process.poll() is not None)
+        assert process.poll() is None, self.log
+        return process, re.search(ready, self.log[before:])
+
+    def serve(self, model, *flags):
+        self.process, found = self.start("serve", "--model", model, "--port", "0", *flags, ready=r"curl (http://[^/]+)")
+        self.url = found[1]
+        self.operator = Client(self, re.search("KEY=(.+)", (self.folder / "data/credentials.env").read_text())[1])
+        return self
+
+    def child(self, command):
+        return next(child for child in psutil.Process(self.process.pid).children() if command in child.cmdline())
+
+    def new_user(self, name, *flags):
+        return Client(self, self.run("createkey", name, *flags).stdout.strip())
+
+    def engine(self):
+        [engine] = self.operator.get("/api/engines/").json()["results"]
+        return engine
+
+    def wait_until_idle(self):
+        """No row is live, and a heartbeat from after that says that the engine holds nothing."""
+        until(lambda: not self.operator.rows(status="queued") and not self.operator.rows(status="running"))
+        until(lambda: (engine := self.engine())["sequences"] == engine["kv_tokens_used"] == 0)
+
+    @contextmanager
+    def admin(self, name="admin", password=PASSWORD):
+        with Browser(base_url=self.url, timeout=PATIENCE, follow_redirects=True, trust_env=False) as browser:
+            browser.get("/admin/login/")
+            assert "Log out" in browser.submit("/admin/login/?next=/admin/", username=name, password=password).text
+            yield browser
+
+    def close(self):
+        for process in self._started:
+            process.terminate()
+        for process in self._started:
+            process.wait(PATIENCE)
+
+
+class Browser(httpx.Client):
+    def submit(self, path, **form):
+        return self.post(path, data=form | {"csrfmiddlewaretoken": self.cookies["reins_csrftoken"]})
+
+
+class Client(httpx.Client):
+    def __init__(self, site, key):
+        headers = {"Authorization": f"Bearer {key}"}
+        super().__init__(base_url=site.url, headers=headers, timeout=PATIENCE, trust_env=False)
+        self.key = key
+
+    def openai(self):
+        return openai.OpenAI(base_url=f"{self.base_url}/v1", api_key=self.key)
+
+    def rows(self, **filters):
+        return self.get("/api/requests/", params=filters).json()["results"]
+
+    def record(self, request_id):
+        return self.get(f"/api/requests/{request_id}/").json()
+
+    def background(self, **body):
+        reply = self.post("/api/requests/", json={"prompt": "Once upon a time"} | body)
+        assert reply.status_code == 202, reply.text
+        return reply.json()["id"]
+
+    def generating(self, label):
+        """Waits until the request with this label has tokens, and returns its id."""
+        return until(lambda: [row for row in self.rows(label=label) if row["completion_tokens"]])[0]["id"]
+
+    def start_endless(self, **body):
+        request_id = self.background(**ENDLESS | body)
+        until(lambda: self.record(request_id)["completion_tokens"])
+        return request_id
+
+    def ended(self, request_id):
+        return until(lambda: (record := self.record(request_id))["finished_at"] and record)
+
+    def abort(self, *names, **body):
+        reply = self.post("/v1/abort_requests", json=({"req_ids": names} if names else {}) | body)
+        assert reply.status_code == 200, reply.text
+        return reply.json()["result"]
+
+    def send_and_hold(self, path, body):
+        """Sends a call on a bare socket, which the test can close at any moment."""
+        data = json.dumps(body).encode()
+        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {self.key}\r\nContent-Length: {len(data)}"
+        connection = socket.create_connection((self.base_url.host, self.base_url.port))
+        connection.sendall(f"{head}\r\n\r\n".encode() + data)
+        return connection
+
+    def websocket(self):
+        return open_socket(str(self.base_url), additional_headers={"Authorization": f"Bearer {self.key}"})
+
+
+class Socket:
+    def __init__(self, connection):
+        self.connection = connection
+        self.seen = []
+
+    def send(self, type, **fields):
+        self.connection.send(json.dumps({"type": type, **fields}))
+
+    def expect(self, type, **fields):
+        """The first frame like this, whether it has already come or is still to come."""
+        wanted = ({"type": type} | fields).items()
+        while not (found := [frame for frame in self.seen if wanted <= frame.items()]):
+            self.seen.append(json.loads(self.connection.recv(PATIENCE)))
+        return found[0]
+
+    def expect_refusal(self):
+        assert self.expect("error")["error"]["code"] == "invalid_api_key"
+        with pytest.raises(ConnectionClosed) as closed:
+            self.expect("never")
+        assert closed.value.rcvd.code == 4401
+
+    def generate(self, **body):
+        ref = unique()
+        self.send("generate", ref=ref, **body)
+        return self.expect("accepted", ref=ref)["id"]
+
+    def deltas(self, request_id, index=0):
+        return [f for f in self.seen if (f["type"], f["id"], f.get("index")) == ("delta", request_id, index)]
+
+    def text(self, request_id, index=0):
+        return "".join(frame["text"] for frame in self.deltas(request_id, index))
+
+
+@contextmanager
+def open_socket(url, **options):
+    with connect(f"{url.replace('http', 'ws', 1)}/ws/v1/generate", proxy=None, max_queue=None, **options) as connection:
+        yield Socket(connection)
+
+
+def unique():
+    return uuid.uuid4().hex

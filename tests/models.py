@@ -1,0 +1,41 @@
+"""The models that tests run: two small real ones, and tiny random ones of any architecture."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from inference.checkpoint import locate
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "distilbert/distilgpt2"
+
+TINY = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.2,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+
+
+def smol_tokenizer():
+    return AutoTokenizer.from_pretrained(locate(SMOL))
+
+
+def save_tiny(folder, model_type="llama", seed=0, **config):
+    tokenizer = smol_tokenizer()
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(model_type, **TINY | {"vocab_size": len(tokenizer)} | config)
+    )
+    for name, parameter in model.named_parameters():
+        if "norm" in name or name.endswith("bias"):  # these start as ones and zeros, which would hide a mistake
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

@@ -1,0 +1,80 @@
+import itertools
+from types import SimpleNamespace
+
+import pytest
+from django.contrib.auth.models import User
+from django.utils import timezone
+
+from inference.params import SamplingParams
+from inference.room import Room
+from requests_app import lifecycle, notices
+from requests_app.access import Caller
+from requests_app.changes import Draft, Progress, Run
+from requests_app.models import ModelRevision, Process
+
+
+class World:
+    """A user, a model and its processes, with short ways to move requests through their lifecycle."""
+
+    def __init__(self):
+        self._numbers = itertools.count()
+        self.caller = Caller(User.objects.create(username="ana"))
+        self.revision = self.add_revision("weights")
+        self.web = self.add_process("web")
+        self.engine = self.add_process("engine", model="m", revision=self.revision)
+
+    def add_revision(self, fingerprint):
+        return ModelRevision.objects.create(name="m", fingerprint=fingerprint, card={}, published_at=timezone.now())
+
+    def add_process(self, kind, **fields):
+        return Process.objects.create(
+            public_id=f"{kind}-{next(self._numbers)}", kind=kind, state="ready", pid=1, **fields
+        )
+
+    def draft(self, n=1, max_tokens=None, **fields):
+        defaults = {
+            "public_id": f"cmpl-{next(self._numbers)}",
+            "endpoint": "completions",
+            "transport": "http",
+            "background": False,
+            "label": None,
+            "end_user": None,
+            "model": "m",
+            "revision_id": self.revision.pk,
+            "priority": 0,
+            "timeout": None,
+            "input": {},
+            "params": SamplingParams(n=n, max_tokens=max_tokens, ignore_eos=True),
+            "prompts": [[5, 6, 7]],
+        }
+        return Draft(**defaults | fields)
+
+    def admit(self, **fields):
+        return lifecycle.admit([self.draft(**fields)], self.caller, self.web)[0]
+
+    def claim(self, engine=None, sequences=99):
+        return lifecycle.claim(engine or self.engine, Room(sequences, 999, 999, False, None))
+
+    def start(self, **fields):
+        self.admit(**fields)
+        return self.claim()[0]
+
+    def progress(self, claim, texts, first=0, index=0, total=None, complete=False, **run):
+        run = Run(claim.choices[index], first, list(range(first, first + len(texts))), list(texts), **run)
+        return Progress(claim.request, [run], total or first + len(texts), 0, complete)
+
+    def append(self, claim, texts, **details):
+        return lifecycle.append(self.engine, [self.progress(claim, texts, **details)])
+
+
+@pytest.fixture
+def world(transactional_db):
+    return World()
+
+
+@pytest.fixture
+def told(monkeypatch):
+    """The notices sent, which nobody receives."""
+    sent = SimpleNamespace(engines=[], followers=[])
+    monkeypatch.setattr(notices, "_tell", lambda group, notice: getattr(sent, group).append(notice))
+    return sent

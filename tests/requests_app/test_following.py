@@ -1,0 +1,91 @@
+import asyncio
+import threading
+
+import pytest
+
+from requests_app import lifecycle
+from requests_app.changes import Cause
+from requests_app.following import snapshots
+from requests_app.following.follower import Follower
+from requests_app.following.station import Station
+from requests_app.following.tether import Tether
+from requests_app.models import Request
+from requests_app.writer import writer
+
+
+def catch_up(follower):
+    follower.take_snapshot(snapshots.read({follower.public_id: follower.offsets})[follower.public_id])
+
+
+def delivered(follower):
+    async def collect():
+        return [(d.text, d.offset, d.finish_reason) async for deltas in follower.deltas() for d in deltas]
+
+    return asyncio.run(collect())
+
+
+def test_lost_and_repeated_notices_lose_and_repeat_nothing(world):
+    claim = world.start()
+    follower = Follower(claim.request.public_id, [0])
+    for first, text in enumerate("abcd"):
+        world.append(claim, text, first=first)
+    assert follower.take_run(0, 0, 1, "a", None)
+    assert not follower.take_run(0, 2, 1, "c", None)
+    catch_up(follower)
+    assert follower.take_run(0, 3, 1, "d", None)
+    world.append(claim, "e", first=4, finish_reason="stop", complete=True)
+    stale = snapshots.read({follower.public_id: [4]})[follower.public_id]
+    assert follower.take_run(0, 4, 1, "e", "stop")
+    follower.take_snapshot(stale)
+    assert delivered(follower) == [("abcde", 5, "stop")]
+
+
+@pytest.mark.parametrize(("offset", "text"), [(0, "asto"), (2, "sto"), (3, "")])
+def test_text_held_at_an_abort_has_an_offset_of_its_own(world, offset, text):
+    claim = world.start()
+    world.append(claim, ["a", ""], held="sto")
+    lifecycle.abort(Request.objects.all(), Cause("timeout"))
+    follower = Follower(claim.request.public_id, [offset])
+    catch_up(follower)
+    assert delivered(follower) == [(text, 3, "abort")]
+
+
+def test_with_no_notices_at_all_polling_brings_everything(world, told):
+    claim = world.start()
+
+    async def follow():
+        async with (station := Station()).running():
+            follower = station.hub.follow(claim.request.public_id, [0])
+            deltas = follower.deltas()
+            await asyncio.to_thread(world.append, claim, "ab")
+            [first] = await anext(deltas)
+            await asyncio.to_thread(world.append, claim, "c", first=2, finish_reason="length", complete=True)
+            return [first.text] + [delta.text async for some in deltas for delta in some], follower.ending.status
+
+    assert asyncio.run(follow()) == (["ab", "c"], "completed")
+
+
+@pytest.mark.parametrize(("moment", "rows"), [("before", []), ("during", [("aborted", "disconnect")])])
+def test_a_disconnect_before_or_during_the_insert_leaves_nothing_live(world, monkeypatch, moment, rows):
+    reached, go_on, admit = threading.Event(), threading.Event(), lifecycle.admit
+
+    def pause(*arguments):
+        reached.set()
+        go_on.wait()
+        return arguments and admit(*arguments)
+
+    async def leave():
+        async with (station := Station()).running():
+            if moment == "before":
+                writer.submit(pause)
+                await asyncio.to_thread(reached.wait)
+            monkeypatch.setattr(lifecycle, "admit", pause)
+            tether = Tether(station, "http")
+            view = asyncio.create_task(tether.start(world.draft(), world.caller))
+            await asyncio.to_thread(reached.wait)
+            view.cancel()
+            tether.cut()
+            go_on.set()
+
+    asyncio.run(leave())
+    assert list(Request.objects.values_list("status", "abort_reason")) == rows

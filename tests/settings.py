@@ -1,0 +1,16 @@
+"""Reins' own settings, on a temporary data folder."""
+
+import atexit
+import os
+import shutil
+import tempfile
+
+for _name in [name for name in os.environ if name.startswith("REINS_") or name in ("DATABASE_URL", "REDIS_URL")]:
+    del os.environ[_name]
+os.environ["REINS_DATA_DIR"] = tempfile.mkdtemp(prefix="reins-tests-")
+atexit.register(shutil.rmtree, os.environ["REINS_DATA_DIR"], ignore_errors=True)
+
+from reins.settings import *  # noqa: E402, F403
+from reins.settings import DATABASES, REINS_DATA_DIR  # noqa: E402
+
+DATABASES["default"]["TEST"] = {"NAME": str(REINS_DATA_DIR / "test.sqlite3")}  # a file, which threads can share
