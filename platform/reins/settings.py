@@ -113,7 +113,10 @@ LOGGING = {
     "root": {"handlers": ["stderr"], "level": "WARNING"},
     "loggers": {
         "django": {"handlers": [], "level": "WARNING"},
-        "django.request": {"filters": ["exceptions"]},  # the access log already has a line for each reply
+        "django.request": {
+            "level": "ERROR",
+            "filters": ["exceptions"],
+        },  # the access log already has a line for each reply
         "django.security.DisallowedHost": {"level": "CRITICAL"},
         "reins": {"level": "INFO"},
         "requests_app": {"level": "INFO"},

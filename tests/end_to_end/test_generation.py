@@ -84,11 +84,13 @@ def test_a_stream_has_the_shape_that_clients_rely_on(ana):
     assert (record["prompt_tokens"], record["completion_tokens"]) == (36, 16)
 
 
-def test_characters_that_span_tokens_are_the_same_streamed_plain_and_recorded(ana):
-    body = {"prompt": "🦩" * 12, "temperature": 0, "max_tokens": 14}
+def test_characters_that_span_tokens_are_the_same_streamed_plain_and_recorded(ana, tokenizer):
+    pieces = tokenizer.encode("🦩").ids
+    body = {"prompt": "🦩" * 12, "temperature": 0, "logit_bias": dict.fromkeys(pieces, 50)}
+    body["max_tokens"] = 4 * len(pieces) + 1  # so the last one is cut
     chunks = stream(ana, COMPLETIONS, **body)
     text = text_of(chunks)
-    assert set(text) == {"🦩"}
+    assert text == "🦩" * 4
     assert text == complete(ana, **body)["choices"][0]["text"] == ana.record(chunks[0]["id"])["choices"][0]["text"]
 
 

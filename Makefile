@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+
+.PHONY: serve test lint
+
+# make serve ARGS="--model MODEL --port 8080"
+serve: .venv/installed
+	@$(BIN)/reins serve $(ARGS)
+
+# make test ARGS="tests/inference -x"
+test: .venv/installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check . .ci
+	$(BIN)/ruff format --check . .ci
+	REINS_DATA_DIR=.mypy_cache/reins $(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[dev]'
+	@touch .venv/installed $@
