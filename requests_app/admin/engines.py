@@ -4,10 +4,11 @@ from django.contrib import admin
 from django.db.models import Exists, OuterRef
 from django.http import HttpRequest
 
+from requests_app.admin.display import moment
 from requests_app.admin.read_only import ReadOnlyAdmin
 from requests_app.models import Engine, Process
 
-COLUMNS = ("public_id", "condition", "model", "device", "host", "pid", "sequences", "kv_cache", "beat_at")
+COLUMNS = ("public_id", "condition", "model", "device", "host", "pid", "sequences", "kv_cache", "last_beat")
 
 
 @admin.register(Engine)
@@ -27,3 +28,7 @@ class EngineAdmin(ReadOnlyAdmin):
     @admin.display(description="KV tokens in use")
     def kv_cache(self, engine: Engine) -> str:
         return f"{engine.kv_tokens_used:,} of {engine.kv_tokens_total:,}"
+
+    @admin.display(description="last heartbeat", ordering="beat_at")
+    def last_beat(self, engine: Engine) -> str | None:
+        return moment(engine.beat_at)

@@ -81,6 +81,7 @@ def test_a_port_in_use_is_one_clear_line(own_site):
     [
         (["web"], {}, "Run `reins migrate`"),
         (["engine"], {}, "Run `reins migrate`"),
+        (["runserver", "8000"], {}, "Run `reins serve`"),
         (["serve", "--max-sequences=0"], {}, "--max-sequences"),
         (["serve", "--port=70000"], {}, "--port"),
         (["createkey", "no spaces"], {}, "cannot be a user's name"),
