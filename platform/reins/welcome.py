@@ -16,7 +16,7 @@ from django.db import transaction
 
 from reins.environment import private_file
 from requests_app import keys
-from requests_app.models import Process
+from requests_app.models import ApiKey, Process
 
 
 def _unshown() -> Path:
@@ -26,24 +26,33 @@ def _unshown() -> Path:
 
 @transaction.atomic
 def create_first_credentials() -> None:
-    if User.objects.filter(is_superuser=True).exists():
+    values = {}
+    admin = User.objects.filter(is_superuser=True).order_by("-is_active", "pk").first()
+    if admin is None:
+        password = os.environ.get("DJANGO_SUPERUSER_PASSWORD")
+        if not password:
+            password = values["REINS_ADMIN_PASSWORD"] = secrets.token_urlsafe(12)
+        admin = _create_admin(password)
+    elif ApiKey.objects.exists():
         return
+    values |= {"REINS_ADMIN_USER": admin.username, "REINS_API_KEY": keys.issue(admin, "first key")[1]}
+    _unshown().unlink(missing_ok=True)
+    private_file(_unshown(), "".join(f"{variable}={value}\n" for variable, value in values.items()))
+
+
+def _create_admin(password: str) -> User:
+    """An existing user is made the admin only when the operator names them."""
     names = itertools.chain(["admin"], (f"admin{number}" for number in itertools.count(2)))
     name = os.environ.get("DJANGO_SUPERUSER_USERNAME") or next(n for n in names if not User.objects.filter(username=n))
-    given = os.environ.get("DJANGO_SUPERUSER_PASSWORD")
-    password = given or secrets.token_urlsafe(12)
-    user = User(username=name, is_staff=True, is_superuser=True)
+    user = User.objects.filter(username=name).first() or User(username=name)
+    user.is_staff = user.is_superuser = True
     user.set_password(password)
     try:
         user.full_clean()
     except ValidationError as error:
         raise CommandError(f"DJANGO_SUPERUSER_USERNAME is {name!r}: {' '.join(error.messages)}") from error
     user.save()
-    values = {"REINS_ADMIN_USER": name, "REINS_API_KEY": keys.issue(user, "first key")[1]}
-    if not given:
-        values["REINS_ADMIN_PASSWORD"] = password
-    _unshown().unlink(missing_ok=True)
-    private_file(_unshown(), "".join(f"{variable}={value}\n" for variable, value in values.items()))
+    return user
 
 
 def show(url: str, engine: Process) -> None:
@@ -53,7 +62,7 @@ def show(url: str, engine: Process) -> None:
     key, preamble = "$REINS_API_KEY", ""
     if _unshown().exists() and sys.stdout.isatty():
         values = dict(line.split("=", 1) for line in _unshown().read_text().splitlines())
-        key, password = values["REINS_API_KEY"], values.get("REINS_ADMIN_PASSWORD", "(DJANGO_SUPERUSER_PASSWORD)")
+        key, password = values["REINS_API_KEY"], values.get("REINS_ADMIN_PASSWORD", "(the password that you set)")
         lines += [f"  Login  {values['REINS_ADMIN_USER']}  {password}", f"  Key    {key}", ""]
         lines.append("Save the password and the key: they are shown only this once.")
     elif _unshown().exists() or kept.exists():
@@ -63,7 +72,7 @@ def show(url: str, engine: Process) -> None:
         preamble = f". {shlex.quote(str(kept))}; "
     else:
         command = shlex.join([*_this_command(), "createkey", "me"])
-        lines += ["", "The login and the key were shown at the first start. This line makes another key, and tries it:"]
+        lines += ["", "Keys are shown only when they are made. This line makes one, and tries it:"]
         preamble = f"REINS_API_KEY=$({command}); "
     print("\n".join([*lines, "", f"  {preamble}{_curl(url, engine, key)}", ""]), flush=True)
     _unshown().unlink(missing_ok=True)

@@ -1,6 +1,6 @@
 """Turns a follower into a plain reply, or into a stream of server-sent events."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 from django.conf import settings
@@ -38,22 +38,28 @@ def streamed_reply(follower: Follower, format: Format, include_usage: bool) -> S
 
 
 async def _events(follower: Follower, format: Format, include_usage: bool) -> AsyncIterator[bytes]:
-    def chunks(deltas: list[dict[str, Any]]) -> bytes:
-        return b"".join(_event(format.chunk([delta], **({"usage": None} if include_usage else {}))) for delta in deltas)
-
+    no_usage_yet = {"usage": None} if include_usage else {}
     unfinished = set(range(len(follower.offsets)))
-    yield chunks([opening for index in sorted(unfinished) if (opening := format.opening(index))])  # sends the headers
+    openings = [opening for index in sorted(unfinished) if (opening := format.opening(index))]
+    yield _encode(format.chunk([opening], **no_usage_yet) for opening in openings)  # even b"" sends the headers
+
     async for deltas in follower.deltas(patience=settings.REINS_KEEPALIVE_SECONDS):
-        # Some clients time out on a stream that has only comments, so the keep-alive is an empty delta.
-        keepalive = [format.delta(min(unfinished), "", None)] if unfinished and not deltas else []
+        choices = [format.delta(delta.index, delta.text, delta.finish_reason) for delta in deltas]
+        if unfinished and not choices:  # some clients time out on a stream that has only comments
+            choices = [format.delta(min(unfinished), "", None)]
         unfinished -= {delta.index for delta in deltas if delta.finish_reason}
-        yield chunks(keepalive + [format.delta(delta.index, delta.text, delta.finish_reason) for delta in deltas])
+        chunks = [format.chunk([choice], **no_usage_yet) for choice in choices]
+        if chunks and follower.ending and follower.ending.abort_reason and not include_usage:
+            # An abort always reports its usage, but this client may read `choices[0]` of every chunk.
+            chunks[-1]["usage"] = follower.ending.usage
+        yield _encode(chunks)
 
     ending = follower.final()
-    usage = _event(format.chunk([], usage=ending.usage)) if include_usage or ending.abort_reason else b""
-    error = ending.error or ending.abort_error
-    yield usage + (_event({"error": error}) if error else b"") + b"data: [DONE]\n\n"
+    closing = [format.chunk([], usage=ending.usage)] if include_usage else []
+    if error := ending.error or ending.abort_error:
+        closing.append({"error": error})
+    yield _encode(closing) + b"data: [DONE]\n\n"
 
 
-def _event(data: dict[str, Any]) -> bytes:
-    return f"data: {compact_json(data)}\n\n".encode()
+def _encode(events: Iterable[dict[str, Any]]) -> bytes:
+    return "".join(f"data: {compact_json(event)}\n\n" for event in events).encode()

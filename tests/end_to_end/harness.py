@@ -94,7 +94,6 @@ class Site:
         return engine
 
     def wait_until_idle(self):
-        """No row is live, and a heartbeat from after that says that the engine holds nothing."""
         until(lambda: not self.operator.rows(status="queued") and not self.operator.rows(status="running"))
         until(lambda: (engine := self.engine())["sequences"] == engine["kv_tokens_used"] == 0)
 

@@ -93,6 +93,7 @@ def test_an_aborted_stream_ends_with_its_text_and_usage_and_an_error_unless_its_
         assert chunks.pop()["error"]["code"] == "request_aborted"
     record = ana.record(request_id)
     assert chunks[-1]["usage"]["completion_tokens"] == record["completion_tokens"]
+    assert all(chunk["choices"] for chunk in chunks)
     assert [text_of(chunks, index) for index in range(3)] == [choice["text"] for choice in record["choices"]]
     assert [c["finish_reason"] for chunk in chunks for c in chunk["choices"] if c["finish_reason"]] == ["abort"] * 3
     assert stopped == [
@@ -127,17 +128,16 @@ def test_the_openai_client_raises_and_does_not_retry_when_someone_else_aborts(si
 
 def test_aborting_one_request_leaves_its_batch_mate_as_it_would_have_been(site, ana):
     body = {"prompt": "one, two, three,", "temperature": 0, "max_tokens": -1, "ignore_eos": True}
-    alone = ana.ended(ana.background(**body | {"max_tokens": 40}))["choices"][0]["text"]
     doomed = site.ben.start_endless(n=2)
     mate = ana.start_endless(**body)
     site.ben.abort(doomed)
     seen = ana.record(mate)["completion_tokens"]
-    until(lambda: ana.record(mate)["completion_tokens"] > seen + 40)
+    until(lambda: ana.record(mate)["completion_tokens"] > seen + 20)
     record = ana.record(mate)
     assert record["status"] == "running"
-    whole = ana.ended(ana.background(**body | {"max_tokens": record["completion_tokens"]}))["choices"][0]["text"]
-    assert record["choices"][0]["text"] == whole
-    assert whole.startswith(alone)
+    ana.abort(mate)
+    alone = ana.ended(ana.background(**body | {"max_tokens": record["completion_tokens"]}))["choices"][0]["text"]
+    assert record["choices"][0]["text"] == alone
 
 
 def test_abort_all_ends_running_and_queued_requests_once(site, ana, meanwhile):

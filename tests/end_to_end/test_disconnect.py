@@ -92,6 +92,6 @@ def test_hundreds_of_clients_that_leave_at_any_moment_leave_nothing_behind(quick
     until(lambda: web.num_threads() <= threads + 8)  # the fixed pools may still have had to grow
     quick_site.wait_until_idle()
     until(lambda: web.num_fds() <= files + 20)
-    rows = ana.rows(label=label, page_size=1000)
+    rows = [ana.ended(row["id"]) for row in ana.rows(label=label, page_size=1000)]
     assert len(rows) >= 30
     assert {(row["status"], row["abort_reason"]) for row in rows} == {("aborted", "disconnect")}

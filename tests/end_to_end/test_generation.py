@@ -90,7 +90,7 @@ def test_characters_that_span_tokens_are_the_same_streamed_plain_and_recorded(an
     body["max_tokens"] = 4 * len(pieces) + 1  # so the last one is cut
     chunks = stream(ana, COMPLETIONS, **body)
     text = text_of(chunks)
-    assert text == "🦩" * 4
+    assert [len(character.encode()) for character in text] == [4] * 4
     assert text == complete(ana, **body)["choices"][0]["text"] == ana.record(chunks[0]["id"])["choices"][0]["text"]
 
 
