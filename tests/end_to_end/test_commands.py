@@ -162,3 +162,19 @@ def test_web_and_engine_run_apart_and_a_stream_outlasts_an_engines_restart(own_s
         client.abort(request_id)
         websocket.expect("done")
     assert websocket.text(request_id) == client.record(request_id)["choices"][0]["text"]
+
+
+def test_two_web_processes_and_two_models_share_a_data_folder(own_site, tiny_model):
+    first = own_site.serve(tiny_model).operator
+    own_site.start("engine", f"--model={tiny_model}", "--served-model-name=other", ready="Engine ready")
+    own_site.url = own_site.start("web", "--port=0", ready=r"Listening on (\S+)\n")[1][1]
+    second = Client(own_site, first.key)
+    until(lambda: [model["id"] for model in second.get("/v1/models").json()["data"]] == ["other", "tiny"])
+    assert "other, tiny" in first.post("/v1/completions", json={"prompt": "Once"}).json()["error"]["message"]
+
+    with first.websocket() as websocket:
+        request_id = websocket.generate(prompt="Once", model="other", **ENDLESS)
+        websocket.expect("delta")
+        until(lambda: [engine["sequences"] for engine in second.get("/api/engines/").json()["results"]] == [0, 1])
+        [stopped] = second.abort(request_id)["aborted"]
+        assert websocket.expect("done")["usage"]["completion_tokens"] == stopped["output_token_count"]

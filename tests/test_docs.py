@@ -1,0 +1,26 @@
+"""The manual keeps up with the names that users meet."""
+
+import re
+from pathlib import Path
+
+from requests_app.admission.bodies import ChatBody, CompletionBody
+from requests_app.admission.unsupported import HARMLESS
+from requests_app.errors import CODES
+from requests_app.management.engine_flags import FLAGS
+
+ROOT = Path(__file__).parents[1]
+
+
+def missing_from(page, names):
+    text = (ROOT / "docs" / page).read_text()
+    return [name for name in names if not re.search(rf"`{name}\b", text)]
+
+
+def test_every_error_code_and_body_field_is_documented():
+    assert missing_from("api.md", [*CODES, *ChatBody().fields, *CompletionBody().fields, *HARMLESS]) == []
+
+
+def test_every_setting_and_engine_flag_is_documented():
+    source = "".join((ROOT / "platform/reins" / name).read_text() for name in ("settings.py", "environment.py"))
+    flags = [f"--{name.replace('_', '-')}" for name in FLAGS]
+    assert missing_from("operating.md", [*re.findall(r'"(REINS_\w+)"', source), *flags]) == []
