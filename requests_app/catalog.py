@@ -8,7 +8,6 @@ from functools import lru_cache
 
 from django.db import transaction
 from django.db.models import BooleanField, ExpressionWrapper, Q
-from django.db.models.functions import Now
 from django.utils import timezone
 from tokenizers import Tokenizer
 
@@ -17,7 +16,7 @@ from inference.text.prompts import PromptEncoder
 from requests_app.errors import ApiError, quoted
 from requests_app.housekeeping import no_engine
 from requests_app.models import ModelRevision, Process
-from requests_app.models.processes import EXPIRY
+from requests_app.models.processes import LIVING
 
 _loading = threading.Lock()
 
@@ -68,7 +67,7 @@ class _Engine:
 
 
 def _recent_engines() -> list[_Engine]:
-    living = ExpressionWrapper(Q(stopped_at=None, beat_at__gt=Now() - EXPIRY), BooleanField())
+    living = ExpressionWrapper(LIVING, BooleanField())
     # An engine that stopped before it had loaded has served nothing.
     engines = Process.objects.engines().recent().filter(Q(stopped_at=None) | Q(revision__isnull=False))
     return [_Engine(*row) for row in engines.values_list("model", living, "revision", "revision__published_at")]
@@ -86,10 +85,13 @@ def _only_name(engines: list[_Engine]) -> str:
 def _latest(name: str, engines: list[_Engine]) -> ServedModel | None:
     """The newest revision that an engine has loaded; while the only engine is loading, the last one published."""
     loaded = [(e.published_at, e.revision_id) for e in engines if e.model == name and e.living and e.revision_id]
-    published = ModelRevision.objects.filter(name=name).order_by("-published_at").values_list("published_at", "pk")
-    newest = max(loaded) if loaded else published.first()
+    newest = max(loaded) if loaded else _last_published(name)
     with _loading:
         return _load(*newest) if newest else None
+
+
+def _last_published(name: str) -> tuple[datetime, int] | None:
+    return ModelRevision.objects.filter(name=name).order_by("-published_at").values_list("published_at", "pk").first()
 
 
 @lru_cache(maxsize=16)

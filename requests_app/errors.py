@@ -55,11 +55,19 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, SuspiciousOperation):
-        return ApiError("invalid_value", f"The request is malformed: {str(error)[:200]}")
+        return malformed(error)
     if isinstance(error, OperationalError):
         log.error("Could not use the database: %s", error)
         return ApiError("database_unavailable", f"The database cannot be used just now: {error}.")
     log.error("A call failed", exc_info=error)
+    return internal_error()
+
+
+def malformed(error: Exception) -> ApiError:
+    return ApiError("invalid_value", f"The request is malformed: {str(error)[:200]}")
+
+
+def internal_error() -> ApiError:
     return ApiError("internal_error", "The server failed. Its log has the cause.")
 
 

@@ -39,7 +39,7 @@ def fail_unservable() -> None:
     """Fail the queued requests whose model has no engine to wait for."""
     engines = Process.objects.engines()
     waited_for = Request.objects.queued().values("revision").distinct()
-    for revision in ModelRevision.objects.filter(pk__in=waited_for).only("name", "published_at"):
+    for revision in ModelRevision.objects.filter(pk__in=waited_for).only("name"):
         queued = Request.objects.queued().filter(revision=revision)
         living = set(engines.living().filter(model=revision.name).values_list("revision", flat=True))
         if living and living.isdisjoint({revision.pk, None}):  # None: it is loading, perhaps these very weights

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import njit, prange, types
+from numba import prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy import ndarray
 from torch import Tensor
 
+from inference.kernels.cpu_loops import compiled_parallel
 from inference.kernels.simd import LANES
 
 HALF = LANES // 2
@@ -105,7 +106,7 @@ def _load_weights(builder: Any, address: Any) -> list[Any]:
 _tile_1, _tile_2, _tile_3, _tile_4, _tile_5, _tile_6 = map(_tile, range(1, TILE_ROWS + 1))
 
 
-@njit(cache=True, nogil=True, error_model="numpy", parallel=True)
+@compiled_parallel
 def _multiply(x: ndarray, panels: ndarray, out: ndarray, threads: int) -> None:
     """x: float32 [rows, inputs]; out: float32 [rows, panels * LANES]. A row's result never depends on the others."""
     for thread in prange(threads):

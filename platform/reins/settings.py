@@ -113,10 +113,8 @@ LOGGING = {
     "root": {"handlers": ["stderr"], "level": "WARNING"},
     "loggers": {
         "django": {"handlers": [], "level": "WARNING"},
-        "django.request": {
-            "level": "ERROR",
-            "filters": ["exceptions"],
-        },  # the access log already has a line for each reply
+        # The access log already has a line for each reply.
+        "django.request": {"level": "ERROR", "filters": ["exceptions"]},
         "django.security.DisallowedHost": {"level": "CRITICAL"},
         "reins": {"level": "INFO"},
         "requests_app": {"level": "INFO"},

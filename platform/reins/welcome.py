@@ -10,12 +10,11 @@ from pathlib import Path
 
 from django.conf import settings
 from django.contrib.auth.models import User
-from django.core.exceptions import ValidationError
-from django.core.management import CommandError
 from django.db import transaction
 
 from reins.environment import private_file
 from requests_app import keys
+from requests_app.management.base import save_user
 from requests_app.models import ApiKey, Process
 
 
@@ -47,12 +46,7 @@ def _create_admin(password: str) -> User:
     user = User.objects.filter(username=name).first() or User(username=name)
     user.is_staff = user.is_superuser = True
     user.set_password(password)
-    try:
-        user.full_clean()
-    except ValidationError as error:
-        raise CommandError(f"DJANGO_SUPERUSER_USERNAME is {name!r}: {' '.join(error.messages)}") from error
-    user.save()
-    return user
+    return save_user(user, f"DJANGO_SUPERUSER_USERNAME is {name!r}:")
 
 
 def show(url: str, engine: Process) -> None:

@@ -6,7 +6,7 @@ from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.views import defaults
 from rest_framework import exceptions
 
-from requests_app.errors import ApiError, as_api_error, quoted
+from requests_app.errors import ApiError, as_api_error, internal_error, malformed, quoted
 
 RETRY_AFTER_SECONDS = 5
 
@@ -34,7 +34,7 @@ def handle_exception(error: Exception, context: dict[str, Any]) -> JsonResponse:
 def bad_request(request: HttpRequest, exception: Exception) -> HttpResponse:
     if not _is_api(request):
         return defaults.bad_request(request, exception)
-    return error_response(ApiError("invalid_value", f"The request is malformed: {str(exception)[:200]}"))
+    return error_response(malformed(exception))
 
 
 def not_found(request: HttpRequest, exception: Exception) -> HttpResponse:
@@ -46,7 +46,7 @@ def not_found(request: HttpRequest, exception: Exception) -> HttpResponse:
 def server_error(request: HttpRequest) -> HttpResponse:
     if not _is_api(request):
         return defaults.server_error(request)
-    return error_response(ApiError("internal_error", "The server failed. Its log has the cause."))
+    return error_response(internal_error())
 
 
 def _is_api(request: HttpRequest) -> bool:

@@ -22,11 +22,10 @@ async def plain_reply(follower: Follower, format: Format) -> JsonResponse:
         format.choice(index, "".join(texts[index]), reason) for index, reason in enumerate(ending.finish_reasons)
     ]
     reply, headers = format.reply(choices, ending.usage), {"X-Request-Id": follower.public_id}
-    error = ending.error or ending.abort_error
-    if error is None:
+    if ending.error is None:
         return JsonResponse(reply, headers=headers)
-    status, _ = CODES[error["code"]]
-    return JsonResponse({"error": error} | reply, status=status, headers=headers | {"X-Should-Retry": "false"})
+    status, _ = CODES[ending.error["code"]]
+    return JsonResponse({"error": ending.error} | reply, status=status, headers=headers | {"X-Should-Retry": "false"})
 
 
 def streamed_reply(follower: Follower, format: Format, include_usage: bool) -> StreamingHttpResponse:
@@ -56,8 +55,8 @@ async def _events(follower: Follower, format: Format, include_usage: bool) -> As
 
     ending = follower.final()
     closing = [format.chunk([], usage=ending.usage)] if include_usage else []
-    if error := ending.error or ending.abort_error:
-        closing.append({"error": error})
+    if ending.error:
+        closing.append({"error": ending.error})
     yield _encode(closing) + b"data: [DONE]\n\n"
 
 

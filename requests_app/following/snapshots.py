@@ -23,8 +23,7 @@ class Ending:
     prompt_tokens: int
     completion_tokens: int
     abort_reason: str | None
-    error: dict[str, Any] | None  # why it failed
-    abort_error: dict[str, Any] | None  # set for an abort that its owner did not ask for
+    error: dict[str, Any] | None  # why it failed, or was aborted without its owner asking
 
     @property
     def usage(self) -> dict[str, int]:
@@ -84,8 +83,7 @@ def _ending(request: Request, choices: list[ChoiceSnapshot]) -> Ending:
         prompt_tokens=request.prompt_tokens,
         completion_tokens=request.completion_tokens,
         abort_reason=request.abort_reason,
-        error=request.error,
-        abort_error=_abort_error(request),
+        error=request.error or _abort_error(request),
     )
 
 

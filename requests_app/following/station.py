@@ -49,8 +49,9 @@ class Station:
                 lifecycle.abort, Request.objects.filter(web=self._presence.row), Cause(Request.Reason.SHUTDOWN)
             )
             for _ in range(100 * FAREWELL_SECONDS):
-                if any(tether.owes_an_answer for tether in self.tethers):
-                    await asyncio.sleep(0.01)
+                if not any(tether.owes_an_answer for tether in self.tethers):
+                    break
+                await asyncio.sleep(0.01)
             for task in tasks:
                 task.cancel()
         await _write(self._presence.leave)

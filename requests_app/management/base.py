@@ -5,6 +5,8 @@ from argparse import ArgumentParser, HelpFormatter
 from typing import Any
 
 from django.conf import settings
+from django.contrib.auth.models import User
+from django.core.exceptions import ValidationError
 from django.core.management import BaseCommand, CommandError, call_command
 from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
@@ -35,3 +37,13 @@ def require_migrated() -> None:
     if executor.migration_plan(executor.loader.graph.leaf_nodes()):
         message = f"The database in {settings.REINS_DATA_DIR} needs migrating. Run `reins migrate`."
         raise CommandError(message, returncode=EXPLAINED_EXIT)
+
+
+def save_user(user: User, refusal: str) -> User:
+    """If the user is not valid, the command ends with `refusal` and Django's reasons."""
+    try:
+        user.full_clean()
+    except ValidationError as error:
+        raise CommandError(f"{refusal} {' '.join(error.messages)}") from error
+    user.save()
+    return user

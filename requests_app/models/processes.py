@@ -8,6 +8,7 @@ from requests_app.models.fields import AnyTextField, JsonTextField
 
 EXPIRY = timedelta(seconds=10)  # a process that has not beaten for this long is lost
 RESTART_TIME = timedelta(seconds=60)  # calls wait this long for a model's engine to come back
+LIVING = models.Q(stopped_at=None, beat_at__gt=Now() - EXPIRY)
 
 
 class ModelRevision(models.Model):
@@ -33,7 +34,7 @@ class ProcessQuerySet(models.QuerySet["Process"]):
         return self.filter(kind=Process.Kind.ENGINE)
 
     def living(self) -> Self:
-        return self.filter(stopped_at=None, beat_at__gt=Now() - EXPIRY)
+        return self.filter(LIVING)
 
     def lost(self) -> Self:
         return self.filter(stopped_at=None, beat_at__lte=Now() - EXPIRY)

@@ -1,4 +1,4 @@
-"""The record. Only `requests_app.lifecycle` writes it."""
+"""The record. Only `requests_app.lifecycle` changes a request's state."""
 
 from typing import Self
 

@@ -93,7 +93,7 @@ def done(public_id: str, ending: Ending) -> Frame:
         "finish_reasons": ending.finish_reasons,
         "usage": ending.usage,
         "abort_reason": ending.abort_reason,
-        "error": ending.error or ending.abort_error,
+        "error": ending.error,
     }
 
 

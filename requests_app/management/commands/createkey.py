@@ -2,7 +2,6 @@ from argparse import ArgumentParser
 from typing import Any
 
 from django.contrib.auth.models import User
-from django.core.exceptions import ValidationError
 from django.core.management import CommandError
 from django.db import connection, transaction
 
@@ -34,9 +33,4 @@ class Command(base.Command):
 def _create(name: str) -> User:
     user = User(username=name)
     user.set_unusable_password()
-    try:
-        user.full_clean()
-    except ValidationError as error:
-        raise CommandError(f"{name!r} cannot be a user's name. {' '.join(error.messages)}") from error
-    user.save()
-    return user
+    return base.save_user(user, f"{name!r} cannot be a user's name.")
