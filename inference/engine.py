@@ -52,6 +52,13 @@ class Engine:
     def drop(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
 
+    def warm_up(self) -> None:
+        """Run a chunk and a single token on an idle engine: it compiles, and shows that the device works."""
+        prompt = [0] * min(4, self.card.max_length - 1)
+        self.add("warm-up", prompt, SamplingParams(max_tokens=2, top_p=0.5, ignore_eos=True))
+        while len(self.scheduler):
+            self.step()
+
     @torch.inference_mode()
     def step(self) -> list[Output]:
         plan = self.scheduler.plan()
@@ -65,7 +72,7 @@ class Engine:
             for span in plan:
                 self.drop(span.sequence)
             self.scheduler.pool.forget_prefixes()
-            raise StepError(f"{type(error).__name__}: {error}", [span.sequence.key for span in plan]) from error
+            raise StepError(f"{type(error).__name__}: {error}") from error
         outputs = [sequence.append(token) for sequence, token in zip(sampling, tokens, strict=True)]
         self.scheduler.record(plan)
         return outputs

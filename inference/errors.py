@@ -1,6 +1,3 @@
-from collections.abc import Hashable
-
-
 class ModelError(Exception):
     """The model cannot be loaded or served as asked. The message is one line, written for the operator."""
 
@@ -14,8 +11,4 @@ class PromptTooLongError(PromptError):
 
 
 class StepError(Exception):
-    """A step failed. The engine has dropped the sequences named by `keys`, and can go on with others."""
-
-    def __init__(self, message: str, keys: list[Hashable]) -> None:
-        super().__init__(message)
-        self.keys = keys
+    """A step failed. The engine has dropped the sequences that were in it."""

@@ -11,7 +11,6 @@ from inference.errors import ModelError
 from inference.models.fused import FusedModel, best_kernels, can_fuse
 from inference.models.general import GeneralModel
 from inference.options import EngineOptions
-from inference.params import SamplingParams
 from inference.runner import Model, Runner
 from inference.scheduler import Scheduler
 
@@ -24,7 +23,7 @@ def load_engine(options: EngineOptions) -> tuple[Engine, str]:
         folder = checkpoint.locate(options.model, with_code=options.trust_remote_code)
         engine = _build(folder, options)
         log.info("Warming up (the first start also compiles kernels)")
-        _warm_up(engine)
+        engine.warm_up()
         return engine, checkpoint.fingerprint(folder)
     except Exception as error:
         cause = str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
@@ -60,11 +59,3 @@ def _build(folder: Path, options: EngineOptions) -> Engine:
     scheduler = Scheduler(pool, max_sequences=sizes.max_sequences, step_tokens=sizes.step_tokens)
     card = checkpoint.describe(source, wrapper, sizes.max_length)
     return Engine(Runner(model, sizes.cache_tokens), scheduler, tokenizer, card)
-
-
-def _warm_up(engine: Engine) -> None:
-    """Run a chunk and a single token, so that compiling and first failures happen before any request."""
-    prompt = [0] * min(4, engine.card.max_length - 1)
-    engine.add("warm-up", prompt, SamplingParams(max_tokens=2, top_p=0.5, ignore_eos=True))
-    while len(engine.scheduler):
-        engine.step()

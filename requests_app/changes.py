@@ -6,7 +6,7 @@ from typing import Any
 from django.contrib.auth.models import User
 
 from inference.params import SamplingParams
-from requests_app.models import Request
+from requests_app.models import Process, Request
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,18 @@ class Draft:
     input: dict[str, Any]
     params: SamplingParams
     prompts: list[list[int]]
-    include_usage: bool = False
 
     @property
     def choice_count(self) -> int:
         return len(self.prompts) * self.params.n
+
+
+@dataclass(frozen=True)
+class Hold:
+    """A waiting client's hold on a request."""
+
+    web: Process
+    token: str
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,7 @@ class Progress:
     completion_tokens: int
     cached_tokens: int
     complete: bool
+    acquits: bool = False  # it shows that the request is not what brought its last engine down
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,9 @@ import logging
 from typing import Any
 
 from django.core.exceptions import SuspiciousOperation
-from django.db import OperationalError
+from django.db import InternalError, OperationalError
+
+from requests_app.outages import first_line
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,9 @@ CODES = {
     "method_not_allowed": (405, "invalid_request_error"),
     "request_aborted": (410, "invalid_request_error"),
     "body_too_large": (413, "invalid_request_error"),
+    "idempotency_key_reused": (422, "invalid_request_error"),
+    "queue_full": (429, "rate_limit_error"),
+    "too_many_requests": (429, "rate_limit_error"),
     "engine_error": (500, "server_error"),
     "internal_error": (500, "server_error"),
     "model_unavailable": (503, "server_error"),
@@ -56,9 +61,11 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, SuspiciousOperation):
         return malformed(error)
-    if isinstance(error, OperationalError):
-        log.error("Could not use the database: %s", error)
-        return ApiError("database_unavailable", f"The database cannot be used just now: {error}.")
+    if isinstance(error, OperationalError | InternalError):
+        log.warning("Refused a call, as the database cannot be used: %s", first_line(error))
+        # The driver's own messages, which have no SQLSTATE, name hosts and accounts.
+        cause = "it cannot be reached" if getattr(error.__cause__, "sqlstate", "") is None else first_line(error)
+        return ApiError("database_unavailable", f"The database cannot be used just now: {cause}.")
     log.error("A call failed", exc_info=error)
     return internal_error()
 
@@ -73,6 +80,10 @@ def internal_error() -> ApiError:
 
 def invalid(param: str, rule: str) -> ApiError:
     return ApiError("invalid_value", f"`{param}` {rule}.", param)
+
+
+def too_long(param: str, text: str, longest: int) -> ApiError:
+    return invalid(param, f"may have at most {longest} characters, and has {len(text)}")
 
 
 def no_such_request(name: str, param: str | None = None) -> ApiError:

@@ -4,9 +4,8 @@ import logging
 
 from django.db import transaction
 from django.db.models.functions import Now
-from django.utils import timezone
 
-from requests_app import lifecycle
+from requests_app import database, lifecycle
 from requests_app.changes import Cause
 from requests_app.errors import ApiError
 from requests_app.models import ModelRevision, Process, Request
@@ -16,23 +15,38 @@ log = logging.getLogger(__name__)
 
 
 def abort_overdue() -> None:
-    overdue = Request.objects.live().filter(deadline__lte=timezone.now())
-    if overdue.exists():
-        lifecycle.abort(overdue, Cause(Request.Reason.TIMEOUT))
+    overdue = Request.objects.live().filter(deadline__lte=database.now())
+    if overdue.exists() and (stopped := lifecycle.abort(overdue, Cause(Request.Reason.TIMEOUT))):
+        log.info("Timed out: aborted %s", " ".join(request.public_id for request in stopped))
 
 
-def release(processes: ProcessQuerySet) -> None:
-    """The processes are gone: an engine's requests go back to the queue, and a web process's have no clients."""
+def release(processes: ProcessQuerySet, loss: str | None = None) -> None:
+    """The processes are gone: an engine's requests go back to the queue, and a web process's have no clients.
+
+    `loss` says what became of them, as in "was killed by SIGSEGV", unless they stopped in good order.
+    """
     for process in processes.all():
         with transaction.atomic():
-            Process.objects.filter(pk=process.pk).update(stopped_at=Now(), sequences=0, kv_tokens_used=0)
+            # By the same filter, so that a process that has beaten meanwhile is left alone.
+            if not processes.filter(pk=process.pk).update(stopped_at=Now(), sequences=0, kv_tokens_used=0):
+                continue
             if process.kind == Process.Kind.ENGINE:
-                count, fate = lifecycle.requeue(Request.objects.running_on(process)), "back in the queue"
+                running = Request.objects.running_on(process)
+                ids, fate = lifecycle.lose(running, loss) if loss else lifecycle.requeue(running), "back in the queue"
             else:
-                held = Request.objects.filter(web=process)
-                count, fate = len(lifecycle.abort(held, Cause(Request.Reason.DISCONNECT))), "aborted"
-        if count:
-            log.info("%s has stopped; %d of its requests are %s", process, count, fate)
+                stopped = lifecycle.abort(Request.objects.held_by(process), Cause(Request.Reason.DISCONNECT))
+                ids, fate = [request.public_id for request in stopped], "aborted"
+        if ids:
+            log.warning("%s %s; %s: %s", process, loss or "has stopped", fate, " ".join(ids))
+
+
+def release_lost() -> None:
+    release(Process.objects.lost(), "stopped answering")
+    # One that was given up can wake, take on a request, and die before its next beat.
+    live = Request.objects.live()
+    for role in ("engine", "web"):
+        holders = set(live.filter(**{f"{role}__isnull": False}).values_list(role, flat=True).distinct())
+        release(Process.objects.filter(pk__in=holders, stopped_at__isnull=False), "stopped answering")
 
 
 def fail_unservable() -> None:

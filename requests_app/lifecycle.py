@@ -4,34 +4,37 @@ Each transition locks its request rows in primary-key order, changes only those 
 counts after the lock, and tells other processes after the commit.
 """
 
+import logging
 import uuid
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from datetime import datetime, timedelta
-from typing import Any, TypeVar
+from typing import Any
 
-from django.db import connection, transaction
+from django.db import transaction
 from django.db.models import F, Value
 from django.db.models.functions import Coalesce
-from django.utils import timezone
 
 from inference.params import SamplingParams
 from inference.room import Room
-from requests_app import notices, outputs
+from requests_app import database, limits, notices, outputs
 from requests_app.access import Caller
-from requests_app.changes import Cause, Claim, Draft, OpenChoice, Progress, Stopped
+from requests_app.changes import Cause, Claim, Draft, Hold, OpenChoice, Progress, Stopped
 from requests_app.errors import ApiError
 from requests_app.models import Body, Choice, Event, Process, Request
 from requests_app.models.requests import RequestQuerySet
 
 Status = Request.Status
-T = TypeVar("T")
+STRIKES = 3  # a first loss is nobody's fault; each later one, of an engine that was resuming the request, is a strike
+
+log = logging.getLogger(__name__)
 
 
 @transaction.atomic
-def admit(drafts: Sequence[Draft], caller: Caller, web: Process | None) -> list[Request]:
+def admit(drafts: Sequence[Draft], caller: Caller, hold: Hold | None) -> list[Request]:
     """Queue all of the drafts, or none."""
-    now = timezone.now()
+    _require_queue_room(drafts)
+    now = database.now()
     batch = uuid.uuid4() if len(drafts) > 1 else None
     requests = Request.objects.bulk_create(
         Request(
@@ -48,7 +51,8 @@ def admit(drafts: Sequence[Draft], caller: Caller, web: Process | None) -> list[
             background=draft.background,
             priority=draft.priority,
             status=Status.QUEUED,
-            web=None if draft.background else web,
+            web=hold.web if hold else None,
+            hold=hold.token if hold else None,
             choice_count=draft.choice_count,
             prompt_tokens=sum(map(len, draft.prompts)),
             created_at=now,
@@ -66,10 +70,28 @@ def admit(drafts: Sequence[Draft], caller: Caller, web: Process | None) -> list[
     return requests
 
 
+def _require_queue_room(drafts: Sequence[Draft]) -> None:
+    for (revision, model), count in Counter((draft.revision_id, draft.model) for draft in drafts).items():
+        if count > limits.QUEUED:
+            raise ApiError("invalid_value", f"The queue holds at most {limits.QUEUED} requests. Split the list.")
+        if Request.objects.queued().filter(revision=revision).count() + count > limits.QUEUED:
+            message = f"The queue for {model} is full: it holds at most {limits.QUEUED} requests. Try again shortly."
+            raise ApiError("queue_full", message)
+
+
+@transaction.atomic
+def hand_over(requests: RequestQuerySet, hold: Hold | None) -> list[Request]:
+    """Make a new client the one whose disconnect aborts those that are live. Returns them all, as they stand."""
+    found = list(_locked(requests))
+    if hold:
+        requests.live().update(web=hold.web, hold=hold.token)
+    return found
+
+
 @transaction.atomic
 def reject(caller: Caller, error: ApiError, sent: Any, **known: Any) -> Request:
     """Record a call that was refused at the door. `known` is whichever of the row's fields could be read."""
-    now = timezone.now()
+    now = database.now()
     request = Request.objects.create(
         user=caller.user,
         key=caller.key,
@@ -87,18 +109,23 @@ def reject(caller: Caller, error: ApiError, sent: Any, **known: Any) -> Request:
 
 @transaction.atomic
 def claim(engine: Process, room: Room) -> list[Claim]:
-    """Take the first requests in the queue for the engine's revision, as many as it can start in its next step."""
-    now = timezone.now()
+    """Take the first requests in the queue for the engine's revision, as many as it can start in its next step.
+
+    Those that an engine was lost under come first, and one at a time, so that another loss points to one request.
+    """
+    now = database.now()
     queue = Request.objects.queued().filter(revision=engine.revision_id).exclude(deadline__lte=now)
-    unlocked = queue.select_for_update(no_key=True, of=("self",), skip_locked=True).order_by("priority", "pk")
+    unlocked = queue.select_for_update(no_key=True, of=("self",), skip_locked=True)
     requests = []
-    for request in unlocked[: max(1, room.sequences)]:
+    for request in unlocked.order_by("-losses", "priority", "pk")[: max(1, room.sequences)]:
         tokens = request.prompt_tokens + request.completion_tokens
         if not room.admits(request.priority, tokens // request.choice_count):
             break
         room = room.after(request.priority, request.choice_count, tokens)
         request.attempts += 1
         requests.append(request)
+        if request.losses:
+            break
     if not requests:
         return []
     Request.objects.filter(pk__in=[request.pk for request in requests]).update(
@@ -136,17 +163,18 @@ def append(engine: Process, batch: Sequence[Progress]) -> list[Progress]:
     if not new:
         return refused
 
-    now = timezone.now()
     outputs.write([run for progress in new for run in progress.runs])
-    with connection.cursor() as cursor:  # this runs for every flush, and the ORM would cost more than the commit
-        cursor.executemany(
-            f"UPDATE {Request._meta.db_table} SET completion_tokens = %s, cached_tokens = %s WHERE id = %s",
-            [(progress.completion_tokens, progress.cached_tokens, progress.request.pk) for progress in new],
-        )
+    database.write_rows(
+        f"UPDATE {Request._meta.db_table} SET completion_tokens = column2, cached_tokens = column3"
+        " FROM ({values}) AS given WHERE id = column1",
+        [(progress.request.pk, progress.completion_tokens, progress.cached_tokens) for progress in new],
+    )
     if started:
-        Request.objects.filter(pk__in=started).update(first_token_at=now)
-    completed = [progress.request for progress in new if progress.complete]
-    if completed:
+        Request.objects.filter(pk__in=started).update(first_token_at=database.now())
+    if acquitted := [progress.request.pk for progress in new if progress.acquits]:
+        Request.objects.filter(pk__in=acquitted).update(losses=0)
+    if completed := [progress.request for progress in new if progress.complete]:
+        now = database.now()
         Request.objects.filter(pk__in=[r.pk for r in completed]).update(status=Status.COMPLETED, finished_at=now)
         _add_events(completed, Status.COMPLETED, now)
 
@@ -175,27 +203,43 @@ def abort(requests: RequestQuerySet, cause: Cause) -> list[Stopped]:
 
 
 def fail(requests: RequestQuerySet, error: ApiError) -> list[Stopped]:
-    return _end(requests, Status.FAILED, finish_reason="error", error=error.to_json())
+    failed = _end(requests, Status.FAILED, finish_reason="error", error=error.to_json())
+    if failed:
+        ids = " ".join(request.public_id for request in failed)
+        transaction.on_commit(lambda: log.warning("Failed %s: %s", ids, error.message))
+    return failed
 
 
 @transaction.atomic
-def requeue(running: RequestQuerySet) -> int:
-    """Put running requests back in the queue, with the tokens that they have."""
-    requests = list(_locked(running.filter(status=Status.RUNNING)).only("pk"))
-    for some in _in_batches(requests):
+def lose(running: RequestQuerySet, loss: str) -> list[str]:
+    """Their engine broke down: requeue them, but fail any that has used up its strikes. Returns the ids requeued."""
+    losses = dict(_locked(running.filter(status=Status.RUNNING)).values_list("pk", "losses"))
+    message = f"This request brought an engine down {STRIKES + 1} times running. The last time, the engine {loss}."
+    culprits = [pk for pk, count in losses.items() if count >= STRIKES]
+    fail(Request.objects.filter(pk__in=culprits), ApiError("engine_error", message))
+    lost = Request.objects.live().filter(pk__in=losses)
+    lost.update(losses=F("losses") + 1)
+    return requeue(lost)
+
+
+@transaction.atomic
+def requeue(running: RequestQuerySet) -> list[str]:
+    """Put running requests back in the queue, with the tokens that they have. Returns their ids."""
+    requests = list(_locked(running.filter(status=Status.RUNNING)).only("public_id"))
+    for some in database.in_batches(requests):
         Request.objects.filter(pk__in=[request.pk for request in some]).update(status=Status.QUEUED, engine=None)
     if requests:
-        _add_events(requests, Status.QUEUED, timezone.now())
+        _add_events(requests, Status.QUEUED, database.now())
         notices.tell_after_commit(notices.ENGINES, {"type": "queued"})
-    return len(requests)
+    return [request.public_id for request in requests]
 
 
 @transaction.atomic
 def _end(requests: RequestQuerySet, status: str, finish_reason: str, **fields: Any) -> list[Stopped]:
     live = list(_locked(requests.live()).only("public_id", "completion_tokens"))
-    now = timezone.now()
+    now = database.now()
     stopped: list[Stopped] = []
-    for some in _in_batches(live):
+    for some in database.in_batches(live):
         ended = {request.pk: Stopped(request.public_id, request.completion_tokens, {}) for request in some}
         Request.objects.filter(pk__in=ended).update(status=status, finished_at=now, **fields)
         unfinished = Choice.objects.filter(request__in=ended, finish_reason=None)
@@ -216,8 +260,3 @@ def _locked(requests: RequestQuerySet) -> RequestQuerySet:
 
 def _add_events(requests: Sequence[Request], kind: str, at: datetime, engine: Process | None = None) -> None:
     Event.objects.bulk_create(Event(request_id=request.pk, kind=kind, at=at, engine=engine) for request in requests)
-
-
-def _in_batches(items: list[T], size: int = 2000) -> Iterator[list[T]]:
-    """Keeps a statement's parameters, and a notice, within their limits."""
-    return (items[start : start + size] for start in range(0, len(items), size))

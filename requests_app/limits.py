@@ -1,11 +1,18 @@
 """Bounds on what one call may ask for."""
 
-JSON_DEPTH = 64
-NAME_LENGTH = 255  # a label, an end user, a model
+from django.conf import settings
+
+BODY_BYTES: int = settings.REINS_MAX_BODY_BYTES
+JSON_DEPTH: int = settings.REINS_MAX_JSON_DEPTH
+PROMPTS_PER_CALL: int = settings.REINS_MAX_PROMPTS
+CHOICES_PER_PROMPT: int = settings.REINS_MAX_N
+CHOICES_PER_CALL: int = settings.REINS_MAX_CHOICES
+STOP_STRINGS: int = settings.REINS_MAX_STOP_STRINGS
+QUEUED: int = settings.REINS_MAX_QUEUED
+SOCKET_REQUESTS: int = settings.REINS_MAX_SOCKET_REQUESTS
+
+NAME_LENGTH = 255  # a label, an end user, a model, an idempotency key
 NOTE_LENGTH = 2000
-CHOICES_PER_PROMPT = 128
-CHOICES_PER_CALL = 4096
-STOP_STRINGS = 64
 STOP_LENGTH = 1000
 ABORT_NAMES = 10_000
 TIMEOUT_SECONDS = 365 * 86_400

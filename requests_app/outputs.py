@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from django.db import connection, transaction
-from django.db.models import F
+from django.db import transaction
+from django.db.models import Exists, F, OuterRef
 
+from requests_app import database
 from requests_app.changes import Run
 from requests_app.models import Choice, Chunk, Request
 from requests_app.models.fields import compact_json
@@ -14,15 +15,15 @@ from requests_app.models.fields import compact_json
 def write(runs: Sequence[Run]) -> None:
     """The caller holds the lock on the runs' requests."""
     stored_text = Choice._meta.get_field("held").get_prep_value
-    with connection.cursor() as cursor:  # this runs for every flush, and the ORM would cost more than the commit
-        cursor.executemany(
-            f'INSERT INTO {Chunk._meta.db_table} (choice_id, "first", "count", data) VALUES (%s, %s, %s, %s)',
-            [(r.choice.pk, r.first, len(r.ids), compact_json({"ids": r.ids, "content": r.texts})) for r in runs],
-        )
-        cursor.executemany(
-            f"UPDATE {Choice._meta.db_table} SET completion_tokens = %s, held = %s, finish_reason = %s WHERE id = %s",
-            [(r.first + len(r.ids), stored_text(r.held), r.finish_reason, r.choice.pk) for r in runs],
-        )
+    database.write_rows(
+        f'INSERT INTO {Chunk._meta.db_table} (choice_id, "first", "count", data) {{values}}',
+        [(r.choice.pk, r.first, len(r.ids), compact_json({"ids": r.ids, "content": r.texts})) for r in runs],
+    )
+    database.write_rows(
+        f"UPDATE {Choice._meta.db_table} SET completion_tokens = column2, held = column3, finish_reason = column4"
+        " FROM ({values}) AS given WHERE id = column1",
+        [(r.choice.pk, r.first + len(r.ids), stored_text(r.held), r.finish_reason) for r in runs],
+    )
 
 
 def read(choices: Sequence[Choice], part: str, offsets: Mapping[int, int] | None = None) -> dict[int, list[Any]]:
@@ -47,17 +48,26 @@ def with_texts(request: Request) -> list[tuple[Choice, str]]:
 
 
 @transaction.atomic
-def compact(limit: int) -> int:
-    """Merge the chunks of up to `limit` ended requests. Returns how many there were."""
+def compact(tokens: int, requests: int = 100) -> bool:
+    """Merge the chunks of ended requests, for about this many tokens. Returns whether there is more to do."""
     waiting = Request.objects.filter(compacted=False, finished_at__isnull=False).order_by("pk")
-    pks = list(waiting.select_for_update(no_key=True, skip_locked=True).values_list("pk", flat=True)[:limit])
+    pks = list(waiting.select_for_update(no_key=True, skip_locked=True).values_list("pk", flat=True)[:requests])
     if not pks:
-        return 0
-    chunks = Chunk.objects.filter(choice__request__in=pks)
+        return False
+    in_pieces = Choice.objects.filter(Exists(Chunk.objects.filter(choice=OuterRef("pk"), first__gt=0)), request__in=pks)
+    choices, done = [], pks
+    for pk, request, count in in_pieces.order_by("request").values_list("pk", "request", "completion_tokens")[:tokens]:
+        if tokens <= 0:
+            done = pks[: pks.index(request)]
+            break
+        choices.append(pk)
+        tokens -= count
+    chunks = Chunk.objects.filter(choice__in=choices)
     merged: dict[int, dict[str, list[Any]]] = {}
     for pk, data in chunks.order_by("choice", "first").values_list("choice", "data"):
         for part, values in data.items():
             merged.setdefault(pk, {}).setdefault(part, []).extend(values)
     chunks.delete()
     Chunk.objects.bulk_create(Chunk(choice_id=pk, first=0, count=len(d["ids"]), data=d) for pk, d in merged.items())
-    return Request.objects.filter(pk__in=pks).update(compacted=True)
+    Request.objects.filter(pk__in=done).update(compacted=True)
+    return done != pks or len(pks) == requests

@@ -8,16 +8,22 @@ from typing import Any
 
 from django.db.models.functions import Now
 
-from requests_app import housekeeping
+from requests_app import housekeeping, retries
 from requests_app.models import Process
 from requests_app.models.processes import EXPIRY
+from requests_app.supervision import SUPERVISED
 
+BEAT_SECONDS = 0.5
 SWEEP_SECONDS = 2
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}-{secrets.token_hex(6)}"
 
 
 class Presence:
     def __init__(self, kind: str, state: str, **fields: Any) -> None:
-        public_id = f"{kind}-{secrets.token_hex(6)}"
+        public_id = os.environ.get(SUPERVISED) or new_id(kind)
         self.row = Process.objects.create(
             public_id=public_id, kind=kind, state=state, host=socket.gethostname(), pid=os.getpid(), **fields
         )
@@ -25,18 +31,27 @@ class Presence:
         self._unbroken_since = self._last_beat = self._last_sweep = time.time()
 
     def beat(self, **fields: Any) -> None:
-        """Say that the process lives, even if it was given up for lost, and do its share of the housekeeping."""
+        """Say that the process lives, even if it was given up for lost."""
         Process.objects.filter(pk=self.row.pk).update(beat_at=Now(), stopped_at=None, **fields)
         now = time.time()
-        if abs(now - self._last_beat) > EXPIRY.total_seconds() / 2:
+        if self._is_broken(now):
             self._unbroken_since = now
         self._last_beat = now
-        housekeeping.abort_overdue()
-        # Whatever broke this process's beat may have broken everyone's, so the others get their full time again.
-        if now - self._unbroken_since > EXPIRY.total_seconds() and abs(now - self._last_sweep) > SWEEP_SECONDS:
-            self._last_sweep = now
-            housekeeping.release(Process.objects.lost())
-            housekeeping.fail_unservable()
 
-    def leave(self) -> None:
-        housekeeping.release(Process.objects.filter(pk=self.row.pk))
+    def keep_house(self) -> None:
+        """Do this process's share, after a beat."""
+        housekeeping.abort_overdue()
+        now = time.time()
+        # Whatever broke this process's beat may have broken everyone's, so the others get their full time again.
+        is_witness = not self._is_broken(now) and now - self._unbroken_since > EXPIRY.total_seconds()
+        if is_witness and abs(now - self._last_sweep) > SWEEP_SECONDS:
+            self._last_sweep = now
+            housekeeping.release_lost()
+            housekeeping.fail_unservable()
+            retries.forget_old_keys()
+
+    def leave(self, loss: str | None = None) -> None:
+        housekeeping.release(Process.objects.filter(pk=self.row.pk), loss)
+
+    def _is_broken(self, now: float) -> bool:
+        return abs(now - self._last_beat) > EXPIRY.total_seconds() / 2

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from django.db import DatabaseError, connection
+from requests_app import database
 
 T = TypeVar("T")
 
@@ -15,16 +15,22 @@ class Threads:
         self._executor = ThreadPoolExecutor(size, thread_name_prefix=name)
 
     async def run(self, call: Callable[..., T], *args: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._executor, _reconnecting, call, *args)
+        database.reflex.require()
+        return await self.run_regardless(call, *args)
+
+    async def run_regardless(self, call: Callable[..., T], *args: Any) -> T:
+        """Even while the database does not answer."""
+        return await asyncio.get_running_loop().run_in_executor(self._executor, _connected, call, *args)
 
 
-def _reconnecting(call: Callable[..., T], *args: Any) -> T:
-    try:
-        return call(*args)
-    except DatabaseError:
-        connection.close()
-        raise
+def _connected(call: Callable[..., T], *args: Any) -> T:
+    database.refresh()
+    return call(*args)
 
 
-admission = Threads("admission", 4)  # tokenizing can take seconds, so nothing else waits behind it
-reading = Threads("reading", 2)
+# Each kind of work has its own, so that nothing urgent waits behind a long prompt or a big listing.
+admission = Threads("admission", 4)
+aborts = Threads("aborts", 2)
+following = Threads("following", 2)
+reading = Threads("reading", 3)
+heartbeat = Threads("heartbeat", 1)

@@ -1,6 +1,16 @@
-import pytest
+import os
 
-from tests.models import save_tiny, smol_tokenizer
+import pytest
+from hypothesis import HealthCheck, settings
+
+from benchmarks.models import save_tiny, smol_tokenizer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("postgresql") and "DATABASE_URL" not in os.environ:
+        pytest.skip("it runs in `make test-postgresql`")
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,10 @@
 """The web process's routes by protocol. `reins web` serves them inside a TetherMiddleware."""
 
 from channels.routing import ProtocolTypeRouter, URLRouter
-from django.core.handlers.asgi import ASGIHandler
 from django.urls import re_path
 
+from reins.handlers import HttpRouter
 from requests_app.websocket.consumer import GenerateConsumer, NoSuchRouteConsumer
 
 sockets = [re_path(r"^ws/v1/generate/?$", GenerateConsumer.as_asgi()), re_path("", NoSuchRouteConsumer.as_asgi())]
-protocols = ProtocolTypeRouter({"http": ASGIHandler(), "websocket": URLRouter(sockets)})
+protocols = ProtocolTypeRouter({"http": HttpRouter(), "websocket": URLRouter(sockets)})

@@ -9,6 +9,8 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.management import execute_from_command_line
 from django.db import DatabaseError
 
+from requests_app.outages import first_line
+
 USAGE = """\
 usage: reins COMMAND [options]
 
@@ -37,6 +39,8 @@ def main() -> None:
     except ImproperlyConfigured as error:
         sys.exit(f"reins: {error}")
     except DatabaseError as error:
-        sys.exit(f"reins: Cannot use the database {django.conf.settings.DATABASES['default']['NAME']}: {error}")
+        from requests_app import database  # it reads the settings
+
+        sys.exit(f"reins: Cannot use the database {database.describe()}: {first_line(error)}")
     except KeyboardInterrupt:
         sys.exit(130)

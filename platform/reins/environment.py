@@ -1,6 +1,5 @@
 """Reads settings from environment variables. A bad value is an error that names its variable."""
 
-import math
 import os
 import re
 import secrets
@@ -21,12 +20,19 @@ def flag(name: str, default: bool) -> bool:
     return _TRUTH.get(text, default)
 
 
-def seconds(name: str, default: float) -> float:
+def seconds(name: str, default: float, least: float = 0.1) -> float:
     text = os.environ.get(name) or str(default)
     with suppress(ValueError):
-        if 0 < float(text) < math.inf:
+        if least <= float(text) <= 86_400:
             return float(text)
-    raise ImproperlyConfigured(f"{name} must be a number of seconds above 0, not {text!r}.")
+    raise ImproperlyConfigured(f"{name} must be a number of seconds from {least:g} to 86400, not {text!r}.")
+
+
+def count(name: str, default: int, most: int = 2**31 - 1) -> int:
+    text = os.environ.get(name, "").strip() or str(default)
+    if text.isdecimal() and len(text) < 19 and 1 <= int(text) <= most:
+        return int(text)
+    raise ImproperlyConfigured(f"{name} must be a whole number from 1 to {most}, not {text!r}.")
 
 
 def words(name: str) -> list[str]:

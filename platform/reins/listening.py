@@ -18,13 +18,11 @@ def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         address = socket.getaddrinfo(host or "0.0.0.0", port, family, socket.SOCK_STREAM)[0][4]
-        listener = socket.create_server(address, family=family, backlog=BACKLOG)
+        return socket.create_server(address, family=family, backlog=BACKLOG)
     except (OSError, UnicodeError) as error:
         number = getattr(error, "errno", None) or 0
         cause = os.strerror(number) if number > 0 else "it is not an address of this machine"
         raise CommandError(f"Cannot listen on {host}:{port}: {cause}. Choose another --host or --port.") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it, so tokens never wait
-    return listener
 
 
 def url_of(listener: socket.socket) -> str:

@@ -1,19 +1,26 @@
-import os
 from pathlib import Path
 
-from django.core.exceptions import ImproperlyConfigured
-
-from reins import environment
-
-for _name in ("DATABASE_URL", "REDIS_URL"):
-    if os.environ.get(_name):
-        raise ImproperlyConfigured(f"{_name} is set, but this version runs on SQLite and local sockets only. Unset it.")
+from reins import backends, environment
 
 REINS_DATA_DIR = environment.data_folder()
 REINS_FUSED = environment.flag("REINS_FUSED", True)
 REINS_TRUST_REMOTE_CODE = environment.flag("REINS_TRUST_REMOTE_CODE", False)
 REINS_SHARE_PREFIXES = environment.flag("REINS_SHARE_PREFIXES", False)
 REINS_KEEPALIVE_SECONDS = environment.seconds("REINS_KEEPALIVE_SECONDS", 15)
+REINS_PING_SECONDS = environment.seconds("REINS_PING_SECONDS", 20, least=1)
+REINS_DRAIN_SECONDS = environment.seconds("REINS_DRAIN_SECONDS", 5, least=0)
+REINS_EXPIRY_SECONDS = environment.seconds("REINS_EXPIRY_SECONDS", 10, least=3)
+REINS_STALL_SECONDS = environment.seconds("REINS_STALL_SECONDS", 60, least=3)
+
+REINS_MAX_BODY_BYTES = environment.count("REINS_MAX_BODY_BYTES", 16 * 2**20)
+REINS_MAX_JSON_DEPTH = environment.count("REINS_MAX_JSON_DEPTH", 64, most=256)  # deeper would exhaust Python's stack
+REINS_MAX_PROMPTS = environment.count("REINS_MAX_PROMPTS", 4096, most=30_000)  # SQLite bounds a statement's parameters
+REINS_MAX_CHOICES = environment.count("REINS_MAX_CHOICES", 4096, most=30_000)
+REINS_MAX_N = environment.count("REINS_MAX_N", 128)
+REINS_MAX_STOP_STRINGS = environment.count("REINS_MAX_STOP_STRINGS", 64)
+REINS_MAX_QUEUED = environment.count("REINS_MAX_QUEUED", 10_000)
+REINS_MAX_SOCKET_REQUESTS = environment.count("REINS_MAX_SOCKET_REQUESTS", 2048)
+REINS_MAX_UNSENT_BYTES = environment.count("REINS_MAX_UNSENT_BYTES", 2**20)
 
 SECRET_KEY = environment.secret_key(REINS_DATA_DIR)
 DEBUG = environment.flag("REINS_DEBUG", False)
@@ -21,7 +28,15 @@ ALLOWED_HOSTS = environment.words("REINS_ALLOWED_HOSTS") or ["*"]
 CSRF_TRUSTED_ORIGINS = environment.origins("REINS_ADMIN_ORIGINS")
 SESSION_COOKIE_NAME = "reins_session"  # cookies ignore the port, and localhost runs other Django sites
 CSRF_COOKIE_NAME = "reins_csrftoken"
-DATA_UPLOAD_MAX_MEMORY_SIZE = 16 * 2**20
+DATA_UPLOAD_MAX_MEMORY_SIZE = FILE_UPLOAD_MAX_MEMORY_SIZE = REINS_MAX_BODY_BYTES
+
+if environment.flag("REINS_HTTPS", False):
+    SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
+    SECURE_SSL_REDIRECT = SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = True
+    SECURE_REDIRECT_EXEMPT = [r"^health"]
+    SECURE_HSTS_SECONDS = 365 * 86_400
+    # Whether to bind subdomains and browsers' preload lists to HTTPS is for the domain's owner to say.
+    SILENCED_SYSTEM_CHECKS = ["security.W005", "security.W021"]
 
 INSTALLED_APPS = [
     "reins",
@@ -37,6 +52,7 @@ INSTALLED_APPS = [
 ]
 
 # All of these can run asynchronously. One that cannot would hide a client's disconnect from the view.
+# API calls that bring no login take a shorter way: see reins.handlers.
 MIDDLEWARE = [
     "reins.cors.CorsMiddleware",
     "django.middleware.security.SecurityMiddleware",
@@ -49,6 +65,7 @@ MIDDLEWARE = [
 ]
 
 ROOT_URLCONF = "reins.urls"
+API_PATHS = r"^/(v1|api|health)(/|$)"
 STATIC_URL = "/static/"
 TIME_ZONE = "UTC"
 USE_I18N = False
@@ -71,21 +88,8 @@ TEMPLATES = [
     }
 ]
 
-DATABASES = {
-    "default": {
-        "ENGINE": "django.db.backends.sqlite3",
-        "NAME": environment.private_file(REINS_DATA_DIR / "reins.sqlite3"),
-        "OPTIONS": {
-            "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL",
-            "transaction_mode": "IMMEDIATE",
-            "timeout": 20,
-        },
-    }
-}
-
-CHANNEL_LAYERS = {
-    "default": {"BACKEND": "reins.local_layer.LocalChannelLayer", "CONFIG": {"folder": REINS_DATA_DIR / "sockets"}}
-}
+DATABASES = {"default": backends.database(REINS_DATA_DIR)}
+CHANNEL_LAYERS = {"default": backends.channel_layer(REINS_DATA_DIR)}
 
 AUTH_PASSWORD_VALIDATORS = [
     {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"},
@@ -102,12 +106,18 @@ _cors_origins = environment.origins("REINS_CORS_ORIGINS")
 CORS_ALLOW_ALL_ORIGINS = "*" in _cors_origins
 CORS_ALLOWED_ORIGINS = [origin for origin in _cors_origins if origin != "*"]
 CORS_EXPOSE_HEADERS = ["X-Request-Id", "Retry-After", "X-Should-Retry"]
-CORS_URLS_REGEX = r"^/(v1|api|health)(/|$)"
+CORS_URLS_REGEX = API_PATHS
 
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
-    "formatters": {"line": {"format": "%(asctime)s %(levelname)s %(message)s", "datefmt": "%Y-%m-%d %H:%M:%S"}},
+    "formatters": {
+        "line": {
+            "class": "reins.logs.DiscreetFormatter",
+            "format": "%(asctime)s %(levelname)s %(message)s",
+            "datefmt": "%Y-%m-%d %H:%M:%S",
+        }
+    },
     "filters": {"exceptions": {"()": "django.utils.log.CallbackFilter", "callback": lambda record: record.exc_info}},
     "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "line"}},
     "root": {"handlers": ["stderr"], "level": "WARNING"},
@@ -116,6 +126,7 @@ LOGGING = {
         # The access log already has a line for each reply.
         "django.request": {"level": "ERROR", "filters": ["exceptions"]},
         "django.security.DisallowedHost": {"level": "CRITICAL"},
+        "channels_redis": {"level": "CRITICAL"},  # it prints a traceback for each second of an outage
         "reins": {"level": "INFO"},
         "requests_app": {"level": "INFO"},
         "inference": {"level": "INFO"},

@@ -12,8 +12,8 @@ from requests_app.admin import record_page
 from requests_app.admin.aborts import confirm_then_abort
 from requests_app.admin.display import interval, printable
 from requests_app.admin.read_only import ReadOnlyAdmin
+from requests_app.database import one_moment
 from requests_app.models import ModelRevision, Request
-from requests_app.snapshot_reads import one_moment
 
 
 class ModelFilter(admin.SimpleListFilter):

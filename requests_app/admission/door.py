@@ -15,6 +15,7 @@ class Door:
     endpoint: str | None = None  # None: the body decides
     background: bool = False
     label: str | None = None
+    idempotency_key: str | None = None
 
     def endpoint_for(self, body: dict[str, Any]) -> str:
         completes = body.get("prompt") is not None and body.get("messages") is None

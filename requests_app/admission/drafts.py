@@ -15,7 +15,7 @@ from requests_app.admission.bodies import INT32, ChatBody, CompletionBody
 from requests_app.admission.door import Door
 from requests_app.admission.unsupported import refuse_unsupported
 from requests_app.changes import Draft
-from requests_app.errors import ApiError, invalid
+from requests_app.errors import ApiError, invalid, too_long
 from requests_app.models import Request
 
 COMPLETION_TOKENS = 16  # OpenAI's default `max_tokens` for /v1/completions
@@ -33,11 +33,12 @@ def draft(body: Any, door: Door, resolve: Callable[[str | None], catalog.ServedM
     refuse_unsupported(body)
     label = asked.get("request_id") or door.label or None
     if label and len(label) > limits.NAME_LENGTH:
-        raise invalid("X-Request-Id", f"may have at most {limits.NAME_LENGTH} characters, and has {len(label)}")
+        raise too_long("X-Request-Id", label, limits.NAME_LENGTH)
 
     model = resolve(asked.get("model") or None)
     params = _params(asked, endpoint, model.encoder)
-    _bound_choices(len(asked.get("prompt", ())) * params.n, "prompt")
+    prompts = len(asked.get("prompt", ())) or 1
+    _bound(prompts, prompts * params.n, "prompt" if prompts > 1 else "n")
     return Draft(
         public_id=door.new_id(body),
         endpoint=endpoint,
@@ -52,23 +53,28 @@ def draft(body: Any, door: Door, resolve: Callable[[str | None], catalog.ServedM
         input=body,
         params=params,
         prompts=list(_prompts(asked, model.encoder)),
-        include_usage=bool(asked.get("stream_options", {}).get("include_usage")),
     )
 
 
-def draft_all(bodies: list[Any], door: Door) -> list[Draft]:
+def draft_one(body: Any, door: Door) -> list[Draft]:
+    return [draft(body, door)]
+
+
+def draft_one_or_list(bodies: Any, door: Door) -> list[Draft]:
+    if not isinstance(bodies, list):
+        return draft_one(bodies, door)
     if not bodies:
         raise ApiError("invalid_value", "The list of bodies is empty.")
-    _bound_choices(len(bodies))
+    _bound(len(bodies), len(bodies))
     resolve = cache(catalog.resolve)
     drafts: list[Draft] = []
-    choices = 0
+    prompts = choices = 0
     for index, body in enumerate(bodies):
         try:
             drafts.append(draft(body, door, resolve))
         except ApiError as error:
             raise error.within(index) from None
-        _bound_choices(choices := choices + drafts[-1].choice_count)
+        _bound(prompts := prompts + len(drafts[-1].prompts), choices := choices + drafts[-1].choice_count)
     return drafts
 
 
@@ -96,8 +102,11 @@ def _prompts(asked: dict[str, Any], encoder: PromptEncoder) -> Iterator[list[int
             yield encoder.text(prompt) if isinstance(prompt, str) else encoder.ids(prompt)
 
 
-def _bound_choices(count: int, param: str | None = None) -> None:
-    if count > limits.CHOICES_PER_CALL:
+def _bound(prompts: int, choices: int, param: str | None = None) -> None:
+    if prompts > limits.PROMPTS_PER_CALL:
+        message = f"One call may hold at most {limits.PROMPTS_PER_CALL} prompts. Split it."
+        raise ApiError("invalid_value", message, param)
+    if choices > limits.CHOICES_PER_CALL:
         message = f"One call may ask for at most {limits.CHOICES_PER_CALL} outputs (prompts times `n`). Split it."
         raise ApiError("invalid_value", message, param)
 

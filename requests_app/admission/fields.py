@@ -4,7 +4,7 @@ from typing import Any
 
 from rest_framework import serializers
 
-from requests_app.errors import ApiError, invalid, quoted
+from requests_app.errors import ApiError, invalid, quoted, too_long
 
 
 class StrictSerializer(serializers.Serializer):
@@ -56,7 +56,7 @@ class Text(StrictField):
         if not isinstance(data, str):
             raise self.refusal("must be a string", data)
         if len(data) > self.longest:
-            raise invalid(str(self.field_name), f"may have at most {self.longest} characters, and has {len(data)}")
+            raise too_long(str(self.field_name), data, self.longest)
         return data
 
 

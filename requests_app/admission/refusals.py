@@ -7,14 +7,14 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from requests_app import lifecycle, limits
 from requests_app.admission.door import Door
 from requests_app.errors import ApiError
+from requests_app.outages import first_line
 from requests_app.writer import writer
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -37,22 +37,16 @@ class HourlyCap:
 cap = HourlyCap(limits.REJECTIONS_PER_HOUR)
 
 
-def screen(door: Door, read_body: Callable[[], Any], check: Callable[[Any, Door], T]) -> T:
-    """Read and check a body. A refusal is recorded, then raised."""
-    body = None
-    try:
-        body = read_body()
-        return check(body, door)
-    except ApiError as error:
-        if cap.allows(door.caller.user.pk):
-            try:
-                error.request_id = _record(door, body, error)
-            except Exception:
-                log.exception("Could not record a rejected call")
-        raise
+def record(door: Door, body: Any, error: ApiError) -> None:
+    """At best effort. The error gets the row's id."""
+    if cap.allows(door.caller.user.pk):
+        try:
+            error.request_id = _write(door, body, error)
+        except Exception as failure:
+            log.error("Could not record a rejected call: %s", first_line(failure))
 
 
-def _record(door: Door, body: Any, error: ApiError) -> str:
+def _write(door: Door, body: Any, error: ApiError) -> str:
     first = body[0] if isinstance(body, list) and body else body
     named = first if isinstance(first, dict) else {}
     reject = partial(

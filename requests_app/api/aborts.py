@@ -5,7 +5,7 @@ from typing import Any
 
 from rest_framework.response import Response
 
-from requests_app import aborting, lifecycle, limits
+from requests_app import aborting, lifecycle, limits, threads
 from requests_app.admission.fields import Boolean, StrictSerializer, Strings, Text
 from requests_app.api.base import ApiView
 from requests_app.changes import Cause
@@ -27,6 +27,8 @@ class AbortBody(NoteBody):
 
 
 class AbortView(ApiView):
+    post_threads = threads.aborts
+
     def post(self, request: Any) -> Response:
         body = AbortBody.read(self.read_body())
         names, everything = body.get("req_ids"), body.get("stop_all", body.get("abort_all"))

@@ -1,18 +1,22 @@
-"""What every authenticated route shares: who is calling, and how a body is read."""
+"""What every authenticated route shares: who is calling, where it runs, and how a body is read."""
 
+import asyncio
 from typing import Any
 
-from django.conf import settings
 from django.core.exceptions import RequestDataTooBig
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from rest_framework.authentication import BaseAuthentication, SessionAuthentication
 from rest_framework.negotiation import BaseContentNegotiation
 from rest_framework.request import Request
+from rest_framework.response import Response
 from rest_framework.views import APIView
 
+from requests_app import limits, threads
 from requests_app.access import Caller, no_credentials
 from requests_app.admission.decoding import decode
-from requests_app.errors import ApiError
+from requests_app.admission.door import Door
+from requests_app.api.failures import error_response
+from requests_app.errors import ApiError, as_api_error
 
 
 class KeyOrStaffLogin(BaseAuthentication):
@@ -20,7 +24,7 @@ class KeyOrStaffLogin(BaseAuthentication):
         plain: Any = request._request  # DRF's own `user` and `POST` would authenticate again and parse the body
         if header := plain.headers.get("Authorization"):
             caller = Caller.from_authorization(header)
-        elif plain.user.is_active and plain.user.is_staff:
+        elif hasattr(plain, "session") and plain.user.is_active and plain.user.is_staff:
             SessionAuthentication().enforce_csrf(plain)
             caller = Caller(plain.user._wrapped)
         else:
@@ -36,9 +40,31 @@ class AlwaysJson(BaseContentNegotiation):
 
 
 class ApiView(APIView):
+    """Its handlers run on a fixed set of threads, so any number of calls share a few database connections."""
+
     authentication_classes = [KeyOrStaffLogin]
     content_negotiation_class = AlwaysJson
     metadata_class = None
+    view_is_async = True
+    post_threads = threads.admission
+
+    async def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        try:
+            return await self.respond(request, kwargs)
+        except Exception as error:
+            return error_response(as_api_error(error))
+
+    async def respond(self, request: HttpRequest, kwargs: dict[str, Any]) -> HttpResponseBase:
+        if request.method != "POST":
+            return await threads.reading.run(self._render, request, kwargs)
+        # A client may send an abort, or a background request, and leave at once.
+        return await asyncio.shield(self.post_threads.run(self._render, request, kwargs))
+
+    def _render(self, request: HttpRequest, kwargs: dict[str, Any]) -> HttpResponseBase:
+        response = super().dispatch(request, **kwargs)
+        if isinstance(response, Response):  # or Django would hand it to one more thread to render
+            return HttpResponse(response.render().content, status=response.status_code, headers=response.headers)
+        return response
 
     @property
     def caller(self) -> Caller:
@@ -51,13 +77,16 @@ class ApiView(APIView):
         try:
             data = plain.body
         except RequestDataTooBig:
-            limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
-            raise ApiError("body_too_large", f"The body may have at most {limit} bytes.") from None
+            raise ApiError("body_too_large", f"The body may have at most {limits.BODY_BYTES} bytes.") from None
         return empty if empty is not None and not data.strip() else decode(data, plain.encoding)
 
-    def header_label(self) -> str | None:
-        label = self.request.headers.get("X-Request-Id", "")
+    def door(self, **route: Any) -> Door:
+        label, key = (self._header(name) for name in ("X-Request-Id", "Idempotency-Key"))
+        return Door(self.caller, label=label, idempotency_key=key, **route)
+
+    def _header(self, name: str) -> str:
+        value = self.request.headers.get(name, "")
         try:
-            return label.encode("latin-1").decode()  # Django reads headers as Latin-1, and clients send UTF-8
+            return value.encode("latin-1").decode()  # Django reads headers as Latin-1, and clients send UTF-8
         except UnicodeError:
-            return label
+            return value

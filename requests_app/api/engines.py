@@ -7,7 +7,7 @@ from django.http import HttpRequest, JsonResponse
 from django.views.decorators.http import require_safe
 from rest_framework.response import Response
 
-from requests_app import catalog
+from requests_app import catalog, database, threads
 from requests_app.api.base import ApiView
 from requests_app.api.serializers import EngineSerializer
 from requests_app.errors import ApiError
@@ -30,11 +30,17 @@ class EnginesView(ApiView):
 
 
 @require_safe
-def health(request: HttpRequest) -> JsonResponse:
+async def health(request: Any) -> JsonResponse:
+    ready = Process.objects.engines().living().filter(state=Process.State.READY)
     try:
-        if Process.objects.engines().living().filter(state=Process.State.READY).exists():
+        if request.scope["station"].closing:
+            cause = "This server is shutting down."
+        elif not await threads.following.run(ready.exists):
+            cause = "No engine is ready."
+        elif database.outage.is_on:
+            cause = "The database cannot be written."
+        else:
             return JsonResponse({"status": "ok"})
-        cause = "No engine is ready."
     except DatabaseError:
         cause = "The database cannot be read."
     return JsonResponse({"status": "unavailable", "detail": cause}, status=503)

@@ -15,7 +15,7 @@ def error_response(error: ApiError) -> JsonResponse:
     response = JsonResponse({"error": error.to_json()}, status=error.status)
     if error.status == 401:
         response["WWW-Authenticate"] = "Bearer"
-    if error.status == 503:
+    if error.status in (429, 503):
         response["Retry-After"] = RETRY_AFTER_SECONDS
     if error.request_id:
         response["X-Request-Id"] = error.request_id

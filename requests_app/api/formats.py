@@ -1,18 +1,17 @@
 """OpenAI's replies and stream chunks for the two generation routes."""
 
-import time
 from abc import ABC, abstractmethod
 from typing import Any
 
-from requests_app.changes import Draft
+from requests_app.models import Request
 
 
 class Format(ABC):
     reply_object: str
     chunk_object: str
 
-    def __init__(self, draft: Draft) -> None:
-        self._head = {"id": draft.public_id, "created": int(time.time()), "model": draft.model}
+    def __init__(self, request: Request) -> None:
+        self._head = {"id": request.public_id, "created": int(request.created_at.timestamp()), "model": request.model}
 
     def reply(self, choices: list[dict[str, Any]], usage: dict[str, int]) -> dict[str, Any]:
         return self._head | {"object": self.reply_object, "choices": choices, "usage": usage}

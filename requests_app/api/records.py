@@ -4,18 +4,17 @@ from typing import Any
 
 from rest_framework.response import Response
 
-from requests_app import lifecycle
-from requests_app.admission import drafts, refusals
-from requests_app.admission.door import Door
+from requests_app import lifecycle, threads
+from requests_app.admission import calls, drafts
 from requests_app.api import listing
 from requests_app.api.aborts import NoteBody
 from requests_app.api.base import ApiView
 from requests_app.api.serializers import RecordSerializer, SummarySerializer
-from requests_app.changes import Cause, Draft
+from requests_app.changes import Cause
+from requests_app.database import one_moment
 from requests_app.errors import ApiError, no_such_request
 from requests_app.models import Request
 from requests_app.models.requests import RequestQuerySet
-from requests_app.snapshot_reads import one_moment
 from requests_app.writer import abort_now, writer
 
 
@@ -28,12 +27,15 @@ class RequestsView(ApiView):
         )
 
     def post(self, request: Any) -> Response:
-        door = Door(self.caller, background=True, label=self.header_label())
-        drafted = refusals.screen(door, self.read_body, _draft_one_or_all)
-        many = isinstance(drafted, list)
-        admitted = writer.submit(lifecycle.admit, drafted if many else [drafted], self.caller, None).result()
-        records = _records(Request.objects.filter(pk__in=[row.pk for row in admitted]))
-        if many:
+        call = calls.screen(self.door(background=True), self.read_body, drafts.draft_one_or_list)
+        try:
+            admitted = writer.submit(call.enter, None).result()
+        except ApiError as error:
+            call.record_refusal(error)
+            raise
+        by_id = {record["id"]: record for record in _records(Request.objects.filter(pk__in=[r.pk for r in admitted]))}
+        records = [by_id[row.public_id] for row in admitted]
+        if isinstance(call.body, list):
             return Response({"results": records}, status=202)
         public_id = admitted[0].public_id
         return Response(
@@ -47,6 +49,8 @@ class RecordView(ApiView):
 
 
 class RecordAbortView(ApiView):
+    post_threads = threads.aborts
+
     def post(self, request: Any, public_id: str) -> Response:
         note = NoteBody.read(self.read_body(empty={})).get("note", "")
         visible, abortable = (
@@ -60,10 +64,6 @@ class RecordAbortView(ApiView):
         return Response(_record(visible, public_id))
 
 
-def _draft_one_or_all(body: Any, door: Door) -> Draft | list[Draft]:
-    return drafts.draft_all(body, door) if isinstance(body, list) else drafts.draft(body, door)
-
-
 def _record(requests: RequestQuerySet, public_id: str) -> Any:
     found = _records(requests.filter(public_id=public_id))
     if not found:
@@ -74,4 +74,4 @@ def _record(requests: RequestQuerySet, public_id: str) -> Any:
 def _records(requests: RequestQuerySet) -> Any:
     whole = requests.select_related("user", "key", "body").defer("body__prompts").prefetch_related("events", "choices")
     with one_moment():
-        return RecordSerializer(whole.order_by("pk"), many=True).data
+        return RecordSerializer(whole, many=True).data

@@ -1,19 +1,16 @@
 import asyncio
-import logging
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from django.db import DatabaseError
 
-from requests_app import notices, threads
+from requests_app import database, notices, threads
 from requests_app.following import snapshots
 from requests_app.following.follower import Follower
 
 POLL_SECONDS = 0.5
-READ_AT_ONCE = 2000
-
-log = logging.getLogger(__name__)
 
 
 class Hub:
@@ -63,17 +60,15 @@ class Hub:
             ids, self._behind = list(self._behind), set()
             if time.monotonic() >= next_poll:
                 ids, next_poll = list(self._followers), time.monotonic() + POLL_SECONDS
-            try:
-                for start in range(0, len(ids), READ_AT_ONCE):
-                    await self._read(ids[start : start + READ_AT_ONCE])
-            except DatabaseError as error:
-                log.warning("Could not read the progress of requests; trying again: %s", error)
+            with suppress(DatabaseError):  # the heartbeat reports it
+                for some in database.in_batches(ids):
+                    await self._read(some)
 
-    async def _read(self, ids: list[str]) -> None:
+    async def _read(self, ids: Sequence[str]) -> None:
         # Only these followers are served: one that joins meanwhile may be further back than what is read.
         waiting = {i: open_ for i in ids if (open_ := [f for f in self._followers.get(i, ()) if f.ending is None])}
         if waiting:
             offsets = {i: list(map(min, zip(*(f.offsets for f in fs), strict=True))) for i, fs in waiting.items()}
-            for public_id, snapshot in (await threads.reading.run(snapshots.read, offsets)).items():
+            for public_id, snapshot in (await threads.following.run(snapshots.read, offsets)).items():
                 for follower in waiting[public_id]:
                     follower.take_snapshot(snapshot)

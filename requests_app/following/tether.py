@@ -5,49 +5,53 @@ middleware, in a stream that has not started, or in the middle of the insert.
 """
 
 import asyncio
-import logging
-import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from functools import partial
 from typing import Any
 
-from requests_app import lifecycle
-from requests_app.access import Caller
-from requests_app.changes import Cause, Draft, Stopped
+from requests_app import threads
+from requests_app.admission.calls import Call
+from requests_app.changes import Hold
+from requests_app.errors import ApiError
 from requests_app.following.follower import Follower
 from requests_app.following.station import Station
 from requests_app.models import Request
 from requests_app.writer import writer
-
-RETRY_SECONDS = 1
-
-log = logging.getLogger(__name__)
 
 
 class Tether:
     def __init__(self, station: Station, protocol: str) -> None:
         self._station = station
         self._protocol = protocol
-        self._followers: set[Follower] = set()
-        self._held: dict[Follower, Future[list[Request]]] = {}  # foreground requests, with their inserts
+        self._followers: dict[Follower, Hold | None] = {}
+        self._inserts: dict[Hold, Future[list[Request]]] = {}  # of the foreground requests
 
     @property
     def owes_an_answer(self) -> bool:
-        return self._protocol == "http" or bool(self._held)
+        return self._protocol == "http" or bool(self._inserts)
 
-    async def start(self, draft: Draft, caller: Caller) -> Follower:
-        """Admit a request and follow it."""
-        insert = self._station.admit([draft], caller)
-        follower = self._follow(draft.public_id, [0] * draft.choice_count)
-        if not draft.background:
-            self._held[follower] = insert
+    async def start(self, call: Call) -> tuple[Request, Follower]:
+        """Admit a call's request, or join the earlier one that it repeats, and follow it."""
+        self._station.require_open()
+        hold = None if call.door.background else self._station.holds.take()
+        insert = writer.submit(call.enter, hold)
+        if hold:
+            self._inserts[hold] = insert
+        # Before the insert, so that no notice is missed.
+        early = {d.public_id: self._follow(d.public_id, [0] * d.choice_count) for d in call.drafts}
         try:
-            await asyncio.wrap_future(insert)
-        except Exception:
-            self.release(follower)
+            [request] = await asyncio.wrap_future(insert)
+            follower = early.pop(request.public_id, None) or self.attach(request.public_id, [0] * request.choice_count)
+        except Exception as error:
+            self._forget(hold)
+            if isinstance(error, ApiError):
+                await threads.admission.run(call.record_refusal, error)
             raise
-        return follower
+        finally:
+            for unused in early.values():
+                self.release(unused)
+        self._followers[follower] = hold
+        return request, follower
 
     def attach(self, public_id: str, offsets: list[int]) -> Follower:
         """Follow a request without holding it."""
@@ -57,28 +61,31 @@ class Tether:
 
     def release(self, follower: Follower) -> None:
         self._station.hub.unfollow(follower)
-        self._followers.discard(follower)
-        self._held.pop(follower, None)
+        hold = self._followers.pop(follower, None)
+        if follower.ending:
+            self._forget(hold)
 
     def cut(self) -> None:
         """The client has gone: abort what it held."""
-        inserted = []
-        for follower, insert in self._held.items():
-            if follower.ending or insert.cancel():
-                continue
-            if insert.done():
-                inserted.append(follower.public_id)
-            else:
-                insert.add_done_callback(partial(_abandon, [follower.public_id]))
-        if inserted:
-            _abandon(inserted)
         for follower in list(self._followers):
             self.release(follower)
+        while self._inserts:
+            self._drop(*self._inserts.popitem())
 
     def _follow(self, public_id: str, offsets: list[int]) -> Follower:
         follower = self._station.hub.follow(public_id, offsets)
-        self._followers.add(follower)
+        self._followers[follower] = None
         return follower
+
+    def _forget(self, hold: Hold | None) -> None:
+        if hold and self._inserts.pop(hold, None):
+            self._station.holds.forget(hold)
+
+    def _drop(self, hold: Hold, insert: Future[list[Request]]) -> None:
+        if insert.cancel():
+            self._station.holds.forget(hold)
+        else:
+            insert.add_done_callback(lambda _: self._station.holds.drop(hold))
 
 
 class TetherMiddleware:
@@ -92,21 +99,7 @@ class TetherMiddleware:
         tether = Tether(self._station, scope["type"])
         self._station.tethers.add(tether)
         try:
-            await self._inner(scope | {"tether": tether}, receive, send)
+            await self._inner(scope | {"tether": tether, "station": self._station}, receive, send)
         finally:
             self._station.tethers.discard(tether)
             tether.cut()
-
-
-def _abandon(ids: list[str], insert: object = None) -> None:
-    def report(abort: Future[list[Stopped]]) -> None:
-        if error := abort.exception():
-            log.warning("Could not abort %s, whose client has gone; trying again: %s", " ".join(ids), error)
-            retry = threading.Timer(RETRY_SECONDS, _abandon, [ids])
-            retry.daemon = True
-            retry.start()
-        elif stopped := abort.result():
-            log.info("400 Client disconnected: aborted %s", " ".join(request.public_id for request in stopped))
-
-    requests = Request.objects.filter(public_id__in=ids)
-    writer.submit(lifecycle.abort, requests, Cause(Request.Reason.DISCONNECT), urgent=True).add_done_callback(report)

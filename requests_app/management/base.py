@@ -1,6 +1,7 @@
 """What Reins' commands have in common."""
 
 import fcntl
+import zlib
 from argparse import ArgumentParser, HelpFormatter
 from typing import Any
 
@@ -9,7 +10,10 @@ from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
 from django.core.management import BaseCommand, CommandError, call_command
 from django.db import connection
+from django.db.backends.signals import connection_created
 from django.db.migrations.executor import MigrationExecutor
+
+from requests_app import database
 
 EXPLAINED_EXIT = 3  # the exit status of a process that has printed the line that says why
 
@@ -25,17 +29,27 @@ class Command(BaseCommand):
         parser.allow_abbrev = False  # or every prefix of a flag would become public
         return parser
 
+    def execute(self, *args: Any, **options: Any) -> Any:
+        connection_created.connect(database.bound_session)
+        return super().execute(*args, **options)
+
 
 def migrate() -> None:
+    """Processes that start together take turns."""
     with (settings.REINS_DATA_DIR / "migrate.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        if database.is_postgresql():
+            with connection.cursor() as cursor:
+                cursor.execute("SET idle_in_transaction_session_timeout = 0")
+                cursor.execute("SELECT pg_advisory_lock(%s)", [zlib.crc32(b"reins migrate")])
         call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+    connection.close()  # that unlocks, and undoes the setting
 
 
 def require_migrated() -> None:
     executor = MigrationExecutor(connection)
     if executor.migration_plan(executor.loader.graph.leaf_nodes()):
-        message = f"The database in {settings.REINS_DATA_DIR} needs migrating. Run `reins migrate`."
+        message = f"The database {database.describe()} needs migrating. Run `reins migrate`."
         raise CommandError(message, returncode=EXPLAINED_EXIT)
 
 

@@ -1,12 +1,13 @@
 from datetime import timedelta
 from typing import Self
 
+from django.conf import settings
 from django.db import models
 from django.db.models.functions import Now
 
 from requests_app.models.fields import AnyTextField, JsonTextField
 
-EXPIRY = timedelta(seconds=10)  # a process that has not beaten for this long is lost
+EXPIRY = timedelta(seconds=settings.REINS_EXPIRY_SECONDS)  # a process that has not beaten for this long is lost
 RESTART_TIME = timedelta(seconds=60)  # calls wait this long for a model's engine to come back
 LIVING = models.Q(stopped_at=None, beat_at__gt=Now() - EXPIRY)
 

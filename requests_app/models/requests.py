@@ -25,6 +25,9 @@ class RequestQuerySet(models.QuerySet["Request"]):
     def running_on(self, engine: Process) -> Self:
         return self.live().filter(engine=engine)
 
+    def held_by(self, web: Process) -> Self:
+        return self.live().filter(web=web)
+
     def foreground(self) -> Self:
         return self.filter(background=False)
 
@@ -77,7 +80,9 @@ class Request(models.Model):
 
     status = models.CharField(max_length=16, choices=Status)
     attempts = models.PositiveIntegerField(default=0)
+    losses = models.PositiveIntegerField(default=0)  # engines lost under it since it last got further
     web = models.ForeignKey(Process, models.PROTECT, null=True, related_name="+", db_index=False)  # holds the client
+    hold = models.CharField(max_length=32, null=True)  # names the one call whose disconnect aborts it
     engine = models.ForeignKey(Process, models.PROTECT, null=True, related_name="+", db_index=False)
     compacted = models.BooleanField(default=False)
 
@@ -133,8 +138,14 @@ class Request(models.Model):
         ]
         indexes = [
             models.Index(
-                fields=["engine", "revision", "priority", "id"], condition=Q(finished_at=None), name="request_live"
+                fields=["revision", "-losses", "priority", "id"],
+                condition=Q(finished_at=None, engine=None),
+                name="request_queued",
             ),
+            models.Index(
+                fields=["engine"], condition=Q(finished_at=None, engine__isnull=False), name="request_running"
+            ),
+            models.Index(fields=["web", "hold"], condition=Q(finished_at=None, web__isnull=False), name="request_held"),
             models.Index(fields=["deadline"], condition=Q(finished_at=None), name="request_deadline"),
             models.Index(
                 fields=["id"], condition=Q(compacted=False, finished_at__isnull=False), name="request_uncompacted"

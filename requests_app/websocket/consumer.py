@@ -1,11 +1,11 @@
 import asyncio
+import logging
 from collections.abc import Coroutine
 from typing import Any
 
 from channels.generic.websocket import AsyncWebsocketConsumer
 
-from requests_app import aborting, threads
-from requests_app.access import Caller
+from requests_app import aborting, limits, threads
 from requests_app.changes import Cause
 from requests_app.errors import ApiError, as_api_error, no_such_request, quoted
 from requests_app.following.follower import Follower
@@ -16,9 +16,11 @@ from requests_app.websocket import frames
 from requests_app.websocket.credentials import SUBPROTOCOL, authenticate
 from requests_app.websocket.frames import Frame
 from requests_app.websocket.refs import Refs
-from requests_app.writer import writer
+from requests_app.writer import abort_now
 
 UNAUTHORIZED = 4401
+
+log = logging.getLogger(__name__)
 
 
 class GenerateConsumer(AsyncWebsocketConsumer):
@@ -35,7 +37,7 @@ class GenerateConsumer(AsyncWebsocketConsumer):
         self._closed = False
         await self.accept(SUBPROTOCOL if SUBPROTOCOL in self.scope["subprotocols"] else None)
         try:
-            await self._caller()
+            await threads.reading.run(authenticate, self.scope)
         except Exception as error:
             await self._refuse(as_api_error(error), {})
 
@@ -47,11 +49,15 @@ class GenerateConsumer(AsyncWebsocketConsumer):
         except ApiError as error:
             await self._refuse(error, {})
             return
-        generates = frame.get("type") == "generate"
+        generates, aborts = frame.get("type") == "generate", frame.get("type") == "abort"
+        # A request has one task at a time. A full socket must still be able to abort all of them.
+        if len(self._tasks) >= limits.SOCKET_REQUESTS * (2 if aborts else 1):
+            await self._refuse(frames.too_many(), frame)
+            return
         if generates:
             self._refs.arrived(frame.get("ref"))
         # A client may send a background request, or an abort, and close at once.
-        outlives_client = frame.get("background") is True if generates else frame.get("type") == "abort"
+        outlives_client = frame.get("background") is True if generates else aborts
         self._spawn(self._answer(frame), outlives_client)
 
     async def disconnect(self, code: int) -> None:
@@ -79,22 +85,22 @@ class GenerateConsumer(AsyncWebsocketConsumer):
         ref, follower = frame.get("ref"), None
         async with self._in_order:
             try:
-                caller = await self._caller()
-                draft = await threads.admission.run(frames.read_generate, frame, caller)
-                follower = await self._tether.start(draft, caller)
+                call = await threads.admission.run(lambda: frames.read_generate(frame, authenticate(self.scope)))
+                _, follower = await self._tether.start(call)
             finally:
                 self._refs.answered(ref, follower.public_id if follower else None)
+        self._following.add(follower.public_id)
         await self._send({"type": "accepted", "ref": ref, "id": follower.public_id})
         if not self._closed:
-            self._following.add(follower.public_id)
-            self._spawn(self._relay(follower)).add_done_callback(lambda _: self._refs.ended(ref, draft.public_id))
+            await self._relay(follower)
+            self._refs.ended(ref, follower.public_id)
 
     async def _attach(self, frame: Frame) -> None:
-        public_id, offsets = await threads.reading.run(frames.read_attach, frame, await self._caller())
+        public_id, offsets = await threads.reading.run(lambda: frames.read_attach(frame, authenticate(self.scope)))
         if public_id in self._following:
             raise ApiError("already_attached", f"This socket is already following {public_id}.", "id")
         self._following.add(public_id)
-        self._spawn(self._relay(self._tether.attach(public_id, offsets)))
+        await self._relay(self._tether.attach(public_id, offsets))
 
     async def _abort(self, frame: Frame) -> None:
         """Success has no frame of its own: whoever follows the request gets its `done`."""
@@ -102,13 +108,14 @@ class GenerateConsumer(AsyncWebsocketConsumer):
         if "id" not in asked and "ref" not in asked:
             raise ApiError("missing_field", "An abort needs an `id` or a `ref`.", "id")
         names = [asked["id"]] if "id" in asked else await self._ids_of(asked["ref"])
-        caller = await self._caller()
-        abortable = await threads.reading.run(caller.abortable)
-        cause = Cause.requested(caller.user, Request.Via.WEBSOCKET, asked.get("note", ""))
-        abort = writer.submit(aborting.abort_named, names, abortable, caller.own(), cause, urgent=True)
-        outcome = await asyncio.wrap_future(abort)
+        outcome = await threads.aborts.run(self._abort_named, names, asked.get("note", ""))
         if not outcome.stopped and not outcome.already_finished and names:
             raise no_such_request(names[0], "id")
+
+    def _abort_named(self, names: list[str], note: str) -> aborting.Outcome:
+        caller = authenticate(self.scope)
+        cause = Cause.requested(caller.user, Request.Via.WEBSOCKET, note)
+        return abort_now(aborting.abort_named, names, caller.abortable(), caller.own(), cause)
 
     async def _ids_of(self, ref: Any) -> list[str]:
         if self._refs.is_waiting(ref):
@@ -120,16 +127,16 @@ class GenerateConsumer(AsyncWebsocketConsumer):
         return ids
 
     async def _relay(self, follower: Follower) -> None:
+        if task := asyncio.current_task():
+            self._tasks[task] = False
         async for deltas in follower.deltas():
             for delta in deltas:
                 if delta.text:
                     await self._send(frames.delta(follower.public_id, delta))
         await self._send(frames.done(follower.public_id, follower.final()))
+        log.info("%s websocket %s", follower.final().status, follower.public_id)
         self._following.discard(follower.public_id)
         self._tether.release(follower)
-
-    async def _caller(self) -> Caller:
-        return await threads.reading.run(authenticate, self.scope)
 
     async def _refuse(self, error: ApiError, frame: Frame) -> None:
         await self._send(frames.error(error, frame))
@@ -141,11 +148,10 @@ class GenerateConsumer(AsyncWebsocketConsumer):
         if not self._closed:
             await self.send(compact_json(frame))
 
-    def _spawn(self, work: Coroutine[Any, Any, None], outlives_client: bool = False) -> asyncio.Task[None]:
+    def _spawn(self, work: Coroutine[Any, Any, None], outlives_client: bool) -> None:
         task = asyncio.create_task(work)
         self._tasks[task] = outlives_client
         task.add_done_callback(self._tasks.pop)
-        return task
 
 
 class NoSuchRouteConsumer(AsyncWebsocketConsumer):

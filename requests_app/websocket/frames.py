@@ -4,7 +4,7 @@ from typing import Any
 
 from requests_app import limits
 from requests_app.access import Caller
-from requests_app.admission import drafts, refusals
+from requests_app.admission import calls, drafts
 from requests_app.admission.decoding import decode
 from requests_app.admission.door import Door
 from requests_app.admission.fields import Anything, Boolean, StrictField, StrictSerializer, Text
@@ -57,13 +57,18 @@ def unknown_type(frame: Frame) -> ApiError:
     return invalid("type", f"must be one of {', '.join(TYPES)}, not {quoted(frame.get('type'))}")
 
 
-def read_generate(frame: Frame, caller: Caller) -> Draft:
-    def check(body: Frame, door: Door) -> Draft:
+def too_many() -> ApiError:
+    message = f"One socket may carry at most {limits.SOCKET_REQUESTS} requests at once. Wait for some to end."
+    return ApiError("too_many_requests", message)
+
+
+def read_generate(frame: Frame, caller: Caller) -> calls.Call:
+    def check(body: Frame, door: Door) -> list[Draft]:
         GenerateFrame.read(frame)
-        return drafts.draft(body, door)
+        return drafts.draft_one(body, door)
 
     door = Door(caller, Request.Transport.WEBSOCKET, background=frame.get("background") is True)
-    return refusals.screen(door, lambda: {name: frame[name] for name in frame if name not in ENVELOPE}, check)
+    return calls.screen(door, lambda: {name: frame[name] for name in frame if name not in ENVELOPE}, check)
 
 
 def read_attach(frame: Frame, caller: Caller) -> tuple[str, list[int]]:

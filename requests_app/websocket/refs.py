@@ -18,11 +18,14 @@ class Refs:
 
     def answered(self, ref: Any, public_id: str | None) -> None:
         """It was accepted under this id, or refused."""
-        self._waiting -= Counter([_key(ref)])
+        key = _key(ref)
+        self._waiting[key] -= 1
+        if not self._waiting[key]:
+            del self._waiting[key]
         if public_id is None:
-            self._remember(_key(ref))
+            self._remember(key)
         else:
-            self._live.setdefault(_key(ref), set()).add(public_id)
+            self._live.setdefault(key, set()).add(public_id)
 
     def ended(self, ref: Any, public_id: str) -> None:
         key = _key(ref)

@@ -1,10 +1,13 @@
 import threading
 from dataclasses import dataclass, field
 
+from inference.errors import StepError
 from inference.room import Room
 from inference.sequence import Output
 from requests_app.errors import ApiError
 from requests_app.worker.job import Job
+
+STEPS_AHEAD = 100  # how far the model may run ahead of a worker that cannot write
 
 
 @dataclass
@@ -16,15 +19,17 @@ class Orders:
 @dataclass
 class Results:
     outputs: list[Output] = field(default_factory=list)  # each one's key is (job, choice index)
-    failures: dict[Job, ApiError] = field(default_factory=dict)
+    failures: dict[Job, ApiError | StepError] = field(default_factory=dict)
+    steps: int = 0
 
 
 class Exchange:
-    """All that the model loop and the worker share. Neither ever waits for the other's work."""
+    """All that the model loop and the worker share. The worker never waits for the loop."""
 
     def __init__(self) -> None:
         self.room: Room | None = None  # None while the model loads
         self.load = {"sequences": 0, "kv_tokens_used": 0}
+        self.turns = 0  # of the model loop
         self.stopping = False
         self.worker_wake = threading.Event()
         self._ordered = threading.Condition()
@@ -35,7 +40,6 @@ class Exchange:
         with self._ordered:
             self.stopping = True
             self._ordered.notify()
-        self.worker_wake.set()
 
     # The worker's side.
 
@@ -59,10 +63,15 @@ class Exchange:
 
     # The model loop's side.
 
+    @property
+    def is_backed_up(self) -> bool:
+        return self._results.steps >= STEPS_AHEAD
+
     def take_orders(self, wait: bool) -> Orders:
+        self.turns += 1
         with self._ordered:
             if wait:
-                # It wakes now and then because signal handlers run only on this thread, and only when it runs.
+                # It wakes now and then to show that it moves, and since only this thread runs signal handlers.
                 self._ordered.wait_for(lambda: self._orders.start or self._orders.drop or self.stopping, 0.5)
             orders, self._orders = self._orders, Orders()
         return orders
@@ -70,6 +79,7 @@ class Exchange:
     def report(self, results: Results, room: Room, sequences: int, kv_tokens_used: int) -> None:
         with self._ordered:
             self._results.outputs += results.outputs
+            self._results.steps += results.steps
             self._results.failures |= results.failures
             self.load = {"sequences": sequences, "kv_tokens_used": kv_tokens_used}
             if not self._orders.start:  # otherwise the loop's figures leave out jobs that are on their way to it

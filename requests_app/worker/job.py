@@ -5,8 +5,13 @@ from requests_app.changes import Claim, Progress, Run
 class Job:
     """One attempt at a request, with the tokens that it has produced and that are not yet committed."""
 
-    def __init__(self, claim: Claim) -> None:
+    def __init__(self, claim: Claim, places: int) -> None:
+        """`places` is how many more sequences the engine could run when it took the job."""
         self.claim = claim
+        # An engine was lost under it. It is cleared once each choice that can run now has committed a token.
+        self.on_trial = claim.request.losses > 0
+        self._proofs_needed = max(1, min(places, len(claim.choices)))
+        self._proven: set[int] = set()
         self._choices = {choice.index: choice for choice in claim.choices}
         self._unfinished = len(claim.choices)
         self._tokens = claim.request.completion_tokens
@@ -25,6 +30,7 @@ class Job:
         run.texts.append(output.text)
         run.held, run.finish_reason = output.held, output.finish_reason
         self._tokens += 1
+        self._proven.add(index)
         self._unfinished -= output.finish_reason is not None
         self._cached.setdefault(index // self.claim.params.n, output.cached_tokens)
 
@@ -34,4 +40,5 @@ class Job:
             return None
         request = self.claim.request
         cached = request.cached_tokens if request.completion_tokens else sum(self._cached.values())
-        return Progress(request, runs, self._tokens, cached, complete=not self._unfinished)
+        acquits = self.on_trial and len(self._proven) >= self._proofs_needed
+        return Progress(request, runs, self._tokens, cached, complete=not self._unfinished, acquits=acquits)

@@ -1,5 +1,5 @@
 import logging
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from django.conf import settings
 
@@ -27,7 +27,7 @@ class ModelLoop:
     def run(self) -> None:
         self.report()
         while not self._exchange.stopping:
-            self.turn(wait=not len(self._engine.scheduler))
+            self.turn(wait=not self._can_step())
 
     def turn(self, wait: bool = False) -> None:
         orders = self._exchange.take_orders(wait)
@@ -37,9 +37,12 @@ class ModelLoop:
             self._drop(job)
         if orders.start or orders.drop:
             self.report()
-        if len(self._engine.scheduler):
+        if self._can_step():
             self._step()
             self.report()
+
+    def _can_step(self) -> bool:
+        return len(self._engine.scheduler) > 0 and not self._exchange.is_backed_up
 
     def _start(self, job: Job) -> None:
         claim = job.claim
@@ -62,14 +65,17 @@ class ModelLoop:
             self._fail(job, ApiError("context_length_exceeded", str(error)))
 
     def _step(self) -> None:
+        self._results.steps += 1
         try:
             self._results.outputs += self._engine.step()
         except StepError as error:
-            log.exception("A step failed")
-            for job, _ in cast(list[tuple[Job, int]], error.keys):
-                self._fail(job, ApiError("engine_error", f"The engine failed while running this request: {error}"))
+            # Nobody can tell whose fault it is, so all go back to the queue, as if the engine had been lost.
+            log.exception("A step failed while running %s", " ".join(job.public_id for job in self._sequences))
+            for job in list(self._sequences):
+                self._fail(job, error)
+            self._engine.warm_up()  # if that fails too, the device is broken, and the process ends
 
-    def _fail(self, job: Job, error: ApiError) -> None:
+    def _fail(self, job: Job, error: ApiError | StepError) -> None:
         self._drop(job)
         self._results.failures[job] = error
 

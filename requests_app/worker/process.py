@@ -1,14 +1,21 @@
-"""Puts an engine process together: three threads, and what happens when one of them stops."""
+"""Puts an engine process together: its threads, and what happens when one of them stops."""
 
 import asyncio
 import gc
 import logging
 import os
+import sys
 import threading
+import time
+import traceback
+
+from django.conf import settings
+from django.db import connection
 
 from inference.options import EngineOptions
-from requests_app import catalog, notices
-from requests_app.stopping import on_stop_request
+from requests_app import catalog, database, notices, supervision
+from requests_app.outages import first_line
+from requests_app.supervision import Silence, Stop
 from requests_app.worker.exchange import Exchange
 from requests_app.worker.model_loop import ModelLoop
 from requests_app.worker.worker import Worker
@@ -16,53 +23,71 @@ from requests_app.worker.worker import Worker
 log = logging.getLogger(__name__)
 
 
-def run_engine(options: EngineOptions) -> None:
-    """Serve until asked to stop. Raises ModelError if the model cannot be loaded."""
-    exchange = Exchange()
-    worker = Worker(exchange, options.name)
-    loop_is_over = threading.Event()
-    loaded = threading.Event()
+class EngineProcess:
+    def __init__(self, options: EngineOptions) -> None:
+        self._options = options
+        self._stop = Stop().obey()
+        self._exchange = Exchange()
+        self._worker = Worker(self._exchange, options.name, self._stop)
+        self._loss: str | None = None
+        self._crashed = False
 
-    def keep_the_record() -> None:
+    def run(self) -> None:
+        """Serve until asked to stop, then end the process. Raises ModelError if the model cannot be loaded."""
+        recorder = threading.Thread(target=self._keep_the_record, name="worker")
+        recorder.start()
+        threading.Thread(target=asyncio.run, args=[self._listen()], name="listener", daemon=True).start()
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
         try:
-            worker.run()
-            if loaded.is_set():
-                loop_is_over.wait()
-            worker.leave()
+            self._load().run()
+        except BaseException as error:
+            self._crashed = True
+            self._give_up(f"crashed: {first_line(error)}")
+            recorder.join()
+            raise
+
+    def _load(self) -> ModelLoop:
+        log.info("Loading %s", self._options.model)
+        from inference.loading import load_engine  # torch takes seconds to import, and the heartbeat should not wait
+
+        engine, fingerprint = load_engine(self._options)
+        model, name, cache = engine.runner.model, self._options.name, engine.cache_tokens_total
+        details = f"{str(model.dtype).removeprefix('torch.')}, {model.description}, context {engine.card.max_length}"
+        revision = database.keep_trying(lambda: catalog.publish(name, fingerprint, engine.card, engine.tokenizer))
+        connection.close()
+        gc.collect()
+        gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream
+        log.info("Engine ready on %s: %s, KV cache of %d tokens", model.device, details, cache)
+        self._worker.announce(revision, device=str(model.device), details=details, kv_tokens_total=cache)
+        return ModelLoop(engine, self._exchange)
+
+    def _keep_the_record(self) -> None:
+        try:
+            self._worker.run()
+            database.keep_trying(lambda: self._worker.leave(self._loss))
         except BaseException:
             log.exception("The engine can no longer keep the record, so it stops")
             os._exit(1)
-        if not loop_is_over.is_set():
-            os._exit(0)  # nothing else interrupts a download or a compiler
+        if not self._crashed:
+            os._exit(1 if self._loss else 0)  # nothing else interrupts a download, a compiler or a hung step
 
-    async def listen() -> None:
+    async def _listen(self) -> None:
         async for notice in notices.listen(notices.ENGINES):
-            worker.hear(notice)
+            self._worker.hear(notice)
 
-    on_stop_request(exchange.stop)
-    recorder = threading.Thread(target=keep_the_record, name="worker")
-    recorder.start()
-    threading.Thread(target=asyncio.run, args=[listen()], name="listener", daemon=True).start()
-    try:
-        loop = _load(options, exchange, worker)
-        loaded.set()
-        loop.run()
-    finally:
-        loop_is_over.set()
-        exchange.stop()
-        recorder.join()
+    def _watch(self) -> None:
+        """The process claims to live only for as long as its model loop moves."""
+        silence, turns = Silence(), 0
+        while not silence.exceeds(settings.REINS_STALL_SECONDS):
+            supervision.pulse(ready=turns > 0)
+            time.sleep(supervision.PULSE_SECONDS)
+            if turns != self._exchange.turns or not turns:
+                turns = self._exchange.turns
+                silence.end()
+        stack = traceback.format_stack(sys._current_frames()[threading.main_thread().ident or 0])
+        log.error("The model loop has hung, so the engine stops. It is at:\n%s", "".join(stack[-8:]).rstrip())
+        self._give_up(f"hung in one step for {settings.REINS_STALL_SECONDS:g} s")
 
-
-def _load(options: EngineOptions, exchange: Exchange, worker: Worker) -> ModelLoop:
-    log.info("Loading %s", options.model)
-    from inference.loading import load_engine  # torch takes seconds to import, and the heartbeat should not wait
-
-    engine, fingerprint = load_engine(options)
-    model = engine.runner.model
-    details = f"{str(model.dtype).removeprefix('torch.')}, {model.description}, context {engine.card.max_length}"
-    revision = catalog.publish(options.name, fingerprint, engine.card, engine.tokenizer)
-    gc.collect()
-    gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream
-    log.info("Engine ready on %s: %s, KV cache of %d tokens", model.device, details, engine.cache_tokens_total)
-    worker.announce(revision, device=str(model.device), details=details, kv_tokens_total=engine.cache_tokens_total)
-    return ModelLoop(engine, exchange)
+    def _give_up(self, loss: str) -> None:
+        self._loss = loss
+        self._stop.ask(0)

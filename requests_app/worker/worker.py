@@ -3,19 +3,17 @@ import time
 from collections import deque
 from typing import Any, cast
 
-from django.db import DatabaseError, connection
-
-from requests_app import lifecycle
+from inference.errors import StepError
+from requests_app import database, lifecycle
 from requests_app.changes import Progress
 from requests_app.errors import ApiError
 from requests_app.models import ModelRevision, Process, Request
-from requests_app.presence import Presence
+from requests_app.presence import BEAT_SECONDS, Presence
+from requests_app.supervision import Stop
 from requests_app.worker.exchange import Exchange
 from requests_app.worker.job import Job
 
 FLUSH_SECONDS = 0.025  # how long a token may wait to share a commit, unless it is a first or a last one
-BEAT_SECONDS = 0.5
-RETRY_SECONDS = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +21,14 @@ log = logging.getLogger(__name__)
 class Worker:
     """An engine process's only writer. It claims requests, commits their tokens, and beats."""
 
-    def __init__(self, exchange: Exchange, model: str) -> None:
+    def __init__(self, exchange: Exchange, model: str, stop: Stop) -> None:
         self._exchange = exchange
+        self._stop = stop
         self._presence = Presence(Process.Kind.ENGINE, Process.State.LOADING, model=model)
         self.row = self._presence.row
         self._facts: dict[str, Any] = {}
         self._jobs: dict[str, Job] = {}
-        self._failures: dict[Job, ApiError] = {}
+        self._failures: dict[Job, ApiError | StepError] = {}
         self._unwritten: list[Progress] = []  # kept through a failed flush
         self._ended: deque[str] = deque()
         self._maybe_queued = True
@@ -53,33 +52,31 @@ class Worker:
         self._exchange.worker_wake.set()
 
     def run(self) -> None:
-        while not self._exchange.stopping:
+        """Until it has been asked to stop, and its requests have ended or the time to drain is up."""
+        while not (self._stop.due or (self._stop.asked and not self._jobs)):
             self._exchange.worker_wake.wait(min(self._beat_at, self._flush_at or self._beat_at) - time.monotonic())
             self._exchange.worker_wake.clear()
-            try:
-                self.turn()
-            except DatabaseError as error:
-                log.warning("Could not use the database; trying again: %s", error)
-                connection.close()
-                time.sleep(RETRY_SECONDS)
+            database.keep_trying(self.turn)
+        self._exchange.stop()
 
     def turn(self) -> None:
         while self._ended:
             self._drop(self._ended.popleft())
+        self._write()  # first, so that while it fails the results pile up, and the model loop pauses
         self._collect()
         if self._flush_at is not None and time.monotonic() >= self._flush_at:
             self._flush()
         if time.monotonic() >= self._beat_at:
             self._beat()
-        if self._maybe_queued:
+        if self._maybe_queued and not self._stop.asked and not any(job.on_trial for job in self._jobs.values()):
             self._claim()
 
-    def leave(self) -> None:
+    def leave(self, loss: str | None) -> None:
         """Commit what is left, and hand the unfinished requests back."""
-        self._presence.beat(state=Process.State.STOPPING)
+        self._write()
         self._collect()
         self._flush()
-        self._presence.leave()
+        self._presence.leave(loss)
 
     def _collect(self) -> None:
         results = self._exchange.take_results()
@@ -88,7 +85,7 @@ class Worker:
         for output in results.outputs:
             job, index = cast(tuple[Job, int], output.key)
             job.add(index, output)
-            urgent = urgent or output.position == 0 or output.finish_reason is not None
+            urgent = urgent or output.position == 0 or output.finish_reason is not None or job.on_trial
         if urgent:
             self._flush_at = time.monotonic()
         elif results.outputs and self._flush_at is None:
@@ -96,22 +93,27 @@ class Worker:
 
     def _flush(self) -> None:
         self._flushed_at = time.monotonic()
-        self._write()
         self._unwritten = [progress for job in self._jobs.values() if (progress := job.take_progress())]
         self._write()
         for job, error in list(self._failures.items()):
-            attempt = Request.objects.running_on(self.row).filter(pk=job.claim.request.pk)
-            lifecycle.fail(attempt.filter(attempts=job.claim.request.attempts), error)
+            request = job.claim.request
+            attempt = Request.objects.running_on(self.row).filter(pk=request.pk, attempts=request.attempts)
+            if isinstance(error, StepError):
+                lifecycle.lose(attempt, f"failed in a step, with {error}")
+            else:
+                lifecycle.fail(attempt, error)
             del self._failures[job]
+            self._end_attempt(request)
         self._flush_at = None
 
     def _write(self) -> None:
         if self._unwritten:
             refused = lifecycle.append(self.row, self._unwritten)
+            for progress in self._unwritten:
+                if progress.acquits and (job := self._job_for(progress.request)):
+                    job.on_trial = False
             for progress in refused + [progress for progress in self._unwritten if progress.complete]:
-                job = self._jobs.get(progress.request.public_id)
-                if job and job.claim.request is progress.request:
-                    self._drop(job.public_id)
+                self._end_attempt(progress.request)
             self._unwritten = []
 
     def _claim(self) -> None:
@@ -123,21 +125,34 @@ class Worker:
             return  # found out without the write lock
         self._maybe_queued = True
         for claim in lifecycle.claim(self.row, room):
-            self._drop(claim.request.public_id)  # an earlier attempt, if this engine was given up for lost
-            self._jobs[claim.request.public_id] = job = Job(claim)
+            request = claim.request
+            if request.attempts > 1:
+                log.info("Resuming %s after %d tokens", request.public_id, request.completion_tokens)
+            self._drop(request.public_id)  # an earlier attempt, if this engine was given up for lost
+            self._jobs[request.public_id] = job = Job(claim, places=room.sequences)
             self._exchange.start(job)
 
     def _beat(self) -> None:
         """Also squares the engine's rows with its memory, in case a notice or a commit's answer was lost."""
+        draining = {"state": Process.State.STOPPING} if self._stop.asked else {}
+        self._presence.beat(**self._facts | self._exchange.load | draining)
         self._beat_at = time.monotonic() + BEAT_SECONDS
-        self._presence.beat(**self._facts, **self._exchange.load)
         self._maybe_queued = True
+        self._presence.keep_house()
         running = Request.objects.running_on(self.row)
         recorded = set(running.values_list("public_id", flat=True))
         for public_id in self._jobs.keys() - recorded:
             self._drop(public_id)
         if unknown := recorded - self._jobs.keys():
             lifecycle.requeue(running.filter(public_id__in=unknown))
+
+    def _job_for(self, claimed: Request) -> Job | None:
+        job = self._jobs.get(claimed.public_id)
+        return job if job and job.claim.request is claimed else None
+
+    def _end_attempt(self, claimed: Request) -> None:
+        if self._job_for(claimed):
+            self._drop(claimed.public_id)
 
     def _drop(self, public_id: str) -> None:
         if job := self._jobs.pop(public_id, None):

@@ -2,20 +2,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from benchmarks.models import SMOL
 from tests.end_to_end.harness import Site
-from tests.models import SMOL
 
 SEQUENCES = 8
 
 
 def shared_site(folder, model, *flags):
-    site = Site(folder, REINS_KEEPALIVE_SECONDS="0.5", REINS_CORS_ORIGINS="https://app.example")
-    try:
+    with Site(folder, REINS_KEEPALIVE_SECONDS="0.5", REINS_CORS_ORIGINS="https://app.example") as site:
         site.serve(model, "--dtype", "float32", "--max-sequences", str(SEQUENCES), *flags)
         site.ana, site.ben = site.new_user("ana"), site.new_user("ben")
         yield site
-    finally:
-        site.close()
 
 
 def checked(site):
@@ -52,9 +49,8 @@ def quick_site(tiny_site):
 @pytest.fixture
 def own_site(tmp_path):
     """A data folder with nothing running on it yet."""
-    site = Site(tmp_path)
-    yield site
-    site.close()
+    with Site(tmp_path) as site:
+        yield site
 
 
 @pytest.fixture

@@ -4,31 +4,32 @@ import json
 import os
 import re
 import socket
-import subprocess
-import sys
-import time
+import sqlite3
 import uuid
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from types import SimpleNamespace
 
 import httpx
 import openai
 import psutil
 import pytest
+from django.conf import settings
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-PATIENCE = 120
+from benchmarks.deployment import Deployment
+from benchmarks.services import PATIENCE, until
+
 PASSWORD = "a password for tests"
 ENDLESS = {"max_tokens": -1, "ignore_eos": True}
 HELLO = [{"role": "user", "content": "Tell me about the sea."}]
 
 
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
-    return result
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def events(response):
@@ -44,38 +45,15 @@ def text_of(chunks, index=0):
     return "".join(choice["delta"].get("content", "") if "delta" in choice else choice["text"] for choice in choices)
 
 
-class Site:
-    """A data folder, and the processes that are started on it."""
+class Site(Deployment):
+    """On the set-up that the tests are running on, unless the variables name another."""
 
     def __init__(self, folder, **variables):
-        self.folder = folder
-        self.environment = os.environ | {"REINS_DATA_DIR": str(folder / "data"), "DJANGO_SUPERUSER_PASSWORD": PASSWORD}
-        self.environment |= variables
+        defaults = {"DJANGO_SUPERUSER_PASSWORD": PASSWORD, "REINS_DRAIN_SECONDS": "0"}
+        if "DATABASE_URL" in os.environ:
+            defaults |= {"DATABASE_URL": settings.POSTGRES.new_database(), "REDIS_URL": os.environ["REDIS_URL"]}
+        super().__init__(folder, **defaults | variables)
         self.url = None
-        self._started = []
-        self._log = folder / "log"
-        self._log.touch()
-
-    @property
-    def log(self):
-        return self._log.read_text()
-
-    def run(self, *arguments, **variables):
-        command = [sys.executable, "-m", "reins", *arguments]
-        return subprocess.run(
-            command, env=self.environment | variables, capture_output=True, text=True, timeout=PATIENCE
-        )
-
-    def start(self, *arguments, ready):
-        """Returns the process, and the match of `ready` in what it logs."""
-        before = len(self.log)
-        with self._log.open("a") as log:
-            command = [sys.executable, "-m", "reins", *arguments]
-            process = subprocess.Popen(command, env=self.environment, stdout=log, stderr=log)
-        self._started.append(process)
-        until(lambda: re.search(ready, self.log[before:]) or process.poll() is not None)
-        assert process.poll() is None, self.log
-        return process, re.search(ready, self.log[before:])
 
     def serve(self, model, *flags):
         self.process, found = self.start("serve", "--model", model, "--port", "0", *flags, ready=r"curl (http://[^/]+)")
@@ -87,15 +65,34 @@ class Site:
         return next(child for child in psutil.Process(self.process.pid).children() if command in child.cmdline())
 
     def new_user(self, name, *flags):
-        return Client(self, self.run("createkey", name, *flags).stdout.strip())
+        return Client(self, self.new_key(name, *flags))
+
+    def another_web(self, **variables):
+        """The operator's client for a new web process, which is its `process`."""
+        process, url = self.start_web(**variables)
+        client = Client(self, self.operator.key, url)
+        client.process = process
+        return client
+
+    def engines(self):
+        return self.operator.get("/api/engines/").json()["results"]
 
     def engine(self):
-        [engine] = self.operator.get("/api/engines/").json()["results"]
+        [engine] = self.engines()
         return engine
 
     def wait_until_idle(self):
         until(lambda: not self.operator.rows(status="queued") and not self.operator.rows(status="running"))
-        until(lambda: (engine := self.engine())["sequences"] == engine["kv_tokens_used"] == 0)
+        until(lambda: {(e["state"], e["sequences"], e["kv_tokens_used"]) for e in self.engines()} == {("ready", 0, 0)})
+
+    def can_write(self):
+        if "DATABASE_URL" in self.environment:
+            return True
+        with closing(sqlite3.connect(self.folder / "data/reins.sqlite3", timeout=0.5)) as direct:
+            try:
+                return bool(direct.execute("BEGIN IMMEDIATE"))
+            except sqlite3.OperationalError:
+                return False
 
     @contextmanager
     def admin(self, name="admin", password=PASSWORD):
@@ -104,12 +101,6 @@ class Site:
             assert "Log out" in browser.submit("/admin/login/?next=/admin/", username=name, password=password).text
             yield browser
 
-    def close(self):
-        for process in self._started:
-            process.terminate()
-        for process in self._started:
-            process.wait(PATIENCE)
-
 
 class Browser(httpx.Client):
     def submit(self, path, **form):
@@ -117,9 +108,9 @@ class Browser(httpx.Client):
 
 
 class Client(httpx.Client):
-    def __init__(self, site, key):
+    def __init__(self, site, key, url=None):
         headers = {"Authorization": f"Bearer {key}"}
-        super().__init__(base_url=site.url, headers=headers, timeout=PATIENCE, trust_env=False)
+        super().__init__(base_url=url or site.url, headers=headers, timeout=PATIENCE, trust_env=False)
         self.key = key
 
     def openai(self):
@@ -145,6 +136,30 @@ class Client(httpx.Client):
         until(lambda: self.record(request_id)["completion_tokens"])
         return request_id
 
+    def grows(self, request_id, attempts=1, by=1):
+        """Waits until the request has been claimed this many times, and has then got further."""
+        before = until(lambda: (record := self.record(request_id))["attempts"] >= attempts and record)
+        until(lambda: self.record(request_id)["completion_tokens"] >= before["completion_tokens"] + by)
+
+    @contextmanager
+    def streaming(self, body, headers=None):
+        """An endless stream of completions, unless the body gives its own `max_tokens`."""
+        body = ENDLESS | body | {"stream": True}
+        with self.stream("POST", "/v1/completions", json=body, headers=headers) as response:
+            assert response.status_code == 200, response.read()
+            yield SimpleNamespace(id=response.headers["X-Request-Id"], response=response, events=events(response))
+
+    def answers(self, path):
+        """The status, or None if no answer comes soon."""
+        try:
+            return self.get(path, timeout=1).status_code
+        except httpx.TimeoutException:
+            return None
+
+    def is_listening(self):
+        with socket.socket() as probe:
+            return probe.connect_ex((self.base_url.host, self.base_url.port)) == 0
+
     def ended(self, request_id):
         return until(lambda: (record := self.record(request_id))["finished_at"] and record)
 
@@ -153,12 +168,12 @@ class Client(httpx.Client):
         assert reply.status_code == 200, reply.text
         return reply.json()["result"]
 
-    def send_and_hold(self, path, body):
+    def send_and_hold(self, path, body, headers=""):
         """Sends a call on a bare socket, which the test can close at any moment."""
         data = json.dumps(body).encode()
         head = f"POST {path} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {self.key}\r\nContent-Length: {len(data)}"
         connection = socket.create_connection((self.base_url.host, self.base_url.port))
-        connection.sendall(f"{head}\r\n\r\n".encode() + data)
+        connection.sendall(f"{head}\r\n{headers}\r\n".encode() + data)
         return connection
 
     def websocket(self):

@@ -4,8 +4,8 @@ import re
 import openai
 import pytest
 
+from benchmarks.models import SMOL
 from tests.end_to_end.harness import ENDLESS, HELLO, events, text_of, unique, until
-from tests.models import SMOL
 
 LIST = "/admin/requests_app/request/"
 

@@ -5,8 +5,8 @@ from urllib.parse import quote
 import httpx
 import pytest
 
+from benchmarks.models import SMOL
 from tests.end_to_end.harness import unique
-from tests.models import SMOL
 
 ORIGIN = {"Origin": "https://app.example"}
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from benchmarks.models import SMOL
 from tests.end_to_end.harness import HELLO, unique
-from tests.models import SMOL
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 TOO_LONG = "word " * 9000

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from benchmarks.models import SMOL
 from tests.end_to_end.harness import ENDLESS, HELLO, events, text_of, unique, until
-from tests.models import SMOL
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 GREEDY = {"temperature": 0, "max_tokens": 8}

@@ -7,13 +7,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.models import GPT2, SMOL, save_tiny
 from inference.blocks import BlockPool
 from inference.checkpoint import locate
 from inference.loading import load_engine
 from inference.options import EngineOptions
 from inference.params import SamplingParams
 from inference.scheduler import Scheduler
-from tests.models import GPT2, SMOL, save_tiny
 
 NEW_TOKENS = 20
 STORY = (

@@ -9,7 +9,7 @@ from inference.params import SamplingParams
 from inference.room import Room
 from requests_app import lifecycle, notices
 from requests_app.access import Caller
-from requests_app.changes import Draft, Progress, Run
+from requests_app.changes import Draft, Hold, Progress, Run
 from requests_app.models import ModelRevision, Process
 
 
@@ -50,7 +50,8 @@ class World:
         return Draft(**defaults | fields)
 
     def admit(self, **fields):
-        return lifecycle.admit([self.draft(**fields)], self.caller, self.web)[0]
+        hold = None if fields.get("background") else Hold(self.web, "token")
+        return lifecycle.admit([self.draft(**fields)], self.caller, hold)[0]
 
     def claim(self, engine=None, sequences=99):
         return lifecycle.claim(engine or self.engine, Room(sequences, 999, 999, False, None))
@@ -59,9 +60,9 @@ class World:
         self.admit(**fields)
         return self.claim()[0]
 
-    def progress(self, claim, texts, first=0, index=0, total=None, complete=False, **run):
+    def progress(self, claim, texts, first=0, index=0, total=None, complete=False, acquits=False, **run):
         run = Run(claim.choices[index], first, list(range(first, first + len(texts))), list(texts), **run)
-        return Progress(claim.request, [run], total or first + len(texts), 0, complete)
+        return Progress(claim.request, [run], total or first + len(texts), 0, complete, acquits)
 
     def append(self, claim, texts, **details):
         return lifecycle.append(self.engine, [self.progress(claim, texts, **details)])

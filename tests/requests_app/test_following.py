@@ -2,8 +2,12 @@ import asyncio
 import threading
 
 import pytest
+from django.db import OperationalError, transaction
 
+from benchmarks.services import until
 from requests_app import lifecycle
+from requests_app.admission.calls import Call
+from requests_app.admission.door import Door
 from requests_app.changes import Cause
 from requests_app.following import snapshots
 from requests_app.following.follower import Follower
@@ -11,6 +15,14 @@ from requests_app.following.station import Station
 from requests_app.following.tether import Tether
 from requests_app.models import Request
 from requests_app.writer import writer
+
+
+def outcomes():
+    return list(Request.objects.order_by("pk").values_list("status", "abort_reason"))
+
+
+def fail():
+    raise OperationalError("the connection is lost")
 
 
 def catch_up(follower):
@@ -81,11 +93,52 @@ def test_a_disconnect_before_or_during_the_insert_leaves_nothing_live(world, mon
                 await asyncio.to_thread(reached.wait)
             monkeypatch.setattr(lifecycle, "admit", pause)
             tether = Tether(station, "http")
-            view = asyncio.create_task(tether.start(world.draft(), world.caller))
+            view = asyncio.create_task(tether.start(Call(Door(world.caller), {}, [world.draft()])))
             await asyncio.to_thread(reached.wait)
             view.cancel()
             tether.cut()
             go_on.set()
+            await asyncio.to_thread(until, lambda: outcomes() == rows)
 
     asyncio.run(leave())
-    assert list(Request.objects.values_list("status", "abort_reason")) == rows
+    assert outcomes() == rows
+
+
+def test_an_insert_that_was_committed_though_its_answer_was_lost_is_aborted(world, monkeypatch):
+    admit = lifecycle.admit
+
+    def lose_the_answer(*arguments):
+        transaction.on_commit(fail)
+        return admit(*arguments)
+
+    async def call():
+        async with (station := Station()).running():
+            monkeypatch.setattr(lifecycle, "admit", lose_the_answer)
+            with pytest.raises(OperationalError):
+                await Tether(station, "http").start(Call(Door(world.caller), {}, [world.draft()]))
+            await asyncio.to_thread(until, lambda: not Request.objects.live().exists())
+
+    asyncio.run(call())
+    assert outcomes() == [("aborted", "disconnect")]
+
+
+def test_a_disconnect_whose_abort_fails_is_aborted_later_and_other_clients_are_left_alone(world, monkeypatch):
+    abort, failed = lifecycle.abort, threading.Event()
+
+    def fail_once(*arguments):
+        if not failed.is_set():
+            failed.set()
+            fail()
+        return abort(*arguments)
+
+    async def leave():
+        async with (station := Station()).running():
+            tethers = [Tether(station, "websocket") for _ in range(2)]
+            for tether in tethers:
+                await tether.start(Call(Door(world.caller), {}, [world.draft()]))
+            monkeypatch.setattr(lifecycle, "abort", fail_once)
+            tethers[0].cut()
+            await asyncio.to_thread(until, lambda: outcomes()[0][0] == "aborted")
+
+    asyncio.run(leave())
+    assert outcomes() == [("aborted", "disconnect"), ("aborted", "shutdown")]

@@ -20,7 +20,7 @@ def states():
 def test_a_lost_engines_requests_go_back_to_the_queue(world):
     world.start()
     silence(world.engine, 30)
-    housekeeping.release(Process.objects.lost())
+    housekeeping.release_lost()
     assert states() == ["queued"]
 
 
@@ -28,7 +28,15 @@ def test_a_lost_web_process_takes_only_its_foreground_requests_with_it(world):
     world.start()
     world.admit(background=True)
     silence(world.web, 30)
-    housekeeping.release(Process.objects.lost())
+    housekeeping.release_lost()
+    assert states() == ["disconnect", "queued"]
+
+
+def test_what_a_process_takes_on_after_it_was_given_up_is_released_too(world):
+    housekeeping.release(Process.objects.all())
+    world.start()
+    world.start(background=True)
+    housekeeping.release_lost()
     assert states() == ["disconnect", "queued"]
 
 
@@ -40,9 +48,11 @@ def test_a_process_reaps_others_only_after_beating_unbroken_for_the_expiry_time(
     silence(world.engine, 30)
     for clock.now in (3, 6, 9, 60, 63, 66, 69):
         me.beat()
+        me.keep_house()
     assert states() == ["running"]
     clock.now = 72
     me.beat()
+    me.keep_house()
     assert states() == ["queued"]
 
 

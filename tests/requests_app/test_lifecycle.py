@@ -1,10 +1,13 @@
+import re
+
 import pytest
 from django.core.management import call_command
 from django.db import IntegrityError, connection, transaction
 from django.db.models import ProtectedError
 
-from requests_app import lifecycle, outputs
+from requests_app import database, lifecycle, limits, outputs
 from requests_app.changes import Cause
+from requests_app.errors import ApiError
 from requests_app.models import Choice, Chunk, Request
 
 DISCONNECT = Cause("disconnect")
@@ -48,7 +51,7 @@ def test_an_abort_is_final(world):
 
     assert len(world.append(claim, "c", first=2, finish_reason="stop", complete=True)) == 1
     assert lifecycle.abort(Request.objects.all(), Cause("timeout")) == []
-    assert lifecycle.requeue(Request.objects.all()) == 0
+    assert lifecycle.requeue(Request.objects.all()) == lifecycle.lose(Request.objects.all(), "died") == []
     assert (Request.objects.values().get(), texts()) == (before, ["ab"])
     assert [event.kind for event in claim.request.events.all()] == ["queued", "running", "aborted"]
 
@@ -85,11 +88,35 @@ def test_compacting_merges_the_chunks_of_ended_requests_only(world):
     claim = world.start()
     world.append(claim, ["a", "\0"])
     world.append(claim, "c", first=2)
-    assert outputs.compact(10) == 0
+    outputs.compact(10)
+    assert Chunk.objects.count() == 2
     lifecycle.abort(Request.objects.all(), DISCONNECT)
-    assert (outputs.compact(10), outputs.compact(10), Chunk.objects.count()) == (1, 0, 1)
+    assert (outputs.compact(10), Chunk.objects.count()) == (False, 1)
     choice = Choice.objects.get()
     assert outputs.read([choice], "content", {choice.pk: 1}) == {choice.pk: ["\0", "c"]}
+
+
+def test_a_big_request_is_compacted_a_little_at_a_time(world):
+    claim = world.start(n=3)
+    for number in range(6):
+        world.append(claim, "ab", first=2 * (number % 2), index=number // 2, total=2 * number + 2)
+    lifecycle.abort(Request.objects.all(), DISCONNECT)
+    assert [(outputs.compact(4), Chunk.objects.count()) for _ in range(3)] == [(True, 5), (True, 4), (False, 3)]
+    assert (Request.objects.get().compacted, texts()) == (True, ["abab"] * 3)
+
+
+def test_a_full_queue_refuses_a_whole_batch_for_its_own_model_only(world, monkeypatch):
+    monkeypatch.setattr(limits, "QUEUED", 3)
+    world.start()
+    world.admit()
+    world.admit()
+    for size, code in ((2, "queue_full"), (4, "invalid_value")):
+        with pytest.raises(ApiError) as refused:
+            lifecycle.admit([world.draft() for _ in range(size)], world.caller, None)
+        assert refused.value.code == code
+    world.admit()
+    world.admit(revision_id=world.add_revision("other").pk)
+    assert Request.objects.queued().count() == 4
 
 
 @pytest.mark.parametrize(
@@ -118,10 +145,16 @@ def test_any_string_is_stored_as_text_that_postgresql_also_takes(world, label):
 
 
 def test_polling_never_scans_the_ended_requests(world):
-    queue = Request.objects.queued().filter(revision=world.revision).order_by("priority", "pk")
+    queue = Request.objects.queued().filter(revision=world.revision).order_by("-losses", "priority", "pk")
+    lifecycle.admit([world.draft() for _ in range(2000)], world.caller, None)
+    lifecycle.abort(Request.objects.all(), DISCONNECT)
+    if database.is_postgresql():
+        with connection.cursor() as cursor:
+            cursor.execute("VACUUM ANALYZE")
     for query in (
         queue,
         Request.objects.running_on(world.engine),
+        Request.objects.held_by(world.web),
         Request.objects.live().filter(deadline__lte="2030-01-01T00:00Z"),
     ):
-        assert "USING INDEX request_" in query.explain()
+        assert re.search("request_(queued|running|held|deadline)", query.explain())

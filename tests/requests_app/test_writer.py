@@ -3,6 +3,7 @@ import threading
 import pytest
 from django.contrib.auth.models import Group
 
+from requests_app import database
 from requests_app.writer import Writer
 
 
@@ -14,6 +15,7 @@ def held(writer):
     return go_on
 
 
+@pytest.mark.skipif(database.is_postgresql(), reason="there, urgent writes have a thread of their own")
 def test_an_urgent_write_goes_ahead_of_those_waiting(transactional_db):
     writer, order = Writer(), []
     go_on = held(writer)
@@ -22,6 +24,14 @@ def test_an_urgent_write_goes_ahead_of_those_waiting(transactional_db):
     for future in futures:
         future.result()
     assert order == ["abort", "first", "second"]
+
+
+@pytest.mark.postgresql
+def test_an_urgent_write_does_not_wait_for_one_that_is_held_up(transactional_db):
+    writer = Writer()
+    go_on = held(writer)
+    assert writer.submit(Group.objects.create, urgent=True).result().pk
+    go_on.set()
 
 
 def test_writes_that_share_a_commit_fail_separately(transactional_db):

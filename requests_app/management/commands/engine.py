@@ -6,7 +6,7 @@ from django.core.management import CommandError
 from inference.errors import ModelError
 from requests_app.management import base
 from requests_app.management.engine_flags import add_engine_flags, engine_options
-from requests_app.worker.process import run_engine
+from requests_app.worker.process import EngineProcess
 
 
 class Command(base.Command):
@@ -18,6 +18,6 @@ class Command(base.Command):
     def handle(self, *args: Any, **options: Any) -> None:
         base.require_migrated()
         try:
-            run_engine(engine_options(options))
+            EngineProcess(engine_options(options)).run()
         except ModelError as error:
             raise CommandError(str(error), returncode=base.EXPLAINED_EXIT) from error

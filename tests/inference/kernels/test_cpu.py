@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
+from benchmarks.models import SMOL
 from inference.batch import Batch
 from inference.cache import LayerCache
 from inference.checkpoint import locate
@@ -15,7 +16,6 @@ from inference.kernels.plain import TorchKernels
 from inference.loading import load_engine
 from inference.options import EngineOptions
 from inference.params import SamplingParams
-from tests.models import SMOL
 
 both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 

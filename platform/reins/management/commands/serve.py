@@ -1,14 +1,14 @@
 import logging
-import socket
 from argparse import ArgumentParser
+from contextlib import suppress
 from typing import Any
 
-from django.conf import settings
-from django.core.management import CommandError
+from django.db import DatabaseError, connection
 
 from reins import welcome
 from reins.listening import add_address_flags, listen, url_of
-from reins.supervisor import ChildExitedError, Supervisor
+from reins.supervisor import CannotStartError, Post, Supervisor
+from requests_app import database
 from requests_app.management import base
 from requests_app.management.engine_flags import add_engine_flags, engine_arguments
 from requests_app.models import Process
@@ -25,18 +25,27 @@ class Command(base.Command):
 
     def handle(self, *args: Any, **options: Any) -> None:
         listener = listen(options["host"], options["port"])
-        log.info("Keeping records in %s", settings.REINS_DATA_DIR)
+        log.info("Keeping records in %s", database.describe())
         base.migrate()
         welcome.create_first_credentials()
         try:
             with Supervisor() as supervisor:
-                supervisor.start("web", [f"--socket={listener.fileno()}"], sockets=[listener])
-                engine_pid = supervisor.start("engine", engine_arguments(options))
-                ready = Process.objects.living().filter(host=socket.gethostname(), pid=engine_pid, state="ready")
-                if supervisor.watch(until=ready.exists):
-                    welcome.show(url_of(listener), ready.get())
+                supervisor.add("web", [f"--socket={listener.fileno()}"], sockets=[listener])
+                engine = supervisor.add("engine", engine_arguments(options))
+                if supervisor.watch(until=lambda: _welcomed(url_of(listener), engine)):
                     supervisor.watch()
-        except ChildExitedError as error:
-            if error.explained:
-                raise SystemExit(1) from error
-            raise CommandError(str(error)) from error
+        except CannotStartError as error:
+            raise SystemExit(1) from error
+
+
+def _welcomed(url: str, engine: Post) -> bool:
+    if engine.child and engine.child.ready_at:
+        ready = Process.objects.filter(public_id=engine.child.public_id, state=Process.State.READY)
+        row = None
+        with suppress(DatabaseError):
+            row = ready.select_related("revision").first()
+        connection.close()
+        if row:
+            welcome.show(url, row)
+            return True
+    return False

@@ -1,4 +1,7 @@
-"""The models that tests run: two small real ones, and tiny random ones of any architecture."""
+"""The models that tests and benchmarks run: two small real ones, and tiny random ones of any architecture."""
+
+from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -23,11 +26,11 @@ TINY = {
 }
 
 
-def smol_tokenizer():
+def smol_tokenizer() -> Any:
     return AutoTokenizer.from_pretrained(locate(SMOL))
 
 
-def save_tiny(folder, model_type="llama", seed=0, **config):
+def save_tiny(folder: Path, model_type: str = "llama", seed: int = 0, **config: Any) -> str:
     tokenizer = smol_tokenizer()
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(

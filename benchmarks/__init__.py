@@ -1,0 +1,1 @@
+"""Measurements and the chaos run. Each starts its own servers, in temporary folders."""

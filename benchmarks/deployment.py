@@ -1,0 +1,81 @@
+"""Real `reins` processes that share a record."""
+
+import itertools
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, Self
+
+from benchmarks.services import PATIENCE, until
+
+WEB_READY = r"Listening on (\S+)\n"
+ENGINE_READY = "Engine ready"
+
+
+class Deployment:
+    """On PostgreSQL each process has a data folder of its own, as it would on a machine of its own."""
+
+    def __init__(self, folder: Path, **variables: str) -> None:
+        inherited = {n: v for n, v in os.environ.items() if not n.startswith(("REINS_", "DATABASE_URL", "REDIS_URL"))}
+        self.folder = folder
+        self.environment = inherited | {"REINS_DATA_DIR": str(folder / "data")} | variables
+        self._machines = itertools.count()
+        self._started: list[subprocess.Popen[bytes]] = []
+        self._log = folder / "log"
+        self._log.touch()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        for process in self._started:
+            process.send_signal(signal.SIGCONT)
+            process.terminate()
+        for process in self._started:
+            process.wait(PATIENCE)
+
+    @property
+    def log(self) -> str:
+        return self._log.read_text()
+
+    def run(self, *arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
+        environment = self.environment | variables
+        return subprocess.run(_reins(arguments), env=environment, capture_output=True, text=True, timeout=PATIENCE)
+
+    def new_key(self, name: str, *flags: str) -> str:
+        made = self.run("createkey", name, *flags)
+        if made.returncode:
+            raise RuntimeError(made.stderr)
+        return made.stdout.strip()
+
+    def spawn(self, *arguments: str, **variables: str) -> subprocess.Popen[bytes]:
+        environment = self.environment | variables
+        if "REDIS_URL" in environment and arguments[0] != "serve":
+            environment["REINS_DATA_DIR"] = str(self.folder / f"machine-{next(self._machines)}")
+        with self._log.open("a") as log:
+            self._started.append(subprocess.Popen(_reins(arguments), env=environment, stdout=log, stderr=log))
+        return self._started[-1]
+
+    def start(self, *arguments: str, ready: str, **variables: str) -> tuple[subprocess.Popen[bytes], re.Match[str]]:
+        """Returns the process, and the match of `ready` in what is logged."""
+        before = len(self.log)
+        process = self.spawn(*arguments, **variables)
+        until(lambda: re.search(ready, self.log[before:]) or process.poll() is not None)
+        if not (found := re.search(ready, self.log[before:])):
+            raise RuntimeError(self.log)
+        return process, found
+
+    def start_web(self, **variables: str) -> tuple[subprocess.Popen[bytes], str]:
+        """Returns the process, and its URL."""
+        process, found = self.start("web", "--port=0", ready=WEB_READY, **variables)
+        return process, found[1]
+
+    def start_engine(self, model: str, *flags: str, **variables: str) -> subprocess.Popen[bytes]:
+        return self.start("engine", f"--model={model}", *flags, ready=ENGINE_READY, **variables)[0]
+
+
+def _reins(arguments: tuple[str, ...]) -> list[str]:
+    return [sys.executable, "-m", "reins", *arguments]

@@ -1,0 +1,136 @@
+"""Private PostgreSQL and Redis servers on loopback, which can be stopped and started again."""
+
+import itertools
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import psycopg
+import redis
+
+T = TypeVar("T")
+PATIENCE = 120
+
+
+def until(condition: Callable[[], T]) -> T:
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError("the condition never held")
+        time.sleep(0.02)
+    return result
+
+
+def free_port() -> int:
+    """Below the range of outgoing connections, which could take a port while its server restarts."""
+    while True:
+        try:
+            with socket.create_server(("127.0.0.1", random.SystemRandom().randrange(10_000, 30_000))) as probe:
+                return probe.getsockname()[1]
+        except OSError:
+            continue
+
+
+def program(name: str) -> str:
+    debians = sorted(Path("/usr/lib/postgresql").glob("*/bin"), key=lambda folder: -float(folder.parent.name))
+    if found := shutil.which(name, path=os.pathsep.join([os.environ["PATH"], *map(str, debians), "/usr/sbin"])):
+        return found
+    raise SystemExit(f"{name} is not installed. On Debian: apt-get install postgresql redis-server nginx")
+
+
+class Service(ABC):
+    def __init__(self) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="reins-service-"))
+        self.port = free_port()
+        self._account: dict[str, Any] = {}
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
+            shutil.chown(self.folder, "nobody")
+            self._account = {"user": "nobody"}
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.stop()
+        shutil.rmtree(self.folder)
+
+    def start(self) -> None:
+        with (self.folder / "log").open("a") as log:
+            self.process = subprocess.Popen(self._command(), cwd=self.folder, stdout=log, stderr=log, **self._account)
+        until(lambda: self.process.poll() is not None or self._answers())
+        if self.process.poll() is not None:
+            raise RuntimeError((self.folder / "log").read_text())
+
+    @abstractmethod
+    def stop(self) -> None:
+        """As a crash would."""
+
+    @abstractmethod
+    def _command(self) -> list[str]: ...
+
+    @abstractmethod
+    def _answers(self) -> bool: ...
+
+
+class Postgres(Service):
+    def __init__(self) -> None:
+        super().__init__()
+        self._numbers = itertools.count()
+        command = [program("initdb"), "--no-sync", "--auth=trust", "--username=reins", "--encoding=UTF8", "data"]
+        subprocess.run(command, cwd=self.folder, check=True, capture_output=True, **self._account)
+
+    def url(self, database: str = "postgres") -> str:
+        return f"postgresql://reins@127.0.0.1:{self.port}/{database}"
+
+    def new_database(self) -> str:
+        name = f"reins{next(self._numbers)}"
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return self.url(name)
+
+    def stop(self) -> None:
+        self.process.send_signal(signal.SIGQUIT)
+        self.process.wait()
+
+    def _command(self) -> list[str]:
+        return [program("postgres"), "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+
+    def _answers(self) -> bool:
+        try:
+            psycopg.connect(self.url()).close()
+        except psycopg.OperationalError:
+            return False
+        return True
+
+
+class Redis(Service):
+    def url(self) -> str:
+        return f"redis://127.0.0.1:{self.port}"
+
+    def subscribers(self, *channels: str) -> list[int]:
+        with redis.Redis.from_url(self.url()) as client:
+            return [count for _, count in client.pubsub_numsub(*channels)]
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def _command(self) -> list[str]:
+        return [program("redis-server"), "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
+
+    def _answers(self) -> bool:
+        try:
+            with redis.Redis.from_url(self.url(), retry=None) as client:
+                return bool(client.ping())
+        except redis.ConnectionError:
+            return False

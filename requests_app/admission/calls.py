@@ -1,0 +1,53 @@
+"""A call that asks for generation, from its body to its rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from requests_app import lifecycle, limits, retries
+from requests_app.admission import refusals
+from requests_app.admission.door import Door
+from requests_app.changes import Draft, Hold
+from requests_app.errors import ApiError, too_long
+from requests_app.models import Request
+from requests_app.retries import Retry
+
+
+@dataclass(frozen=True)
+class Call:
+    door: Door
+    body: Any
+    drafts: list[Draft]
+    retry: Retry | None = None
+    refusal: ApiError | None = None  # kept back: a retry can join a request whose model has since gone
+
+    def enter(self, hold: Hold | None) -> list[Request]:
+        """The write that admits it, or joins it to an earlier call."""
+        if self.retry:
+            return retries.admit_or_join(self.retry, self._good_drafts, self.door.caller, hold)
+        return lifecycle.admit(self.drafts, self.door.caller, hold)
+
+    def record_refusal(self, error: ApiError) -> None:
+        refusals.record(self.door, self.body, error)
+
+    def _good_drafts(self) -> list[Draft]:
+        if self.refusal:
+            raise self.refusal
+        return self.drafts
+
+
+def screen(door: Door, read_body: Callable[[], Any], check: Callable[[Any, Door], list[Draft]]) -> Call:
+    """Read and check a body. A refusal is recorded, then raised."""
+    body = retry = None
+    try:
+        body = read_body()
+        if key := door.idempotency_key:
+            if len(key) > limits.NAME_LENGTH:
+                raise too_long("Idempotency-Key", key, limits.NAME_LENGTH)
+            retry = Retry.of(key, door.endpoint, body)
+        return Call(door, body, check(body, door), retry)
+    except ApiError as error:
+        if retry:
+            return Call(door, body, [], retry, error)
+        refusals.record(door, body, error)
+        raise

@@ -1,0 +1,65 @@
+"""Idempotency-Key: a repeated call joins the requests of the earlier one."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from django.db import transaction
+
+from requests_app import database, lifecycle
+from requests_app.access import Caller
+from requests_app.changes import Draft, Hold
+from requests_app.errors import ApiError
+from requests_app.models import IdempotencyKey, Request
+
+MEMORY = timedelta(hours=24)
+
+
+@dataclass(frozen=True)
+class Retry:
+    key: str
+    fingerprint: str
+
+    @classmethod
+    def of(cls, key: str, route: str | None, body: Any) -> "Retry":
+        return cls(key, hashlib.sha256(json.dumps([route, body], sort_keys=True).encode()).hexdigest())
+
+
+@transaction.atomic
+def admit_or_join(retry: Retry, drafts: Callable[[], list[Draft]], caller: Caller, hold: Hold | None) -> list[Request]:
+    """One request for each of the call's bodies. `drafts` is called only if some have to start anew."""
+    now = database.now()
+    blank = {"fingerprint": retry.fingerprint, "requests": [], "used_at": now}
+    known, _ = IdempotencyKey.objects.select_for_update().get_or_create(blank, user=caller.user, key=retry.key)
+    if known.used_at <= now - MEMORY:
+        known.requests = []
+    elif known.fingerprint != retry.fingerprint:
+        message = "This Idempotency-Key was used in the last 24 hours with another body or route. Use a new key."
+        raise ApiError("idempotency_key_reused", message, "Idempotency-Key")
+
+    earlier = {r.pk: r for r in lifecycle.hand_over(Request.objects.filter(pk__in=known.requests), hold) if _stands(r)}
+    joined = {item: earlier[pk] for item, pk in enumerate(known.requests) if pk in earlier}
+    if joined and len(joined) == len(known.requests):
+        return list(joined.values())
+
+    anew = {item: draft for item, draft in enumerate(drafts()) if item not in joined}
+    found = joined | dict(zip(anew, lifecycle.admit(list(anew.values()), caller, hold), strict=True))
+    requests = [found[item] for item in sorted(found)]
+    known.fingerprint, known.requests, known.used_at = retry.fingerprint, [request.pk for request in requests], now
+    known.save()
+    return requests
+
+
+def forget_old_keys(most: int = 500) -> None:
+    old = IdempotencyKey.objects.filter(used_at__lte=database.now() - MEMORY)
+    if pks := list(old.values_list("pk", flat=True)[:most]):
+        old.filter(pk__in=pks).delete()
+
+
+def _stands(request: Request) -> bool:
+    """Whether its outcome is the answer to a retry. Any other ending is what the client is retrying to get past."""
+    completed = request.status == Request.Status.COMPLETED
+    return request.is_live or completed or request.abort_reason == Request.Reason.REQUESTED

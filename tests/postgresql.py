@@ -1,0 +1,19 @@
+"""The settings for `make test-postgresql`: private PostgreSQL and Redis servers, which end with the run."""
+
+import atexit
+import os
+from contextlib import ExitStack
+
+from benchmarks.services import Postgres, Redis
+from reins import backends
+from tests.settings import *  # noqa: F403
+from tests.settings import REINS_DATA_DIR
+
+_running = ExitStack()
+atexit.register(_running.close)
+POSTGRES = _running.enter_context(Postgres())
+os.environ["DATABASE_URL"] = POSTGRES.new_database()
+os.environ["REDIS_URL"] = _running.enter_context(Redis()).url()
+
+DATABASES = {"default": backends.database(REINS_DATA_DIR)}
+CHANNEL_LAYERS = {"default": backends.channel_layer(REINS_DATA_DIR)}
