@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: serve test lint
+.PHONY: serve test test-postgresql lint
 
 # make serve ARGS="--model MODEL --port 8080"
 serve: .venv/installed
@@ -11,6 +11,11 @@ serve: .venv/installed
 # make test ARGS="tests/inference -x"
 test: .venv/installed-dev
 	$(BIN)/pytest $(ARGS)
+
+# It needs PostgreSQL, Redis and nginx installed. test_commands.py is about the command line, not the database.
+test-postgresql: .venv/installed-dev
+	$(BIN)/pytest --ds=tests.postgresql -o cache_dir=.pytest_cache/postgresql \
+		$(or $(ARGS),--ignore=tests/inference --ignore=tests/end_to_end/test_commands.py)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check . .ci

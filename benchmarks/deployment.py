@@ -6,11 +6,15 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from benchmarks.services import PATIENCE, until
+from benchmarks.services import PATIENCE, Postgres, Redis, Service, until
 
+SETUPS = ("sqlite", "postgresql")
 WEB_READY = r"Listening on (\S+)\n"
 ENGINE_READY = "Engine ready"
 
@@ -22,6 +26,7 @@ class Deployment:
         inherited = {n: v for n, v in os.environ.items() if not n.startswith(("REINS_", "DATABASE_URL", "REDIS_URL"))}
         self.folder = folder
         self.environment = inherited | {"REINS_DATA_DIR": str(folder / "data")} | variables
+        self.services: list[Service] = []
         self._machines = itertools.count()
         self._started: list[subprocess.Popen[bytes]] = []
         self._log = folder / "log"
@@ -75,6 +80,27 @@ class Deployment:
 
     def start_engine(self, model: str, *flags: str, **variables: str) -> subprocess.Popen[bytes]:
         return self.start("engine", f"--model={model}", *flags, ready=ENGINE_READY, **variables)[0]
+
+
+@contextmanager
+def temporary_deployment(setup: str, **variables: str) -> Iterator[Deployment]:
+    with ExitStack() as stack:
+        services: list[Service] = []
+        if setup == "postgresql":
+            postgres, redis = stack.enter_context(Postgres()), stack.enter_context(Redis())
+            services, variables = (
+                [postgres, redis],
+                variables | {"DATABASE_URL": postgres.url(), "REDIS_URL": redis.url()},
+            )
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="reins-benchmark-")))
+        deployment = stack.enter_context(Deployment(folder, **variables))
+        deployment.services = services
+        yield deployment
+
+
+def sabotage(fault: str) -> dict[str, str]:
+    """The variables that plant one of sabotage/sitecustomize.py's faults in the engines."""
+    return {"PYTHONPATH": str(Path(__file__).parent / "sabotage"), "SABOTAGE": fault}
 
 
 def _reins(arguments: tuple[str, ...]) -> list[str]:

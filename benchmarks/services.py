@@ -22,11 +22,11 @@ PATIENCE = 120
 
 
 def until(condition: Callable[[], T]) -> T:
-    deadline = time.monotonic() + PATIENCE
+    started = time.monotonic()
     while not (result := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - started) > PATIENCE:
             raise TimeoutError("the condition never held")
-        time.sleep(0.02)
+        time.sleep(min(0.02 + waited / 5, 0.3))  # asking takes a core from whatever is being waited for
     return result
 
 

@@ -21,6 +21,8 @@ def test_every_error_code_and_body_field_is_documented():
 
 
 def test_every_setting_and_engine_flag_is_documented():
-    source = "".join((ROOT / "platform/reins" / name).read_text() for name in ("settings.py", "environment.py"))
+    source = "".join(
+        (ROOT / "platform/reins" / name).read_text() for name in ("settings.py", "environment.py", "backends.py")
+    )
     flags = [f"--{name.replace('_', '-')}" for name in FLAGS]
-    assert missing_from("operating.md", [*re.findall(r'"(REINS_\w+)"', source), *flags]) == []
+    assert missing_from("operating.md", [*re.findall(r'"(REINS_\w+|[A-Z]+_URL)"', source), *flags]) == []

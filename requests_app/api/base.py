@@ -1,6 +1,7 @@
 """What every authenticated route shares: who is calling, where it runs, and how a body is read."""
 
 import asyncio
+from contextlib import suppress
 from typing import Any
 
 from django.core.exceptions import RequestDataTooBig
@@ -49,6 +50,8 @@ class ApiView(APIView):
     post_threads = threads.admission
 
     async def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        with suppress(RequestDataTooBig):
+            _ = request.body  # now, since Django closes its stream when the client leaves
         try:
             return await self.respond(request, kwargs)
         except Exception as error:

@@ -48,6 +48,7 @@ class EngineProcess:
 
     def _load(self) -> ModelLoop:
         log.info("Loading %s", self._options.model)
+        gc.disable()  # collecting while a million objects are being imported would add seconds to a restart
         from inference.loading import load_engine  # torch takes seconds to import, and the heartbeat should not wait
 
         engine, fingerprint = load_engine(self._options)
@@ -56,6 +57,7 @@ class EngineProcess:
         revision = database.keep_trying(lambda: catalog.publish(name, fingerprint, engine.card, engine.tokenizer))
         connection.close()
         gc.collect()
+        gc.enable()
         gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream
         log.info("Engine ready on %s: %s, KV cache of %d tokens", model.device, details, cache)
         self._worker.announce(revision, device=str(model.device), details=details, kv_tokens_total=cache)

@@ -95,8 +95,9 @@ class Site(Deployment):
                 return False
 
     @contextmanager
-    def admin(self, name="admin", password=PASSWORD):
-        with Browser(base_url=self.url, timeout=PATIENCE, follow_redirects=True, trust_env=False) as browser:
+    def admin(self, name="admin", password=PASSWORD, **options):
+        options = {"base_url": self.url, "timeout": PATIENCE, "follow_redirects": True, "trust_env": False} | options
+        with Browser(**options) as browser:
             browser.get("/admin/login/")
             assert "Log out" in browser.submit("/admin/login/?next=/admin/", username=name, password=password).text
             yield browser
@@ -108,9 +109,9 @@ class Browser(httpx.Client):
 
 
 class Client(httpx.Client):
-    def __init__(self, site, key, url=None):
+    def __init__(self, site, key, url=None, **options):
         headers = {"Authorization": f"Bearer {key}"}
-        super().__init__(base_url=url or site.url, headers=headers, timeout=PATIENCE, trust_env=False)
+        super().__init__(base_url=url or site.url, headers=headers, timeout=PATIENCE, trust_env=False, **options)
         self.key = key
 
     def openai(self):
@@ -168,16 +169,17 @@ class Client(httpx.Client):
         assert reply.status_code == 200, reply.text
         return reply.json()["result"]
 
-    def send_and_hold(self, path, body, headers=""):
+    def send_and_hold(self, path, body, tls=None):
         """Sends a call on a bare socket, which the test can close at any moment."""
         data = json.dumps(body).encode()
-        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {self.key}\r\nContent-Length: {len(data)}"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {self.key}\r\n"
         connection = socket.create_connection((self.base_url.host, self.base_url.port))
-        connection.sendall(f"{head}\r\n{headers}\r\n".encode() + data)
+        connection = tls.wrap_socket(connection, server_hostname="localhost") if tls else connection
+        connection.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
         return connection
 
-    def websocket(self):
-        return open_socket(str(self.base_url), additional_headers={"Authorization": f"Bearer {self.key}"})
+    def websocket(self, **options):
+        return open_socket(str(self.base_url), additional_headers={"Authorization": f"Bearer {self.key}"}, **options)
 
 
 class Socket:

@@ -70,6 +70,16 @@ def test_closing_a_websocket_aborts_only_the_foreground_requests_that_it_started
     assert ana.record(background)["status"] == ana.record(attached)["status"] == "running"
 
 
+def test_a_background_request_and_an_abort_count_even_if_their_client_leaves_at_once(quick_site):
+    ana = quick_site.ana
+    for _ in range(10):
+        label = unique()
+        ana.send_and_hold("/api/requests/", {"prompt": "Once", "request_id": label} | ENDLESS).close()
+        request_id = ana.generating(label)
+        ana.send_and_hold("/v1/abort_requests", {"req_ids": [request_id]}).close()
+        assert ana.ended(request_id)["abort_reason"] == "requested"
+
+
 def test_hundreds_of_clients_that_leave_at_any_moment_leave_nothing_behind(quick_site):
     ana, web, label = quick_site.ana, quick_site.child("web"), unique()
 

@@ -124,12 +124,16 @@ def test_a_websocket_peer_that_answers_no_ping_is_dropped_and_one_that_does_is_k
         socket.create_connection((client.base_url.host, client.base_url.port)) as mute,
     ):
         kept = answering.generate(**ONCE)
-        upgrade = (
-            f"Upgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: {'A' * 22}=="
-        )
-        mute.sendall(
-            f"GET /ws/v1/generate HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {client.key}\r\n{upgrade}\r\n\r\n".encode()
-        )
+        head = [
+            *("GET /ws/v1/generate HTTP/1.1", "Host: test", f"Authorization: Bearer {client.key}"),
+            *(
+                "Upgrade: websocket",
+                "Connection: Upgrade",
+                "Sec-WebSocket-Version: 13",
+                f"Sec-WebSocket-Key: {'A' * 22}==",
+            ),
+        ]
+        mute.sendall("\r\n".join([*head, "", ""]).encode())
         assert mute.recv(12) == b"HTTP/1.1 101"
         frame = json.dumps(ONCE | {"type": "generate", "request_id": label}).encode()
         mute.sendall(Frame(Opcode.TEXT, frame).serialize(mask=True))

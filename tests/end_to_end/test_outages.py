@@ -50,14 +50,19 @@ def frozen(service):
 @pytest.mark.parametrize("outage", [stopped, frozen])
 def test_without_redis_everything_works_and_then_it_is_used_again(site, outage):
     client, before = site.operator, len(site.log)
+
+    def both_processes_say(words):
+        assert client.post("/v1/completions", json=ONCE).json()["usage"]["completion_tokens"] > 0
+        return site.log[before:].count(words) >= 2
+
     with client.streaming(ONCE) as stream:
         with outage(site.redis):
-            assert client.post("/v1/completions", json=ONCE).json()["usage"]["completion_tokens"] > 0
             client.grows(stream.id)
             client.abort(stream.id)
             assert text_of(list(stream.events)) == client.record(stream.id)["choices"][0]["text"]
+            until(lambda: both_processes_say("Redis cannot be used"))
             site.wait_until_idle()
-            until(lambda: "Redis cannot be used" in site.log[before:])
+        until(lambda: both_processes_say("Redis is back"))
         until(lambda: site.redis.subscribers("reins0__group__engines", "reins0__group__followers") == [1, 1])
 
 

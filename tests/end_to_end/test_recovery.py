@@ -4,23 +4,22 @@ import re
 import resource
 import sqlite3
 from contextlib import ExitStack, closing
-from pathlib import Path
 
 import psutil
 import pytest
 
+from benchmarks.deployment import sabotage
 from requests_app import database
 from tests.end_to_end.harness import ENDLESS, HELLO, Site, is_gone, text_of, unique, until
 
 GREEDY = {"prompt": "Once", "temperature": 0}
-SEEDED = {"prompt": "Once", "seed": 7, "n": 2, "top_p": 0.9, "repetition_penalty": 1.3, "presence_penalty": 1}
+SEEDED = {"prompt": "Once", "seed": 7, "n": 2, "top_k": 40, "repetition_penalty": 1.3, "presence_penalty": 1}
 
 
 @pytest.fixture(scope="module")
 def supervised(tmp_path_factory, tiny_model):
-    sabotage = str(Path(__file__).parent / "sabotage")
     folder = tmp_path_factory.mktemp("recovery")
-    with Site(folder, PYTHONPATH=sabotage, REINS_EXPIRY_SECONDS="5", REINS_STALL_SECONDS="5") as site:
+    with Site(folder, REINS_EXPIRY_SECONDS="5", REINS_STALL_SECONDS="5", **sabotage("poison")) as site:
         yield site.serve(tiny_model, "--dtype=float32", "--kv-cache-tokens=131072")
 
 

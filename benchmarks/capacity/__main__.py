@@ -1,0 +1,72 @@
+import asyncio
+import resource
+from argparse import ArgumentParser
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from benchmarks.calls import ask, eventually, session
+from benchmarks.capacity.gauges import Gauges
+from benchmarks.capacity.workloads import Bench
+from benchmarks.deployment import SETUPS, sabotage, temporary_deployment
+from benchmarks.models import SMOL, save_tiny
+
+
+@asynccontextmanager
+async def serving(setup: str, model: str | None, *flags: str, **variables: str) -> AsyncIterator[Bench]:
+    """With no model, on a tiny random one, which leaves the cores to what is being measured."""
+    with temporary_deployment(setup, REINS_DRAIN_SECONDS="0", **variables) as deployment:
+        key = deployment.new_key("bench", "--operator")
+        web, url = deployment.start_web()
+        engine = deployment.start_engine(
+            model or save_tiny(deployment.folder / "tiny", max_position_embeddings=4096), *flags
+        )
+        async with session(key) as http:
+
+            async def is_ready() -> bool:
+                return bool((await ask(http, f"{url}/v1/models"))["data"])
+
+            await eventually(is_ready, 60)
+            await ask(http, f"{url}/v1/completions", {"prompt": "Hello"})
+            yield Bench(setup, http, url, Gauges(deployment, web.pid, engine.pid))
+
+
+async def streams(setup: str) -> None:
+    async with serving(setup, SMOL) as bench:
+        for count in (100, 1000, 10_000):
+            await bench.streams(count)
+
+
+async def aborts(setup: str) -> None:
+    async with serving(setup, SMOL) as bench:
+        await bench.aborts_in_a_crowd(400)
+
+
+async def stalled(setup: str) -> None:
+    async with serving(setup, SMOL, "--max-sequences=401", **sabotage("poison")) as bench:
+        await bench.aborts_while_stalled(400)
+
+
+async def requests(setup: str) -> None:
+    async with serving(setup, None, OMP_NUM_THREADS="1") as bench:
+        await bench.many_requests(20_000)
+
+
+async def tokens(setup: str) -> None:
+    async with serving(setup, None, OMP_NUM_THREADS="1") as bench:
+        await bench.many_tokens(streams=64, length=1000)
+
+
+def main() -> None:
+    workloads = {each.__name__: each for each in (streams, aborts, stalled, requests, tokens)}
+    parser = ArgumentParser("python -m benchmarks.capacity", description="Prints a JSON line for each measurement.")
+    parser.add_argument("--setup", choices=SETUPS, nargs="+", default=SETUPS)
+    parser.add_argument("--workload", choices=workloads, nargs="+", default=list(workloads))
+    options = parser.parse_args()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    for name in options.workload:
+        for setup in options.setup:
+            asyncio.run(workloads[name](setup))
+
+
+main()

@@ -1,0 +1,150 @@
+"""Each workload prints its figures, and raises if a reply is not what it should be."""
+
+import asyncio
+import json
+import random
+import statistics
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+
+from benchmarks.calls import ask, events, eventually, in_lanes
+from benchmarks.capacity.gauges import Gauges
+
+ENDLESS = {"max_tokens": -1, "ignore_eos": True}
+CROWD = 16
+
+
+@dataclass
+class Bench:
+    setup: str
+    http: aiohttp.ClientSession
+    url: str
+    gauges: Gauges
+
+    async def streams(self, count: int) -> None:
+        """Hold this many open streams, then abort them all."""
+        started = time.perf_counter()
+        responses = await in_lanes(32, count, lambda _: self._open({"prompt": _prompt(8)} | ENDLESS))
+        opening = time.perf_counter() - started
+        readers = asyncio.gather(*map(_last_event, responses))
+        await asyncio.sleep(2)
+        held = {"web_mb": self.gauges.megabytes()["web"], "threads": self.gauges.web.num_threads()}
+        held["connections"] = self.gauges.web_connections()
+        started = time.perf_counter()
+        aborted, seconds = await self._abort({"stop_all": True})
+        reasons = {event["choices"][0]["finish_reason"] for event in await readers}
+        told = time.perf_counter() - started
+        _require(aborted == count and reasons == {"abort"}, f"{aborted} of {count} were aborted, with {reasons}")
+        self._report("streams", streams=count, open_s=opening, **held, abort_all_s=seconds, all_told_s=told)
+
+    async def aborts_in_a_crowd(self, count: int) -> None:
+        """Beside 16 clients that each send 128 tokens and take 128, abort streams that have had a first token."""
+
+        async def crowd_call(number: int) -> None:
+            await _last_event(await self._open({"prompt": _prompt(128), "max_tokens": 128, "ignore_eos": True}))
+
+        async def probe(number: int) -> float:
+            async with await self._open({"prompt": _prompt(1)} | ENDLESS) as response:
+                await anext(events(response))
+                await asyncio.sleep(random.uniform(0, 0.1))  # or it would always land at the start of a step
+                return await self._abort_one(response)
+
+        crowd = asyncio.create_task(in_lanes(CROWD, 10**6, crowd_call))
+        self._report_latencies("abort in a crowd", await in_lanes(2, count, probe))
+        crowd.cancel()
+        await self._abort({"stop_all": True})
+
+    async def aborts_while_stalled(self, count: int) -> None:
+        """Abort running streams while the model loop is hung. The engine is of no use afterwards."""
+
+        async def running(number: int) -> aiohttp.ClientResponse:
+            response = await self._open({"prompt": _prompt(1)} | ENDLESS)
+            await anext(events(response))
+            return response
+
+        responses = await in_lanes(count, count, running)
+        await ask(self.http, f"{self.url}/api/requests/", {"prompt": [777]})
+        _require(await eventually(self._is_stalled, 60), "the engine did not stall")
+        self._report_latencies("abort while stalled", await in_lanes(1, count, lambda n: self._abort_one(responses[n])))
+
+    async def many_requests(self, count: int) -> None:
+        """One-token calls over both kinds of reply, in ten equal parts."""
+
+        async def call(number: int) -> None:
+            await _last_event(await self._open({"prompt": _prompt(32), "max_tokens": 1}, stream=number % 2 == 0))
+
+        before, stored = self.gauges.cpu_seconds(), self.gauges.stored_bytes()
+        seconds, megabytes = [], []
+        for _ in range(10):
+            started = time.perf_counter()
+            await in_lanes(CROWD, count // 10, call)
+            seconds.append(round(time.perf_counter() - started, 1))
+            megabytes.append(self.gauges.megabytes())
+        memory = {f"{name}_mb": [each[name] for each in megabytes] for name in megabytes[0]}
+        cost = {
+            "cpu_ms_each": self._cost(before, count / 1e3),
+            "bytes_each": (self.gauges.stored_bytes() - stored) // count,
+        }
+        self._report("requests", requests=count, seconds=seconds, **memory, **cost)
+
+    async def many_tokens(self, streams: int, length: int) -> None:
+        async def call(number: int) -> None:
+            body = {"prompt": _prompt(1), "max_tokens": length, "ignore_eos": True}
+            await _last_event(await self._open(body))
+
+        before, started = self.gauges.cpu_seconds(), time.perf_counter()
+        await in_lanes(streams, streams, call)
+        rate = streams * length / (time.perf_counter() - started)
+        await asyncio.sleep(8)  # merging the chunks is part of the cost
+        self._report("tokens", streams=streams, per_second=rate, cpu_us_each=self._cost(before, streams * length / 1e6))
+
+    async def _open(self, body: dict[str, Any], stream: bool = True) -> aiohttp.ClientResponse:
+        body = body | {"stream": stream, "temperature": 0}
+        return await self.http.post(f"{self.url}/v1/completions", json=body, raise_for_status=True)
+
+    async def _abort(self, selector: dict[str, Any]) -> tuple[int, float]:
+        started = time.perf_counter()
+        reply = await ask(self.http, f"{self.url}/v1/abort_requests", selector)
+        return len(reply["result"]["aborted"]), time.perf_counter() - started
+
+    async def _abort_one(self, response: aiohttp.ClientResponse) -> float:
+        aborted, seconds = await self._abort({"req_ids": [response.headers["X-Request-Id"]]})
+        _require(aborted == 1, "a stream was not live")
+        await _last_event(response)
+        return seconds
+
+    async def _is_stalled(self) -> bool:
+        before = await ask(self.http, f"{self.url}/api/requests/?status=running")
+        await asyncio.sleep(5)
+        return before == await ask(self.http, f"{self.url}/api/requests/?status=running")
+
+    def _cost(self, before: dict[str, float], units: float) -> dict[str, float]:
+        return {name: round((now - before[name]) / units, 1) for name, now in self.gauges.cpu_seconds().items()}
+
+    def _report_latencies(self, name: str, seconds: list[float]) -> None:
+        cuts = statistics.quantiles([1000 * each for each in seconds], n=100, method="inclusive")
+        self._report(name, aborts=len(seconds), p50_ms=cuts[49], p99_ms=cuts[98], max_ms=1000 * max(seconds))
+
+    def _report(self, workload: str, **figures: Any) -> None:
+        rounded = {name: round(value, 2) if isinstance(value, float) else value for name, value in figures.items()}
+        print(json.dumps({"setup": self.setup, "workload": workload} | rounded), flush=True)
+
+
+def _prompt(tokens: int) -> list[int]:
+    return [random.randrange(1000, 9000) for _ in range(tokens)]
+
+
+async def _last_event(response: aiohttp.ClientResponse) -> dict[str, Any]:
+    last: dict[str, Any] = {}
+    async with response:
+        async for last in events(response):
+            _require("error" not in last, str(last))
+    return last
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise RuntimeError(otherwise)

@@ -1,0 +1,70 @@
+"""Holds what clients were told, and what the engines report, against the record."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks.chaos.clients import Client
+
+ENDINGS = ("completed", "aborted", "failed", "rejected")
+
+
+@dataclass
+class Evidence:
+    clients: list[Client]
+    stuck: list[str]  # the labels of clients that were still waiting at the end
+    records: dict[str, dict[str, Any]]
+    engines: list[dict[str, Any]]
+    undisturbed: list[list[str]]  # for each body, the texts of its choices
+    log: str
+
+
+def violations(evidence: Evidence) -> list[str]:
+    found = [f"{label} never got an answer" for label in evidence.stuck]
+    found += [f"{e['id']} leaked: {e}" for e in evidence.engines if e["sequences"] or e["kv_tokens_used"]]
+    if len(evidence.engines) != 2:
+        found.append("the engines did not both come back")
+    found += re.findall(r".*\nTraceback.*\n(?: .*\n)*.*", evidence.log)
+    clients = {client.label: client for client in evidence.clients}
+    for record in evidence.records.values():
+        undisturbed = evidence.undisturbed[clients[record["label"]].body_number]
+        found += [f"{record['id']} {fault}" for fault in _record_faults(record, undisturbed)]
+    for client in evidence.clients:
+        found += [f"{client.label} {fault}" for fault in _client_faults(client, evidence.records)]
+    completions = Counter(record["label"] for record in evidence.records.values() if record["status"] == "completed")
+    keyed = [label for label, count in completions.items() if count > 1 and clients[label].transport != "websocket"]
+    return found + [f"{label} ran twice under one Idempotency-Key" for label in keyed]
+
+
+def _record_faults(record: dict[str, Any], undisturbed: list[str]) -> Iterator[str]:
+    kinds = [event["kind"] for event in record["events"]]
+    if record["status"] not in ENDINGS:
+        yield "is still live"
+    elif [kind for kind in kinds if kind in ENDINGS] != [record["status"]] or kinds[-1] != record["status"]:
+        yield f"did not end once: {kinds}"
+    if record["completion_tokens"] != sum(choice["completion_tokens"] for choice in record["choices"]):
+        yield "has counts that do not add up"
+    for choice, whole in zip(record["choices"], undisturbed, strict=False):
+        if choice["text"] != whole if choice["finish_reason"] == "length" else not whole.startswith(choice["text"]):
+            yield "differs from an undisturbed run"
+
+
+def _client_faults(client: Client, records: dict[str, dict[str, Any]]) -> Iterator[str]:
+    yield from (f"got an error that no fault explains: {message}" for message in client.surprises)
+    for heard in client.heard:
+        if (record := records.get(heard.id)) is None:
+            yield f"holds the id {heard.id}, which has no record"
+            continue
+        texts = {choice["index"]: choice["text"] for choice in record["choices"]}
+        if not all(texts[index].startswith(text) for index, text in heard.texts.items()):
+            yield "holds text that its record lacks"
+        elif heard.endings and any(heard.texts[index] != text for index, text in texts.items()):
+            yield "was given an ending without all of its text"
+        if (heard.endings or heard.closed_cleanly) and heard.endings != [record["completion_tokens"]]:
+            yield f"was given the endings {heard.endings}, for {record['completion_tokens']} tokens"
+    for name, count in client.abort_counts.items():
+        public_id, _, index = name.rpartition("_")
+        if records[public_id]["choices"][int(index)]["completion_tokens"] != count:
+            yield "was given an abort's count that was not final"

@@ -1,0 +1,54 @@
+"""Plants a fault in a `reins` process that has this folder on its PYTHONPATH. SABOTAGE names the fault."""
+
+import os
+import signal
+import sys
+import threading
+from dataclasses import replace
+from typing import Any
+
+
+def poison() -> None:
+    """The engine dies of a prompt that starts with token 666, and hangs once for the prompt [777]."""
+    from inference.scheduler import Scheduler
+
+    def plan(scheduler: Scheduler, honest: Any = Scheduler.plan) -> Any:
+        spans = honest(scheduler)
+        for span in spans:
+            if span.sequence.tokens[0] == 666:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if span.sequence.tokens[0] == 777 and span.start == 1:  # a resumed request starts again from 0
+                threading.Event().wait()
+        return spans
+
+    Scheduler.plan = plan  # type: ignore[method-assign,assignment]
+
+
+def leak() -> None:
+    """An unfinished sequence that is dropped keeps a block."""
+    from inference.scheduler import Scheduler
+
+    def remove(scheduler: Scheduler, sequence: Any, honest: Any = Scheduler.remove) -> None:
+        if not sequence.finish_reason and sequence.generated % 5 == 0:
+            del sequence.blocks[-1:]
+        honest(scheduler, sequence)
+
+    Scheduler.remove = remove  # type: ignore[method-assign,assignment]
+
+
+def unrecorded() -> None:
+    """The texts of some tokens are told to clients, and left out of the record."""
+    import django
+
+    os.environ["DJANGO_SETTINGS_MODULE"] = "reins.settings"
+    django.setup()
+    from requests_app import outputs
+
+    def write(runs: Any, honest: Any = outputs.write) -> None:
+        honest([run if run.ids[0] % 100 else replace(run, texts=["", *run.texts[1:]]) for run in runs])
+
+    outputs.write = write
+
+
+if "engine" in sys.orig_argv:
+    {"poison": poison, "leak": leak, "unrecorded": unrecorded}[os.environ["SABOTAGE"]]()
