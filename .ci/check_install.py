@@ -28,17 +28,17 @@ def main() -> None:
         sources = {"wheel": str(next(folder.glob("*.whl"))), "git": f"git+{CHECKOUT.as_uri()}"}
         for name, source in sources.items():
             pip("install", "--constraint", CHECKOUT / "constraints.txt", source)
-            check_serving(folder, folder / f"data-{name}")
+            check_serving(folder, folder / f"data-{name}", fused=name == "wheel")  # compiling kernels once will do
             pip("uninstall", "--yes", "django-reins")
             print(f"Installed from {name}, Reins serves.", flush=True)
 
 
-def check_serving(folder: Path, data: Path) -> None:
+def check_serving(folder: Path, data: Path, fused: bool) -> None:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("REINS_", "DJANGO_"))}
     with subprocess.Popen(
         [folder / "venv/bin/reins", "serve", "--port=0", f"--model={MODEL}"],
         cwd=folder,
-        env=inherited | {"REINS_DATA_DIR": str(data)},
+        env=inherited | {"REINS_DATA_DIR": str(data), "REINS_FUSED": str(int(fused))},
         stdout=subprocess.PIPE,
         text=True,
     ) as server:

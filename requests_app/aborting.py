@@ -21,22 +21,25 @@ class Outcome:
     already_finished: dict[str, str] = field(default_factory=dict)  # of those, the status of each that has ended
 
 
-@transaction.atomic
+@transaction.atomic(savepoint=False)
 def abort_named(names: list[str], by_id: RequestQuerySet, by_label: RequestQuerySet, cause: Cause) -> Outcome:
     """Ids are looked up in `by_id`. The names that are not ids there are looked up as labels in `by_label`."""
     names = list(dict.fromkeys(names))
     matches = {name: [public_id] for name, public_id in _match_ids(names, by_id).items()}
-    labelled = by_label.filter(label__in=[name for name in names if name not in matches])
-    for label, public_id in labelled.live().values_list("label", "public_id"):
-        matches.setdefault(label or "", []).append(public_id)
+    if labels := [name for name in names if name not in matches]:
+        for label, public_id in by_label.live().filter(label__in=labels).values_list("label", "public_id"):
+            matches.setdefault(label or "", []).append(public_id)
 
     ids = {public_id for found in matches.values() for public_id in found}
     stopped = lifecycle.abort(Request.objects.filter(public_id__in=ids), cause)
     stopped_ids = {request.public_id for request in stopped}
     missed = [name for name in names if stopped_ids.isdisjoint(matches.get(name, ()))]
+    if not missed:
+        return Outcome(stopped)
 
     status_by_id = dict(Request.objects.filter(public_id__in=ids - stopped_ids).values_list("public_id", "status"))
-    latest = labelled.filter(finished_at__isnull=False).values("label").annotate(latest=Max("pk")).values("latest")
+    ended = by_label.filter(label__in=labels, finished_at__isnull=False)
+    latest = ended.values("label").annotate(latest=Max("pk")).values("latest")
     status_by_label = dict(Request.objects.filter(pk__in=latest).values_list("label", "status"))
     statuses = {
         name: status_by_id[matches[name][0]] if name in matches else status_by_label.get(name) for name in missed

@@ -64,8 +64,8 @@ def in_batches(items: Sequence[T], size: int = 2000) -> Iterator[Sequence[T]]:
 def write_rows(statement: str, rows: Sequence[Sequence[Any]]) -> None:
     """Run a statement whose `{values}` is a table of the rows, with the columns `column1`, `column2` and so on.
 
-    Flushes use it, since the ORM would cost more than the commit. psycopg's `executemany` will not do: PostgreSQL
-    never times out a client that freezes in the middle of its pipeline.
+    Flushes and aborts use it, since the ORM would cost more than the commit. psycopg's `executemany` will not do:
+    PostgreSQL never times out a client that freezes in the middle of its pipeline.
     """
     with connection.cursor() as cursor:
         for some in in_batches(rows):

@@ -4,10 +4,17 @@ import hashlib
 import secrets
 
 from django.contrib.auth.models import User
+from django.db import connection
 from django.db.models import QuerySet
 from django.utils import timezone
 
 from requests_app.models import ApiKey
+
+_FIND = f"""
+    SELECT api_key.id, user_id, is_superuser, username
+    FROM {ApiKey._meta.db_table} AS api_key JOIN auth_user ON auth_user.id = user_id
+    WHERE digest = %s AND revoked_at IS NULL AND is_active
+"""
 
 
 def issue(user: User, name: str) -> tuple[ApiKey, str]:
@@ -18,8 +25,16 @@ def issue(user: User, name: str) -> tuple[ApiKey, str]:
 
 
 def find(secret: str) -> ApiKey | None:
-    usable = ApiKey.objects.filter(revoked_at=None, user__is_active=True)
-    return usable.select_related("user").filter(digest=_digest(secret)).first()
+    """Every call does this, so it is plain SQL. The key and its user load their other fields when asked for them."""
+    with connection.cursor() as cursor:
+        cursor.execute(_FIND, [_digest(secret)])
+        if (row := cursor.fetchone()) is None:
+            return None
+    key_id, user_id, is_superuser, name = row
+    key = ApiKey.from_db(connection.alias, ["id", "user_id"], [key_id, user_id])
+    known = {"id": user_id, "is_superuser": bool(is_superuser), "username": name, "is_active": True}
+    key.user = User.from_db(connection.alias, list(known), list(known.values()))
+    return key
 
 
 def revoke(keys: QuerySet[ApiKey]) -> int:

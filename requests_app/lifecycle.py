@@ -6,18 +6,18 @@ counts after the lock, and tells other processes after the commit.
 
 import logging
 import uuid
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
-from django.db import transaction
+from django.db import connection, transaction
 from django.db.models import F, Value
 from django.db.models.functions import Coalesce
 
 from inference.params import SamplingParams
 from inference.room import Room
-from requests_app import database, limits, notices, outputs
+from requests_app import database, notices, outputs, queue_depth
 from requests_app.access import Caller
 from requests_app.changes import Cause, Claim, Draft, Hold, OpenChoice, Progress, Stopped
 from requests_app.errors import ApiError
@@ -30,10 +30,10 @@ STRIKES = 3  # a first loss is nobody's fault; each later one, of an engine that
 log = logging.getLogger(__name__)
 
 
-@transaction.atomic
+@transaction.atomic(savepoint=False)
 def admit(drafts: Sequence[Draft], caller: Caller, hold: Hold | None) -> list[Request]:
     """Queue all of the drafts, or none."""
-    _require_queue_room(drafts)
+    queue_depth.require_room(drafts)
     now = database.now()
     batch = uuid.uuid4() if len(drafts) > 1 else None
     requests = Request.objects.bulk_create(
@@ -70,16 +70,7 @@ def admit(drafts: Sequence[Draft], caller: Caller, hold: Hold | None) -> list[Re
     return requests
 
 
-def _require_queue_room(drafts: Sequence[Draft]) -> None:
-    for (revision, model), count in Counter((draft.revision_id, draft.model) for draft in drafts).items():
-        if count > limits.QUEUED:
-            raise ApiError("invalid_value", f"The queue holds at most {limits.QUEUED} requests. Split the list.")
-        if Request.objects.queued().filter(revision=revision).count() + count > limits.QUEUED:
-            message = f"The queue for {model} is full: it holds at most {limits.QUEUED} requests. Try again shortly."
-            raise ApiError("queue_full", message)
-
-
-@transaction.atomic
+@transaction.atomic(savepoint=False)
 def hand_over(requests: RequestQuerySet, hold: Hold | None) -> list[Request]:
     """Make a new client the one whose disconnect aborts those that are live. Returns them all, as they stand."""
     found = list(_locked(requests))
@@ -88,7 +79,7 @@ def hand_over(requests: RequestQuerySet, hold: Hold | None) -> list[Request]:
     return found
 
 
-@transaction.atomic
+@transaction.atomic(savepoint=False)
 def reject(caller: Caller, error: ApiError, sent: Any, **known: Any) -> Request:
     """Record a call that was refused at the door. `known` is whichever of the row's fields could be read."""
     now = database.now()
@@ -107,7 +98,7 @@ def reject(caller: Caller, error: ApiError, sent: Any, **known: Any) -> Request:
     return request
 
 
-@transaction.atomic
+@transaction.atomic(savepoint=False)
 def claim(engine: Process, room: Room) -> list[Claim]:
     """Take the first requests in the queue for the engine's revision, as many as it can start in its next step.
 
@@ -144,7 +135,7 @@ def claim(engine: Process, room: Room) -> list[Claim]:
     ]
 
 
-@transaction.atomic
+@transaction.atomic(savepoint=False)
 def append(engine: Process, batch: Sequence[Progress]) -> list[Progress]:
     """Store new tokens. Returns the progress that was refused, because its attempt is over. Safe to repeat."""
     mine = Request.objects.running_on(engine).filter(pk__in=[progress.request.pk for progress in batch])
@@ -210,7 +201,7 @@ def fail(requests: RequestQuerySet, error: ApiError) -> list[Stopped]:
     return failed
 
 
-@transaction.atomic
+@transaction.atomic(savepoint=False)
 def lose(running: RequestQuerySet, loss: str) -> list[str]:
     """Their engine broke down: requeue them, but fail any that has used up its strikes. Returns the ids requeued."""
     losses = dict(_locked(running.filter(status=Status.RUNNING)).values_list("pk", "losses"))
@@ -222,7 +213,7 @@ def lose(running: RequestQuerySet, loss: str) -> list[str]:
     return requeue(lost)
 
 
-@transaction.atomic
+@transaction.atomic(savepoint=False)
 def requeue(running: RequestQuerySet) -> list[str]:
     """Put running requests back in the queue, with the tokens that they have. Returns their ids."""
     requests = list(_locked(running.filter(status=Status.RUNNING)).only("public_id"))
@@ -234,7 +225,7 @@ def requeue(running: RequestQuerySet) -> list[str]:
     return [request.public_id for request in requests]
 
 
-@transaction.atomic
+@transaction.atomic(savepoint=False)
 def _end(requests: RequestQuerySet, status: str, finish_reason: str, **fields: Any) -> list[Stopped]:
     live = list(_locked(requests.live()).only("public_id", "completion_tokens"))
     now = database.now()
@@ -242,10 +233,8 @@ def _end(requests: RequestQuerySet, status: str, finish_reason: str, **fields: A
     for some in database.in_batches(live):
         ended = {request.pk: Stopped(request.public_id, request.completion_tokens, {}) for request in some}
         Request.objects.filter(pk__in=ended).update(status=status, finished_at=now, **fields)
-        unfinished = Choice.objects.filter(request__in=ended, finish_reason=None)
-        for pk, index, count in unfinished.order_by("index").values_list("request", "index", "completion_tokens"):
+        for pk, index, count in outputs.cut_off(list(ended), finish_reason):
             ended[pk].choices[index] = count
-        unfinished.update(finish_reason=finish_reason)
         _add_events(some, status, now)
         ids = [request.public_id for request in some]
         notices.tell_after_commit(notices.ENGINES, {"type": "ended", "ids": ids})
@@ -259,4 +248,8 @@ def _locked(requests: RequestQuerySet) -> RequestQuerySet:
 
 
 def _add_events(requests: Sequence[Request], kind: str, at: datetime, engine: Process | None = None) -> None:
-    Event.objects.bulk_create(Event(request_id=request.pk, kind=kind, at=at, engine=engine) for request in requests)
+    moment = connection.ops.adapt_datetimefield_value(at)
+    database.write_rows(
+        f"INSERT INTO {Event._meta.db_table} (request_id, kind, at, engine_id) {{values}}",
+        [(request.pk, str(kind), moment, engine and engine.pk) for request in requests],
+    )

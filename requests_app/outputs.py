@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from django.db import transaction
+from django.db import connection, transaction
 from django.db.models import Exists, F, OuterRef
 
 from requests_app import database
@@ -24,6 +24,18 @@ def write(runs: Sequence[Run]) -> None:
         " FROM ({values}) AS given WHERE id = column1",
         [(r.choice.pk, r.first + len(r.ids), stored_text(r.held), r.finish_reason) for r in runs],
     )
+
+
+def cut_off(requests: Sequence[int], finish_reason: str) -> list[tuple[int, int, int]]:
+    """Finish the open choices of these locked requests. Returns the request, index and token count of each."""
+    with connection.cursor() as cursor:
+        cursor.execute(
+            f"UPDATE {Choice._meta.db_table} SET finish_reason = %s"
+            f" WHERE request_id IN ({','.join(['%s'] * len(requests))}) AND finish_reason IS NULL"
+            ' RETURNING request_id, "index", completion_tokens',
+            [finish_reason, *requests],
+        )
+        return sorted(cursor.fetchall())
 
 
 def read(choices: Sequence[Choice], part: str, offsets: Mapping[int, int] | None = None) -> dict[int, list[Any]]:
@@ -47,7 +59,7 @@ def with_texts(request: Request) -> list[tuple[Choice, str]]:
     return [(choice, "".join(content[choice.pk]) + ("" if request.is_live else choice.held)) for choice in choices]
 
 
-@transaction.atomic
+@transaction.atomic(savepoint=False)
 def compact(tokens: int, requests: int = 100) -> bool:
     """Merge the chunks of ended requests, for about this many tokens. Returns whether there is more to do."""
     waiting = Request.objects.filter(compacted=False, finished_at__isnull=False).order_by("pk")

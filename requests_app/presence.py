@@ -6,6 +6,7 @@ import socket
 import time
 from typing import Any
 
+from django.db import transaction
 from django.db.models.functions import Now
 
 from requests_app import housekeeping, retries
@@ -32,7 +33,8 @@ class Presence:
 
     def beat(self, **fields: Any) -> None:
         """Say that the process lives, even if it was given up for lost."""
-        Process.objects.filter(pk=self.row.pk).update(beat_at=Now(), stopped_at=None, **fields)
+        with transaction.atomic():  # on SQLite, only transactions are given their turn
+            Process.objects.filter(pk=self.row.pk).update(beat_at=Now(), stopped_at=None, **fields)
         now = time.time()
         if self._is_broken(now):
             self._unbroken_since = now

@@ -28,7 +28,7 @@ class Retry:
         return cls(key, hashlib.sha256(json.dumps([route, body], sort_keys=True).encode()).hexdigest())
 
 
-@transaction.atomic
+@transaction.atomic(savepoint=False)
 def admit_or_join(retry: Retry, drafts: Callable[[], list[Draft]], caller: Caller, hold: Hold | None) -> list[Request]:
     """One request for each of the call's bodies. `drafts` is called only if some have to start anew."""
     now = database.now()

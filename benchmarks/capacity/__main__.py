@@ -1,5 +1,7 @@
 import asyncio
+import re
 import resource
+import sys
 from argparse import ArgumentParser
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -27,7 +29,11 @@ async def serving(setup: str, model: str | None, *flags: str, **variables: str) 
 
             await eventually(is_ready, 60)
             await ask(http, f"{url}/v1/completions", {"prompt": "Hello"})
-            yield Bench(setup, http, url, Gauges(deployment, web.pid, engine.pid))
+            try:
+                yield Bench(setup, http, url, Gauges(deployment, web.pid, engine.pid))
+            finally:
+                for line in re.findall(r"(?:WARNING|ERROR) .{,200}", deployment.log)[:20]:
+                    print(line, file=sys.stderr)
 
 
 async def streams(setup: str) -> None:
@@ -47,7 +53,8 @@ async def stalled(setup: str) -> None:
 
 
 async def requests(setup: str) -> None:
-    async with serving(setup, None, OMP_NUM_THREADS="1") as bench:
+    # A small KV cache, since the engine's memory grows until cached prefixes have filled it.
+    async with serving(setup, None, "--kv-cache-tokens=8192", OMP_NUM_THREADS="1") as bench:
         await bench.many_requests(20_000)
 
 

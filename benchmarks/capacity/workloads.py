@@ -53,7 +53,7 @@ class Bench:
                 return await self._abort_one(response)
 
         crowd = asyncio.create_task(in_lanes(CROWD, 10**6, crowd_call))
-        self._report_latencies("abort in a crowd", await in_lanes(2, count, probe))
+        self._report_latencies("abort in a crowd", await in_lanes(1, count, probe))
         crowd.cancel()
         await self._abort({"stop_all": True})
 

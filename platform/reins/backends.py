@@ -22,7 +22,7 @@ def database(folder: Path) -> dict[str, Any]:
     if url := os.environ.get("DATABASE_URL"):
         return _postgresql(url)
     return {
-        "ENGINE": "django.db.backends.sqlite3",
+        "ENGINE": "reins.sqlite",
         "NAME": environment.private_file(folder / "reins.sqlite3"),
         "OPTIONS": {
             "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL",

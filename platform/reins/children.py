@@ -33,7 +33,7 @@ class Child:
                 stdin=theirs.fileno(),
                 pass_fds=[each.fileno() for each in sockets],
                 env=os.environ | {SUPERVISED: self.public_id},
-                start_new_session=True,  # Ctrl-C reaches only the supervisor
+                process_group=0,  # Ctrl-C reaches only the supervisor
             )
 
     def check(self) -> int | None:

@@ -83,7 +83,9 @@ class WebServer(Server):
             reactor.callLater(0, self.stop)
 
     def _listen(self) -> Any:
-        gc.freeze()  # so that a full collection has only the calls' own objects to go through
+        # A full collection stalls every stream. These make it rare, and leave it only the calls' own objects.
+        gc.freeze()
+        gc.set_threshold(10_000)
         with self._listener:  # Twisted makes its own copy
             self._listener.setblocking(False)
             peers.tune(self._listener)

@@ -91,6 +91,7 @@ TEMPLATES = [
 DATABASES = {"default": backends.database(REINS_DATA_DIR)}
 CHANNEL_LAYERS = {"default": backends.channel_layer(REINS_DATA_DIR)}
 
+AUTHENTICATION_BACKENDS = ["requests_app.permissions.PermissionBackend"]
 AUTH_PASSWORD_VALIDATORS = [
     {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"},
     {"NAME": "django.contrib.auth.password_validation.CommonPasswordValidator"},

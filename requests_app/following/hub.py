@@ -1,7 +1,9 @@
 import asyncio
 import time
+from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from django.db import DatabaseError
@@ -11,6 +13,7 @@ from requests_app.following import snapshots
 from requests_app.following.follower import Follower
 
 POLL_SECONDS = 0.5
+WAITING_PER_POLL = 500  # requests with no token yet take turns, so that a long queue costs no more than a short one
 
 
 class Hub:
@@ -18,6 +21,8 @@ class Hub:
 
     def __init__(self) -> None:
         self._followers: dict[str, set[Follower]] = {}
+        self._waiting: OrderedDict[str, None] = OrderedDict()
+        self._started: set[str] = set()
         self._behind: set[str] = set()
         self._wake = asyncio.Event()
 
@@ -25,6 +30,8 @@ class Hub:
         """The request need not exist yet."""
         follower = Follower(public_id, offsets)
         self._followers.setdefault(public_id, set()).add(follower)
+        if public_id not in self._started:
+            self._waiting[public_id] = None
         return follower
 
     def unfollow(self, follower: Follower) -> None:
@@ -32,6 +39,8 @@ class Hub:
         others.discard(follower)
         if not others:
             self._followers.pop(follower.public_id, None)
+            self._waiting.pop(follower.public_id, None)
+            self._started.discard(follower.public_id)
 
     def catch_up(self, public_id: str) -> None:
         if public_id in self._followers:
@@ -44,6 +53,7 @@ class Hub:
 
     def hear(self, notice: dict[str, Any]) -> None:
         for public_id, *run in notice["runs"]:
+            self._note_start(public_id)
             for follower in self._followers.get(public_id, ()):
                 if not follower.take_run(*run):
                     self.catch_up(public_id)
@@ -59,10 +69,21 @@ class Hub:
             self._wake.clear()
             ids, self._behind = list(self._behind), set()
             if time.monotonic() >= next_poll:
-                ids, next_poll = list(self._followers), time.monotonic() + POLL_SECONDS
+                ids, next_poll = list({*ids, *self._started, *self._take_turns()}), time.monotonic() + POLL_SECONDS
             with suppress(DatabaseError):  # the heartbeat reports it
                 for some in database.in_batches(ids):
                     await self._read(some)
+
+    def _take_turns(self) -> list[str]:
+        ids = list(islice(self._waiting, WAITING_PER_POLL))
+        for public_id in ids:
+            self._waiting.move_to_end(public_id)
+        return ids
+
+    def _note_start(self, public_id: str) -> None:
+        if public_id in self._waiting:
+            del self._waiting[public_id]
+            self._started.add(public_id)
 
     async def _read(self, ids: Sequence[str]) -> None:
         # Only these followers are served: one that joins meanwhile may be further back than what is read.
@@ -70,5 +91,6 @@ class Hub:
         if waiting:
             offsets = {i: list(map(min, zip(*(f.offsets for f in fs), strict=True))) for i, fs in waiting.items()}
             for public_id, snapshot in (await threads.following.run(snapshots.read, offsets)).items():
+                self._note_start(public_id)
                 for follower in waiting[public_id]:
                     follower.take_snapshot(snapshot)

@@ -20,6 +20,8 @@ from requests_app.worker.exchange import Exchange
 from requests_app.worker.model_loop import ModelLoop
 from requests_app.worker.worker import Worker
 
+MODEL_NICENESS = 10  # the model fills every core, and an abort or a flush should not have to wait for one
+
 log = logging.getLogger(__name__)
 
 
@@ -38,6 +40,8 @@ class EngineProcess:
         recorder.start()
         threading.Thread(target=asyncio.run, args=[self._listen()], name="listener", daemon=True).start()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        if sys.platform == "linux":  # there it applies to this thread, and to those that it starts
+            os.nice(MODEL_NICENESS)
         try:
             self._load().run()
         except BaseException as error:

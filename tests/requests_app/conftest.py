@@ -7,7 +7,7 @@ from django.utils import timezone
 
 from inference.params import SamplingParams
 from inference.room import Room
-from requests_app import lifecycle, notices
+from requests_app import lifecycle, notices, queue_depth
 from requests_app.access import Caller
 from requests_app.changes import Draft, Hold, Progress, Run
 from requests_app.models import ModelRevision, Process
@@ -70,6 +70,7 @@ class World:
 
 @pytest.fixture
 def world(transactional_db):
+    queue_depth.counted.clear()
     return World()
 
 

@@ -9,7 +9,7 @@ from requests_app import lifecycle
 from requests_app.admission.calls import Call
 from requests_app.admission.door import Door
 from requests_app.changes import Cause
-from requests_app.following import snapshots
+from requests_app.following import hub, snapshots
 from requests_app.following.follower import Follower
 from requests_app.following.station import Station
 from requests_app.following.tether import Tether
@@ -75,6 +75,19 @@ def test_with_no_notices_at_all_polling_brings_everything(world, told):
             return [first.text] + [delta.text async for some in deltas for delta in some], follower.ending.status
 
     assert asyncio.run(follow()) == (["ab", "c"], "completed")
+
+
+def test_with_no_notices_polling_comes_round_to_every_request_of_a_long_queue(world, told, monkeypatch):
+    monkeypatch.setattr(hub, "WAITING_PER_POLL", 2)
+    queue = [world.admit() for _ in range(5)]
+    lifecycle.abort(Request.objects.filter(pk=queue[-1].pk), Cause("timeout"))
+
+    async def follow():
+        async with (station := Station()).running():
+            *_, last = (station.hub.follow(request.public_id, [0]) for request in queue)
+            return [delta.finish_reason async for deltas in last.deltas() for delta in deltas]
+
+    assert asyncio.run(follow()) == ["abort"]
 
 
 @pytest.mark.parametrize(("moment", "rows"), [("before", []), ("during", [("aborted", "disconnect")])])
