@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 
-from django.db import transaction
 from django.db.models import BooleanField, ExpressionWrapper, Q
 from django.utils import timezone
 from tokenizers import Tokenizer
@@ -29,7 +28,6 @@ class ServedModel:
     encoder: PromptEncoder
 
 
-@transaction.atomic
 def publish(name: str, fingerprint: str, card: ModelCard, tokenizer: Tokenizer) -> ModelRevision:
     content = {"card": card.to_json(), "tokenizer": zlib.compress(tokenizer.to_str().encode())}
     defaults = content | {"published_at": timezone.now()}

@@ -86,7 +86,7 @@ class Station:
     def _beat_once(self) -> None:
         with database.reflex.testing():
             self._presence.beat()
-        self._presence.keep_house()
+            self._presence.keep_house()
 
     async def _square(self) -> None:
         while True:

@@ -3,6 +3,7 @@
 import fcntl
 import zlib
 from argparse import ArgumentParser, HelpFormatter
+from collections.abc import Callable
 from typing import Any
 
 from django.conf import settings
@@ -34,8 +35,8 @@ class Command(BaseCommand):
         return super().execute(*args, **options)
 
 
-def migrate() -> None:
-    """Processes that start together take turns."""
+def migrate(then: Callable[[], None] = lambda: None) -> None:
+    """Processes that start together take turns at it, and at what follows it."""
     with (settings.REINS_DATA_DIR / "migrate.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if database.is_postgresql():
@@ -43,6 +44,7 @@ def migrate() -> None:
                 cursor.execute("SET idle_in_transaction_session_timeout = 0")
                 cursor.execute("SELECT pg_advisory_lock(%s)", [zlib.crc32(b"reins migrate")])
         call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+        then()
     connection.close()  # that unlocks, and undoes the setting
 
 

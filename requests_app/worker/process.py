@@ -47,8 +47,9 @@ class EngineProcess:
         except BaseException as error:
             self._crashed = True
             self._give_up(f"crashed: {first_line(error)}")
-            recorder.join()
             raise
+        finally:
+            recorder.join()
 
     def _load(self) -> ModelLoop:
         log.info("Loading %s", self._options.model)

@@ -26,8 +26,7 @@ class Command(base.Command):
     def handle(self, *args: Any, **options: Any) -> None:
         listener = listen(options["host"], options["port"])
         log.info("Keeping records in %s", database.describe())
-        base.migrate()
-        welcome.create_first_credentials()
+        base.migrate(then=welcome.create_first_credentials)
         try:
             with Supervisor() as supervisor:
                 supervisor.add("web", [f"--socket={listener.fileno()}"], sockets=[listener])
