@@ -74,7 +74,8 @@ class WebServer(Server):
                 pulse = asyncio.create_task(_pulse())
                 while not self._stop.asked:  # noqa: ASYNC110
                     await asyncio.sleep(0.1)
-                log.info("The web process is draining")
+                if self._station.owes_answers:
+                    log.info("Draining: no new calls are taken, and the open ones may finish")
                 port.stopListening()
                 await self._station.drain(lambda: self._stop.due)
             await self._hang_up()

@@ -51,6 +51,10 @@ class Station:
         with suppress(DatabaseError):
             await threads.heartbeat.run_regardless(self._presence.leave)
 
+    @property
+    def owes_answers(self) -> bool:
+        return any(tether.owes_an_answer for tether in self.tethers)
+
     def require_open(self) -> None:
         if self.closing:
             raise ApiError("shutting_down", "This server is shutting down. Try again.")
@@ -58,7 +62,7 @@ class Station:
     async def drain(self, is_over: Callable[[], bool]) -> None:
         """Admit nothing more, and wait for the clients to have their answers."""
         self.closing = True
-        while any(tether.owes_an_answer for tether in self.tethers) and not is_over():  # noqa: ASYNC110
+        while self.owes_answers and not is_over():  # noqa: ASYNC110
             await asyncio.sleep(0.02)
 
     async def _shut_down(self) -> None:
