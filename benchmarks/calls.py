@@ -8,10 +8,10 @@ from typing import Any
 import aiohttp
 
 
-def session(key: str) -> aiohttp.ClientSession:
+def session(key: str, reuse: bool = True) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         headers={"Authorization": f"Bearer {key}"},
-        connector=aiohttp.TCPConnector(limit=0),
+        connector=aiohttp.TCPConnector(limit=0, force_close=not reuse),
         timeout=aiohttp.ClientTimeout(),
     )
 

@@ -1,5 +1,6 @@
 """The models that tests and benchmarks run: two small real ones, and tiny random ones of any architecture."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -26,19 +27,22 @@ TINY = {
 }
 
 
+@cache
 def smol_tokenizer() -> Any:
     return AutoTokenizer.from_pretrained(locate(SMOL))
 
 
-def save_tiny(folder: Path, model_type: str = "llama", seed: int = 0, **config: Any) -> str:
-    tokenizer = smol_tokenizer()
+def tiny(model_type: str, seed: int = 0, **config: Any) -> Any:
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(model_type, **TINY | {"vocab_size": len(tokenizer)} | config)
-    )
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | config))
     for name, parameter in model.named_parameters():
         if "norm" in name or name.endswith("bias"):  # these start as ones and zeros, which would hide a mistake
             parameter.data += 0.2 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
+    return model
+
+
+def save_tiny(folder: Path, model_type: str = "llama", **config: Any) -> str:
+    tokenizer = smol_tokenizer()
+    tiny(model_type, **{"vocab_size": len(tokenizer)} | config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

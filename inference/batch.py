@@ -5,63 +5,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inference.blocks import BLOCK_SIZE
-from inference.scheduler import Span
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """Several new tokens of one sequence."""
-
-    rows: slice  # where they are in the batch
-    slots: Tensor  # the cache slots of the sequence's tokens, from its first to the chunk's last
+from inference.layout import Layout
+from inference.transfers import upload
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A step's tokens, packed end to end. Sequences with a single new token come first."""
+    """A layout on a torch device."""
 
-    tokens: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens]: where their keys and values go
-    sampled_rows: Tensor  # the tokens whose logits are wanted, in the plan's order
-    single_blocks: Tensor  # [singles, blocks of the longest]
-    single_lengths: list[int]  # each single's tokens, the new one included
-    chunks: list[Chunk]
+    host: Layout
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor
+    sampled: Tensor
+    pieces: Tensor
+    blocks: Tensor
+    singles: int  # how many pieces at the start have one token
     memo: dict[Any, Any] = field(default_factory=dict)  # what attention works out once for all layers
 
     @classmethod
-    def pack(cls, plan: list[Span], device: torch.device) -> "Batch":
-        singles = [span for span in plan if span.end - span.start == 1]
-        tokens = [span.sequence.tokens[span.start] for span in singles]
-        positions = [span.start for span in singles]
-        slots = [
-            span.sequence.blocks[span.start // BLOCK_SIZE] * BLOCK_SIZE + span.start % BLOCK_SIZE for span in singles
-        ]
-        last_row = {span: row for row, span in enumerate(singles)}
-        table = np.zeros((len(singles), max((len(span.sequence.blocks) for span in singles), default=0)), np.int64)
-        for row, span in enumerate(singles):
-            table[row, : len(span.sequence.blocks)] = span.sequence.blocks
-
-        def tensor(values: Any) -> Tensor:
-            return torch.from_numpy(np.asarray(values, np.int64)).to(device)
-
-        chunks = []
-        for span in plan:
-            if span not in last_row:
-                context = (np.array(span.sequence.blocks)[:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)).ravel()
-                first_row = len(tokens)
-                tokens += span.sequence.tokens[span.start : span.end]
-                positions += range(span.start, span.end)
-                slots += context[span.start : span.end].tolist()
-                chunks.append(Chunk(slice(first_row, len(tokens)), tensor(context[: span.end])))
-                last_row[span] = len(tokens) - 1
-        return cls(
-            tokens=tensor(tokens),
-            positions=tensor(positions),
-            slots=tensor(slots),
-            sampled_rows=tensor([last_row[span] for span in plan if span.samples]),
-            single_blocks=tensor(table),
-            single_lengths=[span.end for span in singles],
-            chunks=chunks,
+    def upload(cls, layout: Layout, device: torch.device, drawn: Tensor | None, into: Tensor | None = None) -> "Batch":
+        """In one copy. Each part starts on 16 bytes, or Triton would compile its kernels for each alignment."""
+        starts = np.cumsum([0, *(part.size + part.size % 2 for part in layout)]).tolist()
+        packed = np.zeros(starts.pop(), np.int64)
+        for start, part in zip(starts, layout, strict=True):
+            packed[start : start + part.size] = part.ravel()
+        whole = upload(packed, device, into)
+        tokens, positions, slots, sampled, pieces, blocks = (
+            whole[start : start + part.size].view(part.shape) for start, part in zip(starts, layout, strict=True)
         )
+        if drawn is not None and layout.tokens.min() < 0:
+            tokens.copy_(torch.where(tokens < 0, drawn[(-1 - tokens).clamp_(min=0)], tokens))
+        singles = int((layout.pieces[:, 1] == 1).cumprod().sum())
+        return cls(layout, tokens, positions, slots, sampled, pieces, blocks, singles)

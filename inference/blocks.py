@@ -14,8 +14,10 @@ def blocks_for(tokens: int) -> int:
 class BlockPool:
     """Hands out the KV cache's blocks, and remembers full ones so that a later prompt can reuse them."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, most_idle: int | None = None) -> None:
+        """Past `most_idle` remembered blocks that nobody holds, the oldest is taken before a blank one."""
         self.total = total
+        self._most_idle = most_idle or total
         self._holders = [0] * total
         self._blank = list(reversed(range(total)))  # a stack, so that few memory pages are ever touched
         self._idle: OrderedDict[int, None] = OrderedDict()  # remembered and unheld, oldest first
@@ -30,13 +32,13 @@ class BlockPool:
         """Give a sequence its longest remembered prefix, if the pool also has room for the rest of its tokens."""
         prefix = []
         # The last token is always computed: its logits are needed.
-        for index in range((len(sequence.tokens) - 1) // BLOCK_SIZE):
+        for index in range((sequence.length - 1) // BLOCK_SIZE):
             block = self._by_hash.get(_block_hash(sequence, index))
             if block is None:
                 break
             prefix.append(block)
         shared = sum(self._holders[block] > 0 for block in prefix)
-        if blocks_for(len(sequence.tokens)) - shared > self.free:
+        if blocks_for(sequence.length) - shared > self.free:
             return False
         for block in prefix:
             self._idle.pop(block, None)
@@ -47,7 +49,7 @@ class BlockPool:
 
     def grow(self, sequence: Sequence) -> bool:
         """Make room for all of a sequence's tokens, or change nothing."""
-        needed = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
+        needed = blocks_for(sequence.length) - len(sequence.blocks)
         if needed > self.free:
             return False
         sequence.blocks.extend(self._take() for _ in range(needed))
@@ -55,11 +57,18 @@ class BlockPool:
 
     def remember(self, sequence: Sequence, start: int, end: int) -> None:
         """Offer for reuse the blocks that computing tokens `start` to `end` fills."""
-        for index in range(start // BLOCK_SIZE, end // BLOCK_SIZE):
+        # A block that ends in a pending token has no name yet, and is offered a step later.
+        for index in range(max(0, start - 1) // BLOCK_SIZE, min(end, len(sequence.tokens)) // BLOCK_SIZE):
             digest = _block_hash(sequence, index)
             if digest not in self._by_hash:
                 self._by_hash[digest] = sequence.blocks[index]
                 self._hash_of[sequence.blocks[index]] = digest
+
+    def withdraw(self, sequence: Sequence, start: int) -> None:
+        """Take back the offer of the blocks from token `start` on."""
+        for block in sequence.blocks[start // BLOCK_SIZE :]:
+            if block in self._hash_of:
+                del self._by_hash[self._hash_of.pop(block)]
 
     def release(self, sequence: Sequence) -> None:
         # Last block first: the end of a prefix is useless without its start, so it should be evicted sooner.
@@ -80,7 +89,7 @@ class BlockPool:
         self._hash_of.clear()
 
     def _take(self) -> int:
-        if self._blank:
+        if self._blank and len(self._idle) <= self._most_idle:
             block = self._blank.pop()
         else:
             block, _ = self._idle.popitem(last=False)

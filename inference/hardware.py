@@ -1,25 +1,16 @@
 """What the machine decides: the device, the dtype and the sizes that the operator left open."""
 
-from dataclasses import dataclass
-
 import psutil
 import torch
 
 from inference.blocks import BLOCK_SIZE, blocks_for
 from inference.errors import ModelError
-from inference.kernels.cpu import has_bfloat16_instructions
+from inference.kernels.cpu.target import HAS_BFLOAT16
+from inference.model import Model, Sizes
 from inference.options import EngineOptions
-from inference.runner import Model
 
 GIB = 2**30
-
-
-@dataclass(frozen=True)
-class Sizes:
-    max_length: int
-    max_sequences: int
-    step_tokens: int
-    cache_tokens: int
+IDLE_BYTES = 192 * 2**20
 
 
 def choose_device(name: str) -> torch.device:
@@ -32,6 +23,7 @@ def choose_device(name: str) -> torch.device:
         return torch.device("cpu")
     if int(index or 0) >= torch.cuda.device_count():
         raise ModelError(f"--device is {name}, but torch sees {torch.cuda.device_count()} CUDA devices")
+    torch.cuda.set_device(int(index or 0))  # Triton, graphs and events use the current one
     return torch.device("cuda", int(index or 0))
 
 
@@ -43,7 +35,7 @@ def choose_dtype(name: str, saved: torch.dtype | None, device: torch.device) -> 
         return torch.float32
     if device.type == "cuda":
         return saved if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
-    return torch.bfloat16 if has_bfloat16_instructions() else torch.float32
+    return torch.bfloat16 if HAS_BFLOAT16 else torch.float32
 
 
 def choose_sizes(options: EngineOptions, model: Model, context: int | None) -> Sizes:
@@ -71,7 +63,9 @@ def choose_sizes(options: EngineOptions, model: Model, context: int | None) -> S
     cache_tokens = blocks_for(cache_tokens) * BLOCK_SIZE
     if options.max_model_len and length > cache_tokens:
         raise ModelError(f"--max-model-len is {length}, but the KV cache holds {cache_tokens} tokens")
-    return Sizes(min(length, cache_tokens), max_sequences, step_tokens, cache_tokens)
+    # A CPU's cache takes memory only as it is used, and old prefixes should not make it take all.
+    idle_tokens = None if on_gpu or options.kv_cache_tokens else max(length, IDLE_BYTES // token_bytes)
+    return Sizes(min(length, cache_tokens), max_sequences, step_tokens, cache_tokens, idle_tokens)
 
 
 def _free_memory(device: torch.device) -> int:

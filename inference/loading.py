@@ -1,17 +1,21 @@
+import gc
 import logging
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import torch
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from inference import checkpoint, hardware
+from inference import checkpoint, hardware, paths
 from inference.blocks import BLOCK_SIZE, BlockPool
 from inference.engine import Engine
 from inference.errors import ModelError
-from inference.models.fused import FusedModel, best_kernels, can_fuse
+from inference.model import Model
 from inference.models.general import GeneralModel
 from inference.options import EngineOptions
-from inference.runner import Model, Runner
 from inference.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
@@ -21,41 +25,79 @@ def load_engine(options: EngineOptions) -> tuple[Engine, str]:
     """A warmed-up engine, and the fingerprint of its weights. Every failure is a ModelError."""
     try:
         folder = checkpoint.locate(options.model, with_code=options.trust_remote_code)
-        engine = _build(folder, options)
-        log.info("Warming up (the first start also compiles kernels)")
-        engine.warm_up()
+        device = hardware.choose_device(options.device)
+        dtype = hardware.choose_dtype(options.dtype, _read_config(folder, options).dtype, device)
+        log.info("Reading the weights, for %s in %s", device, str(dtype).removeprefix("torch."))
+        read_weights = partial(_read_weights, folder, dtype, options)
+        engine = build_engine(read_weights, _read_tokenizer(folder, options), device, options)
         return engine, checkpoint.fingerprint(folder)
     except Exception as error:
-        cause = str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
-        raise ModelError(f"Cannot load {options.model}: {' '.join(cause.split())[:400]}") from error
+        raise ModelError(f"Cannot load {options.model}: {_cause(error)}") from error
 
 
-def _build(folder: Path, options: EngineOptions) -> Engine:
-    device = hardware.choose_device(options.device)
-    trust = {"trust_remote_code": options.trust_remote_code}
+def build_engine(read_weights: Callable[[], Any], wrapper: Any, device: torch.device, options: EngineOptions) -> Engine:
+    """From a transformers model and tokenizer. If the fused path fails, the weights are read a second time."""
+    source = read_weights()
+    general = GeneralModel(source, device)
+    log.info("Warming up (the first start also compiles kernels)")
+    if not options.fused or not (fuse := paths.fused_path(source, device)):
+        return _start(general, source, wrapper, options)
+    expected = paths.try_out(general, wrapper.backend_tokenizer)
     try:
-        config = AutoConfig.from_pretrained(folder, **trust)
+        fused = fuse(source)
+        paths.require_agreement(paths.try_out(fused, wrapper.backend_tokenizer), expected, fused.dtype)
+        return _start(fused, source, wrapper, options)
+    except ModelError:
+        raise
+    except Exception as error:
+        log.warning("The fused path is not used, so the engine serves on the slower general path: %s", _cause(error))
+    source = general = fused = None  # type: ignore[assignment]
+    gc.collect()
+    source = read_weights()
+    return _start(GeneralModel(source, device), source, wrapper, options)
+
+
+@torch.inference_mode()
+def _start(model: Model, source: Any, wrapper: Any, options: EngineOptions) -> Engine:
+    sizes = hardware.choose_sizes(options, model, checkpoint.context_length(source.config.get_text_config()))
+    model.allocate(sizes)
+    pool = BlockPool(sizes.cache_tokens // BLOCK_SIZE, sizes.idle_tokens and sizes.idle_tokens // BLOCK_SIZE)
+    scheduler = Scheduler(pool, max_sequences=sizes.max_sequences, step_tokens=sizes.step_tokens)
+    engine = Engine(model, scheduler, wrapper.backend_tokenizer, checkpoint.describe(source, wrapper, sizes.max_length))
+    engine.warm_up()
+    return engine
+
+
+def _read_config(folder: Path, options: EngineOptions) -> Any:
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
     except ValueError as error:
         if "trust_remote_code" in str(error):
             raise ModelError("it needs its own code; set REINS_TRUST_REMOTE_CODE=1 if you trust that") from error
         raise
-    dtype = hardware.choose_dtype(options.dtype, config.dtype, device)
-    log.info("Reading the weights, for %s in %s", device, str(dtype).removeprefix("torch."))
-    source, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True, **trust)
+
+
+def _read_weights(folder: Path, dtype: torch.dtype, options: EngineOptions) -> Any:
+    source, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, output_loading_info=True, trust_remote_code=options.trust_remote_code
+    )
     if report["missing_keys"]:
         raise ModelError(f"its files lack weights that {type(source).__name__} needs: {min(report['missing_keys'])}")
-    wrapper = AutoTokenizer.from_pretrained(folder, **trust)
+    return source.requires_grad_(False)
+
+
+def _read_tokenizer(folder: Path, options: EngineOptions) -> Any:
+    wrapper = AutoTokenizer.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
     if not hasattr(wrapper, "backend_tokenizer") or len(wrapper) <= len(wrapper.added_tokens_decoder):
         raise ModelError("it has no tokenizer that the tokenizers library can read")
     tokenizer: Tokenizer = wrapper.backend_tokenizer
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    return wrapper
 
-    source.requires_grad_(False)
-    fuse = options.fused and can_fuse(source)
-    model: Model = FusedModel(source, device, best_kernels(source, device)) if fuse else GeneralModel(source, device)
-    sizes = hardware.choose_sizes(options, model, checkpoint.context_length(config.get_text_config()))
-    pool = BlockPool(sizes.cache_tokens // BLOCK_SIZE)
-    scheduler = Scheduler(pool, max_sequences=sizes.max_sequences, step_tokens=sizes.step_tokens)
-    card = checkpoint.describe(source, wrapper, sizes.max_length)
-    return Engine(Runner(model, sizes.cache_tokens), scheduler, tokenizer, card)
+
+def _cause(error: Exception) -> str:
+    cause = (
+        str(error) if isinstance(error, ModelError | paths.DisagreementError) else f"{type(error).__name__}: {error}"
+    )
+    return " ".join(cause.split())[:400]

@@ -1,30 +1,35 @@
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from inference.batch import Batch
-from inference.cache import LayerCache, LayerShape
+from inference.cache import LayerShape
 from inference.scheduler import Span
 
 
+@dataclass(frozen=True)
+class Sizes:
+    max_length: int
+    max_sequences: int
+    step_tokens: int
+    cache_tokens: int
+    idle_tokens: int | None = None  # how much of the cache may hold prefixes that no sequence is using
+
+
 class Model(Protocol):
+    """Executes plans, on a KV cache that it owns."""
+
     description: str
     dtype: torch.dtype
     device: torch.device
     layer_shapes: list[LayerShape]
 
-    def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
-        """Store the batch's keys and values, and return the logits of its sampled rows."""
+    def allocate(self, sizes: Sizes) -> None:
+        """Makes a new, empty cache."""
 
+    def run(self, plan: list[Span], drawn: Tensor | None = None) -> Tensor:
+        """Returns float32 [spans that sample, vocabulary], which the next run may overwrite.
 
-class Runner:
-    """Executes plans on a model and the KV cache that it owns."""
-
-    def __init__(self, model: Model, cache_tokens: int) -> None:
-        self.model = model
-        self.cache = [LayerCache.allocate(s, cache_tokens, model.dtype, model.device) for s in model.layer_shapes]
-
-    def run(self, plan: list[Span]) -> Tensor:
-        """Returns float32 [spans that sample, vocabulary]."""
-        return self.model.forward(Batch.pack(plan, self.model.device), self.cache).float()
+        `drawn` has the tokens of the step before, if that has not landed yet.
+        """

@@ -20,6 +20,11 @@ class SamplingParams:
     seed: int = 0
     n: int = 1
 
+    @property
+    def penalizes(self) -> bool:
+        """Then a token cannot be drawn until the one before it is known."""
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 

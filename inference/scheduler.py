@@ -5,7 +5,7 @@ from operator import attrgetter
 
 from inference.blocks import BLOCK_SIZE, BlockPool
 from inference.room import Room
-from inference.sequence import Sequence
+from inference.sequence import Output, Sequence
 
 _by_rank = attrgetter("rank")
 
@@ -18,6 +18,10 @@ class Span:
     start: int
     end: int
     samples: bool  # it reaches the sequence's last token, so the step picks the next one
+
+    @property
+    def tokens(self) -> int:
+        return self.end - self.start
 
 
 class Scheduler:
@@ -40,29 +44,52 @@ class Scheduler:
         insort(self.waiting, sequence, key=_by_rank)
 
     def remove(self, sequence: Sequence) -> None:
+        sequence.pending = 0
         if sequence in self.running:
             self.running.remove(sequence)
             self.pool.release(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def plan(self) -> list[Span]:
+    def plan(self, limit: int | None = None) -> list[Span]:
+        """`limit` lowers this step's budget."""
+        budget = limit or self.step_tokens
         self._make_room()
         # Every stream gets its next token before any prompt gets a chunk, so a long prompt never stops one.
         decoding = [sequence for sequence in self.running if sequence.uncomputed == 1]
         prefilling = (sequence for sequence in self.running[:] if sequence.uncomputed > 1)
-        plan = [self._span(sequence, 1) for sequence in decoding]
-        budget = self.step_tokens - len(plan)
+        plan = [self._span(sequence, 1) for sequence in decoding[:budget]]
+        budget -= len(plan)
         while budget > 0 and (sequence := next(prefilling, None) or self._start_next()):
             plan.append(self._span(sequence, min(budget, sequence.uncomputed)))
-            budget -= plan[-1].end - plan[-1].start
+            budget -= plan[-1].tokens
         return plan
 
     def record(self, plan: list[Span]) -> None:
+        """The step is under way. The next one can be planned before its tokens are accepted."""
         for span in plan:
             span.sequence.computed = span.end
-            if span.sequence.finish_reason:
-                self.remove(span.sequence)
+        for row, sequence in enumerate(span.sequence for span in plan if span.samples):
+            sequence.pending += 1
+            sequence.pending_row = row
+
+    def accept(self, sequences: list[Sequence], tokens: list[int]) -> list[Output]:
+        """What a step drew. Sequences that have ended or been removed since then take nothing."""
+        outputs = []
+        for sequence, token in zip(sequences, tokens, strict=True):
+            if sequence.pending:
+                sequence.pending -= 1
+                outputs.append(sequence.append(token))
+                if sequence.finish_reason:
+                    self.remove(sequence)
+        return outputs
+
+    def undo(self, plan: list[Span]) -> None:
+        """The step broke off, with its blocks half written. Its sequences start again from the blocks before those."""
+        for span in plan:
+            self.pool.withdraw(span.sequence, span.start)
+        for span in plan:
+            self._preempt(span.sequence)
 
     def room(self) -> Room:
         backlog = sum(sequence.uncomputed for sequence in itertools.chain(self.running, self.waiting))
@@ -82,10 +109,13 @@ class Scheduler:
             if self.pool.grow(self.running[placed]):
                 placed += 1
             else:
-                victim = self.running.pop()
-                self.pool.release(victim)
-                insort(self.waiting, victim, key=_by_rank)
-                self.preemptions += 1
+                self._preempt(self.running[-1])
+
+    def _preempt(self, victim: Sequence) -> None:
+        self.running.remove(victim)
+        self.pool.release(victim)
+        insort(self.waiting, victim, key=_by_rank)
+        self.preemptions += 1
 
     def _start_next(self) -> Sequence | None:
         if not self.waiting or len(self.running) >= self.max_sequences or not self.pool.start(self.waiting[0]):
@@ -101,4 +131,4 @@ class Scheduler:
         # Each layer stores the whole step's keys before it attends, so a block can be shared within the step
         # that fills it: prompts that arrive together, and the `n` choices of one, compute their prefix once.
         self.pool.remember(sequence, sequence.computed, end)
-        return Span(sequence, sequence.computed, end, samples=end == len(sequence.tokens))
+        return Span(sequence, sequence.computed, end, samples=end == sequence.length)

@@ -50,6 +50,8 @@ class Sequence:
         self.finish_reason: str | None = None
         self.arrival = 0
         self.computed = 0
+        self.pending = 0  # tokens that steps have drawn for it, and that are still on the device
+        self.pending_row = 0  # the newest one's row in its step's logits
         self.cached_tokens: int | None = None  # prompt tokens found in the cache when it first ran
         self.blocks: list[int] = []
         self.block_hashes: list[bytes] = []
@@ -59,8 +61,13 @@ class Sequence:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def length(self) -> int:
+        """The tokens to compute, pending ones included. Nothing follows the last that fits, so that is left out."""
+        return min(len(self.tokens) + self.pending, self.max_length - 1)
+
+    @property
     def uncomputed(self) -> int:
-        return len(self.tokens) - self.computed
+        return self.length - self.computed
 
     @property
     def rank(self) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from inference.batch import Batch
 from inference.blocks import BLOCK_SIZE
 from inference.cache import LayerCache
 
+NO_WINDOW = 2**30
 GATHER_TOKENS = 32768  # bounds the padded copy of the cache that one group of singles needs
 
 
@@ -22,14 +23,14 @@ class AttentionRule:
 
 
 def attend(queries: Tensor, cache: LayerCache, batch: Batch, rule: AttentionRule) -> Tensor:
-    """queries: [tokens, heads, size]. The batch's keys and values are already in the cache."""
+    """queries: [tokens, heads, size]. Each span is one piece, and its keys and values are already in the cache."""
     out = queries.new_empty(*queries.shape[:2], cache.values.shape[2])
-    attend_singles(queries, cache, batch, rule, out)
-    attend_chunks(queries, cache, batch, rule, out)
+    _attend_singles(queries, cache, batch, rule, out)
+    _attend_chunks(queries, cache, batch, rule, out)
     return out
 
 
-def attend_singles(queries: Tensor, cache: LayerCache, batch: Batch, rule: AttentionRule, out: Tensor) -> None:
+def _attend_singles(queries: Tensor, cache: LayerCache, batch: Batch, rule: AttentionRule, out: Tensor) -> None:
     key = ("singles", rule.window)
     if key not in batch.memo:
         batch.memo[key] = _group_singles(batch, rule.window, queries.dtype)
@@ -43,24 +44,25 @@ def attend_singles(queries: Tensor, cache: LayerCache, batch: Batch, rule: Atten
         out[rows] = _attention(grouped, keys, values, mask, rule).flatten(1, 2)
 
 
-def attend_chunks(queries: Tensor, cache: LayerCache, batch: Batch, rule: AttentionRule, out: Tensor) -> None:
-    for number, chunk in enumerate(batch.chunks):
-        length = chunk.rows.stop - chunk.rows.start
-        slots = chunk.slots if rule.window is None else chunk.slots[-(length + rule.window - 1) :]
-        key = ("chunk", number, rule.window)
+def _attend_chunks(queries: Tensor, cache: LayerCache, batch: Batch, rule: AttentionRule, out: Tensor) -> None:
+    window = rule.window or NO_WINDOW
+    for first_row, length, table in batch.host.pieces[batch.singles :].tolist():
+        rows, key = slice(first_row, first_row + length), ("chunk", first_row, window)
         if key not in batch.memo:
+            position = int(batch.host.positions[first_row])
+            seen = torch.arange(max(0, position + 1 - window), position + length, device=queries.device)
             # SDPA's own `is_causal` aligns top-left, which is wrong for a chunk that follows cached tokens.
-            seen = torch.arange(len(slots), device=slots.device)
             behind = seen[-length:, None] - seen
-            batch.memo[key] = _additive((behind >= 0) & (behind < (rule.window or len(slots))), queries.dtype)
+            batch.memo[key] = _slots(batch, table, seen), _additive((behind >= 0) & (behind < window), queries.dtype)
+        slots, mask = batch.memo[key]
         keys, values = cache.keys.index_select(1, slots), cache.values.index_select(1, slots)
-        result = _attention(queries[chunk.rows].transpose(0, 1)[None], keys[None], values[None], batch.memo[key], rule)
-        out[chunk.rows] = result[0].transpose(0, 1)
+        result = _attention(queries[rows].transpose(0, 1)[None], keys[None], values[None], mask, rule)
+        out[rows] = result[0].transpose(0, 1)
 
 
 def _group_singles(batch: Batch, window: int | None, dtype: torch.dtype) -> list[tuple[slice, Tensor, Tensor]]:
     """For each group: its rows, their cache slots [rows, tokens], and the mask that hides the padding."""
-    spans = [min(length, window or length) for length in batch.single_lengths]
+    spans = (batch.host.positions[: batch.singles] + 1).clip(max=window or NO_WINDOW).tolist()
     size = max(1, GATHER_TOKENS // max(spans, default=1))
     groups = []
     for start in range(0, len(spans), size):
@@ -68,10 +70,13 @@ def _group_singles(batch: Batch, window: int | None, dtype: torch.dtype) -> list
         newest = batch.positions[rows, None]
         positions = newest - torch.arange(max(spans[rows]), device=newest.device)
         visible = positions >= 0
-        positions = positions.clamp(min=0)  # padding repeats a slot that has been written
-        slots = batch.single_blocks[rows].gather(1, positions // BLOCK_SIZE) * BLOCK_SIZE + positions % BLOCK_SIZE
+        slots = _slots(batch, batch.pieces[rows, 2:], positions.clamp(min=0))  # padding repeats a written slot
         groups.append((rows, slots, _additive(visible, dtype)[:, None, None]))
     return groups
+
+
+def _slots(batch: Batch, table: Tensor | int, positions: Tensor) -> Tensor:
+    return batch.blocks[table + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
 
 
 def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,1 +1,1 @@
-"""The two ways to run a model on a packed batch."""
+"""The ways to run a model: the general path, and a fused one for each kind of device."""

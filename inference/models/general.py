@@ -11,7 +11,10 @@ from inference.batch import Batch
 from inference.cache import LayerCache, LayerShape
 from inference.errors import ModelError
 from inference.kernels.attention import AttentionRule, attend
+from inference.layout import lay_out
+from inference.model import Sizes
 from inference.models.windows import configured_window
+from inference.scheduler import Span
 
 ATTENTION = "reins_paged"
 # Tensors that models hand to their attention function, but that attention has no use for.
@@ -45,15 +48,20 @@ class GeneralModel:
         source.to(device)
         self._discover_layers()
 
-    def forward(self, batch: Batch, cache: list[LayerCache]) -> Tensor:
-        layers = zip(cache, self._rules, strict=True)
+    def allocate(self, sizes: Sizes) -> None:
+        slots = sizes.cache_tokens
+        self.cache = [LayerCache.allocate(shape, slots, self.dtype, self.device) for shape in self.layer_shapes]
+
+    def run(self, plan: list[Span], drawn: Tensor | None = None) -> Tensor:
+        batch = Batch.upload(lay_out(plan, None), self.device, drawn)
+        layers = zip(self.cache, self._rules, strict=True)
 
         def attend_layer(module: Any, queries: Tensor, keys: Tensor, values: Tensor, options: Any) -> Tensor:
             stored, rule = next(layers)
             stored.store(batch.slots, keys, values)
             return attend(queries.to(self.dtype), stored, batch, rule)
 
-        return self._call(batch.tokens, batch.positions, batch.sampled_rows, attend_layer)
+        return self._call(batch.tokens, batch.positions, batch.sampled, attend_layer).float()
 
     def _call(self, tokens: Tensor, positions: Tensor, rows: Tensor, handler: Callable[..., Tensor]) -> Tensor:
         output = self._source(

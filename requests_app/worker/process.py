@@ -57,7 +57,7 @@ class EngineProcess:
         from inference.loading import load_engine  # torch takes seconds to import, and the heartbeat should not wait
 
         engine, fingerprint = load_engine(self._options)
-        model, name, cache = engine.runner.model, self._options.name, engine.cache_tokens_total
+        model, name, cache = engine.model, self._options.name, engine.cache_tokens_total
         details = f"{str(model.dtype).removeprefix('torch.')}, {model.description}, context {engine.card.max_length}"
         revision = database.keep_trying(lambda: catalog.publish(name, fingerprint, engine.card, engine.tokenizer))
         connection.close()

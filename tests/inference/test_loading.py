@@ -9,6 +9,7 @@ from benchmarks.models import save_tiny
 from inference.checkpoint import fingerprint
 from inference.errors import ModelError, StepError
 from inference.loading import load_engine
+from inference.models.cpu import CpuModel
 from inference.options import EngineOptions
 from inference.params import SamplingParams
 
@@ -28,7 +29,7 @@ def refusal(model, **options):
 def test_defaults_and_end_tokens_come_from_the_generation_config(folder):
     config = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "eos_token_id": [2, 77]}
     (folder / "generation_config.json").write_text(json.dumps(config))
-    engine, _ = load_engine(EngineOptions(str(folder), kv_cache_tokens=64))
+    engine, _ = load_engine(EngineOptions(str(folder), kv_cache_tokens=64, device="cpu"))
     assert engine.card.defaults == {"temperature": 0.6, "top_p": 0.9}
     engine.add("a", [5], SamplingParams(logit_bias={77: 100.0}))
     assert [(output.token, output.text, output.finish_reason) for output in engine.step()] == [(77, "", "stop")]
@@ -43,14 +44,31 @@ def test_the_context_is_cut_to_what_the_cache_holds_and_output_to_the_context(fo
 
 
 def test_a_failed_step_names_its_sequences_and_leaves_the_engine_usable(folder, monkeypatch):
-    engine, _ = load_engine(EngineOptions(str(folder), kv_cache_tokens=128))
+    engine, _ = load_engine(EngineOptions(str(folder), kv_cache_tokens=128, device="cpu"))
     engine.add("a", [5] * 40, SamplingParams())
     with monkeypatch.context() as patch, pytest.raises(StepError, match="ZeroDivisionError"):
-        patch.setattr(engine.runner, "run", lambda plan: 1 / 0)
+        patch.setattr(engine.model, "run", lambda plan, drawn: 1 / 0)
         engine.step()
     assert engine.cache_tokens_used == 0
     engine.add("b", [5] * 40, SamplingParams())
     assert [(output.key, output.cached_tokens) for output in engine.step()] == [("b", 0)]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [(lambda logits: logits.roll(1, 1), "differ"), (lambda logits: 1 / 0, "ZeroDivisionError")]
+)
+def test_a_fused_path_that_is_wrong_or_fails_gives_way_to_the_general_one(
+    tiny_model, monkeypatch, caplog, fault, cause
+):
+    def serve():
+        engine, _ = load_engine(EngineOptions(tiny_model, kv_cache_tokens=64, device="cpu"))
+        engine.add("a", [5, 6], SamplingParams(temperature=0))
+        return engine.model.description.split()[0], [engine.step()[0].token for _ in range(5)]
+
+    path, tokens = serve()
+    monkeypatch.setattr(CpuModel, "run", lambda *arguments, run=CpuModel.run: fault(run(*arguments)))
+    assert (path, serve()) == ("fused", ("general", tokens))
+    assert cause in caplog.text
 
 
 def test_the_fingerprint_follows_the_weights_and_not_the_folder(folder, tiny_model, tmp_path):

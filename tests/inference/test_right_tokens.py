@@ -14,6 +14,7 @@ from inference.loading import load_engine
 from inference.options import EngineOptions
 from inference.params import SamplingParams
 from inference.scheduler import Scheduler
+from tests.inference.rigs import spoil
 
 NEW_TOKENS = 20
 STORY = (
@@ -34,13 +35,14 @@ LLAMA3_ROPE = {
 FUSED = {
     "smollm2": SMOL,
     "llama": {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3_ROPE},
-    "llama-odd-sizes": {"model_type": "llama", "head_dim": 24, "intermediate_size": 100},
+    "llama-odd-sizes": {"model_type": "llama", "head_dim": 96, "hidden_size": 72, "intermediate_size": 100},
     "mistral": {"model_type": "mistral", "sliding_window": 24},
     "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True, **WINDOWED},
     "qwen3": {"model_type": "qwen3", "vocab_size": 49157},
     "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2},
 }
 GENERAL_ONLY = {
+    "llama-odd-heads": {"model_type": "llama", "head_dim": 24},
     "distilgpt2": GPT2,
     "gemma2": {
         "model_type": "gemma2",
@@ -49,7 +51,7 @@ GENERAL_ONLY = {
         "tie_word_embeddings": False,
     },
 }
-CASES = [(name, path) for name in FUSED for path in ("fused", "general")] + [(n, "general") for n in GENERAL_ONLY]
+CASES = [(name, "fused") for name in FUSED] + [(name, "general") for name in FUSED | GENERAL_ONLY if name != "smollm2"]
 
 
 @dataclass
@@ -58,7 +60,7 @@ class Case:
     prompts: list
     expected: list
 
-    def schedule(self, blocks=64, step_tokens=512):
+    def schedule(self, blocks=64, step_tokens=256):
         self.engine.scheduler = Scheduler(BlockPool(blocks), max_sequences=8, step_tokens=step_tokens)
         return self.engine.scheduler
 
@@ -111,10 +113,9 @@ def case(request, reference):
     model, prompts, expected = reference(name)
     fused = path == "fused" or name in GENERAL_ONLY
     engine, _ = load_engine(EngineOptions(model, dtype="float32", kv_cache_tokens=1024, fused=fused))
-    assert engine.runner.model.description.startswith(path)
-    for layer in engine.runner.cache:  # reading a slot before it is written would now spoil the output
-        layer.keys.fill_(torch.nan)
-        layer.values.fill_(torch.nan)
+    assert engine.model.description.startswith(path)
+    engine.overlap = engine.overlap or (path == "general" and name in FUSED)  # as on a GPU
+    spoil(engine.model)
     return Case(engine, prompts, expected)
 
 

@@ -1,12 +1,15 @@
 from collections import Counter
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from inference import draws
+from inference.kernels.cpu import draws as cpu_draws
 from inference.params import SamplingParams
-from inference.sampling import _cutoffs, sample
+from inference.sampling import sample
 
 CHANCES = [0.5, 0.25, 0.15, 0.07, 0.03]
 
@@ -16,15 +19,16 @@ def sequence(prompt=(), output=(), choice=0, **params):
         params=SamplingParams(**params),
         tokens=[*prompt, *output],
         output_counts=Counter(output),
-        generated=len(output),
+        length=len(prompt) + len(output),
+        prompt_length=len(prompt),
         choice=choice,
     )
 
 
-def shares(draws=4000, **params):
-    logits = torch.tensor(CHANCES).log().repeat(draws, 1)
-    counts = Counter(sample(logits, [sequence(seed=seed, **params) for seed in range(draws)]))
-    return [counts[token] / draws for token in range(len(CHANCES))]
+def shares(count=4000, **params):
+    logits = torch.tensor(CHANCES).log().repeat(count, 1)
+    counts = Counter(sample(logits, [sequence(seed=seed, **params) for seed in range(count)]).tolist())
+    return [counts[token] / count for token in range(len(CHANCES))]
 
 
 @pytest.mark.parametrize(
@@ -55,13 +59,32 @@ def test_the_tokens_kept_are_those_that_transformers_keeps(spread, top_k, top_p,
     expected = scores.clone()
     for warper in (TopKLogitsWarper(top_k or 9000), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)):
         expected = warper(None, expected)
-    kept = scores >= _cutoffs(scores, [SamplingParams(top_k=top_k, top_p=top_p, min_p=min_p)] * 3)
+    kept = draws.kept_weights(scores, np.array([[1, top_k or 9000, top_p, min_p]] * 3, np.float32)) > 0
     assert (kept != expected.isfinite()).sum(dim=1).max() <= 1  # rounding may move the edge by one token
+
+
+def test_the_cpu_kernel_draws_what_plain_torch_does():
+    chance = np.random.default_rng(0)
+    logits = (chance.normal(size=(400, 1003)) * chance.choice([0.5, 4], (400, 1))).astype(np.float32)
+    choices = [0, 0.3, 1, 2], [1, 7, 300, 1003], [0, 0.5, 0.95, 1], [0, 0, 0.1]
+    settings = np.stack([chance.choice(each, 400) for each in choices], axis=1).astype(np.float32)
+    keys = chance.integers(2**63, size=400)
+    found = cpu_draws.draw(logits, settings, keys)
+    assert found.tolist() == draws.draw(torch.from_numpy(logits), settings, keys).tolist()
+    assert (found != logits.argmax(axis=1)).sum() > 50
+
+
+def test_equal_tokens_win_equally_often_across_a_vocabulary():
+    rows, vocabulary = 40_000, 400
+    keys = np.random.default_rng(0).integers(2**63, size=rows)
+    settings = np.tile(np.array([1, vocabulary, 1, 0], np.float32), (rows, 1))
+    counts = np.bincount(cpu_draws.draw(np.zeros((rows, vocabulary), np.float32), settings, keys), minlength=vocabulary)
+    assert 0.8 < counts.var() / counts.mean() < 1.2  # Poisson's ratio is 1, and its deviation here is 0.07
 
 
 def test_a_draw_depends_on_seed_choice_and_position_but_not_on_the_batch():
     def draw(*sequences):
-        return sample(torch.zeros(len(sequences), 50_000), list(sequences))
+        return sample(torch.zeros(len(sequences), 50_000), list(sequences)).tolist()
 
     variants = [sequence(seed=1), sequence(seed=2), sequence(seed=1, choice=1), sequence(seed=1, output=[0])]
     alone = [draw(variant)[0] for variant in variants]

@@ -28,12 +28,15 @@ def add(scheduler, prompt, max_tokens=100, **placing):
     return sequence
 
 
+def land(scheduler, plan, draw):
+    scheduler.record(plan)
+    sequences = [span.sequence for span in plan if span.samples]
+    scheduler.accept(sequences, list(map(draw, sequences)))
+
+
 def step(scheduler):
     plan = scheduler.plan()
-    for span in plan:
-        if span.samples:
-            span.sequence.append(1)
-    scheduler.record(plan)
+    land(scheduler, plan, lambda sequence: 1)
     return {span.sequence: span.end - span.start for span in plan}
 
 
@@ -80,6 +83,16 @@ def test_a_prefix_is_reused_only_within_its_scope(scope, cached):
     assert step(scheduler) == {second: 40 - cached}
 
 
+def test_old_prefixes_give_way_before_more_of_the_cache_is_touched():
+    scheduler, touched = Scheduler(BlockPool(100, most_idle=4), max_sequences=1, step_tokens=64), set()
+    for token in [*range(30), 29]:
+        sequence = add(scheduler, [token] * 33, max_tokens=2)
+        step(scheduler)
+        touched |= set(sequence.blocks)
+        step(scheduler)
+    assert (len(touched), sequence.cached_tokens) == (7, 32)
+
+
 def test_a_full_engine_has_room_only_for_what_outranks_its_waiting_sequences():
     scheduler = scheduler_with(max_sequences=1)
     add(scheduler, [1])
@@ -111,9 +124,7 @@ def test_under_random_load_every_sequence_reads_its_own_tokens_and_no_block_leak
             cache |= {slot(span.sequence, at): span.sequence.tokens[: at + 1] for at in range(span.start, span.end)}
         for span in plan:
             assert all(cache[slot(span.sequence, at)] == span.sequence.tokens[: at + 1] for at in range(span.end))
-            if span.samples:
-                span.sequence.append(chance.randrange(2))
-        scheduler.record(plan)
+        land(scheduler, plan, lambda sequence: chance.randrange(2))
     assert all(sequence.finish_reason == "length" for sequence in sequences)
     assert scheduler.pool.free == 12
     assert scheduler.preemptions > 0

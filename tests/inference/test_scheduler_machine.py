@@ -18,7 +18,8 @@ def slot(sequence, position):
 
 def meaning(sequence, position):
     """A token's keys and values depend on all that comes before it."""
-    return sequence.cache_scope, sequence.tokens[: position + 1]
+    pending = [len(sequence.tokens) % 2]
+    return sequence.cache_scope, (sequence.tokens + pending)[: position + 1]
 
 
 class Scheduling(RuleBasedStateMachine):
@@ -26,6 +27,7 @@ class Scheduling(RuleBasedStateMachine):
         super().__init__()
         self.scheduler = scheduler_with(BLOCKS, SEQUENCES, STEP_TOKENS)
         self.cache, self.live, self.seen = {}, [], seen
+        self.flights = []
 
     @rule(
         parts=st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 15, 16, 17])), min_size=1, max_size=4),
@@ -38,11 +40,11 @@ class Scheduling(RuleBasedStateMachine):
         self.live.append(add(self.scheduler, prompt, max_tokens, priority=priority, cache_scope=scope))
 
     @precondition(lambda self: self.live)
-    @rule(steps=st.integers(1, 12))
-    def step(self, steps):
+    @rule(steps=st.integers(1, 12), overlap=st.booleans())
+    def step(self, steps, overlap):
         for _ in range(steps):
             plan = self.scheduler.plan()
-            assert bool(plan) == bool(self.live)
+            assert bool(plan) == bool(self.live) or any(self.flights)
             assert sum(span.end - span.start for span in plan) <= STEP_TOKENS
             for span in plan:
                 self.cache |= {
@@ -50,11 +52,13 @@ class Scheduling(RuleBasedStateMachine):
                 }
             for span in plan:
                 assert all(self.cache[slot(span.sequence, at)] == meaning(span.sequence, at) for at in range(span.end))
-                if span.samples:
-                    span.sequence.append(len(span.sequence.tokens) % 2)
                 if span.sequence.cached_tokens:
                     self.seen.add("reused")
             self.scheduler.record(plan)
+            self.flights.append([span.sequence for span in plan if span.samples])
+            while len(self.flights) > overlap:
+                landing = self.flights.pop(0)
+                self.scheduler.accept(landing, [len(sequence.tokens) % 2 for sequence in landing])
             self.live = [sequence for sequence in self.live if not sequence.finish_reason]
         if self.scheduler.preemptions:
             self.seen.add("preempted")
@@ -72,6 +76,14 @@ class Scheduling(RuleBasedStateMachine):
             self.live.remove(span.sequence)
         self.scheduler.pool.forget_prefixes()
 
+    @precondition(lambda self: self.live)
+    @rule()
+    def run_out_of_memory(self):
+        plan = self.scheduler.plan()
+        self.cache |= {slot(span.sequence, at): "half written" for span in plan for at in range(span.start, span.end)}
+        self.scheduler.undo(plan)
+        self.scheduler.preemptions -= len(plan)
+
     @invariant()
     def every_block_is_free_or_held(self):
         running, waiting = self.scheduler.running, self.scheduler.waiting
@@ -83,7 +95,7 @@ class Scheduling(RuleBasedStateMachine):
 
     def teardown(self):
         while self.live:
-            self.step(1)
+            self.step(1, overlap=False)
         assert self.scheduler.pool.free == BLOCKS
 
 

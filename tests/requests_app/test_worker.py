@@ -119,8 +119,8 @@ def test_the_model_pauses_while_nothing_can_be_written(world, rig, monkeypatch):
 
 
 def break_steps(rig, monkeypatch, when):
-    run = rig.engine.runner.run
-    monkeypatch.setattr(rig.engine.runner, "run", lambda plan: 1 / 0 if any(map(when, plan)) else run(plan))
+    run = rig.engine.model.run
+    monkeypatch.setattr(rig.engine.model, "run", lambda plan, _: 1 / 0 if any(map(when, plan)) else run(plan))
 
 
 @pytest.mark.parametrize("prompts", [[[666]], [[5], [666]]], ids=["its only prompt", "one of its prompts"])

@@ -1,4 +1,9 @@
-"""Each CPU kernel against plain torch."""
+"""The CPU kernels against plain torch. A step of one layer leaves each kernel's result in the workspace."""
+
+import copy
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -6,73 +11,101 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
 from benchmarks.models import SMOL
-from inference.batch import Batch
-from inference.cache import LayerCache
 from inference.checkpoint import locate
-from inference.kernels.attention import AttentionRule
-from inference.kernels.cpu import CpuKernels
-from inference.kernels.cpu_matmul import PanelLinear
-from inference.kernels.plain import TorchKernels
+from inference.hardware import choose_dtype
+from inference.kernels.cpu import crew, target
+from inference.kernels.cpu.memory import as_tensor
 from inference.loading import load_engine
+from inference.models.cpu import CpuModel
 from inference.options import EngineOptions
 from inference.params import SamplingParams
+from inference.scheduler import Span
+from tests.inference.rigs import SIZES, assert_close, small_source, spoil, two_steps
 
-both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-def assert_close(found, expected):
-    tolerance = 1e-4 if found.dtype == torch.float32 else 3e-2
-    torch.testing.assert_close(found.float(), expected.float(), atol=tolerance, rtol=tolerance)
-
-
-@pytest.mark.parametrize("rows", [*range(1, 8), 61, 130])
-@pytest.mark.parametrize("outputs", [5, 16, 83])
-@pytest.mark.parametrize("short", [False, True])
-def test_the_panel_product_at_every_edge_of_a_tile(rows, outputs, short):
-    x, weight, bias = torch.randn(rows, 37), torch.randn(outputs, 37), torch.randn(outputs)
-    weight = weight.bfloat16().float() if short else weight
-    assert_close(PanelLinear(weight, bias, threads=3)(x), F.linear(x, weight, bias))
+ODD = {"hidden_size": 72, "intermediate_size": 100, "head_dim": 96, "num_attention_heads": 6}
+SHAPES = {
+    "biased": {"attention_bias": True, "mlp_bias": True, **ODD},
+    "normed": {"model_type": "qwen3", "num_key_value_heads": 4},
+    "windowed": {"model_type": "mistral", "sliding_window": 20, "num_key_value_heads": 1},
+}
+# In float32, weights that are exactly bfloat16 stay short.
+NUMBERS = {"float32": [torch.float32], "short": [torch.bfloat16, torch.float32], "bfloat16": [torch.bfloat16]}
 
 
-@both_dtypes
-def test_linear(dtype):
-    x, weight, bias = (torch.randn(size).to(dtype) for size in ((9, 64), (48, 64), (48,)))
-    assert_close(CpuKernels().linear(weight, bias)(x), F.linear(x.float(), weight.float(), bias.float()))
+def prepare(source):
+    model = CpuModel(copy.deepcopy(source))
+    model.allocate(SIZES)
+    spoil(model)
+    return model
 
 
-@both_dtypes
-def test_norm_and_gate(dtype):
-    residual, update, weight = torch.randn(5, 64), torch.randn(5, 64).to(dtype), torch.randn(64)
-    expected_residual = residual.clone()
-    expected = TorchKernels().add_and_norm(expected_residual, update, weight, 1e-5)
-    assert_close(CpuKernels().add_and_norm(residual, update, weight, 1e-5), expected)
-    assert_close(residual, expected_residual)
-    gate_up = (torch.randn(5, 128) * torch.tensor([1, 1, 1, 10, 200])[:, None]).to(dtype)
-    assert_close(CpuKernels().gate(gate_up), TorchKernels().gate(gate_up.float()))
+def in_torch(source, tokens):
+    """What the workspace should hold for a sequence's tokens."""
+    layer, found = source.model.layers[0], {}
+    for name, module in {"attended": layer.self_attn.o_proj, "gated": layer.mlp.down_proj}.items():
+        module.register_forward_hook(lambda _, inputs, __, name=name: found.update({name: inputs[0][0]}))
+    layer.register_forward_hook(lambda _, __, output: found.update(residual=output[0]))
+    found["logits"] = source(torch.tensor([tokens])).logits[0]
+    normed = layer.input_layernorm(F.embedding(torch.tensor(tokens), source.model.embed_tokens.weight))
+    found["values"] = layer.self_attn.v_proj(normed)
+    return found
 
 
-@both_dtypes
-@pytest.mark.parametrize("window", [None, 20])
-def test_rotation_storing_and_attention_over_scattered_blocks(dtype, window):
-    positions, blocks = torch.tensor([0, 15, 16, 45]), torch.randperm(12).view(4, 3)
-    slots = blocks[range(4), positions // 16] * 16 + positions % 16
-    qkv, angles, stored = torch.randn(4, 10, 32).to(dtype), torch.randn(4, 16), torch.randn(2, 2, 192, 32).to(dtype)
-    results = []
-    for kernels in (CpuKernels(), TorchKernels()):
-        cache = LayerCache(*stored.clone())
-        batch = Batch(positions, positions, slots, positions, blocks, (positions + 1).tolist(), [])
-        queries = kernels.rotate_and_store(qkv, angles.cos(), angles.sin(), cache, slots)
-        results.append((kernels.attend(queries, cache, batch, AttentionRule(0.2, window)), cache.keys, cache.values))
-    for found, expected in zip(*results, strict=True):
-        assert_close(found, expected)
+@pytest.mark.parametrize("numbers", NUMBERS)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_kernel_at_every_edge_of_a_tile_a_block_and_a_stretch(shape, numbers):
+    source = small_source(num_hidden_layers=1, initializer_range=0.1, **SHAPES[shape])
+    for dtype in NUMBERS[numbers]:
+        source.to(dtype)
+    model = prepare(source)
+    assert (model._weights.qkv.panels.itemsize == 4) == (numbers == "float32")
+    for cached, new in [*((0, rows) for rows in range(1, 8)), (15, 1), (16, 1), (9, 49), (250, 30), (300, 1)]:
+        first, (span,) = two_steps((cached, new))
+        for plan in filter(None, (first, [span])):
+            logits = model.run(plan)
+        expected = in_torch(copy.deepcopy(source).float(), span.sequence.tokens)
+        assert_close(logits, expected.pop("logits")[-1:], dtype)
+        values = expected.pop("values")[cached:]
+        width = (source.config.num_attention_heads + 2 * source.config.num_key_value_heads) * source.config.head_dim
+        assert_close(as_tensor(model._space.qkv)[:new, width - values.shape[1] : width], values, dtype)
+        for name, rows in expected.items():
+            assert_close(as_tensor(getattr(model._space, name))[:new, : rows.shape[1]], rows[cached:], dtype)
 
 
-def test_bfloat16_logits_are_about_as_close_to_float32_as_transformers_own(tokenizer):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_no_bit_of_a_result_depends_on_chunks_batch_mates_or_threads(shape, dtype):
+    model = prepare(small_source(dtype=dtype, **SHAPES[shape]))
+    first, second = two_steps((299, 1), (5, 270), (0, 1), (31, 2))
+    alone = [model.run([Span(span.sequence, 0, span.end, True)]).clone() for span in second]
+    model._crew = crew.Crew(5)
+    model.allocate(SIZES)
+    model.run(first)
+    assert torch.equal(model.run(second), torch.cat(alone))
+
+
+def test_a_token_outside_the_vocabulary_is_refused():
+    _, plan = two_steps((0, 1))
+    plan[0].sequence.tokens[0] = 10**6
+    with pytest.raises(ValueError, match="vocabulary"):
+        prepare(small_source()).run(plan)
+
+
+def test_a_processor_without_any_extension_gets_portable_kernels(request):
+    if os.environ.get("NUMBA_CPU_NAME") != "generic":
+        tests = (
+            request.node.name,
+            f"{test_each_kernel_at_every_edge_of_a_tile_a_block_and_a_stretch.__name__}[biased-bfloat16]",
+        )
+        command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *(f"{__file__}::{each}" for each in tests)]
+        forced = subprocess.run(command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, capture_output=True, text=True)
+        assert "2 passed" in forced.stdout, forced.stdout
+        return
+    assert target.NAME == "portable"
+    assert choose_dtype("auto", torch.bfloat16, torch.device("cpu")) == torch.float32
+
+
+def test_bfloat16_logits_are_as_close_to_float32_as_transformers_own(tokenizer):
     prompt = tokenizer.encode("Water boils at a lower temperature on a mountain, because the air").ids
     with torch.inference_mode():
         exact, theirs = (
@@ -80,6 +113,7 @@ def test_bfloat16_logits_are_about_as_close_to_float32_as_transformers_own(token
             for dtype in (torch.float32, torch.bfloat16)
         )
         engine, _ = load_engine(EngineOptions(SMOL, device="cpu", dtype="bfloat16", kv_cache_tokens=64))
+        assert engine.model.description.startswith("fused")
         engine.add("a", prompt, SamplingParams())
-        ours = engine.runner.run(engine.scheduler.plan())[0]
-    assert (ours - exact).std() < 1.5 * (theirs - exact).std()
+        ours = engine.model.run(engine.scheduler.plan())[0]
+    assert (ours - exact).std() <= (theirs - exact).std()

@@ -1,0 +1,130 @@
+"""Decoding on a GPU, with randomly initialised Llamas, against the card's memory and against transformers."""
+
+import gc
+import random
+import time
+from argparse import ArgumentParser
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+
+from inference.engine import Engine
+from inference.loading import build_engine
+from inference.options import EngineOptions
+from inference.params import SamplingParams
+from inference.paths import TRIAL_TEXT
+
+PROMPT_TOKENS = OUTPUT_TOKENS = 128
+_FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size", "tie_word_embeddings")
+SHAPES = {
+    "1B": (2048, 8192, 16, 128256, True),
+    "8B": (4096, 14336, 32, 128256, False),
+    "toy": (1024, 64, 1, 512, True),  # for trying this script out on a CPU
+}
+
+
+def main() -> None:
+    parser = ArgumentParser("python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("--model", choices=SHAPES, nargs="+", default=["1B", "8B"])
+    parser.add_argument("--batch", type=int, nargs="+", default=[1, 4, 16, 64, 256])
+    parser.add_argument("--device", type=torch.device, default="cuda:0")
+    options = parser.parse_args()
+    if options.device.type == "cuda":
+        if not torch.cuda.is_available():
+            parser.exit(1, "torch sees no CUDA device.\n")
+        torch.cuda.set_device(options.device)
+        print(torch.cuda.get_device_name())
+    bandwidth = read_bandwidth(options.device)
+    print(f"A sum over 1 GiB reads {bandwidth / 1e9:.0f} GB/s.")
+    for name in options.model:
+        try:
+            compare(name, options.batch, options.device, bandwidth)
+        except torch.OutOfMemoryError:
+            print(f"The {name} model does not fit.")
+        gc.collect()
+
+
+def compare(name: str, batches: list[int], device: torch.device, bandwidth: float) -> None:
+    source = random_llama(name, device)
+    vocabulary = source.config.vocab_size
+    weight_bytes = sum(each.nbytes for each in [*source.model.layers.parameters(), source.lm_head.weight])
+    theirs = {batch: throughput(partial(generate, source), batch, vocabulary) for batch in batches}
+    del source
+    gc.collect()
+
+    options = EngineOptions(max_model_len=2048, max_sequences=max(batches))
+    engine = build_engine(partial(random_llama, name, device), word_tokenizer(vocabulary), device, options)
+    rate = decoding_rate(engine)
+    print(f"\n{name}, {engine.model.description}: one sequence decodes {rate:.0f} tokens a second,", end=" ")
+    print(f"and reads the weights at {rate * weight_bytes / bandwidth:.0%} of that bandwidth.\n")
+    print("| batch | Reins | `generate` | ratio |\n| --- | --- | --- | --- |")
+    for batch, their_rate in theirs.items():
+        ours = throughput(partial(run, engine), batch, vocabulary)
+        print(f"| {batch} | {ours:,.0f} | {their_rate:,.0f} | {ours / their_rate:.1f} |", flush=True)
+
+
+def random_llama(name: str, device: torch.device) -> Any:
+    sizes = dict(zip(_FIELDS, SHAPES[name], strict=True))
+    config = LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, eos_token_id=None)
+    torch.manual_seed(0)
+    with device:
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
+
+
+def word_tokenizer(vocabulary: int) -> Any:
+    words = list(dict.fromkeys(TRIAL_TEXT.split()))
+    words += (f"word{number}" for number in range(vocabulary - len(words)))
+    tokenizer = Tokenizer(WordLevel({word: token for token, word in enumerate(words)}, unk_token=words[0]))
+    tokenizer.pre_tokenizer = WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+
+
+def read_bandwidth(device: torch.device) -> float:
+    numbers, seconds = torch.ones(2**28, device=device), []
+    for _ in range(3):
+        started = time.perf_counter()
+        torch.stack([numbers.sum() for _ in range(10)]).sum().item()
+        seconds.append(time.perf_counter() - started)
+    return 10 * numbers.nbytes / min(seconds)
+
+
+def throughput(complete: Callable[[list[list[int]], int], int], batch: int, vocabulary: int) -> float:
+    """Output tokens a second, prompts included, after a short run of the same batch size."""
+    for length in (4, OUTPUT_TOKENS):
+        prompts = [random.choices(range(vocabulary), k=PROMPT_TOKENS) for _ in range(batch)]
+        started = time.perf_counter()
+        tokens = complete(prompts, length)
+    return tokens / (time.perf_counter() - started)
+
+
+def decoding_rate(engine: Engine) -> float:
+    engine.add(0, [0] * PROMPT_TOKENS, SamplingParams(OUTPUT_TOKENS, temperature=0, ignore_eos=True))
+    times = []
+    while len(engine.scheduler):
+        times += [time.perf_counter() for _ in engine.step()]
+    return (len(times) - 1) / (times[-1] - times[0])
+
+
+def run(engine: Engine, prompts: list[list[int]], length: int) -> int:
+    for number, prompt in enumerate(prompts):
+        engine.add(number, prompt, SamplingParams(length, temperature=0, ignore_eos=True))
+    tokens = 0
+    while len(engine.scheduler):
+        tokens += len(engine.step())
+    return tokens
+
+
+def generate(source: Any, prompts: list[list[int]], length: int) -> int:
+    tokens = torch.tensor(prompts, device=source.device)
+    output = source.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=length, do_sample=False)
+    return output.cpu().numel() - tokens.numel()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Throughput: the bare engine, the whole stack, and other servers."""

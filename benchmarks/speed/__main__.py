@@ -1,0 +1,99 @@
+import asyncio
+import sys
+import time
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from benchmarks.deployment import temporary_deployment
+from benchmarks.models import SMOL
+from benchmarks.speed import bare, chart
+from benchmarks.speed.served import Server
+from benchmarks.speed.workloads import WARM_UP, WORKLOADS, Prompts
+from inference.engine import Engine
+from inference.loading import load_engine
+from inference.options import EngineOptions
+
+OURS, BARE = "Reins", "bare engine"
+
+Rates = dict[str, dict[str, list[float]]]  # by workload, then by server, for each round
+
+
+def main() -> None:
+    options = parse_arguments()
+    engine, _ = load_engine(EngineOptions(options.model))  # first, so that the server's start finds compiled kernels
+    prompts = Prompts(engine.tokenizer)
+    with temporary_deployment("sqlite") as deployment:
+        deployment.run("migrate")
+        key, started = deployment.new_key("bench"), time.perf_counter()
+        process, found = deployment.start("serve", "--port=0", f"--model={options.model}", ready=r"curl (http://[^/]+)")
+        start_seconds, ours = time.perf_counter() - started, Server(found[1], key)
+        rates = take_turns(dict([(OURS, ours), (BARE, engine), *options.peer]), prompts, options)
+        family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
+        memory = sum(each.memory_info().rss for each in family)
+        stall = max(asyncio.run(ours.longest_stall(prompts)) for _ in range(options.rounds))
+
+    print_table(rates)
+    print(f"\n{engine.model.description}. Ready in {start_seconds:.1f} s. All processes hold {memory / 1e9:.2f} GB.")
+    print(f"Longest stall beside a long prompt: {1000 * stall:.0f} ms.")
+    if options.chart:
+        medians = {name: {s: median(each) for s, each in row.items() if s != BARE} for name, row in rates.items()}
+        machine = f"{psutil.cpu_count()} CPU cores" if engine.model.device.type == "cpu" else "one GPU"
+        caption = f"Tokens per second through each server's HTTP API. {Path(options.model).name} on {machine}."
+        options.chart.write_text(chart.draw(medians, caption))
+
+
+def take_turns(servers: dict[str, Server | Engine], prompts: Prompts, options: Namespace) -> Rates:
+    rates: Rates = defaultdict(lambda: defaultdict(list))
+    for name in [None, *options.workload * options.rounds]:
+        workload = WORKLOADS[name] if name else WARM_UP
+        texts = prompts.of(workload)
+        for label, server in servers.items():
+            if isinstance(server, Engine):
+                rate = bare.measure(server, workload, texts)
+            else:
+                rate = asyncio.run(server.measure(workload, texts))
+            if name:
+                rates[name][label].append(rate)
+                print(f"{name}, {label}: {rate:.0f}", file=sys.stderr)
+    return rates
+
+
+def print_table(rates: Rates) -> None:
+    """Each rate and each ratio is the median of the rounds'."""
+    servers = list(next(iter(rates.values())))
+    peers = [server for server in servers if server not in (OURS, BARE)]
+    rows = [["workload", *servers, "share of bare", *["ratio to the best peer"] * bool(peers)]]
+    rows.append(["---"] * len(rows[0]))
+    for name, row in rates.items():
+        rounds = [dict(zip(row, each, strict=True)) for each in zip(*row.values(), strict=True)]
+        rows.append([f"`{name}`", *(f"{median(each):,.0f}" for each in row.values())])
+        rows[-1].append(f"{median(each[OURS] / each[BARE] for each in rounds):.0%}")
+        if peers:
+            rows[-1].append(f"{median(each[OURS] / max(each[peer] for peer in peers) for each in rounds):.2f}")
+    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+
+
+def parse_arguments() -> Namespace:
+    def peer(text: str) -> tuple[str, Server]:
+        name, _, url = text.partition("=")
+        if not url.startswith(("http://", "https://")) or name in ("", OURS, BARE):
+            raise ArgumentTypeError(f"must be like vLLM=http://127.0.0.1:8001, not {text!r}")
+        return name, Server(url.rstrip("/").removesuffix("/v1"))
+
+    parser = ArgumentParser("python -m benchmarks.speed", description="Measures the servers in turn, in rounds.")
+    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--peer", type=peer, nargs="+", default=[], metavar="NAME=URL", help="running on that model")
+    parser.add_argument("--workload", choices=WORKLOADS, nargs="+", default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg")
+    options = parser.parse_args()
+    if options.chart and not chart.TITLES.keys() & set(options.workload):
+        parser.error(f"--chart needs one of the workloads {', '.join(chart.TITLES)}")
+    return options
+
+
+main()

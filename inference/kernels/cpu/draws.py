@@ -1,0 +1,113 @@
+"""Draws a token from each row of logits. `inference.draws` says what is computed."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy import ndarray
+
+from inference.draws import MIX_FACTORS, NOISE_BITS
+from inference.kernels.cpu.crew import Seat, shared_crew, take
+from inference.kernels.cpu.memory import round_up
+from inference.kernels.cpu.simd import LANES, LOG2_E, exp2, greatest, load, maximum, splat, store
+from inference.kernels.cpu.target import SOURCES, entry, inner, reordered
+
+ONE = 0x3F800000  # the bits of 1.0. Positive floats have the same order as their bits.
+
+
+def draw(logits: ndarray, settings: ndarray, keys: ndarray) -> ndarray:
+    tokens = np.array([row.argmax() for row in logits], np.int64)  # NumPy's is vectorized, and torch's is not
+    if settings[:, 0].any():
+        crew = shared_crew()
+        scratch = np.empty((crew.threads, 2, round_up(logits.shape[1], LANES)), np.float32)
+        crew.run(_draw_rows, 1, np.ascontiguousarray(logits), settings, keys, scratch, scratch.view(np.int32), tokens)
+    return tokens
+
+
+@inner
+def _weigh(logits: ndarray, temperature: float, weights: ndarray) -> None:
+    """Each token's chance, as a share of the likeliest's."""
+    for token in range(len(logits)):
+        weights[token] = logits[token]
+    for token in range(len(logits), len(weights)):
+        weights[token] = -np.inf
+    top = splat(-np.inf)
+    for at in range(0, len(weights), LANES):
+        top = maximum(load(weights, at), top)
+    top, factor = splat(greatest(top)), splat(LOG2_E / temperature)
+    for at in range(0, len(weights), LANES):
+        store(weights, at, exp2((load(weights, at) - top) * factor))
+
+
+@reordered
+def _measure(weights: ndarray, bits: ndarray, cutoff: int, by_count: bool) -> np.float32:
+    """The number or the mass of the weights whose bits reach the cutoff."""
+    found, least = np.float32(0), np.int32(cutoff)
+    for token in range(len(weights)):
+        share = np.float32(1) if by_count else weights[token]
+        found += share if bits[token] >= least else np.float32(0)
+    return found
+
+
+@inner
+def _cutoff(weights: ndarray, bits: ndarray, low: int, wanted: np.float32, by_count: bool) -> int:
+    """The highest cutoff from `low` up that still keeps what is wanted."""
+    high = ONE
+    while low < high:
+        middle = (low + high + 1) // 2
+        if _measure(weights, bits, middle, by_count) >= wanted:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+@inner
+def _uniform(token: int, key: int) -> np.float32:
+    mixed = np.uint32(token) ^ np.uint32(key)
+    for factor in MIX_FACTORS:
+        mixed = np.uint32(mixed * np.uint32(factor))
+        mixed = np.uint32(mixed ^ (mixed >> np.uint32(16)))
+        mixed = np.uint32(mixed + np.uint32(key >> 32))
+    return (np.float32(np.int32(mixed >> np.uint32(32 - NOISE_BITS))) + np.float32(0.5)) * np.float32(2.0**-NOISE_BITS)
+
+
+@inner
+def _race(weights: ndarray, bits: ndarray, cutoff: int, min_p: float, key: int, bounds: ndarray) -> int:
+    # -log(1 - u) is at least u, so few tokens need the logarithm.
+    for token in range(len(weights)):
+        bounds[token] = weights[token] / _uniform(token, key)
+    winner, best = 0, 0.0
+    for start in range(0, len(weights), LANES):
+        if greatest(load(bounds, start)) > best:
+            for token in range(start, start + LANES):
+                if bounds[token] > best and bits[token] >= cutoff and weights[token] >= min_p:
+                    speed = weights[token] / -np.log1p(-np.float64(_uniform(token, key)))
+                    if speed > best:
+                        winner, best = token, speed
+    return winner
+
+
+def _build(sources: str) -> Callable[..., None]:
+    @entry
+    def draw_rows(
+        seat: Seat, logits: ndarray, settings: ndarray, keys: ndarray, floats: ndarray, words: ndarray, tokens: ndarray
+    ) -> None:
+        sources  # noqa: B018
+        weights, bits, by_mass = floats[seat.number, 0], words[seat.number, 0], np.bool_(False)
+        while take(seat, len(logits)):
+            row = seat.task[0]
+            temperature, top_k, top_p, min_p = settings[row]
+            if temperature == 0:
+                continue
+            _weigh(logits[row], temperature, weights)
+            cutoff = np.int64(0)
+            if top_k < logits.shape[1]:
+                cutoff = _cutoff(weights, bits, cutoff, top_k, not by_mass)
+            if top_p < 1:
+                cutoff = _cutoff(weights, bits, cutoff, top_p * _measure(weights, bits, cutoff, by_mass), by_mass)
+            tokens[row] = _race(weights, bits, cutoff, min_p, keys[row], floats[seat.number, 1])
+
+    return draw_rows
+
+
+_draw_rows = _build(SOURCES)

@@ -1,0 +1,118 @@
+"""Linear layers, with their weights packed in panels."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy import ndarray
+from torch import Tensor
+
+from inference.kernels.cpu.crew import Seat, take
+from inference.kernels.cpu.memory import as_tensor, round_up, zeros
+from inference.kernels.cpu.simd import EXP_RANGE, LANES, LOG2_E, exp2, load, maximum, splat, store, widen
+from inference.kernels.cpu.target import inner
+from inference.kernels.cpu.tile import COLUMNS, PANELS, multiply
+
+TASK_ROWS = 48  # this many rows of input stay in the level-2 cache while the panels go by
+
+
+class Matrices(NamedTuple):
+    """The same linear layer of each of a model's layers. Both its sides are padded with zeros to whole COLUMNS."""
+
+    panels: ndarray  # [layers, outputs / LANES, inputs * LANES]
+    biases: ndarray  # [layers, outputs]
+
+
+class Scratch(NamedTuple):
+    """For each thread."""
+
+    starts: ndarray
+    sums: ndarray
+
+
+def allocate(layers: int, outputs: int, inputs: int, dtype: Any) -> Matrices:
+    outputs, inputs = round_up(outputs, COLUMNS), round_up(inputs, COLUMNS)
+    return Matrices(zeros((layers, outputs // LANES, inputs * LANES), dtype), zeros((layers, outputs), np.float32))
+
+
+def allocate_scratch(threads: int) -> Scratch:
+    return Scratch(zeros((threads, PANELS, PANELS), np.int64), zeros((threads, TASK_ROWS, COLUMNS), np.float32))
+
+
+def pack(matrices: Matrices, layer: int, weight: Tensor, bias: Tensor | None) -> None:
+    """weight: [outputs, inputs]."""
+    panels, per_line = as_tensor(matrices.panels[layer]), 4 // matrices.panels.itemsize
+    padding = (0, panels.shape[1] // LANES - weight.shape[1], 0, len(panels) * LANES - len(weight))
+    padded = (F.pad(weight, padding) if any(padding) else weight).to(panels.dtype).contiguous()
+    words = padded.view(len(panels), LANES, -1, per_line).view(torch.int32).squeeze(3)
+    panels.view(torch.int32).view(len(panels), -1, LANES).copy_(words.transpose(1, 2))
+    if bias is not None:
+        as_tensor(matrices.biases[layer, : len(bias)]).copy_(bias)
+
+
+def interleave(gate_up: Tensor) -> Tensor:
+    """Orders a weight's or a bias's outputs for `gated`: a panel of the gate, then the same of `up`, and so on."""
+    halves = gate_up.view(2, len(gate_up) // 2, -1)
+    halves = F.pad(halves, (0, 0, 0, -halves.shape[1] % LANES))
+    return halves.unflatten(1, (-1, LANES)).transpose(0, 1).reshape(-1, *gate_up.shape[1:])
+
+
+@inner
+def look_up(matrices: Matrices, output: int, row: ndarray) -> None:
+    """Copies one output's weights, so that a tied model holds its embeddings once."""
+    panel, shift = matrices.panels[0, output // LANES], 2 // matrices.panels.itemsize
+    for at in range(len(panel) // LANES):
+        row[at] = widen(panel[place(at, output % LANES, shift)])
+
+
+@inner
+def place(row: int, column: int, shift: int) -> int:
+    """Where a panel keeps a number. `shift` is 1 for bfloat16 and 0 for float32."""
+    return (((row >> shift) * LANES + column) << shift) + (row & shift)
+
+
+@inner
+def project(seat: Seat, x: ndarray, matrices: Matrices, layer: int, out: ndarray, add: bool, scratch: Scratch) -> None:
+    """Sets `out` to the layer's result, or adds that. One phase."""
+    while take(seat, _count_tasks(x, matrices)):
+        row, end, column = _compute(seat, x, matrices, layer, scratch)
+        for index in range(row, end):
+            sums, target = scratch.sums[seat.number, index - row], out[index]
+            for at in range(0, COLUMNS, LANES):
+                value = load(sums, at) + load(matrices.biases[layer], column + at)
+                store(target, column + at, value + load(target, column + at) if add else value)
+
+
+@inner
+def gated(seat: Seat, x: ndarray, matrices: Matrices, layer: int, out: ndarray, scratch: Scratch) -> None:
+    """Sets `out` to silu(gate) * up. One phase."""
+    while take(seat, _count_tasks(x, matrices)):
+        row, end, column = _compute(seat, x, matrices, layer, scratch)
+        for index in range(row, end):
+            sums, biases = scratch.sums[seat.number, index - row], matrices.biases[layer]
+            for at in range(0, COLUMNS, 2 * LANES):
+                gate = load(sums, at) + load(biases, column + at)
+                up = load(sums, at + LANES) + load(biases, column + at + LANES)
+                odds = exp2(splat(0) - maximum(gate * splat(LOG2_E), splat(-EXP_RANGE)))
+                store(out[index], (column + at) // 2, gate / (splat(1) + odds) * up)
+
+
+@inner
+def _count_tasks(x: ndarray, matrices: Matrices) -> int:
+    return -(-len(x) // TASK_ROWS) * (matrices.panels.shape[1] // PANELS)
+
+
+@inner
+def _compute(seat: Seat, x: ndarray, matrices: Matrices, layer: int, scratch: Scratch) -> Any:
+    """Leaves the task's products in the thread's sums. Returns their first row, their end and their first column."""
+    _, panels, length = matrices.panels.shape
+    band, group = divmod(seat.task[0], panels // PANELS)
+    bands = -(-len(x) // TASK_ROWS)
+    row, end = band * len(x) // bands, (band + 1) * len(x) // bands
+    starts = scratch.starts[seat.number, :1]
+    for panel in range(PANELS):
+        starts[0, panel] = (layer * panels + group * PANELS + panel) * length
+    sums = scratch.sums[seat.number]
+    multiply(x[row:end], matrices.panels, starts, length // LANES, sums, np.bool_(False), PANELS * length)
+    return row, end, group * COLUMNS

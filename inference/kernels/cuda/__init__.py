@@ -1,0 +1,1 @@
+"""Triton kernels. Every tensor is contiguous, and no launch waits for the device."""

@@ -1,0 +1,107 @@
+"""The small operations between the linear layers, each fused into one kernel. They compute in float32."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from inference.batch import Batch
+from inference.cache import LayerCache
+
+GATE_COLUMNS = 1024  # for one program
+
+
+def add_and_norm(residual: Tensor, update: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Adds `update` to the float32 `residual` in place, and returns the sum's RMS norm."""
+    (tokens, width), out = update.shape, torch.empty_like(update)
+    padded = triton.next_power_of_2(width)
+    _add_and_norm[(tokens,)](residual, update, weight, out, eps, width, padded, num_warps=4 if padded < 2048 else 8)
+    return out
+
+
+@triton.jit
+def _add_and_norm(
+    residual: tl.tensor,
+    update: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    column = tl.arange(0, PADDED)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    value = tl.load(residual + at, inside, 0.0) + tl.load(update + at, inside, 0.0).to(tl.float32)
+    tl.store(residual + at, value, inside)
+    scale = tl.rsqrt(tl.sum(value * value) / WIDTH + eps)
+    tl.store(out + at, value * scale * tl.load(weight + column, inside, 0.0), inside)
+
+
+def gate(gate_up: Tensor) -> Tensor:
+    """silu(gate) * up."""
+    tokens, width = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty(tokens, width)
+    _gate[tokens, triton.cdiv(width, GATE_COLUMNS)](gate_up, out, width, GATE_COLUMNS)
+    return out
+
+
+@triton.jit
+def _gate(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    source, inside = gate_up + token * 2 * WIDTH + column, column < WIDTH
+    value, up = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + column, value * tl.sigmoid(value) * up, inside)
+
+
+def rotate_and_store(
+    qkv: Tensor, head_norms: Tensor | None, eps: float, angles: Tensor | None, cache: LayerCache, batch: Batch
+) -> Tensor:
+    """Norms and turns queries and keys, and puts keys and values in the cache. Returns [tokens, query heads, size]."""
+    key_heads, capacity, size = cache.keys.shape
+    heads = qkv.shape[1] // size - 2 * key_heads
+    queries = qkv.new_empty(len(qkv), heads, size)
+    tensors = qkv, head_norms, angles, batch.positions, batch.slots, queries, cache.keys, cache.values
+    shape = heads, key_heads, size // 2, triton.next_power_of_2(size // 2)
+    _rotate_and_store[len(qkv), heads + key_heads](*tensors, capacity, eps, *shape, num_warps=1)
+    return queries
+
+
+@triton.jit
+def _rotate_and_store(
+    qkv: tl.tensor,
+    head_norms: tl.tensor,
+    angles: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    capacity: tl.tensor,
+    eps: tl.tensor,
+    HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    at = tl.arange(0, PADDED)
+    inside = at < HALF
+    source = qkv + (token * (HEADS + 2 * KEY_HEADS) + head) * 2 * HALF + at
+    low, high = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    if head_norms is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high) / (2 * HALF) + eps)
+        weight = head_norms + head * 2 * HALF + at
+        low, high = low * scale * tl.load(weight, inside, 0.0), high * scale * tl.load(weight + HALF, inside, 0.0)
+    if angles is not None:
+        turn = angles + tl.load(positions + token) * 2 * HALF + at
+        cosine, sine = tl.load(turn, inside, 0.0), tl.load(turn + HALF, inside, 0.0)
+        low, high = low * cosine - high * sine, high * cosine + low * sine
+    if head < HEADS:
+        target = queries + (token * HEADS + head) * 2 * HALF + at
+    else:
+        cached = ((head - HEADS) * capacity + tl.load(slots + token)) * 2 * HALF + at
+        target = keys + cached
+        for half in tl.static_range(2):
+            tl.store(values + cached + half * HALF, tl.load(source + (2 * KEY_HEADS + half) * HALF, inside), inside)
+    tl.store(target, low, inside)
+    tl.store(target + HALF, high, inside)

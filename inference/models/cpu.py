@@ -1,0 +1,113 @@
+"""The fused path on a CPU: packs the weights, and makes one compiled call for each step."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from inference.blocks import BLOCK_SIZE
+from inference.kernels.attention import NO_WINDOW
+from inference.kernels.cpu import attention, linear, target
+from inference.kernels.cpu.crew import shared_crew
+from inference.kernels.cpu.memory import STORAGE, round_up, zeros
+from inference.kernels.cpu.simd import LANES
+from inference.kernels.cpu.step import Weights, Workspace, count_phases, step
+from inference.kernels.cpu.tile import COLUMNS
+from inference.layout import lay_out
+from inference.model import Sizes
+from inference.models import llama
+from inference.scheduler import Span
+
+
+class CpuModel:
+    device = torch.device("cpu")
+    description = f"fused path, {target.NAME} kernels"
+
+    def __init__(self, source: Any) -> None:
+        self.dtype: torch.dtype = source.dtype
+        self.layer_shapes = llama.layer_shapes(source)
+        self._config = source.config
+        self._rotary = source.model.rotary_emb
+        self._crew = shared_crew()
+        self._weights = _pack(source)
+
+    @staticmethod
+    def supports(source: Any) -> bool:
+        return source.dtype in STORAGE and llama.layer_shapes(source)[0].key_size % (2 * LANES) == 0
+
+    def allocate(self, sizes: Sizes) -> None:
+        shape, blocks = self.layer_shapes[0], sizes.cache_tokens // BLOCK_SIZE
+        sides = len(self.layer_shapes), shape.heads, blocks, 2, BLOCK_SIZE * shape.key_size
+        self.cache = zeros(sides, STORAGE[self.dtype], sparse=True)
+        self._angles = llama.angle_table(self._rotary, sizes.max_length, self.device).numpy()
+        self._space = self._workspace(sizes.step_tokens)
+
+    def run(self, plan: list[Span], drawn: Tensor | None = None) -> Tensor:
+        layout = lay_out(plan, BLOCK_SIZE)
+        tokens, vocabulary = layout.tokens, self._config.vocab_size
+        if len(tokens) > len(self._space.residual) or tokens.min() < 0 or tokens.max() >= vocabulary:
+            raise ValueError("the step has too many tokens, or one outside the vocabulary")  # no kernel would notice
+        arguments = layout, np.arange(len(tokens)), self._weights, self._angles, self.cache, self._space
+        self._crew.run(step, count_phases(len(self.cache)), *arguments)
+        return torch.from_numpy(self._space.logits[: len(layout.sampled), :vocabulary])
+
+    def _workspace(self, tokens: int) -> Workspace:
+        weights, threads = self._weights, self._crew.threads
+        factor = np.int16 if self.dtype == torch.bfloat16 and target.HAS_BFLOAT16 else np.float32
+
+        def inputs_of(matrices: linear.Matrices) -> ndarray:
+            # The extra cache line keeps rows from being a power of two apart, where they would evict each other.
+            return zeros((tokens, matrices.panels.shape[2] // LANES + 2 * LANES), factor)
+
+        def outputs_of(matrices: linear.Matrices) -> ndarray:
+            return zeros((tokens, matrices.biases.shape[1]), np.float32)
+
+        return Workspace(
+            residual=outputs_of(weights.output),
+            normed=inputs_of(weights.qkv),
+            qkv=outputs_of(weights.qkv),
+            attended=inputs_of(weights.output),
+            gated=inputs_of(weights.down),
+            logits=outputs_of(weights.head),
+            linear=linear.allocate_scratch(threads),
+            attention=attention.allocate_scratch(threads, tokens, self._config.num_attention_heads, self.cache, factor),
+        )
+
+
+def _pack(source: Any) -> Weights:
+    config, count = source.config, len(source.model.layers)
+    # Decoding is bound by reading the weights, so they stay bfloat16 wherever that loses nothing.
+    short = source.dtype == torch.bfloat16 or all(torch.equal(p.bfloat16().float(), p) for p in source.parameters())
+    stacks: dict[str, linear.Matrices] = {}
+
+    def add(name: str, index: int, layers: int, weight: Tensor, bias: Tensor | None) -> linear.Matrices:
+        if name not in stacks:
+            stacks[name] = linear.allocate(layers, len(weight), weight.shape[1], np.int16 if short else np.float32)
+        linear.pack(stacks[name], index, weight, bias)
+        return stacks[name]
+
+    head = add("head", 0, 1, source.lm_head.weight, source.lm_head.bias)
+    embeddings = source.model.embed_tokens.weight
+    stacks["embeddings"] = head if embeddings is source.lm_head.weight else add("embeddings", 0, 1, embeddings, None)
+
+    norms, head_norms, rules = [], [], []
+    for index, layer in enumerate(llama.take_layers(source)):
+        weight, bias = layer.gate_up
+        add("gate_up", index, count, linear.interleave(weight), None if bias is None else linear.interleave(bias))
+        for name in ("qkv", "output", "down"):
+            add(name, index, count, *getattr(layer, name))
+        norms += [layer.attention_norm, layer.mlp_norm]
+        head_norms.append(torch.empty(0, 0) if layer.head_norms is None else layer.head_norms)
+        rules.append((layer.rule.scale, layer.rule.window or NO_WINDOW, layer.rotates))
+    padded = zeros((2 * count + 1, round_up(config.hidden_size, COLUMNS)), np.float32)
+    padded[:, : config.hidden_size] = torch.stack([*norms, llama.norm_weight(source.model.norm)]).numpy()
+    scales, windows, rotates = map(np.array, zip(*rules, strict=True))
+    return Weights(
+        hidden=config.hidden_size,
+        eps=float(config.rms_norm_eps),
+        norms=padded,
+        rules=attention.Rules(scales.astype(np.float32), windows, rotates, torch.stack(head_norms).numpy()),
+        **stacks,
+    )

@@ -1,0 +1,48 @@
+"""Launches each kernel on an 8B model's shapes, with a driver that has no device, and prints what Triton compiles."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction
+
+from inference.batch import Batch
+from inference.cache import LayerCache
+from inference.kernels.attention import AttentionRule
+from inference.kernels.cuda import attention, pointwise
+from inference.layout import Layout
+
+
+def only_compile(kernel, *arguments, run=JITFunction.run, **options):
+    compiled = run(kernel, *arguments, **options | {"warmup": True})
+    assert compiled.asm["cubin"]
+    print(kernel.__name__, compiled.metadata.target.arch, compiled.metadata.shared)
+
+
+def launch_all(dtype, singles):
+    pieces = np.array([(row, 1 if row < singles else 2, 0) for row in range(singles + 1)])
+    batch = Batch.upload(Layout(*[np.zeros(singles + 2, np.int64)] * 4, pieces, pieces[0]), torch.device("cpu"), None)
+    cache = LayerCache(*torch.empty(2, 8, 32, 128, dtype=dtype))
+
+    def rows(width):
+        return torch.empty(singles + 2, width, dtype=dtype)
+
+    pointwise.add_and_norm(rows(4096).float(), rows(4096), torch.empty(4096), 1e-5)
+    pointwise.gate(rows(2 * 14336))
+    extras = (torch.empty(40, 128), 1e-5, None) if singles == 1 else (None, 1e-5, torch.empty(9, 128))
+    queries = pointwise.rotate_and_store(rows(48 * 128), *extras, cache, batch)
+    attention.attend(queries, cache, batch, AttentionRule(0.1))
+
+
+JITFunction.run = only_compile
+for arch in (80, 90):
+    driver = SimpleNamespace(
+        get_current_target=lambda arch=arch: GPUTarget("cuda", arch, 32),
+        get_current_device=lambda arch=arch: arch,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    for singles in (1, 100):
+        launch_all(torch.bfloat16, singles)

@@ -1,0 +1,142 @@
+"""The Triton kernels against plain torch: on a GPU if there is one, and otherwise in Triton's interpreter."""
+
+import copy
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+pytest.importorskip("triton")
+
+from benchmarks.gpu import word_tokenizer
+from inference import paths
+from inference.batch import Batch
+from inference.cache import LayerCache
+from inference.kernels import attention as plain
+from inference.kernels.cuda import attention, pointwise
+from inference.layout import lay_out
+from inference.loading import build_engine
+from inference.models.cuda import CudaModel
+from inference.options import EngineOptions
+from inference.params import SamplingParams
+from tests.inference.rigs import SIZES, VOCABULARY, assert_close, small_source, spoil, two_steps
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
+# The interpreter's products are wrong in bfloat16.
+every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, *[torch.bfloat16] * ON_GPU], ids=str)
+needs_a_gpu = pytest.mark.skipif(not ON_GPU, reason="it needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded(monkeypatch):
+    torch.manual_seed(0)
+    if not ON_GPU:  # the interpreter runs one program at a time
+        monkeypatch.setattr(attention, "ENOUGH_PROGRAMS", 6)
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+@every_dtype
+def test_norm_and_gate(dtype):
+    residual, update, weight = randn(3, 72), randn(3, 72, dtype=dtype), randn(72)
+    total = residual + update
+    assert_close(pointwise.add_and_norm(residual, update, weight, 1e-5), F.rms_norm(total, [72], weight, 1e-5), dtype)
+    assert torch.equal(residual, total)
+    gate_up = randn(2, 2200, dtype=dtype) * 4
+    gate, up = gate_up.float().chunk(2, dim=1)
+    assert_close(pointwise.gate(gate_up), F.silu(gate) * up, dtype)
+
+
+@every_dtype
+@pytest.mark.parametrize(("norms", "turns"), [(False, True), (True, True), (False, False)])
+def test_rotating_and_storing(dtype, norms, turns):
+    batch = Batch.upload(lay_out(two_steps((15, 2), (40, 1))[1], None), DEVICE, None)
+    qkv, weights, angles = randn(3, 8, 24, dtype=dtype), randn(6, 24), randn(64, 24)
+    cache = LayerCache(*torch.zeros(2, 2, SIZES.cache_tokens, 24, dtype=dtype, device=DEVICE))
+    expected_cache, heads = copy.deepcopy(cache), qkv[:, :6].float()
+    queries = pointwise.rotate_and_store(
+        qkv.flatten(1), weights if norms else None, 1e-5, angles if turns else None, cache, batch
+    )
+    if norms:
+        heads = F.rms_norm(heads, [24], eps=1e-5) * weights
+    if turns:
+        (low, high), (cos, sin) = heads.chunk(2, dim=2), angles[batch.positions, None].chunk(2, dim=2)
+        heads = torch.cat((low * cos - high * sin, high * cos + low * sin), dim=2)
+    expected_cache.store(batch.slots, heads[:, 4:], qkv[:, 6:])
+    assert_close(queries, heads[:, :4], dtype)
+    assert_close(cache.keys, expected_cache.keys, dtype)
+    assert torch.equal(cache.values, expected_cache.values)
+
+
+@every_dtype
+@pytest.mark.parametrize(("group", "size", "window"), [(3, 24, None), (1, 64, 20)])
+@pytest.mark.parametrize(
+    "spans",
+    [[(140, 1)], [(0, 1), (15, 1), (16, 1), (70, 1)], [(0, 23), (33, 1), (62, 70)]],
+    ids=["split", "few", "mix"],
+)
+def test_attention_over_scattered_blocks(dtype, group, size, window, spans):
+    first, plan = two_steps(*spans)
+    cache = LayerCache(*torch.full((2, 2, SIZES.cache_tokens, size), torch.nan, dtype=dtype, device=DEVICE))
+    for step in (first, plan):
+        batch = Batch.upload(lay_out(step, None), DEVICE, None)
+        cache.store(batch.slots, *randn(2, len(batch.slots), 2, size))
+    queries, rule = randn(len(batch.slots), 2 * group, size, dtype=dtype), plain.AttentionRule(0.2, window)
+    expected = plain.attend(queries.float(), LayerCache(cache.keys.float(), cache.values.float()), batch, rule)
+    in_pieces = Batch.upload(lay_out(plan, attention.piece_tokens(group)), DEVICE, None)
+    assert_close(attention.attend(queries, cache, in_pieces, rule), expected, dtype)
+
+
+def engine_of(monkeypatch, fused, dtype=torch.float32, **config):
+    monkeypatch.setattr(paths, "fused_path", lambda source, device: CudaModel)
+    options = EngineOptions(fused=fused, kv_cache_tokens=256, max_sequences=5)
+    engine = build_engine(lambda: small_source(dtype=dtype, **config), word_tokenizer(VOCABULARY), DEVICE, options)
+    assert isinstance(engine.model, CudaModel) == fused
+    engine.overlap = fused
+    return engine
+
+
+def test_the_whole_path_with_graphs_and_planning_ahead_gives_the_general_paths_tokens(monkeypatch):
+    def serve(fused):
+        engine = engine_of(monkeypatch, fused, model_type="qwen3", num_attention_heads=2, num_key_value_heads=1)
+        spoil(engine.model)
+        requests = [([5] * 14, 0, 6), ([6], 1, 4), ([7, 8], 0.7, 2)]
+        sequences = [
+            engine.add(key, prompt, SamplingParams(length, temperature, top_p=0.9, ignore_eos=True))
+            for key, (prompt, temperature, length) in enumerate(requests)
+        ]
+        while len(engine.scheduler):
+            engine.step()
+        return [sequence.tokens for sequence in sequences]
+
+    assert serve(fused=True) == serve(fused=False)
+
+
+def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    script = Path(__file__).with_name("compile_for_cuda.py")
+    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    rows = [line.split() for line in done.stdout.splitlines()]
+    kernels = {"_add_and_norm", "_gate", "_rotate_and_store", "_attend", "_combine"}
+    assert {(name, arch) for name, arch, _ in rows} == {(name, arch) for name in kernels for arch in ("80", "90")}
+    assert max(int(shared_bytes) for *_, shared_bytes in rows) <= 99 * 1024  # what the smallest such cards have
+
+
+@needs_a_gpu
+def test_a_step_never_makes_torch_wait_for_the_device(monkeypatch):
+    engine = engine_of(monkeypatch, fused=True, dtype=torch.bfloat16)
+    engine.add(0, [5] * 20, SamplingParams(9, top_k=5, top_p=0.9, logit_bias={3: 1.0}, ignore_eos=True))
+    engine.add(1, [6], SamplingParams(4, temperature=0, repetition_penalty=1.2, ignore_eos=True))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert sum(len(engine.step()) for _ in range(12)) == 13
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

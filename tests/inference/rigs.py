@@ -1,0 +1,52 @@
+"""Plans and small models, for tests below the engine."""
+
+import random
+from types import SimpleNamespace
+
+import torch
+
+from benchmarks.models import tiny
+from inference.blocks import BLOCK_SIZE, blocks_for
+from inference.model import Sizes
+from inference.scheduler import Span
+
+VOCABULARY = 203
+SIZES = Sizes(max_length=512, max_sequences=8, step_tokens=1024, cache_tokens=2048)
+
+
+class Scattered(SimpleNamespace):
+    __hash__ = object.__hash__
+
+
+def small_source(model_type="llama", dtype=torch.float32, **config):
+    return tiny(model_type, vocab_size=VOCABULARY, **config).to(dtype).eval().requires_grad_(False)
+
+
+def two_steps(*spans):
+    """For each (cached, new), a sequence on scattered blocks. The first plan fills the cache for the second."""
+    chance = random.Random(0)
+    free = chance.sample(range(SIZES.cache_tokens // BLOCK_SIZE), SIZES.cache_tokens // BLOCK_SIZE)
+    first, second = [], []
+    for cached, new in spans:
+        tokens = chance.choices(range(VOCABULARY), k=cached + new)
+        sequence = Scattered(tokens=tokens, blocks=[free.pop() for _ in range(blocks_for(len(tokens)))])
+        first += [Span(sequence, 0, cached, False)] * bool(cached)
+        second.append(Span(sequence, cached, cached + new, True))
+    return first, second
+
+
+@torch.inference_mode()
+def spoil(model):
+    """Reading a slot of the cache before it is written would now show in the output."""
+    if isinstance(model.cache, list):
+        for layer in model.cache:
+            layer.keys.fill_(torch.nan)
+            layer.values.fill_(torch.nan)
+    else:
+        model.cache.view("int16").fill(-1)
+
+
+def assert_close(found, expected, dtype):
+    tolerance = 1e-4 if dtype == torch.float32 else 3e-2
+    scale = max(1.0, expected.float().std().item()) if expected.numel() > 1 else 1.0
+    torch.testing.assert_close(found.float().cpu(), expected.float().cpu(), atol=tolerance * scale, rtol=tolerance)
