@@ -138,10 +138,7 @@ def claim(engine: Process, room: Room) -> list[Claim]:
 @transaction.atomic(savepoint=False)
 def append(engine: Process, batch: Sequence[Progress]) -> list[Progress]:
     """Store new tokens. Returns the progress that was refused, because its attempt is over. Safe to repeat."""
-    mine = Request.objects.running_on(engine).filter(pk__in=[progress.request.pk for progress in batch])
-    stored = {
-        (pk, attempt): count for pk, attempt, count in _locked(mine).values_list("pk", "attempts", "completion_tokens")
-    }
+    stored = _lock_attempts(engine, [progress.request.pk for progress in batch])
     refused, new, started = [], [], []
     for progress in batch:
         count = stored.get((progress.request.pk, progress.request.attempts))
@@ -245,6 +242,18 @@ def _end(requests: RequestQuerySet, status: str, finish_reason: str, **fields: A
 
 def _locked(requests: RequestQuerySet) -> RequestQuerySet:
     return requests.select_related(None).select_for_update(no_key=True, of=("self",)).order_by("pk")
+
+
+def _lock_attempts(engine: Process, pks: list[int]) -> dict[tuple[int, int], int]:
+    """Those that are running on the engine: their token counts, by key and attempt. In SQL, since every flush asks."""
+    with connection.cursor() as cursor:
+        cursor.execute(
+            f"SELECT id, attempts, completion_tokens FROM {Request._meta.db_table}"
+            f" WHERE id IN ({','.join(['%s'] * len(pks))}) AND engine_id = %s AND status = %s ORDER BY id"
+            + (" FOR NO KEY UPDATE" if database.is_postgresql() else ""),
+            [*pks, engine.pk, Status.RUNNING.value],
+        )
+        return {(pk, attempt): count for pk, attempt, count in cursor.fetchall()}
 
 
 def _add_events(requests: Sequence[Request], kind: str, at: datetime, engine: Process | None = None) -> None:

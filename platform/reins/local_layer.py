@@ -55,14 +55,14 @@ class LocalChannelLayer(BaseChannelLayer):
 
     async def group_send(self, group: str, message: dict[str, Any]) -> None:
         data = json.dumps(message).encode()
-        for path in self._folder.iterdir():
-            if path.name.startswith(f"{group}@"):
-                self._deliver(path.name.partition("@")[2], data)
+        for name in os.listdir(self._folder):  # noqa: PTH208 (paths would cost more than the send)
+            if name.startswith(f"{group}@"):
+                self._deliver(name.partition("@")[2], data)
 
     def _deliver(self, channel: str, data: bytes) -> bool:
         with suppress(OSError):
             try:
-                return len(data) <= MESSAGE_BYTES and self._sender.sendto(data, str(self._folder / channel)) > 0
+                return len(data) <= MESSAGE_BYTES and self._sender.sendto(data, f"{self._folder}/{channel}") > 0
             except (ConnectionRefusedError, FileNotFoundError):  # its process has gone
                 for path in [self._folder / channel, *self._folder.glob(f"*@{channel}")]:
                     path.unlink(missing_ok=True)

@@ -13,7 +13,7 @@ from requests_app.supervision import Stop
 from requests_app.worker.exchange import Exchange
 from requests_app.worker.job import Job
 
-FLUSH_SECONDS = 0.025  # how long a token may wait to share a commit, unless it is a first or a last one
+FLUSH_SECONDS = 0.05  # how long a token may wait to share a commit, unless it is a first or a last one
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy import ndarray
 
 from inference.blocks import BLOCK_SIZE
-from inference.kernels.cpu.crew import Seat, take
+from inference.kernels.cpu.crew import TASK, Seat, attempt, commit, take
 from inference.kernels.cpu.linear import place
 from inference.kernels.cpu.memory import round_up, zeros
 from inference.kernels.cpu.norm import normalize
@@ -78,7 +78,7 @@ def rotate_and_store(
     group, shift = scratch.scores.shape[1] // BLOCK_SIZE, 2 // cache.itemsize
     line = scratch.line[seat.number]
     while take(seat, key_heads * len(layout.pieces)):
-        head, piece = divmod(seat.task[0], len(layout.pieces))
+        head, piece = divmod(seat.state[TASK], len(layout.pieces))
         for row in range(layout.pieces[piece, 0], layout.pieces[piece, 0] + layout.pieces[piece, 1]):
             block, offset = divmod(layout.slots[row], BLOCK_SIZE)
             keys, values = cache[layer, head, block, 0], cache[layer, head, block, 1]
@@ -120,8 +120,8 @@ def attend(
     key_heads, size = len(scratch.queries), scratch.queries.shape[2]
     group, window, own = scratch.scores.shape[1] // BLOCK_SIZE, rules.windows[layer], seat.number
     starts, mixed, panel = scratch.starts[own], scratch.mixed[own], BLOCK_SIZE * size
-    while take(seat, key_heads * len(layout.pieces)):
-        head, piece = divmod(seat.task[0], len(layout.pieces))
+    while attempt(seat, key_heads * len(layout.pieces)):
+        head, piece = divmod(seat.state[TASK], len(layout.pieces))
         first_row, tokens = layout.pieces[piece, 0], layout.pieces[piece, 1]
         position, blocks = layout.positions[first_row], layout.blocks[layout.pieces[piece, 2] :]
         rows, base = tokens * group, (layer * key_heads + head) * cache.shape[2]
@@ -153,6 +153,8 @@ def attend(
                 )
             begin += count
 
+        if not commit(seat):
+            continue
         for row in range(rows):
             target, share = out[first_row + row // group], splat(1 / scratch.totals[own, row])
             for at in range(0, size, LANES):

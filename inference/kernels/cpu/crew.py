@@ -1,7 +1,8 @@
 """Threads that go through the phases of one compiled call together.
 
 A phase is a count of tasks. Each thread has its own run of them, and then takes what the others have not begun.
-Nobody waits for a thread, only for tasks that are under way, so one that starts late or never holds nothing up.
+Nobody waits for a thread, only for tasks, so one that starts late or never holds nothing up. When one loses its core
+in the middle of a task, another computes that task too, and the first to commit writes the result.
 """
 
 from collections.abc import Callable
@@ -19,33 +20,37 @@ from numpy import ndarray
 from inference.kernels.cpu.simd import call
 from inference.kernels.cpu.target import inner
 
-SPINS = 100_000  # looks at a counter, about 30 µs. After that its thread has lost its core, and may need this one.
+PATIENCE = 200_000  # looks at a counter, which take about 0.1 ms
 NAP_MICROSECONDS = 30
-COUNTER_WORDS = 16  # each counter has a cache line of its own
+LINE_WORDS = 16  # each thread's counters have a cache line of their own
+
+# A thread's counters in a phase. OPEN is 1 + the task that it has begun and that nobody has committed, or else 0.
+TAKEN, DONE, OPEN, HELPERS = range(4)
+# What a thread keeps to itself. HOLDER is the thread that first began its task.
+TASK, HOLDER, PHASE, COMMITTED = range(4)
 
 
 class Seat(NamedTuple):
     """One thread's place in a call."""
 
     number: int
-    board: ndarray  # [phases, threads + 1, COUNTER_WORDS]: the tasks taken from each thread's run, then all those done
-    progress: ndarray  # its phase, and the tasks that it has taken in it
-    task: ndarray  # one number
+    board: ndarray  # [phases, threads, counters]
+    state: ndarray
 
 
 class Crew:
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._helpers = ThreadPoolExecutor(threads, thread_name_prefix="kernel")
+        # One for each seat: a late thread may still be using that seat's scratch space when the next call begins.
+        self._helpers = [ThreadPoolExecutor(1, thread_name_prefix="kernel") for _ in range(threads - 1)]
 
     def run(self, kernel: Callable[..., None], phases: int, *arguments: Any) -> None:
-        """Calls kernel(seat, *arguments) on every thread. It may write only between `take` and the next `take`."""
-        board = np.zeros((phases, self.threads + 1, COUNTER_WORDS), np.int32)
-        own = np.zeros((self.threads, COUNTER_WORDS), np.int64)
-        seats = [Seat(number, board, words[:2], words[2:3]) for number, words in enumerate(own)]
-        for seat in seats[1:]:
-            self._helpers.submit(kernel, seat, *arguments)
-        kernel(seats[0], *arguments)
+        """Calls kernel(seat, *arguments) on every thread. It may write shared memory only in a committed task."""
+        board = np.zeros((phases, self.threads, LINE_WORDS), np.int32)
+        states = np.zeros((self.threads, LINE_WORDS), np.int64)
+        for number, helper in enumerate(self._helpers, 1):
+            helper.submit(kernel, Seat(number, board, states[number]), *arguments)
+        kernel(Seat(0, board, states[0]), *arguments)
 
 
 @cache
@@ -55,47 +60,89 @@ def shared_crew() -> Crew:
 
 @inner
 def take(seat: Seat, tasks: int) -> bool:
-    """Puts a task of this phase in `seat.task`. False once all of them are done, which begins the next phase."""
-    counters = seat.board[seat.progress[0]]
-    threads = len(counters) - 1
-    for turn in range(threads):
-        owner = (seat.number + turn) % threads
-        begin, end = owner * tasks // threads, (owner + 1) * tasks // threads
-        if begin + _peek(counters[owner]) < end:
-            task = begin + _add(counters[owner], 1)
-            if task < end:
-                seat.progress[1] += 1
-                seat.task[0] = task
-                return True
-    if seat.progress[1]:
-        _add(counters[threads], seat.progress[1])
-    looks = 0
-    while _peek(counters[threads]) < tasks:
-        looks += 1
-        if looks > SPINS:
-            _nap()
-    seat.progress[0] += 1
-    seat.progress[1] = 0
+    """Like `attempt`, for tasks that write from their start."""
+    while attempt(seat, tasks):
+        if commit(seat):
+            return True
     return False
 
 
+@inner
+def attempt(seat: Seat, tasks: int) -> bool:
+    """Puts a task of this phase in the seat's state. False once all of them are done, which begins the next phase."""
+    counters, state = seat.board[seat.state[PHASE]], seat.state
+    threads = len(counters)
+    if state[COMMITTED]:
+        state[COMMITTED] = 0
+        _add(counters[seat.number], DONE, 1)
+    for turn in range(threads):
+        owner = (seat.number + turn) % threads
+        begin, end = owner * tasks // threads, (owner + 1) * tasks // threads
+        if begin + _peek(counters[owner], TAKEN) < end:
+            state[TASK], state[HOLDER] = begin + _add(counters[owner], TAKEN, 1), seat.number
+            if state[TASK] < end:
+                _add(counters[seat.number], OPEN, state[TASK] + 1)
+                return True
+    looks = 0
+    while _count_done(counters) < tasks:
+        looks += threads
+        if looks > PATIENCE:
+            for holder in range(threads):
+                state[TASK], state[HOLDER] = _peek(counters[holder], OPEN) - 1, holder
+                if state[TASK] >= 0 and _add(counters[holder], HELPERS, 1) == 0:
+                    return True
+            _nap()
+    state[PHASE] += 1
+    return False
+
+
+@inner
+def commit(seat: Seat) -> bool:
+    """Whether this thread is the one to write its task's result."""
+    state = seat.state
+    state[COMMITTED] = _clear(seat.board[state[PHASE], state[HOLDER]], OPEN, state[TASK] + 1)
+    return state[COMMITTED] == 1
+
+
+@inner
+def _count_done(counters: ndarray) -> int:
+    done = 0
+    for thread in range(len(counters)):
+        done += _peek(counters[thread], DONE)
+    return done
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    return builder.gep(context.make_array(signature.args[0])(context, builder, arguments[0]).data, [arguments[1]])
+
+
 @intrinsic
-def _peek(typing: Any, counter: Any) -> Any:
+def _peek(typing: Any, counters: Any, which: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load_atomic(context.make_array(counter)(context, builder, arguments[0]).data, "acquire", 4)
+        return builder.load_atomic(_address(context, builder, signature, arguments), "acquire", 4)
 
-    return types.int32(counter), emit
+    return types.int32(counters, types.intp), emit
 
 
 @intrinsic
-def _add(typing: Any, counter: Any, amount: Any) -> Any:
+def _add(typing: Any, counters: Any, which: Any, amount: Any) -> Any:
     """Returns the value before."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = context.make_array(counter)(context, builder, arguments[0]).data
-        return builder.atomic_rmw("add", address, arguments[1], "acq_rel")
+        return builder.atomic_rmw("add", _address(context, builder, signature, arguments), arguments[2], "acq_rel")
 
-    return types.int32(counter, types.int32), emit
+    return types.int32(counters, types.intp, types.int32), emit
+
+
+@intrinsic
+def _clear(typing: Any, counters: Any, which: Any, expected: Any) -> Any:
+    """Only if it has the expected value. Returns whether it had."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address, zero = _address(context, builder, signature, arguments), ir.IntType(32)(0)
+        return builder.extract_value(builder.cmpxchg(address, arguments[2], zero, "acq_rel", "acquire"), 1)
+
+    return types.boolean(counters, types.intp, types.int32), emit
 
 
 @intrinsic

@@ -6,7 +6,7 @@ import numpy as np
 from numpy import ndarray
 
 from inference.draws import MIX_FACTORS, NOISE_BITS
-from inference.kernels.cpu.crew import Seat, shared_crew, take
+from inference.kernels.cpu.crew import TASK, Seat, shared_crew, take
 from inference.kernels.cpu.memory import round_up
 from inference.kernels.cpu.simd import LANES, LOG2_E, exp2, greatest, load, maximum, splat, store
 from inference.kernels.cpu.target import SOURCES, entry, inner, reordered
@@ -95,7 +95,7 @@ def _build(sources: str) -> Callable[..., None]:
         sources  # noqa: B018
         weights, bits, by_mass = floats[seat.number, 0], words[seat.number, 0], np.bool_(False)
         while take(seat, len(logits)):
-            row = seat.task[0]
+            row = seat.state[TASK]
             temperature, top_k, top_p, min_p = settings[row]
             if temperature == 0:
                 continue

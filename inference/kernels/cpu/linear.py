@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor
 
-from inference.kernels.cpu.crew import Seat, take
+from inference.kernels.cpu.crew import TASK, Seat, attempt, commit
 from inference.kernels.cpu.memory import as_tensor, round_up, zeros
 from inference.kernels.cpu.simd import EXP_RANGE, LANES, LOG2_E, exp2, load, maximum, splat, store, widen
 from inference.kernels.cpu.target import inner
@@ -75,8 +75,10 @@ def place(row: int, column: int, shift: int) -> int:
 @inner
 def project(seat: Seat, x: ndarray, matrices: Matrices, layer: int, out: ndarray, add: bool, scratch: Scratch) -> None:
     """Sets `out` to the layer's result, or adds that. One phase."""
-    while take(seat, _count_tasks(x, matrices)):
+    while attempt(seat, _count_tasks(x, matrices)):
         row, end, column = _compute(seat, x, matrices, layer, scratch)
+        if not commit(seat):
+            continue
         for index in range(row, end):
             sums, target = scratch.sums[seat.number, index - row], out[index]
             for at in range(0, COLUMNS, LANES):
@@ -87,8 +89,10 @@ def project(seat: Seat, x: ndarray, matrices: Matrices, layer: int, out: ndarray
 @inner
 def gated(seat: Seat, x: ndarray, matrices: Matrices, layer: int, out: ndarray, scratch: Scratch) -> None:
     """Sets `out` to silu(gate) * up. One phase."""
-    while take(seat, _count_tasks(x, matrices)):
+    while attempt(seat, _count_tasks(x, matrices)):
         row, end, column = _compute(seat, x, matrices, layer, scratch)
+        if not commit(seat):
+            continue
         for index in range(row, end):
             sums, biases = scratch.sums[seat.number, index - row], matrices.biases[layer]
             for at in range(0, COLUMNS, 2 * LANES):
@@ -107,7 +111,7 @@ def _count_tasks(x: ndarray, matrices: Matrices) -> int:
 def _compute(seat: Seat, x: ndarray, matrices: Matrices, layer: int, scratch: Scratch) -> Any:
     """Leaves the task's products in the thread's sums. Returns their first row, their end and their first column."""
     _, panels, length = matrices.panels.shape
-    band, group = divmod(seat.task[0], panels // PANELS)
+    band, group = divmod(seat.state[TASK], panels // PANELS)
     bands = -(-len(x) // TASK_ROWS)
     row, end = band * len(x) // bands, (band + 1) * len(x) // bands
     starts = scratch.starts[seat.number, :1]

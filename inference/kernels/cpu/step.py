@@ -6,7 +6,7 @@ from numpy import ndarray
 
 from inference.kernels.cpu import attention, linear
 from inference.kernels.cpu.attention import Rules, attend, rotate_and_store
-from inference.kernels.cpu.crew import Seat, take
+from inference.kernels.cpu.crew import TASK, Seat, take
 from inference.kernels.cpu.linear import Matrices, gated, look_up, project
 from inference.kernels.cpu.norm import normalize
 from inference.kernels.cpu.target import SOURCES, entry, inner
@@ -49,7 +49,7 @@ def count_phases(layers: int) -> int:
 def _norm(seat: Seat, weights: Weights, number: int, rows: ndarray, space: Workspace) -> None:
     """Puts the norms of these rows of the residual in the first rows of `normed`. One phase."""
     while take(seat, -(-len(rows) // NORM_ROWS)):
-        task = seat.task[0]
+        task = seat.state[TASK]
         for at in range(task * NORM_ROWS, min(len(rows), (task + 1) * NORM_ROWS)):
             normalize(space.residual[rows[at]], weights.norms[number], weights.hidden, weights.eps, space.normed[at])
 
@@ -64,7 +64,7 @@ def _build(sources: str) -> Callable[..., None]:
         tokens, replace, add = len(rows), np.bool_(False), np.bool_(True)
         normed, scratch = space.normed[:tokens], space.linear
         while take(seat, tokens):
-            row = seat.task[0]
+            row = seat.state[TASK]
             look_up(weights.embeddings, layout.tokens[row], space.residual[row])
         for layer in range(len(cache)):
             _norm(seat, weights, 2 * layer, rows, space)
