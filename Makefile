@@ -12,10 +12,10 @@ serve: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest $(ARGS)
 
-# It needs PostgreSQL, Redis and nginx installed. test_commands.py is about the command line, not the database.
+# It needs PostgreSQL, Redis and nginx installed.
 test-postgresql: .venv/installed-dev
-	$(BIN)/pytest --ds=tests.postgresql -o cache_dir=.pytest_cache/postgresql \
-		$(or $(ARGS),--ignore=tests/inference --ignore=tests/end_to_end/test_commands.py)
+	$(BIN)/pytest --ds=tests.postgresql -o cache_dir=.pytest_cache/postgresql -m "not one_setup" \
+		$(or $(ARGS),--ignore=tests/inference)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check . .ci

@@ -1,6 +1,6 @@
 from inference.scheduler import Scheduler, Span
 
-STEP_SECONDS = 0.15  # the longest that a prompt's chunk should keep streams waiting
+STEP_SECONDS = 0.1  # the longest that a prompt's chunk should keep streams waiting
 LEAST_CHUNK = 32  # a smaller one would be bound by reading the weights, and so no quicker
 DOUBLING_CONTEXT = 4096  # about where attention makes a token cost twice as much, in a small model
 RECOVERY_STEPS = 256

@@ -52,6 +52,7 @@ def take_turns(servers: dict[str, Server | Engine], prompts: Prompts, options: N
         workload = WORKLOADS[name] if name else WARM_UP
         texts = prompts.of(workload)
         for label, server in servers.items():
+            wait_for_quiet()
             if isinstance(server, Engine):
                 rate = bare.measure(server, workload, texts)
             else:
@@ -60,6 +61,13 @@ def take_turns(servers: dict[str, Server | Engine], prompts: Prompts, options: N
                 rates[name][label].append(rate)
                 print(f"{name}, {label}: {rate:.0f}", file=sys.stderr)
     return rates
+
+
+def wait_for_quiet() -> None:
+    """Some servers keep a core busy for a while after their last call."""
+    for _ in range(20):
+        if psutil.cpu_percent(0.5) * (psutil.cpu_count() or 1) < 20:
+            return
 
 
 def print_table(rates: Rates) -> None:

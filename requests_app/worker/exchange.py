@@ -22,6 +22,10 @@ class Results:
     failures: dict[Job, ApiError | StepError] = field(default_factory=dict)
     steps: int = 0
 
+    @property
+    def is_urgent(self) -> bool:
+        return bool(self.failures) or any(output.position == 0 or output.finish_reason for output in self.outputs)
+
 
 class Exchange:
     """All that the model loop and the worker share. The worker never waits for the loop."""
@@ -32,6 +36,7 @@ class Exchange:
         self.turns = 0  # of the model loop
         self.stopping = False
         self.worker_wake = threading.Event()
+        self.worker_is_due = False  # it will come by itself soon, and waking it would take a core from the model
         self._ordered = threading.Condition()
         self._orders = Orders()
         self._results = Results()
@@ -84,4 +89,5 @@ class Exchange:
             self.load = {"sequences": sequences, "kv_tokens_used": kv_tokens_used}
             if not self._orders.start:  # otherwise the loop's figures leave out jobs that are on their way to it
                 self.room = room
-        self.worker_wake.set()
+        if not self.worker_is_due or results.is_urgent or self._results.steps > STEPS_AHEAD // 2:
+            self.worker_wake.set()

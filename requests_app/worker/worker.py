@@ -56,7 +56,9 @@ class Worker:
         while not (self._stop.due or (self._stop.asked and not self._jobs)):
             self._exchange.worker_wake.wait(min(self._beat_at, self._flush_at or self._beat_at) - time.monotonic())
             self._exchange.worker_wake.clear()
+            self._exchange.worker_is_due = False
             database.keep_trying(self.turn)
+            self._exchange.worker_is_due = self._flush_at is not None and not self._maybe_queued
         self._exchange.stop()
 
     def turn(self) -> None:
@@ -81,11 +83,11 @@ class Worker:
     def _collect(self) -> None:
         results = self._exchange.take_results()
         self._failures |= results.failures
-        urgent = bool(results.failures)
+        urgent = results.is_urgent
         for output in results.outputs:
             job, index = cast(tuple[Job, int], output.key)
             job.add(index, output)
-            urgent = urgent or output.position == 0 or output.finish_reason is not None or job.on_trial
+            urgent = urgent or job.on_trial
         if urgent:
             self._flush_at = time.monotonic()
         elif results.outputs and self._flush_at is None:
@@ -94,6 +96,7 @@ class Worker:
     def _flush(self) -> None:
         self._flushed_at = time.monotonic()
         self._unwritten = [progress for job in self._jobs.values() if (progress := job.take_progress())]
+        expects_more = any(not progress.complete for progress in self._unwritten)
         self._write()
         for job, error in list(self._failures.items()):
             request = job.claim.request
@@ -104,7 +107,7 @@ class Worker:
                 lifecycle.fail(attempt, error)
             del self._failures[job]
             self._end_attempt(request)
-        self._flush_at = None
+        self._flush_at = self._flushed_at + FLUSH_SECONDS if expects_more else None
 
     def _write(self) -> None:
         if self._unwritten:

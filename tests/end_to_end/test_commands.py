@@ -12,6 +12,8 @@ import pytest
 
 from tests.end_to_end.harness import until
 
+pytestmark = pytest.mark.one_setup
+
 
 def last_line(result):
     assert result.returncode != 0

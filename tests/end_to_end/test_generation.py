@@ -123,6 +123,7 @@ def test_the_token_limit(ana, limits, tokens):
     assert complete(ana, **COUNTING, ignore_eos=True, **limits)["usage"]["completion_tokens"] == tokens
 
 
+@pytest.mark.one_setup
 def test_a_limit_beyond_the_room_left_is_cut_to_it(own_site, tiny_model):
     client = own_site.serve(tiny_model, "--max-model-len", "40", "--served-model-name", "short").operator
     for limit in (-1, 10**30):

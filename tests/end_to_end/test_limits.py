@@ -103,6 +103,7 @@ def test_a_full_socket_refuses_more_requests_and_can_still_abort(client):
         websocket.expect("done", id=first)
 
 
+@pytest.mark.one_setup
 def test_a_client_that_stops_reading_is_dropped(client, quick_site):
     label = unique()
     body = {"messages": HELLO, "n": 8, "stream": True, "request_id": label} | ENDLESS
@@ -116,6 +117,7 @@ def test_a_client_that_reads_gets_a_reply_of_any_size(client, quick_site):
     assert len(client.record(request_id)["input"]["padding"]) == 5_000_000
 
 
+@pytest.mark.one_setup
 def test_a_websocket_peer_that_answers_no_ping_is_dropped_and_one_that_does_is_kept(client):
     label = unique()
     client.start_endless(n=8)  # so that nothing but pings is sent

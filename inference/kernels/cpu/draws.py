@@ -72,11 +72,12 @@ def _uniform(token: int, key: int) -> np.float32:
 
 
 @inner
-def _race(weights: ndarray, bits: ndarray, cutoff: int, min_p: float, key: int, bounds: ndarray) -> int:
+def _race(weights: ndarray, bits: ndarray, cutoff: int, min_p: float, key: int, bounds: ndarray, winner: int) -> int:
+    """`winner` stands if an infinite logit has spoilt the weights."""
     # -log(1 - u) is at least u, so few tokens need the logarithm.
     for token in range(len(weights)):
         bounds[token] = weights[token] / _uniform(token, key)
-    winner, best = 0, 0.0
+    best = 0.0
     for start in range(0, len(weights), LANES):
         if greatest(load(bounds, start)) > best:
             for token in range(start, start + LANES):
@@ -105,7 +106,7 @@ def _build(sources: str) -> Callable[..., None]:
                 cutoff = _cutoff(weights, bits, cutoff, top_k, not by_mass)
             if top_p < 1:
                 cutoff = _cutoff(weights, bits, cutoff, top_p * _measure(weights, bits, cutoff, by_mass), by_mass)
-            tokens[row] = _race(weights, bits, cutoff, min_p, keys[row], floats[seat.number, 1])
+            tokens[row] = _race(weights, bits, cutoff, min_p, keys[row], floats[seat.number, 1], tokens[row])
 
     return draw_rows
 
