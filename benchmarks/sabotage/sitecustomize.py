@@ -12,8 +12,8 @@ def poison() -> None:
     """The engine dies of a prompt that starts with token 666, and hangs once for the prompt [777]."""
     from inference.scheduler import Scheduler
 
-    def plan(scheduler: Scheduler, honest: Any = Scheduler.plan) -> Any:
-        spans = honest(scheduler)
+    def plan(scheduler: Scheduler, limit: int, honest: Any = Scheduler.plan) -> Any:
+        spans = honest(scheduler, limit)
         for span in spans:
             if span.sequence.tokens[0] == 666:
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -82,6 +83,19 @@ def test_no_bit_of_a_result_depends_on_chunks_batch_mates_or_threads(shape, dtyp
     model.allocate(SIZES)
     model.run(first)
     assert torch.equal(model.run(second), torch.cat(alone))
+
+
+def test_a_task_whose_thread_never_comes_back_is_computed_by_another():
+    class Stalled(crew.Crew):
+        def run(self, kernel, phases, *arguments):
+            board = np.zeros((phases, 2, crew.LINE_WORDS), np.int32)
+            board[0, 1, [crew.TAKEN, crew.OPEN]] = 1, 5 + 1  # of the first phase's ten tasks, it has begun the sixth
+            kernel(crew.Seat(0, board, np.zeros(crew.LINE_WORDS, np.int64)), *arguments)
+
+    source, (_, plan) = small_source(), two_steps((0, 10))
+    model = prepare(source)
+    model._crew = Stalled(2)
+    assert torch.equal(model.run(plan), prepare(source).run(plan))
 
 
 def test_a_token_outside_the_vocabulary_is_refused():
