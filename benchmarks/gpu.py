@@ -25,7 +25,7 @@ _FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size"
 SHAPES = {
     "1B": (2048, 8192, 16, 128256, True),
     "8B": (4096, 14336, 32, 128256, False),
-    "toy": (1024, 64, 1, 512, True),  # for trying this script out on a CPU
+    "toy": (1024, 64, 1, 512, True),  # for trying this script out with --device cpu
 }
 
 
