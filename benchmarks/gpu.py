@@ -15,6 +15,8 @@ from tokenizers.pre_tokenizers import WhitespaceSplit
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from inference.engine import Engine
+from inference.errors import ModelError
+from inference.hardware import choose_device
 from inference.loading import build_engine
 from inference.options import EngineOptions
 from inference.params import SamplingParams
@@ -33,18 +35,19 @@ def main() -> None:
     parser = ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--model", choices=SHAPES, nargs="+", default=["1B", "8B"])
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 4, 16, 64, 256])
-    parser.add_argument("--device", type=torch.device, default="cuda:0")
+    parser.add_argument("--device", default="cuda:0")
     options = parser.parse_args()
-    if options.device.type == "cuda":
-        if not torch.cuda.is_available():
-            parser.exit(1, "torch sees no CUDA device.\n")
-        torch.cuda.set_device(options.device)
+    try:
+        device = choose_device(options.device)
+    except ModelError as error:
+        parser.exit(1, f"{error}\n")
+    if device.type == "cuda":
         print(torch.cuda.get_device_name())
-    bandwidth = read_bandwidth(options.device)
+    bandwidth = read_bandwidth(device)
     print(f"A sum over 1 GiB reads {bandwidth / 1e9:.0f} GB/s.")
     for name in options.model:
         try:
-            compare(name, options.batch, options.device, bandwidth)
+            compare(name, options.batch, device, bandwidth)
         except torch.OutOfMemoryError:
             print(f"The {name} model does not fit.")
         gc.collect()

@@ -27,7 +27,6 @@ def main() -> None:
     engine, _ = load_engine(EngineOptions(options.model))  # first, so that the server's start finds compiled kernels
     prompts = Prompts(engine.tokenizer)
     with temporary_deployment("sqlite") as deployment:
-        deployment.run("migrate")
         key, started = deployment.new_key("bench"), time.perf_counter()
         process, found = deployment.start("serve", "--port=0", f"--model={options.model}", ready=r"curl (http://[^/]+)")
         start_seconds, ours = time.perf_counter() - started, Server(found[1], key)
