@@ -1,5 +1,6 @@
 import itertools
 from bisect import insort
+from collections.abc import Hashable
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -35,12 +36,18 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.preemptions = 0
         self._arrivals = itertools.count()
+        self._turn = 0  # the latest that has started
+        self._newest: dict[Hashable, Sequence] = {}  # by owner, until it starts or leaves
 
     def __len__(self) -> int:
         return len(self.running) + len(self.waiting)
 
     def add(self, sequence: Sequence) -> None:
+        """An owner has one sequence in each turn, and a newcomer joins the turn that is being served."""
+        before = self._newest.get(sequence.owner)
+        sequence.turn = max(self._turn, before.turn + 1) if before else self._turn
         sequence.arrival = next(self._arrivals)
+        self._newest[sequence.owner] = sequence
         insort(self.waiting, sequence, key=_by_rank)
 
     def remove(self, sequence: Sequence) -> None:
@@ -49,7 +56,7 @@ class Scheduler:
             self.running.remove(sequence)
             self.pool.release(sequence)
         elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+            self._stop_waiting(sequence)
 
     def plan(self, limit: int | None = None) -> list[Span]:
         """`limit` lowers this step's budget."""
@@ -94,12 +101,14 @@ class Scheduler:
     def room(self) -> Room:
         backlog = sum(sequence.uncomputed for sequence in itertools.chain(self.running, self.waiting))
         unplaced = sum(len(sequence.tokens) for sequence in self.waiting)
+        owners = frozenset(sequence.owner for sequence in self.waiting)
         return Room(
             sequences=self.max_sequences - len(self),
             step_tokens=self.step_tokens - max(0, backlog - self.step_tokens),
             cache_tokens=self.pool.free * BLOCK_SIZE - unplaced,
             idle=not len(self),
             first_waiting=self.waiting[0].priority if self.waiting else None,
+            crowding=owners if len(owners) < len(self.waiting) else frozenset(),
         )
 
     def _make_room(self) -> None:
@@ -120,11 +129,18 @@ class Scheduler:
     def _start_next(self) -> Sequence | None:
         if not self.waiting or len(self.running) >= self.max_sequences or not self.pool.start(self.waiting[0]):
             return None
-        sequence = self.waiting.pop(0)
+        sequence = self.waiting[0]
+        self._stop_waiting(sequence)
+        self._turn = max(self._turn, sequence.turn)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
         insort(self.running, sequence, key=_by_rank)
         return sequence
+
+    def _stop_waiting(self, sequence: Sequence) -> None:
+        self.waiting.remove(sequence)
+        if self._newest.get(sequence.owner) is sequence:
+            del self._newest[sequence.owner]
 
     def _span(self, sequence: Sequence, length: int) -> Span:
         end = sequence.computed + length

@@ -1,6 +1,7 @@
+import time
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from inference.params import SamplingParams
 from inference.text.stream import TextStream
@@ -17,6 +18,7 @@ class Output:
     held: str  # what is kept back, because it may be the start of a stop string
     finish_reason: str | None
     cached_tokens: int
+    at: float = field(default_factory=time.monotonic, compare=False)
 
 
 class Sequence:
@@ -33,6 +35,7 @@ class Sequence:
         end_tokens: Iterable[int] = (),
         choice: int = 0,
         priority: int = 0,
+        owner: Hashable = None,
         cache_scope: str = "",
     ) -> None:
         self.key = key
@@ -44,11 +47,12 @@ class Sequence:
         self.end_tokens = frozenset(() if params.ignore_eos else end_tokens)
         self.choice = choice
         self.priority = priority
+        self.owner = owner  # owners take turns within a priority
         self.cache_scope = cache_scope  # prefixes are shared only among sequences with the same scope
 
         self.output_counts: Counter[int] = Counter()
         self.finish_reason: str | None = None
-        self.arrival = 0
+        self.turn = self.arrival = 0
         self.computed = 0
         self.pending = 0  # tokens that steps have drawn for it, and that are still on the device
         self.pending_row = 0  # the newest one's row in its step's logits
@@ -70,9 +74,9 @@ class Sequence:
         return self.length - self.computed
 
     @property
-    def rank(self) -> tuple[int, int]:
+    def rank(self) -> tuple[int, int, int]:
         """The lower runs first, and is preempted last."""
-        return self.priority, self.arrival
+        return self.priority, self.turn, self.arrival
 
     def append(self, token: int) -> Output:
         """Add a token, either newly sampled or replayed from the record."""

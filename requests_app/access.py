@@ -8,8 +8,9 @@ from django.contrib.auth.management import create_permissions
 from django.contrib.auth.models import Group, Permission, User
 
 from requests_app import keys
-from requests_app.errors import ApiError
-from requests_app.models import ApiKey, Request
+from requests_app.changes import Actor, Reach
+from requests_app.errors import ApiError, texts_blanked
+from requests_app.models import ApiKey, BrowserToken, Request
 from requests_app.models.requests import RequestQuerySet
 
 OPERATORS = "Operators"
@@ -19,13 +20,21 @@ OPERATORS = "Operators"
 class Caller:
     user: User
     key: ApiKey | None = None  # None: a staff login
+    token: BrowserToken | None = None  # it has its key's quotas, and none of its user's permissions
 
     @classmethod
     def with_key(cls, secret: str) -> "Caller":
-        key = keys.find(secret)
-        if key is None:
-            raise ApiError("invalid_api_key", "The API key is unknown or revoked, or its user is disabled.")
-        return cls(key.user, key)
+        if secret.startswith(keys.TOKEN_PREFIX):
+            if (token := keys.find_token(secret)) is None:
+                raise dead_key("browser token")
+            caller = cls(token.user, token.key, token)
+        elif key := keys.find(secret):
+            caller = cls(key.user, key)
+        else:
+            raise dead_key()
+        if caller.key:
+            keys.note_use(caller.key)
+        return caller
 
     @classmethod
     def from_authorization(cls, header: str) -> "Caller":
@@ -34,17 +43,45 @@ class Caller:
             raise no_credentials()
         return cls.with_key(secret.strip())
 
+    def can(self, permission: str) -> bool:
+        return self.token is None and self.user.has_perm(f"requests_app.{permission}")
+
+    def require(self, permission: str) -> None:
+        if not self.can(permission):
+            raise ApiError("permission_denied", f"This is for operators: it needs the permission `{permission}`.")
+
+    def acting(self, note: str = "", via: str | None = None) -> Actor:
+        via = via or (Request.Via.API if self.key or self.token else Request.Via.ADMIN)
+        return Actor(self.user.get_username(), via, note, self.user, self.key, self.can("abort_request"))
+
+    def scope(self, unless: str | None = None) -> dict[str, Any]:
+        """The lookups that keep the caller to their own requests, unless they have that permission."""
+        if unless and self.can(unless):
+            return {}
+        return {"user_id": self.user.pk} | ({"end_user": self.token.end_user} if self.token else {})
+
     def own(self) -> RequestQuerySet:
-        return Request.objects.filter(user=self.user)
+        return Request.objects.filter(**self.scope())
 
     def visible(self) -> RequestQuerySet:
-        return self._own_unless("requests_app.view_request")
+        return Request.objects.filter(**self.scope(unless="view_request"))
 
-    def abortable(self) -> RequestQuerySet:
-        return self._own_unless("requests_app.abort_request")
+    def reach(self) -> Reach:
+        return Reach(Request.objects.filter(**self.scope(unless="abort_request")), self.own())
 
-    def _own_unless(self, permission: str) -> RequestQuerySet:
-        return Request.objects.all() if self.user.has_perm(permission) else self.own()
+    def may_read(self, owner: int) -> bool:
+        """The texts of a visible request, which belongs to this user."""
+        return owner == self.user.pk or self.can("view_text")
+
+    def require_texts(self, request: Request) -> None:
+        if not self.may_read(request.user_id):
+            self.require("view_text")
+        if request.blanked_at:
+            raise texts_blanked(request.public_id)
+
+
+def dead_key(kind: str = "API key") -> ApiError:
+    return ApiError("invalid_api_key", f"The {kind} is unknown, expired or revoked, or its user is disabled.")
 
 
 def no_credentials() -> ApiError:

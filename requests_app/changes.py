@@ -6,7 +6,8 @@ from typing import Any
 from django.contrib.auth.models import User
 
 from inference.params import SamplingParams
-from requests_app.models import Process, Request
+from requests_app.models import ApiKey, Process, Request
+from requests_app.models.requests import RequestQuerySet
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Run:
     finish_reason: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Progress:
     """New tokens of one attempt. The counts are the request's totals with them."""
 
@@ -82,18 +83,32 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Actor:
+    """Who does something, through which door, and why."""
+
+    name: str
+    via: str
+    note: str = ""
+    user: User | None = None
+    key: ApiKey | None = None
+    is_operator: bool = True  # otherwise they act only on their own requests, which is no matter for the audit trail
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Where someone's abort looks: for ids and selectors, and for labels."""
+
+    requests: RequestQuerySet
+    labelled: RequestQuerySet
+
+
+@dataclass(frozen=True)
 class Cause:
-    """Why requests are aborted, through which door, and by whom."""
+    """Why requests are aborted. With no actor, Reins itself does it."""
 
     reason: str
-    via: str = Request.Via.SYSTEM
-    by: str | None = None
-    user: User | None = None
-    note: str = ""
-
-    @classmethod
-    def requested(cls, user: User, via: str, note: str = "") -> "Cause":
-        return cls(Request.Reason.REQUESTED, via, user.get_username(), user, note)
+    actor: Actor | None = None
+    audit_id: str | None = None
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,14 @@
 
 import select
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, TypeVar
 
 from django.conf import settings
 from django.db import DatabaseError, OperationalError, connection
+from django.db.models import Model
 from django.utils import timezone
 
 from requests_app.outages import Outage
@@ -69,8 +70,25 @@ def write_rows(statement: str, rows: Sequence[Sequence[Any]]) -> None:
     """
     with connection.cursor() as cursor:
         for some in in_batches(rows):
-            values = "VALUES " + ",".join([f"({','.join(['%s'] * len(some[0]))})"] * len(some))
+            values = "VALUES " + ",".join([f"({placeholders(some[0])})"] * len(some))
             cursor.execute(statement.format(values=values), [value for row in some for value in row])
+
+
+def add_to_rows(
+    model: type[Model], keys: Sequence[str], sums: Sequence[str], rows: Mapping[tuple[Any, ...], Sequence[float]]
+) -> None:
+    """Add to the sums of the rows with these keys, creating those that are new. In order, so it cannot deadlock."""
+    table, quoted = model._meta.db_table, ", ".join(f'"{key}"' for key in keys)
+    additions = ", ".join(f"{name} = {table}.{name} + excluded.{name}" for name in sums)
+    write_rows(
+        f"INSERT INTO {table} ({quoted}, {', '.join(sums)}) {{values}}"
+        f" ON CONFLICT ({quoted}) DO UPDATE SET {additions}",
+        [(*key, *rows[key]) for key in sorted(rows)],
+    )
+
+
+def placeholders(values: Sized) -> str:
+    return ",".join(["%s"] * len(values))
 
 
 def bound_session(connection: Any, **signal: Any) -> None:

@@ -25,21 +25,30 @@ CODES = {
     "model_not_found": (404, "invalid_request_error"),
     "method_not_allowed": (405, "invalid_request_error"),
     "request_aborted": (410, "invalid_request_error"),
+    "texts_blanked": (410, "invalid_request_error"),
     "body_too_large": (413, "invalid_request_error"),
     "idempotency_key_reused": (422, "invalid_request_error"),
     "queue_full": (429, "rate_limit_error"),
     "too_many_requests": (429, "rate_limit_error"),
+    "rate_limit_exceeded": (429, "rate_limit_error"),
+    "insufficient_quota": (429, "insufficient_quota"),
     "engine_error": (500, "server_error"),
     "internal_error": (500, "server_error"),
     "model_unavailable": (503, "server_error"),
     "database_unavailable": (503, "server_error"),
+    "paused": (503, "server_error"),
     "shutting_down": (503, "server_error"),
 }
 
 
 class ApiError(Exception):
-    def __init__(self, code: str, message: str, param: str | None = None) -> None:
+    def __init__(
+        self, code: str, message: str, param: str | None = None, *, retry_after: int = 5, is_final: bool = False
+    ) -> None:
+        """`is_final` tells a client not to retry a status that it otherwise would."""
         super().__init__(message)
+        self.retry_after = retry_after
+        self.is_final = is_final
         self.status, self.type = CODES[code]
         self.code = code
         self.message = message
@@ -88,6 +97,10 @@ def too_long(param: str, text: str, longest: int) -> ApiError:
 
 def no_such_request(name: str, param: str | None = None) -> ApiError:
     return ApiError("not_found", f"There is no request {quoted(name)}.", param)
+
+
+def texts_blanked(public_id: str) -> ApiError:
+    return ApiError("texts_blanked", f"The texts of {public_id} are no longer kept. Its record has the counts.")
 
 
 def quoted(text: object) -> str:

@@ -1,15 +1,20 @@
 """Ends or requeues the live requests that nobody is waiting for, or working on."""
 
 import logging
+from datetime import timedelta
+from typing import Any
 
 from django.db import transaction
+from django.db.models import QuerySet
 from django.db.models.functions import Now
 
-from requests_app import database, lifecycle
+from requests_app import database, lifecycle, retries
 from requests_app.changes import Cause
 from requests_app.errors import ApiError
-from requests_app.models import ModelRevision, Process, Request
+from requests_app.models import BrowserToken, IdempotencyKey, ModelRevision, Process, Reading, Request
 from requests_app.models.processes import RESTART_TIME, ProcessQuerySet
+
+READINGS_KEPT = timedelta(hours=25)
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +66,18 @@ def fail_unservable() -> None:
             lifecycle.fail(queued, ApiError("model_unavailable", message, "model"))
         elif not engines.recent().filter(model=revision.name).exists() and queued.foreground().exists():
             lifecycle.fail(queued.foreground(), no_engine(revision.name))
+
+
+def forget_what_has_expired(most: int = 500) -> None:
+    now = database.now()
+    expired: list[QuerySet[Any]] = [
+        IdempotencyKey.objects.filter(used_at__lte=now - retries.MEMORY),
+        BrowserToken.objects.filter(expires_at__lte=now),
+        Reading.objects.filter(minute__lt=(now - READINGS_KEPT).timestamp() // 60),
+    ]
+    for rows in expired:
+        if pks := list(rows.values_list("pk", flat=True)[:most]):
+            rows.filter(pk__in=pks).delete()
 
 
 def no_engine(model: str) -> ApiError:

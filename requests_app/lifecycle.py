@@ -17,11 +17,11 @@ from django.db.models.functions import Coalesce
 
 from inference.params import SamplingParams
 from inference.room import Room
-from requests_app import database, notices, outputs, queue_depth
+from requests_app import database, gate, notices, outputs, queueing
 from requests_app.access import Caller
 from requests_app.changes import Cause, Claim, Draft, Hold, OpenChoice, Progress, Stopped
 from requests_app.errors import ApiError
-from requests_app.models import Body, Choice, Event, Process, Request
+from requests_app.models import Body, Choice, Event, Pause, Process, Request
 from requests_app.models.requests import RequestQuerySet
 
 Status = Request.Status
@@ -33,8 +33,9 @@ log = logging.getLogger(__name__)
 @transaction.atomic(savepoint=False)
 def admit(drafts: Sequence[Draft], caller: Caller, hold: Hold | None) -> list[Request]:
     """Queue all of the drafts, or none."""
-    queue_depth.require_room(drafts)
-    now = database.now()
+    now = gate.approach()
+    gate.require_open(caller, len(drafts), now)
+    turns = queueing.take_turns(drafts, caller.user.pk)
     batch = uuid.uuid4() if len(drafts) > 1 else None
     requests = Request.objects.bulk_create(
         Request(
@@ -43,6 +44,7 @@ def admit(drafts: Sequence[Draft], caller: Caller, hold: Hold | None) -> list[Re
             user=caller.user,
             key=caller.key,
             end_user=draft.end_user,
+            by_token=caller.token is not None,
             batch=batch,
             model=draft.model,
             revision_id=draft.revision_id,
@@ -50,6 +52,7 @@ def admit(drafts: Sequence[Draft], caller: Caller, hold: Hold | None) -> list[Re
             transport=draft.transport,
             background=draft.background,
             priority=draft.priority,
+            turn=turn,
             status=Status.QUEUED,
             web=hold.web if hold else None,
             hold=hold.token if hold else None,
@@ -58,7 +61,7 @@ def admit(drafts: Sequence[Draft], caller: Caller, hold: Hold | None) -> list[Re
             created_at=now,
             deadline=now + timedelta(seconds=draft.timeout) if draft.timeout else None,
         )
-        for draft in drafts
+        for draft, turn in zip(drafts, turns, strict=True)
     )
     Body.objects.bulk_create(
         Body(request=request, input=draft.input, params=draft.params.to_json(), prompts=draft.prompts)
@@ -88,7 +91,6 @@ def reject(caller: Caller, error: ApiError, sent: Any, **known: Any) -> Request:
         key=caller.key,
         status=Status.REJECTED,
         error=error.to_json(),
-        compacted=True,
         created_at=now,
         finished_at=now,
         **known,
@@ -104,15 +106,19 @@ def claim(engine: Process, room: Room) -> list[Claim]:
 
     Those that an engine was lost under come first, and one at a time, so that another loss points to one request.
     """
-    now = database.now()
+    now = gate.approach()
+    if Pause.objects.filter(engine=engine).exists():
+        return []
     queue = Request.objects.queued().filter(revision=engine.revision_id).exclude(deadline__lte=now)
     unlocked = queue.select_for_update(no_key=True, of=("self",), skip_locked=True)
     requests = []
-    for request in unlocked.order_by("-losses", "priority", "pk")[: max(1, room.sequences)]:
+    for request in unlocked.order_by("-losses", "priority", "turn", "pk")[: room.candidates]:
         tokens = request.prompt_tokens + request.completion_tokens
-        if not room.admits(request.priority, tokens // request.choice_count):
+        if not room.admits(request.priority, tokens // request.choice_count, request.user_id):
+            if request.user_id in room.crowding and not request.losses:
+                continue
             break
-        room = room.after(request.priority, request.choice_count, tokens)
+        room = room.after(request.priority, request.choice_count, tokens, request.user_id)
         request.attempts += 1
         requests.append(request)
         if request.losses:
@@ -178,16 +184,10 @@ def append(engine: Process, batch: Sequence[Progress]) -> list[Progress]:
 
 def abort(requests: RequestQuerySet, cause: Cause) -> list[Stopped]:
     """End those of the requests that are live. It does not wait for an engine, which can add nothing afterwards."""
-    return _end(
-        requests,
-        Status.ABORTED,
-        finish_reason="abort",
-        abort_reason=cause.reason,
-        abort_via=cause.via,
-        aborted_by=cause.by,
-        aborter=cause.user,
-        abort_note=cause.note,
-    )
+    who: dict[str, Any] = {"abort_via": Request.Via.SYSTEM}
+    if actor := cause.actor:
+        who = {"abort_via": actor.via, "aborted_by": actor.name, "aborter": actor.user, "abort_note": actor.note}
+    return _end(requests, Status.ABORTED, "abort", abort_reason=cause.reason, audit_id=cause.audit_id, **who)
 
 
 def fail(requests: RequestQuerySet, error: ApiError) -> list[Stopped]:
@@ -249,7 +249,7 @@ def _lock_attempts(engine: Process, pks: list[int]) -> dict[tuple[int, int], int
     with connection.cursor() as cursor:
         cursor.execute(
             f"SELECT id, attempts, completion_tokens FROM {Request._meta.db_table}"
-            f" WHERE id IN ({','.join(['%s'] * len(pks))}) AND engine_id = %s AND status = %s ORDER BY id"
+            f" WHERE id IN ({database.placeholders(pks)}) AND engine_id = %s AND status = %s ORDER BY id"
             + (" FOR NO KEY UPDATE" if database.is_postgresql() else ""),
             [*pks, engine.pk, Status.RUNNING.value],
         )

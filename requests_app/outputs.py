@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from django.db import connection, transaction
+from django.db import connection
 from django.db.models import Exists, F, OuterRef
 
 from requests_app import database
@@ -31,7 +31,7 @@ def cut_off(requests: Sequence[int], finish_reason: str) -> list[tuple[int, int,
     with connection.cursor() as cursor:
         cursor.execute(
             f"UPDATE {Choice._meta.db_table} SET finish_reason = %s"
-            f" WHERE request_id IN ({','.join(['%s'] * len(requests))}) AND finish_reason IS NULL"
+            f" WHERE request_id IN ({database.placeholders(requests)}) AND finish_reason IS NULL"
             ' RETURNING request_id, "index", completion_tokens',
             [finish_reason, *requests],
         )
@@ -53,19 +53,16 @@ def read(choices: Sequence[Choice], part: str, offsets: Mapping[int, int] | None
     return found
 
 
-def with_texts(request: Request) -> list[tuple[Choice, str]]:
+def with_texts(request: Request, shown: bool = True) -> list[tuple[Choice, str | None]]:
     choices = sorted(request.choices.all(), key=lambda choice: choice.index)
+    if not shown:
+        return [(choice, None) for choice in choices]
     content = read(choices, "content")
     return [(choice, "".join(content[choice.pk]) + ("" if request.is_live else choice.held)) for choice in choices]
 
 
-@transaction.atomic(savepoint=False)
-def compact(tokens: int, requests: int = 100) -> bool:
-    """Merge the chunks of ended requests, for about this many tokens. Returns whether there is more to do."""
-    waiting = Request.objects.filter(compacted=False, finished_at__isnull=False).order_by("pk")
-    pks = list(waiting.select_for_update(no_key=True, skip_locked=True).values_list("pk", flat=True)[:requests])
-    if not pks:
-        return False
+def compact(pks: list[int], tokens: int) -> list[int]:
+    """Merge the chunks of these ended, locked requests, for about this many tokens. Returns those that it finished."""
     in_pieces = Choice.objects.filter(Exists(Chunk.objects.filter(choice=OuterRef("pk"), first__gt=0)), request__in=pks)
     choices, done = [], pks
     for pk, request, count in in_pieces.order_by("request").values_list("pk", "request", "completion_tokens")[:tokens]:
@@ -81,5 +78,4 @@ def compact(tokens: int, requests: int = 100) -> bool:
             merged.setdefault(pk, {}).setdefault(part, []).extend(values)
     chunks.delete()
     Chunk.objects.bulk_create(Chunk(choice_id=pk, first=0, count=len(d["ids"]), data=d) for pk, d in merged.items())
-    Request.objects.filter(pk__in=done).update(compacted=True)
-    return done != pks or len(pks) == requests
+    return done

@@ -9,7 +9,7 @@ from typing import Any
 from django.db import transaction
 from django.db.models.functions import Now
 
-from requests_app import housekeeping, retries
+from requests_app import housekeeping
 from requests_app.models import Process
 from requests_app.models.processes import EXPIRY
 from requests_app.supervision import SUPERVISED
@@ -50,7 +50,7 @@ class Presence:
             self._last_sweep = now
             housekeeping.release_lost()
             housekeeping.fail_unservable()
-            retries.forget_old_keys()
+            housekeeping.forget_what_has_expired()
 
     def leave(self, loss: str | None = None) -> None:
         housekeeping.release(Process.objects.filter(pk=self.row.pk), loss)

@@ -9,10 +9,10 @@ from typing import Any
 
 from django.db import transaction
 
-from requests_app import database, lifecycle
+from requests_app import gate, lifecycle
 from requests_app.access import Caller
 from requests_app.changes import Draft, Hold
-from requests_app.errors import ApiError
+from requests_app.errors import ApiError, texts_blanked
 from requests_app.models import IdempotencyKey, Request
 
 MEMORY = timedelta(hours=24)
@@ -31,9 +31,10 @@ class Retry:
 @transaction.atomic(savepoint=False)
 def admit_or_join(retry: Retry, drafts: Callable[[], list[Draft]], caller: Caller, hold: Hold | None) -> list[Request]:
     """One request for each of the call's bodies. `drafts` is called only if some have to start anew."""
-    now = database.now()
+    now = gate.approach()
     blank = {"fingerprint": retry.fingerprint, "requests": [], "used_at": now}
-    known, _ = IdempotencyKey.objects.select_for_update().get_or_create(blank, user=caller.user, key=retry.key)
+    whose = {"user": caller.user, "end_user": caller.token.end_user if caller.token else ""}
+    known, _ = IdempotencyKey.objects.select_for_update().get_or_create(blank, key=retry.key, **whose)
     if known.used_at <= now - MEMORY:
         known.requests = []
     elif known.fingerprint != retry.fingerprint:
@@ -42,6 +43,9 @@ def admit_or_join(retry: Retry, drafts: Callable[[], list[Draft]], caller: Calle
 
     earlier = {r.pk: r for r in lifecycle.hand_over(Request.objects.filter(pk__in=known.requests), hold) if _stands(r)}
     joined = {item: earlier[pk] for item, pk in enumerate(known.requests) if pk in earlier}
+    for request in joined.values():
+        if request.blanked_at and hold:
+            raise texts_blanked(request.public_id)
     if joined and len(joined) == len(known.requests):
         return list(joined.values())
 
@@ -51,12 +55,6 @@ def admit_or_join(retry: Retry, drafts: Callable[[], list[Draft]], caller: Calle
     known.fingerprint, known.requests, known.used_at = retry.fingerprint, [request.pk for request in requests], now
     known.save()
     return requests
-
-
-def forget_old_keys(most: int = 500) -> None:
-    old = IdempotencyKey.objects.filter(used_at__lte=database.now() - MEMORY)
-    if pks := list(old.values_list("pk", flat=True)[:most]):
-        old.filter(pk__in=pks).delete()
 
 
 def _stands(request: Request) -> bool:

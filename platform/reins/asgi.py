@@ -5,6 +5,11 @@ from django.urls import re_path
 
 from reins.handlers import HttpRouter
 from requests_app.websocket.consumer import GenerateConsumer, NoSuchRouteConsumer
+from requests_app.websocket.dashboard import DashboardConsumer
 
-sockets = [re_path(r"^ws/v1/generate/?$", GenerateConsumer.as_asgi()), re_path("", NoSuchRouteConsumer.as_asgi())]
+sockets = [
+    re_path(r"^ws/v1/generate/?$", GenerateConsumer.as_asgi()),
+    re_path(r"^ws/dashboard$", DashboardConsumer.as_asgi()),
+    re_path("", NoSuchRouteConsumer.as_asgi()),
+]
 protocols = ProtocolTypeRouter({"http": HttpRouter(), "websocket": URLRouter(sockets)})

@@ -25,7 +25,7 @@ def database(folder: Path) -> dict[str, Any]:
         "ENGINE": "reins.sqlite",
         "NAME": environment.private_file(folder / "reins.sqlite3"),
         "OPTIONS": {
-            "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL",
+            "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA secure_delete=ON",
             "transaction_mode": "IMMEDIATE",
             "timeout": 20,
         },

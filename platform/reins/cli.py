@@ -19,6 +19,9 @@ usage: reins COMMAND [options]
   engine     run one engine
   createkey  make an API key
   abort      stop requests
+  pause      refuse new calls, or keep an engine from claiming
+  resume     lift a pause
+  prune      blank old texts, or delete old records
 
 `reins COMMAND --help` gives the options. `reins help` also lists Django's commands, such as migrate."""
 

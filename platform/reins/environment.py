@@ -20,12 +20,16 @@ def flag(name: str, default: bool) -> bool:
     return _TRUTH.get(text, default)
 
 
-def seconds(name: str, default: float, least: float = 0.1) -> float:
+def seconds(name: str, default: float, least: float = 0.1, most: int = 86_400) -> float:
     text = os.environ.get(name) or str(default)
     with suppress(ValueError):
-        if least <= float(text) <= 86_400:
+        if least <= float(text) <= most:
             return float(text)
-    raise ImproperlyConfigured(f"{name} must be a number of seconds from {least:g} to 86400, not {text!r}.")
+    raise ImproperlyConfigured(f"{name} must be a number of seconds from {least:g} to {most}, not {text!r}.")
+
+
+def optional_seconds(name: str, least: float) -> float | None:
+    return seconds(name, least, least, most=10 * 365 * 86_400) if os.environ.get(name) else None
 
 
 def count(name: str, default: int, most: int = 2**31 - 1) -> int:

@@ -11,6 +11,7 @@ REINS_PING_SECONDS = environment.seconds("REINS_PING_SECONDS", 20, least=1)
 REINS_DRAIN_SECONDS = environment.seconds("REINS_DRAIN_SECONDS", 5, least=0)
 REINS_EXPIRY_SECONDS = environment.seconds("REINS_EXPIRY_SECONDS", 10, least=3)
 REINS_STALL_SECONDS = environment.seconds("REINS_STALL_SECONDS", 60, least=3)
+REINS_KEEP_TEXTS_SECONDS = environment.optional_seconds("REINS_KEEP_TEXTS_SECONDS", least=1)
 
 REINS_MAX_BODY_BYTES = environment.count("REINS_MAX_BODY_BYTES", 16 * 2**20)
 REINS_MAX_JSON_DEPTH = environment.count("REINS_MAX_JSON_DEPTH", 64, most=256)  # deeper would exhaust Python's stack
@@ -65,7 +66,7 @@ MIDDLEWARE = [
 ]
 
 ROOT_URLCONF = "reins.urls"
-API_PATHS = r"^/(v1|api|health)(/|$)"
+API_PATHS = r"^/(v1|api|health|metrics)(/|$)"
 STATIC_URL = "/static/"
 TIME_ZONE = "UTC"
 USE_I18N = False

@@ -3,10 +3,13 @@ from django.urls import include, path
 from django.views.generic import RedirectView
 
 from reins.static import static_file
+from requests_app.admin.playground import playground
 
 urlpatterns = [
     path("", include("requests_app.api.urls")),
     path("", RedirectView.as_view(pattern_name="admin:index")),
+    path("admin/playground/", admin.site.admin_view(playground), name="playground"),
+    path("playground/", RedirectView.as_view(pattern_name="playground")),
     path("admin/", admin.site.urls),
     path("static/<path:name>", static_file),
 ]

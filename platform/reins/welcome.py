@@ -14,8 +14,9 @@ from django.db import transaction
 
 from reins.environment import private_file
 from requests_app import keys
-from requests_app.management.base import save_user
+from requests_app.management.base import shell_actor
 from requests_app.models import ApiKey, Process
+from requests_app.operations import key_changes
 
 
 def _unshown() -> Path:
@@ -34,7 +35,9 @@ def create_first_credentials() -> None:
         admin = _create_admin(password)
     elif ApiKey.objects.exists():
         return
-    values |= {"REINS_ADMIN_USER": admin.username, "REINS_API_KEY": keys.issue(admin, "first key")[1]}
+    key, secret = keys.issue(admin, "first key")
+    key_changes.audit_creation(key, {"name": key.name}, shell_actor())
+    values |= {"REINS_ADMIN_USER": admin.username, "REINS_API_KEY": secret}
     _unshown().unlink(missing_ok=True)
     private_file(_unshown(), "".join(f"{variable}={value}\n" for variable, value in values.items()))
 
@@ -46,7 +49,7 @@ def _create_admin(password: str) -> User:
     user = User.objects.filter(username=name).first() or User(username=name)
     user.is_staff = user.is_superuser = True
     user.set_password(password)
-    return save_user(user, f"DJANGO_SUPERUSER_USERNAME is {name!r}:")
+    return key_changes.save_user(user, "DJANGO_SUPERUSER_USERNAME")
 
 
 def show(url: str, engine: Process) -> None:

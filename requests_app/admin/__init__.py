@@ -1,9 +1,11 @@
 from django.contrib import admin
 
-from requests_app.admin import engines, keys, requests
+from requests_app.admin import accounts, audit, engines, keys, pauses, requests, usage
 
-__all__ = ["engines", "keys", "requests"]
+__all__ = ["accounts", "audit", "engines", "keys", "pauses", "requests", "usage"]
 
 admin.site.site_header = admin.site.site_title = "Reins"
-admin.site.index_title = "Operations"
+admin.site.index_title = "Dashboard"
+admin.site.index_template = "reins/dashboard.html"
 admin.site.site_url = None
+admin.site.enable_nav_sidebar = False

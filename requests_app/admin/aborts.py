@@ -1,62 +1,115 @@
-"""The admin's way to abort: ask first, then say what was stopped."""
+"""The admin's way to abort: show what would be stopped, ask, then say what was."""
 
+from collections.abc import Callable
 from typing import Any
 
 from django import forms
-from django.contrib import admin, messages
+from django.contrib import messages
+from django.db import transaction
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
 from django.template.defaultfilters import pluralize
-from django.template.response import TemplateResponse
 
-from requests_app import lifecycle, limits
-from requests_app.changes import Cause, Stopped
+from requests_app import limits
+from requests_app.admin.doors import NoteForm, caller_of, go_back, render, without_blanks
+from requests_app.changes import Actor, Stopped
+from requests_app.errors import ApiError, invalid, quoted
 from requests_app.models import Request
 from requests_app.models.requests import RequestQuerySet
+from requests_app.operations import aborting, pauses
+from requests_app.operations.selectors import Selector
 from requests_app.writer import abort_now
 
 LISTED = 20
 
 
-class NoteForm(forms.Form):
-    note = forms.CharField(
-        required=False,
-        max_length=limits.NOTE_LENGTH,
-        help_text="Kept in the record of each request.",
-        widget=forms.TextInput({"size": 70, "autofocus": True}),
+class SelectorForm(forms.Form):
+    user = forms.CharField(required=False, strip=False)
+    key = forms.CharField(required=False, strip=False, label="Key id")
+    end_user = forms.CharField(required=False, strip=False)
+    model = forms.CharField(required=False, strip=False)
+    older_than = forms.FloatField(required=False, min_value=0, max_value=limits.AGE_SECONDS, label="Older than (s)")
+
+
+class PauseFirstForm(NoteForm):
+    pause = forms.BooleanField(required=False, label="Pause first, so that clients that retry are refused")
+
+
+def by_form(http: HttpRequest, back: str) -> HttpResponse:
+    if tidier := without_blanks(http):
+        return tidier
+    form, title = SelectorForm(http.GET), "Abort by selector"
+    for name, values in http.GET.lists():
+        if name not in form.fields or len(values) > 1:
+            raise ApiError("unknown_field", f"{quoted(name)} is not a selector, or is given twice.")
+    for name, problems in form.errors.items():
+        raise invalid(name, f"cannot be {quoted(http.GET[name])}: {str(problems[0]).rstrip('.')}")
+    if not http.GET and http.method == "GET":
+        return render(http, "confirm_abort", title=title, opts=Request._meta, selector_form=form)
+    given = {name: form.cleaned_data[name] if http.GET[name] else "" for name in http.GET}
+    return by_selector(http, Selector(**given), title, back, selector_form=form)
+
+
+def by_selector(http: HttpRequest, selector: Selector, title: str, back: str, **page: Any) -> HttpResponse:
+    caller, given = caller_of(http), selector.to_json()
+    matching = selector.narrow(caller.reach().requests)
+    if selector.req_ids:
+        matching = matching.filter(public_id__in=selector.req_ids)
+    pausable = {"all": True} if selector.stop_all else given if list(given) in (["user"], ["key"]) else {}
+
+    @transaction.atomic(savepoint=False)
+    def stop(actor: Actor, pause: bool) -> aborting.Outcome:
+        if pause:
+            pauses.pause(pausable, actor)
+        return aborting.abort(selector, caller.reach(), actor)
+
+    form = PauseFirstForm if pausable and caller.can("pause") else NoteForm
+    return _confirm(http, matching, stop, form, title=title, back=back, is_open=not selector.req_ids, **page)
+
+
+def by_list(http: HttpRequest, requests: RequestQuerySet) -> HttpResponse:
+    """The list's action: on the ticked rows, or on all that its filters match."""
+    title, back = "Abort selected requests", http.get_full_path()
+    if not forms.BooleanField().to_python(http.POST.get("select_across")):
+        return by_selector(http, Selector(list(requests.values_list("public_id", flat=True))), title, back)
+    described = {"filters": {name: value for name, value in http.GET.items() if name not in ("p", "o")}}
+
+    def stop(actor: Actor, pause: bool) -> aborting.Outcome:
+        return aborting.abort_listed(requests, described, actor)
+
+    return _confirm(http, requests, stop, NoteForm, title=title, back=back, is_open=True)
+
+
+def _confirm(
+    http: HttpRequest,
+    requests: RequestQuerySet,
+    stop: Callable[[Actor, bool], aborting.Outcome],
+    form_class: type[NoteForm],
+    **page: Any,
+) -> HttpResponse:
+    form = form_class(http.POST if "confirmed" in http.POST else None)
+    if form.is_valid():
+        actor = caller_of(http).acting(form.cleaned_data["note"])
+        stopped = abort_now(stop, actor, form.cleaned_data.get("pause", False)).stopped
+        messages.add_message(http, messages.SUCCESS if stopped else messages.WARNING, report(stopped))
+        return go_back(http, page["back"])
+
+    live = requests.among_live()
+    count = live.count()
+    carried = ("action", "select_across", "_selected_action")  # what the list's form chose
+    return render(
+        http,
+        "confirm_abort",
+        opts=Request._meta,
+        form=form,
+        count=count,
+        listed=live.prefetch_related("user").order_by("-pk")[:LISTED],
+        unlisted=max(0, count - LISTED),
+        carried=[(name, value) for name in carried for value in http.POST.getlist(name)],
+        **page,
     )
 
 
-def confirm_then_abort(
-    http: HttpRequest, requests: RequestQuerySet, title: str, back: str, **page: Any
-) -> HttpResponse:
-    confirmed = http.method == "POST" and "confirmed" in http.POST
-    form = NoteForm(http.POST if confirmed else None)
-    if confirmed and form.is_valid():
-        user: Any = http.user
-        stopped = abort_now(
-            lifecycle.abort, requests, Cause.requested(user, Request.Via.ADMIN, form.cleaned_data["note"])
-        )
-        messages.add_message(http, messages.SUCCESS if stopped else messages.WARNING, _report(stopped))
-        return redirect(back)
-
-    live = requests.live()
-    count = live.count()
-    carried = ("action", "select_across", "_selected_action")  # what the list's form chose
-    context = {
-        "title": title,
-        "opts": Request._meta,
-        "form": form,
-        "back": back,
-        "count": count,
-        "listed": live.select_related("user").order_by("-pk")[:LISTED],
-        "unlisted": max(0, count - LISTED),
-        "carried": [(name, value) for name in carried for value in http.POST.getlist(name)],
-    }
-    return TemplateResponse(http, "reins/confirm_abort.html", admin.site.each_context(http) | context | page)
-
-
-def _report(stopped: list[Stopped]) -> str:
+def report(stopped: list[Stopped]) -> str:
     if not stopped:
         return "Nothing was aborted: none of those requests was still live."
     named = ", ".join(f"{each.public_id} ({each.completion_tokens} tokens)" for each in stopped[:LISTED])

@@ -1,14 +1,6 @@
-"""Shows callers' text and exact times in the admin."""
+"""Shows exact times in the admin."""
 
-import re
 from datetime import datetime
-
-_UNPRINTABLE = re.compile("[\0\ud800-\udfff]")
-
-
-def printable(text: str | None) -> str | None:
-    """A page cannot carry NUL or half a surrogate pair, so they are shown as escapes."""
-    return text and _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def moment(at: datetime | None) -> str | None:

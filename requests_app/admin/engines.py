@@ -19,11 +19,11 @@ class EngineAdmin(ReadOnlyAdmin):
 
     def get_queryset(self, request: HttpRequest) -> Any:
         living = Exists(Process.objects.living().filter(pk=OuterRef("pk")))
-        return Engine.objects.engines().annotate(is_living=living)
+        return Engine.objects.engines().with_pause().annotate(is_living=living)
 
     @admin.display(description="state")
     def condition(self, engine: Any) -> str:
-        return engine.state if engine.is_living else "stopped" if engine.stopped_at else "lost"
+        return engine.shown_state if engine.is_living else "stopped" if engine.stopped_at else "lost"
 
     @admin.display(description="KV tokens in use")
     def kv_cache(self, engine: Engine) -> str:

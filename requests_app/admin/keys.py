@@ -1,58 +1,123 @@
+from datetime import datetime
 from typing import Any
 
 from django import forms
 from django.contrib import admin
 from django.contrib.auth.models import User
-from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
 from django.template.defaultfilters import pluralize
-from django.template.response import TemplateResponse
+from django.utils import timezone
 
-from requests_app import keys
+from requests_app.admin.aborts import report
+from requests_app.admin.doors import NoteForm, caller_of, explaining, render
 from requests_app.admin.read_only import ReadOnlyAdmin
+from requests_app.figures import usage
 from requests_app.models import ApiKey
+from requests_app.models.keys import QUOTAS
+from requests_app.operations import key_changes
+from requests_app.writer import abort_now, writer
+
+TERMS = ("name", "expires_at", *QUOTAS)
+QUOTA_WORDS = ("{} live", "{} a minute", "{:,} tokens a day", "priority from {}")
 
 
-class NewKeyForm(forms.Form):
+class KeyForm(forms.ModelForm):
+    note = NoteForm.base_fields["note"]
+    expires_at = ApiKey._meta.get_field("expires_at").formfield()  # one box, not the admin's two
+
+    class Meta:
+        model = ApiKey
+        fields = TERMS
+
+    def clean_expires_at(self) -> datetime | None:
+        expiry = self.cleaned_data["expires_at"]
+        if "expires_at" in self.changed_data and expiry and not (expiry.year < 9999 and expiry > timezone.now()):
+            raise forms.ValidationError("Enter a time in the future.")
+        return expiry
+
+
+class NewKeyForm(KeyForm):
+    field_order = ["user"]
+
     user = forms.ModelChoiceField(User.objects.filter(is_active=True).order_by("username"))
-    name = forms.CharField(max_length=100, help_text="What the key is for.")
+
+
+class RevokeForm(NoteForm):
+    field_order = ["abort"]
+
+    abort = forms.BooleanField(required=False, label="Also abort their queued and running requests")
 
 
 @admin.register(ApiKey)
 class ApiKeyAdmin(ReadOnlyAdmin):
-    list_display = fields = ("public_id", "name", "user", "works", "created_at", "revoked_at")
-    list_filter = [("revoked_at", admin.EmptyFieldListFilter), "user"]
+    form = KeyForm
+    list_display = ["public_id", "name", "user", "works", "quotas", "tokens_today", "last_used_at", "expires_at"]
+    readonly_fields = ("public_id", "user", "works", "tokens_today", "created_at", "last_used_at", "revoked_at")
+    list_filter = [("revoked_at", admin.EmptyFieldListFilter)]
     list_select_related = ["user"]
     search_fields = ["public_id", "name", "user__username"]
     ordering = ["-id"]
     actions = ["revoke_selected"]
 
     def has_add_permission(self, request: HttpRequest) -> bool:
-        return request.user.has_perm("requests_app.add_apikey")
+        return caller_of(request).can("add_apikey")
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return caller_of(request).can("change_apikey")
 
     def has_revoke_permission(self, request: HttpRequest) -> bool:
-        return request.user.has_perm("requests_app.revoke_apikey")
+        return caller_of(request).can("revoke_apikey")
 
+    def get_fields(self, request: HttpRequest, obj: Any = None) -> Any:
+        return [*self.readonly_fields, *TERMS, *["note"] * self.has_change_permission(request)]
+
+    @explaining
     def add_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         """The secret is in this one reply: not in a redirect's message, which would put it in a cookie."""
-        if not self.has_add_permission(request):
-            raise PermissionDenied
+        caller = caller_of(request)
+        caller.require("add_apikey")
         form = NewKeyForm(request.POST if request.method == "POST" else None)
-        page = {"title": "Add API key", "opts": self.opts, "form": form}
-        if form.is_valid():
-            key, secret = keys.issue(form.cleaned_data["user"], form.cleaned_data["name"])
-            self.log_addition(request, key, "Created.")
-            page |= {"title": "New API key", "key": key, "secret": secret}
-        return TemplateResponse(request, "reins/new_key.html", self.admin_site.each_context(request) | page)
+        if not form.is_valid():
+            lead = "An empty quota is no limit."
+            return render(request, "form", title="Create a key", opts=self.opts, form=form, lead=lead)
+        given = form.cleaned_data
+        terms = {name: given[name] for name in TERMS if given[name] is not None}
+        made = writer.submit(key_changes.create, given["user"].username, terms, caller.acting(given["note"]))
+        key, secret = made.result()
+        return render(request, "new_key", title="New API key", opts=self.opts, key=key, secret=secret)
+
+    def save_model(self, request: HttpRequest, obj: ApiKey, form: Any, change: bool) -> None:
+        """Only what the form changed: saving the whole row could undo a revocation."""
+        terms = {name: form.cleaned_data[name] for name in form.changed_data if name in TERMS}
+        key_changes.change(obj, terms, caller_of(request).acting(form.cleaned_data["note"]))
 
     @admin.action(description="Revoke selected", permissions=["revoke"])
-    def revoke_selected(self, request: HttpRequest, queryset: Any) -> None:
-        working = list(queryset.filter(revoked_at=None))
-        count = keys.revoke(queryset)
-        for key in working:
-            self.log_change(request, key, "Revoked.")
-        self.message_user(request, f"Revoked {count} key{pluralize(count)}.")
+    @explaining
+    def revoke_selected(self, request: HttpRequest, queryset: Any) -> HttpResponse:
+        form, chosen = RevokeForm(request.POST if "confirmed" in request.POST else None), list(queryset)
+        count = f"{len(chosen)} key{pluralize(len(chosen))}"
+        if not form.is_valid():
+            lead = f"{', '.join(map(str, chosen))}: calls are refused and sockets closed. This cannot be undone."
+            carried = [("action", "revoke_selected"), *(("_selected_action", key.pk) for key in chosen)]
+            return render(
+                request, "form", title=f"Revoke {count}", opts=self.opts, form=form, lead=lead, carried=carried
+            )
+        caller, abort = caller_of(request), form.cleaned_data["abort"]
+        if abort:
+            caller.require("abort_request")
+        actor = caller.acting(form.cleaned_data["note"])
+        stopped = [each for key in chosen for each in abort_now(key_changes.revoke, key, abort, actor)]
+        self.message_user(request, f"Revoked {count}. {report(stopped) if stopped else ''}")
+        return redirect(request.get_full_path())
 
     @admin.display(boolean=True)
     def works(self, key: ApiKey) -> bool:
-        return key.revoked_at is None and key.user.is_active
+        return ApiKey.objects.working().filter(pk=key.pk).exists()
+
+    def quotas(self, key: ApiKey) -> str | None:
+        values = (getattr(key, name) for name in QUOTAS)
+        return ", ".join(w.format(v) for w, v in zip(QUOTA_WORDS, values, strict=True) if v is not None) or None
+
+    def tokens_today(self, key: ApiKey) -> str:
+        return f"{usage.tokens_of(key, timezone.now().date()):,}"

@@ -1,14 +1,20 @@
 """What a request's page in the admin shows."""
 
 import json
+from datetime import datetime
 from typing import Any
 
-from requests_app import outputs
-from requests_app.admin.display import interval, moment, printable
+from requests_app import database, outputs
+from requests_app.access import Caller
+from requests_app.admin.display import interval, moment
 from requests_app.models import Request
+from requests_app.printable import printable
 
 
-def describe(record: Request) -> dict[str, Any]:
+def describe(record: Request, caller: Caller) -> dict[str, Any]:
+    may_read, error = caller.may_read(record.user_id), record.error
+    if record.status == Request.Status.REJECTED and not may_read:
+        error = Request.without_quotes(error)
     facts = {
         "User": record.user,
         "Key": record.key or "staff login",
@@ -18,7 +24,8 @@ def describe(record: Request) -> dict[str, Any]:
         "Route": f"{record.endpoint}, over {record.get_transport_display()}{', in the background' * record.background}",
         "Priority": record.priority or None,
         "Prompt tokens": f"{record.prompt_tokens} ({record.cached_tokens} from the cache)",
-        "Completion tokens": record.completion_tokens,
+        "Completion tokens": None if record.is_live else record.completion_tokens,
+        "Counts": "estimated" if record.counts_estimated else None,
         "Time in the queue": interval(record.created_at, record.started_at),
         "Time to first token": interval(record.created_at, record.first_token_at),
         "Total time": interval(record.created_at, record.finished_at),
@@ -27,12 +34,37 @@ def describe(record: Request) -> dict[str, Any]:
         "Aborted by": record.aborted_by,
         "Aborted via": record.abort_via,
         "Abort note": record.abort_note or None,
-        "Error": record.error and f"{record.error['code']}: {record.error['message']}",
+        "Error": error and f"{error['code']}: {error['message']}",
     }
+    withheld = None
+    if record.blanked_at:
+        withheld = f"The texts were blanked at {moment(record.blanked_at)}."
+    elif not may_read:
+        withheld = "Reading another user's prompts and outputs needs the permission view_text."
     return {
         "record": record,
         "facts": [(name, printable(str(value))) for name, value in facts.items() if value is not None],
-        "input": printable(json.dumps(record.body.input, indent=2, ensure_ascii=False)),
-        "choices": [(choice, printable(text)) for choice, text in outputs.with_texts(record)],
-        "events": [(moment(event.at), event.kind, event.engine) for event in record.events.select_related("engine")],
+        "withheld": withheld,
+        "input": None if withheld else printable(json.dumps(record.body.input, indent=2, ensure_ascii=False)),
+        "choices": [(choice, printable(text)) for choice, text in outputs.with_texts(record, not withheld)],
+        "timeline": _timeline(record),
     }
+
+
+def _timeline(record: Request) -> list[dict[str, Any]]:
+    """Each step, with how long it was until the next, and that stretch's place on a bar of the whole."""
+    steps: list[tuple[datetime, str, Any]] = [(e.at, e.kind, e.engine) for e in record.events.select_related("engine")]
+    if first := record.first_token_at:
+        steps.insert(sum(at < first for at, _, _ in steps), (first, "first token", None))
+    ends = [at for at, _, _ in steps[1:]] + [database.now() if record.is_live else None]
+    whole = ((ends[-1] or steps[-1][0]) - record.created_at).total_seconds() or 1
+    return [
+        {
+            "at": moment(at),
+            "kind": kind,
+            "engine": engine,
+            "lasted": interval(at, end),
+            "share": end and f"{100 * (end - at).total_seconds() / whole:.2f}",
+        }
+        for (at, kind, engine), end in zip(steps, ends, strict=True)
+    ]

@@ -1,101 +1,84 @@
 from typing import Any
 
 from django.contrib import admin
-from django.core.exceptions import PermissionDenied
 from django.db.models import Q
 from django.http import Http404, HttpRequest, HttpResponse
-from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
 from django.utils.html import format_html
 
-from requests_app.admin import record_page
-from requests_app.admin.aborts import confirm_then_abort
-from requests_app.admin.display import interval, printable
+from requests_app.admin import aborts, record_page
+from requests_app.admin.display import interval
+from requests_app.admin.doors import caller_of, explaining, render, without_blanks
 from requests_app.admin.read_only import ReadOnlyAdmin
+from requests_app.admin.request_list import RequestList, ShortCountPaginator
 from requests_app.database import one_moment
-from requests_app.models import ModelRevision, Request
+from requests_app.models import Request
+from requests_app.operations.selectors import Selector
+from requests_app.printable import printable
 
-
-class ModelFilter(admin.SimpleListFilter):
-    """Offers the models that have been served, not every name that a rejected call has made up."""
-
-    title = parameter_name = "model"
-
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return [(name, name) for name in ModelRevision.objects.values_list("name", flat=True).distinct()]
-
-    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
-        return queryset.filter(model=self.value()) if self.value() else queryset
-
-
-class LiveFilter(admin.SimpleListFilter):
-    title = "stage"
-    parameter_name = "stage"
-
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return [("live", "Live"), ("ended", "Ended")]
-
-    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
-        return queryset.filter(finished_at__isnull=self.value() == "live") if self.value() else queryset
+LIST = "admin:requests_app_request_changelist"
 
 
 @admin.register(Request)
 class RequestAdmin(ReadOnlyAdmin):
     change_list_template = "reins/request_list.html"
-    list_display = ["name", "state", "user", "model_name", "prompt", "output", "created", "first_token", "took"]
-    list_filter = [LiveFilter, "status", "abort_reason", "user", ModelFilter, "endpoint", "transport", "created_at"]
-    list_select_related = ["user"]
-    ordering = ["-id"]
-    search_fields = ["public_id"]
-    search_help_text = "An id or its start, or a whole label, user name, end user or key id."
+    list_display = ["name", "state", "owner", "model_name", "prompt", "output", "created", "first_token", "took"]
+    ordering = ["-created_at", "-id"]
+    paginator = ShortCountPaginator
     show_full_result_count = False
     actions = ["abort_selected"]
 
     def has_abort_permission(self, request: HttpRequest) -> bool:
-        return request.user.has_perm("requests_app.abort_request")
+        return caller_of(request).can("abort_request")
 
-    def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
-        term = search_term.strip()
-        if not term:
-            return queryset, False
-        starts_id = Q(public_id__gte=term, public_id__lt=f"{term}z")  # a range can use the index, and LIKE cannot
-        named = Q(label=term) | Q(end_user=term) | Q(user__username=term) | Q(key__public_id=term)
-        return queryset.filter(starts_id | named), False
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> Any:
+        return RequestList
 
     def get_urls(self) -> list[URLPattern]:
         view = self.admin_site.admin_view
         return [
+            path("abort/", view(self.abort_some), name="requests_app_request_abort_some"),
             path("abort-all/", view(self.abort_all), name="requests_app_request_abort_all"),
             path("<str:object_id>/abort/", view(self.abort_one), name="requests_app_request_abort"),
             *super().get_urls(),
         ]
 
+    @explaining
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        return without_blanks(request) or super().changelist_view(request, {"title": "Requests"})
+
+    @explaining
     def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
-        if not self.has_view_permission(request):
-            raise PermissionDenied
+        caller_of(request).require("view_request")
         with one_moment():
             record = self._find(object_id)
-            page = record_page.describe(record) | {"title": record.public_id, "opts": self.opts}
-        return TemplateResponse(request, "reins/request.html", self.admin_site.each_context(request) | page)
+            page = record_page.describe(record, caller_of(request))
+        return render(request, "request", title=record.public_id, opts=self.opts, **page)
 
     @admin.action(description="Abort selected", permissions=["abort"])
     def abort_selected(self, request: HttpRequest, queryset: Any) -> HttpResponse:
-        return confirm_then_abort(request, queryset, "Abort selected requests", request.get_full_path())
+        return aborts.by_list(request, queryset)
 
+    @explaining
+    def abort_some(self, request: HttpRequest) -> HttpResponse:
+        self._require_abort_permission(request)
+        return aborts.by_form(request, reverse(LIST))
+
+    @explaining
     def abort_all(self, request: HttpRequest) -> HttpResponse:
         self._require_abort_permission(request)
-        back = reverse("admin:requests_app_request_changelist")
-        return confirm_then_abort(request, Request.objects.all(), "Abort all live requests", back, everything=True)
+        return aborts.by_selector(request, Selector(stop_all=True), "Abort all live requests", reverse(LIST))
 
+    @explaining
     def abort_one(self, request: HttpRequest, object_id: str) -> HttpResponse:
         self._require_abort_permission(request)
         record = self._find(object_id)
         back = reverse("admin:requests_app_request_change", args=[record.pk])
-        return confirm_then_abort(request, Request.objects.filter(pk=record.pk), "Abort this request", back)
+        return aborts.by_selector(request, Selector([record.public_id]), "Abort this request", back)
 
     def _require_abort_permission(self, request: HttpRequest) -> None:
-        if not (self.has_abort_permission(request) and self.has_view_permission(request)):
-            raise PermissionDenied
+        for permission in ("abort_request", "view_request"):
+            caller_of(request).require(permission)
 
     def _find(self, object_id: str) -> Request:
         """By row number, as the admin's own links have it, or by public id."""
@@ -113,6 +96,10 @@ class RequestAdmin(ReadOnlyAdmin):
     def state(self, record: Request) -> str:
         reason = record.abort_reason or ""
         return format_html('<span class="status {0}">{0}</span><div class="label">{1}</div>', record.status, reason)
+
+    @admin.display(description="user")
+    def owner(self, record: Request) -> str:
+        return format_html('{}<div class="label">{}</div>', record.user, printable(record.end_user) or "")
 
     @admin.display(description="model", ordering="model")
     def model_name(self, record: Request) -> str | None:

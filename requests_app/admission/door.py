@@ -25,6 +25,10 @@ class Door:
         streams = self.transport == Request.Transport.HTTP and not self.background and body.get("stream") is True
         return Request.Transport.SSE if streams else self.transport
 
+    def end_user(self, named: str | None) -> str | None:
+        """A browser token cannot speak for anyone else."""
+        return self.caller.token.end_user if self.caller.token else named or None
+
     def new_id(self, body: dict[str, Any]) -> str:
         prefix = "chatcmpl" if self.endpoint_for(body) == Request.Endpoint.CHAT else "cmpl"
         return f"{prefix}-{secrets.token_hex(12)}"

@@ -45,10 +45,10 @@ def draft(body: Any, door: Door, resolve: Callable[[str | None], catalog.ServedM
         transport=door.transport_for(body),
         background=door.background,
         label=label,
-        end_user=asked.get("user") or None,
+        end_user=door.end_user(asked.get("user")),
         model=model.name,
         revision_id=model.revision_id,
-        priority=asked.get("priority", 0),
+        priority=_priority(asked, door),
         timeout=asked.get("timeout"),
         input=body,
         params=params,
@@ -76,6 +76,15 @@ def draft_one_or_list(bodies: Any, door: Door) -> list[Draft]:
             raise error.within(index) from None
         _bound(prompts := prompts + len(drafts[-1].prompts), choices := choices + drafts[-1].choice_count)
     return drafts
+
+
+def _priority(asked: dict[str, Any], door: Door) -> int:
+    lowest = door.caller.key.min_priority if door.caller.key else None
+    if lowest is None:
+        return asked.get("priority", 0)
+    if asked.get("priority", lowest) < lowest:
+        raise invalid("priority", f"may be no lower than {lowest} with this key, and is {asked['priority']}")
+    return asked.get("priority", max(0, lowest))
 
 
 def _params(asked: dict[str, Any], endpoint: str, encoder: PromptEncoder) -> SamplingParams:

@@ -1,5 +1,6 @@
 """Serializer parts that take JSON's types as they are: "false" is no boolean, and `true` is no number."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 from rest_framework import serializers
@@ -11,6 +12,7 @@ class StrictSerializer(serializers.Serializer):
     """Null means absent. The first fault is raised as an ApiError that names its field."""
 
     refuses_unknown_fields = False
+    refuses_null: tuple[str, ...] = ()  # fields whose absence would make the call do more
 
     @classmethod
     def read(cls, body: Any) -> dict[str, Any]:
@@ -21,6 +23,9 @@ class StrictSerializer(serializers.Serializer):
         if unknown and cls.refuses_unknown_fields:
             message = f"There is no field {quoted(unknown[0])}. The fields are: {', '.join(serializer.fields)}."
             raise ApiError("unknown_field", message, unknown[0][:120])
+        for name in cls.refuses_null:
+            if name in body and body[name] is None:
+                raise invalid(name, "is null. Give it a value, or leave it out")
         if not serializer.is_valid():  # the fields raise their own errors, so one is missing
             name = next(iter(serializer.errors))
             raise ApiError("missing_field", f"`{name}` is required.", name)
@@ -58,6 +63,30 @@ class Text(StrictField):
         if len(data) > self.longest:
             raise too_long(str(self.field_name), data, self.longest)
         return data
+
+
+class Name(Text):
+    def __init__(self, longest: int, required: bool = False, plain: bool = True) -> None:
+        """A `plain` one is for a column that takes only printable text."""
+        super().__init__(longest, required)
+        self.plain = plain
+
+    def to_internal_value(self, data: Any) -> str:
+        if not super().to_internal_value(data) or (self.plain and not data.isprintable()):
+            raise self.refusal("must be a name", data)
+        return data
+
+
+class Future(StrictField):
+    def to_internal_value(self, data: Any) -> datetime:
+        try:
+            moment = datetime.fromisoformat(data)
+            moment = moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+        except (TypeError, ValueError, OverflowError):
+            raise self.refusal("must be an ISO 8601 date or time", data) from None
+        if moment <= datetime.now(UTC):
+            raise self.refusal("must be in the future", data)
+        return moment
 
 
 class Number(StrictField):

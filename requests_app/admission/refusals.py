@@ -59,7 +59,7 @@ def _write(door: Door, body: Any, error: ApiError) -> str:
         transport=door.transport_for(named),
         background=door.background,
         label=_name(named.get("request_id")) or _name(door.label),
-        end_user=_name(named.get("user")),
+        end_user=door.end_user(_name(named.get("user"))),
         model=_name(named.get("model")),
     )
     return writer.submit(reject).result().public_id

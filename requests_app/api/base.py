@@ -47,6 +47,7 @@ class ApiView(APIView):
     content_negotiation_class = AlwaysJson
     metadata_class = None
     view_is_async = True
+    get_threads = threads.reading
     post_threads = threads.admission
 
     async def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
@@ -58,8 +59,8 @@ class ApiView(APIView):
             return error_response(as_api_error(error))
 
     async def respond(self, request: HttpRequest, kwargs: dict[str, Any]) -> HttpResponseBase:
-        if request.method != "POST":
-            return await threads.reading.run(self._render, request, kwargs)
+        if request.method not in ("POST", "PATCH", "DELETE"):
+            return await self.get_threads.run(self._render, request, kwargs)
         # A client may send an abort, or a background request, and leave at once.
         return await asyncio.shield(self.post_threads.run(self._render, request, kwargs))
 

@@ -10,7 +10,6 @@ from rest_framework.response import Response
 from requests_app import catalog, database, threads
 from requests_app.api.base import ApiView
 from requests_app.api.serializers import EngineSerializer
-from requests_app.errors import ApiError
 from requests_app.models import Process
 
 
@@ -23,15 +22,14 @@ class ModelsView(ApiView):
 
 class EnginesView(ApiView):
     def get(self, request: Any) -> Response:
-        if not self.caller.user.has_perm("requests_app.view_engine"):
-            raise ApiError("permission_denied", "Only operators may list the engines.")
-        engines = Process.objects.engines().living().order_by("pk")
+        self.caller.require("view_engine")
+        engines = Process.objects.engines().living().with_pause().order_by("pk")
         return Response({"results": EngineSerializer(engines, many=True).data})
 
 
 @require_safe
 async def health(request: Any) -> JsonResponse:
-    ready = Process.objects.engines().living().filter(state=Process.State.READY)
+    ready = Process.objects.engines().living().filter(state=Process.State.READY, pause=None)
     try:
         if request.scope["station"].closing:
             cause = "This server is shutting down."

@@ -1,22 +1,24 @@
 """Turns every failure under /v1 and /api into a reply in OpenAI's shape."""
 
+import re
 from typing import Any
 
+from django.conf import settings
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.views import defaults
 from rest_framework import exceptions
 
 from requests_app.errors import ApiError, as_api_error, internal_error, malformed, quoted
 
-RETRY_AFTER_SECONDS = 5
-
 
 def error_response(error: ApiError) -> JsonResponse:
     response = JsonResponse({"error": error.to_json()}, status=error.status)
     if error.status == 401:
         response["WWW-Authenticate"] = "Bearer"
-    if error.status in (429, 503):
-        response["Retry-After"] = RETRY_AFTER_SECONDS
+    if error.is_final:
+        response["X-Should-Retry"] = "false"
+    elif error.status in (429, 503):
+        response["Retry-After"] = error.retry_after
     if error.request_id:
         response["X-Request-Id"] = error.request_id
     return response
@@ -50,4 +52,4 @@ def server_error(request: HttpRequest) -> HttpResponse:
 
 
 def _is_api(request: HttpRequest) -> bool:
-    return request.path.startswith(("/v1/", "/api/"))
+    return re.match(settings.API_PATHS, request.path) is not None

@@ -1,11 +1,15 @@
-"""The public form of requests and engines."""
+"""The public form of the rows. Those that hold callers' texts need the `caller` in their context."""
 
+from datetime import datetime
 from typing import Any
 
 from rest_framework import serializers
 
-from requests_app import outputs
-from requests_app.models import Event, Process, Request
+from requests_app import database, outputs
+from requests_app.access import Caller
+from requests_app.models import ApiKey, AuditEntry, Event, Pause, Process, Request
+from requests_app.models.keys import QUOTAS
+from requests_app.models.requests import RequestQuerySet
 
 
 class EventSerializer(serializers.ModelSerializer):
@@ -20,35 +24,105 @@ class SummarySerializer(serializers.ModelSerializer):
     id = serializers.CharField(source="public_id")
     user = serializers.CharField(source="user.username")
     key = serializers.CharField(source="key.public_id", allow_null=True)
-    error = serializers.JSONField()
+    error = serializers.DictField(allow_null=True)
 
     class Meta:
         model = Request
         fields = [
             *("id", "label", "user", "key", "end_user", "model", "endpoint", "transport", "background", "status"),
-            *("prompt_tokens", "completion_tokens", "created_at", "started_at", "first_token_at", "finished_at"),
+            *("prompt_tokens", "completion_tokens", "cached_tokens", "counts_estimated"),
+            *("created_at", "started_at", "first_token_at", "finished_at", "blanked_at"),
             *("abort_reason", "abort_via", "aborted_by", "abort_note", "error", "attempts"),
         ]
 
+    def to_representation(self, request: Request) -> dict[str, Any]:
+        return _discreet(super().to_representation(request), request.user_id, self.context["caller"])
+
 
 class RecordSerializer(SummarySerializer):
-    input = serializers.JSONField(source="body.input")
+    input = serializers.SerializerMethodField()
     choices = serializers.SerializerMethodField()
     events = EventSerializer(many=True)
 
     class Meta(SummarySerializer.Meta):
         fields = [*SummarySerializer.Meta.fields, "input", "choices", "events"]
 
+    def get_input(self, request: Request) -> Any:
+        return request.body.input if self._shows_texts(request) else None
+
     def get_choices(self, request: Request) -> list[dict[str, Any]]:
         return [
             {"index": c.index, "text": text, "completion_tokens": c.completion_tokens, "finish_reason": c.finish_reason}
-            for c, text in outputs.with_texts(request)
+            for c, text in outputs.with_texts(request, self._shows_texts(request))
         ]
+
+    def _shows_texts(self, request: Request) -> bool:
+        return not request.blanked_at and self.context["caller"].may_read(request.user_id)
 
 
 class EngineSerializer(serializers.ModelSerializer):
     id = serializers.CharField(source="public_id")
+    state = serializers.CharField(source="shown_state")
 
     class Meta:
         model = Process
         fields = ["id", "model", "device", "state", "host", "pid", "sequences", "kv_tokens_used", "kv_tokens_total"]
+
+
+class KeySerializer(serializers.ModelSerializer):
+    id = serializers.CharField(source="public_id")
+    user = serializers.CharField(source="user.username")
+
+    class Meta:
+        model = ApiKey
+        fields = ["id", "name", "user", "created_at", "expires_at", "last_used_at", "revoked_at", *QUOTAS]
+
+
+class TokenSerializer(serializers.Serializer):
+    token = serializers.CharField()
+    expires_at = serializers.DateTimeField()
+
+
+class PauseSerializer(serializers.ModelSerializer):
+    selector = serializers.DictField()
+    at = serializers.DateTimeField(source="created_at")
+
+    class Meta:
+        model = Pause
+        fields = ["selector", "at", "actor", "note"]
+
+
+class AuditSerializer(serializers.ModelSerializer):
+    id = serializers.CharField(source="public_id")
+    at = serializers.DateTimeField(source="created_at")
+    key = serializers.CharField(source="key.public_id", allow_null=True)
+    selector = serializers.DictField()
+    result = serializers.DictField()
+
+    class Meta:
+        model = AuditEntry
+        fields = ["id", "at", "action", "actor", "key", "via", "selector", "note", "result"]
+
+
+def records(requests: RequestQuerySet, caller: Caller) -> Any:
+    whole = requests.select_related("user", "key", "body").defer("body__prompts", "body__params")
+    with database.one_moment():
+        return RecordSerializer(whole.prefetch_related("events", "choices"), many=True, context={"caller": caller}).data
+
+
+def summaries(requests: RequestQuerySet, caller: Caller) -> dict[tuple[datetime, int], dict[str, Any]]:
+    """What SummarySerializer gives, by each row's time and number, several times as fast."""
+    fields = SummarySerializer().fields
+    times = [name for name, field in fields.items() if isinstance(field, serializers.DateTimeField)]
+    found = {}
+    for pk, owner, *values in requests.values_list("pk", "user", *("__".join(f.source_attrs) for f in fields.values())):
+        row = dict(zip(fields, values, strict=True))
+        found[row["created_at"], pk] = _discreet(row, owner, caller)
+        row.update({name: row[name].isoformat().replace("+00:00", "Z") for name in times if row[name]})
+    return found
+
+
+def _discreet(summary: dict[str, Any], owner: int, caller: Caller) -> dict[str, Any]:
+    if summary["status"] == Request.Status.REJECTED and not caller.may_read(owner):
+        summary["error"] = Request.without_quotes(summary["error"])
+    return summary

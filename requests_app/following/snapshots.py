@@ -1,11 +1,11 @@
 """Reads from the database what followers have missed."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from requests_app import outputs
-from requests_app.errors import ApiError
+from requests_app.errors import ApiError, texts_blanked
 from requests_app.models import Choice, Request
 
 _WHY: dict[str, str] = {
@@ -64,16 +64,23 @@ def read(offsets: dict[str, list[int]]) -> dict[str, Snapshot]:
     content = outputs.read(choices, "content", starts)
 
     found: dict[int, list[ChoiceSnapshot]] = defaultdict(list)
+    blanked = {pk for pk, request in requests.items() if request.blanked_at}
     for choice in choices:
         texts, reason = content[choice.pk], choice.finish_reason
+        if starts[choice.pk] + len(texts) < choice.completion_tokens:  # since its request was read
+            blanked.add(choice.request_id)
         if requests[choice.request_id].is_live:
             reason = reason if reason in ("stop", "length") else None
         elif choice.held and starts[choice.pk] <= choice.completion_tokens:
             texts.append(choice.held)
         found[choice.request_id].append(ChoiceSnapshot(starts[choice.pk], texts, reason))
-    return {
-        r.public_id: Snapshot(found[pk], None if r.is_live else _ending(r, found[pk])) for pk, r in requests.items()
-    }
+    snapshots = {}
+    for pk, request in requests.items():
+        ending = None if request.is_live else _ending(request, found[pk])
+        if ending and pk in blanked:  # no finish reason is sent, as the text is not whole
+            found[pk], ending = [], replace(ending, error=texts_blanked(request.public_id).to_json())
+        snapshots[request.public_id] = Snapshot(found[pk], ending)
+    return snapshots
 
 
 def _ending(request: Request, choices: list[ChoiceSnapshot]) -> Ending:

@@ -3,25 +3,30 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from django.conf import settings
 from django.db import DatabaseError
 
-from requests_app import database, lifecycle, outputs, threads
+from requests_app import database, lifecycle, settling, threads
 from requests_app.changes import Cause
 from requests_app.errors import ApiError
 from requests_app.following.holds import Holds
 from requests_app.following.hub import Hub
 from requests_app.models import Process, Request
+from requests_app.operations import retention
 from requests_app.outages import first_line
 from requests_app.presence import BEAT_SECONDS, Presence
+from requests_app.websocket.doorman import Doorman
 from requests_app.writer import writer
 
 if TYPE_CHECKING:
     from requests_app.following.tether import Tether
 
 T = TypeVar("T")
-COMPACT_TOKENS = 500  # few, since an abort may be waiting for the writer
+TIDY_SECONDS = 2
+SETTLE_TOKENS = 500  # few, since an abort may be waiting for the writer
 SQUARE_SECONDS = 2
 FAREWELL_SECONDS = 3
 
@@ -33,6 +38,7 @@ class Station:
 
     def __init__(self) -> None:
         self.hub = Hub()
+        self.doorman = Doorman()
         self.tethers: set[Tether] = set()
         self.closing = False
 
@@ -42,7 +48,14 @@ class Station:
         self._presence = await _write(Presence, Process.Kind.WEB, Process.State.READY)
         self.holds = Holds(self._presence.row)
         async with asyncio.TaskGroup() as group:
-            chores = [self.hub.listen(), self.hub.poll(), self._beat(), self._square(), self._compact()]
+            chores = [
+                self.hub.listen(),
+                self.hub.poll(),
+                self._beat(),
+                self._square(),
+                self._tidy(),
+                self.doorman.watch(),
+            ]
             tasks = [group.create_task(chore) for chore in chores]
             yield
             await self._shut_down()
@@ -98,12 +111,25 @@ class Station:
             with suppress(DatabaseError):  # the heartbeat reports it
                 await threads.following.run(self.holds.square)
 
-    async def _compact(self) -> None:
+    async def _tidy(self) -> None:
         while True:
             more = False
             with suppress(DatabaseError):
-                more = await _write(outputs.compact, COMPACT_TOKENS)
-            await asyncio.sleep(0.02 if more else 5)  # other processes need the database's lock too
+                more = await _settle() | await _blank()
+            await asyncio.sleep(0.02 if more else TIDY_SECONDS)  # other processes need the database's lock too
+
+
+async def _settle() -> bool:
+    is_due = await threads.following.run(Request.objects.to_settle().exists)
+    return is_due and await _write(settling.settle, SETTLE_TOKENS)
+
+
+async def _blank() -> bool:
+    if settings.REINS_KEEP_TEXTS_SECONDS is None:
+        return False
+    cutoff = await threads.following.run(database.now) - timedelta(seconds=settings.REINS_KEEP_TEXTS_SECONDS)
+    is_due = await threads.following.run(retention.to_blank(cutoff).exists)
+    return is_due and await _write(retention.blank_batch, cutoff) == retention.BATCH
 
 
 async def _write(write: Callable[..., T], *args: Any) -> T:

@@ -1,20 +1,23 @@
 """What Reins' commands have in common."""
 
 import fcntl
+import getpass
+import os
 import zlib
-from argparse import ArgumentParser, HelpFormatter
+from argparse import Action, ArgumentParser, HelpFormatter, Namespace
 from collections.abc import Callable
 from typing import Any
 
 from django.conf import settings
-from django.contrib.auth.models import User
-from django.core.exceptions import ValidationError
 from django.core.management import BaseCommand, CommandError, call_command
 from django.db import connection
 from django.db.backends.signals import connection_created
 from django.db.migrations.executor import MigrationExecutor
 
-from requests_app import database
+from requests_app import database, limits
+from requests_app.changes import Actor
+from requests_app.errors import ApiError, too_long
+from requests_app.models import Request
 
 EXPLAINED_EXIT = 3  # the exit status of a process that has printed the line that says why
 
@@ -32,7 +35,35 @@ class Command(BaseCommand):
 
     def execute(self, *args: Any, **options: Any) -> Any:
         connection_created.connect(database.bound_session)
-        return super().execute(*args, **options)
+        try:
+            return super().execute(*args, **options)
+        except ApiError as error:
+            raise CommandError(error.message) from None
+
+
+class Once(Action):
+    """A selector that is given twice is refused: argparse would quietly keep the second."""
+
+    def __call__(self, parser: ArgumentParser, namespace: Namespace, value: Any, flag: str | None = None) -> None:
+        if getattr(namespace, self.dest) is not None:
+            parser.error(f"{flag} may be given only once")
+        if isinstance(value, str) and not (value and value.isprintable()):
+            parser.error(f"{flag} must be a name, not {value!r}")
+        setattr(namespace, self.dest, value)
+
+
+def add_note_flag(parser: ArgumentParser) -> None:
+    parser.add_argument("--note", default="", help="why, for the audit trail")
+
+
+def shell_actor(note: str = "") -> Actor:
+    if len(note) > limits.NOTE_LENGTH:
+        raise too_long("--note", note, limits.NOTE_LENGTH)
+    try:
+        name = os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):  # a container may run under a number with no name
+        name = f"uid {os.getuid()}"
+    return Actor(name, Request.Via.CLI, note)
 
 
 def migrate(then: Callable[[], None] = lambda: None) -> None:
@@ -53,13 +84,3 @@ def require_migrated() -> None:
     if executor.migration_plan(executor.loader.graph.leaf_nodes()):
         message = f"The database {database.describe()} needs migrating. Run `reins migrate`."
         raise CommandError(message, returncode=EXPLAINED_EXIT)
-
-
-def save_user(user: User, refusal: str) -> User:
-    """If the user is not valid, the command ends with `refusal` and Django's reasons."""
-    try:
-        user.full_clean()
-    except ValidationError as error:
-        raise CommandError(f"{refusal} {' '.join(error.messages)}") from error
-    user.save()
-    return user

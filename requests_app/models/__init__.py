@@ -1,18 +1,27 @@
-from requests_app.models.keys import ApiKey
+from requests_app.models.figures import Count, PrunedDay, Reading, Tally
+from requests_app.models.keys import ApiKey, BrowserToken
+from requests_app.models.operations import AuditEntry, Pause
 from requests_app.models.processes import Engine, ModelRevision, Process
 from requests_app.models.requests import Body, Choice, Chunk, Event, Request
 from requests_app.models.shared import IdempotencyKey, Secret
 
 __all__ = [
     "ApiKey",
+    "AuditEntry",
     "Body",
+    "BrowserToken",
     "Choice",
     "Chunk",
+    "Count",
     "Engine",
     "Event",
     "IdempotencyKey",
     "ModelRevision",
+    "Pause",
     "Process",
+    "PrunedDay",
+    "Reading",
     "Request",
     "Secret",
+    "Tally",
 ]

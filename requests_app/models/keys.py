@@ -1,19 +1,55 @@
+from typing import Self
+
 from django.conf import settings
 from django.db import models
+from django.utils import timezone
+
+from requests_app.models.fields import AnyTextField
+
+QUOTAS = ("max_live_requests", "requests_per_minute", "tokens_per_day", "min_priority")
+
+
+class ApiKeyQuerySet(models.QuerySet["ApiKey"]):
+    def working(self) -> Self:
+        return self.filter(revoked_at=None, user__is_active=True).exclude(expires_at__lte=timezone.now())
 
 
 class ApiKey(models.Model):
+    """A null quota is no limit."""
+
     public_id = models.CharField("id", max_length=32, unique=True, editable=False)
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="api_keys")
     name = models.CharField(max_length=100, help_text="What the key is for.")
     digest = models.CharField(max_length=64, unique=True, editable=False)  # SHA-256 of the secret
     created_at = models.DateTimeField(auto_now_add=True)
+    expires_at = models.DateTimeField(null=True, blank=True, help_text="In UTC, as 2030-01-31 or 2030-01-31 18:00.")
+    last_used_at = models.DateTimeField(null=True, editable=False)
     revoked_at = models.DateTimeField(null=True, editable=False)
+
+    max_live_requests = models.PositiveIntegerField(null=True, blank=True, help_text="Queued and running together.")
+    requests_per_minute = models.PositiveIntegerField(null=True, blank=True, help_text="In any 60 seconds.")
+    tokens_per_day = models.PositiveBigIntegerField(null=True, blank=True, help_text="In and out, in a UTC day.")
+    min_priority = models.IntegerField(null=True, blank=True, help_text="The lowest, so most urgent, it may ask for.")
+
+    objects = ApiKeyQuerySet.as_manager()
 
     class Meta:
         verbose_name = "API key"
-        default_permissions = ("view", "add")
+        default_permissions = ("view", "add", "change")
         permissions = [("revoke_apikey", "Can revoke API key")]
 
     def __str__(self) -> str:
         return f"{self.name} ({self.public_id})"
+
+
+class BrowserToken(models.Model):
+    """A short-lived stand-in for a key, or for a staff login, that acts for one end user."""
+
+    digest = models.CharField(max_length=64, unique=True)
+    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="+", db_index=False)
+    key = models.ForeignKey(ApiKey, models.CASCADE, null=True, related_name="+", db_index=False)
+    end_user = AnyTextField()
+    expires_at = models.DateTimeField(db_index=True)
+
+    class Meta:
+        default_permissions = ()

@@ -40,6 +40,10 @@ class ProcessQuerySet(models.QuerySet["Process"]):
     def lost(self) -> Self:
         return self.filter(stopped_at=None, beat_at__lte=Now() - EXPIRY)
 
+    def with_pause(self) -> Self:
+        """For `shown_state`."""
+        return self.select_related("pause")
+
     def recent(self) -> Self:
         """Living, or gone so briefly that it may be restarting."""
         return self.filter(beat_at__gt=Now() - RESTART_TIME)
@@ -73,6 +77,8 @@ class Process(models.Model):
     sequences = models.PositiveIntegerField(default=0)
     kv_tokens_used = models.PositiveBigIntegerField("KV tokens used", default=0)
     kv_tokens_total = models.PositiveBigIntegerField("KV tokens total", default=0)
+    tokens_per_second = models.FloatField(default=0)
+    token_gaps = JsonTextField(null=True)  # a histogram of the whole run
 
     objects = ProcessQuerySet.as_manager()
 
@@ -82,6 +88,10 @@ class Process(models.Model):
 
     def __str__(self) -> str:
         return self.public_id
+
+    @property
+    def shown_state(self) -> str:
+        return "paused" if self.state == self.State.READY and hasattr(self, "pause") else self.state
 
 
 class Engine(Process):

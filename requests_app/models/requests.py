@@ -1,6 +1,6 @@
 """The record. Only `requests_app.lifecycle` changes a request's state."""
 
-from typing import Self
+from typing import Any, Self
 
 from django.conf import settings
 from django.db import models
@@ -18,6 +18,16 @@ class RequestQuerySet(models.QuerySet["Request"]):
         # A constraint makes this the same as a live status. SQLite matches a partial index only to a condition
         # that has no parameters.
         return self.filter(finished_at=None)
+
+    def among_live(self) -> Self:
+        """As `live`, but it makes the database start from the few live rows, not from a user's million."""
+        return self.live().filter(pk__in=Request.objects.live().values("pk"))
+
+    def unsettled(self) -> Self:
+        return self.filter(pk__in=Request.objects.filter(settled=False).values("pk"))
+
+    def to_settle(self) -> Self:
+        return self.filter(settled=False, finished_at__isnull=False)
 
     def queued(self) -> Self:
         return self.live().filter(engine=None)
@@ -67,9 +77,10 @@ class Request(models.Model):
 
     public_id = AnyTextField("id", unique=True)
     label = AnyTextField(null=True)
-    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="requests")
-    key = models.ForeignKey(ApiKey, models.PROTECT, null=True, related_name="requests")
+    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="requests", db_index=False)
+    key = models.ForeignKey(ApiKey, models.PROTECT, null=True, related_name="requests", db_index=False)
     end_user = AnyTextField(null=True)
+    by_token = models.BooleanField(default=False)  # a browser token sent it
     batch = models.UUIDField(null=True)  # shared by the requests of a list
     model = AnyTextField(null=True)
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="+", db_index=False)
@@ -77,6 +88,7 @@ class Request(models.Model):
     transport = models.CharField(max_length=16, choices=Transport)
     background = models.BooleanField(default=False)
     priority = models.IntegerField(default=0)
+    turn = models.PositiveBigIntegerField(default=0)  # orders the queue within a priority
 
     status = models.CharField(max_length=16, choices=Status)
     attempts = models.PositiveIntegerField(default=0)
@@ -84,7 +96,7 @@ class Request(models.Model):
     web = models.ForeignKey(Process, models.PROTECT, null=True, related_name="+", db_index=False)  # holds the client
     hold = models.CharField(max_length=32, null=True)  # names the one call whose disconnect aborts it
     engine = models.ForeignKey(Process, models.PROTECT, null=True, related_name="+", db_index=False)
-    compacted = models.BooleanField(default=False)
+    settled = models.BooleanField(default=False)  # its chunks are merged, and it is in the tallies
 
     choice_count = models.PositiveIntegerField(default=0)
     prompt_tokens = models.PositiveBigIntegerField(default=0)
@@ -97,19 +109,25 @@ class Request(models.Model):
     started_at = models.DateTimeField(null=True)
     first_token_at = models.DateTimeField(null=True)
     finished_at = models.DateTimeField(null=True)
+    blanked_at = models.DateTimeField(null=True)  # when its texts and token ids were removed
 
     abort_reason = models.CharField(max_length=16, choices=Reason, null=True)
     abort_via = models.CharField(max_length=16, choices=Via, null=True)
     aborted_by = AnyTextField(null=True)  # the name at the time; from the shell, the system account's
     aborter = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, null=True, related_name="+", db_index=False)
     abort_note = AnyTextField(default="")
+    audit_id = models.CharField(max_length=40, null=True)  # the entry of the operator's action that aborted it
     error = JsonTextField(null=True)
 
     objects = RequestQuerySet.as_manager()
 
     class Meta:
         default_permissions = ()
-        permissions = [("view_request", "Can view everyone's requests"), ("abort_request", "Can abort any request")]
+        permissions = [
+            ("view_request", "Can view everyone's requests, usage and metrics"),
+            ("view_text", "Can read everyone's prompts and outputs"),
+            ("abort_request", "Can abort any request"),
+        ]
         constraints = [
             models.CheckConstraint(
                 name="request_ends_with_its_status",
@@ -138,22 +156,36 @@ class Request(models.Model):
         ]
         indexes = [
             models.Index(
-                fields=["revision", "-losses", "priority", "id"],
+                fields=["revision", "-losses", "priority", "turn", "id"],
                 condition=Q(finished_at=None, engine=None),
                 name="request_queued",
+            ),
+            models.Index(
+                fields=["user", "revision", "priority", "turn"],
+                condition=Q(finished_at=None, engine=None),
+                name="request_queued_by_user",
             ),
             models.Index(
                 fields=["engine"], condition=Q(finished_at=None, engine__isnull=False), name="request_running"
             ),
             models.Index(fields=["web", "hold"], condition=Q(finished_at=None, web__isnull=False), name="request_held"),
             models.Index(fields=["deadline"], condition=Q(finished_at=None), name="request_deadline"),
-            models.Index(
-                fields=["id"], condition=Q(compacted=False, finished_at__isnull=False), name="request_uncompacted"
+            models.Index(fields=["key"], condition=Q(finished_at=None), name="request_live"),
+            models.Index(fields=["finished_at"], condition=Q(settled=False), name="request_to_settle"),
+            models.Index(fields=["key", "created_at"], condition=Q(settled=False), name="request_unsettled"),
+            models.Index(fields=["finished_at"], condition=Q(blanked_at=None, settled=True), name="request_to_blank"),
+            # Lists are newest first, whichever filter they have.
+            models.Index(fields=["created_at", "id"], name="request_created"),
+            *(
+                models.Index(fields=[name, "created_at", "id"], name=f"request_{name}")
+                for name in ("user", "key", "model", "status")
             ),
-            models.Index(fields=["label"], condition=Q(label__isnull=False), name="request_label"),
-            models.Index(fields=["end_user"], condition=Q(end_user__isnull=False), name="request_end_user"),
-            models.Index(fields=["status", "id"], name="request_status"),
-            models.Index(fields=["created_at"], name="request_created"),
+            *(
+                models.Index(
+                    fields=[name, "created_at", "id"], condition=Q(**{f"{name}__isnull": False}), name=f"request_{name}"
+                )
+                for name in ("label", "end_user", "abort_reason")
+            ),
         ]
 
     def __str__(self) -> str:
@@ -163,12 +195,17 @@ class Request(models.Model):
     def is_live(self) -> bool:
         return self.finished_at is None
 
+    @staticmethod
+    def without_quotes(error: dict[str, Any]) -> dict[str, Any]:
+        """The error of a rejected call can quote its body."""
+        return error | {"message": "The message is withheld with the request's texts."}
+
 
 class Body(models.Model):
     """What was asked, and what admission worked out from it."""
 
     request = models.OneToOneField(Request, models.CASCADE, primary_key=True, related_name="body")
-    input = JsonTextField()
+    input = JsonTextField(null=True)
     params = JsonTextField(null=True)  # inference.params.SamplingParams
     prompts = JsonTextField(null=True)  # token ids, a list for each prompt
 

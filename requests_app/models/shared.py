@@ -8,6 +8,7 @@ from requests_app.models.fields import AnyTextField, JsonTextField
 
 class IdempotencyKey(models.Model):
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="+", db_index=False)
+    end_user = AnyTextField(default="")  # of a browser token, whose keys are its own
     key = AnyTextField()
     fingerprint = models.CharField(max_length=64)  # of the route and the body
     requests = JsonTextField()  # a primary key for each of the call's bodies
@@ -15,7 +16,7 @@ class IdempotencyKey(models.Model):
 
     class Meta:
         default_permissions = ()
-        constraints = [models.UniqueConstraint(fields=["user", "key"], name="idempotency_key_is_unique")]
+        constraints = [models.UniqueConstraint(fields=["user", "end_user", "key"], name="idempotency_key_is_unique")]
 
 
 class Secret(models.Model):

@@ -5,20 +5,20 @@ from typing import Any
 
 from channels.generic.websocket import AsyncWebsocketConsumer
 
-from requests_app import aborting, limits, threads
-from requests_app.changes import Cause
+from requests_app import limits, threads
 from requests_app.errors import ApiError, as_api_error, no_such_request, quoted
 from requests_app.following.follower import Follower
 from requests_app.following.tether import Tether
 from requests_app.models import Request
 from requests_app.models.fields import compact_json
+from requests_app.operations import aborting
+from requests_app.operations.selectors import Selector
 from requests_app.websocket import frames
-from requests_app.websocket.credentials import SUBPROTOCOL, authenticate
+from requests_app.websocket.credentials import SUBPROTOCOL, UNAUTHORIZED, authenticate
+from requests_app.websocket.doorman import Guest
 from requests_app.websocket.frames import Frame
 from requests_app.websocket.refs import Refs
 from requests_app.writer import abort_now
-
-UNAUTHORIZED = 4401
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +35,15 @@ class GenerateConsumer(AsyncWebsocketConsumer):
         self._in_order = asyncio.Lock()  # it is fair, so frames are admitted as they arrived
         self._tasks: dict[asyncio.Task[None], bool] = {}  # with whether each must outlive the client
         self._closed = False
+        self._guest: Guest | None = None
         await self.accept(SUBPROTOCOL if SUBPROTOCOL in self.scope["subprotocols"] else None)
         try:
-            await threads.reading.run(authenticate, self.scope)
+            caller = await threads.reading.run(authenticate, self.scope)
         except Exception as error:
             await self._refuse(as_api_error(error), {})
+        else:
+            self._guest = Guest(caller, self.scope, lambda error: self._refuse(error, {}))
+            self.scope["station"].doorman.guests.add(self._guest)
 
     async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
         if self._closed:
@@ -62,6 +66,7 @@ class GenerateConsumer(AsyncWebsocketConsumer):
 
     async def disconnect(self, code: int) -> None:
         self._closed = True
+        self.scope["station"].doorman.guests.discard(self._guest)
         for task, outlives_client in self._tasks.items():
             if not outlives_client:
                 task.cancel()
@@ -108,14 +113,15 @@ class GenerateConsumer(AsyncWebsocketConsumer):
         if "id" not in asked and "ref" not in asked:
             raise ApiError("missing_field", "An abort needs an `id` or a `ref`.", "id")
         names = [asked["id"]] if "id" in asked else await self._ids_of(asked["ref"])
+        if not names:
+            return
         outcome = await threads.aborts.run(self._abort_named, names, asked.get("note", ""))
-        if not outcome.stopped and not outcome.already_finished and names:
+        if not outcome.stopped and not outcome.already_finished:
             raise no_such_request(names[0], "id")
 
     def _abort_named(self, names: list[str], note: str) -> aborting.Outcome:
         caller = authenticate(self.scope)
-        cause = Cause.requested(caller.user, Request.Via.WEBSOCKET, note)
-        return abort_now(aborting.abort_named, names, caller.abortable(), caller.own(), cause)
+        return abort_now(aborting.abort, Selector(names), caller.reach(), caller.acting(note, Request.Via.WEBSOCKET))
 
     async def _ids_of(self, ref: Any) -> list[str]:
         if self._refs.is_waiting(ref):
@@ -132,7 +138,7 @@ class GenerateConsumer(AsyncWebsocketConsumer):
         async for deltas in follower.deltas():
             for delta in deltas:
                 if delta.text:
-                    await self._send(frames.delta(follower.public_id, delta))
+                    await self._send(frames.delta(follower, delta))
         await self._send(frames.done(follower.public_id, follower.final()))
         log.info("%s websocket %s", follower.final().status, follower.public_id)
         self._following.discard(follower.public_id)

@@ -12,11 +12,12 @@ from requests_app.access import Caller
 from requests_app.errors import ApiError
 
 SUBPROTOCOL = "reins.v1"
+UNAUTHORIZED = 4401
 KEY_PREFIX = "bearer."
 
 
 def authenticate(scope: dict[str, Any]) -> Caller:
-    """Who opened the socket. It is asked again for each frame, so that revoking a key also stops open sockets."""
+    """Who opened the socket. It is asked again for each frame, and by the doorman."""
     request = ASGIRequest(scope | {"method": "GET"}, BytesIO())
     if header := request.headers.get("Authorization"):
         return Caller.from_authorization(header)

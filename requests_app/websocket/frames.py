@@ -10,7 +10,7 @@ from requests_app.admission.door import Door
 from requests_app.admission.fields import Anything, Boolean, StrictField, StrictSerializer, Text
 from requests_app.changes import Draft
 from requests_app.errors import ApiError, invalid, no_such_request, quoted
-from requests_app.following.follower import Delta
+from requests_app.following.follower import Delta, Follower
 from requests_app.following.snapshots import Ending
 from requests_app.models import Request
 
@@ -76,6 +76,7 @@ def read_attach(frame: Frame, caller: Caller) -> tuple[str, list[int]]:
     request = caller.visible().filter(public_id=asked["id"]).first()
     if request is None:
         raise no_such_request(asked["id"], "id")
+    caller.require_texts(request)
     choices = request.choices.order_by("index").values_list("completion_tokens", "held")
     ends = [count + bool(held and not request.is_live) for count, held in choices]
     offsets = asked.get("offsets") or [0] * len(ends)
@@ -86,8 +87,11 @@ def read_attach(frame: Frame, caller: Caller) -> tuple[str, list[int]]:
     return request.public_id, list(offsets)
 
 
-def delta(public_id: str, new: Delta) -> Frame:
-    return {"type": "delta", "id": public_id, "index": new.index, "text": new.text, "offset": new.offset}
+def delta(follower: Follower, new: Delta) -> Frame:
+    frame = {"type": "delta", "id": follower.public_id, "index": new.index, "text": new.text, "offset": new.offset}
+    if len(follower.offsets) > 1:  # a client that only attached needs it to attach again
+        frame["choices"] = len(follower.offsets)
+    return frame
 
 
 def done(public_id: str, ending: Ending) -> Frame:

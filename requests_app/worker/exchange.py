@@ -52,7 +52,7 @@ class Exchange:
         request = job.claim.request
         with self._ordered:
             tokens = request.prompt_tokens + request.completion_tokens
-            self.room = self.room and self.room.after(request.priority, len(job.claim.choices), tokens)
+            self.room = self.room and self.room.after(request.priority, len(job.claim.choices), tokens, request.user_id)
             self._orders.start.append(job)
             self._ordered.notify()
 

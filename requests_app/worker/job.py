@@ -1,3 +1,5 @@
+from django.conf import settings
+
 from inference.sequence import Output
 from requests_app.changes import Claim, Progress, Run
 
@@ -17,10 +19,23 @@ class Job:
         self._tokens = claim.request.completion_tokens
         self._cached: dict[int, int] = {}  # by prompt
         self._runs: dict[int, Run] = {}
+        self._last_at: dict[int, float] = {}
 
     @property
     def public_id(self) -> str:
         return self.claim.request.public_id
+
+    @property
+    def cache_scope(self) -> str:
+        """A cache hit tells what was sent before, so it is kept to one user, and to one end user of browser tokens."""
+        request = self.claim.request
+        whose = request.user_id, request.end_user if request.by_token else None
+        return "" if settings.REINS_SHARE_PREFIXES else ascii(whose)
+
+    def gap_before(self, index: int, output: Output) -> float | None:
+        """The seconds since the choice's last token in this attempt."""
+        before, self._last_at[index] = self._last_at.get(index), output.at
+        return before and output.at - before
 
     def add(self, index: int, output: Output) -> None:
         if index not in self._runs:

@@ -1,8 +1,6 @@
 import logging
 from typing import TYPE_CHECKING
 
-from django.conf import settings
-
 from inference.errors import PromptTooLongError, StepError
 from inference.sequence import Sequence
 from requests_app.errors import ApiError
@@ -46,7 +44,6 @@ class ModelLoop:
 
     def _start(self, job: Job) -> None:
         claim = job.claim
-        scope = "" if settings.REINS_SHARE_PREFIXES else f"user {claim.request.user_id}"
         self._sequences[job] = []
         try:
             for choice in claim.choices:
@@ -58,7 +55,8 @@ class ModelLoop:
                     choice.generated,
                     choice=ordinal,
                     priority=claim.request.priority,
-                    cache_scope=scope,
+                    owner=claim.request.user_id,
+                    cache_scope=job.cache_scope,
                 )
                 self._sequences[job].append(sequence)
         except PromptTooLongError as error:  # it was admitted for an engine with a longer context

@@ -14,6 +14,7 @@ from django.db import connection
 
 from inference.options import EngineOptions
 from requests_app import catalog, database, notices, supervision
+from requests_app.operations import pauses
 from requests_app.outages import first_line
 from requests_app.supervision import Silence, Stop
 from requests_app.worker.exchange import Exchange
@@ -60,6 +61,7 @@ class EngineProcess:
         model, name, cache = engine.model, self._options.name, engine.cache_tokens_total
         details = f"{str(model.dtype).removeprefix('torch.')}, {model.description}, context {engine.card.max_length}"
         revision = database.keep_trying(lambda: catalog.publish(name, fingerprint, engine.card, engine.tokenizer))
+        database.keep_trying(lambda: pauses.inherit(self._worker.row, str(model.device)))
         connection.close()
         gc.collect()
         gc.enable()

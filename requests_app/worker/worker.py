@@ -12,6 +12,7 @@ from requests_app.presence import BEAT_SECONDS, Presence
 from requests_app.supervision import Stop
 from requests_app.worker.exchange import Exchange
 from requests_app.worker.job import Job
+from requests_app.worker.meter import Meter
 
 FLUSH_SECONDS = 0.05  # how long a token may wait to share a commit, unless it is a first or a last one
 
@@ -26,6 +27,7 @@ class Worker:
         self._stop = stop
         self._presence = Presence(Process.Kind.ENGINE, Process.State.LOADING, model=model)
         self.row = self._presence.row
+        self._meter = Meter(self.row)
         self._facts: dict[str, Any] = {}
         self._jobs: dict[str, Job] = {}
         self._failures: dict[Job, ApiError | StepError] = {}
@@ -87,6 +89,8 @@ class Worker:
         for output in results.outputs:
             job, index = cast(tuple[Job, int], output.key)
             job.add(index, output)
+            if (gap := job.gap_before(index, output)) is not None:
+                self._meter.note_gap(gap)
             urgent = urgent or job.on_trial
         if urgent:
             self._flush_at = time.monotonic()
@@ -112,6 +116,7 @@ class Worker:
     def _write(self) -> None:
         if self._unwritten:
             refused = lifecycle.append(self.row, self._unwritten)
+            self._meter.note_commit([progress for progress in self._unwritten if progress not in refused])
             for progress in self._unwritten:
                 if progress.acquits and (job := self._job_for(progress.request)):
                     job.on_trial = False
@@ -138,7 +143,10 @@ class Worker:
     def _beat(self) -> None:
         """Also squares the engine's rows with its memory, in case a notice or a commit's answer was lost."""
         draining = {"state": Process.State.STOPPING} if self._stop.asked else {}
-        self._presence.beat(**self._facts | self._exchange.load | draining)
+        fields = self._facts | self._exchange.load | draining
+        if "kv_tokens_total" in fields:
+            fields |= self._meter.beat(fields["kv_tokens_used"] / (fields["kv_tokens_total"] or 1))
+        self._presence.beat(**fields)
         self._beat_at = time.monotonic() + BEAT_SECONDS
         self._maybe_queued = True
         self._presence.keep_house()

@@ -40,7 +40,7 @@ def test_the_list_is_searched_and_filtered(site, ana):
             ({"q": label}, 2),
             ({"q": live[:16]}, 1),
             ({"q": label, "stage": "live"}, 1),
-            ({"q": label, "status__exact": "completed"}, 1),
+            ({"q": label, "status": "completed"}, 1),
             ({"q": label, "model": site.engine()["model"]}, 2),
             ({"q": label[:-1]}, 0),
         ]:
@@ -121,9 +121,11 @@ def test_a_key_is_shown_once_stored_hashed_and_can_be_revoked(site):
         client = Client(site, secret)
         with client.websocket() as socket:
             running = socket.generate(prompt="Once", **ENDLESS)
-            assert "Revoked 1 key." in browser.submit(KEYS, action="revoke_selected", _selected_action=row).text
+            assert (
+                "Revoked 1 key."
+                in browser.submit(KEYS, action="revoke_selected", _selected_action=row, confirmed="yes").text
+            )
             assert client.get("/v1/models").status_code == 401
-            socket.send("generate", prompt="Once")
             socket.expect_refusal()
     assert site.ben.ended(running)["abort_reason"] == "disconnect"
 

@@ -3,11 +3,12 @@ from types import SimpleNamespace
 
 import pytest
 from django.contrib.auth.models import User
+from django.db import connection
 from django.utils import timezone
 
 from inference.params import SamplingParams
 from inference.room import Room
-from requests_app import lifecycle, notices, queue_depth
+from requests_app import lifecycle, notices, queueing
 from requests_app.access import Caller
 from requests_app.changes import Draft, Hold, Progress, Run
 from requests_app.models import ModelRevision, Process
@@ -70,7 +71,9 @@ class World:
 
 @pytest.fixture
 def world(transactional_db):
-    queue_depth.counted.clear()
+    queueing.counted.clear()
+    if connection.vendor == "sqlite":  # Django empties its tables with DELETE
+        connection.cursor().execute("DROP TRIGGER IF EXISTS audit_refuses_delete")
     return World()
 
 

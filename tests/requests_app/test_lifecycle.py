@@ -5,7 +5,7 @@ from django.core.management import call_command
 from django.db import IntegrityError, connection, transaction
 from django.db.models import ProtectedError
 
-from requests_app import database, lifecycle, limits, outputs
+from requests_app import database, lifecycle, limits, outputs, settling
 from requests_app.changes import Cause
 from requests_app.errors import ApiError
 from requests_app.models import Choice, Chunk, Request
@@ -88,10 +88,10 @@ def test_compacting_merges_the_chunks_of_ended_requests_only(world):
     claim = world.start()
     world.append(claim, ["a", "\0"])
     world.append(claim, "c", first=2)
-    outputs.compact(10)
+    settling.settle(10)
     assert Chunk.objects.count() == 2
     lifecycle.abort(Request.objects.all(), DISCONNECT)
-    assert (outputs.compact(10), Chunk.objects.count()) == (False, 1)
+    assert (settling.settle(10), Chunk.objects.count()) == (False, 1)
     choice = Choice.objects.get()
     assert outputs.read([choice], "content", {choice.pk: 1}) == {choice.pk: ["\0", "c"]}
 
@@ -101,8 +101,8 @@ def test_a_big_request_is_compacted_a_little_at_a_time(world):
     for number in range(6):
         world.append(claim, "ab", first=2 * (number % 2), index=number // 2, total=2 * number + 2)
     lifecycle.abort(Request.objects.all(), DISCONNECT)
-    assert [(outputs.compact(4), Chunk.objects.count()) for _ in range(3)] == [(True, 5), (True, 4), (False, 3)]
-    assert (Request.objects.get().compacted, texts()) == (True, ["abab"] * 3)
+    assert [(settling.settle(4), Chunk.objects.count()) for _ in range(3)] == [(True, 5), (True, 4), (False, 3)]
+    assert (Request.objects.get().settled, texts()) == (True, ["abab"] * 3)
 
 
 def test_a_full_queue_refuses_a_whole_batch_for_its_own_model_only(world, monkeypatch):

@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
-from requests_app import housekeeping, lifecycle, outputs
+from requests_app import housekeeping, lifecycle, outputs, settling
 from requests_app.changes import Cause, Progress, Run
 from requests_app.models import Process, Request
 
@@ -127,7 +127,7 @@ class Lifecycle(RuleBasedStateMachine):
 
     @rule(tokens=st.integers(1, 10))
     def compact(self, tokens):
-        outputs.compact(tokens)
+        settling.settle(tokens)
 
     @invariant()
     def the_record_is_as_expected(self):

@@ -8,7 +8,7 @@ import pytest
 from django.db import DatabaseError, connection, transaction
 
 from benchmarks.services import until
-from requests_app import database, lifecycle, outputs, retries
+from requests_app import database, lifecycle, retries, settling
 from requests_app.changes import Cause
 from requests_app.models import Event, Request
 from requests_app.retries import Retry
@@ -146,7 +146,7 @@ def test_transitions_on_the_same_rows_never_deadlock(world, elsewhere):
             elsewhere(flush, claims, go),
             elsewhere(at, go, world.claim),
             elsewhere(at, go, lifecycle.lose, Request.objects.running_on(world.engine), "died"),
-            elsewhere(at, go, outputs.compact, 1000),
+            elsewhere(at, go, settling.settle, 1000),
         ]
         stopped = [(s.public_id, s.completion_tokens) for abort in aborts for s in abort.result()]
         for other in others:

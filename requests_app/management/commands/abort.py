@@ -1,47 +1,50 @@
-import getpass
-import os
 from argparse import ArgumentParser
 from typing import Any
 
 from django.core.management import CommandError
 
-from requests_app import aborting, lifecycle
-from requests_app.changes import Cause
+from requests_app.changes import Reach
 from requests_app.management import base
+from requests_app.management.durations import duration
 from requests_app.models import Request
+from requests_app.operations import aborting
+from requests_app.operations.selectors import CONDITIONS, Selector
 
 
 class Command(base.Command):
-    help = "Abort requests. Prints the id and the final token count of each one stopped."
+    help = "Abort the live requests that match all that is given. Prints the id and the final token count of each."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("names", nargs="*", metavar="ID", help="a request's id, or anyone's label")
         parser.add_argument("--all", action="store_true", help="every queued and running request")
-        parser.add_argument("--note", default="", help="why, for the record")
+        parser.add_argument("--user", action=base.Once, metavar="NAME")
+        parser.add_argument("--key", action=base.Once, metavar="KEY_ID")
+        parser.add_argument("--end-user", action=base.Once, metavar="NAME")
+        parser.add_argument("--model", action=base.Once, metavar="NAME")
+        parser.add_argument("--older-than", action=base.Once, type=duration, metavar="TIME", help="such as 90s or 15m")
+        parser.add_argument("--dry-run", action="store_true", help="list what would be stopped, and stop nothing")
+        base.add_note_flag(parser)
 
     def handle(self, *args: Any, **options: Any) -> None:
-        if bool(options["names"]) == options["all"]:
-            raise CommandError("Give either ids or --all.", returncode=2)
+        conditions = {name: options[name] for name in CONDITIONS if options[name] is not None}
+        if bool(options["names"] or conditions) == options["all"]:
+            raise CommandError("Give either ids and selectors, or --all.", returncode=2)
+        if "older_than" in conditions:
+            conditions["older_than"] = conditions["older_than"].total_seconds()
+        selector = Selector(options["names"] or None, options["all"], **conditions)
         base.require_migrated()
-        cause = Cause(Request.Reason.REQUESTED, Request.Via.CLI, by=_system_account(), note=options["note"])
-        everyone = Request.objects.all()
-        if options["all"]:
-            outcome = aborting.Outcome(lifecycle.abort(everyone, cause))
+        everyone = Reach(Request.objects.all(), Request.objects.all())
+        if options["dry_run"]:
+            outcome, fate = aborting.dry_run(selector, everyone), "would be aborted"
         else:
-            outcome = aborting.abort_named(options["names"], everyone, everyone, cause)
+            outcome, fate = aborting.abort(selector, everyone, base.shell_actor(options["note"])), "aborted"
 
         for request in outcome.stopped:
-            self.stdout.write(f"{request.public_id} aborted after {request.completion_tokens} tokens")
+            self.stdout.write(f"{request.public_id} {fate} after {request.completion_tokens} tokens")
         for name, status in outcome.already_finished.items():
             self.stdout.write(f"{name} had already ended: {status}")
-        if options["all"] and not outcome.stopped:
-            self.stdout.write("No request was live.")
+        if not options["names"] and not outcome.stopped:
+            self.stdout.write("No request was live." if options["all"] else "No live request matches.")
         if unknown := [name for name in outcome.not_found if name not in outcome.already_finished]:
-            raise CommandError(f"No request has the id or label {', '.join(map(repr, unknown))}.")
-
-
-def _system_account() -> str:
-    try:
-        return os.environ.get("SUDO_USER") or getpass.getuser()
-    except (KeyError, OSError):  # a container may run under a number with no name
-        return f"uid {os.getuid()}"
+            which = "that matches the selectors " if conditions else ""
+            raise CommandError(f"No request {which}has the id or label {', '.join(map(repr, unknown))}.")

@@ -1,12 +1,10 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from django.contrib.auth.models import User
-from django.core.management import CommandError
-from django.db import connection, transaction
+from django.db import connection
 
-from requests_app import access, keys
 from requests_app.management import base
+from requests_app.operations import key_changes
 
 
 class Command(base.Command):
@@ -20,17 +18,5 @@ class Command(base.Command):
         if not connection.introspection.table_names():
             base.migrate()
         base.require_migrated()
-        with transaction.atomic():
-            user = User.objects.filter(username=options["name"]).first() or _create(options["name"])
-            if not user.is_active:
-                raise CommandError(f"The user {user} is disabled, so a key would not work. Enable them in the admin.")
-            if options["operator"]:
-                access.make_operator(user)
-            _, secret = keys.issue(user, "made in the shell")
-        self.stdout.write(secret)
-
-
-def _create(name: str) -> User:
-    user = User(username=name)
-    user.set_unusable_password()
-    return base.save_user(user, f"{name!r} cannot be a user's name.")
+        terms = {"name": "made in the shell"}
+        self.stdout.write(key_changes.create(options["name"], terms, base.shell_actor(), options["operator"])[1])

@@ -1,0 +1,88 @@
+from typing import Any
+
+from django import forms
+from django.contrib import admin
+from django.http import HttpRequest, HttpResponse
+from django.urls import URLPattern, path, reverse
+from django.utils.html import format_html
+
+from requests_app.admin.display import moment
+from requests_app.admin.doors import NoteForm, caller_of, explaining, go_back, render
+from requests_app.admin.read_only import ReadOnlyAdmin
+from requests_app.errors import ApiError
+from requests_app.models import Pause
+from requests_app.operations import pauses
+from requests_app.printable import printable
+from requests_app.writer import abort_now
+
+
+class PauseForm(NoteForm):
+    field_order = ["scope", "name"]
+
+    scope = forms.ChoiceField(choices=Pause.Scope.choices, label="What", initial=Pause.Scope.USER)
+    name = forms.CharField(required=False, help_text="The user's name, or the key's or the engine's id.")
+
+    def selector(self) -> pauses.Selector:
+        scope, name = self.cleaned_data["scope"], self.cleaned_data["name"]
+        if scope == Pause.Scope.ALL and name:
+            raise ApiError(
+                "invalid_value", "Everyone has no name. Choose a user, a key or an engine, or clear the name."
+            )
+        return {scope: True if scope == Pause.Scope.ALL else name}
+
+
+@admin.register(Pause)
+class PauseAdmin(ReadOnlyAdmin):
+    list_display = ["paused", "since", "by", "why", "resume_link"]
+    list_display_links = None
+
+    def get_queryset(self, request: HttpRequest) -> Any:
+        return pauses.in_force()
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return caller_of(request).can("pause")
+
+    def get_urls(self) -> list[URLPattern]:
+        resume = path("resume/", self.admin_site.admin_view(self.resume_view), name="requests_app_pause_resume")
+        return [resume, *super().get_urls()]
+
+    @explaining
+    def add_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        lead = "New calls are refused, and admitted work finishes. A paused engine claims nothing more."
+        return self._change(request, pauses.pause, "Pause", lead)
+
+    @explaining
+    def resume_view(self, request: HttpRequest) -> HttpResponse:
+        return self._change(request, pauses.resume, "Resume", "This lifts one pause. Any others stay in force.")
+
+    def _change(self, http: HttpRequest, change: Any, verb: str, lead: str) -> HttpResponse:
+        caller = caller_of(http)
+        caller.require("pause")
+        form = PauseForm(http.POST if http.method == "POST" else None, initial=http.GET.dict())
+        if form.is_valid():
+            try:
+                abort_now(change, form.selector(), caller.acting(form.cleaned_data["note"]))
+            except ApiError as error:
+                form.add_error("name", error.message)
+            else:
+                self.message_user(http, f"{verb}d {form.cleaned_data['name'] or 'everyone'}.")
+                return go_back(http, "admin:requests_app_pause_changelist")
+        return render(http, "form", 400 if form.errors else 200, title=verb, opts=self.opts, form=form, lead=lead)
+
+    def paused(self, pause: Pause) -> str:
+        return str(pause)
+
+    def since(self, pause: Pause) -> str | None:
+        return moment(pause.created_at)
+
+    def by(self, pause: Pause) -> str | None:
+        return printable(pause.actor)
+
+    @admin.display(description="note")
+    def why(self, pause: Pause) -> str | None:
+        return printable(pause.note)
+
+    @admin.display(description="")
+    def resume_link(self, pause: Pause) -> str:
+        query = {"scope": pause.scope, "name": pause.name or ""}
+        return format_html('<a href="{}">Resume</a>', reverse("admin:requests_app_pause_resume", query=query))

@@ -1,0 +1,58 @@
+from typing import Any
+
+from django.contrib import admin
+from django.http import HttpRequest, HttpResponse, QueryDict
+from django.shortcuts import redirect
+from django.urls import URLPattern, path
+from django.utils import timezone
+
+from requests_app.admin.doors import caller_of, explaining, render, without_blanks
+from requests_app.admin.read_only import ReadOnlyAdmin
+from requests_app.api.filters import UsageFilters
+from requests_app.figures import usage
+from requests_app.models import Request, Tally
+from requests_app.printable import printable
+
+LISTED = 1000
+
+
+@admin.register(Tally)
+class UsageAdmin(ReadOnlyAdmin):
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return caller_of(request).can("view_request")
+
+    def get_urls(self) -> list[URLPattern]:
+        return [path("", self.admin_site.admin_view(self.changelist_view), name="requests_app_tally_changelist")]
+
+    @explaining
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        caller_of(request).require("view_request")
+        if not request.META.get("QUERY_STRING"):
+            return redirect(f"{request.path}?group_by=user&created_after={timezone.now():%Y-%m}-01")
+        if tidier := without_blanks(request):
+            return tidier
+        query: QueryDict = request.GET.copy()
+        if "group_by" in query:
+            query["group_by"] = ",".join(query.getlist("group_by"))  # the form has a box for each
+        asked = UsageFilters.read(query, Request.objects.none())
+        rows = usage.report(asked.groups, asked.given, {})
+        most = max((row["prompt_tokens"] + row["completion_tokens"] for row in rows), default=0) or 1
+        return render(
+            request,
+            "usage",
+            title="Usage",
+            query=query.urlencode(),
+            groups=[(name, name.replace("_", " "), name in asked.groups) for name in usage.GROUPS],
+            columns=[name.replace("_", " ") for name in asked.groups],
+            statuses=Request.Status.values,
+            rows=[
+                {
+                    "groups": [printable(row[name]) for name in asked.groups],
+                    "sums": [f"{row[name]:,}" for name in usage.SUMS],
+                    "shares": [f"{100 * row[name] / most:.1f}" for name in usage.SUMS[1:]],
+                }
+                for row in rows[:LISTED]
+            ],
+            unlisted=max(0, len(rows) - LISTED),
+            totals=[f"{sum(row[name] for row in rows):,}" for name in usage.SUMS],
+        )

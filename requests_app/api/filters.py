@@ -1,0 +1,105 @@
+"""Query parameters. One that is unknown, repeated or empty is refused: ignoring it would widen the answer."""
+
+from collections.abc import Collection
+from datetime import date
+from typing import Any, Self
+
+import django_filters as filters
+from django.contrib.auth.models import User
+from django.core.exceptions import ValidationError
+from django.db.models import QuerySet
+from django.http import QueryDict
+
+from requests_app.errors import ApiError, invalid, quoted
+from requests_app.figures.usage import GROUPS
+from requests_app.models import ApiKey, AuditEntry, Request
+
+
+def _within_the_calendar(moment: date) -> None:
+    if not 1 < moment.year < 9999:  # converting it to UTC could overflow
+        raise ValidationError("Enter a year from 2 to 9998.")
+
+
+def _known_groups(text: str) -> None:
+    groups = text.split(",")
+    if not set(groups) <= set(GROUPS) or len(set(groups)) < len(groups):
+        raise ValidationError(f"List any of {', '.join(GROUPS)}, each once, with commas between them.")
+
+
+class NameFilter(filters.CharFilter):
+    """Looks the name up first. With the row's number, the database can walk an index in the order of the list."""
+
+    def __init__(self, model: Any, column: str) -> None:
+        super().__init__(strip=False)
+        self._named, self._column = model, column
+
+    def filter(self, rows: QuerySet[Any], name: str) -> QuerySet[Any]:
+        if not name:
+            return rows
+        found = self._named.objects.filter(**{self._column: name}).values_list("pk", flat=True).first()
+        return rows.filter(**{self.field_name: found}) if found else rows.none()
+
+
+class StrictFilters(filters.FilterSet):
+    created_after = filters.IsoDateTimeFilter("created_at", "gte", validators=[_within_the_calendar])
+    created_before = filters.IsoDateTimeFilter("created_at", "lt", validators=[_within_the_calendar])
+
+    @classmethod
+    def read(cls, query: QueryDict, rows: QuerySet[Any], others: Collection[str] = ()) -> Self:
+        """`others` are the route's parameters that are not filters."""
+        for name, values in query.lists():
+            if name not in cls.base_filters and name not in others:
+                message = f"There is no parameter {quoted(name)}. They are: {', '.join([*cls.base_filters, *others])}."
+                raise ApiError("unknown_field", message, name[:120])
+            if len(values) > 1:
+                raise invalid(name, "may be given only once")
+        chosen = cls(query, rows)
+        for name, messages in chosen.errors.items():
+            raise invalid(name, f"cannot be {quoted(query[name])}: {messages[0][:200].rstrip('.')}")
+        for name in query:
+            if chosen.form.cleaned_data.get(name, query[name]) in ("", None):
+                raise invalid(name, "is empty. Give it a value, or leave it out")
+        return chosen
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in self.form.cleaned_data.items() if name in self.data}
+
+
+class GroupFilters(StrictFilters):
+    status = filters.ChoiceFilter(choices=Request.Status.choices)
+    user = NameFilter(User, "username")
+    key = NameFilter(ApiKey, "public_id")
+    end_user = filters.CharFilter(strip=False)
+    model = filters.CharFilter(strip=False)
+
+
+class RequestFilters(GroupFilters):
+    abort_reason = filters.ChoiceFilter(choices=Request.Reason.choices)
+    label = filters.CharFilter(strip=False)
+
+
+class ExportFilters(RequestFilters):
+    texts = filters.ChoiceFilter(choices=[("true", "true"), ("false", "false")], method=lambda rows, *given: rows)
+
+
+class UsageFilters(GroupFilters):
+    """These are only read. `usage.report` applies them."""
+
+    day = filters.DateFilter(input_formats=["%Y-%m-%d"], validators=[_within_the_calendar])
+    month = filters.DateFilter(input_formats=["%Y-%m"], validators=[_within_the_calendar])
+    group_by = filters.CharFilter(validators=[_known_groups])
+
+    @property
+    def groups(self) -> list[str]:
+        return self.given["group_by"].split(",") if "group_by" in self.given else []
+
+
+class KeyFilters(StrictFilters):
+    user = NameFilter(User, "username")
+
+
+class AuditFilters(StrictFilters):
+    action = filters.ChoiceFilter(choices=AuditEntry.Action.choices)
+    actor = filters.CharFilter(strip=False)
+    via = filters.ChoiceFilter(choices=Request.Via.choices)

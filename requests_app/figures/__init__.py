@@ -1,0 +1,1 @@
+"""Sums over the record: usage, metrics, and what the dashboard shows."""

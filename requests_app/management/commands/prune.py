@@ -1,0 +1,41 @@
+from argparse import ArgumentParser
+from functools import partial
+from typing import Any
+
+from django.core.management import CommandError
+
+from requests_app.management import base
+from requests_app.management.durations import duration
+from requests_app.operations import retention
+from requests_app.supervision import Stop
+
+
+class Command(base.Command):
+    help = "Blank the texts of old requests, or delete their records, beside live traffic. Usage totals are kept."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument(
+            "--older-than",
+            required=True,
+            type=partial(duration, needs_unit=True),  # a bare 30 could be meant as days
+            metavar="TIME",
+            help="how long ago they ended, such as 12h or 30d",
+        )
+        parser.add_argument("--delete", action="store_true", help="delete the records, and not only their texts")
+        parser.add_argument("--dry-run", action="store_true", help="count them, and change nothing")
+        base.add_note_flag(parser)
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        base.require_migrated()
+        age, delete = options["older_than"], options["delete"]
+        if options["dry_run"]:
+            self._report("Would delete" if delete else "Would blank the texts of", retention.count(age, delete))
+            return
+        stop = Stop().on_signals()
+        count = retention.prune(age, delete, base.shell_actor(options["note"]), lambda: stop.asked)
+        self._report("Deleted" if delete else "Blanked the texts of", count)
+        if stop.asked:
+            raise CommandError("Stopped early. Run it again to finish.")
+
+    def _report(self, deed: str, count: int) -> None:
+        self.stdout.write(f"{deed} {count} request{'' if count == 1 else 's'}.")

@@ -1,0 +1,74 @@
+"""Sums that are quick to read, and that outlive the records behind them."""
+
+from django.conf import settings
+from django.db import models
+
+from requests_app.models.fields import AnyTextField
+from requests_app.models.processes import Process
+
+
+class Tally(models.Model):
+    """A day's settled requests of one kind. An empty text stands for none, since nulls are never equal.
+
+    Each request is counted twice: in a row with its end user, and in one of the far fewer rows without.
+    """
+
+    by_end_user = models.BooleanField()
+    day = models.DateField()
+    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="+", db_index=False)
+    key = models.CharField(max_length=32)  # its public id
+    end_user = AnyTextField()
+    model = AnyTextField()
+    status = models.CharField(max_length=16)
+
+    requests = models.PositiveBigIntegerField()
+    prompt_tokens = models.PositiveBigIntegerField()
+    completion_tokens = models.PositiveBigIntegerField()
+
+    class Meta:
+        verbose_name_plural = "usage"
+        default_permissions = ()
+        constraints = [
+            models.UniqueConstraint(
+                fields=["by_end_user", "day", "key", "user", "end_user", "model", "status"], name="tally_is_unique"
+            )
+        ]
+        indexes = [models.Index(fields=["end_user", "by_end_user", "day"], name="tally_end_user")]
+
+
+class PrunedDay(models.Model):
+    """Some of this day's records are gone, so its usage is known only as a whole."""
+
+    day = models.DateField(primary_key=True)
+
+    class Meta:
+        default_permissions = ()
+
+
+class Count(models.Model):
+    """One of /metrics' counters or histogram buckets, over all settled requests."""
+
+    name = models.CharField(max_length=32)
+    model = AnyTextField()
+    part = models.CharField(max_length=64)  # its other labels, or its bucket
+    value = models.FloatField()
+
+    class Meta:
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(fields=["name", "model", "part"], name="count_is_unique")]
+
+
+class Reading(models.Model):
+    """One engine's minute, for the dashboard's charts."""
+
+    minute = models.PositiveIntegerField()  # since 1970
+    engine = models.ForeignKey(Process, models.CASCADE, related_name="+", db_index=False)
+    tokens = models.PositiveBigIntegerField(default=0)
+    first_tokens = models.PositiveIntegerField(default=0)
+    first_token_seconds = models.FloatField(default=0)  # their sum
+    most_queued = models.PositiveIntegerField(default=0)  # for any model
+    most_kv_share = models.FloatField(default=0)
+
+    class Meta:
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(fields=["minute", "engine"], name="reading_is_unique")]

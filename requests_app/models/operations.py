@@ -1,0 +1,80 @@
+"""What operators have done."""
+
+from django.conf import settings
+from django.db import models
+
+from requests_app.models.fields import AnyTextField, JsonTextField
+from requests_app.models.keys import ApiKey
+from requests_app.models.processes import Process
+from requests_app.models.requests import Request
+
+
+class Pause(models.Model):
+    """In force for as long as the row exists."""
+
+    class Scope(models.TextChoices):
+        ALL = "all", "Everyone"
+        USER = "user"
+        KEY = "key"
+        ENGINE = "engine"
+
+    scope = models.CharField(max_length=16, choices=Scope)
+    user = models.OneToOneField(settings.AUTH_USER_MODEL, models.CASCADE, null=True, related_name="+")
+    key = models.OneToOneField(ApiKey, models.CASCADE, null=True, related_name="+")
+    engine = models.OneToOneField(Process, models.CASCADE, null=True, related_name="pause")
+    created_at = models.DateTimeField()
+    actor = AnyTextField()
+    note = AnyTextField(default="")
+
+    class Meta:
+        default_permissions = ("view",)
+        permissions = [("pause", "Can pause and resume")]
+        constraints = [models.UniqueConstraint(fields=["scope"], condition=models.Q(scope="all"), name="pause_of_all")]
+
+    def __str__(self) -> str:
+        return f"{self.scope} {self.name}" if self.name else "everyone"
+
+    @property
+    def name(self) -> str | None:
+        """Of what is paused, as the API knows it."""
+        named = self.key or self.engine
+        return self.user.get_username() if self.user else named.public_id if named else None
+
+    @property
+    def selector(self) -> dict[str, str | bool]:
+        return {self.scope: self.name or True}
+
+
+class AuditEntry(models.Model):
+    """Triggers refuse to change or delete a row. A migration that rebuilds the table must create them again."""
+
+    class Action(models.TextChoices):
+        ABORT = "abort"
+        PAUSE = "pause"
+        RESUME = "resume"
+        KEY_CREATE = "key_create", "Key created"
+        KEY_CHANGE = "key_change", "Key changed"
+        KEY_REVOKE = "key_revoke", "Key revoked"
+        ACCOUNT_CHANGE = "account_change", "User or group changed"
+        EXPORT = "export"
+        PRUNE_START = "prune_start", "Prune started"
+        PRUNE = "prune", "Prune ended"
+
+    public_id = models.CharField("id", max_length=40, unique=True)
+    created_at = models.DateTimeField()
+    action = models.CharField(max_length=32, choices=Action)
+    actor = AnyTextField()  # the name at the time; from the shell, the system account's
+    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, null=True, related_name="+")
+    key = models.ForeignKey(ApiKey, models.PROTECT, null=True, related_name="+", db_index=False)
+    via = models.CharField(max_length=16, choices=Request.Via)
+    selector = JsonTextField()
+    note = AnyTextField(default="")
+    result = JsonTextField()
+
+    class Meta:
+        verbose_name_plural = "audit trail"
+        default_permissions = ("view",)
+        indexes = [models.Index(fields=["created_at", "id"], name="audit_created")]
+
+    def __str__(self) -> str:
+        return self.public_id

@@ -1,0 +1,101 @@
+"""Aborts that a person or a program asks for."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.db import transaction
+from django.db.models import Max
+
+from requests_app import database, lifecycle
+from requests_app.changes import Actor, Cause, Reach, Stopped
+from requests_app.models import Choice, Request
+from requests_app.models.requests import RequestQuerySet
+from requests_app.operations import audit
+from requests_app.operations.selectors import Selector
+
+_CHOICE_ID = re.compile(r"(.+)_(0|[1-9][0-9]{0,8})")
+
+Stop = Callable[[RequestQuerySet], list[Stopped]]
+
+
+@dataclass
+class Outcome:
+    stopped: list[Stopped]
+    not_found: list[str] = field(default_factory=list)  # the names that matched nothing live
+    already_finished: dict[str, str] = field(default_factory=dict)  # of those, the status of each that has ended
+    public_id: str = field(default_factory=audit.new_id)
+
+
+def abort(selector: Selector, reach: Reach, actor: Actor) -> Outcome:
+    return _audited(actor, selector.to_json(), lambda stop: _select(selector, reach, stop))
+
+
+def abort_listed(requests: RequestQuerySet, described: Mapping[str, Any], actor: Actor) -> Outcome:
+    """For a choice that no Selector can say, such as the filters of the admin's list."""
+    return _audited(actor, described, lambda stop: Outcome(stop(requests.among_live())))
+
+
+def dry_run(selector: Selector, reach: Reach) -> Outcome:
+    with database.one_moment():
+        return _select(selector, reach, _as_if_stopped)
+
+
+@transaction.atomic(savepoint=False)
+def _audited(actor: Actor, selector: Mapping[str, Any], select: Callable[[Stop], Outcome]) -> Outcome:
+    public_id = audit.new_id()
+    cause = Cause(Request.Reason.REQUESTED, actor, public_id if actor.is_operator else None)
+    outcome = select(lambda requests: lifecycle.abort(requests, cause))
+    outcome.public_id = public_id
+    if actor.is_operator:
+        audit.record(actor, audit.Action.ABORT, selector, audit.stopped_result(outcome.stopped), public_id)
+    return outcome
+
+
+def _as_if_stopped(requests: RequestQuerySet) -> list[Stopped]:
+    live = requests.live()
+    found = {pk: Stopped(*row, {}) for pk, *row in live.values_list("pk", "public_id", "completion_tokens")}
+    choices = Choice.objects.filter(request__in=live, finish_reason=None).order_by("index")
+    for pk, index, count in choices.values_list("request", "index", "completion_tokens"):
+        found[pk].choices[index] = count
+    return [found[pk] for pk in sorted(found)]
+
+
+def _select(selector: Selector, reach: Reach, stop: Stop) -> Outcome:
+    if selector.req_ids:
+        return _by_name(selector.req_ids, selector.narrow(reach.requests), selector.narrow(reach.labelled), stop)
+    return Outcome(stop(selector.narrow(reach.requests).among_live()))
+
+
+def _by_name(names: list[str], by_id: RequestQuerySet, by_label: RequestQuerySet, stop: Stop) -> Outcome:
+    """Ids are looked up in `by_id`. The names that are not ids there are looked up as labels in `by_label`."""
+    names = list(dict.fromkeys(names))
+    matches = {name: [public_id] for name, public_id in _match_ids(names, by_id).items()}
+    if labels := [name for name in names if name not in matches]:
+        for label, public_id in by_label.among_live().filter(label__in=labels).values_list("label", "public_id"):
+            matches.setdefault(label or "", []).append(public_id)
+
+    ids = {public_id for found in matches.values() for public_id in found}
+    stopped = stop(Request.objects.filter(public_id__in=ids))
+    stopped_ids = {request.public_id for request in stopped}
+    missed = [name for name in names if stopped_ids.isdisjoint(matches.get(name, ()))]
+    if not missed:
+        return Outcome(stopped)
+
+    status_by_id = dict(Request.objects.filter(public_id__in=ids - stopped_ids).values_list("public_id", "status"))
+    ended = by_label.filter(label__in=labels, finished_at__isnull=False)
+    latest = ended.values("label").annotate(latest=Max("pk")).values("latest")
+    status_by_label = dict(Request.objects.filter(pk__in=latest).values_list("label", "status"))
+    statuses = {
+        name: status_by_id.get(matches[name][0]) if name in matches else status_by_label.get(name) for name in missed
+    }
+    return Outcome(stopped, missed, {name: status for name, status in statuses.items() if status})
+
+
+def _match_ids(names: list[str], requests: RequestQuerySet) -> dict[str, str]:
+    parts = {name: (found[1], int(found[2])) for name in names if (found := _CHOICE_ID.fullmatch(name))}
+    candidates = requests.filter(public_id__in={*names, *(stem for stem, _ in parts.values())})
+    choice_counts = dict(candidates.values_list("public_id", "choice_count"))
+    by_choice = {name: stem for name, (stem, index) in parts.items() if index < choice_counts.get(stem, 0)}
+    return by_choice | {name: name for name in names if name in choice_counts}

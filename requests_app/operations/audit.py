@@ -1,0 +1,36 @@
+"""The audit trail. An entry is committed with the change that it describes, so neither exists without the other."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from requests_app import database
+from requests_app.changes import Actor, Stopped
+from requests_app.models import AuditEntry
+
+Action = AuditEntry.Action
+
+
+def new_id() -> str:
+    return f"control-{secrets.token_hex(12)}"
+
+
+def record(
+    actor: Actor, action: str, selector: Mapping[str, Any], result: Mapping[str, Any], public_id: str | None = None
+) -> AuditEntry:
+    return AuditEntry.objects.create(
+        public_id=public_id or new_id(),
+        created_at=database.now(),
+        action=action,
+        actor=actor.name,
+        user=actor.user,
+        key=actor.key,
+        via=actor.via,
+        selector=selector,
+        note=actor.note,
+        result=result,
+    )
+
+
+def stopped_result(stopped: Sequence[Stopped]) -> dict[str, Any]:
+    return {"stopped": [{"id": each.public_id, "completion_tokens": each.completion_tokens} for each in stopped]}

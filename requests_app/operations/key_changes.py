@@ -1,0 +1,84 @@
+"""Creating, changing and revoking keys."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from django.contrib.auth.hashers import make_password
+from django.contrib.auth.models import User
+from django.core.exceptions import ValidationError
+from django.db import transaction
+from django.utils import timezone
+
+from requests_app import access, gate, keys, lifecycle
+from requests_app.changes import Actor, Cause, Stopped
+from requests_app.errors import ApiError, invalid, quoted
+from requests_app.models import ApiKey, Request
+from requests_app.operations import audit
+
+
+@transaction.atomic(savepoint=False)
+def create(username: str, terms: Mapping[str, Any], actor: Actor, operator: bool = False) -> tuple[ApiKey, str]:
+    """`terms` are the key's name, expiry and quotas. A user who is new is created, with no password."""
+    known = User.objects.filter(username=username).first()
+    user = known or save_user(User(username=username, password=make_password(None)), "user")
+    if not user.is_active:
+        raise invalid("user", f"is {user}, who is disabled, so a key would not work. Enable them in the admin")
+    _require_rank(actor, user)
+    if operator:
+        access.make_operator(user)
+    key, secret = keys.issue(user, **terms)
+    audit_creation(key, {**terms, "new_user": not known} | ({"made_operator": True} if operator else {}), actor)
+    return key, secret
+
+
+def audit_creation(key: ApiKey, terms: Mapping[str, Any], actor: Actor) -> None:
+    audit.record(actor, audit.Action.KEY_CREATE, _selector(key), _plain(terms))
+
+
+@transaction.atomic(savepoint=False)
+def change(key: ApiKey, terms: Mapping[str, Any], actor: Actor) -> None:
+    row = ApiKey.objects.filter(pk=key.pk)
+    before = row.select_for_update(no_key=True).values().get()
+    if changed := {name: value for name, value in terms.items() if value != before[name]}:
+        row.update(**changed)
+        result = {"before": _plain({name: before[name] for name in changed}), "after": _plain(changed)}
+        audit.record(actor, audit.Action.KEY_CHANGE, _selector(key), result)
+
+
+@transaction.atomic(savepoint=False)
+def revoke(key: ApiKey, abort: bool, actor: Actor) -> list[Stopped]:
+    """Safe to repeat, so a key's work can also be aborted afterwards. Web processes then close its sockets."""
+    gate.seize()
+    changed = ApiKey.objects.filter(pk=key.pk, revoked_at=None).update(revoked_at=timezone.now()) > 0
+    cause = Cause(Request.Reason.REQUESTED, actor, audit.new_id())
+    stopped = lifecycle.abort(Request.objects.among_live().filter(key=key), cause) if abort else []
+    result = {"changed": changed} | audit.stopped_result(stopped)
+    audit.record(actor, audit.Action.KEY_REVOKE, _selector(key) | {"abort": abort}, result, cause.audit_id)
+    return stopped
+
+
+def save_user(user: User, param: str) -> User:
+    """`param` is where the name came from."""
+    try:
+        user.full_clean()
+    except ValidationError as error:
+        message = f"`{param}`: {quoted(user.username)} cannot be a user's name. {' '.join(error.messages)}"
+        raise ApiError("invalid_value", message, param) from None
+    user.save()
+    return user
+
+
+def _require_rank(actor: Actor, user: User) -> None:
+    """Or a key would be a way to take permissions."""
+    if actor.user and not actor.user.has_perms(user.get_all_permissions()):
+        message = f"{user} has permissions that you lack, so you may not make a key for them."
+        raise ApiError("permission_denied", message, "user")
+
+
+def _selector(key: ApiKey) -> dict[str, Any]:
+    return {"key": key.public_id, "user": key.user.get_username()}
+
+
+def _plain(terms: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value.isoformat() if isinstance(value, datetime) else value for name, value in terms.items()}

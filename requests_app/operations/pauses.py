@@ -1,0 +1,78 @@
+"""Pausing and resuming. Once a pause has returned, nothing more is admitted or claimed under it."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import psutil
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.db.models import QuerySet
+
+from requests_app import database, gate, notices
+from requests_app.changes import Actor
+from requests_app.errors import ApiError, invalid, quoted
+from requests_app.models import ApiKey, Pause, Process
+from requests_app.operations import audit
+
+Selector = Mapping[str, Any]  # {"all": True}, or one of `user`, `key` and `engine`, with a name
+
+
+def in_force() -> QuerySet[Pause]:
+    return Pause.objects.select_related("user", "key", "engine").order_by("pk")
+
+
+@transaction.atomic(savepoint=False)
+def pause(selector: Selector, actor: Actor) -> bool:
+    """Returns whether that changed anything."""
+    target = _target(selector)
+    gate.seize()
+    details = {"created_at": database.now(), "actor": actor.name, "note": actor.note}
+    _, changed = Pause.objects.get_or_create(details, **target)
+    audit.record(actor, audit.Action.PAUSE, selector, {"changed": changed})
+    return changed
+
+
+@transaction.atomic(savepoint=False)
+def resume(selector: Selector, actor: Actor) -> bool:
+    """Lifts that one pause: resuming `all` leaves a user's pause in force. Returns whether there was one."""
+    changed = Pause.objects.filter(**_target(selector)).delete()[0] > 0
+    audit.record(actor, audit.Action.RESUME, selector, {"changed": changed})
+    notices.tell_after_commit(notices.ENGINES, {"type": "queued"})
+    return changed
+
+
+@transaction.atomic(savepoint=False)
+def inherit(engine: Process, device: str) -> None:
+    """An engine has a new id at each start. It takes over the pause of a dead one with its host, model and device."""
+    alike = Pause.objects.filter(engine__host=engine.host, engine__model=engine.model, engine__device__in=[device, ""])
+    pauses = list(alike.select_related("engine").select_for_update(of=("self",)).order_by("pk"))
+    for each in [] if any(each.engine_id == engine.pk for each in pauses) else pauses:
+        if each.engine and (each.engine.pid == os.getpid() or not _runs(each.engine)):
+            Pause.objects.filter(pk=each.pk).update(engine=engine)
+            return
+
+
+def _runs(engine: Process) -> bool:
+    return psutil.pid_exists(engine.pid) and Process.objects.living().filter(pk=engine.pk).exists()
+
+
+def _target(selector: Selector) -> dict[str, Any]:
+    scopes = list(selector)
+    if not scopes:
+        raise ApiError("missing_field", "Send one of `all: true`, `user`, `key` and `engine`.", "all")
+    if len(scopes) > 1:
+        raise invalid(scopes[1], f"cannot be sent with `{scopes[0]}`")
+    [(scope, name)] = selector.items()
+    if scope == Pause.Scope.ALL:
+        if name is not True:
+            raise invalid("all", "must be true")
+        return {"scope": scope}
+    candidates: Any = {
+        "user": User.objects.filter(username=name),
+        "key": ApiKey.objects.filter(public_id=name),
+        "engine": Process.objects.engines().filter(public_id=name),
+    }[scope]
+    if (found := candidates.first()) is None:
+        raise invalid(scope, f"is {quoted(name)}, and there is no such {scope}")
+    return {"scope": scope, scope: found}

@@ -1,0 +1,54 @@
+"""Which requests an abort is for. Every door builds a Selector, and one that could widen to "all" cannot be built."""
+
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from typing import Any
+
+from requests_app import database
+from requests_app.errors import ApiError, invalid
+from requests_app.models.requests import RequestQuerySet
+
+LOOKUPS = {"user": "user__username", "key": "key__public_id", "end_user": "end_user", "model": "model"}
+CONDITIONS = (*LOOKUPS, "older_than")
+
+
+@dataclass(frozen=True)
+class Selector:
+    """Its parts are joined by AND. None is a part that was not given."""
+
+    req_ids: list[str] | None = None
+    stop_all: bool = False
+    user: str | None = None
+    key: str | None = None
+    end_user: str | None = None
+    model: str | None = None
+    older_than: float | None = None
+
+    def __post_init__(self) -> None:
+        conditions = [name for name in CONDITIONS if getattr(self, name) is not None]
+        for name in conditions:
+            if getattr(self, name) == "":
+                raise invalid(name, "is empty. Name one, or leave it out")
+        if self.stop_all and (self.req_ids or conditions):
+            raise invalid("stop_all", f"cannot be true when `{(conditions or ['req_ids'])[0]}` selects requests")
+        if self.req_ids == [] and conditions:
+            raise invalid("req_ids", "is empty. Name requests in it, or leave it out")
+        if not (self.stop_all or self.req_ids or conditions):
+            message = (
+                f"Name the requests in `req_ids`, select them by {', '.join(CONDITIONS)}, or send `stop_all: true`."
+            )
+            raise ApiError("missing_field", message, "req_ids")
+        if self.to_json() == {"older_than": 0}:
+            raise invalid("older_than", "of 0 alone would select every request. Send `stop_all: true` for that")
+
+    def narrow(self, requests: RequestQuerySet) -> RequestQuerySet:
+        """By everything but `req_ids`."""
+        requests = requests.filter(
+            **{LOOKUPS[name]: value for name, value in self.to_json().items() if name in LOOKUPS}
+        )
+        if self.older_than is not None:
+            requests = requests.filter(created_at__lte=database.now() - timedelta(seconds=self.older_than))
+        return requests
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not False and value not in (None, [])}

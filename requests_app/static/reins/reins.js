@@ -1,0 +1,144 @@
+// A client for Reins' websocket. It has no dependencies, so copy it into your front end.
+//
+//   const reins = new Reins({url: "https://reins.example.com", key: fetchBrowserToken});
+//   const generation = reins.generate({messages}, {signal});
+//   for await (const delta of generation) show(delta.text);
+//   const {status, usage} = await generation.done;
+
+const PASSING = ["connection_lost", "database_unavailable", "shutting_down"];
+const LONGEST_PAUSE_MS = 5000;
+
+export class ReinsError extends Error {
+  constructor({message, code, param = null}) {
+    super(message);
+    Object.assign(this, {name: "ReinsError", code, param});
+  }
+}
+
+export class Reins {
+  /**
+   * `key` is a key or a browser token, or a function that gives a fresh one for each connection. Without it, a staff
+   * login is used. `retries` is how many connections in a row may fail before a background request is given up.
+   */
+  constructor({url = location.origin, key, retries = 20} = {}) {
+    this.address = `${String(url).replace(/^http/, "ws").replace(/\/+$/, "")}/ws/v1/generate`;
+    Object.assign(this, {key, retries});
+  }
+
+  /** Takes a chat or completion body. `signal` aborts the request, which then ends with its text so far. */
+  generate(body, {signal} = {}) {
+    return new Generation(this, {body, signal});
+  }
+
+  /** Follows a live or ended request, from the start or from an earlier generation's `offsets`. */
+  attach(id, {offsets, signal} = {}) {
+    return new Generation(this, {id, offsets, signal});
+  }
+}
+
+/**
+ * One request, on a socket of its own. Iterating gives its `delta` frames, and throws if it fails or someone else
+ * aborts it. Leaving the loop closes the socket, which aborts the request only if it is a foreground one.
+ */
+class Generation {
+  #deltas = [];
+  #received; // the offsets of what has arrived, which may be ahead of what has been read
+  #socket = null;
+  #failures = 0;
+  #isAborted = false;
+  #isOver = false;
+  #wake = () => {};
+  #accept;
+
+  constructor(client, {body, id = null, offsets = null, signal}) {
+    signal?.throwIfAborted();
+    this.id = id;
+    this.offsets = this.#received = offsets;
+    const accepted = new Promise((resolve) => (this.#accept = resolve));
+    const abort = () => this.abort();
+    signal?.addEventListener("abort", abort);
+    /** Gives the `done` frame, or null after `close`. */
+    this.done = this.#follow(client, body).finally(() => {
+      signal?.removeEventListener("abort", abort);
+      this.close();
+    });
+    /** Gives the request's id. */
+    this.accepted = Promise.race([id ?? accepted, this.done.then(() => this.id)]);
+    this.accepted.catch(() => {});
+  }
+
+  abort() {
+    this.#isAborted = true;
+    this.#send(this.id ? {type: "abort", id: this.id} : {type: "abort", ref: 0});
+  }
+
+  close() {
+    this.#isOver = true;
+    this.#socket?.close();
+    this.#wake();
+  }
+
+  async *[Symbol.asyncIterator]() {
+    try {
+      while (this.#deltas.length || !this.#isOver) {
+        const delta = this.#deltas.shift();
+        if (delta) this.offsets = advanced(this.offsets, delta);
+        if (delta) yield delta;
+        else await new Promise((resolve) => (this.#wake = resolve));
+      }
+    } finally {
+      this.close();
+    }
+    const done = await this.done;
+    if (done?.error) throw new ReinsError(done.error);
+  }
+
+  async #follow({address, key, retries}, body) {
+    while (!this.#isOver) {
+      try {
+        return await this.#listen(address, typeof key === "function" ? await key() : key, body);
+      } catch (error) {
+        // A function can give a fresh token, and can itself fail while the network is down.
+        const renews = typeof key === "function" && (error.code === "invalid_api_key" || !(error instanceof ReinsError));
+        const resumes = this.id && (!body || body.background) && (renews || PASSING.includes(error.code));
+        if (!this.#isOver && !(resumes && ++this.#failures <= retries)) throw error;
+        this.#socket?.close();
+        const pause = Math.min(LONGEST_PAUSE_MS, 100 * 2 ** this.#failures) * (0.5 + Math.random());
+        await new Promise((resolve) => setTimeout(resolve, this.#isOver ? 0 : pause));
+      }
+    }
+    return null;
+  }
+
+  #listen(address, key, body) {
+    return new Promise((resolve, reject) => {
+      if (this.#isOver) return resolve(null);
+      const socket = (this.#socket = new WebSocket(address, key ? ["reins.v1", `bearer.${key}`] : ["reins.v1"]));
+      socket.onclose = () => reject(new ReinsError({code: "connection_lost", message: "The connection was lost."}));
+      socket.onopen = () => {
+        this.#send(this.id ? {type: "attach", id: this.id, offsets: this.#received} : {...body, type: "generate", ref: 0});
+        if (this.#isAborted) this.abort();
+      };
+      socket.onmessage = ({data}) => {
+        const frame = JSON.parse(data);
+        if (frame.type === "error") return reject(new ReinsError(frame.error));
+        this.#failures = 0;
+        if (frame.type === "accepted") this.#accept((this.id = frame.id));
+        if (frame.type === "done") resolve(frame);
+        if (frame.type === "delta") {
+          this.#received = advanced(this.#received, frame);
+          this.#deltas.push(frame);
+          this.#wake();
+        }
+      };
+    });
+  }
+
+  #send(frame) {
+    if (this.#socket?.readyState === WebSocket.OPEN) this.#socket.send(JSON.stringify(frame));
+  }
+}
+
+function advanced(offsets, {index, offset, choices = 1}) {
+  return Array.from({length: choices}, (_, each) => (each === index ? offset : (offsets?.[each] ?? 0)));
+}
