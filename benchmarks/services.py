@@ -44,7 +44,7 @@ def program(name: str) -> str:
     debians = sorted(Path("/usr/lib/postgresql").glob("*/bin"), key=lambda folder: -float(folder.parent.name))
     if found := shutil.which(name, path=os.pathsep.join([os.environ["PATH"], *map(str, debians), "/usr/sbin"])):
         return found
-    raise SystemExit(f"{name} is not installed. On Debian: apt-get install postgresql redis-server nginx")
+    raise SystemExit(f"{name} is not installed. On Debian: apt-get install postgresql redis-server nginx chromium")
 
 
 class Service(ABC):

@@ -42,7 +42,7 @@ def require_open(caller: Caller, wanted: int, now: datetime) -> None:
     """For `wanted` new requests."""
     key = caller.key
     with connection.cursor() as cursor:
-        cursor.execute(_BARS, [caller.user.pk, key and key.pk, key and key.pk])
+        cursor.execute(_BARS, [caller.user.pk, *[key.pk if key else None] * 2])
         bars = sorted(bar for (bar,) in cursor.fetchall())
     if "revoked" in bars:
         raise dead_key()

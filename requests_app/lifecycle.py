@@ -212,10 +212,12 @@ def lose(running: RequestQuerySet, loss: str) -> list[str]:
 
 @transaction.atomic(savepoint=False)
 def requeue(running: RequestQuerySet) -> list[str]:
-    """Put running requests back in the queue, with the tokens that they have. Returns their ids."""
+    """Put running requests back at the front of the queue, with the tokens that they have. Returns their ids."""
     requests = list(_locked(running.filter(status=Status.RUNNING)).only("public_id"))
     for some in database.in_batches(requests):
-        Request.objects.filter(pk__in=[request.pk for request in some]).update(status=Status.QUEUED, engine=None)
+        Request.objects.filter(pk__in=[request.pk for request in some]).update(
+            status=Status.QUEUED, engine=None, turn=0
+        )
     if requests:
         _add_events(requests, Status.QUEUED, database.now())
         notices.tell_after_commit(notices.ENGINES, {"type": "queued"})

@@ -45,7 +45,7 @@ def by_form(http: HttpRequest, back: str) -> HttpResponse:
         raise invalid(name, f"cannot be {quoted(http.GET[name])}: {str(problems[0]).rstrip('.')}")
     if not http.GET and http.method == "GET":
         return render(http, "confirm_abort", title=title, opts=Request._meta, selector_form=form)
-    given = {name: form.cleaned_data[name] if http.GET[name] else "" for name in http.GET}
+    given: dict[str, Any] = {name: form.cleaned_data[name] if http.GET[name] else "" for name in http.GET}
     return by_selector(http, Selector(**given), title, back, selector_form=form)
 
 

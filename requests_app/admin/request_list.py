@@ -44,7 +44,7 @@ class AtLeast(int):
 
 class ShortCountPaginator(Paginator):
     @cached_property
-    def count(self) -> int:  # type: ignore[override]
+    def count(self) -> int:
         requests: Any = self.object_list
         count = requests.values("pk")[: MOST_COUNTED + 1].count()
         return count if count <= MOST_COUNTED else AtLeast(MOST_COUNTED)

@@ -22,7 +22,7 @@ TOKEN_SECONDS = 600
 
 
 class KeyChangeBody(NoteBody):
-    refuses_null = ("name",)
+    refuses_null: tuple[str, ...] = ("name",)
 
     name = Name(100)
     expires_at = Future()

@@ -3,13 +3,13 @@
 from datetime import datetime
 from typing import Any
 
+from django.db.models import QuerySet
 from rest_framework import serializers
 
 from requests_app import database, outputs
 from requests_app.access import Caller
 from requests_app.models import ApiKey, AuditEntry, Event, Pause, Process, Request
 from requests_app.models.keys import QUOTAS
-from requests_app.models.requests import RequestQuerySet
 
 
 class EventSerializer(serializers.ModelSerializer):
@@ -104,13 +104,13 @@ class AuditSerializer(serializers.ModelSerializer):
         fields = ["id", "at", "action", "actor", "key", "via", "selector", "note", "result"]
 
 
-def records(requests: RequestQuerySet, caller: Caller) -> Any:
+def records(requests: QuerySet[Request], caller: Caller) -> Any:
     whole = requests.select_related("user", "key", "body").defer("body__prompts", "body__params")
     with database.one_moment():
         return RecordSerializer(whole.prefetch_related("events", "choices"), many=True, context={"caller": caller}).data
 
 
-def summaries(requests: RequestQuerySet, caller: Caller) -> dict[tuple[datetime, int], dict[str, Any]]:
+def summaries(requests: QuerySet[Request], caller: Caller) -> dict[tuple[datetime, int], dict[str, Any]]:
     """What SummarySerializer gives, by each row's time and number, several times as fast."""
     fields = SummarySerializer().fields
     times = [name for name, field in fields.items() if isinstance(field, serializers.DateTimeField)]

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from django.db.models import Count
 from prometheus_client import Metric
@@ -37,7 +38,7 @@ class RecordCollector(Collector):
 
 
 def _totals() -> Iterator[Metric]:
-    found: dict[str, dict[str, dict[str, float]]] = defaultdict(lambda: defaultdict(Counter))
+    found: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(Counter))
     for (name, model, part), value in sorted(counts.read().items()):
         found[name][model][part] = value
     for model, gaps in Process.objects.engines().exclude(token_gaps=None).values_list("model", "token_gaps"):

@@ -196,7 +196,7 @@ class Request(models.Model):
         return self.finished_at is None
 
     @staticmethod
-    def without_quotes(error: dict[str, Any]) -> dict[str, Any]:
+    def without_quotes(error: Any) -> dict[str, Any]:
         """The error of a rejected call can quote its body."""
         return error | {"message": "The message is withheld with the request's texts."}
 

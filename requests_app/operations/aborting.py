@@ -55,7 +55,7 @@ def _audited(actor: Actor, selector: Mapping[str, Any], select: Callable[[Stop],
 
 def _as_if_stopped(requests: RequestQuerySet) -> list[Stopped]:
     live = requests.live()
-    found = {pk: Stopped(*row, {}) for pk, *row in live.values_list("pk", "public_id", "completion_tokens")}
+    found = {r.pk: Stopped(r.public_id, r.completion_tokens, {}) for r in live.only("public_id", "completion_tokens")}
     choices = Choice.objects.filter(request__in=live, finish_reason=None).order_by("index")
     for pk, index, count in choices.values_list("request", "index", "completion_tokens"):
         found[pk].choices[index] = count

@@ -39,7 +39,7 @@ def audit_creation(key: ApiKey, terms: Mapping[str, Any], actor: Actor) -> None:
 @transaction.atomic(savepoint=False)
 def change(key: ApiKey, terms: Mapping[str, Any], actor: Actor) -> None:
     row = ApiKey.objects.filter(pk=key.pk)
-    before = row.select_for_update(no_key=True).values().get()
+    before: Mapping[str, Any] = row.select_for_update(no_key=True).values().get()
     if changed := {name: value for name, value in terms.items() if value != before[name]}:
         row.update(**changed)
         result = {"before": _plain({name: before[name] for name in changed}), "after": _plain(changed)}

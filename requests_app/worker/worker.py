@@ -143,7 +143,7 @@ class Worker:
     def _beat(self) -> None:
         """Also squares the engine's rows with its memory, in case a notice or a commit's answer was lost."""
         draining = {"state": Process.State.STOPPING} if self._stop.asked else {}
-        fields = self._facts | self._exchange.load | draining
+        fields: dict[str, Any] = self._facts | self._exchange.load | draining
         if "kv_tokens_total" in fields:
             fields |= self._meter.beat(fields["kv_tokens_used"] / (fields["kv_tokens_total"] or 1))
         self._presence.beat(**fields)

@@ -11,7 +11,7 @@ SEQUENCES = 8
 def shared_site(folder, model, *flags):
     with Site(folder, REINS_KEEPALIVE_SECONDS="0.5", REINS_CORS_ORIGINS="https://app.example") as site:
         site.serve(model, "--dtype", "float32", "--max-sequences", str(SEQUENCES), *flags)
-        site.ana, site.ben = site.new_user("ana"), site.new_user("ben")
+        site.ana, site.ben = site.operator.new_key("ana"), site.operator.new_key("ben")
         yield site
 
 
@@ -20,6 +20,8 @@ def checked(site):
     before = len(site.log)
     yield site
     site.operator.abort(stop_all=True)
+    for pause in site.operator.get("/api/pause/").json()["results"]:
+        site.operator.resume(**pause["selector"])
     site.wait_until_idle()
     assert "Traceback" not in site.log[before:]
     assert " ERROR " not in site.log[before:]

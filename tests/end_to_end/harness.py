@@ -112,13 +112,32 @@ class Client(httpx.Client):
     def __init__(self, site, key, url=None, **options):
         headers = {"Authorization": f"Bearer {key}"}
         super().__init__(base_url=url or site.url, headers=headers, timeout=PATIENCE, trust_env=False, **options)
-        self.key = key
+        self.site, self.key = site, key
 
     def openai(self):
         return openai.OpenAI(base_url=f"{self.base_url}/v1", api_key=self.key)
 
     def rows(self, **filters):
         return self.get("/api/requests/", params=filters).json()["results"]
+
+    def usage(self, **query):
+        return self.get("/api/usage/", params=query).json()["results"]
+
+    def audit(self):
+        return self.get("/api/audit/").json()["results"]
+
+    def pause(self, **selector):
+        return self.post("/api/pause/", json=selector).json()["results"]
+
+    def resume(self, **selector):
+        return self.post("/api/resume/", json=selector).json()["results"]
+
+    def new_key(self, user, **terms):
+        """A client for it, whose `id` is the key's."""
+        made = self.post("/api/keys/", json={"user": user} | terms).json()
+        client = Client(self.site, made["key"])
+        client.id = made["id"]
+        return client
 
     def record(self, request_id):
         return self.get(f"/api/requests/{request_id}/").json()

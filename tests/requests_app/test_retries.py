@@ -4,7 +4,7 @@ import pytest
 from django.contrib.auth.models import User
 from django.db.models import F
 
-from requests_app import lifecycle, retries
+from requests_app import housekeeping, lifecycle, retries
 from requests_app.access import Caller
 from requests_app.changes import Cause
 from requests_app.errors import ApiError
@@ -60,11 +60,11 @@ def test_a_key_lasts_24_hours(world):
 
     first = call(world)
     wait(hours=23)
-    retries.forget_old_keys()
+    housekeeping.forget_what_has_expired()
     assert call(world) == first
     wait(hours=1)
     second = call(world, "another body")
     assert first != second == call(world, "another body")
     wait(hours=24)
-    retries.forget_old_keys()
+    housekeeping.forget_what_has_expired()
     assert not IdempotencyKey.objects.exists()

@@ -1,0 +1,1 @@
+"""How the web process answers with a million records behind it."""

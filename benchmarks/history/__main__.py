@@ -1,0 +1,161 @@
+import json
+import subprocess
+import sys
+import time
+from argparse import ArgumentParser
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from statistics import median
+from typing import Any
+
+import httpx
+import psutil
+from websockets.sync.client import connect
+
+from benchmarks.deployment import SETUPS, Deployment, temporary_deployment
+from benchmarks.models import save_tiny
+from benchmarks.services import until
+
+PASSWORD = "a password for a benchmark"
+LIST = "/admin/requests_app/request/"
+
+
+def milliseconds(call: Callable[[], Any]) -> float:
+    started = time.perf_counter()
+    call()
+    return round(1000 * (time.perf_counter() - started), 1)
+
+
+class Bench:
+    def __init__(self, setup: str, deployment: Deployment) -> None:
+        self._setup, self._deployment = setup, deployment
+        self._keys = {"user": deployment.new_key("bench"), "operator": deployment.new_key("olga", "--operator")}
+        deployment.run(
+            "createsuperuser", "--noinput", "--username=admin", "--email=", DJANGO_SUPERUSER_PASSWORD=PASSWORD
+        )
+        self._model = save_tiny(deployment.folder / "tiny", max_position_embeddings=4096)
+
+    def say(self, measured: str, **figures: Any) -> None:
+        print(json.dumps({"setup": self._setup, "measured": measured, **figures}), flush=True)
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """With an engine that is paused, so that only the web process and the database are timed."""
+        self.web, url = self._deployment.start_web()
+        engine = self._deployment.start_engine(self._model)
+        client = partial(httpx.Client, base_url=url, trust_env=False, timeout=600, follow_redirects=True)
+        self.user, self.operator = (client(headers={"Authorization": f"Bearer {key}"}) for key in self._keys.values())
+        self.admin = client()
+        self.admin.get("/admin/login/")
+        login = {
+            "username": "admin",
+            "password": PASSWORD,
+            "csrfmiddlewaretoken": self.admin.cookies["reins_csrftoken"],
+        }
+        self.admin.post("/admin/login/?next=/admin/", data=login)
+        until(lambda: self.operator.get("/v1/models").json()["data"])
+        [running] = self.operator.get("/api/engines/").json()["results"]
+        self.operator.post("/api/pause/", json={"engine": running["id"]}).raise_for_status()
+        yield
+        for process in self.web, engine:
+            process.terminate()
+            process.wait()
+
+    def writes(self, records: int) -> None:
+        """For the user who owns half of the records, with every quota set."""
+        [key] = self.operator.get("/api/keys/?user=bench").json()["results"]
+        quotas = {"max_live_requests": 10, "requests_per_minute": 10**6, "tokens_per_day": 10**12}
+        self.operator.patch(f"/api/keys/{key['id']}/", json=quotas).raise_for_status()
+
+        def post(client: httpx.Client, path: str, body: Any) -> float:
+            return milliseconds(lambda: client.post(path, json=body).raise_for_status())
+
+        aborts = {"label": (self.user, {"req_ids": ["nightly"]}), "user": (self.operator, {"user": "bench"})}
+        times: dict[str, list[float]] = {"admission": [], "label": [], "user": []}
+        for name, (client, body) in [*aborts.items()] * 100:
+            times["admission"].append(post(self.user, "/api/requests/", {"prompt": "Hello", "request_id": "nightly"}))
+            times[name].append(post(client, "/v1/abort_requests", body))
+        self.say("admission, and abort by", records=records, **{name: median(each) for name, each in times.items()})
+
+    def reads(self) -> None:
+        def ago(days: float) -> str:
+            return f"{datetime.now(UTC) - timedelta(days=days):%Y-%m-%dT%H:%M}"
+
+        [old] = self.operator.get(f"/api/requests/?page_size=1&user=bench&created_before={ago(29)}").json()["results"]
+        month = f"created_after={ago(30)[:10]}"
+        filters = [
+            *("", "status=completed", "status=failed", "status=running", "user=bench", "user=user-150"),
+            *(f"key={old['key']}", "end_user=person-7", "model=other", "model=rare", "abort_reason=timeout"),
+            *("label=nightly", "label=none", month, f"created_after={ago(21)}&created_before={ago(20)}"),
+            *("user=bench&status=failed", "user=bench&model=rare", "user=user-150&status=completed&model=tiny"),
+            *("user=bench&end_user=person-7", "status=aborted&abort_reason=timeout", "user=bench&status=running"),
+        ]
+        searches = [f"q={old['id']}", f"q={old['id'][:14]}", "q=nightly", "q=job-5000", "q=none", "stage=live", "p=90"]
+        groups = ["", *(f"&group_by={each}" for each in ("day,user", "month,key,model,status")), "&end_user=person-7"]
+        for kind, client, paths in [
+            ("list", self.operator, [f"/api/requests/?{each}" for each in filters]),
+            ("own list", self.user, [f"/api/requests/?{each}" for each in ("", "status=failed", "label=none")]),
+            ("admin list", self.admin, [f"{LIST}?{each}" for each in filters]),
+            ("admin search", self.admin, [f"{LIST}?{each}" for each in searches]),
+            ("usage", self.operator, [f"/api/usage/?{month}{each}" for each in groups]),
+            (
+                "usage, between instants",
+                self.operator,
+                [f"/api/usage/?created_after={ago(29.5)}&created_before={ago(0)}"],
+            ),
+            ("usage by end user", self.operator, [f"/api/usage/?{month}&group_by=end_user"]),
+            ("other pages", self.admin, ["/admin/", "/admin/requests_app/tally/", f"{LIST}{old['id']}/change/"]),
+            ("metrics", self.operator, ["/metrics"]),
+        ]:
+            times = {path: self._typical(partial(_get, client, path)) for path in paths}
+            slow = {path: each for path, each in times.items() if each >= 300}
+            self.say(kind, median=median(times.values()), slowest=max(times.values()), over_300=slow)
+        self.say("dashboard's first frame", median=self._typical(self._dashboard))
+
+    def export(self, kind: str) -> None:
+        web, lines, sizes = psutil.Process(self.web.pid), 0, []
+        started = time.perf_counter()
+        with self.operator.stream("GET", f"/api/requests/export.{kind}") as reply:
+            for data in reply.iter_bytes(2**20):
+                lines += data.count(b"\n")
+                sizes.append(web.memory_info().rss >> 20)
+        seconds = round(time.perf_counter() - started)
+        self.say(f"export.{kind}", lines=lines, seconds=seconds, first_mib=sizes[0], most_mib=max(sizes))
+
+    def _typical(self, call: Callable[[], Any]) -> float:
+        return median(milliseconds(call) for _ in range(3))
+
+    def _dashboard(self) -> None:
+        url = str(self.admin.base_url).replace("http", "ws", 1)
+        with connect(f"{url}/ws/dashboard", additional_headers=self.operator.headers.items(), proxy=None) as socket:
+            if "history" not in (frame := json.loads(socket.recv())):
+                raise RuntimeError(frame)
+
+
+def _get(client: httpx.Client, path: str) -> None:
+    client.get(path).raise_for_status()
+
+
+def main() -> None:
+    parser = ArgumentParser("python -m benchmarks.history", description="Prints a JSON line, in ms, for each measure.")
+    parser.add_argument("--setup", choices=SETUPS, nargs="+", default=SETUPS)
+    parser.add_argument("--records", type=int, default=1_000_000)
+    options = parser.parse_args()
+    for setup in options.setup:
+        with temporary_deployment(setup, REINS_DRAIN_SECONDS="0", OMP_NUM_THREADS="1") as deployment:
+            bench = Bench(setup, deployment)
+            with bench.serving():
+                bench.writes(0)
+            fill = [sys.executable, "-m", "benchmarks.history.fill", str(options.records)]
+            subprocess.run(fill, env=deployment.environment, check=True)
+            with bench.serving():
+                bench.writes(options.records)
+                bench.reads()
+                bench.export("csv")
+                bench.export("jsonl")
+
+
+if __name__ == "__main__":
+    main()
