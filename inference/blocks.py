@@ -31,8 +31,8 @@ class BlockPool:
     def start(self, sequence: Sequence) -> bool:
         """Give a sequence its longest remembered prefix, if the pool also has room for the rest of its tokens."""
         prefix = []
-        # The last token is always computed: its logits are needed.
-        for index in range((sequence.length - 1) // BLOCK_SIZE):
+        # A token whose logits are needed is always computed, as the last one is.
+        for index in range(next(iter(sequence.unscored), sequence.length - 1) // BLOCK_SIZE):
             block = self._by_hash.get(_block_hash(sequence, index))
             if block is None:
                 break

@@ -7,7 +7,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 
-from inference.card import ModelCard
+from inference.card import FEATURES, ModelCard
 from inference.errors import ModelError
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -16,22 +16,22 @@ SAMPLE_BYTES = 4096
 SAMPLES_PER_FILE = 4096
 
 
-def locate(model: str, *, with_code: bool = False) -> Path:
+def locate(model: str, *, with_code: bool = False, with_weights: bool = True) -> Path:
     """The folder that holds the model, downloaded first if `model` is a Hugging Face id."""
     folder = Path(model).expanduser()
     if not folder.is_dir():
-        folder = _download(model, SMALL_FILES + ["*.py"] * with_code)
+        folder = _download(model, SMALL_FILES + ["*.py"] * with_code, with_weights)
     if not (folder / "config.json").is_file():
         raise ModelError("it has no config.json")
-    if not _weight_files(folder):
+    if with_weights and not _weight_files(folder):
         raise ModelError("it has no weights in safetensors or PyTorch format")
     return folder
 
 
-def fingerprint(folder: Path) -> str:
+def fingerprint(folder: Path, with_weights: bool = True) -> str:
     """Names the weights, architecture and vocabulary. A large file is sampled evenly, so this is quick at any size."""
     digest = hashlib.sha256()
-    for path in [folder / "config.json", *folder.glob("tokenizer.json"), *_weight_files(folder)]:
+    for path in [folder / "config.json", *folder.glob("tokenizer.json"), *_weight_files(folder) * with_weights]:
         size = path.stat().st_size
         digest.update(f"{path.name}:{size}".encode())
         with path.open("rb") as file:
@@ -49,8 +49,7 @@ def context_length(config: Any) -> int | None:
     return getattr(config, "max_position_embeddings", None)
 
 
-def describe(source: Any, tokenizer: Any, max_length: int) -> ModelCard:
-    generation = source.generation_config
+def describe(config: Any, generation: Any, tokenizer: Any, max_length: int) -> ModelCard:
     names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
     defaults = {name: getattr(generation, name) for name in names} | {"max_tokens": generation.max_new_tokens}
     if generation.do_sample is False:
@@ -61,19 +60,20 @@ def describe(source: Any, tokenizer: Any, max_length: int) -> ModelCard:
         template = template.get("default")
     return ModelCard(
         max_length=max_length,
-        vocabulary_size=source.config.get_text_config().vocab_size,
+        vocabulary_size=config.get_text_config().vocab_size,
         end_tokens=[ends] if isinstance(ends, int) else list(ends or ()),
         defaults={name: value for name, value in defaults.items() if value is not None},
         chat_template=template,
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
-        features=["completions", "chat"] if template else ["completions"],
+        features=["completions", *["chat"] * bool(template), *FEATURES],
+        response_template=getattr(tokenizer, "response_template", None),
     )
 
 
-def _download(model: str, small_files: list[str]) -> Path:
+def _download(model: str, small_files: list[str], with_weights: bool) -> Path:
     for weights in WEIGHT_FILES:
         try:
-            patterns = [*small_files, weights]
+            patterns = [*small_files, *[weights] * with_weights]
             folder = Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"]))
         except HFValidationError as error:
             raise ModelError("it is neither a folder nor a Hugging Face model id") from error
@@ -81,7 +81,7 @@ def _download(model: str, small_files: list[str]) -> Path:
             raise ModelError("it is not a folder, and Hugging Face has no such model, or it needs HF_TOKEN") from error
         except Exception as error:
             raise ModelError(f"it is not a folder, and it could not be downloaded: {error}") from error
-        if _weight_files(folder):
+        if _weight_files(folder) or not with_weights:
             break
     return folder
 

@@ -11,14 +11,17 @@ from torch import Tensor
 
 from inference.blocks import BLOCK_SIZE
 from inference.card import ModelCard
-from inference.errors import PromptTooLongError, StepError
+from inference.errors import StepError
 from inference.model import Model
+from inference.outfitter import Outfitter
+from inference.output import Output
 from inference.pace import Pace
 from inference.params import SamplingParams
+from inference.room import Room
 from inference.sampling import sample
 from inference.scheduler import Scheduler, Span
-from inference.sequence import Output, Sequence
-from inference.text.stream import TextStream
+from inference.scoring import Scoring
+from inference.sequence import Sequence
 from inference.transfers import Download
 
 log = logging.getLogger(__name__)
@@ -36,6 +39,8 @@ class Flight:
 class Engine:
     """Generates for many sequences at once, a step at a time. One thread drives it."""
 
+    is_able = True
+
     def __init__(self, model: Model, scheduler: Scheduler, tokenizer: Tokenizer, card: ModelCard) -> None:
         self.model = model
         self.scheduler = scheduler
@@ -44,6 +49,8 @@ class Engine:
         self.overlap = model.device.type == "cuda"  # a CPU has no core to spare for planning ahead
         self._pace = Pace(timed=not self.overlap)
         self._flight: Flight | None = None
+        self._outfitter = Outfitter(tokenizer, card)
+        self._is_suspect = False  # a step has failed
 
     @property
     def cache_tokens_total(self) -> int:
@@ -53,22 +60,33 @@ class Engine:
     def cache_tokens_used(self) -> int:
         return self.cache_tokens_total - self.scheduler.pool.free * BLOCK_SIZE
 
+    def __len__(self) -> int:
+        return len(self.scheduler)
+
+    def room(self) -> Room:
+        return self.scheduler.room()
+
     def add(
-        self, key: Hashable, prompt: list[int], params: SamplingParams, generated: Iterable[int] = (), **placing: Any
+        self,
+        key: Hashable,
+        prompt: list[int],
+        params: SamplingParams,
+        past: Iterable[int | str] = (),
+        surplus: int = 0,
+        **more: Any,
     ) -> Sequence:
-        """Start a sequence, or continue one after `generated`. `placing` is Sequence's choice, priority and scope."""
-        text = TextStream(self.tokenizer, prompt, params.stop)
-        sequence = Sequence(
-            key, prompt, params, text, max_length=self.card.max_length, end_tokens=self.card.end_tokens, **placing
-        )
-        for token in generated:
-            sequence.append(token)
-        if len(sequence.tokens) >= self.card.max_length:
-            raise PromptTooLongError(
-                f"The request holds {len(sequence.tokens)} tokens, and the engine's context is {self.card.max_length}."
-            )
+        sequence = self._outfitter.sequence(key, prompt, params, past, **more)
         self.scheduler.add(sequence)
         return sequence
+
+    def take_failed(self) -> list[Sequence]:
+        failed, self.scheduler.failed = self.scheduler.failed, []
+        return failed
+
+    def tend(self) -> None:
+        if self._is_suspect:
+            self._is_suspect = False
+            self.warm_up()  # if that fails too, the device is broken, and the process ends
 
     def drop(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
@@ -87,14 +105,14 @@ class Engine:
         plan = self.scheduler.plan(self._pace.limit(self.scheduler))
         try:
             if plan and (flight := self._launch(plan, landing[0].tokens if landing else None)):
-                if self.overlap and not any(sequence.params.penalizes for sequence in flight.sequences):
+                if self.overlap and not any(sequence.params.needs_last_token for sequence in flight.sequences):
                     self._flight = flight
                 else:
                     landing.append(flight)
             drawn = [flight.download.wait() for flight in landing]
         except Exception as error:
             # The plan's blocks were offered for reuse, and may now be half written.
-            self._flight = None
+            self._flight, self._is_suspect = None, True
             for sequence in [span.sequence for span in plan] + [s for flight in landing for s in flight.sequences]:
                 self.drop(sequence)
             self.scheduler.pool.forget_prefixes()
@@ -105,7 +123,10 @@ class Engine:
     def _launch(self, plan: list[Span], drawn: Tensor | None) -> Flight | None:
         sequences, started = [span.sequence for span in plan if span.samples], time.perf_counter()
         try:
-            tokens = sample(self.model.run(plan, drawn), sequences)
+            logits = self.model.run(plan, drawn)
+            scoring = Scoring(plan, logits)
+            tokens = sample(logits[: len(sequences)], sequences)
+            scoring.hand_out(tokens, self._outfitter.vocabulary)
         except (torch.OutOfMemoryError, MemoryError):
             if not self._pace.back_off(plan):
                 raise

@@ -15,7 +15,7 @@ class Layout(NamedTuple):
     tokens: ndarray  # -1 - i stands for the token that the step before draws from its logits' row i
     positions: ndarray
     slots: ndarray  # where their keys and values go: block * BLOCK_SIZE + offset
-    sampled: ndarray  # the rows whose logits are wanted, in the plan's order
+    sampled: ndarray  # the rows whose logits are wanted, in the plan's order: to sample from, then to score with
     pieces: ndarray  # [pieces, 3], for neighbouring tokens of one span: first row, tokens, start in `blocks`
     blocks: ndarray  # each span's blocks up to its last token
 
@@ -41,6 +41,7 @@ def lay_out(plan: list[Span], piece_tokens: int | None) -> Layout:
         blocks += sequence.blocks[: blocks_for(span.end)]
         last_rows[sequence] = len(tokens) - 1
     sampled = [last_rows[span.sequence] for span in plan if span.samples]
+    sampled += (last_rows[span.sequence] + at + 1 - span.end for span in plan for at in span.scored)
     return Layout(*(np.array(each, np.int64) for each in (tokens, positions, slots, sampled, pieces, blocks)))
 
 

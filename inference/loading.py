@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
-from inference import checkpoint, hardware, paths
+from inference import checkpoint, hardware, paths, pretrained
 from inference.blocks import BLOCK_SIZE, BlockPool
+from inference.driving import Loaded
 from inference.engine import Engine
-from inference.errors import ModelError
+from inference.errors import ModelError, cause_of
 from inference.model import Model
 from inference.models.general import GeneralModel
 from inference.options import EngineOptions
@@ -21,18 +21,25 @@ from inference.scheduler import Scheduler
 log = logging.getLogger(__name__)
 
 
+def load_local(options: EngineOptions) -> Loaded:
+    engine, fingerprint = load_engine(options)
+    model = engine.model
+    details = f"{str(model.dtype).removeprefix('torch.')}, {model.description}, context {engine.card.max_length}"
+    return Loaded(engine, fingerprint, str(model.device), details)
+
+
 def load_engine(options: EngineOptions) -> tuple[Engine, str]:
     """A warmed-up engine, and the fingerprint of its weights. Every failure is a ModelError."""
     try:
         folder = checkpoint.locate(options.model, with_code=options.trust_remote_code)
         device = hardware.choose_device(options.device)
-        dtype = hardware.choose_dtype(options.dtype, _read_config(folder, options).dtype, device)
+        dtype = hardware.choose_dtype(options.dtype, pretrained.read_config(folder, options).dtype, device)
         log.info("Reading the weights, for %s in %s", device, str(dtype).removeprefix("torch."))
         read_weights = partial(_read_weights, folder, dtype, options)
-        engine = build_engine(read_weights, _read_tokenizer(folder, options), device, options)
+        engine = build_engine(read_weights, pretrained.read_tokenizer(folder, options), device, options)
         return engine, checkpoint.fingerprint(folder)
     except Exception as error:
-        raise ModelError(f"Cannot load {options.model}: {_cause(error)}") from error
+        raise ModelError(f"Cannot load {options.model}: {cause_of(error)}") from error
 
 
 def build_engine(read_weights: Callable[[], Any], wrapper: Any, device: torch.device, options: EngineOptions) -> Engine:
@@ -50,7 +57,7 @@ def build_engine(read_weights: Callable[[], Any], wrapper: Any, device: torch.de
     except ModelError:
         raise
     except Exception as error:
-        log.warning("The fused path is not used, so the engine serves on the slower general path: %s", _cause(error))
+        log.warning("The fused path is not used, so the engine serves on the slower general path: %s", cause_of(error))
     source = general = fused = None  # type: ignore[assignment]
     gc.collect()
     source = read_weights()
@@ -63,18 +70,10 @@ def _start(model: Model, source: Any, wrapper: Any, options: EngineOptions) -> E
     model.allocate(sizes)
     pool = BlockPool(sizes.cache_tokens // BLOCK_SIZE, sizes.idle_tokens and sizes.idle_tokens // BLOCK_SIZE)
     scheduler = Scheduler(pool, max_sequences=sizes.max_sequences, step_tokens=sizes.step_tokens)
-    engine = Engine(model, scheduler, wrapper.backend_tokenizer, checkpoint.describe(source, wrapper, sizes.max_length))
+    card = checkpoint.describe(source.config, source.generation_config, wrapper, sizes.max_length)
+    engine = Engine(model, scheduler, wrapper.backend_tokenizer, card)
     engine.warm_up()
     return engine
-
-
-def _read_config(folder: Path, options: EngineOptions) -> Any:
-    try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
-    except ValueError as error:
-        if "trust_remote_code" in str(error):
-            raise ModelError("it needs its own code; set REINS_TRUST_REMOTE_CODE=1 if you trust that") from error
-        raise
 
 
 def _read_weights(folder: Path, dtype: torch.dtype, options: EngineOptions) -> Any:
@@ -84,20 +83,3 @@ def _read_weights(folder: Path, dtype: torch.dtype, options: EngineOptions) -> A
     if report["missing_keys"]:
         raise ModelError(f"its files lack weights that {type(source).__name__} needs: {min(report['missing_keys'])}")
     return source.requires_grad_(False)
-
-
-def _read_tokenizer(folder: Path, options: EngineOptions) -> Any:
-    wrapper = AutoTokenizer.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
-    if not hasattr(wrapper, "backend_tokenizer") or len(wrapper) <= len(wrapper.added_tokens_decoder):
-        raise ModelError("it has no tokenizer that the tokenizers library can read")
-    tokenizer: Tokenizer = wrapper.backend_tokenizer
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return wrapper
-
-
-def _cause(error: Exception) -> str:
-    cause = (
-        str(error) if isinstance(error, ModelError | paths.DisagreementError) else f"{type(error).__name__}: {error}"
-    )
-    return " ".join(cause.split())[:400]

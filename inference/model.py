@@ -29,7 +29,7 @@ class Model(Protocol):
         """Makes a new, empty cache."""
 
     def run(self, plan: list[Span], drawn: Tensor | None = None) -> Tensor:
-        """Returns float32 [spans that sample, vocabulary], which the next run may overwrite.
+        """Returns float32 [the layout's sampled rows, vocabulary], which the next run may overwrite.
 
         `drawn` has the tokens of the step before, if that has not landed yet.
         """

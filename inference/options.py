@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -19,6 +19,9 @@ class EngineOptions:
     step_tokens: int | None = None
     fused: bool = True
     trust_remote_code: bool = False
+    upstream: str | None = None
+    upstream_key: str = field(default="", repr=False)
+    stall_seconds: float = 60  # how long an upstream's stream may be silent
 
     @property
     def name(self) -> str:

@@ -20,7 +20,7 @@ class Pace:
         limit = min(scheduler.step_tokens, self._ceiling or scheduler.step_tokens)
         streams = sum(sequence.uncomputed == 1 for sequence in scheduler.running)
         if self._timed and 0 < streams < len(scheduler):
-            longest = max(sequence.length for sequence in scheduler.running + scheduler.waiting)
+            longest = max(sequence.length for sequence in (*scheduler.running, *scheduler.waiting))
             affordable = int(STEP_SECONDS * self._work_per_second / _work(1, longest))
             return min(limit, max(affordable, streams + LEAST_CHUNK))
         return limit

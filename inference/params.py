@@ -1,12 +1,12 @@
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """How one request picks its tokens, with every default already resolved."""
+    """How one request picks its tokens and has them read, with every default already resolved."""
 
-    max_tokens: int | None = None  # None: as many as fit
+    max_tokens: int | None = None  # None: as many as fit. 0: only the echo
     temperature: float = 1.0
     top_k: int = 0  # 0 or less: off
     top_p: float = 1.0
@@ -19,11 +19,25 @@ class SamplingParams:
     ignore_eos: bool = False
     seed: int = 0
     n: int = 1
+    stop_token_ids: list[int] = field(default_factory=list)
+    min_tokens: int = 0
+    cache_salt: str = ""
+
+    top_logprobs: int | None = None  # None: no logprobs at all
+    echoes: list[str] = field(default_factory=list)  # for each prompt, the text that its outputs start with
+    return_token_ids: bool = False
+
+    is_reply: bool = False  # the output is an assistant's turn, which may have thinking and tool calls in it
+    thinking: Literal["open", "possible"] | None = None  # "open": the prompt ends inside it
+    tools: list[dict[str, Any]] = field(default_factory=list)  # those whose calls are looked for
+    parallel_tool_calls: bool = True
+    schema: dict[str, Any] | None = None  # the output, after any thinking, is JSON that matches it
 
     @property
-    def penalizes(self) -> bool:
-        """Then a token cannot be drawn until the one before it is known."""
-        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+    def needs_last_token(self) -> bool:
+        """Then a step cannot be started until the one before it has landed."""
+        penalizes = self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty
+        return bool(penalizes) or self.schema is not None or self.top_logprobs is not None
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

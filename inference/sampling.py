@@ -5,9 +5,11 @@ from collections import defaultdict
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from inference import draws
+from inference.errors import SequenceError
 from inference.kernels.cpu import draws as cpu_draws
 from inference.sequence import Sequence
 from inference.transfers import upload
@@ -21,6 +23,7 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     """logits: float32 [sequences, vocabulary], changed in place. The tokens stay on its device."""
     _penalize_repeats(logits, sequences)
     _add_biases(logits, sequences)
+    _forbid(logits, sequences)
     settings = np.array([_settings(sequence, logits.shape[1]) for sequence in sequences], np.float32).reshape(-1, 4)
     keys = np.array([_key(sequence) for sequence in sequences], np.int64)
     if logits.is_cpu:
@@ -53,6 +56,29 @@ def _add_biases(logits: Tensor, sequences: list[Sequence]) -> None:
     if entries:
         where, biases = _sparse(entries, logits)
         logits[where] += biases
+
+
+def _forbid(logits: Tensor, sequences: list[Sequence]) -> None:
+    masks = {}
+    for row, sequence in enumerate(sequences):
+        if (allowed := _allowed(sequence, logits.shape[1])) is not None:
+            masks[row] = ~allowed
+    if masks:
+        rows = upload(np.array(list(masks)), logits.device)
+        logits[rows] = logits[rows].masked_fill_(upload(np.stack(list(masks.values())), logits.device), -torch.inf)
+
+
+def _allowed(sequence: Sequence, vocabulary: int) -> ndarray | None:
+    try:
+        allowed = sequence.constraint.allowed() if sequence.constraint else None
+    except SequenceError as error:
+        sequence.failure = error
+        return None
+    if sequence.length - sequence.prompt_length >= sequence.params.min_tokens:
+        return allowed
+    unending = np.ones(vocabulary, bool) if allowed is None else allowed.copy()
+    unending[[token for token in sequence.end_tokens if token < vocabulary]] = False
+    return unending if unending.any() else allowed
 
 
 def _settings(sequence: Sequence, vocabulary: int) -> tuple[float, float, float, float]:

@@ -1,14 +1,14 @@
 import itertools
 from bisect import insort
-from collections.abc import Hashable
 from dataclasses import dataclass
-from operator import attrgetter
 
 from inference.blocks import BLOCK_SIZE, BlockPool
+from inference.line import Line, by_rank
+from inference.output import Output
 from inference.room import Room
-from inference.sequence import Output, Sequence
+from inference.sequence import Sequence
 
-_by_rank = attrgetter("rank")
+SCORED_PER_STEP = 256  # each scored position takes a row of logits
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +19,7 @@ class Span:
     start: int
     end: int
     samples: bool  # it reaches the sequence's last token, so the step picks the next one
+    scored: range = range(0)  # the positions whose logits are wanted too
 
     @property
     def tokens(self) -> int:
@@ -32,31 +33,24 @@ class Scheduler:
         self.pool = pool
         self.max_sequences = max_sequences
         self.step_tokens = step_tokens
-        self.running: list[Sequence] = []  # both lists are sorted by rank
-        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []  # by rank
+        self.waiting = Line()
         self.preemptions = 0
-        self._arrivals = itertools.count()
-        self._turn = 0  # the latest that has started
-        self._newest: dict[Hashable, Sequence] = {}  # by owner, until it starts or leaves
+        self.failed: list[Sequence] = []
 
     def __len__(self) -> int:
         return len(self.running) + len(self.waiting)
 
     def add(self, sequence: Sequence) -> None:
-        """An owner has one sequence in each turn, and a newcomer joins the turn that is being served."""
-        before = self._newest.get(sequence.owner)
-        sequence.turn = max(self._turn, before.turn + 1) if before else self._turn
-        sequence.arrival = next(self._arrivals)
-        self._newest[sequence.owner] = sequence
-        insort(self.waiting, sequence, key=_by_rank)
+        self.waiting.join(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         sequence.pending = 0
         if sequence in self.running:
             self.running.remove(sequence)
             self.pool.release(sequence)
-        elif sequence in self.waiting:
-            self._stop_waiting(sequence)
+        else:
+            self.waiting.leave(sequence)
 
     def plan(self, limit: int | None = None) -> list[Span]:
         """`limit` lowers this step's budget."""
@@ -67,9 +61,13 @@ class Scheduler:
         prefilling = (sequence for sequence in self.running[:] if sequence.uncomputed > 1)
         plan = [self._span(sequence, 1) for sequence in decoding[:budget]]
         budget -= len(plan)
-        while budget > 0 and (sequence := next(prefilling, None) or self._start_next()):
-            plan.append(self._span(sequence, min(budget, sequence.uncomputed)))
+        scorable = SCORED_PER_STEP
+        while budget > 0 and scorable > 0 and (sequence := next(prefilling, None) or self._start_next()):
+            plan.append(
+                self._span(sequence, min(budget, sequence.uncomputed, scorable if sequence.unscored else budget))
+            )
             budget -= plan[-1].tokens
+            scorable -= len(plan[-1].scored)
         return plan
 
     def record(self, plan: list[Span]) -> None:
@@ -84,7 +82,10 @@ class Scheduler:
         """What a step drew. Sequences that have ended or been removed since then take nothing."""
         outputs = []
         for sequence, token in zip(sequences, tokens, strict=True):
-            if sequence.pending:
+            if sequence.pending and sequence.failure:
+                self.failed.append(sequence)
+                self.remove(sequence)
+            elif sequence.pending:
                 sequence.pending -= 1
                 outputs.append(sequence.append(token))
                 if sequence.finish_reason:
@@ -101,14 +102,13 @@ class Scheduler:
     def room(self) -> Room:
         backlog = sum(sequence.uncomputed for sequence in itertools.chain(self.running, self.waiting))
         unplaced = sum(len(sequence.tokens) for sequence in self.waiting)
-        owners = frozenset(sequence.owner for sequence in self.waiting)
         return Room(
             sequences=self.max_sequences - len(self),
             step_tokens=self.step_tokens - max(0, backlog - self.step_tokens),
             cache_tokens=self.pool.free * BLOCK_SIZE - unplaced,
             idle=not len(self),
-            first_waiting=self.waiting[0].priority if self.waiting else None,
-            crowding=owners if len(owners) < len(self.waiting) else frozenset(),
+            first_waiting=self.waiting.first_priority,
+            crowding=self.waiting.crowding,
         )
 
     def _make_room(self) -> None:
@@ -123,28 +123,23 @@ class Scheduler:
     def _preempt(self, victim: Sequence) -> None:
         self.running.remove(victim)
         self.pool.release(victim)
-        insort(self.waiting, victim, key=_by_rank)
+        self.waiting.rejoin(victim)
         self.preemptions += 1
 
     def _start_next(self) -> Sequence | None:
-        if not self.waiting or len(self.running) >= self.max_sequences or not self.pool.start(self.waiting[0]):
+        if not self.waiting or len(self.running) >= self.max_sequences or not self.pool.start(self.waiting.first):
             return None
-        sequence = self.waiting[0]
-        self._stop_waiting(sequence)
-        self._turn = max(self._turn, sequence.turn)
+        sequence = self.waiting.take_first()
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
-        insort(self.running, sequence, key=_by_rank)
+        insort(self.running, sequence, key=by_rank)
         return sequence
-
-    def _stop_waiting(self, sequence: Sequence) -> None:
-        self.waiting.remove(sequence)
-        if self._newest.get(sequence.owner) is sequence:
-            del self._newest[sequence.owner]
 
     def _span(self, sequence: Sequence, length: int) -> Span:
         end = sequence.computed + length
         # Each layer stores the whole step's keys before it attends, so a block can be shared within the step
         # that fills it: prompts that arrive together, and the `n` choices of one, compute their prefix once.
         self.pool.remember(sequence, sequence.computed, end)
-        return Span(sequence, sequence.computed, end, samples=end == sequence.length)
+        unscored = sequence.unscored
+        scored = range(max(unscored.start, sequence.computed), min(unscored.stop, end))
+        return Span(sequence, sequence.computed, end, end == sequence.length, scored)

@@ -1,24 +1,12 @@
-import time
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
 
+from inference.constraint import Constraint
+from inference.errors import SequenceError
+from inference.output import Marks, Output, Score
 from inference.params import SamplingParams
+from inference.text.replies import Parser
 from inference.text.stream import TextStream
-
-
-@dataclass(frozen=True, slots=True)
-class Output:
-    """One generated token."""
-
-    key: Hashable
-    position: int  # how many tokens the sequence generated before this one
-    token: int
-    text: str  # what the token released
-    held: str  # what is kept back, because it may be the start of a stop string
-    finish_reason: str | None
-    cached_tokens: int
-    at: float = field(default_factory=time.monotonic, compare=False)
 
 
 class Sequence:
@@ -33,6 +21,9 @@ class Sequence:
         *,
         max_length: int,
         end_tokens: Iterable[int] = (),
+        parser: Parser | None = None,
+        constraint: Constraint | None = None,
+        echo: str = "",
         choice: int = 0,
         priority: int = 0,
         owner: Hashable = None,
@@ -43,15 +34,24 @@ class Sequence:
         self.prompt_length = len(prompt)
         self.params = params
         self.text = text
-        self.max_length = min(max_length, len(prompt) + (params.max_tokens or max_length))
-        self.end_tokens = frozenset(() if params.ignore_eos else end_tokens)
+        self.parser = parser
+        self.constraint = constraint
+        self.echo = echo
+        room = max_length if params.max_tokens is None else max(1, params.max_tokens)
+        self.max_length = min(max_length, len(prompt) + room)
+        ignores_ends = params.ignore_eos and params.schema is None
+        self.end_tokens = frozenset([*(() if ignores_ends else end_tokens), *params.stop_token_ids])
         self.choice = choice
         self.priority = priority
         self.owner = owner  # owners take turns within a priority
         self.cache_scope = cache_scope  # prefixes are shared only among sequences with the same scope
 
         self.output_counts: Counter[int] = Counter()
+        self.pieces = 0
+        self.surplus = 0  # its generated tokens, less its pieces
+        self.scores: list[Score] = []  # for the next piece
         self.finish_reason: str | None = None
+        self.failure: SequenceError | None = None
         self.turn = self.arrival = 0
         self.computed = 0
         self.pending = 0  # tokens that steps have drawn for it, and that are still on the device
@@ -74,21 +74,55 @@ class Sequence:
         return self.length - self.computed
 
     @property
+    def unscored(self) -> range:
+        """The prompt's positions whose logits are still needed, to score the token after each."""
+        if self.pieces or not self.params.echoes or self.params.top_logprobs is None:
+            return range(0)
+        return range(max(0, len(self.scores) - 1), self.prompt_length - 1)
+
+    @property
     def rank(self) -> tuple[int, int, int]:
         """The lower runs first, and is preempted last."""
         return self.priority, self.turn, self.arrival
 
     def append(self, token: int) -> Output:
         """Add a token, either newly sampled or replayed from the record."""
-        position = self.generated
+        if self.params.max_tokens == 0:
+            del self.scores[self.prompt_length :]
+            return self.append_text("", 0, "length")
         self.tokens.append(token)
         self.output_counts[token] += 1
-        at_end = token in self.end_tokens
-        released = "" if at_end else self.text.push(token)
-        if at_end or self.text.stopped:
-            self.finish_reason = "stop"
-        elif len(self.tokens) >= self.max_length:
-            self.finish_reason = "length"
-        if self.finish_reason:
+        reason = "length" if len(self.tokens) >= self.max_length else None
+        if token in self.end_tokens:
+            if not self.params.echoes:  # harnesses that score a prompt count on the entry
+                self.scores.clear()
+            return self._piece(token, "", "stop")
+        if self.constraint and self.constraint.take(token):
+            reason = "stop"
+        return self._piece(token, self.text.push(token), reason)
+
+    def append_text(self, text: str, tokens: int, finish_reason: str | None = None) -> Output:
+        """Add the text of this many tokens, whose ids are not known."""
+        self.surplus += tokens - 1
+        return self._piece(text, self.text.push_text(text), finish_reason)
+
+    def _piece(self, token: int | str, released: str, reason: str | None) -> Output:
+        reason = "stop" if self.text.stopped else reason
+        if reason:
             released += self.text.release()
-        return Output(self.key, position, token, released, self.text.held, self.finish_reason, self.cached_tokens or 0)
+        marks: Marks = {}
+        held, held_part = self.text.held, "content"
+        if self.parser:
+            released, marks, reason = self.parser.read(released, reason)
+            held, held_part = "" if reason else self.parser.held + held, self.parser.part
+        if self.scores:
+            marks["logprobs"], self.scores = self.scores, []
+        if self.params.return_token_ids and isinstance(token, int):
+            marks["token_ids"] = [token]
+        if not self.pieces:
+            released = self.echo + released
+        self.pieces, self.finish_reason = self.pieces + 1, reason
+        cached = self.cached_tokens or 0
+        return Output(
+            self.key, self.pieces - 1, token, released, held, reason, cached, marks or None, held_part, self.surplus
+        )

@@ -5,6 +5,7 @@ from typing import Any
 
 from django.contrib.auth.models import User
 
+from inference.output import Marks
 from inference.params import SamplingParams
 from requests_app.models import ApiKey, Process, Request
 from requests_app.models.requests import RequestQuerySet
@@ -27,6 +28,7 @@ class Draft:
     input: dict[str, Any]
     params: SamplingParams
     prompts: list[list[int]]
+    conversation: list[dict[str, Any]] | None = None
 
     @property
     def choice_count(self) -> int:
@@ -45,7 +47,8 @@ class Hold:
 class OpenChoice:
     pk: int
     index: int
-    generated: list[int]
+    generated: list[int | str]  # its pieces, to replay
+    surplus: int = 0  # its tokens, less its pieces
 
 
 @dataclass(frozen=True)
@@ -60,26 +63,40 @@ class Claim:
 
 @dataclass
 class Run:
-    """New tokens of one choice."""
+    """New pieces of one choice. `inference.output.Output` says what the fields are."""
 
     choice: OpenChoice
     first: int
-    ids: list[int] = field(default_factory=list)
+    ids: list[int | str] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
     held: str = ""
     finish_reason: str | None = None
+    marks: list[Marks | None] = field(default_factory=list)
+    held_part: str = "content"
+    surplus: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.ids)
 
 
 @dataclass(frozen=True, eq=False)
 class Progress:
-    """New tokens of one attempt. The counts are the request's totals with them."""
+    """New pieces of one attempt. The counts are the request's totals with them."""
 
     request: Request  # as it was claimed
     runs: list[Run]
-    completion_tokens: int
+    pieces: int
     cached_tokens: int
     complete: bool
     acquits: bool = False  # it shows that the request is not what brought its last engine down
+    surplus: int = 0
+    is_estimate: bool = False
+    new_tokens: int = 0
+
+    @property
+    def completion_tokens(self) -> int:
+        return self.pieces + self.surplus
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from django.conf import settings
 from django.db import DatabaseError, OperationalError, connection
-from django.db.models import Model
+from django.db.models import BigIntegerField, ExpressionWrapper, F, Model
 from django.utils import timezone
 
 from requests_app.outages import Outage
@@ -85,6 +85,11 @@ def add_to_rows(
         f" ON CONFLICT ({quoted}) DO UPDATE SET {additions}",
         [(*key, *rows[key]) for key in sorted(rows)],
     )
+
+
+def unindexed(number: str) -> ExpressionWrapper:
+    """A column to order or group a few rows by. Given the column itself, SQLite may walk all rows to save a sort."""
+    return ExpressionWrapper(F(number) + 0, BigIntegerField())
 
 
 def placeholders(values: Sized) -> str:

@@ -34,6 +34,7 @@ CODES = {
     "insufficient_quota": (429, "insufficient_quota"),
     "engine_error": (500, "server_error"),
     "internal_error": (500, "server_error"),
+    "upstream_error": (502, "server_error"),
     "model_unavailable": (503, "server_error"),
     "database_unavailable": (503, "server_error"),
     "paused": (503, "server_error"),

@@ -64,7 +64,13 @@ def admit(drafts: Sequence[Draft], caller: Caller, hold: Hold | None) -> list[Re
         for draft, turn in zip(drafts, turns, strict=True)
     )
     Body.objects.bulk_create(
-        Body(request=request, input=draft.input, params=draft.params.to_json(), prompts=draft.prompts)
+        Body(
+            request=request,
+            input=draft.input,
+            params=draft.params.to_json(),
+            prompts=draft.prompts,
+            conversation=draft.conversation,
+        )
         for request, draft in zip(requests, drafts, strict=True)
     )
     Choice.objects.bulk_create(Choice(request=r, index=index) for r in requests for index in range(r.choice_count))
@@ -130,12 +136,13 @@ def claim(engine: Process, room: Room) -> list[Claim]:
     )
     _add_events(requests, Status.RUNNING, now, engine)
 
-    bodies = Body.objects.defer("input").in_bulk([request.pk for request in requests])
+    bodies = Body.objects.defer("input", "conversation").in_bulk([request.pk for request in requests])
     unfinished = list(Choice.objects.filter(request__in=requests, finish_reason=None).order_by("index"))
-    generated = outputs.read(unfinished, "ids")
+    generated = outputs.read_ids(unfinished)
     choices = defaultdict(list)
     for choice in unfinished:
-        choices[choice.request_id].append(OpenChoice(choice.pk, choice.index, generated[choice.pk]))
+        surplus = choice.completion_tokens - choice.pieces
+        choices[choice.request_id].append(OpenChoice(choice.pk, choice.index, generated[choice.pk], surplus))
     return [
         Claim(r, SamplingParams.from_json(bodies[r.pk].params), bodies[r.pk].prompts, choices[r.pk]) for r in requests
     ]
@@ -150,7 +157,7 @@ def append(engine: Process, batch: Sequence[Progress]) -> list[Progress]:
         count = stored.get((progress.request.pk, progress.request.attempts))
         if count is None:
             refused.append(progress)
-        elif count < progress.completion_tokens:
+        elif count < progress.pieces:
             new.append(progress)
             if count == 0:
                 started.append(progress.request.pk)
@@ -159,9 +166,9 @@ def append(engine: Process, batch: Sequence[Progress]) -> list[Progress]:
 
     outputs.write([run for progress in new for run in progress.runs])
     database.write_rows(
-        f"UPDATE {Request._meta.db_table} SET completion_tokens = column2, cached_tokens = column3"
-        " FROM ({values}) AS given WHERE id = column1",
-        [(progress.request.pk, progress.completion_tokens, progress.cached_tokens) for progress in new],
+        f"UPDATE {Request._meta.db_table} SET pieces = column2, completion_tokens = column3, cached_tokens = column4,"
+        " counts_estimated = column5 FROM ({values}) AS given WHERE id = column1",
+        [(p.request.pk, p.pieces, p.completion_tokens, p.cached_tokens, p.is_estimate) for p in new],
     )
     if started:
         Request.objects.filter(pk__in=started).update(first_token_at=database.now())
@@ -173,7 +180,14 @@ def append(engine: Process, batch: Sequence[Progress]) -> list[Progress]:
         _add_events(completed, Status.COMPLETED, now)
 
     runs = [
-        [progress.request.public_id, run.choice.index, run.first, len(run.ids), "".join(run.texts), run.finish_reason]
+        [
+            progress.request.public_id,
+            run.choice.index,
+            run.first,
+            run.texts,
+            run.marks if any(run.marks) else None,
+            run.finish_reason,
+        ]
         for progress in new
         for run in progress.runs
     ]
@@ -202,16 +216,17 @@ def fail(requests: RequestQuerySet, error: ApiError) -> list[Stopped]:
 def lose(running: RequestQuerySet, loss: str) -> list[str]:
     """Their engine broke down: requeue them, but fail any that has used up its strikes. Returns the ids requeued."""
     losses = dict(_locked(running.filter(status=Status.RUNNING)).values_list("pk", "losses"))
+    loss = loss.rstrip(".")
     message = f"This request brought an engine down {STRIKES + 1} times running. The last time, the engine {loss}."
     culprits = [pk for pk, count in losses.items() if count >= STRIKES]
     fail(Request.objects.filter(pk__in=culprits), ApiError("engine_error", message))
     lost = Request.objects.live().filter(pk__in=losses)
     lost.update(losses=F("losses") + 1)
-    return requeue(lost)
+    return requeue(lost, f"The engine {loss}.")
 
 
 @transaction.atomic(savepoint=False)
-def requeue(running: RequestQuerySet) -> list[str]:
+def requeue(running: RequestQuerySet, cause: str | None = None) -> list[str]:
     """Put running requests back at the front of the queue, with the tokens that they have. Returns their ids."""
     requests = list(_locked(running.filter(status=Status.RUNNING)).only("public_id"))
     for some in database.in_batches(requests):
@@ -219,7 +234,7 @@ def requeue(running: RequestQuerySet) -> list[str]:
             status=Status.QUEUED, engine=None, turn=0
         )
     if requests:
-        _add_events(requests, Status.QUEUED, database.now())
+        _add_events(requests, Status.QUEUED, database.now(), cause=cause)
         notices.tell_after_commit(notices.ENGINES, {"type": "queued"})
     return [request.public_id for request in requests]
 
@@ -243,14 +258,14 @@ def _end(requests: RequestQuerySet, status: str, finish_reason: str, **fields: A
 
 
 def _locked(requests: RequestQuerySet) -> RequestQuerySet:
-    return requests.select_related(None).select_for_update(no_key=True, of=("self",)).order_by("pk")
+    return requests.select_related(None).select_for_update(no_key=True, of=("self",)).order_by(database.unindexed("pk"))
 
 
 def _lock_attempts(engine: Process, pks: list[int]) -> dict[tuple[int, int], int]:
-    """Those that are running on the engine: their token counts, by key and attempt. In SQL, since every flush asks."""
+    """Those running on the engine: their numbers of pieces, by key and attempt. In SQL, since every flush asks."""
     with connection.cursor() as cursor:
         cursor.execute(
-            f"SELECT id, attempts, completion_tokens FROM {Request._meta.db_table}"
+            f"SELECT id, attempts, pieces FROM {Request._meta.db_table}"
             f" WHERE id IN ({database.placeholders(pks)}) AND engine_id = %s AND status = %s ORDER BY id"
             + (" FOR NO KEY UPDATE" if database.is_postgresql() else ""),
             [*pks, engine.pk, Status.RUNNING.value],
@@ -258,9 +273,12 @@ def _lock_attempts(engine: Process, pks: list[int]) -> dict[tuple[int, int], int
         return {(pk, attempt): count for pk, attempt, count in cursor.fetchall()}
 
 
-def _add_events(requests: Sequence[Request], kind: str, at: datetime, engine: Process | None = None) -> None:
+def _add_events(
+    requests: Sequence[Request], kind: str, at: datetime, engine: Process | None = None, cause: str | None = None
+) -> None:
+    cause = Event._meta.get_field("cause").get_prep_value(cause)
     moment = connection.ops.adapt_datetimefield_value(at)
     database.write_rows(
-        f"INSERT INTO {Event._meta.db_table} (request_id, kind, at, engine_id) {{values}}",
-        [(request.pk, str(kind), moment, engine and engine.pk) for request in requests],
+        f"INSERT INTO {Event._meta.db_table} (request_id, kind, at, engine_id, cause) {{values}}",
+        [(request.pk, str(kind), moment, engine and engine.pk, cause) for request in requests],
     )

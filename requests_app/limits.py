@@ -10,6 +10,16 @@ CHOICES_PER_CALL: int = settings.REINS_MAX_CHOICES
 STOP_STRINGS: int = settings.REINS_MAX_STOP_STRINGS
 QUEUED: int = settings.REINS_MAX_QUEUED
 SOCKET_REQUESTS: int = settings.REINS_MAX_SOCKET_REQUESTS
+TOOLS: int = settings.REINS_MAX_TOOLS
+SCHEMA_BYTES: int = settings.REINS_MAX_SCHEMA_BYTES
+
+SCHEMA_DEPTH = 32
+SCHEMA_PROPERTIES = 2000  # a step takes about half a millisecond for each optional one
+SCHEMA_REFERENCE_DEPTH = 1000  # about twice that overflows the compiler's stack
+TOP_LOGPROBS = 20
+STOP_TOKENS = 1000
+TOKENIZED_LENGTH = 2**20
+REFERRED_RESPONSES = 1000
 
 NAME_LENGTH = 255  # a label, an end user, a model, an idempotency key
 NOTE_LENGTH = 2000

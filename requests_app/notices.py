@@ -1,7 +1,7 @@
 """What processes tell each other once a change is committed. Any notice may be lost; the database is the truth.
 
 To engines:    {"type": "queued"}, {"type": "ended", "ids": […]}
-To followers:  {"type": "progress", "runs": [[id, index, first, count, text, finish_reason], …], "ended": […]}
+To followers:  {"type": "progress", "runs": [[id, index, first, texts, marks, finish_reason], …], "ended": […]}
 """
 
 import asyncio

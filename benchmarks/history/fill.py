@@ -48,6 +48,7 @@ def invent(count: int) -> Iterator[Request]:
             status=status,
             attempts=1,
             settled=True,
+            pieces=1,
             choice_count=1,
             prompt_tokens=chance.randrange(10, 2000),
             completion_tokens=chance.randrange(1, 500),
@@ -75,8 +76,8 @@ def add_children(after: int) -> None:
         (Body, f"""(request_id, input) SELECT id, '{{"prompt":"{"word " * 40}"}}' {new}"""),
         (
             Choice,
-            '(request_id, "index", completion_tokens, finish_reason, held)'
-            f" SELECT id, 0, completion_tokens, 'stop', '' {new}",
+            '(request_id, "index", completion_tokens, finish_reason, held, held_part, pieces)'
+            f" SELECT id, 0, completion_tokens, 'stop', '', 'content', 1 {new}",
         ),
         (
             Chunk,

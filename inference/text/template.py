@@ -6,12 +6,15 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from inference.card import ModelCard
 from inference.errors import PromptError
+from inference.text.tool_prompts import fit_to
 
 # A caller's variable with one of these names would steer the renderer, or replace the template itself.
 RESERVED_VARIABLES = frozenset(inspect.signature(render_jinja_template).parameters) | {"messages", "self"}
 
 
-def render_chat(card: ModelCard, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+def render_chat(
+    card: ModelCard, messages: list[dict[str, Any]], variables: dict[str, Any], tools: list[dict[str, Any]]
+) -> str:
     """The text that asks the model for the assistant's next turn."""
     if card.chat_template is None:
         raise PromptError("This model has no chat template. Send a `prompt` to /v1/completions instead.")
@@ -19,7 +22,8 @@ def render_chat(card: ModelCard, messages: list[dict[str, Any]], variables: dict
         messages = [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
     try:
         rendered, _ = render_jinja_template(
-            conversations=[messages],
+            conversations=[fit_to(card.chat_template, messages, tools)],
+            tools=tools or None,
             chat_template=card.chat_template,
             add_generation_prompt=True,
             **card.special_tokens | variables,

@@ -39,6 +39,13 @@ def count(name: str, default: int, most: int = 2**31 - 1) -> int:
     raise ImproperlyConfigured(f"{name} must be a whole number from 1 to {most}, not {text!r}.")
 
 
+def token(name: str) -> str:
+    text = os.environ.get(name, "").strip()
+    if not (text.isascii() and text.isprintable()):
+        raise ImproperlyConfigured(f"{name} must be printable ASCII.")
+    return text
+
+
 def words(name: str) -> list[str]:
     return os.environ.get(name, "").replace(",", " ").split()
 

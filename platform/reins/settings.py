@@ -6,6 +6,7 @@ REINS_DATA_DIR = environment.data_folder()
 REINS_FUSED = environment.flag("REINS_FUSED", True)
 REINS_TRUST_REMOTE_CODE = environment.flag("REINS_TRUST_REMOTE_CODE", False)
 REINS_SHARE_PREFIXES = environment.flag("REINS_SHARE_PREFIXES", False)
+REINS_UPSTREAM_KEY = environment.token("REINS_UPSTREAM_KEY")
 REINS_KEEPALIVE_SECONDS = environment.seconds("REINS_KEEPALIVE_SECONDS", 15)
 REINS_PING_SECONDS = environment.seconds("REINS_PING_SECONDS", 20, least=1)
 REINS_DRAIN_SECONDS = environment.seconds("REINS_DRAIN_SECONDS", 5, least=0)
@@ -19,6 +20,8 @@ REINS_MAX_PROMPTS = environment.count("REINS_MAX_PROMPTS", 4096, most=30_000)  #
 REINS_MAX_CHOICES = environment.count("REINS_MAX_CHOICES", 4096, most=30_000)
 REINS_MAX_N = environment.count("REINS_MAX_N", 128)
 REINS_MAX_STOP_STRINGS = environment.count("REINS_MAX_STOP_STRINGS", 64)
+REINS_MAX_TOOLS = environment.count("REINS_MAX_TOOLS", 128)
+REINS_MAX_SCHEMA_BYTES = environment.count("REINS_MAX_SCHEMA_BYTES", 2**18)
 REINS_MAX_QUEUED = environment.count("REINS_MAX_QUEUED", 10_000)
 REINS_MAX_SOCKET_REQUESTS = environment.count("REINS_MAX_SOCKET_REQUESTS", 2048)
 REINS_MAX_UNSENT_BYTES = environment.count("REINS_MAX_UNSENT_BYTES", 2**20)
@@ -50,6 +53,7 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "corsheaders",
     "rest_framework",
+    "drf_spectacular_sidecar",  # the viewer's files
 ]
 
 # All of these can run asynchronously. One that cannot would hide a client's disconnect from the view.
@@ -66,7 +70,7 @@ MIDDLEWARE = [
 ]
 
 ROOT_URLCONF = "reins.urls"
-API_PATHS = r"^/(v1|api|health|metrics)(/|$)"
+API_PATHS = r"^/(v1|api|health|metrics|tokenize|detokenize)(/|$)"
 STATIC_URL = "/static/"
 TIME_ZONE = "UTC"
 USE_I18N = False

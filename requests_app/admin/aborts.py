@@ -9,7 +9,7 @@ from django.db import transaction
 from django.http import HttpRequest, HttpResponse
 from django.template.defaultfilters import pluralize
 
-from requests_app import limits
+from requests_app import database, limits
 from requests_app.admin.doors import NoteForm, caller_of, go_back, render, without_blanks
 from requests_app.changes import Actor, Stopped
 from requests_app.errors import ApiError, invalid, quoted
@@ -31,7 +31,9 @@ class SelectorForm(forms.Form):
 
 
 class PauseFirstForm(NoteForm):
-    pause = forms.BooleanField(required=False, label="Pause first, so that clients that retry are refused")
+    pause = forms.BooleanField(
+        required=False, label="Pause first, so that clients that retry are refused", label_suffix=""
+    )
 
 
 def by_form(http: HttpRequest, back: str) -> HttpResponse:
@@ -102,7 +104,7 @@ def _confirm(
         opts=Request._meta,
         form=form,
         count=count,
-        listed=live.prefetch_related("user").order_by("-pk")[:LISTED],
+        listed=live.prefetch_related("user").order_by(database.unindexed("pk").desc())[:LISTED],
         unlisted=max(0, count - LISTED),
         carried=[(name, value) for name in carried for value in http.POST.getlist(name)],
         **page,

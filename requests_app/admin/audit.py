@@ -21,7 +21,6 @@ class AuditAdmin(ReadOnlyAdmin):
     search_fields = ["public_id", "actor", "note", "selector", "result"]
     search_help_text = "A name, a word of a note, or the id of a request or a key."
     ordering = ["-id"]
-    show_full_result_count = False
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Any:
         """By row number or by public id."""

@@ -3,6 +3,7 @@ from typing import Any
 
 from django import forms
 from django.contrib import admin
+from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.auth.models import User
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
@@ -46,7 +47,20 @@ class NewKeyForm(KeyForm):
 class RevokeForm(NoteForm):
     field_order = ["abort"]
 
-    abort = forms.BooleanField(required=False, label="Also abort their queued and running requests")
+    abort = forms.BooleanField(required=False, label="Also abort their queued and running requests", label_suffix="")
+
+
+class WorksFilter(admin.SimpleListFilter):
+    title = parameter_name = "state"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [("working", "Working"), ("dead", "Revoked, expired or disabled")]
+
+    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
+        if self.value() not in (None, "working", "dead"):
+            raise IncorrectLookupParameters
+        choose = {"working": queryset.filter, "dead": queryset.exclude}.get(self.value() or "")
+        return choose(pk__in=ApiKey.objects.working()) if choose else queryset
 
 
 @admin.register(ApiKey)
@@ -54,7 +68,7 @@ class ApiKeyAdmin(ReadOnlyAdmin):
     form = KeyForm
     list_display = ["public_id", "name", "user", "works", "quotas", "tokens_today", "last_used_at", "expires_at"]
     readonly_fields = ("public_id", "user", "works", "tokens_today", "created_at", "last_used_at", "revoked_at")
-    list_filter = [("revoked_at", admin.EmptyFieldListFilter)]
+    list_filter = [WorksFilter]
     list_select_related = ["user"]
     search_fields = ["public_id", "name", "user__username"]
     ordering = ["-id"]

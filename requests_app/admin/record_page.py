@@ -7,7 +7,8 @@ from typing import Any
 from requests_app import database, outputs
 from requests_app.access import Caller
 from requests_app.admin.display import interval, moment
-from requests_app.models import Request
+from requests_app.models import Choice, Request
+from requests_app.pieces import Said
 from requests_app.printable import printable
 
 
@@ -46,14 +47,23 @@ def describe(record: Request, caller: Caller) -> dict[str, Any]:
         "facts": [(name, printable(str(value))) for name, value in facts.items() if value is not None],
         "withheld": withheld,
         "input": None if withheld else printable(json.dumps(record.body.input, indent=2, ensure_ascii=False)),
-        "choices": [(choice, printable(text)) for choice, text in outputs.with_texts(record, not withheld)],
+        "choices": [_choice(*each) for each in outputs.said(record, not withheld)],
         "timeline": _timeline(record),
     }
 
 
+def _choice(choice: Choice, said: Said | None) -> tuple[Choice, str | None, list[tuple[str, str | None]]]:
+    """With its text, and its other parts by their headings."""
+    said = said or Said()
+    calls = "\n".join(f"{call['name']}({call['arguments']})" for call in said.calls)
+    others = {"Thinking": said.reasoning, "Tool calls": calls, "A tool call that is not whole": said.call_text}
+    return choice, printable(said.text), [(name, printable(text)) for name, text in others.items() if text]
+
+
 def _timeline(record: Request) -> list[dict[str, Any]]:
     """Each step, with how long it was until the next, and that stretch's place on a bar of the whole."""
-    steps: list[tuple[datetime, str, Any]] = [(e.at, e.kind, e.engine) for e in record.events.select_related("engine")]
+    events = record.events.select_related("engine")
+    steps: list[tuple[datetime, str, Any]] = [(e.at, e.kind, e.engine or printable(e.cause)) for e in events]
     if first := record.first_token_at:
         steps.insert(sum(at < first for at, _, _ in steps), (first, "first token", None))
     ends = [at for at, _, _ in steps[1:]] + [database.now() if record.is_live else None]
@@ -62,9 +72,9 @@ def _timeline(record: Request) -> list[dict[str, Any]]:
         {
             "at": moment(at),
             "kind": kind,
-            "engine": engine,
+            "detail": detail,
             "lasted": interval(at, end),
             "share": end and f"{100 * (end - at).total_seconds() / whole:.2f}",
         }
-        for (at, kind, engine), end in zip(steps, ends, strict=True)
+        for (at, kind, detail), end in zip(steps, ends, strict=True)
     ]

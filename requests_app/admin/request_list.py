@@ -8,6 +8,7 @@ from django.contrib.admin.views.main import ChangeList
 from django.core.paginator import Paginator
 from django.http import HttpRequest
 
+from requests_app import database
 from requests_app.api.filters import RequestFilters
 from requests_app.models import Request
 from requests_app.models.requests import RequestQuerySet
@@ -18,11 +19,12 @@ LIST_PARAMETERS = ("p", "o", "all")
 
 
 class ListFilters(RequestFilters):
-    stage = filters.ChoiceFilter(choices=[("live", "Live"), ("ended", "Ended")], method="by_stage")
+    stage = filters.ChoiceFilter(choices=[("live", "Live"), ("ended", "Ended")], method=lambda rows, *given: rows)
     q = filters.CharFilter(method="search", strip=False)
 
-    def by_stage(self, requests: RequestQuerySet, name: str, stage: str) -> RequestQuerySet:
-        return requests.among_live() if stage == "live" else requests.exclude(finished_at=None)
+    def filter_queryset(self, visible: RequestQuerySet) -> RequestQuerySet:
+        matching, stage = super().filter_queryset(visible), self.given.get("stage")
+        return matching.among_live() if stage == "live" else matching.exclude(finished_at=None) if stage else matching
 
     def search(self, requests: RequestQuerySet, name: str, text: str) -> RequestQuerySet:
         """By the first kind of name that finds anything: an OR over all of them could use no index for its order."""
@@ -55,6 +57,12 @@ class RequestList(ChangeList):
         self.chosen = ListFilters.read(request.GET, self.root_queryset, LIST_PARAMETERS)
         self.filter_specs: list[Any] = []
         return self.chosen.qs.order_by(*self.get_ordering(request, self.root_queryset))
+
+    def get_ordering(self, request: HttpRequest, queryset: Any) -> list[Any]:
+        """Live requests are few, and are not to be found by walking the index that has the order."""
+        if self.params.get("stage") == "live" and "o" not in self.params:
+            return [database.unindexed("pk").desc()]
+        return super().get_ordering(request, queryset)
 
     def get_results(self, request: HttpRequest) -> None:
         super().get_results(request)

@@ -45,7 +45,7 @@ class RequestAdmin(ReadOnlyAdmin):
 
     @explaining
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        return without_blanks(request) or super().changelist_view(request, {"title": "Requests"})
+        return without_blanks(request) or super().changelist_view(request)
 
     @explaining
     def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:

@@ -41,6 +41,7 @@ def screen(door: Door, read_body: Callable[[], Any], check: Callable[[Any, Door]
     body = retry = None
     try:
         body = read_body()
+        door = door.given(body)
         if key := door.idempotency_key:
             if len(key) > limits.NAME_LENGTH:
                 raise too_long("Idempotency-Key", key, limits.NAME_LENGTH)

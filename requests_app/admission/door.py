@@ -1,9 +1,11 @@
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from requests_app.access import Caller
 from requests_app.models import Request
+
+ID_PREFIXES = {"chat": "chatcmpl-", "completions": "cmpl-", "responses": "resp_"}
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,11 @@ class Door:
     background: bool = False
     label: str | None = None
     idempotency_key: str | None = None
+
+    def given(self, body: Any) -> "Door":
+        """A response's body says whether it runs in the background."""
+        asks = self.endpoint == Request.Endpoint.RESPONSES and isinstance(body, dict) and body.get("background") is True
+        return replace(self, background=True) if asks else self
 
     def endpoint_for(self, body: dict[str, Any]) -> str:
         completes = body.get("prompt") is not None and body.get("messages") is None
@@ -30,5 +37,4 @@ class Door:
         return self.caller.token.end_user if self.caller.token else named or None
 
     def new_id(self, body: dict[str, Any]) -> str:
-        prefix = "chatcmpl" if self.endpoint_for(body) == Request.Endpoint.CHAT else "cmpl"
-        return f"{prefix}-{secrets.token_hex(12)}"
+        return ID_PREFIXES[self.endpoint_for(body)] + secrets.token_hex(12)

@@ -1,9 +1,8 @@
 """Checks, renders and tokenizes bodies. Nothing here writes, so a bad item leaves nothing to clean up."""
 
-import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -11,14 +10,15 @@ from inference.errors import PromptError, PromptTooLongError
 from inference.params import SamplingParams
 from inference.text.prompts import PromptEncoder
 from requests_app import catalog, limits
-from requests_app.admission.bodies import INT32, ChatBody, CompletionBody
+from requests_app.admission import params, response_input
+from requests_app.admission.bodies import ChatBody, CompletionBody, GenerationBody, ResponseBody
 from requests_app.admission.door import Door
 from requests_app.admission.unsupported import refuse_unsupported
 from requests_app.changes import Draft
 from requests_app.errors import ApiError, invalid, too_long
 from requests_app.models import Request
 
-COMPLETION_TOKENS = 16  # OpenAI's default `max_tokens` for /v1/completions
+BODIES: dict[str, type[GenerationBody]] = {"chat": ChatBody, "completions": CompletionBody, "responses": ResponseBody}
 
 
 def draft(body: Any, door: Door, resolve: Callable[[str | None], catalog.ServedModel] = catalog.resolve) -> Draft:
@@ -29,16 +29,24 @@ def draft(body: Any, door: Door, resolve: Callable[[str | None], catalog.ServedM
     if door.endpoint is None and body.get("messages") is None and body.get("prompt") is None:
         raise ApiError("missing_field", "`messages` or `prompt` is required.", "messages")
     endpoint = door.endpoint_for(body)
-    asked = (ChatBody if endpoint == Request.Endpoint.CHAT else CompletionBody).read(body)
-    refuse_unsupported(body)
+    asked = BODIES[endpoint].read(body)
+    refuse_unsupported(body, BODIES[endpoint])
+    if responds := endpoint == Request.Endpoint.RESPONSES:
+        if body.get("prompt") is not None:
+            raise ApiError("unsupported_feature", "Stored prompts are not supported. Send `input`.", "prompt")
+        asked = response_input.as_chat(asked, door.caller)
     label = asked.get("request_id") or door.label or None
     if label and len(label) > limits.NAME_LENGTH:
         raise too_long("X-Request-Id", label, limits.NAME_LENGTH)
 
     model = resolve(asked.get("model") or None)
-    params = _params(asked, endpoint, model.encoder)
-    prompts = len(asked.get("prompt", ())) or 1
-    _bound(prompts, prompts * params.n, "prompt" if prompts > 1 else "n")
+    chosen = params.resolve(asked, endpoint, model.encoder.card)
+    for name in ("logit_bias", "stop_token_ids"):
+        with about(name):
+            model.encoder.check_tokens(asked.get(name, ()))
+    count = len(asked.get("prompt", ())) or 1
+    _bound(count, count * chosen.n, "prompt" if count > 1 else "n")
+    prompts = list(_prompts(asked, "input" if responds else "messages", chosen, model.encoder))
     return Draft(
         public_id=door.new_id(body),
         endpoint=endpoint,
@@ -51,8 +59,9 @@ def draft(body: Any, door: Door, resolve: Callable[[str | None], catalog.ServedM
         priority=_priority(asked, door),
         timeout=asked.get("timeout"),
         input=body,
-        params=params,
-        prompts=list(_prompts(asked, model.encoder)),
+        params=_fitted(chosen, asked, prompts[0], model.encoder),
+        prompts=prompts,
+        conversation=asked.get("conversation"),
     )
 
 
@@ -87,28 +96,24 @@ def _priority(asked: dict[str, Any], door: Door) -> int:
     return asked.get("priority", max(0, lowest))
 
 
-def _params(asked: dict[str, Any], endpoint: str, encoder: PromptEncoder) -> SamplingParams:
-    """The caller's values, over the model's, over the API's."""
-    values: dict[str, Any] = {"max_tokens": COMPLETION_TOKENS if endpoint == Request.Endpoint.COMPLETIONS else None}
-    values |= encoder.card.defaults
-    values |= {field.name: asked[field.name] for field in fields(SamplingParams) if field.name in asked}
-    values["max_tokens"] = asked.get("max_completion_tokens", values["max_tokens"])
-    values["top_k"] = min(values.get("top_k", 0), INT32)
-    if values.get("seed", -1) == -1:
-        values["seed"] = secrets.randbits(63)
-    with _about("logit_bias"):
-        for token in values.get("logit_bias", ()):
-            encoder.check_token(token)
-    return SamplingParams(**values)
-
-
-def _prompts(asked: dict[str, Any], encoder: PromptEncoder) -> Iterator[list[int]]:
-    if "messages" in asked:
-        with _about("messages"):
-            yield encoder.chat(asked["messages"], asked.get("chat_template_kwargs", {}))
+def _prompts(asked: dict[str, Any], param: str, chosen: SamplingParams, encoder: PromptEncoder) -> Iterator[list[int]]:
+    if chosen.is_reply:
+        with about(param):
+            yield encoder.chat(asked["messages"], asked.get("chat_template_kwargs", {}), chosen.tools)
     for param, prompt in asked.get("prompt", {}).items():
-        with _about(param):
+        with about(param):
             yield encoder.text(prompt) if isinstance(prompt, str) else encoder.ids(prompt)
+
+
+def _fitted(chosen: SamplingParams, asked: dict[str, Any], first: list[int], encoder: PromptEncoder) -> SamplingParams:
+    """With what depends on the prompts."""
+    if asked.get("echo"):
+        return replace(
+            chosen, echoes=[p if isinstance(p, str) else encoder.decode(p) for p in asked["prompt"].values()]
+        )
+    if chosen.is_reply and (chosen.schema is None or "thinking_before_schema" in encoder.card.features):
+        return replace(chosen, thinking=encoder.thinking_after(first))
+    return chosen
 
 
 def _bound(prompts: int, choices: int, param: str | None = None) -> None:
@@ -121,7 +126,7 @@ def _bound(prompts: int, choices: int, param: str | None = None) -> None:
 
 
 @contextmanager
-def _about(param: str) -> Iterator[None]:
+def about(param: str) -> Iterator[None]:
     try:
         yield
     except PromptError as error:

@@ -33,6 +33,8 @@ class StrictSerializer(serializers.Serializer):
 
 
 class StrictField(serializers.Field):
+    json_schema: Any = {}  # for OpenAPI
+
     def __init__(self, required: bool = False) -> None:
         super().__init__(required=required)
 
@@ -46,6 +48,8 @@ class Anything(StrictField):
 
 
 class Boolean(StrictField):
+    json_schema = {"type": "boolean"}
+
     def to_internal_value(self, data: Any) -> bool:
         if not isinstance(data, bool):
             raise self.refusal("must be true or false", data)
@@ -56,6 +60,7 @@ class Text(StrictField):
     def __init__(self, longest: int, required: bool = False) -> None:
         super().__init__(required)
         self.longest = longest
+        self.json_schema = {"type": "string", "maxLength": longest}
 
     def to_internal_value(self, data: Any) -> str:
         if not isinstance(data, str):
@@ -70,6 +75,7 @@ class Name(Text):
         """A `plain` one is for a column that takes only printable text."""
         super().__init__(longest, required)
         self.plain = plain
+        self.json_schema["minLength"] = 1
 
     def to_internal_value(self, data: Any) -> str:
         if not super().to_internal_value(data) or (self.plain and not data.isprintable()):
@@ -78,6 +84,8 @@ class Name(Text):
 
 
 class Future(StrictField):
+    json_schema = {"type": "string", "format": "date-time"}
+
     def to_internal_value(self, data: Any) -> datetime:
         try:
             moment = datetime.fromisoformat(data)
@@ -90,9 +98,12 @@ class Future(StrictField):
 
 
 class Number(StrictField):
+    kind = "number"
+
     def __init__(self, lowest: float, highest: float) -> None:
         super().__init__()
         self.lowest, self.highest = lowest, highest
+        self.json_schema = {"type": self.kind, "minimum": lowest, "maximum": highest}
 
     def to_internal_value(self, data: Any) -> float:
         if not is_number(data) or not self.lowest <= data <= self.highest:
@@ -101,6 +112,8 @@ class Number(StrictField):
 
 
 class Integer(Number):
+    kind = "integer"
+
     def to_internal_value(self, data: Any) -> int:
         if not is_number(data) or not self.lowest <= data <= self.highest or data != int(data):
             raise self.refusal(f"must be an integer from {self.lowest} to {self.highest}", data)
@@ -108,6 +121,8 @@ class Integer(Number):
 
 
 class Object(StrictField):
+    json_schema: Any = {"type": "object"}
+
     def to_internal_value(self, data: Any) -> dict[str, Any]:
         if not isinstance(data, dict):
             raise self.refusal("must be an object", data)
@@ -118,12 +133,25 @@ class Strings(StrictField):
     def __init__(self, most: int) -> None:
         super().__init__()
         self.most = most
+        self.json_schema = {"type": "array", "items": {"type": "string"}, "maxItems": most}
 
     def to_internal_value(self, data: Any) -> list[str]:
         if not isinstance(data, list) or not all(isinstance(each, str) for each in data):
             raise self.refusal("must be a list of strings", data)
         if len(data) > self.most:
             raise invalid(str(self.field_name), f"may have at most {self.most} strings, and has {len(data)}")
+        return data
+
+
+class TokenIds(StrictField):
+    def __init__(self, most: int, required: bool = False) -> None:
+        super().__init__(required)
+        self.most = most
+        self.json_schema = {"type": "array", "items": {"type": "integer", "minimum": 0}, "maxItems": most}
+
+    def to_internal_value(self, data: Any) -> list[int]:
+        if not isinstance(data, list) or len(data) > self.most or not all(type(each) is int for each in data):
+            raise self.refusal(f"must be a list of at most {self.most} token ids", data)
         return data
 
 

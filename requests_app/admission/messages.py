@@ -12,13 +12,28 @@ KEPT_TEXTS = ("name", "tool_call_id", "reasoning_content")
 
 
 class Messages(StrictField):
+    json_schema = {
+        "type": "array",
+        "minItems": 1,
+        "items": {
+            "type": "object",
+            "required": ["role"],
+            "properties": {
+                "role": {"enum": list(ROLES)},
+                "content": {"anyOf": [{"type": "string", "nullable": True}, {"type": "array", "items": {}}]},
+                "tool_calls": {"type": "array", "nullable": True, "items": {"type": "object"}},
+                "tool_call_id": {"type": "string", "nullable": True},
+            },
+        },
+    }
+
     def to_internal_value(self, data: Any) -> list[dict[str, Any]]:
         if not isinstance(data, list) or not data:
             raise self.refusal("must be a list of at least one message", data)
-        return [_message(message, f"messages[{index}]") for index, message in enumerate(data)]
+        return [read_message(message, f"messages[{index}]") for index, message in enumerate(data)]
 
 
-def _message(sent: Any, param: str) -> dict[str, Any]:
+def read_message(sent: Any, param: str) -> dict[str, Any]:
     if not isinstance(sent, dict):
         raise invalid(param, f"must be an object with a role and content, not {quoted(sent)}")
     role = sent.get("role")
@@ -26,8 +41,10 @@ def _message(sent: Any, param: str) -> dict[str, Any]:
         raise invalid(f"{param}.role", f"must be one of {', '.join(ROLES)}, not {quoted(role)}")
     if sent.get("content") is None and role not in ("assistant", "function"):
         raise ApiError("missing_field", f"`{param}.content` is required.", f"{param}.content")
-    message: dict[str, Any] = {"role": role, "content": _content(sent.get("content"), f"{param}.content")}
+    message: dict[str, Any] = {"role": role, "content": read_content(sent.get("content"), f"{param}.content")}
     message |= {name: sent[name] for name in KEPT_TEXTS if isinstance(sent.get(name), str)}
+    if isinstance(sent.get("reasoning"), str):
+        message["reasoning_content"] = sent["reasoning"]
     if calls := sent.get("tool_calls"):
         if not isinstance(calls, list):
             raise invalid(f"{param}.tool_calls", "must be a list")
@@ -35,7 +52,7 @@ def _message(sent: Any, param: str) -> dict[str, Any]:
     return message
 
 
-def _content(sent: Any, param: str) -> str:
+def read_content(sent: Any, param: str) -> str:
     if sent is None or isinstance(sent, str):
         return sent or ""
     if not isinstance(sent, list):
@@ -47,7 +64,7 @@ def _part(sent: Any, param: str) -> str:
     if isinstance(sent, str):
         return sent
     kind = sent.get("type") or "text" if isinstance(sent, dict) else None
-    if kind not in (None, "text", "input_text", "output_text", "refusal"):
+    if kind not in (None, "text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"):
         raise ApiError("unsupported_feature", f"`{param}` has type {quoted(kind)}; only text is supported.", param)
     text = sent.get("refusal" if kind == "refusal" else "text") if kind else None
     if not isinstance(text, str):
@@ -60,6 +77,8 @@ def _tool_call(sent: Any, param: str) -> dict[str, Any]:
     if not isinstance(function, dict):
         raise invalid(param, "must be an object with a `function`")
     arguments = function.get("arguments") or {}
+    if not isinstance(function.get("name"), str):
+        raise invalid(f"{param}.function.name", "must be a string")
     if isinstance(arguments, str):  # clients send JSON text, and templates expect the value
         with suppress(ApiError):
             arguments = decode(arguments)

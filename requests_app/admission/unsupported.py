@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from requests_app.admission.fields import StrictSerializer
 from requests_app.errors import ApiError
 
 # Each field, with the values that ask for nothing. Null never asks for anything.
@@ -11,14 +12,13 @@ HARMLESS: dict[str, list[Any]] = {
     "functions": [[]],
     "function_call": ["none", "auto"],
     "response_format": [{"type": "text"}, {}],
-    "logprobs": [False],
     "top_logprobs": [0],
     "prompt_logprobs": [],
     "echo": [False],
     "suffix": [""],
     "best_of": [1],
-    "stop_token_ids": [[]],
-    "min_tokens": [0],
+    "n": [1],
+    "conversation": [],
     "modalities": [["text"], []],
     "audio": [],
     "web_search_options": [],
@@ -41,9 +41,10 @@ HARMLESS: dict[str, list[Any]] = {
 }
 
 
-def refuse_unsupported(body: dict[str, Any]) -> None:
+def refuse_unsupported(body: dict[str, Any], route: type[StrictSerializer]) -> None:
+    """Some of these are another route's fields."""
     for name, harmless in HARMLESS.items():
-        value = body.get(name)
+        value = None if name in route._declared_fields else body.get(name)
         # The types must match too: `logprobs: 0` asks for the chosen token's, and `logprobs: false` for none.
         if value is not None and not any(type(value) is type(each) and value == each for each in harmless):
-            raise ApiError("unsupported_feature", f"`{name}` is not supported. Leave it out.", name)
+            raise ApiError("unsupported_feature", f"`{name}` is not supported on this route. Leave it out.", name)

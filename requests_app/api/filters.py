@@ -10,9 +10,14 @@ from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
 from django.http import QueryDict
 
+from requests_app import database
 from requests_app.errors import ApiError, invalid, quoted
 from requests_app.figures.usage import GROUPS
 from requests_app.models import ApiKey, AuditEntry, Request
+from requests_app.models.requests import RequestQuerySet
+
+INDEXED = ("label", "end_user", "abort_reason", "key", "user", "model", "status")  # the likeliest to be rare first
+FEW = 50_000
 
 
 def _within_the_calendar(moment: date) -> None:
@@ -78,6 +83,17 @@ class RequestFilters(GroupFilters):
     abort_reason = filters.ChoiceFilter(choices=Request.Reason.choices)
     label = filters.CharFilter(strip=False)
 
+    def filter_queryset(self, visible: RequestQuerySet) -> RequestQuerySet:
+        """Each filter has an index. SQLite is told to take that of the one that matches the fewest rows."""
+        matching, everyone = super().filter_queryset(visible), Request.objects.all()
+        leads = [self.filters[name].filter(everyone, self.given[name]) for name in INDEXED if name in self.given]
+        leads += [visible] if visible.query.has_filters() else []
+        if len(leads) < 2 or database.is_postgresql():
+            return matching
+        for name in self.given.keys() & StrictFilters.base_filters.keys():
+            leads = [self.filters[name].filter(lead, self.given[name]) for lead in leads]
+        return matching.led_by(min(leads, key=lambda lead: lead.values("pk")[:FEW].count()))
+
 
 class ExportFilters(RequestFilters):
     texts = filters.ChoiceFilter(choices=[("true", "true"), ("false", "false")], method=lambda rows, *given: rows)
@@ -86,9 +102,9 @@ class ExportFilters(RequestFilters):
 class UsageFilters(GroupFilters):
     """These are only read. `usage.report` applies them."""
 
-    day = filters.DateFilter(input_formats=["%Y-%m-%d"], validators=[_within_the_calendar])
-    month = filters.DateFilter(input_formats=["%Y-%m"], validators=[_within_the_calendar])
-    group_by = filters.CharFilter(validators=[_known_groups])
+    day = filters.DateFilter(input_formats=["%Y-%m-%d"], help_text="As 2030-01-31.", validators=[_within_the_calendar])
+    month = filters.DateFilter(input_formats=["%Y-%m"], help_text="As 2030-01.", validators=[_within_the_calendar])
+    group_by = filters.CharFilter(validators=[_known_groups], help_text=f"Any of {','.join(GROUPS)}.")
 
     @property
     def groups(self) -> list[str]:

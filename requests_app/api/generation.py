@@ -9,6 +9,7 @@ from requests_app.admission import calls, drafts
 from requests_app.api import replies
 from requests_app.api.base import ApiView
 from requests_app.api.formats import ChatFormat, CompletionFormat, Format
+from requests_app.following.follower import Follower
 from requests_app.following.tether import Tether
 from requests_app.models import Request
 
@@ -30,11 +31,13 @@ class GenerationView(ApiView):
     async def post(self, request: Any) -> HttpResponseBase:
         call = await threads.admission.run(self._screen)
         tether: Tether = request.scope["tether"]
-        row, follower = await tether.start(call)
+        return await self.answer(call, *await tether.start(call))
+
+    async def answer(self, call: calls.Call, row: Request, follower: Follower) -> HttpResponseBase:
         if row.transport == Request.Transport.SSE:
             include_usage = bool((call.body.get("stream_options") or {}).get("include_usage"))
-            return replies.streamed_reply(follower, self.format(row), include_usage)
-        return await replies.plain_reply(follower, self.format(row))
+            return replies.streamed_reply(follower, self.format(row, call.body), include_usage)
+        return await replies.plain_reply(follower, self.format(row, call.body))
 
     def _screen(self) -> calls.Call:
         self.initial(self.request)

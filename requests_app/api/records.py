@@ -51,13 +51,17 @@ class RecordAbortView(ApiView):
     post_threads = threads.aborts
 
     def post(self, request: Any, public_id: str) -> Response:
-        note, reach = NoteBody.read(self.read_body(empty={})).get("note", ""), self.caller.reach()
-        if not self.caller.visible().filter(public_id=public_id).exists():
-            raise no_such_request(public_id)
-        if not reach.requests.filter(public_id=public_id).exists():
-            raise ApiError("permission_denied", "You may see this request, but not abort it.")
-        abort_now(aborting.abort, Selector([public_id]), reach, self.caller.acting(note))
+        abort_one(self, public_id)
         return Response(_record(self.caller, public_id))
+
+
+def abort_one(view: ApiView, public_id: str) -> None:
+    note, caller = NoteBody.read(view.read_body(empty={})).get("note", ""), view.caller
+    if not caller.visible().filter(public_id=public_id).exists():
+        raise no_such_request(public_id)
+    if not caller.reach().requests.filter(public_id=public_id).exists():
+        raise ApiError("permission_denied", "You may see this request, but not abort it.")
+    abort_now(aborting.abort, Selector([public_id]), caller.reach(), caller.acting(note))
 
 
 def _record(caller: Caller, public_id: str) -> Any:

@@ -1,5 +1,6 @@
 """Turns a follower into a plain reply, or into a stream of server-sent events."""
 
+import time
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
@@ -10,30 +11,35 @@ from requests_app.api.formats import Format
 from requests_app.errors import CODES
 from requests_app.following.follower import Follower
 from requests_app.models.fields import compact_json
+from requests_app.pieces import Piece, Said
 
 
 async def plain_reply(follower: Follower, format: Format) -> JsonResponse:
-    texts: list[list[str]] = [[] for _ in follower.offsets]
+    pieces: list[list[Piece]] = [[] for _ in follower.offsets]
     async for deltas in follower.deltas():
         for delta in deltas:
-            texts[delta.index].append(delta.text)
+            pieces[delta.index] += delta.pieces
     ending = follower.final()
-    choices = [
-        format.choice(index, "".join(texts[index]), reason) for index, reason in enumerate(ending.finish_reasons)
-    ]
-    reply, headers = format.reply(choices, ending.usage), {"X-Request-Id": follower.public_id}
-    if ending.error is None:
+    choices = [format.choice(i, Said.by(pieces[i]), reason) for i, reason in enumerate(ending.finish_reasons)]
+    return ended(follower, format.reply(choices, ending.usage))
+
+
+def ended(follower: Follower, reply: dict[str, Any]) -> JsonResponse:
+    """If the request's ending is an error, the reply stands beside it."""
+    error, headers = follower.final().error, {"X-Request-Id": follower.public_id}
+    if error is None:
         return JsonResponse(reply, headers=headers)
-    status, _ = CODES[ending.error["code"]]
-    return JsonResponse({"error": ending.error} | reply, status=status, headers=headers | {"X-Should-Retry": "false"})
+    status, _ = CODES[error["code"]]
+    return JsonResponse(reply | {"error": error}, status=status, headers=headers | {"X-Should-Retry": "false"})
 
 
 def streamed_reply(follower: Follower, format: Format, include_usage: bool) -> StreamingHttpResponse:
-    return StreamingHttpResponse(
-        _events(follower, format, include_usage),
-        content_type="text/event-stream; charset=utf-8",
-        headers={"X-Request-Id": follower.public_id, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"},
-    )
+    return event_stream(_events(follower, format, include_usage), follower.public_id)
+
+
+def event_stream(events: AsyncIterator[bytes], public_id: str) -> StreamingHttpResponse:
+    headers = {"X-Request-Id": public_id, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingHttpResponse(events, content_type="text/event-stream; charset=utf-8", headers=headers)
 
 
 async def _events(follower: Follower, format: Format, include_usage: bool) -> AsyncIterator[bytes]:
@@ -42,13 +48,17 @@ async def _events(follower: Follower, format: Format, include_usage: bool) -> As
     openings = [opening for index in sorted(unfinished) if (opening := format.opening(index))]
     yield _encode(format.chunk([opening], **no_usage_yet) for opening in openings)  # even b"" sends the headers
 
-    async for deltas in follower.deltas(patience=settings.REINS_KEEPALIVE_SECONDS):
-        choices = [format.delta(delta.index, delta.text, delta.finish_reason) for delta in deltas]
-        if unfinished and not choices:  # some clients time out on a stream that has only comments
-            choices = [format.delta(min(unfinished), "", None)]
+    patience, sent_at = settings.REINS_KEEPALIVE_SECONDS, time.monotonic()
+    async for deltas in follower.deltas(patience):
+        choices = [format.delta(d.index, Said.by(d.pieces), d.finish_reason) for d in deltas if d.is_news]
+        if not choices:  # it is queued, or in the middle of a tool call
+            if not unfinished or (deltas and time.monotonic() - sent_at < patience):
+                continue
+            choices = [format.delta(min(unfinished), Said(), None)]  # some clients time out on mere comments
+        sent_at = time.monotonic()
         unfinished -= {delta.index for delta in deltas if delta.finish_reason}
         chunks = [format.chunk([choice], **no_usage_yet) for choice in choices]
-        if chunks and follower.ending and follower.ending.abort_reason and not include_usage:
+        if follower.ending and follower.ending.abort_reason and not include_usage:
             # An abort always reports its usage, but this client may read `choices[0]` of every chunk.
             chunks[-1]["usage"] = follower.ending.usage
         yield _encode(chunks)

@@ -8,14 +8,19 @@ from rest_framework import serializers
 
 from requests_app import database, outputs
 from requests_app.access import Caller
-from requests_app.models import ApiKey, AuditEntry, Event, Pause, Process, Request
+from requests_app.models import ApiKey, AuditEntry, Choice, Event, Pause, Process, Request
 from requests_app.models.keys import QUOTAS
+from requests_app.pieces import Said
 
 
 class EventSerializer(serializers.ModelSerializer):
     class Meta:
         model = Event
-        fields = ["at", "kind"]
+        fields = ["at", "kind", "cause"]
+        extra_kwargs = {"cause": {"required": False}}
+
+    def to_representation(self, event: Event) -> dict[str, Any]:
+        return {name: value for name, value in super().to_representation(event).items() if value is not None}
 
 
 class SummarySerializer(serializers.ModelSerializer):
@@ -47,14 +52,11 @@ class RecordSerializer(SummarySerializer):
     class Meta(SummarySerializer.Meta):
         fields = [*SummarySerializer.Meta.fields, "input", "choices", "events"]
 
-    def get_input(self, request: Request) -> Any:
+    def get_input(self, request: Request) -> dict[str, Any] | None:
         return request.body.input if self._shows_texts(request) else None
 
     def get_choices(self, request: Request) -> list[dict[str, Any]]:
-        return [
-            {"index": c.index, "text": text, "completion_tokens": c.completion_tokens, "finish_reason": c.finish_reason}
-            for c, text in outputs.with_texts(request, self._shows_texts(request))
-        ]
+        return [_choice(request, *each) for each in outputs.said(request, self._shows_texts(request))]
 
     def _shows_texts(self, request: Request) -> bool:
         return not request.blanked_at and self.context["caller"].may_read(request.user_id)
@@ -105,7 +107,7 @@ class AuditSerializer(serializers.ModelSerializer):
 
 
 def records(requests: QuerySet[Request], caller: Caller) -> Any:
-    whole = requests.select_related("user", "key", "body").defer("body__prompts", "body__params")
+    whole = requests.select_related("user", "key", "body").defer("body__prompts", "body__params", "body__conversation")
     with database.one_moment():
         return RecordSerializer(whole.prefetch_related("events", "choices"), many=True, context={"caller": caller}).data
 
@@ -120,6 +122,14 @@ def summaries(requests: QuerySet[Request], caller: Caller) -> dict[tuple[datetim
         found[row["created_at"], pk] = _discreet(row, owner, caller)
         row.update({name: row[name].isoformat().replace("+00:00", "Z") for name in times if row[name]})
     return found
+
+
+def _choice(request: Request, choice: Choice, said: Said | None) -> dict[str, Any]:
+    shown = {"index": choice.index, "text": said and said.text, "completion_tokens": choice.completion_tokens}
+    if said:
+        shown |= said.extras(request.public_id, choice.index)
+        shown |= {"cut_tool_call": said.call_text} if said.call_text else {}
+    return shown | {"finish_reason": choice.finish_reason}
 
 
 def _discreet(summary: dict[str, Any], owner: int, caller: Caller) -> dict[str, Any]:

@@ -1,28 +1,49 @@
-from django.urls import re_path
+from typing import Any
 
-from requests_app.api import aborts, engines, exports, generation, keys, pauses, records, reports
+from django.urls import URLPattern, re_path
 
-# A redirect would lose a POST's body, so every route answers with or without its last slash.
+from requests_app.api import aborts, engines, exports, generation, keys, pauses, records, reports, responses, tokenizing
+from requests_app.api.openapi import views as openapi
+
+ROUTES: dict[str, Any] = {
+    "v1/chat/completions": generation.ChatView,
+    "v1/completions": generation.CompletionView,
+    "v1/responses": responses.ResponsesView,
+    "v1/responses/{id}": responses.ResponseView,
+    "v1/responses/{id}/cancel": responses.CancelView,
+    "v1/models": engines.ModelsView,
+    "v1/models/{name}": engines.ModelsView,
+    "v1/abort_requests": aborts.AbortView,
+    "tokenize": tokenizing.TokenizeView,
+    "detokenize": tokenizing.DetokenizeView,
+    "api/requests/": records.RequestsView,
+    "api/requests/export.{kind}": exports.ExportView,
+    "api/requests/{id}/": records.RecordView,
+    "api/requests/{id}/abort/": records.RecordAbortView,
+    "api/engines/": engines.EnginesView,
+    "api/pause/": pauses.PauseView,
+    "api/resume/": pauses.ResumeView,
+    "api/keys/": keys.KeysView,
+    "api/keys/{id}/": keys.KeyView,
+    "api/keys/{id}/revoke/": keys.KeyRevokeView,
+    "api/tokens/": keys.TokensView,
+    "api/usage/": reports.UsageView,
+    "api/audit/": reports.AuditView,
+    "metrics": reports.MetricsView,
+}
+
+
+def _route(path: str, view: Any) -> URLPattern:
+    """A redirect would lose a POST's body, so every route answers with or without its last slash."""
+    parts = {"id": "(?P<public_id>[^/]+)", "name": "(?P<name>.+?)", "kind": "(?P<kind>csv|jsonl)"}
+    return re_path("^" + path.rstrip("/").replace(".", r"\.").format(**parts) + "/?$", view)
+
+
 urlpatterns = [
-    re_path(r"^v1/chat/completions/?$", generation.ChatView.as_view()),
-    re_path(r"^v1/completions/?$", generation.CompletionView.as_view()),
-    re_path(r"^v1/models/?$", engines.ModelsView.as_view()),
-    re_path(r"^v1/models/(?P<name>.+?)/?$", engines.ModelsView.as_view()),
-    re_path(r"^v1/abort_requests/?$", aborts.AbortView.as_view()),
-    re_path(r"^api/requests/?$", records.RequestsView.as_view()),
-    re_path(r"^api/requests/export\.(?P<kind>csv|jsonl)/?$", exports.ExportView.as_view()),
-    re_path(r"^api/requests/(?P<public_id>[^/]+)/?$", records.RecordView.as_view()),
-    re_path(r"^api/requests/(?P<public_id>[^/]+)/abort/?$", records.RecordAbortView.as_view()),
-    re_path(r"^api/engines/?$", engines.EnginesView.as_view()),
-    re_path(r"^api/pause/?$", pauses.PauseView.as_view()),
-    re_path(r"^api/resume/?$", pauses.ResumeView.as_view()),
-    re_path(r"^api/keys/?$", keys.KeysView.as_view()),
-    re_path(r"^api/keys/(?P<public_id>[^/]+)/?$", keys.KeyView.as_view()),
-    re_path(r"^api/keys/(?P<public_id>[^/]+)/revoke/?$", keys.KeyRevokeView.as_view()),
-    re_path(r"^api/tokens/?$", keys.TokensView.as_view()),
-    re_path(r"^api/usage/?$", reports.UsageView.as_view()),
-    re_path(r"^api/audit/?$", reports.AuditView.as_view()),
-    re_path(r"^metrics/?$", reports.MetricsView.as_view()),
-    re_path(r"^health/?$", engines.health),
-    re_path(r"^health/live/?$", engines.live),
+    *(_route(path, view.as_view()) for path, view in ROUTES.items()),
+    *(_route(f"v1/{path}", ROUTES[path].as_view()) for path in ("tokenize", "detokenize")),
+    _route("api/schema/", openapi.SchemaView.as_view()),
+    _route("api/docs/", openapi.ViewerView.as_view()),
+    _route("health", engines.health),
+    _route("health/live", engines.live),
 ]

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from django.db.models import Count
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
@@ -63,9 +62,8 @@ def _totals() -> Iterator[Metric]:
 
 def _gauges() -> Iterator[Metric]:
     engines = list(Process.objects.engines().living().with_pause())
-    by_status = {(engine.model, status): 0 for engine in engines for status in LIVE}
-    for model, status, count in Request.objects.among_live().values_list("model", "status").annotate(Count("pk")):
-        by_status[str(model), status] = count
+    by_status: dict[Any, int] = {(engine.model, status): 0 for engine in engines for status in LIVE}
+    by_status |= Counter(Request.objects.live().values_list("model", "status"))
     live = GaugeMetricFamily("reins_live_requests", "Queued and running requests.", labels=["model", "status"])
     for labels, count in sorted(by_status.items()):
         live.add_metric(labels, count)

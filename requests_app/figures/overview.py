@@ -5,10 +5,12 @@ from datetime import datetime, timedelta
 from statistics import median
 from typing import Any
 
-from django.db.models import Count, F, Max, Q, Sum
+from django.contrib.auth.models import User
+from django.db.models import F, Max, Sum
 
 from requests_app import database
-from requests_app.models import Pause, Process, Reading, Request
+from requests_app.models import Process, Reading, Request
+from requests_app.operations.pauses import in_force
 
 RECENT = timedelta(minutes=10)
 LISTED_REQUESTS = 50
@@ -21,12 +23,12 @@ def present() -> dict[str, Any]:
     with database.one_moment():
         now = database.now()
         engines = list(Process.objects.engines().living().with_pause().order_by("pk"))
-        live = Request.objects.among_live()
-        loads = list(live.values_list("user__username", "status").annotate(Count("pk")))
-        pauses = Pause.objects.select_related("user", "key", "engine").order_by("pk")
+        live = Request.objects.live()
+        loads = list(live.values_list("user", "status", F("prompt_tokens") + F("completion_tokens"), "created_at"))
+        pauses = in_force()
         return {
-            "running": sum(count for _, status, count in loads if status == Request.Status.RUNNING),
-            "queued": sum(count for _, status, count in loads if status == Request.Status.QUEUED),
+            "running": sum(status == Request.Status.RUNNING for _, status, *_ in loads),
+            "queued": sum(status == Request.Status.QUEUED for _, status, *_ in loads),
             "tokens_per_second": sum(engine.tokens_per_second for engine in engines),
             "first_token_seconds": _usual_first_token(now),
             "engines": [_engine(engine) for engine in engines],
@@ -34,7 +36,7 @@ def present() -> dict[str, Any]:
             "users": _heaviest_users(loads, now),
             "requests": [
                 row | {"age": (now - row.pop("created_at")).total_seconds()}
-                for row in live.order_by("-status", "pk").values(
+                for row in live.order_by(F("started_at").asc(nulls_last=True), database.unindexed("pk")).values(
                     *("public_id", "status", "label", "end_user", "model", "prompt_tokens", "completion_tokens"),
                     "created_at",
                     owner=F("user__username"),
@@ -75,15 +77,17 @@ def _usual_first_token(now: datetime) -> float | None:
     return median(waits) if waits else None
 
 
-def _heaviest_users(loads: list[tuple[str, str, int]], now: datetime) -> list[dict[str, Any]]:
-    """By the tokens of their live and recent requests."""
-    users: dict[str, dict[str, int]] = defaultdict(lambda: {"tokens": 0, "running": 0, "queued": 0})
-    for name, status, count in loads:
-        users[name][status] = count
-    tokens = Sum(F("prompt_tokens") + F("completion_tokens"), filter=Q(started_at__isnull=False), default=0)
-    recent = Q(created_at__gt=now - RECENT, created_at__lte=now)
-    for requests in Request.objects.filter(recent), Request.objects.among_live().exclude(recent):
-        for name, count in requests.values_list("user__username").annotate(tokens=tokens):
-            users[name]["tokens"] += count
-    ranked = sorted(users, key=lambda name: (-users[name]["tokens"], -users[name]["queued"], name))
-    return [{"name": name} | users[name] for name in ranked[:LISTED_USERS]]
+def _heaviest_users(loads: list[tuple[int, str, int, datetime]], now: datetime) -> list[dict[str, Any]]:
+    """By the tokens of their recent requests, and of older ones that are still running."""
+    users: dict[int, dict[str, int]] = defaultdict(lambda: {"tokens": 0, "running": 0, "queued": 0})
+    for user, status, tokens, created_at in loads:
+        users[user][status] += 1
+        users[user]["tokens"] += tokens if status == Request.Status.RUNNING and created_at <= now - RECENT else 0
+    recent = Request.objects.filter(created_at__gt=now - RECENT, started_at__isnull=False)
+    for user, tokens in recent.values_list(database.unindexed("user")).annotate(
+        n=Sum(F("prompt_tokens") + F("completion_tokens"))
+    ):
+        users[user]["tokens"] += tokens
+    ranked = sorted(users, key=lambda user: (-users[user]["tokens"], -users[user]["queued"], user))[:LISTED_USERS]
+    names = dict(User.objects.filter(pk__in=ranked).values_list("pk", "username"))
+    return [{"name": names[user]} | users[user] for user in ranked]

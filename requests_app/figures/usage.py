@@ -57,7 +57,7 @@ def report(groups: Sequence[str], filters: Mapping[str, Any], scope: Mapping[str
 
     totals: dict[tuple[Any, ...], list[int]] = defaultdict(lambda: [0, 0, 0], {} if groups else {(): [0, 0, 0]})
     with database.one_moment():
-        parts = [_sum_records(_between(records.unsettled(), start, end), groups)]
+        parts = [_sum_records(_between(records, start, end).unsettled(), groups)]
         parts += (_sum_records(_between(records.filter(settled=True), *edge), groups) for edge in _edges(start, end))
         if start:
             tallies = tallies.filter(day__gte=_first_whole_day(start))

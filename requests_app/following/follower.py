@@ -3,18 +3,23 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from requests_app.following.snapshots import Ending, Snapshot
+from requests_app.pieces import Piece, is_news
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Delta:
     index: int
-    text: str
-    offset: int  # how many of the choice's tokens have been delivered, with this delta's
+    pieces: list[Piece]
+    offset: int  # how many of the choice's pieces have been delivered, with this delta's
     finish_reason: str | None
+
+    @property
+    def is_news(self) -> bool:
+        return self.finish_reason is not None or any(map(is_news, self.pieces))
 
 
 class Follower:
-    """One client's view of one request: every token once and in order, then the ending."""
+    """One client's view of one request: every piece once and in order, then the ending."""
 
     def __init__(self, public_id: str, offsets: list[int]) -> None:
         self.public_id = public_id
@@ -43,27 +48,27 @@ class Follower:
             raise RuntimeError(f"{self.public_id} has not ended")
         return self.ending
 
-    def take_run(self, index: int, first: int, count: int, text: str, finish_reason: str | None) -> bool:
-        """Take tokens from a notice. False means that they do not follow on, so the database must be read."""
+    def take_run(self, index: int, first: int, pieces: list[Piece], finish_reason: str | None) -> bool:
+        """Take pieces from a notice. False means that they do not follow on, so the database must be read."""
         if first == self.offsets[index]:
-            self._add(index, count, text, finish_reason)
-        return first + count <= self.offsets[index]
+            self._add(index, pieces, finish_reason)
+        return first + len(pieces) <= self.offsets[index]
 
     def take_snapshot(self, snapshot: Snapshot) -> None:
         for index, choice in enumerate(snapshot.choices):
-            new = choice.texts[self.offsets[index] - choice.first :]  # notices may have come while it was being read
-            self._add(index, len(new), "".join(new), choice.finish_reason)
+            # Notices may have come while it was being read.
+            self._add(index, choice.pieces[self.offsets[index] - choice.first :], choice.finish_reason)
         if snapshot.ending:
             self.ending = snapshot.ending
             self._changed.set()
 
-    def _add(self, index: int, count: int, text: str, finish_reason: str | None) -> None:
-        if index in self._finished:
+    def _add(self, index: int, pieces: list[Piece], finish_reason: str | None) -> None:
+        if index in self._finished or not (pieces or finish_reason):
             return
-        self.offsets[index] += count
+        self.offsets[index] += len(pieces)
         if finish_reason:
             self._finished.add(index)
-        if text or finish_reason:
-            before = self._undelivered[index].text if index in self._undelivered else ""
-            self._undelivered[index] = Delta(index, before + text, self.offsets[index], finish_reason)
-            self._changed.set()
+        delta = self._undelivered.setdefault(index, Delta(index, [], 0, None))
+        delta.pieces += pieces
+        delta.offset, delta.finish_reason = self.offsets[index], finish_reason
+        self._changed.set()

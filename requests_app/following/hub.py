@@ -3,7 +3,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any
 
 from django.db import DatabaseError
@@ -52,10 +52,10 @@ class Hub:
             self.hear(notice)
 
     def hear(self, notice: dict[str, Any]) -> None:
-        for public_id, *run in notice["runs"]:
+        for public_id, index, first, texts, marks, finish_reason in notice["runs"]:
             self._note_start(public_id)
             for follower in self._followers.get(public_id, ()):
-                if not follower.take_run(*run):
+                if not follower.take_run(index, first, list(zip_longest(texts, marks or ())), finish_reason):
                     self.catch_up(public_id)
         for public_id in notice["ended"]:
             self.catch_up(public_id)

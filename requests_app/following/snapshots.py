@@ -7,6 +7,7 @@ from typing import Any
 from requests_app import outputs
 from requests_app.errors import ApiError, texts_blanked
 from requests_app.models import Choice, Request
+from requests_app.pieces import Piece
 
 _WHY: dict[str, str] = {
     Request.Reason.REQUESTED: "by an operator",
@@ -21,23 +22,25 @@ class Ending:
     status: str
     finish_reasons: list[str | None]
     prompt_tokens: int
+    cached_tokens: int
     completion_tokens: int
     abort_reason: str | None
     error: dict[str, Any] | None  # why it failed, or was aborted without its owner asking
 
     @property
-    def usage(self) -> dict[str, int]:
+    def usage(self) -> dict[str, Any]:
         return {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.completion_tokens,
             "total_tokens": self.prompt_tokens + self.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
         }
 
 
 @dataclass(frozen=True)
 class ChoiceSnapshot:
     first: int
-    texts: list[str]  # one for each token from `first` on; text held at an early ending counts as one more token
+    pieces: list[Piece]  # from `first` on
     finish_reason: str | None
 
 
@@ -48,46 +51,45 @@ class Snapshot:
 
 
 def read(offsets: dict[str, list[int]]) -> dict[str, Snapshot]:
-    """For each request id that has ended or has tokens past its choices' offsets: what there is past them.
+    """For each request id that has ended or has pieces past its choices' offsets: what there is past them.
 
     Rows are read from the top down, so when a request is seen to have ended, all that is read after it is final.
     """
-    heads = Request.objects.filter(public_id__in=offsets).values_list(
-        "pk", "public_id", "finished_at", "completion_tokens"
-    )
+    heads = Request.objects.filter(public_id__in=offsets).values_list("pk", "public_id", "finished_at", "pieces")
     changed = [pk for pk, public_id, finished_at, count in heads if finished_at or count != sum(offsets[public_id])]
     if not changed:
         return {}
     requests = Request.objects.in_bulk(changed)
     choices = list(Choice.objects.filter(request__in=changed).order_by("index"))
     starts = {choice.pk: offsets[requests[choice.request_id].public_id][choice.index] for choice in choices}
-    content = outputs.read(choices, "content", starts)
+    stored = outputs.read(choices, starts)
 
     found: dict[int, list[ChoiceSnapshot]] = defaultdict(list)
     blanked = {pk for pk, request in requests.items() if request.blanked_at}
     for choice in choices:
-        texts, reason = content[choice.pk], choice.finish_reason
-        if starts[choice.pk] + len(texts) < choice.completion_tokens:  # since its request was read
+        pieces, reason = stored[choice.pk], choice.finish_reason
+        if starts[choice.pk] + len(pieces) < choice.pieces:  # since its request was read
             blanked.add(choice.request_id)
         if requests[choice.request_id].is_live:
-            reason = reason if reason in ("stop", "length") else None
-        elif choice.held and starts[choice.pk] <= choice.completion_tokens:
-            texts.append(choice.held)
-        found[choice.request_id].append(ChoiceSnapshot(starts[choice.pk], texts, reason))
+            reason = None if reason in ("abort", "error") else reason
+        elif choice.held and starts[choice.pk] <= choice.pieces:
+            pieces.append(outputs.held_piece(choice))
+        found[choice.request_id].append(ChoiceSnapshot(starts[choice.pk], pieces, reason))
     snapshots = {}
     for pk, request in requests.items():
-        ending = None if request.is_live else _ending(request, found[pk])
+        ending = None if request.is_live else ending_of(request, [choice.finish_reason for choice in found[pk]])
         if ending and pk in blanked:  # no finish reason is sent, as the text is not whole
             found[pk], ending = [], replace(ending, error=texts_blanked(request.public_id).to_json())
         snapshots[request.public_id] = Snapshot(found[pk], ending)
     return snapshots
 
 
-def _ending(request: Request, choices: list[ChoiceSnapshot]) -> Ending:
+def ending_of(request: Request, finish_reasons: list[str | None]) -> Ending:
     return Ending(
         status=request.status,
-        finish_reasons=[choice.finish_reason for choice in choices],
+        finish_reasons=finish_reasons,
         prompt_tokens=request.prompt_tokens,
+        cached_tokens=request.cached_tokens,
         completion_tokens=request.completion_tokens,
         abort_reason=request.abort_reason,
         error=request.error or _abort_error(request),

@@ -1,10 +1,14 @@
 """The flags that `engine` and `serve` share."""
 
+import re
 from argparse import ArgumentParser, ArgumentTypeError
+from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 from django.conf import settings
 
+from inference.errors import ModelError
 from inference.options import DEFAULT_MODEL, DTYPES, EngineOptions
 
 
@@ -20,6 +24,17 @@ def _name(text: str) -> str:
     return text
 
 
+def _url(text: str) -> str:
+    """The message does not repeat it, in case it holds a password."""
+    with suppress(ValueError):
+        url = urlsplit(text)
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0 and not re.search("[@?#]", text):
+            return text
+    raise ArgumentTypeError(
+        "must be like http://HOST:8000, with no password or query. A key goes in REINS_UPSTREAM_KEY"
+    )
+
+
 FLAGS: dict[str, dict[str, Any]] = {
     "model": {"type": _name, "default": DEFAULT_MODEL, "help": "Hugging Face id or folder (default: %(default)s)"},
     "served_model_name": {"type": _name, "metavar": "NAME", "help": "what clients call the model"},
@@ -28,6 +43,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "max_model_len": {"type": _count, "metavar": "N", "help": "most tokens in a prompt and its output together"},
     "max_sequences": {"type": _count, "metavar": "N", "help": "most outputs generated at once"},
     "kv_cache_tokens": {"type": _count, "metavar": "N", "help": "size of the KV cache"},
+    "upstream": {"type": _url, "metavar": "URL", "help": "forward to this vLLM, SGLang or llama.cpp server"},
 }
 
 
@@ -42,7 +58,17 @@ def engine_arguments(options: dict[str, Any]) -> list[str]:
 
 def engine_options(options: dict[str, Any]) -> EngineOptions:
     chosen = {name: options[name] for name in FLAGS}
-    return EngineOptions(**chosen, fused=settings.REINS_FUSED, trust_remote_code=settings.REINS_TRUST_REMOTE_CODE)
+    if options["upstream"]:
+        for name in ("device", "dtype", "kv_cache_tokens"):
+            if options[name] != FLAGS[name].get("default"):
+                raise ModelError(f"{_flag(name)} has no meaning with --upstream. Set it on the upstream.")
+    return EngineOptions(
+        **chosen,
+        fused=settings.REINS_FUSED,
+        trust_remote_code=settings.REINS_TRUST_REMOTE_CODE,
+        upstream_key=settings.REINS_UPSTREAM_KEY,
+        stall_seconds=settings.REINS_STALL_SECONDS,
+    )
 
 
 def _flag(name: str) -> str:

@@ -26,7 +26,10 @@ class Migration(migrations.Migration):
                 ("model", requests_app.models.fields.AnyTextField(null=True)),
                 (
                     "endpoint",
-                    models.CharField(choices=[("chat", "Chat"), ("completions", "Completions")], max_length=16),
+                    models.CharField(
+                        choices=[("chat", "Chat"), ("completions", "Completions"), ("responses", "Responses")],
+                        max_length=16,
+                    ),
                 ),
                 (
                     "transport",
@@ -59,6 +62,7 @@ class Migration(migrations.Migration):
                 ("prompt_tokens", models.PositiveBigIntegerField(default=0)),
                 ("cached_tokens", models.PositiveBigIntegerField(default=0)),
                 ("completion_tokens", models.PositiveBigIntegerField(default=0)),
+                ("pieces", models.PositiveBigIntegerField(default=0)),
                 ("counts_estimated", models.BooleanField(default=False)),
                 ("created_at", models.DateTimeField()),
                 ("deadline", models.DateTimeField(null=True)),
@@ -176,6 +180,7 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("stopped_at", models.DateTimeField(null=True)),
+                ("unable_since", models.DateTimeField(null=True)),
                 ("model", requests_app.models.fields.AnyTextField(default="")),
                 ("device", requests_app.models.fields.AnyTextField(default="")),
                 ("details", requests_app.models.fields.AnyTextField(default="")),
@@ -369,6 +374,7 @@ class Migration(migrations.Migration):
                 ("input", requests_app.models.fields.JsonTextField(null=True)),
                 ("params", requests_app.models.fields.JsonTextField(null=True)),
                 ("prompts", requests_app.models.fields.JsonTextField(null=True)),
+                ("conversation", requests_app.models.fields.JsonTextField(null=True)),
             ],
             options={
                 "default_permissions": (),
@@ -432,8 +438,10 @@ class Migration(migrations.Migration):
                 ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
                 ("index", models.PositiveIntegerField()),
                 ("completion_tokens", models.PositiveIntegerField(default=0)),
+                ("pieces", models.PositiveIntegerField(default=0)),
                 ("finish_reason", models.CharField(max_length=16, null=True)),
                 ("held", requests_app.models.fields.AnyTextField(default="")),
+                ("held_part", models.CharField(default="content", max_length=16)),
                 (
                     "request",
                     models.ForeignKey(
@@ -489,6 +497,7 @@ class Migration(migrations.Migration):
                 ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
                 ("at", models.DateTimeField()),
                 ("kind", models.CharField(max_length=32)),
+                ("cause", requests_app.models.fields.AnyTextField(null=True)),
                 (
                     "request",
                     models.ForeignKey(
@@ -825,7 +834,10 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name="tally",
-            index=models.Index(fields=["end_user", "by_end_user", "day"], name="tally_end_user"),
+            index=models.Index(
+                fields=["by_end_user", "end_user", "day", "requests", "prompt_tokens", "completion_tokens"],
+                name="tally_end_user",
+            ),
         ),
         migrations.AddConstraint(
             model_name="tally",

@@ -33,7 +33,13 @@ class Tally(models.Model):
                 fields=["by_end_user", "day", "key", "user", "end_user", "model", "status"], name="tally_is_unique"
             )
         ]
-        indexes = [models.Index(fields=["end_user", "by_end_user", "day"], name="tally_end_user")]
+        indexes = [
+            # With the sums in it, a report by end user neither sorts nor reads the table.
+            models.Index(
+                fields=["by_end_user", "end_user", "day", "requests", "prompt_tokens", "completion_tokens"],
+                name="tally_end_user",
+            )
+        ]
 
 
 class PrunedDay(models.Model):

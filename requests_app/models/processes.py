@@ -46,7 +46,7 @@ class ProcessQuerySet(models.QuerySet["Process"]):
 
     def recent(self) -> Self:
         """Living, or gone so briefly that it may be restarting."""
-        return self.filter(beat_at__gt=Now() - RESTART_TIME)
+        return self.filter(beat_at__gt=Now() - RESTART_TIME).exclude(unable_since__lte=Now() - RESTART_TIME)
 
 
 class Process(models.Model):
@@ -69,6 +69,7 @@ class Process(models.Model):
     started_at = models.DateTimeField(db_default=Now())
     beat_at = models.DateTimeField("last heartbeat", db_default=Now(), db_index=True)
     stopped_at = models.DateTimeField(null=True)
+    unable_since = models.DateTimeField(null=True)  # an engine whose upstream does not answer
 
     model = AnyTextField(default="")
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="engines")

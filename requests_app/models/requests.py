@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from django.conf import settings
 from django.db import models
-from django.db.models import Q
+from django.db.models import Exists, OuterRef, Q
 
 from requests_app.models.fields import AnyTextField, JsonTextField
 from requests_app.models.keys import ApiKey
@@ -19,12 +19,20 @@ class RequestQuerySet(models.QuerySet["Request"]):
         # that has no parameters.
         return self.filter(finished_at=None)
 
+    def led_by(self, few: Self) -> Self:
+        """Those that are also among `few`, found by going through `few`. Add no filter afterwards.
+
+        SQLite knows nothing of how values are spread, and would as soon go through one user's million rows.
+        """
+        if self.query.is_empty():
+            return self
+        return few.filter(Exists(self.filter(pk=OuterRef("pk")))) if self.query.has_filters() else few
+
     def among_live(self) -> Self:
-        """As `live`, but it makes the database start from the few live rows, not from a user's million."""
-        return self.live().filter(pk__in=Request.objects.live().values("pk"))
+        return self.led_by(type(self)(Request).live())
 
     def unsettled(self) -> Self:
-        return self.filter(pk__in=Request.objects.filter(settled=False).values("pk"))
+        return self.led_by(type(self)(Request).filter(settled=False))
 
     def to_settle(self) -> Self:
         return self.filter(settled=False, finished_at__isnull=False)
@@ -56,6 +64,7 @@ class Request(models.Model):
     class Endpoint(models.TextChoices):
         CHAT = "chat"
         COMPLETIONS = "completions"
+        RESPONSES = "responses"
 
     class Transport(models.TextChoices):
         HTTP = "http", "HTTP"
@@ -102,6 +111,7 @@ class Request(models.Model):
     prompt_tokens = models.PositiveBigIntegerField(default=0)
     cached_tokens = models.PositiveBigIntegerField(default=0)
     completion_tokens = models.PositiveBigIntegerField(default=0)
+    pieces = models.PositiveBigIntegerField(default=0)  # of all its choices
     counts_estimated = models.BooleanField(default=False)
 
     created_at = models.DateTimeField()
@@ -208,6 +218,7 @@ class Body(models.Model):
     input = JsonTextField(null=True)
     params = JsonTextField(null=True)  # inference.params.SamplingParams
     prompts = JsonTextField(null=True)  # token ids, a list for each prompt
+    conversation = JsonTextField(null=True)  # a response's messages, for the one that follows it
 
     class Meta:
         default_permissions = ()
@@ -219,8 +230,10 @@ class Choice(models.Model):
     request = models.ForeignKey(Request, models.CASCADE, related_name="choices", db_index=False)
     index = models.PositiveIntegerField()
     completion_tokens = models.PositiveIntegerField(default=0)
+    pieces = models.PositiveIntegerField(default=0)  # offsets count these. Each is usually one token
     finish_reason = models.CharField(max_length=16, null=True)
     held = AnyTextField(default="")  # may be the start of a stop string; part of the text once the request has ended
+    held_part = models.CharField(max_length=16, default="content")
 
     class Meta:
         default_permissions = ()
@@ -228,7 +241,7 @@ class Choice(models.Model):
 
 
 class Chunk(models.Model):
-    """A run of a choice's tokens. `data` has a list of `ids`, and for each channel the text that each one released."""
+    """A run of a choice's pieces. `data` has a list of `ids`, one of `content` and, if any has some, one of `marks`."""
 
     choice = models.ForeignKey(Choice, models.CASCADE, related_name="chunks", db_index=False)
     first = models.PositiveIntegerField()
@@ -246,6 +259,7 @@ class Event(models.Model):
     request = models.ForeignKey(Request, models.CASCADE, related_name="events")
     at = models.DateTimeField()
     kind = models.CharField(max_length=32)
+    cause = AnyTextField(null=True)  # of a return to the queue
     engine = models.ForeignKey(Process, models.PROTECT, null=True, related_name="+", db_index=False)
 
     class Meta:

@@ -73,7 +73,7 @@ def _by_name(names: list[str], by_id: RequestQuerySet, by_label: RequestQuerySet
     names = list(dict.fromkeys(names))
     matches = {name: [public_id] for name, public_id in _match_ids(names, by_id).items()}
     if labels := [name for name in names if name not in matches]:
-        for label, public_id in by_label.among_live().filter(label__in=labels).values_list("label", "public_id"):
+        for label, public_id in by_label.filter(label__in=labels).among_live().values_list("label", "public_id"):
             matches.setdefault(label or "", []).append(public_id)
 
     ids = {public_id for found in matches.values() for public_id in found}

@@ -52,7 +52,7 @@ def revoke(key: ApiKey, abort: bool, actor: Actor) -> list[Stopped]:
     gate.seize()
     changed = ApiKey.objects.filter(pk=key.pk, revoked_at=None).update(revoked_at=timezone.now()) > 0
     cause = Cause(Request.Reason.REQUESTED, actor, audit.new_id())
-    stopped = lifecycle.abort(Request.objects.among_live().filter(key=key), cause) if abort else []
+    stopped = lifecycle.abort(Request.objects.filter(key=key), cause) if abort else []
     result = {"changed": changed} | audit.stopped_result(stopped)
     audit.record(actor, audit.Action.KEY_REVOKE, _selector(key) | {"abort": abort}, result, cause.audit_id)
     return stopped

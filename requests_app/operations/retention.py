@@ -30,7 +30,7 @@ def blank_batch(cutoff: datetime) -> int:
     pks = [pk for (pk,) in _take(to_blank(cutoff))]
     Chunk.objects.filter(choice__in=Choice.objects.filter(request__in=pks)).delete()
     Choice.objects.filter(request__in=pks).exclude(held="").update(held="")
-    Body.objects.filter(request__in=pks).update(input=None, params=None, prompts=None)
+    Body.objects.filter(request__in=pks).update(input=None, params=None, prompts=None, conversation=None)
     for pk, error in Request.objects.filter(pk__in=pks, status=Request.Status.REJECTED).values_list("pk", "error"):
         Request.objects.filter(pk=pk).update(error=Request.without_quotes(error))
     return Request.objects.filter(pk__in=pks).update(blanked_at=database.now())

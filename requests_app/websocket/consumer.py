@@ -13,6 +13,7 @@ from requests_app.models import Request
 from requests_app.models.fields import compact_json
 from requests_app.operations import aborting
 from requests_app.operations.selectors import Selector
+from requests_app.pieces import is_news
 from requests_app.websocket import frames
 from requests_app.websocket.credentials import SUBPROTOCOL, UNAUTHORIZED, authenticate
 from requests_app.websocket.doorman import Guest
@@ -137,7 +138,7 @@ class GenerateConsumer(AsyncWebsocketConsumer):
             self._tasks[task] = False
         async for deltas in follower.deltas():
             for delta in deltas:
-                if delta.text:
+                if any(map(is_news, delta.pieces)):
                     await self._send(frames.delta(follower, delta))
         await self._send(frames.done(follower.public_id, follower.final()))
         log.info("%s websocket %s", follower.final().status, follower.public_id)

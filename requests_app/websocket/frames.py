@@ -13,6 +13,7 @@ from requests_app.errors import ApiError, invalid, no_such_request, quoted
 from requests_app.following.follower import Delta, Follower
 from requests_app.following.snapshots import Ending
 from requests_app.models import Request
+from requests_app.pieces import Said
 
 Frame = dict[str, Any]
 TYPES = ("generate", "abort", "attach")
@@ -77,7 +78,7 @@ def read_attach(frame: Frame, caller: Caller) -> tuple[str, list[int]]:
     if request is None:
         raise no_such_request(asked["id"], "id")
     caller.require_texts(request)
-    choices = request.choices.order_by("index").values_list("completion_tokens", "held")
+    choices = request.choices.order_by("index").values_list("pieces", "held")
     ends = [count + bool(held and not request.is_live) for count, held in choices]
     offsets = asked.get("offsets") or [0] * len(ends)
     if len(offsets) != len(ends):
@@ -88,7 +89,9 @@ def read_attach(frame: Frame, caller: Caller) -> tuple[str, list[int]]:
 
 
 def delta(follower: Follower, new: Delta) -> Frame:
-    frame = {"type": "delta", "id": follower.public_id, "index": new.index, "text": new.text, "offset": new.offset}
+    said = Said.by(new.pieces)
+    frame = {"type": "delta", "id": follower.public_id, "index": new.index, "text": said.text, "offset": new.offset}
+    frame |= said.extras(follower.public_id, new.index)
     if len(follower.offsets) > 1:  # a client that only attached needs it to attach again
         frame["choices"] = len(follower.offsets)
     return frame

@@ -1,13 +1,21 @@
 import threading
 from dataclasses import dataclass, field
 
-from inference.errors import StepError
+from inference.errors import SequenceError, StepError
+from inference.output import Output
 from inference.room import Room
-from inference.sequence import Output
-from requests_app.errors import ApiError
 from requests_app.worker.job import Job
 
 STEPS_AHEAD = 100  # how far the model may run ahead of a worker that cannot write
+
+Failure = SequenceError | StepError
+
+
+@dataclass(frozen=True)
+class Load:
+    sequences: int = 0
+    kv_tokens_used: int = 0
+    is_able: bool = True
 
 
 @dataclass
@@ -19,7 +27,7 @@ class Orders:
 @dataclass
 class Results:
     outputs: list[Output] = field(default_factory=list)  # each one's key is (job, choice index)
-    failures: dict[Job, ApiError | StepError] = field(default_factory=dict)
+    failures: dict[Job, Failure] = field(default_factory=dict)
     steps: int = 0
 
     @property
@@ -32,7 +40,7 @@ class Exchange:
 
     def __init__(self) -> None:
         self.room: Room | None = None  # None while the model loads
-        self.load = {"sequences": 0, "kv_tokens_used": 0}
+        self.load = Load()
         self.turns = 0  # of the model loop
         self.stopping = False
         self.worker_wake = threading.Event()
@@ -81,12 +89,12 @@ class Exchange:
             orders, self._orders = self._orders, Orders()
         return orders
 
-    def report(self, results: Results, room: Room, sequences: int, kv_tokens_used: int) -> None:
+    def report(self, results: Results, room: Room, load: Load) -> None:
         with self._ordered:
             self._results.outputs += results.outputs
             self._results.steps += results.steps
             self._results.failures |= results.failures
-            self.load = {"sequences": sequences, "kv_tokens_used": kv_tokens_used}
+            self.load = load
             if not self._orders.start:  # otherwise the loop's figures leave out jobs that are on their way to it
                 self.room = room
         if not self.worker_is_due or results.is_urgent or self._results.steps > STEPS_AHEAD // 2:

@@ -30,10 +30,9 @@ class Meter:
 
     def note_commit(self, batch: Sequence[Progress]) -> None:
         for progress in batch:
-            tokens = sum(len(run.ids) for run in progress.runs)
-            self._tokens += tokens
-            self._reading.tokens += tokens
-            if tokens and tokens == progress.completion_tokens:
+            self._tokens += progress.new_tokens
+            self._reading.tokens += max(0, progress.new_tokens)
+            if sum(len(run.ids) for run in progress.runs) == progress.pieces:
                 self._reading.first_tokens += 1
                 self._reading.first_token_seconds += self._now() - progress.request.created_at.timestamp()
 

@@ -1,14 +1,11 @@
 import logging
-from typing import TYPE_CHECKING
+from typing import cast
 
-from inference.errors import PromptTooLongError, StepError
+from inference.driving import Drivable
+from inference.errors import PromptTooLongError, SequenceError, StepError
 from inference.sequence import Sequence
-from requests_app.errors import ApiError
-from requests_app.worker.exchange import Exchange, Results
+from requests_app.worker.exchange import Exchange, Failure, Load, Results
 from requests_app.worker.job import Job
-
-if TYPE_CHECKING:
-    from inference.engine import Engine
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +13,7 @@ log = logging.getLogger(__name__)
 class ModelLoop:
     """Steps the engine. It never touches the database, so a slow commit does not slow the model."""
 
-    def __init__(self, engine: "Engine", exchange: Exchange) -> None:
+    def __init__(self, engine: Drivable, exchange: Exchange) -> None:
         self._engine = engine
         self._exchange = exchange
         self._sequences: dict[Job, list[Sequence]] = {}
@@ -35,12 +32,14 @@ class ModelLoop:
             self._drop(job)
         if orders.start or orders.drop:
             self.report()
-        if self._can_step():
+        if steps := self._can_step():
             self._step()
+        self._engine.tend()
+        if steps or self._engine.is_able != self._exchange.load.is_able:
             self.report()
 
     def _can_step(self) -> bool:
-        return len(self._engine.scheduler) > 0 and not self._exchange.is_backed_up
+        return len(self._engine) > 0 and not self._exchange.is_backed_up
 
     def _start(self, job: Job) -> None:
         claim = job.claim
@@ -53,6 +52,8 @@ class ModelLoop:
                     claim.prompts[prompt],
                     claim.params,
                     choice.generated,
+                    choice.surplus,
+                    echo=claim.params.echoes[prompt] if claim.params.echoes else "",
                     choice=ordinal,
                     priority=claim.request.priority,
                     owner=claim.request.user_id,
@@ -60,7 +61,9 @@ class ModelLoop:
                 )
                 self._sequences[job].append(sequence)
         except PromptTooLongError as error:  # it was admitted for an engine with a longer context
-            self._fail(job, ApiError("context_length_exceeded", str(error)))
+            self._fail(job, SequenceError("context_length_exceeded", str(error)))
+        except SequenceError as error:
+            self._fail(job, error)
 
     def _step(self) -> None:
         self._results.steps += 1
@@ -71,9 +74,10 @@ class ModelLoop:
             log.exception("A step failed while running %s", " ".join(job.public_id for job in self._sequences))
             for job in list(self._sequences):
                 self._fail(job, error)
-            self._engine.warm_up()  # if that fails too, the device is broken, and the process ends
+        for sequence in self._engine.take_failed():
+            self._fail(cast(tuple[Job, int], sequence.key)[0], cast(SequenceError, sequence.failure))
 
-    def _fail(self, job: Job, error: ApiError | StepError) -> None:
+    def _fail(self, job: Job, error: Failure) -> None:
         self._drop(job)
         self._results.failures[job] = error
 
@@ -82,6 +86,6 @@ class ModelLoop:
             self._engine.drop(sequence)
 
     def report(self) -> None:
-        scheduler = self._engine.scheduler
-        self._exchange.report(self._results, scheduler.room(), len(scheduler), self._engine.cache_tokens_used)
+        engine = self._engine
+        self._exchange.report(self._results, engine.room(), Load(len(engine), engine.cache_tokens_used, engine.is_able))
         self._results = Results()

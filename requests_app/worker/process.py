@@ -55,19 +55,26 @@ class EngineProcess:
     def _load(self) -> ModelLoop:
         log.info("Loading %s", self._options.model)
         gc.disable()  # collecting while a million objects are being imported would add seconds to a restart
-        from inference.loading import load_engine  # torch takes seconds to import, and the heartbeat should not wait
+        # Imported here, since torch takes seconds, and the heartbeat should not wait.
+        if self._options.upstream:
+            from inference.upstream.loading import load_upstream as load
+        else:
+            from inference.loading import load_local as load
 
-        engine, fingerprint = load_engine(self._options)
-        model, name, cache = engine.model, self._options.name, engine.cache_tokens_total
-        details = f"{str(model.dtype).removeprefix('torch.')}, {model.description}, context {engine.card.max_length}"
-        revision = database.keep_trying(lambda: catalog.publish(name, fingerprint, engine.card, engine.tokenizer))
-        database.keep_trying(lambda: pauses.inherit(self._worker.row, str(model.device)))
+        loaded, name = load(self._options), self._options.name
+        engine, cache = loaded.engine, loaded.engine.cache_tokens_total
+        revision = database.keep_trying(
+            lambda: catalog.publish(name, loaded.fingerprint, engine.card, engine.tokenizer)
+        )
+        database.keep_trying(lambda: pauses.inherit(self._worker.row, loaded.device))
         connection.close()
         gc.collect()
         gc.enable()
         gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream
-        log.info("Engine ready on %s: %s, KV cache of %d tokens", model.device, details, cache)
-        self._worker.announce(revision, device=str(model.device), details=details, kv_tokens_total=cache)
+        log.info(
+            "Engine ready on %s: %s%s", loaded.device, loaded.details, f", KV cache of {cache} tokens" * bool(cache)
+        )
+        self._worker.announce(revision, device=loaded.device, details=loaded.details, kv_tokens_total=cache)
         return ModelLoop(engine, self._exchange)
 
     def _keep_the_record(self) -> None:

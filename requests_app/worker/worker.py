@@ -3,14 +3,16 @@ import time
 from collections import deque
 from typing import Any, cast
 
-from inference.errors import StepError
+from django.db.models.functions import Coalesce, Now
+
+from inference.errors import StepError, UpstreamLostError
 from requests_app import database, lifecycle
 from requests_app.changes import Progress
 from requests_app.errors import ApiError
 from requests_app.models import ModelRevision, Process, Request
 from requests_app.presence import BEAT_SECONDS, Presence
 from requests_app.supervision import Stop
-from requests_app.worker.exchange import Exchange
+from requests_app.worker.exchange import Exchange, Failure
 from requests_app.worker.job import Job
 from requests_app.worker.meter import Meter
 
@@ -30,7 +32,7 @@ class Worker:
         self._meter = Meter(self.row)
         self._facts: dict[str, Any] = {}
         self._jobs: dict[str, Job] = {}
-        self._failures: dict[Job, ApiError | StepError] = {}
+        self._failures: dict[Job, Failure] = {}
         self._unwritten: list[Progress] = []  # kept through a failed flush
         self._ended: deque[str] = deque()
         self._maybe_queued = True
@@ -107,8 +109,12 @@ class Worker:
             attempt = Request.objects.running_on(self.row).filter(pk=request.pk, attempts=request.attempts)
             if isinstance(error, StepError):
                 lifecycle.lose(attempt, f"failed in a step, with {error}")
+            elif not isinstance(error, UpstreamLostError):
+                lifecycle.fail(attempt, ApiError(error.code, str(error)))
+            elif error.is_blameless:
+                lifecycle.requeue(attempt, f"The upstream {error.cause.rstrip('.')}.")
             else:
-                lifecycle.fail(attempt, error)
+                lifecycle.lose(attempt, f"lost its upstream, which {error.cause}")
             del self._failures[job]
             self._end_attempt(request)
         self._flush_at = self._flushed_at + FLUSH_SECONDS if expects_more else None
@@ -142,10 +148,14 @@ class Worker:
 
     def _beat(self) -> None:
         """Also squares the engine's rows with its memory, in case a notice or a commit's answer was lost."""
-        draining = {"state": Process.State.STOPPING} if self._stop.asked else {}
-        fields: dict[str, Any] = self._facts | self._exchange.load | draining
+        load, fields = self._exchange.load, dict(self._facts)
         if "kv_tokens_total" in fields:
-            fields |= self._meter.beat(fields["kv_tokens_used"] / (fields["kv_tokens_total"] or 1))
+            fields |= self._meter.beat(load.kv_tokens_used / (fields["kv_tokens_total"] or 1))
+        fields |= {"sequences": load.sequences, "kv_tokens_used": load.kv_tokens_used, "unable_since": None}
+        if not load.is_able:
+            fields |= {"state": Process.State.LOADING, "unable_since": Coalesce("unable_since", Now())}
+        if self._stop.asked:
+            fields["state"] = Process.State.STOPPING
         self._presence.beat(**fields)
         self._beat_at = time.monotonic() + BEAT_SECONDS
         self._maybe_queued = True

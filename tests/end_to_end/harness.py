@@ -7,6 +7,7 @@ import socket
 import sqlite3
 import uuid
 from contextlib import closing, contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
@@ -18,7 +19,9 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 from benchmarks.deployment import Deployment
+from benchmarks.models import SMOL
 from benchmarks.services import PATIENCE, until
+from inference.options import DEFAULT_MODEL
 
 PASSWORD = "a password for tests"
 ENDLESS = {"max_tokens": -1, "ignore_eos": True}
@@ -35,9 +38,15 @@ def is_gone(process):
 def events(response):
     """A stream's events: parsed, but for the last one."""
     for line in response.iter_lines():
-        if line:
+        if line and not (response.url.path.startswith("/v1/responses") and line.startswith(("event: ", ": "))):
             assert line.startswith("data: ")
             yield "[DONE]" if line == "data: [DONE]" else json.loads(line[6:])
+
+
+def post_events(client, path, body):
+    with client.stream("POST", path, json=body | {"stream": True}) as response:
+        assert response.status_code == 200, response.read()
+        return list(events(response))
 
 
 def text_of(chunks, index=0):
@@ -242,3 +251,11 @@ def open_socket(url, **options):
 
 def unique():
     return uuid.uuid4().hex
+
+
+def examples(language):
+    """The code in the manual's page on clients, for the tests' model."""
+    page = (Path(__file__).parents[2] / "docs/clients.md").read_text().replace(DEFAULT_MODEL, SMOL)
+    found = re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
+    assert found
+    return found

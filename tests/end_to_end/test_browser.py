@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from benchmarks.browser import chromium, log_in
 from benchmarks.services import PATIENCE, until
-from tests.end_to_end.harness import ENDLESS, PASSWORD, unique
+from tests.end_to_end.harness import ENDLESS, PASSWORD, examples, unique
 
 pytestmark = pytest.mark.one_setup
 expect.set_options(timeout=1000 * PATIENCE)
@@ -64,7 +64,7 @@ def test_a_request_is_watched_on_the_dashboard_and_aborted_by_keyboard(site, pag
     expect(page.locator("#engines")).to_contain_text(site.engine()["id"])
     expect(page.locator("#users")).to_contain_text("ana")
     expect(page.locator("#rate")).to_have_text(re.compile("^[1-9]"))
-    expect(page.locator("[data-chart=tokens] .label")).to_have_text(re.compile("Peak [1-9]"))
+    expect(page.locator("[data-chart=tokens] .label")).to_have_text(re.compile("Highest minute: [1-9]"))
     expect(button).to_be_focused()
 
     page.keyboard.press("Enter")
@@ -151,3 +151,24 @@ def test_the_module_resumes_a_background_request_from_its_offsets_and_aborts_by_
     assert result["texts"] == [choice["text"] for choice in record["choices"]]
     assert (record["abort_reason"], record["end_user"], result["refusal"]) == ("requested", "eve", "prompt")
     assert site.ana.ended(result["left"])["abort_reason"] == "disconnect"
+
+
+def test_the_api_viewer_needs_no_other_host_and_its_calls_work(site, page):
+    page.get_by_role("link", name="API", exact=True).click()
+    page.get_by_text("Tokenize a text or a chat").click()
+    page.get_by_role("button", name="Try it out").click()
+    page.get_by_role("button", name="Execute").click()
+    expect(page.locator(".live-responses-table")).to_contain_text('"count": 1')
+
+
+def test_the_manuals_page_streams_with_a_browser_token(site, page):
+    [example] = (each.replace("http://127.0.0.1:8000", site.url) for each in examples("html"))
+    token = site.ana.post("/api/tokens/", json={"end_user": "eve"}).json()
+    page.route("**/front-end", lambda route: route.fulfill(body=example, content_type="text/html"))
+    page.route("**/my-backend/token", lambda route: route.fulfill(json=token))
+    page.route(
+        "**/reins.js", lambda route: route.fulfill(response=route.fetch(url=f"{site.url}/static/reins/reins.js"))
+    )
+    page.goto("/front-end")
+    expect(page.locator("#answer")).to_contain_text("Paris")
+    assert site.ana.rows()[0]["end_user"] == "eve"

@@ -80,6 +80,7 @@ def test_a_stream_has_the_shape_that_clients_rely_on(ana):
         assert [choice["finish_reason"] for choice in own] == [None] * (len(own) - 1) + ["length"]
     record = ana.record(usage["id"])
     assert (usage["choices"], done, record["transport"]) == ([], "[DONE]", "sse")
+    assert usage["usage"].pop("prompt_tokens_details") == {"cached_tokens": record["cached_tokens"]}
     assert usage["usage"] == {"prompt_tokens": 36, "completion_tokens": 16, "total_tokens": 52}
     assert (record["prompt_tokens"], record["completion_tokens"]) == (36, 16)
 

@@ -73,5 +73,5 @@ def test_when_not_even_one_token_fits_the_step_fails(engine, monkeypatch):
     monkeypatch.setattr(engine, "_pace", Pace(timed=False))
     with pytest.raises(StepError, match="OutOfMemoryError"):
         serve(engine, overlap=False)
-    for sequence in engine.scheduler.waiting[:]:
+    for sequence in list(engine.scheduler.waiting):
         engine.drop(sequence)

@@ -70,7 +70,7 @@ def test_a_full_cache_preempts_the_last_in_rank():
     urgent = add(scheduler, range(100, 116))
     step(scheduler)
     assert step(scheduler) == {urgent: 1}
-    assert scheduler.waiting == [humble]
+    assert list(scheduler.waiting) == [humble]
     assert humble.generated == 2
 
 

@@ -86,7 +86,7 @@ class Scheduling(RuleBasedStateMachine):
 
     @invariant()
     def every_block_is_free_or_held(self):
-        running, waiting = self.scheduler.running, self.scheduler.waiting
+        running, waiting = self.scheduler.running, list(self.scheduler.waiting)
         assert Counter(running + waiting) == Counter(self.live)
         assert len(running) <= SEQUENCES
         assert all(blocks_for(each.computed) <= len(set(each.blocks)) == len(each.blocks) for each in running)

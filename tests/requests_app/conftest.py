@@ -8,10 +8,14 @@ from django.utils import timezone
 
 from inference.params import SamplingParams
 from inference.room import Room
-from requests_app import lifecycle, notices, queueing
+from requests_app import lifecycle, notices, outputs, queueing
 from requests_app.access import Caller
 from requests_app.changes import Draft, Hold, Progress, Run
 from requests_app.models import ModelRevision, Process
+
+
+def with_texts(request):
+    return [(choice, said.text) for choice, said in outputs.said(request)]
 
 
 class World:

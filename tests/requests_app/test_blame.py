@@ -1,6 +1,6 @@
 """Which request is blamed when engines are lost."""
 
-from inference.sequence import Output
+from inference.output import Output
 from requests_app import lifecycle
 from requests_app.models import Request
 from requests_app.worker.job import Job

@@ -14,6 +14,7 @@ from requests_app.following.follower import Follower
 from requests_app.following.station import Station
 from requests_app.following.tether import Tether
 from requests_app.models import Request
+from requests_app.pieces import Said
 from requests_app.writer import writer
 
 
@@ -31,7 +32,9 @@ def catch_up(follower):
 
 def delivered(follower):
     async def collect():
-        return [(d.text, d.offset, d.finish_reason) async for deltas in follower.deltas() for d in deltas]
+        return [
+            (Said.by(d.pieces).text, d.offset, d.finish_reason) async for deltas in follower.deltas() for d in deltas
+        ]
 
     return asyncio.run(collect())
 
@@ -41,13 +44,13 @@ def test_lost_and_repeated_notices_lose_and_repeat_nothing(world):
     follower = Follower(claim.request.public_id, [0])
     for first, text in enumerate("abcd"):
         world.append(claim, text, first=first)
-    assert follower.take_run(0, 0, 1, "a", None)
-    assert not follower.take_run(0, 2, 1, "c", None)
+    assert follower.take_run(0, 0, [("a", None)], None)
+    assert not follower.take_run(0, 2, [("c", None)], None)
     catch_up(follower)
-    assert follower.take_run(0, 3, 1, "d", None)
+    assert follower.take_run(0, 3, [("d", None)], None)
     world.append(claim, "e", first=4, finish_reason="stop", complete=True)
     stale = snapshots.read({follower.public_id: [4]})[follower.public_id]
-    assert follower.take_run(0, 4, 1, "e", "stop")
+    assert follower.take_run(0, 4, [("e", None)], "stop")
     follower.take_snapshot(stale)
     assert delivered(follower) == [("abcde", 5, "stop")]
 

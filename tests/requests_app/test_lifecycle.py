@@ -9,12 +9,13 @@ from requests_app import database, lifecycle, limits, outputs, settling
 from requests_app.changes import Cause
 from requests_app.errors import ApiError
 from requests_app.models import Choice, Chunk, Request
+from tests.requests_app.conftest import with_texts
 
 DISCONNECT = Cause("disconnect")
 
 
 def texts():
-    return [text for _, text in outputs.with_texts(Request.objects.get())]
+    return [text for _, text in with_texts(Request.objects.get())]
 
 
 def test_the_migrations_match_the_models(db):
@@ -93,7 +94,7 @@ def test_compacting_merges_the_chunks_of_ended_requests_only(world):
     lifecycle.abort(Request.objects.all(), DISCONNECT)
     assert (settling.settle(10), Chunk.objects.count()) == (False, 1)
     choice = Choice.objects.get()
-    assert outputs.read([choice], "content", {choice.pk: 1}) == {choice.pk: ["\0", "c"]}
+    assert outputs.read([choice], {choice.pk: 1}) == {choice.pk: [("\0", None), ("c", None)]}
 
 
 def test_a_big_request_is_compacted_a_little_at_a_time(world):

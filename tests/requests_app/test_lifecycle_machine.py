@@ -7,9 +7,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
-from requests_app import housekeeping, lifecycle, outputs, settling
+from requests_app import housekeeping, lifecycle, settling
 from requests_app.changes import Cause, Progress, Run
 from requests_app.models import Process, Request
+from tests.requests_app.conftest import with_texts
 
 ENGINES = st.integers(0, 1)
 PICK = st.integers(0, 99)
@@ -135,7 +136,7 @@ class Lifecycle(RuleBasedStateMachine):
         for request, expected in zip(
             requests.prefetch_related("events", "choices"), self.expected.values(), strict=True
         ):
-            choices = outputs.with_texts(request)
+            choices = with_texts(request)
             assert [(text, c.finish_reason) for c, text in choices] == list(
                 zip(expected.texts, expected.reasons, strict=True)
             )

@@ -16,6 +16,7 @@ from requests_app.worker import worker as worker_module
 from requests_app.worker.exchange import Exchange
 from requests_app.worker.model_loop import ModelLoop
 from requests_app.worker.worker import Worker
+from tests.requests_app.conftest import with_texts
 
 
 class Rig:
@@ -100,7 +101,7 @@ def test_a_failed_flush_is_retried_and_loses_nothing(world, rig, monkeypatch):
     assert Request.objects.get().completion_tokens == 2
     rig.turn()
     request = Request.objects.get()
-    assert (request.status, *outputs.read(list(request.choices.all()), "ids").values()) == (
+    assert (request.status, *outputs.read_ids(list(request.choices.all())).values()) == (
         "completed",
         sequence.tokens[3:],
     )
@@ -136,7 +137,7 @@ def test_a_request_that_breaks_steps_fails_alone_with_the_cause(world, rig, monk
     assert (culprit.status, culprit.attempts) == ("failed", 4)
     assert "ZeroDivisionError" in culprit.error["message"]
     assert first.status == last.status == "completed"
-    assert outputs.with_texts(first)[0][1] == outputs.with_texts(last)[0][1]
+    assert with_texts(first)[0][1] == with_texts(last)[0][1]
     assert rig.engine.cache_tokens_used == 0
 
 
@@ -161,7 +162,7 @@ def test_an_output_is_the_same_wherever_its_engine_is_lost(world, rig):
         rig.finish()
         request.refresh_from_db()
         assert request.attempts == 1 + len(lose_after)
-        return [(text, c.completion_tokens, c.finish_reason) for c, text in outputs.with_texts(request)]
+        return [(text, c.completion_tokens, c.finish_reason) for c, text in with_texts(request)]
 
     text = generate()[0][0]
     stop = [text[len(text) // 3 : 2 * len(text) // 3]]  # it spans several tokens

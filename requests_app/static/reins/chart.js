@@ -1,4 +1,4 @@
-// A small line chart. Its caption gives the peak, or the point that the pointer or the arrow keys choose.
+// A small line chart. Its caption gives the highest point, or the point that the pointer or the arrow keys choose.
 
 const HEIGHT = 100;
 
@@ -42,7 +42,7 @@ export class Chart {
     const {points, start, step} = this.#series;
     this.#chosen = x === null ? null : Math.max(0, Math.min(x, this.#last));
     const measured = points.filter((value) => value !== null);
-    let caption = measured.length ? `Peak ${this.format(Math.max(...measured))}` : "Nothing measured";
+    let caption = measured.length ? `Highest ${step === 60 ? "minute" : `${step / 60} minutes`}: ${this.format(Math.max(...measured))}` : "Nothing measured";
     if (this.#chosen !== null) {
       const time = new Date(1000 * (start + step * this.#chosen)).toISOString().slice(11, 16);
       caption = `${time} UTC: ${this.format(points[this.#chosen] ?? null)}`;

@@ -9,7 +9,7 @@ async function refresh() {
   const page = new DOMParser().parseFromString(await (await fetch(location.href)).text(), "text/html");
   if (!page.querySelector("#facts")) return true;
   const isLive = page.querySelector("h1 .status:is(.queued, .running)") !== null;
-  for (const part of ["h1", "#facts", "[data-count]", ...(isLive ? [] : [".object-tools"])]) {
+  for (const part of ["h1", "#facts", "[data-count]", "[data-others]", ...(isLive ? [] : [".object-tools"])]) {
     const fresh = page.querySelectorAll(part);
     document.querySelectorAll(part).forEach((old, index) => old.replaceWith(fresh[index]));
   }

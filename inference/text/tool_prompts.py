@@ -1,0 +1,70 @@
+"""Tools for a chat template that knows nothing of them: they are put into the messages, in the Hermes format."""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+from inference.text.replies import CALL_TAGS
+
+Message = dict[str, Any]
+
+_OFFER = """\
+You can call functions. Each line between these tags describes one, with a JSON schema for its arguments:
+<tools>
+{tools}
+</tools>
+
+To call a function, write its name and its arguments as JSON, like this, and you will be given the result:
+<tool_call>
+{{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
+</tool_call>"""
+
+
+def fit_to(template: str, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+    if not re.search(r"\btool_calls\b", template):
+        messages = _as_plain_turns(messages)
+    elif "length 9" in template:  # Mistral's refuse any other id
+        messages = [_with_short_ids(message) for message in messages]
+    if tools and not re.search(r"\btools\b", template):
+        offer = _OFFER.format(tools="\n".join(_json(tool["function"]) for tool in tools))
+        first, *rest = messages
+        if first["role"] in ("system", "developer"):
+            return [first | {"content": f"{first['content']}\n\n{offer}"}, *rest]
+        if not re.search("system role (is )?not supported", template, re.IGNORECASE):
+            return [{"role": "system", "content": offer}, *messages]
+        return [first | {"content": f"{offer}\n\n{first['content']}"}, *rest]
+    return messages
+
+
+def _as_plain_turns(messages: list[Message]) -> list[Message]:
+    turns: list[Message] = []
+    for before, message in zip([{}, *messages], messages, strict=False):
+        if calls := message.get("tool_calls"):
+            functions = ({name: call["function"].get(name) for name in ("name", "arguments")} for call in calls)
+            lines = [message["content"], *(f"{CALL_TAGS[0]}\n{_json(each)}\n{CALL_TAGS[1]}" for each in functions)]
+            turns.append({"role": message["role"], "content": "\n".join(filter(None, lines))})
+        elif message["role"] == "tool":
+            result = f"<tool_response>\n{message['content']}\n</tool_response>"
+            if before.get("role") == "tool":  # many templates insist that the roles alternate
+                turns[-1]["content"] += f"\n{result}"
+            else:
+                turns.append({"role": "user", "content": result})
+        else:
+            turns.append(message)
+    return turns
+
+
+def _with_short_ids(message: Message) -> Message:
+    def short(given: Any) -> str:
+        return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
+
+    if "tool_call_id" in message:
+        return message | {"tool_call_id": short(message["tool_call_id"])}
+    if "tool_calls" in message:
+        return message | {"tool_calls": [call | {"id": short(call.get("id"))} for call in message["tool_calls"]]}
+    return message
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,85 @@
+"""JSON schemas from callers: bounded, joined into the one that an output is held to, and compiled as a check."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from inference.constraint import fault_in
+from requests_app import limits
+from requests_app.errors import invalid, quoted
+from requests_app.models.fields import compact_json
+
+Schema = dict[str, Any]
+
+_DATA = ("const", "enum", "default", "examples")  # what these hold is no schema
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+
+
+def require_small(value: Any, param: str) -> None:
+    if (size := len(compact_json(value))) > limits.SCHEMA_BYTES:
+        raise invalid(param, f"may take at most {limits.SCHEMA_BYTES} bytes as JSON, and takes {size}")
+    if max(depth for _, depth in _nodes(value)) > limits.SCHEMA_DEPTH:
+        raise invalid(param, f"may nest at most {limits.SCHEMA_DEPTH} levels deep")
+
+
+def checked(schema: Schema, param: str) -> Schema:
+    """A copy that is sure to compile."""
+    schema = _moved(schema, "#", param)
+    objects = [(node, depth) for node, depth in _nodes(schema) if isinstance(node, dict)]
+    properties = sum(len(node["properties"]) for node, _ in objects if isinstance(node.get("properties"), dict))
+    if properties > limits.SCHEMA_PROPERTIES:
+        raise invalid(param, f"may have at most {limits.SCHEMA_PROPERTIES} properties in all, and has {properties}")
+    # The compiler recurses through references, and follows each only once in one descent.
+    depths = {node["$ref"]: depth for node, depth in objects if isinstance(node.get("$ref"), str)}
+    if sum(depths.values()) > limits.SCHEMA_REFERENCE_DEPTH:
+        rule = f"has too many different `$ref`s: their depths may add up to at most {limits.SCHEMA_REFERENCE_DEPTH}"
+        raise invalid(param, rule)
+    if fault := fault_in(schema):
+        raise invalid(param, f"cannot be compiled: {fault.rstrip('.')}")
+    return schema
+
+
+def of_calls(tools: list[Schema], most: int | None, answer: Schema | None) -> Schema:
+    """A list of at least one call to these tools, or else the `answer`, if one is allowed."""
+    calls, definitions = [], {}
+    for number, function in enumerate(tool["function"] for tool in tools):
+        arguments = {"type": "object"} | (function.get("parameters") or {})
+        if not arguments.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:  # or the model could invent arguments
+            arguments.setdefault("additionalProperties", False)
+        definitions[f"tool{number}"] = _moved(arguments, f"#/$defs/tool{number}", "tools")
+        properties = {"name": {"const": function["name"]}, "arguments": {"$ref": f"#/$defs/tool{number}"}}
+        calls.append(
+            {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
+        )
+    schema: Schema = {"type": "array", "items": {"anyOf": calls}, "minItems": 1} | ({"maxItems": most} if most else {})
+    if answer is not None:
+        definitions["answer"] = _moved(answer, "#/$defs/answer", "response_format")
+        schema = {"anyOf": [schema, {"$ref": "#/$defs/answer"}]}
+    return schema | {"$defs": definitions}
+
+
+def _moved(schema: Any, root: str, param: str) -> Any:
+    """A copy whose references start from `root`. Its ids are left out, as they would move them again."""
+    if isinstance(schema, list):
+        return [_moved(each, root, param) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved: Schema = {}
+    for name, value in schema.items():
+        if name == "$ref":
+            if not isinstance(value, str) or not (value == "#" or value.startswith("#/")):
+                raise invalid(param, f"may refer only to its own parts, as `#/$defs/NAME`, and not to {quoted(value)}")
+            moved[name] = root + value[1:]
+        elif name in _BY_NAME and isinstance(value, dict):
+            moved[name] = {key: _moved(each, root, param) for key, each in value.items()}
+        elif name not in ("$id", "id", "$schema", "x-guidance"):
+            moved[name] = value if name in _DATA else _moved(value, root, param)
+    return moved
+
+
+def _nodes(value: Any) -> Iterator[tuple[Any, int]]:
+    """Each list and object with its depth, the shallow ones first."""
+    level, depth = [value], 1
+    while level:
+        yield from ((node, depth) for node in level)
+        inner = (each for node in level for each in (node.values() if isinstance(node, dict) else node))
+        level, depth = [each for each in inner if isinstance(each, dict | list)], depth + 1

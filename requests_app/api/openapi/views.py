@@ -1,0 +1,31 @@
+from typing import Any
+
+from django.contrib.auth.views import redirect_to_login
+from django.http import HttpResponse
+from django.middleware.csrf import get_token
+from django.template.loader import render_to_string
+from rest_framework.response import Response
+
+from requests_app import threads
+from requests_app.api.base import ApiView
+
+
+class SchemaView(ApiView):
+    get_threads = threads.reports
+
+    def get(self, request: Any) -> Response:
+        from requests_app.api.openapi.document import document  # few processes ever need its libraries
+
+        return Response(document())
+
+
+class ViewerView(ApiView):
+    def get(self, request: Any) -> HttpResponse:
+        csrf = "" if self.caller.key or self.caller.token else get_token(request._request)
+        return HttpResponse(render_to_string("reins/api_docs.html", {"csrf": csrf}))
+
+    def handle_exception(self, error: Exception) -> Any:
+        response, headers = super().handle_exception(error), self.request.headers
+        if response.status_code == 401 and "text/html" in headers.get("Accept", "") and "Authorization" not in headers:
+            return redirect_to_login(self.request.path, "admin:login")
+        return response

@@ -1,0 +1,149 @@
+import json
+import re
+
+import jsonschema
+import pytest
+
+from benchmarks.services import until
+from tests.end_to_end.harness import HELLO, events, post_events, text_of
+from tests.end_to_end.shapes import CITY, WEATHER, digits, held_to, strict, tool
+
+CHAT = "/v1/chat/completions"
+
+
+@pytest.fixture
+def site(quick_site):
+    return quick_site
+
+
+def calls_in(chunks):
+    choices = [choice for chunk in chunks if chunk != "[DONE]" for choice in chunk.get("choices", ())]
+    return [call for choice in choices for call in choice["delta"].get("tool_calls", ())]
+
+
+def test_forced_calls_keep_to_their_schemas_and_the_stream_the_socket_and_the_record_agree(site):
+    body = {"messages": HELLO, "tools": [WEATHER, tool("count", digits(2))], "tool_choice": "required", "seed": 2}
+    [choice] = site.ana.post(CHAT, json=body).json()["choices"]
+    assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", None)
+    for call in (each["function"] for each in choice["message"]["tool_calls"]):
+        jsonschema.validate(json.loads(call["arguments"]), {"weather": CITY, "count": digits(2)}[call["name"]])
+
+    chunks = post_events(site.ana, CHAT, body)
+    streamed, request_id = calls_in(chunks), chunks[0]["id"]
+    assert [call["function"] for call in streamed] == [call["function"] for call in choice["message"]["tool_calls"]]
+    assert site.ana.record(request_id)["choices"][0]["tool_calls"] == streamed
+    with site.ana.websocket() as socket:
+        socket.send("attach", id=request_id)
+        assert socket.expect("delta")["tool_calls"] == streamed
+
+
+def test_a_named_or_single_call_comes_once_and_parallel_calls_have_their_own_ids(site, tokenizer):
+    again = {str(tokenizer.token_to_id("}},")): 100}
+    body = {"messages": HELLO, "tools": [tool("other", {}), WEATHER], "logit_bias": again, "max_tokens": 150}
+    named = {"tool_choice": {"type": "function", "function": {"name": "weather"}}}
+    assert [call["function"]["name"] for call in calls_in(post_events(site.ana, CHAT, body | named))] == ["weather"]
+    required = body | {"tool_choice": "required", "tools": [WEATHER]}
+    assert len(calls_in(post_events(site.ana, CHAT, required | {"parallel_tool_calls": False}))) == 1
+    several = calls_in(post_events(site.ana, CHAT, required))
+    assert len({call["id"] for call in several}) == len(several) > 1
+
+
+def test_an_abort_in_the_middle_of_a_call_sends_none_and_the_record_has_what_there_was(site):
+    body = {"messages": HELLO, "tools": [tool("count", digits(30_000))], "tool_choice": "required", "stream": True}
+    with site.ana.stream("POST", CHAT, json=body) as response:
+        request_id = response.headers["X-Request-Id"]
+        site.ana.grows(request_id, by=60)
+        [stopped] = site.ana.abort(request_id)["aborted"]
+        chunks = list(events(response))
+    [choice] = site.ana.record(request_id)["choices"]
+    assert (calls_in(chunks), text_of(chunks), chunks[-2]["choices"][0]["finish_reason"]) == ([], "", "abort")
+    assert re.fullmatch(r'\[\{"name": "count", "arguments": \{"digits": \[[0-9, ]+', choice["cut_tool_call"])
+    assert (choice["completion_tokens"], "tool_calls" in choice) == (stopped["output_token_count"], False)
+
+
+def test_json_and_a_call_that_a_killed_engine_interrupts_go_on_as_they_would_have(site, meanwhile):
+    schema = digits(400)
+    bodies = [held_to(schema), {"tools": [tool("count", schema)], "tool_choice": "required"}]
+    bodies = [{"messages": HELLO, "seed": 1, "parallel_tool_calls": False, "logprobs": True} | body for body in bodies]
+    streams = [meanwhile(post_events, site.ana, CHAT, body) for body in bodies]
+    until(lambda: sum(row["completion_tokens"] > 20 for row in site.ana.rows(status="running")) == 2)
+    site.child("engine").kill()
+
+    answer, call = (stream.result() for stream in streams)
+    for text in text_of(answer), calls_in(call)[0]["function"]["arguments"]:
+        jsonschema.validate(json.loads(text), schema)
+    for chunks, body in zip((answer, call), bodies, strict=True):
+        record, undisturbed = site.ana.record(chunks[0]["id"]), post_events(site.ana, CHAT, body)
+        [choice], [expected] = record["choices"], site.ana.record(undisturbed[0]["id"])["choices"]
+        assert (record["attempts"], len(choice["logprobs"])) == (2, record["completion_tokens"])
+        assert [entry["token"] for entry in choice["logprobs"]] == [entry["token"] for entry in expected["logprobs"]]
+
+
+def nested(depth):
+    return {"type": "array", "items": nested(depth - 1)} if depth else {}
+
+
+def chain(length):
+    return {"$ref": "#/$defs/0", "$defs": {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(length)}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "cause"),
+    [
+        (held_to({"type": "text"}), "response_format", "cannot be compiled"),
+        (held_to({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
+        (held_to({"$ref": "other.json"}), "response_format", "only to its own parts"),
+        (held_to(nested(40)), "response_format", "32 levels"),
+        (held_to(chain(4000)), "response_format", "`$ref`s"),
+        (held_to(strict(**{f"p{n}": {} for n in range(2001)})), "response_format", "2000 properties"),
+        (held_to({"description": "x" * 300_000}), "response_format", "262144 bytes"),
+        ({"response_format": {"type": "json_schema"}}, "response_format", "`schema`"),
+        ({"tools": [tool(f"f{n}", {}) for n in range(129)]}, "tools", "128 tools"),
+        ({"tools": [tool("f", nested(40))]}, "tools", "32 levels"),
+        ({"tools": [WEATHER, WEATHER]}, "tools[1]", "repeats"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0]", "only functions"),
+        ({"tools": [tool("f", {"type": "text"})], "tool_choice": "required"}, "tools", "cannot be compiled"),
+        ({"tool_choice": "required"}, "tool_choice", "no `tools`"),
+        ({"tools": [WEATHER], "tool_choice": tool("other", {})}, "tool_choice", "not among"),
+        ({"top_logprobs": 2}, "top_logprobs", "logprobs: true"),
+        ({"min_tokens": 5, "max_tokens": 4}, "min_tokens", "only 4"),
+        ({"stop_token_ids": [10**6]}, "stop_token_ids", "vocabulary"),
+        ({"echo": True}, "echo", "not supported"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_honoured_is_a_400_that_names_it(tiny_site, fields, param, cause):
+    reply = tiny_site.ana.post(CHAT, json={"messages": HELLO, "stream": True} | fields)
+    error = reply.json()["error"]
+    assert (reply.status_code, error["param"], cause in error["message"]) == (400, param, True), error
+
+
+def test_the_longest_chain_of_references_that_is_allowed_compiles(site):
+    schema = chain(249)
+    schema["$defs"]["249"] = {}
+    assert site.ana.post(CHAT, json={"messages": HELLO, "max_tokens": 2} | held_to(schema)).status_code == 200
+
+
+def test_echo_scores_the_prompt_as_harnesses_expect(site):
+    text = "A flamingo 🦩 stood there"
+    tokens = site.ana.post("/tokenize", json={"prompt": text}).json()["tokens"]
+    assert site.ana.post("/detokenize", json={"tokens": tokens}).json() == {"prompt": text}
+    body = {"prompt": [text, tokens], "echo": True, "logprobs": 2, "temperature": 0}
+    for more in 0, 1:
+        reply = site.ana.post("/v1/completions", json=body | {"max_tokens": more}).json()
+        first, second = reply["choices"]
+        scores = first["logprobs"]
+        assert (first["text"].startswith(text), first["text"] == text) == (True, not more)
+        assert (first["text"], reply["usage"]["completion_tokens"]) == (second["text"], 2 * more)
+        assert {len(column) for column in scores.values()} == {len(tokens) + more}
+        assert (scores["token_logprobs"][0], scores["top_logprobs"][0]) == (None, None)
+        assert text[scores["text_offset"][len(tokens) - 1] :] == scores["tokens"][len(tokens) - 1] == " there"
+    assert scores["token_logprobs"][-1] == max(scores["top_logprobs"][-1].values())
+
+
+def test_usage_counts_cached_tokens_and_tokenize_counts_a_chat_as_admission_does(site):
+    body = {"messages": HELLO, "tools": [WEATHER], "max_tokens": 1, "cache_salt": "first"}
+    usages = [site.ana.post(CHAT, json=body | more).json()["usage"] for more in ({}, {}, {"cache_salt": "second"})]
+    count = site.ana.post("/tokenize", json=body).json()["count"]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, (count - 1) // 16 * 16, 0]
+    assert usages[0]["prompt_tokens"] == count

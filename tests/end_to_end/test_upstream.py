@@ -1,0 +1,210 @@
+"""One Reins, in front of a scripted upstream, of a second Reins and, given LLAMA_GGUF, of llama.cpp's server."""
+
+import json
+import os
+import shutil
+import subprocess
+from types import SimpleNamespace
+
+import jsonschema
+import pytest
+
+from benchmarks.models import SMOL
+from benchmarks.services import PATIENCE, free_port, program, until
+from tests.end_to_end.harness import ENDLESS, HELLO, Client, Site, events, post_events, text_of
+from tests.end_to_end.scripted_upstream import KEY, WAIT, ScriptedUpstream, finish, text
+from tests.end_to_end.shapes import WEATHER, digits, held_to
+
+pytestmark = pytest.mark.one_setup
+CHAT = "/v1/chat/completions"
+SCRIPTED = {"model": "scripted", "messages": HELLO}
+
+
+@pytest.fixture(scope="module")
+def front(tmp_path_factory):
+    with Site(tmp_path_factory.mktemp("front"), REINS_STALL_SECONDS="4") as site:
+        key = site.new_key("olga", "--operator")
+        _, site.url = site.start_web()
+        site.operator = Client(site, key)
+        yield site
+        assert KEY not in site.log and "Traceback" not in site.log
+
+
+def forward(front, name, model, url, key=""):
+    front.start_engine(model, f"--served-model-name={name}", f"--upstream={url}", REINS_UPSTREAM_KEY=key)
+    until(lambda: state(front, name) == "ready")
+
+
+def state(front, name):
+    return next(engine["state"] for engine in front.engines() if engine["model"] == name)
+
+
+@pytest.fixture(scope="module")
+def scripted(front, tiny_model, tmp_path_factory):
+    """A thinking model, of which only the tokenizer and the configuration are at hand."""
+    folder = tmp_path_factory.mktemp("thinker")
+    shutil.copytree(tiny_model, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
+    with (folder / "chat_template.jinja").open("a") as template:
+        template.write("{# </think> #}")
+    with ScriptedUpstream() as upstream:
+        forward(front, "scripted", str(folder), upstream.url, KEY)
+        yield upstream
+        upstream.shutdown()
+
+
+class Llama:
+    name = "llama"
+
+    def __init__(self):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.client = Client(SimpleNamespace(url=self.url), "none")
+
+    def start(self):
+        command = [program("llama-server"), "-m", os.environ["LLAMA_GGUF"], "-t", "1", "--port", str(self.port)]
+        self.process = subprocess.Popen(command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+        until(lambda: self.client.is_listening() and self.client.answers("/health") == 200)
+
+    def restart(self):
+        self.process.kill()
+        self.process.wait()
+        self.start()
+
+    def is_idle(self):
+        return not any(slot["is_processing"] for slot in self.client.get("/slots").json())
+
+
+@pytest.fixture(scope="module", params=["reins", "llama"])
+def real(request, front, tiny_model):
+    if request.param == "reins":
+        site = request.getfixturevalue("tiny_site")
+        forward(front, "reins", tiny_model, site.url, site.ana.key)
+        yield SimpleNamespace(
+            name="reins",
+            client=site.ana,
+            restart=lambda: site.child("web").kill(),
+            is_idle=lambda: not site.ana.rows(status="running"),
+        )
+        site.operator.abort(stop_all=True)
+        return
+    if "LLAMA_GGUF" not in os.environ:
+        pytest.skip("it needs llama-server, and LLAMA_GGUF to name SmolLM2-135M-Instruct as a GGUF file")
+    llama = Llama()
+    llama.start()
+    forward(front, "llama", SMOL, llama.url)
+    yield llama
+    llama.process.kill()
+
+
+def test_text_counts_and_logprobs_are_the_upstreams_own(front, real):
+    body = {"prompt": "One flamingo 🦩, two flamingos 🦩🦩, three", "temperature": 0, "max_tokens": 24, "logprobs": 2}
+    direct = real.client.post("/v1/completions", json=body).json()
+    reply = front.operator.post("/v1/completions", json=body | {"model": real.name}).json()
+    [choice], [expected] = reply["choices"], direct["choices"]
+    assert (choice["text"], choice["finish_reason"]) == (expected["text"], expected["finish_reason"])
+    assert reply["usage"]["total_tokens"] == direct["usage"]["total_tokens"]
+    assert choice["logprobs"]["token_logprobs"][0] == max(choice["logprobs"]["top_logprobs"][0].values())
+    assert front.operator.record(reply["id"])["counts_estimated"] is False
+
+    body |= {"echo": True, "max_tokens": 0}
+    echoed = front.operator.post("/v1/completions", json=body | {"model": real.name})
+    if real.name == "llama":
+        assert (echoed.status_code, echoed.json()["error"]["param"]) == (400, "echo")
+    else:
+        assert echoed.json()["choices"] == real.client.post("/v1/completions", json=body).json()["choices"]
+
+
+def test_an_abort_closes_the_upstreams_call_and_the_count_is_exact(front, real):
+    body = {"prompt": "Once upon a time", "temperature": 0, "ignore_eos": True}
+    request_id = front.operator.start_endless(model=real.name, **body)
+    front.operator.grows(request_id, by=10)
+    record = front.operator.post(f"/api/requests/{request_id}/abort/").json()
+    until(real.is_idle)
+    direct = real.client.post("/v1/completions", json=body | {"max_tokens": record["completion_tokens"]}).json()
+    assert (record["choices"][0]["text"], record["counts_estimated"]) == (direct["choices"][0]["text"], False)
+
+
+def test_a_killed_upstream_is_a_pause_in_text_and_in_json(front, real, meanwhile):
+    schema, length = (digits(800), 2000) if real.name == "reins" else (digits(100), 200)
+    chat = {"model": real.name, "messages": HELLO, "temperature": 0}
+    bodies = chat | ENDLESS | {"max_tokens": length}, chat | held_to(schema)
+    streams = [meanwhile(post_events, front.operator, CHAT, body) for body in bodies]
+    until(lambda: sum(row["completion_tokens"] > 10 for row in front.operator.rows(status="running")) == 2)
+    real.restart()
+
+    plain, held = (stream.result() for stream in streams)
+    jsonschema.validate(json.loads(text_of(held)), schema)
+    for chunks in plain, held:
+        record = front.operator.record(chunks[0]["id"])
+        assert (record["status"], record["choices"][0]["text"]) == ("completed", text_of(chunks))
+        assert "upstream" in record["events"][2]["cause"]
+    assert front.operator.record(plain[0]["id"])["completion_tokens"] == length
+
+
+def test_thinking_and_unforced_calls_are_told_apart_on_every_route(front, scripted):
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>'
+    script = text("<think>", "\nHm.\n</th", "ink>\n\nI will look.\n", call[:40], call[40:], "\n", call) + finish(15)
+    scripted.play(script, script)
+    reply = front.operator.post(CHAT, json=SCRIPTED | {"tools": [WEATHER]}).json()
+    [choice] = reply["choices"]
+    message = choice["message"]
+    assert (message["reasoning"], message["content"], len(message["tool_calls"])) == ("Hm.", "I will look.", 2)
+    assert (choice["finish_reason"], reply["usage"]["completion_tokens"]) == ("tool_calls", 15)
+
+    tools = [{"type": "function"} | WEATHER["function"]]
+    with front.operator.openai().responses.stream(model="scripted", input="Hi", tools=tools) as stream:
+        output = stream.get_final_response().output
+    assert [item.type for item in output] == ["reasoning", "message", "function_call", "function_call"]
+    assert (output[0].content[0].text, output[2].arguments) == ("Hm.", '{"city": "Paris"}')
+
+
+@pytest.mark.parametrize(("counted", "tokens"), [(True, 4), (False, 2)])
+def test_an_aborted_count_is_called_an_estimate_if_the_upstream_tells_none(front, scripted, counted, tokens):
+    scripted.play([*text("One", " two sto", counted=counted), WAIT])
+    request_id = front.operator.background(model="scripted", stop="stop")
+    until(lambda: front.operator.record(request_id)["completion_tokens"] == tokens)
+    record = front.operator.post(f"/api/requests/{request_id}/abort/").json()
+    assert (record["choices"][0]["text"], record["counts_estimated"]) == ("One two sto", not counted)
+    assert scripted.hang_ups.get(timeout=PATIENCE)
+
+
+def test_silence_and_errors_requeue_with_the_cause_and_the_text_goes_on(front, scripted, tokenizer):
+    error = {"error": {"message": "out of memory"}}
+    scripted.play([*text("One"), WAIT], 500, [*text(" two"), error], text(" three", counted=False) + finish(3))
+    chunks = post_events(front.operator, CHAT, SCRIPTED | {"max_tokens": 50})
+    record = front.operator.record(chunks[0]["id"])
+    assert (text_of(chunks), record["completion_tokens"], record["counts_estimated"]) == ("One two three", 7, False)
+    causes = [event["cause"] for event in record["events"] if "cause" in event]
+    assert [cause.partition("which ")[2] for cause in causes] == [
+        "was silent for 4 s.",
+        "answered 500: No, Bearer [key].",
+        "sent an error: out of memory.",
+    ]
+    last = scripted.bodies[-1]
+    assert (last["model"], last["max_tokens"]) == ("its-own-name", 46)
+    assert tokenizer.decode(last["prompt"]).endswith("assistant\nOne two")
+
+
+def test_a_refusal_or_json_that_is_not_repeated_fails_with_the_cause(front, scripted):
+    scripted.play(400, text('{"a'), text('{"b'))
+    for more, cause in ({}, "answered 400: No, Bearer [key]"), ({"response_format": {"type": "json_object"}}, "repeat"):
+        reply = front.operator.post(CHAT, json=SCRIPTED | more)
+        error = reply.json()["error"]
+        assert (reply.status_code, error["code"], cause in error["message"]) == (502, "upstream_error", True)
+
+
+def test_an_engine_whose_upstream_is_down_says_so_and_takes_no_work(front, scripted):
+    scripted.play(text("Back") + finish(2))
+    scripted.is_down = True
+    until(lambda: state(front, "scripted") == "loading")
+    with front.operator.stream("POST", CHAT, json=SCRIPTED | {"stream": True}) as response:
+        assert front.operator.record(response.headers["X-Request-Id"])["attempts"] == 0
+        scripted.is_down = False
+        assert text_of(events(response)) == "Back"
+
+
+def test_a_bad_upstream_is_refused_at_the_start_in_one_line(front, scripted):
+    done = front.run("engine", f"--model={SMOL}", "--upstream=http://olga:hunter2@127.0.0.1")
+    assert (done.returncode, "REINS_UPSTREAM_KEY" in done.stderr, "hunter2" in done.stderr) == (2, True, False)
+    done = front.run("engine", f"--model={SMOL}", f"--upstream={scripted.url}", REINS_UPSTREAM_KEY="wrong")
+    assert (done.returncode, "answered 401" in done.stderr.splitlines()[-1]) == (3, True)
