@@ -132,7 +132,8 @@ class MarkerParser(Parser):
         return False
 
     def _read_bare(self) -> bool:
-        if "}" not in self._call[self._take_call_text() :]:
+        new = self._take_call_text()
+        if "}" not in self._call[new:]:
             return False
         start = self._call.index("{")
         try:

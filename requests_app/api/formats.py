@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from requests_app.models import Request
@@ -28,7 +29,7 @@ class Format(ABC):
     def choice(self, index: int, said: Said, finish_reason: str | None) -> dict[str, Any]: ...
 
     @abstractmethod
-    def delta(self, index: int, said: Said, finish_reason: str | None) -> dict[str, Any]: ...
+    def deltas(self, index: int, said: Said, finish_reason: str | None) -> list[dict[str, Any]]: ...
 
     @abstractmethod
     def opening(self, index: int) -> dict[str, Any] | None:
@@ -54,7 +55,15 @@ class ChatFormat(Format):
             del call["index"]
         return self._choice(index, said, finish_reason, message=message)
 
-    def delta(self, index: int, said: Said, finish_reason: str | None) -> dict[str, Any]:
+    def deltas(self, index: int, said: Said, finish_reason: str | None) -> list[dict[str, Any]]:
+        """Each call has a chunk to itself, and so has the finish after one. OpenAI's stream helpers rely on that."""
+        if not said.calls:
+            return [self._delta(index, said, finish_reason)]
+        parts = [replace(said, calls=said.calls[:1]), *(Said(calls=[call]) for call in said.calls[1:])]
+        found = [self._delta(index, part, None) for part in parts]
+        return [*found, self._delta(index, Said(), finish_reason)] if finish_reason else found
+
+    def _delta(self, index: int, said: Said, finish_reason: str | None) -> dict[str, Any]:
         others = self._others(index, said)
         content = {"content": said.text} if said.text or not (finish_reason or others) else {}
         return self._choice(index, said, finish_reason, delta=content | others)
@@ -83,7 +92,8 @@ class CompletionFormat(Format):
     def choice(self, index: int, said: Said, finish_reason: str | None) -> dict[str, Any]:
         return self._choice(index, said, finish_reason, text=said.text)
 
-    delta = choice
+    def deltas(self, index: int, said: Said, finish_reason: str | None) -> list[dict[str, Any]]:
+        return [self.choice(index, said, finish_reason)]
 
     def opening(self, index: int) -> None:
         return None

@@ -50,11 +50,11 @@ async def _events(follower: Follower, format: Format, include_usage: bool) -> As
 
     patience, sent_at = settings.REINS_KEEPALIVE_SECONDS, time.monotonic()
     async for deltas in follower.deltas(patience):
-        choices = [format.delta(d.index, Said.by(d.pieces), d.finish_reason) for d in deltas if d.is_news]
+        choices = [c for d in deltas if d.is_news for c in format.deltas(d.index, Said.by(d.pieces), d.finish_reason)]
         if not choices:  # it is queued, or in the middle of a tool call
             if not unfinished or (deltas and time.monotonic() - sent_at < patience):
                 continue
-            choices = [format.delta(min(unfinished), Said(), None)]  # some clients time out on mere comments
+            choices = format.deltas(min(unfinished), Said(), None)  # some clients time out on mere comments
         sent_at = time.monotonic()
         unfinished -= {delta.index for delta in deltas if delta.finish_reason}
         chunks = [format.chunk([choice], **no_usage_yet) for choice in choices]

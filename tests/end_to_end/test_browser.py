@@ -164,11 +164,11 @@ def test_the_api_viewer_needs_no_other_host_and_its_calls_work(site, page):
 def test_the_manuals_page_streams_with_a_browser_token(site, page):
     [example] = (each.replace("http://127.0.0.1:8000", site.url) for each in examples("html"))
     token = site.ana.post("/api/tokens/", json={"end_user": "eve"}).json()
-    page.route("**/front-end", lambda route: route.fulfill(body=example, content_type="text/html"))
     page.route("**/my-backend/token", lambda route: route.fulfill(json=token))
     page.route(
         "**/reins.js", lambda route: route.fulfill(response=route.fetch(url=f"{site.url}/static/reins/reins.js"))
     )
-    page.goto("/front-end")
+    page.goto("/admin/password_change/")
+    page.set_content(example)
     expect(page.locator("#answer")).to_contain_text("Paris")
     assert site.ana.rows()[0]["end_user"] == "eve"

@@ -38,7 +38,7 @@ def test_forced_calls_keep_to_their_schemas_and_the_stream_the_socket_and_the_re
 
 
 def test_a_named_or_single_call_comes_once_and_parallel_calls_have_their_own_ids(site, tokenizer):
-    again = {str(tokenizer.token_to_id("}},")): 100}
+    again = {str(tokenizer.token_to_id(name)): 100 for name in (",", "},")}
     body = {"messages": HELLO, "tools": [tool("other", {}), WEATHER], "logit_bias": again, "max_tokens": 150}
     named = {"tool_choice": {"type": "function", "function": {"name": "weather"}}}
     assert [call["function"]["name"] for call in calls_in(post_events(site.ana, CHAT, body | named))] == ["weather"]
@@ -62,7 +62,7 @@ def test_an_abort_in_the_middle_of_a_call_sends_none_and_the_record_has_what_the
 
 
 def test_json_and_a_call_that_a_killed_engine_interrupts_go_on_as_they_would_have(site, meanwhile):
-    schema = digits(400)
+    schema = digits(700)
     bodies = [held_to(schema), {"tools": [tool("count", schema)], "tool_choice": "required"}]
     bodies = [{"messages": HELLO, "seed": 1, "parallel_tool_calls": False, "logprobs": True} | body for body in bodies]
     streams = [meanwhile(post_events, site.ana, CHAT, body) for body in bodies]
@@ -72,9 +72,11 @@ def test_json_and_a_call_that_a_killed_engine_interrupts_go_on_as_they_would_hav
     answer, call = (stream.result() for stream in streams)
     for text in text_of(answer), calls_in(call)[0]["function"]["arguments"]:
         jsonschema.validate(json.loads(text), schema)
-    for chunks, body in zip((answer, call), bodies, strict=True):
-        record, undisturbed = site.ana.record(chunks[0]["id"]), post_events(site.ana, CHAT, body)
-        [choice], [expected] = record["choices"], site.ana.record(undisturbed[0]["id"])["choices"]
+    for chunks, undisturbed in zip(
+        (answer, call), [site.ana.background(prompt=None, **b) for b in bodies], strict=True
+    ):
+        record = site.ana.record(chunks[0]["id"])
+        [choice], [expected] = record["choices"], site.ana.ended(undisturbed)["choices"]
         assert (record["attempts"], len(choice["logprobs"])) == (2, record["completion_tokens"])
         assert [entry["token"] for entry in choice["logprobs"]] == [entry["token"] for entry in expected["logprobs"]]
 

@@ -21,7 +21,7 @@ SCHEMA = {
     "required": ["word", "ok"],
     "additionalProperties": False,
 }
-OPTIONS = EngineOptions(kv_cache_tokens=4096, step_tokens=48)
+OPTIONS = EngineOptions(kv_cache_tokens=4096, step_tokens=48, fused=False)
 
 
 @pytest.fixture(scope="module")
