@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from requests_app.admission.bodies import ChatBody, CompletionBody
+from requests_app.admission.bodies import ChatBody, CompletionBody, ResponseBody
 from requests_app.admission.unsupported import HARMLESS
 from requests_app.errors import CODES
 from requests_app.management.engine_flags import FLAGS
@@ -18,6 +18,7 @@ def missing_from(page, names):
 
 def test_every_error_code_and_body_field_is_documented():
     assert missing_from("api.md", [*CODES, *ChatBody().fields, *CompletionBody().fields, *HARMLESS]) == []
+    assert missing_from("responses.md", ResponseBody().fields.keys() - ChatBody().fields.keys()) == []
 
 
 def test_every_setting_and_engine_flag_is_documented():

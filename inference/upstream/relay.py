@@ -64,7 +64,7 @@ class Relay:
 
     def _take_text(self, chunk: Chunk) -> Iterator[Output]:
         """An upstream that tells no count is taken to send a token in each chunk."""
-        count = self._counted + bool(chunk.text) if chunk.count is None else chunk.count
+        count = self._counted + bool(chunk.text) if chunk.count is None else min(max(0, chunk.count), self.max_tokens)
         if chunk.finish_reason or (not self._repeats and (chunk.text or count > self._counted)):
             output = self.sequence.append_text(chunk.text, count - self._counted, self._reason(chunk))
             self._counted, output.is_estimate = count, chunk.count is None

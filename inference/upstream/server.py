@@ -68,7 +68,7 @@ class Server:
             raise UpstreamLostError(f"was silent for {limits.sock_read or limits.total:g} s") from None
         except (aiohttp.ClientError, OSError):
             raise UpstreamLostError("hung up in the middle of a reply") from None
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
             raise UpstreamLostError(f"sent a reply that cannot be read ({type(error).__name__})") from None
 
     def _refusal(self, status: int, data: bytes) -> Exception:

@@ -28,7 +28,7 @@ class ScriptedUpstream(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.scripts, self.hang_ups, self.bodies = [], queue.Queue(), []
-        self.is_down = False
+        self.is_down, self.refused_probes = False, 0
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def play(self, *scripts):
@@ -38,6 +38,7 @@ class ScriptedUpstream(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.refused_probes += self.server.is_down
         status = 503 if self.server.is_down else 200 if self.headers["Authorization"] == f"Bearer {KEY}" else 401
         self.start(status, {"data": [{"id": "its-own-name", "max_model_len": 1000}]})
 

@@ -178,7 +178,7 @@ def test_nothing_widens_to_all(site, ana):
         {"stop_all": 1},
         {"stop_all": True, "req_ids": [live]},
         {"stop_all": True, "abort_all": False},
-        {"stop_all": True, "dry_run": True},
+        {"stop_all": True, "dryrun": True},
         {"stop_all": True, "usr": None},
     ):
         reply = ana.post("/v1/abort_requests", json=body)

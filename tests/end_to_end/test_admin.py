@@ -29,7 +29,7 @@ def test_a_requests_page_shows_input_output_and_events_and_keeps_markup_as_text(
     for shown in (listed, page):
         assert "<script>alert" not in shown.text
         assert "<script>alert(1)</script>\\u0000\\ud83d" in html.unescape(shown.text)
-    assert all(part in page.text for part in ("one, two, three,", " four, five", "running on engine-", "completed"))
+    assert all(part in page.text for part in ("one, two, three,", " four, five", site.engine()["id"], "completed"))
 
 
 def test_the_list_is_searched_and_filtered(site, ana):

@@ -48,9 +48,9 @@ def error_of(reply, status=400):
         ({"priority": 2**40}, "priority"),
         ({"request_id": "x" * 256}, "request_id"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
-        ({"tools": [{"type": "function"}]}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"logprobs": True}, "logprobs"),
+        ({"tools": [{"type": "function"}]}, "tools[0]"),
+        ({"response_format": {"type": "yaml"}}, "response_format"),
+        ({"logprobs": 1}, "logprobs"),
     ],
     ids=lambda value: str(value)[:50],
 )

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from benchmarks.models import SMOL
-from tests.end_to_end.harness import ENDLESS, HELLO, events, text_of, unique, until
+from tests.end_to_end.harness import ENDLESS, HELLO, events, post_events, text_of, unique, until
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 GREEDY = {"temperature": 0, "max_tokens": 8}
@@ -17,8 +17,7 @@ def complete(client, **body):
 
 
 def stream(client, route, **body):
-    with client.stream("POST", route, json=body | {"stream": True}) as response:
-        return list(events(response))
+    return post_events(client, route, body)
 
 
 def test_the_openai_client_gets_a_real_answer_and_the_record_has_it(ana):
@@ -37,7 +36,10 @@ def test_the_openai_client_gets_a_real_answer_and_the_record_has_it(ana):
     assert [event["kind"] for event in record.pop("events")] == ["queued", "running", "completed"]
     assert record.pop("key").startswith("key-")
     tokens = reply.usage.completion_tokens
+    assert record.pop("cached_tokens") == reply.usage.prompt_tokens_details.cached_tokens
     assert record == {
+        "blanked_at": None,
+        "counts_estimated": False,
         "id": reply.id,
         "label": "mine",
         "user": "ana",

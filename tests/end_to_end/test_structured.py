@@ -61,6 +61,7 @@ def test_an_abort_in_the_middle_of_a_call_sends_none_and_the_record_has_what_the
     assert (choice["completion_tokens"], "tool_calls" in choice) == (stopped["output_token_count"], False)
 
 
+@pytest.mark.one_setup
 def test_json_and_a_call_that_a_killed_engine_interrupts_go_on_as_they_would_have(site, meanwhile):
     schema = digits(700)
     bodies = [held_to(schema), {"tools": [tool("count", schema)], "tool_choice": "required"}]

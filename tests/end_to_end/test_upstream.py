@@ -199,7 +199,7 @@ def test_a_refusal_or_json_that_is_not_repeated_fails_with_the_cause(front, scri
 def test_an_engine_whose_upstream_is_down_says_so_and_takes_no_work(front, scripted):
     scripted.play(text("Back") + finish(2))
     scripted.is_down = True
-    until(lambda: state(front, "scripted") == "loading")
+    until(lambda: scripted.refused_probes > 1 and state(front, "scripted") == "loading")
     with front.operator.stream("POST", CHAT, json=SCRIPTED | {"stream": True}) as response:
         assert front.operator.record(response.headers["X-Request-Id"])["attempts"] == 0
         scripted.is_down = False

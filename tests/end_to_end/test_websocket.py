@@ -13,6 +13,7 @@ def test_several_requests_share_a_socket_and_each_is_done_once(ana):
         aborted = socket.expect("done", id=endless)
         socket.send("abort", id=endless)
         socket.expect("done", id=socket.generate(prompt="Once", max_tokens=1))
+    assert done["usage"].pop("prompt_tokens_details") == {"cached_tokens": ana.record(chat)["cached_tokens"]}
     assert done == {
         "type": "done",
         "id": chat,

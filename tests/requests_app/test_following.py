@@ -75,7 +75,8 @@ def test_with_no_notices_at_all_polling_brings_everything(world, told):
             await asyncio.to_thread(world.append, claim, "ab")
             [first] = await anext(deltas)
             await asyncio.to_thread(world.append, claim, "c", first=2, finish_reason="length", complete=True)
-            return [first.text] + [delta.text async for some in deltas for delta in some], follower.ending.status
+            rest = [delta async for some in deltas for delta in some]
+            return [Said.by(delta.pieces).text for delta in (first, *rest)], follower.ending.status
 
     assert asyncio.run(follow()) == (["ab", "c"], "completed")
 

@@ -33,7 +33,7 @@ def test_nobody_is_told_of_tokens_before_their_commit(world, told):
     with transaction.atomic():
         world.append(claim, "ab")
         assert told.followers == []
-    assert told.followers[0]["runs"] == [[claim.request.public_id, 0, 0, 2, "ab", None]]
+    assert told.followers[0]["runs"] == [[claim.request.public_id, 0, 0, ["a", "b"], None, None]]
 
 
 def test_an_engine_claims_by_priority_then_age_and_only_its_own_revision(world):
@@ -158,4 +158,4 @@ def test_polling_never_scans_the_ended_requests(world):
         Request.objects.held_by(world.web),
         Request.objects.live().filter(deadline__lte="2030-01-01T00:00Z"),
     ):
-        assert re.search("request_(queued|running|held|deadline)", query.explain())
+        assert re.search("request_(queued|running|held|deadline|live)", query.explain())

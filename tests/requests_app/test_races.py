@@ -8,9 +8,12 @@ import pytest
 from django.db import DatabaseError, connection, transaction
 
 from benchmarks.services import until
-from requests_app import database, lifecycle, retries, settling
-from requests_app.changes import Cause
+from requests_app import database, keys, lifecycle, retries, settling
+from requests_app.access import Caller
+from requests_app.changes import Actor, Cause
+from requests_app.errors import ApiError
 from requests_app.models import Event, Request
+from requests_app.operations import key_changes, pauses
 from requests_app.retries import Retry
 
 pytestmark = pytest.mark.postgresql
@@ -52,7 +55,7 @@ def race(elsewhere):
 
 
 def abort_all():
-    return lifecycle.abort(Request.objects.all(), Cause("requested", "api"))
+    return lifecycle.abort(Request.objects.all(), Cause("requested", Actor("olga", "api")))
 
 
 def test_an_abort_that_waits_for_an_append_counts_its_tokens(world, race):
@@ -154,3 +157,24 @@ def test_transitions_on_the_same_rows_never_deadlock(world, elsewhere):
         assert sorted(stopped) == sorted(
             Request.objects.order_by("-pk").values_list("public_id", "completion_tokens")[:40]
         )
+
+
+def test_a_pause_waits_for_an_admission_so_that_an_abort_after_it_misses_nothing(world, race):
+    def pause_and_abort():
+        pauses.pause({"all": True}, Actor("olga", "api"))
+        return abort_all()
+
+    admitted, [stopped] = race(world.admit, pause_and_abort)
+    assert stopped.public_id == admitted.public_id
+
+
+def test_an_admission_that_waits_for_a_revocation_or_for_the_quotas_last_place_is_refused(world, race):
+    def admit():
+        try:
+            return lifecycle.admit([world.draft()], Caller(key.user, key), None)
+        except ApiError as error:
+            return error.code
+
+    key, _ = keys.issue(world.caller.user, "test", max_live_requests=1)
+    assert race(admit, admit)[1] == "too_many_requests"
+    assert race(lambda: key_changes.revoke(key, True, Actor("olga", "api")), admit)[1] == "invalid_api_key"
