@@ -114,15 +114,15 @@ class Bench:
             self.say(kind, median=median(times.values()), slowest=max(times.values()), over_300=slow)
         self.say("dashboard's first frame", median=self._typical(self._dashboard))
 
-    def export(self, kind: str) -> None:
+    def export(self) -> None:
         web, lines, sizes = psutil.Process(self.web.pid), 0, []
         started = time.perf_counter()
-        with self.operator.stream("GET", f"/api/requests/export.{kind}") as reply:
+        with self.operator.stream("GET", "/api/requests/export.csv") as reply:
             for data in reply.iter_bytes(2**20):
                 lines += data.count(b"\n")
                 sizes.append(web.memory_info().rss >> 20)
         seconds = round(time.perf_counter() - started)
-        self.say(f"export.{kind}", lines=lines, seconds=seconds, first_mib=sizes[0], most_mib=max(sizes))
+        self.say("export.csv", lines=lines, seconds=seconds, first_mib=sizes[0], most_mib=max(sizes))
 
     def _typical(self, call: Callable[[], Any]) -> float:
         return median(milliseconds(call) for _ in range(3))
@@ -153,8 +153,7 @@ def main() -> None:
             with bench.serving():
                 bench.writes(options.records)
                 bench.reads()
-                bench.export("csv")
-                bench.export("jsonl")
+                bench.export()
 
 
 if __name__ == "__main__":

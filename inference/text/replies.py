@@ -83,8 +83,8 @@ class MarkerParser(Parser):
         if self.part != "call_text":
             self._give(self.part, self.held if not self._follows_part or self.held.strip(SEPARATORS) else "")
         elif not is_cut:
-            call = _read_call(self._call.removeprefix(CALL_TAGS[0]).strip())  # models often leave out the last tag
-            self._end_call([call] if call and self._call.startswith(CALL_TAGS[0]) else [])
+            _, tag, inside = self._call.partition(CALL_TAGS[0])  # models often leave out the last tag
+            self._end_call(_read_calls(inside.strip()) if self._call.startswith(tag) else [])
             self._give("content", "" if self._parts["calls"] else self._call)
 
     # Each step takes what it can of the held text, and returns whether the next step should look at the rest.
@@ -126,8 +126,8 @@ class MarkerParser(Parser):
         opener, closer = CALL_TAGS
         end = self._take_call_text() - len(closer)
         while (end := self._call.find(closer, max(0, end + 1))) >= 0:  # one may stand inside a string
-            if call := _read_call(self._call[len(opener) : end].strip()):
-                self._end_call([call])
+            if calls := _read_calls(self._call[len(opener) : end].strip()):
+                self._end_call(calls)
                 return self._leave_part(self._call[end + len(closer) :])
         return False
 
@@ -170,6 +170,16 @@ class MarkerParser(Parser):
     def _turn_to(self, step: Any, part: str, text: str) -> bool:
         self._step, self.part, self.held, self._is_fresh = step, part, text, True
         return True
+
+
+def _read_calls(text: str) -> list[tuple[str, str]]:
+    """One call, or a list of them. None are read unless all can be."""
+    try:
+        texts = [json.dumps(each, ensure_ascii=False) for each in json.loads(text)] if text.startswith("[") else [text]
+    except (ValueError, RecursionError):
+        return []
+    calls = [call for each in texts if (call := _read_call(each))]
+    return calls if len(calls) == len(texts) else []
 
 
 def _read_call(text: str) -> tuple[str, str] | None:

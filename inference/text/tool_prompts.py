@@ -17,7 +17,7 @@ You can call functions. Each line between these tags describes one, with a JSON 
 
 To call a function, write its name and its arguments as JSON, like this, and you will be given the result:
 <tool_call>
-{{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
+{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}
 </tool_call>"""
 
 

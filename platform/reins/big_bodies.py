@@ -3,9 +3,10 @@
 from functools import partial
 from typing import Any
 
-from daphne.http_protocol import WebRequest
 from django.conf import settings
 from twisted.web import http
+
+from reins.broken_replies import BreakingRequest
 
 LINGER_SECONDS = 10
 
@@ -18,7 +19,7 @@ class BoundedChannel(http.HTTPChannel):
 
     def connectionMade(self) -> None:
         # Twisted would also parse what curl calls a form, on the event loop.
-        self.requestFactory: Any = partial(WebRequest, parsePOSTFormSubmission=False)
+        self.requestFactory: Any = partial(BreakingRequest, parsePOSTFormSubmission=False)
         super().connectionMade()
 
     def dataReceived(self, data: bytes) -> None:

@@ -70,7 +70,7 @@ MIDDLEWARE = [
 ]
 
 ROOT_URLCONF = "reins.urls"
-API_PATHS = r"^/(v1|api|health|metrics|tokenize|detokenize)(/|$)"
+API_PATHS = r"^/(v1|api|health|metrics|tokenize|tokenizer_info|detokenize)(/|$)"
 STATIC_URL = "/static/"
 TIME_ZONE = "UTC"
 USE_I18N = False

@@ -1,7 +1,7 @@
 """Query parameters. One that is unknown, repeated or empty is refused: ignoring it would widen the answer."""
 
 from collections.abc import Collection
-from datetime import date
+from datetime import UTC, date, datetime
 from typing import Any, Self
 
 import django_filters as filters
@@ -45,9 +45,17 @@ class NameFilter(filters.CharFilter):
         return rows.filter(**{self.field_name: found}) if found else rows.none()
 
 
+class MomentFilter(filters.IsoDateTimeFilter):
+    def __init__(self, lookup: str) -> None:
+        super().__init__("created_at", lookup, validators=[_within_the_calendar])
+
+    def filter(self, rows: QuerySet[Any], moment: datetime | None) -> QuerySet[Any]:
+        return super().filter(rows, moment and moment.astimezone(UTC))  # PostgreSQL takes no offset past 15:59
+
+
 class StrictFilters(filters.FilterSet):
-    created_after = filters.IsoDateTimeFilter("created_at", "gte", validators=[_within_the_calendar])
-    created_before = filters.IsoDateTimeFilter("created_at", "lt", validators=[_within_the_calendar])
+    created_after = MomentFilter("gte")
+    created_before = MomentFilter("lt")
 
     @classmethod
     def read(cls, query: QueryDict, rows: QuerySet[Any], others: Collection[str] = ()) -> Self:

@@ -1,4 +1,4 @@
-"""POST /tokenize and /detokenize, in vLLM's form."""
+"""/tokenize, /detokenize and /tokenizer_info, in vLLM's form."""
 
 from typing import Any
 
@@ -54,3 +54,10 @@ class DetokenizeView(ApiView):
         with about("tokens"):
             encoder.check_tokens(asked["tokens"])
         return Response({"prompt": encoder.decode(asked["tokens"])})
+
+
+class TokenizerInfoView(ApiView):
+    def get(self, request: Any) -> Response:
+        card = catalog.resolve(request.query_params.get("model") or None).encoder.card
+        special = {name: card.special_tokens.get(name) for name in ("bos_token", "eos_token", "pad_token")}
+        return Response(special | {"chat_template": card.chat_template})

@@ -16,6 +16,7 @@ ROUTES: dict[str, Any] = {
     "v1/abort_requests": aborts.AbortView,
     "tokenize": tokenizing.TokenizeView,
     "detokenize": tokenizing.DetokenizeView,
+    "tokenizer_info": tokenizing.TokenizerInfoView,
     "api/requests/": records.RequestsView,
     "api/requests/export.{kind}": exports.ExportView,
     "api/requests/{id}/": records.RecordView,

@@ -2,11 +2,12 @@ import csv
 import io
 import json
 
+import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.services import until
-from tests.end_to_end.harness import unique
+from tests.end_to_end.harness import Client, unique
 
 
 @pytest.fixture
@@ -90,6 +91,16 @@ def test_a_csv_cell_is_never_a_formula_and_an_operators_export_is_audited(site):
     assert [json.loads(line)["input"]["prompt"] for line in exact] == labels[::-1]
     entry = site.operator.audit()[0]
     assert (entry["action"], entry["selector"]) == ("export", {"user": name, "texts": "true"})
+
+
+def test_an_export_that_cannot_finish_breaks_its_connection(own_site):
+    key = own_site.new_key("ana")
+    client = Client(own_site, key, own_site.start_web()[1])
+    client.post("/v1/completions", json={})
+    damage = "connection.cursor().execute('UPDATE requests_app_request SET error = 1 || status')"
+    assert own_site.run("shell", "-c", f"from django.db import connection; {damage}").returncode == 0
+    with pytest.raises((httpx.ReadError, httpx.RemoteProtocolError)):
+        client.get("/api/requests/export.csv")
 
 
 def test_metrics_follow_the_record(site):

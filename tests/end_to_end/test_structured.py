@@ -131,6 +131,7 @@ def test_echo_scores_the_prompt_as_harnesses_expect(site):
     text = "A flamingo 🦩 stood there"
     tokens = site.ana.post("/tokenize", json={"prompt": text}).json()["tokens"]
     assert site.ana.post("/detokenize", json={"tokens": tokens}).json() == {"prompt": text}
+    assert site.ana.get("/tokenizer_info").json()["eos_token"] == "<|im_end|>"
     body = {"prompt": [text, tokens], "echo": True, "logprobs": 2, "temperature": 0}
     for more in 0, 1:
         reply = site.ana.post("/v1/completions", json=body | {"max_tokens": more}).json()

@@ -6,7 +6,19 @@ from typing import Any
 from requests_app.admission.bodies import ChatBody, CompletionBody, ResponseBody
 from requests_app.api import filters, keys, serializers, tokenizing
 from requests_app.api.aborts import AbortBody, NoteBody
-from requests_app.api.openapi.replies import INTEGER, STOPPED, TEXT, Schema, having, many, named, page, results, word
+from requests_app.api.openapi.replies import (
+    INTEGER,
+    STOPPED,
+    TEXT,
+    Schema,
+    having,
+    many,
+    maybe,
+    named,
+    page,
+    results,
+    word,
+)
 from requests_app.api.pauses import PauseBody
 
 SERIALIZERS = [
@@ -75,6 +87,12 @@ GENERATING = {
         {"prompt": "Hello"},
     ),
     "POST detokenize": Operation("detokenize", "Decode token ids", having(prompt=TEXT), tokenizing.DetokenizeBody),
+    "GET tokenizer_info": Operation(
+        "tokenizer_info",
+        "Give the special tokens and the chat template",
+        having(**dict.fromkeys(["bos_token", "eos_token", "pad_token", "chat_template"], maybe(TEXT))),
+        query={"model": TEXT},
+    ),
 }
 RECORD = {
     "GET api/requests/": Operation(

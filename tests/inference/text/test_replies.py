@@ -55,6 +55,12 @@ def read(parser, text, cuts, ending):
         ({}, f"{LLAMA}; {LLAMA}", "stop", ("", "", [ARGUMENTS] * 2, "", "tool_calls")),
         ({"schema": {}}, f"[ {CALL},\n{CALL}]", "stop", ("", "", [ARGUMENTS] * 2, "", "tool_calls")),
         ({}, '{"name": "Ana"} is JSON', "stop", ("", '{"name": "Ana"} is JSON', [], "", "stop")),
+        (
+            {},
+            '<tool_call>[{"name": "add"}, {"name": "add"}]</tool_call>',
+            "stop",
+            ("", "", ["{}"] * 2, "", "tool_calls"),
+        ),
         ({}, "[1, 2]", "stop", ("", "[1, 2]", [], "", "stop")),
         ({"tools": []}, TAGGED, "stop", ("", TAGGED, [], "", "stop")),
         ({}, f"<think>\nHm. {TAGGED}\n</think>\n\nNo.", "stop", (f"Hm. {TAGGED}", "No.", [], "", "stop")),
