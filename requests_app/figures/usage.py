@@ -20,6 +20,11 @@ DAY = timedelta(days=1)
 
 _TALLY_COLUMNS = {name: name for name in ("key", "end_user", "model", "status")} | {"user": "user__username"}
 _RECORD_COLUMNS = _TALLY_COLUMNS | {"key": "key__public_id"}
+_RECORD_SUMS = [
+    Count("pk"),
+    Sum("prompt_tokens", filter=Q(started_at__isnull=False), default=0),
+    Sum("completion_tokens", default=0),
+]
 _TOKENS = f"""SELECT
     (SELECT coalesce(sum(prompt_tokens + completion_tokens), 0) FROM {Tally._meta.db_table}
         WHERE by_end_user = FALSE AND day = %s AND "key" = %s)
@@ -55,20 +60,20 @@ def report(groups: Sequence[str], filters: Mapping[str, Any], scope: Mapping[str
     tallies = tallies.filter(**{_TALLY_COLUMNS[name]: value for name, value in matching.items()})
     records = Request.objects.filter(**scope, **{_RECORD_COLUMNS[name]: value for name, value in matching.items()})
 
-    totals: dict[tuple[Any, ...], list[int]] = defaultdict(lambda: [0, 0, 0], {} if groups else {(): [0, 0, 0]})
+    if start:
+        tallies = tallies.filter(day__gte=_first_whole_day(start))
+    if end:
+        tallies = tallies.filter(day__lt=end.date())
+
     with database.one_moment():
-        parts = [_sum_records(_between(records, start, end).unsettled(), groups)]
-        parts += (_sum_records(_between(records.filter(settled=True), *edge), groups) for edge in _edges(start, end))
-        if start:
-            tallies = tallies.filter(day__gte=_first_whole_day(start))
-        if end:
-            tallies = tallies.filter(day__lt=end.date())
-        parts.append(_sum(tallies, groups, _TALLY_COLUMNS, "day", [Sum(name) for name in SUMS]))
-        for group, amounts in (row for part in parts for row in part):
-            totals[group] = [total + (amount or 0) for total, amount in zip(totals[group], amounts, strict=True)]
+        totals = _sum(tallies, groups, _TALLY_COLUMNS, "day", [Sum(name, default=0) for name in SUMS])
+        edges = (_between(records.filter(settled=True), *edge) for edge in _edges(start, end))
+        for some in (_between(records, start, end).unsettled(), *edges):
+            for group, amounts in _sum(some, groups, _RECORD_COLUMNS, "created_at", _RECORD_SUMS).items():
+                totals[group] = tuple(map(sum, zip(totals.get(group, (0, 0, 0)), amounts, strict=True)))
+    names = (*groups, *SUMS)
     return [
-        dict(zip((*groups, *SUMS), (*(value or None for value in group), *totals[group]), strict=True))
-        for group in sorted(totals)
+        dict(zip(names, [value or None for value in group] + [*totals[group]], strict=True)) for group in sorted(totals)
     ]
 
 
@@ -108,19 +113,14 @@ def _between(records: QuerySet[Request], start: datetime | None, end: datetime |
     return records.filter(Q(created_at__gte=start) if start else Q(), Q(created_at__lt=end) if end else Q())
 
 
-def _sum_records(records: QuerySet[Request], groups: Sequence[str]) -> Iterator[tuple[Any, Any]]:
-    sums = [Count("pk"), Sum("prompt_tokens", filter=Q(started_at__isnull=False)), Sum("completion_tokens")]
-    return _sum(records, groups, _RECORD_COLUMNS, "created_at", sums)
-
-
 def _sum(
     rows: QuerySet[Any], groups: Sequence[str], columns: Mapping[str, str], when: str, sums: Sequence[Any]
-) -> Iterator[tuple[Any, Any]]:
-    """Each group's values, with "" for none, and its sums."""
+) -> dict[tuple[str, ...], tuple[int, ...]]:
+    """The sums, by each group's values, with "" for none."""
     named = {f"sum_{index}": each for index, each in enumerate(sums)}
     if not groups:
-        return iter([((), rows.aggregate(**named).values())])
+        return {(): tuple(rows.aggregate(**named).values())}
     # Both databases write a date as ISO text, in UTC. Django's own truncation calls Python for each row on SQLite.
     periods = {name: Left(Cast(when, CharField()), length) for name, length in (("day", 10), ("month", 7))}
     found = rows.values_list(*(periods.get(name) or columns[name] for name in groups)).annotate(**named)
-    return ((tuple(value or "" for value in row[: len(groups)]), row[len(groups) :]) for row in found)
+    return {tuple([value or "" for value in row[: -len(sums)]]): row[-len(sums) :] for row in found}

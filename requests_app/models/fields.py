@@ -22,7 +22,9 @@ class AnyTextField(models.TextField):
         return None if value is None else _UNSTORABLE.sub(lambda found: f"{_ESCAPE}{ord(found[0]):04x}", str(value))
 
     def from_db_value(self, value: str | None, *context: Any) -> str | None:
-        return value and _ESCAPED.sub(lambda found: chr(int(found[1], 16)), value)
+        if not value or _ESCAPE not in value:
+            return value
+        return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), value)
 
 
 class JsonTextField(models.Field):

@@ -18,8 +18,8 @@ from rest_framework.views import APIView
 
 from requests_app import limits
 from requests_app.admission.fields import StrictField, StrictSerializer
-from requests_app.api.openapi.operations import SERIALIZERS, TAGS, Operation
-from requests_app.api.openapi.replies import COMPONENTS, RECORDED_CHOICE, TEXT, many, named
+from requests_app.api.openapi.operations import EVENTS, SERIALIZERS, TAGS, Operation
+from requests_app.api.openapi.replies import COMPONENTS, EVENT, RECORDED_CHOICE, TEXT, many, named
 from requests_app.api.serializers import RecordSerializer
 from requests_app.errors import CODES
 
@@ -109,7 +109,7 @@ def _build() -> dict[str, Any]:
 def _pattern(tag: str, route: str, operation: Operation) -> Any:
     """A stand-in view, so that the real ones carry no annotations, and a web process starts without this library."""
     method, address = route.split()
-    responses: dict[Any, Any] = {(operation.status, media): TEXT for media in operation.streams}
+    responses: dict[Any, Any] = {(operation.status, m): EVENT if m in EVENTS else TEXT for m in operation.streams}
     if operation.reply:
         responses = {(operation.status, "application/json"): operation.reply} | responses
     for status in sorted({status for status, _ in CODES.values()}):

@@ -36,6 +36,7 @@ def word(text: str) -> Schema:
 
 
 ERROR = having(message=TEXT, type=TEXT, param=maybe(TEXT), code=TEXT)
+EVENT = having({"event": TEXT}, data=TEXT)
 TOKEN = {"token": TEXT, "logprob": maybe(NUMBER), "bytes": many(INTEGER)}
 CALL = having({"index": INTEGER}, id=TEXT, type=word("function"), function=having(name=TEXT, arguments=TEXT))
 SAID = {"reasoning": TEXT, "tool_calls": many(named("ToolCall"))}
