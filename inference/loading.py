@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 def load_local(options: EngineOptions) -> Loaded:
     engine, fingerprint = load_engine(options)
     model = engine.model
-    details = f"{str(model.dtype).removeprefix('torch.')}, {model.description}, context {engine.card.max_length}"
+    sizes = f"context {engine.card.max_length}, KV cache of {engine.cache_tokens_total} tokens"
+    details = f"{str(model.dtype).removeprefix('torch.')}, {model.description}, {sizes}"
     return Loaded(engine, fingerprint, str(model.device), details)
 
 

@@ -31,6 +31,7 @@ class SamplingParams:
     thinking: Literal["open", "possible"] | None = None  # "open": the prompt ends inside it
     tools: list[dict[str, Any]] = field(default_factory=list)  # those whose calls are looked for
     parallel_tool_calls: bool = True
+    must_call: bool = False  # the schema allows nothing but calls
     schema: dict[str, Any] | None = None  # the output, after any thinking, is JSON that matches it
 
     @property

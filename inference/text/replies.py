@@ -80,8 +80,9 @@ class MarkerParser(Parser):
             pass
 
     def _finish(self, is_cut: bool) -> None:
-        if self.part != "call_text":
-            self._give(self.part, self.held if not self._follows_part or self.held.strip(SEPARATORS) else "")
+        if self._step not in (self._read_tagged, self._read_bare):
+            part = "content" if self.part == "call_text" and not is_cut else self.part
+            self._give(part, self.held.rstrip() if self._follows_part else self.held)
         elif not is_cut:
             _, tag, inside = self._call.partition(CALL_TAGS[0])  # models often leave out the last tag
             self._end_call(_read_calls(inside.strip()) if self._call.startswith(tag) else [])
@@ -91,11 +92,15 @@ class MarkerParser(Parser):
 
     def _decide(self) -> bool:
         """At the start, and after thinking or a call."""
-        text = self.held.lstrip(SEPARATORS if self._calls else None)
+        if self._follows_part:
+            self.held = self.held.lstrip(SEPARATORS if self._calls else None)
+        text = self.held.lstrip()
         opener, tools = self._think_tags[0], self._params.tools
         if self._may_think and text.startswith(opener):
             self._may_think = False
             return self._turn_to(self._think, "reasoning", text[len(opener) :])
+        if self._params.schema is not None and not self._calls and not text.startswith("["):
+            tools = []  # a schema's calls are in a list, so this is its answer
         bare = "".join(text[:200].removeprefix("[").split())
         if tools and bare.startswith(_CALL_STARTS):
             self._call, self._call_given = "", 0
@@ -103,9 +108,10 @@ class MarkerParser(Parser):
         if not text or (self._may_think and opener.startswith(text)):
             return False
         if tools and len(text) < 200 and any(start.startswith(bare) for start in _CALL_STARTS):
+            self.part = "call_text" if self._calls or self._params.must_call else "content"
             return False
         self._may_think = False
-        return self._turn_to(self._speak, "content", text if self._follows_part else self.held)
+        return self._turn_to(self._speak, "content", self.held)
 
     def _think(self) -> bool:
         if self._is_fresh:

@@ -2,6 +2,7 @@ import json
 from typing import Any
 
 from inference.card import REASONING_FIELDS
+from inference.errors import SequenceError
 from inference.params import SamplingParams
 from inference.text.replies import Parser
 
@@ -13,9 +14,13 @@ class TemplateParser(Parser):
         from transformers.utils.chat_parsing import ResponseParser
 
         super().__init__(params)
-        self._parser: Any = ResponseParser(template, prefix=prompt, tools=params.tools)
         self._call = ""
         self._started: set[str] = set()
+        try:
+            self._parser: Any = ResponseParser(template, prefix=prompt, tools=params.tools)
+        except Exception as error:
+            message = f"The model's response template cannot read this prompt ({type(error).__name__})."
+            raise SequenceError("invalid_value", message) from error
         for event in self._parser.initial_events:
             self._follow(event)
 

@@ -106,7 +106,7 @@ def resolve(asked: dict[str, Any]) -> dict[str, Any]:
         allowed, is_parallel = [tool for tool in tools if tool["function"]["name"] == choice["name"]], False
         if not allowed:
             raise invalid("tool_choice", f"names {quoted(choice['name'])}, which is not among the `tools`")
-    found = {"tools": tools, "parallel_tool_calls": is_parallel}
+    found = {"tools": tools, "parallel_tool_calls": is_parallel, "must_call": choice != "auto"}
     if choice == "auto" and answer is None:
         return found
     calls = schemas.of_calls(allowed, None if is_parallel else 1, answer if choice == "auto" else None)

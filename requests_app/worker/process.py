@@ -71,9 +71,7 @@ class EngineProcess:
         gc.collect()
         gc.enable()
         gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream
-        log.info(
-            "Engine ready on %s: %s%s", loaded.device, loaded.details, f", KV cache of {cache} tokens" * bool(cache)
-        )
+        log.info("Engine ready on %s: %s", loaded.device, loaded.details)
         self._worker.announce(revision, device=loaded.device, details=loaded.details, kv_tokens_total=cache)
         return ModelLoop(engine, self._exchange)
 

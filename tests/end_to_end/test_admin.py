@@ -136,3 +136,21 @@ def test_engines_are_listed(site):
         detail = browser.get(re.search(r'href="(/admin/requests_app/engine/\d+/change/)', page.text)[1])
     assert site.engine()["id"] in page.text
     assert "fused path" in detail.text
+
+
+def test_a_keys_quota_is_changed_and_its_work_aborted_with_its_revocation(site):
+    client = site.operator.new_key("ana", tokens_per_day=10**9)
+    running = client.start_endless()
+    with site.admin() as browser:
+        [row] = row_numbers(browser.get(KEYS, params={"q": client.id, "state": "working"}))
+        browser.submit(f"{KEYS}{row}/change/", name="limited", max_live_requests=1, note="too eager")
+        assert client.post("/api/requests/", json={"prompt": "Hi"}).status_code == 429
+        question = browser.submit(KEYS, action="revoke_selected", _selected_action=row, index=0)
+        assert client.id in question.text and client.get("/v1/models").status_code == 200
+        report = browser.submit(KEYS, action="revoke_selected", _selected_action=row, confirmed="yes", abort="on")
+    assert f"Aborted 1 request: {running}" in report.text
+    change = site.operator.audit()[1]
+    assert (change["note"], change["result"]["after"]) == (
+        "too eager",
+        {"name": "limited", "max_live_requests": 1, "tokens_per_day": None},
+    )

@@ -1,6 +1,7 @@
 """The admin's pages and the ES module, in Chromium."""
 
 import re
+import shutil
 
 import pytest
 from playwright.sync_api import expect
@@ -9,7 +10,7 @@ from benchmarks.browser import chromium, log_in
 from benchmarks.services import PATIENCE, until
 from tests.end_to_end.harness import ENDLESS, PASSWORD, examples, unique
 
-pytestmark = pytest.mark.one_setup
+pytestmark = [pytest.mark.one_setup, pytest.mark.skipif(not shutil.which("chromium"), reason="it needs chromium")]
 expect.set_options(timeout=1000 * PATIENCE)
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>bold</b>'
 

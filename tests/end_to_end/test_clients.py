@@ -1,7 +1,6 @@
 """Real client libraries, and the manual's examples, against a real server."""
 
 import asyncio
-import os
 import shutil
 import subprocess
 from typing import Literal
@@ -14,7 +13,7 @@ from benchmarks.models import SMOL
 from tests.end_to_end.harness import HELLO, examples
 
 pytestmark = pytest.mark.one_setup
-NPM_OPENAI = "openai@6"
+NPM_OPENAI = "openai@6.49.0"
 
 
 class Weather(BaseModel):
@@ -102,7 +101,7 @@ def test_the_curl_examples_run(environment):
         assert done.stdout and '"error": {' not in done.stdout, example
 
 
-@pytest.mark.skipif(not shutil.which("npm") and "CI" not in os.environ, reason="it needs Node.js")
+@pytest.mark.skipif(not shutil.which("npm"), reason="it needs Node.js")
 def test_the_node_example_runs(environment, tmp_path):
     subprocess.run(["npm", "install", "--no-audit", "--prefix", tmp_path, NPM_OPENAI], check=True, capture_output=True)
     [example] = examples("js")

@@ -61,6 +61,14 @@ def test_an_abort_in_the_middle_of_a_call_sends_none_and_the_record_has_what_the
     assert (choice["completion_tokens"], "tool_calls" in choice) == (stopped["output_token_count"], False)
 
 
+def test_an_abort_in_the_middle_of_json_gives_the_client_the_records_text(site):
+    with site.ana.streaming({"prompt": "Hi"} | held_to(digits(30_000))) as stream:
+        site.ana.grows(stream.id, by=30)
+        site.ana.abort(stream.id)
+        text = text_of(stream.events)
+    assert re.fullmatch(r'\{"digits": \[[0-9, ]+', text) and site.ana.record(stream.id)["choices"][0]["text"] == text
+
+
 @pytest.mark.one_setup
 def test_json_and_a_call_that_a_killed_engine_interrupts_go_on_as_they_would_have(site, meanwhile):
     schema = digits(700)

@@ -11,6 +11,7 @@ from inference import scheduler
 from inference.checkpoint import locate
 from inference.loading import build_engine
 from inference.options import EngineOptions
+from inference.outfitter import Outfitter
 from inference.params import SamplingParams
 from inference.text.vocabulary import Vocabulary
 from requests_app.pieces import Said
@@ -71,6 +72,16 @@ def test_a_schema_starts_once_the_thinking_is_over(thinker):
     assert [output.token for output in at_once[:2]] == [opener, closer] and after[0].token == closer
     for outputs in at_once, after:
         jsonschema.validate(json.loads(said(outputs).text), SCHEMA)
+
+
+def test_special_tokens_that_a_response_template_names_reach_its_parser(thinker):
+    fields = {"thinking": {"open": "<think>", "close": "</think>"}, "content": {}}
+    card = replace(thinker.card, response_template={"start_anchor": "<|im_start|>assistant\n", "fields": fields})
+    encode = thinker.tokenizer.encode
+    prompt, params = encode("<|im_start|>assistant\n<think>").ids, SamplingParams(is_reply=True)
+    sequence = Outfitter(thinker.tokenizer, card).sequence(None, prompt, params, [])
+    reply = said(map(sequence.append, encode("Hm.</think>Yes<repo_name>.<|im_end|>").ids))
+    assert (reply.reasoning, reply.text, sequence.finish_reason) == ("Hm.", "Yes.", "stop")
 
 
 def test_a_schema_with_no_way_on_fails_only_its_own_sequence(thinker):

@@ -89,3 +89,11 @@ def test_a_request_past_its_timeout_is_never_claimed_and_is_aborted(world):
     assert states() == ["queued", "running"]
     housekeeping.abort_overdue()
     assert states() == ["timeout", "running"]
+
+
+def test_calls_wait_only_a_minute_for_an_engine_whose_upstream_does_not_answer(world):
+    waiting, background = world.admit(), world.admit(background=True)
+    for seconds, status in (50, "queued"), (70, "failed"):
+        Process.objects.filter(pk=world.engine.pk).update(unable_since=timezone.now() - timedelta(seconds=seconds))
+        housekeeping.fail_unservable()
+        assert [Request.objects.get(pk=each.pk).status for each in (waiting, background)] == [status, "queued"]

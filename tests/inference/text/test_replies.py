@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inference.card import THINK_TAGS
+from inference.errors import SequenceError
 from inference.params import SamplingParams
 from inference.text.replies import MarkerParser
 from inference.text.templated_replies import TemplateParser
@@ -61,6 +62,9 @@ def read(parser, text, cuts, ending):
             "stop",
             ("", "", ["{}"] * 2, "", "tool_calls"),
         ),
+        ({"must_call": True}, '[{"na', "length", ("", "", [], '[{"na', "length")),
+        ({}, f'[{CALL}, {{"na', "length", ("", "", [ARGUMENTS], '{"na', "length")),
+        ({"schema": {}}, CALL, "stop", ("", CALL, [], "", "stop")),
         ({}, "[1, 2]", "stop", ("", "[1, 2]", [], "", "stop")),
         ({"tools": []}, TAGGED, "stop", ("", TAGGED, [], "", "stop")),
         ({}, f"<think>\nHm. {TAGGED}\n</think>\n\nNo.", "stop", (f"Hm. {TAGGED}", "No.", [], "", "stop")),
@@ -99,6 +103,11 @@ def test_a_call_that_its_template_cannot_read_becomes_content():
     parser = TemplateParser(SamplingParams(tools=TOOLS), TEMPLATE, "<|assistant|>")
     _, content, calls, cut, reason = read(parser, "[call add]two[/call] more", [1], "stop")
     assert (content[:3], content[-5:], calls, cut, reason) == ("two", " more", [], "", "stop")
+
+
+def test_a_prompt_that_its_template_cannot_read_is_the_requests_own_fault():
+    with pytest.raises(SequenceError):
+        TemplateParser(SamplingParams(tools=TOOLS), TEMPLATE, "<|assistant|>[call add]two[/call]")
 
 
 def test_a_template_that_knows_no_tools_gets_them_in_its_messages():
