@@ -67,7 +67,7 @@ async def _ask_offer(server: Server, options: EngineOptions) -> Offer:
 async def _require_same_tokens(server: Server, offer: Offer, tokenizer: Tokenizer) -> None:
     """Prompts are sent as token ids, which another model would take for other words."""
     body = {"model": offer.model, "prompt": SAMPLE, "content": SAMPLE, "add_special_tokens": False}
-    with suppress(SequenceError):  # not every server has the route
+    with suppress(SequenceError, LookupError):  # not every server has the route
         theirs = (await server.ask("/tokenize", body))["tokens"]
         if theirs != tokenizer.encode(SAMPLE, add_special_tokens=False).ids:
             raise ModelError(f"the upstream's {offer.model} has another tokenizer")
