@@ -22,6 +22,7 @@ def sequence(prompt=(), output=(), choice=0, **params):
         length=len(prompt) + len(output),
         prompt_length=len(prompt),
         choice=choice,
+        constraint=None,
     )
 
 
