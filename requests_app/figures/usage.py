@@ -12,6 +12,7 @@ from django.db.models.functions import Cast, Left
 from requests_app import database
 from requests_app.errors import invalid
 from requests_app.models import ApiKey, PrunedDay, Request, Tally
+from requests_app.models.requests import RequestQuerySet
 
 GROUPS = ("day", "month", "user", "key", "end_user", "model", "status")
 FILTERS = (*GROUPS, "created_after", "created_before")
@@ -109,7 +110,7 @@ def _edges(start: datetime | None, end: datetime | None) -> Iterator[tuple[datet
             yield since, until
 
 
-def _between(records: QuerySet[Request], start: datetime | None, end: datetime | None) -> QuerySet[Request]:
+def _between(records: RequestQuerySet, start: datetime | None, end: datetime | None) -> RequestQuerySet:
     return records.filter(Q(created_at__gte=start) if start else Q(), Q(created_at__lt=end) if end else Q())
 
 
