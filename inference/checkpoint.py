@@ -1,11 +1,12 @@
 """A model's files: finding them, naming their content, and reading what they say about generation."""
 
 import hashlib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 
 from inference.card import FEATURES, ModelCard
 from inference.errors import ModelError
@@ -73,8 +74,7 @@ def describe(config: Any, generation: Any, tokenizer: Any, max_length: int) -> M
 def _download(model: str, small_files: list[str], with_weights: bool) -> Path:
     for weights in WEIGHT_FILES:
         try:
-            patterns = [*small_files, *[weights] * with_weights]
-            folder = Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"]))
+            folder = _snapshot(model, [*small_files, *[weights] * with_weights])
         except HFValidationError as error:
             raise ModelError("it is neither a folder nor a Hugging Face model id") from error
         except RepositoryNotFoundError as error:
@@ -84,6 +84,18 @@ def _download(model: str, small_files: list[str], with_weights: bool) -> Path:
         if _weight_files(folder) or not with_weights:
             break
     return folder
+
+
+def _snapshot(model: str, patterns: list[str]) -> Path:
+    fetch = partial(snapshot_download, model, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"])
+    try:
+        return Path(fetch())
+    except LocalEntryNotFoundError as error:
+        reply = error.__cause__.response if isinstance(error.__cause__, HfHubHTTPError) else None
+        if reply is None or reply.status_code != 404 or "/tree/" not in str(reply.url):
+            raise
+    # A mirror can name a newer commit than it holds. A file that it serves lands in a folder named for the right one.
+    return Path(fetch(revision=Path(hf_hub_download(model, "config.json")).parent.name))
 
 
 def _weight_files(folder: Path) -> list[Path]:
