@@ -15,6 +15,7 @@ from requests_app.printable import printable
 
 @admin.register(AuditEntry)
 class AuditAdmin(ReadOnlyAdmin):
+    list_title = "Audit trail"
     list_display = ["at", "action", "who", "via", "brief_selector", "why", "outcome"]
     fields = ["public_id", "at", "action", "who", "key", "via", "whole_selector", "why", "outcome", "stopped"]
     list_filter = ["action", "via", "created_at"]

@@ -8,8 +8,10 @@ from django.utils.text import capfirst
 class ReadOnlyAdmin(admin.ModelAdmin):
     """Not even a superuser edits or deletes the record."""
 
+    list_title: str | None = None  # without one, the model's plural
+
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        return super().changelist_view(request, {"title": capfirst(self.opts.verbose_name_plural)})
+        return super().changelist_view(request, {"title": self.list_title or capfirst(self.opts.verbose_name_plural)})
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False

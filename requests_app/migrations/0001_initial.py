@@ -328,6 +328,7 @@ class Migration(migrations.Migration):
                             ("system", "System"),
                         ],
                         max_length=16,
+                        verbose_name="door",
                     ),
                 ),
                 ("selector", requests_app.models.fields.JsonTextField()),
@@ -354,7 +355,7 @@ class Migration(migrations.Migration):
                 ),
             ],
             options={
-                "verbose_name_plural": "audit trail",
+                "verbose_name_plural": "audit entries",
                 "default_permissions": ("view",),
             },
         ),

@@ -66,13 +66,13 @@ class AuditEntry(models.Model):
     actor = AnyTextField()  # the name at the time; from the shell, the system account's
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, null=True, related_name="+")
     key = models.ForeignKey(ApiKey, models.PROTECT, null=True, related_name="+", db_index=False)
-    via = models.CharField(max_length=16, choices=Request.Via)
+    via = models.CharField("door", max_length=16, choices=Request.Via)
     selector = JsonTextField()
     note = AnyTextField(default="")
     result = JsonTextField()
 
     class Meta:
-        verbose_name_plural = "audit trail"
+        verbose_name_plural = "audit entries"
         default_permissions = ("view",)
         indexes = [models.Index(fields=["created_at", "id"], name="audit_created")]
 
