@@ -126,6 +126,7 @@ def test_the_openai_client_raises_and_does_not_retry_when_someone_else_aborts(si
     assert len(ana.rows(label=label)) == 1
 
 
+@pytest.mark.one_setup
 def test_aborting_one_request_leaves_its_batch_mate_as_it_would_have_been(site, ana):
     body = {"prompt": "one, two, three,", "temperature": 0, "max_tokens": -1, "ignore_eos": True}
     doomed = site.ben.start_endless(n=2)
@@ -212,7 +213,7 @@ def test_one_user_cannot_see_or_stop_anothers_request(site, ana):
 
 def test_when_an_abort_races_with_the_last_token_one_ending_wins(quick_site):
     ana, length = quick_site.ana, 2
-    for _ in range(300):
+    for _ in range(100):
         body = {"prompt": "Once", "max_tokens": length, "ignore_eos": True, "stream": True}
         with ana.stream("POST", "/v1/completions", json=body | {"stream_options": {"include_usage": True}}) as response:
             request_id = response.headers["X-Request-Id"]

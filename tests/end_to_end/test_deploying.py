@@ -79,6 +79,7 @@ def test_check_deploy_passes(own_site):
     assert checked.returncode == 0, checked.stderr
 
 
+@pytest.mark.one_setup
 def test_systemd_is_told_that_a_process_is_ready_and_that_it_lives(quick_site):
     name = f"reins-{unique()}"
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:

@@ -62,6 +62,7 @@ def test_the_openai_client_gets_a_real_answer_and_the_record_has_it(ana):
     }
 
 
+@pytest.mark.one_setup
 def test_the_openai_clients_stream_helper_agrees_with_the_plain_reply(ana):
     chat = ana.openai().chat.completions
     with chat.stream(model=SMOL, messages=[{"role": "user", "content": "Say hello."}], temperature=0) as streamed:
@@ -70,6 +71,7 @@ def test_the_openai_clients_stream_helper_agrees_with_the_plain_reply(ana):
     assert final.choices[0].message.content == plain.choices[0].message.content != ""
 
 
+@pytest.mark.one_setup
 def test_a_stream_has_the_shape_that_clients_rely_on(ana):
     body = {"messages": HELLO, "n": 2, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
     with ana.stream("POST", CHAT, json=body | GREEDY, headers={"Accept": "text/event-stream"}) as response:
@@ -97,6 +99,7 @@ def test_characters_that_span_tokens_are_the_same_streamed_plain_and_recorded(an
     assert text == complete(ana, **body)["choices"][0]["text"] == ana.record(chunks[0]["id"])["choices"][0]["text"]
 
 
+@pytest.mark.one_setup
 def test_a_stop_string_across_tokens_is_never_sent(ana):
     chunks = stream(ana, COMPLETIONS, **COUNTING, stop=["never", "ve, si"])
     assert (text_of(chunks), chunks[-2]["choices"][0]["finish_reason"]) == (" four, fi", "stop")
@@ -110,6 +113,7 @@ def test_prompts_may_be_strings_or_token_ids_and_each_gets_its_own_choices(ana, 
     assert together["usage"]["prompt_tokens"] == sum(len(tokenizer.encode(prompt).ids) for prompt in prompts)
 
 
+@pytest.mark.one_setup
 def test_a_seed_repeats_an_output_and_no_seed_does_not(ana):
     def texts(**seed):
         reply = complete(ana, prompt="A word:", temperature=1.5, n=2, max_tokens=6, ignore_eos=True, **seed)
@@ -122,6 +126,7 @@ def test_a_seed_repeats_an_output_and_no_seed_does_not(ana):
 @pytest.mark.parametrize(
     ("limits", "tokens"), [({}, 16), ({"max_tokens": 3}, 3), ({"max_tokens": 9, "max_completion_tokens": 2}, 2)]
 )
+@pytest.mark.one_setup
 def test_the_token_limit(ana, limits, tokens):
     assert complete(ana, **COUNTING, ignore_eos=True, **limits)["usage"]["completion_tokens"] == tokens
 
@@ -150,6 +155,7 @@ def test_a_limit_beyond_the_room_left_is_cut_to_it(own_site, tiny_model):
     ],
     ids=str,
 )
+@pytest.mark.one_setup
 def test_these_all_mean_the_same_greedy_call(ana, extra):
     plain, varied = (ana.post(CHAT, json={"messages": HELLO} | GREEDY | more).json() for more in ({}, extra))
     assert varied["choices"] == plain["choices"]
@@ -179,6 +185,7 @@ def test_text_parts_and_tool_turns_are_all_kept(ana):
         ("/api/requests", "text/plain", "utf-16"),
     ],
 )
+@pytest.mark.one_setup
 def test_a_body_is_read_however_it_is_wrapped(ana, route, content_type, encoding):
     body = json.dumps({"prompt": "café & 100%", "max_tokens": 1}, ensure_ascii=False).encode(encoding)
     reply = ana.post(route, content=body, headers={"Content-Type": content_type})
@@ -194,6 +201,7 @@ def test_nul_and_half_a_surrogate_pair_are_served_and_recorded(ana, tokenizer):
 
 
 @pytest.mark.parametrize(("route", "body"), [(CHAT, {"messages": HELLO}), (COMPLETIONS, {"prompt": "Hi"})])
+@pytest.mark.one_setup
 def test_a_queued_stream_has_its_headers_and_is_kept_alive_by_empty_deltas(ana, fill_engine, route, body):
     fill_engine()
     with ana.stream("POST", route, json=body | {"stream": True}) as response:

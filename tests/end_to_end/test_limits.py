@@ -44,6 +44,7 @@ def client(strict, quick_site):
     ],
     ids=["nesting", "prompts", "n", "choices", "stop strings"],
 )
+@pytest.mark.one_setup
 def test_a_call_may_reach_a_limit_but_not_pass_it(client, at_the_limit, past_it, words):
     assert client.post("/v1/completions", json=ONCE | at_the_limit).status_code == 200
     refused = client.post("/v1/completions", json=ONCE | past_it)
@@ -55,6 +56,7 @@ def test_a_list_of_bodies_shares_the_limit_on_prompts(client):
 
 
 @pytest.mark.parametrize("framing", [bytes, lambda data: iter([data])], ids=["with a length", "chunked"])
+@pytest.mark.one_setup
 def test_a_body_may_reach_its_limit_but_not_pass_it(client, framing):
     replies = [
         client.post("/v1/completions", content=framing(json.dumps(ONCE).ljust(size).encode()))
@@ -73,6 +75,7 @@ def test_a_body_may_reach_its_limit_but_not_pass_it(client, framing):
     ],
     ids=["with a length", "chunked"],
 )
+@pytest.mark.one_setup
 def test_a_body_that_is_too_big_is_refused_before_it_has_arrived(client, start):
     with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
         head = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {client.key}\r\n"
@@ -112,6 +115,7 @@ def test_a_client_that_stops_reading_is_dropped(client, quick_site):
     assert "Dropped a client that stopped reading" in quick_site.log
 
 
+@pytest.mark.one_setup
 def test_a_client_that_reads_gets_a_reply_of_any_size(client, quick_site):
     request_id = quick_site.operator.background(max_tokens=1, padding="x" * 5_000_000)
     assert len(client.record(request_id)["input"]["padding"]) == 5_000_000

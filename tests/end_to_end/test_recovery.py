@@ -11,6 +11,8 @@ import pytest
 from benchmarks.deployment import sabotage
 from tests.end_to_end.harness import ENDLESS, HELLO, Site, is_gone, text_of, unique, until
 
+pytestmark = pytest.mark.one_setup  # on PostgreSQL the chaos run kills and freezes processes
+
 GREEDY = {"prompt": "Once", "temperature": 0}
 SEEDED = {"prompt": "Once", "seed": 7, "n": 2, "top_k": 40, "repetition_penalty": 1.3, "presence_penalty": 1}
 
@@ -53,7 +55,6 @@ def test_streams_whose_engine_is_killed_equal_undisturbed_ones(site):
     assert "The engine process was killed by SIGKILL; starting another now" in site.log
 
 
-@pytest.mark.one_setup
 def test_a_request_that_keeps_killing_engines_fails_alone(site):
     client = site.operator
     mates = [client.start_endless() for _ in range(2)]
@@ -66,7 +67,6 @@ def test_a_request_that_keeps_killing_engines_fails_alone(site):
     assert re.search(r"starting another in [\d.]+ s", site.log)
 
 
-@pytest.mark.one_setup
 def test_a_hung_model_loop_is_replaced_and_aborts_do_not_wait_for_it(site):
     client, hung = site.operator, site.child("engine")
     bystander = client.start_endless()
@@ -94,7 +94,6 @@ def test_frozen_children_are_killed_and_replaced_on_the_same_port(site):
     assert "The web process went silent" in site.log
 
 
-@pytest.mark.one_setup
 def test_a_full_disk_gives_errors_and_damages_nothing(site):
     client, store = site.operator, site.folder / "data/reins.sqlite3"
     with client.streaming(GREEDY) as stream, ExitStack() as full:
@@ -116,7 +115,6 @@ def test_a_full_disk_gives_errors_and_damages_nothing(site):
         assert direct.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 
 
-@pytest.mark.one_setup
 def test_killing_serve_leaves_no_child_and_a_restart_takes_up_the_background_work(own_site, tiny_model):
     client = own_site.serve(tiny_model, "--max-sequences=1").operator
     running, queued = client.start_endless(), client.background(max_tokens=2)
