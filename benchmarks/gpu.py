@@ -14,13 +14,13 @@ from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
-from inference.engine import Engine
-from inference.errors import ModelError
-from inference.hardware import choose_device
-from inference.loading import build_engine
-from inference.options import EngineOptions
-from inference.params import SamplingParams
-from inference.paths import TRIAL_TEXT
+from inference.interface.errors import ModelError
+from inference.interface.options import EngineOptions
+from inference.interface.params import SamplingParams
+from inference.local.engine import Engine
+from inference.local.loading import build_engine
+from inference.models.hardware import choose_device
+from inference.models.selection import TRIAL_TEXT
 
 PROMPT_TOKENS = OUTPUT_TOKENS = 128
 _FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size", "tie_word_embeddings")

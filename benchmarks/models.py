@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from inference.checkpoint import locate
+from inference.models.checkpoint import locate
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"

@@ -7,6 +7,6 @@ class RequestsConfig(AppConfig):
     verbose_name = "Inference"
 
     def ready(self) -> None:
-        from requests_app.access import create_operators_group
+        from requests_app.auth.callers import create_operators_group
 
         post_migrate.connect(create_operators_group, sender=self)

@@ -5,7 +5,7 @@ import os
 from contextlib import ExitStack
 
 from benchmarks.services import Postgres, Redis
-from reins import backends
+from reins.backends import config
 from tests.settings import *  # noqa: F403
 from tests.settings import REINS_DATA_DIR
 
@@ -15,5 +15,5 @@ POSTGRES = _running.enter_context(Postgres())
 os.environ["DATABASE_URL"] = POSTGRES.new_database()
 os.environ["REDIS_URL"] = _running.enter_context(Redis()).url()
 
-DATABASES = {"default": backends.database(REINS_DATA_DIR)}
-CHANNEL_LAYERS = {"default": backends.channel_layer(REINS_DATA_DIR)}
+DATABASES = {"default": config.database(REINS_DATA_DIR)}
+CHANNEL_LAYERS = {"default": config.channel_layer(REINS_DATA_DIR)}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from requests_app.admission.bodies import ChatBody, CompletionBody, ResponseBody
 from requests_app.admission.unsupported import HARMLESS
-from requests_app.errors import CODES
+from requests_app.core.errors import CODES
 from requests_app.management.engine_flags import FLAGS
 
 ROOT = Path(__file__).parents[1]
@@ -23,7 +23,7 @@ def test_every_error_code_and_body_field_is_documented():
 
 def test_every_setting_and_engine_flag_is_documented():
     source = "".join(
-        (ROOT / "platform/reins" / name).read_text() for name in ("settings.py", "environment.py", "backends.py")
+        (ROOT / "platform/reins" / name).read_text() for name in ("settings.py", "environment.py", "backends/config.py")
     )
     flags = [f"--{name.replace('_', '-')}" for name in FLAGS]
     assert missing_from("operating.md", [*re.findall(r'"(REINS_\w+|[A-Z]+_URL)"', source), *flags]) == []

@@ -18,9 +18,10 @@ django.setup()
 from django.contrib.auth.models import User  # noqa: E402
 from django.db import connection, transaction  # noqa: E402
 
-from requests_app import database, keys  # noqa: E402
-from requests_app.figures import counts, usage  # noqa: E402
+from requests_app.auth import keys  # noqa: E402
+from requests_app.core import database  # noqa: E402
 from requests_app.models import Body, Choice, Chunk, Event, ModelRevision, Request  # noqa: E402
+from requests_app.reporting import counts, usage  # noqa: E402
 
 USERS, END_USERS, AT_ONCE = 200, 20_000, 5000
 MONTH = timedelta(days=30)

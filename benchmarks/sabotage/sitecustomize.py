@@ -10,7 +10,7 @@ from typing import Any
 
 def poison() -> None:
     """The engine dies of a prompt that starts with token 666, and hangs once for the prompt [777]."""
-    from inference.scheduler import Scheduler
+    from inference.scheduler.scheduler import Scheduler
 
     def plan(scheduler: Scheduler, limit: int, honest: Any = Scheduler.plan) -> Any:
         spans = honest(scheduler, limit)
@@ -26,7 +26,7 @@ def poison() -> None:
 
 def leak() -> None:
     """An unfinished sequence that is dropped keeps a block."""
-    from inference.scheduler import Scheduler
+    from inference.scheduler.scheduler import Scheduler
 
     def remove(scheduler: Scheduler, sequence: Any, honest: Any = Scheduler.remove) -> None:
         if not sequence.finish_reason and sequence.generated % 5 == 0:
@@ -42,7 +42,7 @@ def unrecorded() -> None:
 
     os.environ["DJANGO_SETTINGS_MODULE"] = "reins.settings"
     django.setup()
-    from requests_app import outputs
+    from requests_app.lifecycle import outputs
 
     def write(runs: Any, honest: Any = outputs.write) -> None:
         honest([run if run.ids[0] % 100 else replace(run, texts=["", *run.texts[1:]]) for run in runs])

@@ -13,9 +13,9 @@ from benchmarks.models import SMOL
 from benchmarks.speed import bare, chart
 from benchmarks.speed.served import Server
 from benchmarks.speed.workloads import WARM_UP, WORKLOADS, Prompts
-from inference.engine import Engine
-from inference.loading import load_engine
-from inference.options import EngineOptions
+from inference.interface.options import EngineOptions
+from inference.local.engine import Engine
+from inference.local.loading import load_engine
 
 OURS, BARE = "Reins", "bare engine"
 

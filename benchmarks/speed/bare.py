@@ -3,8 +3,8 @@
 import time
 
 from benchmarks.speed.workloads import Workload
-from inference.engine import Engine
-from inference.params import SamplingParams
+from inference.interface.params import SamplingParams
+from inference.local.engine import Engine
 
 
 def measure(engine: Engine, workload: Workload, texts: list[str]) -> float:

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inference.batch import Batch
-from inference.blocks import BLOCK_SIZE
-from inference.cache import LayerCache
+from inference.kernels.batch import Batch
+from inference.kernels.cache import LayerCache
+from inference.scheduler.blocks import BLOCK_SIZE
 
 NO_WINDOW = 2**30
 GATHER_TOKENS = 32768  # bounds the padded copy of the cache that one group of singles needs

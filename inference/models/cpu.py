@@ -7,18 +7,18 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from inference.blocks import BLOCK_SIZE
 from inference.kernels.attention import NO_WINDOW
 from inference.kernels.cpu import attention, linear, target
-from inference.kernels.cpu.crew import shared_crew
 from inference.kernels.cpu.memory import STORAGE, round_up, zeros
 from inference.kernels.cpu.simd import LANES
 from inference.kernels.cpu.step import Weights, Workspace, count_phases, step
+from inference.kernels.cpu.thread_pool import shared_crew
 from inference.kernels.cpu.tile import COLUMNS
-from inference.layout import lay_out
-from inference.model import Sizes
 from inference.models import llama
-from inference.scheduler import Span
+from inference.models.runner import Sizes
+from inference.scheduler.blocks import BLOCK_SIZE
+from inference.scheduler.metadata import lay_out
+from inference.scheduler.scheduler import Span
 
 
 class CpuModel:

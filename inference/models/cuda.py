@@ -6,15 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inference.batch import Batch
-from inference.blocks import BLOCK_SIZE
-from inference.cache import LayerCache
+from inference.kernels.batch import Batch
+from inference.kernels.cache import LayerCache
 from inference.kernels.cuda import attention, pointwise
-from inference.layout import lay_out
-from inference.model import Sizes
 from inference.models import llama
 from inference.models.graphs import DecodeGraphs
-from inference.scheduler import Span
+from inference.models.runner import Sizes
+from inference.scheduler.blocks import BLOCK_SIZE
+from inference.scheduler.metadata import lay_out
+from inference.scheduler.scheduler import Span
 
 
 class CudaModel:

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from inference.batch import Batch
-from inference.cache import LayerCache, LayerShape
-from inference.errors import ModelError
+from inference.interface.errors import ModelError
 from inference.kernels.attention import AttentionRule, attend
-from inference.layout import lay_out
-from inference.model import Sizes
+from inference.kernels.batch import Batch
+from inference.kernels.cache import LayerCache, LayerShape
+from inference.models.runner import Sizes
 from inference.models.windows import configured_window
-from inference.scheduler import Span
+from inference.scheduler.metadata import lay_out
+from inference.scheduler.scheduler import Span
 
 ATTENTION = "reins_paged"
 # Tensors that models hand to their attention function, but that attention has no use for.

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inference.batch import Batch
-from inference.blocks import BLOCK_SIZE, blocks_for
-from inference.layout import Layout
-from inference.model import Sizes
+from inference.kernels.batch import Batch
+from inference.models.runner import Sizes
+from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
+from inference.scheduler.metadata import Layout
 
 STRIDE = 16  # between the batch sizes that have a graph, past the small ones
 

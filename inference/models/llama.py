@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from inference.cache import LayerShape
 from inference.kernels.attention import AttentionRule
+from inference.kernels.cache import LayerShape
 from inference.models.windows import configured_window
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from tokenizers import Tokenizer
 
-from inference.card import ModelCard
-from inference.errors import PromptError, PromptTooLongError
+from inference.interface.card import ModelCard
+from inference.interface.errors import PromptError, PromptTooLongError
 from inference.text.template import render_chat
 
 _HALF_PAIR = re.compile("[\ud800-\udfff]")

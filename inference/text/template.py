@@ -4,8 +4,8 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from inference.card import ModelCard
-from inference.errors import PromptError
+from inference.interface.card import ModelCard
+from inference.interface.errors import PromptError
 from inference.text.tool_prompts import fit_to
 
 # A caller's variable with one of these names would steer the renderer, or replace the template itself.

@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from inference.text.replies import CALL_TAGS
+from inference.text.parsers import CALL_TAGS
 
 Message = dict[str, Any]
 

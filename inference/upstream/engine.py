@@ -7,14 +7,14 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from inference.card import ModelCard
-from inference.errors import SequenceError, UpstreamLostError
-from inference.line import Line
-from inference.outfitter import Outfitter
-from inference.output import Output
-from inference.params import SamplingParams
-from inference.room import Room
-from inference.sequence import Sequence
+from inference.interface.capacity import Room
+from inference.interface.card import ModelCard
+from inference.interface.errors import SequenceError, UpstreamLostError
+from inference.interface.output import Output
+from inference.interface.params import SamplingParams
+from inference.scheduler.factory import Outfitter
+from inference.scheduler.sequence import Sequence
+from inference.scheduler.waiting import Line
 from inference.upstream import wire
 from inference.upstream.relay import Relay
 from inference.upstream.server import Server

@@ -6,11 +6,11 @@ from urllib.parse import urlsplit
 
 from tokenizers import Tokenizer
 
-from inference import checkpoint, pretrained
-from inference.card import FEATURES
-from inference.driving import Loaded
-from inference.errors import ModelError, SequenceError, cause_of
-from inference.options import EngineOptions
+from inference.interface.backend import Loaded
+from inference.interface.card import FEATURES
+from inference.interface.errors import ModelError, SequenceError, cause_of
+from inference.interface.options import EngineOptions
+from inference.models import checkpoint, pretrained
 from inference.upstream.engine import UpstreamEngine
 from inference.upstream.server import Server
 from inference.upstream.wire import LLAMA_CPP, SCORES_PROMPTS, Offer

@@ -5,9 +5,9 @@ from itertools import groupby
 
 from tokenizers import Tokenizer
 
-from inference.errors import SequenceError
-from inference.output import Output
-from inference.sequence import Sequence
+from inference.interface.errors import SequenceError
+from inference.interface.output import Output
+from inference.scheduler.sequence import Sequence
 from inference.upstream.wire import Chunk
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import aiohttp
 
-from inference.errors import SequenceError, UpstreamLostError
+from inference.interface.errors import SequenceError, UpstreamLostError
 
 ASK_SECONDS = 5
 LONGEST_LINE = 2**27  # a scored prompt comes in one

@@ -11,8 +11,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from inference.output import Score
-from inference.sequence import Sequence
+from inference.interface.output import Score
+from inference.scheduler.sequence import Sequence
 
 LLAMA_CPP = "llamacpp"
 SCORES_PROMPTS = ("vllm", "sglang", "reins")

@@ -3,9 +3,9 @@
 from channels.routing import ProtocolTypeRouter, URLRouter
 from django.urls import re_path
 
-from reins.handlers import HttpRouter
-from requests_app.websocket.consumer import GenerateConsumer, NoSuchRouteConsumer
-from requests_app.websocket.dashboard import DashboardConsumer
+from reins.server.handlers import HttpRouter
+from requests_app.api.websocket.consumer import GenerateConsumer, NoSuchRouteConsumer
+from requests_app.api.websocket.dashboard import DashboardConsumer
 
 sockets = [
     re_path(r"^ws/v1/generate/?$", GenerateConsumer.as_asgi()),

@@ -9,7 +9,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.management import execute_from_command_line
 from django.db import DatabaseError
 
-from requests_app.outages import first_line
+from requests_app.core.outages import first_line
 
 USAGE = """\
 usage: reins COMMAND [options]
@@ -42,7 +42,7 @@ def main() -> None:
     except ImproperlyConfigured as error:
         sys.exit(f"reins: {error}")
     except DatabaseError as error:
-        from requests_app import database  # it reads the settings
+        from requests_app.core import database  # it reads the settings
 
         sys.exit(f"reins: Cannot use the database {database.describe()}: {first_line(error)}")
     except KeyboardInterrupt:

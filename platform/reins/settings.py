@@ -1,6 +1,7 @@
 from pathlib import Path
 
-from reins import backends, environment
+from reins import environment
+from reins.backends import config
 
 REINS_DATA_DIR = environment.data_folder()
 REINS_FUSED = environment.flag("REINS_FUSED", True)
@@ -57,9 +58,9 @@ INSTALLED_APPS = [
 ]
 
 # All of these can run asynchronously. One that cannot would hide a client's disconnect from the view.
-# API calls that bring no login take a shorter way: see reins.handlers.
+# API calls that bring no login take a shorter way: see reins.server.handlers.
 MIDDLEWARE = [
-    "reins.cors.CorsMiddleware",
+    "reins.server.cors.CorsMiddleware",
     "django.middleware.security.SecurityMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
@@ -93,8 +94,8 @@ TEMPLATES = [
     }
 ]
 
-DATABASES = {"default": backends.database(REINS_DATA_DIR)}
-CHANNEL_LAYERS = {"default": backends.channel_layer(REINS_DATA_DIR)}
+DATABASES = {"default": config.database(REINS_DATA_DIR)}
+CHANNEL_LAYERS = {"default": config.channel_layer(REINS_DATA_DIR)}
 
 AUTHENTICATION_BACKENDS = ["requests_app.permissions.PermissionBackend"]
 AUTH_PASSWORD_VALIDATORS = [

@@ -2,7 +2,7 @@ from django.contrib import admin
 from django.urls import include, path
 from django.views.generic import RedirectView
 
-from reins.static import static_file
+from reins.server.static import static_file
 from requests_app.admin.playground import playground
 
 urlpatterns = [

@@ -9,15 +9,16 @@ from django.db import transaction
 from django.http import HttpRequest, HttpResponse
 from django.template.defaultfilters import pluralize
 
-from requests_app import database, limits
-from requests_app.admin.doors import NoteForm, caller_of, go_back, render, without_blanks
-from requests_app.changes import Actor, Stopped
-from requests_app.errors import ApiError, invalid, quoted
+from requests_app.admin.pages import NoteForm, caller_of, go_back, render, without_blanks
+from requests_app.auth.callers import Actor
+from requests_app.core import database, limits
+from requests_app.core.errors import ApiError, invalid, quoted
+from requests_app.core.writer import abort_now
+from requests_app.lifecycle.changes import Stopped
 from requests_app.models import Request
 from requests_app.models.requests import RequestQuerySet
 from requests_app.operations import aborting, pauses
 from requests_app.operations.selectors import Selector
-from requests_app.writer import abort_now
 
 LISTED = 20
 

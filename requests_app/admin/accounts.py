@@ -7,7 +7,7 @@ from django.contrib.auth.admin import GroupAdmin, UserAdmin
 from django.contrib.auth.models import Group, User
 from django.http import HttpRequest
 
-from requests_app.admin.doors import caller_of
+from requests_app.admin.pages import caller_of
 from requests_app.operations import audit
 
 

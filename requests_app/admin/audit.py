@@ -9,8 +9,8 @@ from django.utils.text import Truncator
 
 from requests_app.admin.display import moment
 from requests_app.admin.read_only import ReadOnlyAdmin
+from requests_app.core.printable import printable
 from requests_app.models import AuditEntry
-from requests_app.printable import printable
 
 
 @admin.register(AuditEntry)

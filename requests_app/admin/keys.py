@@ -11,13 +11,13 @@ from django.template.defaultfilters import pluralize
 from django.utils import timezone
 
 from requests_app.admin.aborts import report
-from requests_app.admin.doors import NoteForm, caller_of, explaining, render
+from requests_app.admin.pages import NoteForm, caller_of, explaining, render
 from requests_app.admin.read_only import ReadOnlyAdmin
-from requests_app.figures import usage
+from requests_app.core.writer import abort_now, writer
 from requests_app.models import ApiKey
 from requests_app.models.keys import QUOTAS
 from requests_app.operations import key_changes
-from requests_app.writer import abort_now, writer
+from requests_app.reporting import usage
 
 TERMS = ("name", "expires_at", *QUOTAS)
 QUOTA_WORDS = ("{} live", "{} a minute", "{:,} tokens a day", "priority from {}")

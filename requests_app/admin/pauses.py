@@ -7,13 +7,13 @@ from django.urls import URLPattern, path, reverse
 from django.utils.html import format_html
 
 from requests_app.admin.display import moment
-from requests_app.admin.doors import NoteForm, caller_of, explaining, go_back, render
+from requests_app.admin.pages import NoteForm, caller_of, explaining, go_back, render
 from requests_app.admin.read_only import ReadOnlyAdmin
-from requests_app.errors import ApiError
+from requests_app.core.errors import ApiError
+from requests_app.core.printable import printable
+from requests_app.core.writer import abort_now
 from requests_app.models import Pause
 from requests_app.operations import pauses
-from requests_app.printable import printable
-from requests_app.writer import abort_now
 
 
 class PauseForm(NoteForm):
@@ -37,7 +37,7 @@ class PauseAdmin(ReadOnlyAdmin):
     list_display_links = None
 
     def get_queryset(self, request: HttpRequest) -> Any:
-        return pauses.in_force()
+        return Pause.in_force()
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return caller_of(request).can("pause")

@@ -1,7 +1,7 @@
 from django.http import HttpRequest, HttpResponse
 
-from requests_app import catalog
-from requests_app.admin.doors import render
+from requests_app.admin.pages import render
+from requests_app.admission import catalog
 
 
 def playground(http: HttpRequest) -> HttpResponse:

@@ -4,12 +4,13 @@ import json
 from datetime import datetime
 from typing import Any
 
-from requests_app import database, outputs
-from requests_app.access import Caller
 from requests_app.admin.display import interval, moment
+from requests_app.auth.callers import Caller
+from requests_app.core import database
+from requests_app.core.printable import printable
+from requests_app.lifecycle import outputs
+from requests_app.lifecycle.pieces import Said
 from requests_app.models import Choice, Request
-from requests_app.pieces import Said
-from requests_app.printable import printable
 
 
 def describe(record: Request, caller: Caller) -> dict[str, Any]:

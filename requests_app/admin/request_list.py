@@ -8,8 +8,8 @@ from django.contrib.admin.views.main import ChangeList
 from django.core.paginator import Paginator
 from django.http import HttpRequest
 
-from requests_app import database
-from requests_app.api.filters import RequestFilters
+from requests_app.api.control.filters import RequestFilters
+from requests_app.core import database
 from requests_app.models import Request
 from requests_app.models.requests import RequestQuerySet
 

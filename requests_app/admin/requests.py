@@ -8,13 +8,13 @@ from django.utils.html import format_html
 
 from requests_app.admin import aborts, record_page
 from requests_app.admin.display import interval
-from requests_app.admin.doors import caller_of, explaining, render, without_blanks
+from requests_app.admin.pages import caller_of, explaining, render, without_blanks
 from requests_app.admin.read_only import ReadOnlyAdmin
 from requests_app.admin.request_list import RequestList, ShortCountPaginator
-from requests_app.database import one_moment
+from requests_app.core.database import one_moment
+from requests_app.core.printable import printable
 from requests_app.models import Request
 from requests_app.operations.selectors import Selector
-from requests_app.printable import printable
 
 LIST = "admin:requests_app_request_changelist"
 

@@ -6,12 +6,12 @@ from django.shortcuts import redirect
 from django.urls import URLPattern, path
 from django.utils import timezone
 
-from requests_app.admin.doors import caller_of, explaining, render, without_blanks
+from requests_app.admin.pages import caller_of, explaining, render, without_blanks
 from requests_app.admin.read_only import ReadOnlyAdmin
-from requests_app.api.filters import UsageFilters
-from requests_app.figures import usage
+from requests_app.api.control.filters import UsageFilters
+from requests_app.core.printable import printable
 from requests_app.models import Request, Tally
-from requests_app.printable import printable
+from requests_app.reporting import usage
 
 LISTED = 1000
 

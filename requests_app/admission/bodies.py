@@ -4,7 +4,6 @@ import re
 from typing import Any
 
 from inference.text.template import RESERVED_VARIABLES
-from requests_app import limits
 from requests_app.admission.fields import (
     Boolean,
     Integer,
@@ -19,7 +18,8 @@ from requests_app.admission.fields import (
 )
 from requests_app.admission.messages import Messages
 from requests_app.admission.tools import ResponseFormat, TextOptions, ToolChoice, Tools
-from requests_app.errors import invalid, quoted
+from requests_app.core import limits
+from requests_app.core.errors import invalid, quoted
 
 INT32 = 2**31 - 1
 INT64 = 2**63 - 1

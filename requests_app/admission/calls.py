@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from requests_app import lifecycle, limits, retries
-from requests_app.admission import refusals
-from requests_app.admission.door import Door
-from requests_app.changes import Draft, Hold
-from requests_app.errors import ApiError, too_long
+from requests_app.admission import idempotency, refusals
+from requests_app.admission.context import Door
+from requests_app.admission.idempotency import Retry
+from requests_app.core import limits
+from requests_app.core.errors import ApiError, too_long
+from requests_app.lifecycle import transitions
+from requests_app.lifecycle.changes import Draft, Hold
 from requests_app.models import Request
-from requests_app.retries import Retry
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,8 @@ class Call:
     def enter(self, hold: Hold | None) -> list[Request]:
         """The write that admits it, or joins it to an earlier call."""
         if self.retry:
-            return retries.admit_or_join(self.retry, self._good_drafts, self.door.caller, hold)
-        return lifecycle.admit(self.drafts, self.door.caller, hold)
+            return idempotency.admit_or_join(self.retry, self._good_drafts, self.door.caller, hold)
+        return transitions.admit(self.drafts, self.door.caller, hold)
 
     def record_refusal(self, error: ApiError) -> None:
         refusals.record(self.door, self.body, error)

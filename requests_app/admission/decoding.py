@@ -4,8 +4,8 @@ import json
 import math
 from typing import Any
 
-from requests_app import limits
-from requests_app.errors import ApiError
+from requests_app.core import limits
+from requests_app.core.errors import ApiError
 
 
 def decode(data: bytes | str, charset: str | None = None) -> Any:

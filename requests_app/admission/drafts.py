@@ -6,16 +6,16 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from inference.errors import PromptError, PromptTooLongError
-from inference.params import SamplingParams
+from inference.interface.errors import PromptError, PromptTooLongError
+from inference.interface.params import SamplingParams
 from inference.text.prompts import PromptEncoder
-from requests_app import catalog, limits
-from requests_app.admission import params, response_input
+from requests_app.admission import catalog, params, response_input
 from requests_app.admission.bodies import ChatBody, CompletionBody, GenerationBody, ResponseBody
-from requests_app.admission.door import Door
+from requests_app.admission.context import Door
 from requests_app.admission.unsupported import refuse_unsupported
-from requests_app.changes import Draft
-from requests_app.errors import ApiError, invalid, too_long
+from requests_app.core import limits
+from requests_app.core.errors import ApiError, invalid, too_long
+from requests_app.lifecycle.changes import Draft
 from requests_app.models import Request
 
 BODIES: dict[str, type[GenerationBody]] = {"chat": ChatBody, "completions": CompletionBody, "responses": ResponseBody}

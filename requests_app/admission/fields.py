@@ -5,7 +5,7 @@ from typing import Any
 
 from rest_framework import serializers
 
-from requests_app.errors import ApiError, invalid, quoted, too_long
+from requests_app.core.errors import ApiError, invalid, quoted, too_long
 
 
 class StrictSerializer(serializers.Serializer):

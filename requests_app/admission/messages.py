@@ -5,7 +5,7 @@ from typing import Any
 
 from requests_app.admission.decoding import decode
 from requests_app.admission.fields import StrictField
-from requests_app.errors import ApiError, invalid, quoted
+from requests_app.core.errors import ApiError, invalid, quoted
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 KEPT_TEXTS = ("name", "tool_call_id", "reasoning_content")

@@ -4,11 +4,11 @@ import secrets
 from dataclasses import fields
 from typing import Any
 
-from inference.card import ModelCard
-from inference.params import SamplingParams
+from inference.interface.card import ModelCard
+from inference.interface.params import SamplingParams
 from requests_app.admission import tools
 from requests_app.admission.bodies import INT32
-from requests_app.errors import ApiError, invalid
+from requests_app.core.errors import ApiError, invalid
 from requests_app.models import Request
 
 COMPLETION_TOKENS = 16  # OpenAI's default `max_tokens` for /v1/completions

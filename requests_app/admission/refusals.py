@@ -9,11 +9,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from requests_app import lifecycle, limits
-from requests_app.admission.door import Door
-from requests_app.errors import ApiError
-from requests_app.outages import first_line
-from requests_app.writer import writer
+from requests_app.admission.context import Door
+from requests_app.core import limits
+from requests_app.core.errors import ApiError
+from requests_app.core.outages import first_line
+from requests_app.core.writer import writer
+from requests_app.lifecycle import transitions
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ def _write(door: Door, body: Any, error: ApiError) -> str:
     first = body[0] if isinstance(body, list) and body else body
     named = first if isinstance(first, dict) else {}
     reject = partial(
-        lifecycle.reject,
+        transitions.reject,
         door.caller,
         error,
         _cut_short(body),

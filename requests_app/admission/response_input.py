@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
 
-from requests_app import database, limits
-from requests_app.access import Caller
 from requests_app.admission.messages import read_content, read_message
-from requests_app.errors import ApiError, invalid, quoted
-from requests_app.responses import items, stored
+from requests_app.api.openai.responses import items, stored
+from requests_app.auth.callers import Caller
+from requests_app.core import database, limits
+from requests_app.core.errors import ApiError, invalid, quoted
 
 Message = dict[str, Any]
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from inference.constraint import fault_in
-from requests_app import limits
-from requests_app.errors import invalid, quoted
+from inference.text.grammar import fault_in
+from requests_app.core import limits
+from requests_app.core.errors import invalid, quoted
 from requests_app.models.fields import compact_json
 
 Schema = dict[str, Any]

@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from requests_app import limits
 from requests_app.admission import schemas
 from requests_app.admission.fields import StrictField
-from requests_app.errors import ApiError, invalid, quoted
+from requests_app.core import limits
+from requests_app.core.errors import ApiError, invalid, quoted
 
 MODES = ("auto", "none", "required")
 NAME = r"[A-Za-z0-9_.:/-]{1,128}"

@@ -3,7 +3,7 @@
 from typing import Any
 
 from requests_app.admission.fields import StrictSerializer
-from requests_app.errors import ApiError
+from requests_app.core.errors import ApiError
 
 # Each field, with the values that ask for nothing. Null never asks for anything.
 HARMLESS: dict[str, list[Any]] = {

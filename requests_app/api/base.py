@@ -12,12 +12,12 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from requests_app import limits, threads
-from requests_app.access import Caller, no_credentials
+from requests_app.admission.context import Door
 from requests_app.admission.decoding import decode
-from requests_app.admission.door import Door
 from requests_app.api.failures import error_response
-from requests_app.errors import ApiError, as_api_error
+from requests_app.auth.callers import Caller, no_credentials
+from requests_app.core import limits, threads
+from requests_app.core.errors import ApiError, as_api_error
 
 
 class KeyOrStaffLogin(BaseAuthentication):

@@ -8,7 +8,7 @@ from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.views import defaults
 from rest_framework import exceptions
 
-from requests_app.errors import ApiError, as_api_error, internal_error, malformed, quoted
+from requests_app.core.errors import ApiError, as_api_error, internal_error, malformed, quoted
 
 
 def error_response(error: ApiError) -> JsonResponse:

@@ -4,14 +4,14 @@ from typing import Any
 
 from django.http import HttpRequest, HttpResponseBase
 
-from requests_app import threads
 from requests_app.admission import calls, drafts
-from requests_app.api import replies
 from requests_app.api.base import ApiView
-from requests_app.api.formats import ChatFormat, CompletionFormat, Format
-from requests_app.following.follower import Follower
-from requests_app.following.tether import Tether
+from requests_app.api.openai import replies
+from requests_app.api.openai.formats import ChatFormat, CompletionFormat, Format
+from requests_app.core import threads
 from requests_app.models import Request
+from requests_app.streaming.connection import Tether
+from requests_app.streaming.subscription import Follower
 
 
 class GenerationView(ApiView):

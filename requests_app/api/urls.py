@@ -2,15 +2,18 @@ from typing import Any
 
 from django.urls import URLPattern, re_path
 
-from requests_app.api import aborts, engines, exports, generation, keys, pauses, records, reports, responses, tokenizing
+from requests_app.api import generation
+from requests_app.api.control import aborts, engines, exports, keys, pauses, records, reports
+from requests_app.api.openai import tokenizing
+from requests_app.api.openai.responses import views
 from requests_app.api.openapi import views as openapi
 
 ROUTES: dict[str, Any] = {
     "v1/chat/completions": generation.ChatView,
     "v1/completions": generation.CompletionView,
-    "v1/responses": responses.ResponsesView,
-    "v1/responses/{id}": responses.ResponseView,
-    "v1/responses/{id}/cancel": responses.CancelView,
+    "v1/responses": views.ResponsesView,
+    "v1/responses/{id}": views.ResponseView,
+    "v1/responses/{id}/cancel": views.CancelView,
     "v1/models": engines.ModelsView,
     "v1/models/{name}": engines.ModelsView,
     "v1/abort_requests": aborts.AbortView,

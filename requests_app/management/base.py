@@ -14,9 +14,9 @@ from django.db import connection
 from django.db.backends.signals import connection_created
 from django.db.migrations.executor import MigrationExecutor
 
-from requests_app import database, limits
-from requests_app.changes import Actor
-from requests_app.errors import ApiError, too_long
+from requests_app.auth.callers import Actor
+from requests_app.core import database, limits
+from requests_app.core.errors import ApiError, too_long
 from requests_app.models import Request
 
 EXPLAINED_EXIT = 3  # the exit status of a process that has printed the line that says why

@@ -2,7 +2,7 @@ import re
 from argparse import ArgumentTypeError
 from datetime import timedelta
 
-from requests_app import limits
+from requests_app.core import limits
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 from django.conf import settings
 
-from inference.errors import ModelError
-from inference.options import DEFAULT_MODEL, DTYPES, EngineOptions
+from inference.interface.errors import ModelError
+from inference.interface.options import DEFAULT_MODEL, DTYPES, EngineOptions
 
 
 def _count(text: str) -> int:

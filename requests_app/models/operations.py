@@ -34,6 +34,10 @@ class Pause(models.Model):
     def __str__(self) -> str:
         return f"{self.scope} {self.name}" if self.name else "everyone"
 
+    @classmethod
+    def in_force(cls) -> models.QuerySet["Pause"]:
+        return cls.objects.select_related("user", "key", "engine").order_by("pk")
+
     @property
     def name(self) -> str | None:
         """Of what is paused, as the API knows it."""

@@ -8,8 +8,10 @@ from typing import Any
 from django.db import transaction
 from django.db.models import Max
 
-from requests_app import database, lifecycle
-from requests_app.changes import Actor, Cause, Reach, Stopped
+from requests_app.auth.callers import Actor, Reach
+from requests_app.core import database
+from requests_app.lifecycle import transitions
+from requests_app.lifecycle.changes import Cause, Stopped
 from requests_app.models import Choice, Request
 from requests_app.models.requests import RequestQuerySet
 from requests_app.operations import audit
@@ -46,7 +48,7 @@ def dry_run(selector: Selector, reach: Reach) -> Outcome:
 def _audited(actor: Actor, selector: Mapping[str, Any], select: Callable[[Stop], Outcome]) -> Outcome:
     public_id = audit.new_id()
     cause = Cause(Request.Reason.REQUESTED, actor, public_id if actor.is_operator else None)
-    outcome = select(lambda requests: lifecycle.abort(requests, cause))
+    outcome = select(lambda requests: transitions.abort(requests, cause))
     outcome.public_id = public_id
     if actor.is_operator:
         audit.record(actor, audit.Action.ABORT, selector, audit.stopped_result(outcome.stopped), public_id)

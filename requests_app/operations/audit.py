@@ -4,8 +4,9 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from requests_app import database
-from requests_app.changes import Actor, Stopped
+from requests_app.auth.callers import Actor
+from requests_app.core import database
+from requests_app.lifecycle.changes import Stopped
 from requests_app.models import AuditEntry
 
 Action = AuditEntry.Action

@@ -10,9 +10,11 @@ from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.utils import timezone
 
-from requests_app import access, gate, keys, lifecycle
-from requests_app.changes import Actor, Cause, Stopped
-from requests_app.errors import ApiError, invalid, quoted
+from requests_app.auth import callers, keys
+from requests_app.auth.callers import Actor
+from requests_app.core.errors import ApiError, invalid, quoted
+from requests_app.lifecycle import gate, transitions
+from requests_app.lifecycle.changes import Cause, Stopped
 from requests_app.models import ApiKey, Request
 from requests_app.operations import audit
 
@@ -26,7 +28,7 @@ def create(username: str, terms: Mapping[str, Any], actor: Actor, operator: bool
         raise invalid("user", f"is {user}, who is disabled, so a key would not work. Enable them in the admin")
     _require_rank(actor, user)
     if operator:
-        access.make_operator(user)
+        callers.make_operator(user)
     key, secret = keys.issue(user, **terms)
     audit_creation(key, {**terms, "new_user": not known} | ({"made_operator": True} if operator else {}), actor)
     return key, secret
@@ -52,7 +54,7 @@ def revoke(key: ApiKey, abort: bool, actor: Actor) -> list[Stopped]:
     gate.seize()
     changed = ApiKey.objects.filter(pk=key.pk, revoked_at=None).update(revoked_at=timezone.now()) > 0
     cause = Cause(Request.Reason.REQUESTED, actor, audit.new_id())
-    stopped = lifecycle.abort(Request.objects.filter(key=key), cause) if abort else []
+    stopped = transitions.abort(Request.objects.filter(key=key), cause) if abort else []
     result = {"changed": changed} | audit.stopped_result(stopped)
     audit.record(actor, audit.Action.KEY_REVOKE, _selector(key) | {"abort": abort}, result, cause.audit_id)
     return stopped

@@ -7,19 +7,15 @@ from typing import Any
 import psutil
 from django.contrib.auth.models import User
 from django.db import transaction
-from django.db.models import QuerySet
 
-from requests_app import database, gate, notices
-from requests_app.changes import Actor
-from requests_app.errors import ApiError, invalid, quoted
+from requests_app.auth.callers import Actor
+from requests_app.core import database, notices
+from requests_app.core.errors import ApiError, invalid, quoted
+from requests_app.lifecycle import gate
 from requests_app.models import ApiKey, Pause, Process
 from requests_app.operations import audit
 
 Selector = Mapping[str, Any]  # {"all": True}, or one of `user`, `key` and `engine`, with a name
-
-
-def in_force() -> QuerySet[Pause]:
-    return Pause.objects.select_related("user", "key", "engine").order_by("pk")
 
 
 @transaction.atomic(savepoint=False)

@@ -6,9 +6,10 @@ from datetime import datetime, timedelta
 
 from django.db import connection, transaction
 
-from requests_app import database, settling
-from requests_app.changes import Actor
-from requests_app.following.hub import POLL_SECONDS
+from requests_app.auth.callers import Actor
+from requests_app.core import database
+from requests_app.core.notices import POLL_SECONDS
+from requests_app.lifecycle import settling
 from requests_app.models import Body, Choice, Chunk, Event, PrunedDay, Request
 from requests_app.models.requests import RequestQuerySet
 from requests_app.operations import audit

@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import Any
 
-from requests_app import database
-from requests_app.errors import ApiError, invalid
+from requests_app.core import database
+from requests_app.core.errors import ApiError, invalid
 from requests_app.models.requests import RequestQuerySet
 
 LOOKUPS = {"user": "user__username", "key": "key__public_id", "end_user": "end_user", "model": "model"}

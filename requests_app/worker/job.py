@@ -1,7 +1,7 @@
 from django.conf import settings
 
-from inference.output import Output
-from requests_app.changes import Claim, Progress, Run
+from inference.interface.output import Output
+from requests_app.lifecycle.changes import Claim, Progress, Run
 
 
 class Job:

@@ -1,11 +1,11 @@
 import logging
 from typing import cast
 
-from inference.driving import Drivable
-from inference.errors import PromptTooLongError, SequenceError, StepError
-from inference.sequence import Sequence
-from requests_app.worker.exchange import Exchange, Failure, Load, Results
+from inference.interface.backend import Drivable
+from inference.interface.errors import PromptTooLongError, SequenceError, StepError
+from inference.scheduler.sequence import Sequence
 from requests_app.worker.job import Job
+from requests_app.worker.mailbox import Exchange, Failure, Load, Results
 
 log = logging.getLogger(__name__)
 

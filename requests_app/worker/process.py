@@ -12,12 +12,13 @@ import traceback
 from django.conf import settings
 from django.db import connection
 
-from inference.options import EngineOptions
-from requests_app import catalog, database, notices, supervision
+from inference.interface.options import EngineOptions
+from requests_app.admission import catalog
+from requests_app.core import database, notices, supervision
+from requests_app.core.outages import first_line
+from requests_app.core.supervision import Silence, Stop
 from requests_app.operations import pauses
-from requests_app.outages import first_line
-from requests_app.supervision import Silence, Stop
-from requests_app.worker.exchange import Exchange
+from requests_app.worker.mailbox import Exchange
 from requests_app.worker.model_loop import ModelLoop
 from requests_app.worker.worker import Worker
 
@@ -59,7 +60,7 @@ class EngineProcess:
         if self._options.upstream:
             from inference.upstream.loading import load_upstream as load
         else:
-            from inference.loading import load_local as load
+            from inference.local.loading import load_local as load
 
         loaded, name = load(self._options), self._options.name
         engine, cache = loaded.engine, loaded.engine.cache_tokens_total

@@ -5,15 +5,16 @@ from typing import Any, cast
 
 from django.db.models.functions import Coalesce, Now
 
-from inference.errors import StepError, UpstreamLostError
-from requests_app import database, lifecycle
-from requests_app.changes import Progress
-from requests_app.errors import ApiError
+from inference.interface.errors import StepError, UpstreamLostError
+from requests_app.core import database
+from requests_app.core.errors import ApiError
+from requests_app.core.supervision import Stop
+from requests_app.lifecycle import transitions
+from requests_app.lifecycle.changes import Progress
+from requests_app.lifecycle.heartbeat import BEAT_SECONDS, Presence
 from requests_app.models import ModelRevision, Process, Request
-from requests_app.presence import BEAT_SECONDS, Presence
-from requests_app.supervision import Stop
-from requests_app.worker.exchange import Exchange, Failure
 from requests_app.worker.job import Job
+from requests_app.worker.mailbox import Exchange, Failure
 from requests_app.worker.meter import Meter
 
 FLUSH_SECONDS = 0.05  # how long a token may wait to share a commit, unless it is a first or a last one
@@ -108,20 +109,20 @@ class Worker:
             request = job.claim.request
             attempt = Request.objects.running_on(self.row).filter(pk=request.pk, attempts=request.attempts)
             if isinstance(error, StepError):
-                lifecycle.lose(attempt, f"failed in a step, with {error}")
+                transitions.lose(attempt, f"failed in a step, with {error}")
             elif not isinstance(error, UpstreamLostError):
-                lifecycle.fail(attempt, ApiError(error.code, str(error)))
+                transitions.fail(attempt, ApiError(error.code, str(error)))
             elif error.is_blameless:
-                lifecycle.requeue(attempt, f"The upstream {error.cause.rstrip('.')}.")
+                transitions.requeue(attempt, f"The upstream {error.cause.rstrip('.')}.")
             else:
-                lifecycle.lose(attempt, f"lost its upstream, which {error.cause}")
+                transitions.lose(attempt, f"lost its upstream, which {error.cause}")
             del self._failures[job]
             self._end_attempt(request)
         self._flush_at = self._flushed_at + FLUSH_SECONDS if expects_more else None
 
     def _write(self) -> None:
         if self._unwritten:
-            refused = lifecycle.append(self.row, self._unwritten)
+            refused = transitions.append(self.row, self._unwritten)
             self._meter.note_commit([progress for progress in self._unwritten if progress not in refused])
             for progress in self._unwritten:
                 if progress.acquits and (job := self._job_for(progress.request)):
@@ -138,7 +139,7 @@ class Worker:
         if not Request.objects.queued().filter(revision=self.row.revision_id).exists():
             return  # found out without the write lock
         self._maybe_queued = True
-        for claim in lifecycle.claim(self.row, room):
+        for claim in transitions.claim(self.row, room):
             request = claim.request
             if request.attempts > 1:
                 log.info("Resuming %s after %d tokens", request.public_id, request.completion_tokens)
@@ -165,7 +166,7 @@ class Worker:
         for public_id in self._jobs.keys() - recorded:
             self._drop(public_id)
         if unknown := recorded - self._jobs.keys():
-            lifecycle.requeue(running.filter(public_id__in=unknown))
+            transitions.requeue(running.filter(public_id__in=unknown))
 
     def _job_for(self, claimed: Request) -> Job | None:
         job = self._jobs.get(claimed.public_id)

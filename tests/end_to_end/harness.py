@@ -21,7 +21,7 @@ from websockets.sync.client import connect
 from benchmarks.deployment import Deployment
 from benchmarks.models import SMOL
 from benchmarks.services import PATIENCE, until
-from inference.options import DEFAULT_MODEL
+from inference.interface.options import DEFAULT_MODEL
 
 PASSWORD = "a password for tests"
 ENDLESS = {"max_tokens": -1, "ignore_eos": True}

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.services import free_port, program
-from requests_app import database
+from requests_app.core import database
 from tests.end_to_end.harness import Client, events, unique, until
 
 PAGE = (Path(__file__).parents[2] / "docs/deploying.md").read_text()

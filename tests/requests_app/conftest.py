@@ -6,11 +6,12 @@ from django.contrib.auth.models import User
 from django.db import connection
 from django.utils import timezone
 
-from inference.params import SamplingParams
-from inference.room import Room
-from requests_app import lifecycle, notices, outputs, queueing
-from requests_app.access import Caller
-from requests_app.changes import Draft, Hold, Progress, Run
+from inference.interface.capacity import Room
+from inference.interface.params import SamplingParams
+from requests_app.auth.callers import Caller
+from requests_app.core import notices
+from requests_app.lifecycle import outputs, queueing, transitions
+from requests_app.lifecycle.changes import Draft, Hold, Progress, Run
 from requests_app.models import ModelRevision, Process
 
 
@@ -56,10 +57,10 @@ class World:
 
     def admit(self, **fields):
         hold = None if fields.get("background") else Hold(self.web, "token")
-        return lifecycle.admit([self.draft(**fields)], self.caller, hold)[0]
+        return transitions.admit([self.draft(**fields)], self.caller, hold)[0]
 
     def claim(self, engine=None, sequences=99):
-        return lifecycle.claim(engine or self.engine, Room(sequences, 999, 999, False, None))
+        return transitions.claim(engine or self.engine, Room(sequences, 999, 999, False, None))
 
     def start(self, **fields):
         self.admit(**fields)
@@ -70,7 +71,7 @@ class World:
         return Progress(claim.request, [run], total or first + len(texts), 0, complete, acquits)
 
     def append(self, claim, texts, **details):
-        return lifecycle.append(self.engine, [self.progress(claim, texts, **details)])
+        return transitions.append(self.engine, [self.progress(claim, texts, **details)])
 
 
 @pytest.fixture

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from inference.blocks import BLOCK_SIZE
-from inference.kernels.cpu.crew import TASK, Seat, attempt, commit, take
 from inference.kernels.cpu.linear import place
 from inference.kernels.cpu.memory import round_up, zeros
 from inference.kernels.cpu.norm import normalize
 from inference.kernels.cpu.simd import LANES, LOG2_E, exp2, greatest, load, maximum, splat, store, total
 from inference.kernels.cpu.target import inner
+from inference.kernels.cpu.thread_pool import TASK, Seat, attempt, commit, take
 from inference.kernels.cpu.tile import COLUMNS, PANELS, multiply
-from inference.layout import Layout
+from inference.scheduler.blocks import BLOCK_SIZE
+from inference.scheduler.metadata import Layout
 
 STRETCH = 16  # blocks whose scores are held at once. Stretches start at fixed positions, so chunking changes no bit.
 LOWEST = -1e30

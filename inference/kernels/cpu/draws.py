@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 from numpy import ndarray
 
-from inference.draws import MIX_FACTORS, NOISE_BITS
-from inference.kernels.cpu.crew import TASK, Seat, shared_crew, take
 from inference.kernels.cpu.memory import round_up
 from inference.kernels.cpu.simd import LANES, LOG2_E, exp2, greatest, load, maximum, splat, store
 from inference.kernels.cpu.target import SOURCES, entry, inner, reordered
+from inference.kernels.cpu.thread_pool import TASK, Seat, shared_crew, take
+from inference.kernels.draws import MIX_FACTORS, NOISE_BITS
 
 ONE = 0x3F800000  # the bits of 1.0. Positive floats have the same order as their bits.
 

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor
 
-from inference.kernels.cpu.crew import TASK, Seat, attempt, commit
 from inference.kernels.cpu.memory import as_tensor, round_up, zeros
 from inference.kernels.cpu.simd import EXP_RANGE, LANES, LOG2_E, exp2, load, maximum, splat, store, widen
 from inference.kernels.cpu.target import inner
+from inference.kernels.cpu.thread_pool import TASK, Seat, attempt, commit
 from inference.kernels.cpu.tile import COLUMNS, PANELS, multiply
 
 TASK_ROWS = 48  # this many rows of input stay in the level-2 cache while the panels go by

@@ -6,11 +6,11 @@ from numpy import ndarray
 
 from inference.kernels.cpu import attention, linear
 from inference.kernels.cpu.attention import Rules, attend, rotate_and_store
-from inference.kernels.cpu.crew import TASK, Seat, take
 from inference.kernels.cpu.linear import Matrices, gated, look_up, project
 from inference.kernels.cpu.norm import normalize
 from inference.kernels.cpu.target import SOURCES, entry, inner
-from inference.layout import Layout
+from inference.kernels.cpu.thread_pool import TASK, Seat, take
+from inference.scheduler.metadata import Layout
 
 NORM_ROWS = 16  # in one task
 

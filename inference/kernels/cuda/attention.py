@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from inference.batch import Batch
-from inference.blocks import BLOCK_SIZE
-from inference.cache import LayerCache
 from inference.kernels.attention import NO_WINDOW, AttentionRule
+from inference.kernels.batch import Batch
+from inference.kernels.cache import LayerCache
+from inference.scheduler.blocks import BLOCK_SIZE
 
 PREFILL_ROWS = 64  # of queries, for one program
 LEAST_SIDE = 16  # of a matrix in tl.dot

@@ -16,12 +16,12 @@ from drf_spectacular.utils import OpenApiExample, OpenApiParameter, OpenApiRespo
 from rest_framework.parsers import JSONParser
 from rest_framework.views import APIView
 
-from requests_app import limits
 from requests_app.admission.fields import StrictField, StrictSerializer
+from requests_app.api.control.serializers import RecordSerializer
 from requests_app.api.openapi.operations import EVENTS, SERIALIZERS, TAGS, Operation
 from requests_app.api.openapi.replies import COMPONENTS, EVENT, RECORDED_CHOICE, TEXT, many, named
-from requests_app.api.serializers import RecordSerializer
-from requests_app.errors import CODES
+from requests_app.core import limits
+from requests_app.core.errors import CODES
 
 HEADERS = {"X-Request-Id": "The request's label.", "Idempotency-Key": "A repeat joins the earlier request."}
 IN_PATHS = {"id": TEXT, "name": TEXT, "kind": {"type": "string", "enum": ["csv", "jsonl"]}}

@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from requests_app.admission.bodies import ChatBody, CompletionBody, ResponseBody
-from requests_app.api import filters, keys, serializers, tokenizing
-from requests_app.api.aborts import AbortBody, NoteBody
+from requests_app.api.control import filters, keys, serializers
+from requests_app.api.control.aborts import AbortBody, NoteBody
+from requests_app.api.control.pauses import PauseBody
+from requests_app.api.openai import tokenizing
 from requests_app.api.openapi.replies import (
     INTEGER,
     STOPPED,
@@ -19,7 +21,6 @@ from requests_app.api.openapi.replies import (
     results,
     word,
 )
-from requests_app.api.pauses import PauseBody
 
 SERIALIZERS = [
     *(ChatBody, CompletionBody, serializers.SummarySerializer, serializers.RecordSerializer),

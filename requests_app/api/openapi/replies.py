@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from requests_app.figures.usage import GROUPS, SUMS
+from requests_app.reporting.usage import GROUPS, SUMS
 
 Schema = dict[str, Any]
 

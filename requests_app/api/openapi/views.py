@@ -6,8 +6,8 @@ from django.middleware.csrf import get_token
 from django.template.loader import render_to_string
 from rest_framework.response import Response
 
-from requests_app import threads
 from requests_app.api.base import ApiView
+from requests_app.core import threads
 
 
 class SchemaView(ApiView):

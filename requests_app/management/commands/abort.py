@@ -3,7 +3,7 @@ from typing import Any
 
 from django.core.management import CommandError
 
-from requests_app.changes import Reach
+from requests_app.auth.callers import Reach
 from requests_app.management import base
 from requests_app.management.durations import duration
 from requests_app.models import Request

@@ -3,7 +3,7 @@ from typing import Any
 
 from django.core.management import CommandError
 
-from inference.errors import ModelError
+from inference.interface.errors import ModelError
 from requests_app.management import base
 from requests_app.management.engine_flags import add_engine_flags, engine_options
 from requests_app.worker.process import EngineProcess

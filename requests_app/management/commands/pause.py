@@ -2,6 +2,7 @@ from argparse import ArgumentParser
 from typing import Any
 
 from requests_app.management import base
+from requests_app.models import Pause
 from requests_app.operations import pauses
 
 
@@ -23,4 +24,4 @@ class Command(base.Command):
         selector = {name: options[name] for name in ("user", "key", "engine") if options[name] is not None}
         if not self.change(selector or {"all": True}, base.shell_actor(options["note"])):
             self.stdout.write(self.unchanged)
-        self.stdout.write(f"Paused now: {', '.join(map(str, pauses.in_force())) or 'nothing'}.")
+        self.stdout.write(f"Paused now: {', '.join(map(str, Pause.in_force())) or 'nothing'}.")

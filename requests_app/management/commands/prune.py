@@ -4,10 +4,10 @@ from typing import Any
 
 from django.core.management import CommandError
 
+from requests_app.core.supervision import Stop
 from requests_app.management import base
 from requests_app.management.durations import duration
 from requests_app.operations import retention
-from requests_app.supervision import Stop
 
 
 class Command(base.Command):

@@ -8,11 +8,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
-from inference.batch import Batch
-from inference.cache import LayerCache
 from inference.kernels.attention import AttentionRule
+from inference.kernels.batch import Batch
+from inference.kernels.cache import LayerCache
 from inference.kernels.cuda import attention, pointwise
-from inference.layout import Layout
+from inference.scheduler.metadata import Layout
 
 
 def only_compile(kernel, *arguments, run=JITFunction.run, **options):

@@ -12,15 +12,15 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
 from benchmarks.models import SMOL
-from inference.checkpoint import locate
-from inference.hardware import choose_dtype
-from inference.kernels.cpu import crew, target
+from inference.interface.options import EngineOptions
+from inference.interface.params import SamplingParams
+from inference.kernels.cpu import target, thread_pool
 from inference.kernels.cpu.memory import as_tensor
-from inference.loading import load_engine
+from inference.local.loading import load_engine
+from inference.models.checkpoint import locate
 from inference.models.cpu import CpuModel
-from inference.options import EngineOptions
-from inference.params import SamplingParams
-from inference.scheduler import Span
+from inference.models.hardware import choose_dtype
+from inference.scheduler.scheduler import Span
 from tests.inference.rigs import SIZES, assert_close, small_source, spoil, two_steps
 
 ODD = {"hidden_size": 72, "intermediate_size": 100, "head_dim": 96, "num_attention_heads": 6}
@@ -79,18 +79,19 @@ def test_no_bit_of_a_result_depends_on_chunks_batch_mates_or_threads(shape, dtyp
     model = prepare(small_source(dtype=dtype, **SHAPES[shape]))
     first, second = two_steps((299, 1), (5, 270), (0, 1), (31, 2))
     alone = [model.run([Span(span.sequence, 0, span.end, True)]).clone() for span in second]
-    model._crew = crew.Crew(5)
+    model._crew = thread_pool.Crew(5)
     model.allocate(SIZES)
     model.run(first)
     assert torch.equal(model.run(second), torch.cat(alone))
 
 
 def test_a_task_whose_thread_never_comes_back_is_computed_by_another():
-    class Stalled(crew.Crew):
+    class Stalled(thread_pool.Crew):
         def run(self, kernel, phases, *arguments):
-            board = np.zeros((phases, 2, crew.LINE_WORDS), np.int32)
-            board[0, 1, [crew.TAKEN, crew.OPEN]] = 1, 5 + 1  # of the first phase's ten tasks, it has begun the sixth
-            kernel(crew.Seat(0, board, np.zeros(crew.LINE_WORDS, np.int64)), *arguments)
+            board = np.zeros((phases, 2, thread_pool.LINE_WORDS), np.int32)
+            # Of the first phase's ten tasks, it has begun the sixth.
+            board[0, 1, [thread_pool.TAKEN, thread_pool.OPEN]] = 1, 5 + 1
+            kernel(thread_pool.Seat(0, board, np.zeros(thread_pool.LINE_WORDS, np.int64)), *arguments)
 
     source, (_, plan) = small_source(), two_steps((0, 10))
     model = prepare(source)

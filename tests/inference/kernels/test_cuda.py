@@ -13,16 +13,16 @@ import torch.nn.functional as F
 pytest.importorskip("triton")
 
 from benchmarks.gpu import word_tokenizer
-from inference import paths
-from inference.batch import Batch
-from inference.cache import LayerCache
+from inference.interface.options import EngineOptions
+from inference.interface.params import SamplingParams
 from inference.kernels import attention as plain
+from inference.kernels.batch import Batch
+from inference.kernels.cache import LayerCache
 from inference.kernels.cuda import attention, pointwise
-from inference.layout import lay_out
-from inference.loading import build_engine
+from inference.local.loading import build_engine
+from inference.models import selection
 from inference.models.cuda import CudaModel
-from inference.options import EngineOptions
-from inference.params import SamplingParams
+from inference.scheduler.metadata import lay_out
 from tests.inference.rigs import SIZES, VOCABULARY, assert_close, small_source, spoil, two_steps
 
 ON_GPU = torch.cuda.is_available()
@@ -95,7 +95,7 @@ def test_attention_over_scattered_blocks(dtype, group, size, window, spans):
 
 
 def engine_of(monkeypatch, fused, dtype=torch.float32, **config):
-    monkeypatch.setattr(paths, "fused_path", lambda source, device: CudaModel)
+    monkeypatch.setattr(selection, "fused_path", lambda source, device: CudaModel)
     options = EngineOptions(fused=fused, kv_cache_tokens=256, max_sequences=5)
     engine = build_engine(lambda: small_source(dtype=dtype, **config), word_tokenizer(VOCABULARY), DEVICE, options)
     assert isinstance(engine.model, CudaModel) == fused

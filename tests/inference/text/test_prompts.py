@@ -1,8 +1,8 @@
 import pytest
 from tokenizers import Tokenizer, processors
 
-from inference.card import ModelCard
-from inference.errors import PromptError, PromptTooLongError
+from inference.interface.card import ModelCard
+from inference.interface.errors import PromptError, PromptTooLongError
 from inference.text.prompts import PromptEncoder
 
 BOS = "<|im_start|>"

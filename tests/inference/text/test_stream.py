@@ -1,8 +1,8 @@
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from inference.params import SamplingParams
-from inference.sequence import Sequence
+from inference.interface.params import SamplingParams
+from inference.scheduler.sequence import Sequence
 from inference.text.stream import TextStream
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from django.db import DatabaseError, connection
 
-from reins import welcome
-from reins.listening import add_address_flags, listen, url_of
-from reins.supervisor import CannotStartError, Post, Supervisor
-from requests_app import database
+from reins.server.listening import add_address_flags, listen, url_of
+from reins.supervisor import welcome
+from reins.supervisor.supervisor import CannotStartError, Post, Supervisor
+from requests_app.core import database
 from requests_app.management import base
 from requests_app.management.engine_flags import add_engine_flags, engine_arguments
 from requests_app.models import Process

@@ -9,8 +9,8 @@ from typing import Any
 from django.conf import settings
 from django.db import connection
 
-from reins.listening import add_address_flags, listen, url_of
-from requests_app import database
+from reins.server.listening import add_address_flags, listen, url_of
+from requests_app.core import database
 from requests_app.management import base
 from requests_app.models import Secret
 
@@ -35,7 +35,7 @@ class Command(base.Command):
         else:
             listener = socket.socket(fileno=options["socket"])
 
-        from reins.server import WebServer  # importing Daphne installs its reactor
+        from reins.server.web import WebServer  # importing Daphne installs its reactor
 
         WebServer(listener).run()
 

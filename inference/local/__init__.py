@@ -1,0 +1,1 @@
+"""The engine backend that runs a model in this process."""

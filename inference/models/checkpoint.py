@@ -1,0 +1,102 @@
+"""A model's files: finding them, naming their content, and reading what they say about generation."""
+
+import hashlib
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+
+from inference.interface.card import FEATURES, ModelCard
+from inference.interface.errors import ModelError
+
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+WEIGHT_FILES = ["*.safetensors", "pytorch_model*.bin"]  # the first kind that a model has is used
+SAMPLE_BYTES = 4096
+SAMPLES_PER_FILE = 4096
+
+
+def locate(model: str, *, with_code: bool = False, with_weights: bool = True) -> Path:
+    """The folder that holds the model, downloaded first if `model` is a Hugging Face id."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        folder = _download(model, SMALL_FILES + ["*.py"] * with_code, with_weights)
+    if not (folder / "config.json").is_file():
+        raise ModelError("it has no config.json")
+    if with_weights and not _weight_files(folder):
+        raise ModelError("it has no weights in safetensors or PyTorch format")
+    return folder
+
+
+def fingerprint(folder: Path, with_weights: bool = True) -> str:
+    """Names the weights, architecture and vocabulary. A large file is sampled evenly, so this is quick at any size."""
+    digest = hashlib.sha256()
+    for path in [folder / "config.json", *folder.glob("tokenizer.json"), *_weight_files(folder) * with_weights]:
+        size = path.stat().st_size
+        digest.update(f"{path.name}:{size}".encode())
+        with path.open("rb") as file:
+            for offset in range(0, size, max(SAMPLE_BYTES, size // SAMPLES_PER_FILE)):
+                file.seek(offset)
+                digest.update(file.read(SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def context_length(config: Any) -> int | None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this length the model switches to other frequencies, which would spoil the keys already cached.
+        return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
+    return getattr(config, "max_position_embeddings", None)
+
+
+def describe(config: Any, generation: Any, tokenizer: Any, max_length: int) -> ModelCard:
+    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    defaults = {name: getattr(generation, name) for name in names} | {"max_tokens": generation.max_new_tokens}
+    if generation.do_sample is False:
+        defaults["temperature"] = 0.0
+    ends = generation.eos_token_id if generation.eos_token_id is not None else tokenizer.eos_token_id
+    template = tokenizer.chat_template
+    if isinstance(template, dict):
+        template = template.get("default")
+    return ModelCard(
+        max_length=max_length,
+        vocabulary_size=config.get_text_config().vocab_size,
+        end_tokens=[ends] if isinstance(ends, int) else list(ends or ()),
+        defaults={name: value for name, value in defaults.items() if value is not None},
+        chat_template=template,
+        special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
+        features=["completions", *["chat"] * bool(template), *FEATURES],
+        response_template=getattr(tokenizer, "response_template", None),
+    )
+
+
+def _download(model: str, small_files: list[str], with_weights: bool) -> Path:
+    for weights in WEIGHT_FILES:
+        try:
+            folder = _snapshot(model, [*small_files, *[weights] * with_weights])
+        except HFValidationError as error:
+            raise ModelError("it is neither a folder nor a Hugging Face model id") from error
+        except RepositoryNotFoundError as error:
+            raise ModelError("it is not a folder, and Hugging Face has no such model, or it needs HF_TOKEN") from error
+        except Exception as error:
+            raise ModelError(f"it is not a folder, and it could not be downloaded: {error}") from error
+        if _weight_files(folder) or not with_weights:
+            break
+    return folder
+
+
+def _snapshot(model: str, patterns: list[str]) -> Path:
+    fetch = partial(snapshot_download, model, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"])
+    try:
+        return Path(fetch())
+    except LocalEntryNotFoundError as error:
+        reply = error.__cause__.response if isinstance(error.__cause__, HfHubHTTPError) else None
+        if reply is None or reply.status_code != 404 or "/tree/" not in str(reply.url):
+            raise
+    # A mirror can name a newer commit than it holds. A file that it serves lands in a folder named for the right one.
+    return Path(fetch(revision=Path(hf_hub_download(model, "config.json")).parent.name))
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return next((files for pattern in WEIGHT_FILES if (files := sorted(folder.glob(pattern)))), [])

@@ -1,0 +1,66 @@
+"""Chooses how a model runs. A fused path has to agree with the general one before it serves."""
+
+from collections.abc import Callable
+from itertools import cycle, islice, pairwise
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from inference.interface.errors import ModelError
+from inference.interface.params import SamplingParams
+from inference.models.cpu import CpuModel
+from inference.models.llama import is_llama
+from inference.models.runner import Model, Sizes
+from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
+from inference.scheduler.scheduler import Span
+from inference.scheduler.sequence import Sequence
+from inference.text.stream import TextStream
+
+TRIAL_TEXT = (
+    "The river rose in the night, and by morning the lower road was under water. The baker, who had seen it all "
+    "before, carried his flour upstairs, lit the oven and waited for the first boat."
+)
+TRIAL_CUTS = (0, 19, 35, 36)  # a prompt, a chunk after cached tokens, and a single token
+# How far the paths' logits may be apart, as a share of their spread. Unrelated ones are 1.4 apart.
+TOLERANCE = {torch.float32: 0.01, torch.float16: 0.2, torch.bfloat16: 0.2}
+
+
+class DisagreementError(Exception):
+    pass
+
+
+def fused_path(source: Any, device: torch.device) -> Callable[[Any], Model] | None:
+    """What makes a fused model of `source`, if it can have one. That takes `source` apart."""
+    if not is_llama(source):
+        return None
+    if device.type == "cuda":
+        return _on_cuda
+    return CpuModel if CpuModel.supports(source) else None
+
+
+@torch.inference_mode()
+def try_out(model: Model, tokenizer: Tokenizer) -> Tensor:
+    """The logits at the end of each part of a short prompt."""
+    length = TRIAL_CUTS[-1]
+    tokens = list(islice(cycle(tokenizer.encode(TRIAL_TEXT).ids), length))
+    sequence = Sequence(None, tokens, SamplingParams(), TextStream(tokenizer, tokens, []), max_length=length + 1)
+    sequence.blocks = list(reversed(range(blocks_for(length))))
+    model.allocate(Sizes(length + 1, 1, length, len(sequence.blocks) * BLOCK_SIZE))
+    parts = pairwise(TRIAL_CUTS)
+    return torch.cat([model.run([Span(sequence, start, end, True)]).to("cpu", copy=True) for start, end in parts])
+
+
+def require_agreement(found: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
+    if not expected.isfinite().all():
+        raise ModelError(f"its logits overflow in {str(dtype).removeprefix('torch.')}; try another --dtype")
+    distance = ((found - expected).std(dim=1) / expected.std(dim=1).clamp(min=1e-6)).max().item()
+    if not distance <= TOLERANCE[dtype]:
+        raise DisagreementError(f"its logits differ from the general path's by {distance:.2f} of their spread")
+
+
+def _on_cuda(source: Any) -> Model:
+    from inference.models.cuda import CudaModel  # Triton comes only with torch's CUDA builds
+
+    return CudaModel(source)

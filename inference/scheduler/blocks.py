@@ -1,0 +1,109 @@
+import hashlib
+from array import array
+from collections import OrderedDict
+
+from inference.scheduler.sequence import Sequence
+
+BLOCK_SIZE = 16
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+class BlockPool:
+    """Hands out the KV cache's blocks, and remembers full ones so that a later prompt can reuse them."""
+
+    def __init__(self, total: int, most_idle: int | None = None) -> None:
+        """Past `most_idle` remembered blocks that nobody holds, the oldest is taken before a blank one."""
+        self.total = total
+        self._most_idle = most_idle or total
+        self._holders = [0] * total
+        self._blank = list(reversed(range(total)))  # a stack, so that few memory pages are ever touched
+        self._idle: OrderedDict[int, None] = OrderedDict()  # remembered and unheld, oldest first
+        self._by_hash: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def start(self, sequence: Sequence) -> bool:
+        """Give a sequence its longest remembered prefix, if the pool also has room for the rest of its tokens."""
+        prefix = []
+        # A token whose logits are needed is always computed, as the last one is.
+        for index in range(next(iter(sequence.unscored), sequence.length - 1) // BLOCK_SIZE):
+            block = self._by_hash.get(_block_hash(sequence, index))
+            if block is None:
+                break
+            prefix.append(block)
+        shared = sum(self._holders[block] > 0 for block in prefix)
+        if blocks_for(sequence.length) - shared > self.free:
+            return False
+        for block in prefix:
+            self._idle.pop(block, None)
+            self._holders[block] += 1
+        sequence.blocks = prefix
+        sequence.computed = len(prefix) * BLOCK_SIZE
+        return self.grow(sequence)
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Make room for all of a sequence's tokens, or change nothing."""
+        needed = blocks_for(sequence.length) - len(sequence.blocks)
+        if needed > self.free:
+            return False
+        sequence.blocks.extend(self._take() for _ in range(needed))
+        return True
+
+    def remember(self, sequence: Sequence, start: int, end: int) -> None:
+        """Offer for reuse the blocks that computing tokens `start` to `end` fills."""
+        # A block that ends in a pending token has no name yet, and is offered a step later.
+        for index in range(max(0, start - 1) // BLOCK_SIZE, min(end, len(sequence.tokens)) // BLOCK_SIZE):
+            digest = _block_hash(sequence, index)
+            if digest not in self._by_hash:
+                self._by_hash[digest] = sequence.blocks[index]
+                self._hash_of[sequence.blocks[index]] = digest
+
+    def withdraw(self, sequence: Sequence, start: int) -> None:
+        """Take back the offer of the blocks from token `start` on."""
+        for block in sequence.blocks[start // BLOCK_SIZE :]:
+            if block in self._hash_of:
+                del self._by_hash[self._hash_of.pop(block)]
+
+    def release(self, sequence: Sequence) -> None:
+        # Last block first: the end of a prefix is useless without its start, so it should be evicted sooner.
+        for block in reversed(sequence.blocks):
+            self._holders[block] -= 1
+            if self._holders[block] == 0:
+                if block in self._hash_of:
+                    self._idle[block] = None
+                else:
+                    self._blank.append(block)
+        sequence.blocks = []
+        sequence.computed = 0
+
+    def forget_prefixes(self) -> None:
+        self._blank.extend(self._idle)
+        self._idle.clear()
+        self._by_hash.clear()
+        self._hash_of.clear()
+
+    def _take(self) -> int:
+        if self._blank and len(self._idle) <= self._most_idle:
+            block = self._blank.pop()
+        else:
+            block, _ = self._idle.popitem(last=False)
+            del self._by_hash[self._hash_of.pop(block)]
+        self._holders[block] = 1
+        return block
+
+
+def _block_hash(sequence: Sequence, index: int) -> bytes:
+    """Names a full block by the sequence's scope and by every token up to the block's end."""
+    hashes = sequence.block_hashes
+    while len(hashes) <= index:
+        before = hashes[-1] if hashes else hashlib.sha256(sequence.cache_scope.encode()).digest()
+        start = len(hashes) * BLOCK_SIZE
+        tokens = array("i", sequence.tokens[start : start + BLOCK_SIZE])
+        hashes.append(hashlib.sha256(before + tokens.tobytes()).digest())
+    return hashes[index]

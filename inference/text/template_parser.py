@@ -1,0 +1,69 @@
+import json
+from typing import Any
+
+from inference.interface.card import REASONING_FIELDS
+from inference.interface.errors import SequenceError
+from inference.interface.params import SamplingParams
+from inference.text.parsers import Parser
+
+
+class TemplateParser(Parser):
+    """By transformers' parser, for a model whose tokenizer has a `response_template`."""
+
+    def __init__(self, params: SamplingParams, template: dict[str, Any], prompt: str) -> None:
+        from transformers.utils.chat_parsing import ResponseParser
+
+        super().__init__(params)
+        self._call = ""
+        self._started: set[str] = set()
+        try:
+            self._parser: Any = ResponseParser(template, prefix=prompt, tools=params.tools)
+        except Exception as error:
+            message = f"The model's response template cannot read this prompt ({type(error).__name__})."
+            raise SequenceError("invalid_value", message) from error
+        for event in self._parser.initial_events:
+            self._follow(event)
+
+    def _push(self, text: str) -> None:
+        if self._parser is None:
+            self._give("content", text)
+        else:
+            self._run(lambda: self._parser.feed(text), text)
+
+    def _finish(self, is_cut: bool) -> None:
+        if self._parser is not None and not (is_cut and self.part == "call_text"):
+            self._run(lambda: self._parser.finalize()[1], "")
+
+    def _run(self, parse: Any, text: str) -> None:
+        try:
+            for event in parse():
+                self._follow(event)
+                if event["type"] == "region_chunk":
+                    self._take(event["text"])
+                elif event["type"] == "region_close" and event["field"] == "tool_calls" and self._params.tools:
+                    self._end_call(_calls_in(event["value"]))
+                    self._call = ""
+        except Exception:  # the template is the model's own, and its output can be anything. From here on it is content
+            self._end_call([])
+            self._give("content", self._call + text)
+            self._parser, self.part = None, "content"
+
+    def _follow(self, event: dict[str, Any]) -> None:
+        field = "content" if event["type"] == "region_close" else event["field"]
+        calls = field == "tool_calls" and self._params.tools
+        self.part = "reasoning" if field in REASONING_FIELDS else "call_text" if calls else "content"
+
+    def _take(self, text: str) -> None:
+        if self.part == "call_text":
+            self._call += text
+        elif self.part not in self._started and (text := text.lstrip()):
+            self._started.add(self.part)
+        self._give(self.part, text)
+
+
+def _calls_in(value: Any) -> list[tuple[str, str]]:
+    functions = [each.get("function", each) for each in (value if isinstance(value, list) else [value])]
+    return [
+        (str(each["name"]), json.dumps(each.get("arguments") or {}, ensure_ascii=False, allow_nan=False))
+        for each in functions
+    ]

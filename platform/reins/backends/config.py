@@ -1,0 +1,74 @@
+"""Chooses the database and the channel layer from DATABASE_URL and REDIS_URL."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+
+from reins import environment
+
+# libpq's defaults would wait minutes for a server that has vanished. The URL's own parameters win over these.
+_PATIENCE = {
+    "connect_timeout": 3,
+    "keepalives_idle": 5,
+    "keepalives_interval": 2,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 4000,
+}
+
+
+def database(folder: Path) -> dict[str, Any]:
+    if url := os.environ.get("DATABASE_URL"):
+        return _postgresql(url)
+    return {
+        "ENGINE": "reins.backends.sqlite",
+        "NAME": environment.private_file(folder / "reins.sqlite3"),
+        "OPTIONS": {
+            "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA secure_delete=ON",
+            "transaction_mode": "IMMEDIATE",
+            "timeout": 20,
+        },
+    }
+
+
+def channel_layer(folder: Path) -> dict[str, Any]:
+    if url := os.environ.get("REDIS_URL"):
+        return _redis(url)
+    return {"BACKEND": "reins.backends.local_layer.LocalChannelLayer", "CONFIG": {"folder": folder / "sockets"}}
+
+
+# No message below repeats a URL, or a library's words about one: it may hold a password.
+
+
+def _postgresql(url: str) -> dict[str, Any]:
+    import psycopg
+
+    try:
+        given = psycopg.conninfo.conninfo_to_dict(url) if url.startswith(("postgres://", "postgresql://")) else {}
+    except psycopg.Error:
+        given = {}
+    if not given.get("dbname"):
+        raise ImproperlyConfigured(
+            "DATABASE_URL must be like postgresql://USER:PASSWORD@HOST:5432/NAME, with special characters "
+            "percent-encoded, and only libpq's parameters after a `?`. Unset it to use SQLite."
+        )
+    names = {"NAME": "dbname", "USER": "user", "PASSWORD": "password", "HOST": "host", "PORT": "port"}
+    address = {name: given.pop(parameter, "") for name, parameter in names.items()}
+    options = {"application_name": "reins"} | _PATIENCE | given
+    return {"ENGINE": "django.db.backends.postgresql", **address, "OPTIONS": options}
+
+
+def _redis(url: str) -> dict[str, Any]:
+    from redis.asyncio import ConnectionPool
+
+    try:
+        pool = ConnectionPool.from_url(url)
+        pool.make_connection()  # it connects to nothing, but checks the parameters
+    except (ValueError, TypeError):
+        raise ImproperlyConfigured(
+            "REDIS_URL must be like redis://:PASSWORD@HOST:6379/0, or start with rediss:// or unix://."
+        ) from None
+    # Redis publishes across all of its numbered databases, so only a prefix keeps their users apart.
+    prefix = f"reins{pool.connection_kwargs.get('db', 0)}"
+    return {"BACKEND": "reins.backends.redis_layer.RedisChannelLayer", "CONFIG": {"url": url, "prefix": prefix}}

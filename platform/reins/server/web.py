@@ -1,0 +1,119 @@
+"""Daphne, on a socket that is already open, with bounds on its clients and with an orderly stop."""
+
+import asyncio
+import gc
+import logging
+import socket
+from typing import Any
+
+from daphne.server import Server, reactor, twisted_loop
+from daphne.ws_protocol import WebSocketProtocol
+from django.conf import settings
+
+from reins.asgi import protocols
+from reins.server import peers
+from reins.server.big_bodies import BoundedChannel
+from requests_app.core import supervision
+from requests_app.core.supervision import Stop
+from requests_app.streaming.connection import TetherMiddleware
+from requests_app.streaming.runtime import Station
+
+GOING_AWAY = 1001
+
+log = logging.getLogger(__name__)
+
+
+class WebServer(Server):
+    def __init__(self, listener: socket.socket) -> None:
+        self._listener = listener
+        self._station = Station()
+        self._stop = Stop().obey()
+        super().__init__(
+            TetherMiddleware(protocols, self._station),
+            endpoints=["adopted"],
+            signal_handlers=False,
+            request_buffer_size=2**18,
+            websocket_timeout=-1,
+            ping_interval=settings.REINS_PING_SECONDS,
+            ping_timeout=settings.REINS_PING_SECONDS,
+            websocket_max_message_size=settings.REINS_MAX_BODY_BYTES,
+            websocket_max_frame_size=settings.REINS_MAX_BODY_BYTES,
+            ready_callable=self._start,
+            server_name="reins",
+        )
+        self.endpoints: list[str] = []  # Daphne insists on one, but its own way to adopt a socket knows only IPv4
+
+    def run(self) -> None:
+        super().run()
+        self._life.result()
+
+    async def handle_reply(self, protocol: Any, message: dict[str, Any]) -> None:
+        await peers.make_room(getattr(protocol, "transport", None))
+        if isinstance(protocol, WebSocketProtocol) and protocol.state not in _WRITABLE:
+            return
+        await super().handle_reply(protocol, message)
+        if message["type"] == "http.response.body" and not message.get("more_body") and protocol.finished:
+            _log_reply(protocol)
+
+    def timeout_checker(self) -> None:
+        for protocol in self.connections:
+            peers.drop_if_vanished(getattr(protocol, "transport", None))
+        super().timeout_checker()
+
+    def kill_all_applications(self) -> None:
+        """`_live` has already ended every request."""
+
+    def _start(self) -> None:
+        self.http_factory.protocol = BoundedChannel
+        self._life = twisted_loop.create_task(self._live())
+
+    async def _live(self) -> None:
+        try:
+            async with self._station.running():
+                port = self._listen()
+                pulse = asyncio.create_task(_pulse())
+                while not self._stop.asked:  # noqa: ASYNC110
+                    await asyncio.sleep(0.1)
+                if self._station.owes_answers:
+                    log.info("Draining: no new calls are taken, and the open ones may finish")
+                port.stopListening()
+                await self._station.drain(lambda: self._stop.due)
+            await self._hang_up()
+            pulse.cancel()
+        finally:
+            reactor.callLater(0, self.stop)
+
+    def _listen(self) -> Any:
+        # A full collection stalls every stream. These make it rare, and leave it only the calls' own objects.
+        gc.freeze()
+        gc.set_threshold(10_000)
+        with self._listener:  # Twisted makes its own copy
+            self._listener.setblocking(False)
+            peers.tune(self._listener)
+            return reactor.adoptStreamPort(self._listener.fileno(), self._listener.family, self.http_factory)
+
+    async def _hang_up(self) -> None:
+        for protocol in self.connections:
+            if isinstance(protocol, WebSocketProtocol) and protocol.state == protocol.STATE_OPEN:
+                protocol.sendCloseFrame(code=GOING_AWAY)
+        for _ in range(100):
+            await asyncio.sleep(0.01)
+            if not reactor.getWriters():
+                return
+
+
+_WRITABLE = (WebSocketProtocol.STATE_CONNECTING, WebSocketProtocol.STATE_OPEN)
+
+
+async def _pulse() -> None:
+    """From the event loop, so that it vouches for the loop."""
+    while True:
+        supervision.pulse()
+        await asyncio.sleep(supervision.PULSE_SECONDS)
+
+
+def _log_reply(reply: Any) -> None:
+    path = reply.path.decode()
+    if not path.startswith(("/health", "/static/")):
+        request_id = "".join(f" {value}" for value in reply.responseHeaders.getRawHeaders("X-Request-Id", []))
+        log.info("%d %s %s %.0f ms%s", reply.code, reply.method.decode(), path, 1000 * reply.duration(), request_id)

@@ -1,0 +1,88 @@
+"""The first admin account and key, and the lines with which `reins serve` says that it is ready."""
+
+import itertools
+import json
+import os
+import secrets
+import shlex
+import sys
+from pathlib import Path
+
+from django.conf import settings
+from django.contrib.auth.models import User
+from django.db import transaction
+
+from reins.environment import private_file
+from requests_app.auth import keys
+from requests_app.management.base import shell_actor
+from requests_app.models import ApiKey, Process
+from requests_app.operations import key_changes
+
+
+def _unshown() -> Path:
+    """Holds new credentials until a start gets far enough to show them."""
+    return settings.REINS_DATA_DIR / "credentials.new"
+
+
+@transaction.atomic
+def create_first_credentials() -> None:
+    values = {}
+    admin = User.objects.filter(is_superuser=True).order_by("-is_active", "pk").first()
+    if admin is None:
+        password = os.environ.get("DJANGO_SUPERUSER_PASSWORD")
+        if not password:
+            password = values["REINS_ADMIN_PASSWORD"] = secrets.token_urlsafe(12)
+        admin = _create_admin(password)
+    elif ApiKey.objects.exists():
+        return
+    key, secret = keys.issue(admin, "first key")
+    key_changes.audit_creation(key, {"name": key.name}, shell_actor())
+    values |= {"REINS_ADMIN_USER": admin.username, "REINS_API_KEY": secret}
+    _unshown().unlink(missing_ok=True)
+    private_file(_unshown(), "".join(f"{variable}={value}\n" for variable, value in values.items()))
+
+
+def _create_admin(password: str) -> User:
+    """An existing user is made the admin only when the operator names them."""
+    names = itertools.chain(["admin"], (f"admin{number}" for number in itertools.count(2)))
+    name = os.environ.get("DJANGO_SUPERUSER_USERNAME") or next(n for n in names if not User.objects.filter(username=n))
+    user = User.objects.filter(username=name).first() or User(username=name)
+    user.is_staff = user.is_superuser = True
+    user.set_password(password)
+    return key_changes.save_user(user, "DJANGO_SUPERUSER_USERNAME")
+
+
+def show(url: str, engine: Process) -> None:
+    kept = settings.REINS_DATA_DIR / "credentials.env"
+    lines = ["", f"Reins is serving {engine.model} on {engine.device}.", "", f"  API    {url}/v1"]
+    lines.append(f"  Admin  {url}/admin/")
+    key, preamble = "$REINS_API_KEY", ""
+    if _unshown().exists() and sys.stdout.isatty():
+        values = dict(line.split("=", 1) for line in _unshown().read_text().splitlines())
+        key, password = values["REINS_API_KEY"], values.get("REINS_ADMIN_PASSWORD", "(the password that you set)")
+        lines += [f"  Login  {values['REINS_ADMIN_USER']}  {password}", f"  Key    {key}", ""]
+        lines.append("Save the password and the key: they are shown only this once.")
+    elif _unshown().exists() or kept.exists():
+        if _unshown().exists():
+            _unshown().replace(kept)
+        lines += ["", f"The admin login and the key are in {kept}"]
+        preamble = f". {shlex.quote(str(kept))}; "
+    else:
+        command = shlex.join([*_this_command(), "createkey", "me"])
+        lines += ["", "Keys are shown only when they are made. This line makes one, and tries it:"]
+        preamble = f"REINS_API_KEY=$({command}); "
+    print("\n".join([*lines, "", f"  {preamble}{_curl(url, engine, key)}", ""]), flush=True)
+    _unshown().unlink(missing_ok=True)
+
+
+def _this_command() -> list[str]:
+    folder = ["env", f"REINS_DATA_DIR={settings.REINS_DATA_DIR}"] if "REINS_DATA_DIR" in os.environ else []
+    return [*folder, sys.executable, "-m", "reins"]
+
+
+def _curl(url: str, engine: Process, key: str) -> str:
+    route, body = "completions", json.dumps({"prompt": "Once upon a time"})
+    if engine.revision and "chat" in engine.revision.card["features"]:
+        route = "chat/completions"
+        body = json.dumps({"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 40})
+    return f'curl {shlex.quote(f"{url}/v1/{route}")} -H "Authorization: Bearer {key}" -d {shlex.quote(body)}'

@@ -1,0 +1,1 @@
+"""The REST routes for reading the record and operating the server."""

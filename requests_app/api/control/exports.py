@@ -1,0 +1,78 @@
+"""/api/requests/export.csv and export.jsonl: a page at a time, so memory is flat and no transaction stays open."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+from django.http import StreamingHttpResponse
+
+from requests_app.api.base import ApiView
+from requests_app.api.control import pages, serializers
+from requests_app.api.control.filters import ExportFilters
+from requests_app.auth.callers import Caller
+from requests_app.core import threads
+from requests_app.core.printable import printable
+from requests_app.core.writer import writer
+from requests_app.models import Request
+from requests_app.models.fields import compact_json
+from requests_app.models.requests import RequestQuerySet
+from requests_app.operations import audit
+
+SUMMARIES_AT_ONCE = 1000
+RECORDS_AT_ONCE = 50
+CONTENT_TYPES = {"csv": "text/csv; charset=utf-8", "jsonl": "application/x-ndjson"}
+
+# Where a formula could start. Spreadsheets in many countries also split a line at semicolons, whatever the quotes.
+_FORMULA = re.compile(r"^(?=[\t\r\n])|(?:^|(?<=[;\t]))(?=[\s\"]*+[-=+@\uff0d\uff1d\uff0b\uff20])")
+
+
+class ExportView(ApiView):
+    def get(self, request: Any, kind: str) -> StreamingHttpResponse:
+        chosen = ExportFilters.read(request.query_params, self.caller.visible())
+        if self.caller.can("view_request"):
+            selector = request.query_params.dict()
+            writer.submit(audit.record, self.caller.acting(), audit.Action.EXPORT, selector, {"format": kind}).result()
+        export = Export(chosen.qs, self.caller, kind, chosen.given.get("texts") == "true")
+        headers = {"Content-Disposition": f'attachment; filename="requests.{kind}"', "X-Accel-Buffering": "no"}
+        return StreamingHttpResponse(export.stream(), content_type=CONTENT_TYPES[kind], headers=headers)
+
+
+class Export:
+    def __init__(self, requests: RequestQuerySet, caller: Caller, kind: str, with_texts: bool) -> None:
+        self._requests, self._caller, self._kind, self._with_texts = requests, caller, kind, with_texts
+        self._columns = [*serializers.SummarySerializer.Meta.fields, *(("input", "output") if with_texts else ())]
+        self._place: pages.Place | None = None
+
+    async def stream(self) -> AsyncIterator[bytes]:
+        yield _csv([self._columns]) if self._kind == "csv" else b""
+        while data := await threads.reports.run(self._next_page):
+            yield data
+
+    def _next_page(self) -> bytes:
+        size = RECORDS_AT_ONCE if self._with_texts else SUMMARIES_AT_ONCE
+        found = serializers.summaries(pages.older(self._requests, self._place)[:size], self._caller)
+        self._place, rows = next(reversed(found), self._place), list(found.values())
+        if self._with_texts:
+            whole = pages.older(Request.objects.filter(pk__in=[pk for _, pk in found]), None)
+            rows = serializers.records(whole, self._caller)
+        if self._kind == "jsonl":
+            return "".join(f"{compact_json(row)}\n" for row in rows).encode()
+        for row in rows if self._with_texts else ():
+            texts = [choice["text"] for choice in row["choices"]]
+            row["output"] = texts[0] if len(texts) == 1 else texts or None
+        return _csv([_cell(row[name]) for name in self._columns] for row in rows)
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, dict | list | bool):
+        value = json.dumps(value, ensure_ascii=False)
+    return _FORMULA.sub("'", printable(value) or "") if isinstance(value, str) else value
+
+
+def _csv(rows: Iterable[Iterable[Any]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
+    return text.getvalue().encode()

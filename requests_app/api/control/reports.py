@@ -1,0 +1,38 @@
+"""/api/usage/, /api/audit/ and /metrics."""
+
+from typing import Any
+
+from django.http import HttpResponse
+from prometheus_client.exposition import choose_encoder
+from rest_framework.response import Response
+
+from requests_app.api.base import ApiView
+from requests_app.api.control import pages
+from requests_app.api.control.filters import AuditFilters, UsageFilters
+from requests_app.api.control.serializers import AuditSerializer
+from requests_app.core import threads
+from requests_app.models import AuditEntry, Request
+from requests_app.reporting import usage
+from requests_app.reporting.metrics import RecordCollector
+
+
+class UsageView(ApiView):
+    get_threads = threads.reports
+
+    def get(self, request: Any) -> Response:
+        asked = UsageFilters.read(request.query_params, Request.objects.none())
+        return Response({"results": usage.report(asked.groups, asked.given, self.caller.scope(unless="view_request"))})
+
+
+class AuditView(ApiView):
+    def get(self, request: Any) -> Response:
+        self.caller.require("view_auditentry")
+        chosen = AuditFilters.read(request.query_params, AuditEntry.objects.select_related("key"), pages.PARAMETERS)
+        return pages.page(chosen.qs, request, AuditSerializer)
+
+
+class MetricsView(ApiView):
+    def get(self, request: Any) -> HttpResponse:
+        self.caller.require("view_engine")
+        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+        return HttpResponse(encode(RecordCollector()), content_type=content_type)

@@ -1,0 +1,1 @@
+"""OpenAI's routes: chat, completions, responses and models, and vLLM's tokenizing routes."""

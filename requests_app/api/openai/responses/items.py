@@ -1,0 +1,116 @@
+"""A response's output items, and the events that build them."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from requests_app.lifecycle.pieces import Piece, Said, call_id
+
+Item = dict[str, Any]
+Event = dict[str, Any]
+
+_ID = re.compile(r"(?:msg|rs|fc)_([0-9a-f]{24})_[0-9]+")
+
+
+def response_of(item_id: Any) -> str | None:
+    found = _ID.fullmatch(item_id) if isinstance(item_id, str) else None
+    return f"resp_{found[1]}" if found else None
+
+
+class Items:
+    """Takes one piece at a time, so that its events are the same however the pieces were delivered."""
+
+    def __init__(self, public_id: str) -> None:
+        self.reasoning_tokens = 0
+        self._public_id = public_id
+        self._done: list[Item] = []
+        self._open: str | None = None  # "message" or "reasoning"
+        self._texts: list[str] = []
+        self._logprobs: list[dict[str, Any]] = []
+        self._unsent = Said()  # the scores of tokens that have released no text yet
+
+    def so_far(self) -> list[Item]:
+        return [*self._done, *([self._item("in_progress", [self._part()])] if self._open else [])]
+
+    def take(self, piece: Piece) -> Iterator[Event]:
+        said = Said.by([piece])
+        self._unsent.scores += [] if said.reasoning or said.calls or said.call_text else said.scores
+        if said.reasoning:
+            self.reasoning_tokens += 1
+            yield from self._write("reasoning", said.reasoning)
+        if said.text:
+            yield from self._write("message", said.text)
+        for call in said.calls:
+            yield from self._close("completed")
+            yield from self._call(call)
+
+    def end(self, is_complete: bool) -> Iterator[Event]:
+        if is_complete and not self._done and not self._open:
+            yield from self._start("message")
+        yield from self._close("completed" if is_complete else "incomplete")
+
+    def _write(self, kind: str, text: str) -> Iterator[Event]:
+        if self._open != kind:
+            yield from self._close("completed")
+            yield from self._start(kind)
+        logprobs, self._unsent = self._unsent.logprobs(), Said()
+        self._texts.append(text)
+        self._logprobs += logprobs
+        yield self._about_text("delta", logprobs, delta=text)
+
+    def _start(self, kind: str) -> Iterator[Event]:
+        self._open, self._texts, self._logprobs = kind, [], []
+        yield self._event("output_item.added", item=self._item("in_progress", []))
+        yield self._event("content_part.added", item_id=self._id(), content_index=0, part=self._part())
+
+    def _close(self, status: str) -> Iterator[Event]:
+        if self._open:
+            part = self._part()
+            yield self._about_text("done", self._logprobs, text=part["text"])
+            yield self._event("content_part.done", item_id=self._id(), content_index=0, part=part)
+            yield from self._finish(self._item(status, [part]))
+
+    def _call(self, call: dict[str, Any]) -> Iterator[Event]:
+        name, arguments, own_id = call["name"], call["arguments"], self._id()
+        item = {
+            "id": own_id,
+            "type": "function_call",
+            "call_id": call_id(self._public_id, 0, call["index"]),
+            "name": name,
+        }
+        yield self._event("output_item.added", item=item | {"arguments": "", "status": "in_progress"})
+        yield self._event("function_call_arguments.delta", item_id=own_id, delta=arguments)
+        yield self._event("function_call_arguments.done", item_id=own_id, name=name, arguments=arguments)
+        yield from self._finish(item | {"arguments": arguments, "status": "completed"})
+
+    def _finish(self, item: Item) -> Iterator[Event]:
+        event = self._event("output_item.done", item=item)
+        self._done.append(item)
+        self._open = None
+        yield event
+
+    def _id(self) -> str:
+        prefix = {"message": "msg", "reasoning": "rs", None: "fc"}[self._open]
+        return f"{prefix}_{self._public_id.removeprefix('resp_')}_{len(self._done)}"
+
+    def _item(self, status: str, content: list[dict[str, Any]]) -> Item:
+        own: Item = {"role": "assistant"} if self._open == "message" else {"summary": []}
+        return {"id": self._id(), "type": self._open, "status": status, "content": content} | own
+
+    def _part(self) -> dict[str, Any]:
+        if self._open == "reasoning":
+            return {"type": "reasoning_text", "text": "".join(self._texts)}
+        return {
+            "type": "output_text",
+            "text": "".join(self._texts),
+            "annotations": [],
+            "logprobs": list(self._logprobs),
+        }
+
+    def _about_text(self, step: str, logprobs: list[dict[str, Any]], **text: str) -> Event:
+        if self._open == "reasoning":
+            return self._event(f"reasoning_text.{step}", item_id=self._id(), content_index=0, **text)
+        return self._event(f"output_text.{step}", item_id=self._id(), content_index=0, logprobs=logprobs, **text)
+
+    def _event(self, kind: str, **fields: Any) -> Event:
+        return {"type": f"response.{kind}", "output_index": len(self._done), **fields}

@@ -1,0 +1,1 @@
+"""Who is calling: API keys, browser tokens, staff logins, and what each may see."""

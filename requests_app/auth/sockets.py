@@ -1,0 +1,46 @@
+from io import BytesIO
+from typing import Any
+from urllib.parse import urlsplit
+
+from django.conf import settings
+from django.contrib import auth
+from django.contrib.auth.models import User
+from django.contrib.sessions.backends.db import SessionStore
+from django.core.handlers.asgi import ASGIRequest
+
+from requests_app.auth.callers import Caller
+from requests_app.core.errors import ApiError
+
+SUBPROTOCOL = "reins.v1"
+UNAUTHORIZED = 4401
+KEY_PREFIX = "bearer."
+
+
+def authenticate(scope: dict[str, Any]) -> Caller:
+    """Who opened the socket. It is asked again for each frame, and by the doorman."""
+    request = ASGIRequest(scope | {"method": "GET"}, BytesIO())
+    if header := request.headers.get("Authorization"):
+        return Caller.from_authorization(header)
+    for protocol in scope.get("subprotocols", ()):
+        if protocol.startswith(KEY_PREFIX):
+            return Caller.with_key(protocol.removeprefix(KEY_PREFIX))
+
+    request.session = SessionStore(request.COOKIES.get(settings.SESSION_COOKIE_NAME))
+    user = auth.get_user(request)
+    if not isinstance(user, User) or not user.is_staff:
+        raise ApiError(
+            "invalid_api_key",
+            f"Send an API key, as the header `Authorization: Bearer KEY` or the subprotocols `{SUBPROTOCOL}` and "
+            f"`{KEY_PREFIX}KEY`.",
+        )
+    # A browser sends its cookies with a socket that any site opens.
+    if not _is_own_origin(request.headers.get("Origin", ""), request.headers.get("Host")):
+        raise ApiError("invalid_api_key", "A login counts only on this server's own pages. Send an API key.")
+    return Caller(user)
+
+
+def _is_own_origin(origin: str, host: str | None) -> bool:
+    try:
+        return origin in settings.CSRF_TRUSTED_ORIGINS or (bool(host) and urlsplit(origin).netloc == host)
+    except ValueError:
+        return False

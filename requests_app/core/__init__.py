@@ -1,0 +1,1 @@
+"""What every other package needs: database access, the writer, notices, errors and limits."""

@@ -1,0 +1,110 @@
+"""The errors that callers see, in OpenAI's shape."""
+
+import logging
+from typing import Any
+
+from django.core.exceptions import SuspiciousOperation
+from django.db import InternalError, OperationalError
+
+from requests_app.core.outages import first_line
+
+log = logging.getLogger(__name__)
+
+# code: (HTTP status, type)
+CODES = {
+    "invalid_json": (400, "invalid_request_error"),
+    "invalid_value": (400, "invalid_request_error"),
+    "missing_field": (400, "invalid_request_error"),
+    "unknown_field": (400, "invalid_request_error"),
+    "unsupported_feature": (400, "invalid_request_error"),
+    "context_length_exceeded": (400, "invalid_request_error"),
+    "already_attached": (400, "invalid_request_error"),
+    "invalid_api_key": (401, "authentication_error"),
+    "permission_denied": (403, "permission_error"),
+    "not_found": (404, "invalid_request_error"),
+    "model_not_found": (404, "invalid_request_error"),
+    "method_not_allowed": (405, "invalid_request_error"),
+    "request_aborted": (410, "invalid_request_error"),
+    "texts_blanked": (410, "invalid_request_error"),
+    "body_too_large": (413, "invalid_request_error"),
+    "idempotency_key_reused": (422, "invalid_request_error"),
+    "queue_full": (429, "rate_limit_error"),
+    "too_many_requests": (429, "rate_limit_error"),
+    "rate_limit_exceeded": (429, "rate_limit_error"),
+    "insufficient_quota": (429, "insufficient_quota"),
+    "engine_error": (500, "server_error"),
+    "internal_error": (500, "server_error"),
+    "upstream_error": (502, "server_error"),
+    "model_unavailable": (503, "server_error"),
+    "database_unavailable": (503, "server_error"),
+    "paused": (503, "server_error"),
+    "shutting_down": (503, "server_error"),
+}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, code: str, message: str, param: str | None = None, *, retry_after: int = 5, is_final: bool = False
+    ) -> None:
+        """`is_final` tells a client not to retry a status that it otherwise would."""
+        super().__init__(message)
+        self.retry_after = retry_after
+        self.is_final = is_final
+        self.status, self.type = CODES[code]
+        self.code = code
+        self.message = message
+        self.param = param
+        self.request_id: str | None = None  # the row that records it, if there is one
+
+    def to_json(self) -> dict[str, Any]:
+        return {"message": self.message, "type": self.type, "param": self.param, "code": self.code}
+
+    def within(self, item: int) -> "ApiError":
+        """The same error, about one item of a list of bodies."""
+        param = f"[{item}].{self.param}" if self.param else f"[{item}]"
+        return ApiError(self.code, f"Item {item}: {self.message}", param)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    """What a caller is told about an exception. One that is the server's fault is logged."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, SuspiciousOperation):
+        return malformed(error)
+    if isinstance(error, OperationalError | InternalError):
+        log.warning("Refused a call, as the database cannot be used: %s", first_line(error))
+        # The driver's own messages, which have no SQLSTATE, name hosts and accounts.
+        cause = "it cannot be reached" if getattr(error.__cause__, "sqlstate", "") is None else first_line(error)
+        return ApiError("database_unavailable", f"The database cannot be used just now: {cause}.")
+    log.error("A call failed", exc_info=error)
+    return internal_error()
+
+
+def malformed(error: Exception) -> ApiError:
+    return ApiError("invalid_value", f"The request is malformed: {str(error)[:200]}")
+
+
+def internal_error() -> ApiError:
+    return ApiError("internal_error", "The server failed. Its log has the cause.")
+
+
+def invalid(param: str, rule: str) -> ApiError:
+    return ApiError("invalid_value", f"`{param}` {rule}.", param)
+
+
+def too_long(param: str, text: str, longest: int) -> ApiError:
+    return invalid(param, f"may have at most {longest} characters, and has {len(text)}")
+
+
+def no_such_request(name: str, param: str | None = None) -> ApiError:
+    return ApiError("not_found", f"There is no request {quoted(name)}.", param)
+
+
+def texts_blanked(public_id: str) -> ApiError:
+    return ApiError("texts_blanked", f"The texts of {public_id} are no longer kept. Its record has the counts.")
+
+
+def quoted(text: object) -> str:
+    """A caller's own words, short and printable enough to go in a message."""
+    shown = repr(text)
+    return shown if len(shown) <= 120 else f"{shown[:120]}…"

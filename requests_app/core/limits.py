@@ -1,0 +1,37 @@
+"""Bounds on what one call may ask for."""
+
+from datetime import timedelta
+
+from django.conf import settings
+
+BODY_BYTES: int = settings.REINS_MAX_BODY_BYTES
+JSON_DEPTH: int = settings.REINS_MAX_JSON_DEPTH
+PROMPTS_PER_CALL: int = settings.REINS_MAX_PROMPTS
+CHOICES_PER_PROMPT: int = settings.REINS_MAX_N
+CHOICES_PER_CALL: int = settings.REINS_MAX_CHOICES
+STOP_STRINGS: int = settings.REINS_MAX_STOP_STRINGS
+QUEUED: int = settings.REINS_MAX_QUEUED
+SOCKET_REQUESTS: int = settings.REINS_MAX_SOCKET_REQUESTS
+TOOLS: int = settings.REINS_MAX_TOOLS
+SCHEMA_BYTES: int = settings.REINS_MAX_SCHEMA_BYTES
+
+SCHEMA_DEPTH = 32
+SCHEMA_PROPERTIES = 2000  # a step takes about half a millisecond for each optional one
+SCHEMA_REFERENCE_DEPTH = 1000  # about twice that overflows the compiler's stack
+TOP_LOGPROBS = 20
+STOP_TOKENS = 1000
+TOKENIZED_LENGTH = 2**20
+REFERRED_RESPONSES = 1000
+
+NAME_LENGTH = 255  # a label, an end user, a model, an idempotency key
+NOTE_LENGTH = 2000
+STOP_LENGTH = 1000
+ABORT_NAMES = 10_000
+TIMEOUT_SECONDS = 365 * 86_400
+AGE_SECONDS = 100 * 365 * 86_400
+TOKEN_SECONDS = 86_400
+PAGE_SIZE = 1000
+IDEMPOTENCY_KEY_LIFETIME = timedelta(hours=24)
+
+REJECTIONS_PER_HOUR = 1000  # recorded for one user, by one web process
+REJECTED_INPUT_LENGTH = 2000

@@ -1,0 +1,37 @@
+"""Blocking work from async code, on a fixed set of threads: a waiting client holds no database connection."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from requests_app.core import database
+
+T = TypeVar("T")
+
+
+class Threads:
+    def __init__(self, name: str, size: int) -> None:
+        self._executor = ThreadPoolExecutor(size, thread_name_prefix=name)
+
+    async def run(self, call: Callable[..., T], *args: Any) -> T:
+        database.reflex.require()
+        return await self.run_regardless(call, *args)
+
+    async def run_regardless(self, call: Callable[..., T], *args: Any) -> T:
+        """Even while the database does not answer."""
+        return await asyncio.get_running_loop().run_in_executor(self._executor, _connected, call, *args)
+
+
+def _connected(call: Callable[..., T], *args: Any) -> T:
+    database.refresh()
+    return call(*args)
+
+
+# Each kind of work has its own, so that nothing urgent waits behind a long prompt or a big listing.
+admission = Threads("admission", 4)
+aborts = Threads("aborts", 2)
+following = Threads("following", 2)
+reading = Threads("reading", 3)
+reports = Threads("reports", 2)
+heartbeat = Threads("heartbeat", 1)

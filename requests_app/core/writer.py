@@ -1,0 +1,93 @@
+"""How a web process writes. SQLite takes one writer at a time, and a crowd of them loses to time-outs."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from django.db import connection, transaction
+
+from requests_app.core import database
+
+T = TypeVar("T")
+BATCH = 8  # few, since an abort may be waiting
+
+
+@dataclass(frozen=True)
+class _Job:
+    call: Callable[[], Any]
+    future: Future[Any]
+
+
+class Writer:
+    """Runs writes in order, urgent ones first.
+
+    On SQLite one thread does them all; those that wait together share a commit, and fail separately. On PostgreSQL
+    urgent writes have a thread of their own, so neither kind waits for the other's locks.
+    """
+
+    def __init__(self) -> None:
+        self._urgent: deque[_Job] = deque()
+        self._ordinary: deque[_Job] = deque()
+        self._arrived = threading.Condition()
+        self._started = False
+
+    def submit(self, write: Callable[..., T], *args: Any, urgent: bool = False) -> Future[T]:
+        """The future is resolved after the commit. Cancelling it withdraws a write that has not started."""
+        job = _Job(partial(write, *args), Future())
+        with self._arrived:
+            if not self._started:
+                self._start()
+            (self._urgent if urgent else self._ordinary).append(job)
+            self._arrived.notify_all()
+        return job.future
+
+    def _start(self) -> None:
+        self._started = True
+        both = [self._urgent, self._ordinary]
+        for queues in [[queue] for queue in both] if database.is_postgresql() else [both]:
+            threading.Thread(target=self._work, args=[queues], name="writer", daemon=True).start()
+
+    def _work(self, queues: list[deque[_Job]]) -> None:
+        while True:
+            self._commit(self._next_batch(queues))
+
+    def _next_batch(self, queues: list[deque[_Job]]) -> list[_Job]:
+        with self._arrived:
+            self._arrived.wait_for(lambda: any(queues))
+            queue = next(filter(None, queues))
+            # With row locks, two jobs in one transaction would take them out of order, and could deadlock.
+            size = min(len(queue), 1 if database.is_postgresql() else BATCH)
+            jobs = [queue.popleft() for _ in range(size)]
+        return [job for job in jobs if job.future.set_running_or_notify_cancel()]
+
+    def _commit(self, jobs: list[_Job]) -> None:
+        try:
+            database.refresh()
+            with transaction.atomic():
+                answers = [self._attempt(job, alone=len(jobs) == 1) for job in jobs]
+        except Exception as error:
+            answers = [partial(job.future.set_exception, error) for job in jobs]
+        for answer in answers:
+            answer()
+
+    def _attempt(self, job: _Job, alone: bool) -> Callable[[], None]:
+        try:
+            with transaction.atomic(savepoint=not alone):
+                result = job.call()
+        except Exception as error:
+            if connection.needs_rollback:  # there is no savepoint, or the database gave it up, as on a full disk
+                raise
+            return partial(job.future.set_exception, error)
+        return partial(job.future.set_result, result)
+
+
+writer = Writer()
+
+
+def abort_now(write: Callable[..., T], *args: Any) -> T:
+    """For synchronous doors: run an abort ahead of other writes, and wait for its commit."""
+    return writer.submit(write, *args, urgent=True).result()

@@ -1,0 +1,88 @@
+"""Ends or requeues the live requests that nobody is waiting for, or working on."""
+
+import logging
+from datetime import timedelta
+from typing import Any
+
+from django.db import transaction
+from django.db.models import QuerySet
+from django.db.models.functions import Now
+
+from requests_app.core import database, limits
+from requests_app.core.errors import ApiError
+from requests_app.lifecycle import transitions
+from requests_app.lifecycle.changes import Cause
+from requests_app.models import BrowserToken, IdempotencyKey, ModelRevision, Process, Reading, Request
+from requests_app.models.processes import RESTART_TIME, ProcessQuerySet
+
+READINGS_KEPT = timedelta(hours=25)
+
+log = logging.getLogger(__name__)
+
+
+def abort_overdue() -> None:
+    overdue = Request.objects.live().filter(deadline__lte=database.now())
+    if overdue.exists() and (stopped := transitions.abort(overdue, Cause(Request.Reason.TIMEOUT))):
+        log.info("Timed out: aborted %s", " ".join(request.public_id for request in stopped))
+
+
+def release(processes: ProcessQuerySet, loss: str | None = None) -> None:
+    """The processes are gone: an engine's requests go back to the queue, and a web process's have no clients.
+
+    `loss` says what became of them, as in "was killed by SIGSEGV", unless they stopped in good order.
+    """
+    for process in processes.all():
+        with transaction.atomic():
+            # By the same filter, so that a process that has beaten meanwhile is left alone.
+            if not processes.filter(pk=process.pk).update(stopped_at=Now(), sequences=0, kv_tokens_used=0):
+                continue
+            if process.kind == Process.Kind.ENGINE:
+                running = Request.objects.running_on(process)
+                ids, fate = (
+                    transitions.lose(running, loss) if loss else transitions.requeue(running),
+                    "back in the queue",
+                )
+            else:
+                stopped = transitions.abort(Request.objects.held_by(process), Cause(Request.Reason.DISCONNECT))
+                ids, fate = [request.public_id for request in stopped], "aborted"
+        if ids:
+            log.warning("%s %s; %s: %s", process, loss or "has stopped", fate, " ".join(ids))
+
+
+def release_lost() -> None:
+    release(Process.objects.lost(), "stopped answering")
+    # One that was given up can wake, take on a request, and die before its next beat.
+    live = Request.objects.live()
+    for role in ("engine", "web"):
+        holders = set(live.filter(**{f"{role}__isnull": False}).values_list(role, flat=True).distinct())
+        release(Process.objects.filter(pk__in=holders, stopped_at__isnull=False), "stopped answering")
+
+
+def fail_unservable() -> None:
+    """Fail the queued requests whose model has no engine to wait for."""
+    engines = Process.objects.engines()
+    waited_for = Request.objects.queued().values("revision").distinct()
+    for revision in ModelRevision.objects.filter(pk__in=waited_for).only("name"):
+        queued = Request.objects.queued().filter(revision=revision)
+        living = set(engines.living().filter(model=revision.name).values_list("revision", flat=True))
+        if living and living.isdisjoint({revision.pk, None}):  # None: it is loading, perhaps these very weights
+            message = f"Other weights are now served as {revision.name}, so this request cannot go on. Send it again."
+            transitions.fail(queued, ApiError("model_unavailable", message, "model"))
+        elif not engines.recent().filter(model=revision.name).exists() and queued.foreground().exists():
+            transitions.fail(queued.foreground(), no_engine(revision.name))
+
+
+def forget_what_has_expired(most: int = 500) -> None:
+    now = database.now()
+    expired: list[QuerySet[Any]] = [
+        IdempotencyKey.objects.filter(used_at__lte=now - limits.IDEMPOTENCY_KEY_LIFETIME),
+        BrowserToken.objects.filter(expires_at__lte=now),
+        Reading.objects.filter(minute__lt=(now - READINGS_KEPT).timestamp() // 60),
+    ]
+    for rows in expired:
+        if pks := list(rows.values_list("pk", flat=True)[:most]):
+            rows.filter(pk__in=pks).delete()
+
+
+def no_engine(model: str) -> ApiError:
+    return ApiError("model_unavailable", f"No engine has served {model} for {RESTART_TIME.seconds} s.", "model")

@@ -1,0 +1,109 @@
+"""How a choice's pieces are stored: as chunks while it runs, and as one chunk once it has ended."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from django.db import connection
+from django.db.models import Exists, F, OuterRef
+
+from requests_app.core import database
+from requests_app.lifecycle.changes import Run
+from requests_app.lifecycle.pieces import Piece, Said
+from requests_app.models import Choice, Chunk, Request
+from requests_app.models.fields import compact_json
+
+
+def write(runs: Sequence[Run]) -> None:
+    """The caller holds the lock on the runs' requests."""
+    stored_text = Choice._meta.get_field("held").get_prep_value
+    database.write_rows(
+        f'INSERT INTO {Chunk._meta.db_table} (choice_id, "first", "count", data) {{values}}',
+        [(r.choice.pk, r.first, len(r.ids), compact_json(_data(r.ids, r.texts, r.marks))) for r in runs],
+    )
+    database.write_rows(
+        f"UPDATE {Choice._meta.db_table} SET pieces = column2, completion_tokens = column3, held = column4,"
+        " held_part = column5, finish_reason = column6 FROM ({values}) AS given WHERE id = column1",
+        [(r.choice.pk, r.end, r.end + r.surplus, stored_text(r.held), r.held_part, r.finish_reason) for r in runs],
+    )
+
+
+def cut_off(requests: Sequence[int], finish_reason: str) -> list[tuple[int, int, int]]:
+    """Finish the open choices of these locked requests. Returns the request, index and token count of each."""
+    with connection.cursor() as cursor:
+        cursor.execute(
+            f"UPDATE {Choice._meta.db_table} SET finish_reason = %s"
+            f" WHERE request_id IN ({database.placeholders(requests)}) AND finish_reason IS NULL"
+            ' RETURNING request_id, "index", completion_tokens',
+            [finish_reason, *requests],
+        )
+        return sorted(cursor.fetchall())
+
+
+def read_ids(choices: Sequence[Choice]) -> dict[int, list[int | str]]:
+    """What an engine replays, by the choice's primary key."""
+    found: dict[int, list[int | str]] = {choice.pk: [] for choice in choices}
+    for pk, data, wanted in _chunks(choices, {}):
+        found[pk] += data["ids"][wanted]
+    return found
+
+
+def read(choices: Sequence[Choice], offsets: Mapping[int, int]) -> dict[int, list[Piece]]:
+    """By the choice's primary key: from its offset up to the count in the given row, even if more has been stored."""
+    found: dict[int, list[Piece]] = {choice.pk: [] for choice in choices}
+    for pk, data, wanted in _chunks(choices, offsets):
+        found[pk] += zip(data["content"][wanted], _marks(data)[wanted], strict=True)
+    return found
+
+
+def held_piece(choice: Choice) -> Piece:
+    """Text that was still held back when its request ended counts as one more piece."""
+    return (choice.held, None) if choice.held_part == "content" else ("", {choice.held_part: choice.held})
+
+
+def whole(request: Request) -> list[tuple[Choice, list[Piece]]]:
+    choices = sorted(request.choices.all(), key=lambda choice: choice.index)
+    pieces = read(choices, {})
+    return [(c, pieces[c.pk] + ([held_piece(c)] if c.held and not request.is_live else [])) for c in choices]
+
+
+def said(request: Request, shown: bool = True) -> list[tuple[Choice, Said | None]]:
+    if not shown:
+        return [(choice, None) for choice in sorted(request.choices.all(), key=lambda choice: choice.index)]
+    return [(choice, Said.by(pieces)) for choice, pieces in whole(request)]
+
+
+def compact(pks: list[int], tokens: int) -> list[int]:
+    """Merge the chunks of these ended, locked requests, for about this many tokens. Returns those that it finished."""
+    in_pieces = Choice.objects.filter(Exists(Chunk.objects.filter(choice=OuterRef("pk"), first__gt=0)), request__in=pks)
+    choices, done = [], pks
+    for pk, request, count in in_pieces.order_by("request").values_list("pk", "request", "pieces")[:tokens]:
+        if tokens <= 0:
+            done = pks[: pks.index(request)]
+            break
+        choices.append(pk)
+        tokens -= count
+    chunks = Chunk.objects.filter(choice__in=choices)
+    merged: dict[int, tuple[list[Any], ...]] = {pk: ([], [], []) for pk in choices}
+    for pk, data in chunks.order_by("choice", "first").values_list("choice", "data"):
+        for so_far, more in zip(merged[pk], (data["ids"], data["content"], _marks(data)), strict=True):
+            so_far += more
+    chunks.delete()
+    Chunk.objects.bulk_create(Chunk(choice_id=pk, first=0, count=len(m[0]), data=_data(*m)) for pk, m in merged.items())
+    return done
+
+
+def _data(ids: list[Any], texts: list[str], marks: list[Any]) -> dict[str, list[Any]]:
+    return {"ids": ids, "content": texts} | ({"marks": marks} if any(marks) else {})
+
+
+def _marks(data: dict[str, list[Any]]) -> list[Any]:
+    return data.get("marks") or [None] * len(data["ids"])
+
+
+def _chunks(choices: Sequence[Choice], offsets: Mapping[int, int]) -> Iterator[tuple[int, Any, slice]]:
+    """Each one's choice and data, and the part of its lists that is wanted."""
+    starts = {choice.pk: offsets.get(choice.pk, 0) for choice in choices}
+    if ends := {choice.pk: choice.pieces for choice in choices if choice.pieces > starts[choice.pk]}:
+        chunks = Chunk.objects.filter(choice__in=ends, first__gt=min(starts[pk] for pk in ends) - F("count"))
+        for pk, first, data in chunks.order_by("choice", "first").values_list("choice", "first", "data"):
+            yield pk, data, slice(max(0, starts[pk] - first), max(0, ends[pk] - first))

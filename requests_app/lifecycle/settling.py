@@ -1,0 +1,21 @@
+"""What is done to a request once it has ended, off the path of aborts and flushes."""
+
+from django.db import transaction
+
+from requests_app.lifecycle import outputs
+from requests_app.models import Request
+from requests_app.reporting import counts, usage
+
+
+@transaction.atomic(savepoint=False)
+def settle(tokens: int, requests: int = 100) -> bool:
+    """Merge the chunks of about this many tokens, and tally their requests. Returns whether there is more to do."""
+    waiting = Request.objects.to_settle().select_for_update(no_key=True, skip_locked=True, of=("self",))
+    taken = {request.pk: request for request in waiting.select_related("key").order_by("finished_at")[:requests]}
+    if not taken:
+        return False
+    done = [taken[pk] for pk in outputs.compact(sorted(taken), tokens)]
+    usage.add(done)
+    counts.add(done)
+    Request.objects.filter(pk__in=[request.pk for request in done]).update(settled=True)
+    return len(done) < len(taken) or len(taken) == requests

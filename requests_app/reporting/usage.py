@@ -1,0 +1,127 @@
+"""Requests and tokens, by group: the tallies of settled requests, plus the few records that are not settled yet."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, date, datetime, time, timedelta
+from typing import Any
+
+from django.db import connection
+from django.db.models import CharField, Count, Q, QuerySet, Sum
+from django.db.models.functions import Cast, Left
+
+from requests_app.core import database
+from requests_app.core.errors import invalid
+from requests_app.models import ApiKey, PrunedDay, Request, Tally
+from requests_app.models.requests import RequestQuerySet
+
+GROUPS = ("day", "month", "user", "key", "end_user", "model", "status")
+FILTERS = (*GROUPS, "created_after", "created_before")
+SUMS = ("requests", "prompt_tokens", "completion_tokens")
+DAY = timedelta(days=1)
+
+_TALLY_COLUMNS = {name: name for name in ("key", "end_user", "model", "status")} | {"user": "user__username"}
+_RECORD_COLUMNS = _TALLY_COLUMNS | {"key": "key__public_id"}
+_RECORD_SUMS = [
+    Count("pk"),
+    Sum("prompt_tokens", filter=Q(started_at__isnull=False), default=0),
+    Sum("completion_tokens", default=0),
+]
+_TOKENS = f"""SELECT
+    (SELECT coalesce(sum(prompt_tokens + completion_tokens), 0) FROM {Tally._meta.db_table}
+        WHERE by_end_user = FALSE AND day = %s AND "key" = %s)
+    + (SELECT coalesce(sum(prompt_tokens + completion_tokens), 0) FROM {Request._meta.db_table}
+        WHERE NOT settled AND key_id = %s AND started_at IS NOT NULL AND created_at >= %s)
+"""
+
+
+def add(requests: Iterable[Request]) -> None:
+    """Put ended requests in the tallies. The caller marks them settled in the same transaction."""
+    stored_text = Tally._meta.get_field("model").get_prep_value
+    sums: dict[tuple[Any, ...], list[int]] = defaultdict(lambda: [0, 0, 0])
+    for r in requests:
+        amounts = 1, r.prompt_tokens if r.started_at else 0, r.completion_tokens
+        kind = r.created_at.date(), r.key.public_id if r.key else "", r.user_id, stored_text(r.model or ""), r.status
+        for row in (False, "", *kind), (True, stored_text(r.end_user or ""), *kind):
+            sums[row] = [total + amount for total, amount in zip(sums[row], amounts, strict=True)]
+    database.add_to_rows(Tally, ("by_end_user", "end_user", "day", "key", "user_id", "model", "status"), SUMS, sums)
+
+
+def tokens_of(key: ApiKey, day: date) -> int:
+    """In one statement, so that a request that is being settled counts exactly once."""
+    with connection.cursor() as cursor:
+        cursor.execute(_TOKENS, [day, key.public_id, key.pk, connection.ops.adapt_datetimefield_value(midnight(day))])
+        return cursor.fetchone()[0]
+
+
+def report(groups: Sequence[str], filters: Mapping[str, Any], scope: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """`scope` is what the caller may see, as lookups that tallies and requests share."""
+    start, end = _period(filters)
+    matching = {name: filters[name] for name in _TALLY_COLUMNS if name in filters}
+    tallies = Tally.objects.filter(by_end_user__in=["end_user" in {*groups, *filters, *scope}], **scope)
+    tallies = tallies.filter(**{_TALLY_COLUMNS[name]: value for name, value in matching.items()})
+    records = Request.objects.filter(**scope, **{_RECORD_COLUMNS[name]: value for name, value in matching.items()})
+
+    if start:
+        tallies = tallies.filter(day__gte=_first_whole_day(start))
+    if end:
+        tallies = tallies.filter(day__lt=end.date())
+
+    with database.one_moment():
+        totals = _sum(tallies, groups, _TALLY_COLUMNS, "day", [Sum(name, default=0) for name in SUMS])
+        edges = (_between(records.filter(settled=True), *edge) for edge in _edges(start, end))
+        for some in (_between(records, start, end).unsettled(), *edges):
+            for group, amounts in _sum(some, groups, _RECORD_COLUMNS, "created_at", _RECORD_SUMS).items():
+                totals[group] = tuple(map(sum, zip(totals.get(group, (0, 0, 0)), amounts, strict=True)))
+    names = (*groups, *SUMS)
+    return [
+        dict(zip(names, [value or None for value in group] + [*totals[group]], strict=True)) for group in sorted(totals)
+    ]
+
+
+def midnight(day: date) -> datetime:
+    return datetime.combine(day, time(), UTC)
+
+
+def _period(filters: Mapping[str, Any]) -> tuple[datetime | None, datetime | None]:
+    starts, ends = ([filters[name]] if name in filters else [] for name in ("created_after", "created_before"))
+    if day := filters.get("day"):
+        starts, ends = [*starts, midnight(day)], [*ends, midnight(day + DAY)]
+    if month := filters.get("month"):
+        starts, ends = [*starts, midnight(month)], [*ends, midnight((month + 31 * DAY).replace(day=1))]
+    return (max(starts).astimezone(UTC) if starts else None), (min(ends).astimezone(UTC) if ends else None)
+
+
+def _first_whole_day(start: datetime) -> date:
+    return (start - timedelta.resolution).date() + DAY
+
+
+def _edges(start: datetime | None, end: datetime | None) -> Iterator[tuple[datetime, datetime]]:
+    """The parts of the period that are less than a day, so that only the records can answer for them."""
+    if start and end and _first_whole_day(start) > end.date():
+        edges = {"created_after": (start, end)}
+    else:
+        edges = {"created_after": (start, midnight(_first_whole_day(start)))} if start else {}
+        edges |= {"created_before": (midnight(end.date()), end)} if end else {}
+    for param, (since, until) in edges.items():
+        if since < until:
+            if PrunedDay.objects.filter(day=since.date()).exists():
+                rule = f"falls inside {since.date()}, whose records were deleted. Only that whole day's total is kept"
+                raise invalid(param, rule)
+            yield since, until
+
+
+def _between(records: RequestQuerySet, start: datetime | None, end: datetime | None) -> RequestQuerySet:
+    return records.filter(Q(created_at__gte=start) if start else Q(), Q(created_at__lt=end) if end else Q())
+
+
+def _sum(
+    rows: QuerySet[Any], groups: Sequence[str], columns: Mapping[str, str], when: str, sums: Sequence[Any]
+) -> dict[tuple[str, ...], tuple[int, ...]]:
+    """The sums, by each group's values, with "" for none."""
+    named = {f"sum_{index}": each for index, each in enumerate(sums)}
+    if not groups:
+        return {(): tuple(rows.aggregate(**named).values())}
+    # Both databases write a date as ISO text, in UTC. Django's own truncation calls Python for each row on SQLite.
+    periods = {name: Left(Cast(when, CharField()), length) for name, length in (("day", 10), ("month", 7))}
+    found = rows.values_list(*(periods.get(name) or columns[name] for name in groups)).annotate(**named)
+    return {tuple([value or "" for value in row[: -len(sums)]]): row[-len(sums) :] for row in found}

@@ -1,0 +1,127 @@
+import json
+from dataclasses import replace
+
+import jsonschema
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.models import SMOL, smol_tokenizer, tiny
+from inference.interface.options import EngineOptions
+from inference.interface.params import SamplingParams
+from inference.local.loading import build_engine
+from inference.models.checkpoint import locate
+from inference.scheduler import scheduler
+from inference.scheduler.factory import Outfitter
+from inference.text.vocabulary import Vocabulary
+from requests_app.lifecycle.pieces import Said
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"word": {"type": "string", "maxLength": 20}, "ok": {"type": "boolean"}},
+    "required": ["word", "ok"],
+    "additionalProperties": False,
+}
+OPTIONS = EngineOptions(kv_cache_tokens=4096, step_tokens=48, fused=False)
+
+
+@pytest.fixture(scope="module")
+def thinker():
+    """A tiny random model whose think tags are special tokens."""
+    wrapper = AutoTokenizer.from_pretrained(locate(SMOL))
+    wrapper.add_tokens(["<think>", "</think>"], special_tokens=True)
+    return build_engine(
+        lambda: tiny("llama", vocab_size=len(wrapper) + 5).eval(), wrapper, torch.device("cpu"), OPTIONS
+    )
+
+
+def run(engine, *sequences):
+    """The outputs of each, given as (prompt, params, past)."""
+    outputs = [[] for _ in sequences]
+    for key, sequence in enumerate(sequences):
+        engine.add(key, *sequence)
+    while len(engine):
+        for output in engine.step():
+            outputs[output.key].append(output)
+    return outputs
+
+
+def said(outputs):
+    return Said.by((output.text, output.marks) for output in outputs)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_each_sequence_of_a_batch_keeps_to_its_own_schema_and_can_go_on_from_any_token(thinker, overlap, monkeypatch):
+    monkeypatch.setattr(thinker, "overlap", overlap)
+    free, held = SamplingParams(max_tokens=12), SamplingParams(schema=SCHEMA, ignore_eos=True, seed=3)
+    [alone] = run(thinker, ([5, 6], free))
+    beside, whole, listed = run(
+        thinker, ([5, 6], free), ([5, 6], held), ([5], SamplingParams(schema={"enum": [[1, 2]]}))
+    )
+    jsonschema.validate(json.loads(said(whole).text), SCHEMA)
+    assert (said(beside).text, said(listed).text, whole[-1].finish_reason) == (said(alone).text, "[1, 2]", "stop")
+    rests = run(thinker, *(([5, 6], held, [output.token for output in whole[:cut]]) for cut in range(len(whole))))
+    assert {said(whole[:cut] + rest).text for cut, rest in enumerate(rests)} == {said(whole).text}
+
+
+def test_a_schema_starts_once_the_thinking_is_over(thinker):
+    opener, closer = map(thinker.tokenizer.token_to_id, ("<think>", "</think>"))
+    params = SamplingParams(schema=SCHEMA, is_reply=True, thinking="possible", logit_bias={opener: 50, closer: 100})
+    [at_once] = run(thinker, ([5], params))
+    [after] = run(thinker, ([5], params, [opener, *thinker.tokenizer.encode("Let me see").ids]))
+    assert [output.token for output in at_once[:2]] == [opener, closer] and after[0].token == closer
+    for outputs in at_once, after:
+        jsonschema.validate(json.loads(said(outputs).text), SCHEMA)
+
+
+def test_special_tokens_that_a_response_template_names_reach_its_parser(thinker):
+    fields = {"thinking": {"open": "<think>", "close": "</think>"}, "content": {}}
+    card = replace(thinker.card, response_template={"start_anchor": "<|im_start|>assistant\n", "fields": fields})
+    encode = thinker.tokenizer.encode
+    prompt, params = encode("<|im_start|>assistant\n<think>").ids, SamplingParams(is_reply=True)
+    sequence = Outfitter(thinker.tokenizer, card).sequence(None, prompt, params, [])
+    reply = said(map(sequence.append, encode("Hm.</think>Yes<repo_name>.<|im_end|>").ids))
+    assert (reply.reasoning, reply.text, sequence.finish_reason) == ("Hm.", "Yes.", "stop")
+
+
+def test_a_schema_with_no_way_on_fails_only_its_own_sequence(thinker):
+    doomed, other = run(thinker, ([5], SamplingParams(schema={"$ref": "#"})), ([5], SamplingParams(max_tokens=3)))
+    [failed] = thinker.take_failed()
+    assert (doomed, len(other), failed.failure.code, thinker.cache_tokens_used) == ([], 3, "invalid_value", 0)
+
+
+def test_stop_token_ids_end_an_output_but_not_before_min_tokens(thinker):
+    params = SamplingParams(stop_token_ids=[500], logit_bias={500: 100}, ignore_eos=True)
+    at_once, later = run(thinker, ([5], params), ([5], replace(params, min_tokens=4)))
+    assert [(len(each), each[-1].text, each[-1].finish_reason) for each in (at_once, later)] == [
+        (1, "", "stop"),
+        (5, "", "stop"),
+    ]
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_logprobs_equal_those_of_transformers_in_float32(fused, monkeypatch):
+    def read_weights():
+        return AutoModelForCausalLM.from_pretrained(locate(SMOL), dtype=torch.float32).requires_grad_(False)
+
+    monkeypatch.setattr(scheduler, "SCORED_PER_STEP", 20)
+    engine = build_engine(read_weights, smol_tokenizer(), torch.device("cpu"), replace(OPTIONS, fused=fused))
+    prompt = engine.tokenizer.encode("The flamingo 🦩 stood on one leg, as flamingos do. " * 3).ids
+    params = SamplingParams(max_tokens=4, top_logprobs=3, echoes=[""], temperature=1.5, frequency_penalty=2, seed=1)
+    run(engine, (prompt, SamplingParams(max_tokens=1)))  # now its prefix is in the cache
+    outputs, only_prompt = run(engine, (prompt, params), (prompt, replace(params, max_tokens=0)))
+
+    tokens = prompt + [output.token for output in outputs]
+    expected = read_weights()(torch.tensor([tokens])).logits[0, :-1].log_softmax(1)
+    first, *scores = said(outputs).scores
+    assert (first[1], len(said(only_prompt).scores), only_prompt[0].surplus) == (None, len(prompt), -1)
+    assert [score[1] for score in scores] == pytest.approx(
+        expected[range(len(expected)), tokens[1:]].tolist(), abs=2e-4
+    )
+    tops = [logprob for score in scores for _, logprob in score[2]]
+    assert tops == pytest.approx(expected.topk(3).values.flatten().tolist(), abs=2e-4)
+
+
+def test_tokens_bytes_join_into_the_text(tokenizer):
+    text = " A flamingo 🦩\n<|im_end|>é"
+    assert b"".join(map(Vocabulary(tokenizer).bytes_of, tokenizer.encode(text).ids)) == text.encode()

@@ -1,0 +1,122 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.models import save_tiny
+from inference.interface.errors import ModelError, StepError
+from inference.interface.options import EngineOptions
+from inference.interface.params import SamplingParams
+from inference.local.loading import load_engine
+from inference.models.checkpoint import fingerprint
+from inference.models.cpu import CpuModel
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    return Path(shutil.copytree(tiny_model, tmp_path / "model"))
+
+
+def refusal(model, **options):
+    with pytest.raises(ModelError) as caught:
+        load_engine(EngineOptions(str(model), **options))
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def test_defaults_and_end_tokens_come_from_the_generation_config(folder):
+    config = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "eos_token_id": [2, 77]}
+    (folder / "generation_config.json").write_text(json.dumps(config))
+    engine, _ = load_engine(EngineOptions(str(folder), kv_cache_tokens=64, device="cpu"))
+    assert engine.card.defaults == {"temperature": 0.6, "top_p": 0.9}
+    engine.add("a", [5], SamplingParams(logit_bias={77: 100.0}))
+    assert [(output.token, output.text, output.finish_reason) for output in engine.step()] == [(77, "", "stop")]
+
+
+def test_the_context_is_cut_to_what_the_cache_holds_and_output_to_the_context(folder):
+    engine, _ = load_engine(EngineOptions(str(folder), kv_cache_tokens=32))
+    sequence = engine.add("a", [5] * 30, SamplingParams(max_tokens=1000, ignore_eos=True))
+    while len(engine.scheduler):
+        engine.step()
+    assert (engine.card.max_length, sequence.generated, sequence.finish_reason) == (32, 2, "length")
+
+
+def test_a_failed_step_names_its_sequences_and_leaves_the_engine_usable(folder, monkeypatch):
+    engine, _ = load_engine(EngineOptions(str(folder), kv_cache_tokens=128, device="cpu"))
+    engine.add("a", [5] * 40, SamplingParams())
+    with monkeypatch.context() as patch, pytest.raises(StepError, match="ZeroDivisionError"):
+        patch.setattr(engine.model, "run", lambda plan, drawn: 1 / 0)
+        engine.step()
+    assert engine.cache_tokens_used == 0
+    engine.add("b", [5] * 40, SamplingParams())
+    assert [(output.key, output.cached_tokens) for output in engine.step()] == [("b", 0)]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [(lambda logits: logits.roll(1, 1), "differ"), (lambda logits: 1 / 0, "ZeroDivisionError")]
+)
+def test_a_fused_path_that_is_wrong_or_fails_gives_way_to_the_general_one(
+    tiny_model, monkeypatch, caplog, fault, cause
+):
+    def serve():
+        engine, _ = load_engine(EngineOptions(tiny_model, kv_cache_tokens=64, device="cpu"))
+        engine.add("a", [5, 6], SamplingParams(temperature=0))
+        return engine.model.description.split()[0], [engine.step()[0].token for _ in range(5)]
+
+    path, tokens = serve()
+    monkeypatch.setattr(CpuModel, "run", lambda *arguments, run=CpuModel.run: fault(run(*arguments)))
+    assert (path, serve()) == ("fused", ("general", tokens))
+    assert cause in caplog.text
+
+
+def test_the_fingerprint_follows_the_weights_and_not_the_folder(folder, tiny_model, tmp_path):
+    other = save_tiny(tmp_path / "other", seed=1, max_position_embeddings=2**17)
+    assert fingerprint(folder) == fingerprint(Path(tiny_model)) != fingerprint(Path(other))
+
+
+@pytest.mark.parametrize(("missing", "cause"), [("config.json", "no config.json"), ("model.safetensors", "no weights")])
+def test_a_missing_file_is_named(folder, missing, cause):
+    (folder / missing).unlink()
+    assert cause in refusal(folder)
+
+
+def test_a_model_without_a_tokenizer_is_refused(folder):
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    assert "tokenizer" in refusal(folder)
+
+
+def test_damaged_weights_are_refused(folder):
+    (folder / "model.safetensors").write_bytes(b"not weights")
+    assert refusal(folder).startswith(f"Cannot load {folder}")
+
+
+def test_a_models_own_code_is_not_run_unasked(folder):
+    (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+    assert "REINS_TRUST_REMOTE_CODE" in refusal(folder)
+    assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "cause"),
+    [("mamba", {}, "MambaForCausalLM is not supported"), ("gpt_oss", {"num_local_experts": 4}, "is not supported")],
+)
+def test_an_architecture_that_needs_more_than_attention_is_refused_by_name(tmp_path, model_type, config, cause):
+    assert cause in refusal(save_tiny(tmp_path, model_type, **config))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"device": "tpu"}, "--device must be"),
+        ({"device": f"cuda:{torch.cuda.device_count()}"}, "CUDA devices"),
+        ({"max_model_len": 10**6}, "--max-model-len"),
+        ({"max_model_len": 100, "kv_cache_tokens": 32}, "KV cache holds 32"),
+        ({"kv_cache_tokens": 10**13}, "--kv-cache-tokens"),
+    ],
+)
+def test_an_impossible_option_is_named(tiny_model, options, cause):
+    assert cause in refusal(tiny_model, **options)

@@ -1,0 +1,107 @@
+"""Random histories of the scheduler, on a pretend KV cache whose every slot remembers what was written to it."""
+
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+
+from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
+from tests.inference.scheduler.test_scheduler import add, scheduler_with
+
+BLOCKS, SEQUENCES, STEP_TOKENS = 8, 4, 24
+
+
+def slot(sequence, position):
+    return sequence.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
+
+
+def meaning(sequence, position):
+    """A token's keys and values depend on all that comes before it."""
+    pending = [len(sequence.tokens) % 2]
+    return sequence.cache_scope, (sequence.tokens + pending)[: position + 1]
+
+
+class Scheduling(RuleBasedStateMachine):
+    def __init__(self, seen):
+        super().__init__()
+        self.scheduler = scheduler_with(BLOCKS, SEQUENCES, STEP_TOKENS)
+        self.cache, self.live, self.seen = {}, [], seen
+        self.flights = []
+
+    @rule(
+        parts=st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 15, 16, 17])), min_size=1, max_size=4),
+        max_tokens=st.integers(1, 50),
+        priority=st.integers(0, 1),
+        scope=st.sampled_from("ab"),
+    )
+    def arrive(self, parts, max_tokens, priority, scope):
+        prompt = [token for token, length in parts for _ in range(length)]
+        self.live.append(add(self.scheduler, prompt, max_tokens, priority=priority, cache_scope=scope))
+
+    @precondition(lambda self: self.live)
+    @rule(steps=st.integers(1, 12), overlap=st.booleans())
+    def step(self, steps, overlap):
+        for _ in range(steps):
+            plan = self.scheduler.plan()
+            assert bool(plan) == bool(self.live) or any(self.flights)
+            assert sum(span.end - span.start for span in plan) <= STEP_TOKENS
+            for span in plan:
+                self.cache |= {
+                    slot(span.sequence, at): meaning(span.sequence, at) for at in range(span.start, span.end)
+                }
+            for span in plan:
+                assert all(self.cache[slot(span.sequence, at)] == meaning(span.sequence, at) for at in range(span.end))
+                if span.sequence.cached_tokens:
+                    self.seen.add("reused")
+            self.scheduler.record(plan)
+            self.flights.append([span.sequence for span in plan if span.samples])
+            while len(self.flights) > overlap:
+                landing = self.flights.pop(0)
+                self.scheduler.accept(landing, [len(sequence.tokens) % 2 for sequence in landing])
+            self.live = [sequence for sequence in self.live if not sequence.finish_reason]
+        if self.scheduler.preemptions:
+            self.seen.add("preempted")
+
+    @precondition(lambda self: self.live)
+    @rule(pick=st.integers(0, 99))
+    def abort(self, pick):
+        self.scheduler.remove(self.live.pop(pick % len(self.live)))
+
+    @precondition(lambda self: self.live)
+    @rule()
+    def fail_a_step(self):
+        for span in self.scheduler.plan():
+            self.scheduler.remove(span.sequence)
+            self.live.remove(span.sequence)
+        self.scheduler.pool.forget_prefixes()
+
+    @precondition(lambda self: self.live)
+    @rule()
+    def run_out_of_memory(self):
+        plan = self.scheduler.plan()
+        self.cache |= {slot(span.sequence, at): "half written" for span in plan for at in range(span.start, span.end)}
+        self.scheduler.undo(plan)
+        self.scheduler.preemptions -= len(plan)
+
+    @invariant()
+    def every_block_is_free_or_held(self):
+        running, waiting = self.scheduler.running, list(self.scheduler.waiting)
+        assert Counter(running + waiting) == Counter(self.live)
+        assert len(running) <= SEQUENCES
+        assert all(blocks_for(each.computed) <= len(set(each.blocks)) == len(each.blocks) for each in running)
+        assert not any(each.blocks for each in waiting)
+        assert self.scheduler.pool.free + len({block for each in running for block in each.blocks}) == BLOCKS
+
+    def teardown(self):
+        while self.live:
+            self.step(1, overlap=False)
+        assert self.scheduler.pool.free == BLOCKS
+
+
+def test_any_history_reads_only_its_own_tokens_ends_and_leaks_no_block():
+    seen = set()
+    run_state_machine_as_test(
+        lambda: Scheduling(seen), settings=settings(settings.get_profile("seeded"), max_examples=100)
+    )
+    assert seen == {"reused", "preempted"}

@@ -1,0 +1,155 @@
+"""Random histories of transitions on the real database, beside a plain model of what each must do."""
+
+from dataclasses import dataclass, field
+
+from django.db.models import Sum
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+
+from requests_app.lifecycle import housekeeping, settling, transitions
+from requests_app.lifecycle.changes import Cause, Progress, Run
+from requests_app.models import Process, Request
+from tests.requests_app.conftest import with_texts
+
+ENGINES = st.integers(0, 1)
+PICK = st.integers(0, 99)
+
+
+@dataclass
+class Expected:
+    public_id: str
+    priority: int
+    texts: list
+    reasons: list
+    events: list = field(default_factory=lambda: ["queued"])
+    engine: int | None = None
+    losses: int = 0
+
+    @property
+    def status(self):
+        return self.events[-1]
+
+    @property
+    def attempts(self):
+        return self.events.count("running")
+
+    def end(self, status, reason):
+        self.events.append(status)
+        self.reasons = [each or reason for each in self.reasons]
+
+
+class Lifecycle(RuleBasedStateMachine):
+    def __init__(self, world, engines, seen):
+        super().__init__()
+        Request.objects.all().delete()
+        self.world, self.engines, self.seen = world, engines, seen
+        self.expected = {}
+        self.claims = []  # each with its engine; those that are out of date stay, as in an engine that wakes up
+        self.last_flush = None
+
+    def having(self, *statuses):
+        return [each for each in self.expected.values() if each.status in statuses]
+
+    @rule(sizes=st.lists(st.integers(1, 3), min_size=1, max_size=2), priority=st.integers(0, 1))
+    def admit(self, sizes, priority):
+        drafts = [self.world.draft(n=n, priority=priority) for n in sizes]
+        transitions.admit(drafts, self.world.caller, None)
+        for draft, n in zip(drafts, sizes, strict=True):
+            self.expected[draft.public_id] = Expected(draft.public_id, priority, [""] * n, [None] * n)
+
+    @precondition(lambda self: self.having("queued"))
+    @rule(engine=ENGINES, places=st.integers(1, 5))
+    def claim(self, engine, places):
+        queue = sorted(self.having("queued"), key=lambda each: (-each.losses, each.priority))
+        claims = self.world.claim(self.engines[engine], places)
+        assert [claim.request.public_id for claim in claims] == [each.public_id for each in queue[: len(claims) or 1]]
+        assert len(claims) == 1 or not queue[0].losses
+        for claim, expected in zip(claims, queue, strict=False):
+            expected.events.append("running")
+            expected.engine = engine
+            unfinished = {i: len(text) for i, text in enumerate(expected.texts) if not expected.reasons[i]}
+            assert {choice.index: len(choice.generated) for choice in claim.choices} == unfinished
+            self.claims.insert(0, (engine, claim))
+
+    @precondition(lambda self: self.claims)
+    @rule(pick=PICK, text=st.text("ab\0", min_size=1, max_size=3), finishes=st.booleans())
+    def append(self, pick, text, finishes):
+        engine, claim = self.claims[pick % len(self.claims)]
+        expected = self.expected[claim.request.public_id]
+        choice = next((c for c in claim.choices if not expected.reasons[c.index]), claim.choices[0])
+        run = Run(choice, len(expected.texts[choice.index]), [7] * len(text), list(text), "", "stop" * finishes or None)
+        complete = finishes and expected.reasons.count(None) == 1
+        progress = Progress(claim.request, [run], len("".join(expected.texts) + text), 0, complete, acquits=True)
+        refused = transitions.append(self.engines[engine], [progress])
+
+        is_current = expected.status == "running" and expected.attempts == claim.request.attempts
+        assert refused == ([] if is_current else [progress])
+        if is_current:
+            self.last_flush = self.engines[engine], [progress]
+            expected.texts[choice.index] += text
+            expected.reasons[choice.index] = run.finish_reason
+            expected.losses = 0
+            if complete:
+                expected.end("completed", None)
+        else:
+            self.seen.add("refused")
+
+    @precondition(lambda self: self.last_flush)
+    @rule()
+    def repeat_a_flush(self):
+        transitions.append(*self.last_flush)
+
+    @precondition(lambda self: self.expected)
+    @rule(pick=PICK)
+    def abort(self, pick):
+        expected = list(self.expected.values())[pick % len(self.expected)]
+        stopped = transitions.abort(Request.objects.filter(public_id=expected.public_id), Cause("disconnect"))
+        if expected.status in ("queued", "running"):
+            counts = {i: len(text) for i, text in enumerate(expected.texts) if not expected.reasons[i]}
+            assert [(s.completion_tokens, s.choices) for s in stopped] == [(len("".join(expected.texts)), counts)]
+            expected.end("aborted", "abort")
+        else:
+            assert stopped == []
+
+    @precondition(lambda self: self.having("running"))
+    @rule(engine=ENGINES, crashes=st.booleans(), times=st.integers(1, 4))
+    def lose_engine(self, engine, crashes, times):
+        for time in range(times):
+            if time and self.having("queued"):
+                self.claim(engine, 1)
+            housekeeping.release(Process.objects.filter(pk=self.engines[engine].pk), "died" if crashes else None)
+            for expected in [each for each in self.having("running") if each.engine == engine]:
+                expected.losses += crashes
+                if expected.losses > 3:
+                    expected.end("failed", "error")
+                else:
+                    expected.events.append("queued")
+
+    @rule(tokens=st.integers(1, 10))
+    def compact(self, tokens):
+        settling.settle(tokens)
+
+    @invariant()
+    def the_record_is_as_expected(self):
+        requests = Request.objects.annotate(summed=Sum("choices__completion_tokens")).order_by("pk")
+        for request, expected in zip(
+            requests.prefetch_related("events", "choices"), self.expected.values(), strict=True
+        ):
+            choices = with_texts(request)
+            assert [(text, c.finish_reason) for c, text in choices] == list(
+                zip(expected.texts, expected.reasons, strict=True)
+            )
+            assert [event.kind for event in request.events.all()] == expected.events
+            assert (request.status, request.attempts) == (expected.status, expected.attempts)
+            assert request.completion_tokens == request.summed == len("".join(expected.texts))
+            self.seen.add(request.status)
+
+
+def test_any_history_leaves_the_record_right(world, told):
+    engines, seen = [world.engine, world.add_process("engine", model="m", revision=world.revision)], set()
+    run_state_machine_as_test(
+        lambda: Lifecycle(world, engines, seen),
+        settings=settings(settings.get_profile("seeded"), max_examples=40, stateful_step_count=30),
+    )
+    assert seen == {"queued", "running", "completed", "aborted", "failed", "refused"}
