@@ -6,14 +6,14 @@ from typing import Any, Protocol
 
 from tokenizers import Tokenizer
 
-from inference.interface.capacity import Room
+from inference.interface.capacity import Capacity
 from inference.interface.card import ModelCard
 from inference.interface.output import Output
 from inference.interface.params import SamplingParams
 from inference.scheduler.sequence import Sequence
 
 
-class Drivable(Protocol):
+class EngineBackend(Protocol):
     tokenizer: Tokenizer
     card: ModelCard
     is_able: bool
@@ -27,7 +27,7 @@ class Drivable(Protocol):
     def __len__(self) -> int:
         """Its unfinished sequences."""
 
-    def room(self) -> Room: ...
+    def room(self) -> Capacity: ...
 
     def add(
         self,
@@ -53,7 +53,7 @@ class Drivable(Protocol):
 
 @dataclass(frozen=True)
 class Loaded:
-    engine: Drivable
+    engine: EngineBackend
     fingerprint: str  # of the weights
     device: str
     details: str

@@ -5,7 +5,7 @@ NEWCOMERS = 8  # how many owners may have sequences waiting in a crowded engine
 
 
 @dataclass(frozen=True, slots=True)
-class Room:
+class Capacity:
     """What an engine could start in the step after the coming one."""
 
     sequences: int
@@ -29,7 +29,7 @@ class Room:
             return True
         return self.sequences > 0 and self.step_tokens > 0 and tokens <= self.cache_tokens
 
-    def after(self, priority: int, sequences: int, tokens: int, owner: Hashable = None) -> "Room":
+    def after(self, priority: int, sequences: int, tokens: int, owner: Hashable = None) -> "Capacity":
         first = None if self.first_waiting is None else min(self.first_waiting, priority)
         left = self.sequences - sequences, self.step_tokens - tokens, self.cache_tokens - tokens
-        return Room(*left, False, first, self.crowding and self.crowding | {owner})
+        return Capacity(*left, False, first, self.crowding and self.crowding | {owner})

@@ -12,7 +12,7 @@ from typing import Any
 Marks = dict[str, Any]
 
 # A token's bytes as Latin-1 text, its log probability, and the likeliest tokens as pairs of the same.
-Score = tuple[str, float | None, list[tuple[str, float]]]
+Logprob = tuple[str, float | None, list[tuple[str, float]]]
 
 
 @dataclass(slots=True)

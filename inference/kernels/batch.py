@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from inference.kernels.transfers import upload
-from inference.scheduler.metadata import Layout
+from inference.scheduler.metadata import BatchMetadata
 
 
 @dataclass(frozen=True)
 class Batch:
     """A layout on a torch device."""
 
-    host: Layout
+    host: BatchMetadata
     tokens: Tensor
     positions: Tensor
     slots: Tensor
@@ -24,7 +24,9 @@ class Batch:
     memo: dict[Any, Any] = field(default_factory=dict)  # what attention works out once for all layers
 
     @classmethod
-    def upload(cls, layout: Layout, device: torch.device, drawn: Tensor | None, into: Tensor | None = None) -> "Batch":
+    def upload(
+        cls, layout: BatchMetadata, device: torch.device, drawn: Tensor | None, into: Tensor | None = None
+    ) -> "Batch":
         """In one copy. Each part starts on 16 bytes, or Triton would compile its kernels for each alignment."""
         starts = np.cumsum([0, *(part.size + part.size % 2 for part in layout)]).tolist()
         packed = np.zeros(starts.pop(), np.int64)

@@ -9,7 +9,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from inference.interface.capacity import Room
+from inference.interface.capacity import Capacity
 from inference.interface.card import ModelCard
 from inference.interface.errors import StepError
 from inference.interface.output import Output
@@ -17,10 +17,10 @@ from inference.interface.params import SamplingParams
 from inference.kernels.transfers import Download
 from inference.local.sampling import sample
 from inference.local.scoring import Scoring
-from inference.models.runner import Model
+from inference.models.runner import ModelRunner
 from inference.scheduler.blocks import BLOCK_SIZE
-from inference.scheduler.budget import Pace
-from inference.scheduler.factory import Outfitter
+from inference.scheduler.budget import StepBudget
+from inference.scheduler.factory import SequenceFactory
 from inference.scheduler.scheduler import Scheduler, Span
 from inference.scheduler.sequence import Sequence
 
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Flight:
+class PendingStep:
     """A step that has been started, and the tokens that it draws."""
 
     sequences: list[Sequence]
@@ -41,15 +41,15 @@ class Engine:
 
     is_able = True
 
-    def __init__(self, model: Model, scheduler: Scheduler, tokenizer: Tokenizer, card: ModelCard) -> None:
+    def __init__(self, model: ModelRunner, scheduler: Scheduler, tokenizer: Tokenizer, card: ModelCard) -> None:
         self.model = model
         self.scheduler = scheduler
         self.tokenizer = tokenizer
         self.card = card
         self.overlap = model.device.type == "cuda"  # a CPU has no core to spare for planning ahead
-        self._pace = Pace(timed=not self.overlap)
-        self._flight: Flight | None = None
-        self._outfitter = Outfitter(tokenizer, card)
+        self._budget = StepBudget(timed=not self.overlap)
+        self._flight: PendingStep | None = None
+        self._factory = SequenceFactory(tokenizer, card)
         self._is_suspect = False  # a step has failed
 
     @property
@@ -63,7 +63,7 @@ class Engine:
     def __len__(self) -> int:
         return len(self.scheduler)
 
-    def room(self) -> Room:
+    def room(self) -> Capacity:
         return self.scheduler.room()
 
     def add(
@@ -75,7 +75,7 @@ class Engine:
         surplus: int = 0,
         **more: Any,
     ) -> Sequence:
-        sequence = self._outfitter.sequence(key, prompt, params, past, **more)
+        sequence = self._factory.sequence(key, prompt, params, past, **more)
         self.scheduler.add(sequence)
         return sequence
 
@@ -102,7 +102,7 @@ class Engine:
     def step(self) -> list[Output]:
         """With `overlap`, it starts one step, and returns the tokens of the one before while that runs."""
         landing, self._flight = [self._flight] if self._flight else [], None
-        plan = self.scheduler.plan(self._pace.limit(self.scheduler))
+        plan = self.scheduler.plan(self._budget.limit(self.scheduler))
         try:
             if plan and (flight := self._launch(plan, landing[0].tokens if landing else None)):
                 if self.overlap and not any(sequence.params.needs_last_token for sequence in flight.sequences):
@@ -120,19 +120,19 @@ class Engine:
         sequences = [sequence for flight in landing for sequence in flight.sequences]
         return self.scheduler.accept(sequences, list(chain.from_iterable(drawn)))
 
-    def _launch(self, plan: list[Span], drawn: Tensor | None) -> Flight | None:
+    def _launch(self, plan: list[Span], drawn: Tensor | None) -> PendingStep | None:
         sequences, started = [span.sequence for span in plan if span.samples], time.perf_counter()
         try:
             logits = self.model.run(plan, drawn)
             scoring = Scoring(plan, logits)
             tokens = sample(logits[: len(sequences)], sequences)
-            scoring.hand_out(tokens, self._outfitter.vocabulary)
+            scoring.hand_out(tokens, self._factory.vocabulary)
         except (torch.OutOfMemoryError, MemoryError):
-            if not self._pace.back_off(plan):
+            if not self._budget.back_off(plan):
                 raise
             log.warning("Memory ran out in a step, so its %d sequences start again in smaller ones", len(plan))
             self.scheduler.undo(plan)
             return None
         self.scheduler.record(plan)
-        self._pace.ran(plan, time.perf_counter() - started)
-        return Flight(sequences, tokens, Download(tokens))
+        self._budget.ran(plan, time.perf_counter() - started)
+        return PendingStep(sequences, tokens, Download(tokens))

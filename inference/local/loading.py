@@ -14,7 +14,7 @@ from inference.interface.options import EngineOptions
 from inference.local.engine import Engine
 from inference.models import checkpoint, hardware, pretrained, selection
 from inference.models.general import GeneralModel
-from inference.models.runner import Model
+from inference.models.runner import ModelRunner
 from inference.scheduler.blocks import BLOCK_SIZE, BlockPool
 from inference.scheduler.scheduler import Scheduler
 
@@ -66,7 +66,7 @@ def build_engine(read_weights: Callable[[], Any], wrapper: Any, device: torch.de
 
 
 @torch.inference_mode()
-def _start(model: Model, source: Any, wrapper: Any, options: EngineOptions) -> Engine:
+def _start(model: ModelRunner, source: Any, wrapper: Any, options: EngineOptions) -> Engine:
     sizes = hardware.choose_sizes(options, model, checkpoint.context_length(source.config.get_text_config()))
     model.allocate(sizes)
     pool = BlockPool(sizes.cache_tokens // BLOCK_SIZE, sizes.idle_tokens and sizes.idle_tokens // BLOCK_SIZE)

@@ -12,12 +12,12 @@ from inference.kernels.cpu import attention, linear, target
 from inference.kernels.cpu.memory import STORAGE, round_up, zeros
 from inference.kernels.cpu.simd import LANES
 from inference.kernels.cpu.step import Weights, Workspace, count_phases, step
-from inference.kernels.cpu.thread_pool import shared_crew
+from inference.kernels.cpu.thread_pool import shared_pool
 from inference.kernels.cpu.tile import COLUMNS
 from inference.models import llama
 from inference.models.runner import Sizes
 from inference.scheduler.blocks import BLOCK_SIZE
-from inference.scheduler.metadata import lay_out
+from inference.scheduler.metadata import build_metadata
 from inference.scheduler.scheduler import Span
 
 
@@ -30,7 +30,7 @@ class CpuModel:
         self.layer_shapes = llama.layer_shapes(source)
         self._config = source.config
         self._rotary = source.model.rotary_emb
-        self._crew = shared_crew()
+        self._pool = shared_pool()
         self._weights = _pack(source)
 
     @staticmethod
@@ -45,16 +45,16 @@ class CpuModel:
         self._space = self._workspace(sizes.step_tokens)
 
     def run(self, plan: list[Span], drawn: Tensor | None = None) -> Tensor:
-        layout = lay_out(plan, BLOCK_SIZE)
+        layout = build_metadata(plan, BLOCK_SIZE)
         tokens, vocabulary = layout.tokens, self._config.vocab_size
         if len(tokens) > len(self._space.residual) or tokens.min() < 0 or tokens.max() >= vocabulary:
             raise ValueError("the step has too many tokens, or one outside the vocabulary")  # no kernel would notice
         arguments = layout, np.arange(len(tokens)), self._weights, self._angles, self.cache, self._space
-        self._crew.run(step, count_phases(len(self.cache)), *arguments)
+        self._pool.run(step, count_phases(len(self.cache)), *arguments)
         return torch.from_numpy(self._space.logits[: len(layout.sampled), :vocabulary])
 
     def _workspace(self, tokens: int) -> Workspace:
-        weights, threads = self._weights, self._crew.threads
+        weights, threads = self._weights, self._pool.threads
         factor = np.int16 if self.dtype == torch.bfloat16 and target.HAS_BFLOAT16 else np.float32
 
         def inputs_of(matrices: linear.Matrices) -> ndarray:

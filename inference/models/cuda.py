@@ -13,7 +13,7 @@ from inference.models import llama
 from inference.models.graphs import DecodeGraphs
 from inference.models.runner import Sizes
 from inference.scheduler.blocks import BLOCK_SIZE
-from inference.scheduler.metadata import lay_out
+from inference.scheduler.metadata import build_metadata
 from inference.scheduler.scheduler import Span
 
 
@@ -40,7 +40,7 @@ class CudaModel:
         self._graphs = DecodeGraphs(self.forward, sizes, self._config.vocab_size, self.device)
 
     def run(self, plan: list[Span], drawn: Tensor | None = None) -> Tensor:
-        layout = lay_out(plan, self._piece_tokens)
+        layout = build_metadata(plan, self._piece_tokens)
         if len(layout.tokens) == len(plan):
             return self._graphs.run(layout, drawn)
         return self.forward(Batch.upload(layout, self.device, drawn)).float()

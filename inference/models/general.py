@@ -13,7 +13,7 @@ from inference.kernels.batch import Batch
 from inference.kernels.cache import LayerCache, LayerShape
 from inference.models.runner import Sizes
 from inference.models.windows import configured_window
-from inference.scheduler.metadata import lay_out
+from inference.scheduler.metadata import build_metadata
 from inference.scheduler.scheduler import Span
 
 ATTENTION = "reins_paged"
@@ -53,7 +53,7 @@ class GeneralModel:
         self.cache = [LayerCache.allocate(shape, slots, self.dtype, self.device) for shape in self.layer_shapes]
 
     def run(self, plan: list[Span], drawn: Tensor | None = None) -> Tensor:
-        batch = Batch.upload(lay_out(plan, None), self.device, drawn)
+        batch = Batch.upload(build_metadata(plan, None), self.device, drawn)
         layers = zip(self.cache, self._rules, strict=True)
 
         def attend_layer(module: Any, queries: Tensor, keys: Tensor, values: Tensor, options: Any) -> Tensor:

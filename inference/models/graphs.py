@@ -9,11 +9,11 @@ from torch import Tensor
 from inference.kernels.batch import Batch
 from inference.models.runner import Sizes
 from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
-from inference.scheduler.metadata import Layout
+from inference.scheduler.metadata import BatchMetadata
 
 STRIDE = 16  # between the batch sizes that have a graph, past the small ones
 
-_NOTHING = Layout(*(np.zeros(shape, np.int64) for shape in (0, 0, 0, 0, (0, 3), 0)))
+_NOTHING = BatchMetadata(*(np.zeros(shape, np.int64) for shape in (0, 0, 0, 0, (0, 3), 0)))
 
 
 class DecodeGraphs:
@@ -35,7 +35,7 @@ class DecodeGraphs:
             work = partial(self._compute, self._stage(_NOTHING, size, None))
             self._replays[size] = _capture(work, pool) if pool else work
 
-    def run(self, layout: Layout, drawn: Tensor | None) -> Tensor:
+    def run(self, layout: BatchMetadata, drawn: Tensor | None) -> Tensor:
         size = next(size for size in self._sizes if size >= len(layout.tokens))
         self._stage(layout, size, drawn)
         self._replays[size]()
@@ -44,11 +44,11 @@ class DecodeGraphs:
     def _compute(self, batch: Batch) -> None:
         self._logits[: len(batch.tokens)].copy_(self._forward(batch))
 
-    def _stage(self, layout: Layout, size: int, drawn: Tensor | None) -> Batch:
+    def _stage(self, layout: BatchMetadata, size: int, drawn: Tensor | None) -> Batch:
         def padded(part: np.ndarray, value: int) -> np.ndarray:
             return np.concatenate((part, np.full(size - len(part), value)))
 
-        filled = Layout(
+        filled = BatchMetadata(
             tokens=padded(layout.tokens, 0),
             positions=padded(layout.positions, 0),
             slots=padded(layout.slots, self._spare_block * BLOCK_SIZE),

@@ -6,7 +6,7 @@ import torch
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
 from inference.kernels.cpu.target import HAS_BFLOAT16
-from inference.models.runner import Model, Sizes
+from inference.models.runner import ModelRunner, Sizes
 from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
 
 GIB = 2**30
@@ -38,7 +38,7 @@ def choose_dtype(name: str, saved: torch.dtype | None, device: torch.device) -> 
     return torch.bfloat16 if HAS_BFLOAT16 else torch.float32
 
 
-def choose_sizes(options: EngineOptions, model: Model, context: int | None) -> Sizes:
+def choose_sizes(options: EngineOptions, model: ModelRunner, context: int | None) -> Sizes:
     on_gpu = model.device.type == "cuda"
     length = options.max_model_len or context
     if length is None:

@@ -17,7 +17,7 @@ class Sizes:
     idle_tokens: int | None = None  # how much of the cache may hold prefixes that no sequence is using
 
 
-class Model(Protocol):
+class ModelRunner(Protocol):
     """Executes plans, on a KV cache that it owns."""
 
     description: str

@@ -12,7 +12,7 @@ from inference.interface.errors import ModelError
 from inference.interface.params import SamplingParams
 from inference.models.cpu import CpuModel
 from inference.models.llama import is_llama
-from inference.models.runner import Model, Sizes
+from inference.models.runner import ModelRunner, Sizes
 from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
 from inference.scheduler.scheduler import Span
 from inference.scheduler.sequence import Sequence
@@ -31,7 +31,7 @@ class DisagreementError(Exception):
     pass
 
 
-def fused_path(source: Any, device: torch.device) -> Callable[[Any], Model] | None:
+def fused_path(source: Any, device: torch.device) -> Callable[[Any], ModelRunner] | None:
     """What makes a fused model of `source`, if it can have one. That takes `source` apart."""
     if not is_llama(source):
         return None
@@ -41,7 +41,7 @@ def fused_path(source: Any, device: torch.device) -> Callable[[Any], Model] | No
 
 
 @torch.inference_mode()
-def try_out(model: Model, tokenizer: Tokenizer) -> Tensor:
+def try_out(model: ModelRunner, tokenizer: Tokenizer) -> Tensor:
     """The logits at the end of each part of a short prompt."""
     length = TRIAL_CUTS[-1]
     tokens = list(islice(cycle(tokenizer.encode(TRIAL_TEXT).ids), length))
@@ -60,7 +60,7 @@ def require_agreement(found: Tensor, expected: Tensor, dtype: torch.dtype) -> No
         raise DisagreementError(f"its logits differ from the general path's by {distance:.2f} of their spread")
 
 
-def _on_cuda(source: Any) -> Model:
+def _on_cuda(source: Any) -> ModelRunner:
     from inference.models.cuda import CudaModel  # Triton comes only with torch's CUDA builds
 
     return CudaModel(source)

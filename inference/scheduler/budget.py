@@ -6,7 +6,7 @@ DOUBLING_CONTEXT = 4096  # about where attention makes a token cost twice as muc
 RECOVERY_STEPS = 256
 
 
-class Pace:
+class StepBudget:
     """Holds steps below the scheduler's budget: for the streams' sake, and after memory has run out."""
 
     def __init__(self, timed: bool) -> None:

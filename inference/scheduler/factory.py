@@ -15,7 +15,7 @@ from inference.text.template_parser import TemplateParser
 from inference.text.vocabulary import Vocabulary
 
 
-class Outfitter:
+class SequenceFactory:
     """Makes a model's sequences, each with a fresh decoder, stop matcher, parser and grammar."""
 
     def __init__(self, tokenizer: Tokenizer, card: ModelCard, constrains: bool = True) -> None:

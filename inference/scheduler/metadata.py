@@ -9,7 +9,7 @@ from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
 from inference.scheduler.scheduler import Span
 
 
-class Layout(NamedTuple):
+class BatchMetadata(NamedTuple):
     """A plan as arrays of int64. Its tokens are packed end to end, a row each. Spans of one token come first."""
 
     tokens: ndarray  # -1 - i stands for the token that the step before draws from its logits' row i
@@ -20,7 +20,7 @@ class Layout(NamedTuple):
     blocks: ndarray  # each span's blocks up to its last token
 
 
-def lay_out(plan: list[Span], piece_tokens: int | None) -> Layout:
+def build_metadata(plan: list[Span], piece_tokens: int | None) -> BatchMetadata:
     """Spans are cut into pieces at the positions that are multiples of `piece_tokens`."""
     tokens: list[int] = []
     positions: list[int] = []
@@ -42,7 +42,7 @@ def lay_out(plan: list[Span], piece_tokens: int | None) -> Layout:
         last_rows[sequence] = len(tokens) - 1
     sampled = [last_rows[span.sequence] for span in plan if span.samples]
     sampled += (last_rows[span.sequence] + at + 1 - span.end for span in plan for at in span.scored)
-    return Layout(*(np.array(each, np.int64) for each in (tokens, positions, slots, sampled, pieces, blocks)))
+    return BatchMetadata(*(np.array(each, np.int64) for each in (tokens, positions, slots, sampled, pieces, blocks)))
 
 
 def _cut(positions: range, size: int | None) -> Iterator[tuple[int, int]]:

@@ -2,11 +2,11 @@ import itertools
 from bisect import insort
 from dataclasses import dataclass
 
-from inference.interface.capacity import Room
+from inference.interface.capacity import Capacity
 from inference.interface.output import Output
 from inference.scheduler.blocks import BLOCK_SIZE, BlockPool
 from inference.scheduler.sequence import Sequence
-from inference.scheduler.waiting import Line, by_rank
+from inference.scheduler.waiting import WaitingQueue, by_rank
 
 SCORED_PER_STEP = 256  # each scored position takes a row of logits
 
@@ -34,7 +34,7 @@ class Scheduler:
         self.max_sequences = max_sequences
         self.step_tokens = step_tokens
         self.running: list[Sequence] = []  # by rank
-        self.waiting = Line()
+        self.waiting = WaitingQueue()
         self.preemptions = 0
         self.failed: list[Sequence] = []
 
@@ -99,10 +99,10 @@ class Scheduler:
         for span in plan:
             self._preempt(span.sequence)
 
-    def room(self) -> Room:
+    def room(self) -> Capacity:
         backlog = sum(sequence.uncomputed for sequence in itertools.chain(self.running, self.waiting))
         unplaced = sum(len(sequence.tokens) for sequence in self.waiting)
-        return Room(
+        return Capacity(
             sequences=self.max_sequences - len(self),
             step_tokens=self.step_tokens - max(0, backlog - self.step_tokens),
             cache_tokens=self.pool.free * BLOCK_SIZE - unplaced,

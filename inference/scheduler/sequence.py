@@ -2,7 +2,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 
 from inference.interface.errors import SequenceError
-from inference.interface.output import Marks, Output, Score
+from inference.interface.output import Logprob, Marks, Output
 from inference.interface.params import SamplingParams
 from inference.text.grammar import Constraint
 from inference.text.parsers import Parser
@@ -49,7 +49,7 @@ class Sequence:
         self.output_counts: Counter[int] = Counter()
         self.pieces = 0
         self.surplus = 0  # its generated tokens, less its pieces
-        self.scores: list[Score] = []  # for the next piece
+        self.scores: list[Logprob] = []  # for the next piece
         self.finish_reason: str | None = None
         self.failure: SequenceError | None = None
         self.turn = self.arrival = 0

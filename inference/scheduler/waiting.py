@@ -8,7 +8,7 @@ from inference.scheduler.sequence import Sequence
 by_rank = attrgetter("rank")
 
 
-class Line:
+class WaitingQueue:
     """The sequences that wait to start, by rank. An owner has one in each turn; a newcomer joins the current turn."""
 
     def __init__(self) -> None:

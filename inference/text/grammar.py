@@ -24,7 +24,7 @@ _STYLE: Any = {
 }
 
 
-def fault_in(schema: dict[str, Any]) -> str | None:
+def compile_error(schema: dict[str, Any]) -> str | None:
     """Why the schema cannot be compiled. Bound it first: a long chain of `$ref` overflows the compiler's stack."""
     try:
         return _brief(LLMatcher.validate_grammar(_grammar(json.dumps(schema)))) or None

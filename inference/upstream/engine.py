@@ -7,14 +7,14 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from inference.interface.capacity import Room
+from inference.interface.capacity import Capacity
 from inference.interface.card import ModelCard
 from inference.interface.errors import SequenceError, UpstreamLostError
 from inference.interface.output import Output
 from inference.interface.params import SamplingParams
-from inference.scheduler.factory import Outfitter
+from inference.scheduler.factory import SequenceFactory
 from inference.scheduler.sequence import Sequence
-from inference.scheduler.waiting import Line
+from inference.scheduler.waiting import WaitingQueue
 from inference.upstream import wire
 from inference.upstream.relay import Relay
 from inference.upstream.server import Server
@@ -44,8 +44,8 @@ class UpstreamEngine:
         self.tokenizer, self.card = tokenizer, card
         self.is_able = True  # while it is not, it takes no work
         self._loop, self._server, self._offer, self._max_sequences = loop, server, offer, max_sequences
-        self._outfitter = Outfitter(tokenizer, card, constrains=False)
-        self._waiting = Line()
+        self._factory = SequenceFactory(tokenizer, card, constrains=False)
+        self._waiting = WaitingQueue()
         self._relays: dict[Sequence, Relay] = {}
         self._calls: dict[Sequence, asyncio.Task[None]] = {}
         self._outputs: list[Output] = []
@@ -56,11 +56,13 @@ class UpstreamEngine:
     def __len__(self) -> int:
         return len(self._relays)
 
-    def room(self) -> Room:
+    def room(self) -> Capacity:
         if not self.is_able:
-            return Room(0, 0, 0, False, None)
+            return Capacity(0, 0, 0, False, None)
         places = self._max_sequences - len(self)
-        return Room(places, UNBOUNDED, UNBOUNDED, not len(self), self._waiting.first_priority, self._waiting.crowding)
+        return Capacity(
+            places, UNBOUNDED, UNBOUNDED, not len(self), self._waiting.first_priority, self._waiting.crowding
+        )
 
     def add(
         self,
@@ -72,7 +74,7 @@ class UpstreamEngine:
         **more: Any,
     ) -> Sequence:
         past = list(past)
-        sequence = self._outfitter.sequence(key, prompt, params, past, **more)
+        sequence = self._factory.sequence(key, prompt, params, past, **more)
         sequence.surplus = surplus
         self._relays[sequence] = Relay(sequence, past, self.tokenizer)
         self._waiting.join(sequence)
@@ -118,7 +120,7 @@ class UpstreamEngine:
             if relay.max_tokens <= 0:
                 self._outputs.append(sequence.append_text("", 0, "length"))
                 return
-            markers = list(self._outfitter.markers.values()) if sequence.parser else []
+            markers = list(self._factory.markers.values()) if sequence.parser else []
             body = wire.body(self._offer, sequence, relay.prompt, relay.max_tokens, markers)
             async with self._server.stream("/v1/completions", body) as events:
                 async for chunk in self._chunks(events):

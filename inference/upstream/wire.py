@@ -11,7 +11,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from inference.interface.output import Score
+from inference.interface.output import Logprob
 from inference.scheduler.sequence import Sequence
 
 LLAMA_CPP = "llamacpp"
@@ -34,7 +34,7 @@ class Chunk:
     ids: list[int] | None
     count: int | None  # the tokens of the whole call so far
     cached_tokens: int | None
-    scores: list[Score]
+    scores: list[Logprob]
     finish_reason: str | None
 
 
@@ -89,7 +89,7 @@ def read(event: dict[str, Any]) -> Chunk:
     )
 
 
-def _scores(logprobs: dict[str, Any]) -> list[Score]:
+def _scores(logprobs: dict[str, Any]) -> list[Logprob]:
     if "content" in logprobs:  # llama.cpp answers in the chat route's form
         return [
             (*_pair(entry), [_pair(rival) for rival in entry.get("top_logprobs") or ()])

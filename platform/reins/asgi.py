@@ -1,4 +1,4 @@
-"""The web process's routes by protocol. `reins web` serves them inside a TetherMiddleware."""
+"""The web process's routes by protocol. `reins web` serves them inside a ConnectionMiddleware."""
 
 from channels.routing import ProtocolTypeRouter, URLRouter
 from django.urls import re_path

@@ -13,8 +13,8 @@ from requests_app.admin.pages import NoteForm, caller_of, go_back, render, witho
 from requests_app.auth.callers import Actor
 from requests_app.core import database, limits
 from requests_app.core.errors import ApiError, invalid, quoted
-from requests_app.core.writer import abort_now
-from requests_app.lifecycle.changes import Stopped
+from requests_app.core.writer import write_urgent
+from requests_app.lifecycle.changes import EndedRequest
 from requests_app.models import Request
 from requests_app.models.requests import RequestQuerySet
 from requests_app.operations import aborting, pauses
@@ -54,7 +54,7 @@ def by_form(http: HttpRequest, back: str) -> HttpResponse:
 
 def by_selector(http: HttpRequest, selector: Selector, title: str, back: str, **page: Any) -> HttpResponse:
     caller, given = caller_of(http), selector.to_json()
-    matching = selector.narrow(caller.reach().requests)
+    matching = selector.narrow(caller.abort_scope().requests)
     if selector.req_ids:
         matching = matching.filter(public_id__in=selector.req_ids)
     pausable = {"all": True} if selector.stop_all else given if list(given) in (["user"], ["key"]) else {}
@@ -63,7 +63,7 @@ def by_selector(http: HttpRequest, selector: Selector, title: str, back: str, **
     def stop(actor: Actor, pause: bool) -> aborting.Outcome:
         if pause:
             pauses.pause(pausable, actor)
-        return aborting.abort(selector, caller.reach(), actor)
+        return aborting.abort(selector, caller.abort_scope(), actor)
 
     form = PauseFirstForm if pausable and caller.can("pause") else NoteForm
     return _confirm(http, matching, stop, form, title=title, back=back, is_open=not selector.req_ids, **page)
@@ -91,8 +91,8 @@ def _confirm(
 ) -> HttpResponse:
     form = form_class(http.POST if "confirmed" in http.POST else None)
     if form.is_valid():
-        actor = caller_of(http).acting(form.cleaned_data["note"])
-        stopped = abort_now(stop, actor, form.cleaned_data.get("pause", False)).stopped
+        actor = caller_of(http).as_actor(form.cleaned_data["note"])
+        stopped = write_urgent(stop, actor, form.cleaned_data.get("pause", False)).stopped
         messages.add_message(http, messages.SUCCESS if stopped else messages.WARNING, report(stopped))
         return go_back(http, page["back"])
 
@@ -112,7 +112,7 @@ def _confirm(
     )
 
 
-def report(stopped: list[Stopped]) -> str:
+def report(stopped: list[EndedRequest]) -> str:
     if not stopped:
         return "Nothing was aborted: none of those requests was still live."
     named = ", ".join(f"{each.public_id} ({each.completion_tokens} tokens)" for each in stopped[:LISTED])

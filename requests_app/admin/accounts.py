@@ -30,7 +30,7 @@ class Audited(admin.ModelAdmin):
 
 def _record(http: HttpRequest, account: User | Group, result: dict[str, Any]) -> None:
     selector = {"user" if isinstance(account, User) else "group": str(account)}
-    audit.record(caller_of(http).acting(), audit.Action.ACCOUNT_CHANGE, selector, result)
+    audit.record(caller_of(http).as_actor(), audit.Action.ACCOUNT_CHANGE, selector, result)
 
 
 def _standing(account: User | Group) -> dict[str, Any]:

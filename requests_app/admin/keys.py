@@ -13,7 +13,7 @@ from django.utils import timezone
 from requests_app.admin.aborts import report
 from requests_app.admin.pages import NoteForm, caller_of, explaining, render
 from requests_app.admin.read_only import ReadOnlyAdmin
-from requests_app.core.writer import abort_now, writer
+from requests_app.core.writer import write_urgent, writer
 from requests_app.models import ApiKey
 from requests_app.models.keys import QUOTAS
 from requests_app.operations import key_changes
@@ -97,14 +97,14 @@ class ApiKeyAdmin(ReadOnlyAdmin):
             return render(request, "form", title="Create a key", opts=self.opts, form=form, lead=lead)
         given = form.cleaned_data
         terms = {name: given[name] for name in TERMS if given[name] is not None}
-        made = writer.submit(key_changes.create, given["user"].username, terms, caller.acting(given["note"]))
+        made = writer.submit(key_changes.create, given["user"].username, terms, caller.as_actor(given["note"]))
         key, secret = made.result()
         return render(request, "new_key", title="New API key", opts=self.opts, key=key, secret=secret)
 
     def save_model(self, request: HttpRequest, obj: ApiKey, form: Any, change: bool) -> None:
         """Only what the form changed: saving the whole row could undo a revocation."""
         terms = {name: form.cleaned_data[name] for name in form.changed_data if name in TERMS}
-        key_changes.change(obj, terms, caller_of(request).acting(form.cleaned_data["note"]))
+        key_changes.change(obj, terms, caller_of(request).as_actor(form.cleaned_data["note"]))
 
     @admin.action(description="Revoke selected", permissions=["revoke"])
     @explaining
@@ -120,8 +120,8 @@ class ApiKeyAdmin(ReadOnlyAdmin):
         caller, abort = caller_of(request), form.cleaned_data["abort"]
         if abort:
             caller.require("abort_request")
-        actor = caller.acting(form.cleaned_data["note"])
-        stopped = [each for key in chosen for each in abort_now(key_changes.revoke, key, abort, actor)]
+        actor = caller.as_actor(form.cleaned_data["note"])
+        stopped = [each for key in chosen for each in write_urgent(key_changes.revoke, key, abort, actor)]
         self.message_user(request, f"Revoked {count}. {report(stopped) if stopped else ''}")
         return redirect(request.get_full_path())
 

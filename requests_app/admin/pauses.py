@@ -11,7 +11,7 @@ from requests_app.admin.pages import NoteForm, caller_of, explaining, go_back, r
 from requests_app.admin.read_only import ReadOnlyAdmin
 from requests_app.core.errors import ApiError
 from requests_app.core.printable import printable
-from requests_app.core.writer import abort_now
+from requests_app.core.writer import write_urgent
 from requests_app.models import Pause
 from requests_app.operations import pauses
 
@@ -61,7 +61,7 @@ class PauseAdmin(ReadOnlyAdmin):
         form = PauseForm(http.POST if http.method == "POST" else None, initial=http.GET.dict())
         if form.is_valid():
             try:
-                abort_now(change, form.selector(), caller.acting(form.cleaned_data["note"]))
+                write_urgent(change, form.selector(), caller.as_actor(form.cleaned_data["note"]))
             except ApiError as error:
                 form.add_error("name", error.message)
             else:

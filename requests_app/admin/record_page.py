@@ -9,14 +9,14 @@ from requests_app.auth.callers import Caller
 from requests_app.core import database
 from requests_app.core.printable import printable
 from requests_app.lifecycle import outputs
-from requests_app.lifecycle.pieces import Said
+from requests_app.lifecycle.pieces import OutputDelta
 from requests_app.models import Choice, Request
 
 
 def describe(record: Request, caller: Caller) -> dict[str, Any]:
     may_read, error = caller.may_read(record.user_id), record.error
     if record.status == Request.Status.REJECTED and not may_read:
-        error = Request.without_quotes(error)
+        error = Request.redact_error(error)
     facts = {
         "User": record.user,
         "Key": record.key or "staff login",
@@ -48,14 +48,14 @@ def describe(record: Request, caller: Caller) -> dict[str, Any]:
         "facts": [(name, printable(str(value))) for name, value in facts.items() if value is not None],
         "withheld": withheld,
         "input": None if withheld else printable(json.dumps(record.body.input, indent=2, ensure_ascii=False)),
-        "choices": [_choice(*each) for each in outputs.said(record, not withheld)],
+        "choices": [_choice(*each) for each in outputs.read_choices(record, not withheld)],
         "timeline": _timeline(record),
     }
 
 
-def _choice(choice: Choice, said: Said | None) -> tuple[Choice, str | None, list[tuple[str, str | None]]]:
+def _choice(choice: Choice, said: OutputDelta | None) -> tuple[Choice, str | None, list[tuple[str, str | None]]]:
     """With its text, and its other parts by their headings."""
-    said = said or Said()
+    said = said or OutputDelta()
     calls = "\n".join(f"{call['name']}({call['arguments']})" for call in said.calls)
     others = {"Thinking": said.reasoning, "Tool calls": calls, "A tool call that is not whole": said.call_text}
     return choice, printable(said.text), [(name, printable(text)) for name, text in others.items() if text]

@@ -11,7 +11,7 @@ from requests_app.admin.display import interval
 from requests_app.admin.pages import caller_of, explaining, render, without_blanks
 from requests_app.admin.read_only import ReadOnlyAdmin
 from requests_app.admin.request_list import RequestList, ShortCountPaginator
-from requests_app.core.database import one_moment
+from requests_app.core.database import read_snapshot
 from requests_app.core.printable import printable
 from requests_app.models import Request
 from requests_app.operations.selectors import Selector
@@ -50,7 +50,7 @@ class RequestAdmin(ReadOnlyAdmin):
     @explaining
     def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
         caller_of(request).require("view_request")
-        with one_moment():
+        with read_snapshot():
             record = self._find(object_id)
             page = record_page.describe(record, caller_of(request))
         return render(request, "request", title=record.public_id, opts=self.opts, **page)

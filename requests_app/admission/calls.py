@@ -5,24 +5,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from requests_app.admission import idempotency, refusals
-from requests_app.admission.context import Door
+from requests_app.admission.context import RequestContext
 from requests_app.admission.idempotency import Retry
 from requests_app.core import limits
 from requests_app.core.errors import ApiError, too_long
 from requests_app.lifecycle import transitions
-from requests_app.lifecycle.changes import Draft, Hold
+from requests_app.lifecycle.changes import Lease, PreparedRequest
 from requests_app.models import Request
 
 
 @dataclass(frozen=True)
 class Call:
-    door: Door
+    door: RequestContext
     body: Any
-    drafts: list[Draft]
+    drafts: list[PreparedRequest]
     retry: Retry | None = None
     refusal: ApiError | None = None  # kept back: a retry can join a request whose model has since gone
 
-    def enter(self, hold: Hold | None) -> list[Request]:
+    def enter(self, hold: Lease | None) -> list[Request]:
         """The write that admits it, or joins it to an earlier call."""
         if self.retry:
             return idempotency.admit_or_join(self.retry, self._good_drafts, self.door.caller, hold)
@@ -31,13 +31,15 @@ class Call:
     def record_refusal(self, error: ApiError) -> None:
         refusals.record(self.door, self.body, error)
 
-    def _good_drafts(self) -> list[Draft]:
+    def _good_drafts(self) -> list[PreparedRequest]:
         if self.refusal:
             raise self.refusal
         return self.drafts
 
 
-def screen(door: Door, read_body: Callable[[], Any], check: Callable[[Any, Door], list[Draft]]) -> Call:
+def screen(
+    door: RequestContext, read_body: Callable[[], Any], check: Callable[[Any, RequestContext], list[PreparedRequest]]
+) -> Call:
     """Read and check a body. A refusal is recorded, then raised."""
     body = retry = None
     try:

@@ -9,7 +9,7 @@ ID_PREFIXES = {"chat": "chatcmpl-", "completions": "cmpl-", "responses": "resp_"
 
 
 @dataclass(frozen=True)
-class Door:
+class RequestContext:
     """How a call arrived: all that admission knows besides its body."""
 
     caller: Caller
@@ -19,7 +19,7 @@ class Door:
     label: str | None = None
     idempotency_key: str | None = None
 
-    def given(self, body: Any) -> "Door":
+    def given(self, body: Any) -> "RequestContext":
         """A response's body says whether it runs in the background."""
         asks = self.endpoint == Request.Endpoint.RESPONSES and isinstance(body, dict) and body.get("background") is True
         return replace(self, background=True) if asks else self

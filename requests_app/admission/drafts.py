@@ -11,17 +11,19 @@ from inference.interface.params import SamplingParams
 from inference.text.prompts import PromptEncoder
 from requests_app.admission import catalog, params, response_input
 from requests_app.admission.bodies import ChatBody, CompletionBody, GenerationBody, ResponseBody
-from requests_app.admission.context import Door
+from requests_app.admission.context import RequestContext
 from requests_app.admission.unsupported import refuse_unsupported
 from requests_app.core import limits
 from requests_app.core.errors import ApiError, invalid, too_long
-from requests_app.lifecycle.changes import Draft
+from requests_app.lifecycle.changes import PreparedRequest
 from requests_app.models import Request
 
 BODIES: dict[str, type[GenerationBody]] = {"chat": ChatBody, "completions": CompletionBody, "responses": ResponseBody}
 
 
-def draft(body: Any, door: Door, resolve: Callable[[str | None], catalog.ServedModel] = catalog.resolve) -> Draft:
+def draft(
+    body: Any, door: RequestContext, resolve: Callable[[str | None], catalog.ServedModel] = catalog.resolve
+) -> PreparedRequest:
     if not isinstance(body, dict):
         raise ApiError("invalid_value", "The body must be a JSON object.")
     if door.endpoint is None and body.get("messages") is not None and body.get("prompt") is not None:
@@ -47,7 +49,7 @@ def draft(body: Any, door: Door, resolve: Callable[[str | None], catalog.ServedM
     count = len(asked.get("prompt", ())) or 1
     _bound(count, count * chosen.n, "prompt" if count > 1 else "n")
     prompts = list(_prompts(asked, "input" if responds else "messages", chosen, model.encoder))
-    return Draft(
+    return PreparedRequest(
         public_id=door.new_id(body),
         endpoint=endpoint,
         transport=door.transport_for(body),
@@ -65,18 +67,18 @@ def draft(body: Any, door: Door, resolve: Callable[[str | None], catalog.ServedM
     )
 
 
-def draft_one(body: Any, door: Door) -> list[Draft]:
+def draft_one(body: Any, door: RequestContext) -> list[PreparedRequest]:
     return [draft(body, door)]
 
 
-def draft_one_or_list(bodies: Any, door: Door) -> list[Draft]:
+def draft_one_or_list(bodies: Any, door: RequestContext) -> list[PreparedRequest]:
     if not isinstance(bodies, list):
         return draft_one(bodies, door)
     if not bodies:
         raise ApiError("invalid_value", "The list of bodies is empty.")
     _bound(len(bodies), len(bodies))
     resolve = cache(catalog.resolve)
-    drafts: list[Draft] = []
+    drafts: list[PreparedRequest] = []
     prompts = choices = 0
     for index, body in enumerate(bodies):
         try:
@@ -87,7 +89,7 @@ def draft_one_or_list(bodies: Any, door: Door) -> list[Draft]:
     return drafts
 
 
-def _priority(asked: dict[str, Any], door: Door) -> int:
+def _priority(asked: dict[str, Any], door: RequestContext) -> int:
     lowest = door.caller.key.min_priority if door.caller.key else None
     if lowest is None:
         return asked.get("priority", 0)

@@ -12,7 +12,7 @@ from requests_app.auth.callers import Caller
 from requests_app.core import limits
 from requests_app.core.errors import ApiError, texts_blanked
 from requests_app.lifecycle import gate, transitions
-from requests_app.lifecycle.changes import Draft, Hold
+from requests_app.lifecycle.changes import Lease, PreparedRequest
 from requests_app.models import IdempotencyKey, Request
 
 
@@ -27,9 +27,11 @@ class Retry:
 
 
 @transaction.atomic(savepoint=False)
-def admit_or_join(retry: Retry, drafts: Callable[[], list[Draft]], caller: Caller, hold: Hold | None) -> list[Request]:
+def admit_or_join(
+    retry: Retry, drafts: Callable[[], list[PreparedRequest]], caller: Caller, hold: Lease | None
+) -> list[Request]:
     """One request for each of the call's bodies. `drafts` is called only if some have to start anew."""
-    now = gate.approach()
+    now = gate.lock_shared()
     blank = {"fingerprint": retry.fingerprint, "requests": [], "used_at": now}
     whose = {"user": caller.user, "end_user": caller.token.end_user if caller.token else ""}
     known, _ = IdempotencyKey.objects.select_for_update().get_or_create(blank, key=retry.key, **whose)
@@ -40,7 +42,7 @@ def admit_or_join(retry: Retry, drafts: Callable[[], list[Draft]], caller: Calle
         raise ApiError("idempotency_key_reused", message, "Idempotency-Key")
 
     earlier = {
-        r.pk: r for r in transitions.hand_over(Request.objects.filter(pk__in=known.requests), hold) if _stands(r)
+        r.pk: r for r in transitions.transfer_lease(Request.objects.filter(pk__in=known.requests), hold) if _stands(r)
     }
     joined = {item: earlier[pk] for item, pk in enumerate(known.requests) if pk in earlier}
     for request in joined.values():

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from requests_app.admission.context import Door
+from requests_app.admission.context import RequestContext
 from requests_app.core import limits
 from requests_app.core.errors import ApiError
 from requests_app.core.outages import first_line
@@ -38,7 +38,7 @@ class HourlyCap:
 cap = HourlyCap(limits.REJECTIONS_PER_HOUR)
 
 
-def record(door: Door, body: Any, error: ApiError) -> None:
+def record(door: RequestContext, body: Any, error: ApiError) -> None:
     """At best effort. The error gets the row's id."""
     if cap.allows(door.caller.user.pk):
         try:
@@ -47,7 +47,7 @@ def record(door: Door, body: Any, error: ApiError) -> None:
             log.error("Could not record a rejected call: %s", first_line(failure))
 
 
-def _write(door: Door, body: Any, error: ApiError) -> str:
+def _write(door: RequestContext, body: Any, error: ApiError) -> str:
     first = body[0] if isinstance(body, list) and body else body
     named = first if isinstance(first, dict) else {}
     reject = partial(

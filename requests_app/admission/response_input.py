@@ -45,7 +45,7 @@ def as_chat(asked: dict[str, Any], caller: Caller) -> dict[str, Any]:
 
 def _earlier(caller: Caller, public_id: str, param: str) -> tuple[list[Message], list[items.Item]]:
     """Its conversation and its output. Not even an operator builds on another user's."""
-    with database.one_moment():
+    with database.read_snapshot():
         request = stored.find(caller.own(), caller, public_id, param)
         if request.is_live:
             raise invalid(param, f"names {public_id}, which has not ended yet")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from inference.text.grammar import fault_in
+from inference.text.grammar import compile_error
 from requests_app.core import limits
 from requests_app.core.errors import invalid, quoted
 from requests_app.models.fields import compact_json
@@ -33,7 +33,7 @@ def checked(schema: Schema, param: str) -> Schema:
     if sum(depths.values()) > limits.SCHEMA_REFERENCE_DEPTH:
         rule = f"has too many different `$ref`s: their depths may add up to at most {limits.SCHEMA_REFERENCE_DEPTH}"
         raise invalid(param, rule)
-    if fault := fault_in(schema):
+    if fault := compile_error(schema):
         raise invalid(param, f"cannot be compiled: {fault.rstrip('.')}")
     return schema
 

@@ -12,7 +12,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from requests_app.admission.context import Door
+from requests_app.admission.context import RequestContext
 from requests_app.admission.decoding import decode
 from requests_app.api.failures import error_response
 from requests_app.auth.callers import Caller, no_credentials
@@ -84,9 +84,9 @@ class ApiView(APIView):
             raise ApiError("body_too_large", f"The body may have at most {limits.BODY_BYTES} bytes.") from None
         return empty if empty is not None and not data.strip() else decode(data, plain.encoding)
 
-    def door(self, **route: Any) -> Door:
+    def door(self, **route: Any) -> RequestContext:
         label, key = (self._header(name) for name in ("X-Request-Id", "Idempotency-Key"))
-        return Door(self.caller, label=label, idempotency_key=key, **route)
+        return RequestContext(self.caller, label=label, idempotency_key=key, **route)
 
     def _header(self, name: str) -> str:
         value = self.request.headers.get(name, "")

@@ -10,8 +10,8 @@ from requests_app.api.openai import replies
 from requests_app.api.openai.formats import ChatFormat, CompletionFormat, Format
 from requests_app.core import threads
 from requests_app.models import Request
-from requests_app.streaming.connection import Tether
-from requests_app.streaming.subscription import Follower
+from requests_app.streaming.connection import ClientConnection
+from requests_app.streaming.subscription import Subscription
 
 
 class GenerationView(ApiView):
@@ -30,14 +30,14 @@ class GenerationView(ApiView):
 
     async def post(self, request: Any) -> HttpResponseBase:
         call = await threads.admission.run(self._screen)
-        tether: Tether = request.scope["tether"]
+        tether: ClientConnection = request.scope["tether"]
         return await self.answer(call, *await tether.start(call))
 
-    async def answer(self, call: calls.Call, row: Request, follower: Follower) -> HttpResponseBase:
+    async def answer(self, call: calls.Call, row: Request, subscription: Subscription) -> HttpResponseBase:
         if row.transport == Request.Transport.SSE:
             include_usage = bool((call.body.get("stream_options") or {}).get("include_usage"))
-            return replies.streamed_reply(follower, self.format(row, call.body), include_usage)
-        return await replies.plain_reply(follower, self.format(row, call.body))
+            return replies.streamed_reply(subscription, self.format(row, call.body), include_usage)
+        return await replies.plain_reply(subscription, self.format(row, call.body))
 
     def _screen(self) -> calls.Call:
         self.initial(self.request)

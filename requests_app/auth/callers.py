@@ -28,7 +28,7 @@ class Actor:
 
 
 @dataclass(frozen=True)
-class Reach:
+class AbortScope:
     """Where someone's abort looks: for ids and selectors, and for labels."""
 
     requests: RequestQuerySet
@@ -45,12 +45,12 @@ class Caller:
     def with_key(cls, secret: str) -> "Caller":
         if secret.startswith(keys.TOKEN_PREFIX):
             if (token := keys.find_token(secret)) is None:
-                raise dead_key("browser token")
+                raise invalid_key("browser token")
             caller = cls(token.user, token.key, token)
         elif key := keys.find(secret):
             caller = cls(key.user, key)
         else:
-            raise dead_key()
+            raise invalid_key()
         if caller.key:
             keys.note_use(caller.key)
         return caller
@@ -69,7 +69,7 @@ class Caller:
         if not self.can(permission):
             raise ApiError("permission_denied", f"This is for operators: it needs the permission `{permission}`.")
 
-    def acting(self, note: str = "", via: str | None = None) -> Actor:
+    def as_actor(self, note: str = "", via: str | None = None) -> Actor:
         via = via or (Request.Via.API if self.key or self.token else Request.Via.ADMIN)
         return Actor(self.user.get_username(), via, note, self.user, self.key, self.can("abort_request"))
 
@@ -85,8 +85,8 @@ class Caller:
     def visible(self) -> RequestQuerySet:
         return Request.objects.filter(**self.scope(unless="view_request"))
 
-    def reach(self) -> Reach:
-        return Reach(Request.objects.filter(**self.scope(unless="abort_request")), self.own())
+    def abort_scope(self) -> AbortScope:
+        return AbortScope(Request.objects.filter(**self.scope(unless="abort_request")), self.own())
 
     def may_read(self, owner: int) -> bool:
         """The texts of a visible request, which belongs to this user."""
@@ -99,7 +99,7 @@ class Caller:
             raise texts_blanked(request.public_id)
 
 
-def dead_key(kind: str = "API key") -> ApiError:
+def invalid_key(kind: str = "API key") -> ApiError:
     return ApiError("invalid_api_key", f"The {kind} is unknown, expired or revoked, or its user is disabled.")
 
 

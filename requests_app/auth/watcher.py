@@ -7,7 +7,7 @@ from typing import Any
 from django.db import DatabaseError
 from django.utils import timezone
 
-from requests_app.auth.callers import Caller, dead_key
+from requests_app.auth.callers import Caller, invalid_key
 from requests_app.auth.sockets import authenticate
 from requests_app.core import database, threads
 from requests_app.core.errors import ApiError
@@ -17,31 +17,31 @@ ROUND_SECONDS = 1
 
 
 @dataclass(frozen=True, eq=False)
-class Guest:
+class WatchedSocket:
     caller: Caller
     scope: dict[str, Any]
     show_out: Callable[[ApiError], Awaitable[None]]
 
 
-class Doorman:
+class CredentialWatcher:
     """Closes the sockets whose key, token or login no longer works, even if they send nothing."""
 
     def __init__(self) -> None:
-        self.guests: set[Guest] = set()
+        self.guests: set[WatchedSocket] = set()
 
     async def watch(self) -> None:
         farewells: set[asyncio.Future[None]] = set()
         while True:
             await asyncio.sleep(ROUND_SECONDS)
             with suppress(DatabaseError):  # the heartbeat reports it
-                unwelcome = await threads.following.run(_unwelcome, list(self.guests)) if self.guests else {}
+                unwelcome = await threads.streaming.run(_unwelcome, list(self.guests)) if self.guests else {}
                 for guest in self.guests & unwelcome.keys():
                     self.guests.remove(guest)
                     farewells.add(farewell := asyncio.ensure_future(guest.show_out(unwelcome[guest])))
                     farewell.add_done_callback(farewells.discard)
 
 
-def _unwelcome(guests: list[Guest]) -> dict[Guest, ApiError]:
+def _unwelcome(guests: list[WatchedSocket]) -> dict[WatchedSocket, ApiError]:
     """Keys are checked together, since there may be thousands."""
     working: set[int] = set()
     for some in database.in_batches(list({guest.caller.key.pk for guest in guests if guest.caller.key})):
@@ -50,9 +50,9 @@ def _unwelcome(guests: list[Guest]) -> dict[Guest, ApiError]:
     for guest in guests:
         key, token = guest.caller.key, guest.caller.token
         if token and token.expires_at <= timezone.now():
-            found[guest] = dead_key("browser token")
+            found[guest] = invalid_key("browser token")
         elif key and key.pk not in working:
-            found[guest] = dead_key()
+            found[guest] = invalid_key()
         elif not key:
             try:
                 authenticate(guest.scope)

@@ -39,7 +39,7 @@ def now() -> datetime:
 
 
 @contextmanager
-def one_moment() -> Iterator[None]:
+def read_snapshot() -> Iterator[None]:
     """Queries inside all see the same commit, so a live record's counts and texts agree.
 
     `atomic` would do that too, but on SQLite it takes the write lock.
@@ -123,7 +123,7 @@ def _has_hung_up(link: Any) -> bool:
 outage = Outage("The database")
 
 
-def keep_trying(write: Callable[[], T]) -> T:
+def retry_until_available(write: Callable[[], T]) -> T:
     while True:
         try:
             refresh()
@@ -136,7 +136,7 @@ def keep_trying(write: Callable[[], T]) -> T:
             return result
 
 
-class Reflex:
+class CircuitBreaker:
     """Notices a database that has stopped answering, so that new calls are refused and do not pile up."""
 
     def __init__(self) -> None:
@@ -160,4 +160,4 @@ class Reflex:
             raise OperationalError("it does not answer")
 
 
-reflex = Reflex()
+circuit_breaker = CircuitBreaker()

@@ -15,7 +15,7 @@ from channels.layers import get_channel_layer
 from django.db import transaction
 
 ENGINES = "engines"
-FOLLOWERS = "followers"
+SUBSCRIBERS = "followers"
 POLL_SECONDS = 0.5  # how often a web process reads the database, in case a notice was lost
 
 log = logging.getLogger(__name__)
@@ -23,8 +23,8 @@ _sending = threading.Lock()
 _loop = asyncio.new_event_loop()  # one for all sends: making a loop costs more than a send
 
 
-def tell_after_commit(group: str, notice: dict[str, Any]) -> None:
-    transaction.on_commit(partial(_tell, group, notice))
+def send_on_commit(group: str, notice: dict[str, Any]) -> None:
+    transaction.on_commit(partial(_send, group, notice))
 
 
 async def listen(group: str) -> AsyncIterator[dict[str, Any]]:
@@ -38,7 +38,7 @@ async def listen(group: str) -> AsyncIterator[dict[str, Any]]:
         await layer.group_discard(group, channel)
 
 
-def _tell(group: str, notice: dict[str, Any]) -> None:
+def _send(group: str, notice: dict[str, Any]) -> None:
     try:
         with _sending:
             _loop.run_until_complete(get_channel_layer().group_send(group, notice))

@@ -25,7 +25,7 @@ _PR_SET_PDEATHSIG = 1
 _supervisor = socket.socket(fileno=os.dup(0)) if os.environ.get(SUPERVISED) else None
 
 
-def pulse(ready: bool = True) -> None:
+def notify_alive(ready: bool = True) -> None:
     with suppress(OSError):
         if _supervisor:
             _supervisor.send(READY if ready else STARTING, socket.MSG_DONTWAIT)
@@ -35,7 +35,7 @@ def pulse(ready: bool = True) -> None:
                 systemd.sendto(b"READY=1\nWATCHDOG=1" if ready else b"WATCHDOG=1", socket.MSG_DONTWAIT, address)
 
 
-class Silence:
+class SilenceTimer:
     """Times how long something has been quiet, leaving out the time for which the listener itself was held up."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class Silence:
         return self._seconds > seconds
 
 
-class Stop:
+class Shutdown:
     """Whether the process should stop, and until when it may drain. It takes no lock, for signal handlers."""
 
     def __init__(self) -> None:
@@ -73,13 +73,13 @@ class Stop:
             if self._is_firm:  # the kernel ends the process, should it still be there long after
                 signal.alarm(math.ceil(drain) + LAST_WORDS_SECONDS)
 
-    def on_signals(self) -> "Stop":
+    def on_signals(self) -> "Shutdown":
         """Drain at SIGTERM or Ctrl-C, and stop at once at a second one."""
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._handle)
         return self
 
-    def obey(self) -> "Stop":
+    def supervised(self) -> "Shutdown":
         """Also do as the supervisor says, and never take much longer than the drain."""
         self._is_firm = True
         if _supervisor:

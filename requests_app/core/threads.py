@@ -15,10 +15,10 @@ class Threads:
         self._executor = ThreadPoolExecutor(size, thread_name_prefix=name)
 
     async def run(self, call: Callable[..., T], *args: Any) -> T:
-        database.reflex.require()
-        return await self.run_regardless(call, *args)
+        database.circuit_breaker.require()
+        return await self.run_unchecked(call, *args)
 
-    async def run_regardless(self, call: Callable[..., T], *args: Any) -> T:
+    async def run_unchecked(self, call: Callable[..., T], *args: Any) -> T:
         """Even while the database does not answer."""
         return await asyncio.get_running_loop().run_in_executor(self._executor, _connected, call, *args)
 
@@ -31,7 +31,7 @@ def _connected(call: Callable[..., T], *args: Any) -> T:
 # Each kind of work has its own, so that nothing urgent waits behind a long prompt or a big listing.
 admission = Threads("admission", 4)
 aborts = Threads("aborts", 2)
-following = Threads("following", 2)
+streaming = Threads("streaming", 2)
 reading = Threads("reading", 3)
 reports = Threads("reports", 2)
 heartbeat = Threads("heartbeat", 1)

@@ -88,6 +88,6 @@ class Writer:
 writer = Writer()
 
 
-def abort_now(write: Callable[..., T], *args: Any) -> T:
+def write_urgent(write: Callable[..., T], *args: Any) -> T:
     """For synchronous doors: run an abort ahead of other writes, and wait for its commit."""
     return writer.submit(write, *args, urgent=True).result()

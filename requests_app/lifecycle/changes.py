@@ -10,7 +10,7 @@ from requests_app.models import Process, Request
 
 
 @dataclass(frozen=True)
-class Draft:
+class PreparedRequest:
     """A body that has passed every check, and is ready to be admitted."""
 
     public_id: str
@@ -34,7 +34,7 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class Hold:
+class Lease:
     """A waiting client's hold on a request."""
 
     web: Process
@@ -87,7 +87,7 @@ class Progress:
     pieces: int
     cached_tokens: int
     complete: bool
-    acquits: bool = False  # it shows that the request is not what brought its last engine down
+    clears_failures: bool = False  # it shows that the request is not what brought its last engine down
     surplus: int = 0
     is_estimate: bool = False
     new_tokens: int = 0
@@ -98,7 +98,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Cause:
+class AbortCause:
     """Why requests are aborted. With no actor, Reins itself does it."""
 
     reason: str
@@ -107,7 +107,7 @@ class Cause:
 
 
 @dataclass(frozen=True)
-class Stopped:
+class EndedRequest:
     """A request that an abort ended."""
 
     public_id: str

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 
 from django.db import connection
 
-from requests_app.auth.callers import Caller, dead_key
+from requests_app.auth.callers import Caller, invalid_key
 from requests_app.core import database
 from requests_app.core.errors import ApiError
 from requests_app.models import ApiKey, Pause, Request
@@ -22,7 +22,7 @@ _BARS = f"""
 _PAUSED = {"all": "all calls", "user": "this user's calls", "key": "this key's calls"}
 
 
-def approach() -> datetime:
+def lock_shared() -> datetime:
     """Before any row is locked: keep the gate as it is until the commit. Returns the time, which saves a query."""
     if not database.is_postgresql():  # SQLite has one writer at a time
         return database.now()
@@ -31,7 +31,7 @@ def approach() -> datetime:
         return cursor.fetchone()[1]
 
 
-def seize() -> None:
+def lock_exclusive() -> None:
     """Before any row is locked: wait for those who are passing. Later ones see what this transaction changes."""
     if database.is_postgresql():
         with connection.cursor() as cursor:
@@ -45,7 +45,7 @@ def require_open(caller: Caller, wanted: int, now: datetime) -> None:
         cursor.execute(_BARS, [caller.user.pk, *[key.pk if key else None] * 2])
         bars = sorted(bar for (bar,) in cursor.fetchall())
     if "revoked" in bars:
-        raise dead_key()
+        raise invalid_key()
     if bars:
         raise ApiError("paused", f"An operator has paused {_PAUSED[bars[0]]}. Try again later.")
     if key and (key.max_live_requests, key.requests_per_minute, key.tokens_per_day) != (None, None, None):

@@ -22,7 +22,7 @@ def new_id(kind: str) -> str:
     return f"{kind}-{secrets.token_hex(6)}"
 
 
-class Presence:
+class Heartbeat:
     def __init__(self, kind: str, state: str, **fields: Any) -> None:
         public_id = os.environ.get(SUPERVISED) or new_id(kind)
         self.row = Process.objects.create(
@@ -40,7 +40,7 @@ class Presence:
             self._unbroken_since = now
         self._last_beat = now
 
-    def keep_house(self) -> None:
+    def run_housekeeping(self) -> None:
         """Do this process's share, after a beat."""
         housekeeping.abort_overdue()
         now = time.time()

@@ -11,7 +11,7 @@ from django.db.models.functions import Now
 from requests_app.core import database, limits
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle import transitions
-from requests_app.lifecycle.changes import Cause
+from requests_app.lifecycle.changes import AbortCause
 from requests_app.models import BrowserToken, IdempotencyKey, ModelRevision, Process, Reading, Request
 from requests_app.models.processes import RESTART_TIME, ProcessQuerySet
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 def abort_overdue() -> None:
     overdue = Request.objects.live().filter(deadline__lte=database.now())
-    if overdue.exists() and (stopped := transitions.abort(overdue, Cause(Request.Reason.TIMEOUT))):
+    if overdue.exists() and (stopped := transitions.abort(overdue, AbortCause(Request.Reason.TIMEOUT))):
         log.info("Timed out: aborted %s", " ".join(request.public_id for request in stopped))
 
 
@@ -43,7 +43,7 @@ def release(processes: ProcessQuerySet, loss: str | None = None) -> None:
                     "back in the queue",
                 )
             else:
-                stopped = transitions.abort(Request.objects.held_by(process), Cause(Request.Reason.DISCONNECT))
+                stopped = transitions.abort(Request.objects.held_by(process), AbortCause(Request.Reason.DISCONNECT))
                 ids, fate = [request.public_id for request in stopped], "aborted"
         if ids:
             log.warning("%s %s; %s: %s", process, loss or "has stopped", fate, " ".join(ids))

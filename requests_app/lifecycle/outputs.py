@@ -8,7 +8,7 @@ from django.db.models import Exists, F, OuterRef
 
 from requests_app.core import database
 from requests_app.lifecycle.changes import Run
-from requests_app.lifecycle.pieces import Piece, Said
+from requests_app.lifecycle.pieces import OutputDelta, Piece
 from requests_app.models import Choice, Chunk, Request
 from requests_app.models.fields import compact_json
 
@@ -66,10 +66,10 @@ def whole(request: Request) -> list[tuple[Choice, list[Piece]]]:
     return [(c, pieces[c.pk] + ([held_piece(c)] if c.held and not request.is_live else [])) for c in choices]
 
 
-def said(request: Request, shown: bool = True) -> list[tuple[Choice, Said | None]]:
+def read_choices(request: Request, shown: bool = True) -> list[tuple[Choice, OutputDelta | None]]:
     if not shown:
         return [(choice, None) for choice in sorted(request.choices.all(), key=lambda choice: choice.index)]
-    return [(choice, Said.by(pieces)) for choice, pieces in whole(request)]
+    return [(choice, OutputDelta.of(pieces)) for choice, pieces in whole(request)]
 
 
 def compact(pks: list[int], tokens: int) -> list[int]:

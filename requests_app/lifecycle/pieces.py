@@ -5,22 +5,22 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from inference.interface.output import Marks, Score
+from inference.interface.output import Logprob, Marks
 
 Piece = tuple[str, Marks | None]  # its content, and whatever else it has
 
 
 @dataclass
-class Said:
+class OutputDelta:
     text: str = ""
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
     call_text: str = ""  # of a call that is not whole
-    scores: list[Score] = field(default_factory=list)
+    scores: list[Logprob] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
 
     @classmethod
-    def by(cls, pieces: Iterable[Piece]) -> "Said":
+    def of(cls, pieces: Iterable[Piece]) -> "OutputDelta":
         said = cls()
         texts = []
         for text, marks in pieces:

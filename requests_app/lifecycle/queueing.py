@@ -8,7 +8,7 @@ from django.db import connection
 
 from requests_app.core import limits
 from requests_app.core.errors import ApiError
-from requests_app.lifecycle.changes import Draft
+from requests_app.lifecycle.changes import PreparedRequest
 from requests_app.models import Request
 
 _TABLE = Request._meta.db_table
@@ -23,7 +23,7 @@ _LOOK = f"""SELECT
 counted: dict[int, tuple[int, int]] = {}
 
 
-def take_turns(drafts: Sequence[Draft], user: int) -> list[int]:
+def take_turns(drafts: Sequence[PreparedRequest], user: int) -> list[int]:
     """Each draft's turn. A user has one request in each turn, and a newcomer joins the turn that is being served."""
     turns: dict[tuple[int, int], Iterator[int]] = {}
     with connection.cursor() as cursor:
@@ -35,7 +35,7 @@ def take_turns(drafts: Sequence[Draft], user: int) -> list[int]:
     return [next(turns[draft.revision_id, draft.priority]) for draft in drafts]
 
 
-def _require_room(drafts: Sequence[Draft], user: int, newest: int) -> None:
+def _require_room(drafts: Sequence[PreparedRequest], user: int, newest: int) -> None:
     for (revision, model), wanted in Counter((draft.revision_id, draft.model) for draft in drafts).items():
         if wanted > limits.QUEUED:
             raise ApiError("invalid_value", f"The queue holds at most {limits.QUEUED} requests. Split the list.")

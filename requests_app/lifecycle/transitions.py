@@ -15,13 +15,13 @@ from django.db import connection, transaction
 from django.db.models import F, Value
 from django.db.models.functions import Coalesce
 
-from inference.interface.capacity import Room
+from inference.interface.capacity import Capacity
 from inference.interface.params import SamplingParams
 from requests_app.auth.callers import Caller
 from requests_app.core import database, notices
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle import gate, outputs, queueing
-from requests_app.lifecycle.changes import Cause, Claim, Draft, Hold, OpenChoice, Progress, Stopped
+from requests_app.lifecycle.changes import AbortCause, Claim, EndedRequest, Lease, OpenChoice, PreparedRequest, Progress
 from requests_app.models import Body, Choice, Event, Pause, Process, Request
 from requests_app.models.requests import RequestQuerySet
 
@@ -32,9 +32,9 @@ log = logging.getLogger(__name__)
 
 
 @transaction.atomic(savepoint=False)
-def admit(drafts: Sequence[Draft], caller: Caller, hold: Hold | None) -> list[Request]:
+def admit(drafts: Sequence[PreparedRequest], caller: Caller, hold: Lease | None) -> list[Request]:
     """Queue all of the drafts, or none."""
-    now = gate.approach()
+    now = gate.lock_shared()
     gate.require_open(caller, len(drafts), now)
     turns = queueing.take_turns(drafts, caller.user.pk)
     batch = uuid.uuid4() if len(drafts) > 1 else None
@@ -76,12 +76,12 @@ def admit(drafts: Sequence[Draft], caller: Caller, hold: Hold | None) -> list[Re
     )
     Choice.objects.bulk_create(Choice(request=r, index=index) for r in requests for index in range(r.choice_count))
     _add_events(requests, Status.QUEUED, now)
-    notices.tell_after_commit(notices.ENGINES, {"type": "queued"})
+    notices.send_on_commit(notices.ENGINES, {"type": "queued"})
     return requests
 
 
 @transaction.atomic(savepoint=False)
-def hand_over(requests: RequestQuerySet, hold: Hold | None) -> list[Request]:
+def transfer_lease(requests: RequestQuerySet, hold: Lease | None) -> list[Request]:
     """Make a new client the one whose disconnect aborts those that are live. Returns them all, as they stand."""
     found = list(_locked(requests))
     if hold:
@@ -108,12 +108,12 @@ def reject(caller: Caller, error: ApiError, sent: Any, **known: Any) -> Request:
 
 
 @transaction.atomic(savepoint=False)
-def claim(engine: Process, room: Room) -> list[Claim]:
+def claim(engine: Process, room: Capacity) -> list[Claim]:
     """Take the first requests in the queue for the engine's revision, as many as it can start in its next step.
 
     Those that an engine was lost under come first, and one at a time, so that another loss points to one request.
     """
-    now = gate.approach()
+    now = gate.lock_shared()
     if Pause.objects.filter(engine=engine).exists():
         return []
     queue = Request.objects.queued().filter(revision=engine.revision_id).exclude(deadline__lte=now)
@@ -173,8 +173,8 @@ def append(engine: Process, batch: Sequence[Progress]) -> list[Progress]:
     )
     if started:
         Request.objects.filter(pk__in=started).update(first_token_at=database.now())
-    if acquitted := [progress.request.pk for progress in new if progress.acquits]:
-        Request.objects.filter(pk__in=acquitted).update(losses=0)
+    if cleared := [progress.request.pk for progress in new if progress.clears_failures]:
+        Request.objects.filter(pk__in=cleared).update(losses=0)
     if completed := [progress.request for progress in new if progress.complete]:
         now = database.now()
         Request.objects.filter(pk__in=[r.pk for r in completed]).update(status=Status.COMPLETED, finished_at=now)
@@ -193,11 +193,11 @@ def append(engine: Process, batch: Sequence[Progress]) -> list[Progress]:
         for run in progress.runs
     ]
     ended = [request.public_id for request in completed]
-    notices.tell_after_commit(notices.FOLLOWERS, {"type": "progress", "runs": runs, "ended": ended})
+    notices.send_on_commit(notices.SUBSCRIBERS, {"type": "progress", "runs": runs, "ended": ended})
     return refused
 
 
-def abort(requests: RequestQuerySet, cause: Cause) -> list[Stopped]:
+def abort(requests: RequestQuerySet, cause: AbortCause) -> list[EndedRequest]:
     """End those of the requests that are live. It does not wait for an engine, which can add nothing afterwards."""
     who: dict[str, Any] = {"abort_via": Request.Via.SYSTEM}
     if actor := cause.actor:
@@ -205,7 +205,7 @@ def abort(requests: RequestQuerySet, cause: Cause) -> list[Stopped]:
     return _end(requests, Status.ABORTED, "abort", abort_reason=cause.reason, audit_id=cause.audit_id, **who)
 
 
-def fail(requests: RequestQuerySet, error: ApiError) -> list[Stopped]:
+def fail(requests: RequestQuerySet, error: ApiError) -> list[EndedRequest]:
     failed = _end(requests, Status.FAILED, finish_reason="error", error=error.to_json())
     if failed:
         ids = " ".join(request.public_id for request in failed)
@@ -236,24 +236,24 @@ def requeue(running: RequestQuerySet, cause: str | None = None) -> list[str]:
         )
     if requests:
         _add_events(requests, Status.QUEUED, database.now(), cause=cause)
-        notices.tell_after_commit(notices.ENGINES, {"type": "queued"})
+        notices.send_on_commit(notices.ENGINES, {"type": "queued"})
     return [request.public_id for request in requests]
 
 
 @transaction.atomic(savepoint=False)
-def _end(requests: RequestQuerySet, status: str, finish_reason: str, **fields: Any) -> list[Stopped]:
+def _end(requests: RequestQuerySet, status: str, finish_reason: str, **fields: Any) -> list[EndedRequest]:
     live = list(_locked(requests.live()).only("public_id", "completion_tokens"))
     now = database.now()
-    stopped: list[Stopped] = []
+    stopped: list[EndedRequest] = []
     for some in database.in_batches(live):
-        ended = {request.pk: Stopped(request.public_id, request.completion_tokens, {}) for request in some}
+        ended = {request.pk: EndedRequest(request.public_id, request.completion_tokens, {}) for request in some}
         Request.objects.filter(pk__in=ended).update(status=status, finished_at=now, **fields)
         for pk, index, count in outputs.cut_off(list(ended), finish_reason):
             ended[pk].choices[index] = count
         _add_events(some, status, now)
         ids = [request.public_id for request in some]
-        notices.tell_after_commit(notices.ENGINES, {"type": "ended", "ids": ids})
-        notices.tell_after_commit(notices.FOLLOWERS, {"type": "progress", "runs": [], "ended": ids})
+        notices.send_on_commit(notices.ENGINES, {"type": "ended", "ids": ids})
+        notices.send_on_commit(notices.SUBSCRIBERS, {"type": "progress", "runs": [], "ended": ids})
         stopped += ended.values()
     return stopped
 

@@ -206,7 +206,7 @@ class Request(models.Model):
         return self.finished_at is None
 
     @staticmethod
-    def without_quotes(error: Any) -> dict[str, Any]:
+    def redact_error(error: Any) -> dict[str, Any]:
         """The error of a rejected call can quote its body."""
         return error | {"message": "The message is withheld with the request's texts."}
 

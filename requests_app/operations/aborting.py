@@ -8,10 +8,10 @@ from typing import Any
 from django.db import transaction
 from django.db.models import Max
 
-from requests_app.auth.callers import Actor, Reach
+from requests_app.auth.callers import AbortScope, Actor
 from requests_app.core import database
 from requests_app.lifecycle import transitions
-from requests_app.lifecycle.changes import Cause, Stopped
+from requests_app.lifecycle.changes import AbortCause, EndedRequest
 from requests_app.models import Choice, Request
 from requests_app.models.requests import RequestQuerySet
 from requests_app.operations import audit
@@ -19,19 +19,19 @@ from requests_app.operations.selectors import Selector
 
 _CHOICE_ID = re.compile(r"(.+)_(0|[1-9][0-9]{0,8})")
 
-Stop = Callable[[RequestQuerySet], list[Stopped]]
+Stop = Callable[[RequestQuerySet], list[EndedRequest]]
 
 
 @dataclass
 class Outcome:
-    stopped: list[Stopped]
+    stopped: list[EndedRequest]
     not_found: list[str] = field(default_factory=list)  # the names that matched nothing live
     already_finished: dict[str, str] = field(default_factory=dict)  # of those, the status of each that has ended
     public_id: str = field(default_factory=audit.new_id)
 
 
-def abort(selector: Selector, reach: Reach, actor: Actor) -> Outcome:
-    return _audited(actor, selector.to_json(), lambda stop: _select(selector, reach, stop))
+def abort(selector: Selector, abort_scope: AbortScope, actor: Actor) -> Outcome:
+    return _audited(actor, selector.to_json(), lambda stop: _select(selector, abort_scope, stop))
 
 
 def abort_listed(requests: RequestQuerySet, described: Mapping[str, Any], actor: Actor) -> Outcome:
@@ -39,15 +39,15 @@ def abort_listed(requests: RequestQuerySet, described: Mapping[str, Any], actor:
     return _audited(actor, described, lambda stop: Outcome(stop(requests.among_live())))
 
 
-def dry_run(selector: Selector, reach: Reach) -> Outcome:
-    with database.one_moment():
-        return _select(selector, reach, _as_if_stopped)
+def dry_run(selector: Selector, abort_scope: AbortScope) -> Outcome:
+    with database.read_snapshot():
+        return _select(selector, abort_scope, _as_if_stopped)
 
 
 @transaction.atomic(savepoint=False)
 def _audited(actor: Actor, selector: Mapping[str, Any], select: Callable[[Stop], Outcome]) -> Outcome:
     public_id = audit.new_id()
-    cause = Cause(Request.Reason.REQUESTED, actor, public_id if actor.is_operator else None)
+    cause = AbortCause(Request.Reason.REQUESTED, actor, public_id if actor.is_operator else None)
     outcome = select(lambda requests: transitions.abort(requests, cause))
     outcome.public_id = public_id
     if actor.is_operator:
@@ -55,19 +55,23 @@ def _audited(actor: Actor, selector: Mapping[str, Any], select: Callable[[Stop],
     return outcome
 
 
-def _as_if_stopped(requests: RequestQuerySet) -> list[Stopped]:
+def _as_if_stopped(requests: RequestQuerySet) -> list[EndedRequest]:
     live = requests.live()
-    found = {r.pk: Stopped(r.public_id, r.completion_tokens, {}) for r in live.only("public_id", "completion_tokens")}
+    found = {
+        r.pk: EndedRequest(r.public_id, r.completion_tokens, {}) for r in live.only("public_id", "completion_tokens")
+    }
     choices = Choice.objects.filter(request__in=live, finish_reason=None).order_by("index")
     for pk, index, count in choices.values_list("request", "index", "completion_tokens"):
         found[pk].choices[index] = count
     return [found[pk] for pk in sorted(found)]
 
 
-def _select(selector: Selector, reach: Reach, stop: Stop) -> Outcome:
+def _select(selector: Selector, abort_scope: AbortScope, stop: Stop) -> Outcome:
     if selector.req_ids:
-        return _by_name(selector.req_ids, selector.narrow(reach.requests), selector.narrow(reach.labelled), stop)
-    return Outcome(stop(selector.narrow(reach.requests).among_live()))
+        return _by_name(
+            selector.req_ids, selector.narrow(abort_scope.requests), selector.narrow(abort_scope.labelled), stop
+        )
+    return Outcome(stop(selector.narrow(abort_scope.requests).among_live()))
 
 
 def _by_name(names: list[str], by_id: RequestQuerySet, by_label: RequestQuerySet, stop: Stop) -> Outcome:

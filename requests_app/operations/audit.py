@@ -6,7 +6,7 @@ from typing import Any
 
 from requests_app.auth.callers import Actor
 from requests_app.core import database
-from requests_app.lifecycle.changes import Stopped
+from requests_app.lifecycle.changes import EndedRequest
 from requests_app.models import AuditEntry
 
 Action = AuditEntry.Action
@@ -33,5 +33,5 @@ def record(
     )
 
 
-def stopped_result(stopped: Sequence[Stopped]) -> dict[str, Any]:
+def stopped_result(stopped: Sequence[EndedRequest]) -> dict[str, Any]:
     return {"stopped": [{"id": each.public_id, "completion_tokens": each.completion_tokens} for each in stopped]}

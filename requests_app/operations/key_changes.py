@@ -14,7 +14,7 @@ from requests_app.auth import callers, keys
 from requests_app.auth.callers import Actor
 from requests_app.core.errors import ApiError, invalid, quoted
 from requests_app.lifecycle import gate, transitions
-from requests_app.lifecycle.changes import Cause, Stopped
+from requests_app.lifecycle.changes import AbortCause, EndedRequest
 from requests_app.models import ApiKey, Request
 from requests_app.operations import audit
 
@@ -49,11 +49,11 @@ def change(key: ApiKey, terms: Mapping[str, Any], actor: Actor) -> None:
 
 
 @transaction.atomic(savepoint=False)
-def revoke(key: ApiKey, abort: bool, actor: Actor) -> list[Stopped]:
+def revoke(key: ApiKey, abort: bool, actor: Actor) -> list[EndedRequest]:
     """Safe to repeat, so a key's work can also be aborted afterwards. Web processes then close its sockets."""
-    gate.seize()
+    gate.lock_exclusive()
     changed = ApiKey.objects.filter(pk=key.pk, revoked_at=None).update(revoked_at=timezone.now()) > 0
-    cause = Cause(Request.Reason.REQUESTED, actor, audit.new_id())
+    cause = AbortCause(Request.Reason.REQUESTED, actor, audit.new_id())
     stopped = transitions.abort(Request.objects.filter(key=key), cause) if abort else []
     result = {"changed": changed} | audit.stopped_result(stopped)
     audit.record(actor, audit.Action.KEY_REVOKE, _selector(key) | {"abort": abort}, result, cause.audit_id)

@@ -22,7 +22,7 @@ Selector = Mapping[str, Any]  # {"all": True}, or one of `user`, `key` and `engi
 def pause(selector: Selector, actor: Actor) -> bool:
     """Returns whether that changed anything."""
     target = _target(selector)
-    gate.seize()
+    gate.lock_exclusive()
     details = {"created_at": database.now(), "actor": actor.name, "note": actor.note}
     _, changed = Pause.objects.get_or_create(details, **target)
     audit.record(actor, audit.Action.PAUSE, selector, {"changed": changed})
@@ -34,7 +34,7 @@ def resume(selector: Selector, actor: Actor) -> bool:
     """Lifts that one pause: resuming `all` leaves a user's pause in force. Returns whether there was one."""
     changed = Pause.objects.filter(**_target(selector)).delete()[0] > 0
     audit.record(actor, audit.Action.RESUME, selector, {"changed": changed})
-    notices.tell_after_commit(notices.ENGINES, {"type": "queued"})
+    notices.send_on_commit(notices.ENGINES, {"type": "queued"})
     return changed
 
 

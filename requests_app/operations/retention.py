@@ -33,7 +33,7 @@ def blank_batch(cutoff: datetime) -> int:
     Choice.objects.filter(request__in=pks).exclude(held="").update(held="")
     Body.objects.filter(request__in=pks).update(input=None, params=None, prompts=None, conversation=None)
     for pk, error in Request.objects.filter(pk__in=pks, status=Request.Status.REJECTED).values_list("pk", "error"):
-        Request.objects.filter(pk=pk).update(error=Request.without_quotes(error))
+        Request.objects.filter(pk=pk).update(error=Request.redact_error(error))
     return Request.objects.filter(pk__in=pks).update(blanked_at=database.now())
 
 

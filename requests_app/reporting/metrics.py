@@ -32,7 +32,7 @@ ENGINE_GAUGES = {
 
 class RecordCollector(Collector):
     def collect(self) -> list[Metric]:
-        with database.one_moment():
+        with database.read_snapshot():
             return [*_totals(), *_gauges()]
 
 

@@ -19,7 +19,7 @@ SPANS = {"hour": (60, 1), "day": (96, 15)}  # points, and minutes in each
 
 
 def present() -> dict[str, Any]:
-    with database.one_moment():
+    with database.read_snapshot():
         now = database.now()
         engines = list(Process.objects.engines().living().with_pause().order_by("pk"))
         live = Request.objects.live()

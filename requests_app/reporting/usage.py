@@ -66,7 +66,7 @@ def report(groups: Sequence[str], filters: Mapping[str, Any], scope: Mapping[str
     if end:
         tallies = tallies.filter(day__lt=end.date())
 
-    with database.one_moment():
+    with database.read_snapshot():
         totals = _sum(tallies, groups, _TALLY_COLUMNS, "day", [Sum(name, default=0) for name in SUMS])
         edges = (_between(records.filter(settled=True), *edge) for edge in _edges(start, end))
         for some in (_between(records, start, end).unsettled(), *edges):

@@ -10,36 +10,36 @@ from django.db import DatabaseError
 
 from requests_app.core import database, notices, threads
 from requests_app.streaming import snapshots
-from requests_app.streaming.subscription import Follower
+from requests_app.streaming.subscription import Subscription
 
 WAITING_PER_POLL = 500  # requests with no token yet take turns, so that a long queue costs no more than a short one
 
 
-class Hub:
+class StreamBroker:
     """Feeds all of a process's followers: from notices when they follow on, and otherwise from the database."""
 
     def __init__(self) -> None:
-        self._followers: dict[str, set[Follower]] = {}
+        self._followers: dict[str, set[Subscription]] = {}
         self._waiting: OrderedDict[str, None] = OrderedDict()
         self._started: set[str] = set()
         self._behind: set[str] = set()
         self._wake = asyncio.Event()
 
-    def follow(self, public_id: str, offsets: list[int]) -> Follower:
+    def follow(self, public_id: str, offsets: list[int]) -> Subscription:
         """The request need not exist yet."""
-        follower = Follower(public_id, offsets)
-        self._followers.setdefault(public_id, set()).add(follower)
+        subscription = Subscription(public_id, offsets)
+        self._followers.setdefault(public_id, set()).add(subscription)
         if public_id not in self._started:
             self._waiting[public_id] = None
-        return follower
+        return subscription
 
-    def unfollow(self, follower: Follower) -> None:
-        others = self._followers.get(follower.public_id, set())
-        others.discard(follower)
+    def unfollow(self, subscription: Subscription) -> None:
+        others = self._followers.get(subscription.public_id, set())
+        others.discard(subscription)
         if not others:
-            self._followers.pop(follower.public_id, None)
-            self._waiting.pop(follower.public_id, None)
-            self._started.discard(follower.public_id)
+            self._followers.pop(subscription.public_id, None)
+            self._waiting.pop(subscription.public_id, None)
+            self._started.discard(subscription.public_id)
 
     def catch_up(self, public_id: str) -> None:
         if public_id in self._followers:
@@ -47,14 +47,14 @@ class Hub:
             self._wake.set()
 
     async def listen(self) -> None:
-        async for notice in notices.listen(notices.FOLLOWERS):
+        async for notice in notices.listen(notices.SUBSCRIBERS):
             self.hear(notice)
 
     def hear(self, notice: dict[str, Any]) -> None:
         for public_id, index, first, texts, marks, finish_reason in notice["runs"]:
             self._note_start(public_id)
-            for follower in self._followers.get(public_id, ()):
-                if not follower.take_run(index, first, list(zip_longest(texts, marks or ())), finish_reason):
+            for subscription in self._followers.get(public_id, ()):
+                if not subscription.take_run(index, first, list(zip_longest(texts, marks or ())), finish_reason):
                     self.catch_up(public_id)
         for public_id in notice["ended"]:
             self.catch_up(public_id)
@@ -92,7 +92,7 @@ class Hub:
         waiting = {i: open_ for i in ids if (open_ := [f for f in self._followers.get(i, ()) if f.ending is None])}
         if waiting:
             offsets = {i: list(map(min, zip(*(f.offsets for f in fs), strict=True))) for i, fs in waiting.items()}
-            for public_id, snapshot in (await threads.following.run(snapshots.read, offsets)).items():
+            for public_id, snapshot in (await threads.streaming.run(snapshots.read, offsets)).items():
                 self._note_start(public_id)
-                for follower in waiting[public_id]:
-                    follower.take_snapshot(snapshot)
+                for subscription in waiting[public_id]:
+                    subscription.take_snapshot(snapshot)

@@ -9,53 +9,53 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from django.conf import settings
 from django.db import DatabaseError
 
-from requests_app.auth.watcher import Doorman
+from requests_app.auth.watcher import CredentialWatcher
 from requests_app.core import database, threads
 from requests_app.core.errors import ApiError
 from requests_app.core.outages import first_line
 from requests_app.core.writer import writer
 from requests_app.lifecycle import settling, transitions
-from requests_app.lifecycle.changes import Cause
-from requests_app.lifecycle.heartbeat import BEAT_SECONDS, Presence
+from requests_app.lifecycle.changes import AbortCause
+from requests_app.lifecycle.heartbeat import BEAT_SECONDS, Heartbeat
 from requests_app.models import Process, Request
 from requests_app.operations import retention
-from requests_app.streaming.broker import Hub
-from requests_app.streaming.leases import Holds
+from requests_app.streaming.broker import StreamBroker
+from requests_app.streaming.leases import Leases
 
 if TYPE_CHECKING:
-    from requests_app.streaming.connection import Tether
+    from requests_app.streaming.connection import ClientConnection
 
 T = TypeVar("T")
 TIDY_SECONDS = 2
 SETTLE_TOKENS = 500  # few, since an abort may be waiting for the writer
-SQUARE_SECONDS = 2
+RECONCILE_SECONDS = 2
 FAREWELL_SECONDS = 3
 
 log = logging.getLogger(__name__)
 
 
-class Station:
+class WebRuntime:
     """A web process's part in the record: its row, its hub, and its clients' tethers and holds."""
 
     def __init__(self) -> None:
-        self.hub = Hub()
-        self.doorman = Doorman()
-        self.tethers: set[Tether] = set()
+        self.broker = StreamBroker()
+        self.watcher = CredentialWatcher()
+        self.tethers: set[ClientConnection] = set()
         self.closing = False
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """On leaving, the clients that are still waiting are told that their requests were aborted for a shutdown."""
-        self._presence = await _write(Presence, Process.Kind.WEB, Process.State.READY)
-        self.holds = Holds(self._presence.row)
+        self._heartbeat = await _write(Heartbeat, Process.Kind.WEB, Process.State.READY)
+        self.holds = Leases(self._heartbeat.row)
         async with asyncio.TaskGroup() as group:
             chores = [
-                self.hub.listen(),
-                self.hub.poll(),
+                self.broker.listen(),
+                self.broker.poll(),
                 self._beat(),
-                self._square(),
+                self._reconcile(),
                 self._tidy(),
-                self.doorman.watch(),
+                self.watcher.watch(),
             ]
             tasks = [group.create_task(chore) for chore in chores]
             yield
@@ -63,7 +63,7 @@ class Station:
             for task in tasks:
                 task.cancel()
         with suppress(DatabaseError):
-            await threads.heartbeat.run_regardless(self._presence.leave)
+            await threads.heartbeat.run_unchecked(self._heartbeat.leave)
 
     @property
     def owes_answers(self) -> bool:
@@ -81,9 +81,9 @@ class Station:
 
     async def _shut_down(self) -> None:
         self.closing = True
-        held = Request.objects.held_by(self._presence.row)
+        held = Request.objects.held_by(self._heartbeat.row)
         try:  # not as an urgent write, so that it follows the admissions that are already waiting
-            stopped = await _write(transitions.abort, held, Cause(Request.Reason.SHUTDOWN))
+            stopped = await _write(transitions.abort, held, AbortCause(Request.Reason.SHUTDOWN))
         except DatabaseError as error:
             log.warning("Could not abort the foreground requests; another process will: %s", first_line(error))
             return
@@ -96,21 +96,21 @@ class Station:
         while True:
             await asyncio.sleep(BEAT_SECONDS)
             try:
-                await threads.heartbeat.run_regardless(self._beat_once)
+                await threads.heartbeat.run_unchecked(self._beat_once)
                 database.outage.end()
             except DatabaseError as error:
                 database.outage.begin(error)
 
     def _beat_once(self) -> None:
-        with database.reflex.testing():
-            self._presence.beat()
-            self._presence.keep_house()
+        with database.circuit_breaker.testing():
+            self._heartbeat.beat()
+            self._heartbeat.run_housekeeping()
 
-    async def _square(self) -> None:
+    async def _reconcile(self) -> None:
         while True:
-            await asyncio.sleep(SQUARE_SECONDS)
+            await asyncio.sleep(RECONCILE_SECONDS)
             with suppress(DatabaseError):  # the heartbeat reports it
-                await threads.following.run(self.holds.square)
+                await threads.streaming.run(self.holds.reconcile)
 
     async def _tidy(self) -> None:
         while True:
@@ -121,15 +121,15 @@ class Station:
 
 
 async def _settle() -> bool:
-    is_due = await threads.following.run(Request.objects.to_settle().exists)
+    is_due = await threads.streaming.run(Request.objects.to_settle().exists)
     return is_due and await _write(settling.settle, SETTLE_TOKENS)
 
 
 async def _blank() -> bool:
     if settings.REINS_KEEP_TEXTS_SECONDS is None:
         return False
-    cutoff = await threads.following.run(database.now) - timedelta(seconds=settings.REINS_KEEP_TEXTS_SECONDS)
-    is_due = await threads.following.run(retention.to_blank(cutoff).exists)
+    cutoff = await threads.streaming.run(database.now) - timedelta(seconds=settings.REINS_KEEP_TEXTS_SECONDS)
+    is_due = await threads.streaming.run(retention.to_blank(cutoff).exists)
     return is_due and await _write(retention.blank_batch, cutoff) == retention.BATCH
 
 

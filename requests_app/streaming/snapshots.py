@@ -18,7 +18,7 @@ _WHY: dict[str, str] = {
 
 
 @dataclass(frozen=True)
-class Ending:
+class FinalState:
     status: str
     finish_reasons: list[str | None]
     prompt_tokens: int
@@ -47,7 +47,7 @@ class ChoiceSnapshot:
 @dataclass(frozen=True)
 class Snapshot:
     choices: list[ChoiceSnapshot]
-    ending: Ending | None
+    ending: FinalState | None
 
 
 def read(offsets: dict[str, list[int]]) -> dict[str, Snapshot]:
@@ -77,15 +77,15 @@ def read(offsets: dict[str, list[int]]) -> dict[str, Snapshot]:
         found[choice.request_id].append(ChoiceSnapshot(starts[choice.pk], pieces, reason))
     snapshots = {}
     for pk, request in requests.items():
-        ending = None if request.is_live else ending_of(request, [choice.finish_reason for choice in found[pk]])
+        ending = None if request.is_live else final_state(request, [choice.finish_reason for choice in found[pk]])
         if ending and pk in blanked:  # no finish reason is sent, as the text is not whole
             found[pk], ending = [], replace(ending, error=texts_blanked(request.public_id).to_json())
         snapshots[request.public_id] = Snapshot(found[pk], ending)
     return snapshots
 
 
-def ending_of(request: Request, finish_reasons: list[str | None]) -> Ending:
-    return Ending(
+def final_state(request: Request, finish_reasons: list[str | None]) -> FinalState:
+    return FinalState(
         status=request.status,
         finish_reasons=finish_reasons,
         prompt_tokens=request.prompt_tokens,

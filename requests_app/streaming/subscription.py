@@ -3,7 +3,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from requests_app.lifecycle.pieces import Piece, is_news
-from requests_app.streaming.snapshots import Ending, Snapshot
+from requests_app.streaming.snapshots import FinalState, Snapshot
 
 
 @dataclass(slots=True)
@@ -18,13 +18,13 @@ class Delta:
         return self.finish_reason is not None or any(map(is_news, self.pieces))
 
 
-class Follower:
+class Subscription:
     """One client's view of one request: every piece once and in order, then the ending."""
 
     def __init__(self, public_id: str, offsets: list[int]) -> None:
         self.public_id = public_id
         self.offsets = offsets
-        self.ending: Ending | None = None
+        self.ending: FinalState | None = None
         self._finished: set[int] = set()
         self._undelivered: dict[int, Delta] = {}
         self._changed = asyncio.Event()
@@ -43,7 +43,7 @@ class Follower:
             deltas, self._undelivered = list(self._undelivered.values()), {}
             yield deltas
 
-    def final(self) -> Ending:
+    def final(self) -> FinalState:
         if self.ending is None:
             raise RuntimeError(f"{self.public_id} has not ended")
         return self.ending

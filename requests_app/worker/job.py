@@ -11,7 +11,7 @@ class Job:
         """`places` is how many more sequences the engine could run when it took the job."""
         self.claim = claim
         # An engine was lost under it. It is cleared once each choice that can run now has committed a token.
-        self.on_trial = claim.request.losses > 0
+        self.isolated = claim.request.losses > 0
         self._proofs_needed = max(1, min(places, len(claim.choices)))
         self._estimates: dict[int, bool] = {}  # for each choice that has had a piece: whether its count is one
         self._choices = {choice.index: choice for choice in claim.choices}
@@ -69,7 +69,7 @@ class Job:
             self._pieces,
             cached_tokens=request.cached_tokens if request.pieces else sum(self._cached.values()),
             complete=not self._unfinished,
-            acquits=self.on_trial and len(self._estimates) >= self._proofs_needed,
+            clears_failures=self.isolated and len(self._estimates) >= self._proofs_needed,
             surplus=self._tokens - self._pieces,
             is_estimate=request.counts_estimated or any(self._estimates.values()),
             new_tokens=new_tokens,

@@ -1,7 +1,7 @@
 import threading
 from dataclasses import dataclass, field
 
-from inference.interface.capacity import Room
+from inference.interface.capacity import Capacity
 from inference.interface.errors import SequenceError, StepError
 from inference.interface.output import Output
 from requests_app.worker.job import Job
@@ -35,11 +35,11 @@ class Results:
         return bool(self.failures) or any(output.position == 0 or output.finish_reason for output in self.outputs)
 
 
-class Exchange:
+class EngineMailbox:
     """All that the model loop and the worker share. The worker never waits for the loop."""
 
     def __init__(self) -> None:
-        self.room: Room | None = None  # None while the model loads
+        self.room: Capacity | None = None  # None while the model loads
         self.load = Load()
         self.turns = 0  # of the model loop
         self.stopping = False
@@ -89,7 +89,7 @@ class Exchange:
             orders, self._orders = self._orders, Orders()
         return orders
 
-    def report(self, results: Results, room: Room, load: Load) -> None:
+    def report(self, results: Results, room: Capacity, load: Load) -> None:
         with self._ordered:
             self._results.outputs += results.outputs
             self._results.steps += results.steps

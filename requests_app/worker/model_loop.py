@@ -1,11 +1,11 @@
 import logging
 from typing import cast
 
-from inference.interface.backend import Drivable
+from inference.interface.backend import EngineBackend
 from inference.interface.errors import PromptTooLongError, SequenceError, StepError
 from inference.scheduler.sequence import Sequence
 from requests_app.worker.job import Job
-from requests_app.worker.mailbox import Exchange, Failure, Load, Results
+from requests_app.worker.mailbox import EngineMailbox, Failure, Load, Results
 
 log = logging.getLogger(__name__)
 
@@ -13,19 +13,19 @@ log = logging.getLogger(__name__)
 class ModelLoop:
     """Steps the engine. It never touches the database, so a slow commit does not slow the model."""
 
-    def __init__(self, engine: Drivable, exchange: Exchange) -> None:
+    def __init__(self, engine: EngineBackend, mailbox: EngineMailbox) -> None:
         self._engine = engine
-        self._exchange = exchange
+        self._mailbox = mailbox
         self._sequences: dict[Job, list[Sequence]] = {}
         self._results = Results()
 
     def run(self) -> None:
         self.report()
-        while not self._exchange.stopping:
+        while not self._mailbox.stopping:
             self.turn(wait=not self._can_step())
 
     def turn(self, wait: bool = False) -> None:
-        orders = self._exchange.take_orders(wait)
+        orders = self._mailbox.take_orders(wait)
         for job in orders.start:
             self._start(job)
         for job in orders.drop:
@@ -35,11 +35,11 @@ class ModelLoop:
         if steps := self._can_step():
             self._step()
         self._engine.tend()
-        if steps or self._engine.is_able != self._exchange.load.is_able:
+        if steps or self._engine.is_able != self._mailbox.load.is_able:
             self.report()
 
     def _can_step(self) -> bool:
-        return len(self._engine) > 0 and not self._exchange.is_backed_up
+        return len(self._engine) > 0 and not self._mailbox.is_backed_up
 
     def _start(self, job: Job) -> None:
         claim = job.claim
@@ -87,5 +87,5 @@ class ModelLoop:
 
     def report(self) -> None:
         engine = self._engine
-        self._exchange.report(self._results, engine.room(), Load(len(engine), engine.cache_tokens_used, engine.is_able))
+        self._mailbox.report(self._results, engine.room(), Load(len(engine), engine.cache_tokens_used, engine.is_able))
         self._results = Results()

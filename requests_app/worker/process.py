@@ -16,9 +16,9 @@ from inference.interface.options import EngineOptions
 from requests_app.admission import catalog
 from requests_app.core import database, notices, supervision
 from requests_app.core.outages import first_line
-from requests_app.core.supervision import Silence, Stop
+from requests_app.core.supervision import Shutdown, SilenceTimer
 from requests_app.operations import pauses
-from requests_app.worker.mailbox import Exchange
+from requests_app.worker.mailbox import EngineMailbox
 from requests_app.worker.model_loop import ModelLoop
 from requests_app.worker.worker import Worker
 
@@ -30,9 +30,9 @@ log = logging.getLogger(__name__)
 class EngineProcess:
     def __init__(self, options: EngineOptions) -> None:
         self._options = options
-        self._stop = Stop().obey()
-        self._exchange = Exchange()
-        self._worker = Worker(self._exchange, options.name, self._stop)
+        self._stop = Shutdown().supervised()
+        self._mailbox = EngineMailbox()
+        self._worker = Worker(self._mailbox, options.name, self._stop)
         self._loss: str | None = None
         self._crashed = False
 
@@ -64,22 +64,22 @@ class EngineProcess:
 
         loaded, name = load(self._options), self._options.name
         engine, cache = loaded.engine, loaded.engine.cache_tokens_total
-        revision = database.keep_trying(
+        revision = database.retry_until_available(
             lambda: catalog.publish(name, loaded.fingerprint, engine.card, engine.tokenizer)
         )
-        database.keep_trying(lambda: pauses.inherit(self._worker.row, loaded.device))
+        database.retry_until_available(lambda: pauses.inherit(self._worker.row, loaded.device))
         connection.close()
         gc.collect()
         gc.enable()
         gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream
         log.info("Engine ready on %s: %s", loaded.device, loaded.details)
         self._worker.announce(revision, device=loaded.device, details=loaded.details, kv_tokens_total=cache)
-        return ModelLoop(engine, self._exchange)
+        return ModelLoop(engine, self._mailbox)
 
     def _keep_the_record(self) -> None:
         try:
             self._worker.run()
-            database.keep_trying(lambda: self._worker.leave(self._loss))
+            database.retry_until_available(lambda: self._worker.leave(self._loss))
         except BaseException:
             log.exception("The engine can no longer keep the record, so it stops")
             os._exit(1)
@@ -92,12 +92,12 @@ class EngineProcess:
 
     def _watch(self) -> None:
         """The process claims to live only for as long as its model loop moves."""
-        silence, turns = Silence(), 0
+        silence, turns = SilenceTimer(), 0
         while not silence.exceeds(settings.REINS_STALL_SECONDS):
-            supervision.pulse(ready=turns > 0)
+            supervision.notify_alive(ready=turns > 0)
             time.sleep(supervision.PULSE_SECONDS)
-            if turns != self._exchange.turns or not turns:
-                turns = self._exchange.turns
+            if turns != self._mailbox.turns or not turns:
+                turns = self._mailbox.turns
                 silence.end()
         stack = traceback.format_stack(sys._current_frames()[threading.main_thread().ident or 0])
         log.error("The model loop has hung, so the engine stops. It is at:\n%s", "".join(stack[-8:]).rstrip())

@@ -6,17 +6,17 @@ from django.contrib.auth.models import User
 from django.db import connection
 from django.utils import timezone
 
-from inference.interface.capacity import Room
+from inference.interface.capacity import Capacity
 from inference.interface.params import SamplingParams
 from requests_app.auth.callers import Caller
 from requests_app.core import notices
 from requests_app.lifecycle import outputs, queueing, transitions
-from requests_app.lifecycle.changes import Draft, Hold, Progress, Run
+from requests_app.lifecycle.changes import Lease, PreparedRequest, Progress, Run
 from requests_app.models import ModelRevision, Process
 
 
 def with_texts(request):
-    return [(choice, said.text) for choice, said in outputs.said(request)]
+    return [(choice, said.text) for choice, said in outputs.read_choices(request)]
 
 
 class World:
@@ -53,22 +53,22 @@ class World:
             "params": SamplingParams(n=n, max_tokens=max_tokens, ignore_eos=True),
             "prompts": [[5, 6, 7]],
         }
-        return Draft(**defaults | fields)
+        return PreparedRequest(**defaults | fields)
 
     def admit(self, **fields):
-        hold = None if fields.get("background") else Hold(self.web, "token")
+        hold = None if fields.get("background") else Lease(self.web, "token")
         return transitions.admit([self.draft(**fields)], self.caller, hold)[0]
 
     def claim(self, engine=None, sequences=99):
-        return transitions.claim(engine or self.engine, Room(sequences, 999, 999, False, None))
+        return transitions.claim(engine or self.engine, Capacity(sequences, 999, 999, False, None))
 
     def start(self, **fields):
         self.admit(**fields)
         return self.claim()[0]
 
-    def progress(self, claim, texts, first=0, index=0, total=None, complete=False, acquits=False, **run):
+    def progress(self, claim, texts, first=0, index=0, total=None, complete=False, clears_failures=False, **run):
         run = Run(claim.choices[index], first, list(range(first, first + len(texts))), list(texts), **run)
-        return Progress(claim.request, [run], total or first + len(texts), 0, complete, acquits)
+        return Progress(claim.request, [run], total or first + len(texts), 0, complete, clears_failures)
 
     def append(self, claim, texts, **details):
         return transitions.append(self.engine, [self.progress(claim, texts, **details)])
@@ -86,5 +86,5 @@ def world(transactional_db):
 def told(monkeypatch):
     """The notices sent, which nobody receives."""
     sent = SimpleNamespace(engines=[], followers=[])
-    monkeypatch.setattr(notices, "_tell", lambda group, notice: getattr(sent, group).append(notice))
+    monkeypatch.setattr(notices, "_send", lambda group, notice: getattr(sent, group).append(notice))
     return sent

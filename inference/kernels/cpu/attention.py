@@ -14,10 +14,10 @@ from inference.kernels.cpu.memory import round_up, zeros
 from inference.kernels.cpu.norm import normalize
 from inference.kernels.cpu.simd import LANES, LOG2_E, exp2, greatest, load, maximum, splat, store, total
 from inference.kernels.cpu.target import inner
-from inference.kernels.cpu.thread_pool import TASK, Seat, attempt, commit, take
+from inference.kernels.cpu.thread_pool import TASK, ThreadState, attempt, commit, take
 from inference.kernels.cpu.tile import COLUMNS, PANELS, multiply
 from inference.scheduler.blocks import BLOCK_SIZE
-from inference.scheduler.metadata import Layout
+from inference.scheduler.metadata import BatchMetadata
 
 STRETCH = 16  # blocks whose scores are held at once. Stretches start at fixed positions, so chunking changes no bit.
 LOWEST = -1e30
@@ -63,8 +63,8 @@ def allocate_scratch(threads: int, tokens: int, heads: int, cache: ndarray, dtyp
 
 @inner
 def rotate_and_store(
-    seat: Seat,
-    layout: Layout,
+    seat: ThreadState,
+    layout: BatchMetadata,
     qkv: ndarray,
     angles: ndarray,
     rules: Rules,
@@ -114,7 +114,7 @@ def _rotate(source: ndarray, turn: ndarray, out: ndarray) -> None:
 
 @inner
 def attend(
-    seat: Seat, layout: Layout, rules: Rules, cache: ndarray, layer: int, out: ndarray, scratch: Scratch
+    seat: ThreadState, layout: BatchMetadata, rules: Rules, cache: ndarray, layer: int, out: ndarray, scratch: Scratch
 ) -> None:
     """One phase."""
     key_heads, size = len(scratch.queries), scratch.queries.shape[2]

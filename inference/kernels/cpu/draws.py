@@ -8,7 +8,7 @@ from numpy import ndarray
 from inference.kernels.cpu.memory import round_up
 from inference.kernels.cpu.simd import LANES, LOG2_E, exp2, greatest, load, maximum, splat, store
 from inference.kernels.cpu.target import SOURCES, entry, inner, reordered
-from inference.kernels.cpu.thread_pool import TASK, Seat, shared_crew, take
+from inference.kernels.cpu.thread_pool import TASK, ThreadState, shared_pool, take
 from inference.kernels.draws import MIX_FACTORS, NOISE_BITS
 
 ONE = 0x3F800000  # the bits of 1.0. Positive floats have the same order as their bits.
@@ -17,7 +17,7 @@ ONE = 0x3F800000  # the bits of 1.0. Positive floats have the same order as thei
 def draw(logits: ndarray, settings: ndarray, keys: ndarray) -> ndarray:
     tokens = np.array([row.argmax() for row in logits], np.int64)  # NumPy's is vectorized, and torch's is not
     if settings[:, 0].any():
-        crew = shared_crew()
+        crew = shared_pool()
         scratch = np.empty((crew.threads, 2, round_up(logits.shape[1], LANES)), np.float32)
         crew.run(_draw_rows, 1, np.ascontiguousarray(logits), settings, keys, scratch, scratch.view(np.int32), tokens)
     return tokens
@@ -91,7 +91,13 @@ def _race(weights: ndarray, bits: ndarray, cutoff: int, min_p: float, key: int, 
 def _build(sources: str) -> Callable[..., None]:
     @entry
     def draw_rows(
-        seat: Seat, logits: ndarray, settings: ndarray, keys: ndarray, floats: ndarray, words: ndarray, tokens: ndarray
+        seat: ThreadState,
+        logits: ndarray,
+        settings: ndarray,
+        keys: ndarray,
+        floats: ndarray,
+        words: ndarray,
+        tokens: ndarray,
     ) -> None:
         sources  # noqa: B018
         weights, bits, by_mass = floats[seat.number, 0], words[seat.number, 0], np.bool_(False)

@@ -11,7 +11,7 @@ from torch import Tensor
 from inference.kernels.cpu.memory import as_tensor, round_up, zeros
 from inference.kernels.cpu.simd import EXP_RANGE, LANES, LOG2_E, exp2, load, maximum, splat, store, widen
 from inference.kernels.cpu.target import inner
-from inference.kernels.cpu.thread_pool import TASK, Seat, attempt, commit
+from inference.kernels.cpu.thread_pool import TASK, ThreadState, attempt, commit
 from inference.kernels.cpu.tile import COLUMNS, PANELS, multiply
 
 TASK_ROWS = 48  # this many rows of input stay in the level-2 cache while the panels go by
@@ -73,7 +73,9 @@ def place(row: int, column: int, shift: int) -> int:
 
 
 @inner
-def project(seat: Seat, x: ndarray, matrices: Matrices, layer: int, out: ndarray, add: bool, scratch: Scratch) -> None:
+def project(
+    seat: ThreadState, x: ndarray, matrices: Matrices, layer: int, out: ndarray, add: bool, scratch: Scratch
+) -> None:
     """Sets `out` to the layer's result, or adds that. One phase."""
     while attempt(seat, _count_tasks(x, matrices)):
         row, end, column = _compute(seat, x, matrices, layer, scratch)
@@ -87,7 +89,7 @@ def project(seat: Seat, x: ndarray, matrices: Matrices, layer: int, out: ndarray
 
 
 @inner
-def gated(seat: Seat, x: ndarray, matrices: Matrices, layer: int, out: ndarray, scratch: Scratch) -> None:
+def gated(seat: ThreadState, x: ndarray, matrices: Matrices, layer: int, out: ndarray, scratch: Scratch) -> None:
     """Sets `out` to silu(gate) * up. One phase."""
     while attempt(seat, _count_tasks(x, matrices)):
         row, end, column = _compute(seat, x, matrices, layer, scratch)
@@ -108,7 +110,7 @@ def _count_tasks(x: ndarray, matrices: Matrices) -> int:
 
 
 @inner
-def _compute(seat: Seat, x: ndarray, matrices: Matrices, layer: int, scratch: Scratch) -> Any:
+def _compute(seat: ThreadState, x: ndarray, matrices: Matrices, layer: int, scratch: Scratch) -> Any:
     """Leaves the task's products in the thread's sums. Returns their first row, their end and their first column."""
     _, panels, length = matrices.panels.shape
     band, group = divmod(seat.state[TASK], panels // PANELS)

@@ -9,8 +9,8 @@ from inference.kernels.cpu.attention import Rules, attend, rotate_and_store
 from inference.kernels.cpu.linear import Matrices, gated, look_up, project
 from inference.kernels.cpu.norm import normalize
 from inference.kernels.cpu.target import SOURCES, entry, inner
-from inference.kernels.cpu.thread_pool import TASK, Seat, take
-from inference.scheduler.metadata import Layout
+from inference.kernels.cpu.thread_pool import TASK, ThreadState, take
+from inference.scheduler.metadata import BatchMetadata
 
 NORM_ROWS = 16  # in one task
 
@@ -46,7 +46,7 @@ def count_phases(layers: int) -> int:
 
 
 @inner
-def _norm(seat: Seat, weights: Weights, number: int, rows: ndarray, space: Workspace) -> None:
+def _norm(seat: ThreadState, weights: Weights, number: int, rows: ndarray, space: Workspace) -> None:
     """Puts the norms of these rows of the residual in the first rows of `normed`. One phase."""
     while take(seat, -(-len(rows) // NORM_ROWS)):
         task = seat.state[TASK]
@@ -57,7 +57,13 @@ def _norm(seat: Seat, weights: Weights, number: int, rows: ndarray, space: Works
 def _build(sources: str) -> Callable[..., None]:
     @entry
     def step(
-        seat: Seat, layout: Layout, rows: ndarray, weights: Weights, angles: ndarray, cache: ndarray, space: Workspace
+        seat: ThreadState,
+        layout: BatchMetadata,
+        rows: ndarray,
+        weights: Weights,
+        angles: ndarray,
+        cache: ndarray,
+        space: Workspace,
     ) -> None:
         """Stores the layout's keys and values, and leaves the logits of its sampled rows. rows: 0, 1, 2 and so on."""
         sources  # noqa: B018

@@ -30,7 +30,7 @@ TAKEN, DONE, OPEN, HELPERS = range(4)
 TASK, HOLDER, PHASE, COMMITTED = range(4)
 
 
-class Seat(NamedTuple):
+class ThreadState(NamedTuple):
     """One thread's place in a call."""
 
     number: int
@@ -38,7 +38,7 @@ class Seat(NamedTuple):
     state: ndarray
 
 
-class Crew:
+class ThreadPool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         # One for each seat: a late thread may still be using that seat's scratch space when the next call begins.
@@ -49,17 +49,17 @@ class Crew:
         board = np.zeros((phases, self.threads, LINE_WORDS), np.int32)
         states = np.zeros((self.threads, LINE_WORDS), np.int64)
         for number, helper in enumerate(self._helpers, 1):
-            helper.submit(kernel, Seat(number, board, states[number]), *arguments)
-        kernel(Seat(0, board, states[0]), *arguments)
+            helper.submit(kernel, ThreadState(number, board, states[number]), *arguments)
+        kernel(ThreadState(0, board, states[0]), *arguments)
 
 
 @cache
-def shared_crew() -> Crew:
-    return Crew(torch.get_num_threads())
+def shared_pool() -> ThreadPool:
+    return ThreadPool(torch.get_num_threads())
 
 
 @inner
-def take(seat: Seat, tasks: int) -> bool:
+def take(seat: ThreadState, tasks: int) -> bool:
     """Like `attempt`, for tasks that write from their start."""
     while attempt(seat, tasks):
         if commit(seat):
@@ -68,7 +68,7 @@ def take(seat: Seat, tasks: int) -> bool:
 
 
 @inner
-def attempt(seat: Seat, tasks: int) -> bool:
+def attempt(seat: ThreadState, tasks: int) -> bool:
     """Puts a task of this phase in the seat's state. False once all of them are done, which begins the next phase."""
     counters, state = seat.board[seat.state[PHASE]], seat.state
     threads = len(counters)
@@ -97,7 +97,7 @@ def attempt(seat: Seat, tasks: int) -> bool:
 
 
 @inner
-def commit(seat: Seat) -> bool:
+def commit(seat: ThreadState) -> bool:
     """Whether this thread is the one to write its task's result."""
     state = seat.state
     state[COMMITTED] = _clear(seat.board[state[PHASE], state[HOLDER]], OPEN, state[TASK] + 1)

@@ -14,9 +14,9 @@ from reins.asgi import protocols
 from reins.server import peers
 from reins.server.big_bodies import BoundedChannel
 from requests_app.core import supervision
-from requests_app.core.supervision import Stop
-from requests_app.streaming.connection import TetherMiddleware
-from requests_app.streaming.runtime import Station
+from requests_app.core.supervision import Shutdown
+from requests_app.streaming.connection import ConnectionMiddleware
+from requests_app.streaming.runtime import WebRuntime
 
 GOING_AWAY = 1001
 
@@ -26,10 +26,10 @@ log = logging.getLogger(__name__)
 class WebServer(Server):
     def __init__(self, listener: socket.socket) -> None:
         self._listener = listener
-        self._station = Station()
-        self._stop = Stop().obey()
+        self._runtime = WebRuntime()
+        self._stop = Shutdown().supervised()
         super().__init__(
-            TetherMiddleware(protocols, self._station),
+            ConnectionMiddleware(protocols, self._runtime),
             endpoints=["adopted"],
             signal_handlers=False,
             request_buffer_size=2**18,
@@ -69,17 +69,17 @@ class WebServer(Server):
 
     async def _live(self) -> None:
         try:
-            async with self._station.running():
+            async with self._runtime.running():
                 port = self._listen()
-                pulse = asyncio.create_task(_pulse())
+                notify_alive = asyncio.create_task(_pulse())
                 while not self._stop.asked:  # noqa: ASYNC110
                     await asyncio.sleep(0.1)
-                if self._station.owes_answers:
+                if self._runtime.owes_answers:
                     log.info("Draining: no new calls are taken, and the open ones may finish")
                 port.stopListening()
-                await self._station.drain(lambda: self._stop.due)
+                await self._runtime.drain(lambda: self._stop.due)
             await self._hang_up()
-            pulse.cancel()
+            notify_alive.cancel()
         finally:
             reactor.callLater(0, self.stop)
 
@@ -108,7 +108,7 @@ _WRITABLE = (WebSocketProtocol.STATE_CONNECTING, WebSocketProtocol.STATE_OPEN)
 async def _pulse() -> None:
     """From the event loop, so that it vouches for the loop."""
     while True:
-        supervision.pulse()
+        supervision.notify_alive()
         await asyncio.sleep(supervision.PULSE_SECONDS)
 
 

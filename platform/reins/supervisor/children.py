@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from django.conf import settings
 
-from requests_app.core.supervision import DRAIN, READY, SUPERVISED, Silence
+from requests_app.core.supervision import DRAIN, READY, SUPERVISED, SilenceTimer
 from requests_app.lifecycle.heartbeat import new_id
 
 STARTING_SECONDS = 60  # loading a model can hold up all of a process's threads
@@ -23,7 +23,7 @@ class Child:
     def __init__(self, command: str, arguments: Sequence[str], sockets: Sequence[socket.socket]) -> None:
         self.public_id = new_id(command)
         self.ready_at: float | None = None
-        self._silence = Silence()
+        self._silence = SilenceTimer()
         self._was_silent = False
         self._line, theirs = socket.socketpair()  # it closes when the supervisor dies, however that happens
         self._line.setblocking(False)

@@ -12,7 +12,7 @@ from django.db import connection
 
 from reins.supervisor.children import Child
 from requests_app.core import database, supervision
-from requests_app.core.supervision import Stop
+from requests_app.core.supervision import Shutdown
 from requests_app.lifecycle import housekeeping
 from requests_app.management.base import EXPLAINED_EXIT
 from requests_app.models import Process
@@ -59,7 +59,7 @@ class Supervisor:
         self._stopping = False
 
     def __enter__(self) -> Self:
-        self._stop = Stop().on_signals()
+        self._stop = Shutdown().on_signals()
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -93,7 +93,7 @@ class Supervisor:
         return False
 
     def _check(self) -> None:
-        supervision.pulse()
+        supervision.notify_alive()
         for post in self._posts:
             if (child := post.child) and (status := child.check()) is not None:
                 delay = post.vacate(child.ready_at)
@@ -110,7 +110,7 @@ class Supervisor:
 
         def release() -> None:
             row = Process.objects.filter(public_id=child.public_id, stopped_at=None)
-            database.keep_trying(lambda: housekeeping.release(row, child.fate))
+            database.retry_until_available(lambda: housekeeping.release(row, child.fate))
             connection.close()
 
         self._releases = [thread for thread in self._releases if thread.is_alive()]

@@ -8,7 +8,7 @@ from requests_app.admission.fields import Boolean, Name, Number, StrictSerialize
 from requests_app.api.base import ApiView
 from requests_app.core import limits, threads
 from requests_app.core.errors import invalid
-from requests_app.core.writer import abort_now
+from requests_app.core.writer import write_urgent
 from requests_app.operations import aborting
 from requests_app.operations.selectors import CONDITIONS, Selector
 
@@ -43,9 +43,11 @@ class AbortView(ApiView):
             raise invalid("abort_all", "is another name for `stop_all`, and contradicts it")
         selector = Selector(body.get("req_ids"), everything, **{name: body.get(name) for name in CONDITIONS})
         if body.get("dry_run"):
-            outcome = aborting.dry_run(selector, self.caller.reach())
+            outcome = aborting.dry_run(selector, self.caller.abort_scope())
         else:
-            outcome = abort_now(aborting.abort, selector, self.caller.reach(), self.caller.acting(body.get("note", "")))
+            outcome = write_urgent(
+                aborting.abort, selector, self.caller.abort_scope(), self.caller.as_actor(body.get("note", ""))
+            )
         result = {
             "aborted": [
                 {"request_id": f"{stopped.public_id}_{index}", "output_token_count": count}

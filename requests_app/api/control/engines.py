@@ -32,9 +32,9 @@ class EnginesView(ApiView):
 async def health(request: Any) -> JsonResponse:
     ready = Process.objects.engines().living().filter(state=Process.State.READY, pause=None)
     try:
-        if request.scope["station"].closing:
+        if request.scope["runtime"].closing:
             cause = "This server is shutting down."
-        elif not await threads.following.run(ready.exists):
+        elif not await threads.streaming.run(ready.exists):
             cause = "No engine is ready."
         elif database.outage.is_on:
             cause = "The database cannot be written."

@@ -34,7 +34,9 @@ class ExportView(ApiView):
         chosen = ExportFilters.read(request.query_params, self.caller.visible())
         if self.caller.can("view_request"):
             selector = request.query_params.dict()
-            writer.submit(audit.record, self.caller.acting(), audit.Action.EXPORT, selector, {"format": kind}).result()
+            writer.submit(
+                audit.record, self.caller.as_actor(), audit.Action.EXPORT, selector, {"format": kind}
+            ).result()
         export = Export(chosen.qs, self.caller, kind, chosen.given.get("texts") == "true")
         headers = {"Content-Disposition": f'attachment; filename="requests.{kind}"', "X-Accel-Buffering": "no"}
         return StreamingHttpResponse(export.stream(), content_type=CONTENT_TYPES[kind], headers=headers)

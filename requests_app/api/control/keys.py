@@ -14,7 +14,7 @@ from requests_app.api.control.serializers import KeySerializer, TokenSerializer
 from requests_app.auth import keys
 from requests_app.core import limits, threads
 from requests_app.core.errors import ApiError, quoted
-from requests_app.core.writer import abort_now, writer
+from requests_app.core.writer import write_urgent, writer
 from requests_app.models import ApiKey
 from requests_app.models.keys import QUOTAS
 from requests_app.operations import audit, key_changes
@@ -59,7 +59,7 @@ class KeysView(ApiView):
     def post(self, request: Any) -> Response:
         self.caller.require("add_apikey")
         terms = {"name": "made over REST"} | NewKeyBody.read(self.read_body())
-        user, actor = terms.pop("user"), self.caller.acting(terms.pop("note", ""))
+        user, actor = terms.pop("user"), self.caller.as_actor(terms.pop("note", ""))
         key, secret = writer.submit(key_changes.create, user, terms, actor).result()
         return Response(KeySerializer(key).data | {"key": secret}, status=201, headers={"Cache-Control": "no-store"})
 
@@ -81,7 +81,7 @@ class KeyView(ApiView):
     def patch(self, request: Any, public_id: str) -> Response:
         self.caller.require("change_apikey")
         terms = KeyChangeBody.read(body := self.read_body())
-        actor = self.caller.acting(terms.pop("note", ""))
+        actor = self.caller.as_actor(terms.pop("note", ""))
         lifted = {name: None for name in ("expires_at", *QUOTAS) if name in body}
         writer.submit(key_changes.change, _find(public_id), lifted | terms, actor).result()
         return Response(KeySerializer(_find(public_id)).data)
@@ -107,7 +107,7 @@ def _revoke(view: ApiView, public_id: str) -> Response:
     body = RevokeBody.read(view.read_body(empty={}))
     if abort := body.get("abort", False):
         view.caller.require("abort_request")
-    stopped = abort_now(key_changes.revoke, _find(public_id), abort, view.caller.acting(body.get("note", "")))
+    stopped = write_urgent(key_changes.revoke, _find(public_id), abort, view.caller.as_actor(body.get("note", "")))
     return Response(KeySerializer(_find(public_id)).data | audit.stopped_result(stopped))
 
 

@@ -11,7 +11,7 @@ from requests_app.api.control.aborts import NoteBody
 from requests_app.api.control.serializers import PauseSerializer
 from requests_app.auth.callers import Actor
 from requests_app.core import limits, threads
-from requests_app.core.writer import abort_now
+from requests_app.core.writer import write_urgent
 from requests_app.models import Pause
 from requests_app.operations import pauses
 
@@ -34,8 +34,8 @@ class ResumeView(ApiView):
     def _change(self, change: Callable[[pauses.Selector, Actor], bool]) -> Response:
         self.caller.require("pause")
         selector = PauseBody.read(self.read_body())
-        actor = self.caller.acting(selector.pop("note", ""))
-        abort_now(change, selector, actor)
+        actor = self.caller.as_actor(selector.pop("note", ""))
+        write_urgent(change, selector, actor)
         return _in_force()
 
 

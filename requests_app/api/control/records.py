@@ -13,7 +13,7 @@ from requests_app.api.control.serializers import SummarySerializer, records
 from requests_app.auth.callers import Caller
 from requests_app.core import threads
 from requests_app.core.errors import ApiError, no_such_request
-from requests_app.core.writer import abort_now, writer
+from requests_app.core.writer import write_urgent, writer
 from requests_app.models import Request
 from requests_app.operations import aborting
 from requests_app.operations.selectors import Selector
@@ -59,9 +59,9 @@ def abort_one(view: ApiView, public_id: str) -> None:
     note, caller = NoteBody.read(view.read_body(empty={})).get("note", ""), view.caller
     if not caller.visible().filter(public_id=public_id).exists():
         raise no_such_request(public_id)
-    if not caller.reach().requests.filter(public_id=public_id).exists():
+    if not caller.abort_scope().requests.filter(public_id=public_id).exists():
         raise ApiError("permission_denied", "You may see this request, but not abort it.")
-    abort_now(aborting.abort, Selector([public_id]), caller.reach(), caller.acting(note))
+    write_urgent(aborting.abort, Selector([public_id]), caller.abort_scope(), caller.as_actor(note))
 
 
 def _record(caller: Caller, public_id: str) -> Any:

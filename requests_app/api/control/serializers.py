@@ -9,7 +9,7 @@ from rest_framework import serializers
 from requests_app.auth.callers import Caller
 from requests_app.core import database
 from requests_app.lifecycle import outputs
-from requests_app.lifecycle.pieces import Said
+from requests_app.lifecycle.pieces import OutputDelta
 from requests_app.models import ApiKey, AuditEntry, Choice, Event, Pause, Process, Request
 from requests_app.models.keys import QUOTAS
 
@@ -57,7 +57,7 @@ class RecordSerializer(SummarySerializer):
         return request.body.input if self._shows_texts(request) else None
 
     def get_choices(self, request: Request) -> list[dict[str, Any]]:
-        return [_choice(request, *each) for each in outputs.said(request, self._shows_texts(request))]
+        return [_choice(request, *each) for each in outputs.read_choices(request, self._shows_texts(request))]
 
     def _shows_texts(self, request: Request) -> bool:
         return not request.blanked_at and self.context["caller"].may_read(request.user_id)
@@ -109,7 +109,7 @@ class AuditSerializer(serializers.ModelSerializer):
 
 def records(requests: QuerySet[Request], caller: Caller) -> Any:
     whole = requests.select_related("user", "key", "body").defer("body__prompts", "body__params", "body__conversation")
-    with database.one_moment():
+    with database.read_snapshot():
         return RecordSerializer(whole.prefetch_related("events", "choices"), many=True, context={"caller": caller}).data
 
 
@@ -125,7 +125,7 @@ def summaries(requests: QuerySet[Request], caller: Caller) -> dict[tuple[datetim
     return found
 
 
-def _choice(request: Request, choice: Choice, said: Said | None) -> dict[str, Any]:
+def _choice(request: Request, choice: Choice, said: OutputDelta | None) -> dict[str, Any]:
     shown = {"index": choice.index, "text": said and said.text, "completion_tokens": choice.completion_tokens}
     if said:
         shown |= said.extras(request.public_id, choice.index)
@@ -135,5 +135,5 @@ def _choice(request: Request, choice: Choice, said: Said | None) -> dict[str, An
 
 def _discreet(summary: dict[str, Any], owner: int, caller: Caller) -> dict[str, Any]:
     if summary["status"] == Request.Status.REJECTED and not caller.may_read(owner):
-        summary["error"] = Request.without_quotes(summary["error"])
+        summary["error"] = Request.redact_error(summary["error"])
     return summary

@@ -9,17 +9,17 @@ from requests_app.api.websocket import frames
 from requests_app.api.websocket.frames import Frame
 from requests_app.api.websocket.refs import Refs
 from requests_app.auth.sockets import SUBPROTOCOL, UNAUTHORIZED, authenticate
-from requests_app.auth.watcher import Guest
+from requests_app.auth.watcher import WatchedSocket
 from requests_app.core import limits, threads
 from requests_app.core.errors import ApiError, as_api_error, no_such_request, quoted
-from requests_app.core.writer import abort_now
+from requests_app.core.writer import write_urgent
 from requests_app.lifecycle.pieces import is_news
 from requests_app.models import Request
 from requests_app.models.fields import compact_json
 from requests_app.operations import aborting
 from requests_app.operations.selectors import Selector
-from requests_app.streaming.connection import Tether
-from requests_app.streaming.subscription import Follower
+from requests_app.streaming.connection import ClientConnection
+from requests_app.streaming.subscription import Subscription
 
 log = logging.getLogger(__name__)
 
@@ -30,21 +30,21 @@ class GenerateConsumer(AsyncWebsocketConsumer):
     channel_layer_alias = ""  # the hub listens for the whole process
 
     async def connect(self) -> None:
-        self._tether: Tether = self.scope["tether"]
+        self._tether: ClientConnection = self.scope["tether"]
         self._refs = Refs()
         self._following: set[str] = set()
         self._in_order = asyncio.Lock()  # it is fair, so frames are admitted as they arrived
         self._tasks: dict[asyncio.Task[None], bool] = {}  # with whether each must outlive the client
         self._closed = False
-        self._guest: Guest | None = None
+        self._guest: WatchedSocket | None = None
         await self.accept(SUBPROTOCOL if SUBPROTOCOL in self.scope["subprotocols"] else None)
         try:
             caller = await threads.reading.run(authenticate, self.scope)
         except Exception as error:
             await self._refuse(as_api_error(error), {})
         else:
-            self._guest = Guest(caller, self.scope, lambda error: self._refuse(error, {}))
-            self.scope["station"].doorman.guests.add(self._guest)
+            self._guest = WatchedSocket(caller, self.scope, lambda error: self._refuse(error, {}))
+            self.scope["runtime"].watcher.guests.add(self._guest)
 
     async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
         if self._closed:
@@ -67,7 +67,7 @@ class GenerateConsumer(AsyncWebsocketConsumer):
 
     async def disconnect(self, code: int) -> None:
         self._closed = True
-        self.scope["station"].doorman.guests.discard(self._guest)
+        self.scope["runtime"].watcher.guests.discard(self._guest)
         for task, outlives_client in self._tasks.items():
             if not outlives_client:
                 task.cancel()
@@ -88,18 +88,18 @@ class GenerateConsumer(AsyncWebsocketConsumer):
             await self._refuse(as_api_error(error), frame)
 
     async def _generate(self, frame: Frame) -> None:
-        ref, follower = frame.get("ref"), None
+        ref, subscription = frame.get("ref"), None
         async with self._in_order:
             try:
                 call = await threads.admission.run(lambda: frames.read_generate(frame, authenticate(self.scope)))
-                _, follower = await self._tether.start(call)
+                _, subscription = await self._tether.start(call)
             finally:
-                self._refs.answered(ref, follower.public_id if follower else None)
-        self._following.add(follower.public_id)
-        await self._send({"type": "accepted", "ref": ref, "id": follower.public_id})
+                self._refs.answered(ref, subscription.public_id if subscription else None)
+        self._following.add(subscription.public_id)
+        await self._send({"type": "accepted", "ref": ref, "id": subscription.public_id})
         if not self._closed:
-            await self._relay(follower)
-            self._refs.ended(ref, follower.public_id)
+            await self._relay(subscription)
+            self._refs.ended(ref, subscription.public_id)
 
     async def _attach(self, frame: Frame) -> None:
         public_id, offsets = await threads.reading.run(lambda: frames.read_attach(frame, authenticate(self.scope)))
@@ -122,7 +122,9 @@ class GenerateConsumer(AsyncWebsocketConsumer):
 
     def _abort_named(self, names: list[str], note: str) -> aborting.Outcome:
         caller = authenticate(self.scope)
-        return abort_now(aborting.abort, Selector(names), caller.reach(), caller.acting(note, Request.Via.WEBSOCKET))
+        return write_urgent(
+            aborting.abort, Selector(names), caller.abort_scope(), caller.as_actor(note, Request.Via.WEBSOCKET)
+        )
 
     async def _ids_of(self, ref: Any) -> list[str]:
         if self._refs.is_waiting(ref):
@@ -133,17 +135,17 @@ class GenerateConsumer(AsyncWebsocketConsumer):
             raise ApiError("not_found", f"No request on this socket has the ref {quoted(ref)}.", "ref")
         return ids
 
-    async def _relay(self, follower: Follower) -> None:
+    async def _relay(self, subscription: Subscription) -> None:
         if task := asyncio.current_task():
             self._tasks[task] = False
-        async for deltas in follower.deltas():
+        async for deltas in subscription.deltas():
             for delta in deltas:
                 if any(map(is_news, delta.pieces)):
-                    await self._send(frames.delta(follower, delta))
-        await self._send(frames.done(follower.public_id, follower.final()))
-        log.info("%s websocket %s", follower.final().status, follower.public_id)
-        self._following.discard(follower.public_id)
-        self._tether.release(follower)
+                    await self._send(frames.delta(subscription, delta))
+        await self._send(frames.done(subscription.public_id, subscription.final()))
+        log.info("%s websocket %s", subscription.final().status, subscription.public_id)
+        self._following.discard(subscription.public_id)
+        self._tether.release(subscription)
 
     async def _refuse(self, error: ApiError, frame: Frame) -> None:
         await self._send(frames.error(error, frame))

@@ -3,17 +3,17 @@
 from typing import Any
 
 from requests_app.admission import calls, drafts
-from requests_app.admission.context import Door
+from requests_app.admission.context import RequestContext
 from requests_app.admission.decoding import decode
 from requests_app.admission.fields import Anything, Boolean, StrictField, StrictSerializer, Text
 from requests_app.auth.callers import Caller
 from requests_app.core import limits
 from requests_app.core.errors import ApiError, invalid, no_such_request, quoted
-from requests_app.lifecycle.changes import Draft
-from requests_app.lifecycle.pieces import Said
+from requests_app.lifecycle.changes import PreparedRequest
+from requests_app.lifecycle.pieces import OutputDelta
 from requests_app.models import Request
-from requests_app.streaming.snapshots import Ending
-from requests_app.streaming.subscription import Delta, Follower
+from requests_app.streaming.snapshots import FinalState
+from requests_app.streaming.subscription import Delta, Subscription
 
 Frame = dict[str, Any]
 TYPES = ("generate", "abort", "attach")
@@ -64,11 +64,11 @@ def too_many() -> ApiError:
 
 
 def read_generate(frame: Frame, caller: Caller) -> calls.Call:
-    def check(body: Frame, door: Door) -> list[Draft]:
+    def check(body: Frame, door: RequestContext) -> list[PreparedRequest]:
         GenerateFrame.read(frame)
         return drafts.draft_one(body, door)
 
-    door = Door(caller, Request.Transport.WEBSOCKET, background=frame.get("background") is True)
+    door = RequestContext(caller, Request.Transport.WEBSOCKET, background=frame.get("background") is True)
     return calls.screen(door, lambda: {name: frame[name] for name in frame if name not in ENVELOPE}, check)
 
 
@@ -88,16 +88,16 @@ def read_attach(frame: Frame, caller: Caller) -> tuple[str, list[int]]:
     return request.public_id, list(offsets)
 
 
-def delta(follower: Follower, new: Delta) -> Frame:
-    said = Said.by(new.pieces)
-    frame = {"type": "delta", "id": follower.public_id, "index": new.index, "text": said.text, "offset": new.offset}
-    frame |= said.extras(follower.public_id, new.index)
-    if len(follower.offsets) > 1:  # a client that only attached needs it to attach again
-        frame["choices"] = len(follower.offsets)
+def delta(subscription: Subscription, new: Delta) -> Frame:
+    said = OutputDelta.of(new.pieces)
+    frame = {"type": "delta", "id": subscription.public_id, "index": new.index, "text": said.text, "offset": new.offset}
+    frame |= said.extras(subscription.public_id, new.index)
+    if len(subscription.offsets) > 1:  # a client that only attached needs it to attach again
+        frame["choices"] = len(subscription.offsets)
     return frame
 
 
-def done(public_id: str, ending: Ending) -> Frame:
+def done(public_id: str, ending: FinalState) -> Frame:
     return {
         "type": "done",
         "id": public_id,

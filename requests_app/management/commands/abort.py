@@ -3,7 +3,7 @@ from typing import Any
 
 from django.core.management import CommandError
 
-from requests_app.auth.callers import Reach
+from requests_app.auth.callers import AbortScope
 from requests_app.management import base
 from requests_app.management.durations import duration
 from requests_app.models import Request
@@ -33,7 +33,7 @@ class Command(base.Command):
             conditions["older_than"] = conditions["older_than"].total_seconds()
         selector = Selector(options["names"] or None, options["all"], **conditions)
         base.require_migrated()
-        everyone = Reach(Request.objects.all(), Request.objects.all())
+        everyone = AbortScope(Request.objects.all(), Request.objects.all())
         if options["dry_run"]:
             outcome, fate = aborting.dry_run(selector, everyone), "would be aborted"
         else:

@@ -4,7 +4,7 @@ from typing import Any
 
 from django.core.management import CommandError
 
-from requests_app.core.supervision import Stop
+from requests_app.core.supervision import Shutdown
 from requests_app.management import base
 from requests_app.management.durations import duration
 from requests_app.operations import retention
@@ -31,7 +31,7 @@ class Command(base.Command):
         if options["dry_run"]:
             self._report("Would delete" if delete else "Would blank the texts of", retention.count(age, delete))
             return
-        stop = Stop().on_signals()
+        stop = Shutdown().on_signals()
         count = retention.prune(age, delete, base.shell_actor(options["note"]), lambda: stop.asked)
         self._report("Deleted" if delete else "Blanked the texts of", count)
         if stop.asked:

@@ -12,7 +12,7 @@ from inference.kernels.attention import AttentionRule
 from inference.kernels.batch import Batch
 from inference.kernels.cache import LayerCache
 from inference.kernels.cuda import attention, pointwise
-from inference.scheduler.metadata import Layout
+from inference.scheduler.metadata import BatchMetadata
 
 
 def only_compile(kernel, *arguments, run=JITFunction.run, **options):
@@ -23,7 +23,9 @@ def only_compile(kernel, *arguments, run=JITFunction.run, **options):
 
 def launch_all(dtype, singles):
     pieces = np.array([(row, 1 if row < singles else 2, 0) for row in range(singles + 1)])
-    batch = Batch.upload(Layout(*[np.zeros(singles + 2, np.int64)] * 4, pieces, pieces[0]), torch.device("cpu"), None)
+    batch = Batch.upload(
+        BatchMetadata(*[np.zeros(singles + 2, np.int64)] * 4, pieces, pieces[0]), torch.device("cpu"), None
+    )
     cache = LayerCache(*torch.empty(2, 8, 32, 128, dtype=dtype))
 
     def rows(width):

@@ -79,23 +79,23 @@ def test_no_bit_of_a_result_depends_on_chunks_batch_mates_or_threads(shape, dtyp
     model = prepare(small_source(dtype=dtype, **SHAPES[shape]))
     first, second = two_steps((299, 1), (5, 270), (0, 1), (31, 2))
     alone = [model.run([Span(span.sequence, 0, span.end, True)]).clone() for span in second]
-    model._crew = thread_pool.Crew(5)
+    model._pool = thread_pool.ThreadPool(5)
     model.allocate(SIZES)
     model.run(first)
     assert torch.equal(model.run(second), torch.cat(alone))
 
 
 def test_a_task_whose_thread_never_comes_back_is_computed_by_another():
-    class Stalled(thread_pool.Crew):
+    class Stalled(thread_pool.ThreadPool):
         def run(self, kernel, phases, *arguments):
             board = np.zeros((phases, 2, thread_pool.LINE_WORDS), np.int32)
             # Of the first phase's ten tasks, it has begun the sixth.
             board[0, 1, [thread_pool.TAKEN, thread_pool.OPEN]] = 1, 5 + 1
-            kernel(thread_pool.Seat(0, board, np.zeros(thread_pool.LINE_WORDS, np.int64)), *arguments)
+            kernel(thread_pool.ThreadState(0, board, np.zeros(thread_pool.LINE_WORDS, np.int64)), *arguments)
 
     source, (_, plan) = small_source(), two_steps((0, 10))
     model = prepare(source)
-    model._crew = Stalled(2)
+    model._pool = Stalled(2)
     assert torch.equal(model.run(plan), prepare(source).run(plan))
 
 

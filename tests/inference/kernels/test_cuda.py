@@ -22,7 +22,7 @@ from inference.kernels.cuda import attention, pointwise
 from inference.local.loading import build_engine
 from inference.models import selection
 from inference.models.cuda import CudaModel
-from inference.scheduler.metadata import lay_out
+from inference.scheduler.metadata import build_metadata
 from tests.inference.rigs import SIZES, VOCABULARY, assert_close, small_source, spoil, two_steps
 
 ON_GPU = torch.cuda.is_available()
@@ -57,7 +57,7 @@ def test_norm_and_gate(dtype):
 @every_dtype
 @pytest.mark.parametrize(("norms", "turns"), [(False, True), (True, True), (False, False)])
 def test_rotating_and_storing(dtype, norms, turns):
-    batch = Batch.upload(lay_out(two_steps((15, 2), (40, 1))[1], None), DEVICE, None)
+    batch = Batch.upload(build_metadata(two_steps((15, 2), (40, 1))[1], None), DEVICE, None)
     qkv, weights, angles = randn(3, 8, 24, dtype=dtype), randn(6, 24), randn(64, 24)
     cache = LayerCache(*torch.zeros(2, 2, SIZES.cache_tokens, 24, dtype=dtype, device=DEVICE))
     expected_cache, heads = copy.deepcopy(cache), qkv[:, :6].float()
@@ -86,11 +86,11 @@ def test_attention_over_scattered_blocks(dtype, group, size, window, spans):
     first, plan = two_steps(*spans)
     cache = LayerCache(*torch.full((2, 2, SIZES.cache_tokens, size), torch.nan, dtype=dtype, device=DEVICE))
     for step in (first, plan):
-        batch = Batch.upload(lay_out(step, None), DEVICE, None)
+        batch = Batch.upload(build_metadata(step, None), DEVICE, None)
         cache.store(batch.slots, *randn(2, len(batch.slots), 2, size))
     queries, rule = randn(len(batch.slots), 2 * group, size, dtype=dtype), plain.AttentionRule(0.2, window)
     expected = plain.attend(queries.float(), LayerCache(cache.keys.float(), cache.values.float()), batch, rule)
-    in_pieces = Batch.upload(lay_out(plan, attention.piece_tokens(group)), DEVICE, None)
+    in_pieces = Batch.upload(build_metadata(plan, attention.piece_tokens(group)), DEVICE, None)
     assert_close(attention.attend(queries, cache, in_pieces, rule), expected, dtype)
 
 

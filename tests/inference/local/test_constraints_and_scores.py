@@ -12,9 +12,9 @@ from inference.interface.params import SamplingParams
 from inference.local.loading import build_engine
 from inference.models.checkpoint import locate
 from inference.scheduler import scheduler
-from inference.scheduler.factory import Outfitter
+from inference.scheduler.factory import SequenceFactory
 from inference.text.vocabulary import Vocabulary
-from requests_app.lifecycle.pieces import Said
+from requests_app.lifecycle.pieces import OutputDelta
 
 SCHEMA = {
     "type": "object",
@@ -47,7 +47,7 @@ def run(engine, *sequences):
 
 
 def said(outputs):
-    return Said.by((output.text, output.marks) for output in outputs)
+    return OutputDelta.of((output.text, output.marks) for output in outputs)
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -79,7 +79,7 @@ def test_special_tokens_that_a_response_template_names_reach_its_parser(thinker)
     card = replace(thinker.card, response_template={"start_anchor": "<|im_start|>assistant\n", "fields": fields})
     encode = thinker.tokenizer.encode
     prompt, params = encode("<|im_start|>assistant\n<think>").ids, SamplingParams(is_reply=True)
-    sequence = Outfitter(thinker.tokenizer, card).sequence(None, prompt, params, [])
+    sequence = SequenceFactory(thinker.tokenizer, card).sequence(None, prompt, params, [])
     reply = said(map(sequence.append, encode("Hm.</think>Yes<repo_name>.<|im_end|>").ids))
     assert (reply.reasoning, reply.text, sequence.finish_reason) == ("Hm.", "Yes.", "stop")
 

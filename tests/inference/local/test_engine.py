@@ -7,7 +7,7 @@ from inference.interface.errors import StepError
 from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
 from inference.local.loading import load_engine
-from inference.scheduler.budget import Pace
+from inference.scheduler.budget import StepBudget
 
 REQUESTS = [
     ([5] * 14, SamplingParams(40, seed=1)),
@@ -60,7 +60,7 @@ def test_running_out_of_memory_preempts_and_changes_no_token(engine, monkeypatch
 
     expected, before = serve(engine, overlap), engine.scheduler.preemptions
     monkeypatch.setattr(engine.model, "run", run)
-    monkeypatch.setattr(engine, "_pace", Pace(timed=False))
+    monkeypatch.setattr(engine, "_pace", StepBudget(timed=False))
     assert serve(engine, overlap) == expected
     assert engine.scheduler.preemptions > before
 
@@ -70,7 +70,7 @@ def test_when_not_even_one_token_fits_the_step_fails(engine, monkeypatch):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(engine.model, "run", run)
-    monkeypatch.setattr(engine, "_pace", Pace(timed=False))
+    monkeypatch.setattr(engine, "_pace", StepBudget(timed=False))
     with pytest.raises(StepError, match="OutOfMemoryError"):
         serve(engine, overlap=False)
     for sequence in list(engine.scheduler.waiting):

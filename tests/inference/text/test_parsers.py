@@ -8,7 +8,7 @@ from inference.interface.params import SamplingParams
 from inference.text.parsers import MarkerParser
 from inference.text.template_parser import TemplateParser
 from inference.text.tool_prompts import fit_to
-from requests_app.lifecycle.pieces import Said
+from requests_app.lifecycle.pieces import OutputDelta
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}}]
 ARGUMENTS = '{"a": 1.10, "note": "} </tool_call>"}'
@@ -39,7 +39,7 @@ def read(parser, text, cuts, ending):
         now, text = text[:size], text[size:]
         content, marks, reason = parser.read(now, None if text else ending)
         pieces.append((content, marks))
-    said = Said.by(pieces)
+    said = OutputDelta.of(pieces)
     assert [(call["index"], call["name"]) for call in said.calls] == [(i, "add") for i in range(len(said.calls))]
     return said.reasoning, said.text, [call["arguments"] for call in said.calls], said.call_text, reason
 

@@ -9,7 +9,7 @@ from requests_app.admission.idempotency import Retry
 from requests_app.auth.callers import Caller
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle import housekeeping, transitions
-from requests_app.lifecycle.changes import Cause
+from requests_app.lifecycle.changes import AbortCause
 from requests_app.models import IdempotencyKey, Request
 
 
@@ -25,7 +25,7 @@ ENDINGS = {
     "failed": (lambda world: transitions.fail(Request.objects.all(), ApiError("engine_error", "")), False),
 } | {
     reason: (
-        lambda world, reason=reason: transitions.abort(Request.objects.all(), Cause(reason)),
+        lambda world, reason=reason: transitions.abort(Request.objects.all(), AbortCause(reason)),
         reason == "requested",
     )
     for reason in Request.Reason.values
@@ -43,7 +43,7 @@ def test_a_retry_joins_or_starts_anew_by_how_the_earlier_request_ended(world, en
 
 def test_a_retried_list_starts_anew_only_the_items_that_need_it(world):
     first = call(world, items=3)
-    transitions.abort(Request.objects.filter(pk=first[1].pk), Cause("timeout"))
+    transitions.abort(Request.objects.filter(pk=first[1].pk), AbortCause("timeout"))
     assert [new == old for new, old in zip(call(world, items=3), first, strict=True)] == [True, False, True]
 
 

@@ -27,7 +27,7 @@ def test_only_the_request_being_resumed_earns_strikes_and_three_fail_it(world):
         world.admit()
     world.claim()
     lose_engine()
-    world.append(world.claim()[0], "a", acquits=True)
+    world.append(world.claim()[0], "a", clears_failures=True)
     for _ in range(3):
         assert "failed" not in statuses()
         world.claim()
@@ -42,7 +42,7 @@ def test_progress_clears_strikes(world):
         for _ in range(3):
             lose_engine()
             [claim] = world.claim()
-        world.append(claim, "a", first=first, acquits=True)
+        world.append(claim, "a", first=first, clears_failures=True)
     assert statuses() == ["running"]
 
 
@@ -61,5 +61,5 @@ def test_one_healthy_choice_does_not_clear_a_request(world):
     verdicts = []
     for index, position in ((0, 0), (0, 1), (1, 0)):
         job.add(index, Output(None, position, 5, "a", "", None, 0))
-        verdicts.append(job.take_progress().acquits)
+        verdicts.append(job.take_progress().clears_failures)
     assert verdicts == [False, False, True]

@@ -44,16 +44,16 @@ def test_what_a_process_takes_on_after_it_was_given_up_is_released_too(world):
 def test_a_process_reaps_others_only_after_beating_unbroken_for_the_expiry_time(world, monkeypatch):
     clock = SimpleNamespace(now=0)
     monkeypatch.setattr(heartbeat, "time", SimpleNamespace(time=lambda: clock.now))
-    me = heartbeat.Presence("web", "ready")
+    me = heartbeat.Heartbeat("web", "ready")
     world.start()
     silence(world.engine, 30)
     for clock.now in (3, 6, 9, 60, 63, 66, 69):
         me.beat()
-        me.keep_house()
+        me.run_housekeeping()
     assert states() == ["running"]
     clock.now = 72
     me.beat()
-    me.keep_house()
+    me.run_housekeeping()
     assert states() == ["queued"]
 
 

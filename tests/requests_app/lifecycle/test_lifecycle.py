@@ -8,11 +8,11 @@ from django.db.models import ProtectedError
 from requests_app.core import database, limits
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle import outputs, settling, transitions
-from requests_app.lifecycle.changes import Cause
+from requests_app.lifecycle.changes import AbortCause
 from requests_app.models import Choice, Chunk, Request
 from tests.requests_app.conftest import with_texts
 
-DISCONNECT = Cause("disconnect")
+DISCONNECT = AbortCause("disconnect")
 
 
 def texts():
@@ -52,7 +52,7 @@ def test_an_abort_is_final(world):
     before = Request.objects.values().get()
 
     assert len(world.append(claim, "c", first=2, finish_reason="stop", complete=True)) == 1
-    assert transitions.abort(Request.objects.all(), Cause("timeout")) == []
+    assert transitions.abort(Request.objects.all(), AbortCause("timeout")) == []
     assert transitions.requeue(Request.objects.all()) == transitions.lose(Request.objects.all(), "died") == []
     assert (Request.objects.values().get(), texts()) == (before, ["ab"])
     assert [event.kind for event in claim.request.events.all()] == ["queued", "running", "aborted"]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from requests_app.lifecycle import housekeeping, settling, transitions
-from requests_app.lifecycle.changes import Cause, Progress, Run
+from requests_app.lifecycle.changes import AbortCause, Progress, Run
 from requests_app.models import Process, Request
 from tests.requests_app.conftest import with_texts
 
@@ -80,7 +80,9 @@ class Lifecycle(RuleBasedStateMachine):
         choice = next((c for c in claim.choices if not expected.reasons[c.index]), claim.choices[0])
         run = Run(choice, len(expected.texts[choice.index]), [7] * len(text), list(text), "", "stop" * finishes or None)
         complete = finishes and expected.reasons.count(None) == 1
-        progress = Progress(claim.request, [run], len("".join(expected.texts) + text), 0, complete, acquits=True)
+        progress = Progress(
+            claim.request, [run], len("".join(expected.texts) + text), 0, complete, clears_failures=True
+        )
         refused = transitions.append(self.engines[engine], [progress])
 
         is_current = expected.status == "running" and expected.attempts == claim.request.attempts
@@ -104,7 +106,7 @@ class Lifecycle(RuleBasedStateMachine):
     @rule(pick=PICK)
     def abort(self, pick):
         expected = list(self.expected.values())[pick % len(self.expected)]
-        stopped = transitions.abort(Request.objects.filter(public_id=expected.public_id), Cause("disconnect"))
+        stopped = transitions.abort(Request.objects.filter(public_id=expected.public_id), AbortCause("disconnect"))
         if expected.status in ("queued", "running"):
             counts = {i: len(text) for i, text in enumerate(expected.texts) if not expected.reasons[i]}
             assert [(s.completion_tokens, s.choices) for s in stopped] == [(len("".join(expected.texts)), counts)]

@@ -15,7 +15,7 @@ from requests_app.auth.callers import Actor, Caller
 from requests_app.core import database
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle import settling, transitions
-from requests_app.lifecycle.changes import Cause
+from requests_app.lifecycle.changes import AbortCause
 from requests_app.models import Event, Request
 from requests_app.operations import key_changes, pauses
 
@@ -58,7 +58,7 @@ def race(elsewhere):
 
 
 def abort_all():
-    return transitions.abort(Request.objects.all(), Cause("requested", Actor("olga", "api")))
+    return transitions.abort(Request.objects.all(), AbortCause("requested", Actor("olga", "api")))
 
 
 def test_an_abort_that_waits_for_an_append_counts_its_tokens(world, race):

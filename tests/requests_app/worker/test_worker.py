@@ -7,13 +7,13 @@ from inference.interface.errors import StepError
 from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
 from inference.local.loading import load_engine
-from requests_app.core.supervision import Stop
+from requests_app.core.supervision import Shutdown
 from requests_app.lifecycle import outputs, transitions
-from requests_app.lifecycle.changes import Cause
+from requests_app.lifecycle.changes import AbortCause
 from requests_app.models import Request
 from requests_app.worker import mailbox as exchange_module
 from requests_app.worker import worker as worker_module
-from requests_app.worker.mailbox import Exchange
+from requests_app.worker.mailbox import EngineMailbox
 from requests_app.worker.model_loop import ModelLoop
 from requests_app.worker.worker import Worker
 from tests.requests_app.conftest import with_texts
@@ -22,10 +22,10 @@ from tests.requests_app.conftest import with_texts
 class Rig:
     def __init__(self, world, model):
         self.engine, _ = load_engine(EngineOptions(model, kv_cache_tokens=2048, max_sequences=2, step_tokens=32))
-        exchange, self.stop = Exchange(), Stop()
-        self.worker = Worker(exchange, "m", self.stop)
+        mailbox, self.stop = EngineMailbox(), Shutdown()
+        self.worker = Worker(mailbox, "m", self.stop)
         self.worker.announce(world.revision)
-        self.loop = ModelLoop(self.engine, exchange)
+        self.loop = ModelLoop(self.engine, mailbox)
         self.loop.report()
 
     def turn(self, times=1):
@@ -53,7 +53,7 @@ def test_an_abort_during_a_long_prefill_stops_it_at_the_next_chunk(world, rig, t
     rig.turn(2)
     [sequence] = rig.engine.scheduler.running
     assert sequence.computed == 64
-    transitions.abort(Request.objects.all(), Cause("disconnect"))
+    transitions.abort(Request.objects.all(), AbortCause("disconnect"))
     rig.worker.hear(told.engines[-1])
     rig.turn()
     assert (len(rig.engine.scheduler), rig.engine.cache_tokens_used, sequence.generated) == (0, 0, 0)
@@ -62,7 +62,7 @@ def test_an_abort_during_a_long_prefill_stops_it_at_the_next_chunk(world, rig, t
 def test_without_a_notice_the_engine_finds_an_abort_at_its_next_write(world, rig):
     world.admit()
     rig.turn(3)
-    transitions.abort(Request.objects.all(), Cause("disconnect"))
+    transitions.abort(Request.objects.all(), AbortCause("disconnect"))
     rig.turn(2)
     assert (len(rig.engine.scheduler), Request.objects.get().completion_tokens) == (0, 3)
 
@@ -73,7 +73,7 @@ def test_without_a_notice_or_a_write_the_engine_finds_work_and_aborts_at_its_nex
     world.admit(prompts=[[5] * 1000])
     rig.turn()
     assert len(rig.engine.scheduler) == 1
-    transitions.abort(Request.objects.all(), Cause("disconnect"))
+    transitions.abort(Request.objects.all(), AbortCause("disconnect"))
     rig.turn()
     assert len(rig.engine.scheduler) == 0
 

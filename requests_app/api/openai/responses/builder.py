@@ -5,7 +5,7 @@ from typing import Any
 from requests_app.api.openai.responses.items import Event, Items
 from requests_app.lifecycle.pieces import Piece
 from requests_app.models import Request
-from requests_app.streaming.snapshots import Ending
+from requests_app.streaming.snapshots import FinalState
 
 # The body's fields that a response repeats, with what it says of one that was left out.
 REPEATED: dict[str, Any] = {
@@ -15,7 +15,7 @@ REPEATED: dict[str, Any] = {
 }
 
 
-class Telling:
+class ResponseBuilder:
     """One response, as an object and as numbered events: `begin`, then `take` its pieces, then `end`."""
 
     def __init__(self, request: Request, body: dict[str, Any]) -> None:
@@ -39,7 +39,7 @@ class Telling:
             events += self._items.take(piece)
         return self._numbered(events)
 
-    def end(self, ending: Ending) -> list[Event]:
+    def end(self, ending: FinalState) -> list[Event]:
         """An error comes after the event that has the text and the usage, since clients raise at it."""
         status = _status(ending)
         events = list(self._items.end(is_complete=status == "completed"))
@@ -64,7 +64,7 @@ class Telling:
             "truncation": "disabled",
         }
 
-    def final(self, ending: Ending) -> dict[str, Any]:
+    def final(self, ending: FinalState) -> dict[str, Any]:
         """After `end`."""
         status = _status(ending)
         reason = {"cancelled": "abort", "incomplete": "max_output_tokens"}.get(status)
@@ -85,7 +85,7 @@ class Telling:
         return [event | {"sequence_number": next(self._numbers)} for event in events]
 
 
-def _status(ending: Ending) -> str:
+def _status(ending: FinalState) -> str:
     if ending.status == Request.Status.ABORTED:
         return "cancelled"
     return "failed" if ending.error else "incomplete" if ending.finish_reasons == ["length"] else "completed"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from requests_app.lifecycle.pieces import Piece, Said, call_id
+from requests_app.lifecycle.pieces import OutputDelta, Piece, call_id
 
 Item = dict[str, Any]
 Event = dict[str, Any]
@@ -27,13 +27,13 @@ class Items:
         self._open: str | None = None  # "message" or "reasoning"
         self._texts: list[str] = []
         self._logprobs: list[dict[str, Any]] = []
-        self._unsent = Said()  # the scores of tokens that have released no text yet
+        self._unsent = OutputDelta()  # the scores of tokens that have released no text yet
 
     def so_far(self) -> list[Item]:
         return [*self._done, *([self._item("in_progress", [self._part()])] if self._open else [])]
 
     def take(self, piece: Piece) -> Iterator[Event]:
-        said = Said.by([piece])
+        said = OutputDelta.of([piece])
         self._unsent.scores += [] if said.reasoning or said.calls or said.call_text else said.scores
         if said.reasoning:
             self.reasoning_tokens += 1
@@ -53,7 +53,7 @@ class Items:
         if self._open != kind:
             yield from self._close("completed")
             yield from self._start(kind)
-        logprobs, self._unsent = self._unsent.logprobs(), Said()
+        logprobs, self._unsent = self._unsent.logprobs(), OutputDelta()
         self._texts.append(text)
         self._logprobs += logprobs
         yield self._about_text("delta", logprobs, delta=text)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from requests_app.api.openai.responses.builder import Telling
+from requests_app.api.openai.responses.builder import ResponseBuilder
 from requests_app.auth.callers import Caller
 from requests_app.core.errors import ApiError, quoted
 from requests_app.lifecycle import outputs
@@ -22,10 +22,10 @@ def find(requests: RequestQuerySet, caller: Caller, public_id: str, param: str |
 
 def response(request: Request) -> dict[str, Any]:
     [(choice, pieces)] = outputs.whole(request)
-    telling = Telling(request, request.body.input or {})
-    telling.take(pieces)
+    builder = ResponseBuilder(request, request.body.input or {})
+    builder.take(pieces)
     if request.is_live:
-        return telling.live("in_progress" if request.started_at else "queued")
-    ending = snapshots.ending_of(request, [choice.finish_reason])
-    telling.end(ending)
-    return telling.final(ending)
+        return builder.live("in_progress" if request.started_at else "queued")
+    ending = snapshots.final_state(request, [choice.finish_reason])
+    builder.end(ending)
+    return builder.final(ending)

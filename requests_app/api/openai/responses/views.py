@@ -13,31 +13,31 @@ from requests_app.api.control.records import abort_one
 from requests_app.api.generation import GenerationView
 from requests_app.api.openai import replies
 from requests_app.api.openai.responses import stored
-from requests_app.api.openai.responses.builder import Telling
+from requests_app.api.openai.responses.builder import ResponseBuilder
 from requests_app.api.openai.responses.items import Event
 from requests_app.core import database, threads
 from requests_app.core.errors import invalid, quoted
 from requests_app.models import Request
 from requests_app.models.fields import compact_json
-from requests_app.streaming.connection import Tether
-from requests_app.streaming.subscription import Follower
+from requests_app.streaming.connection import ClientConnection
+from requests_app.streaming.subscription import Subscription
 
 
 class ResponsesView(GenerationView):
     endpoint = Request.Endpoint.RESPONSES
 
-    async def answer(self, call: Call, row: Request, follower: Follower) -> HttpResponseBase:
-        telling = Telling(row, call.body)
+    async def answer(self, call: Call, row: Request, subscription: Subscription) -> HttpResponseBase:
+        builder = ResponseBuilder(row, call.body)
         if call.body.get("stream") is True:
-            return replies.event_stream(_events(telling, follower), row.public_id)
+            return replies.event_stream(_events(builder, subscription), row.public_id)
         if row.background:  # a retry may have joined one that has got further
             is_new = row.status == Request.Status.QUEUED and not row.attempts
-            reply = telling.live("queued") if is_new else await threads.reading.run(_read, self, row.public_id)
+            reply = builder.live("queued") if is_new else await threads.reading.run(_read, self, row.public_id)
             return JsonResponse(reply, headers={"X-Request-Id": row.public_id})
-        async for deltas in follower.deltas():
-            telling.take(piece for delta in deltas for piece in delta.pieces)
-        telling.end(follower.final())
-        return replies.ended(follower, telling.final(follower.final()))
+        async for deltas in subscription.deltas():
+            builder.take(piece for delta in deltas for piece in delta.pieces)
+        builder.end(subscription.final())
+        return replies.ended(subscription, builder.final(subscription.final()))
 
 
 class ResponseView(ApiView):
@@ -64,23 +64,23 @@ class CancelView(ApiView):
 
 
 def _read(view: ApiView, public_id: str) -> dict[str, Any]:
-    with database.one_moment():
+    with database.read_snapshot():
         return stored.response(stored.find(view.caller.visible(), view.caller, public_id))
 
 
-async def _resume(tether: Tether, row: Request, after: int) -> AsyncIterator[bytes]:
+async def _resume(tether: ClientConnection, row: Request, after: int) -> AsyncIterator[bytes]:
     """Every event is made again, and those that the client has are left out. Leaving aborts nothing."""
-    async for data in _events(Telling(row, row.body.input or {}), tether.attach(row.public_id, [0]), after):
+    async for data in _events(ResponseBuilder(row, row.body.input or {}), tether.attach(row.public_id, [0]), after):
         yield data
 
 
-async def _events(telling: Telling, follower: Follower, after: int = -1) -> AsyncIterator[bytes]:
+async def _events(builder: ResponseBuilder, subscription: Subscription, after: int = -1) -> AsyncIterator[bytes]:
     def encode(events: list[Event]) -> bytes:
         wanted = (event for event in events if event["sequence_number"] > after)
         return "".join(f"event: {event['type']}\ndata: {compact_json(event)}\n\n" for event in wanted).encode()
 
-    yield encode(telling.begin())
-    async for deltas in follower.deltas(patience=settings.REINS_KEEPALIVE_SECONDS):
+    yield encode(builder.begin())
+    async for deltas in subscription.deltas(patience=settings.REINS_KEEPALIVE_SECONDS):
         # With nothing to say it sends a comment: an event would take a number that a later reading could not repeat.
-        yield encode(telling.take(piece for delta in deltas for piece in delta.pieces)) or b": waiting\n\n"
-    yield encode(telling.end(follower.final()))
+        yield encode(builder.take(piece for delta in deltas for piece in delta.pieces)) or b": waiting\n\n"
+    yield encode(builder.end(subscription.final()))
