@@ -8,7 +8,13 @@ from benchmarks.models import save_tiny, smol_tokenizer
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("slow"):
+        pytest.skip("it is slow, so it runs only with --slow")
     if item.get_closest_marker("postgresql") and "DATABASE_URL" not in os.environ:
         pytest.skip("it runs in `make test-postgresql`")
 
