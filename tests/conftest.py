@@ -5,6 +5,8 @@ from hypothesis import HealthCheck, settings
 
 from benchmarks.models import save_tiny, smol_tokenizer
 
+pytest_plugins = ["tests.harness.fixtures"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 
 

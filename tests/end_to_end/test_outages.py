@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from benchmarks.services import Postgres, Redis
-from tests.end_to_end.harness import ENDLESS, Site, text_of, unique, until
+from tests.harness.site import ENDLESS, Site, text_of, unique, until
 
 pytestmark = pytest.mark.postgresql
 ONCE = {"prompt": "Once"}

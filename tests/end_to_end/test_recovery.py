@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from benchmarks.deployment import sabotage
-from tests.end_to_end.harness import ENDLESS, HELLO, Site, is_gone, text_of, unique, until
+from tests.harness.site import ENDLESS, HELLO, Site, is_gone, text_of, unique, until
 
 pytestmark = pytest.mark.one_setup  # on PostgreSQL the chaos run kills and freezes processes
 

@@ -5,7 +5,7 @@ import signal
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from tests.end_to_end.harness import ENDLESS, Client, Site, text_of, until
+from tests.harness.site import ENDLESS, Client, Site, text_of, until
 
 ONCE = {"prompt": "Once", "model": "tiny"}
 

@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks.services import until
-from tests.end_to_end.harness import ENDLESS
+from tests.harness.site import ENDLESS
 
 SHORT = {"prompt": "Hello", "max_tokens": 1}
 

@@ -4,7 +4,7 @@ import socket
 import pytest
 from websockets.frames import Frame, Opcode
 
-from tests.end_to_end.harness import ENDLESS, HELLO, unique, until
+from tests.harness.site import ENDLESS, HELLO, unique, until
 
 LIMITS = {
     "REINS_MAX_BODY_BYTES": "2000",

@@ -7,7 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.services import until
-from tests.end_to_end.harness import Client, unique
+from tests.harness.site import Client, unique
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.end_to_end.harness import ENDLESS, events, text_of, unique
+from tests.harness.site import ENDLESS, events, text_of, unique
 
 PROMPT = {"prompt": "Once"}
 ONCE = PROMPT | {"max_tokens": 5}

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from benchmarks.models import SMOL
-from tests.end_to_end.harness import Site
+from tests.harness.site import Site
 
 SEQUENCES = 8
 

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from benchmarks.models import SMOL
-from tests.end_to_end.harness import unique
+from tests.harness.site import unique
 
 ORIGIN = {"Origin": "https://app.example"}
 

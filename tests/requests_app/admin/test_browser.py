@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from benchmarks.browser import chromium, log_in
 from benchmarks.services import PATIENCE, until
-from tests.end_to_end.harness import ENDLESS, PASSWORD, examples, unique
+from tests.harness.site import ENDLESS, PASSWORD, examples, unique
 
 pytestmark = [pytest.mark.one_setup, pytest.mark.skipif(not shutil.which("chromium"), reason="it needs chromium")]
 expect.set_options(timeout=1000 * PATIENCE)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.end_to_end.harness import ENDLESS, HELLO, unique, until
+from tests.harness.site import ENDLESS, HELLO, unique, until
 
 CALLS = {
     "one prompt": ("/v1/completions", {"prompt": "Once"}),

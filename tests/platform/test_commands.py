@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from tests.end_to_end.harness import until
+from tests.harness.site import until
 
 pytestmark = pytest.mark.one_setup
 

@@ -10,7 +10,7 @@ import pytest
 from pydantic import BaseModel
 
 from benchmarks.models import SMOL
-from tests.end_to_end.harness import HELLO, examples
+from tests.harness.site import HELLO, examples
 
 pytestmark = pytest.mark.one_setup
 NPM_OPENAI = "openai@6.49.0"

@@ -2,7 +2,7 @@ import html
 import json
 import re
 
-from tests.end_to_end.harness import ENDLESS, PASSWORD, Client, unique
+from tests.harness.site import ENDLESS, PASSWORD, Client, unique
 
 LIST, KEYS = "/admin/requests_app/request/", "/admin/requests_app/apikey/"
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.end_to_end.harness import ENDLESS, unique
+from tests.harness.site import ENDLESS, unique
 
 ABORT = "/admin/requests_app/request/abort/"
 

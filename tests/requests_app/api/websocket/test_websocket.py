@@ -1,7 +1,7 @@
 import pytest
 from websockets.exceptions import InvalidStatus
 
-from tests.end_to_end.harness import ENDLESS, HELLO, open_socket, unique, until
+from tests.harness.site import ENDLESS, HELLO, open_socket, unique, until
 
 
 def test_several_requests_share_a_socket_and_each_is_done_once(ana):

@@ -5,8 +5,8 @@ import jsonschema
 import pytest
 
 from benchmarks.services import until
-from tests.end_to_end.harness import HELLO, events, post_events, text_of
-from tests.end_to_end.shapes import CITY, WEATHER, digits, held_to, strict, tool
+from tests.harness.schemas import CITY, WEATHER, digits, held_to, strict, tool
+from tests.harness.site import HELLO, events, post_events, text_of
 
 CHAT = "/v1/chat/completions"
 

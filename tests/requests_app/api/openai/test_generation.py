@@ -3,7 +3,7 @@ import json
 import pytest
 
 from benchmarks.models import SMOL
-from tests.end_to_end.harness import ENDLESS, HELLO, events, post_events, text_of, unique, until
+from tests.harness.site import ENDLESS, HELLO, events, post_events, text_of, unique, until
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 GREEDY = {"temperature": 0, "max_tokens": 8}

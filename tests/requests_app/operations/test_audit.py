@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from tests.end_to_end.harness import PASSWORD, unique
+from tests.harness.site import PASSWORD, unique
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.services import free_port, program
 from requests_app.core import database
-from tests.end_to_end.harness import Client, events, unique, until
+from tests.harness.site import Client, events, unique, until
 
 PAGE = (Path(__file__).parents[2] / "docs/deploying.md").read_text()
 PRODUCTION = {"REINS_HTTPS": "1", "REINS_ALLOWED_HOSTS": "localhost"}

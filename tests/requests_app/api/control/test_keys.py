@@ -4,8 +4,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from benchmarks.services import until
-from tests.end_to_end.conftest import SEQUENCES
-from tests.end_to_end.harness import ENDLESS, Client, unique
+from tests.harness.fixtures import SEQUENCES
+from tests.harness.site import ENDLESS, Client, unique
 
 SHORT = {"prompt": "Hello", "max_tokens": 1}
 

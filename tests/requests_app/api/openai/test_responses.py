@@ -3,8 +3,8 @@ import itertools
 import pytest
 
 from benchmarks.services import until
-from tests.end_to_end.harness import Client, events, post_events
-from tests.end_to_end.shapes import CITY
+from tests.harness.schemas import CITY
+from tests.harness.site import Client, events, post_events
 
 PATH = "/v1/responses"
 ENDLESS = {"input": "Hello", "ignore_eos": True}

@@ -5,7 +5,7 @@ import openai
 import pytest
 
 from benchmarks.models import SMOL
-from tests.end_to_end.harness import ENDLESS, HELLO, events, text_of, unique, until
+from tests.harness.site import ENDLESS, HELLO, events, text_of, unique, until
 
 LIST = "/admin/requests_app/request/"
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from benchmarks.models import SMOL
-from tests.end_to_end.harness import HELLO, unique
+from tests.harness.site import HELLO, unique
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 TOO_LONG = "word " * 9000

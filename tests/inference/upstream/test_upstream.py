@@ -11,9 +11,9 @@ import pytest
 
 from benchmarks.models import SMOL
 from benchmarks.services import PATIENCE, free_port, program, until
-from tests.end_to_end.harness import ENDLESS, HELLO, Client, Site, events, post_events, text_of
-from tests.end_to_end.scripted_upstream import KEY, WAIT, ScriptedUpstream, finish, text
-from tests.end_to_end.shapes import WEATHER, digits, held_to
+from tests.harness.schemas import WEATHER, digits, held_to
+from tests.harness.scripted_upstream import KEY, WAIT, ScriptedUpstream, finish, text
+from tests.harness.site import ENDLESS, HELLO, Client, Site, events, post_events, text_of
 
 pytestmark = pytest.mark.one_setup
 CHAT = "/v1/chat/completions"
