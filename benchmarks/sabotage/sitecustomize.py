@@ -1,11 +1,25 @@
-"""Plants a fault in a `reins` process that has this folder on its PYTHONPATH. SABOTAGE names the fault."""
+"""Changes a `reins engine` process that has this folder on its PYTHONPATH. Python imports this file when it starts.
+
+SABOTAGE names a fault to plant. FAKE_ENGINE replaces the model with the fake backend of `benchmarks.fake`.
+"""
 
 import os
 import signal
 import sys
 import threading
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import ModuleType
 from typing import Any
+
+
+def use_fake_backend(tokenizer_folder: Path) -> None:
+    """Stands in for the module that loads a local model, so that the real one, and torch, are never imported."""
+    from benchmarks.fake.engine import load_fake
+
+    loading = sys.modules["inference.local.loading"] = ModuleType("inference.local.loading")
+    vars(loading)["load_local"] = partial(load_fake, tokenizer_folder)
 
 
 def poison() -> None:
@@ -51,4 +65,7 @@ def unrecorded() -> None:
 
 
 if "engine" in sys.orig_argv:
-    {"poison": poison, "leak": leak, "unrecorded": unrecorded}[os.environ["SABOTAGE"]]()
+    if folder := os.environ.get("FAKE_ENGINE"):
+        use_fake_backend(Path(folder))
+    if fault := os.environ.get("SABOTAGE"):
+        {"poison": poison, "leak": leak, "unrecorded": unrecorded}[fault]()

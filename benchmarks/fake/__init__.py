@@ -1,0 +1,39 @@
+"""A fake engine backend, for tests that need a real `reins` process but no real model.
+
+To use it, add `fake.variables()` to the environment of `reins engine` or `reins serve`:
+
+    with Deployment(folder, **fake.variables()) as deployment:
+        deployment.start_engine("any-name", "--max-sequences=4")
+
+The variables put `benchmarks/sabotage` on PYTHONPATH, and its `sitecustomize.py` puts the fake in the place of the
+local backend. To plant a fault as well, merge the two: `fake.variables() | sabotage("poison")`. An engine with
+`--upstream` is not affected, and `FAKE_ENGINE=""` gives one process the real local backend again.
+
+The scheduler, the block pool, the output processor, the tokenizer and the chat template (SmolLM2's) are real. Only the
+model is fake, so nothing here imports torch, transformers or Numba.
+
+- `--model` can be any name. It stands for the weights, so another name gives another fingerprint.
+- `--max-model-len`, `--max-sequences` and `--kv-cache-tokens` work. The defaults are 131,072, 64 and 131,072.
+- A step takes at least 5 ms and computes up to 256 prompt tokens.
+- Each token is a space and a lower-case word. It depends on the tokens before it and, unless the temperature is 0, on
+  the seed, the choice and the position. So a resumed request continues exactly as it would have.
+- An output ends by itself some time after its 48th token, unless `ignore_eos` or `min_tokens` prevents that.
+- The token with the highest positive `logit_bias` always wins, and a token with a negative one is avoided.
+- A schema is followed, and logprobs have the right shape. Penalties, top-k, top-p and min-p are ignored.
+"""
+
+from functools import cache
+from pathlib import Path
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@cache
+def tokenizer_folder() -> Path:
+    from inference.models.checkpoint import locate  # not at the top, since engines need not import huggingface_hub
+
+    return locate(TOKENIZER, with_weights=False)
+
+
+def variables() -> dict[str, str]:
+    return {"PYTHONPATH": str(Path(__file__).parents[1] / "sabotage"), "FAKE_ENGINE": str(tokenizer_folder())}

@@ -1,0 +1,144 @@
+"""The fake backend itself. The package's docstring describes how it behaves."""
+
+import hashlib
+import json
+import random
+import re
+import time
+from collections.abc import Hashable, Iterable
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from inference.interface.backend import Loaded
+from inference.interface.capacity import Capacity
+from inference.interface.card import FEATURES, ModelCard
+from inference.interface.errors import SequenceError
+from inference.interface.options import EngineOptions
+from inference.interface.output import Logprob, Output
+from inference.interface.params import SamplingParams
+from inference.scheduler.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from inference.scheduler.factory import SequenceFactory
+from inference.scheduler.scheduler import Scheduler
+from inference.scheduler.sequence import Sequence
+
+CONTEXT = 2**17
+STEP_SECONDS = 0.005
+SHORTEST_OUTPUT = 48
+
+
+def load_fake(folder: Path, options: EngineOptions) -> Loaded:
+    """`folder` holds the tokenizer's files."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    pool = BlockPool(blocks_for(options.kv_cache_tokens or CONTEXT))
+    card = ModelCard(
+        max_length=min(options.max_model_len or CONTEXT, pool.total * BLOCK_SIZE),
+        vocabulary_size=tokenizer.get_vocab_size(),
+        end_tokens=[tokenizer.token_to_id(config["eos_token"])],
+        defaults={},
+        chat_template=config["chat_template"],
+        special_tokens={name: config[name] for name in ("bos_token", "eos_token", "unk_token", "pad_token")},
+        features=["completions", "chat", *FEATURES],
+    )
+    max_sequences = options.max_sequences or 64
+    scheduler = Scheduler(pool, max_sequences=max_sequences, step_tokens=(options.step_tokens or 256) + max_sequences)
+    engine = FakeEngine(scheduler, tokenizer, card)
+    details = f"fake, context {card.max_length}, KV cache of {engine.cache_tokens_total} tokens"
+    return Loaded(engine, hashlib.sha256(options.model.encode()).hexdigest(), "cpu", details)
+
+
+class FakeEngine:
+    is_able = True
+
+    def __init__(self, scheduler: Scheduler, tokenizer: Tokenizer, card: ModelCard) -> None:
+        self.scheduler, self.tokenizer, self.card = scheduler, tokenizer, card
+        self._factory = SequenceFactory(tokenizer, card)
+        self._words = [token for token in range(4000) if re.fullmatch(" [a-z]{3,}", tokenizer.decode([token]))]
+        self._closers = [*card.end_tokens, *map(tokenizer.token_to_id, ['"', '",', '"}', "}", "]", ","])]
+
+    @property
+    def cache_tokens_total(self) -> int:
+        return self.scheduler.pool.total * BLOCK_SIZE
+
+    @property
+    def cache_tokens_used(self) -> int:
+        return self.cache_tokens_total - self.scheduler.pool.free * BLOCK_SIZE
+
+    def __len__(self) -> int:
+        return len(self.scheduler)
+
+    def room(self) -> Capacity:
+        return self.scheduler.room()
+
+    def add(
+        self,
+        key: Hashable,
+        prompt: list[int],
+        params: SamplingParams,
+        past: Iterable[int | str] = (),
+        surplus: int = 0,
+        **more: Any,
+    ) -> Sequence:
+        sequence = self._factory.sequence(key, prompt, params, past, **more)
+        self.scheduler.add(sequence)
+        return sequence
+
+    def drop(self, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+
+    def take_failed(self) -> list[Sequence]:
+        failed, self.scheduler.failed = self.scheduler.failed, []
+        return failed
+
+    def tend(self) -> None:
+        pass
+
+    def step(self) -> list[Output]:
+        plan = self.scheduler.plan(self.scheduler.step_tokens)
+        time.sleep(STEP_SECONDS)
+        for span in plan:
+            for position in span.scored:
+                self._score(span.sequence, span.sequence.tokens[position + 1])
+        sequences = [span.sequence for span in plan if span.samples]
+        tokens = [self._sample(sequence) for sequence in sequences]
+        for sequence, token in zip(sequences, tokens, strict=True):
+            if sequence.params.top_logprobs is not None:
+                self._score(sequence, token)
+        self.scheduler.record(plan)
+        return self.scheduler.accept(sequences, tokens)
+
+    def _sample(self, sequence: Sequence) -> int:
+        params = sequence.params
+        seed = (params.seed, sequence.choice, sequence.generated) if params.temperature else ()
+        chance = random.Random(hash((*seed, *sequence.tokens)))  # every process gives integers the same hash
+        try:
+            mask = sequence.constraint.allowed() if sequence.constraint else None
+        except SequenceError as error:
+            sequence.failure = error
+            return 0
+        banned = {token for token, bias in params.logit_bias.items() if bias < 0}
+        if sequence.generated < params.min_tokens:
+            banned |= sequence.end_tokens
+
+        favoured = [token for token, bias in params.logit_bias.items() if bias > 0]
+        candidates = sorted(favoured, key=params.logit_bias.__getitem__, reverse=True)
+        if mask is not None and chance.random() < 0.5:  # random tokens would hardly ever close a string or a list
+            candidates += chance.sample(self._closers, len(self._closers))
+        elif sequence.generated >= SHORTEST_OUTPUT and not params.ignore_eos and chance.random() < 1 / 16:
+            candidates += self.card.end_tokens
+        candidates += chance.choices(self._words, k=8)
+        for token in candidates:
+            if token not in banned and (mask is None or mask[token]):
+                return token
+        return candidates[-1] if mask is None else int(chance.choice(mask.nonzero()[0]))
+
+    def _score(self, sequence: Sequence, token: int) -> None:
+        """The token always comes first among its alternatives."""
+        spell = self._factory.vocabulary.spell
+        if sequence.params.echoes and not sequence.pieces and not sequence.scores:
+            sequence.scores.append((spell(sequence.tokens[0]), None, []))
+        likeliest = [token, *(word for word in self._words[:64] if word != token)][: sequence.params.top_logprobs]
+        logprob: Logprob = (spell(token), -1.0, [(spell(each), -1.0 - rank) for rank, each in enumerate(likeliest)])
+        sequence.scores.append(logprob)
