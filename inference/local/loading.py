@@ -12,7 +12,7 @@ from inference.interface.backend import Loaded
 from inference.interface.errors import ModelError, cause_of
 from inference.interface.options import EngineOptions
 from inference.local.engine import Engine
-from inference.models import checkpoint, hardware, pretrained, selection
+from inference.models import checkpoint, hardware, selection
 from inference.models.general import GeneralModel
 from inference.models.runner import ModelRunner
 from inference.scheduler.blocks import BLOCK_SIZE, BlockPool
@@ -34,10 +34,10 @@ def load_engine(options: EngineOptions) -> tuple[Engine, str]:
     try:
         folder = checkpoint.locate(options.model, with_code=options.trust_remote_code)
         device = hardware.choose_device(options.device)
-        dtype = hardware.choose_dtype(options.dtype, pretrained.read_config(folder, options).dtype, device)
+        dtype = hardware.choose_dtype(options.dtype, checkpoint.read_config(folder, options).dtype, device)
         log.info("Reading the weights, for %s in %s", device, str(dtype).removeprefix("torch."))
         read_weights = partial(_read_weights, folder, dtype, options)
-        engine = build_engine(read_weights, pretrained.read_tokenizer(folder, options), device, options)
+        engine = build_engine(read_weights, checkpoint.read_tokenizer(folder, options), device, options)
         return engine, checkpoint.fingerprint(folder)
     except Exception as error:
         raise ModelError(f"Cannot load {options.model}: {cause_of(error)}") from error

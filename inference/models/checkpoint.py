@@ -7,9 +7,12 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+from tokenizers import Tokenizer
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from inference.interface.card import FEATURES, ModelCard
 from inference.interface.errors import ModelError
+from inference.interface.options import EngineOptions
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 WEIGHT_FILES = ["*.safetensors", "pytorch_model*.bin"]  # the first kind that a model has is used
@@ -42,12 +45,47 @@ def fingerprint(folder: Path, with_weights: bool = True) -> str:
     return digest.hexdigest()
 
 
+def read_config(folder: Path, options: EngineOptions) -> Any:
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+    except ValueError as error:
+        if "trust_remote_code" in str(error):
+            raise ModelError("it needs its own code; set REINS_TRUST_REMOTE_CODE=1 if you trust that") from error
+        raise
+
+
+def read_generation_config(folder: Path, config: Any) -> Any:
+    if (folder / "generation_config.json").is_file():
+        return GenerationConfig.from_pretrained(folder)
+    return GenerationConfig.from_model_config(config)
+
+
+def read_tokenizer(folder: Path, options: EngineOptions) -> Any:
+    wrapper = AutoTokenizer.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+    if not hasattr(wrapper, "backend_tokenizer") or len(wrapper) <= len(wrapper.added_tokens_decoder):
+        raise ModelError("it has no tokenizer that the tokenizers library can read")
+    tokenizer: Tokenizer = wrapper.backend_tokenizer
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return wrapper
+
+
 def context_length(config: Any) -> int | None:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         # Past this length the model switches to other frequencies, which would spoil the keys already cached.
         return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
     return getattr(config, "max_position_embeddings", None)
+
+
+def configured_window(config: Any, layer: int) -> int | None:
+    """The sliding window that transformers would build into this layer's attention mask."""
+    if config.model_type == "llama":  # some checkpoints carry a window that the architecture ignores
+        return None
+    kinds = getattr(config, "layer_types", None)
+    if kinds and kinds[layer] != "sliding_attention":
+        return None
+    return getattr(config, "sliding_window", None) or None
 
 
 def describe(config: Any, generation: Any, tokenizer: Any, max_length: int) -> ModelCard:

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inference.kernels.batch import Batch
-from inference.kernels.cache import LayerCache
+from inference.kernels.attention import LayerCache
 from inference.kernels.cuda import attention, pointwise
+from inference.kernels.transfers import Batch
 from inference.models import llama
 from inference.models.graphs import DecodeGraphs
 from inference.models.runner import Sizes

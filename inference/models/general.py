@@ -8,11 +8,10 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from inference.interface.errors import ModelError
-from inference.kernels.attention import AttentionRule, attend
-from inference.kernels.batch import Batch
-from inference.kernels.cache import LayerCache, LayerShape
+from inference.kernels.attention import AttentionRule, LayerCache, LayerShape, attend
+from inference.kernels.transfers import Batch
+from inference.models.checkpoint import configured_window
 from inference.models.runner import Sizes
-from inference.models.windows import configured_window
 from inference.scheduler.metadata import build_metadata
 from inference.scheduler.scheduler import Span
 

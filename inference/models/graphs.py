@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inference.kernels.batch import Batch
+from inference.kernels.transfers import Batch
 from inference.models.runner import Sizes
 from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
 from inference.scheduler.metadata import BatchMetadata

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from inference.kernels.attention import AttentionRule
-from inference.kernels.cache import LayerShape
-from inference.models.windows import configured_window
+from inference.kernels.attention import AttentionRule, LayerShape
+from inference.models.checkpoint import configured_window
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 

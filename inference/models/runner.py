@@ -4,7 +4,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from inference.kernels.cache import LayerShape
+from inference.kernels.attention import LayerShape
 from inference.scheduler.scheduler import Span
 
 

@@ -10,7 +10,7 @@ from inference.interface.backend import Loaded
 from inference.interface.card import FEATURES
 from inference.interface.errors import ModelError, SequenceError, cause_of
 from inference.interface.options import EngineOptions
-from inference.models import checkpoint, pretrained
+from inference.models import checkpoint
 from inference.upstream.engine import UpstreamEngine
 from inference.upstream.server import Server
 from inference.upstream.wire import LLAMA_CPP, SCORES_PROMPTS, Offer
@@ -26,12 +26,12 @@ def load_upstream(options: EngineOptions) -> Loaded:
     try:
         offer = loop.run_until_complete(_ask_offer(server, options))
         folder = checkpoint.locate(options.model, with_code=options.trust_remote_code, with_weights=False)
-        config, wrapper = pretrained.read_config(folder, options), pretrained.read_tokenizer(folder, options)
+        config, wrapper = checkpoint.read_config(folder, options), checkpoint.read_tokenizer(folder, options)
         loop.run_until_complete(_require_same_tokens(server, offer, wrapper.backend_tokenizer))
         lengths = [options.max_model_len, offer.max_length or checkpoint.context_length(config.get_text_config())]
         if not any(lengths):
             raise ModelError("neither it nor the upstream gives a context length, so set --max-model-len")
-        generation = pretrained.read_generation_config(folder, config)
+        generation = checkpoint.read_generation_config(folder, config)
         card = checkpoint.describe(config, generation, wrapper, min(filter(None, lengths)))
     except Exception as error:
         loop.run_until_complete(server.close())

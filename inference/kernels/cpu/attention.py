@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from inference.kernels.cpu.linear import place
+from inference.kernels.cpu.linear import normalize, place
 from inference.kernels.cpu.memory import round_up, zeros
-from inference.kernels.cpu.norm import normalize
 from inference.kernels.cpu.simd import LANES, LOG2_E, exp2, greatest, load, maximum, splat, store, total
 from inference.kernels.cpu.target import inner
 from inference.kernels.cpu.thread_pool import TASK, ThreadState, attempt, commit, take

@@ -9,7 +9,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from inference.kernels.cpu.memory import as_tensor, round_up, zeros
-from inference.kernels.cpu.simd import EXP_RANGE, LANES, LOG2_E, exp2, load, maximum, splat, store, widen
+from inference.kernels.cpu.simd import EXP_RANGE, LANES, LOG2_E, exp2, load, maximum, splat, store, total, widen
 from inference.kernels.cpu.target import inner
 from inference.kernels.cpu.thread_pool import TASK, ThreadState, attempt, commit
 from inference.kernels.cpu.tile import COLUMNS, PANELS, multiply
@@ -56,6 +56,17 @@ def interleave(gate_up: Tensor) -> Tensor:
     halves = gate_up.view(2, len(gate_up) // 2, -1)
     halves = F.pad(halves, (0, 0, 0, -halves.shape[1] % LANES))
     return halves.unflatten(1, (-1, LANES)).transpose(0, 1).reshape(-1, *gate_up.shape[1:])
+
+
+@inner
+def normalize(row: ndarray, weight: ndarray, width: int, eps: float, out: ndarray) -> None:
+    """The RMS norm of a row of `width` numbers. Past them, the row and the weight are padded with zeros."""
+    squares = splat(0)
+    for at in range(0, width, LANES):
+        squares += load(row, at) * load(row, at)
+    scale = splat(1 / np.sqrt(total(squares) / width + eps))
+    for at in range(0, width, LANES):
+        store(out, at, load(row, at) * scale * load(weight, at))
 
 
 @inner

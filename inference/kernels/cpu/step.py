@@ -6,8 +6,7 @@ from numpy import ndarray
 
 from inference.kernels.cpu import attention, linear
 from inference.kernels.cpu.attention import Rules, attend, rotate_and_store
-from inference.kernels.cpu.linear import Matrices, gated, look_up, project
-from inference.kernels.cpu.norm import normalize
+from inference.kernels.cpu.linear import Matrices, gated, look_up, normalize, project
 from inference.kernels.cpu.target import SOURCES, entry, inner
 from inference.kernels.cpu.thread_pool import TASK, ThreadState, take
 from inference.scheduler.metadata import BatchMetadata

@@ -10,9 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from inference.kernels.attention import NO_WINDOW, AttentionRule
-from inference.kernels.batch import Batch
-from inference.kernels.cache import LayerCache
+from inference.kernels.attention import NO_WINDOW, AttentionRule, LayerCache
+from inference.kernels.transfers import Batch
 from inference.scheduler.blocks import BLOCK_SIZE
 
 PREFILL_ROWS = 64  # of queries, for one program

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from inference.kernels.batch import Batch
-from inference.kernels.cache import LayerCache
+from inference.kernels.attention import LayerCache
+from inference.kernels.transfers import Batch
 
 GATE_COLUMNS = 1024  # for one program
 

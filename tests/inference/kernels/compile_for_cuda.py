@@ -8,10 +8,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
-from inference.kernels.attention import AttentionRule
-from inference.kernels.batch import Batch
-from inference.kernels.cache import LayerCache
+from inference.kernels.attention import AttentionRule, LayerCache
 from inference.kernels.cuda import attention, pointwise
+from inference.kernels.transfers import Batch
 from inference.scheduler.metadata import BatchMetadata
 
 

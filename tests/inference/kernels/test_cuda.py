@@ -16,9 +16,9 @@ from benchmarks.gpu import word_tokenizer
 from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
 from inference.kernels import attention as plain
-from inference.kernels.batch import Batch
-from inference.kernels.cache import LayerCache
+from inference.kernels.attention import LayerCache
 from inference.kernels.cuda import attention, pointwise
+from inference.kernels.transfers import Batch
 from inference.local.loading import build_engine
 from inference.models import selection
 from inference.models.cuda import CudaModel

@@ -44,7 +44,7 @@ def mirror():
 
 def locate(model, mirror, home, **variables):
     """In a process of its own, because the client reads its settings when it is imported."""
-    code = f"from inference.checkpoint import locate; print(locate({model!r}))"
+    code = f"from inference.models.checkpoint import locate; print(locate({model!r}))"
     variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{mirror.server_port}", "HF_HOME": str(home)}
     ours = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     return subprocess.run([sys.executable, "-c", code], env=ours | variables, capture_output=True, text=True)
