@@ -12,9 +12,9 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from inference.interface.backend import Loaded
-from inference.interface.capacity import Capacity
 from inference.interface.card import FEATURES, ModelCard
 from inference.interface.errors import SequenceError
+from inference.interface.fairness import Capacity
 from inference.interface.options import EngineOptions
 from inference.interface.output import Logprob, Output
 from inference.interface.params import SamplingParams

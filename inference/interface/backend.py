@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from tokenizers import Tokenizer
 
-from inference.interface.capacity import Capacity
 from inference.interface.card import ModelCard
+from inference.interface.fairness import Capacity
 from inference.interface.output import Output
 from inference.interface.params import SamplingParams
 from inference.scheduler.sequence import Sequence

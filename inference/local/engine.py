@@ -9,9 +9,9 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from inference.interface.capacity import Capacity
 from inference.interface.card import ModelCard
 from inference.interface.errors import StepError
+from inference.interface.fairness import Capacity
 from inference.interface.output import Output
 from inference.interface.params import SamplingParams
 from inference.kernels.transfers import Download

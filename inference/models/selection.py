@@ -16,7 +16,7 @@ from inference.models.runner import ModelRunner, Sizes
 from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
 from inference.scheduler.scheduler import Span
 from inference.scheduler.sequence import Sequence
-from inference.text.stream import TextStream
+from inference.text.processor import TextStream
 
 TRIAL_TEXT = (
     "The river rose in the night, and by morning the lower road was under water. The baker, who had seen it all "

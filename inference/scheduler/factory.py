@@ -10,7 +10,7 @@ from inference.interface.params import SamplingParams
 from inference.scheduler.sequence import Sequence
 from inference.text.grammar import Constraints
 from inference.text.parsers import CALL_TAGS, MarkerParser, Parser
-from inference.text.stream import TextStream
+from inference.text.processor import TextStream
 from inference.text.template_parser import TemplateParser
 from inference.text.vocabulary import Vocabulary
 

@@ -2,7 +2,7 @@ import itertools
 from bisect import insort
 from dataclasses import dataclass
 
-from inference.interface.capacity import Capacity
+from inference.interface.fairness import Capacity
 from inference.interface.output import Output
 from inference.scheduler.blocks import BLOCK_SIZE, BlockPool
 from inference.scheduler.sequence import Sequence

@@ -6,7 +6,7 @@ from inference.interface.output import Logprob, Marks, Output
 from inference.interface.params import SamplingParams
 from inference.text.grammar import Constraint
 from inference.text.parsers import Parser
-from inference.text.stream import TextStream
+from inference.text.processor import TextStream
 
 
 class Sequence:

@@ -7,7 +7,7 @@ from typing import Any
 
 from inference.interface.output import Marks
 from inference.interface.params import SamplingParams
-from inference.text.stream import start_of_partial_match
+from inference.text.processor import start_of_partial_match
 
 CALL_TAGS = ("<tool_call>", "</tool_call>")
 SEPARATORS = " \t\r\n,;[]"  # between calls that have no tags

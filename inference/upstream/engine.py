@@ -7,9 +7,9 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from inference.interface.capacity import Capacity
 from inference.interface.card import ModelCard
 from inference.interface.errors import SequenceError, UpstreamLostError
+from inference.interface.fairness import Capacity
 from inference.interface.output import Output
 from inference.interface.params import SamplingParams
 from inference.scheduler.factory import SequenceFactory

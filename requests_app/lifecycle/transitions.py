@@ -15,7 +15,7 @@ from django.db import connection, transaction
 from django.db.models import F, Value
 from django.db.models.functions import Coalesce
 
-from inference.interface.capacity import Capacity
+from inference.interface.fairness import Capacity
 from inference.interface.params import SamplingParams
 from requests_app.auth.callers import Caller
 from requests_app.core import database, notices

@@ -1,8 +1,8 @@
 import threading
 from dataclasses import dataclass, field
 
-from inference.interface.capacity import Capacity
 from inference.interface.errors import SequenceError, StepError
+from inference.interface.fairness import Capacity
 from inference.interface.output import Output
 from requests_app.worker.job import Job
 

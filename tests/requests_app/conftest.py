@@ -6,7 +6,7 @@ from django.contrib.auth.models import User
 from django.db import connection
 from django.utils import timezone
 
-from inference.interface.capacity import Capacity
+from inference.interface.fairness import Capacity
 from inference.interface.params import SamplingParams
 from requests_app.auth.callers import Caller
 from requests_app.core import notices

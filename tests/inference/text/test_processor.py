@@ -3,7 +3,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from inference.interface.params import SamplingParams
 from inference.scheduler.sequence import Sequence
-from inference.text.stream import TextStream
+from inference.text.processor import TextStream
 
 
 def run(tokenizer, tokens, stops=(), prompt=(1,)):
