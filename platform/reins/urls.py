@@ -3,7 +3,7 @@ from django.urls import include, path
 from django.views.generic import RedirectView
 
 from reins.server.static import static_file
-from requests_app.admin.playground import playground
+from requests_app.admin.pages import playground
 
 urlpatterns = [
     path("", include("requests_app.api.urls")),

@@ -1,8 +1,6 @@
 from django.contrib import admin
 
-from requests_app.admin import accounts, audit, engines, keys, pauses, requests, usage
-
-__all__ = ["accounts", "audit", "engines", "keys", "pauses", "requests", "usage"]
+from requests_app.admin import audit, keys, pauses, reports, requests  # noqa: F401
 
 admin.site.site_header = admin.site.site_title = "Reins"
 admin.site.index_title = "Dashboard"

@@ -2,15 +2,17 @@ import json
 from typing import Any
 
 from django.contrib import admin
+from django.contrib.auth.admin import GroupAdmin, UserAdmin
+from django.contrib.auth.models import Group, User
 from django.http import HttpRequest
 from django.urls import reverse
 from django.utils.html import format_html_join
 from django.utils.text import Truncator
 
-from requests_app.admin.display import moment
-from requests_app.admin.read_only import ReadOnlyAdmin
-from requests_app.core.printable import printable
+from requests_app.admin.pages import ReadOnlyAdmin, caller_of, moment
 from requests_app.models import AuditEntry
+from requests_app.models.fields import printable
+from requests_app.operations import audit
 
 
 @admin.register(AuditEntry)
@@ -60,3 +62,47 @@ class AuditAdmin(ReadOnlyAdmin):
 
 def _words(values: dict[str, Any]) -> str | None:
     return printable(", ".join(f"{name}: {json.dumps(v, ensure_ascii=False)}" for name, v in values.items())) or None
+
+
+class Audited(admin.ModelAdmin):
+    def log_addition(self, request: HttpRequest, obj: Any, message: Any) -> Any:
+        _record(request, obj, _standing(obj) | {"created": True})
+        return super().log_addition(request, obj, message)
+
+    def log_change(self, request: HttpRequest, obj: Any, message: Any) -> Any:
+        fields = [name for part in message if "changed" in part for name in part["changed"]["fields"]]
+        if fields:
+            _record(request, obj, _standing(obj) | {"changed": fields})
+        return super().log_change(request, obj, message)
+
+    def log_deletions(self, request: HttpRequest, queryset: Any) -> Any:
+        for each in queryset:
+            _record(request, each, {"deleted": True})
+        return super().log_deletions(request, queryset)
+
+
+def _record(http: HttpRequest, account: User | Group, result: dict[str, Any]) -> None:
+    selector = {"user" if isinstance(account, User) else "group": str(account)}
+    audit.record(caller_of(http).as_actor(), audit.Action.ACCOUNT_CHANGE, selector, result)
+
+
+def _standing(account: User | Group) -> dict[str, Any]:
+    if isinstance(account, Group):
+        return {"permissions": [permission.codename for permission in account.permissions.all()]}
+    return {name: getattr(account, name) for name in ("is_active", "is_staff", "is_superuser")} | {
+        "groups": [group.name for group in account.groups.all()],
+        "permissions": [permission.codename for permission in account.user_permissions.all()],
+    }
+
+
+admin.site.unregister([User, Group])
+
+
+@admin.register(User)
+class AuditedUserAdmin(Audited, UserAdmin):
+    pass
+
+
+@admin.register(Group)
+class AuditedGroupAdmin(Audited, GroupAdmin):
+    pass

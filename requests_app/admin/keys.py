@@ -11,8 +11,7 @@ from django.template.defaultfilters import pluralize
 from django.utils import timezone
 
 from requests_app.admin.aborts import report
-from requests_app.admin.pages import NoteForm, caller_of, explaining, render
-from requests_app.admin.read_only import ReadOnlyAdmin
+from requests_app.admin.pages import NoteForm, ReadOnlyAdmin, caller_of, explaining, render
 from requests_app.core.writer import write_urgent, writer
 from requests_app.models import ApiKey
 from requests_app.models.keys import QUOTAS

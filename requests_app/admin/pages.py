@@ -1,6 +1,7 @@
 """What the admin's own pages share."""
 
 from collections.abc import Callable
+from datetime import datetime
 from functools import wraps
 from typing import Any
 
@@ -9,11 +10,13 @@ from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.template.response import TemplateResponse
+from django.utils.text import capfirst
 
+from requests_app.admission import catalog
 from requests_app.auth.callers import Caller
 from requests_app.core import limits
 from requests_app.core.errors import ApiError
-from requests_app.core.printable import printable
+from requests_app.models.fields import printable
 
 
 class NoteForm(forms.Form):
@@ -60,3 +63,37 @@ def without_blanks(http: HttpRequest) -> HttpResponse | None:
 
 def go_back(http: HttpRequest, otherwise: str) -> HttpResponse:
     return redirect("admin:index" if "from_dashboard" in http.POST else otherwise)
+
+
+def moment(at: datetime | None) -> str | None:
+    return at.strftime("%Y-%m-%d %H:%M:%S.%f")[:-3] + " UTC" if at else None
+
+
+def interval(start: datetime | None, end: datetime | None) -> str | None:
+    if start is None or end is None:
+        return None
+    seconds = (end - start).total_seconds()
+    return f"{1000 * seconds:.0f}\xa0ms" if seconds < 1 else f"{seconds:.1f}\xa0s"
+
+
+class ReadOnlyAdmin(admin.ModelAdmin):
+    """Not even a superuser edits or deletes the record."""
+
+    list_title: str | None = None  # without one, the model's plural
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        return super().changelist_view(request, {"title": self.list_title or capfirst(self.opts.verbose_name_plural)})
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+
+def playground(http: HttpRequest) -> HttpResponse:
+    models = [(model.name, "chat" in model.encoder.card.features) for model in catalog.served()]
+    return render(http, "playground", title="Playground", models=models)

@@ -6,13 +6,11 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path, reverse
 from django.utils.html import format_html
 
-from requests_app.admin.display import moment
-from requests_app.admin.pages import NoteForm, caller_of, explaining, go_back, render
-from requests_app.admin.read_only import ReadOnlyAdmin
+from requests_app.admin.pages import NoteForm, ReadOnlyAdmin, caller_of, explaining, go_back, moment, render
 from requests_app.core.errors import ApiError
-from requests_app.core.printable import printable
 from requests_app.core.writer import write_urgent
 from requests_app.models import Pause
+from requests_app.models.fields import printable
 from requests_app.operations import pauses
 
 

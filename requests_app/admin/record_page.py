@@ -4,13 +4,13 @@ import json
 from datetime import datetime
 from typing import Any
 
-from requests_app.admin.display import interval, moment
+from requests_app.admin.pages import interval, moment
 from requests_app.auth.callers import Caller
 from requests_app.core import database
-from requests_app.core.printable import printable
 from requests_app.lifecycle import outputs
 from requests_app.lifecycle.pieces import OutputDelta
 from requests_app.models import Choice, Request
+from requests_app.models.fields import printable
 
 
 def describe(record: Request, caller: Caller) -> dict[str, Any]:

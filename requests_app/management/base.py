@@ -3,9 +3,11 @@
 import fcntl
 import getpass
 import os
+import re
 import zlib
-from argparse import Action, ArgumentParser, HelpFormatter, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, HelpFormatter, Namespace
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 from django.conf import settings
@@ -84,3 +86,14 @@ def require_migrated() -> None:
     if executor.migration_plan(executor.loader.graph.leaf_nodes()):
         message = f"The database {database.describe()} needs migrating. Run `reins migrate`."
         raise CommandError(message, returncode=EXPLAINED_EXIT)
+
+
+_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+def duration(text: str, needs_unit: bool = False) -> timedelta:
+    found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([smhd]?)", text)
+    seconds = float(found[1]) * _UNITS[found[2]] if found else -1
+    if not 0 <= seconds <= limits.AGE_SECONDS or (found and needs_unit and seconds and not found[2]):
+        raise ArgumentTypeError(f"must be a time of up to 100 years, such as 90s, 15m, 12h or 30d, not {text!r}")
+    return timedelta(seconds=seconds)

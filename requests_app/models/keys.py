@@ -53,3 +53,13 @@ class BrowserToken(models.Model):
 
     class Meta:
         default_permissions = ()
+
+
+class Secret(models.Model):
+    """A value that web processes with no shared disk must agree on."""
+
+    name = models.CharField(max_length=32, primary_key=True)
+    value = models.TextField()
+
+    class Meta:
+        default_permissions = ()

@@ -14,10 +14,9 @@ from requests_app.api.control import pages, serializers
 from requests_app.api.control.filters import ExportFilters
 from requests_app.auth.callers import Caller
 from requests_app.core import threads
-from requests_app.core.printable import printable
 from requests_app.core.writer import writer
 from requests_app.models import Request
-from requests_app.models.fields import compact_json
+from requests_app.models.fields import compact_json, printable
 from requests_app.models.requests import RequestQuerySet
 from requests_app.operations import audit
 

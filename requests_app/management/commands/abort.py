@@ -5,7 +5,6 @@ from django.core.management import CommandError
 
 from requests_app.auth.callers import AbortScope
 from requests_app.management import base
-from requests_app.management.durations import duration
 from requests_app.models import Request
 from requests_app.operations import aborting
 from requests_app.operations.selectors import CONDITIONS, Selector
@@ -21,7 +20,9 @@ class Command(base.Command):
         parser.add_argument("--key", action=base.Once, metavar="KEY_ID")
         parser.add_argument("--end-user", action=base.Once, metavar="NAME")
         parser.add_argument("--model", action=base.Once, metavar="NAME")
-        parser.add_argument("--older-than", action=base.Once, type=duration, metavar="TIME", help="such as 90s or 15m")
+        parser.add_argument(
+            "--older-than", action=base.Once, type=base.duration, metavar="TIME", help="such as 90s or 15m"
+        )
         parser.add_argument("--dry-run", action="store_true", help="list what would be stopped, and stop nothing")
         base.add_note_flag(parser)
 

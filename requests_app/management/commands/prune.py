@@ -6,7 +6,6 @@ from django.core.management import CommandError
 
 from requests_app.core.supervision import Shutdown
 from requests_app.management import base
-from requests_app.management.durations import duration
 from requests_app.operations import retention
 
 
@@ -17,7 +16,7 @@ class Command(base.Command):
         parser.add_argument(
             "--older-than",
             required=True,
-            type=partial(duration, needs_unit=True),  # a bare 30 could be meant as days
+            type=partial(base.duration, needs_unit=True),  # a bare 30 could be meant as days
             metavar="TIME",
             help="how long ago they ended, such as 12h or 30d",
         )

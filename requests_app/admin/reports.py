@@ -1,16 +1,16 @@
 from typing import Any
 
 from django.contrib import admin
+from django.db.models import Exists, OuterRef
 from django.http import HttpRequest, HttpResponse, QueryDict
 from django.shortcuts import redirect
 from django.urls import URLPattern, path
 from django.utils import timezone
 
-from requests_app.admin.pages import caller_of, explaining, render, without_blanks
-from requests_app.admin.read_only import ReadOnlyAdmin
+from requests_app.admin.pages import ReadOnlyAdmin, caller_of, explaining, moment, render, without_blanks
 from requests_app.api.control.filters import UsageFilters
-from requests_app.core.printable import printable
-from requests_app.models import Request, Tally
+from requests_app.models import Engine, Process, Request, Tally
+from requests_app.models.fields import printable
 from requests_app.reporting import usage
 
 LISTED = 1000
@@ -56,3 +56,29 @@ class UsageAdmin(ReadOnlyAdmin):
             unlisted=max(0, len(rows) - LISTED),
             totals=[f"{sum(row[name] for row in rows):,}" for name in usage.SUMS],
         )
+
+
+COLUMNS = ("public_id", "condition", "model", "device", "host", "pid", "sequences", "kv_cache", "last_beat")
+
+
+@admin.register(Engine)
+class EngineAdmin(ReadOnlyAdmin):
+    list_display = COLUMNS
+    fields = [*COLUMNS, "details", "revision", "started_at", "stopped_at"]
+    ordering = ["-id"]
+
+    def get_queryset(self, request: HttpRequest) -> Any:
+        living = Exists(Process.objects.living().filter(pk=OuterRef("pk")))
+        return Engine.objects.engines().with_pause().annotate(is_living=living)
+
+    @admin.display(description="state")
+    def condition(self, engine: Any) -> str:
+        return engine.shown_state if engine.is_living else "stopped" if engine.stopped_at else "lost"
+
+    @admin.display(description="KV tokens in use")
+    def kv_cache(self, engine: Engine) -> str:
+        return f"{engine.kv_tokens_used:,} of {engine.kv_tokens_total:,}"
+
+    @admin.display(description="last heartbeat", ordering="beat_at")
+    def last_beat(self, engine: Engine) -> str | None:
+        return moment(engine.beat_at)
