@@ -34,7 +34,9 @@ def load_engine(options: EngineOptions) -> tuple[Engine, str]:
     try:
         folder = checkpoint.locate(options.model, with_code=options.trust_remote_code)
         device = hardware.choose_device(options.device)
-        dtype = hardware.choose_dtype(options.dtype, checkpoint.read_config(folder, options).dtype, device)
+        config = checkpoint.read_config(folder, options)
+        dtype = hardware.choose_dtype(options.dtype, config.dtype, device)
+        hardware.check_weights_fit(config, dtype, device, options)
         log.info("Reading the weights, for %s in %s", device, str(dtype).removeprefix("torch."))
         read_weights = partial(_read_weights, folder, dtype, options)
         engine = build_engine(read_weights, checkpoint.read_tokenizer(folder, options), device, options)

@@ -5,10 +5,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import transformers
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from inference.interface.card import FEATURES, ModelCard
 from inference.interface.errors import ModelError
@@ -47,7 +47,7 @@ def fingerprint(folder: Path, with_weights: bool = True) -> str:
 
 def read_config(folder: Path, options: EngineOptions) -> Any:
     try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
     except ValueError as error:
         if "trust_remote_code" in str(error):
             raise ModelError("it needs its own code; set REINS_TRUST_REMOTE_CODE=1 if you trust that") from error
@@ -56,12 +56,12 @@ def read_config(folder: Path, options: EngineOptions) -> Any:
 
 def read_generation_config(folder: Path, config: Any) -> Any:
     if (folder / "generation_config.json").is_file():
-        return GenerationConfig.from_pretrained(folder)
-    return GenerationConfig.from_model_config(config)
+        return transformers.GenerationConfig.from_pretrained(folder)
+    return transformers.GenerationConfig.from_model_config(config)
 
 
 def read_tokenizer(folder: Path, options: EngineOptions) -> Any:
-    wrapper = AutoTokenizer.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+    wrapper = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
     if not hasattr(wrapper, "backend_tokenizer") or len(wrapper) <= len(wrapper.added_tokens_decoder):
         raise ModelError("it has no tokenizer that the tokenizers library can read")
     tokenizer: Tokenizer = wrapper.backend_tokenizer
