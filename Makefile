@@ -1,6 +1,10 @@
 PYTHON ?= python3
+# TORCH=cpu or TORCH=cuda chooses the build of torch. By default, a machine with no NVIDIA GPU gets the CPU build.
+TORCH ?=
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+
+# Most of what is installed is never imported, so pip compiles nothing, and Python must cache what it does import.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test test-postgresql lint bench bench-gpu
 
@@ -30,13 +34,23 @@ bench-gpu: .venv/installed-dev
 	$(BIN)/pytest tests/inference/kernels/test_cuda.py
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+# The last line checks that the largest libraries load, and caches their bytecode.
+define install
+$(PYTHON) scripts/prepare_venv.py .venv --torch=$(or $(TORCH),auto)
+$(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable '$(1)'
+$(BIN)/python -c 'import numba, transformers.modeling_utils'
+endef
 
-.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) .
+INSTALL_INPUTS := pyproject.toml constraints.txt $(if $(TORCH),.venv/torch-$(TORCH))
+
+.venv/installed: $(INSTALL_INPUTS)
+	$(call install,.)
 	@touch $@
 
-.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[dev]'
+.venv/installed-dev: $(INSTALL_INPUTS)
+	$(call install,.[dev])
 	@touch .venv/installed $@
+
+# This file records the last choice of TORCH, so that a different choice installs again.
+.venv/torch-$(TORCH):
+	@mkdir -p .venv && rm -f .venv/torch-* && touch $@
