@@ -77,14 +77,16 @@ def write_rows(statement: str, rows: Sequence[Sequence[Any]]) -> None:
 def add_to_rows(
     model: type[Model], keys: Sequence[str], sums: Sequence[str], rows: Mapping[tuple[Any, ...], Sequence[float]]
 ) -> None:
-    """Add to the sums of the rows with these keys, creating those that are new. In order, so it cannot deadlock."""
+    """Adds to the `sums` columns of the row that has each tuple of `keys`, and creates the rows that are missing.
+
+    The rows are written in sorted order, so that two processes that add at the same time cannot deadlock.
+    """
+    fields: list[Any] = [model._meta.get_field(name) for name in keys]
+    stored = [(*(f.get_prep_value(value) for f, value in zip(fields, key, strict=True)), *rows[key]) for key in rows]
     table, quoted = model._meta.db_table, ", ".join(f'"{key}"' for key in keys)
     additions = ", ".join(f"{name} = {table}.{name} + excluded.{name}" for name in sums)
-    write_rows(
-        f"INSERT INTO {table} ({quoted}, {', '.join(sums)}) {{values}}"
-        f" ON CONFLICT ({quoted}) DO UPDATE SET {additions}",
-        [(*key, *rows[key]) for key in sorted(rows)],
-    )
+    insert = f"INSERT INTO {table} ({quoted}, {', '.join(sums)}) {{values}}"
+    write_rows(f"{insert} ON CONFLICT ({quoted}) DO UPDATE SET {additions}", sorted(stored))
 
 
 def unindexed(number: str) -> ExpressionWrapper:

@@ -12,8 +12,7 @@ Counts = dict[tuple[str, str, str], float]  # by name, model and part
 
 def add(requests: Iterable[Request]) -> None:
     """The caller marks the requests settled in the same transaction."""
-    stored_text = Count._meta.get_field("model").get_prep_value
-    rows = {(name, stored_text(model), part): [value] for (name, model, part), value in _of(requests).items()}
+    rows = {key: [value] for key, value in _of(requests).items()}
     database.add_to_rows(Count, ("name", "model", "part"), ("value",), rows)
 
 

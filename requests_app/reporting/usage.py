@@ -12,12 +12,13 @@ from django.db.models.functions import Cast, Left
 from requests_app.core import database
 from requests_app.core.errors import invalid
 from requests_app.models import ApiKey, PrunedDay, Request, Tally
-from requests_app.models.requests import RequestQuerySet
+from requests_app.models.fields import AnyTextField
 
 GROUPS = ("day", "month", "user", "key", "end_user", "model", "status")
 FILTERS = (*GROUPS, "created_after", "created_before")
 SUMS = ("requests", "prompt_tokens", "completion_tokens")
 DAY = timedelta(days=1)
+EARLIEST, LATEST = datetime(1, 1, 2, tzinfo=UTC), datetime(9999, 12, 1, tzinfo=UTC)  # for a period with an open end
 
 _TALLY_COLUMNS = {name: name for name in ("key", "end_user", "model", "status")} | {"user": "user__username"}
 _RECORD_COLUMNS = _TALLY_COLUMNS | {"key": "key__public_id"}
@@ -36,12 +37,11 @@ _TOKENS = f"""SELECT
 
 def add(requests: Iterable[Request]) -> None:
     """Put ended requests in the tallies. The caller marks them settled in the same transaction."""
-    stored_text = Tally._meta.get_field("model").get_prep_value
     sums: dict[tuple[Any, ...], list[int]] = defaultdict(lambda: [0, 0, 0])
     for r in requests:
         amounts = 1, r.prompt_tokens if r.started_at else 0, r.completion_tokens
-        kind = r.created_at.date(), r.key.public_id if r.key else "", r.user_id, stored_text(r.model or ""), r.status
-        for row in (False, "", *kind), (True, stored_text(r.end_user or ""), *kind):
+        kind = r.created_at.date(), r.key.public_id if r.key else "", r.user_id, r.model or "", r.status
+        for row in (False, "", *kind), (True, r.end_user or "", *kind):
             sums[row] = [total + amount for total, amount in zip(sums[row], amounts, strict=True)]
     database.add_to_rows(Tally, ("by_end_user", "end_user", "day", "key", "user_id", "model", "status"), SUMS, sums)
 
@@ -61,16 +61,18 @@ def report(groups: Sequence[str], filters: Mapping[str, Any], scope: Mapping[str
     tallies = tallies.filter(**{_TALLY_COLUMNS[name]: value for name, value in matching.items()})
     records = Request.objects.filter(**scope, **{_RECORD_COLUMNS[name]: value for name, value in matching.items()})
 
-    if start:
-        tallies = tallies.filter(day__gte=_first_whole_day(start))
-    if end:
-        tallies = tallies.filter(day__lt=end.date())
+    first_day, end_day = (start - timedelta.resolution).date() + DAY, end.date()  # the period's whole days
+    tallies = tallies.filter(day__gte=first_day, day__lt=end_day)
+    # The cast keeps SQLite from reading every request through the grouped column's index, to save itself a sort.
+    record_columns = {name: Cast(column, AnyTextField()) for name, column in _RECORD_COLUMNS.items()}
 
     with database.read_snapshot():
         totals = _sum(tallies, groups, _TALLY_COLUMNS, "day", [Sum(name, default=0) for name in SUMS])
-        edges = (_between(records.filter(settled=True), *edge) for edge in _edges(start, end))
-        for some in (_between(records, start, end).unsettled(), *edges):
-            for group, amounts in _sum(some, groups, _RECORD_COLUMNS, "created_at", _RECORD_SUMS).items():
+        remaining = [records.filter(created_at__gte=start, created_at__lt=end).unsettled()]
+        for since, until in _partial_days(start, midnight(first_day), midnight(end_day), end):
+            remaining.append(records.filter(settled=True, created_at__gte=since, created_at__lt=until))
+        for some in remaining:
+            for group, amounts in _sum(some, groups, record_columns, "created_at", _RECORD_SUMS).items():
                 totals[group] = tuple(map(sum, zip(totals.get(group, (0, 0, 0)), amounts, strict=True)))
     names = (*groups, *SUMS)
     return [
@@ -82,27 +84,19 @@ def midnight(day: date) -> datetime:
     return datetime.combine(day, time(), UTC)
 
 
-def _period(filters: Mapping[str, Any]) -> tuple[datetime | None, datetime | None]:
-    starts, ends = ([filters[name]] if name in filters else [] for name in ("created_after", "created_before"))
+def _period(filters: Mapping[str, Any]) -> tuple[datetime, datetime]:
+    starts, ends = [filters.get("created_after", EARLIEST)], [filters.get("created_before", LATEST)]
     if day := filters.get("day"):
         starts, ends = [*starts, midnight(day)], [*ends, midnight(day + DAY)]
     if month := filters.get("month"):
         starts, ends = [*starts, midnight(month)], [*ends, midnight((month + 31 * DAY).replace(day=1))]
-    return (max(starts).astimezone(UTC) if starts else None), (min(ends).astimezone(UTC) if ends else None)
+    return max(starts).astimezone(UTC), min(ends).astimezone(UTC)
 
 
-def _first_whole_day(start: datetime) -> date:
-    return (start - timedelta.resolution).date() + DAY
-
-
-def _edges(start: datetime | None, end: datetime | None) -> Iterator[tuple[datetime, datetime]]:
-    """The parts of the period that are less than a day, so that only the records can answer for them."""
-    if start and end and _first_whole_day(start) > end.date():
-        edges = {"created_after": (start, end)}
-    else:
-        edges = {"created_after": (start, midnight(_first_whole_day(start)))} if start else {}
-        edges |= {"created_before": (midnight(end.date()), end)} if end else {}
-    for param, (since, until) in edges.items():
+def _partial_days(start: datetime, first: datetime, last: datetime, end: datetime) -> Iterator[tuple[datetime, ...]]:
+    """The parts of a period before its first midnight and after its last. A tally covers a whole day, so not these."""
+    parts = [("created_after", start, min(first, end)), ("created_before", max(first, last), end)]
+    for param, since, until in parts:
         if since < until:
             if PrunedDay.objects.filter(day=since.date()).exists():
                 rule = f"falls inside {since.date()}, whose records were deleted. Only that whole day's total is kept"
@@ -110,12 +104,8 @@ def _edges(start: datetime | None, end: datetime | None) -> Iterator[tuple[datet
             yield since, until
 
 
-def _between(records: RequestQuerySet, start: datetime | None, end: datetime | None) -> RequestQuerySet:
-    return records.filter(Q(created_at__gte=start) if start else Q(), Q(created_at__lt=end) if end else Q())
-
-
 def _sum(
-    rows: QuerySet[Any], groups: Sequence[str], columns: Mapping[str, str], when: str, sums: Sequence[Any]
+    rows: QuerySet[Any], groups: Sequence[str], columns: Mapping[str, Any], when: str, sums: Sequence[Any]
 ) -> dict[tuple[str, ...], tuple[int, ...]]:
     """The sums, by each group's values, with "" for none."""
     named = {f"sum_{index}": each for index, each in enumerate(sums)}

@@ -1,0 +1,55 @@
+"""SQLite must answer these queries from the few live or unsettled requests, however many ended ones there are."""
+
+from datetime import timedelta
+
+import pytest
+from django.contrib.auth.models import User
+from django.db import connection
+from django.utils import timezone
+
+from requests_app.auth.callers import AbortScope, Actor
+from requests_app.core import database
+from requests_app.models import Request
+from requests_app.operations import aborting
+from requests_app.operations.selectors import Selector
+from requests_app.reporting import counts, overview, usage
+
+pytestmark = pytest.mark.skipif(database.is_postgresql(), reason="PostgreSQL plans with statistics")
+
+ENDED = 1000
+
+
+def abort(**selector):
+    everyone = AbortScope(Request.objects.all(), Request.objects.all())
+    return aborting.abort(Selector(**selector), everyone, Actor("olga", "api"))
+
+
+QUERIES = {
+    "abort all": lambda: abort(stop_all=True),
+    "abort by user": lambda: abort(user="ana"),
+    "abort by model": lambda: abort(model="m"),
+    "abort by age": lambda: abort(older_than=60),
+    "metrics": counts.read,
+    "dashboard": overview.present,
+    **{f"usage by {group}": lambda group=group: usage.report([group], {}, {}) for group in usage.GROUPS},
+}
+
+
+def count_instructions(query):
+    """How many instructions SQLite's virtual machine runs for the query. Unlike a time, it is the same in every run."""
+    instructions = []
+    connection.connection.set_progress_handler(lambda: instructions.append(None), 1)
+    try:
+        query()
+    finally:
+        connection.connection.set_progress_handler(None, 1)
+    return len(instructions)
+
+
+@pytest.mark.parametrize("name", QUERIES)
+def test_a_query_does_not_read_the_ended_requests(db, name):
+    user, yesterday = User.objects.create(username="ana"), timezone.now() - timedelta(days=1)
+    before = count_instructions(QUERIES[name])
+    ended = {"status": "rejected", "error": {}, "settled": True, "created_at": yesterday, "finished_at": yesterday}
+    Request.objects.bulk_create(Request(public_id=f"cmpl-{n}", user=user, model="m", **ended) for n in range(ENDED))
+    assert count_instructions(QUERIES[name]) - before < ENDED
