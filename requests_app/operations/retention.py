@@ -4,17 +4,17 @@ import time
 from collections.abc import Callable
 from datetime import datetime, timedelta
 
-from django.db import connection, transaction
+from django.db import transaction
 
 from requests_app.auth.callers import Actor
 from requests_app.core import database
 from requests_app.core.notices import POLL_SECONDS
 from requests_app.lifecycle import settling
-from requests_app.models import Body, Choice, Chunk, Event, PrunedDay, Request
+from requests_app.models import Body, Choice, Chunk, PrunedDay, Request
 from requests_app.models.requests import RequestQuerySet
 from requests_app.operations import audit
 
-BATCH = 200  # few, since on SQLite an abort waits for the batch
+BATCH = 100  # requests in one transaction; kept small, because on SQLite an abort must wait for it
 
 
 def to_blank(cutoff: datetime) -> RequestQuerySet:
@@ -28,7 +28,7 @@ def to_delete(cutoff: datetime) -> RequestQuerySet:
 @transaction.atomic(savepoint=False)
 def blank_batch(cutoff: datetime) -> int:
     """Returns how many requests it blanked."""
-    pks = [pk for (pk,) in _take(to_blank(cutoff))]
+    pks = list(to_blank(cutoff).select_for_update(skip_locked=True).values_list("pk", flat=True)[:BATCH])
     Chunk.objects.filter(choice__in=Choice.objects.filter(request__in=pks)).delete()
     Choice.objects.filter(request__in=pks).exclude(held="").update(held="")
     Body.objects.filter(request__in=pks).update(input=None, params=None, prompts=None, conversation=None)
@@ -40,15 +40,10 @@ def blank_batch(cutoff: datetime) -> int:
 @transaction.atomic(savepoint=False)
 def delete_batch(cutoff: datetime) -> int:
     """Returns how many requests it deleted."""
-    created = dict(_take(to_delete(cutoff), "created_at"))
-    if created:
-        days = sorted({moment.date() for moment in created.values()})
-        PrunedDay.objects.bulk_create(map(PrunedDay, days), ignore_conflicts=True)
-        Chunk.objects.filter(choice__in=Choice.objects.filter(request__in=created)).delete()
-        with connection.cursor() as cursor:  # the ORM would first load every row, to look for more to delete
-            for model, column in (Choice, "request_id"), (Body, "request_id"), (Event, "request_id"), (Request, "id"):
-                among = database.placeholders(created)
-                cursor.execute(f"DELETE FROM {model._meta.db_table} WHERE {column} IN ({among})", list(created))
+    created = dict(to_delete(cutoff).select_for_update(skip_locked=True).values_list("pk", "created_at")[:BATCH])
+    days = sorted({created_at.date() for created_at in created.values()})
+    PrunedDay.objects.bulk_create(map(PrunedDay, days), ignore_conflicts=True)
+    Request.objects.filter(pk__in=created).only("pk").delete()
     return len(created)
 
 
@@ -80,7 +75,3 @@ def prune(age: timedelta, delete: bool, actor: Actor, should_stop: Callable[[], 
             result = {"deleted" if delete else "blanked": done, "complete": is_complete}
             audit.record(actor, audit.Action.PRUNE, selector, result)
     return done
-
-
-def _take(requests: RequestQuerySet, *more: str) -> list[tuple]:
-    return list(requests.select_for_update(skip_locked=True).values_list("pk", *more)[:BATCH])
