@@ -58,9 +58,9 @@ INSTALLED_APPS = [
 ]
 
 # All of these can run asynchronously. One that cannot would hide a client's disconnect from the view.
-# API calls that bring no login take a shorter way: see reins.server.handlers.
+# API calls that bring no login take a shorter way: see reins.server.asgi.
 MIDDLEWARE = [
-    "reins.server.cors.CorsMiddleware",
+    "reins.server.asgi.CorsMiddleware",
     "django.middleware.security.SecurityMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",

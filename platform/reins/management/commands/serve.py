@@ -7,7 +7,7 @@ from django.db import DatabaseError, connection
 
 from reins.server.listening import add_address_flags, listen, url_of
 from reins.supervisor import welcome
-from reins.supervisor.supervisor import CannotStartError, Post, Supervisor
+from reins.supervisor.processes import CannotStartError, Post, Supervisor
 from requests_app.core import database
 from requests_app.management import base
 from requests_app.management.engine_flags import add_engine_flags, engine_arguments

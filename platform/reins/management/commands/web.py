@@ -35,7 +35,7 @@ class Command(base.Command):
         else:
             listener = socket.socket(fileno=options["socket"])
 
-        from reins.server.web import WebServer  # importing Daphne installs its reactor
+        from reins.server.web_server import WebServer  # importing Daphne installs its reactor
 
         WebServer(listener).run()
 

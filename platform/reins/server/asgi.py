@@ -4,13 +4,31 @@ import asyncio
 import re
 from typing import Any
 
+from channels.routing import ProtocolTypeRouter, URLRouter
+from corsheaders import middleware
 from django.conf import settings
 from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.exception import convert_exception_to_response
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.middleware.security import SecurityMiddleware
+from django.urls import re_path
+from django.utils.cache import patch_vary_headers
 
-from reins.server.cors import CorsMiddleware
+from requests_app.api.websocket.consumer import GenerateConsumer, NoSuchRouteConsumer
+from requests_app.api.websocket.dashboard import DashboardConsumer
+
+
+class CorsMiddleware(middleware.CorsMiddleware):
+    """Allows whatever headers a preflight asks for, since each client library adds its own."""
+
+    def add_response_headers(self, request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
+        super().add_response_headers(request, response)
+        asked = request.headers.get("Access-Control-Request-Headers")
+        if asked and "Access-Control-Allow-Headers" in response:
+            response["Access-Control-Allow-Headers"] = asked
+            patch_vary_headers(response, ["Access-Control-Request-Headers"])
+        return response
+
 
 PAGES_AT_ONCE = 4  # each has a thread and a database connection
 
@@ -57,3 +75,11 @@ class ShortHandler(ASGIHandler):
         if isinstance(response, HttpResponse):
             response["Content-Length"] = len(response.content)
         return self._security.process_response(request, response)
+
+
+sockets = [
+    re_path(r"^ws/v1/generate/?$", GenerateConsumer.as_asgi()),
+    re_path(r"^ws/dashboard$", DashboardConsumer.as_asgi()),
+    re_path("", NoSuchRouteConsumer.as_asgi()),
+]
+protocols = ProtocolTypeRouter({"http": HttpRouter(), "websocket": URLRouter(sockets)})

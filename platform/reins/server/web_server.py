@@ -10,9 +10,9 @@ from daphne.server import Server, reactor, twisted_loop
 from daphne.ws_protocol import WebSocketProtocol
 from django.conf import settings
 
-from reins.asgi import protocols
-from reins.server import peers
-from reins.server.big_bodies import BoundedChannel
+from reins.server import connections
+from reins.server.asgi import protocols
+from reins.server.connections import BoundedChannel
 from requests_app.core import supervision
 from requests_app.core.supervision import Shutdown
 from requests_app.streaming.connection import ConnectionMiddleware
@@ -48,7 +48,7 @@ class WebServer(Server):
         self._life.result()
 
     async def handle_reply(self, protocol: Any, message: dict[str, Any]) -> None:
-        await peers.make_room(getattr(protocol, "transport", None))
+        await connections.make_room(getattr(protocol, "transport", None))
         if isinstance(protocol, WebSocketProtocol) and protocol.state not in _WRITABLE:
             return
         await super().handle_reply(protocol, message)
@@ -57,7 +57,7 @@ class WebServer(Server):
 
     def timeout_checker(self) -> None:
         for protocol in self.connections:
-            peers.drop_if_vanished(getattr(protocol, "transport", None))
+            connections.drop_if_vanished(getattr(protocol, "transport", None))
         super().timeout_checker()
 
     def kill_all_applications(self) -> None:
@@ -89,7 +89,7 @@ class WebServer(Server):
         gc.set_threshold(10_000)
         with self._listener:  # Twisted makes its own copy
             self._listener.setblocking(False)
-            peers.tune(self._listener)
+            connections.tune(self._listener)
             return reactor.adoptStreamPort(self._listener.fileno(), self._listener.family, self.http_factory)
 
     async def _hang_up(self) -> None:
