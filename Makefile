@@ -12,14 +12,16 @@ unexport PYTHONDONTWRITEBYTECODE
 serve: .venv/installed
 	@$(BIN)/reins serve $(ARGS)
 
+# Most tests wait for other processes, so there are more workers than a small machine has cores.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=3 --dist=loadgroup --no-loadscope-reorder
+
 # make test ARGS="tests/inference -x"
 test: .venv/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
-# It needs PostgreSQL, Redis and nginx installed.
+# The same tests on PostgreSQL and Redis, which must be installed. It starts servers of its own.
 test-postgresql: .venv/installed-dev
-	$(BIN)/pytest --ds=tests.postgresql -o cache_dir=.pytest_cache/postgresql -m "not one_setup" \
-		$(or $(ARGS),--ignore=tests/inference)
+	$(PYTEST) --ds=tests.postgresql $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check . .ci

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from playwright.sync_api import Browser, BrowserContext, Page, sync_playwright
 
-from benchmarks.services import PATIENCE, program
+from benchmarks.services import TIMEOUT, program
 
 
 @contextmanager
@@ -15,7 +15,7 @@ def chromium() -> Iterator[Browser]:
 
 
 def log_in(context: BrowserContext, password: str) -> Page:
-    context.set_default_timeout(1000 * PATIENCE)
+    context.set_default_timeout(1000 * TIMEOUT)
     page = context.new_page()
     page.goto("/admin/")
     page.get_by_label("Username").fill("admin")

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from benchmarks.services import PATIENCE, Postgres, Redis, Service, until
+from benchmarks.services import TIMEOUT, Postgres, Redis, Service, until
 
 SETUPS = ("sqlite", "postgresql")
 WEB_READY = r"Listening on (\S+)\n"
@@ -40,7 +40,7 @@ class Deployment:
             process.send_signal(signal.SIGCONT)
             process.terminate()
         for process in self._started:
-            process.wait(PATIENCE)
+            process.wait(TIMEOUT)
 
     @property
     def log(self) -> str:
@@ -48,7 +48,7 @@ class Deployment:
 
     def run(self, *arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
         environment = self.environment | variables
-        return subprocess.run(_reins(arguments), env=environment, capture_output=True, text=True, timeout=PATIENCE)
+        return subprocess.run(_reins(arguments), env=environment, capture_output=True, text=True, timeout=TIMEOUT)
 
     def new_key(self, name: str, *flags: str) -> str:
         made = self.run("createkey", name, *flags)

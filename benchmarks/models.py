@@ -1,13 +1,11 @@
-"""The models that tests and benchmarks run: two small real ones, and tiny random ones of any architecture."""
+"""The models that tests and benchmarks run: two small real ones, and tiny random ones of any architecture.
+
+The functions import torch and transformers themselves, because that takes seconds and most importers need only a name.
+"""
 
 from functools import cache
 from pathlib import Path
 from typing import Any
-
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-
-from inference.models.checkpoint import locate
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
@@ -29,10 +27,17 @@ TINY = {
 
 @cache
 def smol_tokenizer() -> Any:
+    from transformers import AutoTokenizer
+
+    from inference.models.checkpoint import locate
+
     return AutoTokenizer.from_pretrained(locate(SMOL))
 
 
 def tiny(model_type: str, seed: int = 0, **config: Any) -> Any:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | config))
     for name, parameter in model.named_parameters():

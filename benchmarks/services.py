@@ -18,13 +18,13 @@ import psycopg
 import redis
 
 T = TypeVar("T")
-PATIENCE = 120
+TIMEOUT = 120
 
 
 def until(condition: Callable[[], T]) -> T:
     started = time.monotonic()
     while not (result := condition()):
-        if (waited := time.monotonic() - started) > PATIENCE:
+        if (waited := time.monotonic() - started) > TIMEOUT:
             raise TimeoutError("the condition never held")
         time.sleep(min(0.02 + waited / 5, 0.3))  # asking takes a core from whatever is being waited for
     return result
@@ -40,9 +40,14 @@ def free_port() -> int:
             continue
 
 
+def find_program(name: str) -> str | None:
+    """Also looks where Debian installs PostgreSQL and nginx, which is not on an ordinary user's PATH."""
+    postgresql_folders = sorted(Path("/usr/lib/postgresql").glob("*/bin"), key=lambda path: -float(path.parent.name))
+    return shutil.which(name, path=os.pathsep.join([os.environ["PATH"], *map(str, postgresql_folders), "/usr/sbin"]))
+
+
 def program(name: str) -> str:
-    debians = sorted(Path("/usr/lib/postgresql").glob("*/bin"), key=lambda folder: -float(folder.parent.name))
-    if found := shutil.which(name, path=os.pathsep.join([os.environ["PATH"], *map(str, debians), "/usr/sbin"])):
+    if found := find_program(name):
         return found
     raise SystemExit(f"{name} is not installed. On Debian: apt-get install postgresql redis-server nginx chromium")
 

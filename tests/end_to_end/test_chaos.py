@@ -5,6 +5,7 @@ from copy import deepcopy
 
 import pytest
 
+from benchmarks import fake
 from benchmarks.chaos.audit import violations
 from benchmarks.chaos.run import Run
 from benchmarks.deployment import temporary_deployment
@@ -13,9 +14,9 @@ pytestmark = pytest.mark.postgresql
 
 
 @pytest.fixture(scope="module")
-def evidence(tiny_model):
-    with temporary_deployment("postgresql") as deployment:
-        return asyncio.run(Run(deployment, tiny_model, seed=1).go(requests=108, faults=9))
+def evidence():
+    with temporary_deployment("postgresql", **fake.variables()) as deployment:
+        return asyncio.run(Run(deployment, "fake", seed=1).go(requests=108, faults=9))
 
 
 def test_the_promises_hold(evidence):

@@ -14,12 +14,12 @@ ONCE = {"prompt": "Once"}
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory, tiny_model):
+def site(tmp_path_factory):
     with Postgres() as postgres, Redis() as redis:
         addresses = {"DATABASE_URL": postgres.url(), "REDIS_URL": redis.url()}
         with Site(tmp_path_factory.mktemp("outages"), REINS_EXPIRY_SECONDS="5", **addresses) as site:
             site.postgres, site.redis = postgres, redis
-            yield site.serve(tiny_model)
+            yield site.serve_fake()
             assert "Traceback" not in site.log
             assert "starting another" not in site.log
 

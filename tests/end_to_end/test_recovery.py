@@ -1,27 +1,34 @@
 """Crashes and hangs under `reins serve`."""
 
+import json
 import re
 import resource
 import sqlite3
+import sys
 from contextlib import ExitStack, closing
 
+import jsonschema
 import psutil
 import pytest
 
 from benchmarks.deployment import sabotage
-from tests.harness.site import ENDLESS, HELLO, Site, is_gone, text_of, unique, until
+from tests.harness.schemas import digits, held_to, tool
+from tests.harness.site import ENDLESS, HELLO, Site, calls_in, is_gone, post_events, text_of, unique, until
 
-pytestmark = pytest.mark.one_setup  # on PostgreSQL the chaos run kills and freezes processes
-
+CHAT = "/v1/chat/completions"
 GREEDY = {"prompt": "Once", "temperature": 0}
 SEEDED = {"prompt": "Once", "seed": 7, "n": 2, "top_k": 40, "repetition_penalty": 1.3, "presence_penalty": 1}
 
 
-@pytest.fixture(scope="module")
-def supervised(tmp_path_factory, tiny_model):
+@pytest.fixture(scope="module", params=["fake backend", pytest.param("tiny model", marks=pytest.mark.slow)])
+def supervised(request, tmp_path_factory):
+    """A server whose engine dies on a prompt that starts with token 666, and hangs once on the prompt [777]."""
     folder = tmp_path_factory.mktemp("recovery")
     with Site(folder, REINS_EXPIRY_SECONDS="5", REINS_STALL_SECONDS="5", **sabotage("poison")) as site:
-        yield site.serve(tiny_model, "--dtype=float32", "--kv-cache-tokens=131072")
+        if request.param == "fake backend":
+            yield site.serve_fake()
+        else:
+            yield site.serve(request.getfixturevalue("tiny_model"), "--dtype=float32", "--kv-cache-tokens=131072")
 
 
 @pytest.fixture
@@ -31,6 +38,7 @@ def site(supervised):
     supervised.wait_until_idle()
 
 
+@pytest.mark.both_databases
 def test_streams_whose_engine_is_killed_equal_undisturbed_ones(site):
     client = site.operator
     with client.streaming(GREEDY) as greedy, client.websocket() as websocket:
@@ -53,6 +61,26 @@ def test_streams_whose_engine_is_killed_equal_undisturbed_ones(site):
         assert all(choice["text"].startswith(text) for choice, text in zip(undisturbed, texts, strict=True))
         assert f"Resuming {request_id}" in site.log
     assert "The engine process was killed by SIGKILL; starting another now" in site.log
+
+
+def test_json_and_a_call_that_a_killed_engine_interrupts_go_on_as_they_would_have(site, meanwhile):
+    schema = digits(700)
+    bodies = [held_to(schema), {"tools": [tool("count", schema)], "tool_choice": "required"}]
+    bodies = [{"messages": HELLO, "seed": 1, "parallel_tool_calls": False, "logprobs": True} | body for body in bodies]
+    streams = [meanwhile(post_events, site.operator, CHAT, body) for body in bodies]
+    until(lambda: sum(row["completion_tokens"] > 20 for row in site.operator.rows(status="running")) == 2)
+    site.child("engine").kill()
+
+    answer, call = (stream.result() for stream in streams)
+    for text in text_of(answer), calls_in(call)[0]["function"]["arguments"]:
+        jsonschema.validate(json.loads(text), schema)
+    for chunks, undisturbed in zip(
+        (answer, call), [site.operator.background(prompt=None, **b) for b in bodies], strict=True
+    ):
+        record = site.operator.record(chunks[0]["id"])
+        [choice], [expected] = record["choices"], site.operator.ended(undisturbed)["choices"]
+        assert (record["attempts"], len(choice["logprobs"])) == (2, record["completion_tokens"])
+        assert [entry["token"] for entry in choice["logprobs"]] == [entry["token"] for entry in expected["logprobs"]]
 
 
 def test_a_request_that_keeps_killing_engines_fails_alone(site):
@@ -94,6 +122,8 @@ def test_frozen_children_are_killed_and_replaced_on_the_same_port(site):
     assert "The web process went silent" in site.log
 
 
+@pytest.mark.sqlite
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can change the limits of another process")
 def test_a_full_disk_gives_errors_and_damages_nothing(site):
     client, store = site.operator, site.folder / "data/reins.sqlite3"
     with client.streaming(GREEDY) as stream, ExitStack() as full:
@@ -115,8 +145,8 @@ def test_a_full_disk_gives_errors_and_damages_nothing(site):
         assert direct.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 
 
-def test_killing_serve_leaves_no_child_and_a_restart_takes_up_the_background_work(own_site, tiny_model):
-    client = own_site.serve(tiny_model, "--max-sequences=1").operator
+def test_killing_serve_leaves_no_child_and_a_restart_takes_up_the_background_work(own_site):
+    client = own_site.serve_fake("--max-sequences=1").operator
     running, queued = client.start_endless(), client.background(max_tokens=2)
     children = [own_site.child("web"), own_site.child("engine")]
     with client.streaming(GREEDY) as stream:
@@ -126,7 +156,7 @@ def test_killing_serve_leaves_no_child_and_a_restart_takes_up_the_background_wor
     assert "shutting down" in error["error"]["message"]
     until(lambda: all(map(is_gone, children)))
 
-    client = own_site.serve(tiny_model).operator
+    client = own_site.serve_fake().operator
     assert client.ended(queued)["status"] == "completed"
     client.grows(running, attempts=2)
     assert client.record(stream.id)["abort_reason"] == "shutdown"

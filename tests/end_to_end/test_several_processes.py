@@ -5,15 +5,17 @@ import signal
 import pytest
 from websockets.exceptions import ConnectionClosed
 
+from benchmarks import fake
 from tests.harness.site import ENDLESS, Client, Site, text_of, until
 
 ONCE = {"prompt": "Once", "model": "tiny"}
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory, tiny_model):
-    """One web process, and two engines for the model `tiny`."""
-    with Site(tmp_path_factory.mktemp("several"), REINS_EXPIRY_SECONDS="5", REINS_DRAIN_SECONDS="1") as site:
+def site(tmp_path_factory):
+    """One web process, and two fake engines for the model `tiny`."""
+    variables = fake.variables() | {"REINS_EXPIRY_SECONDS": "5", "REINS_DRAIN_SECONDS": "1"}
+    with Site(tmp_path_factory.mktemp("several"), **variables) as site:
         key = site.new_key("olga", "--operator")
         _, site.url = site.start_web()
         site.operator = Client(site, key)
@@ -21,7 +23,7 @@ def site(tmp_path_factory, tiny_model):
             site.operator.get("/health"),
             site.operator.post("/v1/completions", json={"prompt": "a"}),
         ]
-        engines = [site.spawn("engine", f"--model={tiny_model}") for _ in range(2)]
+        engines = [site.spawn("engine", "--model=tiny") for _ in range(2)]
         site.by_pid = {engine.pid: engine for engine in engines}
         until(lambda: [engine["state"] for engine in site.engines()] == ["ready"] * 2)
         yield site
@@ -105,14 +107,14 @@ def test_a_web_process_aborts_what_is_left_after_its_drain(site, drain, signals)
     site.wait_until_idle()
 
 
-def test_engines_are_replaced_one_by_one_under_an_open_stream_beside_another_model(site, tiny_model):
+def test_engines_are_replaced_one_by_one_under_an_open_stream_beside_another_model(site):
     client, other = site.operator, site.another_web()
     with client.streaming(ONCE) as stream, client.websocket() as websocket:
-        site.spawn("engine", f"--model={tiny_model}", "--served-model-name=second")
+        site.spawn("engine", "--model=tiny", "--served-model-name=second")
         for attempts in (2, 3):
             old = busy_engine(site)
             if attempts == 3:
-                new = site.spawn("engine", f"--model={tiny_model}")
+                new = site.spawn("engine", "--model=tiny")
                 site.by_pid[new.pid] = new
             old.terminate()
             assert old.wait() == 0

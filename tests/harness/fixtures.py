@@ -1,22 +1,45 @@
+"""Fixtures that give a test a running server. tests/conftest.py makes them available in every folder."""
+
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
+from benchmarks import fake
 from benchmarks.models import SMOL
-from tests.harness.site import Site
+from tests.harness.site import FAKE_MODEL, Site
 
-SEQUENCES = 8
+SEQUENCES = 8  # how many choices a shared server generates at once
 
 
-def shared_site(folder, model, *flags):
-    with Site(folder, REINS_KEEPALIVE_SECONDS="0.5", REINS_CORS_ORIGINS="https://app.example") as site:
-        site.serve(model, "--dtype", "float32", "--max-sequences", str(SEQUENCES), *flags)
+@contextmanager
+def shared_site(folder, model, *flags, **variables):
+    with Site(folder, REINS_KEEPALIVE_SECONDS="0.5", REINS_CORS_ORIGINS="https://app.example", **variables) as site:
+        site.serve(model, f"--max-sequences={SEQUENCES}", *flags)
         site.ana, site.ben = site.operator.new_key("ana"), site.operator.new_key("ben")
         yield site
 
 
-def checked(site):
-    """After each test the server is idle again, and has logged no failure."""
+@pytest.fixture(scope="session")
+def fake_site(tmp_path_factory):
+    with shared_site(tmp_path_factory.mktemp("fake"), FAKE_MODEL, **fake.variables()) as site:
+        yield site
+
+
+@pytest.fixture(scope="session")
+def real_site(tmp_path_factory):
+    with shared_site(tmp_path_factory.mktemp("real"), SMOL, "--dtype=float32") as site:
+        yield site
+
+
+@pytest.fixture
+def site(request):
+    """A server that tests share, with the clients `operator`, `ana` and `ben`.
+
+    It runs the fake backend, or SmolLM2 for a test marked `real_model`. After each test it is made idle again, and the
+    test fails if the server logged an error.
+    """
+    site = request.getfixturevalue("real_site" if request.node.get_closest_marker("real_model") else "fake_site")
     before = len(site.log)
     yield site
     site.operator.abort(stop_all=True)
@@ -25,27 +48,6 @@ def checked(site):
     site.wait_until_idle()
     assert "Traceback" not in site.log[before:]
     assert " ERROR " not in site.log[before:]
-
-
-@pytest.fixture(scope="session")
-def smol_site(tmp_path_factory):
-    yield from shared_site(tmp_path_factory.mktemp("smol"), SMOL)
-
-
-@pytest.fixture(scope="session")
-def tiny_site(tmp_path_factory, tiny_model):
-    yield from shared_site(tmp_path_factory.mktemp("tiny"), tiny_model, "--kv-cache-tokens", str(2**17))
-
-
-@pytest.fixture
-def site(smol_site):
-    yield from checked(smol_site)
-
-
-@pytest.fixture
-def quick_site(tiny_site):
-    """A server on a tiny random model, for tests that need hundreds of requests."""
-    yield from checked(tiny_site)
 
 
 @pytest.fixture
@@ -62,12 +64,13 @@ def ana(site):
 
 @pytest.fixture
 def fill_engine(site):
-    """Takes every place in the engine, so that later requests stay queued. Returns the id that holds them."""
+    """A function that fills the engine's batch, so that later requests stay queued. It returns the request's id."""
     return lambda: site.ben.start_endless(n=SEQUENCES)
 
 
 @pytest.fixture
 def meanwhile():
+    """A function that runs a call in another thread, and returns its future."""
     pool = ThreadPoolExecutor(16)
     yield pool.submit
     pool.shutdown(wait=False, cancel_futures=True)

@@ -11,18 +11,19 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
-import openai
 import psutil
 import pytest
 from django.conf import settings
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
+from benchmarks import fake
 from benchmarks.deployment import Deployment
 from benchmarks.models import SMOL
-from benchmarks.services import PATIENCE, until
+from benchmarks.services import TIMEOUT, until
 from inference.interface.options import DEFAULT_MODEL
 
+FAKE_MODEL = "tests/fake-model"
 PASSWORD = "a password for tests"
 ENDLESS = {"max_tokens": -1, "ignore_eos": True}
 HELLO = [{"role": "user", "content": "Tell me about the sea."}]
@@ -54,6 +55,11 @@ def text_of(chunks, index=0):
     return "".join(choice["delta"].get("content", "") if "delta" in choice else choice["text"] for choice in choices)
 
 
+def calls_in(chunks):
+    choices = [choice for chunk in chunks if chunk != "[DONE]" for choice in chunk.get("choices", ())]
+    return [call for choice in choices for call in choice["delta"].get("tool_calls", ())]
+
+
 class Site(Deployment):
     """On the set-up that the tests are running on, unless the variables name another."""
 
@@ -69,6 +75,10 @@ class Site(Deployment):
         self.url = found[1]
         self.operator = Client(self, re.search("KEY=(.+)", (self.folder / "data/credentials.env").read_text())[1])
         return self
+
+    def serve_fake(self, *flags):
+        self.environment |= fake.variables()
+        return self.serve(FAKE_MODEL, *flags)
 
     def child(self, command):
         return next(child for child in psutil.Process(self.process.pid).children() if command in child.cmdline())
@@ -105,7 +115,7 @@ class Site(Deployment):
 
     @contextmanager
     def admin(self, name="admin", password=PASSWORD, **options):
-        options = {"base_url": self.url, "timeout": PATIENCE, "follow_redirects": True, "trust_env": False} | options
+        options = {"base_url": self.url, "timeout": TIMEOUT, "follow_redirects": True, "trust_env": False} | options
         with Browser(**options) as browser:
             browser.get("/admin/login/")
             assert "Log out" in browser.submit("/admin/login/?next=/admin/", username=name, password=password).text
@@ -120,10 +130,12 @@ class Browser(httpx.Client):
 class Client(httpx.Client):
     def __init__(self, site, key, url=None, **options):
         headers = {"Authorization": f"Bearer {key}"}
-        super().__init__(base_url=url or site.url, headers=headers, timeout=PATIENCE, trust_env=False, **options)
+        super().__init__(base_url=url or site.url, headers=headers, timeout=TIMEOUT, trust_env=False, **options)
         self.site, self.key = site, key
 
     def openai(self):
+        import openai  # not at the top, because it is slow to import and every test run loads this file
+
         return openai.OpenAI(base_url=f"{self.base_url}/v1", api_key=self.key)
 
     def rows(self, **filters):
@@ -222,7 +234,7 @@ class Socket:
         """The first frame like this, whether it has already come or is still to come."""
         wanted = ({"type": type} | fields).items()
         while not (found := [frame for frame in self.seen if wanted <= frame.items()]):
-            self.seen.append(json.loads(self.connection.recv(PATIENCE)))
+            self.seen.append(json.loads(self.connection.recv(TIMEOUT)))
         return found[0]
 
     def expect_refusal(self):

@@ -10,9 +10,8 @@ import sys
 
 import pytest
 
-from tests.harness.site import until
-
-pytestmark = pytest.mark.one_setup
+from benchmarks import fake
+from tests.harness.site import FAKE_MODEL, until
 
 
 def last_line(result):
@@ -26,6 +25,8 @@ def curl_line_works(output):
     return '"finish_reason"' in subprocess.run(["sh", "-c", line], capture_output=True, text=True).stdout
 
 
+@pytest.mark.needs("curl")
+@pytest.mark.both_databases
 def test_without_a_terminal_the_credentials_go_to_a_private_file(site):
     assert site.operator.key not in site.log
     assert str(site.folder / "data/credentials.env") in site.log
@@ -34,14 +35,16 @@ def test_without_a_terminal_the_credentials_go_to_a_private_file(site):
     assert curl_line_works(site.log)
 
 
-def test_on_a_terminal_the_credentials_are_shown_once_even_if_the_first_start_failed(own_site, tiny_model):
+@pytest.mark.needs("curl")
+def test_on_a_terminal_the_credentials_are_shown_once_even_if_the_first_start_failed(own_site):
     del own_site.environment["DJANGO_SUPERUSER_PASSWORD"]
     failed = own_site.run("serve", "--port=0", f"--model={own_site.folder}")
     assert last_line(failed) == f"CommandError: Cannot load {own_site.folder}: it has no config.json"
 
+    own_site.environment |= fake.variables()
     for shows_them in (True, False):
         ours, theirs = pty.openpty()
-        command = [sys.executable, "-m", "reins", "serve", "--port=0", f"--model={tiny_model}"]
+        command = [sys.executable, "-m", "reins", "serve", "--port=0", f"--model={FAKE_MODEL}"]
         with subprocess.Popen(command, env=own_site.environment, stdout=theirs) as server:
             os.close(theirs)
             try:
@@ -96,9 +99,9 @@ def test_a_bad_start_names_its_cause(own_site, arguments, variables, cause):
     assert "hunter2" not in result.stderr
 
 
-def test_serve_lets_its_clients_finish_when_it_is_stopped(own_site, tiny_model):
+def test_serve_lets_its_clients_finish_when_it_is_stopped(own_site):
     own_site.environment["REINS_DRAIN_SECONDS"] = "1000"
-    client = own_site.serve(tiny_model, "--max-sequences=1").operator
+    client = own_site.serve_fake("--max-sequences=1").operator
     blocker = client.start_endless()
     with client.streaming({"prompt": "Once", "max_tokens": 3}) as stream:
         own_site.process.terminate()

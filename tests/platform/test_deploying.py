@@ -1,10 +1,10 @@
 """What docs/deploying.md tells operators to do, taken from the page itself."""
 
 import re
-import shutil
 import socket
 import ssl
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,9 +18,9 @@ PRODUCTION = {"REINS_HTTPS": "1", "REINS_ALLOWED_HOSTS": "localhost"}
 
 
 @pytest.fixture(scope="module")
-def proxied(tiny_site, tmp_path_factory):
+def proxied(fake_site, tmp_path_factory):
     """The operator's client, through nginx to one web process. The other that nginx knows of is down."""
-    folder, port, web = tmp_path_factory.mktemp("nginx"), free_port(), tiny_site.another_web(**PRODUCTION)
+    folder, port, web = tmp_path_factory.mktemp("nginx"), free_port(), fake_site.another_web(**PRODUCTION)
     certify = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out certificate.pem -subj /CN=localhost"
     subprocess.run([*certify.split(), "-addext", "subjectAltName=DNS:localhost"], cwd=folder, check=True)
     documented = re.search(r"(?s)```nginx\n(.*?)```", PAGE)[1]
@@ -38,7 +38,7 @@ def proxied(tiny_site, tmp_path_factory):
     with subprocess.Popen([program("nginx"), "-p", folder, "-c", "conf", "-e", "stderr"]) as nginx:
         try:
             trust = ssl.create_default_context(cafile=folder / "certificate.pem")
-            client = Client(tiny_site, web.key, f"https://localhost:{port}", verify=trust)
+            client = Client(fake_site, web.key, f"https://localhost:{port}", verify=trust)
             client.trust, client.behind = trust, web
             until(client.is_listening)
             yield client
@@ -47,8 +47,8 @@ def proxied(tiny_site, tmp_path_factory):
             web.process.terminate()
 
 
-@pytest.mark.postgresql
-def test_nginx_passes_events_on_at_once_and_hides_no_disconnect(proxied, quick_site):
+@pytest.mark.needs("nginx", "openssl")
+def test_nginx_passes_events_on_at_once_and_hides_no_disconnect(proxied, site):
     proxied.start_endless(n=8)  # nothing more starts, so a buffer would never fill
     labels = [unique() for _ in range(3)]
     bodies = [{"messages": [{"role": "user", "content": "Hi"}], "request_id": label} for label in labels]
@@ -61,9 +61,9 @@ def test_nginx_passes_events_on_at_once_and_hides_no_disconnect(proxied, quick_s
     assert [proxied.ended(proxied.rows(label=label)[0]["id"])["abort_reason"] for label in labels] == ["disconnect"] * 3
 
 
-@pytest.mark.postgresql
-def test_behind_nginx_only_tls_and_the_allowed_hosts_are_served(proxied, quick_site):
-    with quick_site.admin(
+@pytest.mark.needs("nginx", "openssl")
+def test_behind_nginx_only_tls_and_the_allowed_hosts_are_served(proxied, site):
+    with site.admin(
         base_url=proxied.base_url, verify=proxied.trust, headers={"Origin": str(proxied.base_url)}
     ) as browser:
         assert all(cookie.secure for cookie in browser.cookies.jar)
@@ -79,24 +79,25 @@ def test_check_deploy_passes(own_site):
     assert checked.returncode == 0, checked.stderr
 
 
-@pytest.mark.one_setup
-def test_systemd_is_told_that_a_process_is_ready_and_that_it_lives(quick_site):
+@pytest.mark.skipif(sys.platform != "linux", reason="systemd and abstract sockets are Linux's")
+def test_systemd_is_told_that_a_process_is_ready_and_that_it_lives(site):
     name = f"reins-{unique()}"
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(f"\0{name}")
-        web = quick_site.another_web(NOTIFY_SOCKET=f"@{name}")
+        web = site.another_web(NOTIFY_SOCKET=f"@{name}")
         assert [systemd.recv(100) for _ in range(2)] == [b"READY=1\nWATCHDOG=1"] * 2
     web.process.terminate()
 
 
-@pytest.mark.skipif(not database.is_postgresql() and not shutil.which("sqlite3"), reason="it needs the sqlite3 command")
-def test_a_backup_taken_under_load_restores_whole(quick_site, own_site):
-    ana = quick_site.ana
+@pytest.mark.both_databases
+@pytest.mark.needs("pg_dump" if database.is_postgresql() else "sqlite3")
+def test_a_backup_taken_under_load_restores_whole(site, own_site):
+    ana = site.ana
     ended, live = ana.ended(ana.background(max_tokens=20)), ana.start_endless()
     row = re.search(rf"\| {'PostgreSQL' if database.is_postgresql() else 'SQLite'} \| `(.+)` \| `(.+)` \|", PAGE)
     with ana.streaming({"prompt": "Once"}) as stream:
-        for command, site in zip(row.groups(), (quick_site, own_site), strict=True):
-            subprocess.run(command, shell=True, check=True, cwd=own_site.folder, env=site.environment)
+        for command, where in zip(row.groups(), (site, own_site), strict=True):
+            subprocess.run(command, shell=True, check=True, cwd=own_site.folder, env=where.environment)
 
     restored = Client(own_site, ana.key, own_site.start_web(REINS_EXPIRY_SECONDS="3")[1])
     assert restored.record(ended["id"]) == ended
@@ -106,8 +107,8 @@ def test_a_backup_taken_under_load_restores_whole(quick_site, own_site):
     assert ana.record(live)["choices"][0]["text"].startswith(waiting["choices"][0]["text"])
 
 
-def test_the_log_has_each_requests_id_and_no_prompt_or_key(quick_site):
-    ana, secret = quick_site.ana, unique()
+def test_the_log_has_each_requests_id_and_no_prompt_or_key(site):
+    ana, secret = site.ana, unique()
     bodies = [{"prompt": secret}, {"prompt": secret, "stream": True}, {"prompt": secret, "n": secret}]
     ids = [ana.post("/v1/completions", json=body).headers["X-Request-Id"] for body in bodies]
     ids += [ana.background(prompt=secret)]
@@ -115,6 +116,6 @@ def test_the_log_has_each_requests_id_and_no_prompt_or_key(quick_site):
         ids += [websocket.generate(prompt=secret)]
         websocket.expect("done")
     ana.get(f"/v1/models/{ana.key}", params={"prompt": secret})
-    until(lambda: all(each in quick_site.log for each in [*ids, "404 GET /v1/models/reins_"]))
-    assert secret not in quick_site.log
-    assert ana.key not in quick_site.log
+    until(lambda: all(each in site.log for each in [*ids, "404 GET /v1/models/reins_"]))
+    assert secret not in site.log
+    assert ana.key not in site.log

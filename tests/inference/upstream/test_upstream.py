@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import jsonschema
 import pytest
 
+from benchmarks import fake
 from benchmarks.models import SMOL
-from benchmarks.services import PATIENCE, free_port, program, until
+from benchmarks.services import TIMEOUT, free_port, program, until
 from tests.harness.schemas import WEATHER, digits, held_to
 from tests.harness.scripted_upstream import KEY, WAIT, ScriptedUpstream, finish, text
 from tests.harness.site import ENDLESS, HELLO, Client, Site, events, post_events, text_of
 
-pytestmark = pytest.mark.one_setup
 CHAT = "/v1/chat/completions"
 SCRIPTED = {"model": "scripted", "messages": HELLO}
 
@@ -40,12 +40,13 @@ def state(front, name):
 
 
 @pytest.fixture(scope="module")
-def scripted(front, tiny_model, tmp_path_factory):
+def scripted(front, tmp_path_factory):
     """A thinking model, of which only the tokenizer and the configuration are at hand."""
     folder = tmp_path_factory.mktemp("thinker")
-    shutil.copytree(tiny_model, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
-    with (folder / "chat_template.jinja").open("a") as template:
-        template.write("{# </think> #}")
+    for path in fake.tokenizer_folder().glob("*.json"):
+        shutil.copyfile(path, folder / path.name)
+    template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
+    (folder / "chat_template.jinja").write_text(template + "{# </think> #}")
     with ScriptedUpstream() as upstream:
         forward(front, "scripted", str(folder), upstream.url, KEY)
         yield upstream
@@ -74,18 +75,23 @@ class Llama:
         return not any(slot["is_processing"] for slot in self.client.get("/slots").json())
 
 
-@pytest.fixture(scope="module", params=["reins", "llama"])
-def real(request, front, tiny_model):
-    if request.param == "reins":
-        site = request.getfixturevalue("tiny_site")
-        forward(front, "reins", tiny_model, site.url, site.ana.key)
-        yield SimpleNamespace(
-            name="reins",
-            client=site.ana,
-            restart=lambda: site.child("web").kill(),
-            is_idle=lambda: not site.ana.rows(status="running"),
-        )
-        site.operator.abort(stop_all=True)
+@pytest.fixture(scope="module", params=["reins", pytest.param("reins-tiny", marks=pytest.mark.slow), "llama"])
+def real(request, front, tmp_path_factory):
+    """A real server as the upstream: Reins on the fake backend, Reins on a tiny model, or llama.cpp's server."""
+    if request.param != "llama":
+        with Site(tmp_path_factory.mktemp("upstream")) as site:
+            if request.param == "reins":
+                model, client = SMOL, site.serve_fake().operator
+            else:
+                model = request.getfixturevalue("tiny_model")
+                client = site.serve(model, "--dtype=float32", "--kv-cache-tokens=131072").operator
+            forward(front, request.param, model, site.url, client.key)
+            yield SimpleNamespace(
+                name=request.param,
+                client=client,
+                restart=lambda: site.child("web").kill(),
+                is_idle=lambda: not client.rows(status="running"),
+            )
         return
     if "LLAMA_GGUF" not in os.environ:
         pytest.skip("it needs llama-server, and LLAMA_GGUF to name SmolLM2-135M-Instruct as a GGUF file")
@@ -128,7 +134,7 @@ def test_an_abort_closes_the_upstreams_call_and_the_count_is_exact(front, real):
 
 
 def test_a_killed_upstream_is_a_pause_in_text_and_in_json(front, real, meanwhile):
-    schema, length = (digits(800), 2000) if real.name == "reins" else (digits(30), 80)
+    schema, length = (digits(800), 2000) if real.name != "llama" else (digits(30), 80)
     chat = {"model": real.name, "messages": HELLO, "temperature": 0}
     bodies = chat | ENDLESS | {"max_tokens": length}, chat | held_to(schema)
     streams = [meanwhile(post_events, front.operator, CHAT, body) for body in bodies]
@@ -168,7 +174,7 @@ def test_an_aborted_count_is_called_an_estimate_if_the_upstream_tells_none(front
     until(lambda: front.operator.record(request_id)["completion_tokens"] == tokens)
     record = front.operator.post(f"/api/requests/{request_id}/abort/").json()
     assert (record["choices"][0]["text"], record["counts_estimated"]) == ("One two sto", not counted)
-    assert scripted.hang_ups.get(timeout=PATIENCE)
+    assert scripted.hang_ups.get(timeout=TIMEOUT)
 
 
 def test_silence_and_errors_requeue_with_the_cause_and_the_text_goes_on(front, scripted, tokenizer):

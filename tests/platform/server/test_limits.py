@@ -22,14 +22,14 @@ ONCE = {"prompt": "Once", "max_tokens": 1}
 
 
 @pytest.fixture(scope="module")
-def strict(tiny_site):
-    client = tiny_site.another_web(**LIMITS)
+def strict(fake_site):
+    client = fake_site.another_web(**LIMITS)
     yield client
     client.process.terminate()
 
 
 @pytest.fixture
-def client(strict, quick_site):
+def client(strict, site):
     return strict
 
 
@@ -44,7 +44,6 @@ def client(strict, quick_site):
     ],
     ids=["nesting", "prompts", "n", "choices", "stop strings"],
 )
-@pytest.mark.one_setup
 def test_a_call_may_reach_a_limit_but_not_pass_it(client, at_the_limit, past_it, words):
     assert client.post("/v1/completions", json=ONCE | at_the_limit).status_code == 200
     refused = client.post("/v1/completions", json=ONCE | past_it)
@@ -56,7 +55,6 @@ def test_a_list_of_bodies_shares_the_limit_on_prompts(client):
 
 
 @pytest.mark.parametrize("framing", [bytes, lambda data: iter([data])], ids=["with a length", "chunked"])
-@pytest.mark.one_setup
 def test_a_body_may_reach_its_limit_but_not_pass_it(client, framing):
     replies = [
         client.post("/v1/completions", content=framing(json.dumps(ONCE).ljust(size).encode()))
@@ -75,7 +73,6 @@ def test_a_body_may_reach_its_limit_but_not_pass_it(client, framing):
     ],
     ids=["with a length", "chunked"],
 )
-@pytest.mark.one_setup
 def test_a_body_that_is_too_big_is_refused_before_it_has_arrived(client, start):
     with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
         head = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {client.key}\r\n"
@@ -106,22 +103,19 @@ def test_a_full_socket_refuses_more_requests_and_can_still_abort(client):
         websocket.expect("done", id=first)
 
 
-@pytest.mark.one_setup
-def test_a_client_that_stops_reading_is_dropped(client, quick_site):
+def test_a_client_that_stops_reading_is_dropped(client, site):
     label = unique()
     body = {"messages": HELLO, "n": 8, "stream": True, "request_id": label} | ENDLESS
     with client.send_and_hold("/v1/chat/completions", body):
         assert client.ended(client.generating(label))["abort_reason"] == "disconnect"
-    assert "Dropped a client that stopped reading" in quick_site.log
+    assert "Dropped a client that stopped reading" in site.log
 
 
-@pytest.mark.one_setup
-def test_a_client_that_reads_gets_a_reply_of_any_size(client, quick_site):
-    request_id = quick_site.operator.background(max_tokens=1, padding="x" * 5_000_000)
+def test_a_client_that_reads_gets_a_reply_of_any_size(client, site):
+    request_id = site.operator.background(max_tokens=1, padding="x" * 5_000_000)
     assert len(client.record(request_id)["input"]["padding"]) == 5_000_000
 
 
-@pytest.mark.one_setup
 def test_a_websocket_peer_that_answers_no_ping_is_dropped_and_one_that_does_is_kept(client):
     label = unique()
     client.start_endless(n=8)  # so that nothing but pings is sent

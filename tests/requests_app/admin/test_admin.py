@@ -2,6 +2,8 @@ import html
 import json
 import re
 
+import pytest
+
 from tests.harness.site import ENDLESS, PASSWORD, Client, unique
 
 LIST, KEYS = "/admin/requests_app/request/", "/admin/requests_app/apikey/"
@@ -22,16 +24,19 @@ def confirm(browser, page):
 def test_a_requests_page_shows_input_output_and_events_and_keeps_markup_as_text(site, ana):
     markup = "<script>alert(1)</script>\0\ud83d"
     body = {"prompt": "one, two, three,", "temperature": 0, "max_tokens": 3, "request_id": markup, "extra": markup}
-    request_id = ana.post("/v1/completions", content=json.dumps(body)).json()["id"]
+    reply = ana.post("/v1/completions", content=json.dumps(body)).json()
+    request_id, output = reply["id"], reply["choices"][0]["text"]
     with site.admin() as browser:
         listed = browser.get(LIST, params={"q": request_id})
         page = browser.get(f"{LIST}{row_numbers(listed)[0]}/change/")
     for shown in (listed, page):
         assert "<script>alert" not in shown.text
         assert "<script>alert(1)</script>\\u0000\\ud83d" in html.unescape(shown.text)
-    assert all(part in page.text for part in ("one, two, three,", " four, five", site.engine()["id"], "completed"))
+    assert len(output.split()) == 3
+    assert all(part in page.text for part in ("one, two, three,", output, site.engine()["id"], "completed"))
 
 
+@pytest.mark.both_databases
 def test_the_list_is_searched_and_filtered(site, ana):
     label = unique()
     live, _ = ana.start_endless(request_id=label), ana.ended(ana.background(max_tokens=1, request_id=label))
@@ -108,6 +113,7 @@ def test_staff_who_are_not_operators_can_neither_see_nor_abort(site, ana):
     assert ana.record(live)["status"] == "running"
 
 
+@pytest.mark.both_databases
 def test_a_key_is_shown_once_stored_hashed_and_can_be_revoked(site):
     name = unique()
     with site.admin() as browser:
@@ -130,6 +136,7 @@ def test_a_key_is_shown_once_stored_hashed_and_can_be_revoked(site):
     assert site.ben.ended(running)["abort_reason"] == "disconnect"
 
 
+@pytest.mark.real_model
 def test_engines_are_listed(site):
     with site.admin() as browser:
         page = browser.get("/admin/requests_app/engine/")

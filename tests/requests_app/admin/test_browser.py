@@ -1,17 +1,16 @@
 """The admin's pages and the ES module, in Chromium."""
 
 import re
-import shutil
 
 import pytest
 from playwright.sync_api import expect
 
 from benchmarks.browser import chromium, log_in
-from benchmarks.services import PATIENCE, until
+from benchmarks.services import TIMEOUT, until
 from tests.harness.site import ENDLESS, PASSWORD, examples, unique
 
-pytestmark = [pytest.mark.one_setup, pytest.mark.skipif(not shutil.which("chromium"), reason="it needs chromium")]
-expect.set_options(timeout=1000 * PATIENCE)
+pytestmark = pytest.mark.needs("chromium")
+expect.set_options(timeout=1000 * TIMEOUT)
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>bold</b>'
 
 
@@ -32,6 +31,7 @@ def page(browser, site):
         assert faults == []
 
 
+@pytest.mark.real_model
 def test_the_playground_chats_stops_and_links_to_the_record(site, page):
     page.get_by_role("link", name="Playground").click()
     page.get_by_label("Temperature").fill("0")
@@ -162,6 +162,7 @@ def test_the_api_viewer_needs_no_other_host_and_its_calls_work(site, page):
     expect(page.locator(".live-responses-table")).to_contain_text('"count": 1')
 
 
+@pytest.mark.real_model
 def test_the_manuals_page_streams_with_a_browser_token(site, page):
     [example] = (each.replace("http://127.0.0.1:8000", site.url) for each in examples("html"))
     token = site.ana.post("/api/tokens/", json={"end_user": "eve"}).json()

@@ -9,15 +9,11 @@ ONCE = PROMPT | {"max_tokens": 5}
 
 
 @pytest.fixture
-def ana(quick_site):
-    return quick_site.ana
-
-
-@pytest.fixture
 def key():
     return {"Idempotency-Key": unique()}
 
 
+@pytest.mark.both_databases
 def test_a_repeated_call_gets_the_same_reply_and_runs_once(ana, key, meanwhile):
     body = ONCE | {"request_id": unique()}
     calls = [meanwhile(ana.post, "/v1/completions", json=body, headers=key) for _ in range(8)]
@@ -38,8 +34,8 @@ def test_a_repeated_background_call_gets_the_same_records(ana, key, body):
     assert [r["id"] for r in first.get("results", [first])] == [r["id"] for r in second.get("results", [second])]
 
 
-def test_only_the_latest_joiners_disconnect_aborts_and_then_a_retry_starts_anew(quick_site, key):
-    ana, other = quick_site.operator, quick_site.another_web()
+def test_only_the_latest_joiners_disconnect_aborts_and_then_a_retry_starts_anew(site, key):
+    ana, other = site.operator, site.another_web()
     with (
         ana.streaming(PROMPT, key) as first,
         ana.streaming(PROMPT, key) as second,
@@ -59,10 +55,10 @@ def test_only_the_latest_joiners_disconnect_aborts_and_then_a_retry_starts_anew(
     other.process.terminate()
 
 
-def test_a_retry_cannot_undo_an_operators_abort(quick_site, ana, key, meanwhile):
+def test_a_retry_cannot_undo_an_operators_abort(site, ana, key, meanwhile):
     body = ONCE | ENDLESS | {"request_id": unique()}
     call = meanwhile(ana.post, "/v1/completions", json=body, headers=key)
-    quick_site.operator.abort(ana.generating(body["request_id"]))
+    site.operator.abort(ana.generating(body["request_id"]))
     again = ana.post("/v1/completions", json=body, headers=key)
     assert (again.status_code, again.json()) == (410, call.result().json())
 
@@ -78,8 +74,8 @@ def test_a_key_belongs_to_its_first_admitted_body(ana, key):
     assert (too_long.status_code, too_long.json()["error"]["param"]) == (400, "Idempotency-Key")
 
 
-def test_a_retry_joins_even_if_its_body_would_no_longer_be_admitted(quick_site, key):
-    body, stricter = ONCE | {"n": 2}, quick_site.another_web(REINS_MAX_N="1")
-    first = quick_site.operator.post("/v1/completions", json=body, headers=key).json()
+def test_a_retry_joins_even_if_its_body_would_no_longer_be_admitted(site, key):
+    body, stricter = ONCE | {"n": 2}, site.another_web(REINS_MAX_N="1")
+    first = site.operator.post("/v1/completions", json=body, headers=key).json()
     assert stricter.post("/v1/completions", json=body, headers=key).json() == first
     stricter.process.terminate()

@@ -27,6 +27,7 @@ def test_the_document_is_valid_and_has_every_route(capsys):
     assert (served - described, capsys.readouterr().err) == (set(), "")
 
 
+@pytest.mark.slow
 @pytest.mark.postgresql  # which refuses more kinds of text than SQLite
 def test_schemathesis_finds_no_500_and_no_reply_outside_the_schema(own_site, tiny_model, tmp_path):
     site = own_site.serve(tiny_model, "--max-model-len", "256")

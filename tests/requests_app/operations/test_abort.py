@@ -4,8 +4,7 @@ import re
 import openai
 import pytest
 
-from benchmarks.models import SMOL
-from tests.harness.site import ENDLESS, HELLO, events, text_of, unique, until
+from tests.harness.site import ENDLESS, FAKE_MODEL, HELLO, events, text_of, unique, until
 
 LIST = "/admin/requests_app/request/"
 
@@ -82,6 +81,7 @@ def test_at_every_door_the_reply_the_client_and_the_record_agree(site, ana, mean
 
 
 @pytest.mark.parametrize("by_owner", [True, False])
+@pytest.mark.both_databases
 def test_an_aborted_stream_ends_with_its_text_and_usage_and_an_error_unless_its_owner_asked(site, ana, by_owner):
     with ana.stream("POST", "/v1/completions", json={"prompt": "Once", "n": 3, "stream": True} | ENDLESS) as response:
         request_id, stream = response.headers["X-Request-Id"], events(response)
@@ -118,7 +118,7 @@ def test_an_abort_releases_text_that_was_held_for_a_stop_string(ana, tokenizer):
 def test_the_openai_client_raises_and_does_not_retry_when_someone_else_aborts(site, ana, meanwhile, stream):
     label = unique()
     create, extra = ana.openai().chat.completions.create, ENDLESS | {"request_id": label}
-    call = meanwhile(lambda: list(create(model=SMOL, messages=HELLO, stream=stream, extra_body=extra)))
+    call = meanwhile(lambda: list(create(model=FAKE_MODEL, messages=HELLO, stream=stream, extra_body=extra)))
     site.operator.abort(ana.generating(label))
     with pytest.raises(openai.APIError) as raised:
         call.result()
@@ -126,7 +126,7 @@ def test_the_openai_client_raises_and_does_not_retry_when_someone_else_aborts(si
     assert len(ana.rows(label=label)) == 1
 
 
-@pytest.mark.one_setup
+@pytest.mark.real_model
 def test_aborting_one_request_leaves_its_batch_mate_as_it_would_have_been(site, ana):
     body = {"prompt": "one, two, three,", "temperature": 0, "max_tokens": -1, "ignore_eos": True}
     doomed = site.ben.start_endless(n=2)
@@ -141,6 +141,7 @@ def test_aborting_one_request_leaves_its_batch_mate_as_it_would_have_been(site, 
     assert record["choices"][0]["text"] == alone
 
 
+@pytest.mark.both_databases
 def test_abort_all_ends_running_and_queued_requests_once(site, ana, meanwhile):
     label = unique()
     body = {"prompt": "Once", "n": 4, "request_id": label} | ENDLESS
@@ -211,8 +212,9 @@ def test_one_user_cannot_see_or_stop_anothers_request(site, ana):
     assert ben.abort(live)["already_finished"] == []
 
 
-def test_when_an_abort_races_with_the_last_token_one_ending_wins(quick_site):
-    ana, length = quick_site.ana, 2
+@pytest.mark.both_databases
+def test_when_an_abort_races_with_the_last_token_one_ending_wins(site):
+    ana, length = site.ana, 2
     for _ in range(100):
         body = {"prompt": "Once", "max_tokens": length, "ignore_eos": True, "stream": True}
         with ana.stream("POST", "/v1/completions", json=body | {"stream_options": {"include_usage": True}}) as response:

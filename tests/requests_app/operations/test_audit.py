@@ -6,11 +6,6 @@ import pytest
 from tests.harness.site import PASSWORD, unique
 
 
-@pytest.fixture
-def site(quick_site):
-    return quick_site
-
-
 def test_an_operators_abort_is_audited_at_each_door_and_a_users_own_is_not(site):
     ids = [site.ana.start_endless() for _ in range(5)]
     reply = site.operator.post("/v1/abort_requests", json={"req_ids": ids[:1], "note": "by rest\0"}).json()
@@ -40,6 +35,7 @@ def test_an_operators_abort_is_audited_at_each_door_and_a_users_own_is_not(site)
     assert site.ana.get("/api/audit/").status_code == 403
 
 
+@pytest.mark.both_databases
 def test_the_database_itself_refuses_to_change_the_trail(site):
     before = site.operator.audit()
     attempts = """

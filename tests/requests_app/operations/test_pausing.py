@@ -6,11 +6,6 @@ from tests.harness.site import ENDLESS
 SHORT = {"prompt": "Hello", "max_tokens": 1}
 
 
-@pytest.fixture
-def site(quick_site):
-    return quick_site
-
-
 def answers(*clients):
     return [client.post("/v1/completions", json=SHORT).status_code for client in clients]
 
@@ -41,6 +36,7 @@ def test_a_pause_holds_at_every_door_and_resuming_everyone_leaves_a_users(site):
         assert socket.expect("error")["error"]["code"] == "paused"
 
 
+@pytest.mark.both_databases
 def test_no_call_slips_in_after_a_pause(site, meanwhile):
     def retry_until_paused():
         while site.ana.post("/api/requests/", json={"prompt": "Hi"} | ENDLESS).status_code == 202:

@@ -10,11 +10,6 @@ def named(result):
 
 
 @pytest.fixture
-def site(quick_site):
-    return quick_site
-
-
-@pytest.fixture
 def live(site):
     """Ana's for two end users, and Ben's for the first of them."""
     made = (site.ana, "eve"), (site.ana, "max"), (site.ben, "eve")
@@ -25,6 +20,7 @@ def statuses(site, ids):
     return [site.operator.record(each)["status"] == "aborted" for each in ids]
 
 
+@pytest.mark.both_databases
 def test_selectors_are_joined_by_and_and_a_dry_run_stops_nothing(site, live):
     key, model = site.ben.record(live[2])["key"], site.engine()["model"]
     for selector, chosen in [

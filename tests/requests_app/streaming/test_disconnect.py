@@ -43,6 +43,7 @@ def test_a_client_that_leaves_aborts_its_request_and_frees_the_engine(site, ana,
 
 
 @pytest.mark.parametrize("call", ["one prompt", "chat stream"])
+@pytest.mark.both_databases
 def test_a_client_that_leaves_while_queued_is_never_prefilled(site, ana, fill_engine, call):
     (route, body), label = CALLS[call], unique()
     blocker = fill_engine()
@@ -55,6 +56,7 @@ def test_a_client_that_leaves_while_queued_is_never_prefilled(site, ana, fill_en
     assert (record["started_at"], record["completion_tokens"], record["attempts"]) == (None, 0, 0)
 
 
+@pytest.mark.both_databases
 def test_closing_a_websocket_aborts_only_the_foreground_requests_that_it_started(site, ana):
     attached = ana.start_endless()
     with ana.websocket() as socket:
@@ -70,8 +72,8 @@ def test_closing_a_websocket_aborts_only_the_foreground_requests_that_it_started
     assert ana.record(background)["status"] == ana.record(attached)["status"] == "running"
 
 
-def test_a_background_request_and_an_abort_count_even_if_their_client_leaves_at_once(quick_site):
-    ana = quick_site.ana
+def test_a_background_request_and_an_abort_count_even_if_their_client_leaves_at_once(site):
+    ana = site.ana
     for _ in range(10):
         label = unique()
         ana.send_and_hold("/api/requests/", {"prompt": "Once", "request_id": label} | ENDLESS).close()
@@ -80,8 +82,8 @@ def test_a_background_request_and_an_abort_count_even_if_their_client_leaves_at_
         assert ana.ended(request_id)["abort_reason"] == "requested"
 
 
-def test_hundreds_of_clients_that_leave_at_any_moment_leave_nothing_behind(quick_site):
-    ana, web, label = quick_site.ana, quick_site.child("web"), unique()
+def test_hundreds_of_clients_that_leave_at_any_moment_leave_nothing_behind(site):
+    ana, web, label = site.ana, site.child("web"), unique()
 
     def leave(number):
         route, body = list(CALLS.values())[number % len(CALLS)]
@@ -100,7 +102,7 @@ def test_hundreds_of_clients_that_leave_at_any_moment_leave_nothing_behind(quick
     for number in range(300):
         leave(number)
     until(lambda: web.num_threads() <= threads + 8)  # the fixed pools may still have had to grow
-    quick_site.wait_until_idle()
+    site.wait_until_idle()
     until(lambda: web.num_fds() <= files + 20)
     rows = [ana.ended(row["id"]) for row in ana.rows(label=label, page_size=1000)]
     assert len(rows) >= 30

@@ -5,8 +5,7 @@ from urllib.parse import quote
 import httpx
 import pytest
 
-from benchmarks.models import SMOL
-from tests.harness.site import unique
+from tests.harness.site import FAKE_MODEL, unique
 
 ORIGIN = {"Origin": "https://app.example"}
 
@@ -51,16 +50,19 @@ def test_only_operators_see_engines_and_other_peoples_requests(site, ana):
     assert ana.get("/api/engines/").status_code == 403
     [engine] = olga.get("/api/engines/").json()["results"]
     assert " ".join(engine) == "id model device state host pid sequences kv_tokens_used kv_tokens_total"
-    assert (engine["model"], engine["state"], engine["pid"]) == (SMOL, "ready", site.child("engine").pid)
+    assert (engine["model"], engine["state"], engine["pid"]) == (FAKE_MODEL, "ready", site.child("engine").pid)
     assert olga.post(f"/api/requests/{request_id}/abort/").json()["aborted_by"] == "olga"
 
 
 def test_models_are_listed_and_found_by_an_id_with_a_slash(ana):
-    assert [model.id for model in ana.openai().models.list()] == [SMOL]
-    assert {ana.get(f"/v1/models/{name}").json()["id"] for name in (SMOL, quote(SMOL, safe=""))} == {SMOL}
+    assert [model.id for model in ana.openai().models.list()] == [FAKE_MODEL]
+    assert {ana.get(f"/v1/models/{name}").json()["id"] for name in (FAKE_MODEL, quote(FAKE_MODEL, safe=""))} == {
+        FAKE_MODEL
+    }
     assert ana.get("/v1/models/other").json()["error"]["code"] == "model_not_found"
 
 
+@pytest.mark.both_databases
 def test_the_list_is_newest_first_paged_and_without_texts(ana):
     label = unique()
     ids = [ana.background(max_tokens=1, request_id=label) for _ in range(5)]
@@ -73,6 +75,7 @@ def test_the_list_is_newest_first_paged_and_without_texts(ana):
     assert not {"input", "choices"} & pages[0]["results"][0].keys()
 
 
+@pytest.mark.both_databases
 def test_each_filter_narrows_the_list(site, ana):
     label = unique()
     first = ana.ended(ana.background(max_tokens=1, request_id=label, user="visitor"))
@@ -83,7 +86,7 @@ def test_each_filter_narrows_the_list(site, ana):
         ({"key": first["key"]}, [first]),
         ({"end_user": "visitor"}, [first]),
         ({"abort_reason": "requested"}, [second]),
-        ({"model": SMOL}, [second, first]),
+        ({"model": FAKE_MODEL}, [second, first]),
         ({"model": "other"}, []),
         ({"created_after": second["created_at"]}, [second]),
         ({"created_before": second["created_at"]}, [first]),

@@ -10,11 +10,6 @@ from tests.harness.site import ENDLESS, Client, unique
 SHORT = {"prompt": "Hello", "max_tokens": 1}
 
 
-@pytest.fixture
-def site(quick_site):
-    return quick_site
-
-
 def refusal(reply):
     return reply.status_code, reply.json()["error"]["code"]
 
@@ -81,6 +76,7 @@ def in_a_second():
     return (datetime.now(UTC) + timedelta(seconds=1)).isoformat()
 
 
+@pytest.mark.both_databases
 def test_quotas_hold_exactly_across_web_processes(site, meanwhile):
     other = site.another_web()
     for quota, code in ("max_live_requests", "too_many_requests"), ("requests_per_minute", "rate_limit_exceeded"):

@@ -10,11 +10,6 @@ from benchmarks.services import until
 from tests.harness.site import Client, unique
 
 
-@pytest.fixture
-def site(quick_site):
-    return quick_site
-
-
 def scrape(client, name, **labels):
     samples = [
         each for family in text_string_to_metric_families(client.get("/metrics").text) for each in family.samples
@@ -22,6 +17,7 @@ def scrape(client, name, **labels):
     return sum(each.value for each in samples if each.name == f"reins_{name}" and labels.items() <= each.labels.items())
 
 
+@pytest.mark.both_databases
 def test_usage_equals_the_records_and_a_user_sees_only_their_own(site):
     name = unique()
     client = site.operator.new_key(name)
@@ -57,8 +53,8 @@ def test_usage_equals_the_records_and_a_user_sees_only_their_own(site):
         ("/api/audit/?action=delete", "action"),
     ],
 )
-def test_a_bad_filter_is_named(tiny_site, path, param):
-    reply = tiny_site.operator.get(path)
+def test_a_bad_filter_is_named(fake_site, path, param):
+    reply = fake_site.operator.get(path)
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
 
 
@@ -103,6 +99,7 @@ def test_an_export_that_cannot_finish_breaks_its_connection(own_site):
         client.get("/api/requests/export.csv")
 
 
+@pytest.mark.both_databases
 def test_metrics_follow_the_record(site):
     watched = [
         ("requests_total", {"status": "completed"}),
@@ -124,6 +121,7 @@ def test_metrics_follow_the_record(site):
     assert site.ana.get("/metrics").status_code == 403
 
 
+@pytest.mark.both_databases
 def test_a_prune_blanks_or_deletes_ended_requests_and_every_total_survives(site):
     ended, live = site.ana.ended(site.ana.background(max_tokens=2)), site.ana.start_endless()
 

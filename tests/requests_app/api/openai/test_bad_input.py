@@ -2,11 +2,10 @@ import json
 
 import pytest
 
-from benchmarks.models import SMOL
-from tests.harness.site import HELLO, unique
+from tests.harness.site import FAKE_MODEL, HELLO, unique
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-TOO_LONG = "word " * 9000
+TOO_LONG = "word " * 140_000
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 
@@ -93,8 +92,8 @@ def test_a_too_long_prompt_is_refused_before_any_stream_and_recorded(ana):
     reply = ana.post(COMPLETIONS, json={"prompt": TOO_LONG, "stream": True})
     error = error_of(reply)
     assert error["code"] == "context_length_exceeded"
-    assert "8192" in error["message"]
-    assert "9001" in error["message"]
+    assert "131072" in error["message"]
+    assert "140001" in error["message"]
     record = ana.record(reply.headers["X-Request-Id"])
     assert (record["status"], record["error"], record["choices"]) == ("rejected", error, [])
     assert len(json.dumps(record["input"])) < 2100
@@ -102,7 +101,7 @@ def test_a_too_long_prompt_is_refused_before_any_stream_and_recorded(ana):
 
 def test_an_unknown_model_is_a_404_with_the_known_names(ana):
     error = error_of(ana.post(CHAT, json={"model": "gpt-4", "messages": HELLO}), 404)
-    assert (error["code"], SMOL in error["message"]) == ("model_not_found", True)
+    assert (error["code"], FAKE_MODEL in error["message"]) == ("model_not_found", True)
 
 
 def test_a_wrong_route_or_method_has_the_same_shape(ana):

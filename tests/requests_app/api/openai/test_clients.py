@@ -1,7 +1,6 @@
 """Real client libraries, and the manual's examples, against a real server."""
 
 import asyncio
-import shutil
 import subprocess
 from typing import Literal
 
@@ -12,7 +11,7 @@ from pydantic import BaseModel
 from benchmarks.models import SMOL
 from tests.harness.site import HELLO, examples
 
-pytestmark = pytest.mark.one_setup
+pytestmark = pytest.mark.real_model
 NPM_OPENAI = "openai@6.49.0"
 
 
@@ -95,13 +94,15 @@ def test_the_python_examples_run(environment, capsys):
         assert capsys.readouterr().out.strip(), example
 
 
+@pytest.mark.needs("curl")
 def test_the_curl_examples_run(environment):
     for example in (each for each in examples("sh") if each.startswith("curl")):
         done = subprocess.run(example, shell=True, capture_output=True, text=True, check=True)
         assert done.stdout and '"error": {' not in done.stdout, example
 
 
-@pytest.mark.skipif(not shutil.which("npm"), reason="it needs Node.js")
+@pytest.mark.slow
+@pytest.mark.needs("npm", "node")
 def test_the_node_example_runs(environment, tmp_path):
     subprocess.run(["npm", "install", "--no-audit", "--prefix", tmp_path, NPM_OPENAI], check=True, capture_output=True)
     [example] = examples("js")

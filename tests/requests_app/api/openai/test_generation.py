@@ -3,7 +3,7 @@ import json
 import pytest
 
 from benchmarks.models import SMOL
-from tests.harness.site import ENDLESS, HELLO, events, post_events, text_of, unique, until
+from tests.harness.site import ENDLESS, FAKE_MODEL, HELLO, events, post_events, text_of, unique, until
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 GREEDY = {"temperature": 0, "max_tokens": 8}
@@ -20,6 +20,7 @@ def stream(client, route, **body):
     return post_events(client, route, body)
 
 
+@pytest.mark.real_model
 def test_the_openai_client_gets_a_real_answer_and_the_record_has_it(ana):
     question = [{"role": "user", "content": "What is the capital of France?"}]
     raw = ana.openai().chat.completions.with_raw_response.create(
@@ -62,16 +63,15 @@ def test_the_openai_client_gets_a_real_answer_and_the_record_has_it(ana):
     }
 
 
-@pytest.mark.one_setup
 def test_the_openai_clients_stream_helper_agrees_with_the_plain_reply(ana):
     chat = ana.openai().chat.completions
-    with chat.stream(model=SMOL, messages=[{"role": "user", "content": "Say hello."}], temperature=0) as streamed:
+    with chat.stream(model=FAKE_MODEL, messages=[{"role": "user", "content": "Say hello."}], temperature=0) as streamed:
         final = streamed.get_final_completion()
-    plain = chat.create(model=SMOL, messages=[{"role": "user", "content": "Say hello."}], temperature=0)
+    plain = chat.create(model=FAKE_MODEL, messages=[{"role": "user", "content": "Say hello."}], temperature=0)
     assert final.choices[0].message.content == plain.choices[0].message.content != ""
 
 
-@pytest.mark.one_setup
+@pytest.mark.both_databases
 def test_a_stream_has_the_shape_that_clients_rely_on(ana):
     body = {"messages": HELLO, "n": 2, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
     with ana.stream("POST", CHAT, json=body | GREEDY, headers={"Accept": "text/event-stream"}) as response:
@@ -89,6 +89,7 @@ def test_a_stream_has_the_shape_that_clients_rely_on(ana):
     assert (record["prompt_tokens"], record["completion_tokens"]) == (36, 16)
 
 
+@pytest.mark.real_model
 def test_characters_that_span_tokens_are_the_same_streamed_plain_and_recorded(ana, tokenizer):
     pieces = tokenizer.encode("🦩").ids
     body = {"prompt": "🦩" * 12, "temperature": 0, "logit_bias": dict.fromkeys(pieces, 50)}
@@ -99,7 +100,7 @@ def test_characters_that_span_tokens_are_the_same_streamed_plain_and_recorded(an
     assert text == complete(ana, **body)["choices"][0]["text"] == ana.record(chunks[0]["id"])["choices"][0]["text"]
 
 
-@pytest.mark.one_setup
+@pytest.mark.real_model
 def test_a_stop_string_across_tokens_is_never_sent(ana):
     chunks = stream(ana, COMPLETIONS, **COUNTING, stop=["never", "ve, si"])
     assert (text_of(chunks), chunks[-2]["choices"][0]["finish_reason"]) == (" four, fi", "stop")
@@ -113,7 +114,7 @@ def test_prompts_may_be_strings_or_token_ids_and_each_gets_its_own_choices(ana, 
     assert together["usage"]["prompt_tokens"] == sum(len(tokenizer.encode(prompt).ids) for prompt in prompts)
 
 
-@pytest.mark.one_setup
+@pytest.mark.real_model
 def test_a_seed_repeats_an_output_and_no_seed_does_not(ana):
     def texts(**seed):
         reply = complete(ana, prompt="A word:", temperature=1.5, n=2, max_tokens=6, ignore_eos=True, **seed)
@@ -126,14 +127,12 @@ def test_a_seed_repeats_an_output_and_no_seed_does_not(ana):
 @pytest.mark.parametrize(
     ("limits", "tokens"), [({}, 16), ({"max_tokens": 3}, 3), ({"max_tokens": 9, "max_completion_tokens": 2}, 2)]
 )
-@pytest.mark.one_setup
 def test_the_token_limit(ana, limits, tokens):
     assert complete(ana, **COUNTING, ignore_eos=True, **limits)["usage"]["completion_tokens"] == tokens
 
 
-@pytest.mark.one_setup
-def test_a_limit_beyond_the_room_left_is_cut_to_it(own_site, tiny_model):
-    client = own_site.serve(tiny_model, "--max-model-len", "40", "--served-model-name", "short").operator
+def test_a_limit_beyond_the_room_left_is_cut_to_it(own_site):
+    client = own_site.serve_fake("--max-model-len", "40", "--served-model-name", "short").operator
     for limit in (-1, 10**30):
         reply = complete(client, prompt=[5] * 10, model="short", max_tokens=limit, ignore_eos=True)
         assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (30, "length")
@@ -155,7 +154,7 @@ def test_a_limit_beyond_the_room_left_is_cut_to_it(own_site, tiny_model):
     ],
     ids=str,
 )
-@pytest.mark.one_setup
+@pytest.mark.real_model
 def test_these_all_mean_the_same_greedy_call(ana, extra):
     plain, varied = (ana.post(CHAT, json={"messages": HELLO} | GREEDY | more).json() for more in ({}, extra))
     assert varied["choices"] == plain["choices"]
@@ -185,13 +184,13 @@ def test_text_parts_and_tool_turns_are_all_kept(ana):
         ("/api/requests", "text/plain", "utf-16"),
     ],
 )
-@pytest.mark.one_setup
 def test_a_body_is_read_however_it_is_wrapped(ana, route, content_type, encoding):
     body = json.dumps({"prompt": "café & 100%", "max_tokens": 1}, ensure_ascii=False).encode(encoding)
     reply = ana.post(route, content=body, headers={"Content-Type": content_type})
     assert ana.ended(reply.json()["id"])["input"]["prompt"] == "café & 100%"
 
 
+@pytest.mark.both_databases
 def test_nul_and_half_a_surrogate_pair_are_served_and_recorded(ana, tokenizer):
     odd, [nul] = "a\0b\ud83d", tokenizer.encode("\0").ids
     reply = complete(ana, prompt=odd, request_id=odd, user=odd, stop=[odd], logit_bias={nul: 100}, max_tokens=2)
@@ -201,7 +200,6 @@ def test_nul_and_half_a_surrogate_pair_are_served_and_recorded(ana, tokenizer):
 
 
 @pytest.mark.parametrize(("route", "body"), [(CHAT, {"messages": HELLO}), (COMPLETIONS, {"prompt": "Hi"})])
-@pytest.mark.one_setup
 def test_a_queued_stream_has_its_headers_and_is_kept_alive_by_empty_deltas(ana, fill_engine, route, body):
     fill_engine()
     with ana.stream("POST", route, json=body | {"stream": True}) as response:
@@ -225,6 +223,7 @@ def test_a_timeout_aborts_a_request_and_tells_its_client(ana):
     assert (record["abort_reason"], record["abort_via"], record["aborted_by"]) == ("timeout", "system", None)
 
 
+@pytest.mark.real_model
 def test_a_background_list_is_answered_at_once_and_runs_without_its_client(ana):
     label = unique()
     bodies = [{"messages": HELLO, "max_tokens": 3}, COUNTING | {"max_tokens": 2}]

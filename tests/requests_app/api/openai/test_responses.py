@@ -11,11 +11,6 @@ ENDLESS = {"input": "Hello", "ignore_eos": True}
 SHORT = {"max_output_tokens": 4, "ignore_eos": True}
 
 
-@pytest.fixture
-def site(quick_site):
-    return quick_site
-
-
 def resumed(client, public_id, after=None):
     query = {"stream": "true"} | ({} if after is None else {"starting_after": after})
     with client.stream("GET", f"{PATH}/{public_id}", params=query) as response:
@@ -67,6 +62,7 @@ def test_a_foreground_response_is_aborted_by_leaving_and_an_operators_abort_is_a
     assert error["code"] == error["error"]["code"] == "request_aborted"
 
 
+@pytest.mark.both_databases
 def test_a_previous_response_references_and_whole_items_make_the_same_prompt(site):
     tools = [{"type": "function", "name": "weather", "parameters": CITY}]
     question = {"role": "user", "content": "Is it warm?"}

@@ -4,21 +4,10 @@ import re
 import jsonschema
 import pytest
 
-from benchmarks.services import until
 from tests.harness.schemas import CITY, WEATHER, digits, held_to, strict, tool
-from tests.harness.site import HELLO, events, post_events, text_of
+from tests.harness.site import HELLO, calls_in, events, post_events, text_of
 
 CHAT = "/v1/chat/completions"
-
-
-@pytest.fixture
-def site(quick_site):
-    return quick_site
-
-
-def calls_in(chunks):
-    choices = [choice for chunk in chunks if chunk != "[DONE]" for choice in chunk.get("choices", ())]
-    return [call for choice in choices for call in choice["delta"].get("tool_calls", ())]
 
 
 def test_forced_calls_keep_to_their_schemas_and_the_stream_the_socket_and_the_record_agree(site):
@@ -69,27 +58,6 @@ def test_an_abort_in_the_middle_of_json_gives_the_client_the_records_text(site):
     assert re.fullmatch(r'\{"digits": \[[0-9, ]+', text) and site.ana.record(stream.id)["choices"][0]["text"] == text
 
 
-@pytest.mark.one_setup
-def test_json_and_a_call_that_a_killed_engine_interrupts_go_on_as_they_would_have(site, meanwhile):
-    schema = digits(700)
-    bodies = [held_to(schema), {"tools": [tool("count", schema)], "tool_choice": "required"}]
-    bodies = [{"messages": HELLO, "seed": 1, "parallel_tool_calls": False, "logprobs": True} | body for body in bodies]
-    streams = [meanwhile(post_events, site.ana, CHAT, body) for body in bodies]
-    until(lambda: sum(row["completion_tokens"] > 20 for row in site.ana.rows(status="running")) == 2)
-    site.child("engine").kill()
-
-    answer, call = (stream.result() for stream in streams)
-    for text in text_of(answer), calls_in(call)[0]["function"]["arguments"]:
-        jsonschema.validate(json.loads(text), schema)
-    for chunks, undisturbed in zip(
-        (answer, call), [site.ana.background(prompt=None, **b) for b in bodies], strict=True
-    ):
-        record = site.ana.record(chunks[0]["id"])
-        [choice], [expected] = record["choices"], site.ana.ended(undisturbed)["choices"]
-        assert (record["attempts"], len(choice["logprobs"])) == (2, record["completion_tokens"])
-        assert [entry["token"] for entry in choice["logprobs"]] == [entry["token"] for entry in expected["logprobs"]]
-
-
 def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {}
 
@@ -123,8 +91,8 @@ def chain(length):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_cannot_be_honoured_is_a_400_that_names_it(tiny_site, fields, param, cause):
-    reply = tiny_site.ana.post(CHAT, json={"messages": HELLO, "stream": True} | fields)
+def test_what_cannot_be_honoured_is_a_400_that_names_it(fake_site, fields, param, cause):
+    reply = fake_site.ana.post(CHAT, json={"messages": HELLO, "stream": True} | fields)
     error = reply.json()["error"]
     assert (reply.status_code, error["param"], cause in error["message"]) == (400, param, True), error
 
@@ -135,6 +103,7 @@ def test_the_longest_chain_of_references_that_is_allowed_compiles(site):
     assert site.ana.post(CHAT, json={"messages": HELLO, "max_tokens": 2} | held_to(schema)).status_code == 200
 
 
+@pytest.mark.real_model
 def test_echo_scores_the_prompt_as_harnesses_expect(site):
     text = "A flamingo 🦩 stood there"
     tokens = site.ana.post("/tokenize", json={"prompt": text}).json()["tokens"]

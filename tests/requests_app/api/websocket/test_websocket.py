@@ -45,6 +45,7 @@ def test_someone_elses_abort_is_an_error_in_the_done_frame(site, ana):
         assert socket.expect("done")["error"]["code"] == "request_aborted"
 
 
+@pytest.mark.both_databases
 def test_attaching_at_an_offset_gives_exactly_what_follows(ana):
     with ana.websocket() as first:
         request_id = first.generate(prompt="one, two, three,", temperature=0, background=True, **ENDLESS)
