@@ -21,7 +21,7 @@ class LayerShape:
     value_size: int
 
     @property
-    def numbers_per_token(self) -> int:
+    def elements_per_token(self) -> int:
         return self.heads * (self.key_size + self.value_size)
 
 
@@ -49,24 +49,24 @@ class LayerCache:
 
 
 @dataclass(frozen=True)
-class AttentionRule:
+class AttentionParams:
     scale: float
     window: int | None = None  # a token sees this many tokens, itself included
     softcap: float | None = None
 
 
-def attend(queries: Tensor, cache: LayerCache, batch: Batch, rule: AttentionRule) -> Tensor:
+def attend(queries: Tensor, cache: LayerCache, batch: Batch, params: AttentionParams) -> Tensor:
     """queries: [tokens, heads, size]. Each span is one piece, and its keys and values are already in the cache."""
     out = queries.new_empty(*queries.shape[:2], cache.values.shape[2])
-    _attend_singles(queries, cache, batch, rule, out)
-    _attend_chunks(queries, cache, batch, rule, out)
+    _attend_decodes(queries, cache, batch, params, out)
+    _attend_prefills(queries, cache, batch, params, out)
     return out
 
 
-def _attend_singles(queries: Tensor, cache: LayerCache, batch: Batch, rule: AttentionRule, out: Tensor) -> None:
-    key = ("singles", rule.window)
+def _attend_decodes(queries: Tensor, cache: LayerCache, batch: Batch, params: AttentionParams, out: Tensor) -> None:
+    key = ("decodes", params.window)
     if key not in batch.memo:
-        batch.memo[key] = _group_singles(batch, rule.window, queries.dtype)
+        batch.memo[key] = _group_decodes(batch, params.window, queries.dtype)
     for rows, slots, mask in batch.memo[key]:
         keys, values = (
             stored.index_select(1, slots.flatten()).unflatten(1, slots.shape).transpose(0, 1)
@@ -74,28 +74,31 @@ def _attend_singles(queries: Tensor, cache: LayerCache, batch: Batch, rule: Atte
         )
         # The query heads that share a key head stand in for its query tokens: [singles, key heads, group, size].
         grouped = queries[rows].unflatten(1, (keys.shape[1], -1))
-        out[rows] = _attention(grouped, keys, values, mask, rule).flatten(1, 2)
+        out[rows] = _attention(grouped, keys, values, mask, params).flatten(1, 2)
 
 
-def _attend_chunks(queries: Tensor, cache: LayerCache, batch: Batch, rule: AttentionRule, out: Tensor) -> None:
-    window = rule.window or NO_WINDOW
-    for first_row, length, table in batch.host.pieces[batch.singles :].tolist():
-        rows, key = slice(first_row, first_row + length), ("chunk", first_row, window)
+def _attend_prefills(queries: Tensor, cache: LayerCache, batch: Batch, params: AttentionParams, out: Tensor) -> None:
+    window = params.window or NO_WINDOW
+    for first_row, length, table in batch.host.query_tiles[batch.decodes :].tolist():
+        rows, key = slice(first_row, first_row + length), ("prefill", first_row, window)
         if key not in batch.memo:
             position = int(batch.host.positions[first_row])
             seen = torch.arange(max(0, position + 1 - window), position + length, device=queries.device)
             # SDPA's own `is_causal` aligns top-left, which is wrong for a chunk that follows cached tokens.
-            behind = seen[-length:, None] - seen
-            batch.memo[key] = _slots(batch, table, seen), _additive((behind >= 0) & (behind < window), queries.dtype)
+            distance = seen[-length:, None] - seen
+            batch.memo[key] = (
+                _slots(batch, table, seen),
+                _additive((distance >= 0) & (distance < window), queries.dtype),
+            )
         slots, mask = batch.memo[key]
         keys, values = cache.keys.index_select(1, slots), cache.values.index_select(1, slots)
-        result = _attention(queries[rows].transpose(0, 1)[None], keys[None], values[None], mask, rule)
+        result = _attention(queries[rows].transpose(0, 1)[None], keys[None], values[None], mask, params)
         out[rows] = result[0].transpose(0, 1)
 
 
-def _group_singles(batch: Batch, window: int | None, dtype: torch.dtype) -> list[tuple[slice, Tensor, Tensor]]:
+def _group_decodes(batch: Batch, window: int | None, dtype: torch.dtype) -> list[tuple[slice, Tensor, Tensor]]:
     """For each group: its rows, their cache slots [rows, tokens], and the mask that hides the padding."""
-    spans = (batch.host.positions[: batch.singles] + 1).clip(max=window or NO_WINDOW).tolist()
+    spans = (batch.host.positions[: batch.decodes] + 1).clip(max=window or NO_WINDOW).tolist()
     size = max(1, GATHER_TOKENS // max(spans, default=1))
     groups = []
     for start in range(0, len(spans), size):
@@ -103,7 +106,7 @@ def _group_singles(batch: Batch, window: int | None, dtype: torch.dtype) -> list
         newest = batch.positions[rows, None]
         positions = newest - torch.arange(max(spans[rows]), device=newest.device)
         visible = positions >= 0
-        slots = _slots(batch, batch.pieces[rows, 2:], positions.clamp(min=0))  # padding repeats a written slot
+        slots = _slots(batch, batch.query_tiles[rows, 2:], positions.clamp(min=0))  # padding repeats a written slot
         groups.append((rows, slots, _additive(visible, dtype)[:, None, None]))
     return groups
 
@@ -116,12 +119,12 @@ def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -math.inf)
 
 
-def _attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: AttentionRule) -> Tensor:
+def _attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, params: AttentionParams) -> Tensor:
     """All of [batch, heads, tokens, size]."""
     group = queries.shape[1] // keys.shape[1]
-    if group > 1 and (rule.softcap or not queries.is_cpu):  # CUDA's masked kernel wants equal head counts
+    if group > 1 and (params.softcap or not queries.is_cpu):  # CUDA's masked kernel wants equal head counts
         keys, values, group = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1), 1
-    if not rule.softcap:
-        return F.scaled_dot_product_attention(queries, keys, values, mask, scale=rule.scale, enable_gqa=group > 1)
-    scores = torch.tanh(queries @ keys.mT * (rule.scale / rule.softcap)) * rule.softcap
+    if not params.softcap:
+        return F.scaled_dot_product_attention(queries, keys, values, mask, scale=params.scale, enable_gqa=group > 1)
+    scores = torch.tanh(queries @ keys.mT * (params.scale / params.softcap)) * params.softcap
     return (scores + mask).softmax(dim=-1, dtype=torch.float32).to(values.dtype) @ values

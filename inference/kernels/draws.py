@@ -36,8 +36,8 @@ def kept_weights(logits: Tensor, settings: ndarray) -> Tensor:
     if (settings[:, 1] < logits.shape[1]).any() or (settings[:, 2] < 1).any():
         ranked = weights.sort(dim=1, descending=True).values
         mass = ranked.masked_fill_(ranked < ranked.gather(1, top_k.long() - 1), 0).cumsum(dim=1)
-        short = (mass < top_p * mass[:, -1:]).sum(dim=1, keepdim=True)
-        cutoff = torch.maximum(cutoff, ranked.gather(1, torch.where(top_p < 1, short, top_k.long() - 1)))
+        below_top_p = (mass < top_p * mass[:, -1:]).sum(dim=1, keepdim=True)
+        cutoff = torch.maximum(cutoff, ranked.gather(1, torch.where(top_p < 1, below_top_p, top_k.long() - 1)))
     return weights.masked_fill_(weights < cutoff, 0)
 
 

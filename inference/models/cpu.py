@@ -9,11 +9,11 @@ from torch import Tensor
 
 from inference.kernels.attention import NO_WINDOW
 from inference.kernels.cpu import attention, linear, target
+from inference.kernels.cpu.matmul import COLUMNS
 from inference.kernels.cpu.memory import STORAGE, round_up, zeros
 from inference.kernels.cpu.simd import LANES
-from inference.kernels.cpu.step import Weights, Workspace, count_phases, step
+from inference.kernels.cpu.step import Buffers, Weights, count_phases, step
 from inference.kernels.cpu.thread_pool import shared_pool
-from inference.kernels.cpu.tile import COLUMNS
 from inference.models import llama
 from inference.models.runner import Sizes
 from inference.scheduler.blocks import BLOCK_SIZE
@@ -42,18 +42,18 @@ class CpuModel:
         sides = len(self.layer_shapes), shape.heads, blocks, 2, BLOCK_SIZE * shape.key_size
         self.cache = zeros(sides, STORAGE[self.dtype], sparse=True)
         self._angles = llama.angle_table(self._rotary, sizes.max_length, self.device).numpy()
-        self._space = self._workspace(sizes.step_tokens)
+        self._buffers = self._allocate_buffers(sizes.step_tokens)
 
     def run(self, plan: list[Span], drawn: Tensor | None = None) -> Tensor:
-        layout = build_metadata(plan, BLOCK_SIZE)
-        tokens, vocabulary = layout.tokens, self._config.vocab_size
-        if len(tokens) > len(self._space.residual) or tokens.min() < 0 or tokens.max() >= vocabulary:
+        metadata = build_metadata(plan, BLOCK_SIZE)
+        tokens, vocabulary = metadata.tokens, self._config.vocab_size
+        if len(tokens) > len(self._buffers.residual) or tokens.min() < 0 or tokens.max() >= vocabulary:
             raise ValueError("the step has too many tokens, or one outside the vocabulary")  # no kernel would notice
-        arguments = layout, np.arange(len(tokens)), self._weights, self._angles, self.cache, self._space
+        arguments = metadata, np.arange(len(tokens)), self._weights, self._angles, self.cache, self._buffers
         self._pool.run(step, count_phases(len(self.cache)), *arguments)
-        return torch.from_numpy(self._space.logits[: len(layout.sampled), :vocabulary])
+        return torch.from_numpy(self._buffers.logits[: len(metadata.sampled), :vocabulary])
 
-    def _workspace(self, tokens: int) -> Workspace:
+    def _allocate_buffers(self, tokens: int) -> Buffers:
         weights, threads = self._weights, self._pool.threads
         factor = np.int16 if self.dtype == torch.bfloat16 and target.HAS_BFLOAT16 else np.float32
 
@@ -64,7 +64,7 @@ class CpuModel:
         def outputs_of(matrices: linear.Matrices) -> ndarray:
             return zeros((tokens, matrices.biases.shape[1]), np.float32)
 
-        return Workspace(
+        return Buffers(
             residual=outputs_of(weights.output),
             normed=inputs_of(weights.qkv),
             qkv=outputs_of(weights.qkv),
@@ -79,12 +79,16 @@ class CpuModel:
 def _pack(source: Any) -> Weights:
     config, count = source.config, len(source.model.layers)
     # Decoding is bound by reading the weights, so they stay bfloat16 wherever that loses nothing.
-    short = source.dtype == torch.bfloat16 or all(torch.equal(p.bfloat16().float(), p) for p in source.parameters())
+    as_bfloat16 = source.dtype == torch.bfloat16 or all(
+        torch.equal(p.bfloat16().float(), p) for p in source.parameters()
+    )
     stacks: dict[str, linear.Matrices] = {}
 
     def add(name: str, index: int, layers: int, weight: Tensor, bias: Tensor | None) -> linear.Matrices:
         if name not in stacks:
-            stacks[name] = linear.allocate(layers, len(weight), weight.shape[1], np.int16 if short else np.float32)
+            stacks[name] = linear.allocate(
+                layers, len(weight), weight.shape[1], np.int16 if as_bfloat16 else np.float32
+            )
         linear.pack(stacks[name], index, weight, bias)
         return stacks[name]
 
@@ -92,7 +96,7 @@ def _pack(source: Any) -> Weights:
     embeddings = source.model.embed_tokens.weight
     stacks["embeddings"] = head if embeddings is source.lm_head.weight else add("embeddings", 0, 1, embeddings, None)
 
-    norms, head_norms, rules = [], [], []
+    norms, head_norms, params = [], [], []
     for index, layer in enumerate(llama.take_layers(source)):
         weight, bias = layer.gate_up
         add("gate_up", index, count, linear.interleave(weight), None if bias is None else linear.interleave(bias))
@@ -100,14 +104,14 @@ def _pack(source: Any) -> Weights:
             add(name, index, count, *getattr(layer, name))
         norms += [layer.attention_norm, layer.mlp_norm]
         head_norms.append(torch.empty(0, 0) if layer.head_norms is None else layer.head_norms)
-        rules.append((layer.rule.scale, layer.rule.window or NO_WINDOW, layer.rotates))
+        params.append((layer.params.scale, layer.params.window or NO_WINDOW, layer.rotates))
     padded = zeros((2 * count + 1, round_up(config.hidden_size, COLUMNS)), np.float32)
     padded[:, : config.hidden_size] = torch.stack([*norms, llama.norm_weight(source.model.norm)]).numpy()
-    scales, windows, rotates = map(np.array, zip(*rules, strict=True))
+    scales, windows, rotates = map(np.array, zip(*params, strict=True))
     return Weights(
         hidden=config.hidden_size,
         eps=float(config.rms_norm_eps),
         norms=padded,
-        rules=attention.Rules(scales.astype(np.float32), windows, rotates, torch.stack(head_norms).numpy()),
+        params=attention.LayerParams(scales.astype(np.float32), windows, rotates, torch.stack(head_norms).numpy()),
         **stacks,
     )

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from inference.interface.errors import ModelError
-from inference.kernels.attention import AttentionRule, LayerCache, LayerShape, attend
+from inference.kernels.attention import AttentionParams, LayerCache, LayerShape, attend
 from inference.kernels.transfers import Batch
 from inference.models.checkpoint import configured_window
 from inference.models.runner import Sizes
@@ -39,7 +39,7 @@ class GeneralModel:
         self.dtype: torch.dtype = source.dtype
         self.device = device
         self.layer_shapes: list[LayerShape] = []
-        self._rules: list[AttentionRule] = []
+        self._params: list[AttentionParams] = []
         self._source = source
         self._config = source.config.get_text_config()
         self._check_architecture()
@@ -53,12 +53,12 @@ class GeneralModel:
 
     def run(self, plan: list[Span], drawn: Tensor | None = None) -> Tensor:
         batch = Batch.upload(build_metadata(plan, None), self.device, drawn)
-        layers = zip(self.cache, self._rules, strict=True)
+        layers = zip(self.cache, self._params, strict=True)
 
         def attend_layer(module: Any, queries: Tensor, keys: Tensor, values: Tensor, options: Any) -> Tensor:
-            stored, rule = next(layers)
+            stored, params = next(layers)
             stored.store(batch.slots, keys, values)
-            return attend(queries.to(self.dtype), stored, batch, rule)
+            return attend(queries.to(self.dtype), stored, batch, params)
 
         return self._call(batch.tokens, batch.positions, batch.sampled, attend_layer).float()
 
@@ -93,10 +93,10 @@ class GeneralModel:
                 raise self._refusal("its attention is not causal")
             layer = getattr(module, "layer_idx", None)
             window = options.get("sliding_window") or configured_window(
-                self._config, len(self._rules) if layer is None else layer
+                self._config, len(self._params) if layer is None else layer
             )
             scale = options.get("scaling") or queries.shape[2] ** -0.5
-            self._rules.append(AttentionRule(scale, window, options.get("softcap")))
+            self._params.append(AttentionParams(scale, window, options.get("softcap")))
             self.layer_shapes.append(LayerShape(keys.shape[1], keys.shape[2], values.shape[2]))
             return values.new_zeros(*queries.shape[:2], values.shape[2])
 
@@ -107,7 +107,7 @@ class GeneralModel:
             raise
         except Exception as error:
             raise self._refusal(f"it cannot run on packed tokens ({type(error).__name__}: {error})") from error
-        if len(self._rules) < self._config.num_hidden_layers:
+        if len(self._params) < self._config.num_hidden_layers:
             raise self._refusal("some of its layers do not use attention")
         if len(logits) != 1:
             raise self._refusal("it ignores logits_to_keep")

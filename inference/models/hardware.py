@@ -153,7 +153,7 @@ def choose_sizes(options: EngineOptions, model: ModelRunner, context: int | None
     max_sequences = options.max_sequences or (256 if on_gpu else 64)
     step_tokens = options.step_tokens or (4096 if on_gpu else 256) + max_sequences
 
-    token_bytes = model.dtype.itemsize * sum(shape.numbers_per_token for shape in model.layer_shapes)
+    token_bytes = model.dtype.itemsize * sum(shape.elements_per_token for shape in model.layer_shapes)
     free = _free_memory(model.device)
     if options.kv_cache_tokens:
         cache_tokens = options.kv_cache_tokens

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from inference.kernels.attention import AttentionRule, LayerShape
+from inference.kernels.attention import AttentionParams, LayerShape
 from inference.models.checkpoint import configured_window
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
@@ -24,7 +24,7 @@ class Layer:
     qkv: Linear
     head_norms: Tensor | None  # [query + key heads, size]
     rotates: bool
-    rule: AttentionRule
+    params: AttentionParams
     output: Linear
     mlp_norm: Tensor
     gate_up: Linear
@@ -61,7 +61,7 @@ def take_layers(source: Any) -> Iterator[Layer]:
             qkv=_merge(attention.q_proj, attention.k_proj, attention.v_proj),
             head_norms=head_norms,
             rotates=bool(getattr(attention, "use_rope", True)),
-            rule=AttentionRule(attention.scaling, configured_window(config, index)),
+            params=AttentionParams(attention.scaling, configured_window(config, index)),
             output=_merge(attention.o_proj),
             mlp_norm=norm_weight(layer.post_attention_layernorm),
             gate_up=_merge(mlp.gate_proj, mlp.up_proj),
@@ -77,8 +77,8 @@ def angle_table(rotary: Any, length: int, device: torch.device) -> Tensor:
     """float32 [length + 1, head size]: each position's cosines, then its sines. The last row turns nothing."""
     cos, sin = rotary(torch.empty(0, device=device), torch.arange(length, device=device)[None])
     cos, sin = cos[0].chunk(2, dim=1)[0], sin[0].chunk(2, dim=1)[0]
-    still = torch.cat((torch.ones_like(cos[:1]), torch.zeros_like(sin[:1])), dim=1)
-    return torch.cat((torch.cat((cos, sin), dim=1), still))
+    identity = torch.cat((torch.ones_like(cos[:1]), torch.zeros_like(sin[:1])), dim=1)
+    return torch.cat((torch.cat((cos, sin), dim=1), identity))
 
 
 def _merge(*parts: Any) -> Linear:

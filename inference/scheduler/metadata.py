@@ -16,22 +16,22 @@ class BatchMetadata(NamedTuple):
     positions: ndarray
     slots: ndarray  # where their keys and values go: block * BLOCK_SIZE + offset
     sampled: ndarray  # the rows whose logits are wanted, in the plan's order: to sample from, then to score with
-    pieces: ndarray  # [pieces, 3], for neighbouring tokens of one span: first row, tokens, start in `blocks`
+    query_tiles: ndarray  # [pieces, 3], for neighbouring tokens of one span: first row, tokens, start in `blocks`
     blocks: ndarray  # each span's blocks up to its last token
 
 
-def build_metadata(plan: list[Span], piece_tokens: int | None) -> BatchMetadata:
+def build_metadata(plan: list[Span], tile_tokens: int | None) -> BatchMetadata:
     """Spans are cut into pieces at the positions that are multiples of `piece_tokens`."""
     tokens: list[int] = []
     positions: list[int] = []
     slots: list[int] = []
-    pieces: list[tuple[int, int, int]] = []
+    query_tiles: list[tuple[int, int, int]] = []
     blocks: list[int] = []
     last_rows = {}
     for span in sorted(plan, key=lambda span: span.tokens > 1):
         sequence, own = span.sequence, range(span.start, span.end)
-        pieces += (
-            (len(tokens) + start - span.start, end - start, len(blocks)) for start, end in _cut(own, piece_tokens)
+        query_tiles += (
+            (len(tokens) + start - span.start, end - start, len(blocks)) for start, end in _cut(own, tile_tokens)
         )
         tokens += sequence.tokens[span.start : span.end]
         if span.end > len(sequence.tokens):
@@ -42,7 +42,9 @@ def build_metadata(plan: list[Span], piece_tokens: int | None) -> BatchMetadata:
         last_rows[sequence] = len(tokens) - 1
     sampled = [last_rows[span.sequence] for span in plan if span.samples]
     sampled += (last_rows[span.sequence] + at + 1 - span.end for span in plan for at in span.scored)
-    return BatchMetadata(*(np.array(each, np.int64) for each in (tokens, positions, slots, sampled, pieces, blocks)))
+    return BatchMetadata(
+        *(np.array(each, np.int64) for each in (tokens, positions, slots, sampled, query_tiles, blocks))
+    )
 
 
 def _cut(positions: range, size: int | None) -> Iterator[tuple[int, int]]:

@@ -9,20 +9,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from inference.kernels.cpu.linear import normalize, place
+from inference.kernels.cpu.linear import normalize, panel_index
+from inference.kernels.cpu.matmul import COLUMNS, PANELS, multiply
 from inference.kernels.cpu.memory import round_up, zeros
-from inference.kernels.cpu.simd import LANES, LOG2_E, exp2, greatest, load, maximum, splat, store, total
+from inference.kernels.cpu.simd import LANES, LOG2_E, exp2, load, maximum, reduce_max, reduce_sum, splat, store
 from inference.kernels.cpu.target import inner
-from inference.kernels.cpu.thread_pool import TASK, ThreadState, attempt, commit, take
-from inference.kernels.cpu.tile import COLUMNS, PANELS, multiply
+from inference.kernels.cpu.thread_pool import TASK, ThreadState, commit, next_exclusive_task, next_task
 from inference.scheduler.blocks import BLOCK_SIZE
 from inference.scheduler.metadata import BatchMetadata
 
-STRETCH = 16  # blocks whose scores are held at once. Stretches start at fixed positions, so chunking changes no bit.
+TILE_BLOCKS = (
+    16  # blocks whose scores are held at once. Stretches start at fixed positions, so chunking changes no bit.
+)
 LOWEST = -1e30
 
 
-class Rules(NamedTuple):
+class LayerParams(NamedTuple):
     """For each layer."""
 
     scales: ndarray
@@ -35,38 +37,39 @@ class Scratch(NamedTuple):
     """For each thread, except for the queries."""
 
     queries: ndarray  # [key heads, tokens * group, size]
-    line: ndarray
+    vector: ndarray
     starts: ndarray
     scores: ndarray
     weights: ndarray
-    mixed: ndarray
-    highest: ndarray
-    totals: ndarray
+    acc: ndarray
+    row_max: ndarray
+    row_sum: ndarray
 
 
 def allocate_scratch(threads: int, tokens: int, heads: int, cache: ndarray, dtype: Any) -> Scratch:
     key_heads, size = cache.shape[1], cache.shape[4] // BLOCK_SIZE
     group = heads // key_heads
-    rows, width = BLOCK_SIZE * group, STRETCH * BLOCK_SIZE + 2 * LANES  # rows a power of two apart evict each other
+    # The padding keeps rows from lying a power of two apart, where they would evict each other from the L1 cache.
+    rows, width = BLOCK_SIZE * group, TILE_BLOCKS * BLOCK_SIZE + 2 * LANES
     return Scratch(
         queries=zeros((key_heads, tokens * group, size), dtype),
-        line=zeros((threads, size), cache.dtype),
-        starts=zeros((threads, STRETCH, PANELS), np.int64),
+        vector=zeros((threads, size), cache.dtype),
+        starts=zeros((threads, TILE_BLOCKS, PANELS), np.int64),
         scores=zeros((threads, rows, width), np.float32),
         weights=zeros((threads, rows, width), dtype),
-        mixed=zeros((threads, rows, round_up(size, COLUMNS)), np.float32),
-        highest=zeros((threads, rows), np.float32),
-        totals=zeros((threads, rows), np.float32),
+        acc=zeros((threads, rows, round_up(size, COLUMNS)), np.float32),
+        row_max=zeros((threads, rows), np.float32),
+        row_sum=zeros((threads, rows), np.float32),
     )
 
 
 @inner
 def rotate_and_store(
-    seat: ThreadState,
-    layout: BatchMetadata,
+    thread: ThreadState,
+    batch: BatchMetadata,
     qkv: ndarray,
     angles: ndarray,
-    rules: Rules,
+    params: LayerParams,
     eps: float,
     cache: ndarray,
     layer: int,
@@ -75,110 +78,124 @@ def rotate_and_store(
     """Norms and turns queries and keys, and puts keys and values in the cache. One phase."""
     key_heads, size = len(scratch.queries), scratch.queries.shape[2]
     group, shift = scratch.scores.shape[1] // BLOCK_SIZE, 2 // cache.itemsize
-    line = scratch.line[seat.number]
-    while take(seat, key_heads * len(layout.pieces)):
-        head, piece = divmod(seat.state[TASK], len(layout.pieces))
-        for row in range(layout.pieces[piece, 0], layout.pieces[piece, 0] + layout.pieces[piece, 1]):
-            block, offset = divmod(layout.slots[row], BLOCK_SIZE)
+    vector = scratch.vector[thread.number]
+    while next_exclusive_task(thread, key_heads * len(batch.query_tiles)):
+        head, tile = divmod(thread.state[TASK], len(batch.query_tiles))
+        for row in range(batch.query_tiles[tile, 0], batch.query_tiles[tile, 0] + batch.query_tiles[tile, 1]):
+            block, offset = divmod(batch.slots[row], BLOCK_SIZE)
             keys, values = cache[layer, head, block, 0], cache[layer, head, block, 1]
-            turn = angles[layout.positions[row] if rules.rotates[layer] else -1]
-            for member in range(group + 1):
-                number = head * group + member if member < group else key_heads * group + head
+            rope = angles[batch.positions[row] if params.rotates[layer] else -1]
+            for index in range(group + 1):
+                number = head * group + index if index < group else key_heads * group + head
                 source = qkv[row, number * size : (number + 1) * size]
-                if rules.head_norms.shape[1]:
-                    normalize(source, rules.head_norms[layer, number], size, eps, source)
-                if member < group:
-                    _rotate(source, turn, scratch.queries[head, row * group + member])
+                if params.head_norms.shape[1]:
+                    normalize(source, params.head_norms[layer, number], size, eps, source)
+                if index < group:
+                    _rotate(source, rope, scratch.queries[head, row * group + index])
                 else:
-                    _rotate(source, turn, line)
+                    _rotate(source, rope, vector)
             for at in range(size):
-                keys[np.uint64(place(at, offset, shift))] = line[at]
+                keys[np.uint64(panel_index(at, offset, shift))] = vector[at]
             for at in range(0, size, LANES):
-                store(line, at, load(qkv[row], (key_heads * (group + 1) + head) * size + at))
+                store(vector, at, load(qkv[row], (key_heads * (group + 1) + head) * size + at))
             if offset == 0:  # unused slots get a weight of 0, which would not hide a NaN
                 for at in range(0, len(values), LANES):
                     store(values, at, splat(0))
             for at in range(size):
-                values[np.uint64(at // LANES * LANES * BLOCK_SIZE + place(offset, at % LANES, shift))] = line[at]
+                values[np.uint64(at // LANES * LANES * BLOCK_SIZE + panel_index(offset, at % LANES, shift))] = vector[
+                    at
+                ]
 
 
 @inner
-def _rotate(source: ndarray, turn: ndarray, out: ndarray) -> None:
+def _rotate(source: ndarray, rope: ndarray, out: ndarray) -> None:
     half = len(source) // 2
     for at in range(0, half, LANES):
-        low, high, cosine, sine = load(source, at), load(source, half + at), load(turn, at), load(turn, half + at)
+        low, high, cosine, sine = load(source, at), load(source, half + at), load(rope, at), load(rope, half + at)
         store(out, at, low * cosine - high * sine)
         store(out, half + at, high * cosine + low * sine)
 
 
 @inner
 def attend(
-    seat: ThreadState, layout: BatchMetadata, rules: Rules, cache: ndarray, layer: int, out: ndarray, scratch: Scratch
+    thread: ThreadState,
+    batch: BatchMetadata,
+    params: LayerParams,
+    cache: ndarray,
+    layer: int,
+    out: ndarray,
+    scratch: Scratch,
 ) -> None:
     """One phase."""
     key_heads, size = len(scratch.queries), scratch.queries.shape[2]
-    group, window, own = scratch.scores.shape[1] // BLOCK_SIZE, rules.windows[layer], seat.number
-    starts, mixed, panel = scratch.starts[own], scratch.mixed[own], BLOCK_SIZE * size
-    while attempt(seat, key_heads * len(layout.pieces)):
-        head, piece = divmod(seat.state[TASK], len(layout.pieces))
-        first_row, tokens = layout.pieces[piece, 0], layout.pieces[piece, 1]
-        position, blocks = layout.positions[first_row], layout.blocks[layout.pieces[piece, 2] :]
+    group, window, me = scratch.scores.shape[1] // BLOCK_SIZE, params.windows[layer], thread.number
+    starts, acc, panel = scratch.starts[me], scratch.acc[me], BLOCK_SIZE * size
+    while next_task(thread, key_heads * len(batch.query_tiles)):
+        head, tile = divmod(thread.state[TASK], len(batch.query_tiles))
+        first_row, tokens = batch.query_tiles[tile, 0], batch.query_tiles[tile, 1]
+        position, blocks = batch.positions[first_row], batch.blocks[batch.query_tiles[tile, 2] :]
         rows, base = tokens * group, (layer * key_heads + head) * cache.shape[2]
         queries = scratch.queries[head, first_row * group : first_row * group + rows]
         for row in range(rows):
-            scratch.highest[own, row], scratch.totals[own, row] = LOWEST, 0
-            for at in range(0, mixed.shape[1], LANES):
-                store(mixed[row], at, splat(0))
+            scratch.row_max[me, row], scratch.row_sum[me, row] = LOWEST, 0
+            for at in range(0, acc.shape[1], LANES):
+                store(acc[row], at, splat(0))
 
         begin, last = max(0, position + 1 - window) // BLOCK_SIZE, position // BLOCK_SIZE
         while begin <= last:
-            count = min(STRETCH - begin % STRETCH, last + 1 - begin)
+            count = min(TILE_BLOCKS - begin % TILE_BLOCKS, last + 1 - begin)
             for block in range(0, count, PANELS):
                 for each in range(PANELS):  # spare panels repeat the last one, here and below
                     starts[0, each] = (base + blocks[begin + min(block + each, count - 1)]) * 2 * panel
-                scores = scratch.scores[own, :, block * BLOCK_SIZE :]
+                scores = scratch.scores[me, :, block * BLOCK_SIZE :]
                 multiply(queries, cache, starts[:1], size, scores, np.bool_(False), panel)
             for row in range(rows):
                 end = position + row // group + 1 - begin * BLOCK_SIZE
-                _weigh(scratch, own, row, count * BLOCK_SIZE, end - window, end, rules.scales[layer])
+                _online_softmax(scratch, me, row, count * BLOCK_SIZE, end - window, end, params.scales[layer])
             for column in range(0, size, COLUMNS):
                 for block in range(count):
                     for each in range(PANELS):
                         part = min(column + each * LANES, size - LANES) * BLOCK_SIZE
                         starts[block, each] = ((base + blocks[begin + block]) * 2 + 1) * panel + part
-                weights, depth = scratch.weights[own, :rows], np.int64(BLOCK_SIZE)
+                weights, depth = scratch.weights[me, :rows], np.int64(BLOCK_SIZE)
                 multiply(
-                    weights, cache, starts[:count], depth, mixed[:, column:], np.bool_(True), (2 * STRETCH - 1) * panel
+                    weights,
+                    cache,
+                    starts[:count],
+                    depth,
+                    acc[:, column:],
+                    np.bool_(True),
+                    (2 * TILE_BLOCKS - 1) * panel,
                 )
             begin += count
 
-        if not commit(seat):
+        if not commit(thread):
             continue
         for row in range(rows):
-            target, share = out[first_row + row // group], splat(1 / scratch.totals[own, row])
+            target, share = out[first_row + row // group], splat(1 / scratch.row_sum[me, row])
             for at in range(0, size, LANES):
-                store(target, (head * group + row % group) * size + at, load(mixed[row], at) * share)
+                store(target, (head * group + row % group) * size + at, load(acc[row], at) * share)
 
 
 @inner
-def _weigh(scratch: Scratch, own: int, row: int, width: int, begin: int, end: int, scale: float) -> None:
+def _online_softmax(scratch: Scratch, me: int, row: int, width: int, begin: int, end: int, scale: float) -> None:
     """A running softmax: turns the scores from `begin` to `end` into weights, and rescales what is mixed so far."""
-    scores, weights, mixed = scratch.scores[own, row], scratch.weights[own, row], scratch.mixed[own, row]
+    scores, weights, acc = scratch.scores[me, row], scratch.weights[me, row], scratch.acc[me, row]
     for at in range(begin):
         scores[at] = -np.inf
     for at in range(end, width):
         scores[at] = -np.inf
-    before = splat(scratch.highest[own, row])
+    before = splat(scratch.row_max[me, row])
     top = before
     for at in range(0, width, LANES):
         top = maximum(load(scores, at), top)
-    scratch.highest[own, row] = greatest(top)
-    top, factor, sums = splat(scratch.highest[own, row]), splat(scale * LOG2_E), splat(0)
+    scratch.row_max[me, row] = reduce_max(top)
+    top, factor, sums = splat(scratch.row_max[me, row]), splat(scale * LOG2_E), splat(0)
     for at in range(0, width, LANES):
         weight = exp2((load(scores, at) - top) * factor)
         store(weights, at, weight)
         sums += weight
-    fade = exp2((before - top) * factor)
-    scratch.totals[own, row] = scratch.totals[own, row] * greatest(fade) + total(sums)
-    for at in range(0, len(mixed), LANES):
-        store(mixed, at, load(mixed, at) * fade)
+    rescale = exp2((before - top) * factor)
+    scratch.row_sum[me, row] = scratch.row_sum[me, row] * reduce_max(rescale) + reduce_sum(sums)
+    for at in range(0, len(acc), LANES):
+        store(acc, at, load(acc, at) * rescale)

@@ -6,25 +6,25 @@ import numpy as np
 from numpy import ndarray
 
 from inference.kernels.cpu.memory import round_up
-from inference.kernels.cpu.simd import LANES, LOG2_E, exp2, greatest, load, maximum, splat, store
+from inference.kernels.cpu.simd import LANES, LOG2_E, exp2, load, maximum, reduce_max, splat, store
 from inference.kernels.cpu.target import SOURCES, entry, inner, reordered
-from inference.kernels.cpu.thread_pool import TASK, ThreadState, shared_pool, take
+from inference.kernels.cpu.thread_pool import TASK, ThreadState, next_exclusive_task, shared_pool
 from inference.kernels.draws import MIX_FACTORS, NOISE_BITS
 
-ONE = 0x3F800000  # the bits of 1.0. Positive floats have the same order as their bits.
+ONE_BITS = 0x3F800000  # the bits of 1.0. Positive floats have the same order as their bits.
 
 
 def draw(logits: ndarray, settings: ndarray, keys: ndarray) -> ndarray:
     tokens = np.array([row.argmax() for row in logits], np.int64)  # NumPy's is vectorized, and torch's is not
     if settings[:, 0].any():
-        crew = shared_pool()
-        scratch = np.empty((crew.threads, 2, round_up(logits.shape[1], LANES)), np.float32)
-        crew.run(_draw_rows, 1, np.ascontiguousarray(logits), settings, keys, scratch, scratch.view(np.int32), tokens)
+        pool = shared_pool()
+        scratch = np.empty((pool.threads, 2, round_up(logits.shape[1], LANES)), np.float32)
+        pool.run(_draw_rows, 1, np.ascontiguousarray(logits), settings, keys, scratch, scratch.view(np.int32), tokens)
     return tokens
 
 
 @inner
-def _weigh(logits: ndarray, temperature: float, weights: ndarray) -> None:
+def _compute_weights(logits: ndarray, temperature: float, weights: ndarray) -> None:
     """Each token's chance, as a share of the likeliest's."""
     for token in range(len(logits)):
         weights[token] = logits[token]
@@ -33,7 +33,7 @@ def _weigh(logits: ndarray, temperature: float, weights: ndarray) -> None:
     top = splat(-np.inf)
     for at in range(0, len(weights), LANES):
         top = maximum(load(weights, at), top)
-    top, factor = splat(greatest(top)), splat(LOG2_E / temperature)
+    top, factor = splat(reduce_max(top)), splat(LOG2_E / temperature)
     for at in range(0, len(weights), LANES):
         store(weights, at, exp2((load(weights, at) - top) * factor))
 
@@ -51,7 +51,7 @@ def _measure(weights: ndarray, bits: ndarray, cutoff: int, by_count: bool) -> np
 @inner
 def _cutoff(weights: ndarray, bits: ndarray, low: int, wanted: np.float32, by_count: bool) -> int:
     """The highest cutoff from `low` up that still keeps what is wanted."""
-    high = ONE
+    high = ONE_BITS
     while low < high:
         middle = (low + high + 1) // 2
         if _measure(weights, bits, middle, by_count) >= wanted:
@@ -72,26 +72,28 @@ def _uniform(token: int, key: int) -> np.float32:
 
 
 @inner
-def _race(weights: ndarray, bits: ndarray, cutoff: int, min_p: float, key: int, bounds: ndarray, winner: int) -> int:
+def _pick_token(
+    weights: ndarray, bits: ndarray, cutoff: int, min_p: float, key: int, bounds: ndarray, picked: int
+) -> int:
     """`winner` stands if an infinite logit has spoilt the weights."""
     # -log(1 - u) is at least u, so few tokens need the logarithm.
     for token in range(len(weights)):
         bounds[token] = weights[token] / _uniform(token, key)
     best = 0.0
     for start in range(0, len(weights), LANES):
-        if greatest(load(bounds, start)) > best:
+        if reduce_max(load(bounds, start)) > best:
             for token in range(start, start + LANES):
                 if bounds[token] > best and bits[token] >= cutoff and weights[token] >= min_p:
-                    speed = weights[token] / -np.log1p(-np.float64(_uniform(token, key)))
-                    if speed > best:
-                        winner, best = token, speed
-    return winner
+                    score = weights[token] / -np.log1p(-np.float64(_uniform(token, key)))
+                    if score > best:
+                        picked, best = token, score
+    return picked
 
 
 def _build(sources: str) -> Callable[..., None]:
     @entry
     def draw_rows(
-        seat: ThreadState,
+        thread: ThreadState,
         logits: ndarray,
         settings: ndarray,
         keys: ndarray,
@@ -100,19 +102,19 @@ def _build(sources: str) -> Callable[..., None]:
         tokens: ndarray,
     ) -> None:
         sources  # noqa: B018
-        weights, bits, by_mass = floats[seat.number, 0], words[seat.number, 0], np.bool_(False)
-        while take(seat, len(logits)):
-            row = seat.state[TASK]
+        weights, bits, by_mass = floats[thread.number, 0], words[thread.number, 0], np.bool_(False)
+        while next_exclusive_task(thread, len(logits)):
+            row = thread.state[TASK]
             temperature, top_k, top_p, min_p = settings[row]
             if temperature == 0:
                 continue
-            _weigh(logits[row], temperature, weights)
+            _compute_weights(logits[row], temperature, weights)
             cutoff = np.int64(0)
             if top_k < logits.shape[1]:
                 cutoff = _cutoff(weights, bits, cutoff, top_k, not by_mass)
             if top_p < 1:
                 cutoff = _cutoff(weights, bits, cutoff, top_p * _measure(weights, bits, cutoff, by_mass), by_mass)
-            tokens[row] = _race(weights, bits, cutoff, min_p, keys[row], floats[seat.number, 1], tokens[row])
+            tokens[row] = _pick_token(weights, bits, cutoff, min_p, keys[row], floats[thread.number, 1], tokens[row])
 
     return draw_rows
 

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor
 
+from inference.kernels.cpu.matmul import COLUMNS, PANELS, multiply
 from inference.kernels.cpu.memory import as_tensor, round_up, zeros
-from inference.kernels.cpu.simd import EXP_RANGE, LANES, LOG2_E, exp2, load, maximum, splat, store, total, widen
+from inference.kernels.cpu.simd import EXP_RANGE, LANES, LOG2_E, exp2, load, maximum, reduce_sum, splat, store, widen
 from inference.kernels.cpu.target import inner
-from inference.kernels.cpu.thread_pool import TASK, ThreadState, attempt, commit
-from inference.kernels.cpu.tile import COLUMNS, PANELS, multiply
+from inference.kernels.cpu.thread_pool import TASK, ThreadState, commit, next_task
 
 TASK_ROWS = 48  # this many rows of input stay in the level-2 cache while the panels go by
 
@@ -64,7 +64,7 @@ def normalize(row: ndarray, weight: ndarray, width: int, eps: float, out: ndarra
     squares = splat(0)
     for at in range(0, width, LANES):
         squares += load(row, at) * load(row, at)
-    scale = splat(1 / np.sqrt(total(squares) / width + eps))
+    scale = splat(1 / np.sqrt(reduce_sum(squares) / width + eps))
     for at in range(0, width, LANES):
         store(out, at, load(row, at) * scale * load(weight, at))
 
@@ -74,45 +74,45 @@ def look_up(matrices: Matrices, output: int, row: ndarray) -> None:
     """Copies one output's weights, so that a tied model holds its embeddings once."""
     panel, shift = matrices.panels[0, output // LANES], 2 // matrices.panels.itemsize
     for at in range(len(panel) // LANES):
-        row[at] = widen(panel[place(at, output % LANES, shift)])
+        row[at] = widen(panel[panel_index(at, output % LANES, shift)])
 
 
 @inner
-def place(row: int, column: int, shift: int) -> int:
+def panel_index(row: int, column: int, shift: int) -> int:
     """Where a panel keeps a number. `shift` is 1 for bfloat16 and 0 for float32."""
     return (((row >> shift) * LANES + column) << shift) + (row & shift)
 
 
 @inner
 def project(
-    seat: ThreadState, x: ndarray, matrices: Matrices, layer: int, out: ndarray, add: bool, scratch: Scratch
+    thread: ThreadState, x: ndarray, matrices: Matrices, layer: int, out: ndarray, add: bool, scratch: Scratch
 ) -> None:
     """Sets `out` to the layer's result, or adds that. One phase."""
-    while attempt(seat, _count_tasks(x, matrices)):
-        row, end, column = _compute(seat, x, matrices, layer, scratch)
-        if not commit(seat):
+    while next_task(thread, _count_tasks(x, matrices)):
+        row, end, column = _compute(thread, x, matrices, layer, scratch)
+        if not commit(thread):
             continue
         for index in range(row, end):
-            sums, target = scratch.sums[seat.number, index - row], out[index]
+            sums, target = scratch.sums[thread.number, index - row], out[index]
             for at in range(0, COLUMNS, LANES):
                 value = load(sums, at) + load(matrices.biases[layer], column + at)
                 store(target, column + at, value + load(target, column + at) if add else value)
 
 
 @inner
-def gated(seat: ThreadState, x: ndarray, matrices: Matrices, layer: int, out: ndarray, scratch: Scratch) -> None:
+def gated(thread: ThreadState, x: ndarray, matrices: Matrices, layer: int, out: ndarray, scratch: Scratch) -> None:
     """Sets `out` to silu(gate) * up. One phase."""
-    while attempt(seat, _count_tasks(x, matrices)):
-        row, end, column = _compute(seat, x, matrices, layer, scratch)
-        if not commit(seat):
+    while next_task(thread, _count_tasks(x, matrices)):
+        row, end, column = _compute(thread, x, matrices, layer, scratch)
+        if not commit(thread):
             continue
         for index in range(row, end):
-            sums, biases = scratch.sums[seat.number, index - row], matrices.biases[layer]
+            sums, biases = scratch.sums[thread.number, index - row], matrices.biases[layer]
             for at in range(0, COLUMNS, 2 * LANES):
                 gate = load(sums, at) + load(biases, column + at)
                 up = load(sums, at + LANES) + load(biases, column + at + LANES)
-                odds = exp2(splat(0) - maximum(gate * splat(LOG2_E), splat(-EXP_RANGE)))
-                store(out[index], (column + at) // 2, gate / (splat(1) + odds) * up)
+                exp_minus_gate = exp2(splat(0) - maximum(gate * splat(LOG2_E), splat(-EXP_RANGE)))
+                store(out[index], (column + at) // 2, gate / (splat(1) + exp_minus_gate) * up)
 
 
 @inner
@@ -121,15 +121,15 @@ def _count_tasks(x: ndarray, matrices: Matrices) -> int:
 
 
 @inner
-def _compute(seat: ThreadState, x: ndarray, matrices: Matrices, layer: int, scratch: Scratch) -> Any:
+def _compute(thread: ThreadState, x: ndarray, matrices: Matrices, layer: int, scratch: Scratch) -> Any:
     """Leaves the task's products in the thread's sums. Returns their first row, their end and their first column."""
     _, panels, length = matrices.panels.shape
-    band, group = divmod(seat.state[TASK], panels // PANELS)
+    band, group = divmod(thread.state[TASK], panels // PANELS)
     bands = -(-len(x) // TASK_ROWS)
     row, end = band * len(x) // bands, (band + 1) * len(x) // bands
-    starts = scratch.starts[seat.number, :1]
+    starts = scratch.starts[thread.number, :1]
     for panel in range(PANELS):
         starts[0, panel] = (layer * panels + group * PANELS + panel) * length
-    sums = scratch.sums[seat.number]
+    sums = scratch.sums[thread.number]
     multiply(x[row:end], matrices.panels, starts, length // LANES, sums, np.bool_(False), PANELS * length)
     return row, end, group * COLUMNS

@@ -79,8 +79,8 @@ def store(typing: Any, array: Any, index: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         stored = arguments[2]
         if array.dtype == types.int16 and HAS_BFLOAT16:
-            short = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BFloat(), LANES), stored)
-            stored = builder.bitcast(short, _HALVES)
+            as_bfloat16 = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BFloat(), LANES), stored)
+            stored = builder.bitcast(as_bfloat16, _HALVES)
         elif array.dtype == types.int16:  # round to nearest, ties to even
             bits = builder.bitcast(stored, WORDS)
             odd = builder.and_(builder.lshr(bits, constant(WORDS, 16)), constant(WORDS, 1))
@@ -111,7 +111,7 @@ def splat(typing: Any, value: Any) -> Any:
 
 
 @intrinsic
-def total(typing: Any, value: Any) -> Any:
+def reduce_sum(typing: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         start = ir.FloatType()(-0.0)
         return call(builder, "llvm.vector.reduce.fadd.v16f32", start.type, start, *arguments, fastmath=("reassoc",))
@@ -120,7 +120,7 @@ def total(typing: Any, value: Any) -> Any:
 
 
 @intrinsic
-def greatest(typing: Any, value: Any) -> Any:
+def reduce_max(typing: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return call(builder, "llvm.vector.reduce.fmax.v16f32", FLOATS.element, *arguments, fastmath=("nnan",))
 

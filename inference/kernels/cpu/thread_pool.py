@@ -20,21 +20,21 @@ from numpy import ndarray
 from inference.kernels.cpu.simd import call
 from inference.kernels.cpu.target import inner
 
-PATIENCE = 200_000  # looks at a counter, which take about 0.1 ms
-NAP_MICROSECONDS = 30
+SPIN_LIMIT = 200_000  # looks at a counter, which take about 0.1 ms
+SLEEP_MICROSECONDS = 30
 LINE_WORDS = 16  # each thread's counters have a cache line of their own
 
 # A thread's counters in a phase. OPEN is 1 + the task that it has begun and that nobody has committed, or else 0.
-TAKEN, DONE, OPEN, HELPERS = range(4)
+TAKEN, DONE, RUNNING, TAKEOVERS = range(4)
 # What a thread keeps to itself. HOLDER is the thread that first began its task.
-TASK, HOLDER, PHASE, COMMITTED = range(4)
+TASK, STARTER, PHASE, COMMITTED = range(4)
 
 
 class ThreadState(NamedTuple):
     """One thread's place in a call."""
 
     number: int
-    board: ndarray  # [phases, threads, counters]
+    progress: ndarray  # [phases, threads, counters]
     state: ndarray
 
 
@@ -42,15 +42,15 @@ class ThreadPool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         # One for each seat: a late thread may still be using that seat's scratch space when the next call begins.
-        self._helpers = [ThreadPoolExecutor(1, thread_name_prefix="kernel") for _ in range(threads - 1)]
+        self._workers = [ThreadPoolExecutor(1, thread_name_prefix="kernel") for _ in range(threads - 1)]
 
     def run(self, kernel: Callable[..., None], phases: int, *arguments: Any) -> None:
         """Calls kernel(seat, *arguments) on every thread. It may write shared memory only in a committed task."""
-        board = np.zeros((phases, self.threads, LINE_WORDS), np.int32)
+        progress = np.zeros((phases, self.threads, LINE_WORDS), np.int32)
         states = np.zeros((self.threads, LINE_WORDS), np.int64)
-        for number, helper in enumerate(self._helpers, 1):
-            helper.submit(kernel, ThreadState(number, board, states[number]), *arguments)
-        kernel(ThreadState(0, board, states[0]), *arguments)
+        for number, worker in enumerate(self._workers, 1):
+            worker.submit(kernel, ThreadState(number, progress, states[number]), *arguments)
+        kernel(ThreadState(0, progress, states[0]), *arguments)
 
 
 @cache
@@ -59,48 +59,48 @@ def shared_pool() -> ThreadPool:
 
 
 @inner
-def take(seat: ThreadState, tasks: int) -> bool:
+def next_exclusive_task(thread: ThreadState, tasks: int) -> bool:
     """Like `attempt`, for tasks that write from their start."""
-    while attempt(seat, tasks):
-        if commit(seat):
+    while next_task(thread, tasks):
+        if commit(thread):
             return True
     return False
 
 
 @inner
-def attempt(seat: ThreadState, tasks: int) -> bool:
+def next_task(thread: ThreadState, tasks: int) -> bool:
     """Puts a task of this phase in the seat's state. False once all of them are done, which begins the next phase."""
-    counters, state = seat.board[seat.state[PHASE]], seat.state
+    counters, state = thread.progress[thread.state[PHASE]], thread.state
     threads = len(counters)
     if state[COMMITTED]:
         state[COMMITTED] = 0
-        _add(counters[seat.number], DONE, 1)
-    for turn in range(threads):
-        owner = (seat.number + turn) % threads
+        _atomic_add(counters[thread.number], DONE, 1)
+    for offset in range(threads):
+        owner = (thread.number + offset) % threads
         begin, end = owner * tasks // threads, (owner + 1) * tasks // threads
-        if begin + _peek(counters[owner], TAKEN) < end:
-            state[TASK], state[HOLDER] = begin + _add(counters[owner], TAKEN, 1), seat.number
+        if begin + _atomic_load(counters[owner], TAKEN) < end:
+            state[TASK], state[STARTER] = begin + _atomic_add(counters[owner], TAKEN, 1), thread.number
             if state[TASK] < end:
-                _add(counters[seat.number], OPEN, state[TASK] + 1)
+                _atomic_add(counters[thread.number], RUNNING, state[TASK] + 1)
                 return True
-    looks = 0
+    spins = 0
     while _count_done(counters) < tasks:
-        looks += threads
-        if looks > PATIENCE:
-            for holder in range(threads):
-                state[TASK], state[HOLDER] = _peek(counters[holder], OPEN) - 1, holder
-                if state[TASK] >= 0 and _add(counters[holder], HELPERS, 1) == 0:
+        spins += threads
+        if spins > SPIN_LIMIT:
+            for starter in range(threads):
+                state[TASK], state[STARTER] = _atomic_load(counters[starter], RUNNING) - 1, starter
+                if state[TASK] >= 0 and _atomic_add(counters[starter], TAKEOVERS, 1) == 0:
                     return True
-            _nap()
+            _sleep()
     state[PHASE] += 1
     return False
 
 
 @inner
-def commit(seat: ThreadState) -> bool:
+def commit(thread: ThreadState) -> bool:
     """Whether this thread is the one to write its task's result."""
-    state = seat.state
-    state[COMMITTED] = _clear(seat.board[state[PHASE], state[HOLDER]], OPEN, state[TASK] + 1)
+    state = thread.state
+    state[COMMITTED] = _atomic_clear(thread.progress[state[PHASE], state[STARTER]], RUNNING, state[TASK] + 1)
     return state[COMMITTED] == 1
 
 
@@ -108,7 +108,7 @@ def commit(seat: ThreadState) -> bool:
 def _count_done(counters: ndarray) -> int:
     done = 0
     for thread in range(len(counters)):
-        done += _peek(counters[thread], DONE)
+        done += _atomic_load(counters[thread], DONE)
     return done
 
 
@@ -117,7 +117,7 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
 
 
 @intrinsic
-def _peek(typing: Any, counters: Any, which: Any) -> Any:
+def _atomic_load(typing: Any, counters: Any, which: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load_atomic(_address(context, builder, signature, arguments), "acquire", 4)
 
@@ -125,7 +125,7 @@ def _peek(typing: Any, counters: Any, which: Any) -> Any:
 
 
 @intrinsic
-def _add(typing: Any, counters: Any, which: Any, amount: Any) -> Any:
+def _atomic_add(typing: Any, counters: Any, which: Any, amount: Any) -> Any:
     """Returns the value before."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -135,7 +135,7 @@ def _add(typing: Any, counters: Any, which: Any, amount: Any) -> Any:
 
 
 @intrinsic
-def _clear(typing: Any, counters: Any, which: Any, expected: Any) -> Any:
+def _atomic_clear(typing: Any, counters: Any, which: Any, expected: Any) -> Any:
     """Only if it has the expected value. Returns whether it had."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -146,8 +146,8 @@ def _clear(typing: Any, counters: Any, which: Any, expected: Any) -> Any:
 
 
 @intrinsic
-def _nap(typing: Any) -> Any:
+def _sleep(typing: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        call(builder, "usleep", ir.IntType(32), ir.IntType(32)(NAP_MICROSECONDS))
+        call(builder, "usleep", ir.IntType(32), ir.IntType(32)(SLEEP_MICROSECONDS))
 
     return types.void(), emit

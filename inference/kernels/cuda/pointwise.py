@@ -93,8 +93,8 @@ def _rotate_and_store(
         weight = head_norms + head * 2 * HALF + at
         low, high = low * scale * tl.load(weight, inside, 0.0), high * scale * tl.load(weight + HALF, inside, 0.0)
     if angles is not None:
-        turn = angles + tl.load(positions + token) * 2 * HALF + at
-        cosine, sine = tl.load(turn, inside, 0.0), tl.load(turn + HALF, inside, 0.0)
+        rope = angles + tl.load(positions + token) * 2 * HALF + at
+        cosine, sine = tl.load(rope, inside, 0.0), tl.load(rope + HALF, inside, 0.0)
         low, high = low * cosine - high * sine, high * cosine + low * sine
     if head < HEADS:
         target = queries + (token * HEADS + head) * 2 * HALF + at

@@ -68,9 +68,9 @@ def test_each_kernel_at_every_edge_of_a_tile_a_block_and_a_stretch(shape, number
         assert_close(logits, expected.pop("logits")[-1:], dtype)
         values = expected.pop("values")[cached:]
         width = (source.config.num_attention_heads + 2 * source.config.num_key_value_heads) * source.config.head_dim
-        assert_close(as_tensor(model._space.qkv)[:new, width - values.shape[1] : width], values, dtype)
+        assert_close(as_tensor(model._buffers.qkv)[:new, width - values.shape[1] : width], values, dtype)
         for name, rows in expected.items():
-            assert_close(as_tensor(getattr(model._space, name))[:new, : rows.shape[1]], rows[cached:], dtype)
+            assert_close(as_tensor(getattr(model._buffers, name))[:new, : rows.shape[1]], rows[cached:], dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -88,10 +88,10 @@ def test_no_bit_of_a_result_depends_on_chunks_batch_mates_or_threads(shape, dtyp
 def test_a_task_whose_thread_never_comes_back_is_computed_by_another():
     class Stalled(thread_pool.ThreadPool):
         def run(self, kernel, phases, *arguments):
-            board = np.zeros((phases, 2, thread_pool.LINE_WORDS), np.int32)
+            progress = np.zeros((phases, 2, thread_pool.LINE_WORDS), np.int32)
             # Of the first phase's ten tasks, it has begun the sixth.
-            board[0, 1, [thread_pool.TAKEN, thread_pool.OPEN]] = 1, 5 + 1
-            kernel(thread_pool.ThreadState(0, board, np.zeros(thread_pool.LINE_WORDS, np.int64)), *arguments)
+            progress[0, 1, [thread_pool.TAKEN, thread_pool.RUNNING]] = 1, 5 + 1
+            kernel(thread_pool.ThreadState(0, progress, np.zeros(thread_pool.LINE_WORDS, np.int64)), *arguments)
 
     source, (_, plan) = small_source(), two_steps((0, 10))
     model = prepare(source)

@@ -56,17 +56,17 @@ def test_norm_and_gate(dtype):
 
 @every_dtype
 @pytest.mark.parametrize(("norms", "turns"), [(False, True), (True, True), (False, False)])
-def test_rotating_and_storing(dtype, norms, turns):
+def test_rotating_and_storing(dtype, norms, rotates):
     batch = Batch.upload(build_metadata(two_steps((15, 2), (40, 1))[1], None), DEVICE, None)
     qkv, weights, angles = randn(3, 8, 24, dtype=dtype), randn(6, 24), randn(64, 24)
     cache = LayerCache(*torch.zeros(2, 2, SIZES.cache_tokens, 24, dtype=dtype, device=DEVICE))
     expected_cache, heads = copy.deepcopy(cache), qkv[:, :6].float()
     queries = pointwise.rotate_and_store(
-        qkv.flatten(1), weights if norms else None, 1e-5, angles if turns else None, cache, batch
+        qkv.flatten(1), weights if norms else None, 1e-5, angles if rotates else None, cache, batch
     )
     if norms:
         heads = F.rms_norm(heads, [24], eps=1e-5) * weights
-    if turns:
+    if rotates:
         (low, high), (cos, sin) = heads.chunk(2, dim=2), angles[batch.positions, None].chunk(2, dim=2)
         heads = torch.cat((low * cos - high * sin, high * cos + low * sin), dim=2)
     expected_cache.store(batch.slots, heads[:, 4:], qkv[:, 6:])
@@ -88,10 +88,10 @@ def test_attention_over_scattered_blocks(dtype, group, size, window, spans):
     for step in (first, plan):
         batch = Batch.upload(build_metadata(step, None), DEVICE, None)
         cache.store(batch.slots, *randn(2, len(batch.slots), 2, size))
-    queries, rule = randn(len(batch.slots), 2 * group, size, dtype=dtype), plain.AttentionRule(0.2, window)
-    expected = plain.attend(queries.float(), LayerCache(cache.keys.float(), cache.values.float()), batch, rule)
-    in_pieces = Batch.upload(build_metadata(plan, attention.piece_tokens(group)), DEVICE, None)
-    assert_close(attention.attend(queries, cache, in_pieces, rule), expected, dtype)
+    queries, params = randn(len(batch.slots), 2 * group, size, dtype=dtype), plain.AttentionParams(0.2, window)
+    expected = plain.attend(queries.float(), LayerCache(cache.keys.float(), cache.values.float()), batch, params)
+    tiled = Batch.upload(build_metadata(plan, attention.tile_tokens(group)), DEVICE, None)
+    assert_close(attention.attend(queries, cache, tiled, params), expected, dtype)
 
 
 def engine_of(monkeypatch, fused, dtype=torch.float32, **config):

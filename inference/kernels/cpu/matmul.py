@@ -55,7 +55,7 @@ def _tile(
     panel: Any,
     depth: Any,
     fetch: Any,
-    budget: Any,
+    fetch_step: Any,
 ) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         arrays = [context.make_array(signature.args[i])(context, builder, arguments[i]) for i in range(4)]
@@ -68,7 +68,7 @@ def _tile(
 
 
 def _emit_tile(
-    builder: Any, arrays: list[Any], add: Any, rows: list[Any], panel: Any, depth: Any, fetch: Any, budget: Any
+    builder: Any, arrays: list[Any], add: Any, rows: list[Any], panel: Any, depth: Any, fetch: Any, fetch_step: Any
 ) -> None:
     x, right, starts, out = arrays
     per_line = _INDEX(1 if right.data.type.pointee == ir.FloatType() else 2)
@@ -81,7 +81,7 @@ def _emit_tile(
         firsts = [builder.bitcast(builder.gep(right.data, [offset]), WORDS.as_pointer()) for offset in offsets]
         with cgutils.for_range(builder, builder.udiv(depth, per_line)) as line:
             for first in firsts:
-                wanted = cgutils.pointer_add(builder, first, builder.add(fetch, builder.mul(line.index, budget)))
+                wanted = cgutils.pointer_add(builder, first, builder.add(fetch, builder.mul(line.index, fetch_step)))
                 wanted = builder.bitcast(wanted, cgutils.voidptr_t)
                 call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, _INT32(0), _INT32(2), _INT32(1))
             column = builder.add(builder.mul(segment.index, depth), builder.mul(line.index, per_line))
