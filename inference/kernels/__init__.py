@@ -1,1 +1,1 @@
-"""The tensor operations that a step is made of."""
+"""The operations of a model step: in plain torch here, in Numba in `cpu`, and in Triton in `cuda`."""

@@ -1,4 +1,4 @@
-"""Causal attention over the paged cache in plain torch, for any device."""
+"""The paged KV cache, and causal attention over it in plain torch, for any device."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from inference.kernels.transfers import Batch
 from inference.scheduler.blocks import BLOCK_SIZE
 
 NO_WINDOW = 2**30
-GATHER_TOKENS = 32768  # bounds the padded copy of the cache that one group of singles needs
+GATHER_TOKENS = 32768  # the most cached tokens, padding included, that one group of decodes copies
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class AttentionParams:
 
 
 def attend(queries: Tensor, cache: LayerCache, batch: Batch, params: AttentionParams) -> Tensor:
-    """queries: [tokens, heads, size]. Each span is one piece, and its keys and values are already in the cache."""
+    """queries: [tokens, heads, size]. Each span must be one query tile, with its keys and values already cached."""
     out = queries.new_empty(*queries.shape[:2], cache.values.shape[2])
     _attend_decodes(queries, cache, batch, params, out)
     _attend_prefills(queries, cache, batch, params, out)
@@ -72,7 +72,7 @@ def _attend_decodes(queries: Tensor, cache: LayerCache, batch: Batch, params: At
             stored.index_select(1, slots.flatten()).unflatten(1, slots.shape).transpose(0, 1)
             for stored in (cache.keys, cache.values)
         )
-        # The query heads that share a key head stand in for its query tokens: [singles, key heads, group, size].
+        # Treat the query heads that share a key head as its query tokens: [decodes, key heads, group, size].
         grouped = queries[rows].unflatten(1, (keys.shape[1], -1))
         out[rows] = _attention(grouped, keys, values, mask, params).flatten(1, 2)
 
@@ -97,7 +97,7 @@ def _attend_prefills(queries: Tensor, cache: LayerCache, batch: Batch, params: A
 
 
 def _group_decodes(batch: Batch, window: int | None, dtype: torch.dtype) -> list[tuple[slice, Tensor, Tensor]]:
-    """For each group: its rows, their cache slots [rows, tokens], and the mask that hides the padding."""
+    """Returns each group's rows, their cache slots [rows, tokens], and the mask that hides the padding."""
     spans = (batch.host.positions[: batch.decodes] + 1).clip(max=window or NO_WINDOW).tolist()
     size = max(1, GATHER_TOKENS // max(spans, default=1))
     groups = []
@@ -120,7 +120,7 @@ def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, params: AttentionParams) -> Tensor:
-    """All of [batch, heads, tokens, size]."""
+    """Queries, keys and values are [batch, heads, tokens, size]."""
     group = queries.shape[1] // keys.shape[1]
     if group > 1 and (params.softcap or not queries.is_cpu):  # CUDA's masked kernel wants equal head counts
         keys, values, group = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1), 1

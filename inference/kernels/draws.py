@@ -1,7 +1,7 @@
-"""Draws a token from each row of logits, in plain torch. It never waits for the device.
+"""Samples a token from each row of logits, in plain torch, without ever waiting for the device.
 
-Each token that is kept runs a race: its chance, over an exponential variate. The winner is a draw from the kept
-tokens. Unlike a walk along their cumulative distribution, it almost never changes with a rounding difference.
+This is the Gumbel-max trick: divide each kept token's probability by an exponential variate, and take the largest.
+Unlike a search of the cumulative distribution, its result almost never changes with a rounding difference.
 The variate is a hash of the token and the row's key, so it is the same on every device and in every batch.
 """
 
@@ -29,7 +29,7 @@ def draw(logits: Tensor, settings: ndarray, keys: ndarray) -> Tensor:
 
 
 def kept_weights(logits: Tensor, settings: ndarray) -> Tensor:
-    """Each token's chance as a share of the likeliest's, or 0 if top-k, top-p or min-p leaves it out."""
+    """Each token's probability relative to the likeliest token's, or 0 if top-k, top-p or min-p excludes it."""
     temperature, top_k, top_p, min_p = upload(settings, logits.device).split(1, dim=1)
     weights = (logits - logits.amax(dim=1, keepdim=True)).div_(temperature).exp_()
     cutoff = min_p

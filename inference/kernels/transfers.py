@@ -1,4 +1,4 @@
-"""Copies to and from the device that do not make the host wait for the work that is queued there."""
+"""Copies between the host and the device that do not wait for the work that is queued on the device."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +12,7 @@ from inference.scheduler.metadata import BatchMetadata
 
 
 def upload(array: ndarray, device: torch.device, into: Tensor | None = None) -> Tensor:
-    """With `into`, the result is the start of that tensor."""
+    """If `into` is given, copies to the start of that tensor and returns that part of it."""
     host = torch.from_numpy(array)
     if device.type == "cuda":
         host = host.pin_memory()
@@ -28,7 +28,7 @@ class Download:
             self._copied.record()
 
     def wait(self) -> list[int]:
-        """Waits for the copy, and not for what has been queued since."""
+        """Waits for this copy only, and not for work that was queued after it."""
         if self._copied:
             self._copied.synchronize()
         return self._host.tolist()
@@ -36,7 +36,7 @@ class Download:
 
 @dataclass(frozen=True)
 class Batch:
-    """A layout on a torch device."""
+    """A step's BatchMetadata, as tensors on a device."""
 
     host: BatchMetadata
     tokens: Tensor
@@ -45,14 +45,14 @@ class Batch:
     sampled: Tensor
     query_tiles: Tensor
     blocks: Tensor
-    decodes: int  # how many pieces at the start have one token
-    memo: dict[Any, Any] = field(default_factory=dict)  # what attention works out once for all layers
+    decodes: int  # how many query tiles at the start have a single token
+    memo: dict[Any, Any] = field(default_factory=dict)  # masks and slots that attention computes once for all layers
 
     @classmethod
     def upload(
         cls, metadata: BatchMetadata, device: torch.device, drawn: Tensor | None, into: Tensor | None = None
     ) -> "Batch":
-        """In one copy. Each part starts on 16 bytes, or Triton would compile its kernels for each alignment."""
+        """Makes one copy, with each array aligned to 16 bytes because Triton recompiles for each new alignment."""
         starts = np.cumsum([0, *(part.size + part.size % 2 for part in metadata)]).tolist()
         packed = np.zeros(starts.pop(), np.int64)
         for start, part in zip(starts, metadata, strict=True):
@@ -61,7 +61,7 @@ class Batch:
         tokens, positions, slots, sampled, query_tiles, blocks = (
             whole[start : start + part.size].view(part.shape) for start, part in zip(starts, metadata, strict=True)
         )
-        if drawn is not None and metadata.tokens.min() < 0:
+        if drawn is not None and metadata.tokens.min() < 0:  # fill in the tokens that the previous step sampled
             tokens.copy_(torch.where(tokens < 0, drawn[(-1 - tokens).clamp_(min=0)], tokens))
         decodes = int((metadata.query_tiles[:, 1] == 1).cumprod().sum())
         return cls(metadata, tokens, positions, slots, sampled, query_tiles, blocks, decodes)

@@ -1,1 +1,1 @@
-"""The ways to run a model: the general path, and a fused one for each kind of device."""
+"""Model runners: a general one for any transformers model, and a fused one for each kind of device."""

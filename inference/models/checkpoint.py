@@ -1,4 +1,4 @@
-"""A model's files: finding them, naming their content, and reading what they say about generation."""
+"""Finds or downloads a model's files, fingerprints them, and reads its configuration and tokenizer."""
 
 import hashlib
 from functools import partial
@@ -33,7 +33,7 @@ def locate(model: str, *, with_code: bool = False, with_weights: bool = True) ->
 
 
 def fingerprint(folder: Path, with_weights: bool = True) -> str:
-    """Names the weights, architecture and vocabulary. A large file is sampled evenly, so this is quick at any size."""
+    """Hashes the weights, architecture and vocabulary. A large file is sampled evenly, so any size is quick."""
     digest = hashlib.sha256()
     for path in [folder / "config.json", *folder.glob("tokenizer.json"), *_weight_files(folder) * with_weights]:
         size = path.stat().st_size
@@ -132,7 +132,7 @@ def _snapshot(model: str, patterns: list[str]) -> Path:
         reply = error.__cause__.response if isinstance(error.__cause__, HfHubHTTPError) else None
         if reply is None or reply.status_code != 404 or "/tree/" not in str(reply.url):
             raise
-    # A mirror can name a newer commit than it holds. A file that it serves lands in a folder named for the right one.
+    # A mirror can report a newer commit than it holds. Downloading one file reveals the commit that it does hold.
     return Path(fetch(revision=Path(hf_hub_download(model, "config.json")).parent.name))
 
 

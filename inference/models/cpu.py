@@ -48,23 +48,24 @@ class CpuModel:
         metadata = build_metadata(plan, BLOCK_SIZE)
         tokens, vocabulary = metadata.tokens, self._config.vocab_size
         if len(tokens) > len(self._buffers.residual) or tokens.min() < 0 or tokens.max() >= vocabulary:
-            raise ValueError("the step has too many tokens, or one outside the vocabulary")  # no kernel would notice
-        arguments = metadata, np.arange(len(tokens)), self._weights, self._angles, self.cache, self._buffers
+            raise ValueError("the step has too many tokens, or one outside the vocabulary")  # kernels check no index
+        arguments = metadata, self._weights, self._angles, self.cache, self._buffers
         self._pool.run(step, count_phases(len(self.cache)), *arguments)
         return torch.from_numpy(self._buffers.logits[: len(metadata.sampled), :vocabulary])
 
     def _allocate_buffers(self, tokens: int) -> Buffers:
-        weights, threads = self._weights, self._pool.threads
-        factor = np.int16 if self.dtype == torch.bfloat16 and target.HAS_BFLOAT16 else np.float32
+        weights, threads, heads = self._weights, self._pool.threads, self._config.num_attention_heads
+        input_dtype = np.int16 if self.dtype == torch.bfloat16 and target.HAS_BFLOAT16 else np.float32
 
         def inputs_of(matrices: linear.Matrices) -> ndarray:
             # The extra cache line keeps rows from being a power of two apart, where they would evict each other.
-            return zeros((tokens, matrices.panels.shape[2] // LANES + 2 * LANES), factor)
+            return zeros((tokens, matrices.panels.shape[2] // LANES + 2 * LANES), input_dtype)
 
         def outputs_of(matrices: linear.Matrices) -> ndarray:
             return zeros((tokens, matrices.biases.shape[1]), np.float32)
 
         return Buffers(
+            rows=np.arange(tokens),
             residual=outputs_of(weights.output),
             normed=inputs_of(weights.qkv),
             qkv=outputs_of(weights.qkv),
@@ -72,23 +73,20 @@ class CpuModel:
             gated=inputs_of(weights.down),
             logits=outputs_of(weights.head),
             linear=linear.allocate_scratch(threads),
-            attention=attention.allocate_scratch(threads, tokens, self._config.num_attention_heads, self.cache, factor),
+            attention=attention.allocate_scratch(threads, tokens, heads, self.cache, input_dtype),
         )
 
 
 def _pack(source: Any) -> Weights:
     config, count = source.config, len(source.model.layers)
-    # Decoding is bound by reading the weights, so they stay bfloat16 wherever that loses nothing.
-    as_bfloat16 = source.dtype == torch.bfloat16 or all(
-        torch.equal(p.bfloat16().float(), p) for p in source.parameters()
-    )
+    # Decoding is limited by memory bandwidth, so the weights are stored as bfloat16 whenever that loses no precision.
+    is_16_bit = source.dtype == torch.bfloat16 or all(torch.equal(p.bfloat16().float(), p) for p in source.parameters())
+    storage = np.int16 if is_16_bit else np.float32
     stacks: dict[str, linear.Matrices] = {}
 
     def add(name: str, index: int, layers: int, weight: Tensor, bias: Tensor | None) -> linear.Matrices:
         if name not in stacks:
-            stacks[name] = linear.allocate(
-                layers, len(weight), weight.shape[1], np.int16 if as_bfloat16 else np.float32
-            )
+            stacks[name] = linear.allocate(layers, len(weight), weight.shape[1], storage)
         linear.pack(stacks[name], index, weight, bias)
         return stacks[name]
 

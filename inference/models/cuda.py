@@ -18,7 +18,7 @@ from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
 from inference.scheduler.metadata import BatchMetadata, build_metadata
 from inference.scheduler.scheduler import Span
 
-BATCH_SIZE_STEP = 16  # between the batch sizes that have a graph, past the small ones
+BATCH_SIZE_STEP = 16  # graphs are captured for batches of 1, 2, 4 and 8, and for multiples of this
 
 _EMPTY_BATCH = BatchMetadata(*(np.zeros(shape, np.int64) for shape in (0, 0, 0, 0, (0, 3), 0)))
 
@@ -52,7 +52,7 @@ class CudaModel:
         return self.forward(Batch.upload(metadata, self.device, drawn)).float()
 
     def forward(self, batch: Batch) -> Tensor:
-        """A graph replays this, so of the batch's host side it may use only the sizes."""
+        """CUDA graphs replay this, so it may depend on the sizes of the batch's arrays, but not on their values."""
         eps, tokens = self._config.rms_norm_eps, len(batch.tokens)
         update = F.embedding(batch.tokens, self._embeddings)  # [tokens, hidden]
         residual = torch.zeros_like(update, dtype=torch.float32)
@@ -67,24 +67,23 @@ class CudaModel:
 
 
 class DecodeGraphs:
-    """Replays steps in which every sequence has one new token. A step is padded to the next size that has a graph.
+    """CUDA graphs for steps in which every sequence has one new token. A batch is padded to the next captured size.
 
-    All of them read one buffer. Only a layout's last part varies in length, so a size fixes where each part is.
+    All graphs read one input buffer. Only the metadata's last array varies in length, so the batch size fixes where
+    each array starts. Without CUDA (in tests) the same steps run uncaptured.
     """
 
     def __init__(self, forward: Callable[[Batch], Tensor], sizes: Sizes, vocabulary: int, device: torch.device) -> None:
         most = sizes.max_sequences
         self._forward = forward
         self._padding_block = sizes.cache_tokens // BLOCK_SIZE
-        self._sizes = [
-            *(size for size in (1, 2, 4, 8, *range(BATCH_SIZE_STEP, most, BATCH_SIZE_STEP)) if size < most),
-            most,
-        ]
+        steps = (1, 2, 4, 8, *range(BATCH_SIZE_STEP, most, BATCH_SIZE_STEP))
+        self._sizes = [*(size for size in steps if size < most), most]
         self._buffer = torch.zeros(most * (7 + blocks_for(sizes.max_length)) + 8, dtype=torch.int64, device=device)
         self._logits = torch.empty(most, vocabulary, dtype=torch.float32, device=device)
         pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
         self._replays = {}
-        for size in reversed(self._sizes):  # the smaller ones then fit in the largest one's memory
+        for size in reversed(self._sizes):  # largest first, so that the others reuse its memory
             work = partial(self._compute, self._stage(_EMPTY_BATCH, size, None))
             self._replays[size] = _capture(work, pool) if pool else work
 
@@ -101,21 +100,20 @@ class DecodeGraphs:
         def padded(part: np.ndarray, value: int) -> np.ndarray:
             return np.concatenate((part, np.full(size - len(part), value)))
 
+        tables = padded(metadata.query_tiles[:, 2], len(metadata.blocks))
         filled = BatchMetadata(
             tokens=padded(metadata.tokens, 0),
             positions=padded(metadata.positions, 0),
             slots=padded(metadata.slots, self._padding_block * BLOCK_SIZE),
             sampled=padded(metadata.sampled, 0),
-            query_tiles=np.stack(
-                (np.arange(size), np.full(size, 1), padded(metadata.query_tiles[:, 2], len(metadata.blocks))), 1
-            ),
+            query_tiles=np.stack((np.arange(size), np.full(size, 1), tables), axis=1),
             blocks=np.append(metadata.blocks, self._padding_block),
         )
         return Batch.upload(filled, self._buffer.device, drawn, into=self._buffer)
 
 
 def _capture(work: Callable[[], None], pool: Any) -> Callable[[], None]:
-    work()  # Triton compiles, and cuBLAS sets itself up. Neither can be captured.
+    work()  # a first run lets Triton compile and cuBLAS initialise, which cannot be captured
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
         work()

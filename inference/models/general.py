@@ -1,4 +1,4 @@
-"""Any transformers causal model whose attention goes through AttentionInterface, on the paged cache."""
+"""The general path: runs a transformers model's own modules, with paged attention through AttentionInterface."""
 
 from collections.abc import Callable
 from typing import Any
@@ -83,7 +83,7 @@ class GeneralModel:
 
     @torch.inference_mode()
     def _discover_layers(self) -> None:
-        """Run two tokens, to learn each layer's shape and to see whether it asks for more than `attend` gives."""
+        """Runs two tokens, to learn each layer's shape and to refuse attention features that `attend` lacks."""
 
         def inspect_layer(module: Any, queries: Tensor, keys: Tensor, values: Tensor, options: Any) -> Tensor:
             extra = [name for name, value in options.items() if torch.is_tensor(value) and name not in HARMLESS_TENSORS]

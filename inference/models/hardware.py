@@ -158,7 +158,7 @@ def choose_sizes(options: EngineOptions, model: ModelRunner, context: int | None
     if options.kv_cache_tokens:
         cache_tokens = options.kv_cache_tokens
     else:
-        # The rest of a GPU is for activations. A CPU shares its memory with everything else on the machine.
+        # A GPU's remaining memory is left for activations. A CPU shares its memory with the rest of the machine.
         budget = free * 0.85 - GIB if on_gpu else min(free / 2, max(GIB, length * token_bytes))
         cache_tokens = min(int(budget // token_bytes), max_sequences * blocks_for(length) * BLOCK_SIZE)
     if cache_tokens < 2 or cache_tokens * token_bytes > free:
@@ -168,7 +168,7 @@ def choose_sizes(options: EngineOptions, model: ModelRunner, context: int | None
     cache_tokens = blocks_for(cache_tokens) * BLOCK_SIZE
     if options.max_model_len and length > cache_tokens:
         raise ModelError(f"--max-model-len is {length}, but the KV cache holds {cache_tokens} tokens")
-    # A CPU's cache takes memory only as it is used, and old prefixes should not make it take all.
+    # A CPU's cache takes memory only as it is used, so limit how much of it unused prefixes can fill.
     idle_tokens = None if on_gpu or options.kv_cache_tokens else max(length, IDLE_BYTES // token_bytes)
     return Sizes(min(length, cache_tokens), max_sequences, step_tokens, cache_tokens, idle_tokens)
 

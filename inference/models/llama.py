@@ -1,4 +1,4 @@
-"""Takes a transformers model of the Llama family apart, for the fused paths."""
+"""Extracts the weights of a transformers model of the Llama family, for the fused paths."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ def layer_shapes(source: Any) -> list[LayerShape]:
 
 
 def take_layers(source: Any) -> Iterator[Layer]:
-    """Each layer leaves `source` as it is merged, so that the weights are held once."""
+    """Removes each layer from `source` as it merges the layer's projections, so that no weight is held twice."""
     config = source.config
     for index in range(len(source.model.layers)):
         layer = source.model.layers.pop(0)
@@ -74,7 +74,7 @@ def norm_weight(norm: Any) -> Tensor:
 
 
 def angle_table(rotary: Any, length: int, device: torch.device) -> Tensor:
-    """float32 [length + 1, head size]: each position's cosines, then its sines. The last row turns nothing."""
+    """RoPE's float32 [length + 1, head size]: each position's cosines, then its sines. The last row is no rotation."""
     cos, sin = rotary(torch.empty(0, device=device), torch.arange(length, device=device)[None])
     cos, sin = cos[0].chunk(2, dim=1)[0], sin[0].chunk(2, dim=1)[0]
     identity = torch.cat((torch.ones_like(cos[:1]), torch.zeros_like(sin[:1])), dim=1)

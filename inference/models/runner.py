@@ -26,10 +26,10 @@ class ModelRunner(Protocol):
     layer_shapes: list[LayerShape]
 
     def allocate(self, sizes: Sizes) -> None:
-        """Makes a new, empty cache."""
+        """Allocates a new, empty KV cache, and any buffers that a step needs."""
 
     def run(self, plan: list[Span], drawn: Tensor | None = None) -> Tensor:
-        """Returns float32 [the layout's sampled rows, vocabulary], which the next run may overwrite.
+        """Returns float32 logits for the plan's sampled rows (see BatchMetadata). The next run may overwrite them.
 
-        `drawn` has the tokens of the step before, if that has not landed yet.
+        `drawn` holds the previous step's tokens on the device, if this plan was made before they reached the host.
         """

@@ -10,18 +10,18 @@ from inference.scheduler.scheduler import Span
 
 
 class BatchMetadata(NamedTuple):
-    """A plan as arrays of int64. Its tokens are packed end to end, a row each. Spans of one token come first."""
+    """A step's plan as int64 arrays. Its tokens are packed end to end, one row each, with the decodes first."""
 
-    tokens: ndarray  # -1 - i stands for the token that the step before draws from its logits' row i
+    tokens: ndarray  # -1 - i is a placeholder for the token that the previous step samples from its row i
     positions: ndarray
-    slots: ndarray  # where their keys and values go: block * BLOCK_SIZE + offset
-    sampled: ndarray  # the rows whose logits are wanted, in the plan's order: to sample from, then to score with
-    query_tiles: ndarray  # [pieces, 3], for neighbouring tokens of one span: first row, tokens, start in `blocks`
-    blocks: ndarray  # each span's blocks up to its last token
+    slots: ndarray  # where each token's keys and values go in the KV cache: block * BLOCK_SIZE + offset
+    sampled: ndarray  # the rows that need logits, in the plan's order: those to sample, then those for prompt logprobs
+    query_tiles: ndarray  # [tiles, 3], for each run of tokens of one span: first row, length, start in `blocks`
+    blocks: ndarray  # the spans' block tables end to end, each up to the span's last token
 
 
 def build_metadata(plan: list[Span], tile_tokens: int | None) -> BatchMetadata:
-    """Spans are cut into pieces at the positions that are multiples of `piece_tokens`."""
+    """Cuts spans into query tiles at the positions that are multiples of `tile_tokens`. None leaves them whole."""
     tokens: list[int] = []
     positions: list[int] = []
     slots: list[int] = []

@@ -1,5 +1,7 @@
-"""A whole step of a Llama-like model as one compiled call. Numba builds it for the processor that it finds.
+"""A whole step of a Llama-like model as one call, which Numba compiles for this machine's processor.
 
-An int16 array holds bfloat16. No index is checked. A token's result never depends on the rest of its step.
-Constants are passed as NumPy scalars, since Numba would compile a function again for each literal.
+Start at `step`. Its phases, from `linear` and `attention`, run on `thread_pool` and are built on `matmul` and `simd`.
+
+An int16 array holds bfloat16. No index is checked. A token's result never depends on the rest of its batch.
+Constants are passed as NumPy scalars, because Numba would compile a function again for each literal.
 """

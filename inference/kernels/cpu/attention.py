@@ -1,7 +1,8 @@
-"""Paged attention. A task is one key head of one piece, so keys and values are read once for all its queries.
+"""Paged FlashAttention. A task is one key head of one query tile, so its queries share each read of the cache.
 
-The cache is [layers, key heads, blocks, 2, BLOCK_SIZE * head size], and holds panels. A block's keys are one panel
-with a column for each token. Its values are a panel for every LANES numbers of the head, with a row for each token.
+The cache is [layers, key heads, blocks, 2, BLOCK_SIZE * head size], stored as the panels that `matmul` reads. A block's
+keys are one panel with a column for each token. Its values are a panel for every LANES dimensions of the head, with a
+row for each token. `group` is the number of query heads that share a key head.
 """
 
 from typing import Any, NamedTuple
@@ -18,30 +19,29 @@ from inference.kernels.cpu.thread_pool import TASK, ThreadState, commit, next_ex
 from inference.scheduler.blocks import BLOCK_SIZE
 from inference.scheduler.metadata import BatchMetadata
 
-TILE_BLOCKS = (
-    16  # blocks whose scores are held at once. Stretches start at fixed positions, so chunking changes no bit.
-)
-LOWEST = -1e30
+# Blocks of keys that are scored at once. Key tiles start at fixed positions, so chunking a prompt changes no bit.
+TILE_BLOCKS = 16
+LOWEST = -1e30  # finite, so that a fully masked row gives 0 and not NaN
 
 
 class LayerParams(NamedTuple):
-    """For each layer."""
+    """Each array's first index is the layer."""
 
     scales: ndarray
     windows: ndarray
     rotates: ndarray
-    head_norms: ndarray  # [layers, query + key heads, size], or no heads
+    head_norms: ndarray  # [layers, query + key heads, size], with no heads if the model has no such norm
 
 
 class Scratch(NamedTuple):
-    """For each thread, except for the queries."""
+    """Each array's first index is the thread, except for `queries`, which the threads share."""
 
     queries: ndarray  # [key heads, tokens * group, size]
-    vector: ndarray
-    starts: ndarray
+    vector: ndarray  # one key or value, in the cache's dtype
+    starts: ndarray  # the panels to multiply by
     scores: ndarray
     weights: ndarray
-    acc: ndarray
+    acc: ndarray  # the weighted sum of the values so far
     row_max: ndarray
     row_sum: ndarray
 
@@ -75,7 +75,7 @@ def rotate_and_store(
     layer: int,
     scratch: Scratch,
 ) -> None:
-    """Norms and turns queries and keys, and puts keys and values in the cache. One phase."""
+    """One phase: applies the per-head norms and RoPE, and stores the keys and values in the cache."""
     key_heads, size = len(scratch.queries), scratch.queries.shape[2]
     group, shift = scratch.scores.shape[1] // BLOCK_SIZE, 2 // cache.itemsize
     vector = scratch.vector[thread.number]
@@ -85,7 +85,7 @@ def rotate_and_store(
             block, offset = divmod(batch.slots[row], BLOCK_SIZE)
             keys, values = cache[layer, head, block, 0], cache[layer, head, block, 1]
             rope = angles[batch.positions[row] if params.rotates[layer] else -1]
-            for index in range(group + 1):
+            for index in range(group + 1):  # the group's query heads, and then its key head
                 number = head * group + index if index < group else key_heads * group + head
                 source = qkv[row, number * size : (number + 1) * size]
                 if params.head_norms.shape[1]:
@@ -98,13 +98,12 @@ def rotate_and_store(
                 keys[np.uint64(panel_index(at, offset, shift))] = vector[at]
             for at in range(0, size, LANES):
                 store(vector, at, load(qkv[row], (key_heads * (group + 1) + head) * size + at))
-            if offset == 0:  # unused slots get a weight of 0, which would not hide a NaN
+            if offset == 0:  # clear a new block, because an unused slot's weight of 0 would not cancel a NaN
                 for at in range(0, len(values), LANES):
                     store(values, at, splat(0))
             for at in range(size):
-                values[np.uint64(at // LANES * LANES * BLOCK_SIZE + panel_index(offset, at % LANES, shift))] = vector[
-                    at
-                ]
+                panel_start = at // LANES * LANES * BLOCK_SIZE
+                values[np.uint64(panel_start + panel_index(offset, at % LANES, shift))] = vector[at]
 
 
 @inner
@@ -126,7 +125,7 @@ def attend(
     out: ndarray,
     scratch: Scratch,
 ) -> None:
-    """One phase."""
+    """One phase: for each key tile, computes the scores, updates the softmax, and adds the weighted values."""
     key_heads, size = len(scratch.queries), scratch.queries.shape[2]
     group, window, me = scratch.scores.shape[1] // BLOCK_SIZE, params.windows[layer], thread.number
     starts, acc, panel = scratch.starts[me], scratch.acc[me], BLOCK_SIZE * size
@@ -145,7 +144,7 @@ def attend(
         while begin <= last:
             count = min(TILE_BLOCKS - begin % TILE_BLOCKS, last + 1 - begin)
             for block in range(0, count, PANELS):
-                for each in range(PANELS):  # spare panels repeat the last one, here and below
+                for each in range(PANELS):  # panels past the end repeat the last one, here and below
                     starts[0, each] = (base + blocks[begin + min(block + each, count - 1)]) * 2 * panel
                 scores = scratch.scores[me, :, block * BLOCK_SIZE :]
                 multiply(queries, cache, starts[:1], size, scores, np.bool_(False), panel)
@@ -157,16 +156,8 @@ def attend(
                     for each in range(PANELS):
                         part = min(column + each * LANES, size - LANES) * BLOCK_SIZE
                         starts[block, each] = ((base + blocks[begin + block]) * 2 + 1) * panel + part
-                weights, depth = scratch.weights[me, :rows], np.int64(BLOCK_SIZE)
-                multiply(
-                    weights,
-                    cache,
-                    starts[:count],
-                    depth,
-                    acc[:, column:],
-                    np.bool_(True),
-                    (2 * TILE_BLOCKS - 1) * panel,
-                )
+                weights, ahead = scratch.weights[me, :rows], (2 * TILE_BLOCKS - 1) * panel
+                multiply(weights, cache, starts[:count], np.int64(BLOCK_SIZE), acc[:, column:], np.bool_(True), ahead)
             begin += count
 
         if not commit(thread):
@@ -179,7 +170,7 @@ def attend(
 
 @inner
 def _online_softmax(scratch: Scratch, me: int, row: int, width: int, begin: int, end: int, scale: float) -> None:
-    """A running softmax: turns the scores from `begin` to `end` into weights, and rescales what is mixed so far."""
+    """Turns a row's scores from `begin` to `end` into weights, and rescales its sums to the new maximum."""
     scores, weights, acc = scratch.scores[me, row], scratch.weights[me, row], scratch.acc[me, row]
     for at in range(begin):
         scores[at] = -np.inf

@@ -1,17 +1,15 @@
-"""Draws a token from each row of logits. `inference.draws` says what is computed."""
-
-from collections.abc import Callable
+"""Samples a token from each row of logits, as `inference.kernels.draws` defines it, but without sorting."""
 
 import numpy as np
 from numpy import ndarray
 
 from inference.kernels.cpu.memory import round_up
 from inference.kernels.cpu.simd import LANES, LOG2_E, exp2, load, maximum, reduce_max, splat, store
-from inference.kernels.cpu.target import SOURCES, entry, inner, reordered
+from inference.kernels.cpu.target import entry, inner, reordered
 from inference.kernels.cpu.thread_pool import TASK, ThreadState, next_exclusive_task, shared_pool
 from inference.kernels.draws import MIX_FACTORS, NOISE_BITS
 
-ONE_BITS = 0x3F800000  # the bits of 1.0. Positive floats have the same order as their bits.
+ONE_BITS = 0x3F800000  # the bits of 1.0; positive floats sort in the same order as their bits
 
 
 def draw(logits: ndarray, settings: ndarray, keys: ndarray) -> ndarray:
@@ -25,7 +23,7 @@ def draw(logits: ndarray, settings: ndarray, keys: ndarray) -> ndarray:
 
 @inner
 def _compute_weights(logits: ndarray, temperature: float, weights: ndarray) -> None:
-    """Each token's chance, as a share of the likeliest's."""
+    """Writes each token's probability relative to the likeliest token's."""
     for token in range(len(logits)):
         weights[token] = logits[token]
     for token in range(len(logits), len(weights)):
@@ -40,7 +38,7 @@ def _compute_weights(logits: ndarray, temperature: float, weights: ndarray) -> N
 
 @reordered
 def _measure(weights: ndarray, bits: ndarray, cutoff: int, by_count: bool) -> np.float32:
-    """The number or the mass of the weights whose bits reach the cutoff."""
+    """Counts, or sums, the weights whose bits are at least `cutoff`."""
     found, least = np.float32(0), np.int32(cutoff)
     for token in range(len(weights)):
         share = np.float32(1) if by_count else weights[token]
@@ -50,7 +48,7 @@ def _measure(weights: ndarray, bits: ndarray, cutoff: int, by_count: bool) -> np
 
 @inner
 def _cutoff(weights: ndarray, bits: ndarray, low: int, wanted: np.float32, by_count: bool) -> int:
-    """The highest cutoff from `low` up that still keeps what is wanted."""
+    """Bisects for the highest cutoff, from `low` up, that keeps the wanted count (top-k) or mass (top-p)."""
     high = ONE_BITS
     while low < high:
         middle = (low + high + 1) // 2
@@ -72,11 +70,9 @@ def _uniform(token: int, key: int) -> np.float32:
 
 
 @inner
-def _pick_token(
-    weights: ndarray, bits: ndarray, cutoff: int, min_p: float, key: int, bounds: ndarray, picked: int
-) -> int:
-    """`winner` stands if an infinite logit has spoilt the weights."""
-    # -log(1 - u) is at least u, so few tokens need the logarithm.
+def _pick(weights: ndarray, bits: ndarray, cutoff: int, min_p: float, key: int, bounds: ndarray, picked: int) -> int:
+    """The kept token with the highest score. Returns `picked` if an infinite logit has made the weights NaN."""
+    # -log(1 - u) is at least u, so weight / u bounds a token's score, and few tokens need the logarithm.
     for token in range(len(weights)):
         bounds[token] = weights[token] / _uniform(token, key)
     best = 0.0
@@ -90,33 +86,26 @@ def _pick_token(
     return picked
 
 
-def _build(sources: str) -> Callable[..., None]:
-    @entry
-    def draw_rows(
-        thread: ThreadState,
-        logits: ndarray,
-        settings: ndarray,
-        keys: ndarray,
-        floats: ndarray,
-        words: ndarray,
-        tokens: ndarray,
-    ) -> None:
-        sources  # noqa: B018
-        weights, bits, by_mass = floats[thread.number, 0], words[thread.number, 0], np.bool_(False)
-        while next_exclusive_task(thread, len(logits)):
-            row = thread.state[TASK]
-            temperature, top_k, top_p, min_p = settings[row]
-            if temperature == 0:
-                continue
-            _compute_weights(logits[row], temperature, weights)
-            cutoff = np.int64(0)
-            if top_k < logits.shape[1]:
-                cutoff = _cutoff(weights, bits, cutoff, top_k, not by_mass)
-            if top_p < 1:
-                cutoff = _cutoff(weights, bits, cutoff, top_p * _measure(weights, bits, cutoff, by_mass), by_mass)
-            tokens[row] = _pick_token(weights, bits, cutoff, min_p, keys[row], floats[thread.number, 1], tokens[row])
-
-    return draw_rows
-
-
-_draw_rows = _build(SOURCES)
+@entry
+def _draw_rows(
+    thread: ThreadState,
+    logits: ndarray,
+    settings: ndarray,
+    keys: ndarray,
+    floats: ndarray,
+    words: ndarray,
+    tokens: ndarray,
+) -> None:
+    weights, bits, by_mass = floats[thread.number, 0], words[thread.number, 0], np.bool_(False)
+    while next_exclusive_task(thread, len(logits)):
+        row = thread.state[TASK]
+        temperature, top_k, top_p, min_p = settings[row]
+        if temperature == 0:
+            continue
+        _compute_weights(logits[row], temperature, weights)
+        cutoff = np.int64(0)
+        if top_k < logits.shape[1]:
+            cutoff = _cutoff(weights, bits, cutoff, top_k, not by_mass)
+        if top_p < 1:
+            cutoff = _cutoff(weights, bits, cutoff, top_p * _measure(weights, bits, cutoff, by_mass), by_mass)
+        tokens[row] = _pick(weights, bits, cutoff, min_p, keys[row], floats[thread.number, 1], tokens[row])

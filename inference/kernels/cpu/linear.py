@@ -1,4 +1,4 @@
-"""Linear layers, with their weights packed in panels."""
+"""Linear layers, with their weights packed in panels (see `matmul`), and the RMS norm that comes before them."""
 
 from typing import Any, NamedTuple
 
@@ -14,18 +14,18 @@ from inference.kernels.cpu.simd import EXP_RANGE, LANES, LOG2_E, exp2, load, max
 from inference.kernels.cpu.target import inner
 from inference.kernels.cpu.thread_pool import TASK, ThreadState, commit, next_task
 
-TASK_ROWS = 48  # this many rows of input stay in the level-2 cache while the panels go by
+TASK_ROWS = 48  # rows of input in one task, few enough to stay in the L2 cache while the weights stream past
 
 
 class Matrices(NamedTuple):
-    """The same linear layer of each of a model's layers. Both its sides are padded with zeros to whole COLUMNS."""
+    """One linear layer from each of a model's layers. Inputs and outputs are zero-padded to a multiple of COLUMNS."""
 
     panels: ndarray  # [layers, outputs / LANES, inputs * LANES]
     biases: ndarray  # [layers, outputs]
 
 
 class Scratch(NamedTuple):
-    """For each thread."""
+    """Each array's first index is the thread."""
 
     starts: ndarray
     sums: ndarray
@@ -41,7 +41,7 @@ def allocate_scratch(threads: int) -> Scratch:
 
 
 def pack(matrices: Matrices, layer: int, weight: Tensor, bias: Tensor | None) -> None:
-    """weight: [outputs, inputs]."""
+    """Copies a weight of [outputs, inputs] into the layer's panels."""
     panels, per_line = as_tensor(matrices.panels[layer]), 4 // matrices.panels.itemsize
     padding = (0, panels.shape[1] // LANES - weight.shape[1], 0, len(panels) * LANES - len(weight))
     padded = (F.pad(weight, padding) if any(padding) else weight).to(panels.dtype).contiguous()
@@ -52,7 +52,7 @@ def pack(matrices: Matrices, layer: int, weight: Tensor, bias: Tensor | None) ->
 
 
 def interleave(gate_up: Tensor) -> Tensor:
-    """Orders a weight's or a bias's outputs for `gated`: a panel of the gate, then the same of `up`, and so on."""
+    """Reorders a weight's or a bias's outputs for `gated`, so that panels of the gate and of `up` alternate."""
     halves = gate_up.view(2, len(gate_up) // 2, -1)
     halves = F.pad(halves, (0, 0, 0, -halves.shape[1] % LANES))
     return halves.unflatten(1, (-1, LANES)).transpose(0, 1).reshape(-1, *gate_up.shape[1:])
@@ -60,7 +60,7 @@ def interleave(gate_up: Tensor) -> Tensor:
 
 @inner
 def normalize(row: ndarray, weight: ndarray, width: int, eps: float, out: ndarray) -> None:
-    """The RMS norm of a row of `width` numbers. Past them, the row and the weight are padded with zeros."""
+    """Writes the RMS norm of a row of `width` numbers. The row and the weight must be zero-padded to whole LANES."""
     squares = splat(0)
     for at in range(0, width, LANES):
         squares += load(row, at) * load(row, at)
@@ -71,7 +71,7 @@ def normalize(row: ndarray, weight: ndarray, width: int, eps: float, out: ndarra
 
 @inner
 def look_up(matrices: Matrices, output: int, row: ndarray) -> None:
-    """Copies one output's weights, so that a tied model holds its embeddings once."""
+    """Reads an embedding out of packed weights, so that a model with tied embeddings holds them only once."""
     panel, shift = matrices.panels[0, output // LANES], 2 // matrices.panels.itemsize
     for at in range(len(panel) // LANES):
         row[at] = widen(panel[panel_index(at, output % LANES, shift)])
@@ -79,7 +79,7 @@ def look_up(matrices: Matrices, output: int, row: ndarray) -> None:
 
 @inner
 def panel_index(row: int, column: int, shift: int) -> int:
-    """Where a panel keeps a number. `shift` is 1 for bfloat16 and 0 for float32."""
+    """The flat index of an element in a panel. `shift` is 1 for bfloat16 and 0 for float32."""
     return (((row >> shift) * LANES + column) << shift) + (row & shift)
 
 
@@ -87,7 +87,7 @@ def panel_index(row: int, column: int, shift: int) -> int:
 def project(
     thread: ThreadState, x: ndarray, matrices: Matrices, layer: int, out: ndarray, add: bool, scratch: Scratch
 ) -> None:
-    """Sets `out` to the layer's result, or adds that. One phase."""
+    """One phase: sets `out` to the linear layer's result, or adds the result to it."""
     while next_task(thread, _count_tasks(x, matrices)):
         row, end, column = _compute(thread, x, matrices, layer, scratch)
         if not commit(thread):
@@ -101,7 +101,7 @@ def project(
 
 @inner
 def gated(thread: ThreadState, x: ndarray, matrices: Matrices, layer: int, out: ndarray, scratch: Scratch) -> None:
-    """Sets `out` to silu(gate) * up. One phase."""
+    """One phase: computes the gate and up projections, and sets `out` to silu(gate) * up."""
     while next_task(thread, _count_tasks(x, matrices)):
         row, end, column = _compute(thread, x, matrices, layer, scratch)
         if not commit(thread):
@@ -122,7 +122,7 @@ def _count_tasks(x: ndarray, matrices: Matrices) -> int:
 
 @inner
 def _compute(thread: ThreadState, x: ndarray, matrices: Matrices, layer: int, scratch: Scratch) -> Any:
-    """Leaves the task's products in the thread's sums. Returns their first row, their end and their first column."""
+    """Computes the task's block of output in the thread's scratch. Returns its row range and its first column."""
     _, panels, length = matrices.panels.shape
     band, group = divmod(thread.state[TASK], panels // PANELS)
     bands = -(-len(x) // TASK_ROWS)

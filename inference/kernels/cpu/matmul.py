@@ -1,7 +1,7 @@
-"""The one matrix product, under both the linear layers and attention.
+"""The matrix product that both the linear layers and attention use.
 
-Its right side is made of panels. A panel has LANES columns, and is read straight through, a 64-byte line at a time.
-A line holds one float32 for each column, or two bfloat16 that belong to neighbouring inputs.
+Its right operand is stored as panels. A panel has LANES columns, and is read in order, one 64-byte line at a time.
+A line holds one row in float32, or two neighbouring rows interleaved in bfloat16, as the BF16 dot product needs them.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ from inference.kernels.cpu.target import HAS_AVX512, inner
 PANELS = 4  # in one product
 COLUMNS = PANELS * LANES
 LINE_BYTES = 64
-# A tile's sums fill three quarters of the processor's vector registers.
+# A tile is the part of the output that stays in registers. On x86 it fills three quarters of the vector registers.
 TILE_ROWS = 6
 TILE_PANELS = PANELS if HAS_AVX512 else 1
 
@@ -28,10 +28,10 @@ _PAIRS = ir.VectorType(BFloat(), 2 * LANES)
 
 @inner
 def multiply(x: ndarray, right: ndarray, starts: ndarray, depth: int, out: ndarray, add: bool, ahead: int) -> None:
-    """Sets out[:, :COLUMNS] to x @ some panels, or adds that.
+    """Sets out[:, :COLUMNS] to x @ some panels of `right`, or adds the product to it.
 
-    starts: [segments, PANELS], flat indexes into `right`. Each segment takes the next `depth` columns of x.
-    Meanwhile the memory that lies `ahead` elements further on is fetched, at an even pace.
+    starts: [segments, PANELS], the panels' flat indexes in `right`. Each segment takes the next `depth` columns of x.
+    While it computes, it prefetches the memory that lies `ahead` elements further on, at an even pace.
     """
     rows, panel_bytes = len(x), depth * LANES * right.itemsize
     tiles = -(-rows // TILE_ROWS)
@@ -39,32 +39,21 @@ def multiply(x: ndarray, right: ndarray, starts: ndarray, depth: int, out: ndarr
         for tile in range(tiles):
             row, end = tile * rows // tiles, (tile + 1) * rows // tiles
             fetch = ahead * right.itemsize + tile * panel_bytes // tiles
-            _tile(x, right, starts, out, add, row, end - row, panel, depth, fetch, LINE_BYTES // tiles)
+            _tile(x, right, starts, out, add, (row, end - row, panel, depth, fetch, LINE_BYTES // tiles))
 
 
 @intrinsic
-def _tile(
-    typing: Any,
-    x: Any,
-    right: Any,
-    starts: Any,
-    out: Any,
-    add: Any,
-    row: Any,
-    rows: Any,
-    panel: Any,
-    depth: Any,
-    fetch: Any,
-    fetch_step: Any,
-) -> Any:
+def _tile(typing: Any, x: Any, right: Any, starts: Any, out: Any, add: Any, integers: Any) -> Any:
+    """Emits a loop for each possible number of rows, because a tile's registers must be known at compile time."""
+
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         arrays = [context.make_array(signature.args[i])(context, builder, arguments[i]) for i in range(4)]
-        add, row, rows, *rest = arguments[4:]
+        add, (row, rows, *rest) = arguments[4], cgutils.unpack_tuple(builder, arguments[5])
         for count in range(1, TILE_ROWS + 1):
             with builder.if_then(builder.icmp_signed("==", rows, _INDEX(count))):
                 _emit_tile(builder, arrays, add, [builder.add(row, _INDEX(r)) for r in range(count)], *rest)
 
-    return types.void(x, right, starts, out, types.boolean, *[types.intp] * 6), emit
+    return types.void(x, right, starts, out, types.boolean, types.UniTuple(types.intp, 6)), emit
 
 
 def _emit_tile(
@@ -101,8 +90,8 @@ def _emit_tile(
 
 
 def _emit_line(builder: Any, inputs: list[Any], lines: list[Any], per_line: int, sums: list[list[Any]]) -> None:
-    """Adds each row's inputs times each panel's line to their sum."""
-    if inputs[0].type.pointee != ir.FloatType():
+    """Multiplies each row's inputs by each panel's line, and adds the product to their sum."""
+    if inputs[0].type.pointee != ir.FloatType():  # the inputs are bfloat16 only with AVX-512 BF16
         for address, row_sums in zip(inputs, sums, strict=True):
             pair = broadcast(builder, builder.load(builder.bitcast(address, _INT32.as_pointer()), align=2))
             for line, total in zip(lines, row_sums, strict=True):
@@ -110,7 +99,7 @@ def _emit_line(builder: Any, inputs: list[Any], lines: list[Any], per_line: int,
                 dot = call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, builder.load(total), *factors)
                 builder.store(dot, total)
         return
-    for half in range(per_line):
+    for half in range(per_line):  # on other processors, widen each half of a bfloat16 pair to float32
         if per_line == 1:
             numbers = lines
         elif half == 0:
@@ -124,7 +113,7 @@ def _emit_line(builder: Any, inputs: list[Any], lines: list[Any], per_line: int,
 
 
 def _forbid_unrolling(builder: Any, loop: Any) -> None:
-    """Unrolled, the sums no longer fit in the registers, and the product takes twice as long."""
+    """If LLVM unrolls this loop, the sums no longer fit in the registers, and the product takes twice as long."""
     module = builder.module
     hint = module.add_metadata(["llvm.loop.unroll.disable"])
     identity = ir.MDValue(module, [], name=str(len(module.metadata)))

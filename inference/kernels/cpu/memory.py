@@ -12,9 +12,9 @@ STORAGE = {torch.float32: np.float32, torch.bfloat16: np.int16}
 
 
 def zeros(shape: tuple[int, ...], dtype: Any, sparse: bool = False) -> ndarray:
-    """Its pages cost nothing until they are touched. They are huge ones, unless only scattered parts will be."""
+    """Takes no memory until it is touched. It asks for huge pages, unless only scattered parts will be touched."""
     pages = mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize, mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # only Linux has them
+    with suppress(AttributeError, OSError):  # only Linux has transparent huge pages
         pages.madvise(mmap.MADV_NOHUGEPAGE if sparse else mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, dtype).reshape(shape)
 

@@ -1,4 +1,4 @@
-"""A vector of 16 floats for Numba code. It is plain LLVM IR, so it compiles for any processor."""
+"""A vector of 16 floats for Numba code, in LLVM IR. Only the conversion with AVX-512 BF16 is specific to x86."""
 
 import math
 import operator
@@ -14,7 +14,7 @@ from inference.kernels.cpu.target import HAS_BFLOAT16
 
 LANES = 16
 LOG2_E = math.log2(math.e)
-EXP_RANGE = 90.0  # far from where float32 turns subnormal, which some processors compute slowly
+EXP_RANGE = 90.0  # keeps exp2 far from subnormal float32 numbers, which some processors compute slowly
 
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 WORDS = ir.VectorType(ir.IntType(32), LANES)
@@ -93,7 +93,7 @@ def store(typing: Any, array: Any, index: Any, value: Any) -> Any:
 
 @intrinsic
 def widen(typing: Any, value: Any) -> Any:
-    """One element of an array, as a float."""
+    """Converts one element of a float32 or bfloat16 array to float32."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         if value != types.int16:
@@ -137,11 +137,11 @@ def maximum(typing: Any, left: Any, right: Any) -> Any:
 
 @intrinsic
 def exp2(typing: Any, value: Any) -> Any:
-    """2 ** x as 2 ** n * 2 ** r, with a Taylor series for the small r. x is at most EXP_RANGE. Far below 0 gives 0."""
+    """2 ** x, as 2 ** round(x) times a Taylor series. x must be at most EXP_RANGE. Below -EXP_RANGE it gives 0."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         x, rounder = arguments[0], constant(FLOATS, 1.5 * 2**23)
-        rounded = builder.fadd(x, rounder)  # n is now in the low bits
+        rounded = builder.fadd(x, rounder)  # the addition leaves round(x) in the low bits
         r = builder.fsub(x, builder.fsub(rounded, rounder))
         series, *terms = (constant(FLOATS, math.log(2) ** k / math.factorial(k)) for k in range(6, -1, -1))
         for term in terms:

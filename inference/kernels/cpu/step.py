@@ -1,4 +1,5 @@
-from collections.abc import Callable
+"""The forward pass. Every thread of the pool runs `step`, and the threads share the tasks of each phase."""
+
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ from numpy import ndarray
 from inference.kernels.cpu import attention, linear
 from inference.kernels.cpu.attention import LayerParams, attend, rotate_and_store
 from inference.kernels.cpu.linear import Matrices, gated, look_up, normalize, project
-from inference.kernels.cpu.target import SOURCES, entry, inner
+from inference.kernels.cpu.target import entry, inner
 from inference.kernels.cpu.thread_pool import TASK, ThreadState, next_exclusive_task
 from inference.scheduler.metadata import BatchMetadata
 
@@ -18,7 +19,7 @@ class Weights(NamedTuple):
     hidden: int
     eps: float
     embeddings: Matrices
-    norms: ndarray  # [2 * layers + 1, hidden], in the order of their use
+    norms: ndarray  # [2 * layers + 1, hidden], in the order in which they are used
     qkv: Matrices
     params: LayerParams
     output: Matrices
@@ -28,8 +29,9 @@ class Weights(NamedTuple):
 
 
 class Buffers(NamedTuple):
-    """Each array has a row for each token of a step."""
+    """The activations, with a row for each token of a step, and the kernels' scratch space."""
 
+    rows: ndarray  # 0, 1, 2 and so on, because a kernel cannot allocate
     residual: ndarray
     normed: ndarray
     qkv: ndarray
@@ -41,49 +43,36 @@ class Buffers(NamedTuple):
 
 
 def count_phases(layers: int) -> int:
-    return 8 * layers + 3
+    return 8 * layers + 3  # must match `step`: the embedding, eight for each layer, the last norm and the head
 
 
 @inner
 def _norm(thread: ThreadState, weights: Weights, number: int, rows: ndarray, work: Buffers) -> None:
-    """Puts the norms of these rows of the residual in the first rows of `normed`. One phase."""
+    """One phase: normalizes these rows of the residual into the first rows of `normed`."""
     while next_exclusive_task(thread, -(-len(rows) // NORM_ROWS)):
         task = thread.state[TASK]
         for at in range(task * NORM_ROWS, min(len(rows), (task + 1) * NORM_ROWS)):
             normalize(work.residual[rows[at]], weights.norms[number], weights.hidden, weights.eps, work.normed[at])
 
 
-def _build(sources: str) -> Callable[..., None]:
-    @entry
-    def step(
-        thread: ThreadState,
-        batch: BatchMetadata,
-        rows: ndarray,
-        weights: Weights,
-        angles: ndarray,
-        cache: ndarray,
-        work: Buffers,
-    ) -> None:
-        """Stores the layout's keys and values, and leaves the logits of its sampled rows. rows: 0, 1, 2 and so on."""
-        sources  # noqa: B018
-        tokens, replace, add = len(rows), np.bool_(False), np.bool_(True)
-        normed, scratch = work.normed[:tokens], work.linear
-        while next_exclusive_task(thread, tokens):
-            row = thread.state[TASK]
-            look_up(weights.embeddings, batch.tokens[row], work.residual[row])
-        for layer in range(len(cache)):
-            _norm(thread, weights, 2 * layer, rows, work)
-            project(thread, normed, weights.qkv, layer, work.qkv, replace, scratch)
-            rotate_and_store(thread, batch, work.qkv, angles, weights.params, weights.eps, cache, layer, work.attention)
-            attend(thread, batch, weights.params, cache, layer, work.attended, work.attention)
-            project(thread, work.attended[:tokens], weights.output, layer, work.residual, add, scratch)
-            _norm(thread, weights, 2 * layer + 1, rows, work)
-            gated(thread, normed, weights.gate_up, layer, work.gated, scratch)
-            project(thread, work.gated[:tokens], weights.down, layer, work.residual, add, scratch)
-        _norm(thread, weights, 2 * len(cache), batch.sampled, work)
-        project(thread, normed[: len(batch.sampled)], weights.head, np.int64(0), work.logits, replace, scratch)
-
-    return step
-
-
-step = _build(SOURCES)
+@entry
+def step(
+    thread: ThreadState, batch: BatchMetadata, weights: Weights, angles: ndarray, cache: ndarray, work: Buffers
+) -> None:
+    """Stores the batch's keys and values in the cache, and leaves its sampled rows' logits in `work.logits`."""
+    tokens, replace, add = len(batch.tokens), np.bool_(False), np.bool_(True)
+    rows, normed, scratch = work.rows[:tokens], work.normed[:tokens], work.linear
+    while next_exclusive_task(thread, tokens):
+        row = thread.state[TASK]
+        look_up(weights.embeddings, batch.tokens[row], work.residual[row])
+    for layer in range(len(cache)):
+        _norm(thread, weights, 2 * layer, rows, work)
+        project(thread, normed, weights.qkv, layer, work.qkv, replace, scratch)
+        rotate_and_store(thread, batch, work.qkv, angles, weights.params, weights.eps, cache, layer, work.attention)
+        attend(thread, batch, weights.params, cache, layer, work.attended, work.attention)
+        project(thread, work.attended[:tokens], weights.output, layer, work.residual, add, scratch)
+        _norm(thread, weights, 2 * layer + 1, rows, work)
+        gated(thread, normed, weights.gate_up, layer, work.gated, scratch)
+        project(thread, work.gated[:tokens], weights.down, layer, work.residual, add, scratch)
+    _norm(thread, weights, 2 * len(cache), batch.sampled, work)
+    project(thread, normed[: len(batch.sampled)], weights.head, np.int64(0), work.logits, replace, scratch)

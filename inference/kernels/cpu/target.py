@@ -1,10 +1,14 @@
-"""What the kernels are compiled for. Numba's NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another processor."""
+"""How the kernels are compiled. Numba's NUMBA_CPU_NAME and NUMBA_CPU_FEATURES can choose another processor."""
 
 import hashlib
+import logging
 from pathlib import Path
+from typing import Any
 
 from numba import config, njit
 from numba.core.codegen import get_host_cpu_features
+
+log = logging.getLogger(__name__)
 
 _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 
@@ -12,11 +16,20 @@ HAS_AVX512 = "+avx512f" in _FEATURES
 HAS_BFLOAT16 = HAS_AVX512 and "+avx512bf16" in _FEATURES
 NAME = "AVX-512 BF16" if HAS_BFLOAT16 else "AVX-512" if HAS_AVX512 else "AVX2" if "+avx2" in _FEATURES else "portable"
 
-# Numba's cache notices a change only in an entry point's own file or closure, so each one closes over this.
 SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()
 
-# Without Numba's runtime nothing can be allocated, and threads do not contend for reference counts.
+# Numba's runtime is off, so that threads do not contend for reference counts. A kernel therefore cannot allocate.
 _SHARED = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-inner = njit(**_SHARED, no_cpython_wrapper=True)
-reordered = njit(**_SHARED, no_cpython_wrapper=True, fastmath={"reassoc"})  # its sums may be vectorized
-entry = njit(**_SHARED, nogil=True, cache=True)
+inner = njit(**_SHARED, no_cpython_wrapper=True)  # for a function that only other kernels call
+reordered = njit(**_SHARED, no_cpython_wrapper=True, fastmath={"reassoc"})  # lets LLVM vectorize a sum
+
+
+def entry(function: Any) -> Any:
+    """Compiles a kernel that Python calls. It releases the GIL, and is cached on disk if that is possible."""
+    # Numba notices a change only in the function's own file, so the cache file's name includes a hash of all of them.
+    function.__qualname__ += f"_{SOURCES[:16]}"
+    try:
+        return njit(**_SHARED, nogil=True, cache=True)(function)
+    except RuntimeError as error:  # Numba can write neither beside this file nor in the user's cache folder
+        log.warning("A kernel is compiled at each start; set NUMBA_CACHE_DIR to a writable folder (%s)", error)
+        return njit(**_SHARED, nogil=True)(function)

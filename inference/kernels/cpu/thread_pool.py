@@ -1,8 +1,13 @@
-"""Threads that go through the phases of one compiled call together.
+"""Runs one compiled kernel on several threads, with work stealing and without locks.
 
-A phase is a count of tasks. Each thread has its own run of them, and then takes what the others have not begun.
-Nobody waits for a thread, only for tasks, so one that starts late or never holds nothing up. When one loses its core
-in the middle of a task, another computes that task too, and the first to commit writes the result.
+Every thread runs the whole kernel, which is a series of phases. A phase is a number of independent tasks, which a
+thread computes in a loop: `while next_task(...)`. Each thread starts on its own range of them, and then steals from the
+others. A phase ends when its tasks are done, not when all threads arrive, so a thread that starts late delays nothing.
+
+If the system deschedules a thread in the middle of a task, another thread computes that task too. So a task works in
+its thread's scratch space, and writes shared memory only after `commit` has returned True, which it does only once.
+A thread counts a task as done with release ordering, and reads the counts with acquire ordering. That makes a phase's
+results visible to the next phase on weakly ordered processors such as Arm, too.
 """
 
 from collections.abc import Callable
@@ -20,32 +25,33 @@ from numpy import ndarray
 from inference.kernels.cpu.simd import call
 from inference.kernels.cpu.target import inner
 
-SPIN_LIMIT = 200_000  # looks at a counter, which take about 0.1 ms
+SPIN_LIMIT = 200_000  # reads of a counter (about 0.1 ms) before a waiting thread takes over a task or sleeps
 SLEEP_MICROSECONDS = 30
 LINE_WORDS = 16  # each thread's counters have a cache line of their own
 
-# A thread's counters in a phase. OPEN is 1 + the task that it has begun and that nobody has committed, or else 0.
+# Indexes of a thread's shared counters in one phase: tasks taken from its range, tasks that it has finished, 1 + the
+# uncommitted task that it is running (or 0), and tries by other threads to take that task over.
 TAKEN, DONE, RUNNING, TAKEOVERS = range(4)
-# What a thread keeps to itself. HOLDER is the thread that first began its task.
+# Indexes of a thread's private state. STARTER is the thread that first took the current task.
 TASK, STARTER, PHASE, COMMITTED = range(4)
 
 
 class ThreadState(NamedTuple):
-    """One thread's place in a call."""
+    """What one thread needs to know during one call of a kernel."""
 
     number: int
-    progress: ndarray  # [phases, threads, counters]
+    progress: ndarray  # [phases, threads, counters], shared by all threads
     state: ndarray
 
 
 class ThreadPool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        # One for each seat: a late thread may still be using that seat's scratch space when the next call begins.
+        # Each thread has its own executor, so that a late thread never shares its scratch space with the next call.
         self._workers = [ThreadPoolExecutor(1, thread_name_prefix="kernel") for _ in range(threads - 1)]
 
     def run(self, kernel: Callable[..., None], phases: int, *arguments: Any) -> None:
-        """Calls kernel(seat, *arguments) on every thread. It may write shared memory only in a committed task."""
+        """Calls kernel(thread, *arguments) on every thread, this one included. Returns when all tasks are done."""
         progress = np.zeros((phases, self.threads, LINE_WORDS), np.int32)
         states = np.zeros((self.threads, LINE_WORDS), np.int64)
         for number, worker in enumerate(self._workers, 1):
@@ -60,7 +66,7 @@ def shared_pool() -> ThreadPool:
 
 @inner
 def next_exclusive_task(thread: ThreadState, tasks: int) -> bool:
-    """Like `attempt`, for tasks that write from their start."""
+    """Like `next_task`, but commits the task at once, so that it can write shared memory from its start."""
     while next_task(thread, tasks):
         if commit(thread):
             return True
@@ -69,13 +75,13 @@ def next_exclusive_task(thread: ThreadState, tasks: int) -> bool:
 
 @inner
 def next_task(thread: ThreadState, tasks: int) -> bool:
-    """Puts a task of this phase in the seat's state. False once all of them are done, which begins the next phase."""
+    """Sets thread.state[TASK] to one of the phase's `tasks`. Once all are done, ends the phase and returns False."""
     counters, state = thread.progress[thread.state[PHASE]], thread.state
     threads = len(counters)
-    if state[COMMITTED]:
+    if state[COMMITTED]:  # this thread has now written its previous task's result
         state[COMMITTED] = 0
         _atomic_add(counters[thread.number], DONE, 1)
-    for offset in range(threads):
+    for offset in range(threads):  # its own range first, and then the others'
         owner = (thread.number + offset) % threads
         begin, end = owner * tasks // threads, (owner + 1) * tasks // threads
         if begin + _atomic_load(counters[owner], TAKEN) < end:
@@ -98,7 +104,7 @@ def next_task(thread: ThreadState, tasks: int) -> bool:
 
 @inner
 def commit(thread: ThreadState) -> bool:
-    """Whether this thread is the one to write its task's result."""
+    """Returns True for the first thread to commit the current task. That thread must then write the result."""
     state = thread.state
     state[COMMITTED] = _atomic_clear(thread.progress[state[PHASE], state[STARTER]], RUNNING, state[TASK] + 1)
     return state[COMMITTED] == 1
@@ -126,7 +132,7 @@ def _atomic_load(typing: Any, counters: Any, which: Any) -> Any:
 
 @intrinsic
 def _atomic_add(typing: Any, counters: Any, which: Any, amount: Any) -> Any:
-    """Returns the value before."""
+    """Returns the previous value."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.atomic_rmw("add", _address(context, builder, signature, arguments), arguments[2], "acq_rel")
@@ -136,7 +142,7 @@ def _atomic_add(typing: Any, counters: Any, which: Any, amount: Any) -> Any:
 
 @intrinsic
 def _atomic_clear(typing: Any, counters: Any, which: Any, expected: Any) -> Any:
-    """Only if it has the expected value. Returns whether it had."""
+    """Sets the counter to 0 if it has the expected value, and returns whether it did."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address, zero = _address(context, builder, signature, arguments), ir.IntType(32)(0)

@@ -1,6 +1,7 @@
-"""Paged attention. A program is one key head of one piece, so keys and values are read once for all its queries.
+"""Paged FlashAttention. A program is one key head of one query tile, so its queries share each read of the cache.
 
-When a few sequences decode, that is too few programs to fill a GPU. Their keys are then split among several each.
+A small batch of decodes has too few programs to fill a GPU. As in Flash-Decoding, each sequence's keys are then split
+among several programs, and `_combine` merges their partial softmaxes.
 """
 
 import math
@@ -14,11 +15,11 @@ from inference.kernels.attention import NO_WINDOW, AttentionParams, LayerCache
 from inference.kernels.transfers import Batch
 from inference.scheduler.blocks import BLOCK_SIZE
 
-PREFILL_ROWS = 64  # of queries, for one program
-MIN_DOT_SIZE = 16  # of a matrix in tl.dot
+PREFILL_ROWS = 64  # query rows (tokens * query heads for each key head) in one program
+MIN_DOT_SIZE = 16  # the smallest side of a matrix that tl.dot accepts
 TARGET_PROGRAMS = 512  # about four for each multiprocessor of a large GPU
 MAX_SPLITS = 32
-KEY_TILE_BYTES = 16384
+KEY_TILE_BYTES = 16384  # of keys in one iteration, which keeps a program within shared memory
 
 
 def tile_tokens(group: int) -> int:
@@ -88,10 +89,10 @@ def _attend(
     share = tl.cdiv(tl.cdiv(end - begin, tl.num_programs(2)), KEYS) * KEYS
     begin += tl.program_id(2) * share
     end = tl.minimum(end, begin + share)
-    row_max = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a row that sees nothing here gives 0, not NaN
+    row_max = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a fully masked row gives 0 and not NaN
     row_sum = tl.zeros([ROWS], tl.float32)
     acc = tl.zeros([ROWS, PADDED], tl.float32)
-    for start in range(begin, end, KEYS):
+    for start in range(begin, end, KEYS):  # an online softmax, in base 2
         at = start + tl.arange(0, KEYS)
         slot = tl.load(table + at // BLOCK, at < end, 0) * BLOCK + at % BLOCK
         cached, written = (head * capacity + slot)[:, None] * SIZE + column, (at < end)[:, None] & (column < SIZE)

@@ -38,7 +38,7 @@ def _add_and_norm(
 
 
 def gate(gate_up: Tensor) -> Tensor:
-    """silu(gate) * up."""
+    """Returns silu(gate) * up, where `gate_up` holds the two side by side."""
     tokens, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
     _gate[tokens, triton.cdiv(width, GATE_COLUMNS)](gate_up, out, width, GATE_COLUMNS)
@@ -56,7 +56,7 @@ def _gate(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.c
 def rotate_and_store(
     qkv: Tensor, head_norms: Tensor | None, eps: float, angles: Tensor | None, cache: LayerCache, batch: Batch
 ) -> Tensor:
-    """Norms and turns queries and keys, and puts keys and values in the cache. Returns [tokens, query heads, size]."""
+    """Applies the per-head norms and RoPE, and caches the keys and values. Returns queries: [tokens, heads, size]."""
     key_heads, capacity, size = cache.keys.shape
     heads = qkv.shape[1] // size - 2 * key_heads
     queries = qkv.new_empty(len(qkv), heads, size)

@@ -38,7 +38,7 @@ def launch_all(dtype, decodes):
 
 
 JITFunction.run = only_compile
-for arch in (80, 90):
+for arch in (75, 80, 90, 120):
     driver = SimpleNamespace(
         get_current_target=lambda arch=arch: GPUTarget("cuda", arch, 32),
         get_current_device=lambda arch=arch: arch,
@@ -46,4 +46,4 @@ for arch in (80, 90):
     )
     triton.runtime.driver.set_active(driver)
     for decodes in (1, 100):
-        launch_all(torch.bfloat16, decodes)
+        launch_all(torch.bfloat16 if arch >= 80 else torch.float16, decodes)

@@ -27,7 +27,7 @@ from tests.inference.rigs import SIZES, VOCABULARY, assert_close, small_source, 
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
-# The interpreter's products are wrong in bfloat16.
+# Triton's interpreter computes tl.dot wrongly in bfloat16, so that dtype is tested only on a GPU.
 every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, *[torch.bfloat16] * ON_GPU], ids=str)
 needs_a_gpu = pytest.mark.skipif(not ON_GPU, reason="it needs a GPU")
 
@@ -36,7 +36,7 @@ needs_a_gpu = pytest.mark.skipif(not ON_GPU, reason="it needs a GPU")
 def seeded(monkeypatch):
     torch.manual_seed(0)
     if not ON_GPU:  # the interpreter runs one program at a time
-        monkeypatch.setattr(attention, "ENOUGH_PROGRAMS", 6)
+        monkeypatch.setattr(attention, "TARGET_PROGRAMS", 6)
 
 
 def randn(*shape, dtype=torch.float32):
@@ -55,7 +55,7 @@ def test_norm_and_gate(dtype):
 
 
 @every_dtype
-@pytest.mark.parametrize(("norms", "turns"), [(False, True), (True, True), (False, False)])
+@pytest.mark.parametrize(("norms", "rotates"), [(False, True), (True, True), (False, False)])
 def test_rotating_and_storing(dtype, norms, rotates):
     batch = Batch.upload(build_metadata(two_steps((15, 2), (40, 1))[1], None), DEVICE, None)
     qkv, weights, angles = randn(3, 8, 24, dtype=dtype), randn(6, 24), randn(64, 24)
@@ -119,15 +119,18 @@ def test_the_whole_path_with_graphs_and_planning_ahead_gives_the_general_paths_t
     assert serve(fused=True) == serve(fused=False)
 
 
-def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path):
+@pytest.mark.slow
+def test_every_kernel_compiles_for_turing_to_blackwell(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     script = Path(__file__).with_name("compile_for_cuda.py")
     done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     rows = [line.split() for line in done.stdout.splitlines()]
     kernels = {"_add_and_norm", "_gate", "_rotate_and_store", "_attend", "_combine"}
-    assert {(name, arch) for name, arch, _ in rows} == {(name, arch) for name in kernels for arch in ("80", "90")}
-    assert max(int(shared_bytes) for *_, shared_bytes in rows) <= 99 * 1024  # what the smallest such cards have
+    # The most shared memory that one program may use, on the smallest cards that run each architecture's code.
+    limits = {"75": 64 * 1024, "80": 99 * 1024, "90": 99 * 1024, "120": 99 * 1024}
+    assert {(name, arch) for name, arch, _ in rows} == {(name, arch) for name in kernels for arch in limits}
+    assert all(int(shared_bytes) <= limits[arch] for _, arch, shared_bytes in rows)
 
 
 @needs_a_gpu
