@@ -14,13 +14,15 @@ from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
+from benchmarks.speed.bare import step
+from inference.interface.backend import EngineRequest
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
 from inference.local.engine import Engine
 from inference.local.loading import build_engine
 from inference.models.hardware import choose_device
-from inference.models.selection import TRIAL_TEXT
+from inference.models.selection import CHECK_TEXT
 
 PROMPT_TOKENS = OUTPUT_TOKENS = 128
 _FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size", "tie_word_embeddings")
@@ -81,7 +83,7 @@ def random_llama(name: str, device: torch.device) -> Any:
 
 
 def word_tokenizer(vocabulary: int) -> Any:
-    words = list(dict.fromkeys(TRIAL_TEXT.split()))
+    words = list(dict.fromkeys(CHECK_TEXT.split()))
     words += (f"word{number}" for number in range(vocabulary - len(words)))
     tokenizer = Tokenizer(WordLevel({word: token for token, word in enumerate(words)}, unk_token=words[0]))
     tokenizer.pre_tokenizer = WhitespaceSplit()
@@ -107,19 +109,20 @@ def throughput(complete: Callable[[list[list[int]], int], int], batch: int, voca
 
 
 def decoding_rate(engine: Engine) -> float:
-    engine.add(0, [0] * PROMPT_TOKENS, SamplingParams(OUTPUT_TOKENS, temperature=0, ignore_eos=True))
+    params = SamplingParams(OUTPUT_TOKENS, temperature=0, ignore_eos=True)
+    engine.add(EngineRequest("solo", [[0] * PROMPT_TOKENS], params))
     times = []
     while len(engine.scheduler):
-        times += [time.perf_counter() for _ in engine.step()]
+        times += [time.perf_counter() for _ in step(engine)]
     return (len(times) - 1) / (times[-1] - times[0])
 
 
 def run(engine: Engine, prompts: list[list[int]], length: int) -> int:
     for number, prompt in enumerate(prompts):
-        engine.add(number, prompt, SamplingParams(length, temperature=0, ignore_eos=True))
+        engine.add(EngineRequest(str(number), [prompt], SamplingParams(length, temperature=0, ignore_eos=True)))
     tokens = 0
     while len(engine.scheduler):
-        tokens += len(engine.step())
+        tokens += len(step(engine))
     return tokens
 
 

@@ -5,23 +5,20 @@ import json
 import random
 import re
 import time
-from collections.abc import Hashable, Iterable
 from pathlib import Path
-from typing import Any
 
 from tokenizers import Tokenizer
 
-from inference.interface.backend import Loaded
+from inference.interface.backend import EngineRequest, Loaded
 from inference.interface.card import FEATURES, ModelCard
 from inference.interface.errors import SequenceError
 from inference.interface.fairness import Capacity
 from inference.interface.options import EngineOptions
-from inference.interface.output import Logprob, Output
-from inference.interface.params import SamplingParams
+from inference.interface.output import EngineFailure, Logprob, StepResult
 from inference.scheduler.blocks import BLOCK_SIZE, BlockPool, blocks_for
-from inference.scheduler.factory import SequenceFactory
 from inference.scheduler.scheduler import Scheduler
 from inference.scheduler.sequence import Sequence
+from inference.text.processor import ProcessorFactory
 
 CONTEXT = 2**17
 STEP_SECONDS = 0.005
@@ -36,7 +33,7 @@ def load_fake(folder: Path, options: EngineOptions) -> Loaded:
     card = ModelCard(
         max_length=min(options.max_model_len or CONTEXT, pool.total * BLOCK_SIZE),
         vocabulary_size=tokenizer.get_vocab_size(),
-        end_tokens=[tokenizer.token_to_id(config["eos_token"])],
+        end_tokens=tokenizer.encode(config["eos_token"]).ids,
         defaults={},
         chat_template=config["chat_template"],
         special_tokens={name: config[name] for name in ("bos_token", "eos_token", "unk_token", "pad_token")},
@@ -50,17 +47,12 @@ def load_fake(folder: Path, options: EngineOptions) -> Loaded:
 
 
 class FakeEngine:
-    is_able = True
-
     def __init__(self, scheduler: Scheduler, tokenizer: Tokenizer, card: ModelCard) -> None:
         self.scheduler, self.tokenizer, self.card = scheduler, tokenizer, card
-        self._factory = SequenceFactory(tokenizer, card)
+        self.cache_tokens_total = scheduler.pool.total * BLOCK_SIZE
+        self._factory = ProcessorFactory(tokenizer, card)
         self._words = [token for token in range(4000) if re.fullmatch(" [a-z]{3,}", tokenizer.decode([token]))]
-        self._closers = [*card.end_tokens, *map(tokenizer.token_to_id, ['"', '",', '"}', "}", "]", ","])]
-
-    @property
-    def cache_tokens_total(self) -> int:
-        return self.scheduler.pool.total * BLOCK_SIZE
+        self._closers = card.end_tokens + [tokenizer.encode(text).ids[0] for text in ('"', '",', '"}', "}", "]", ",")]
 
     @property
     def cache_tokens_used(self) -> int:
@@ -69,33 +61,24 @@ class FakeEngine:
     def __len__(self) -> int:
         return len(self.scheduler)
 
-    def room(self) -> Capacity:
-        return self.scheduler.room()
+    def capacity(self) -> Capacity:
+        return self.scheduler.capacity()
 
-    def add(
-        self,
-        key: Hashable,
-        prompt: list[int],
-        params: SamplingParams,
-        past: Iterable[int | str] = (),
-        surplus: int = 0,
-        **more: Any,
-    ) -> Sequence:
-        sequence = self._factory.sequence(key, prompt, params, past, **more)
-        self.scheduler.add(sequence)
-        return sequence
+    def check_health(self) -> bool:
+        return True
 
-    def drop(self, sequence: Sequence) -> None:
-        self.scheduler.remove(sequence)
+    def add(self, request: EngineRequest) -> EngineFailure | None:
+        try:
+            for processor in self._factory.create(request):
+                self.scheduler.add(Sequence(processor))
+        except SequenceError as error:
+            return error.as_failure(request.key)
+        return None
 
-    def take_failed(self) -> list[Sequence]:
-        failed, self.scheduler.failed = self.scheduler.failed, []
-        return failed
+    def abort(self, key: str) -> None:
+        self.scheduler.abort(key)
 
-    def tend(self) -> None:
-        pass
-
-    def step(self) -> list[Output]:
+    def step(self) -> StepResult:
         plan = self.scheduler.plan(self.scheduler.step_tokens)
         time.sleep(STEP_SECONDS)
         for span in plan:
@@ -110,35 +93,35 @@ class FakeEngine:
         return self.scheduler.accept(sequences, tokens)
 
     def _sample(self, sequence: Sequence) -> int:
-        params = sequence.params
-        seed = (params.seed, sequence.choice, sequence.generated) if params.temperature else ()
-        chance = random.Random(hash((*seed, *sequence.tokens)))  # every process gives integers the same hash
+        params, processor = sequence.params, sequence.processor
+        seed = (params.seed, processor.ordinal, processor.token_count) if params.temperature else ()
+        rng = random.Random(hash((*seed, *sequence.tokens)))  # every process gives integers the same hash
         try:
-            mask = sequence.constraint.allowed() if sequence.constraint else None
+            mask = processor.grammar.allowed() if processor.grammar else None
         except SequenceError as error:
-            sequence.failure = error
+            sequence.error = error
             return 0
         banned = {token for token, bias in params.logit_bias.items() if bias < 0}
-        if sequence.generated < params.min_tokens:
-            banned |= sequence.end_tokens
+        if processor.token_count < params.min_tokens:
+            banned |= processor.end_tokens
 
         favoured = [token for token, bias in params.logit_bias.items() if bias > 0]
         candidates = sorted(favoured, key=params.logit_bias.__getitem__, reverse=True)
-        if mask is not None and chance.random() < 0.5:  # random tokens would hardly ever close a string or a list
-            candidates += chance.sample(self._closers, len(self._closers))
-        elif sequence.generated >= SHORTEST_OUTPUT and not params.ignore_eos and chance.random() < 1 / 16:
+        if mask is not None and rng.random() < 0.5:  # random tokens would hardly ever close a string or a list
+            candidates += rng.sample(self._closers, len(self._closers))
+        elif processor.token_count >= SHORTEST_OUTPUT and not params.ignore_eos and rng.random() < 1 / 16:
             candidates += self.card.end_tokens
-        candidates += chance.choices(self._words, k=8)
+        candidates += rng.choices(self._words, k=8)
         for token in candidates:
             if token not in banned and (mask is None or mask[token]):
                 return token
-        return candidates[-1] if mask is None else int(chance.choice(mask.nonzero()[0]))
+        return candidates[-1] if mask is None else int(rng.choice(mask.nonzero()[0]))
 
     def _score(self, sequence: Sequence, token: int) -> None:
         """The token always comes first among its alternatives."""
-        spell = self._factory.vocabulary.spell
-        if sequence.params.echoes and not sequence.pieces and not sequence.scores:
-            sequence.scores.append((spell(sequence.tokens[0]), None, []))
+        latin1, processor = self._factory.vocabulary.latin1, sequence.processor
+        if sequence.params.echoes and not processor.pieces and not processor.logprobs:
+            processor.logprobs.append((latin1(sequence.tokens[0]), None, []))
         likeliest = [token, *(word for word in self._words[:64] if word != token)][: sequence.params.top_logprobs]
-        logprob: Logprob = (spell(token), -1.0, [(spell(each), -1.0 - rank) for rank, each in enumerate(likeliest)])
-        sequence.scores.append(logprob)
+        logprob: Logprob = (latin1(token), -1.0, [(latin1(each), -1.0 - rank) for rank, each in enumerate(likeliest)])
+        processor.logprobs.append(logprob)

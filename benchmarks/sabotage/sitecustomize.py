@@ -26,8 +26,8 @@ def poison() -> None:
     """The engine dies of a prompt that starts with token 666, and hangs once for the prompt [777]."""
     from inference.scheduler.scheduler import Scheduler
 
-    def plan(scheduler: Scheduler, limit: int, honest: Any = Scheduler.plan) -> Any:
-        spans = honest(scheduler, limit)
+    def plan(scheduler: Scheduler, limit: int, original: Any = Scheduler.plan) -> Any:
+        spans = original(scheduler, limit)
         for span in spans:
             if span.sequence.tokens[0] == 666:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -39,29 +39,29 @@ def poison() -> None:
 
 
 def leak() -> None:
-    """An unfinished sequence that is dropped keeps a block."""
+    """An unfinished sequence that is aborted keeps a block."""
     from inference.scheduler.scheduler import Scheduler
 
-    def remove(scheduler: Scheduler, sequence: Any, honest: Any = Scheduler.remove) -> None:
-        if not sequence.finish_reason and sequence.generated % 5 == 0:
+    def remove(scheduler: Scheduler, sequence: Any, original: Any = Scheduler.remove) -> None:
+        if not sequence.processor.finish_reason and sequence.processor.token_count % 5 == 0:
             del sequence.blocks[-1:]
-        honest(scheduler, sequence)
+        original(scheduler, sequence)
 
     Scheduler.remove = remove  # type: ignore[method-assign,assignment]
 
 
 def unrecorded() -> None:
-    """The texts of some tokens are told to clients, and left out of the record."""
+    """The texts of some tokens are sent to clients, and left out of the record."""
     import django
 
     os.environ["DJANGO_SETTINGS_MODULE"] = "reins.settings"
     django.setup()
     from requests_app.lifecycle import outputs
 
-    def write(runs: Any, honest: Any = outputs.write) -> None:
-        honest([run if run.ids[0] % 100 else replace(run, texts=["", *run.texts[1:]]) for run in runs])
+    def write(new: Any, original: Any = outputs.write) -> None:
+        original({pk: o if o.tokens[0] % 100 else replace(o, texts=["", *o.texts[1:]]) for pk, o in new.items()})
 
-    outputs.write = write
+    outputs.write = write  # type: ignore[assignment]
 
 
 if "engine" in sys.orig_argv:

@@ -3,8 +3,17 @@
 import time
 
 from benchmarks.speed.workloads import Workload
+from inference.interface.backend import EngineRequest
 from inference.interface.params import SamplingParams
 from inference.local.engine import Engine
+
+
+def step(engine: Engine) -> list[int | str]:
+    """The tokens of one step. A failure raises, so that it cannot pass for a measurement."""
+    outputs, failures = engine.step()
+    if failures:
+        raise RuntimeError(failures[0].message)
+    return [token for output in outputs for token in output.tokens]
 
 
 def measure(engine: Engine, workload: Workload, texts: list[str]) -> float:
@@ -13,6 +22,7 @@ def measure(engine: Engine, workload: Workload, texts: list[str]) -> float:
     while prompts or len(engine.scheduler):
         while prompts and len(engine.scheduler) < workload.clients:
             params = SamplingParams(workload.output_tokens, ignore_eos=True, seed=len(prompts), **workload.sampling)
-            engine.add(len(prompts), prompts.pop(), params)
-        output_tokens += len(engine.step())
+            if failure := engine.add(EngineRequest(str(len(prompts)), [prompts.pop()], params)):
+                raise RuntimeError(failure.message)
+        output_tokens += len(step(engine))
     return workload.rate(prompt_tokens, output_tokens, time.perf_counter() - started)

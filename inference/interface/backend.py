@@ -1,54 +1,63 @@
-"""What an engine process needs of an engine, whether the model runs here or upstream."""
+"""What goes into an engine, and the methods through which an engine process drives one."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from tokenizers import Tokenizer
 
 from inference.interface.card import ModelCard
 from inference.interface.fairness import Capacity
-from inference.interface.output import Output
+from inference.interface.output import EngineFailure, StepResult
 from inference.interface.params import SamplingParams
-from inference.scheduler.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class OpenChoice:
+    """A choice that is still to be generated, with what earlier attempts have stored of it."""
+
+    index: int  # its prompt's index times `n`, plus its place among that prompt's choices
+    pieces: Sequence[int | str] = ()  # as `EngineOutput.tokens` gave them
+    token_count: int = 0
+
+
+@dataclass(frozen=True)
+class EngineRequest:
+    key: str  # names the request in outputs, failures and `abort`
+    prompts: list[list[int]]
+    params: SamplingParams
+    choices: Sequence[OpenChoice] = (OpenChoice(0),)
+    priority: int = 0
+    owner: int | None = None  # the user, for fair queueing
+    cache_scope: str = ""  # only requests with the same scope share cached prefixes
 
 
 class EngineBackend(Protocol):
+    """Generates for many requests at once, here or on another server. Only one thread may call it."""
+
     tokenizer: Tokenizer
-    card: ModelCard
-    is_able: bool
+    card: ModelCard  # its `features` declare what the backend can do, and admission refuses the rest
+    cache_tokens_total: int
 
     @property
     def cache_tokens_used(self) -> int: ...
 
-    @property
-    def cache_tokens_total(self) -> int: ...
-
     def __len__(self) -> int:
-        """Its unfinished sequences."""
+        """The number of unfinished choices."""
 
-    def room(self) -> Capacity: ...
+    def capacity(self) -> Capacity: ...
 
-    def add(
-        self,
-        key: Hashable,
-        prompt: list[int],
-        params: SamplingParams,
-        past: Iterable[int | str],
-        surplus: int,
-        **more: Any,
-    ) -> Sequence:
-        """Start a sequence, or go on after its `past` pieces. `surplus` is as an Output has it."""
+    def add(self, request: EngineRequest) -> EngineFailure | None:
+        """Queues all of the request's choices, or returns why it queued none."""
 
-    def drop(self, sequence: Sequence) -> None: ...
+    def abort(self, key: str) -> None:
+        """Frees all that the request holds. No more of its output follows. An unknown key is ignored."""
 
-    def step(self) -> list[Output]: ...
+    def step(self) -> StepResult:
+        """Does a little work. It raises only if the backend is broken for good."""
 
-    def take_failed(self) -> list[Sequence]:
-        """Those that could not go on, each for a `failure` of its own. They have been dropped."""
-
-    def tend(self) -> None:
-        """Called between steps, and now and then while idle."""
+    def check_health(self) -> bool:
+        """Whether it can serve now. Call it after each step, and about once a second while it is idle."""
 
 
 @dataclass(frozen=True)
@@ -56,4 +65,4 @@ class Loaded:
     engine: EngineBackend
     fingerprint: str  # of the weights
     device: str
-    details: str
+    details: str  # for the operator

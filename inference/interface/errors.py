@@ -1,3 +1,6 @@
+from inference.interface.output import EngineFailure
+
+
 class ModelError(Exception):
     """The model cannot be loaded or served as asked. The message is one line, written for the operator."""
 
@@ -7,31 +10,21 @@ class PromptError(Exception):
 
 
 class PromptTooLongError(PromptError):
-    """The prompt leaves no room for output."""
-
-
-class StepError(Exception):
-    """A step failed. The engine has dropped the sequences that were in it."""
+    """The prompt fills the context, so that no output fits."""
 
 
 class SequenceError(Exception):
-    """One sequence cannot go on, and trying again would not help. `code` and the message are for the caller."""
+    """A choice cannot go on, and trying again would not help. It leaves the engine as an EngineFailure."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
         self.code = code
 
-
-class UpstreamLostError(SequenceError):
-    """A call broke off, and may succeed later. It is blameless if the request cannot have been the cause."""
-
-    def __init__(self, cause: str, is_blameless: bool = False) -> None:
-        super().__init__("upstream_error", f"the upstream {cause}")
-        self.cause = cause
-        self.is_blameless = is_blameless
+    def as_failure(self, key: str) -> EngineFailure:
+        return EngineFailure(key, "final", str(self), self.code)
 
 
 def cause_of(error: Exception) -> str:
-    """In one line, for the operator."""
+    """Describes any error in one line, for the operator."""
     is_ours = type(error).__module__.startswith("inference.")
     return " ".join((str(error) if is_ours else f"{type(error).__name__}: {error}").split())[:400]

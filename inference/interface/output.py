@@ -1,14 +1,15 @@
-import time
-from collections.abc import Hashable
-from dataclasses import dataclass, field
-from typing import Any
+"""What comes out of an engine."""
 
-# What a piece has besides its content, as JSON. Any of:
+import time
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+# What a piece has besides its content, as JSON. It can have any of these keys:
 #   reasoning   text
-#   calls       the tool calls that it makes whole, as {"index", "name", "arguments"}. Even if empty, it ends call_text
-#   call_text   text of a call that is not whole yet, which no client is sent
-#   logprobs    a Score for each of its tokens, after those of an echoed prompt
-#   token_ids   if they were asked for
+#   calls       the tool calls that it completes, as {"index", "name", "arguments"}. Even if empty, it ends call_text
+#   call_text   the text of a call that is not complete yet, which is never sent to a client
+#   logprobs    a Logprob for each of its tokens, after those of an echoed prompt
+#   token_ids   if the request asked for them
 Marks = dict[str, Any]
 
 # A token's bytes as Latin-1 text, its log probability, and the likeliest tokens as pairs of the same.
@@ -16,18 +17,54 @@ Logprob = tuple[str, float | None, list[tuple[str, float]]]
 
 
 @dataclass(slots=True)
-class Output:
-    """One piece of a choice: one token, unless an upstream gave only text, or it is only an echo."""
+class EngineOutput:
+    """Consecutive new pieces of one choice, and the choice's state after them.
 
-    key: Hashable
-    position: int  # how many pieces the sequence had before this one
-    token: int | str  # what to replay: the token, or else the text as it came
-    text: str  # the content that it released
-    held: str  # what is kept back, because it may be the start of a stop string or of a marker
-    finish_reason: str | None
-    cached_tokens: int
-    marks: Marks | None = None
-    held_part: str = "content"  # or the mark that the held text belongs to
-    surplus: int = 0  # the choice's tokens so far, less its pieces
-    is_estimate: bool = False  # of that count
+    A piece is one token, except that an upstream without token ids gives a piece of text for any number of tokens,
+    and that an echo or a finish reason can come as an empty piece.
+    """
+
+    key: str
+    index: int  # of the choice
+    position: int  # how many pieces the choice had before these
+    tokens: list[int | str]  # for each piece, its token id or else its raw text. A later attempt replays them
+    texts: list[str]  # for each piece, the content that it released
+    marks: list[Marks | None]  # for each piece
+    token_count: int  # all that the choice has generated, in every attempt
+    finish_reason: str | None = None
+    stop_string: str | None = None  # the one that ended the choice
+    held: str = ""  # text that is kept back, because it may be the start of a stop string or of a marker
+    held_part: str = "content"  # or the key of the mark that the held text belongs to
+    cached_tokens: int = 0  # how much of the prompt was found in the cache
+    is_estimate: bool = False  # `token_count` is a guess
     at: float = field(default_factory=time.monotonic, compare=False)
+
+    def extend(self, later: "EngineOutput") -> None:
+        """Merges the choice's next output into this one."""
+        self.tokens += later.tokens
+        self.texts += later.texts
+        self.marks += later.marks
+        self.token_count, self.is_estimate = later.token_count, later.is_estimate
+        self.finish_reason, self.stop_string = later.finish_reason, later.stop_string
+        self.held, self.held_part = later.held, later.held_part
+        self.cached_tokens, self.at = later.cached_tokens, later.at
+
+
+@dataclass(frozen=True)
+class EngineFailure:
+    """The engine has dropped a request, with all of its choices.
+
+    final       Another attempt would fail too. `code` and `message` are for the caller.
+    suspect     Another attempt may work, but the request may be the cause. `message` continues "The engine …".
+    blameless   Another attempt may work, and the request cannot be the cause. `message` is a sentence.
+    """
+
+    key: str
+    kind: Literal["final", "suspect", "blameless"]
+    message: str
+    code: str = ""
+
+
+class StepResult(NamedTuple):
+    outputs: list[EngineOutput]
+    failures: list[EngineFailure]

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """How one request picks its tokens and has them read, with every default already resolved."""
+    """How one request samples its tokens and has them parsed, with every default already resolved."""
 
     max_tokens: int | None = None  # None: as many as fit. 0: only the echo
     temperature: float = 1.0
@@ -28,15 +28,15 @@ class SamplingParams:
     return_token_ids: bool = False
 
     is_reply: bool = False  # the output is an assistant's turn, which may have thinking and tool calls in it
-    thinking: Literal["open", "possible"] | None = None  # "open": the prompt ends inside it
-    tools: list[dict[str, Any]] = field(default_factory=list)  # those whose calls are looked for
+    thinking: Literal["open", "possible"] | None = None  # "open": the prompt ends inside the thinking
+    tools: list[dict[str, Any]] = field(default_factory=list)  # the tools whose calls are parsed
     parallel_tool_calls: bool = True
     must_call: bool = False  # the schema allows nothing but calls
     schema: dict[str, Any] | None = None  # the output, after any thinking, is JSON that matches it
 
     @property
     def needs_last_token(self) -> bool:
-        """Then a step cannot be started until the one before it has landed."""
+        """Whether a step has to wait until the token of the step before has been read from the device."""
         penalizes = self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty
         return bool(penalizes) or self.schema is not None or self.top_logprobs is not None
 

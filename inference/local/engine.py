@@ -1,35 +1,35 @@
 import logging
 import time
-from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any
 
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from inference.interface.backend import EngineRequest
 from inference.interface.card import ModelCard
-from inference.interface.errors import StepError
+from inference.interface.errors import SequenceError
 from inference.interface.fairness import Capacity
-from inference.interface.output import Output
+from inference.interface.output import EngineFailure, StepResult
 from inference.interface.params import SamplingParams
 from inference.kernels.transfers import Download
-from inference.local.sampling import sample
-from inference.local.scoring import Scoring
+from inference.local.sampling import sample_with_logprobs
 from inference.models.runner import ModelRunner
 from inference.scheduler.blocks import BLOCK_SIZE
-from inference.scheduler.budget import StepBudget
-from inference.scheduler.factory import SequenceFactory
-from inference.scheduler.scheduler import Scheduler, Span
+from inference.scheduler.scheduler import Scheduler, Span, StepBudget
 from inference.scheduler.sequence import Sequence
+from inference.text.processor import ProcessorFactory
 
 log = logging.getLogger(__name__)
 
 
+class StepError(Exception):
+    """Running the model or sampling from it failed."""
+
+
 @dataclass(frozen=True)
 class PendingStep:
-    """A step that has been started, and the tokens that it draws."""
+    """A step that the device has been given, and the tokens that it samples."""
 
     sequences: list[Sequence]
     tokens: Tensor
@@ -37,96 +37,83 @@ class PendingStep:
 
 
 class Engine:
-    """Generates for many sequences at once, a step at a time. One thread drives it."""
-
-    is_able = True
+    """The EngineBackend that runs a model in this process."""
 
     def __init__(self, model: ModelRunner, scheduler: Scheduler, tokenizer: Tokenizer, card: ModelCard) -> None:
-        self.model = model
-        self.scheduler = scheduler
-        self.tokenizer = tokenizer
-        self.card = card
-        self.overlap = model.device.type == "cuda"  # a CPU has no core to spare for planning ahead
+        self.model, self.scheduler, self.tokenizer, self.card = model, scheduler, tokenizer, card
+        self.cache_tokens_total = scheduler.pool.total * BLOCK_SIZE
+        self.overlap = model.device.type == "cuda"  # plan a step while the last one runs. A CPU has no core for that
         self._budget = StepBudget(timed=not self.overlap)
-        self._flight: PendingStep | None = None
-        self._factory = SequenceFactory(tokenizer, card)
-        self._is_suspect = False  # a step has failed
-
-    @property
-    def cache_tokens_total(self) -> int:
-        return self.scheduler.pool.total * BLOCK_SIZE
+        self._pending: PendingStep | None = None
+        self._factory = ProcessorFactory(tokenizer, card)
 
     @property
     def cache_tokens_used(self) -> int:
-        return self.cache_tokens_total - self.scheduler.pool.free * BLOCK_SIZE
+        return (self.scheduler.pool.total - self.scheduler.pool.free) * BLOCK_SIZE
 
     def __len__(self) -> int:
         return len(self.scheduler)
 
-    def room(self) -> Capacity:
-        return self.scheduler.room()
+    def capacity(self) -> Capacity:
+        return self.scheduler.capacity()
 
-    def add(
-        self,
-        key: Hashable,
-        prompt: list[int],
-        params: SamplingParams,
-        past: Iterable[int | str] = (),
-        surplus: int = 0,
-        **more: Any,
-    ) -> Sequence:
-        sequence = self._factory.sequence(key, prompt, params, past, **more)
-        self.scheduler.add(sequence)
-        return sequence
+    def check_health(self) -> bool:
+        return True  # if the device breaks, `step` raises
 
-    def take_failed(self) -> list[Sequence]:
-        failed, self.scheduler.failed = self.scheduler.failed, []
-        return failed
+    def add(self, request: EngineRequest) -> EngineFailure | None:
+        try:
+            for processor in self._factory.create(request):
+                self.scheduler.add(Sequence(processor))
+        except SequenceError as error:
+            return error.as_failure(request.key)
+        return None
 
-    def tend(self) -> None:
-        if self._is_suspect:
-            self._is_suspect = False
-            self.warm_up()  # if that fails too, the device is broken, and the process ends
+    def abort(self, key: str) -> None:
+        self.scheduler.abort(key)
 
-    def drop(self, sequence: Sequence) -> None:
-        self.scheduler.remove(sequence)
+    def step(self) -> StepResult:
+        """If the step fails, every request is dropped as a suspect, since any of them may be the cause."""
+        try:
+            return self._step()
+        except StepError as error:
+            keys = list(self.scheduler.requests)
+            log.exception("A step failed while running %s", " ".join(keys))
+            failures = [EngineFailure(key, "suspect", f"failed in a step, with {error}") for key in keys]
+        for key in keys:
+            self.abort(key)
+        self.scheduler.pool.reset_prefix_cache()  # it has the failed step's blocks, which may be half written
+        self.warm_up()  # if this fails too, the device is broken, and the error ends the process
+        return StepResult([], failures)
 
     def warm_up(self) -> None:
-        """Run a chunk and a single token on an idle engine: it compiles, and shows that the device works."""
+        """Runs a prompt and one more token on an idle engine, which compiles kernels and shows that they work."""
         prompt = [0] * min(4, self.card.max_length - 1)
-        self.add("warm-up", prompt, SamplingParams(max_tokens=2, top_p=0.5, ignore_eos=True))
+        self.add(EngineRequest("warm-up", [prompt], SamplingParams(max_tokens=2, top_p=0.5, ignore_eos=True)))
         while len(self.scheduler):
-            self.step()
+            self._step()
 
     @torch.inference_mode()
-    def step(self) -> list[Output]:
+    def _step(self) -> StepResult:
         """With `overlap`, it starts one step, and returns the tokens of the one before while that runs."""
-        landing, self._flight = [self._flight] if self._flight else [], None
+        due, self._pending = [self._pending] if self._pending else [], None
         plan = self.scheduler.plan(self._budget.limit(self.scheduler))
         try:
-            if plan and (flight := self._launch(plan, landing[0].tokens if landing else None)):
-                if self.overlap and not any(sequence.params.needs_last_token for sequence in flight.sequences):
-                    self._flight = flight
+            if plan and (started := self._launch(plan, due[0].tokens if due else None)):
+                if self.overlap and not any(sequence.params.needs_last_token for sequence in started.sequences):
+                    self._pending = started
                 else:
-                    landing.append(flight)
-            drawn = [flight.download.wait() for flight in landing]
+                    due.append(started)
+            tokens = [token for step in due for token in step.download.wait()]
         except Exception as error:
-            # The plan's blocks were offered for reuse, and may now be half written.
-            self._flight, self._is_suspect = None, True
-            for sequence in [span.sequence for span in plan] + [s for flight in landing for s in flight.sequences]:
-                self.drop(sequence)
-            self.scheduler.pool.forget_prefixes()
+            self._pending = None
             raise StepError(f"{type(error).__name__}: {error}") from error
-        sequences = [sequence for flight in landing for sequence in flight.sequences]
-        return self.scheduler.accept(sequences, list(chain.from_iterable(drawn)))
+        return self.scheduler.accept([sequence for step in due for sequence in step.sequences], tokens)
 
-    def _launch(self, plan: list[Span], drawn: Tensor | None) -> PendingStep | None:
-        sequences, started = [span.sequence for span in plan if span.samples], time.perf_counter()
+    def _launch(self, plan: list[Span], pending_tokens: Tensor | None) -> PendingStep | None:
+        sequences, started_at = [span.sequence for span in plan if span.samples], time.perf_counter()
         try:
-            logits = self.model.run(plan, drawn)
-            scoring = Scoring(plan, logits)
-            tokens = sample(logits[: len(sequences)], sequences)
-            scoring.hand_out(tokens, self._factory.vocabulary)
+            logits = self.model.run(plan, pending_tokens)
+            tokens = sample_with_logprobs(logits, sequences, plan, self._factory.vocabulary)
         except (torch.OutOfMemoryError, MemoryError):
             if not self._budget.back_off(plan):
                 raise
@@ -134,5 +121,5 @@ class Engine:
             self.scheduler.undo(plan)
             return None
         self.scheduler.record(plan)
-        self._budget.ran(plan, time.perf_counter() - started)
+        self._budget.record(plan, time.perf_counter() - started_at)
         return PendingStep(sequences, tokens, Download(tokens))

@@ -52,10 +52,10 @@ def build_engine(read_weights: Callable[[], Any], wrapper: Any, device: torch.de
     log.info("Warming up (the first start also compiles kernels)")
     if not options.fused or not (fuse := selection.fused_path(source, device)):
         return _start(general, source, wrapper, options)
-    expected = selection.try_out(general, wrapper.backend_tokenizer)
+    expected = selection.check_logits(general, wrapper.backend_tokenizer)
     try:
         fused = fuse(source)
-        selection.require_agreement(selection.try_out(fused, wrapper.backend_tokenizer), expected, fused.dtype)
+        selection.require_agreement(selection.check_logits(fused, wrapper.backend_tokenizer), expected, fused.dtype)
         return _start(fused, source, wrapper, options)
     except ModelError:
         raise

@@ -12,11 +12,32 @@ from inference.interface.errors import SequenceError
 from inference.kernels import draws
 from inference.kernels.cpu import draws as cpu_draws
 from inference.kernels.transfers import upload
+from inference.scheduler.scheduler import Span
 from inference.scheduler.sequence import Sequence
+from inference.text.vocabulary import Vocabulary
 
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature can overflow
+LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 Entries = dict[tuple[int, int], float]  # by row and token
+
+
+def sample_with_logprobs(logits: Tensor, sequences: list[Sequence], plan: list[Span], vocabulary: Vocabulary) -> Tensor:
+    """Samples for `sequences`, and gives the output processors any logprobs that their requests want.
+
+    `logits` has a row for each of `sequences`, then one for each scored prompt position of the plan. Logprobs come from
+    the model's own logits, before any penalty, bias, mask or temperature. Reading them waits for the device.
+    """
+    rows = [row for row, sequence in enumerate(sequences) if sequence.params.top_logprobs is not None]
+    scored = [(span.sequence, span.sequence.tokens[at + 1]) for span in plan for at in span.scored]
+    if not rows and not scored:
+        return sample(logits[: len(sequences)], sequences)
+    wanted = upload(np.array([*range(len(sequences), len(sequences) + len(scored)), *rows]), logits.device)
+    logprobs = logits[wanted].log_softmax(dim=1).nan_to_num_(LEAST_LOGPROB, 0, LEAST_LOGPROB)
+    tokens = sample(logits[: len(sequences)], sequences)
+    sampled = tokens.tolist()
+    _append_logprobs(logprobs, scored + [(sequences[row], sampled[row]) for row in rows], vocabulary)
+    return tokens
 
 
 def sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:
@@ -29,6 +50,20 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     if logits.is_cpu:
         return torch.from_numpy(cpu_draws.draw(logits.numpy(), settings, keys))
     return draws.draw(logits, settings, keys)
+
+
+def _append_logprobs(logprobs: Tensor, scored: list[tuple[Sequence, int]], vocabulary: Vocabulary) -> None:
+    """`scored` has a sequence and a token for each row."""
+    chosen = torch.tensor([[token] for _, token in scored], device=logprobs.device)
+    most = max(sequence.params.top_logprobs or 0 for sequence, _ in scored)
+    best = logprobs.topk(min(most, logprobs.shape[1]), dim=1)
+    found = logprobs.gather(1, chosen)[:, 0].tolist(), best.indices.tolist(), best.values.tolist()
+    for (sequence, token), logprob, top_ids, top_logprobs in zip(scored, *found, strict=True):
+        processor = sequence.processor
+        if sequence.params.echoes and not processor.pieces and not processor.logprobs:
+            processor.logprobs.append((vocabulary.latin1(sequence.tokens[0]), None, []))  # nothing predicts the first
+        top = list(zip(map(vocabulary.latin1, top_ids), top_logprobs, strict=True))[: sequence.params.top_logprobs]
+        processor.logprobs.append((vocabulary.latin1(token), logprob, top))
 
 
 def _penalize_repeats(logits: Tensor, sequences: list[Sequence]) -> None:
@@ -69,16 +104,18 @@ def _forbid(logits: Tensor, sequences: list[Sequence]) -> None:
 
 
 def _allowed(sequence: Sequence, vocabulary: int) -> ndarray | None:
+    """The tokens that the grammar and `min_tokens` allow. None means all."""
+    grammar = sequence.processor.grammar
     try:
-        allowed = sequence.constraint.allowed() if sequence.constraint else None
+        allowed = grammar.allowed() if grammar else None
     except SequenceError as error:
-        sequence.failure = error
+        sequence.error = error
         return None
     if sequence.length - sequence.prompt_length >= sequence.params.min_tokens:
         return allowed
-    unending = np.ones(vocabulary, bool) if allowed is None else allowed.copy()
-    unending[[token for token in sequence.end_tokens if token < vocabulary]] = False
-    return unending if unending.any() else allowed
+    without_ends = np.ones(vocabulary, bool) if allowed is None else allowed.copy()
+    without_ends[[token for token in sequence.processor.end_tokens if token < vocabulary]] = False
+    return without_ends if without_ends.any() else allowed
 
 
 def _settings(sequence: Sequence, vocabulary: int) -> tuple[float, float, float, float]:
@@ -89,7 +126,7 @@ def _settings(sequence: Sequence, vocabulary: int) -> tuple[float, float, float,
 
 def _key(sequence: Sequence) -> int:
     """A draw's randomness depends only on the seed, the choice and the position."""
-    name = f"{sequence.params.seed}/{sequence.choice}/{sequence.length - sequence.prompt_length}".encode()
+    name = f"{sequence.params.seed}/{sequence.processor.ordinal}/{sequence.length - sequence.prompt_length}".encode()
     return int.from_bytes(hashlib.blake2b(name, digest_size=8).digest()) >> 1
 
 

@@ -8,6 +8,8 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from inference.interface.backend import EngineRequest
+from inference.interface.card import ModelCard
 from inference.interface.errors import ModelError
 from inference.interface.params import SamplingParams
 from inference.models.cpu import CpuModel
@@ -16,23 +18,23 @@ from inference.models.runner import ModelRunner, Sizes
 from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
 from inference.scheduler.scheduler import Span
 from inference.scheduler.sequence import Sequence
-from inference.text.processor import TextStream
+from inference.text.processor import ProcessorFactory
 
-TRIAL_TEXT = (
+CHECK_TEXT = (
     "The river rose in the night, and by morning the lower road was under water. The baker, who had seen it all "
     "before, carried his flour upstairs, lit the oven and waited for the first boat."
 )
-TRIAL_CUTS = (0, 19, 35, 36)  # a prompt, a chunk after cached tokens, and a single token
-# How far the paths' logits may be apart, as a share of their spread. Unrelated ones are 1.4 apart.
+CHECK_CUTS = (0, 19, 35, 36)  # a prompt, a chunk after cached tokens, and a single token
+# How far the paths' logits may be apart, as a share of their standard deviation. Unrelated ones are 1.4 apart.
 TOLERANCE = {torch.float32: 0.01, torch.float16: 0.2, torch.bfloat16: 0.2}
 
 
 class DisagreementError(Exception):
-    pass
+    """The fused path computes other logits than the general one."""
 
 
 def fused_path(source: Any, device: torch.device) -> Callable[[Any], ModelRunner] | None:
-    """What makes a fused model of `source`, if it can have one. That takes `source` apart."""
+    """Returns the function that makes a fused model of `source`, if there is one. It leaves `source` unusable."""
     if not is_llama(source):
         return None
     if device.type == "cuda":
@@ -41,14 +43,15 @@ def fused_path(source: Any, device: torch.device) -> Callable[[Any], ModelRunner
 
 
 @torch.inference_mode()
-def try_out(model: ModelRunner, tokenizer: Tokenizer) -> Tensor:
+def check_logits(model: ModelRunner, tokenizer: Tokenizer) -> Tensor:
     """The logits at the end of each part of a short prompt."""
-    length = TRIAL_CUTS[-1]
-    tokens = list(islice(cycle(tokenizer.encode(TRIAL_TEXT).ids), length))
-    sequence = Sequence(None, tokens, SamplingParams(), TextStream(tokenizer, tokens, []), max_length=length + 1)
+    length = CHECK_CUTS[-1]
+    tokens = list(islice(cycle(tokenizer.encode(CHECK_TEXT).ids), length))
+    factory = ProcessorFactory(tokenizer, ModelCard(length + 1, tokenizer.get_vocab_size(), [], {}, None, {}, []))
+    sequence = Sequence(*factory.create(EngineRequest("check", [tokens], SamplingParams())))
     sequence.blocks = list(reversed(range(blocks_for(length))))
     model.allocate(Sizes(length + 1, 1, length, len(sequence.blocks) * BLOCK_SIZE))
-    parts = pairwise(TRIAL_CUTS)
+    parts = pairwise(CHECK_CUTS)
     return torch.cat([model.run([Span(sequence, start, end, True)]).to("cpu", copy=True) for start, end in parts])
 
 

@@ -12,15 +12,15 @@ def blocks_for(tokens: int) -> int:
 
 
 class BlockPool:
-    """Hands out the KV cache's blocks, and remembers full ones so that a later prompt can reuse them."""
+    """Allocates the KV cache's blocks. It is also the prefix cache, from which a later prompt reuses full blocks."""
 
     def __init__(self, total: int, most_idle: int | None = None) -> None:
-        """Past `most_idle` remembered blocks that nobody holds, the oldest is taken before a blank one."""
+        """Once more than `most_idle` cached blocks are unused, the oldest is evicted before a blank one is taken."""
         self.total = total
         self._most_idle = most_idle or total
-        self._holders = [0] * total
+        self._references = [0] * total
         self._blank = list(reversed(range(total)))  # a stack, so that few memory pages are ever touched
-        self._idle: OrderedDict[int, None] = OrderedDict()  # remembered and unheld, oldest first
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unused, oldest first
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
@@ -28,53 +28,53 @@ class BlockPool:
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
 
-    def start(self, sequence: Sequence) -> bool:
-        """Give a sequence its longest remembered prefix, if the pool also has room for the rest of its tokens."""
+    def allocate(self, sequence: Sequence) -> bool:
+        """Gives a sequence its longest cached prefix and blocks for the rest of its tokens, or changes nothing."""
         prefix = []
-        # A token whose logits are needed is always computed, as the last one is.
+        # The prefix must end before the first token whose logits are needed, which is usually the last token.
         for index in range(next(iter(sequence.unscored), sequence.length - 1) // BLOCK_SIZE):
             block = self._by_hash.get(_block_hash(sequence, index))
             if block is None:
                 break
             prefix.append(block)
-        shared = sum(self._holders[block] > 0 for block in prefix)
+        shared = sum(self._references[block] > 0 for block in prefix)
         if blocks_for(sequence.length) - shared > self.free:
             return False
         for block in prefix:
             self._idle.pop(block, None)
-            self._holders[block] += 1
+            self._references[block] += 1
         sequence.blocks = prefix
         sequence.computed = len(prefix) * BLOCK_SIZE
         return self.grow(sequence)
 
     def grow(self, sequence: Sequence) -> bool:
-        """Make room for all of a sequence's tokens, or change nothing."""
+        """Gives a sequence blocks for all of its tokens, or changes nothing."""
         needed = blocks_for(sequence.length) - len(sequence.blocks)
         if needed > self.free:
             return False
         sequence.blocks.extend(self._take() for _ in range(needed))
         return True
 
-    def remember(self, sequence: Sequence, start: int, end: int) -> None:
-        """Offer for reuse the blocks that computing tokens `start` to `end` fills."""
-        # A block that ends in a pending token has no name yet, and is offered a step later.
+    def cache(self, sequence: Sequence, start: int, end: int) -> None:
+        """Adds to the prefix cache the blocks that computing tokens `start` to `end` fills."""
+        # A block whose last token is still on the device cannot be hashed yet, so it is added a step later.
         for index in range(max(0, start - 1) // BLOCK_SIZE, min(end, len(sequence.tokens)) // BLOCK_SIZE):
             digest = _block_hash(sequence, index)
             if digest not in self._by_hash:
                 self._by_hash[digest] = sequence.blocks[index]
                 self._hash_of[sequence.blocks[index]] = digest
 
-    def withdraw(self, sequence: Sequence, start: int) -> None:
-        """Take back the offer of the blocks from token `start` on."""
+    def uncache(self, sequence: Sequence, start: int) -> None:
+        """Removes from the prefix cache the sequence's blocks from token `start` on."""
         for block in sequence.blocks[start // BLOCK_SIZE :]:
             if block in self._hash_of:
                 del self._by_hash[self._hash_of.pop(block)]
 
     def release(self, sequence: Sequence) -> None:
-        # Last block first: the end of a prefix is useless without its start, so it should be evicted sooner.
+        # The last block goes first, so that it is evicted first: the end of a prefix is useless without its start.
         for block in reversed(sequence.blocks):
-            self._holders[block] -= 1
-            if self._holders[block] == 0:
+            self._references[block] -= 1
+            if self._references[block] == 0:
                 if block in self._hash_of:
                     self._idle[block] = None
                 else:
@@ -82,7 +82,7 @@ class BlockPool:
         sequence.blocks = []
         sequence.computed = 0
 
-    def forget_prefixes(self) -> None:
+    def reset_prefix_cache(self) -> None:
         self._blank.extend(self._idle)
         self._idle.clear()
         self._by_hash.clear()
@@ -94,12 +94,12 @@ class BlockPool:
         else:
             block, _ = self._idle.popitem(last=False)
             del self._by_hash[self._hash_of.pop(block)]
-        self._holders[block] = 1
+        self._references[block] = 1
         return block
 
 
 def _block_hash(sequence: Sequence, index: int) -> bytes:
-    """Names a full block by the sequence's scope and by every token up to the block's end."""
+    """Identifies a full block by the sequence's cache scope and by every token up to the block's end."""
     hashes = sequence.block_hashes
     while len(hashes) <= index:
         before = hashes[-1] if hashes else hashlib.sha256(sequence.cache_scope.encode()).digest()

@@ -1,4 +1,4 @@
-"""Holds an output to a JSON schema, with llguidance."""
+"""Constrains an output to a JSON schema, with llguidance."""
 
 import json
 from functools import cached_property, lru_cache
@@ -13,7 +13,7 @@ from inference.interface.errors import SequenceError
 from inference.interface.params import SamplingParams
 from inference.text.vocabulary import Vocabulary
 
-# Given free white space, a model can write nothing else until it runs out of tokens.
+# White space is fixed, because a model that may write any amount of it can do so until it runs out of tokens.
 _STYLE: Any = {
     "whitespace_flexible": False,
     "whitespace_pattern": None,
@@ -25,19 +25,19 @@ _STYLE: Any = {
 
 
 def compile_error(schema: dict[str, Any]) -> str | None:
-    """Why the schema cannot be compiled. Bound it first: a long chain of `$ref` overflows the compiler's stack."""
+    """Why the schema cannot be compiled. Check its size first: a long chain of `$ref` overflows the stack."""
     try:
         return _brief(LLMatcher.validate_grammar(_grammar(json.dumps(schema)))) or None
     except ValueError as error:
         return _brief(str(error))
 
 
-class Constraint:
-    """One sequence's place in its grammar, which starts once any thinking is over."""
+class Grammar:
+    """One choice's place in its grammar, which starts once any thinking is over."""
 
     def __init__(self, matcher: LLMatcher, params: SamplingParams, vocabulary: Vocabulary, card: ModelCard) -> None:
         self._matcher, self._vocabulary, self._card = matcher, vocabulary, card
-        self._thought: bytes | None = b"" if params.thinking == "open" else None  # its last bytes, while it lasts
+        self._thought: bytes | None = b"" if params.thinking == "open" else None  # its last bytes, while thinking
         self._opener = vocabulary.tokenizer.token_to_id(card.think_tags[0]) if params.thinking == "possible" else None
 
     def allowed(self) -> ndarray:
@@ -47,9 +47,8 @@ class Constraint:
             mask = np.ones(size, bool)
             mask[self._card.end_tokens] = False
             return mask
-        mask = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")[:size].view(
-            bool
-        )
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        mask = np.unpackbits(bits, bitorder="little")[:size].view(bool)
         if self._matcher.is_error():
             cause = _brief(self._matcher.get_error())
             raise SequenceError("invalid_value", f"The schema allows no way to go on, or is too complex: {cause}")
@@ -57,8 +56,8 @@ class Constraint:
             mask[self._opener] = True
         return mask
 
-    def take(self, token: int) -> bool:
-        """Returns whether the JSON is whole, so that nothing can follow."""
+    def accept(self, token: int) -> bool:
+        """Advances by a token. Returns whether the JSON is complete, so that nothing can follow."""
         opens, self._opener = token == self._opener, None
         if self._thought is not None:
             closer, thought = self._card.think_tags[1].encode(), self._thought + self._vocabulary.bytes_of(token)
@@ -70,15 +69,15 @@ class Constraint:
         return False
 
 
-class Constraints:
-    """A model's grammars. Its tokenizer is indexed when the first one is needed, which takes about a second."""
+class GrammarCompiler:
+    """Compiles and caches a model's grammars. The first one also indexes the tokenizer, which takes about a second."""
 
     def __init__(self, vocabulary: Vocabulary, card: ModelCard) -> None:
         self._vocabulary, self._card = vocabulary, card
         self._compiled = lru_cache(maxsize=32)(self._compile)
 
-    def new(self, params: SamplingParams) -> Constraint:
-        return Constraint(self._compiled(json.dumps(params.schema)).deep_copy(), params, self._vocabulary, self._card)
+    def start(self, params: SamplingParams) -> Grammar:
+        return Grammar(self._compiled(json.dumps(params.schema)).deep_copy(), params, self._vocabulary, self._card)
 
     def _compile(self, schema: str) -> LLMatcher:
         return LLMatcher(self._tokenizer, _grammar(schema), log_level=0)
@@ -99,5 +98,5 @@ def _grammar(schema: str) -> str:
 
 
 def _brief(message: str) -> str:
-    """What follows `<state>` quotes the output."""
+    """Shortens an error of llguidance. What follows `<state>` is cut, because it quotes the output."""
     return " ".join(message.partition("<state>")[0].split())[:300]

@@ -8,7 +8,7 @@ from inference.text.parsers import Parser
 
 
 class TemplateParser(Parser):
-    """By transformers' parser, for a model whose tokenizer has a `response_template`."""
+    """Uses transformers' parser, for a model whose tokenizer has a `response_template`."""
 
     def __init__(self, params: SamplingParams, template: dict[str, Any], prompt: str) -> None:
         from transformers.utils.chat_parsing import ResponseParser
@@ -26,7 +26,7 @@ class TemplateParser(Parser):
 
     def _push(self, text: str) -> None:
         if self._parser is None:
-            self._give("content", text)
+            self._emit("content", text)
         else:
             self._run(lambda: self._parser.feed(text), text)
 
@@ -43,9 +43,9 @@ class TemplateParser(Parser):
                 elif event["type"] == "region_close" and event["field"] == "tool_calls" and self._params.tools:
                     self._end_call(_calls_in(event["value"]))
                     self._call = ""
-        except Exception:  # the template is the model's own, and its output can be anything. From here on it is content
+        except Exception:  # a model can write anything, so what its template cannot read is content from here on
             self._end_call([])
-            self._give("content", self._call + text)
+            self._emit("content", self._call + text)
             self._parser, self.part = None, "content"
 
     def _follow(self, event: dict[str, Any]) -> None:
@@ -58,7 +58,7 @@ class TemplateParser(Parser):
             self._call += text
         elif self.part not in self._started and (text := text.lstrip()):
             self._started.add(self.part)
-        self._give(self.part, text)
+        self._emit(self.part, text)
 
 
 def _calls_in(value: Any) -> list[tuple[str, str]]:

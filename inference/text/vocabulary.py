@@ -2,7 +2,7 @@ import re
 
 from tokenizers import Tokenizer
 
-from inference.text.detokenizer import REPLACEMENT
+REPLACEMENT = "\ufffd"  # what a decoder writes for part of a character
 
 # Byte-level tokenizers write a visible byte as itself, and the others as the characters from U+0100 on.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -15,21 +15,21 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        self._lead = tokenizer.encode("a", add_special_tokens=False).ids  # some decoders drop a text's first space
-        self._lead_length = len(tokenizer.decode(self._lead))
+        self._prefix = tokenizer.encode("a", add_special_tokens=False).ids  # some decoders drop a text's first space
+        self._prefix_length = len(tokenizer.decode(self._prefix))
         self._known: dict[int, bytes] = {}
 
     def bytes_of(self, token: int) -> bytes:
         if token not in self._known:
-            self._known[token] = self._work_out(token)
+            self._known[token] = self._decode(token)
         return self._known[token]
 
-    def spell(self, token: int) -> str:
-        """As a Score has it."""
+    def latin1(self, token: int) -> str:
+        """The token's bytes as text that JSON can hold, which is their form in a Logprob."""
         return self.bytes_of(token).decode("latin-1")
 
-    def _work_out(self, token: int) -> bytes:
-        text = self.tokenizer.decode([*self._lead, token], skip_special_tokens=False)[self._lead_length :]
+    def _decode(self, token: int) -> bytes:
+        text = self.tokenizer.decode([*self._prefix, token], skip_special_tokens=False)[self._prefix_length :]
         if REPLACEMENT in text:
             name = self.tokenizer.id_to_token(token) or ""
             if fallback := re.fullmatch("<0x([0-9A-F]{2})>", name):

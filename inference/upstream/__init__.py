@@ -1,1 +1,1 @@
-"""An engine that forwards to another inference server. It renders, tokenizes and parses as the local one does."""
+"""The engine backend that forwards to another inference server. It processes output as the local one does."""

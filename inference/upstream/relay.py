@@ -6,67 +6,67 @@ from itertools import groupby
 from tokenizers import Tokenizer
 
 from inference.interface.errors import SequenceError
-from inference.interface.output import Output
-from inference.scheduler.sequence import Sequence
+from inference.interface.output import EngineOutput
+from inference.text.processor import OutputProcessor
 from inference.upstream.wire import Chunk
 
 
 class Relay:
-    """Turns one call's chunks into a sequence's pieces.
+    """One choice's call to the upstream. It turns the call's chunks into pieces.
 
-    A call goes on from the stored pieces, which join its prompt. But an upstream cannot start a grammar in the middle,
-    so under a schema it starts again with the same seed, and what it repeats is checked and passed over.
+    A resumed choice adds its stored pieces to the prompt. But an upstream cannot start in the middle of a grammar, so
+    under a schema the call starts again with the same seed, and what it repeats is checked and skipped.
     """
 
-    def __init__(self, sequence: Sequence, past: list[int | str], tokenizer: Tokenizer) -> None:
-        self.sequence = sequence
-        self.prompt = sequence.tokens[: sequence.prompt_length]
-        room, counted = sequence.max_length - sequence.prompt_length, sequence.pieces + sequence.surplus
-        self._repeats: deque[int | str] = deque()
-        if sequence.params.schema is None:
-            for kind, pieces in groupby(past, type):
+    def __init__(self, processor: OutputProcessor, tokenizer: Tokenizer) -> None:
+        self.processor = processor
+        self.key, self.owner, self.rank = processor.request.key, processor.request.owner, (0, 0, 0)
+        self.prompt = list(processor.prompt)
+        self._repeats: deque[int | str] = deque()  # the stored pieces that the upstream has yet to repeat
+        if processor.params.schema is None:
+            for kind, pieces in groupby(processor.choice.pieces, type):
                 if kind is int:
                     self.prompt += map(int, pieces)
                 else:
                     self.prompt += tokenizer.encode("".join(map(str, pieces)), add_special_tokens=False).ids
-            self.max_tokens, self._counted = room - counted, 0
+            self.max_tokens, self._counted = processor.max_tokens - processor.token_count, 0
         else:
-            self._repeats.extend(piece for piece in past if piece != "")
-            self.max_tokens, self._counted = room, counted
+            self._repeats.extend(piece for piece in processor.choice.pieces if piece != "")
+            self.max_tokens, self._counted = processor.max_tokens, processor.token_count
         self._gives_ids = False
-        self._unplaced_scores = 0 if sequence.pieces or not sequence.params.echoes else sequence.prompt_length
+        self._awaits_echo = bool(processor.params.echoes) and not processor.pieces
 
-    def take(self, chunk: Chunk) -> Iterator[Output]:
+    def take(self, chunk: Chunk) -> Iterator[EngineOutput]:
         """The last chunk must carry the call's final count, if there is one."""
-        sequence, most = self.sequence, self.sequence.params.top_logprobs
+        processor, params = self.processor, self.processor.params
         if chunk.cached_tokens is not None:
-            sequence.cached_tokens = min(chunk.cached_tokens, sequence.prompt_length)
-        scores = deque((token, logprob, top[:most]) for token, logprob, top in chunk.scores)
+            processor.cached_tokens = min(chunk.cached_tokens, len(processor.prompt))
+        logprobs = deque((token, logprob, top[: params.top_logprobs]) for token, logprob, top in chunk.logprobs)
         text = chunk.text
         self._gives_ids = self._gives_ids or chunk.ids is not None
-        if self._unplaced_scores and scores:
-            sequence.scores += (scores.popleft() for _ in range(min(self._unplaced_scores, len(scores))))
-            self._unplaced_scores, text = 0, text.removeprefix(sequence.echo)
-        if sequence.params.max_tokens == 0:
-            yield from [sequence.append(0)] if chunk.finish_reason else []
+        if self._awaits_echo and logprobs:
+            processor.logprobs += (logprobs.popleft() for _ in range(min(len(processor.prompt), len(logprobs))))
+            self._awaits_echo, text = False, text.removeprefix(processor.echo)
+        if params.max_tokens == 0:
+            yield from [processor.append(0)] if chunk.finish_reason else []
             return
 
         for token in chunk.ids or ():
-            own = [scores.popleft()] if scores else []
-            if not self._is_repeat(token) and not sequence.finish_reason:
-                sequence.scores += own
-                yield sequence.append(token)
+            own = [logprobs.popleft()] if logprobs else []
+            if not self._is_repeat(token) and not processor.finish_reason:
+                processor.logprobs += own
+                yield processor.append(token)
         if not self._gives_ids:
-            sequence.scores += [] if self._repeats else (s for s in scores if s[0] or sequence.params.echoes)
+            processor.logprobs += [] if self._repeats else (each for each in logprobs if each[0] or params.echoes)
             yield from self._take_text(replace(chunk, text=self._after_repeats(text)))
-        elif chunk.finish_reason and not sequence.finish_reason:
-            yield sequence.append_text("", 0, self._reason(chunk))
+        elif chunk.finish_reason and not processor.finish_reason:
+            yield processor.append_text("", 0, self._reason(chunk))
 
-    def _take_text(self, chunk: Chunk) -> Iterator[Output]:
-        """An upstream that tells no count is taken to send a token in each chunk."""
+    def _take_text(self, chunk: Chunk) -> Iterator[EngineOutput]:
+        """If the upstream gives no count, each chunk with text is taken for one token."""
         count = self._counted + bool(chunk.text) if chunk.count is None else min(max(0, chunk.count), self.max_tokens)
         if chunk.finish_reason or (not self._repeats and (chunk.text or count > self._counted)):
-            output = self.sequence.append_text(chunk.text, count - self._counted, self._reason(chunk))
+            output = self.processor.append_text(chunk.text, count - self._counted, self._reason(chunk))
             self._counted, output.is_estimate = count, chunk.count is None
             yield output
 

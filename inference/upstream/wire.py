@@ -12,18 +12,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from inference.interface.output import Logprob
-from inference.scheduler.sequence import Sequence
+from inference.text.processor import OutputProcessor
 
 LLAMA_CPP = "llamacpp"
-SCORES_PROMPTS = ("vllm", "sglang", "reins")
+FULL_FEATURED = ("vllm", "sglang", "reins")  # these give token ids and the logprobs of a prompt
 
 
 @dataclass(frozen=True)
-class Offer:
+class UpstreamModel:
     """What the upstream says that it serves."""
 
-    model: str
-    kind: str  # its models' `owned_by`
+    name: str
+    kind: str  # which server it is, by the model's `owned_by`
     max_length: int | None
     slots: int | None
 
@@ -34,16 +34,17 @@ class Chunk:
     ids: list[int] | None
     count: int | None  # the tokens of the whole call so far
     cached_tokens: int | None
-    scores: list[Logprob]
+    logprobs: list[Logprob]
     finish_reason: str | None
 
 
-def body(offer: Offer, sequence: Sequence, prompt: list[int], max_tokens: int, markers: list[str]) -> dict[str, Any]:
-    """Every setting is given, since each server has defaults of its own. Stop strings are matched here."""
-    params, done = sequence.params, 0 if sequence.params.schema is not None else sequence.pieces + sequence.surplus
-    seed = hashlib.sha256(f"{params.seed}/{sequence.choice}/{done}".encode()).digest()
+def body(served: UpstreamModel, processor: OutputProcessor, prompt: list[int], max_tokens: int) -> dict[str, Any]:
+    """Gives every setting, since each server has its own defaults, but no stop strings, which Reins matches itself."""
+    params, scope = processor.params, processor.request.cache_scope
+    done = 0 if params.schema is not None else processor.token_count
+    seed = hashlib.sha256(f"{params.seed}/{processor.ordinal}/{done}".encode()).digest()
     sent = {
-        "model": offer.model,
+        "model": served.name,
         "prompt": prompt,
         "max_tokens": max_tokens,
         "stream": True,
@@ -61,11 +62,12 @@ def body(offer: Offer, sequence: Sequence, prompt: list[int], max_tokens: int, m
         "logit_bias": {str(token): bias for token, bias in params.logit_bias.items()} or None,
         "stop_token_ids": params.stop_token_ids or None,
         "min_tokens": min(max_tokens, max(0, params.min_tokens - done)) or None,
-        "cache_salt": hashlib.sha256(sequence.cache_scope.encode()).hexdigest() if sequence.cache_scope else None,
+        "cache_salt": hashlib.sha256(scope.encode()).hexdigest() if scope else None,
         "logprobs": None if params.top_logprobs is None else max(1, params.top_logprobs),
-        "echo": (params.echoes and params.top_logprobs is not None and not sequence.pieces) or None,
+        "echo": (params.echoes and params.top_logprobs is not None and not processor.pieces) or None,
     }
-    if offer.kind == LLAMA_CPP:
+    if served.kind == LLAMA_CPP:
+        markers = list(processor.markers.values())
         sent |= {"timings_per_token": True, "json_schema": params.schema, "preserved_tokens": markers or None}
         sent |= {"repeat_penalty": params.repetition_penalty, "repeat_last_n": len(prompt) + max_tokens}
     elif params.schema is not None:
@@ -84,21 +86,21 @@ def read(event: dict[str, Any]) -> Chunk:
         ids=None if ids is None else [int(token) for token in ids],
         count=None if count is None else int(count),
         cached_tokens=None if cached is None else max(0, int(cached)),
-        scores=_scores(choice.get("logprobs") or {}),
+        logprobs=_logprobs(choice.get("logprobs") or {}),
         finish_reason=choice.get("finish_reason"),
     )
 
 
-def _scores(logprobs: dict[str, Any]) -> list[Logprob]:
+def _logprobs(logprobs: dict[str, Any]) -> list[Logprob]:
     if "content" in logprobs:  # llama.cpp answers in the chat route's form
         return [
-            (*_pair(entry), [_pair(rival) for rival in entry.get("top_logprobs") or ()])
+            (*_pair(entry), [_pair(top) for top in entry.get("top_logprobs") or ()])
             for entry in logprobs["content"] or ()
         ]
     tokens = logprobs.get("tokens") or []
     tops = logprobs.get("top_logprobs") or [None] * len(tokens)
     return [
-        (_spell(token), logprob, sorted(((_spell(t), p) for t, p in (top or {}).items()), key=lambda pair: -pair[1]))
+        (_latin1(token), logprob, sorted(((_latin1(t), p) for t, p in (top or {}).items()), key=lambda pair: -pair[1]))
         for token, logprob, top in zip(tokens, logprobs.get("token_logprobs") or [], tops, strict=True)
     ]
 
@@ -107,7 +109,7 @@ def _pair(entry: dict[str, Any]) -> tuple[str, float]:
     return bytes(entry["bytes"]).decode("latin-1"), entry["logprob"]
 
 
-def _spell(token: str) -> str:
+def _latin1(token: str) -> str:
     if re.fullmatch(r"bytes:(\\x[0-9a-f]{2})+", token):
         return bytes.fromhex(token.removeprefix("bytes:").replace("\\x", "")).decode("latin-1")
     return token.encode(errors="replace").decode("latin-1")

@@ -1,9 +1,10 @@
 """The plain data that goes into the lifecycle's transitions, and comes out."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from inference.interface.output import Marks
+from inference.interface.backend import EngineRequest
+from inference.interface.output import EngineOutput
 from inference.interface.params import SamplingParams
 from requests_app.auth.callers import Actor
 from requests_app.models import Process, Request
@@ -35,66 +36,34 @@ class PreparedRequest:
 
 @dataclass(frozen=True)
 class Lease:
-    """A waiting client's hold on a request."""
+    """Ties a request to the call of a waiting client, whose disconnect then aborts it."""
 
     web: Process
     token: str
 
 
 @dataclass(frozen=True)
-class OpenChoice:
-    pk: int
-    index: int
-    generated: list[int | str]  # its pieces, to replay
-    surplus: int = 0  # its tokens, less its pieces
-
-
-@dataclass(frozen=True)
 class Claim:
-    """One attempt at a request: all that an engine needs to start it, or to go on with it."""
+    """One attempt at a request."""
 
-    request: Request
-    params: SamplingParams
-    prompts: list[list[int]]
-    choices: list[OpenChoice]
-
-
-@dataclass
-class Run:
-    """New pieces of one choice. `inference.output.Output` says what the fields are."""
-
-    choice: OpenChoice
-    first: int
-    ids: list[int | str] = field(default_factory=list)
-    texts: list[str] = field(default_factory=list)
-    held: str = ""
-    finish_reason: str | None = None
-    marks: list[Marks | None] = field(default_factory=list)
-    held_part: str = "content"
-    surplus: int = 0
-
-    @property
-    def end(self) -> int:
-        return self.first + len(self.ids)
+    request: Request  # as it was when it was claimed
+    work: EngineRequest
+    choice_pks: dict[int, int]  # by index
 
 
 @dataclass(frozen=True, eq=False)
 class Progress:
-    """New pieces of one attempt. The counts are the request's totals with them."""
+    """New output of one attempt. The counts are the request's totals, with that output included."""
 
-    request: Request  # as it was claimed
-    runs: list[Run]
+    claim: Claim
+    outputs: list[EngineOutput]  # at most one for each choice
     pieces: int
+    completion_tokens: int
     cached_tokens: int
     complete: bool
     clears_failures: bool = False  # it shows that the request is not what brought its last engine down
-    surplus: int = 0
     is_estimate: bool = False
-    new_tokens: int = 0
-
-    @property
-    def completion_tokens(self) -> int:
-        return self.pieces + self.surplus
+    new_tokens: int = 0  # how much `completion_tokens` has grown
 
 
 @dataclass(frozen=True)

@@ -1,29 +1,52 @@
-"""Pauses, revocations and quotas, checked inside the transaction that admits or claims, so that nothing slips past."""
+"""Decides whether new requests may enter the queue, and where: pauses, revocations, quotas, queue length and turns.
+
+All of it is checked inside the transaction that admits them, so no request gets past a change that has committed.
+"""
 
 import math
 import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
+from itertools import count
 
 from django.db import connection
 
+from inference.interface.fairness import next_turn
 from requests_app.auth.callers import Caller, invalid_key
-from requests_app.core import database
+from requests_app.core import database, limits
 from requests_app.core.errors import ApiError
+from requests_app.lifecycle.changes import PreparedRequest
 from requests_app.models import ApiKey, Pause, Request
 from requests_app.reporting import usage
 
 MINUTE = timedelta(seconds=60)
 
 _LOCK = zlib.crc32(b"reins gate")
-_BARS = f"""
+_BLOCKS = f"""
     SELECT scope FROM {Pause._meta.db_table} WHERE scope = 'all' OR user_id = %s OR key_id = %s
     UNION ALL SELECT 'revoked' FROM {ApiKey._meta.db_table} WHERE id = %s AND revoked_at IS NOT NULL
 """
 _PAUSED = {"all": "all calls", "user": "this user's calls", "key": "this key's calls"}
 
+_TABLE = Request._meta.db_table
+_QUEUED = f"FROM {_TABLE} WHERE finished_at IS NULL AND engine_id IS NULL AND revision_id = %s AND priority = %s"
+_QUEUE_STATE = f"""SELECT
+    (SELECT coalesce(max(id), 0) FROM {_TABLE}),
+    (SELECT coalesce(min(turn), 0) {_QUEUED} AND losses = 0),
+    (SELECT max(turn) {_QUEUED} AND user_id = %s)
+"""
+
+# For each revision: the newest request's id when its queue was last counted, and that count. Each later request adds
+# at most one, so the queue needs counting again only when it may be nearly full.
+queue_counts: dict[int, tuple[int, int]] = {}
+
 
 def lock_shared() -> datetime:
-    """Before any row is locked: keep the gate as it is until the commit. Returns the time, which saves a query."""
+    """Takes a shared lock, so that no pause or revocation commits before we do. Call it before locking rows.
+
+    It returns the database's time, which saves a query.
+    """
     if not database.is_postgresql():  # SQLite has one writer at a time
         return database.now()
     with connection.cursor() as cursor:
@@ -32,28 +55,55 @@ def lock_shared() -> datetime:
 
 
 def lock_exclusive() -> None:
-    """Before any row is locked: wait for those who are passing. Later ones see what this transaction changes."""
+    """Waits for the admissions and claims under way, and makes later ones wait. Call it before locking rows."""
     if database.is_postgresql():
         with connection.cursor() as cursor:
             cursor.execute("SELECT pg_advisory_xact_lock(%s)", [_LOCK])
 
 
 def require_open(caller: Caller, wanted: int, now: datetime) -> None:
-    """For `wanted` new requests."""
+    """Raises ApiError unless the caller may start `wanted` new requests."""
     key = caller.key
     with connection.cursor() as cursor:
-        cursor.execute(_BARS, [caller.user.pk, *[key.pk if key else None] * 2])
-        bars = sorted(bar for (bar,) in cursor.fetchall())
-    if "revoked" in bars:
+        cursor.execute(_BLOCKS, [caller.user.pk, *[key.pk if key else None] * 2])
+        blocks = sorted(scope for (scope,) in cursor.fetchall())
+    if "revoked" in blocks:
         raise invalid_key()
-    if bars:
-        raise ApiError("paused", f"An operator has paused {_PAUSED[bars[0]]}. Try again later.")
+    if blocks:
+        raise ApiError("paused", f"An operator has paused {_PAUSED[blocks[0]]}. Try again later.")
     if key and (key.max_live_requests, key.requests_per_minute, key.tokens_per_day) != (None, None, None):
         _require_quota(key, wanted, now)
 
 
+def assign_turns(requests: Sequence[PreparedRequest], user: int) -> list[int]:
+    """Returns each request's turn in the fair queue of its model and priority. Raises ApiError if a queue is full."""
+    turns: dict[tuple[int, int], Iterator[int]] = {}
+    with connection.cursor() as cursor:
+        for queue in {(request.revision_id, request.priority) for request in requests}:
+            cursor.execute(_QUEUE_STATE, [*queue, *queue, user])
+            newest_id, being_served, users_last = cursor.fetchone()
+            turns[queue] = count(next_turn(being_served, users_last))
+    _require_queue_space(requests, user, newest_id)
+    return [next(turns[request.revision_id, request.priority]) for request in requests]
+
+
+def _require_queue_space(requests: Sequence[PreparedRequest], user: int, newest_id: int) -> None:
+    for (revision, model), wanted in Counter((request.revision_id, request.model) for request in requests).items():
+        if wanted > limits.QUEUED:
+            raise ApiError("invalid_value", f"The queue holds at most {limits.QUEUED} requests. Split the list.")
+        counted_id, length = queue_counts.get(revision, (0, 0))
+        if newest_id < counted_id or length + newest_id - counted_id + wanted > limits.QUEUED:
+            queue = Request.objects.queued().filter(revision=revision)
+            length = queue.count()
+            queue_counts[revision] = newest_id, length
+            # A user with nothing queued may add one request to a full queue, so that a flood cannot shut others out.
+            if length + wanted > limits.QUEUED and (wanted > 1 or queue.filter(user=user).exists()):
+                message = f"The queue for {model} is full: it holds at most {limits.QUEUED} requests. Try again soon."
+                raise ApiError("queue_full", message)
+
+
 def _require_quota(key: ApiKey, wanted: int, now: datetime) -> None:
-    if database.is_postgresql():  # web processes count and insert one after the other
+    if database.is_postgresql():  # lock the key, so that web processes count and insert one after the other
         list(ApiKey.objects.filter(pk=key.pk).select_for_update(no_key=True).values_list("pk"))
     if key.tokens_per_day is not None and usage.tokens_of(key, now.date()) >= key.tokens_per_day:
         message = f"This key has used its {key.tokens_per_day} tokens for today. It gets more at 00:00 UTC."
@@ -70,6 +120,6 @@ def _require_quota(key: ApiKey, wanted: int, now: datetime) -> None:
         if wanted > most:
             raise ApiError("rate_limit_exceeded", f"{message} This call asks for {wanted}.", is_final=True)
         recent = Request.objects.filter(key=key, created_at__gt=now - MINUTE).exclude(status=Request.Status.REJECTED)
-        for in_the_way in recent.order_by("-created_at").values_list("created_at", flat=True)[most - wanted :][:1]:
-            wait = min(MINUTE.seconds, math.ceil((in_the_way + MINUTE - now).total_seconds()))
+        for blocking_time in recent.order_by("-created_at").values_list("created_at", flat=True)[most - wanted :][:1]:
+            wait = min(MINUTE.seconds, math.ceil((blocking_time + MINUTE - now).total_seconds()))
             raise ApiError("rate_limit_exceeded", f"{message} Try again in {wait} s.", retry_after=wait)

@@ -29,24 +29,25 @@ class Heartbeat:
             public_id=public_id, kind=kind, state=state, host=socket.gethostname(), pid=os.getpid(), **fields
         )
         # Wall-clock times: a monotonic clock does not count the time for which a laptop sleeps.
-        self._unbroken_since = self._last_beat = self._last_sweep = time.time()
+        self._steady_since = self._last_beat = self._last_sweep = time.time()
 
     def beat(self, **fields: Any) -> None:
-        """Say that the process lives, even if it was given up for lost."""
-        with transaction.atomic():  # on SQLite, only transactions are given their turn
+        """Records that the process is alive, even if others have presumed it dead."""
+        with transaction.atomic():  # on SQLite, only a transaction queues fairly for the write lock
             Process.objects.filter(pk=self.row.pk).update(beat_at=Now(), stopped_at=None, **fields)
         now = time.time()
-        if self._is_broken(now):
-            self._unbroken_since = now
+        if self._has_gap(now):
+            self._steady_since = now
         self._last_beat = now
 
     def run_housekeeping(self) -> None:
-        """Do this process's share, after a beat."""
+        """Call it after each beat. Every process does, so none has to be the leader."""
         housekeeping.abort_overdue()
         now = time.time()
-        # Whatever broke this process's beat may have broken everyone's, so the others get their full time again.
-        is_witness = not self._is_broken(now) and now - self._unbroken_since > EXPIRY.total_seconds()
-        if is_witness and abs(now - self._last_sweep) > SWEEP_SECONDS:
+        # A process presumes others dead only after it has itself beaten for a whole expiry time without a gap.
+        # Whatever caused a gap, such as a database outage, may have kept the others from beating too.
+        is_steady = not self._has_gap(now) and now - self._steady_since > EXPIRY.total_seconds()
+        if is_steady and abs(now - self._last_sweep) > SWEEP_SECONDS:
             self._last_sweep = now
             housekeeping.release_lost()
             housekeeping.fail_unservable()
@@ -55,5 +56,5 @@ class Heartbeat:
     def leave(self, loss: str | None = None) -> None:
         housekeeping.release(Process.objects.filter(pk=self.row.pk), loss)
 
-    def _is_broken(self, now: float) -> bool:
+    def _has_gap(self, now: float) -> bool:
         return abs(now - self._last_beat) > EXPIRY.total_seconds() / 2

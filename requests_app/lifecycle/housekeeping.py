@@ -22,36 +22,33 @@ log = logging.getLogger(__name__)
 
 def abort_overdue() -> None:
     overdue = Request.objects.live().filter(deadline__lte=database.now())
-    if overdue.exists() and (stopped := transitions.abort(overdue, AbortCause(Request.Reason.TIMEOUT))):
-        log.info("Timed out: aborted %s", " ".join(request.public_id for request in stopped))
+    if overdue.exists() and (aborted := transitions.abort(overdue, AbortCause(Request.Reason.TIMEOUT))):
+        log.info("Timed out: aborted %s", " ".join(request.public_id for request in aborted))
 
 
 def release(processes: ProcessQuerySet, loss: str | None = None) -> None:
-    """The processes are gone: an engine's requests go back to the queue, and a web process's have no clients.
+    """Marks processes as stopped. It requeues an engine's requests, and aborts those of a web process's clients.
 
     `loss` says what became of them, as in "was killed by SIGSEGV", unless they stopped in good order.
     """
     for process in processes.all():
         with transaction.atomic():
-            # By the same filter, so that a process that has beaten meanwhile is left alone.
+            # The update repeats the filter, so that a process that has beaten meanwhile is left alone.
             if not processes.filter(pk=process.pk).update(stopped_at=Now(), sequences=0, kv_tokens_used=0):
                 continue
             if process.kind == Process.Kind.ENGINE:
-                running = Request.objects.running_on(process)
-                ids, fate = (
-                    transitions.lose(running, loss) if loss else transitions.requeue(running),
-                    "back in the queue",
-                )
+                running, outcome = Request.objects.running_on(process), "back in the queue"
+                ids = transitions.lose(running, loss) if loss else transitions.requeue(running)
             else:
-                stopped = transitions.abort(Request.objects.held_by(process), AbortCause(Request.Reason.DISCONNECT))
-                ids, fate = [request.public_id for request in stopped], "aborted"
+                aborted = transitions.abort(Request.objects.held_by(process), AbortCause(Request.Reason.DISCONNECT))
+                ids, outcome = [request.public_id for request in aborted], "aborted"
         if ids:
-            log.warning("%s %s; %s: %s", process, loss or "has stopped", fate, " ".join(ids))
+            log.warning("%s %s; %s: %s", process, loss or "has stopped", outcome, " ".join(ids))
 
 
 def release_lost() -> None:
     release(Process.objects.lost(), "stopped answering")
-    # One that was given up can wake, take on a request, and die before its next beat.
+    # A process that is marked as stopped can wake up, take a request, and die before its next beat.
     live = Request.objects.live()
     for role in ("engine", "web"):
         holders = set(live.filter(**{f"{role}__isnull": False}).values_list(role, flat=True).distinct())
@@ -59,7 +56,7 @@ def release_lost() -> None:
 
 
 def fail_unservable() -> None:
-    """Fail the queued requests whose model has no engine to wait for."""
+    """Fails the queued requests whose model has no engine to wait for."""
     engines = Process.objects.engines()
     waited_for = Request.objects.queued().values("revision").distinct()
     for revision in ModelRevision.objects.filter(pk__in=waited_for).only("name"):

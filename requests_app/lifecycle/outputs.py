@@ -6,29 +6,31 @@ from typing import Any
 from django.db import connection
 from django.db.models import Exists, F, OuterRef
 
+from inference.interface.output import EngineOutput
 from requests_app.core import database
-from requests_app.lifecycle.changes import Run
 from requests_app.lifecycle.pieces import OutputDelta, Piece
 from requests_app.models import Choice, Chunk, Request
 from requests_app.models.fields import compact_json
 
 
-def write(runs: Sequence[Run]) -> None:
-    """The caller holds the lock on the runs' requests."""
+def write(outputs: Mapping[int, EngineOutput]) -> None:
+    """Stores new pieces, given by their choice's primary key. The caller must have locked the requests."""
     stored_text = Choice._meta.get_field("held").get_prep_value
-    database.write_rows(
-        f'INSERT INTO {Chunk._meta.db_table} (choice_id, "first", "count", data) {{values}}',
-        [(r.choice.pk, r.first, len(r.ids), compact_json(_data(r.ids, r.texts, r.marks))) for r in runs],
-    )
+    chunks, choices = [], []
+    for pk, new in outputs.items():
+        count, held = len(new.tokens), stored_text(new.held)
+        chunks.append((pk, new.position, count, compact_json(_data(new.tokens, new.texts, new.marks))))
+        choices.append((pk, new.position + count, new.token_count, held, new.held_part, new.finish_reason))
+    database.write_rows(f'INSERT INTO {Chunk._meta.db_table} (choice_id, "first", "count", data) {{values}}', chunks)
     database.write_rows(
         f"UPDATE {Choice._meta.db_table} SET pieces = column2, completion_tokens = column3, held = column4,"
         " held_part = column5, finish_reason = column6 FROM ({values}) AS given WHERE id = column1",
-        [(r.choice.pk, r.end, r.end + r.surplus, stored_text(r.held), r.held_part, r.finish_reason) for r in runs],
+        choices,
     )
 
 
-def cut_off(requests: Sequence[int], finish_reason: str) -> list[tuple[int, int, int]]:
-    """Finish the open choices of these locked requests. Returns the request, index and token count of each."""
+def finish_open_choices(requests: Sequence[int], finish_reason: str) -> list[tuple[int, int, int]]:
+    """The caller must have locked the requests. Returns the request, index and token count of each choice."""
     with connection.cursor() as cursor:
         cursor.execute(
             f"UPDATE {Choice._meta.db_table} SET finish_reason = %s"
@@ -40,7 +42,7 @@ def cut_off(requests: Sequence[int], finish_reason: str) -> list[tuple[int, int,
 
 
 def read_ids(choices: Sequence[Choice]) -> dict[int, list[int | str]]:
-    """What an engine replays, by the choice's primary key."""
+    """The stored tokens that an engine replays, by the choice's primary key."""
     found: dict[int, list[int | str]] = {choice.pk: [] for choice in choices}
     for pk, data, wanted in _chunks(choices, {}):
         found[pk] += data["ids"][wanted]
@@ -48,7 +50,7 @@ def read_ids(choices: Sequence[Choice]) -> dict[int, list[int | str]]:
 
 
 def read(choices: Sequence[Choice], offsets: Mapping[int, int]) -> dict[int, list[Piece]]:
-    """By the choice's primary key: from its offset up to the count in the given row, even if more has been stored."""
+    """Each choice's pieces by its primary key: from its offset up to the given row's count, even if more is stored."""
     found: dict[int, list[Piece]] = {choice.pk: [] for choice in choices}
     for pk, data, wanted in _chunks(choices, offsets):
         found[pk] += zip(data["content"][wanted], _marks(data)[wanted], strict=True)
@@ -61,22 +63,24 @@ def held_piece(choice: Choice) -> Piece:
 
 
 def whole(request: Request) -> list[tuple[Choice, list[Piece]]]:
+    """Each choice with all of its pieces."""
     choices = sorted(request.choices.all(), key=lambda choice: choice.index)
     pieces = read(choices, {})
     return [(c, pieces[c.pk] + ([held_piece(c)] if c.held and not request.is_live else [])) for c in choices]
 
 
 def read_choices(request: Request, shown: bool = True) -> list[tuple[Choice, OutputDelta | None]]:
+    """Each choice with its whole output, or with None if the texts may not be `shown`."""
     if not shown:
         return [(choice, None) for choice in sorted(request.choices.all(), key=lambda choice: choice.index)]
     return [(choice, OutputDelta.of(pieces)) for choice, pieces in whole(request)]
 
 
 def compact(pks: list[int], tokens: int) -> list[int]:
-    """Merge the chunks of these ended, locked requests, for about this many tokens. Returns those that it finished."""
-    in_pieces = Choice.objects.filter(Exists(Chunk.objects.filter(choice=OuterRef("pk"), first__gt=0)), request__in=pks)
+    """Merges the chunks of these ended, locked requests, up to about this many tokens. Returns those it finished."""
+    unmerged = Choice.objects.filter(Exists(Chunk.objects.filter(choice=OuterRef("pk"), first__gt=0)), request__in=pks)
     choices, done = [], pks
-    for pk, request, count in in_pieces.order_by("request").values_list("pk", "request", "pieces")[:tokens]:
+    for pk, request, count in unmerged.order_by("request").values_list("pk", "request", "pieces")[:tokens]:
         if tokens <= 0:
             done = pks[: pks.index(request)]
             break
@@ -101,7 +105,7 @@ def _marks(data: dict[str, list[Any]]) -> list[Any]:
 
 
 def _chunks(choices: Sequence[Choice], offsets: Mapping[int, int]) -> Iterator[tuple[int, Any, slice]]:
-    """Each one's choice and data, and the part of its lists that is wanted."""
+    """Yields each chunk's choice and data, and the part of its lists that is wanted."""
     starts = {choice.pk: offsets.get(choice.pk, 0) for choice in choices}
     if ends := {choice.pk: choice.pieces for choice in choices if choice.pieces > starts[choice.pk]}:
         chunks = Chunk.objects.filter(choice__in=ends, first__gt=min(starts[pk] for pk in ends) - F("count"))

@@ -1,4 +1,4 @@
-"""What is done to a request once it has ended, off the path of aborts and flushes."""
+"""Settles ended requests: merges their chunks and adds them to the reports. Aborts and flushes do not wait for it."""
 
 from django.db import transaction
 
@@ -9,7 +9,7 @@ from requests_app.reporting import counts, usage
 
 @transaction.atomic(savepoint=False)
 def settle(tokens: int, requests: int = 100) -> bool:
-    """Merge the chunks of about this many tokens, and tally their requests. Returns whether there is more to do."""
+    """Settles up to about this many tokens and requests. Returns whether there is more to do."""
     waiting = Request.objects.to_settle().select_for_update(no_key=True, skip_locked=True, of=("self",))
     taken = {request.pk: request for request in waiting.select_related("key").order_by("finished_at")[:requests]}
     if not taken:

@@ -1,7 +1,7 @@
 """Every change of a request's state.
 
 Each transition locks its request rows in primary-key order, changes only those that are still live, reads their
-counts after the lock, and tells other processes after the commit.
+counts after the lock, and sends notices to other processes after the commit.
 """
 
 import logging
@@ -11,68 +11,70 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
+from django.conf import settings
 from django.db import connection, transaction
 from django.db.models import F, Value
 from django.db.models.functions import Coalesce
 
+from inference.interface.backend import EngineRequest, OpenChoice
 from inference.interface.fairness import Capacity
 from inference.interface.params import SamplingParams
 from requests_app.auth.callers import Caller
 from requests_app.core import database, notices
 from requests_app.core.errors import ApiError
-from requests_app.lifecycle import gate, outputs, queueing
-from requests_app.lifecycle.changes import AbortCause, Claim, EndedRequest, Lease, OpenChoice, PreparedRequest, Progress
+from requests_app.lifecycle import gate, outputs
+from requests_app.lifecycle.changes import AbortCause, Claim, EndedRequest, Lease, PreparedRequest, Progress
 from requests_app.models import Body, Choice, Event, Pause, Process, Request
 from requests_app.models.requests import RequestQuerySet
 
 Status = Request.Status
-STRIKES = 3  # a first loss is nobody's fault; each later one, of an engine that was resuming the request, is a strike
+MAX_RETRIES = 3  # a request fails when it loses an engine once more than this, with no progress in between
 
 log = logging.getLogger(__name__)
 
 
 @transaction.atomic(savepoint=False)
-def admit(drafts: Sequence[PreparedRequest], caller: Caller, hold: Lease | None) -> list[Request]:
-    """Queue all of the drafts, or none."""
+def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | None) -> list[Request]:
+    """Queues all of the requests, or none."""
     now = gate.lock_shared()
-    gate.require_open(caller, len(drafts), now)
-    turns = queueing.take_turns(drafts, caller.user.pk)
-    batch = uuid.uuid4() if len(drafts) > 1 else None
+    gate.require_open(caller, len(prepared), now)
+    turns = gate.assign_turns(prepared, caller.user.pk)
+    batch = uuid.uuid4() if len(prepared) > 1 else None
     requests = Request.objects.bulk_create(
         Request(
-            public_id=draft.public_id,
-            label=draft.label,
+            public_id=each.public_id,
+            label=each.label,
             user=caller.user,
             key=caller.key,
-            end_user=draft.end_user,
+            end_user=each.end_user,
             by_token=caller.token is not None,
             batch=batch,
-            model=draft.model,
-            revision_id=draft.revision_id,
-            endpoint=draft.endpoint,
-            transport=draft.transport,
-            background=draft.background,
-            priority=draft.priority,
+            model=each.model,
+            revision_id=each.revision_id,
+            endpoint=each.endpoint,
+            transport=each.transport,
+            background=each.background,
+            priority=each.priority,
             turn=turn,
             status=Status.QUEUED,
-            web=hold.web if hold else None,
-            hold=hold.token if hold else None,
-            choice_count=draft.choice_count,
-            prompt_tokens=sum(map(len, draft.prompts)),
+            web=lease.web if lease else None,
+            hold=lease.token if lease else None,
+            choice_count=each.choice_count,
+            prompt_tokens=sum(map(len, each.prompts)),
             created_at=now,
-            deadline=now + timedelta(seconds=draft.timeout) if draft.timeout else None,
+            deadline=now + timedelta(seconds=each.timeout) if each.timeout else None,
         )
-        for draft, turn in zip(drafts, turns, strict=True)
+        for each, turn in zip(prepared, turns, strict=True)
     )
     Body.objects.bulk_create(
         Body(
             request=request,
-            input=draft.input,
-            params=draft.params.to_json(),
-            prompts=draft.prompts,
-            conversation=draft.conversation,
+            input=each.input,
+            params=each.params.to_json(),
+            prompts=each.prompts,
+            conversation=each.conversation,
         )
-        for request, draft in zip(requests, drafts, strict=True)
+        for request, each in zip(requests, prepared, strict=True)
     )
     Choice.objects.bulk_create(Choice(request=r, index=index) for r in requests for index in range(r.choice_count))
     _add_events(requests, Status.QUEUED, now)
@@ -81,17 +83,17 @@ def admit(drafts: Sequence[PreparedRequest], caller: Caller, hold: Lease | None)
 
 
 @transaction.atomic(savepoint=False)
-def transfer_lease(requests: RequestQuerySet, hold: Lease | None) -> list[Request]:
-    """Make a new client the one whose disconnect aborts those that are live. Returns them all, as they stand."""
+def transfer_lease(requests: RequestQuerySet, lease: Lease | None) -> list[Request]:
+    """Gives the live requests to a new client, whose disconnect then aborts them. Returns them all, live or not."""
     found = list(_locked(requests))
-    if hold:
-        requests.live().update(web=hold.web, hold=hold.token)
+    if lease:
+        requests.live().update(web=lease.web, hold=lease.token)
     return found
 
 
 @transaction.atomic(savepoint=False)
 def reject(caller: Caller, error: ApiError, sent: Any, **known: Any) -> Request:
-    """Record a call that was refused at the door. `known` is whichever of the row's fields could be read."""
+    """Records a call that was refused. `known` has those of the row's fields that could be read from it."""
     now = database.now()
     request = Request.objects.create(
         user=caller.user,
@@ -108,10 +110,10 @@ def reject(caller: Caller, error: ApiError, sent: Any, **known: Any) -> Request:
 
 
 @transaction.atomic(savepoint=False)
-def claim(engine: Process, room: Capacity) -> list[Claim]:
-    """Take the first requests in the queue for the engine's revision, as many as it can start in its next step.
+def claim(engine: Process, capacity: Capacity) -> list[Claim]:
+    """Takes the first requests in the queue for the engine's revision, as many as it can start in its next step.
 
-    Those that an engine was lost under come first, and one at a time, so that another loss points to one request.
+    Requests whose last engine was lost come first, and one at a time, so that another loss can be blamed on one.
     """
     now = gate.lock_shared()
     if Pause.objects.filter(engine=engine).exists():
@@ -119,13 +121,14 @@ def claim(engine: Process, room: Capacity) -> list[Claim]:
     queue = Request.objects.queued().filter(revision=engine.revision_id).exclude(deadline__lte=now)
     unlocked = queue.select_for_update(no_key=True, of=("self",), skip_locked=True)
     requests = []
-    for request in unlocked.order_by("-losses", "priority", "turn", "pk")[: room.candidates]:
+    candidates = max(1, capacity.sequences) + len(capacity.waiting_owners)
+    for request in unlocked.order_by("-losses", "priority", "turn", "pk")[:candidates]:
         tokens = request.prompt_tokens + request.completion_tokens
-        if not room.admits(request.priority, tokens // request.choice_count, request.user_id):
-            if request.user_id in room.crowding and not request.losses:
-                continue
+        if not capacity.admits(request.priority, tokens // request.choice_count, request.user_id):
+            if request.user_id in capacity.waiting_owners and not request.losses:
+                continue  # this user already has choices waiting in the engine, but the next one may not
             break
-        room = room.after(request.priority, request.choice_count, tokens, request.user_id)
+        capacity = capacity.after(request.priority, request.choice_count, tokens, request.user_id)
         request.attempts += 1
         requests.append(request)
         if request.losses:
@@ -139,58 +142,50 @@ def claim(engine: Process, room: Capacity) -> list[Claim]:
 
     bodies = Body.objects.defer("input", "conversation").in_bulk([request.pk for request in requests])
     unfinished = list(Choice.objects.filter(request__in=requests, finish_reason=None).order_by("index"))
-    generated = outputs.read_ids(unfinished)
-    choices = defaultdict(list)
+    pieces = outputs.read_ids(unfinished)
+    choices: dict[int, list[OpenChoice]] = defaultdict(list)
+    pks: dict[int, dict[int, int]] = defaultdict(dict)
     for choice in unfinished:
-        surplus = choice.completion_tokens - choice.pieces
-        choices[choice.request_id].append(OpenChoice(choice.pk, choice.index, generated[choice.pk], surplus))
-    return [
-        Claim(r, SamplingParams.from_json(bodies[r.pk].params), bodies[r.pk].prompts, choices[r.pk]) for r in requests
-    ]
+        choices[choice.request_id].append(OpenChoice(choice.index, pieces[choice.pk], choice.completion_tokens))
+        pks[choice.request_id][choice.index] = choice.pk
+    return [Claim(r, _engine_request(r, bodies[r.pk], choices[r.pk]), pks[r.pk]) for r in requests]
 
 
 @transaction.atomic(savepoint=False)
 def append(engine: Process, batch: Sequence[Progress]) -> list[Progress]:
-    """Store new tokens. Returns the progress that was refused, because its attempt is over. Safe to repeat."""
-    stored = _lock_attempts(engine, [progress.request.pk for progress in batch])
+    """Stores new output. Returns the progress that was refused, because its attempt is over. Safe to repeat."""
+    stored = _lock_attempts(engine, [progress.claim.request.pk for progress in batch])
     refused, new, started = [], [], []
     for progress in batch:
-        count = stored.get((progress.request.pk, progress.request.attempts))
+        count = stored.get((progress.claim.request.pk, progress.claim.request.attempts))
         if count is None:
             refused.append(progress)
         elif count < progress.pieces:
             new.append(progress)
             if count == 0:
-                started.append(progress.request.pk)
+                started.append(progress.claim.request.pk)
     if not new:
         return refused
 
-    outputs.write([run for progress in new for run in progress.runs])
+    outputs.write({p.claim.choice_pks[output.index]: output for p in new for output in p.outputs})
     database.write_rows(
         f"UPDATE {Request._meta.db_table} SET pieces = column2, completion_tokens = column3, cached_tokens = column4,"
         " counts_estimated = column5 FROM ({values}) AS given WHERE id = column1",
-        [(p.request.pk, p.pieces, p.completion_tokens, p.cached_tokens, p.is_estimate) for p in new],
+        [(p.claim.request.pk, p.pieces, p.completion_tokens, p.cached_tokens, p.is_estimate) for p in new],
     )
     if started:
         Request.objects.filter(pk__in=started).update(first_token_at=database.now())
-    if cleared := [progress.request.pk for progress in new if progress.clears_failures]:
+    if cleared := [progress.claim.request.pk for progress in new if progress.clears_failures]:
         Request.objects.filter(pk__in=cleared).update(losses=0)
-    if completed := [progress.request for progress in new if progress.complete]:
+    if completed := [progress.claim.request for progress in new if progress.complete]:
         now = database.now()
         Request.objects.filter(pk__in=[r.pk for r in completed]).update(status=Status.COMPLETED, finished_at=now)
         _add_events(completed, Status.COMPLETED, now)
 
     runs = [
-        [
-            progress.request.public_id,
-            run.choice.index,
-            run.first,
-            run.texts,
-            run.marks if any(run.marks) else None,
-            run.finish_reason,
-        ]
-        for progress in new
-        for run in progress.runs
+        [p.claim.request.public_id, o.index, o.position, o.texts, o.marks if any(o.marks) else None, o.finish_reason]
+        for p in new
+        for o in p.outputs
     ]
     ended = [request.public_id for request in completed]
     notices.send_on_commit(notices.SUBSCRIBERS, {"type": "progress", "runs": runs, "ended": ended})
@@ -198,7 +193,7 @@ def append(engine: Process, batch: Sequence[Progress]) -> list[Progress]:
 
 
 def abort(requests: RequestQuerySet, cause: AbortCause) -> list[EndedRequest]:
-    """End those of the requests that are live. It does not wait for an engine, which can add nothing afterwards."""
+    """Ends the live requests. It does not wait for their engines, whose later writes are refused."""
     who: dict[str, Any] = {"abort_via": Request.Via.SYSTEM}
     if actor := cause.actor:
         who = {"abort_via": actor.via, "aborted_by": actor.name, "aborter": actor.user, "abort_note": actor.note}
@@ -215,12 +210,12 @@ def fail(requests: RequestQuerySet, error: ApiError) -> list[EndedRequest]:
 
 @transaction.atomic(savepoint=False)
 def lose(running: RequestQuerySet, loss: str) -> list[str]:
-    """Their engine broke down: requeue them, but fail any that has used up its strikes. Returns the ids requeued."""
+    """Requeues requests whose engine broke down, and fails those with no retries left. Returns the ids requeued."""
     losses = dict(_locked(running.filter(status=Status.RUNNING)).values_list("pk", "losses"))
     loss = loss.rstrip(".")
-    message = f"This request brought an engine down {STRIKES + 1} times running. The last time, the engine {loss}."
-    culprits = [pk for pk, count in losses.items() if count >= STRIKES]
-    fail(Request.objects.filter(pk__in=culprits), ApiError("engine_error", message))
+    message = f"This request brought an engine down {MAX_RETRIES + 1} times running. The last time, the engine {loss}."
+    exhausted = [pk for pk, count in losses.items() if count >= MAX_RETRIES]
+    fail(Request.objects.filter(pk__in=exhausted), ApiError("engine_error", message))
     lost = Request.objects.live().filter(pk__in=losses)
     lost.update(losses=F("losses") + 1)
     return requeue(lost, f"The engine {loss}.")
@@ -228,7 +223,7 @@ def lose(running: RequestQuerySet, loss: str) -> list[str]:
 
 @transaction.atomic(savepoint=False)
 def requeue(running: RequestQuerySet, cause: str | None = None) -> list[str]:
-    """Put running requests back at the front of the queue, with the tokens that they have. Returns their ids."""
+    """Puts running requests back at the front of the queue, with the tokens that they have. Returns their ids."""
     requests = list(_locked(running.filter(status=Status.RUNNING)).only("public_id"))
     for some in database.in_batches(requests):
         Request.objects.filter(pk__in=[request.pk for request in some]).update(
@@ -244,18 +239,27 @@ def requeue(running: RequestQuerySet, cause: str | None = None) -> list[str]:
 def _end(requests: RequestQuerySet, status: str, finish_reason: str, **fields: Any) -> list[EndedRequest]:
     live = list(_locked(requests.live()).only("public_id", "completion_tokens"))
     now = database.now()
-    stopped: list[EndedRequest] = []
+    result: list[EndedRequest] = []
     for some in database.in_batches(live):
         ended = {request.pk: EndedRequest(request.public_id, request.completion_tokens, {}) for request in some}
         Request.objects.filter(pk__in=ended).update(status=status, finished_at=now, **fields)
-        for pk, index, count in outputs.cut_off(list(ended), finish_reason):
+        for pk, index, count in outputs.finish_open_choices(list(ended), finish_reason):
             ended[pk].choices[index] = count
         _add_events(some, status, now)
         ids = [request.public_id for request in some]
         notices.send_on_commit(notices.ENGINES, {"type": "ended", "ids": ids})
         notices.send_on_commit(notices.SUBSCRIBERS, {"type": "progress", "runs": [], "ended": ids})
-        stopped += ended.values()
-    return stopped
+        result += ended.values()
+    return result
+
+
+def _engine_request(request: Request, body: Body, choices: list[OpenChoice]) -> EngineRequest:
+    params = SamplingParams.from_json(body.params)
+    # A cache hit reveals what was sent before, so only one user, or one end user of browser tokens, shares a scope.
+    sender = request.user_id, request.end_user if request.by_token else None
+    scope = "" if settings.REINS_SHARE_PREFIXES and not params.cache_salt else ascii((sender, params.cache_salt))
+    key = f"{request.public_id}/{request.attempts}"
+    return EngineRequest(key, body.prompts, params, choices, request.priority, request.user_id, scope)
 
 
 def _locked(requests: RequestQuerySet) -> RequestQuerySet:
@@ -263,7 +267,7 @@ def _locked(requests: RequestQuerySet) -> RequestQuerySet:
 
 
 def _lock_attempts(engine: Process, pks: list[int]) -> dict[tuple[int, int], int]:
-    """Those running on the engine: their numbers of pieces, by key and attempt. In SQL, since every flush asks."""
+    """Locks those that run on the engine, and returns their pieces by primary key and attempt. Raw SQL for speed."""
     with connection.cursor() as cursor:
         cursor.execute(
             f"SELECT id, attempts, pieces FROM {Request._meta.db_table}"

@@ -1,1 +1,1 @@
-"""An engine process: the model loop on the main thread, and a worker that keeps the record beside it."""
+"""An engine process: the model loop on the main thread, and beside it a worker that writes to the database."""

@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
 from typing import Any
 
 from requests_app.core import database
@@ -17,34 +16,39 @@ _MEASURED = ["tokens", "first_tokens", "first_token_seconds", "most_queued", "mo
 
 class Meter:
     def __init__(self, engine: Process) -> None:
+        # The worker appends to these two, and each beat adds them up, so that no flush waits for that.
+        self.gaps: list[float] = []  # the seconds between two outputs of a choice
+        self.commits: list[tuple[float, Progress]] = []  # each with its monotonic time
         self._engine = engine
-        self._gaps: Counter[str] = Counter()
+        self._gap_histogram: Counter[str] = Counter()
         self._tokens = 0
-        self._marks: deque[tuple[float, int]] = deque(maxlen=RATE_BEATS)
+        self._samples: deque[tuple[float, int]] = deque(maxlen=RATE_BEATS)
         self._reading = Reading(engine=engine)
         self._read_at = 0.0
-        self._clock_offset = 0.0  # the shared clock, less this process's monotonic one
-
-    def note_gap(self, seconds: float) -> None:
-        self._gaps.update(observation(seconds))
-
-    def note_commit(self, batch: Sequence[Progress]) -> None:
-        for progress in batch:
-            self._tokens += progress.new_tokens
-            self._reading.tokens += max(0, progress.new_tokens)
-            if sum(len(run.ids) for run in progress.runs) == progress.pieces:
-                self._reading.first_tokens += 1
-                self._reading.first_token_seconds += self._now() - progress.request.created_at.timestamp()
+        self._clock_offset = time.time() - time.monotonic()  # the database's clock, less this process's monotonic one
 
     def beat(self, kv_share: float) -> dict[str, Any]:
-        """Returns fields for the engine's row. Now and then it also stores the minute's reading."""
+        """Returns fields for the engine's row. Every few seconds it also stores the current minute's reading."""
+        self._add_up()
         self._reading.most_kv_share = max(self._reading.most_kv_share, kv_share)
-        self._marks.append((time.monotonic(), self._tokens))
-        (then, tokens_then), (now, tokens_now) = self._marks[0], self._marks[-1]
+        self._samples.append((time.monotonic(), self._tokens))
+        (then, tokens_then), (now, tokens_now) = self._samples[0], self._samples[-1]
         if now - self._read_at >= READING_SECONDS or self._now() // 60 != self._reading.minute:
             self._store_reading()
         rate = (tokens_now - tokens_then) / (now - then) if now > then else 0
-        return {"tokens_per_second": rate, "token_gaps": dict(self._gaps) or None}
+        return {"tokens_per_second": rate, "token_gaps": dict(self._gap_histogram) or None}
+
+    def _add_up(self) -> None:
+        for seconds in self.gaps:
+            self._gap_histogram.update(observation(seconds))
+        for at, progress in self.commits:
+            self._tokens += progress.new_tokens
+            self._reading.tokens += max(0, progress.new_tokens)
+            if sum(len(output.tokens) for output in progress.outputs) == progress.pieces:  # the request's first
+                created_at = progress.claim.request.created_at.timestamp()
+                self._reading.first_tokens += 1
+                self._reading.first_token_seconds += at + self._clock_offset - created_at
+        self.gaps, self.commits = [], []
 
     def _now(self) -> float:
         return time.monotonic() + self._clock_offset

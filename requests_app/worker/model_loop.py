@@ -1,13 +1,89 @@
-import logging
-from typing import cast
+"""The thread that steps the engine, and the mailbox through which it talks to the worker's thread."""
 
-from inference.interface.backend import EngineBackend
-from inference.interface.errors import PromptTooLongError, SequenceError, StepError
-from inference.scheduler.sequence import Sequence
-from requests_app.worker.job import Job
-from requests_app.worker.mailbox import EngineMailbox, Failure, Load, Results
+import threading
+from dataclasses import dataclass
 
-log = logging.getLogger(__name__)
+from inference.interface.backend import EngineBackend, EngineRequest
+from inference.interface.fairness import Capacity
+from inference.interface.output import StepResult
+
+STEPS_AHEAD = 100  # how far the model may run ahead of a worker that cannot write
+IDLE_SECONDS = 0.5  # an idle loop wakes this often, for the watchdog and because only it runs signal handlers
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    sequences: int = 0
+    kv_tokens_used: int = 0
+    is_healthy: bool = True
+
+
+def is_urgent(result: StepResult) -> bool:
+    """A first token, a last token and a failure are committed at once."""
+    return bool(result.failures) or any(output.position == 0 or output.finish_reason for output in result.outputs)
+
+
+class EngineMailbox:
+    """All that the model loop and the worker share. The worker never waits for the loop."""
+
+    def __init__(self) -> None:
+        self.capacity: Capacity | None = None  # None while the model loads
+        self.stats = EngineStats()
+        self.iterations = 0  # of the model loop, for the watchdog
+        self.untaken_steps = 0  # the steps whose results the worker has yet to take
+        self.stopping = False
+        self.worker_wake = threading.Event()
+        self.worker_is_due = False  # it will wake by itself soon, and waking it sooner would take a core from the model
+        self._changed = threading.Condition()
+        self._adds: list[EngineRequest] = []
+        self._aborts: list[str] = []
+        self._results = StepResult([], [])
+
+    # The worker calls these.
+
+    def add(self, request: EngineRequest, tokens: int) -> None:
+        with self._changed:
+            if self.capacity:
+                self.capacity = self.capacity.after(request.priority, len(request.choices), tokens, request.owner)
+            self._adds.append(request)
+            self._changed.notify()
+
+    def abort(self, key: str) -> None:
+        with self._changed:
+            self._aborts.append(key)
+            self._changed.notify()
+
+    def stop(self) -> None:
+        with self._changed:
+            self.stopping = True
+            self._changed.notify()
+
+    def take_results(self) -> StepResult:
+        with self._changed:
+            results, self._results, self.untaken_steps = self._results, StepResult([], []), 0
+        return results
+
+    # The model loop calls these.
+
+    def take_commands(self, wait: bool) -> tuple[list[EngineRequest], list[str]]:
+        """The requests to add, and the keys to abort."""
+        self.iterations += 1
+        with self._changed:
+            if wait:
+                self._changed.wait_for(lambda: self._adds or self._aborts or self.stopping, IDLE_SECONDS)
+            commands, self._adds, self._aborts = (self._adds, self._aborts), [], []
+        return commands
+
+    def report(self, result: StepResult, steps: int, capacity: Capacity, stats: EngineStats) -> None:
+        with self._changed:
+            self._results.outputs.extend(result.outputs)
+            self._results.failures.extend(result.failures)
+            self.untaken_steps += steps
+            self.stats = stats
+            if not self._adds:  # otherwise this capacity leaves out requests that are on their way to the engine
+                self.capacity = capacity
+        if not self.worker_is_due or is_urgent(result) or self.untaken_steps > STEPS_AHEAD // 2:
+            self.worker_wake.set()
 
 
 class ModelLoop:
@@ -16,76 +92,29 @@ class ModelLoop:
     def __init__(self, engine: EngineBackend, mailbox: EngineMailbox) -> None:
         self._engine = engine
         self._mailbox = mailbox
-        self._sequences: dict[Job, list[Sequence]] = {}
-        self._results = Results()
+        self._is_healthy = True
+        self._report(StepResult([], []))
 
     def run(self) -> None:
-        self.report()
         while not self._mailbox.stopping:
-            self.turn(wait=not self._can_step())
+            self.run_once(wait=not self._can_step())
 
-    def turn(self, wait: bool = False) -> None:
-        orders = self._mailbox.take_orders(wait)
-        for job in orders.start:
-            self._start(job)
-        for job in orders.drop:
-            self._drop(job)
-        if orders.start or orders.drop:
-            self.report()
-        if steps := self._can_step():
-            self._step()
-        self._engine.tend()
-        if steps or self._engine.is_able != self._mailbox.load.is_able:
-            self.report()
+    def run_once(self, wait: bool = False) -> None:
+        adds, aborts = self._mailbox.take_commands(wait)
+        if adds or aborts:
+            failures = [failure for request in adds if (failure := self._engine.add(request))]
+            for key in aborts:
+                self._engine.abort(key)
+            self._report(StepResult([], failures))
+        if self._can_step():
+            self._report(self._engine.step(), steps=1)
+        if self._engine.check_health() != self._is_healthy:
+            self._is_healthy = not self._is_healthy
+            self._report(StepResult([], []))
 
     def _can_step(self) -> bool:
-        return len(self._engine) > 0 and not self._mailbox.is_backed_up
+        return len(self._engine) > 0 and self._mailbox.untaken_steps < STEPS_AHEAD
 
-    def _start(self, job: Job) -> None:
-        claim = job.claim
-        self._sequences[job] = []
-        try:
-            for choice in claim.choices:
-                prompt, ordinal = divmod(choice.index, claim.params.n)
-                sequence = self._engine.add(
-                    (job, choice.index),
-                    claim.prompts[prompt],
-                    claim.params,
-                    choice.generated,
-                    choice.surplus,
-                    echo=claim.params.echoes[prompt] if claim.params.echoes else "",
-                    choice=ordinal,
-                    priority=claim.request.priority,
-                    owner=claim.request.user_id,
-                    cache_scope=job.cache_scope,
-                )
-                self._sequences[job].append(sequence)
-        except PromptTooLongError as error:  # it was admitted for an engine with a longer context
-            self._fail(job, SequenceError("context_length_exceeded", str(error)))
-        except SequenceError as error:
-            self._fail(job, error)
-
-    def _step(self) -> None:
-        self._results.steps += 1
-        try:
-            self._results.outputs += self._engine.step()
-        except StepError as error:
-            # Nobody can tell whose fault it is, so all go back to the queue, as if the engine had been lost.
-            log.exception("A step failed while running %s", " ".join(job.public_id for job in self._sequences))
-            for job in list(self._sequences):
-                self._fail(job, error)
-        for sequence in self._engine.take_failed():
-            self._fail(cast(tuple[Job, int], sequence.key)[0], cast(SequenceError, sequence.failure))
-
-    def _fail(self, job: Job, error: Failure) -> None:
-        self._drop(job)
-        self._results.failures[job] = error
-
-    def _drop(self, job: Job) -> None:
-        for sequence in self._sequences.pop(job, ()):
-            self._engine.drop(sequence)
-
-    def report(self) -> None:
-        engine = self._engine
-        self._mailbox.report(self._results, engine.room(), Load(len(engine), engine.cache_tokens_used, engine.is_able))
-        self._results = Results()
+    def _report(self, result: StepResult, steps: int = 0) -> None:
+        stats = EngineStats(len(self._engine), self._engine.cache_tokens_used, self._is_healthy)
+        self._mailbox.report(result, steps, self._engine.capacity(), stats)

@@ -14,12 +14,11 @@ from django.db import connection
 
 from inference.interface.options import EngineOptions
 from requests_app.admission import catalog
-from requests_app.core import database, notices, supervision
+from requests_app.core import database, supervision
 from requests_app.core.outages import first_line
 from requests_app.core.supervision import Shutdown, SilenceTimer
 from requests_app.operations import pauses
-from requests_app.worker.mailbox import EngineMailbox
-from requests_app.worker.model_loop import ModelLoop
+from requests_app.worker.model_loop import EngineMailbox, ModelLoop
 from requests_app.worker.worker import Worker
 
 MODEL_NICENESS = 10  # the model fills every core, and an abort or a flush should not have to wait for one
@@ -30,17 +29,17 @@ log = logging.getLogger(__name__)
 class EngineProcess:
     def __init__(self, options: EngineOptions) -> None:
         self._options = options
-        self._stop = Shutdown().supervised()
+        self._shutdown = Shutdown().supervised()
         self._mailbox = EngineMailbox()
-        self._worker = Worker(self._mailbox, options.name, self._stop)
-        self._loss: str | None = None
+        self._worker = Worker(self._mailbox, options.name, self._shutdown)
+        self._loss: str | None = None  # what went wrong, as in "hung in one step for 60 s"
         self._crashed = False
 
     def run(self) -> None:
-        """Serve until asked to stop, then end the process. Raises ModelError if the model cannot be loaded."""
-        recorder = threading.Thread(target=self._keep_the_record, name="worker")
-        recorder.start()
-        threading.Thread(target=asyncio.run, args=[self._listen()], name="listener", daemon=True).start()
+        """Serves until asked to stop, then ends the process. Raises ModelError if the model cannot be loaded."""
+        worker = threading.Thread(target=self._run_worker, name="worker")
+        worker.start()
+        threading.Thread(target=asyncio.run, args=[self._worker.listen()], name="listener", daemon=True).start()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
         if sys.platform == "linux":  # there it applies to this thread, and to those that it starts
             os.nice(MODEL_NICENESS)
@@ -48,10 +47,10 @@ class EngineProcess:
             self._load().run()
         except BaseException as error:
             self._crashed = True
-            self._give_up(f"crashed: {first_line(error)}")
+            self._stop_as_lost(f"crashed: {first_line(error)}")
             raise
         finally:
-            recorder.join()
+            worker.join()
 
     def _load(self) -> ModelLoop:
         log.info("Loading %s", self._options.model)
@@ -73,10 +72,10 @@ class EngineProcess:
         gc.enable()
         gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream
         log.info("Engine ready on %s: %s", loaded.device, loaded.details)
-        self._worker.announce(revision, device=loaded.device, details=loaded.details, kv_tokens_total=cache)
+        self._worker.mark_ready(revision, device=loaded.device, details=loaded.details, kv_tokens_total=cache)
         return ModelLoop(engine, self._mailbox)
 
-    def _keep_the_record(self) -> None:
+    def _run_worker(self) -> None:
         try:
             self._worker.run()
             database.retry_until_available(lambda: self._worker.leave(self._loss))
@@ -86,23 +85,19 @@ class EngineProcess:
         if not self._crashed:
             os._exit(1 if self._loss else 0)  # nothing else interrupts a download, a compiler or a hung step
 
-    async def _listen(self) -> None:
-        async for notice in notices.listen(notices.ENGINES):
-            self._worker.hear(notice)
-
     def _watch(self) -> None:
-        """The process claims to live only for as long as its model loop moves."""
-        silence, turns = SilenceTimer(), 0
+        """Tells the supervisor that the process is alive, and stops the process if its model loop hangs."""
+        silence, iterations = SilenceTimer(), 0
         while not silence.exceeds(settings.REINS_STALL_SECONDS):
-            supervision.notify_alive(ready=turns > 0)
+            supervision.notify_alive(ready=iterations > 0)
             time.sleep(supervision.PULSE_SECONDS)
-            if turns != self._mailbox.turns or not turns:
-                turns = self._mailbox.turns
+            if iterations != self._mailbox.iterations or not iterations:
+                iterations = self._mailbox.iterations
                 silence.end()
         stack = traceback.format_stack(sys._current_frames()[threading.main_thread().ident or 0])
         log.error("The model loop has hung, so the engine stops. It is at:\n%s", "".join(stack[-8:]).rstrip())
-        self._give_up(f"hung in one step for {settings.REINS_STALL_SECONDS:g} s")
+        self._stop_as_lost(f"hung in one step for {settings.REINS_STALL_SECONDS:g} s")
 
-    def _give_up(self, loss: str) -> None:
+    def _stop_as_lost(self, loss: str) -> None:
         self._loss = loss
-        self._stop.ask(0)
+        self._shutdown.ask(0)

@@ -1,4 +1,4 @@
-"""Plans and small models, for tests below the engine."""
+"""Plans, small models and a way to run an engine, for the tests of `inference`."""
 
 import random
 from types import SimpleNamespace
@@ -14,7 +14,9 @@ VOCABULARY = 203
 SIZES = Sizes(max_length=512, max_sequences=8, step_tokens=1024, cache_tokens=2048)
 
 
-class Scattered(SimpleNamespace):
+class BareSequence(SimpleNamespace):
+    """Has only what a model reads of a Sequence: `tokens` and `blocks`."""
+
     __hash__ = object.__hash__
 
 
@@ -22,14 +24,29 @@ def small_source(model_type="llama", dtype=torch.float32, **config):
     return tiny(model_type, vocab_size=VOCABULARY, **config).to(dtype).eval().requires_grad_(False)
 
 
+def finish(engine, *requests):
+    """Adds the requests, and steps until the engine is idle. Returns each choice's merged output, by key and index."""
+    for request in requests:
+        assert engine.add(request) is None
+    merged = {}
+    while len(engine):
+        outputs, failures = engine.step()
+        assert not failures
+        for output in outputs:
+            if (earlier := merged.setdefault((output.key, output.index), output)) is not output:
+                assert output.position == earlier.position + len(earlier.tokens) and not earlier.finish_reason
+                earlier.extend(output)
+    return merged
+
+
 def two_steps(*spans):
     """For each (cached, new), a sequence on scattered blocks. The first plan fills the cache for the second."""
-    chance = random.Random(0)
-    free = chance.sample(range(SIZES.cache_tokens // BLOCK_SIZE), SIZES.cache_tokens // BLOCK_SIZE)
+    rng = random.Random(0)
+    free = rng.sample(range(SIZES.cache_tokens // BLOCK_SIZE), SIZES.cache_tokens // BLOCK_SIZE)
     first, second = [], []
     for cached, new in spans:
-        tokens = chance.choices(range(VOCABULARY), k=cached + new)
-        sequence = Scattered(tokens=tokens, blocks=[free.pop() for _ in range(blocks_for(len(tokens)))])
+        tokens = rng.choices(range(VOCABULARY), k=cached + new)
+        sequence = BareSequence(tokens=tokens, blocks=[free.pop() for _ in range(blocks_for(len(tokens)))])
         first += [Span(sequence, 0, cached, False)] * bool(cached)
         second.append(Span(sequence, cached, cached + new, True))
     return first, second
@@ -37,7 +54,7 @@ def two_steps(*spans):
 
 @torch.inference_mode()
 def spoil(model):
-    """Reading a slot of the cache before it is written would now show in the output."""
+    """Fills the KV cache with NaN, so that reading a slot before it is written shows in the output."""
     if isinstance(model.cache, list):
         for layer in model.cache:
             layer.keys.fill_(torch.nan)

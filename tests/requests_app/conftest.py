@@ -7,16 +7,17 @@ from django.db import connection
 from django.utils import timezone
 
 from inference.interface.fairness import Capacity
+from inference.interface.output import EngineOutput
 from inference.interface.params import SamplingParams
 from requests_app.auth.callers import Caller
 from requests_app.core import notices
-from requests_app.lifecycle import outputs, queueing, transitions
-from requests_app.lifecycle.changes import Lease, PreparedRequest, Progress, Run
+from requests_app.lifecycle import gate, outputs, transitions
+from requests_app.lifecycle.changes import Lease, PreparedRequest, Progress
 from requests_app.models import ModelRevision, Process
 
 
 def with_texts(request):
-    return [(choice, said.text) for choice, said in outputs.read_choices(request)]
+    return [(choice, delta.text) for choice, delta in outputs.read_choices(request)]
 
 
 class World:
@@ -56,19 +57,22 @@ class World:
         return PreparedRequest(**defaults | fields)
 
     def admit(self, **fields):
-        hold = None if fields.get("background") else Lease(self.web, "token")
-        return transitions.admit([self.draft(**fields)], self.caller, hold)[0]
+        lease = None if fields.get("background") else Lease(self.web, "token")
+        return transitions.admit([self.draft(**fields)], self.caller, lease)[0]
 
     def claim(self, engine=None, sequences=99):
-        return transitions.claim(engine or self.engine, Capacity(sequences, 999, 999, False, None))
+        return transitions.claim(engine or self.engine, Capacity(sequences, 999, 999, idle=False))
 
     def start(self, **fields):
         self.admit(**fields)
         return self.claim()[0]
 
-    def progress(self, claim, texts, first=0, index=0, total=None, complete=False, clears_failures=False, **run):
-        run = Run(claim.choices[index], first, list(range(first, first + len(texts))), list(texts), **run)
-        return Progress(claim.request, [run], total or first + len(texts), 0, complete, clears_failures)
+    def progress(self, claim, texts, first=0, index=0, total=None, complete=False, clears_failures=False, **fields):
+        """One token for each of `texts`. `total` is the request's count with them, if it has other choices."""
+        end = first + len(texts)
+        tokens, marks = list(range(first, end)), fields.pop("marks", [None] * len(texts))
+        output = EngineOutput(claim.work.key, index, first, tokens, list(texts), marks, end, **fields)
+        return Progress(claim, [output], total or end, total or end, 0, complete, clears_failures)
 
     def append(self, claim, texts, **details):
         return transitions.append(self.engine, [self.progress(claim, texts, **details)])
@@ -76,7 +80,7 @@ class World:
 
 @pytest.fixture
 def world(transactional_db):
-    queueing.counted.clear()
+    gate.queue_counts.clear()
     if connection.vendor == "sqlite":  # Django empties its tables with DELETE
         connection.cursor().execute("DROP TRIGGER IF EXISTS audit_refuses_delete")
     return World()

@@ -18,6 +18,7 @@ from numba.core.codegen import get_host_cpu_features
 from transformers import AutoModelForCausalLM
 
 from benchmarks.models import SMOL
+from inference.interface.backend import EngineRequest
 from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
 from inference.kernels.cpu import target, thread_pool
@@ -185,6 +186,6 @@ def test_bfloat16_logits_are_as_close_to_float32_as_transformers_own(tokenizer):
         )
         engine, _ = load_engine(EngineOptions(SMOL, device="cpu", dtype="bfloat16", kv_cache_tokens=64))
         assert engine.model.description.startswith("fused")
-        engine.add("a", prompt, SamplingParams())
+        engine.add(EngineRequest("a", [prompt], SamplingParams()))
         ours = engine.model.run(engine.scheduler.plan())[0]
     assert (ours - exact).std() <= (theirs - exact).std()

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 pytest.importorskip("triton")
 
 from benchmarks.gpu import word_tokenizer
+from inference.interface.backend import EngineRequest
 from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
 from inference.kernels import attention as plain
@@ -23,7 +24,7 @@ from inference.local.loading import build_engine
 from inference.models import selection
 from inference.models.cuda import CudaModel
 from inference.scheduler.metadata import build_metadata
-from tests.inference.rigs import SIZES, VOCABULARY, assert_close, small_source, spoil, two_steps
+from tests.inference.rigs import SIZES, VOCABULARY, assert_close, finish, small_source, spoil, two_steps
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
@@ -108,13 +109,10 @@ def test_the_whole_path_with_graphs_and_planning_ahead_gives_the_general_paths_t
         engine = engine_of(monkeypatch, fused, model_type="qwen3", num_attention_heads=2, num_key_value_heads=1)
         spoil(engine.model)
         requests = [([5] * 14, 0, 6), ([6], 1, 4), ([7, 8], 0.7, 2)]
-        sequences = [
-            engine.add(key, prompt, SamplingParams(length, temperature, top_p=0.9, ignore_eos=True))
-            for key, (prompt, temperature, length) in enumerate(requests)
-        ]
-        while len(engine.scheduler):
-            engine.step()
-        return [sequence.tokens for sequence in sequences]
+        for key, (prompt, temperature, length) in enumerate(requests):
+            params = SamplingParams(length, temperature, top_p=0.9, ignore_eos=True)
+            engine.add(EngineRequest(str(key), [prompt], params))
+        return {choice: output.tokens for choice, output in finish(engine).items()}
 
     assert serve(fused=True) == serve(fused=False)
 
@@ -136,10 +134,11 @@ def test_every_kernel_compiles_for_turing_to_blackwell(tmp_path):
 @needs_a_gpu
 def test_a_step_never_makes_torch_wait_for_the_device(monkeypatch):
     engine = engine_of(monkeypatch, fused=True, dtype=torch.bfloat16)
-    engine.add(0, [5] * 20, SamplingParams(9, top_k=5, top_p=0.9, logit_bias={3: 1.0}, ignore_eos=True))
-    engine.add(1, [6], SamplingParams(4, temperature=0, repetition_penalty=1.2, ignore_eos=True))
+    biased = SamplingParams(9, top_k=5, top_p=0.9, logit_bias={3: 1.0}, ignore_eos=True)
+    engine.add(EngineRequest("a", [[5] * 20], biased))
+    engine.add(EngineRequest("b", [[6]], SamplingParams(4, temperature=0, repetition_penalty=1.2, ignore_eos=True)))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        assert sum(len(engine.step()) for _ in range(12)) == 13
+        assert sum(len(engine.step().outputs) for _ in range(12)) == 13
     finally:
         torch.cuda.set_sync_debug_mode("default")

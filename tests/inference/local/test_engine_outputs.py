@@ -1,3 +1,5 @@
+"""Schemas, end tokens and logprobs in the local engine."""
+
 import json
 from dataclasses import replace
 
@@ -7,14 +9,15 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.models import SMOL, smol_tokenizer, tiny
+from inference.interface.backend import EngineRequest, OpenChoice
 from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
 from inference.local.loading import build_engine
 from inference.models.checkpoint import locate
 from inference.scheduler import scheduler
-from inference.scheduler.factory import SequenceFactory
-from inference.text.vocabulary import Vocabulary
+from inference.text.processor import ProcessorFactory
 from requests_app.lifecycle.pieces import OutputDelta
+from tests.inference.rigs import finish
 
 SCHEMA = {
     "type": "object",
@@ -35,43 +38,49 @@ def thinker():
     )
 
 
-def run(engine, *sequences):
-    """The outputs of each, given as (prompt, params, past)."""
-    outputs = [[] for _ in sequences]
-    for key, sequence in enumerate(sequences):
-        engine.add(key, *sequence)
-    while len(engine):
-        for output in engine.step():
-            outputs[output.key].append(output)
-    return outputs
+def run(engine, *requests):
+    """The whole output of each request, given as its prompt, its params and perhaps the tokens to go on from."""
+    for number, (prompt, params, *stored) in enumerate(requests):
+        choice = OpenChoice(0, stored, len(stored))
+        assert engine.add(EngineRequest(str(number), [prompt], params, [choice])) is None
+    outputs = finish(engine)
+    return [outputs[str(number), 0] for number in range(len(requests))]
 
 
-def said(outputs):
-    return OutputDelta.of((output.text, output.marks) for output in outputs)
+def delta(output):
+    return OutputDelta.of(zip(output.texts, output.marks, strict=True))
 
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_each_sequence_of_a_batch_keeps_to_its_own_schema_and_can_go_on_from_any_token(thinker, overlap, monkeypatch):
     monkeypatch.setattr(thinker, "overlap", overlap)
-    free, held = SamplingParams(max_tokens=12), SamplingParams(schema=SCHEMA, ignore_eos=True, seed=3)
+    free, constrained = SamplingParams(max_tokens=12), SamplingParams(schema=SCHEMA, ignore_eos=True, seed=3)
     [alone] = run(thinker, ([5, 6], free))
     beside, whole, listed = run(
-        thinker, ([5, 6], free), ([5, 6], held), ([5], SamplingParams(schema={"enum": [[1, 2]]}))
+        thinker, ([5, 6], free), ([5, 6], constrained), ([5], SamplingParams(schema={"enum": [[1, 2]]}))
     )
-    jsonschema.validate(json.loads(said(whole).text), SCHEMA)
-    assert (said(beside).text, said(listed).text, whole[-1].finish_reason) == (said(alone).text, "[1, 2]", "stop")
-    rests = run(thinker, *(([5, 6], held, [output.token for output in whole[:cut]]) for cut in range(len(whole))))
-    assert {said(whole[:cut] + rest).text for cut, rest in enumerate(rests)} == {said(whole).text}
+    jsonschema.validate(json.loads(delta(whole).text), SCHEMA)
+    assert (delta(beside).text, delta(listed).text, whole.finish_reason) == (delta(alone).text, "[1, 2]", "stop")
+    rests = run(thinker, *(([5, 6], constrained, *whole.tokens[:cut]) for cut in range(len(whole.tokens))))
+    assert {"".join(whole.texts[:cut] + rest.texts) for cut, rest in enumerate(rests)} == {delta(whole).text}
+
+
+def test_a_seeded_choice_with_penalties_goes_on_the_same_from_any_token(thinker):
+    tied = dict.fromkeys(range(500, 504), 30.0)  # among so few tokens, the penalties decide
+    params = SamplingParams(12, seed=7, repetition_penalty=1.5, frequency_penalty=5, logit_bias=tied)
+    [whole] = run(thinker, ([5], params))
+    rests = run(thinker, *(([5], params, *whole.tokens[:cut]) for cut in range(12)))
+    assert [rest.tokens for rest in rests] == [whole.tokens[cut:] for cut in range(12)]
 
 
 def test_a_schema_starts_once_the_thinking_is_over(thinker):
     opener, closer = map(thinker.tokenizer.token_to_id, ("<think>", "</think>"))
     params = SamplingParams(schema=SCHEMA, is_reply=True, thinking="possible", logit_bias={opener: 50, closer: 100})
     [at_once] = run(thinker, ([5], params))
-    [after] = run(thinker, ([5], params, [opener, *thinker.tokenizer.encode("Let me see").ids]))
-    assert [output.token for output in at_once[:2]] == [opener, closer] and after[0].token == closer
+    [after] = run(thinker, ([5], params, opener, *thinker.tokenizer.encode("Let me see").ids))
+    assert at_once.tokens[:2] == [opener, closer] and after.tokens[0] == closer
     for outputs in at_once, after:
-        jsonschema.validate(json.loads(said(outputs).text), SCHEMA)
+        jsonschema.validate(json.loads(delta(outputs).text), SCHEMA)
 
 
 def test_special_tokens_that_a_response_template_names_reach_its_parser(thinker):
@@ -79,21 +88,22 @@ def test_special_tokens_that_a_response_template_names_reach_its_parser(thinker)
     card = replace(thinker.card, response_template={"start_anchor": "<|im_start|>assistant\n", "fields": fields})
     encode = thinker.tokenizer.encode
     prompt, params = encode("<|im_start|>assistant\n<think>").ids, SamplingParams(is_reply=True)
-    sequence = SequenceFactory(thinker.tokenizer, card).sequence(None, prompt, params, [])
-    reply = said(map(sequence.append, encode("Hm.</think>Yes<repo_name>.<|im_end|>").ids))
-    assert (reply.reasoning, reply.text, sequence.finish_reason) == ("Hm.", "Yes.", "stop")
+    [processor] = ProcessorFactory(thinker.tokenizer, card).create(EngineRequest("a", [prompt], params))
+    outputs = map(processor.append, encode("Hm.</think>Yes<repo_name>.<|im_end|>").ids)
+    reply = OutputDelta.of((*output.texts, *output.marks) for output in outputs)
+    assert (reply.reasoning, reply.text, processor.finish_reason) == ("Hm.", "Yes.", "stop")
 
 
-def test_a_schema_with_no_way_on_fails_only_its_own_sequence(thinker):
-    doomed, other = run(thinker, ([5], SamplingParams(schema={"$ref": "#"})), ([5], SamplingParams(max_tokens=3)))
-    [failed] = thinker.take_failed()
-    assert (doomed, len(other), failed.failure.code, thinker.cache_tokens_used) == ([], 3, "invalid_value", 0)
+def test_a_schema_with_no_way_on_is_the_callers_fault(thinker):
+    thinker.add(EngineRequest("a", [[5]], SamplingParams(schema={"$ref": "#"})))
+    outputs, [failure] = thinker.step()
+    assert (outputs, failure.code, thinker.cache_tokens_used) == ([], "invalid_value", 0)
 
 
 def test_stop_token_ids_end_an_output_but_not_before_min_tokens(thinker):
     params = SamplingParams(stop_token_ids=[500], logit_bias={500: 100}, ignore_eos=True)
     at_once, later = run(thinker, ([5], params), ([5], replace(params, min_tokens=4)))
-    assert [(len(each), each[-1].text, each[-1].finish_reason) for each in (at_once, later)] == [
+    assert [(each.token_count, each.texts[-1], each.finish_reason) for each in (at_once, later)] == [
         (1, "", "stop"),
         (5, "", "stop"),
     ]
@@ -111,17 +121,12 @@ def test_logprobs_equal_those_of_transformers_in_float32(fused, monkeypatch):
     run(engine, (prompt, SamplingParams(max_tokens=1)))  # now its prefix is in the cache
     outputs, only_prompt = run(engine, (prompt, params), (prompt, replace(params, max_tokens=0)))
 
-    tokens = prompt + [output.token for output in outputs]
+    tokens = prompt + outputs.tokens
     expected = read_weights()(torch.tensor([tokens])).logits[0, :-1].log_softmax(1)
-    first, *scores = said(outputs).scores
-    assert (first[1], len(said(only_prompt).scores), only_prompt[0].surplus) == (None, len(prompt), -1)
+    first, *scores = delta(outputs).scores
+    assert (first[1], len(delta(only_prompt).scores), only_prompt.token_count) == (None, len(prompt), 0)
     assert [score[1] for score in scores] == pytest.approx(
         expected[range(len(expected)), tokens[1:]].tolist(), abs=2e-4
     )
     tops = [logprob for score in scores for _, logprob in score[2]]
     assert tops == pytest.approx(expected.topk(3).values.flatten().tolist(), abs=2e-4)
-
-
-def test_tokens_bytes_join_into_the_text(tokenizer):
-    text = " A flamingo 🦩\n<|im_end|>é"
-    assert b"".join(map(Vocabulary(tokenizer).bytes_of, tokenizer.encode(text).ids)) == text.encode()

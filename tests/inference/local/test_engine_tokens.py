@@ -8,13 +8,14 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.models import GPT2, SMOL, save_tiny
+from inference.interface.backend import EngineRequest, OpenChoice
 from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
 from inference.local.loading import load_engine
 from inference.models.checkpoint import locate
 from inference.scheduler.blocks import BlockPool
 from inference.scheduler.scheduler import Scheduler
-from tests.inference.rigs import spoil
+from tests.inference.rigs import finish, spoil
 
 NEW_TOKENS = 20
 STORY = (
@@ -65,12 +66,14 @@ class Case:
         return self.engine.scheduler
 
     def start(self, index, generated=()):
+        """Returns the sequence."""
         params = SamplingParams(max_tokens=NEW_TOKENS, temperature=0, ignore_eos=True)
-        return self.engine.add(index, self.prompts[index], params, generated)
+        choice = OpenChoice(0, generated, len(generated))
+        self.engine.add(EngineRequest(str(index), [self.prompts[index]], params, [choice]))
+        return self.engine.scheduler.requests[str(index)][0]
 
     def finish(self, *sequences):
-        while len(self.engine.scheduler):
-            self.engine.step()
+        finish(self.engine)
         assert self.engine.cache_tokens_used == 0
         return [sequence.tokens[sequence.prompt_length :] for sequence in sequences]
 
@@ -137,7 +140,7 @@ def test_in_a_batch_that_mixes_prompts_with_decoding(case):
 def test_with_a_chunked_prompt(case):
     case.schedule(step_tokens=13)
     sequence = case.start(0)
-    assert case.engine.step() == []
+    assert case.engine.step().outputs == []
     assert case.finish(sequence) == case.expected[:1]
 
 
@@ -146,14 +149,14 @@ def test_with_a_reused_prefix(case):
     case.finish(case.start(0))
     sequence = case.start(3)
     assert case.finish(sequence) == case.expected[3:]
-    assert sequence.cached_tokens >= 48
+    assert sequence.processor.cached_tokens >= 48
 
 
 def test_with_a_prefix_shared_in_the_step_that_computes_it(case):
     case.schedule()
     first, second = case.start(0), case.start(3)
     assert case.finish(first, second) == [case.expected[0], case.expected[3]]
-    assert second.cached_tokens >= 48
+    assert second.processor.cached_tokens >= 48
 
 
 def test_after_preemption(case):

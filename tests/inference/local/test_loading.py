@@ -6,12 +6,14 @@ import pytest
 import torch
 
 from benchmarks.models import save_tiny
-from inference.interface.errors import ModelError, StepError
+from inference.interface.backend import EngineRequest
+from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
 from inference.local.loading import load_engine
 from inference.models.checkpoint import fingerprint
 from inference.models.cpu import CpuModel
+from tests.inference.rigs import finish
 
 
 @pytest.fixture
@@ -31,27 +33,14 @@ def test_defaults_and_end_tokens_come_from_the_generation_config(folder):
     (folder / "generation_config.json").write_text(json.dumps(config))
     engine, _ = load_engine(EngineOptions(str(folder), kv_cache_tokens=64, device="cpu"))
     assert engine.card.defaults == {"temperature": 0.6, "top_p": 0.9}
-    engine.add("a", [5], SamplingParams(logit_bias={77: 100.0}))
-    assert [(output.token, output.text, output.finish_reason) for output in engine.step()] == [(77, "", "stop")]
+    [output] = finish(engine, EngineRequest("a", [[5]], SamplingParams(logit_bias={77: 100.0}))).values()
+    assert (output.tokens, output.texts, output.finish_reason) == ([77], [""], "stop")
 
 
 def test_the_context_is_cut_to_what_the_cache_holds_and_output_to_the_context(folder):
     engine, _ = load_engine(EngineOptions(str(folder), kv_cache_tokens=32))
-    sequence = engine.add("a", [5] * 30, SamplingParams(max_tokens=1000, ignore_eos=True))
-    while len(engine.scheduler):
-        engine.step()
-    assert (engine.card.max_length, sequence.generated, sequence.finish_reason) == (32, 2, "length")
-
-
-def test_a_failed_step_names_its_sequences_and_leaves_the_engine_usable(folder, monkeypatch):
-    engine, _ = load_engine(EngineOptions(str(folder), kv_cache_tokens=128, device="cpu"))
-    engine.add("a", [5] * 40, SamplingParams())
-    with monkeypatch.context() as patch, pytest.raises(StepError, match="ZeroDivisionError"):
-        patch.setattr(engine.model, "run", lambda plan, drawn: 1 / 0)
-        engine.step()
-    assert engine.cache_tokens_used == 0
-    engine.add("b", [5] * 40, SamplingParams())
-    assert [(output.key, output.cached_tokens) for output in engine.step()] == [("b", 0)]
+    [output] = finish(engine, EngineRequest("a", [[5] * 30], SamplingParams(1000, ignore_eos=True))).values()
+    assert (engine.card.max_length, output.token_count, output.finish_reason) == (32, 2, "length")
 
 
 @pytest.mark.parametrize(
@@ -62,8 +51,8 @@ def test_a_fused_path_that_is_wrong_or_fails_gives_way_to_the_general_one(
 ):
     def serve():
         engine, _ = load_engine(EngineOptions(tiny_model, kv_cache_tokens=64, device="cpu"))
-        engine.add("a", [5, 6], SamplingParams(temperature=0))
-        return engine.model.description.split()[0], [engine.step()[0].token for _ in range(5)]
+        [output] = finish(engine, EngineRequest("a", [[5, 6]], SamplingParams(5, temperature=0))).values()
+        return engine.model.description.split()[0], output.tokens
 
     path, tokens = serve()
     monkeypatch.setattr(CpuModel, "run", lambda *arguments, run=CpuModel.run: fault(run(*arguments)))

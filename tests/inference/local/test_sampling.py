@@ -21,8 +21,7 @@ def sequence(prompt=(), output=(), choice=0, **params):
         output_counts=Counter(output),
         length=len(prompt) + len(output),
         prompt_length=len(prompt),
-        choice=choice,
-        constraint=None,
+        processor=SimpleNamespace(ordinal=choice, grammar=None),
     )
 
 
@@ -65,11 +64,11 @@ def test_the_tokens_kept_are_those_that_transformers_keeps(spread, top_k, top_p,
 
 
 def test_the_cpu_kernel_draws_what_plain_torch_does():
-    chance = np.random.default_rng(0)
-    logits = (chance.normal(size=(400, 1003)) * chance.choice([0.5, 4], (400, 1))).astype(np.float32)
+    rng = np.random.default_rng(0)
+    logits = (rng.normal(size=(400, 1003)) * rng.choice([0.5, 4], (400, 1))).astype(np.float32)
     choices = [0, 0.3, 1, 2], [1, 7, 300, 1003], [0, 0.5, 0.95, 1], [0, 0, 0.1]
-    settings = np.stack([chance.choice(each, 400) for each in choices], axis=1).astype(np.float32)
-    keys = chance.integers(2**63, size=400)
+    settings = np.stack([rng.choice(each, 400) for each in choices], axis=1).astype(np.float32)
+    keys = rng.integers(2**63, size=400)
     found = cpu_draws.draw(logits, settings, keys)
     assert found.tolist() == draws.draw(torch.from_numpy(logits), settings, keys).tolist()
     assert (found != logits.argmax(axis=1)).sum() > 50

@@ -1,4 +1,4 @@
-"""Random histories of the scheduler, on a pretend KV cache whose every slot remembers what was written to it."""
+"""Random histories of the scheduler, on a simulated KV cache whose every slot remembers what was written to it."""
 
 from collections import Counter
 
@@ -27,7 +27,7 @@ class Scheduling(RuleBasedStateMachine):
         super().__init__()
         self.scheduler = scheduler_with(BLOCKS, SEQUENCES, STEP_TOKENS)
         self.cache, self.live, self.seen = {}, [], seen
-        self.flights = []
+        self.pending_steps = []
 
     @rule(
         parts=st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 15, 16, 17])), min_size=1, max_size=4),
@@ -44,7 +44,7 @@ class Scheduling(RuleBasedStateMachine):
     def step(self, steps, overlap):
         for _ in range(steps):
             plan = self.scheduler.plan()
-            assert bool(plan) == bool(self.live) or any(self.flights)
+            assert bool(plan) == bool(self.live) or any(self.pending_steps)
             assert sum(span.end - span.start for span in plan) <= STEP_TOKENS
             for span in plan:
                 self.cache |= {
@@ -52,21 +52,21 @@ class Scheduling(RuleBasedStateMachine):
                 }
             for span in plan:
                 assert all(self.cache[slot(span.sequence, at)] == meaning(span.sequence, at) for at in range(span.end))
-                if span.sequence.cached_tokens:
+                if span.sequence.processor.cached_tokens:
                     self.seen.add("reused")
             self.scheduler.record(plan)
-            self.flights.append([span.sequence for span in plan if span.samples])
-            while len(self.flights) > overlap:
-                landing = self.flights.pop(0)
-                self.scheduler.accept(landing, [len(sequence.tokens) % 2 for sequence in landing])
-            self.live = [sequence for sequence in self.live if not sequence.finish_reason]
+            self.pending_steps.append([span.sequence for span in plan if span.samples])
+            while len(self.pending_steps) > overlap:
+                finished = self.pending_steps.pop(0)
+                self.scheduler.accept(finished, [len(sequence.tokens) % 2 for sequence in finished])
+            self.live = [sequence for sequence in self.live if not sequence.processor.finish_reason]
         if self.scheduler.preemptions:
             self.seen.add("preempted")
 
     @precondition(lambda self: self.live)
     @rule(pick=st.integers(0, 99))
     def abort(self, pick):
-        self.scheduler.remove(self.live.pop(pick % len(self.live)))
+        self.scheduler.abort(self.live.pop(pick % len(self.live)).key)
 
     @precondition(lambda self: self.live)
     @rule()
@@ -74,7 +74,7 @@ class Scheduling(RuleBasedStateMachine):
         for span in self.scheduler.plan():
             self.scheduler.remove(span.sequence)
             self.live.remove(span.sequence)
-        self.scheduler.pool.forget_prefixes()
+        self.scheduler.pool.reset_prefix_cache()
 
     @precondition(lambda self: self.live)
     @rule()
@@ -96,7 +96,7 @@ class Scheduling(RuleBasedStateMachine):
     def teardown(self):
         while self.live:
             self.step(1, overlap=False)
-        assert self.scheduler.pool.free == BLOCKS
+        assert (self.scheduler.pool.free, self.scheduler.requests) == (BLOCKS, {})
 
 
 def test_any_history_reads_only_its_own_tokens_ends_and_leaks_no_block():

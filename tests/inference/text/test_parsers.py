@@ -39,9 +39,9 @@ def read(parser, text, cuts, ending):
         now, text = text[:size], text[size:]
         content, marks, reason = parser.read(now, None if text else ending)
         pieces.append((content, marks))
-    said = OutputDelta.of(pieces)
-    assert [(call["index"], call["name"]) for call in said.calls] == [(i, "add") for i in range(len(said.calls))]
-    return said.reasoning, said.text, [call["arguments"] for call in said.calls], said.call_text, reason
+    delta = OutputDelta.of(pieces)
+    assert [(call["index"], call["name"]) for call in delta.calls] == [(i, "add") for i in range(len(delta.calls))]
+    return delta.reasoning, delta.text, [call["arguments"] for call in delta.calls], delta.call_text, reason
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,18 @@
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
+from inference.interface.backend import EngineRequest
+from inference.interface.card import ModelCard
 from inference.interface.params import SamplingParams
-from inference.scheduler.sequence import Sequence
-from inference.text.processor import TextStream
+from inference.text.processor import ProcessorFactory
 
 
 def run(tokenizer, tokens, stops=(), prompt=(1,)):
-    """Each token's output, for a sequence whose last allowed token is the last of `tokens`."""
+    """Each token's output, for a choice whose last allowed token is the last of `tokens`."""
     params = SamplingParams(max_tokens=len(tokens), stop=list(stops))
-    sequence = Sequence("a", list(prompt), params, TextStream(tokenizer, list(prompt), params.stop), max_length=999)
-    return [sequence.append(token) for token in tokens if not sequence.finish_reason]
+    factory = ProcessorFactory(tokenizer, ModelCard(999, tokenizer.get_vocab_size(), [], {}, None, {}, []))
+    [processor] = factory.create(EngineRequest("a", [list(prompt)], params))
+    return [processor.append(token) for token in tokens if not processor.finish_reason]
 
 
 def ids(tokenizer, *pieces):
@@ -18,7 +20,7 @@ def ids(tokenizer, *pieces):
 
 
 def texts(outputs):
-    return [output.text for output in outputs]
+    return [text for output in outputs for text in output.texts]
 
 
 @pytest.mark.parametrize("text", ["🦩🦩 and 👩‍🔬", "日本語のテキスト", "naïve \0 nul"])
@@ -41,7 +43,7 @@ def test_a_space_is_kept_by_a_tokenizer_that_drops_it_from_a_lone_token():
 
 def test_no_part_of_a_stop_string_across_tokens_is_released(tokenizer):
     outputs = run(tokenizer, ids(tokenizer, "one", " two", " three", " four"), ["wo thr"])
-    assert [(o.text, o.held, o.finish_reason) for o in outputs] == [
+    assert [(*o.texts, o.held, o.finish_reason) for o in outputs] == [
         ("one", "", None),
         (" t", "wo", None),
         ("", "", "stop"),
@@ -49,7 +51,8 @@ def test_no_part_of_a_stop_string_across_tokens_is_released(tokenizer):
 
 
 def test_the_earliest_stop_string_in_the_text_wins(tokenizer):
-    assert texts(run(tokenizer, ids(tokenizer, " three", " four"), ["ee", "hr"])) == [" t"]
+    [output] = run(tokenizer, ids(tokenizer, " three", " four"), ["ee", "hr"])
+    assert (output.texts, output.stop_string) == ([" t"], "hr")
 
 
 def test_held_text_is_released_when_it_turns_out_not_to_be_a_stop_or_the_output_ends(tokenizer):

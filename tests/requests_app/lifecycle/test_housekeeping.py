@@ -33,7 +33,7 @@ def test_a_lost_web_process_takes_only_its_foreground_requests_with_it(world):
     assert states() == ["disconnect", "queued"]
 
 
-def test_what_a_process_takes_on_after_it_was_given_up_is_released_too(world):
+def test_what_a_process_takes_on_after_it_was_presumed_dead_is_released_too(world):
     housekeeping.release(Process.objects.all())
     world.start()
     world.start(background=True)
@@ -41,7 +41,7 @@ def test_what_a_process_takes_on_after_it_was_given_up_is_released_too(world):
     assert states() == ["disconnect", "queued"]
 
 
-def test_a_process_reaps_others_only_after_beating_unbroken_for_the_expiry_time(world, monkeypatch):
+def test_a_process_presumes_others_dead_only_after_beating_without_a_gap_for_the_expiry_time(world, monkeypatch):
     clock = SimpleNamespace(now=0)
     monkeypatch.setattr(heartbeat, "time", SimpleNamespace(time=lambda: clock.now))
     me = heartbeat.Heartbeat("web", "ready")

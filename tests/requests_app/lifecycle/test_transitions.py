@@ -29,7 +29,7 @@ def test_a_batch_is_admitted_whole_or_not_at_all(world, told):
     assert (Request.objects.count(), Choice.objects.count(), told.engines) == (0, 0, [])
 
 
-def test_nobody_is_told_of_tokens_before_their_commit(world, told):
+def test_no_notice_of_tokens_is_sent_before_their_commit(world, told):
     claim = world.start()
     with transaction.atomic():
         world.append(claim, "ab")
@@ -80,7 +80,7 @@ def test_an_earlier_attempt_can_write_nothing(world):
     started_at = Request.objects.get().started_at
     transitions.requeue(Request.objects.all())
     [new] = world.claim()
-    assert (new.request.attempts, new.choices[0].generated) == (2, [0, 1])
+    assert (new.request.attempts, new.work.choices[0].pieces) == (2, [0, 1])
     assert len(world.append(old, "x", first=2)) == 1
     assert world.append(new, "c", first=2) == []
     assert (texts(), Request.objects.get().started_at) == (["abc"], started_at)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from requests_app.lifecycle import housekeeping, settling, transitions
-from requests_app.lifecycle.changes import AbortCause, Progress, Run
+from requests_app.lifecycle.changes import AbortCause
 from requests_app.models import Process, Request
 from tests.requests_app.conftest import with_texts
 
@@ -53,10 +53,10 @@ class Lifecycle(RuleBasedStateMachine):
 
     @rule(sizes=st.lists(st.integers(1, 3), min_size=1, max_size=2), priority=st.integers(0, 1))
     def admit(self, sizes, priority):
-        drafts = [self.world.draft(n=n, priority=priority) for n in sizes]
-        transitions.admit(drafts, self.world.caller, None)
-        for draft, n in zip(drafts, sizes, strict=True):
-            self.expected[draft.public_id] = Expected(draft.public_id, priority, [""] * n, [None] * n)
+        prepared = [self.world.draft(n=n, priority=priority) for n in sizes]
+        transitions.admit(prepared, self.world.caller, None)
+        for each, n in zip(prepared, sizes, strict=True):
+            self.expected[each.public_id] = Expected(each.public_id, priority, [""] * n, [None] * n)
 
     @precondition(lambda self: self.having("queued"))
     @rule(engine=ENGINES, places=st.integers(1, 5))
@@ -69,7 +69,7 @@ class Lifecycle(RuleBasedStateMachine):
             expected.events.append("running")
             expected.engine = engine
             unfinished = {i: len(text) for i, text in enumerate(expected.texts) if not expected.reasons[i]}
-            assert {choice.index: len(choice.generated) for choice in claim.choices} == unfinished
+            assert {choice.index: len(choice.pieces) for choice in claim.work.choices} == unfinished
             self.claims.insert(0, (engine, claim))
 
     @precondition(lambda self: self.claims)
@@ -77,12 +77,10 @@ class Lifecycle(RuleBasedStateMachine):
     def append(self, pick, text, finishes):
         engine, claim = self.claims[pick % len(self.claims)]
         expected = self.expected[claim.request.public_id]
-        choice = next((c for c in claim.choices if not expected.reasons[c.index]), claim.choices[0])
-        run = Run(choice, len(expected.texts[choice.index]), [7] * len(text), list(text), "", "stop" * finishes or None)
-        complete = finishes and expected.reasons.count(None) == 1
-        progress = Progress(
-            claim.request, [run], len("".join(expected.texts) + text), 0, complete, clears_failures=True
-        )
+        choice = next((c for c in claim.work.choices if not expected.reasons[c.index]), claim.work.choices[0])
+        first, total = len(expected.texts[choice.index]), len("".join(expected.texts) + text)
+        reason, complete = "stop" if finishes else None, finishes and expected.reasons.count(None) == 1
+        progress = self.world.progress(claim, text, first, choice.index, total, complete, True, finish_reason=reason)
         refused = transitions.append(self.engines[engine], [progress])
 
         is_current = expected.status == "running" and expected.attempts == claim.request.attempts
@@ -90,7 +88,7 @@ class Lifecycle(RuleBasedStateMachine):
         if is_current:
             self.last_flush = self.engines[engine], [progress]
             expected.texts[choice.index] += text
-            expected.reasons[choice.index] = run.finish_reason
+            expected.reasons[choice.index] = reason
             expected.losses = 0
             if complete:
                 expected.end("completed", None)

@@ -80,7 +80,7 @@ def test_an_append_that_waits_for_an_abort_is_refused(world, race):
     assert (len(refused), request.status, request.completion_tokens) == (1, "aborted", 0)
 
 
-def test_an_append_that_waits_for_its_engine_to_be_given_up_is_refused(world, race):
+def test_an_append_that_waits_for_its_engine_to_be_presumed_dead_is_refused(world, race):
     claim = world.start()
 
     def lose_and_claim_again():

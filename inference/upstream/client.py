@@ -8,33 +8,47 @@ from typing import Any
 
 import aiohttp
 
-from inference.interface.errors import SequenceError, UpstreamLostError
+from inference.interface.errors import SequenceError
+from inference.interface.output import EngineFailure
 
-ASK_SECONDS = 5
-LONGEST_LINE = 2**27  # a scored prompt comes in one
+REQUEST_SECONDS = 5
+LONGEST_LINE = 2**27  # all the logprobs of an echoed prompt come in one line
 
 
-class Server:
-    def __init__(self, url: str, key: str, patience: float) -> None:
-        """Make it inside its event loop. A stream may be silent for `patience` seconds."""
-        self._url, self._key, self._patience = url.rstrip("/").removesuffix("/v1"), key, patience
+class UpstreamLostError(SequenceError):
+    """A call broke off, and may succeed later. It is blameless if the request cannot have been the cause."""
+
+    def __init__(self, cause: str, is_blameless: bool = False) -> None:
+        super().__init__("upstream_error", f"the upstream {cause}")
+        self.cause, self._is_blameless = cause, is_blameless
+
+    def as_failure(self, key: str) -> EngineFailure:
+        if self._is_blameless:
+            return EngineFailure(key, "blameless", f"The upstream {self.cause.rstrip('.')}.")
+        return EngineFailure(key, "suspect", f"lost its upstream, which {self.cause}")
+
+
+class UpstreamClient:
+    def __init__(self, url: str, key: str, stall_seconds: float) -> None:
+        """Create it inside its event loop. A stream may be silent for `stall_seconds` seconds."""
+        self._url, self._key, self._stall_seconds = url.rstrip("/").removesuffix("/v1"), key, stall_seconds
         self._session = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {key}"} if key else {},
-            # A connection of its own for each call: closing it is the abort, and none is found dead after a restart.
+            # Connections are not reused: closing one aborts its call, and none goes stale when the upstream restarts.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
         )
 
     async def close(self) -> None:
         await self._session.close()
 
-    async def ask(self, path: str, body: Any = None) -> Any:
-        """A GET, or with a body a POST."""
-        async with self._call(path, body, aiohttp.ClientTimeout(total=ASK_SECONDS)) as response:
+    async def fetch(self, path: str, body: Any = None) -> Any:
+        """Sends a GET, or with a body a POST, and returns the JSON reply."""
+        async with self._call(path, body, aiohttp.ClientTimeout(total=REQUEST_SECONDS)) as response:
             return json.loads(await response.read())
 
     @asynccontextmanager
     async def stream(self, path: str, body: Any) -> AsyncIterator[AsyncIterator[dict[str, Any]]]:
-        timeout = aiohttp.ClientTimeout(sock_connect=ASK_SECONDS, sock_read=self._patience)
+        timeout = aiohttp.ClientTimeout(sock_connect=REQUEST_SECONDS, sock_read=self._stall_seconds)
         async with self._call(path, body, timeout) as response:
             yield self._events(response)
 
