@@ -4,6 +4,7 @@ TORCH ?=
 BIN := .venv/bin
 
 # Most of what is installed is never imported, so pip compiles nothing, and Python must cache what it does import.
+export PIP_COMPILE := false
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test test-postgresql lint bench bench-gpu
@@ -39,7 +40,7 @@ bench-gpu: .venv/installed-dev
 # The last line checks that the largest libraries load, and caches their bytecode.
 define install
 $(PYTHON) scripts/prepare_venv.py .venv --torch=$(or $(TORCH),auto)
-$(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable '$(1)'
+$(BIN)/python -m pip install --constraint constraints.txt --editable '$(1)'
 $(BIN)/python -c 'import numba, transformers.modeling_utils'
 endef
 

@@ -87,7 +87,7 @@ def pinned(package: str) -> str:
 
 
 def pip_install(folder: Path, *arguments: str, show_errors: bool = True) -> bool:
-    command = [str(folder / "bin/python"), "-m", "pip", "install", "--no-deps", "--no-compile", *arguments]
+    command = [str(folder / "bin/python"), "-m", "pip", "install", "--no-deps", *arguments]
     return subprocess.run(command, stderr=None if show_errors else subprocess.DEVNULL).returncode == 0
 
 
