@@ -1,5 +1,15 @@
-"""Installs Reins outside the checkout, from a wheel and then from a git URL, and checks that each one serves."""
+"""Installs Reins outside the checkout, and checks that it serves a real model, the admin and the static files.
 
+Usage: python3 .ci/check_install.py [--git]
+
+With no argument, it builds a wheel and installs only that. The dependencies come from the checkout's .venv, which must
+exist, and the model runs without the compiled kernels, so the check is quick.
+
+With --git, it installs the last commit from a git URL, with all of its dependencies, as docs/installing.md says. That
+also finds a dependency that is not declared, and compiles the kernels from the installed package. It takes minutes.
+"""
+
+import argparse
 import json
 import os
 import re
@@ -8,37 +18,62 @@ import sys
 import tempfile
 import urllib.error
 import urllib.request
+import zipfile
 from http.cookiejar import CookieJar
 from pathlib import Path
 from urllib.parse import urlencode
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+IGNORED = {"DATABASE_URL", "REDIS_URL", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE"}
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--git", action="store_true", help="install from a git URL, and not from a wheel")
+    from_git = parser.parse_args().git
+    os.environ["PIP_COMPILE"] = "false"
+    for name in [name for name in os.environ if name.startswith(("REINS_", "DJANGO_")) or name in IGNORED]:
+        del os.environ[name]
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
-
-        def pip(*arguments: str | Path) -> None:
-            subprocess.run([folder / "venv/bin/pip", "--quiet", *arguments], check=True, cwd=folder)
-
-        pip("wheel", "--no-deps", CHECKOUT)
-        sources = {"wheel": str(next(folder.glob("*.whl"))), "git": f"git+{CHECKOUT.as_uri()}"}
-        for name, source in sources.items():
-            pip("install", "--constraint", CHECKOUT / "constraints.txt", source)
-            check_serving(folder, folder / f"data-{name}", fused=name == "wheel")  # compiling kernels once will do
-            pip("uninstall", "--yes", "django-reins")
-            print(f"Installed from {name}, Reins serves.", flush=True)
+        (install_from_git if from_git else install_from_wheel)(folder / "venv")
+        check_serving(folder, fused=from_git)
+    print(f"Installed from a {'git URL' if from_git else 'wheel'}, Reins serves.")
 
 
-def check_serving(folder: Path, data: Path, fused: bool) -> None:
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("REINS_", "DJANGO_"))}
+def run(*command: str | Path) -> str:
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, cwd=CHECKOUT).stdout
+
+
+def install_from_git(venv: Path) -> None:
+    run(sys.executable, "scripts/prepare_venv.py", venv)
+    run(venv / "bin/pip", "install", "--constraint=constraints.txt", f"git+{CHECKOUT.as_uri()}")
+
+
+def install_from_wheel(venv: Path) -> None:
+    python = CHECKOUT / ".venv/bin/python"
+    run(python, "-m", "pip", "wheel", "--no-deps", f"--wheel-dir={venv.parent}", ".")
+    [wheel] = venv.parent.glob("*.whl")
+    sources = run("git", "ls-files", "platform", "inference", "requests_app", "templates").splitlines()
+    expected = {re.sub("^templates/", "reins/templates/", name.removeprefix("platform/")) for name in sources}
+    missing = expected - set(zipfile.ZipFile(wheel).namelist())
+    assert not missing, f"the wheel lacks {sorted(missing)}"
+
+    run(python, "-m", "venv", "--without-pip", venv)
+    run(python, "-m", "pip", f"--python={venv}/bin/python", "install", "--no-deps", wheel)
+    # Python ignores .pth files in a folder that is added this way, so the checkout's own sources stay out of reach.
+    dependencies = run(python, "-c", "import django; print(django.__path__[0].removesuffix('django'))")
+    [site_packages] = venv.glob("lib/*/site-packages")
+    (site_packages / "dependencies.pth").write_text(dependencies)
+
+
+def check_serving(folder: Path, fused: bool) -> None:
+    data = folder / "data"
     with subprocess.Popen(
         [folder / "venv/bin/reins", "serve", "--port=0", f"--model={MODEL}"],
         cwd=folder,
-        env=inherited | {"REINS_DATA_DIR": str(data), "REINS_FUSED": str(int(fused))},
+        env=os.environ | {"REINS_DATA_DIR": str(data), "REINS_FUSED": str(int(fused))},
         stdout=subprocess.PIPE,
         text=True,
     ) as server:
