@@ -1,4 +1,4 @@
-"""The `reins` command: Django's management commands, on Reins' settings."""
+"""The `reins` command: Django's management commands, run with Reins' settings."""
 
 import os
 import sys
@@ -28,12 +28,16 @@ usage: reins COMMAND [options]
 
 def main() -> None:
     arguments = sys.argv[1:]
+    if sys.platform == "win32":  # this check comes before django.setup(), which imports fcntl
+        sys.exit("Reins does not run on Windows itself. Install WSL with `wsl --install`, and run Reins inside it.")
     if arguments in ([], ["-h"], ["--help"]):
         print(USAGE)
         return
     if arguments in (["--version"], ["version"]):
         print(version("django-reins"))
         return
+    if arguments[0] == "runserver":
+        sys.exit("Django's development server would run no engine, and notice no disconnect. Run `reins serve`.")
     os.environ["DJANGO_SETTINGS_MODULE"] = "reins.settings"  # a shell may have it set for another project
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its thread pool would take cores from the model
     try:
@@ -42,7 +46,7 @@ def main() -> None:
     except ImproperlyConfigured as error:
         sys.exit(f"reins: {error}")
     except DatabaseError as error:
-        from requests_app.core import database  # it reads the settings
+        from requests_app.core import database  # it reads the settings when it is imported
 
         sys.exit(f"reins: Cannot use the database {database.describe()}: {first_line(error)}")
     except KeyboardInterrupt:

@@ -1,23 +1,24 @@
-"""Reads settings from environment variables. A bad value is an error that names its variable."""
+"""Reads settings from environment variables and the data folder. A bad value is an error that names its variable."""
 
 import os
 import re
 import secrets
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
 from django.core.exceptions import ImproperlyConfigured
 
-_TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+_BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
 def flag(name: str, default: bool) -> bool:
     text = os.environ.get(name, "").strip().lower()
-    if text and text not in _TRUTH:
+    if text and text not in _BOOLEANS:
         raise ImproperlyConfigured(f"{name} must be 1 or 0, not {text!r}.")
-    return _TRUTH.get(text, default)
+    return _BOOLEANS.get(text, default)
 
 
 def seconds(name: str, default: float, least: float = 0.1, most: int = 86_400) -> float:
@@ -42,7 +43,7 @@ def count(name: str, default: int, most: int = 2**31 - 1) -> int:
 def token(name: str) -> str:
     text = os.environ.get(name, "").strip()
     if not (text.isascii() and text.isprintable()):
-        raise ImproperlyConfigured(f"{name} must be printable ASCII.")
+        raise ImproperlyConfigured(f"{name} must be printable ASCII.")  # the value is a secret, so it is not shown
     return text
 
 
@@ -58,26 +59,41 @@ def origins(name: str) -> list[str]:
     return found
 
 
+@contextmanager
+def data_folder_errors(action: str) -> Iterator[None]:
+    """Turns an OSError into a message that says what Reins needs of its data folder."""
+    try:
+        yield
+    except OSError as error:
+        raise ImproperlyConfigured(
+            f"Cannot {action}: {error.strerror or error}. Set REINS_DATA_DIR to a writable folder on a local "
+            "file system that has hard links, file locks and Unix sockets."
+        ) from error
+
+
 def data_folder() -> Path:
     folder = Path(os.environ.get("REINS_DATA_DIR") or platformdirs.user_data_dir("reins")).expanduser().absolute()
-    try:
+    with data_folder_errors(f"create {folder}"):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise ImproperlyConfigured(f"Cannot use {folder} as REINS_DATA_DIR: {error.strerror}.") from error
+    # Libraries cache models and compiled kernels under the home folder. If that is read-only, they use this one.
+    home = Path(os.path.expanduser("~"))  # noqa: PTH111 (Path.home() raises for a user with no name)
+    if not os.access(home, os.W_OK):
+        os.environ.setdefault("NUMBA_CACHE_DIR", str(folder / "cache/numba"))
+        os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "cache/triton"))
+        if not os.access(home / ".cache", os.R_OK):  # otherwise it may have models that were downloaded beforehand
+            os.environ.setdefault("XDG_CACHE_HOME", str(folder / "cache"))
     return folder
 
 
-def private_file(path: Path, first_content: str = "") -> Path:
-    """Make a file that only its owner can read, unless it exists. Racing processes all get the same whole file."""
-    try:
+def private_file(path: Path, content: str = "") -> Path:
+    """Creates a file that only its owner can read, unless it exists. Racing processes all get the same whole file."""
+    with data_folder_errors(f"write {path}"), suppress(FileExistsError):
         if not path.exists():
-            with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
-                draft.write(first_content)
-                draft.flush()
-                os.fsync(draft.fileno())
-                os.link(draft.name, path)
-    except OSError as error:
-        raise ImproperlyConfigured(f"Cannot write {path}: {error.strerror}.") from error
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as temporary:
+                temporary.write(content)
+                temporary.flush()
+                os.fsync(temporary.fileno())
+                os.link(temporary.name, path)  # a rename would replace another process's file
     return path
 
 

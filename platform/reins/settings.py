@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from reins import environment
+from reins import environment, logs
 from reins.backends import config
 
 REINS_DATA_DIR = environment.data_folder()
@@ -40,7 +40,7 @@ if environment.flag("REINS_HTTPS", False):
     SECURE_SSL_REDIRECT = SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = True
     SECURE_REDIRECT_EXEMPT = [r"^health"]
     SECURE_HSTS_SECONDS = 365 * 86_400
-    # Whether to bind subdomains and browsers' preload lists to HTTPS is for the domain's owner to say.
+    # Whether to bind subdomains and browsers' preload lists to HTTPS is the domain owner's decision.
     SILENCED_SYSTEM_CHECKS = ["security.W005", "security.W021"]
 
 INSTALLED_APPS = [
@@ -54,11 +54,12 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "corsheaders",
     "rest_framework",
-    "drf_spectacular_sidecar",  # the viewer's files
+    "servestatic",
+    "drf_spectacular_sidecar",  # Swagger UI's static files
 ]
 
-# All of these can run asynchronously. One that cannot would hide a client's disconnect from the view.
-# API calls that bring no login take a shorter way: see reins.server.asgi.
+# Every middleware must be able to run asynchronously, or it would hide a client's disconnect from the view.
+# API calls without a session cookie skip most of them: see reins.server.asgi.
 MIDDLEWARE = [
     "reins.server.asgi.CorsMiddleware",
     "django.middleware.security.SecurityMiddleware",
@@ -68,13 +69,17 @@ MIDDLEWARE = [
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "servestatic.middleware.ServeStaticMiddleware",
 ]
 
 ROOT_URLCONF = "reins.urls"
 API_PATHS = r"^/(v1|api|health|metrics|tokenize|tokenizer_info|detokenize)(/|$)"
 STATIC_URL = "/static/"
+SERVESTATIC_USE_FINDERS = True  # files are served from the installed apps, so there is no collectstatic step
+SERVESTATIC_MAX_AGE = 3600
 TIME_ZONE = "UTC"
 USE_I18N = False
+LOGGING = logs.CONFIG
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
 _package = Path(__file__).resolve().parent
@@ -114,28 +119,3 @@ CORS_ALLOW_ALL_ORIGINS = "*" in _cors_origins
 CORS_ALLOWED_ORIGINS = [origin for origin in _cors_origins if origin != "*"]
 CORS_EXPOSE_HEADERS = ["X-Request-Id", "Retry-After", "X-Should-Retry"]
 CORS_URLS_REGEX = API_PATHS
-
-LOGGING = {
-    "version": 1,
-    "disable_existing_loggers": False,
-    "formatters": {
-        "line": {
-            "class": "reins.logs.DiscreetFormatter",
-            "format": "%(asctime)s %(levelname)s %(message)s",
-            "datefmt": "%Y-%m-%d %H:%M:%S",
-        }
-    },
-    "filters": {"exceptions": {"()": "django.utils.log.CallbackFilter", "callback": lambda record: record.exc_info}},
-    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "line"}},
-    "root": {"handlers": ["stderr"], "level": "WARNING"},
-    "loggers": {
-        "django": {"handlers": [], "level": "WARNING"},
-        # The access log already has a line for each reply.
-        "django.request": {"level": "ERROR", "filters": ["exceptions"]},
-        "django.security.DisallowedHost": {"level": "CRITICAL"},
-        "channels_redis": {"level": "CRITICAL"},  # it prints a traceback for each second of an outage
-        "reins": {"level": "INFO"},
-        "requests_app": {"level": "INFO"},
-        "inference": {"level": "INFO"},
-    },
-}

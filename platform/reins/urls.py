@@ -2,7 +2,6 @@ from django.contrib import admin
 from django.urls import include, path
 from django.views.generic import RedirectView
 
-from reins.server.static import static_file
 from requests_app.admin.pages import playground
 
 urlpatterns = [
@@ -11,7 +10,6 @@ urlpatterns = [
     path("admin/playground/", admin.site.admin_view(playground), name="playground"),
     path("playground/", RedirectView.as_view(pattern_name="playground")),
     path("admin/", admin.site.urls),
-    path("static/<path:name>", static_file),
 ]
 
 handler400 = "requests_app.api.failures.bad_request"

@@ -1,4 +1,4 @@
-"""A web or engine process's side of being supervised: it says that it lives, and learns when to stop.
+"""How a web or engine process tells its supervisor that it is alive, and learns when to stop.
 
 Under `reins serve`, standard input is a socket to the supervisor. Under systemd, NOTIFY_SOCKET names one.
 """
@@ -15,11 +15,11 @@ from contextlib import suppress
 
 from django.conf import settings
 
-SUPERVISED = "REINS_SUPERVISED"  # in a child of `reins serve`: the id for its row
-STARTING, READY = b"s", b"r"  # from a child
-DRAIN = b"d"  # from the supervisor; when it hangs up, the child stops without draining
+SUPERVISED = "REINS_SUPERVISED"  # set in a child of `reins serve`, to the public id of its Process row
+STARTING, READY = b"s", b"r"  # what a child sends to the supervisor
+DRAIN = b"d"  # what the supervisor sends; if it closes the socket instead, the child stops without draining
 PULSE_SECONDS = 0.5
-LAST_WORDS_SECONDS = 15  # after its drain; then the process ends, even if the database holds it up
+EXIT_SECONDS = 15  # this long after its drain, a process is killed, even if it is still waiting for the database
 _PR_SET_PDEATHSIG = 1
 
 _supervisor = socket.socket(fileno=os.dup(0)) if os.environ.get(SUPERVISED) else None
@@ -36,7 +36,7 @@ def notify_alive(ready: bool = True) -> None:
 
 
 class SilenceTimer:
-    """Times how long something has been quiet, leaving out the time for which the listener itself was held up."""
+    """Times how long something has been silent. Time for which this process was itself suspended does not count."""
 
     def __init__(self) -> None:
         self._seconds = 0.0
@@ -53,11 +53,11 @@ class SilenceTimer:
 
 
 class Shutdown:
-    """Whether the process should stop, and until when it may drain. It takes no lock, for signal handlers."""
+    """Whether the process should stop, and until when it may drain. Signal handlers use it, so it has no lock."""
 
     def __init__(self) -> None:
         self._deadline = math.inf
-        self._signalled = self._is_firm = False
+        self._signalled = self._enforces_exit = False
 
     @property
     def asked(self) -> bool:
@@ -70,20 +70,20 @@ class Shutdown:
     def ask(self, drain: float) -> None:
         if time.monotonic() + drain < self._deadline:
             self._deadline = time.monotonic() + drain
-            if self._is_firm:  # the kernel ends the process, should it still be there long after
-                signal.alarm(math.ceil(drain) + LAST_WORDS_SECONDS)
+            if self._enforces_exit:  # SIGALRM has no handler, so it ends the process
+                signal.alarm(math.ceil(drain) + EXIT_SECONDS)
 
     def on_signals(self) -> "Shutdown":
-        """Drain at SIGTERM or Ctrl-C, and stop at once at a second one."""
+        """Drains at the first SIGTERM or Ctrl-C, and stops at once at the second."""
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._handle)
         return self
 
     def supervised(self) -> "Shutdown":
-        """Also do as the supervisor says, and never take much longer than the drain."""
-        self._is_firm = True
+        """Obeys both signals and the supervisor, and kills the process if it outlasts its drain by EXIT_SECONDS."""
+        self._enforces_exit = True
         if _supervisor:
-            if sys.platform == "linux":  # a suspended child must wake to see that it has been left alone
+            if sys.platform == "linux":  # wake a suspended child when the supervisor dies, so that it can stop
                 ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
             threading.Thread(target=self._listen, args=[_supervisor], name="supervisor", daemon=True).start()
         return self.on_signals()

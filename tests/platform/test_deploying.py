@@ -80,7 +80,7 @@ def test_check_deploy_passes(own_site):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="systemd and abstract sockets are Linux's")
-def test_systemd_is_told_that_a_process_is_ready_and_that_it_lives(site):
+def test_systemd_is_told_that_a_process_is_ready_and_that_it_is_alive(site):
     name = f"reins-{unique()}"
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(f"\0{name}")

@@ -1,15 +1,21 @@
-"""Chooses the database and the channel layer from DATABASE_URL and REDIS_URL."""
+"""Chooses the database and the channel layer from DATABASE_URL and REDIS_URL.
 
+A URL may contain a password, so no error here repeats a URL or a library's message about one.
+"""
+
+import fcntl
 import os
+import sqlite3
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
-from reins import environment
+from reins.environment import data_folder_errors, private_file
 
-# libpq's defaults would wait minutes for a server that has vanished. The URL's own parameters win over these.
-_PATIENCE = {
+# libpq's defaults would wait minutes for a server that has vanished. The URL's own parameters override these.
+_TIMEOUTS = {
     "connect_timeout": 3,
     "keepalives_idle": 5,
     "keepalives_interval": 2,
@@ -21,9 +27,18 @@ _PATIENCE = {
 def database(folder: Path) -> dict[str, Any]:
     if url := os.environ.get("DATABASE_URL"):
         return _postgresql(url)
+    if sqlite3.sqlite_version_info < (3, 35):  # the first version with RETURNING
+        raise ImproperlyConfigured(
+            f"Reins needs SQLite 3.35 or later, and this Python has {sqlite3.sqlite_version}. Use a Python that brings "
+            "its own SQLite, such as conda-forge's or uv's, or set DATABASE_URL to use PostgreSQL."
+        )
+    path = private_file(folder / "reins.sqlite3")
+    # Without locks, SQLite would report only an I/O error. A lock that another process has proves that they work.
+    with data_folder_errors(f"lock {path}"), suppress(BlockingIOError), Path(f"{path}.lock").open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     return {
         "ENGINE": "reins.backends.sqlite",
-        "NAME": environment.private_file(folder / "reins.sqlite3"),
+        "NAME": path,
         "OPTIONS": {
             "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA secure_delete=ON",
             "transaction_mode": "IMMEDIATE",
@@ -36,9 +51,6 @@ def channel_layer(folder: Path) -> dict[str, Any]:
     if url := os.environ.get("REDIS_URL"):
         return _redis(url)
     return {"BACKEND": "reins.backends.local_layer.LocalChannelLayer", "CONFIG": {"folder": folder / "sockets"}}
-
-
-# No message below repeats a URL, or a library's words about one: it may hold a password.
 
 
 def _postgresql(url: str) -> dict[str, Any]:
@@ -55,7 +67,7 @@ def _postgresql(url: str) -> dict[str, Any]:
         )
     names = {"NAME": "dbname", "USER": "user", "PASSWORD": "password", "HOST": "host", "PORT": "port"}
     address = {name: given.pop(parameter, "") for name, parameter in names.items()}
-    options = {"application_name": "reins"} | _PATIENCE | given
+    options = {"application_name": "reins"} | _TIMEOUTS | given
     return {"ENGINE": "django.db.backends.postgresql", **address, "OPTIONS": options}
 
 

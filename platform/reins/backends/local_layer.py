@@ -1,22 +1,27 @@
 """A channel layer with no broker, for the processes of one machine.
 
-A channel is a Unix datagram socket, and a group membership is an empty file beside it. Sending never waits: a message
-is dropped when it is too big, or when its reader is behind.
+A channel is a Unix datagram socket, and a group membership is an empty file beside it. It sends only to groups, and
+sending never waits: a message is dropped when it is too big, or when its reader is behind.
 """
 
 import asyncio
+import atexit
 import json
 import os
 import secrets
+import shutil
 import socket
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from channels.exceptions import ChannelFull
 from channels.layers import BaseChannelLayer
 
+from reins.environment import data_folder_errors
+
 MESSAGE_BYTES = 128 * 1024
+OPEN_FILES = Path("/proc/self/fd")
 
 
 class LocalChannelLayer(BaseChannelLayer):
@@ -24,13 +29,15 @@ class LocalChannelLayer(BaseChannelLayer):
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        folder.mkdir(mode=0o700, exist_ok=True)
-        folder.chmod(0o700)
-        # A socket's address holds about 100 bytes. Where it can, the folder goes by a name that is always short.
-        alias = Path(f"/proc/self/fd/{os.open(folder, os.O_RDONLY)}")
-        self._folder = alias if alias.is_dir() else folder
         self._sender = _datagram_socket()
         self._readers: dict[str, socket.socket] = {}
+        with data_folder_errors(f"create a socket in {folder}"):
+            folder.mkdir(mode=0o700, exist_ok=True)
+            folder.chmod(0o700)
+            self._folder = _short_path(folder)
+            with _datagram_socket() as probe:  # some file systems cannot store a socket
+                probe.bind(f"{self._folder}/probe.{secrets.token_hex(6)}")
+                Path(probe.getsockname()).unlink()
 
     async def new_channel(self, prefix: str = "channel") -> str:
         channel = f"{prefix}.{secrets.token_hex(6)}"
@@ -41,11 +48,6 @@ class LocalChannelLayer(BaseChannelLayer):
     async def receive(self, channel: str) -> dict[str, Any]:
         return json.loads(await asyncio.get_running_loop().sock_recv(self._readers[channel], MESSAGE_BYTES))
 
-    async def send(self, channel: str, message: dict[str, Any]) -> None:
-        self.require_valid_channel_name(channel)
-        if not self._deliver(channel, json.dumps(message).encode()):
-            raise ChannelFull(channel)
-
     async def group_add(self, group: str, channel: str) -> None:
         self.require_valid_group_name(group)
         (self._folder / f"{group}@{channel}").touch()
@@ -55,23 +57,34 @@ class LocalChannelLayer(BaseChannelLayer):
 
     async def group_send(self, group: str, message: dict[str, Any]) -> None:
         data = json.dumps(message).encode()
-        for name in os.listdir(self._folder):  # noqa: PTH208 (paths would cost more than the send)
-            if name.startswith(f"{group}@"):
+        for name in os.listdir(self._folder):  # noqa: PTH208 (making Path objects would cost more than the send)
+            if name.startswith(f"{group}@") and len(data) <= MESSAGE_BYTES:
                 self._deliver(name.partition("@")[2], data)
 
-    def _deliver(self, channel: str, data: bytes) -> bool:
-        with suppress(OSError):
+    def _deliver(self, channel: str, data: bytes) -> None:
+        with suppress(OSError):  # a full buffer is EAGAIN on Linux, and ENOBUFS on macOS
             try:
-                return len(data) <= MESSAGE_BYTES and self._sender.sendto(data, f"{self._folder}/{channel}") > 0
-            except (ConnectionRefusedError, FileNotFoundError):  # its process has gone
+                self._sender.sendto(data, f"{self._folder}/{channel}")
+            except (ConnectionRefusedError, FileNotFoundError):  # the reader's process has ended
                 for path in [self._folder / channel, *self._folder.glob(f"*@{channel}")]:
                     path.unlink(missing_ok=True)
-        return False
+
+
+def _short_path(folder: Path) -> Path:
+    """A path to the folder that leaves space for a channel's name, since a socket's address is at most 103 bytes."""
+    if len(bytes(folder)) <= 80:
+        return folder
+    if OPEN_FILES.is_dir():
+        return OPEN_FILES / str(os.open(folder, os.O_RDONLY))
+    link = Path(tempfile.mkdtemp(dir="/tmp"), "sockets")  # macOS has no /proc, and its TMPDIR is long
+    link.symlink_to(folder)
+    atexit.register(shutil.rmtree, link.parent, ignore_errors=True)
+    return link
 
 
 def _datagram_socket() -> socket.socket:
     endpoint = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     endpoint.setblocking(False)
-    for buffer in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+    for buffer in (socket.SO_SNDBUF, socket.SO_RCVBUF):  # these also bound one datagram, by default to 2 KiB on macOS
         endpoint.setsockopt(socket.SOL_SOCKET, buffer, 8 * MESSAGE_BYTES)
     return endpoint

@@ -1,6 +1,6 @@
-"""channels_redis' publish and subscribe, made so that a lost or frozen Redis holds nothing up.
+"""Wraps channels_redis' publish and subscribe layer, so that a Redis that is down or frozen blocks nothing.
 
-As on the local layer, sending never waits, and a message may be dropped.
+Like the local layer, it sends only to groups, sending never waits, and a message may be dropped.
 """
 
 import asyncio
@@ -17,10 +17,10 @@ from redis.exceptions import RedisError
 
 from requests_app.core.outages import Outage
 
-ANSWER_SECONDS = 2
+TIMEOUT_SECONDS = 2
 RETRY_SECONDS = 0.5
-QUIET_SECONDS = 10  # a subscription that has died looks like a quiet one, so a quiet one is made anew
-MOST_UNSENT = 1000
+IDLE_SECONDS = 10  # a subscription that is idle for this long is renewed, because a dead one looks the same
+MAX_UNSENT = 1000
 _FAILURES = (RedisError, OSError)  # a time-out is an OSError
 
 
@@ -32,8 +32,6 @@ class _Channel:
 
 
 class RedisChannelLayer(BaseChannelLayer):
-    """It sends only to groups."""
-
     extensions = ["groups"]
 
     def __init__(self, url: str, prefix: str) -> None:
@@ -41,7 +39,7 @@ class RedisChannelLayer(BaseChannelLayer):
         self._config = {"hosts": [url], "prefix": prefix, "serializer_format": "json"}
         self._outage = Outage("Redis")
         self._channels: dict[str, _Channel] = {}
-        self._unsent: asyncio.Queue[tuple[str, dict[str, Any]]] = asyncio.Queue(MOST_UNSENT)
+        self._unsent: asyncio.Queue[tuple[str, dict[str, Any]]] = asyncio.Queue(MAX_UNSENT)
         self._sender = asyncio.new_event_loop()
         threading.Thread(target=self._sender.run_until_complete, args=[self._send_all()], daemon=True).start()
         atexit.register(self._finish_sending)
@@ -52,10 +50,10 @@ class RedisChannelLayer(BaseChannelLayer):
         return name
 
     async def group_add(self, group: str, channel: str) -> None:
-        self._regroup(self._channels[channel], self._channels[channel].groups | {group})
+        self._resubscribe(self._channels[channel], self._channels[channel].groups | {group})
 
     async def group_discard(self, group: str, channel: str) -> None:
-        self._regroup(self._channels[channel], self._channels[channel].groups - {group})
+        self._resubscribe(self._channels[channel], self._channels[channel].groups - {group})
 
     async def receive(self, channel: str) -> dict[str, Any]:
         return await self._channels[channel].messages.get()
@@ -63,7 +61,7 @@ class RedisChannelLayer(BaseChannelLayer):
     async def group_send(self, group: str, message: dict[str, Any]) -> None:
         self._sender.call_soon_threadsafe(self._enqueue, group, message)
 
-    def _regroup(self, channel: _Channel, groups: set[str]) -> None:
+    def _resubscribe(self, channel: _Channel, groups: set[str]) -> None:
         if channel.subscriber:
             channel.subscriber.cancel()
         channel.groups = groups
@@ -73,14 +71,14 @@ class RedisChannelLayer(BaseChannelLayer):
         while True:
             redis = RedisPubSubChannelLayer(**self._config)
             try:
-                async with asyncio.timeout(ANSWER_SECONDS):
+                async with asyncio.timeout(TIMEOUT_SECONDS):
                     name = await redis.new_channel()
                     for group in channel.groups:
                         await redis.group_add(group, name)
                 self._outage.end()
                 with suppress(TimeoutError):
                     while True:
-                        async with asyncio.timeout(QUIET_SECONDS):
+                        async with asyncio.timeout(IDLE_SECONDS):
                             channel.messages.put_nowait(await redis.receive(name))
             except _FAILURES as error:
                 self._outage.begin(error)
@@ -97,25 +95,25 @@ class RedisChannelLayer(BaseChannelLayer):
         while True:
             group, message = await self._unsent.get()
             try:
-                async with asyncio.timeout(ANSWER_SECONDS):
+                async with asyncio.timeout(TIMEOUT_SECONDS):
                     await redis.group_send(group, message)
                 self._outage.end()
             except _FAILURES as error:
                 self._outage.begin(error)
                 await _close(redis)
                 await asyncio.sleep(RETRY_SECONDS)
-                while not self._unsent.empty():  # polling has made up for these
+                while not self._unsent.empty():  # their readers have polled the database by now
                     self._unsent.get_nowait()
                     self._unsent.task_done()
             self._unsent.task_done()
 
     def _finish_sending(self) -> None:
-        """A command such as `reins abort` ends just after it has sent."""
+        """Waits briefly for queued messages, because a command such as `reins abort` exits right after sending."""
         with suppress(TimeoutError):
             asyncio.run_coroutine_threadsafe(self._unsent.join(), self._sender).result(RETRY_SECONDS)
 
 
 async def _close(redis: RedisPubSubChannelLayer) -> None:
     with suppress(*_FAILURES):
-        async with asyncio.timeout(ANSWER_SECONDS):
+        async with asyncio.timeout(TIMEOUT_SECONDS):
             await redis.flush()

@@ -1,4 +1,4 @@
-"""Two ways through Django: a short one for programs, and the whole middleware for pages and logins."""
+"""Routes each ASGI call to a websocket consumer, or to Django with all of its middleware or only part of it."""
 
 import asyncio
 import re
@@ -17,45 +17,38 @@ from django.utils.cache import patch_vary_headers
 from requests_app.api.websocket.consumer import GenerateConsumer, NoSuchRouteConsumer
 from requests_app.api.websocket.dashboard import DashboardConsumer
 
-
-class CorsMiddleware(middleware.CorsMiddleware):
-    """Allows whatever headers a preflight asks for, since each client library adds its own."""
-
-    def add_response_headers(self, request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
-        super().add_response_headers(request, response)
-        asked = request.headers.get("Access-Control-Request-Headers")
-        if asked and "Access-Control-Allow-Headers" in response:
-            response["Access-Control-Allow-Headers"] = asked
-            patch_vary_headers(response, ["Access-Control-Request-Headers"])
-        return response
+MAX_CONCURRENT_PAGES = 4  # each one takes a thread and a database connection
 
 
-PAGES_AT_ONCE = 4  # each has a thread and a database connection
+def protocol_router() -> ProtocolTypeRouter:
+    websockets = [
+        re_path(r"^ws/v1/generate/?$", GenerateConsumer.as_asgi()),
+        re_path(r"^ws/dashboard$", DashboardConsumer.as_asgi()),
+        re_path("", NoSuchRouteConsumer.as_asgi()),
+    ]
+    return ProtocolTypeRouter({"http": HttpRouter(), "websocket": URLRouter(websockets)})
 
 
 class HttpRouter:
     def __init__(self) -> None:
-        self._short, self._whole = ShortHandler(), ASGIHandler()
-        self._pages = asyncio.Semaphore(PAGES_AT_ONCE)
+        self._api_handler, self._full_handler = ApiHandler(), ASGIHandler()
+        self._pages = asyncio.Semaphore(MAX_CONCURRENT_PAGES)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        headers = dict(scope["headers"])
         if not re.match(settings.API_PATHS, scope["path"]):
             async with self._pages:
-                await self._whole(scope, receive, send)
-        elif _may_use_a_login(dict(scope["headers"])):
-            await self._whole(scope, receive, send)
+                await self._full_handler(scope, receive, send)
+        elif b"cookie" in headers and b"authorization" not in headers:  # the call may rely on an admin session
+            await self._full_handler(scope, receive, send)
         else:
-            await self._short.handle(scope, receive, send)
+            await self._api_handler.handle(scope, receive, send)
 
 
-def _may_use_a_login(headers: dict[bytes, bytes]) -> bool:
-    return b"cookie" in headers and b"authorization" not in headers
+class ApiHandler(ASGIHandler):
+    """Runs only the CORS and security middleware, on the event loop. A call with a key needs no session or CSRF check.
 
-
-class ShortHandler(ASGIHandler):
-    """Django's own way gives each call a thread for as long as it lasts, and crosses to it twice for each middleware.
-
-    A call with a key needs no session, CSRF check or messages, and the API's views bring their own threads.
+    Django's own handler would give each call a thread for its whole life, and switch to it twice for each middleware.
     """
 
     def load_middleware(self, is_async: bool = False) -> None:
@@ -68,7 +61,7 @@ class ShortHandler(ASGIHandler):
 
     async def _run(self, request: HttpRequest) -> HttpResponseBase:
         redirect = None
-        if not request.path.startswith("/health"):  # a load balancer asks by address, and without TLS
+        if not request.path.startswith("/health"):  # a load balancer checks health by IP address, and without TLS
             request.get_host()  # it raises unless the host is allowed
             redirect = self._security.process_request(request)
         response = redirect or await self._view(request)
@@ -77,9 +70,13 @@ class ShortHandler(ASGIHandler):
         return self._security.process_response(request, response)
 
 
-sockets = [
-    re_path(r"^ws/v1/generate/?$", GenerateConsumer.as_asgi()),
-    re_path(r"^ws/dashboard$", DashboardConsumer.as_asgi()),
-    re_path("", NoSuchRouteConsumer.as_asgi()),
-]
-protocols = ProtocolTypeRouter({"http": HttpRouter(), "websocket": URLRouter(sockets)})
+class CorsMiddleware(middleware.CorsMiddleware):
+    """Allows whatever headers a preflight asks for, since each client library adds its own."""
+
+    def add_response_headers(self, request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
+        super().add_response_headers(request, response)
+        requested = request.headers.get("Access-Control-Request-Headers")
+        if requested and "Access-Control-Allow-Headers" in response:
+            response["Access-Control-Allow-Headers"] = requested
+            patch_vary_headers(response, ["Access-Control-Request-Headers"])
+        return response

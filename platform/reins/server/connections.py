@@ -1,10 +1,13 @@
-"""Refuses a body that is too big without waiting for it, or keeping it. Twisted would take it all in first."""
+"""Protects the server from huge bodies, and from clients that stop reading or vanish.
+
+This is the only file that uses private attributes of Daphne and Twisted. Its tests notice when one of them changes.
+"""
 
 import asyncio
 import logging
-import math
 import socket
 import struct
+import sys
 from functools import partial
 from typing import Any
 
@@ -12,9 +15,14 @@ from daphne.http_protocol import WebRequest
 from django.conf import settings
 from twisted.web import http
 
+LINGER_SECONDS = 10
+_TCP_INFO = struct.Struct("2xB53xI")  # two fields of Linux's tcp_info: retransmits, and milliseconds since the last ACK
 
-class BreakingRequest(WebRequest):
-    """Breaks the connection of a reply that fails part of the way. Daphne would leave its client waiting for ever."""
+log = logging.getLogger(__name__)
+
+
+class AbortingRequest(WebRequest):
+    """Aborts the connection when a reply fails after it has started. Daphne would leave the client waiting for ever."""
 
     def handle_exception(self, exception: Exception) -> None:
         if not self._response_started:
@@ -23,18 +31,18 @@ class BreakingRequest(WebRequest):
             self.channel.transport.abortConnection()
 
 
-LINGER_SECONDS = 10
+class BodyLimitChannel(http.HTTPChannel):
+    """Discards a body that is too big, where Twisted would first store all of it.
 
-
-class BoundedChannel(http.HTTPChannel):
-    """Passes such a request on with no body. Its Content-Length then makes Django refuse it, in the API's own way."""
+    The request goes on at once with no body. Its Content-Length then makes Django refuse it, in the API's error format.
+    """
 
     length: int | None
     _discarding = False
 
     def connectionMade(self) -> None:
-        # Twisted would also parse what curl calls a form, on the event loop.
-        self.requestFactory: Any = partial(BreakingRequest, parsePOSTFormSubmission=False)
+        # Twisted must not parse forms: curl labels JSON as a form by default, and parsing would block the event loop.
+        self.requestFactory: Any = partial(AbortingRequest, parsePOSTFormSubmission=False)
         super().connectionMade()
 
     def dataReceived(self, data: bytes) -> None:
@@ -59,12 +67,11 @@ class BoundedChannel(http.HTTPChannel):
             self.allContentReceived()
 
     def requestDone(self, request: Any) -> None:
-        if not self._discarding:
+        if self._discarding:  # closing while the client is still sending would reset the connection and lose the reply
+            self.requests.remove(request)
+            self.setTimeout(LINGER_SECONDS)
+        else:
             super().requestDone(request)
-            return
-        # Closing while the client still sends would reset the connection, and lose the reply.
-        self.requests.remove(request)
-        self.setTimeout(LINGER_SECONDS)
 
     def _discard(self, length: int) -> None:
         self._discarding = True
@@ -72,56 +79,30 @@ class BoundedChannel(http.HTTPChannel):
         self.requests[-1].setHeader(b"Connection", b"close")
 
 
-KERNEL_UNSENT_BYTES = 2**17
-_TCP_INFO = struct.Struct("2xB53xI")  # of Linux's tcp_info: retransmits, and milliseconds since the last ACK
-
-log = logging.getLogger(__name__)
-
-
-def tune(listener: socket.socket) -> None:
-    """Connections inherit these. A client that waits for a plain reply is sent nothing, so the kernel probes it."""
-    seconds = min(math.ceil(settings.REINS_PING_SECONDS), 32767)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    options = {
-        "TCP_NODELAY": 1,
-        "TCP_NOTSENT_LOWAT": KERNEL_UNSENT_BYTES,
-        "TCP_KEEPIDLE": seconds,
-        "TCP_KEEPINTVL": math.ceil(seconds / 4),
-        "TCP_KEEPCNT": 4,
-    }
-    for name, value in options.items():
-        if hasattr(socket, name):
-            listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-
-
-async def make_room(transport: Any) -> None:
-    """Wait while too much is unsent. Meanwhile a stream's deltas merge. A client that takes nothing is dropped."""
-    patience = settings.REINS_PING_SECONDS
-    while (unsent := _unsent(transport)) > settings.REINS_MAX_UNSENT_BYTES:
+async def wait_until_writable(transport: Any) -> None:
+    """Waits while too much is unsent, since Daphne has no back-pressure. A client that reads nothing is dropped."""
+    seconds_left = settings.REINS_PING_SECONDS
+    while (unsent := _unsent_bytes(transport)) > settings.REINS_MAX_UNSENT_BYTES:
         await asyncio.sleep(0.05)
-        patience = settings.REINS_PING_SECONDS if _unsent(transport) != unsent else patience - 0.05
-        if patience <= 0:
-            drop(transport, f"stopped reading, with {unsent} bytes unsent")
+        seconds_left = settings.REINS_PING_SECONDS if _unsent_bytes(transport) != unsent else seconds_left - 0.05
+        if seconds_left <= 0:
+            log.info("Dropped a client that stopped reading, with %d bytes unsent", unsent)
+            transport.abortConnection()
 
 
 def drop_if_vanished(transport: Any) -> None:
-    """The kernel does not probe a client that has data on its way to it, and would resend for a quarter of an hour."""
-    if hasattr(socket, "TCP_INFO") and _is_open(transport):
+    """Drops a client that acknowledges no data. Linux would resend for 15 minutes, and send no keepalive meanwhile."""
+    if sys.platform == "linux" and _is_open(transport):  # other systems lay out tcp_info differently, or lack it
         info = transport.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-        retransmits, silence = _TCP_INFO.unpack(info)
-        if retransmits > 1 and silence > 2000 * settings.REINS_PING_SECONDS:
-            drop(transport, "no longer answers")
-
-
-def drop(transport: Any, cause: str) -> None:
-    if _is_open(transport):
-        log.info("Dropped a client that %s", cause)
-        transport.abortConnection()
+        retransmits, silent_milliseconds = _TCP_INFO.unpack(info)
+        if retransmits > 1 and silent_milliseconds > 2000 * settings.REINS_PING_SECONDS:
+            log.info("Dropped a client that no longer answers")
+            transport.abortConnection()
 
 
 def _is_open(transport: Any) -> bool:
     return bool(transport and transport.connected and not transport._aborting)
 
 
-def _unsent(transport: Any) -> int:
+def _unsent_bytes(transport: Any) -> int:
     return len(transport.dataBuffer) - transport.offset + transport._tempDataLen if _is_open(transport) else 0

@@ -1,12 +1,12 @@
-"""The web process's address: its flags, and its socket."""
+"""The socket that a web process listens on: its flags, its options and its URL."""
 
+import math
 import os
 import socket
 from argparse import ArgumentParser, ArgumentTypeError
 
+from django.conf import settings
 from django.core.management import CommandError
-
-BACKLOG = 4096
 
 
 def add_address_flags(parser: ArgumentParser) -> None:
@@ -18,11 +18,19 @@ def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         address = socket.getaddrinfo(host or "0.0.0.0", port, family, socket.SOCK_STREAM)[0][4]
-        return socket.create_server(address, family=family, backlog=BACKLOG)
+        listener = socket.create_server(address, family=family, backlog=4096)
     except (OSError, UnicodeError) as error:
-        number = getattr(error, "errno", None) or 0
-        cause = os.strerror(number) if number > 0 else "it is not an address of this machine"
+        lookup_failed = isinstance(error, (socket.gaierror, UnicodeError))
+        cause = "it is not an address of this machine" if lookup_failed else os.strerror(getattr(error, "errno", 0))
         raise CommandError(f"Cannot listen on {host}:{port}: {cause}. Choose another --host or --port.") from error
+    # Connections inherit these options. Keepalives find a client that vanished while it waited for a plain reply.
+    seconds = min(math.ceil(settings.REINS_PING_SECONDS), 32767)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    options = {"TCP_KEEPIDLE": seconds, "TCP_KEEPALIVE": seconds}  # Linux has the first name, and macOS the second
+    options |= {"TCP_KEEPINTVL": math.ceil(seconds / 4), "TCP_KEEPCNT": 4, "TCP_NODELAY": 1, "TCP_NOTSENT_LOWAT": 2**17}
+    for name in options.keys() & dir(socket):
+        listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), options[name])
+    return listener
 
 
 def url_of(listener: socket.socket) -> str:

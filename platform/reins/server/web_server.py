@@ -1,4 +1,4 @@
-"""Daphne, on a socket that is already open, with bounds on its clients and with an orderly stop."""
+"""Daphne, on a socket that is already open, with limits on its clients and a graceful shutdown."""
 
 import asyncio
 import gc
@@ -11,14 +11,14 @@ from daphne.ws_protocol import WebSocketProtocol
 from django.conf import settings
 
 from reins.server import connections
-from reins.server.asgi import protocols
-from reins.server.connections import BoundedChannel
+from reins.server.asgi import protocol_router
 from requests_app.core import supervision
 from requests_app.core.supervision import Shutdown
 from requests_app.streaming.connection import ConnectionMiddleware
 from requests_app.streaming.runtime import WebRuntime
 
-GOING_AWAY = 1001
+GOING_AWAY = 1001  # the websocket close code
+_WRITABLE = (WebSocketProtocol.STATE_CONNECTING, WebSocketProtocol.STATE_OPEN)
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class WebServer(Server):
         self._runtime = WebRuntime()
         self._stop = Shutdown().supervised()
         super().__init__(
-            ConnectionMiddleware(protocols, self._runtime),
+            ConnectionMiddleware(protocol_router(), self._runtime),
             endpoints=["adopted"],
             signal_handlers=False,
             request_buffer_size=2**18,
@@ -41,14 +41,14 @@ class WebServer(Server):
             ready_callable=self._start,
             server_name="reins",
         )
-        self.endpoints: list[str] = []  # Daphne insists on one, but its own way to adopt a socket knows only IPv4
+        self.endpoints: list[str] = []  # Daphne requires an endpoint, but its own can adopt only an IPv4 socket
 
     def run(self) -> None:
         super().run()
-        self._life.result()
+        self._serving.result()
 
     async def handle_reply(self, protocol: Any, message: dict[str, Any]) -> None:
-        await connections.make_room(getattr(protocol, "transport", None))
+        await connections.wait_until_writable(getattr(protocol, "transport", None))
         if isinstance(protocol, WebSocketProtocol) and protocol.state not in _WRITABLE:
             return
         await super().handle_reply(protocol, message)
@@ -61,52 +61,48 @@ class WebServer(Server):
         super().timeout_checker()
 
     def kill_all_applications(self) -> None:
-        """`_live` has already ended every request."""
+        """Does nothing, because `_serve` has already ended every request."""
 
     def _start(self) -> None:
-        self.http_factory.protocol = BoundedChannel
-        self._life = twisted_loop.create_task(self._live())
+        self.http_factory.protocol = connections.BodyLimitChannel
+        self._serving = twisted_loop.create_task(self._serve())
 
-    async def _live(self) -> None:
+    async def _serve(self) -> None:
         try:
             async with self._runtime.running():
                 port = self._listen()
-                notify_alive = asyncio.create_task(_pulse())
+                notifying = asyncio.create_task(_notify_alive())
                 while not self._stop.asked:  # noqa: ASYNC110
                     await asyncio.sleep(0.1)
                 if self._runtime.owes_answers:
                     log.info("Draining: no new calls are taken, and the open ones may finish")
                 port.stopListening()
                 await self._runtime.drain(lambda: self._stop.due)
-            await self._hang_up()
-            notify_alive.cancel()
+            await self._close_connections()
+            notifying.cancel()
         finally:
             reactor.callLater(0, self.stop)
 
     def _listen(self) -> Any:
-        # A full collection stalls every stream. These make it rare, and leave it only the calls' own objects.
+        # A full garbage collection stalls every stream, so make it rare, and exempt the objects made at start-up.
         gc.freeze()
         gc.set_threshold(10_000)
         with self._listener:  # Twisted makes its own copy
             self._listener.setblocking(False)
-            connections.tune(self._listener)
             return reactor.adoptStreamPort(self._listener.fileno(), self._listener.family, self.http_factory)
 
-    async def _hang_up(self) -> None:
+    async def _close_connections(self) -> None:
         for protocol in self.connections:
             if isinstance(protocol, WebSocketProtocol) and protocol.state == protocol.STATE_OPEN:
                 protocol.sendCloseFrame(code=GOING_AWAY)
-        for _ in range(100):
+        for _ in range(100):  # unsent data gets one second to leave
             await asyncio.sleep(0.01)
             if not reactor.getWriters():
                 return
 
 
-_WRITABLE = (WebSocketProtocol.STATE_CONNECTING, WebSocketProtocol.STATE_OPEN)
-
-
-async def _pulse() -> None:
-    """From the event loop, so that it vouches for the loop."""
+async def _notify_alive() -> None:
+    """Runs on the event loop, so that the supervisor notices when the loop is blocked."""
     while True:
         supervision.notify_alive()
         await asyncio.sleep(supervision.PULSE_SECONDS)

@@ -1,4 +1,4 @@
-"""The first admin account and key, and the lines with which `reins serve` says that it is ready."""
+"""The first admin account and key, and the text that `reins serve` prints when it is ready."""
 
 import itertools
 import json
@@ -6,11 +6,10 @@ import os
 import secrets
 import shlex
 import sys
-from pathlib import Path
 
 from django.conf import settings
 from django.contrib.auth.models import User
-from django.db import transaction
+from django.db import DatabaseError, connection, transaction
 
 from reins.environment import private_file
 from requests_app.auth import keys
@@ -18,10 +17,7 @@ from requests_app.management.base import shell_actor
 from requests_app.models import ApiKey, Process
 from requests_app.operations import key_changes
 
-
-def _unshown() -> Path:
-    """Holds new credentials until a start gets far enough to show them."""
-    return settings.REINS_DATA_DIR / "credentials.new"
+NEW_CREDENTIALS = "credentials.new"  # new credentials wait in this file until a start succeeds and can show them
 
 
 @transaction.atomic
@@ -38,8 +34,9 @@ def create_first_credentials() -> None:
     key, secret = keys.issue(admin, "first key")
     key_changes.audit_creation(key, {"name": key.name}, shell_actor())
     values |= {"REINS_ADMIN_USER": admin.username, "REINS_API_KEY": secret}
-    _unshown().unlink(missing_ok=True)
-    private_file(_unshown(), "".join(f"{variable}={value}\n" for variable, value in values.items()))
+    path = settings.REINS_DATA_DIR / NEW_CREDENTIALS
+    path.unlink(missing_ok=True)
+    private_file(path, "".join(f"{variable}={value}\n" for variable, value in values.items()))
 
 
 def _create_admin(password: str) -> User:
@@ -52,32 +49,40 @@ def _create_admin(password: str) -> User:
     return key_changes.save_user(user, "DJANGO_SUPERUSER_USERNAME")
 
 
-def show(url: str, engine: Process) -> None:
-    kept = settings.REINS_DATA_DIR / "credentials.env"
+def show_if_ready(url: str, engine_id: str) -> bool:
+    ready = Process.objects.filter(public_id=engine_id, state=Process.State.READY)
+    try:
+        engine = ready.select_related("revision").first()
+    except DatabaseError:
+        engine = None
+    connection.close()
+    if engine:
+        _show(url, engine)
+    return engine is not None
+
+
+def _show(url: str, engine: Process) -> None:
+    new, kept = settings.REINS_DATA_DIR / NEW_CREDENTIALS, settings.REINS_DATA_DIR / "credentials.env"
     lines = ["", f"Reins is serving {engine.model} on {engine.device}.", "", f"  API    {url}/v1"]
     lines.append(f"  Admin  {url}/admin/")
     key, preamble = "$REINS_API_KEY", ""
-    if _unshown().exists() and sys.stdout.isatty():
-        values = dict(line.split("=", 1) for line in _unshown().read_text().splitlines())
+    if new.exists() and sys.stdout.isatty():
+        values = dict(line.split("=", 1) for line in new.read_text().splitlines())
         key, password = values["REINS_API_KEY"], values.get("REINS_ADMIN_PASSWORD", "(the password that you set)")
         lines += [f"  Login  {values['REINS_ADMIN_USER']}  {password}", f"  Key    {key}", ""]
         lines.append("Save the password and the key: they are shown only this once.")
-    elif _unshown().exists() or kept.exists():
-        if _unshown().exists():
-            _unshown().replace(kept)
+    elif new.exists() or kept.exists():  # the output may be a log, so the secrets stay in a file
+        if new.exists():
+            new.replace(kept)
         lines += ["", f"The admin login and the key are in {kept}"]
         preamble = f". {shlex.quote(str(kept))}; "
     else:
-        command = shlex.join([*_this_command(), "createkey", "me"])
+        folder = ["env", f"REINS_DATA_DIR={settings.REINS_DATA_DIR}"] if "REINS_DATA_DIR" in os.environ else []
+        command = shlex.join([*folder, sys.executable, "-m", "reins", "createkey", "me"])
         lines += ["", "Keys are shown only when they are made. This line makes one, and tries it:"]
         preamble = f"REINS_API_KEY=$({command}); "
     print("\n".join([*lines, "", f"  {preamble}{_curl(url, engine, key)}", ""]), flush=True)
-    _unshown().unlink(missing_ok=True)
-
-
-def _this_command() -> list[str]:
-    folder = ["env", f"REINS_DATA_DIR={settings.REINS_DATA_DIR}"] if "REINS_DATA_DIR" in os.environ else []
-    return [*folder, sys.executable, "-m", "reins"]
+    new.unlink(missing_ok=True)
 
 
 def _curl(url: str, engine: Process, key: str) -> str:

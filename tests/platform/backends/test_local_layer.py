@@ -1,10 +1,13 @@
 import asyncio
+import errno
+import socket
 import stat
 
 import pytest
-from channels.exceptions import ChannelFull
+from django.core.exceptions import ImproperlyConfigured
 
-from reins.backends.local_layer import LocalChannelLayer
+from reins.backends import local_layer
+from reins.backends.local_layer import MESSAGE_BYTES, LocalChannelLayer
 
 
 async def member(folder, group):
@@ -14,7 +17,10 @@ async def member(folder, group):
     return layer, channel
 
 
-def test_a_group_reaches_its_members_only_even_in_a_folder_with_a_long_path(tmp_path):
+@pytest.mark.parametrize("has_proc", [True, False], ids=["with proc", "without proc"])
+def test_a_group_reaches_its_members_only_even_in_a_folder_with_a_long_path(tmp_path, monkeypatch, has_proc):
+    if not has_proc:
+        monkeypatch.setattr(local_layer, "OPEN_FILES", tmp_path / "missing")
     folder = tmp_path / ("long" * 40)
 
     async def exchange():
@@ -33,11 +39,37 @@ def test_sending_to_a_reader_that_is_behind_drops_and_never_waits(tmp_path):
         layer, channel = await member(tmp_path, "a")
         for number in range(5000):
             await layer.group_send("a", {"number": number, "padding": "x" * 1000})
-        with pytest.raises(ChannelFull):
-            await layer.send(channel, {"padding": "x" * 1000})
-        return (await layer.receive(channel))["number"]
+        assert (await layer.receive(channel))["number"] == 0
+        numbers = []
+        while None not in numbers:  # the marker fits once the reader has made space, and ends what was kept
+            await layer.group_send("a", {"number": None})
+            numbers.append((await layer.receive(channel))["number"])
+        return numbers[:-1]
 
-    assert asyncio.run(flood()) == 0
+    kept = asyncio.run(flood())
+    assert kept == list(range(1, len(kept) + 1))
+    assert len(kept) < 4999
+
+
+def test_a_large_message_arrives_whole_and_one_that_is_too_big_is_dropped(tmp_path):
+    async def exchange():
+        layer, channel = await member(tmp_path, "a")
+        for size in (MESSAGE_BYTES, MESSAGE_BYTES - 100):
+            await layer.group_send("a", {"text": "x" * size})
+        return (await layer.receive(channel))["text"]
+
+    assert len(asyncio.run(exchange())) == MESSAGE_BYTES - 100
+
+
+def test_a_file_system_without_sockets_is_refused_with_the_cure(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+    monkeypatch.setattr(socket.socket, "bind", refuse)
+    with pytest.raises(
+        ImproperlyConfigured, match=r"create a socket in .*: Operation not supported. Set REINS_DATA_DIR"
+    ):
+        LocalChannelLayer(tmp_path)
 
 
 def test_the_files_of_a_dead_member_are_removed(tmp_path):

@@ -80,7 +80,7 @@ def test_a_body_that_is_too_big_is_refused_before_it_has_arrived(client, start):
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
-def test_a_full_queue_refuses_at_every_door_until_there_is_room(client):
+def test_a_full_queue_refuses_on_every_route_until_a_request_leaves_it(client):
     client.start_endless(n=8)
     queued = [client.background() for _ in range(4)]
     for route in ("/v1/completions", "/api/requests/"):

@@ -6,6 +6,7 @@ from argparse import SUPPRESS, ArgumentParser
 from contextlib import suppress
 from typing import Any
 
+from channels.layers import get_channel_layer
 from django.conf import settings
 from django.db import connection
 
@@ -26,9 +27,13 @@ class Command(base.Command):
 
     def handle(self, *args: Any, **options: Any) -> None:
         base.require_migrated()
-        _share_secret_key()
+        get_channel_layer()  # it fails here, with a clear message, if the data folder cannot store its sockets
+        if database.is_postgresql() and not os.environ.get("REINS_SECRET_KEY"):
+            # Each machine generates its own key. All adopt the first one, so that a login works on any of them.
+            shared, _ = Secret.objects.get_or_create({"value": settings.SECRET_KEY}, name="secret key")
+            settings.SECRET_KEY = shared.value
         connection.close()
-        _allow_many_clients()
+        _raise_open_file_limit()
         if options["socket"] is None:
             listener = listen(options["host"], options["port"])
             log.info("Listening on %s", url_of(listener))
@@ -40,14 +45,9 @@ class Command(base.Command):
         WebServer(listener).run()
 
 
-def _share_secret_key() -> None:
-    """Machines with no shared disk each generate a key. All take the first one's, so a login works on any of them."""
-    if database.is_postgresql() and not os.environ.get("REINS_SECRET_KEY"):
-        settings.SECRET_KEY = Secret.objects.get_or_create({"value": settings.SECRET_KEY}, name="secret key")[0].value
-
-
-def _allow_many_clients() -> None:
-    """Each takes a file descriptor, and the usual soft limit is 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+def _raise_open_file_limit() -> None:
+    """Each client takes a file descriptor, and the usual soft limit is 1,024 on Linux and 256 on macOS."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for limit in (max(soft, 10_240), hard):  # macOS may refuse its own hard limit, and then the first one stays
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
