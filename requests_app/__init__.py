@@ -1,1 +1,1 @@
-"""The record of requests, and every door onto it."""
+"""The Django app that admits, stores, streams and controls requests."""

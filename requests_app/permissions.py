@@ -1,3 +1,5 @@
+"""Every stored session names this backend by its path, so moving or renaming it would sign everyone out."""
+
 from typing import Any
 
 from django.contrib.auth.backends import ModelBackend
@@ -15,7 +17,7 @@ _GRANTED = """
 
 
 class PermissionBackend(ModelBackend):
-    """Django's permissions, read in one statement. Building its own two took a quarter of an abort's time."""
+    """Django's permissions, read with plain SQL: building ModelBackend's two queries would slow an abort by a fifth."""
 
     def get_all_permissions(self, user_obj: Any, obj: Any = None) -> set[str]:
         if user_obj.is_active and not user_obj.is_superuser and not hasattr(user_obj, "_perm_cache"):

@@ -15,7 +15,7 @@ from benchmarks.models import SMOL, save_tiny
 
 @asynccontextmanager
 async def serving(setup: str, model: str | None, *flags: str, **variables: str) -> AsyncIterator[Bench]:
-    """With no model, on a tiny random one, which leaves the cores to what is being measured."""
+    """Starts a web process and an engine. The default model is a tiny random one, which uses little of the CPU."""
     with temporary_deployment(setup, REINS_DRAIN_SECONDS="0", **variables) as deployment:
         key = deployment.new_key("bench", "--operator")
         web, url = deployment.start_web()

@@ -19,7 +19,7 @@ class Gauges:
         return {"web": self.web.memory_info().rss >> 20, "engine": self.engine.memory_info().rss >> 20}
 
     def web_connections(self) -> int:
-        """To the database."""
+        """How many connections the web process has to the database."""
         if self._database_url:
             port = self._deployment.services[0].port
             return sum(bool(each.raddr) and each.raddr[1] == port for each in self.web.net_connections())
@@ -28,8 +28,10 @@ class Gauges:
     def cpu_seconds(self) -> dict[str, float]:
         """The engine's figure leaves out its main thread, which with one OpenMP thread is all of the model's work."""
         recording = sum(t.user_time + t.system_time for t in self.engine.threads() if t.id != self.engine.pid)
-        services = {type(each).__name__: _family_seconds(each.process.pid) for each in self._deployment.services}
-        return {"web": _family_seconds(self.web.pid), "engine's worker": recording} | services
+        services = {
+            type(each).__name__: _cpu_seconds_with_children(each.process.pid) for each in self._deployment.services
+        }
+        return {"web": _cpu_seconds_with_children(self.web.pid), "engine's worker": recording} | services
 
     def stored_bytes(self) -> int:
         if self._database_url:
@@ -38,7 +40,7 @@ class Gauges:
         return Path(self._deployment.environment["REINS_DATA_DIR"], "reins.sqlite3").stat().st_size
 
 
-def _family_seconds(pid: int) -> float:
+def _cpu_seconds_with_children(pid: int) -> float:
     parent, seconds = psutil.Process(pid), 0.0
     for process in [parent, *parent.children()]:
         with suppress(psutil.NoSuchProcess):

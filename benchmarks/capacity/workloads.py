@@ -49,7 +49,7 @@ class Bench:
         async def probe(number: int) -> float:
             async with await self._open({"prompt": _prompt(1)} | ENDLESS) as response:
                 await anext(events(response))
-                await asyncio.sleep(random.uniform(0, 0.1))  # or it would always land at the start of a step
+                await asyncio.sleep(random.uniform(0, 0.1))  # Otherwise it always aborts at the start of a step.
                 return await self._abort_one(response)
 
         crowd = asyncio.create_task(in_lanes(CROWD, 10**6, crowd_call))

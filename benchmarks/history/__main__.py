@@ -37,12 +37,12 @@ class Bench:
         )
         self._model = save_tiny(deployment.folder / "tiny", max_position_embeddings=4096)
 
-    def say(self, measured: str, **figures: Any) -> None:
+    def report(self, measured: str, **figures: Any) -> None:
         print(json.dumps({"setup": self._setup, "measured": measured, **figures}), flush=True)
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        """With an engine that is paused, so that only the web process and the database are timed."""
+        """Starts a web process and an engine. The engine is paused, so that its work is not timed."""
         self.web, url = self._deployment.start_web()
         engine = self._deployment.start_engine(self._model)
         client = partial(httpx.Client, base_url=url, trust_env=False, timeout=600, follow_redirects=True)
@@ -64,7 +64,7 @@ class Bench:
             process.wait()
 
     def writes(self, records: int) -> None:
-        """For the user who owns half of the records, with every quota set."""
+        """Times admission and aborts for the user who owns half of the records, with every quota set."""
         [key] = self.operator.get("/api/keys/?user=bench").json()["results"]
         quotas = {"max_live_requests": 10, "requests_per_minute": 10**6, "tokens_per_day": 10**12}
         self.operator.patch(f"/api/keys/{key['id']}/", json=quotas).raise_for_status()
@@ -77,7 +77,7 @@ class Bench:
         for name, (client, body) in [*aborts.items()] * 100:
             times["admission"].append(post(self.user, "/api/requests/", {"prompt": "Hello", "request_id": "nightly"}))
             times[name].append(post(client, "/v1/abort_requests", body))
-        self.say("admission, and abort by", records=records, **{name: median(each) for name, each in times.items()})
+        self.report("admission, and abort by", records=records, **{name: median(each) for name, each in times.items()})
 
     def reads(self) -> None:
         def ago(days: float) -> str:
@@ -93,7 +93,11 @@ class Bench:
             *("user=bench&end_user=person-7", "status=aborted&abort_reason=timeout", "user=bench&status=running"),
         ]
         searches = [f"q={old['id']}", f"q={old['id'][:14]}", "q=nightly", "q=job-5000", "q=none", "stage=live", "p=90"]
-        groups = ["", *(f"&group_by={each}" for each in ("day,user", "month,key,model,status")), "&end_user=person-7"]
+        groups = [
+            "",
+            *(f"&group_by={each}" for each in ("day,user", "month,key,model,status", "model")),
+            "&end_user=person-7",
+        ]
         for kind, client, paths in [
             ("list", self.operator, [f"/api/requests/?{each}" for each in filters]),
             ("own list", self.user, [f"/api/requests/?{each}" for each in ("", "status=failed", "label=none")]),
@@ -111,8 +115,8 @@ class Bench:
         ]:
             times = {path: self._typical(partial(_get, client, path)) for path in paths}
             slow = {path: each for path, each in times.items() if each >= 300}
-            self.say(kind, median=median(times.values()), slowest=max(times.values()), over_300=slow)
-        self.say("dashboard's first frame", median=self._typical(self._dashboard))
+            self.report(kind, median=median(times.values()), slowest=max(times.values()), over_300=slow)
+        self.report("dashboard's first frame", median=self._typical(self._dashboard))
 
     def export(self) -> None:
         web, lines, sizes = psutil.Process(self.web.pid), 0, []
@@ -122,7 +126,7 @@ class Bench:
                 lines += data.count(b"\n")
                 sizes.append(web.memory_info().rss >> 20)
         seconds = round(time.perf_counter() - started)
-        self.say("export.csv", lines=lines, seconds=seconds, first_mib=sizes[0], most_mib=max(sizes))
+        self.report("export.csv", lines=lines, seconds=seconds, first_mib=sizes[0], most_mib=max(sizes))
 
     def _typical(self, call: Callable[[], Any]) -> float:
         return median(milliseconds(call) for _ in range(3))

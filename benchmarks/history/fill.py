@@ -71,7 +71,7 @@ def store(requests: list[Request]) -> None:
 
 
 def add_children(after: int) -> None:
-    """Each gets a body, a choice, a chunk and three events."""
+    """Gives each new request a body, a choice, a chunk and three events."""
     new = f"FROM {Request._meta.db_table} WHERE id > {after}"
     statements: list[tuple[Any, str]] = [
         (Body, f"""(request_id, input) SELECT id, '{{"prompt":"{"word " * 40}"}}' {new}"""),

@@ -1,4 +1,4 @@
-"""The admin's way to abort: show what would be stopped, ask, then say what was."""
+"""Aborting from the admin: a page lists what would be stopped, asks for confirmation, and reports the result."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from django.db import transaction
 from django.http import HttpRequest, HttpResponse
 from django.template.defaultfilters import pluralize
 
-from requests_app.admin.pages import NoteForm, caller_of, go_back, render, without_blanks
+from requests_app.admin.pages import NoteForm, caller_of, go_back, redirect_without_blanks, render
 from requests_app.auth.callers import Actor
 from requests_app.core import database, limits
 from requests_app.core.errors import ApiError, invalid, quoted
@@ -38,8 +38,8 @@ class PauseFirstForm(NoteForm):
 
 
 def by_form(http: HttpRequest, back: str) -> HttpResponse:
-    if tidier := without_blanks(http):
-        return tidier
+    if redirection := redirect_without_blanks(http):
+        return redirection
     form, title = SelectorForm(http.GET), "Abort by selector"
     for name, values in http.GET.lists():
         if name not in form.fields or len(values) > 1:
@@ -66,11 +66,11 @@ def by_selector(http: HttpRequest, selector: Selector, title: str, back: str, **
         return aborting.abort(selector, caller.abort_scope(), actor)
 
     form = PauseFirstForm if pausable and caller.can("pause") else NoteForm
-    return _confirm(http, matching, stop, form, title=title, back=back, is_open=not selector.req_ids, **page)
+    return _confirm(http, matching, stop, form, title=title, back=back, includes_new=not selector.req_ids, **page)
 
 
 def by_list(http: HttpRequest, requests: RequestQuerySet) -> HttpResponse:
-    """The list's action: on the ticked rows, or on all that its filters match."""
+    """Aborts the list's ticked rows or, after "Select all", every request that its filters match."""
     title, back = "Abort selected requests", http.get_full_path()
     if not forms.BooleanField().to_python(http.POST.get("select_across")):
         return by_selector(http, Selector(list(requests.values_list("public_id", flat=True))), title, back)
@@ -79,7 +79,7 @@ def by_list(http: HttpRequest, requests: RequestQuerySet) -> HttpResponse:
     def stop(actor: Actor, pause: bool) -> aborting.Outcome:
         return aborting.abort_listed(requests, described, actor)
 
-    return _confirm(http, requests, stop, NoteForm, title=title, back=back, is_open=True)
+    return _confirm(http, requests, stop, NoteForm, title=title, back=back, includes_new=True)
 
 
 def _confirm(
@@ -98,7 +98,7 @@ def _confirm(
 
     live = requests.among_live()
     count = live.count()
-    carried = ("action", "select_across", "_selected_action")  # what the list's form chose
+    carried = ("action", "select_across", "_selected_action")  # The confirmation must send the list's form again.
     return render(
         http,
         "confirm_abort",

@@ -1,3 +1,5 @@
+"""The audit trail's pages, and Django's pages for users and groups, which are made to write to the trail."""
+
 import json
 from typing import Any
 
@@ -9,7 +11,7 @@ from django.urls import reverse
 from django.utils.html import format_html_join
 from django.utils.text import Truncator
 
-from requests_app.admin.pages import ReadOnlyAdmin, caller_of, moment
+from requests_app.admin.pages import ReadOnlyAdmin, caller_of, column, format_time
 from requests_app.models import AuditEntry
 from requests_app.models.fields import printable
 from requests_app.operations import audit
@@ -25,24 +27,17 @@ class AuditAdmin(ReadOnlyAdmin):
     search_help_text = "A name, a word of a note, or the id of a request or a key."
     ordering = ["-id"]
 
+    at = column("created_at", "when", format_time)
+    who = column("actor", "who")
+    why = column("note", "note")
+
     def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Any:
-        """By row number or by public id."""
+        """Finds an entry by its primary key or by its public id."""
         return super().get_object(request, object_id, None if object_id.isdecimal() else "public_id")
-
-    @admin.display(description="when")
-    def at(self, entry: AuditEntry) -> str | None:
-        return moment(entry.created_at)
-
-    def who(self, entry: AuditEntry) -> str | None:
-        return printable(entry.actor)
-
-    @admin.display(description="note")
-    def why(self, entry: AuditEntry) -> str | None:
-        return printable(entry.note) or None
 
     @admin.display(description="selector")
     def whole_selector(self, entry: AuditEntry) -> str | None:
-        return _words(entry.selector)
+        return _describe(entry.selector)
 
     @admin.display(description="selector")
     def brief_selector(self, entry: AuditEntry) -> str:
@@ -50,7 +45,7 @@ class AuditAdmin(ReadOnlyAdmin):
 
     @admin.display(description="result")
     def outcome(self, entry: AuditEntry) -> str | None:
-        return _words({name: len(value) if name == "stopped" else value for name, value in entry.result.items()})
+        return _describe({name: len(value) if name == "stopped" else value for name, value in entry.result.items()})
 
     def stopped(self, entry: AuditEntry) -> str | None:
         rows = [
@@ -60,19 +55,19 @@ class AuditAdmin(ReadOnlyAdmin):
         return format_html_join("", '<div><a href="{}">{}</a> after {} tokens</div>', rows) or None
 
 
-def _words(values: dict[str, Any]) -> str | None:
+def _describe(values: dict[str, Any]) -> str | None:
     return printable(", ".join(f"{name}: {json.dumps(v, ensure_ascii=False)}" for name, v in values.items())) or None
 
 
-class Audited(admin.ModelAdmin):
+class AuditedAdmin(admin.ModelAdmin):
     def log_addition(self, request: HttpRequest, obj: Any, message: Any) -> Any:
-        _record(request, obj, _standing(obj) | {"created": True})
+        _record(request, obj, _access_rights(obj) | {"created": True})
         return super().log_addition(request, obj, message)
 
     def log_change(self, request: HttpRequest, obj: Any, message: Any) -> Any:
         fields = [name for part in message if "changed" in part for name in part["changed"]["fields"]]
         if fields:
-            _record(request, obj, _standing(obj) | {"changed": fields})
+            _record(request, obj, _access_rights(obj) | {"changed": fields})
         return super().log_change(request, obj, message)
 
     def log_deletions(self, request: HttpRequest, queryset: Any) -> Any:
@@ -86,7 +81,7 @@ def _record(http: HttpRequest, account: User | Group, result: dict[str, Any]) ->
     audit.record(caller_of(http).as_actor(), audit.Action.ACCOUNT_CHANGE, selector, result)
 
 
-def _standing(account: User | Group) -> dict[str, Any]:
+def _access_rights(account: User | Group) -> dict[str, Any]:
     if isinstance(account, Group):
         return {"permissions": [permission.codename for permission in account.permissions.all()]}
     return {name: getattr(account, name) for name in ("is_active", "is_staff", "is_superuser")} | {
@@ -99,10 +94,10 @@ admin.site.unregister([User, Group])
 
 
 @admin.register(User)
-class AuditedUserAdmin(Audited, UserAdmin):
+class AuditedUserAdmin(AuditedAdmin, UserAdmin):
     pass
 
 
 @admin.register(Group)
-class AuditedGroupAdmin(Audited, GroupAdmin):
+class AuditedGroupAdmin(AuditedAdmin, GroupAdmin):
     pass

@@ -11,24 +11,24 @@ from django.template.defaultfilters import pluralize
 from django.utils import timezone
 
 from requests_app.admin.aborts import report
-from requests_app.admin.pages import NoteForm, ReadOnlyAdmin, caller_of, explaining, render
+from requests_app.admin.pages import NoteForm, ReadOnlyAdmin, caller_of, granted_by, render, shows_api_errors
 from requests_app.core.writer import write_urgent, writer
 from requests_app.models import ApiKey
 from requests_app.models.keys import QUOTAS
 from requests_app.operations import key_changes
 from requests_app.reporting import usage
 
-TERMS = ("name", "expires_at", *QUOTAS)
-QUOTA_WORDS = ("{} live", "{} a minute", "{:,} tokens a day", "priority from {}")
+EDITABLE = ("name", "expires_at", *QUOTAS)
+QUOTA_FORMATS = ("{} live", "{} a minute", "{:,} tokens a day", "priority from {}")
 
 
 class KeyForm(forms.ModelForm):
     note = NoteForm.base_fields["note"]
-    expires_at = ApiKey._meta.get_field("expires_at").formfield()  # one box, not the admin's two
+    expires_at = ApiKey._meta.get_field("expires_at").formfield()  # one input, where the admin would show two
 
     class Meta:
         model = ApiKey
-        fields = TERMS
+        fields = EDITABLE
 
     def clean_expires_at(self) -> datetime | None:
         expiry = self.cleaned_data["expires_at"]
@@ -49,7 +49,7 @@ class RevokeForm(NoteForm):
     abort = forms.BooleanField(required=False, label="Also abort their queued and running requests", label_suffix="")
 
 
-class WorksFilter(admin.SimpleListFilter):
+class StateFilter(admin.SimpleListFilter):
     title = parameter_name = "state"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
@@ -67,27 +67,21 @@ class ApiKeyAdmin(ReadOnlyAdmin):
     form = KeyForm
     list_display = ["public_id", "name", "user", "works", "quotas", "tokens_today", "last_used_at", "expires_at"]
     readonly_fields = ("public_id", "user", "works", "tokens_today", "created_at", "last_used_at", "revoked_at")
-    list_filter = [WorksFilter]
+    list_filter = [StateFilter]
     list_select_related = ["user"]
     search_fields = ["public_id", "name", "user__username"]
     ordering = ["-id"]
     actions = ["revoke_selected"]
-
-    def has_add_permission(self, request: HttpRequest) -> bool:
-        return caller_of(request).can("add_apikey")
-
-    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return caller_of(request).can("change_apikey")
-
-    def has_revoke_permission(self, request: HttpRequest) -> bool:
-        return caller_of(request).can("revoke_apikey")
+    has_add_permission = granted_by("add_apikey")
+    has_change_permission = granted_by("change_apikey")
+    has_revoke_permission = granted_by("revoke_apikey")
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> Any:
-        return [*self.readonly_fields, *TERMS, *["note"] * self.has_change_permission(request)]
+        return [*self.readonly_fields, *EDITABLE, *["note"] * self.has_change_permission(request)]
 
-    @explaining
+    @shows_api_errors
     def add_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
-        """The secret is in this one reply: not in a redirect's message, which would put it in a cookie."""
+        """Shows the secret in the reply itself. A message after a redirect would put the secret in a cookie."""
         caller = caller_of(request)
         caller.require("add_apikey")
         form = NewKeyForm(request.POST if request.method == "POST" else None)
@@ -95,18 +89,18 @@ class ApiKeyAdmin(ReadOnlyAdmin):
             lead = "An empty quota is no limit."
             return render(request, "form", title="Create a key", opts=self.opts, form=form, lead=lead)
         given = form.cleaned_data
-        terms = {name: given[name] for name in TERMS if given[name] is not None}
-        made = writer.submit(key_changes.create, given["user"].username, terms, caller.as_actor(given["note"]))
+        values = {name: given[name] for name in EDITABLE if given[name] is not None}
+        made = writer.submit(key_changes.create, given["user"].username, values, caller.as_actor(given["note"]))
         key, secret = made.result()
         return render(request, "new_key", title="New API key", opts=self.opts, key=key, secret=secret)
 
     def save_model(self, request: HttpRequest, obj: ApiKey, form: Any, change: bool) -> None:
-        """Only what the form changed: saving the whole row could undo a revocation."""
-        terms = {name: form.cleaned_data[name] for name in form.changed_data if name in TERMS}
-        key_changes.change(obj, terms, caller_of(request).as_actor(form.cleaned_data["note"]))
+        """Saves only the fields that the form changed, because saving the whole row could undo a revocation."""
+        values = {name: form.cleaned_data[name] for name in form.changed_data if name in EDITABLE}
+        key_changes.change(obj, values, caller_of(request).as_actor(form.cleaned_data["note"]))
 
     @admin.action(description="Revoke selected", permissions=["revoke"])
-    @explaining
+    @shows_api_errors
     def revoke_selected(self, request: HttpRequest, queryset: Any) -> HttpResponse:
         form, chosen = RevokeForm(request.POST if "confirmed" in request.POST else None), list(queryset)
         count = f"{len(chosen)} key{pluralize(len(chosen))}"
@@ -130,7 +124,7 @@ class ApiKeyAdmin(ReadOnlyAdmin):
 
     def quotas(self, key: ApiKey) -> str | None:
         values = (getattr(key, name) for name in QUOTAS)
-        return ", ".join(w.format(v) for w, v in zip(QUOTA_WORDS, values, strict=True) if v is not None) or None
+        return ", ".join(w.format(v) for w, v in zip(QUOTA_FORMATS, values, strict=True) if v is not None) or None
 
     def tokens_today(self, key: ApiKey) -> str:
         return f"{usage.tokens_of(key, timezone.now().date()):,}"

@@ -1,4 +1,4 @@
-"""What the admin's own pages share."""
+"""What the admin's pages share, and the playground page."""
 
 from collections.abc import Callable
 from datetime import datetime
@@ -37,21 +37,21 @@ def render(http: HttpRequest, template: str, status: int = 200, **page: Any) -> 
     return TemplateResponse(http, f"reins/{template}.html", admin.site.each_context(http) | page, status=status)
 
 
-def explaining(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
-    """For a ModelAdmin's view: a refusal is a page with the API's status and message."""
+def shows_api_errors(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
+    """Decorates a ModelAdmin's view, so that an ApiError becomes a page with the error's status and message."""
 
     @wraps(view)
-    def explained(model_admin: Any, http: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+    def wrapper(model_admin: Any, http: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         try:
             return view(model_admin, http, *args, **kwargs)
         except ApiError as error:
             return render(http, "refusal", error.status, title="That cannot be done", message=printable(error.message))
 
-    return explained
+    return wrapper
 
 
-def without_blanks(http: HttpRequest) -> HttpResponse | None:
-    """A form sends its empty boxes too. This leads to the address that has only what was filled in."""
+def redirect_without_blanks(http: HttpRequest) -> HttpResponse | None:
+    """Redirects to the URL without its empty parameters, if it has any: a form sends them, but filters refuse them."""
     query = http.GET.copy()
     blanks = [name for name, values in query.lists() if values == [""]]
     if http.method != "GET" or not blanks:
@@ -65,33 +65,40 @@ def go_back(http: HttpRequest, otherwise: str) -> HttpResponse:
     return redirect("admin:index" if "from_dashboard" in http.POST else otherwise)
 
 
-def moment(at: datetime | None) -> str | None:
+def format_time(at: datetime | None) -> str | None:
     return at.strftime("%Y-%m-%d %H:%M:%S.%f")[:-3] + " UTC" if at else None
 
 
-def interval(start: datetime | None, end: datetime | None) -> str | None:
+def format_interval(start: datetime | None, end: datetime | None) -> str | None:
     if start is None or end is None:
         return None
     seconds = (end - start).total_seconds()
     return f"{1000 * seconds:.0f}\xa0ms" if seconds < 1 else f"{seconds:.1f}\xa0s"
 
 
-class ReadOnlyAdmin(admin.ModelAdmin):
-    """Not even a superuser edits or deletes the record."""
+def column(field: str, heading: str, show: Callable[[Any], Any] = printable, sortable: bool = False) -> Any:
+    """Makes a ModelAdmin's method that shows one field, formatted by `show`, under another heading."""
+    display = admin.display(description=heading, ordering=field if sortable else None)
+    return display(lambda model_admin, row: show(getattr(row, field)) or None)
 
-    list_title: str | None = None  # without one, the model's plural
+
+def granted_by(permission: str) -> Any:
+    """Makes a ModelAdmin's `has_…_permission` method, which checks one of Reins' permissions."""
+    return lambda model_admin, request, obj=None: caller_of(request).can(permission)
+
+
+class ReadOnlyAdmin(admin.ModelAdmin):
+    """Nobody may add, edit or delete a row, not even a superuser, unless a subclass allows it."""
+
+    list_title: str | None = None  # the model's plural name by default
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         return super().changelist_view(request, {"title": self.list_title or capfirst(self.opts.verbose_name_plural)})
 
-    def has_add_permission(self, request: HttpRequest) -> bool:
+    def _never(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
 
-    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
-
-    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
+    has_add_permission = has_change_permission = has_delete_permission = _never
 
 
 def playground(http: HttpRequest) -> HttpResponse:

@@ -6,11 +6,20 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path, reverse
 from django.utils.html import format_html
 
-from requests_app.admin.pages import NoteForm, ReadOnlyAdmin, caller_of, explaining, go_back, moment, render
+from requests_app.admin.pages import (
+    NoteForm,
+    ReadOnlyAdmin,
+    caller_of,
+    column,
+    format_time,
+    go_back,
+    granted_by,
+    render,
+    shows_api_errors,
+)
 from requests_app.core.errors import ApiError
 from requests_app.core.writer import write_urgent
 from requests_app.models import Pause
-from requests_app.models.fields import printable
 from requests_app.operations import pauses
 
 
@@ -23,9 +32,7 @@ class PauseForm(NoteForm):
     def selector(self) -> pauses.Selector:
         scope, name = self.cleaned_data["scope"], self.cleaned_data["name"]
         if scope == Pause.Scope.ALL and name:
-            raise ApiError(
-                "invalid_value", "Everyone has no name. Choose a user, a key or an engine, or clear the name."
-            )
+            raise ApiError("invalid_value", "To choose everyone, leave the name empty.")
         return {scope: True if scope == Pause.Scope.ALL else name}
 
 
@@ -33,23 +40,25 @@ class PauseForm(NoteForm):
 class PauseAdmin(ReadOnlyAdmin):
     list_display = ["paused", "since", "by", "why", "resume_link"]
     list_display_links = None
+    has_add_permission = granted_by("pause")
+
+    since = column("created_at", "since", format_time)
+    by = column("actor", "by")
+    why = column("note", "note")
 
     def get_queryset(self, request: HttpRequest) -> Any:
         return Pause.in_force()
-
-    def has_add_permission(self, request: HttpRequest) -> bool:
-        return caller_of(request).can("pause")
 
     def get_urls(self) -> list[URLPattern]:
         resume = path("resume/", self.admin_site.admin_view(self.resume_view), name="requests_app_pause_resume")
         return [resume, *super().get_urls()]
 
-    @explaining
+    @shows_api_errors
     def add_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
-        lead = "New calls are refused, and admitted work finishes. A paused engine claims nothing more."
+        lead = "New calls are refused, and admitted requests still finish. A paused engine takes no new work."
         return self._change(request, pauses.pause, "Pause", lead)
 
-    @explaining
+    @shows_api_errors
     def resume_view(self, request: HttpRequest) -> HttpResponse:
         return self._change(request, pauses.resume, "Resume", "This lifts one pause. Any others stay in force.")
 
@@ -69,16 +78,6 @@ class PauseAdmin(ReadOnlyAdmin):
 
     def paused(self, pause: Pause) -> str:
         return str(pause)
-
-    def since(self, pause: Pause) -> str | None:
-        return moment(pause.created_at)
-
-    def by(self, pause: Pause) -> str | None:
-        return printable(pause.actor)
-
-    @admin.display(description="note")
-    def why(self, pause: Pause) -> str | None:
-        return printable(pause.note)
 
     @admin.display(description="")
     def resume_link(self, pause: Pause) -> str:

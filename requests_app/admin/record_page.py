@@ -4,7 +4,7 @@ import json
 from datetime import datetime
 from typing import Any
 
-from requests_app.admin.pages import interval, moment
+from requests_app.admin.pages import format_interval, format_time
 from requests_app.auth.callers import Caller
 from requests_app.core import database
 from requests_app.lifecycle import outputs
@@ -28,9 +28,9 @@ def describe(record: Request, caller: Caller) -> dict[str, Any]:
         "Prompt tokens": f"{record.prompt_tokens} ({record.cached_tokens} from the cache)",
         "Completion tokens": None if record.is_live else record.completion_tokens,
         "Counts": "estimated" if record.counts_estimated else None,
-        "Time in the queue": interval(record.created_at, record.started_at),
-        "Time to first token": interval(record.created_at, record.first_token_at),
-        "Total time": interval(record.created_at, record.finished_at),
+        "Time in the queue": format_interval(record.created_at, record.started_at),
+        "Time to first token": format_interval(record.created_at, record.first_token_at),
+        "Total time": format_interval(record.created_at, record.finished_at),
         "Attempts": record.attempts,
         "Abort reason": record.abort_reason,
         "Aborted by": record.aborted_by,
@@ -40,7 +40,7 @@ def describe(record: Request, caller: Caller) -> dict[str, Any]:
     }
     withheld = None
     if record.blanked_at:
-        withheld = f"The texts were blanked at {moment(record.blanked_at)}."
+        withheld = f"The texts were blanked at {format_time(record.blanked_at)}."
     elif not may_read:
         withheld = "Reading another user's prompts and outputs needs the permission view_text."
     return {
@@ -53,16 +53,16 @@ def describe(record: Request, caller: Caller) -> dict[str, Any]:
     }
 
 
-def _choice(choice: Choice, said: OutputDelta | None) -> tuple[Choice, str | None, list[tuple[str, str | None]]]:
-    """With its text, and its other parts by their headings."""
-    said = said or OutputDelta()
-    calls = "\n".join(f"{call['name']}({call['arguments']})" for call in said.calls)
-    others = {"Thinking": said.reasoning, "Tool calls": calls, "A tool call that is not whole": said.call_text}
-    return choice, printable(said.text), [(name, printable(text)) for name, text in others.items() if text]
+def _choice(choice: Choice, output: OutputDelta | None) -> tuple[Choice, str | None, list[tuple[str, str | None]]]:
+    """Returns the choice, its text, and a heading and a text for each of its other parts."""
+    output = output or OutputDelta()
+    calls = "\n".join(f"{call['name']}({call['arguments']})" for call in output.calls)
+    others = {"Thinking": output.reasoning, "Tool calls": calls, "Unfinished tool call": output.call_text}
+    return choice, printable(output.text), [(name, printable(text)) for name, text in others.items() if text]
 
 
 def _timeline(record: Request) -> list[dict[str, Any]]:
-    """Each step, with how long it was until the next, and that stretch's place on a bar of the whole."""
+    """Returns each event, with the time until the next one, and that time as a percentage of the total."""
     events = record.events.select_related("engine")
     steps: list[tuple[datetime, str, Any]] = [(e.at, e.kind, e.engine or printable(e.cause)) for e in events]
     if first := record.first_token_at:
@@ -71,10 +71,10 @@ def _timeline(record: Request) -> list[dict[str, Any]]:
     whole = ((ends[-1] or steps[-1][0]) - record.created_at).total_seconds() or 1
     return [
         {
-            "at": moment(at),
+            "at": format_time(at),
             "kind": kind,
             "detail": detail,
-            "lasted": interval(at, end),
+            "lasted": format_interval(at, end),
             "share": end and f"{100 * (end - at).total_seconds() / whole:.2f}",
         }
         for (at, kind, detail), end in zip(steps, ends, strict=True)

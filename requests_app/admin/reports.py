@@ -1,3 +1,5 @@
+"""The read-only pages for usage and for engines."""
+
 from typing import Any
 
 from django.contrib import admin
@@ -7,33 +9,42 @@ from django.shortcuts import redirect
 from django.urls import URLPattern, path
 from django.utils import timezone
 
-from requests_app.admin.pages import ReadOnlyAdmin, caller_of, explaining, moment, render, without_blanks
+from requests_app.admin.pages import (
+    ReadOnlyAdmin,
+    caller_of,
+    column,
+    format_time,
+    granted_by,
+    redirect_without_blanks,
+    render,
+    shows_api_errors,
+)
 from requests_app.api.control.filters import UsageFilters
 from requests_app.models import Engine, Process, Request, Tally
 from requests_app.models.fields import printable
 from requests_app.reporting import usage
 
-LISTED = 1000
+LISTED_GROUPS = 1000
+ENGINE_COLUMNS = ("public_id", "condition", "model", "device", "host", "pid", "sequences", "kv_cache", "heartbeat")
 
 
 @admin.register(Tally)
 class UsageAdmin(ReadOnlyAdmin):
-    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return caller_of(request).can("view_request")
+    has_view_permission = granted_by("view_request")
 
     def get_urls(self) -> list[URLPattern]:
         return [path("", self.admin_site.admin_view(self.changelist_view), name="requests_app_tally_changelist")]
 
-    @explaining
+    @shows_api_errors
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         caller_of(request).require("view_request")
         if not request.META.get("QUERY_STRING"):
             return redirect(f"{request.path}?group_by=user&created_after={timezone.now():%Y-%m}-01")
-        if tidier := without_blanks(request):
-            return tidier
+        if redirection := redirect_without_blanks(request):
+            return redirection
         query: QueryDict = request.GET.copy()
         if "group_by" in query:
-            query["group_by"] = ",".join(query.getlist("group_by"))  # the form has a box for each
+            query["group_by"] = ",".join(query.getlist("group_by"))  # The form has a checkbox for each group.
         asked = UsageFilters.read(query, Request.objects.none())
         rows = usage.report(asked.groups, asked.given, {})
         most = max((row["prompt_tokens"] + row["completion_tokens"] for row in rows), default=0) or 1
@@ -51,21 +62,20 @@ class UsageAdmin(ReadOnlyAdmin):
                     "sums": [f"{row[name]:,}" for name in usage.SUMS],
                     "shares": [f"{100 * row[name] / most:.1f}" for name in usage.SUMS[1:]],
                 }
-                for row in rows[:LISTED]
+                for row in rows[:LISTED_GROUPS]
             ],
-            unlisted=max(0, len(rows) - LISTED),
+            unlisted=max(0, len(rows) - LISTED_GROUPS),
             totals=[f"{sum(row[name] for row in rows):,}" for name in usage.SUMS],
         )
 
 
-COLUMNS = ("public_id", "condition", "model", "device", "host", "pid", "sequences", "kv_cache", "last_beat")
-
-
 @admin.register(Engine)
 class EngineAdmin(ReadOnlyAdmin):
-    list_display = COLUMNS
-    fields = [*COLUMNS, "details", "revision", "started_at", "stopped_at"]
+    list_display = ENGINE_COLUMNS
+    fields = [*ENGINE_COLUMNS, "details", "revision", "started_at", "stopped_at"]
     ordering = ["-id"]
+
+    heartbeat = column("beat_at", "last heartbeat", format_time, sortable=True)
 
     def get_queryset(self, request: HttpRequest) -> Any:
         living = Exists(Process.objects.living().filter(pk=OuterRef("pk")))
@@ -78,7 +88,3 @@ class EngineAdmin(ReadOnlyAdmin):
     @admin.display(description="KV tokens in use")
     def kv_cache(self, engine: Engine) -> str:
         return f"{engine.kv_tokens_used:,} of {engine.kv_tokens_total:,}"
-
-    @admin.display(description="last heartbeat", ordering="beat_at")
-    def last_beat(self, engine: Engine) -> str | None:
-        return moment(engine.beat_at)

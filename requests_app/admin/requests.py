@@ -1,3 +1,5 @@
+"""The admin's pages for requests. The list uses the API's filters, and never counts or scans the whole table."""
+
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +13,15 @@ from django.urls import URLPattern, path, reverse
 from django.utils.html import format_html
 
 from requests_app.admin import aborts, record_page
-from requests_app.admin.pages import ReadOnlyAdmin, caller_of, explaining, interval, render, without_blanks
+from requests_app.admin.pages import (
+    ReadOnlyAdmin,
+    caller_of,
+    format_interval,
+    granted_by,
+    redirect_without_blanks,
+    render,
+    shows_api_errors,
+)
 from requests_app.api.control.filters import RequestFilters
 from requests_app.core import database
 from requests_app.core.database import read_snapshot
@@ -21,7 +31,7 @@ from requests_app.models.requests import RequestQuerySet
 from requests_app.operations.selectors import Selector
 
 MOST_COUNTED = 10_000
-SHORTEST_ID_START = 4  # characters after the prefix
+SHORTEST_ID_START = 4  # To search by the start of an id, give this many characters after a prefix such as `cmpl-`.
 LIST_PARAMETERS = ("p", "o", "all")
 
 
@@ -34,10 +44,10 @@ class ListFilters(RequestFilters):
         return matching.among_live() if stage == "live" else matching.exclude(finished_at=None) if stage else matching
 
     def search(self, requests: RequestQuerySet, name: str, text: str) -> RequestQuerySet:
-        """By the first kind of name that finds anything: an OR over all of them could use no index for its order."""
+        """Tries each kind of name in turn, until one matches. One query for all kinds could not sort by an index."""
         term, everyone = text.strip() or text, Request.objects.all()
         if len(term.replace("_", "-").partition("-")[2]) >= SHORTEST_ID_START:
-            starts = everyone.filter(public_id__gte=term, public_id__lt=f"{term}z")  # LIKE could not use the index
+            starts = everyone.filter(public_id__gte=term, public_id__lt=f"{term}z")  # LIKE would not use the index.
             if found := list(starts.values_list("pk", flat=True)[:MOST_COUNTED]):
                 return requests.filter(pk__in=found)
         for kind in ("label", "user", "end_user", "key"):
@@ -51,7 +61,7 @@ class AtLeast(int):
         return f"{int(self):,}+"
 
 
-class ShortCountPaginator(Paginator):
+class CappedPaginator(Paginator):
     @cached_property
     def count(self) -> int:
         requests: Any = self.object_list
@@ -66,7 +76,7 @@ class RequestList(ChangeList):
         return self.chosen.qs.order_by(*self.get_ordering(request, self.root_queryset))
 
     def get_ordering(self, request: HttpRequest, queryset: Any) -> list[Any]:
-        """Live requests are few, and are not to be found by walking the index that has the order."""
+        """Sorts the few live requests without an index, so that SQLite does not scan all requests to find them."""
         if self.params.get("stage") == "live" and "o" not in self.params:
             return [database.unindexed("pk").desc()]
         return super().get_ordering(request, queryset)
@@ -76,13 +86,13 @@ class RequestList(ChangeList):
         self.result_list = self.result_list.prefetch_related("user")
 
     def tabs(self) -> list[tuple[str, str, bool]]:
-        """Each one's name and address, and whether it is the chosen one."""
+        """Returns each tab's name and URL, and whether it is selected."""
         kinds = [("All", {}), ("Live", {"stage": "live"}), *((s.label, {"status": s.value}) for s in Request.Status)]
         chosen = {name: self.params[name] for name in ("stage", "status") if name in self.params}
         return [(name, self.get_query_string(query, ["stage", "status"]), query == chosen) for name, query in kinds]
 
     def export_query(self) -> str | None:
-        """None if the export has no such filter."""
+        """The query string that exports this list, or None if the list has a filter that exports lack."""
         return None if {"q", "stage"} & self.params.keys() else self.get_query_string(remove=LIST_PARAMETERS)
 
 
@@ -92,14 +102,15 @@ LIST = "admin:requests_app_request_changelist"
 @admin.register(Request)
 class RequestAdmin(ReadOnlyAdmin):
     change_list_template = "reins/request_list.html"
-    list_display = ["name", "state", "owner", "model_name", "prompt", "output", "created", "first_token", "took"]
+    list_display = [
+        *("name", "state", "owner", "model_name", "prompt_tokens", "completion_tokens"),
+        *("created", "first_token", "took"),
+    ]
     ordering = ["-created_at", "-id"]
-    paginator = ShortCountPaginator
+    paginator = CappedPaginator
     show_full_result_count = False
     actions = ["abort_selected"]
-
-    def has_abort_permission(self, request: HttpRequest) -> bool:
-        return caller_of(request).can("abort_request")
+    has_abort_permission = granted_by("abort_request")
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> Any:
         return RequestList
@@ -113,11 +124,11 @@ class RequestAdmin(ReadOnlyAdmin):
             *super().get_urls(),
         ]
 
-    @explaining
+    @shows_api_errors
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        return without_blanks(request) or super().changelist_view(request)
+        return redirect_without_blanks(request) or super().changelist_view(request)
 
-    @explaining
+    @shows_api_errors
     def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
         caller_of(request).require("view_request")
         with read_snapshot():
@@ -129,17 +140,17 @@ class RequestAdmin(ReadOnlyAdmin):
     def abort_selected(self, request: HttpRequest, queryset: Any) -> HttpResponse:
         return aborts.by_list(request, queryset)
 
-    @explaining
+    @shows_api_errors
     def abort_some(self, request: HttpRequest) -> HttpResponse:
         self._require_abort_permission(request)
         return aborts.by_form(request, reverse(LIST))
 
-    @explaining
+    @shows_api_errors
     def abort_all(self, request: HttpRequest) -> HttpResponse:
         self._require_abort_permission(request)
         return aborts.by_selector(request, Selector(stop_all=True), "Abort all live requests", reverse(LIST))
 
-    @explaining
+    @shows_api_errors
     def abort_one(self, request: HttpRequest, object_id: str) -> HttpResponse:
         self._require_abort_permission(request)
         record = self._find(object_id)
@@ -151,7 +162,7 @@ class RequestAdmin(ReadOnlyAdmin):
             caller_of(request).require(permission)
 
     def _find(self, object_id: str) -> Request:
-        """By row number, as the admin's own links have it, or by public id."""
+        """Finds a request by its primary key, which the admin's own links use, or by its public id."""
         is_number = object_id.isdecimal() and len(object_id) < 19
         record = Request.objects.filter(Q(pk=object_id) if is_number else Q(public_id=object_id)).first()
         if record is None:
@@ -176,22 +187,14 @@ class RequestAdmin(ReadOnlyAdmin):
         name = printable(record.model)
         return name and format_html('<span title="{}">{}</span>', name, name.rpartition("/")[2])
 
-    @admin.display(description="tokens in", ordering="prompt_tokens")
-    def prompt(self, record: Request) -> int:
-        return record.prompt_tokens
-
-    @admin.display(description="tokens out", ordering="completion_tokens")
-    def output(self, record: Request) -> int:
-        return record.completion_tokens
-
     @admin.display(description="created (UTC)", ordering="created_at")
     def created(self, record: Request) -> str:
         return record.created_at.strftime("%Y-%m-%d %H:%M:%S")
 
     @admin.display(description="first token")
     def first_token(self, record: Request) -> str | None:
-        return interval(record.created_at, record.first_token_at)
+        return format_interval(record.created_at, record.first_token_at)
 
     @admin.display(description="total")
     def took(self, record: Request) -> str | None:
-        return interval(record.created_at, record.finished_at)
+        return format_interval(record.created_at, record.finished_at)

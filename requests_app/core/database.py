@@ -1,4 +1,4 @@
-"""What differs between SQLite and PostgreSQL, and how a connection gets through an outage."""
+"""Database access that the ORM lacks: the shared clock, snapshots, bulk writes, and recovery from an outage."""
 
 import select
 import time
@@ -17,7 +17,7 @@ from requests_app.core.outages import Outage
 T = TypeVar("T")
 RETRY_SECONDS = 0.5
 
-# How long a frozen process may keep its locks. Those who wait for them must still beat before they expire.
+# How long a frozen process may keep its locks. A process that waits this long can still send its heartbeat in time.
 LOCK_SECONDS = settings.REINS_EXPIRY_SECONDS / 2
 
 
@@ -30,7 +30,7 @@ def describe() -> str:
 
 
 def now() -> datetime:
-    """By the clock that all processes share."""
+    """The time by the clock that all processes share: PostgreSQL's, or with SQLite that of their one machine."""
     if not is_postgresql():
         return timezone.now()
     with connection.cursor() as cursor:
@@ -40,7 +40,7 @@ def now() -> datetime:
 
 @contextmanager
 def read_snapshot() -> Iterator[None]:
-    """Queries inside all see the same commit, so a live record's counts and texts agree.
+    """Makes all queries in the block see the same state, so that a live request's counts and texts agree.
 
     `atomic` would do that too, but on SQLite it takes the write lock.
     """
@@ -50,7 +50,7 @@ def read_snapshot() -> Iterator[None]:
     with connection.cursor() as cursor:
         cursor.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY" if is_postgresql() else "BEGIN")
         try:
-            if is_postgresql():  # it locks no row, and a big record takes long to put together
+            if is_postgresql():  # A snapshot locks no row, so it may stay open while a big record is put together.
                 cursor.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
             yield
         finally:
@@ -58,15 +58,15 @@ def read_snapshot() -> Iterator[None]:
 
 
 def in_batches(items: Sequence[T], size: int = 2000) -> Iterator[Sequence[T]]:
-    """Keeps a statement's parameters, and a notice, within their limits."""
+    """Splits a list, so that no SQL statement has too many parameters and no notice is too big."""
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
 def write_rows(statement: str, rows: Sequence[Sequence[Any]]) -> None:
-    """Run a statement whose `{values}` is a table of the rows, with the columns `column1`, `column2` and so on.
+    """Runs a statement whose `{values}` is a table of the rows, with the columns `column1`, `column2` and so on.
 
-    Flushes and aborts use it, since the ORM would cost more than the commit. psycopg's `executemany` will not do:
-    PostgreSQL never times out a client that freezes in the middle of its pipeline.
+    It stores output and aborts, where the ORM would cost more than the commit. Do not use psycopg's `executemany`
+    for those: PostgreSQL never times out a client that freezes in the middle of a pipeline.
     """
     with connection.cursor() as cursor:
         for some in in_batches(rows):
@@ -90,7 +90,10 @@ def add_to_rows(
 
 
 def unindexed(number: str) -> ExpressionWrapper:
-    """A column to order or group a few rows by. Given the column itself, SQLite may walk all rows to save a sort."""
+    """An integer column as an expression that has no index. Use it to order or group a few rows of a big table.
+
+    Given the column itself, SQLite may read the whole table in that order to save a sort, even after ANALYZE.
+    """
     return ExpressionWrapper(F(number) + 0, BigIntegerField())
 
 
@@ -99,7 +102,7 @@ def placeholders(values: Sized) -> str:
 
 
 def bound_session(connection: Any, **signal: Any) -> None:
-    """Has PostgreSQL drop a connection whose process froze inside a transaction, or while being sent rows."""
+    """Makes PostgreSQL close this connection if its process freezes in a transaction, or while it is sent rows."""
     if connection.vendor == "postgresql":
         with connection.cursor() as cursor:
             cursor.execute(f"SET idle_in_transaction_session_timeout = {1000 * LOCK_SECONDS:.0f}")
@@ -107,18 +110,18 @@ def bound_session(connection: Any, **signal: Any) -> None:
 
 
 def refresh() -> None:
-    """Between uses: drop this thread's connection if it has failed, or if the server has hung up on it."""
+    """Closes this thread's connection if it has failed or the server has closed it. Django then opens a new one."""
     if connection.connection is None or connection.in_atomic_block:
         return
-    if connection.errors_occurred or (is_postgresql() and _has_hung_up(connection.connection)):
+    if connection.errors_occurred or (is_postgresql() and _is_closed_by_server(connection.connection)):
         connection.close()
 
 
-def _has_hung_up(link: Any) -> bool:
-    if link.closed:
+def _is_closed_by_server(driver_connection: Any) -> bool:
+    if driver_connection.closed:
         return True
     poller = select.poll()
-    poller.register(link.fileno(), select.POLLIN)  # an idle connection is sent nothing but its farewell
+    poller.register(driver_connection.fileno(), select.POLLIN)  # An idle connection gets data only when it ends.
     return bool(poller.poll(0))
 
 
@@ -139,26 +142,27 @@ def retry_until_available(write: Callable[[], T]) -> T:
 
 
 class CircuitBreaker:
-    """Notices a database that has stopped answering, so that new calls are refused and do not pile up."""
+    """Detects a database that has stopped answering, so that new calls are refused and do not pile up."""
 
     def __init__(self) -> None:
-        self._asked_at: float | None = None
+        self._waiting_since: float | None = None
 
     @contextmanager
     def testing(self) -> Iterator[None]:
+        """Wraps a regular query. `require` raises while such a query has long gone without an answer."""
         started = time.monotonic()
-        self._asked_at = self._asked_at or started
+        self._waiting_since = self._waiting_since or started
         try:
             yield
         except DatabaseError:
-            if time.monotonic() - started < 1:  # a prompt error is an answer, and reads may still work
-                self._asked_at = None
+            if time.monotonic() - started < 1:  # A quick error is still an answer, and reads may work.
+                self._waiting_since = None
             raise
-        self._asked_at = None
+        self._waiting_since = None
 
     def require(self) -> None:
-        asked_at = self._asked_at
-        if asked_at and time.monotonic() - asked_at > LOCK_SECONDS:
+        waiting_since = self._waiting_since
+        if waiting_since and time.monotonic() - waiting_since > LOCK_SECONDS:
             raise OperationalError("it does not answer")
 
 

@@ -46,7 +46,7 @@ class ApiError(Exception):
     def __init__(
         self, code: str, message: str, param: str | None = None, *, retry_after: int = 5, is_final: bool = False
     ) -> None:
-        """`is_final` tells a client not to retry a status that it otherwise would."""
+        """`is_final` tells the client not to retry, although the HTTP status is one that it would usually retry."""
         super().__init__(message)
         self.retry_after = retry_after
         self.is_final = is_final
@@ -54,26 +54,26 @@ class ApiError(Exception):
         self.code = code
         self.message = message
         self.param = param
-        self.request_id: str | None = None  # the row that records it, if there is one
+        self.request_id: str | None = None  # the rejected request that records this error, if there is one
 
     def to_json(self) -> dict[str, Any]:
         return {"message": self.message, "type": self.type, "param": self.param, "code": self.code}
 
     def within(self, item: int) -> "ApiError":
-        """The same error, about one item of a list of bodies."""
+        """Returns a copy whose message and `param` name one item of a call that sent a list of bodies."""
         param = f"[{item}].{self.param}" if self.param else f"[{item}]"
         return ApiError(self.code, f"Item {item}: {self.message}", param)
 
 
 def as_api_error(error: Exception) -> ApiError:
-    """What a caller is told about an exception. One that is the server's fault is logged."""
+    """Turns any exception into the error that the caller sees, and logs it if it is the server's fault."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, SuspiciousOperation):
         return malformed(error)
     if isinstance(error, OperationalError | InternalError):
         log.warning("Refused a call, as the database cannot be used: %s", first_line(error))
-        # The driver's own messages, which have no SQLSTATE, name hosts and accounts.
+        # Hide the driver's own messages (those with no SQLSTATE), because they name hosts and accounts.
         cause = "it cannot be reached" if getattr(error.__cause__, "sqlstate", "") is None else first_line(error)
         return ApiError("database_unavailable", f"The database cannot be used just now: {cause}.")
     log.error("A call failed", exc_info=error)
@@ -105,6 +105,6 @@ def texts_blanked(public_id: str) -> ApiError:
 
 
 def quoted(text: object) -> str:
-    """A caller's own words, short and printable enough to go in a message."""
+    """Quotes a value that a caller sent, escaped and shortened so that it can go in an error message."""
     shown = repr(text)
     return shown if len(shown) <= 120 else f"{shown[:120]}…"

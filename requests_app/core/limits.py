@@ -16,14 +16,14 @@ TOOLS: int = settings.REINS_MAX_TOOLS
 SCHEMA_BYTES: int = settings.REINS_MAX_SCHEMA_BYTES
 
 SCHEMA_DEPTH = 32
-SCHEMA_PROPERTIES = 2000  # a step takes about half a millisecond for each optional one
-SCHEMA_REFERENCE_DEPTH = 1000  # about twice that overflows the compiler's stack
+SCHEMA_PROPERTIES = 2000  # Each optional property adds about half a millisecond to every step.
+SCHEMA_REFERENCE_DEPTH = 1000  # About twice this depth overflows the grammar compiler's stack.
 TOP_LOGPROBS = 20
 STOP_TOKENS = 1000
 TOKENIZED_LENGTH = 2**20
 REFERRED_RESPONSES = 1000
 
-NAME_LENGTH = 255  # a label, an end user, a model, an idempotency key
+NAME_LENGTH = 255  # of a label, an end user, a model or an idempotency key
 NOTE_LENGTH = 2000
 STOP_LENGTH = 1000
 ABORT_NAMES = 10_000
@@ -33,5 +33,5 @@ TOKEN_SECONDS = 86_400
 PAGE_SIZE = 1000
 IDEMPOTENCY_KEY_LIFETIME = timedelta(hours=24)
 
-REJECTIONS_PER_HOUR = 1000  # recorded for one user, by one web process
+REJECTIONS_PER_HOUR = 1000  # the most that one web process records for one user
 REJECTED_INPUT_LENGTH = 2000

@@ -1,7 +1,9 @@
-"""What processes tell each other once a change is committed. Any notice may be lost; the database is the truth.
+"""Notices: messages that a process sends to the others, over the channel layer, after it commits a change.
 
-To engines:    {"type": "queued"}, {"type": "ended", "ids": […]}
-To followers:  {"type": "progress", "runs": [[id, index, first, texts, marks, finish_reason], …], "ended": […]}
+A notice only saves time. Any of them may be lost, so the receivers also poll the database.
+
+To engines:      {"type": "queued"}, {"type": "ended", "ids": […]}
+To subscribers:  {"type": "progress", "runs": [[id, index, first, texts, marks, finish_reason], …], "ended": […]}
 """
 
 import asyncio
@@ -15,12 +17,12 @@ from channels.layers import get_channel_layer
 from django.db import transaction
 
 ENGINES = "engines"
-SUBSCRIBERS = "followers"
+SUBSCRIBERS = "followers"  # Processes of earlier releases use this group name, so it must not change.
 POLL_SECONDS = 0.5  # how often a web process reads the database, in case a notice was lost
 
 log = logging.getLogger(__name__)
 _sending = threading.Lock()
-_loop = asyncio.new_event_loop()  # one for all sends: making a loop costs more than a send
+_loop = asyncio.new_event_loop()  # All sends share it, because making an event loop costs more than a send.
 
 
 def send_on_commit(group: str, notice: dict[str, Any]) -> None:
@@ -43,4 +45,4 @@ def _send(group: str, notice: dict[str, Any]) -> None:
         with _sending:
             _loop.run_until_complete(get_channel_layer().group_send(group, notice))
     except Exception as error:
-        log.warning("Could not notify the %s, who will find out by polling: %s", group, error)
+        log.warning("Could not send a notice to the group %r, which will find out by polling: %s", group, error)

@@ -1,3 +1,5 @@
+"""Logging of outages. The settings import this module, so it must import nothing that needs them."""
+
 import logging
 
 log = logging.getLogger(__name__)
@@ -22,5 +24,5 @@ class Outage:
 
 
 def first_line(error: BaseException) -> str:
-    """PostgreSQL's further lines can quote a row."""
+    """Only the first line of an error may be logged or shown, because PostgreSQL's later lines can quote a row."""
     return str(error).partition("\n")[0] or type(error).__name__

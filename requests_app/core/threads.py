@@ -1,4 +1,4 @@
-"""Blocking work from async code, on a fixed set of threads: a waiting client holds no database connection."""
+"""Thread pools that run blocking work for async code, so that a waiting client holds no database connection."""
 
 import asyncio
 from collections.abc import Callable
@@ -19,7 +19,7 @@ class Threads:
         return await self.run_unchecked(call, *args)
 
     async def run_unchecked(self, call: Callable[..., T], *args: Any) -> T:
-        """Even while the database does not answer."""
+        """Like `run`, but it does not refuse the work while the database has stopped answering."""
         return await asyncio.get_running_loop().run_in_executor(self._executor, _connected, call, *args)
 
 
@@ -28,7 +28,7 @@ def _connected(call: Callable[..., T], *args: Any) -> T:
     return call(*args)
 
 
-# Each kind of work has its own, so that nothing urgent waits behind a long prompt or a big listing.
+# Each kind of work has its own pool, so that nothing urgent waits behind a long prompt or a big listing.
 admission = Threads("admission", 4)
 aborts = Threads("aborts", 2)
 streaming = Threads("streaming", 2)

@@ -1,4 +1,4 @@
-"""How a web process writes. SQLite takes one writer at a time, and a crowd of them loses to time-outs."""
+"""The queue for a web process's writes. SQLite allows one writer at a time, and competing threads would time out."""
 
 import threading
 from collections import deque
@@ -13,7 +13,7 @@ from django.db import connection, transaction
 from requests_app.core import database
 
 T = TypeVar("T")
-BATCH = 8  # few, since an abort may be waiting
+BATCH = 8  # writes in one commit on SQLite; kept small, because an abort may be waiting
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class _Job:
 class Writer:
     """Runs writes in order, urgent ones first.
 
-    On SQLite one thread does them all; those that wait together share a commit, and fail separately. On PostgreSQL
-    urgent writes have a thread of their own, so neither kind waits for the other's locks.
+    On SQLite, one thread runs them all. Writes that wait together share a commit, but one can fail without the others.
+    On PostgreSQL, urgent writes have a thread of their own, so that neither kind waits for the other's locks.
     """
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ class Writer:
         with self._arrived:
             self._arrived.wait_for(lambda: any(queues))
             queue = next(filter(None, queues))
-            # With row locks, two jobs in one transaction would take them out of order, and could deadlock.
+            # On PostgreSQL each job commits alone: two together could lock rows out of order, and deadlock.
             size = min(len(queue), 1 if database.is_postgresql() else BATCH)
             jobs = [queue.popleft() for _ in range(size)]
         return [job for job in jobs if job.future.set_running_or_notify_cancel()]
@@ -79,7 +79,7 @@ class Writer:
             with transaction.atomic(savepoint=not alone):
                 result = job.call()
         except Exception as error:
-            if connection.needs_rollback:  # there is no savepoint, or the database gave it up, as on a full disk
+            if connection.needs_rollback:  # There was no savepoint, or the database lost it, as on a full disk.
                 raise
             return partial(job.future.set_exception, error)
         return partial(job.future.set_result, result)
@@ -89,5 +89,5 @@ writer = Writer()
 
 
 def write_urgent(write: Callable[..., T], *args: Any) -> T:
-    """For synchronous doors: run an abort ahead of other writes, and wait for its commit."""
+    """Runs an abort, a pause or a revocation ahead of the other writes, and blocks until it is committed."""
     return writer.submit(write, *args, urgent=True).result()

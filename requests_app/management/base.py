@@ -21,7 +21,8 @@ from requests_app.core import database, limits
 from requests_app.core.errors import ApiError, too_long
 from requests_app.models import Request
 
-EXPLAINED_EXIT = 3  # the exit status of a process that has printed the line that says why
+EXPLAINED_EXIT = 3  # the exit status of a process that has already printed why it failed
+_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 class Command(BaseCommand):
@@ -32,7 +33,7 @@ class Command(BaseCommand):
 
     def create_parser(self, prog_name: str, subcommand: str, **options: Any) -> Any:
         parser: ArgumentParser = super().create_parser(prog_name, subcommand, formatter_class=HelpFormatter, **options)
-        parser.allow_abbrev = False  # or every prefix of a flag would become public
+        parser.allow_abbrev = False  # Otherwise every prefix of a flag would become part of the public interface.
         return parser
 
     def execute(self, *args: Any, **options: Any) -> Any:
@@ -43,8 +44,8 @@ class Command(BaseCommand):
             raise CommandError(error.message) from None
 
 
-class Once(Action):
-    """A selector that is given twice is refused: argparse would quietly keep the second."""
+class StoreOnce(Action):
+    """Refuses a flag that is given twice, where argparse would silently keep the second value."""
 
     def __call__(self, parser: ArgumentParser, namespace: Namespace, value: Any, flag: str | None = None) -> None:
         if getattr(namespace, self.dest) is not None:
@@ -55,7 +56,7 @@ class Once(Action):
 
 
 def add_note_flag(parser: ArgumentParser) -> None:
-    parser.add_argument("--note", default="", help="why, for the audit trail")
+    parser.add_argument("--note", default="", help="the reason, for the audit trail")
 
 
 def shell_actor(note: str = "") -> Actor:
@@ -63,13 +64,13 @@ def shell_actor(note: str = "") -> Actor:
         raise too_long("--note", note, limits.NOTE_LENGTH)
     try:
         name = os.environ.get("SUDO_USER") or getpass.getuser()
-    except (KeyError, OSError):  # a container may run under a number with no name
+    except (KeyError, OSError):  # A container may run under a user id that has no name.
         name = f"uid {os.getuid()}"
     return Actor(name, Request.Via.CLI, note)
 
 
 def migrate(then: Callable[[], None] = lambda: None) -> None:
-    """Processes that start together take turns at it, and at what follows it."""
+    """Migrates the database and then calls `then`, under a lock, because several processes may start together."""
     with (settings.REINS_DATA_DIR / "migrate.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if database.is_postgresql():
@@ -78,7 +79,7 @@ def migrate(then: Callable[[], None] = lambda: None) -> None:
                 cursor.execute("SELECT pg_advisory_lock(%s)", [zlib.crc32(b"reins migrate")])
         call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
         then()
-    connection.close()  # that unlocks, and undoes the setting
+    connection.close()  # This releases the advisory lock and resets the timeout.
 
 
 def require_migrated() -> None:
@@ -86,9 +87,6 @@ def require_migrated() -> None:
     if executor.migration_plan(executor.loader.graph.leaf_nodes()):
         message = f"The database {database.describe()} needs migrating. Run `reins migrate`."
         raise CommandError(message, returncode=EXPLAINED_EXIT)
-
-
-_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 def duration(text: str, needs_unit: bool = False) -> timedelta:

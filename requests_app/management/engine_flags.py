@@ -25,7 +25,7 @@ def _name(text: str) -> str:
 
 
 def _url(text: str) -> str:
-    """The message does not repeat it, in case it holds a password."""
+    """The error message does not repeat the URL, in case it holds a password."""
     with suppress(ValueError):
         url = urlsplit(text)
         if url.scheme in ("http", "https") and url.hostname and url.port != 0 and not re.search("[@?#]", text):

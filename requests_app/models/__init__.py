@@ -1,26 +1,6 @@
+# ruff: noqa: F401
 from requests_app.models.aggregates import Count, PrunedDay, Reading, Tally
 from requests_app.models.keys import ApiKey, BrowserToken, Secret
 from requests_app.models.operations import AuditEntry, Pause
 from requests_app.models.processes import Engine, ModelRevision, Process
 from requests_app.models.requests import Body, Choice, Chunk, Event, IdempotencyKey, Request
-
-__all__ = [
-    "ApiKey",
-    "AuditEntry",
-    "Body",
-    "BrowserToken",
-    "Choice",
-    "Chunk",
-    "Count",
-    "Engine",
-    "Event",
-    "IdempotencyKey",
-    "ModelRevision",
-    "Pause",
-    "Process",
-    "PrunedDay",
-    "Reading",
-    "Request",
-    "Secret",
-    "Tally",
-]

@@ -1,4 +1,4 @@
-"""Sums that are quick to read, and that outlive the records behind them."""
+"""Running totals. They are quick to read, and they remain when the requests behind them are deleted."""
 
 from django.conf import settings
 from django.db import models
@@ -8,15 +8,16 @@ from requests_app.models.processes import Process
 
 
 class Tally(models.Model):
-    """A day's settled requests of one kind. An empty text stands for none, since nulls are never equal.
+    """The usage of one day's settled requests that have the same user, key, end user, model and status.
 
-    Each request is counted twice: in a row with its end user, and in one of the far fewer rows without.
+    Each request is counted twice: in a row with `by_end_user` set, and in one of the far fewer rows that leave out the
+    end user. A missing value is stored as "", because a unique constraint never takes two nulls as equal.
     """
 
     by_end_user = models.BooleanField()
     day = models.DateField()
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="+", db_index=False)
-    key = models.CharField(max_length=32)  # its public id
+    key = models.CharField(max_length=32)  # the key's public id
     end_user = AnyTextField()
     model = AnyTextField()
     status = models.CharField(max_length=16)
@@ -34,7 +35,7 @@ class Tally(models.Model):
             )
         ]
         indexes = [
-            # With the sums in it, a report by end user neither sorts nor reads the table.
+            # The index includes the sums, so that a report by end user neither sorts nor reads the table.
             models.Index(
                 fields=["by_end_user", "end_user", "day", "requests", "prompt_tokens", "completion_tokens"],
                 name="tally_end_user",
@@ -43,7 +44,7 @@ class Tally(models.Model):
 
 
 class PrunedDay(models.Model):
-    """Some of this day's records are gone, so its usage is known only as a whole."""
+    """A day from which requests have been deleted. Usage can be reported for all of it, but not for a part."""
 
     day = models.DateField(primary_key=True)
 
@@ -56,7 +57,7 @@ class Count(models.Model):
 
     name = models.CharField(max_length=32)
     model = AnyTextField()
-    part = models.CharField(max_length=64)  # its other labels, or its bucket
+    part = models.CharField(max_length=64)  # the counter's labels besides the model, or the histogram's bucket
     value = models.FloatField()
 
     class Meta:
@@ -65,14 +66,14 @@ class Count(models.Model):
 
 
 class Reading(models.Model):
-    """One engine's minute, for the dashboard's charts."""
+    """What one engine measured in one minute, for the dashboard's charts."""
 
     minute = models.PositiveIntegerField()  # since 1970
     engine = models.ForeignKey(Process, models.CASCADE, related_name="+", db_index=False)
     tokens = models.PositiveBigIntegerField(default=0)
     first_tokens = models.PositiveIntegerField(default=0)
-    first_token_seconds = models.FloatField(default=0)  # their sum
-    most_queued = models.PositiveIntegerField(default=0)  # for any model
+    first_token_seconds = models.FloatField(default=0)  # the sum of their times to first token
+    most_queued = models.PositiveIntegerField(default=0)  # the longest queue seen, over all models
     most_kv_share = models.FloatField(default=0)
 
     class Meta:

@@ -1,4 +1,4 @@
-"""Columns that hold any Python string on any database. PostgreSQL refuses NUL, and no driver takes a lone surrogate."""
+"""Fields that store any Python string, although PostgreSQL refuses NUL and no driver takes half a surrogate pair."""
 
 import json
 import re
@@ -6,9 +6,15 @@ from typing import Any
 
 from django.db import models
 
-_ESCAPE = "\uffff"  # Unicode sets it aside for a program's own use
+_ESCAPE = "\uffff"  # Unicode reserves this character for a program's internal use.
 _UNSTORABLE = re.compile(f"[\0\ud800-\udfff{_ESCAPE}]")
 _ESCAPED = re.compile(f"{_ESCAPE}([0-9a-f]{{4}})")
+_UNPRINTABLE = re.compile("[\0\ud800-\udfff]")
+
+
+def printable(text: str | None) -> str | None:
+    """Shows NUL and half surrogate pairs as escapes, because a web page or a spreadsheet cannot hold them."""
+    return text and _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def compact_json(value: Any) -> str:
@@ -16,7 +22,7 @@ def compact_json(value: Any) -> str:
 
 
 class AnyTextField(models.TextField):
-    """Ordinary text is stored as it is, so SQL can read and index it."""
+    """Escapes only the characters that cannot be stored, so SQL can still read and index ordinary text."""
 
     def get_prep_value(self, value: Any) -> str | None:
         return None if value is None else _UNSTORABLE.sub(lambda found: f"{_ESCAPE}{ord(found[0]):04x}", str(value))
@@ -44,11 +50,3 @@ class JsonTextField(models.Field):
 
     def value_to_string(self, obj: models.Model) -> Any:
         return self.get_prep_value(self.value_from_object(obj))
-
-
-_UNPRINTABLE = re.compile("[\0\ud800-\udfff]")
-
-
-def printable(text: str | None) -> str | None:
-    """A page or a spreadsheet cannot carry NUL or half a surrogate pair, so they are shown as escapes."""
-    return text and _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)

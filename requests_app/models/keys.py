@@ -15,7 +15,7 @@ class ApiKeyQuerySet(models.QuerySet["ApiKey"]):
 
 
 class ApiKey(models.Model):
-    """A null quota is no limit."""
+    """A user's key for the API. A quota that is null sets no limit."""
 
     public_id = models.CharField("id", max_length=32, unique=True, editable=False)
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="api_keys")
@@ -43,7 +43,7 @@ class ApiKey(models.Model):
 
 
 class BrowserToken(models.Model):
-    """A short-lived stand-in for a key, or for a staff login, that acts for one end user."""
+    """A short-lived credential for one end user. It is issued with a key or a staff login, and acts in its place."""
 
     digest = models.CharField(max_length=64, unique=True)
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="+", db_index=False)
@@ -56,7 +56,7 @@ class BrowserToken(models.Model):
 
 
 class Secret(models.Model):
-    """A value that web processes with no shared disk must agree on."""
+    """A value that all web processes must share, kept here because they may have no disk in common."""
 
     name = models.CharField(max_length=32, primary_key=True)
     value = models.TextField()

@@ -1,4 +1,4 @@
-"""What operators have done."""
+"""Pauses and the audit trail."""
 
 from django.conf import settings
 from django.db import models
@@ -10,7 +10,7 @@ from requests_app.models.requests import Request
 
 
 class Pause(models.Model):
-    """In force for as long as the row exists."""
+    """Refuses new calls, or keeps an engine from claiming requests, for as long as this row exists."""
 
     class Scope(models.TextChoices):
         ALL = "all", "Everyone"
@@ -40,7 +40,7 @@ class Pause(models.Model):
 
     @property
     def name(self) -> str | None:
-        """Of what is paused, as the API knows it."""
+        """The name of the paused user, or the public id of the paused key or engine."""
         named = self.key or self.engine
         return self.user.get_username() if self.user else named.public_id if named else None
 
@@ -50,7 +50,10 @@ class Pause(models.Model):
 
 
 class AuditEntry(models.Model):
-    """Triggers refuse to change or delete a row. A migration that rebuilds the table must create them again."""
+    """One action of an operator.
+
+    Triggers refuse to change or delete a row. A migration that rebuilds the table must create them again.
+    """
 
     class Action(models.TextChoices):
         ABORT = "abort"
@@ -67,7 +70,7 @@ class AuditEntry(models.Model):
     public_id = models.CharField("id", max_length=40, unique=True)
     created_at = models.DateTimeField()
     action = models.CharField(max_length=32, choices=Action)
-    actor = AnyTextField()  # the name at the time; from the shell, the system account's
+    actor = AnyTextField()  # the user's name at the time, or the system account that ran a command
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, null=True, related_name="+")
     key = models.ForeignKey(ApiKey, models.PROTECT, null=True, related_name="+", db_index=False)
     via = models.CharField("door", max_length=16, choices=Request.Via)
@@ -82,3 +85,7 @@ class AuditEntry(models.Model):
 
     def __str__(self) -> str:
         return self.public_id
+
+
+# The label is changed here, where `makemigrations` does not see it, so that an upgrade needs no migration for a word.
+AuditEntry._meta.get_field("via").verbose_name = "via"

@@ -7,8 +7,8 @@ from django.db.models.functions import Now
 
 from requests_app.models.fields import AnyTextField, JsonTextField
 
-EXPIRY = timedelta(seconds=settings.REINS_EXPIRY_SECONDS)  # a process that has not beaten for this long is lost
-RESTART_TIME = timedelta(seconds=60)  # calls wait this long for a model's engine to come back
+EXPIRY = timedelta(seconds=settings.REINS_EXPIRY_SECONDS)  # A process with no heartbeat for this long is lost.
+RESTART_TIME = timedelta(seconds=60)  # Calls wait this long for a model's engine to come back.
 LIVING = models.Q(stopped_at=None, beat_at__gt=Now() - EXPIRY)
 
 
@@ -17,7 +17,7 @@ class ModelRevision(models.Model):
 
     name = AnyTextField()
     fingerprint = models.CharField(max_length=64)
-    card = JsonTextField()  # inference.card.ModelCard
+    card = JsonTextField()  # a ModelCard
     tokenizer = models.BinaryField()  # tokenizer.json, compressed with zlib
     created_at = models.DateTimeField(auto_now_add=True)
     published_at = models.DateTimeField()
@@ -41,11 +41,11 @@ class ProcessQuerySet(models.QuerySet["Process"]):
         return self.filter(stopped_at=None, beat_at__lte=Now() - EXPIRY)
 
     def with_pause(self) -> Self:
-        """For `shown_state`."""
+        """Also loads each process's pause, which `shown_state` reads."""
         return self.select_related("pause")
 
     def recent(self) -> Self:
-        """Living, or gone so briefly that it may be restarting."""
+        """The processes that are alive, or that went away so recently that they may be restarting."""
         return self.filter(beat_at__gt=Now() - RESTART_TIME).exclude(unable_since__lte=Now() - RESTART_TIME)
 
 
@@ -69,7 +69,7 @@ class Process(models.Model):
     started_at = models.DateTimeField(db_default=Now())
     beat_at = models.DateTimeField("last heartbeat", db_default=Now(), db_index=True)
     stopped_at = models.DateTimeField(null=True)
-    unable_since = models.DateTimeField(null=True)  # an engine whose upstream does not answer
+    unable_since = models.DateTimeField(null=True)  # set while the engine's upstream does not answer
 
     model = AnyTextField(default="")
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="engines")
@@ -79,7 +79,7 @@ class Process(models.Model):
     kv_tokens_used = models.PositiveBigIntegerField("KV tokens used", default=0)
     kv_tokens_total = models.PositiveBigIntegerField("KV tokens total", default=0)
     tokens_per_second = models.FloatField(default=0)
-    token_gaps = JsonTextField(null=True)  # a histogram of the whole run
+    token_gaps = JsonTextField(null=True)  # a histogram of the times between tokens, since the process started
 
     objects = ProcessQuerySet.as_manager()
 

@@ -1,4 +1,4 @@
-"""The record. Only `requests_app.lifecycle` changes a request's state."""
+"""Requests, with their inputs, outputs and events. Only `requests_app.lifecycle` changes a request's state."""
 
 from typing import Any, Self
 
@@ -15,24 +15,25 @@ LIVE = ("queued", "running")
 
 class RequestQuerySet(models.QuerySet["Request"]):
     def live(self) -> Self:
-        # A constraint makes this the same as a live status. SQLite matches a partial index only to a condition
-        # that has no parameters.
+        # A constraint makes this equal to a filter on the status. That filter would have parameters, and SQLite would
+        # then not use the partial indexes of live requests.
         return self.filter(finished_at=None)
 
-    def led_by(self, few: Self) -> Self:
-        """Those that are also among `few`, found by going through `few`. Add no filter afterwards.
+    def starting_from(self, few: Self) -> Self:
+        """The intersection with `few`, written so that the database scans `few`. Add no filter to the result.
 
-        SQLite knows nothing of how values are spread, and would as soon go through one user's million rows.
+        With a plain filter, SQLite may scan one user's million requests to find the ten that are live. ANALYZE does
+        not prevent that: its statistics are averages, and hide that one user or status has most of the rows.
         """
         if self.query.is_empty():
             return self
         return few.filter(Exists(self.filter(pk=OuterRef("pk")))) if self.query.has_filters() else few
 
     def among_live(self) -> Self:
-        return self.led_by(type(self)(Request).live())
+        return self.starting_from(type(self)(Request).live())
 
     def unsettled(self) -> Self:
-        return self.led_by(type(self)(Request).filter(settled=False))
+        return self.starting_from(type(self)(Request).filter(settled=False))
 
     def to_settle(self) -> Self:
         return self.filter(settled=False, finished_at__isnull=False)
@@ -51,7 +52,7 @@ class RequestQuerySet(models.QuerySet["Request"]):
 
 
 class Request(models.Model):
-    """The narrow row that every transition locks. Texts are in Body and Chunk."""
+    """A request's state. Every change of state locks this row, so the big texts are kept apart, in Body and Chunk."""
 
     class Status(models.TextChoices):
         QUEUED = "queued"
@@ -89,29 +90,30 @@ class Request(models.Model):
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="requests", db_index=False)
     key = models.ForeignKey(ApiKey, models.PROTECT, null=True, related_name="requests", db_index=False)
     end_user = AnyTextField(null=True)
-    by_token = models.BooleanField(default=False)  # a browser token sent it
-    batch = models.UUIDField(null=True)  # shared by the requests of a list
+    by_token = models.BooleanField(default=False)  # whether it was sent with a browser token
+    batch = models.UUIDField(null=True)  # shared by the requests that one call sent as a list
     model = AnyTextField(null=True)
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="+", db_index=False)
     endpoint = models.CharField(max_length=16, choices=Endpoint)
     transport = models.CharField(max_length=16, choices=Transport)
     background = models.BooleanField(default=False)
     priority = models.IntegerField(default=0)
-    turn = models.PositiveBigIntegerField(default=0)  # orders the queue within a priority
+    turn = models.PositiveBigIntegerField(default=0)  # its round in the fair queue, which orders one priority
 
     status = models.CharField(max_length=16, choices=Status)
     attempts = models.PositiveIntegerField(default=0)
-    losses = models.PositiveIntegerField(default=0)  # engines lost under it since it last got further
-    web = models.ForeignKey(Process, models.PROTECT, null=True, related_name="+", db_index=False)  # holds the client
-    hold = models.CharField(max_length=32, null=True)  # names the one call whose disconnect aborts it
+    losses = models.PositiveIntegerField(default=0)  # engines that failed while running it, since its last progress
+    # The lease: the web process that has the client's connection, and a token for the call whose disconnect aborts it.
+    web = models.ForeignKey(Process, models.PROTECT, null=True, related_name="+", db_index=False)
+    hold = models.CharField(max_length=32, null=True)
     engine = models.ForeignKey(Process, models.PROTECT, null=True, related_name="+", db_index=False)
-    settled = models.BooleanField(default=False)  # its chunks are merged, and it is in the tallies
+    settled = models.BooleanField(default=False)  # whether its chunks are merged and it is counted in the totals
 
     choice_count = models.PositiveIntegerField(default=0)
     prompt_tokens = models.PositiveBigIntegerField(default=0)
     cached_tokens = models.PositiveBigIntegerField(default=0)
     completion_tokens = models.PositiveBigIntegerField(default=0)
-    pieces = models.PositiveBigIntegerField(default=0)  # of all its choices
+    pieces = models.PositiveBigIntegerField(default=0)  # the stored pieces of all its choices together
     counts_estimated = models.BooleanField(default=False)
 
     created_at = models.DateTimeField()
@@ -123,10 +125,10 @@ class Request(models.Model):
 
     abort_reason = models.CharField(max_length=16, choices=Reason, null=True)
     abort_via = models.CharField(max_length=16, choices=Via, null=True)
-    aborted_by = AnyTextField(null=True)  # the name at the time; from the shell, the system account's
+    aborted_by = AnyTextField(null=True)  # the user's name at the time, or the system account that ran a command
     aborter = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, null=True, related_name="+", db_index=False)
     abort_note = AnyTextField(default="")
-    audit_id = models.CharField(max_length=40, null=True)  # the entry of the operator's action that aborted it
+    audit_id = models.CharField(max_length=40, null=True)  # the audit entry, if an operator aborted it
     error = JsonTextField(null=True)
 
     objects = RequestQuerySet.as_manager()
@@ -184,7 +186,7 @@ class Request(models.Model):
             models.Index(fields=["finished_at"], condition=Q(settled=False), name="request_to_settle"),
             models.Index(fields=["key", "created_at"], condition=Q(settled=False), name="request_unsettled"),
             models.Index(fields=["finished_at"], condition=Q(blanked_at=None, settled=True), name="request_to_blank"),
-            # Lists are newest first, whichever filter they have.
+            # Lists are sorted newest first, so the index for each filter ends with that order.
             models.Index(fields=["created_at", "id"], name="request_created"),
             *(
                 models.Index(fields=[name, "created_at", "id"], name=f"request_{name}")
@@ -207,18 +209,18 @@ class Request(models.Model):
 
     @staticmethod
     def redact_error(error: Any) -> dict[str, Any]:
-        """The error of a rejected call can quote its body."""
+        """Removes the message from a rejected request's error, because the message can quote the request's body."""
         return error | {"message": "The message is withheld with the request's texts."}
 
 
 class Body(models.Model):
-    """What was asked, and what admission worked out from it."""
+    """The body that the caller sent, and the sampling parameters and prompts that admission made from it."""
 
     request = models.OneToOneField(Request, models.CASCADE, primary_key=True, related_name="body")
     input = JsonTextField(null=True)
-    params = JsonTextField(null=True)  # inference.params.SamplingParams
+    params = JsonTextField(null=True)  # a SamplingParams
     prompts = JsonTextField(null=True)  # token ids, a list for each prompt
-    conversation = JsonTextField(null=True)  # a response's messages, for the one that follows it
+    conversation = JsonTextField(null=True)  # the messages so far, for a later `previous_response_id`
 
     class Meta:
         default_permissions = ()
@@ -230,9 +232,10 @@ class Choice(models.Model):
     request = models.ForeignKey(Request, models.CASCADE, related_name="choices", db_index=False)
     index = models.PositiveIntegerField()
     completion_tokens = models.PositiveIntegerField(default=0)
-    pieces = models.PositiveIntegerField(default=0)  # offsets count these. Each is usually one token
+    pieces = models.PositiveIntegerField(default=0)  # units of stored output, usually tokens; offsets count these
     finish_reason = models.CharField(max_length=16, null=True)
-    held = AnyTextField(default="")  # may be the start of a stop string; part of the text once the request has ended
+    # Text that is held back because it may be the start of a stop string. It joins the output once the request ends.
+    held = AnyTextField(default="")
     held_part = models.CharField(max_length=16, default="content")
 
     class Meta:
@@ -241,7 +244,7 @@ class Choice(models.Model):
 
 
 class Chunk(models.Model):
-    """A run of a choice's pieces. `data` has a list of `ids`, one of `content` and, if any has some, one of `marks`."""
+    """Consecutive pieces of a choice. `data` has the lists `ids`, `content` and, if any piece has some, `marks`."""
 
     choice = models.ForeignKey(Choice, models.CASCADE, related_name="chunks", db_index=False)
     first = models.PositiveIntegerField()
@@ -259,7 +262,7 @@ class Event(models.Model):
     request = models.ForeignKey(Request, models.CASCADE, related_name="events")
     at = models.DateTimeField()
     kind = models.CharField(max_length=32)
-    cause = AnyTextField(null=True)  # of a return to the queue
+    cause = AnyTextField(null=True)  # why the request went back to the queue
     engine = models.ForeignKey(Process, models.PROTECT, null=True, related_name="+", db_index=False)
 
     class Meta:
@@ -269,10 +272,10 @@ class Event(models.Model):
 
 class IdempotencyKey(models.Model):
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="+", db_index=False)
-    end_user = AnyTextField(default="")  # of a browser token, whose keys are its own
+    end_user = AnyTextField(default="")  # set for a browser token, so that end users do not share keys
     key = AnyTextField()
     fingerprint = models.CharField(max_length=64)  # of the route and the body
-    requests = JsonTextField()  # a primary key for each of the call's bodies
+    requests = JsonTextField()  # the primary key of the request that each of the call's bodies started
     used_at = models.DateTimeField(db_index=True)  # when it last started a request
 
     class Meta:

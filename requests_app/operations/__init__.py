@@ -1,1 +1,1 @@
-"""What operators do. REST, the admin and the shell are doors onto these, and each leaves an audit entry."""
+"""The actions of operators, each with its audit entry. The API, the admin and the commands all call these."""

@@ -1,4 +1,4 @@
-"""Aborts that a person or a program asks for."""
+"""Aborts that a caller asks for, as opposed to those that follow a disconnect, a timeout or a shutdown."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -19,7 +19,7 @@ from requests_app.operations.selectors import Selector
 
 _CHOICE_ID = re.compile(r"(.+)_(0|[1-9][0-9]{0,8})")
 
-Stop = Callable[[RequestQuerySet], list[EndedRequest]]
+Stop = Callable[[RequestQuerySet], list[EndedRequest]]  # aborts the live ones or, in a dry run, only lists them
 
 
 @dataclass
@@ -35,7 +35,7 @@ def abort(selector: Selector, abort_scope: AbortScope, actor: Actor) -> Outcome:
 
 
 def abort_listed(requests: RequestQuerySet, described: Mapping[str, Any], actor: Actor) -> Outcome:
-    """For a choice that no Selector can say, such as the filters of the admin's list."""
+    """Aborts requests that no Selector can describe, such as those that the admin's list filters match."""
     return _audited(actor, described, lambda stop: Outcome(stop(requests.among_live())))
 
 
@@ -75,7 +75,7 @@ def _select(selector: Selector, abort_scope: AbortScope, stop: Stop) -> Outcome:
 
 
 def _by_name(names: list[str], by_id: RequestQuerySet, by_label: RequestQuerySet, stop: Stop) -> Outcome:
-    """Ids are looked up in `by_id`. The names that are not ids there are looked up as labels in `by_label`."""
+    """Looks each name up as an id in `by_id` and, if that finds nothing, as a label in `by_label`."""
     names = list(dict.fromkeys(names))
     matches = {name: [public_id] for name, public_id in _match_ids(names, by_id).items()}
     if labels := [name for name in names if name not in matches]:
@@ -100,6 +100,7 @@ def _by_name(names: list[str], by_id: RequestQuerySet, by_label: RequestQuerySet
 
 
 def _match_ids(names: list[str], requests: RequestQuerySet) -> dict[str, str]:
+    """Maps each name that is a request's id, or the id of one of its choices (`ID_0`), to the request's id."""
     parts = {name: (found[1], int(found[2])) for name in names if (found := _CHOICE_ID.fullmatch(name))}
     candidates = requests.filter(public_id__in={*names, *(stem for stem, _ in parts.values())})
     choice_counts = dict(candidates.values_list("public_id", "choice_count"))

@@ -20,37 +20,37 @@ from requests_app.operations import audit
 
 
 @transaction.atomic(savepoint=False)
-def create(username: str, terms: Mapping[str, Any], actor: Actor, operator: bool = False) -> tuple[ApiKey, str]:
-    """`terms` are the key's name, expiry and quotas. A user who is new is created, with no password."""
+def create(username: str, values: Mapping[str, Any], actor: Actor, operator: bool = False) -> tuple[ApiKey, str]:
+    """Returns a new key and its secret. `values` has its name, expiry and quotas. A new user gets no password."""
     known = User.objects.filter(username=username).first()
     user = known or save_user(User(username=username, password=make_password(None)), "user")
     if not user.is_active:
         raise invalid("user", f"is {user}, who is disabled, so a key would not work. Enable them in the admin")
-    _require_rank(actor, user)
+    _refuse_escalation(actor, user)
     if operator:
         callers.make_operator(user)
-    key, secret = keys.issue(user, **terms)
-    audit_creation(key, {**terms, "new_user": not known} | ({"made_operator": True} if operator else {}), actor)
+    key, secret = keys.issue(user, **values)
+    audit_creation(key, {**values, "new_user": not known} | ({"made_operator": True} if operator else {}), actor)
     return key, secret
 
 
-def audit_creation(key: ApiKey, terms: Mapping[str, Any], actor: Actor) -> None:
-    audit.record(actor, audit.Action.KEY_CREATE, _selector(key), _plain(terms))
+def audit_creation(key: ApiKey, values: Mapping[str, Any], actor: Actor) -> None:
+    audit.record(actor, audit.Action.KEY_CREATE, _selector(key), _to_json(values))
 
 
 @transaction.atomic(savepoint=False)
-def change(key: ApiKey, terms: Mapping[str, Any], actor: Actor) -> None:
+def change(key: ApiKey, values: Mapping[str, Any], actor: Actor) -> None:
     row = ApiKey.objects.filter(pk=key.pk)
     before: Mapping[str, Any] = row.select_for_update(no_key=True).values().get()
-    if changed := {name: value for name, value in terms.items() if value != before[name]}:
+    if changed := {name: value for name, value in values.items() if value != before[name]}:
         row.update(**changed)
-        result = {"before": _plain({name: before[name] for name in changed}), "after": _plain(changed)}
+        result = {"before": _to_json({name: before[name] for name in changed}), "after": _to_json(changed)}
         audit.record(actor, audit.Action.KEY_CHANGE, _selector(key), result)
 
 
 @transaction.atomic(savepoint=False)
 def revoke(key: ApiKey, abort: bool, actor: Actor) -> list[EndedRequest]:
-    """Safe to repeat, so a key's work can also be aborted afterwards. Web processes then close its sockets."""
+    """Revokes a key, after which web processes close its sockets. It may be repeated, to abort its requests later."""
     gate.lock_exclusive()
     changed = ApiKey.objects.filter(pk=key.pk, revoked_at=None).update(revoked_at=timezone.now()) > 0
     cause = AbortCause(Request.Reason.REQUESTED, actor, audit.new_id())
@@ -61,7 +61,7 @@ def revoke(key: ApiKey, abort: bool, actor: Actor) -> list[EndedRequest]:
 
 
 def save_user(user: User, param: str) -> User:
-    """`param` is where the name came from."""
+    """Validates and saves a user. An error names `param`, the field or variable that the user's name came from."""
     try:
         user.full_clean()
     except ValidationError as error:
@@ -71,8 +71,8 @@ def save_user(user: User, param: str) -> User:
     return user
 
 
-def _require_rank(actor: Actor, user: User) -> None:
-    """Or a key would be a way to take permissions."""
+def _refuse_escalation(actor: Actor, user: User) -> None:
+    """Nobody may make a key for a user with permissions that they lack, because they could use it themselves."""
     if actor.user and not actor.user.has_perms(user.get_all_permissions()):
         message = f"{user} has permissions that you lack, so you may not make a key for them."
         raise ApiError("permission_denied", message, "user")
@@ -82,5 +82,5 @@ def _selector(key: ApiKey) -> dict[str, Any]:
     return {"key": key.public_id, "user": key.user.get_username()}
 
 
-def _plain(terms: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value.isoformat() if isinstance(value, datetime) else value for name, value in terms.items()}
+def _to_json(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value.isoformat() if isinstance(value, datetime) else value for name, value in values.items()}

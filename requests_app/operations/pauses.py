@@ -1,4 +1,4 @@
-"""Pausing and resuming. Once a pause has returned, nothing more is admitted or claimed under it."""
+"""Pausing and resuming. Once `pause` has returned, nothing that the pause covers is admitted or claimed."""
 
 import os
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ Selector = Mapping[str, Any]  # {"all": True}, or one of `user`, `key` and `engi
 
 @transaction.atomic(savepoint=False)
 def pause(selector: Selector, actor: Actor) -> bool:
-    """Returns whether that changed anything."""
+    """Returns False if the pause was already in force."""
     target = _target(selector)
     gate.lock_exclusive()
     details = {"created_at": database.now(), "actor": actor.name, "note": actor.note}
@@ -31,7 +31,7 @@ def pause(selector: Selector, actor: Actor) -> bool:
 
 @transaction.atomic(savepoint=False)
 def resume(selector: Selector, actor: Actor) -> bool:
-    """Lifts that one pause: resuming `all` leaves a user's pause in force. Returns whether there was one."""
+    """Lifts exactly one pause, so resuming `all` leaves a user's pause in force. Returns False if there was none."""
     changed = Pause.objects.filter(**_target(selector)).delete()[0] > 0
     audit.record(actor, audit.Action.RESUME, selector, {"changed": changed})
     notices.send_on_commit(notices.ENGINES, {"type": "queued"})
@@ -40,16 +40,16 @@ def resume(selector: Selector, actor: Actor) -> bool:
 
 @transaction.atomic(savepoint=False)
 def inherit(engine: Process, device: str) -> None:
-    """An engine has a new id at each start. It takes over the pause of a dead one with its host, model and device."""
+    """Moves the pause of a dead engine with the same host, model and device to this one: a restart changes the id."""
     alike = Pause.objects.filter(engine__host=engine.host, engine__model=engine.model, engine__device__in=[device, ""])
     pauses = list(alike.select_related("engine").select_for_update(of=("self",)).order_by("pk"))
     for each in [] if any(each.engine_id == engine.pk for each in pauses) else pauses:
-        if each.engine and (each.engine.pid == os.getpid() or not _runs(each.engine)):
+        if each.engine and (each.engine.pid == os.getpid() or not _is_running(each.engine)):
             Pause.objects.filter(pk=each.pk).update(engine=engine)
             return
 
 
-def _runs(engine: Process) -> bool:
+def _is_running(engine: Process) -> bool:
     return psutil.pid_exists(engine.pid) and Process.objects.living().filter(pk=engine.pk).exists()
 
 

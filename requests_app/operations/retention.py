@@ -1,4 +1,4 @@
-"""Blanking the texts of ended requests, and deleting their rows. Only settled ones are touched, so totals survive."""
+"""Blanks the texts of old requests, or deletes them. It touches only settled requests, so the totals stay whole."""
 
 import time
 from collections.abc import Callable
@@ -48,18 +48,18 @@ def delete_batch(cutoff: datetime) -> int:
 
 
 def count(age: timedelta, delete: bool) -> int:
-    """What a prune would take now."""
+    """How many requests a prune would blank or delete now."""
     ended = Request.objects.filter(finished_at__lte=database.now() - age)
     return (ended if delete else ended.filter(blanked_at=None)).count()
 
 
 def prune(age: timedelta, delete: bool, actor: Actor, should_stop: Callable[[], bool]) -> int:
-    """Takes the requests that ended more than `age` ago. Its start is audited too, in case it is killed."""
+    """Blanks or deletes requests that ended more than `age` ago. Its start is audited too, in case it is killed."""
     cutoff = database.now() - age
     selector = {"finished_before": cutoff.isoformat(), "delete": delete}
     with transaction.atomic():
         audit.record(actor, audit.Action.PRUNE_START, selector, {})
-    time.sleep(max(0, 2 * POLL_SECONDS - age.total_seconds()))  # clients that were following get their endings first
+    time.sleep(max(0, 2 * POLL_SECONDS - age.total_seconds()))  # Let open streams read their last output first.
     done, is_complete = 0, False
     try:
         while not (is_complete or should_stop()):
@@ -69,7 +69,7 @@ def prune(age: timedelta, delete: bool, actor: Actor, should_stop: Callable[[], 
             else:
                 taken = delete_batch(cutoff) if delete else blank_batch(cutoff)
                 done, is_complete = done + taken, not taken
-            time.sleep((time.monotonic() - started) / 2)  # leaves the database to live traffic
+            time.sleep((time.monotonic() - started) / 2)  # Leave a third of the time to other writers.
     finally:
         with transaction.atomic():
             result = {"deleted" if delete else "blanked": done, "complete": is_complete}

@@ -1,4 +1,4 @@
-"""Which requests an abort is for. Every door builds a Selector, and one that could widen to "all" cannot be built."""
+"""Which requests an abort is for. An empty value is an error, so that a mistake never selects every request."""
 
 from dataclasses import asdict, dataclass
 from datetime import timedelta
@@ -14,7 +14,7 @@ CONDITIONS = (*LOOKUPS, "older_than")
 
 @dataclass(frozen=True)
 class Selector:
-    """Its parts are joined by AND. None is a part that was not given."""
+    """A request must match every field that is given. A field that is None was not given."""
 
     req_ids: list[str] | None = None
     stop_all: bool = False
@@ -42,7 +42,7 @@ class Selector:
             raise invalid("older_than", "of 0 alone would select every request. Send `stop_all: true` for that")
 
     def narrow(self, requests: RequestQuerySet) -> RequestQuerySet:
-        """By everything but `req_ids`."""
+        """Filters the requests by every field except `req_ids`."""
         requests = requests.filter(
             **{LOOKUPS[name]: value for name, value in self.to_json().items() if name in LOOKUPS}
         )

@@ -1,1 +1,1 @@
-"""Sums over the record: usage, metrics, and what the dashboard shows."""
+"""Reports on the stored requests: usage, metrics, and the dashboard's figures."""

@@ -1,4 +1,4 @@
-"""A histogram of times, as a mapping that can be stored and added up: a count for each bucket's bound, and a sum."""
+"""Histograms of times. Each maps a bucket's bound to its count, and SUM to the total, so it can be stored and added."""
 
 from bisect import bisect_left
 from collections.abc import Mapping

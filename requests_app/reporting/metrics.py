@@ -1,4 +1,4 @@
-"""The families that /metrics serves."""
+"""The Prometheus metric families that /metrics serves."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -69,7 +69,7 @@ def _gauges() -> Iterator[Metric]:
         live.add_metric(labels, count)
     yield live
 
-    states = GaugeMetricFamily("reins_engines", "Living engines.", labels=["model", "state"])
+    states = GaugeMetricFamily("reins_engines", "Engines that are alive.", labels=["model", "state"])
     for labels, count in Counter((engine.model, engine.shown_state) for engine in engines).items():
         states.add_metric(labels, count)
     yield states

@@ -15,10 +15,11 @@ RECENT = timedelta(minutes=10)
 LISTED_REQUESTS = 50
 LISTED_USERS = 8
 TIMED_REQUESTS = 200
-SPANS = {"hour": (60, 1), "day": (96, 15)}  # points, and minutes in each
+SPANS = {"hour": (60, 1), "day": (96, 15)}  # how many points a chart has, and the minutes in each point
 
 
 def present() -> dict[str, Any]:
+    """The current load, engines, pauses and live requests."""
     with database.read_snapshot():
         now = database.now()
         engines = list(Process.objects.engines().living().with_pause().order_by("pk"))
@@ -29,7 +30,7 @@ def present() -> dict[str, Any]:
             "running": sum(status == Request.Status.RUNNING for _, status, *_ in loads),
             "queued": sum(status == Request.Status.QUEUED for _, status, *_ in loads),
             "tokens_per_second": sum(engine.tokens_per_second for engine in engines),
-            "first_token_seconds": _usual_first_token(now),
+            "first_token_seconds": _median_time_to_first_token(now),
             "engines": [_engine(engine) for engine in engines],
             "pauses": [{"scope": p.scope, "name": p.name, "actor": p.actor, "note": p.note} for p in pauses],
             "users": _heaviest_users(loads, now),
@@ -69,15 +70,15 @@ def _engine(engine: Process) -> dict[str, Any]:
     return {name: getattr(engine, name) for name in plain} | {"state": engine.shown_state}
 
 
-def _usual_first_token(now: datetime) -> float | None:
-    served = Request.objects.filter(created_at__gt=now - RECENT).exclude(first_token_at=None).order_by("-created_at")
-    times = served.values_list("created_at", "first_token_at")[:TIMED_REQUESTS]
+def _median_time_to_first_token(now: datetime) -> float | None:
+    recent = Request.objects.filter(created_at__gt=now - RECENT).exclude(first_token_at=None).order_by("-created_at")
+    times = recent.values_list("created_at", "first_token_at")[:TIMED_REQUESTS]
     waits = [(first - created).total_seconds() for created, first in times if first]
     return median(waits) if waits else None
 
 
 def _heaviest_users(loads: list[tuple[int, str, int, datetime]], now: datetime) -> list[dict[str, Any]]:
-    """By the tokens of their recent requests, and of older ones that are still running."""
+    """Ranks users by the tokens of their recent requests, and of their older ones that are still running."""
     users: dict[int, dict[str, int]] = defaultdict(lambda: {"tokens": 0, "running": 0, "queued": 0})
     for user, status, tokens, created_at in loads:
         users[user][status] += 1

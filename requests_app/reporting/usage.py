@@ -1,4 +1,4 @@
-"""Requests and tokens, by group: the tallies of settled requests, plus the few records that are not settled yet."""
+"""Usage reports. Each adds the daily tallies of settled requests to the few requests that are not settled yet."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -36,7 +36,7 @@ _TOKENS = f"""SELECT
 
 
 def add(requests: Iterable[Request]) -> None:
-    """Put ended requests in the tallies. The caller marks them settled in the same transaction."""
+    """Adds ended requests to the tallies. The caller must mark them settled in the same transaction."""
     sums: dict[tuple[Any, ...], list[int]] = defaultdict(lambda: [0, 0, 0])
     for r in requests:
         amounts = 1, r.prompt_tokens if r.started_at else 0, r.completion_tokens
@@ -47,14 +47,17 @@ def add(requests: Iterable[Request]) -> None:
 
 
 def tokens_of(key: ApiKey, day: date) -> int:
-    """In one statement, so that a request that is being settled counts exactly once."""
+    """A key's tokens on one day. It is one statement, so that a request that is being settled counts exactly once.
+
+    It is plain SQL because a quota runs it inside admission's transaction, which the ORM would slow by a tenth.
+    """
     with connection.cursor() as cursor:
         cursor.execute(_TOKENS, [day, key.public_id, key.pk, connection.ops.adapt_datetimefield_value(midnight(day))])
         return cursor.fetchone()[0]
 
 
 def report(groups: Sequence[str], filters: Mapping[str, Any], scope: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """`scope` is what the caller may see, as lookups that tallies and requests share."""
+    """Returns a row for each group. `scope` limits it to what the caller may see, as lookups on both tables."""
     start, end = _period(filters)
     matching = {name: filters[name] for name in _TALLY_COLUMNS if name in filters}
     tallies = Tally.objects.filter(by_end_user__in=["end_user" in {*groups, *filters, *scope}], **scope)
@@ -107,7 +110,7 @@ def _partial_days(start: datetime, first: datetime, last: datetime, end: datetim
 def _sum(
     rows: QuerySet[Any], groups: Sequence[str], columns: Mapping[str, Any], when: str, sums: Sequence[Any]
 ) -> dict[tuple[str, ...], tuple[int, ...]]:
-    """The sums, by each group's values, with "" for none."""
+    """Returns the sums for each combination of the groups' values. A missing value is given as ""."""
     named = {f"sum_{index}": each for index, each in enumerate(sums)}
     if not groups:
         return {(): tuple(rows.aggregate(**named).values())}

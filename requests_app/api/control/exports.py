@@ -1,4 +1,4 @@
-"""/api/requests/export.csv and export.jsonl: a page at a time, so memory is flat and no transaction stays open."""
+"""/api/requests/export.csv and export.jsonl. Rows are read in pages, so memory is flat and no transaction is long."""
 
 import csv
 import io
@@ -24,7 +24,7 @@ SUMMARIES_AT_ONCE = 1000
 RECORDS_AT_ONCE = 50
 CONTENT_TYPES = {"csv": "text/csv; charset=utf-8", "jsonl": "application/x-ndjson"}
 
-# Where a formula could start. Spreadsheets in many countries also split a line at semicolons, whatever the quotes.
+# Matches where a spreadsheet could see the start of a formula. In many locales it splits at semicolons even in quotes.
 _FORMULA = re.compile(r"^(?=[\t\r\n])|(?:^|(?<=[;\t]))(?=[\s\"]*+[-=+@\uff0d\uff1d\uff0b\uff20])")
 
 
@@ -45,7 +45,7 @@ class Export:
     def __init__(self, requests: RequestQuerySet, caller: Caller, kind: str, with_texts: bool) -> None:
         self._requests, self._caller, self._kind, self._with_texts = requests, caller, kind, with_texts
         self._columns = [*serializers.SummarySerializer.Meta.fields, *(("input", "output") if with_texts else ())]
-        self._place: pages.Place | None = None
+        self._position: pages.Position | None = None
 
     async def stream(self) -> AsyncIterator[bytes]:
         yield _csv([self._columns]) if self._kind == "csv" else b""
@@ -54,8 +54,8 @@ class Export:
 
     def _next_page(self) -> bytes:
         size = RECORDS_AT_ONCE if self._with_texts else SUMMARIES_AT_ONCE
-        found = serializers.summaries(pages.older(self._requests, self._place)[:size], self._caller)
-        self._place, rows = next(reversed(found), self._place), list(found.values())
+        found = serializers.summaries(pages.older(self._requests, self._position)[:size], self._caller)
+        self._position, rows = next(reversed(found), self._position), list(found.values())
         if self._with_texts:
             whole = pages.older(Request.objects.filter(pk__in=[pk for _, pk in found]), None)
             rows = serializers.records(whole, self._caller)

@@ -1,4 +1,4 @@
-"""Query parameters. One that is unknown, repeated or empty is refused: ignoring it would widen the answer."""
+"""Query parameters. One that is unknown, repeated or empty is refused, as ignoring it would match too much."""
 
 from collections.abc import Collection
 from datetime import UTC, date, datetime
@@ -16,23 +16,23 @@ from requests_app.models import ApiKey, AuditEntry, Request
 from requests_app.models.requests import RequestQuerySet
 from requests_app.reporting.usage import GROUPS
 
-INDEXED = ("label", "end_user", "abort_reason", "key", "user", "model", "status")  # the likeliest to be rare first
-FEW = 50_000
+INDEXED = ("label", "end_user", "abort_reason", "key", "user", "model", "status")  # usually the most selective first
+MOST_COUNTED = 50_000  # of one filter's matches, when the filters are compared
 
 
-def _within_the_calendar(moment: date) -> None:
-    if not 1 < moment.year < 9999:  # converting it to UTC could overflow
+def _validate_year(at: date) -> None:
+    if not 1 < at.year < 9999:  # Converting any other year to UTC could overflow.
         raise ValidationError("Enter a year from 2 to 9998.")
 
 
-def _known_groups(text: str) -> None:
+def _validate_groups(text: str) -> None:
     groups = text.split(",")
     if not set(groups) <= set(GROUPS) or len(set(groups)) < len(groups):
         raise ValidationError(f"List any of {', '.join(GROUPS)}, each once, with commas between them.")
 
 
 class NameFilter(filters.CharFilter):
-    """Looks the name up first. With the row's number, the database can walk an index in the order of the list."""
+    """Filters by a related row's name. It finds the primary key first, as a join could not use the list's index."""
 
     def __init__(self, model: Any, column: str) -> None:
         super().__init__(strip=False)
@@ -45,21 +45,21 @@ class NameFilter(filters.CharFilter):
         return rows.filter(**{self.field_name: found}) if found else rows.none()
 
 
-class MomentFilter(filters.IsoDateTimeFilter):
+class CreatedAtFilter(filters.IsoDateTimeFilter):
     def __init__(self, lookup: str) -> None:
-        super().__init__("created_at", lookup, validators=[_within_the_calendar])
+        super().__init__("created_at", lookup, validators=[_validate_year])
 
-    def filter(self, rows: QuerySet[Any], moment: datetime | None) -> QuerySet[Any]:
-        return super().filter(rows, moment and moment.astimezone(UTC))  # PostgreSQL takes no offset past 15:59
+    def filter(self, rows: QuerySet[Any], at: datetime | None) -> QuerySet[Any]:
+        return super().filter(rows, at and at.astimezone(UTC))  # PostgreSQL refuses an offset over 15:59.
 
 
 class StrictFilters(filters.FilterSet):
-    created_after = MomentFilter("gte")
-    created_before = MomentFilter("lt")
+    created_after = CreatedAtFilter("gte")
+    created_before = CreatedAtFilter("lt")
 
     @classmethod
     def read(cls, query: QueryDict, rows: QuerySet[Any], others: Collection[str] = ()) -> Self:
-        """`others` are the route's parameters that are not filters."""
+        """Validates the query. `others` are the route's parameters that are not filters."""
         for name, values in query.lists():
             if name not in cls.base_filters and name not in others:
                 message = f"There is no parameter {quoted(name)}. They are: {', '.join([*cls.base_filters, *others])}."
@@ -92,15 +92,15 @@ class RequestFilters(GroupFilters):
     label = filters.CharFilter(strip=False)
 
     def filter_queryset(self, visible: RequestQuerySet) -> RequestQuerySet:
-        """Each filter has an index. SQLite is told to take that of the one that matches the fewest rows."""
+        """Makes SQLite use the index of the filter with the fewest matches, which it cannot tell for itself."""
         matching, everyone = super().filter_queryset(visible), Request.objects.all()
-        leads = [self.filters[name].filter(everyone, self.given[name]) for name in INDEXED if name in self.given]
-        leads += [visible] if visible.query.has_filters() else []
-        if len(leads) < 2 or database.is_postgresql():
+        candidates = [self.filters[name].filter(everyone, self.given[name]) for name in INDEXED if name in self.given]
+        candidates += [visible] if visible.query.has_filters() else []
+        if len(candidates) < 2 or database.is_postgresql():
             return matching
-        for name in self.given.keys() & StrictFilters.base_filters.keys():
-            leads = [self.filters[name].filter(lead, self.given[name]) for lead in leads]
-        return matching.led_by(min(leads, key=lambda lead: lead.values("pk")[:FEW].count()))
+        for name in self.given.keys() & StrictFilters.base_filters.keys():  # Every index also covers the dates.
+            candidates = [self.filters[name].filter(rows, self.given[name]) for rows in candidates]
+        return matching.starting_from(min(candidates, key=lambda rows: rows.values("pk")[:MOST_COUNTED].count()))
 
 
 class ExportFilters(RequestFilters):
@@ -108,11 +108,11 @@ class ExportFilters(RequestFilters):
 
 
 class UsageFilters(GroupFilters):
-    """These are only read. `usage.report` applies them."""
+    """This class only validates the filters. `usage.report` applies them."""
 
-    day = filters.DateFilter(input_formats=["%Y-%m-%d"], help_text="As 2030-01-31.", validators=[_within_the_calendar])
-    month = filters.DateFilter(input_formats=["%Y-%m"], help_text="As 2030-01.", validators=[_within_the_calendar])
-    group_by = filters.CharFilter(validators=[_known_groups], help_text=f"Any of {','.join(GROUPS)}.")
+    day = filters.DateFilter(input_formats=["%Y-%m-%d"], help_text="As 2030-01-31.", validators=[_validate_year])
+    month = filters.DateFilter(input_formats=["%Y-%m"], help_text="As 2030-01.", validators=[_validate_year])
+    group_by = filters.CharFilter(validators=[_validate_groups], help_text=f"Any of {','.join(GROUPS)}.")
 
     @property
     def groups(self) -> list[str]:

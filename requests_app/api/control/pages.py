@@ -1,4 +1,4 @@
-"""Lists, newest first, paged by a cursor. DRF's own loses its way among thousands of rows with one timestamp."""
+"""Cursor pagination, newest first. DRF's CursorPagination fails when thousands of rows have the same timestamp."""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -15,29 +15,28 @@ from requests_app.core.errors import invalid, quoted
 PARAMETERS = ("cursor", "page_size")
 DEFAULT_SIZE = 100
 
-Place = tuple[datetime, int]  # a row's time and number
+Position = tuple[datetime, int]  # a row's `created_at` and primary key
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _CURSOR = re.compile(r"([np])([0-9]{1,17})-([0-9]{1,18})")
 
 
-def older(rows: QuerySet[Any], than: Place | None) -> QuerySet[Any]:
+def older(rows: QuerySet[Any], than: Position | None) -> QuerySet[Any]:
     if than:
         rows = rows.filter(Q(created_at__lt=than[0]) | Q(pk__lt=than[1]), created_at__lte=than[0])
     return rows.order_by("-created_at", "-pk")
 
 
-def _newer(rows: QuerySet[Any], than: Place) -> QuerySet[Any]:
-    return rows.filter(Q(created_at__gt=than[0]) | Q(pk__gt=than[1]), created_at__gte=than[0]).order_by(
-        "created_at", "pk"
-    )
+def _newer(rows: QuerySet[Any], than: Position) -> QuerySet[Any]:
+    rows = rows.filter(Q(created_at__gt=than[0]) | Q(pk__gt=than[1]), created_at__gte=than[0])
+    return rows.order_by("created_at", "pk")
 
 
 def page(rows: QuerySet[Any], request: Request, serializer: Any) -> Response:
-    size, (goes_back, place) = _size(request), _cursor(request)
-    found = list((_newer(rows, place) if goes_back and place else older(rows, place))[: size + 1])
+    size, (goes_back, position) = _size(request), _cursor(request)
+    found = list((_newer(rows, position) if goes_back and position else older(rows, position))[: size + 1])
     has_more, found = len(found) > size, found[:size]
-    has_next, has_previous = (True, has_more) if goes_back else (has_more, place is not None)
+    has_next, has_previous = (True, has_more) if goes_back else (has_more, position is not None)
     if goes_back:
         found.reverse()
 
@@ -61,7 +60,7 @@ def _size(request: Request) -> int:
     return min(int(size), limits.PAGE_SIZE)
 
 
-def _cursor(request: Request) -> tuple[bool, Place | None]:
+def _cursor(request: Request) -> tuple[bool, Position | None]:
     if "cursor" not in request.query_params:
         return False, None
     if not (found := _CURSOR.fullmatch(request.query_params["cursor"])):

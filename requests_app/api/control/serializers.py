@@ -1,4 +1,4 @@
-"""The public form of the rows. Those that hold callers' texts need the `caller` in their context."""
+"""The JSON of the control API. A serializer of requests needs the `caller` in its context, to hide others' texts."""
 
 from datetime import datetime
 from typing import Any
@@ -42,7 +42,7 @@ class SummarySerializer(serializers.ModelSerializer):
         ]
 
     def to_representation(self, request: Request) -> dict[str, Any]:
-        return _discreet(super().to_representation(request), request.user_id, self.context["caller"])
+        return _redacted(super().to_representation(request), request.user_id, self.context["caller"])
 
 
 class RecordSerializer(SummarySerializer):
@@ -114,26 +114,26 @@ def records(requests: QuerySet[Request], caller: Caller) -> Any:
 
 
 def summaries(requests: QuerySet[Request], caller: Caller) -> dict[tuple[datetime, int], dict[str, Any]]:
-    """What SummarySerializer gives, by each row's time and number, several times as fast."""
+    """SummarySerializer's output by `created_at` and primary key, four times as fast: an export may have millions."""
     fields = SummarySerializer().fields
     times = [name for name, field in fields.items() if isinstance(field, serializers.DateTimeField)]
     found = {}
     for pk, owner, *values in requests.values_list("pk", "user", *("__".join(f.source_attrs) for f in fields.values())):
         row = dict(zip(fields, values, strict=True))
-        found[row["created_at"], pk] = _discreet(row, owner, caller)
+        found[row["created_at"], pk] = _redacted(row, owner, caller)
         row.update({name: row[name].isoformat().replace("+00:00", "Z") for name in times if row[name]})
     return found
 
 
-def _choice(request: Request, choice: Choice, said: OutputDelta | None) -> dict[str, Any]:
-    shown = {"index": choice.index, "text": said and said.text, "completion_tokens": choice.completion_tokens}
-    if said:
-        shown |= said.extras(request.public_id, choice.index)
-        shown |= {"cut_tool_call": said.call_text} if said.call_text else {}
+def _choice(request: Request, choice: Choice, output: OutputDelta | None) -> dict[str, Any]:
+    shown = {"index": choice.index, "text": output and output.text, "completion_tokens": choice.completion_tokens}
+    if output:
+        shown |= output.extras(request.public_id, choice.index)
+        shown |= {"cut_tool_call": output.call_text} if output.call_text else {}
     return shown | {"finish_reason": choice.finish_reason}
 
 
-def _discreet(summary: dict[str, Any], owner: int, caller: Caller) -> dict[str, Any]:
+def _redacted(summary: dict[str, Any], owner: int, caller: Caller) -> dict[str, Any]:
     if summary["status"] == Request.Status.REJECTED and not caller.may_read(owner):
         summary["error"] = Request.redact_error(summary["error"])
     return summary

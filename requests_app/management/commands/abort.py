@@ -11,17 +11,17 @@ from requests_app.operations.selectors import CONDITIONS, Selector
 
 
 class Command(base.Command):
-    help = "Abort the live requests that match all that is given. Prints the id and the final token count of each."
+    help = "Abort the live requests that match every flag. Prints the id and the final token count of each."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("names", nargs="*", metavar="ID", help="a request's id, or anyone's label")
         parser.add_argument("--all", action="store_true", help="every queued and running request")
-        parser.add_argument("--user", action=base.Once, metavar="NAME")
-        parser.add_argument("--key", action=base.Once, metavar="KEY_ID")
-        parser.add_argument("--end-user", action=base.Once, metavar="NAME")
-        parser.add_argument("--model", action=base.Once, metavar="NAME")
+        parser.add_argument("--user", action=base.StoreOnce, metavar="NAME")
+        parser.add_argument("--key", action=base.StoreOnce, metavar="KEY_ID")
+        parser.add_argument("--end-user", action=base.StoreOnce, metavar="NAME")
+        parser.add_argument("--model", action=base.StoreOnce, metavar="NAME")
         parser.add_argument(
-            "--older-than", action=base.Once, type=base.duration, metavar="TIME", help="such as 90s or 15m"
+            "--older-than", action=base.StoreOnce, type=base.duration, metavar="TIME", help="such as 90s or 15m"
         )
         parser.add_argument("--dry-run", action="store_true", help="list what would be stopped, and stop nothing")
         base.add_note_flag(parser)
@@ -36,12 +36,12 @@ class Command(base.Command):
         base.require_migrated()
         everyone = AbortScope(Request.objects.all(), Request.objects.all())
         if options["dry_run"]:
-            outcome, fate = aborting.dry_run(selector, everyone), "would be aborted"
+            outcome, verb = aborting.dry_run(selector, everyone), "would be aborted"
         else:
-            outcome, fate = aborting.abort(selector, everyone, base.shell_actor(options["note"])), "aborted"
+            outcome, verb = aborting.abort(selector, everyone, base.shell_actor(options["note"])), "aborted"
 
         for request in outcome.stopped:
-            self.stdout.write(f"{request.public_id} {fate} after {request.completion_tokens} tokens")
+            self.stdout.write(f"{request.public_id} {verb} after {request.completion_tokens} tokens")
         for name, status in outcome.already_finished.items():
             self.stdout.write(f"{name} had already ended: {status}")
         if not options["names"] and not outcome.stopped:

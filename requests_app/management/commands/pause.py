@@ -7,16 +7,16 @@ from requests_app.operations import pauses
 
 
 class Command(base.Command):
-    help = "Refuse new calls, or keep an engine from claiming, until `reins resume`. Admitted work finishes."
+    help = "Refuse new calls, or give an engine no new work, until `reins resume`. Admitted requests still finish."
     change = staticmethod(pauses.pause)
     unchanged = "That was already paused."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         scope = parser.add_mutually_exclusive_group()
         scope.add_argument("--all", action="store_true", help="everyone's calls; the default")
-        scope.add_argument("--user", action=base.Once, metavar="NAME")
-        scope.add_argument("--key", action=base.Once, metavar="KEY_ID")
-        scope.add_argument("--engine", action=base.Once, metavar="ENGINE_ID")
+        scope.add_argument("--user", action=base.StoreOnce, metavar="NAME")
+        scope.add_argument("--key", action=base.StoreOnce, metavar="KEY_ID")
+        scope.add_argument("--engine", action=base.StoreOnce, metavar="ENGINE_ID")
         base.add_note_flag(parser)
 
     def handle(self, *args: Any, **options: Any) -> None:

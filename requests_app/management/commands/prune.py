@@ -10,13 +10,13 @@ from requests_app.operations import retention
 
 
 class Command(base.Command):
-    help = "Blank the texts of old requests, or delete their records, beside live traffic. Usage totals are kept."
+    help = "Blank the texts of old requests, or delete their records, while the server runs. Usage totals are kept."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument(
             "--older-than",
             required=True,
-            type=partial(base.duration, needs_unit=True),  # a bare 30 could be meant as days
+            type=partial(base.duration, needs_unit=True),  # A bare 30 might be meant as days.
             metavar="TIME",
             help="how long ago they ended, such as 12h or 30d",
         )
@@ -36,5 +36,5 @@ class Command(base.Command):
         if stop.asked:
             raise CommandError("Stopped early. Run it again to finish.")
 
-    def _report(self, deed: str, count: int) -> None:
-        self.stdout.write(f"{deed} {count} request{'' if count == 1 else 's'}.")
+    def _report(self, verb: str, count: int) -> None:
+        self.stdout.write(f"{verb} {count} request{'' if count == 1 else 's'}.")

@@ -25,12 +25,12 @@ export class Chart {
   draw(series) {
     this.#series = series;
     const top = Math.max(...series.points) || 1;
-    const stretches = [[]]; // a missing point breaks the line
+    const segments = [[]]; // a missing point breaks the line
     series.points.forEach((value, x) => {
-      if (value === null) stretches.push([]);
-      else stretches.at(-1).push([x, HEIGHT - (value / top) * (HEIGHT - 4) - 2]);
+      if (value === null) segments.push([]);
+      else segments.at(-1).push([x, HEIGHT - (value / top) * (HEIGHT - 4) - 2]);
     });
-    const drawn = stretches.filter((points) => points.length);
+    const drawn = segments.filter((points) => points.length);
     const line = (points) => `M${points.join("L")}h0`;
     this.svg.setAttribute("viewBox", `-0.5 0 ${this.#last + 1} ${HEIGHT}`);
     this.#path("line", drawn.map(line).join(""));

@@ -1,10 +1,10 @@
 import {Chart} from "./chart.js";
 
 const UNAUTHORIZED = 4401;
-const SILENCE_MS = 8000;
+const TIMEOUT_MS = 8000;
 const $ = (selector, within = document) => within.querySelector(selector);
-const [board, dialog] = [$("#dashboard"), $("dialog")];
-const urls = board.dataset;
+const [dashboard, dialog] = [$("#dashboard"), $("dialog")];
+const urls = dashboard.dataset;
 
 const orNone = (format) => (value) => (value === null ? "–" : format(value));
 const whole = orNone((value) => Math.round(value).toLocaleString("en"));
@@ -16,14 +16,14 @@ const formats = {tokens: whole, first_token: time, queued: whole, kv: percent};
 const charts = Object.entries(formats).map(([name, format]) => [name, new Chart($(`[data-chart=${name}]`), format)]);
 let history = null;
 
-/** Rows keep their elements and their places, so the focus stays, and a button does not move away from the pointer. */
-function list(holder, items, keyOf, fill) {
-  const rows = new Map([...holder.children].filter((row) => row.key).map((row) => [row.key, row]));
-  const isInUse = holder.matches(":hover, :focus-within");
+/** Updates rows in place, and keeps their order while they have the pointer or the focus, so that no button moves away. */
+function list(container, items, keyOf, fill) {
+  const rows = new Map([...container.children].filter((row) => row.key).map((row) => [row.key, row]));
+  const isInUse = container.matches(":hover, :focus-within");
   for (const item of items) {
     const key = keyOf(item);
-    const row = rows.get(key) ?? Object.assign($("template", holder).content.firstElementChild.cloneNode(true), {key});
-    if (!rows.delete(key) || !isInUse) holder.append(row);
+    const row = rows.get(key) ?? Object.assign($("template", container).content.firstElementChild.cloneNode(true), {key});
+    if (!rows.delete(key) || !isInUse) container.append(row);
     for (const [name, text] of Object.entries(fill(item, row))) {
       const field = $(`[data-field=${name}]`, row);
       if (field.textContent !== (text ?? "")) field.textContent = text;
@@ -33,7 +33,7 @@ function list(holder, items, keyOf, fill) {
   for (const row of rows.values()) row.remove();
 }
 
-function offer(row, action, label, onclick, hidden = false) {
+function bindButton(row, action, label, onclick, hidden = false) {
   const button = $(`[data-do=${action}]`, row);
   if (button) Object.assign(button, {onclick, hidden, ariaLabel: label});
 }
@@ -52,8 +52,8 @@ function ask(question, address, {scope = "", name = ""} = {}) {
 function show(now) {
   const sum = (name) => now.engines.reduce((total, engine) => total + engine[name], 0);
   const isPaused = (scope, name) => now.pauses.some((pause) => pause.scope === scope && pause.name === name);
-  const offerPause = (row, scope, name) =>
-    offer(row, "pause", `Pause ${name}`, () => ask(`Pause ${name}`, urls.pause, {scope, name}), isPaused(scope, name));
+  const bindPause = (row, scope, name) =>
+    bindButton(row, "pause", `Pause ${name}`, () => ask(`Pause ${name}`, urls.pause, {scope, name}), isPaused(scope, name));
 
   $("#rate").textContent = whole(now.tokens_per_second);
   $("#first-token").textContent = time(now.first_token_seconds);
@@ -64,11 +64,11 @@ function show(now) {
 
   list($("#pauses"), now.pauses, (pause) => `${pause.scope} ${pause.name}`, (pause, row) => {
     const what = pause.name === null ? "everyone" : `${pause.scope} ${pause.name}`;
-    offer(row, "resume", `Resume ${what}`, () => ask(`Resume ${what}`, urls.resume, pause));
+    bindButton(row, "resume", `Resume ${what}`, () => ask(`Resume ${what}`, urls.resume, pause));
     return {what: `Paused: ${what}`, why: `by ${pause.actor}${pause.note && `: ${pause.note}`}`};
   });
   list($("#engines"), now.engines, (engine) => engine.public_id, (engine, row) => {
-    offerPause(row, "engine", engine.public_id);
+    bindPause(row, "engine", engine.public_id);
     $(".bar span", row).style.width = `${(100 * engine.kv_tokens_used) / (engine.kv_tokens_total || 1)}%`;
     return {
       model: shortName(engine.model),
@@ -81,14 +81,14 @@ function show(now) {
   list($("#users"), now.users, (user) => user.name, ({name, running, queued, tokens}, row) => {
     const query = new URLSearchParams({user: name});
     $("a", row).href = `${urls.requests}?${query}`;
-    offerPause(row, "user", name);
-    offer(row, "stop", `Abort the requests of ${name}`, () => location.assign(`${urls.requests}abort/?${query}`));
+    bindPause(row, "user", name);
+    bindButton(row, "stop", `Abort the requests of ${name}`, () => location.assign(`${urls.requests}abort/?${query}`));
     return {name, running: whole(running), queued: whole(queued), tokens: whole(tokens)};
   });
   list($("#requests"), now.requests, (request) => request.public_id, (request, row) => {
     const {public_id: id, label, status, owner, end_user} = request;
     $("a", row).href = `${urls.requests}${id}/change/`;
-    offer(row, "abort", `Abort ${id}`, () => ask(`Abort ${id} of ${owner}`, `${urls.requests}${id}/abort/`));
+    bindButton(row, "abort", `Abort ${id}`, () => ask(`Abort ${id} of ${owner}`, `${urls.requests}${id}/abort/`));
     return {
       ...{id, label, status, owner, end_user},
       model: shortName(request.model),
@@ -106,30 +106,30 @@ function drawCharts() {
   if (span) for (const [name, chart] of charts) chart.draw({...span, points: span.charts[name]});
 }
 
-/** Old figures are dimmed, so that nobody takes them for the present. */
-function report(trouble) {
-  if ($("#link").textContent !== (trouble ?? "Live")) $("#link").textContent = trouble ?? "Live";
-  $("#link").classList.toggle("down", Boolean(trouble));
-  board.classList.toggle("stale", Boolean(trouble));
+/** Shows the connection's state. While it has a problem the figures are dimmed, so that nobody takes them as current. */
+function showConnection(problem) {
+  if ($("#link").textContent !== (problem ?? "Live")) $("#link").textContent = problem ?? "Live";
+  $("#link").classList.toggle("down", Boolean(problem));
+  dashboard.classList.toggle("stale", Boolean(problem));
 }
 
 function connect() {
   const socket = new WebSocket(`${location.origin.replace(/^http/, "ws")}/ws/dashboard`);
   const lost = ({code} = {}) => {
-    clearTimeout(silence);
+    clearTimeout(timeout);
     socket.onclose = socket.onmessage = null;
     socket.close();
-    if (code === UNAUTHORIZED) return report("Signed out. Reload the page.");
-    report("The connection was lost. Trying again…");
+    if (code === UNAUTHORIZED) return showConnection("Signed out. Reload the page.");
+    showConnection("The connection was lost. Trying again…");
     setTimeout(connect, 1000);
   };
-  let silence = setTimeout(lost, SILENCE_MS);
+  let timeout = setTimeout(lost, TIMEOUT_MS);
   socket.onclose = lost;
   socket.onmessage = ({data}) => {
     const frame = JSON.parse(data);
-    clearTimeout(silence);
-    silence = setTimeout(lost, SILENCE_MS);
-    report(frame.error?.message);
+    clearTimeout(timeout);
+    timeout = setTimeout(lost, TIMEOUT_MS);
+    showConnection(frame.error?.message);
     if (!frame.error) show(frame);
   };
 }

@@ -5,7 +5,7 @@ const form = document.querySelector("#playground");
 const [turns, send, stop] = ["#turns", "#send", "#stop"].map((id) => form.querySelector(id));
 const fields = form.elements;
 let history = [];
-let stopper = null;
+let controller = null;
 
 function addTurn(role, text = "") {
   const turn = turns.querySelector("template").content.firstElementChild.cloneNode(true);
@@ -52,35 +52,35 @@ async function reply(messages, signal) {
 
 form.addEventListener("submit", async (event) => {
   event.preventDefault();
-  if (stopper) return;
+  if (controller) return;
   const [conversation, question] = [history, {role: "user", content: fields.message.value}];
   addTurn("user", question.content);
   fields.message.value = "";
-  stopper = new AbortController();
+  controller = new AbortController();
   [send.hidden, stop.hidden] = [true, false];
   fields.message.focus();
-  const content = await reply([...conversation, question], stopper.signal);
+  const content = await reply([...conversation, question], controller.signal);
   if (content) conversation.push(question, {role: "assistant", content});
   else fields.message.value ||= question.content;
-  stopper = null;
+  controller = null;
   [send.hidden, stop.hidden] = [false, true];
 });
 
 stop.addEventListener("click", () => {
-  stopper?.abort();
+  controller?.abort();
   fields.message.focus();
 });
 
 form.querySelector("#clear").addEventListener("click", () => {
-  stopper?.abort();
+  controller?.abort();
   history = [];
   turns.querySelectorAll(".turn").forEach((turn) => turn.remove());
 });
 
 form.addEventListener("keydown", (event) => {
-  if (event.key === "Escape") stopper?.abort();
+  if (event.key === "Escape") controller?.abort();
   if (event.key === "Enter" && event.target === fields.message && !event.shiftKey && !event.isComposing) {
     event.preventDefault();
-    if (!stopper) form.requestSubmit();
+    if (!controller) form.requestSubmit();
   }
 });

@@ -5,8 +5,8 @@
 //   for await (const delta of generation) show(delta.text);
 //   const {status, usage} = await generation.done;
 
-const PASSING = ["connection_lost", "database_unavailable", "shutting_down"];
-const LONGEST_PAUSE_MS = 5000;
+const TRANSIENT_ERRORS = ["connection_lost", "database_unavailable", "shutting_down"];
+const MAX_BACKOFF_MS = 5000;
 
 export class ReinsError extends Error {
   constructor({message, code, param = null}) {
@@ -30,7 +30,7 @@ export class Reins {
     return new Generation(this, {body, signal});
   }
 
-  /** Follows a live or ended request, from the start or from an earlier generation's `offsets`. */
+  /** Streams a live or ended request, from the start or from an earlier generation's `offsets`. */
   attach(id, {offsets, signal} = {}) {
     return new Generation(this, {id, offsets, signal});
   }
@@ -57,12 +57,12 @@ class Generation {
     const accepted = new Promise((resolve) => (this.#accept = resolve));
     const abort = () => this.abort();
     signal?.addEventListener("abort", abort);
-    /** Gives the `done` frame, or null after `close`. */
-    this.done = this.#follow(client, body).finally(() => {
+    /** Resolves to the `done` frame, or null after `close`. */
+    this.done = this.#run(client, body).finally(() => {
       signal?.removeEventListener("abort", abort);
       this.close();
     });
-    /** Gives the request's id. */
+    /** Resolves to the request's id. */
     this.accepted = Promise.race([id ?? accepted, this.done.then(() => this.id)]);
     this.accepted.catch(() => {});
   }
@@ -93,18 +93,18 @@ class Generation {
     if (done?.error) throw new ReinsError(done.error);
   }
 
-  async #follow({address, key, retries}, body) {
+  async #run({address, key, retries}, body) {
     while (!this.#isOver) {
       try {
         return await this.#listen(address, typeof key === "function" ? await key() : key, body);
       } catch (error) {
-        // A function can give a fresh token, and can itself fail while the network is down.
+        // With a `key` function, also retry a refused token and a failure of the function: its next call may work.
         const renews = typeof key === "function" && (error.code === "invalid_api_key" || !(error instanceof ReinsError));
-        const resumes = this.id && (!body || body.background) && (renews || PASSING.includes(error.code));
+        const resumes = this.id && (!body || body.background) && (renews || TRANSIENT_ERRORS.includes(error.code));
         if (!this.#isOver && !(resumes && ++this.#failures <= retries)) throw error;
         this.#socket?.close();
-        const pause = Math.min(LONGEST_PAUSE_MS, 100 * 2 ** this.#failures) * (0.5 + Math.random());
-        await new Promise((resolve) => setTimeout(resolve, this.#isOver ? 0 : pause));
+        const backoff = Math.min(MAX_BACKOFF_MS, 100 * 2 ** this.#failures) * (0.5 + Math.random());
+        await new Promise((resolve) => setTimeout(resolve, this.#isOver ? 0 : backoff));
       }
     }
     return null;

@@ -1,4 +1,4 @@
-// A live request's page: its output streams over the websocket, and its facts are read again now and then.
+// A live request's page: its output streams over the websocket, and its other details are reloaded every few seconds.
 
 import {Reins} from "./reins.js";
 
@@ -28,7 +28,7 @@ async function stream() {
   }
 }
 
-// An abort ends the stream with an error, and the refreshed facts say why.
+// An abort ends the stream with an error, and the reloaded details say why.
 if (outputs.length) stream().catch(() => {}).then(refresh);
 do {
   await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));

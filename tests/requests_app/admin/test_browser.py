@@ -35,12 +35,12 @@ def page(browser, site):
 def test_the_playground_chats_stops_and_links_to_the_record(site, page):
     page.get_by_role("link", name="Playground").click()
     page.get_by_label("Temperature").fill("0")
-    page.get_by_label("Most tokens").fill("3")
+    page.get_by_label("Max tokens").fill("3")
     page.get_by_label("Message").fill("Hello")
     page.keyboard.press("Enter")
     expect(page.get_by_text("Completed after 3 tokens.")).to_be_visible()
 
-    page.get_by_label("Most tokens").fill("")
+    page.get_by_label("Max tokens").fill("")
     page.get_by_label("Message").fill("Write a story of two thousand words about the sea.")
     page.get_by_role("button", name="Send").click()
     answer = page.locator(".assistant .text").nth(1)

@@ -7,7 +7,7 @@ from requests_app.core import database
 from requests_app.core.writer import Writer
 
 
-def held(writer):
+def block(writer):
     """Keeps the writer busy until the returned event is set."""
     busy, go_on = threading.Event(), threading.Event()
     writer.submit(lambda: (busy.set(), go_on.wait()))
@@ -18,7 +18,7 @@ def held(writer):
 @pytest.mark.skipif(database.is_postgresql(), reason="there, urgent writes have a thread of their own")
 def test_an_urgent_write_goes_ahead_of_those_waiting(transactional_db):
     writer, order = Writer(), []
-    go_on = held(writer)
+    go_on = block(writer)
     futures = [writer.submit(order.append, name, urgent=name == "abort") for name in ("first", "second", "abort")]
     go_on.set()
     for future in futures:
@@ -27,9 +27,9 @@ def test_an_urgent_write_goes_ahead_of_those_waiting(transactional_db):
 
 
 @pytest.mark.postgresql
-def test_an_urgent_write_does_not_wait_for_one_that_is_held_up(transactional_db):
+def test_an_urgent_write_does_not_wait_for_one_that_is_blocked(transactional_db):
     writer = Writer()
-    go_on = held(writer)
+    go_on = block(writer)
     assert writer.submit(Group.objects.create, urgent=True).result().pk
     go_on.set()
 
@@ -40,7 +40,7 @@ def test_writes_that_share_a_commit_fail_separately(transactional_db):
         return 1 / (name != "x-bad")
 
     writer = Writer()
-    go_on = held(writer)
+    go_on = block(writer)
     first, bad, last = (writer.submit(create, name) for name in ("x-first", "x-bad", "x-last"))
     go_on.set()
     with pytest.raises(ZeroDivisionError):

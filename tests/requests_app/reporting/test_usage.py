@@ -101,7 +101,7 @@ def test_settling_and_deleting_change_no_total_and_a_part_of_a_deleted_day_is_re
         reported([], {"created_after": START + timedelta(hours=1)})
 
 
-def test_blanking_leaves_no_text_and_a_follower_that_is_behind_is_told(world):
+def test_blanking_leaves_no_text_and_a_subscriber_that_is_behind_is_told(world):
     claim = world.start(input={"prompt": "secret"})
     world.append(claim, ["a", "b"], complete=True, finish_reason="length")
     settling.settle(1000)
