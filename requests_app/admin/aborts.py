@@ -9,10 +9,10 @@ from django.db import transaction
 from django.http import HttpRequest, HttpResponse
 from django.template.defaultfilters import pluralize
 
-from requests_app.admin.pages import NoteForm, caller_of, go_back, redirect_without_blanks, render
+from requests_app.admin.pages import NoteForm, caller_of, go_back, render, without_blanks
+from requests_app.api.control.filters import validate_query
 from requests_app.auth.callers import Actor
 from requests_app.core import database, limits
-from requests_app.core.errors import ApiError, invalid, quoted
 from requests_app.core.writer import write_urgent
 from requests_app.lifecycle.changes import EndedRequest
 from requests_app.models import Request
@@ -38,17 +38,13 @@ class PauseFirstForm(NoteForm):
 
 
 def by_form(http: HttpRequest, back: str) -> HttpResponse:
-    if redirection := redirect_without_blanks(http):
+    if redirection := without_blanks(http):
         return redirection
     form, title = SelectorForm(http.GET), "Abort by selector"
-    for name, values in http.GET.lists():
-        if name not in form.fields or len(values) > 1:
-            raise ApiError("unknown_field", f"{quoted(name)} is not a selector, or is given twice.")
-    for name, problems in form.errors.items():
-        raise invalid(name, f"cannot be {quoted(http.GET[name])}: {str(problems[0]).rstrip('.')}")
+    validate_query(http.GET, form)
     if not http.GET and http.method == "GET":
         return render(http, "confirm_abort", title=title, opts=Request._meta, selector_form=form)
-    given: dict[str, Any] = {name: form.cleaned_data[name] if http.GET[name] else "" for name in http.GET}
+    given: dict[str, Any] = {name: form.cleaned_data[name] for name in http.GET}
     return by_selector(http, Selector(**given), title, back, selector_form=form)
 
 

@@ -11,7 +11,7 @@ from django.template.defaultfilters import pluralize
 from django.utils import timezone
 
 from requests_app.admin.aborts import report
-from requests_app.admin.pages import NoteForm, ReadOnlyAdmin, caller_of, granted_by, render, shows_api_errors
+from requests_app.admin.pages import NoteForm, ReadOnlyAdmin, caller_of, granted_by, render
 from requests_app.core.writer import write_urgent, writer
 from requests_app.models import ApiKey
 from requests_app.models.keys import QUOTAS
@@ -79,7 +79,6 @@ class ApiKeyAdmin(ReadOnlyAdmin):
     def get_fields(self, request: HttpRequest, obj: Any = None) -> Any:
         return [*self.readonly_fields, *EDITABLE, *["note"] * self.has_change_permission(request)]
 
-    @shows_api_errors
     def add_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         """Shows the secret in the reply itself. A message after a redirect would put the secret in a cookie."""
         caller = caller_of(request)
@@ -100,7 +99,6 @@ class ApiKeyAdmin(ReadOnlyAdmin):
         key_changes.change(obj, values, caller_of(request).as_actor(form.cleaned_data["note"]))
 
     @admin.action(description="Revoke selected", permissions=["revoke"])
-    @shows_api_errors
     def revoke_selected(self, request: HttpRequest, queryset: Any) -> HttpResponse:
         form, chosen = RevokeForm(request.POST if "confirmed" in request.POST else None), list(queryset)
         count = f"{len(chosen)} key{pluralize(len(chosen))}"

@@ -10,7 +10,9 @@ from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.template.response import TemplateResponse
+from django.urls import URLPattern
 from django.utils.text import capfirst
+from django.views.decorators.cache import never_cache
 
 from requests_app.admission import catalog
 from requests_app.auth.callers import Caller
@@ -37,20 +39,7 @@ def render(http: HttpRequest, template: str, status: int = 200, **page: Any) -> 
     return TemplateResponse(http, f"reins/{template}.html", admin.site.each_context(http) | page, status=status)
 
 
-def shows_api_errors(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
-    """Decorates a ModelAdmin's view, so that an ApiError becomes a page with the error's status and message."""
-
-    @wraps(view)
-    def wrapper(model_admin: Any, http: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
-        try:
-            return view(model_admin, http, *args, **kwargs)
-        except ApiError as error:
-            return render(http, "refusal", error.status, title="That cannot be done", message=printable(error.message))
-
-    return wrapper
-
-
-def redirect_without_blanks(http: HttpRequest) -> HttpResponse | None:
+def without_blanks(http: HttpRequest) -> HttpResponse | None:
     """Redirects to the URL without its empty parameters, if it has any: a form sends them, but filters refuse them."""
     query = http.GET.copy()
     blanks = [name for name, values in query.lists() if values == [""]]
@@ -87,10 +76,31 @@ def granted_by(permission: str) -> Any:
     return lambda model_admin, request, obj=None: caller_of(request).can(permission)
 
 
+def _showing_api_errors(view: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a view, so that an ApiError becomes a page with the error's status and message."""
+
+    @never_cache
+    @wraps(view)
+    def wrapper(http: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        try:
+            return view(http, *args, **kwargs)
+        except ApiError as error:
+            return render(http, "refusal", error.status, title="That cannot be done", message=printable(error.message))
+
+    return wrapper
+
+
 class ReadOnlyAdmin(admin.ModelAdmin):
     """Nobody may add, edit or delete a row, not even a superuser, unless a subclass allows it."""
 
     list_title: str | None = None  # the model's plural name by default
+
+    @property
+    def urls(self) -> list[URLPattern]:
+        patterns = self.get_urls()
+        for pattern in patterns:
+            pattern.callback = _showing_api_errors(pattern.callback)
+        return patterns
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         return super().changelist_view(request, {"title": self.list_title or capfirst(self.opts.verbose_name_plural)})

@@ -15,7 +15,6 @@ from requests_app.admin.pages import (
     go_back,
     granted_by,
     render,
-    shows_api_errors,
 )
 from requests_app.core.errors import ApiError
 from requests_app.core.writer import write_urgent
@@ -53,12 +52,10 @@ class PauseAdmin(ReadOnlyAdmin):
         resume = path("resume/", self.admin_site.admin_view(self.resume_view), name="requests_app_pause_resume")
         return [resume, *super().get_urls()]
 
-    @shows_api_errors
     def add_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         lead = "New calls are refused, and admitted requests still finish. A paused engine takes no new work."
         return self._change(request, pauses.pause, "Pause", lead)
 
-    @shows_api_errors
     def resume_view(self, request: HttpRequest) -> HttpResponse:
         return self._change(request, pauses.resume, "Resume", "This lifts one pause. Any others stay in force.")
 

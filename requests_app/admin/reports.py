@@ -9,16 +9,7 @@ from django.shortcuts import redirect
 from django.urls import URLPattern, path
 from django.utils import timezone
 
-from requests_app.admin.pages import (
-    ReadOnlyAdmin,
-    caller_of,
-    column,
-    format_time,
-    granted_by,
-    redirect_without_blanks,
-    render,
-    shows_api_errors,
-)
+from requests_app.admin.pages import ReadOnlyAdmin, caller_of, column, format_time, granted_by, render, without_blanks
 from requests_app.api.control.filters import UsageFilters
 from requests_app.models import Engine, Process, Request, Tally
 from requests_app.models.fields import printable
@@ -35,12 +26,11 @@ class UsageAdmin(ReadOnlyAdmin):
     def get_urls(self) -> list[URLPattern]:
         return [path("", self.admin_site.admin_view(self.changelist_view), name="requests_app_tally_changelist")]
 
-    @shows_api_errors
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         caller_of(request).require("view_request")
         if not request.META.get("QUERY_STRING"):
             return redirect(f"{request.path}?group_by=user&created_after={timezone.now():%Y-%m}-01")
-        if redirection := redirect_without_blanks(request):
+        if redirection := without_blanks(request):
             return redirection
         query: QueryDict = request.GET.copy()
         if "group_by" in query:

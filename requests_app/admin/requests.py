@@ -1,4 +1,4 @@
-"""The admin's pages for requests. The list uses the API's filters, and never counts or scans the whole table."""
+"""The admin's pages for requests. The list uses the API's filters, and is built to stay fast with millions of rows."""
 
 from functools import cached_property
 from typing import Any
@@ -8,7 +8,8 @@ from django.contrib import admin
 from django.contrib.admin.views.main import ChangeList
 from django.core.paginator import Paginator
 from django.db.models import Q
-from django.http import Http404, HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404
 from django.urls import URLPattern, path, reverse
 from django.utils.html import format_html
 
@@ -16,15 +17,14 @@ from requests_app.admin import aborts, record_page
 from requests_app.admin.pages import (
     ReadOnlyAdmin,
     caller_of,
+    column,
     format_interval,
     granted_by,
-    redirect_without_blanks,
     render,
-    shows_api_errors,
+    without_blanks,
 )
 from requests_app.api.control.filters import RequestFilters
 from requests_app.core import database
-from requests_app.core.database import read_snapshot
 from requests_app.models import Request
 from requests_app.models.fields import printable
 from requests_app.models.requests import RequestQuerySet
@@ -73,17 +73,13 @@ class RequestList(ChangeList):
     def get_queryset(self, request: HttpRequest, exclude_parameters: Any = None) -> Any:
         self.chosen = ListFilters.read(request.GET, self.root_queryset, LIST_PARAMETERS)
         self.filter_specs: list[Any] = []
-        return self.chosen.qs.order_by(*self.get_ordering(request, self.root_queryset))
+        return self.chosen.qs.order_by(*self.get_ordering(request, self.root_queryset)).prefetch_related("user")
 
     def get_ordering(self, request: HttpRequest, queryset: Any) -> list[Any]:
         """Sorts the few live requests without an index, so that SQLite does not scan all requests to find them."""
         if self.params.get("stage") == "live" and "o" not in self.params:
             return [database.unindexed("pk").desc()]
         return super().get_ordering(request, queryset)
-
-    def get_results(self, request: HttpRequest) -> None:
-        super().get_results(request)
-        self.result_list = self.result_list.prefetch_related("user")
 
     def tabs(self) -> list[tuple[str, str, bool]]:
         """Returns each tab's name and URL, and whether it is selected."""
@@ -94,9 +90,6 @@ class RequestList(ChangeList):
     def export_query(self) -> str | None:
         """The query string that exports this list, or None if the list has a filter that exports lack."""
         return None if {"q", "stage"} & self.params.keys() else self.get_query_string(remove=LIST_PARAMETERS)
-
-
-LIST = "admin:requests_app_request_changelist"
 
 
 @admin.register(Request)
@@ -112,26 +105,26 @@ class RequestAdmin(ReadOnlyAdmin):
     actions = ["abort_selected"]
     has_abort_permission = granted_by("abort_request")
 
+    created = column("created_at", "created (UTC)", "{:%Y-%m-%d %H:%M:%S}".format, sortable=True)
+
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> Any:
         return RequestList
 
     def get_urls(self) -> list[URLPattern]:
-        view = self.admin_site.admin_view
+        abort = self.admin_site.admin_view(self.abort_view)
         return [
-            path("abort/", view(self.abort_some), name="requests_app_request_abort_some"),
-            path("abort-all/", view(self.abort_all), name="requests_app_request_abort_all"),
-            path("<str:object_id>/abort/", view(self.abort_one), name="requests_app_request_abort"),
+            path("abort/", abort, name="requests_app_request_abort_some"),
+            path("abort-all/", abort, {"stop_all": True}, name="requests_app_request_abort_all"),
+            path("<str:object_id>/abort/", abort, name="requests_app_request_abort"),
             *super().get_urls(),
         ]
 
-    @shows_api_errors
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        return redirect_without_blanks(request) or super().changelist_view(request)
+        return without_blanks(request) or super().changelist_view(request)
 
-    @shows_api_errors
     def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
         caller_of(request).require("view_request")
-        with read_snapshot():
+        with database.read_snapshot():
             record = self._find(object_id)
             page = record_page.describe(record, caller_of(request))
         return render(request, "request", title=record.public_id, opts=self.opts, **page)
@@ -140,34 +133,22 @@ class RequestAdmin(ReadOnlyAdmin):
     def abort_selected(self, request: HttpRequest, queryset: Any) -> HttpResponse:
         return aborts.by_list(request, queryset)
 
-    @shows_api_errors
-    def abort_some(self, request: HttpRequest) -> HttpResponse:
-        self._require_abort_permission(request)
-        return aborts.by_form(request, reverse(LIST))
-
-    @shows_api_errors
-    def abort_all(self, request: HttpRequest) -> HttpResponse:
-        self._require_abort_permission(request)
-        return aborts.by_selector(request, Selector(stop_all=True), "Abort all live requests", reverse(LIST))
-
-    @shows_api_errors
-    def abort_one(self, request: HttpRequest, object_id: str) -> HttpResponse:
-        self._require_abort_permission(request)
-        record = self._find(object_id)
-        back = reverse("admin:requests_app_request_change", args=[record.pk])
-        return aborts.by_selector(request, Selector([record.public_id]), "Abort this request", back)
-
-    def _require_abort_permission(self, request: HttpRequest) -> None:
+    def abort_view(self, request: HttpRequest, object_id: str | None = None, stop_all: bool = False) -> HttpResponse:
         for permission in ("abort_request", "view_request"):
             caller_of(request).require(permission)
+        if object_id:
+            record = self._find(object_id)
+            back = reverse("admin:requests_app_request_change", args=[record.pk])
+            return aborts.by_selector(request, Selector([record.public_id]), "Abort this request", back)
+        back = reverse("admin:requests_app_request_changelist")
+        if stop_all:
+            return aborts.by_selector(request, Selector(stop_all=True), "Abort all live requests", back)
+        return aborts.by_form(request, back)
 
     def _find(self, object_id: str) -> Request:
         """Finds a request by its primary key, which the admin's own links use, or by its public id."""
         is_number = object_id.isdecimal() and len(object_id) < 19
-        record = Request.objects.filter(Q(pk=object_id) if is_number else Q(public_id=object_id)).first()
-        if record is None:
-            raise Http404
-        return record
+        return get_object_or_404(Request, Q(pk=object_id) if is_number else Q(public_id=object_id))
 
     @admin.display(description="id and label")
     def name(self, record: Request) -> str:
@@ -186,10 +167,6 @@ class RequestAdmin(ReadOnlyAdmin):
     def model_name(self, record: Request) -> str | None:
         name = printable(record.model)
         return name and format_html('<span title="{}">{}</span>', name, name.rpartition("/")[2])
-
-    @admin.display(description="created (UTC)", ordering="created_at")
-    def created(self, record: Request) -> str:
-        return record.created_at.strftime("%Y-%m-%d %H:%M:%S")
 
     @admin.display(description="first token")
     def first_token(self, record: Request) -> str | None:

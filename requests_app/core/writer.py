@@ -4,7 +4,6 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,11 +14,7 @@ from requests_app.core import database
 T = TypeVar("T")
 BATCH = 8  # writes in one commit on SQLite; kept small, because an abort may be waiting
 
-
-@dataclass(frozen=True)
-class _Job:
-    call: Callable[[], Any]
-    future: Future[Any]
+_Job = tuple[Callable[[], Any], Future[Any]]  # a write, and the future of its result
 
 
 class Writer:
@@ -37,13 +32,13 @@ class Writer:
 
     def submit(self, write: Callable[..., T], *args: Any, urgent: bool = False) -> Future[T]:
         """The future is resolved after the commit. Cancelling it withdraws a write that has not started."""
-        job = _Job(partial(write, *args), Future())
+        future: Future[T] = Future()
         with self._arrived:
             if not self._started:
                 self._start()
-            (self._urgent if urgent else self._ordinary).append(job)
+            (self._urgent if urgent else self._ordinary).append((partial(write, *args), future))
             self._arrived.notify_all()
-        return job.future
+        return future
 
     def _start(self) -> None:
         self._started = True
@@ -62,27 +57,28 @@ class Writer:
             # On PostgreSQL each job commits alone: two together could lock rows out of order, and deadlock.
             size = min(len(queue), 1 if database.is_postgresql() else BATCH)
             jobs = [queue.popleft() for _ in range(size)]
-        return [job for job in jobs if job.future.set_running_or_notify_cancel()]
+        return [(write, future) for write, future in jobs if future.set_running_or_notify_cancel()]
 
     def _commit(self, jobs: list[_Job]) -> None:
         try:
             database.refresh()
             with transaction.atomic():
-                answers = [self._attempt(job, alone=len(jobs) == 1) for job in jobs]
+                answers = [self._attempt(write, future, alone=len(jobs) == 1) for write, future in jobs]
         except Exception as error:
-            answers = [partial(job.future.set_exception, error) for job in jobs]
+            answers = [partial(future.set_exception, error) for _, future in jobs]
         for answer in answers:
             answer()
 
-    def _attempt(self, job: _Job, alone: bool) -> Callable[[], None]:
+    def _attempt(self, write: Callable[[], T], future: Future[T], alone: bool) -> Callable[[], None]:
+        """Runs one write. Returns a function that resolves its future, which must wait for the commit."""
         try:
             with transaction.atomic(savepoint=not alone):
-                result = job.call()
+                result = write()
         except Exception as error:
             if connection.needs_rollback:  # There was no savepoint, or the database lost it, as on a full disk.
                 raise
-            return partial(job.future.set_exception, error)
-        return partial(job.future.set_result, result)
+            return partial(future.set_exception, error)
+        return partial(future.set_result, result)
 
 
 writer = Writer()

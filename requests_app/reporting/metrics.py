@@ -1,7 +1,7 @@
 """The Prometheus metric families that /metrics serves."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from prometheus_client import Metric
@@ -43,16 +43,11 @@ def _totals() -> Iterator[Metric]:
     for model, gaps in Process.objects.engines().exclude(token_gaps=None).values_list("model", "token_gaps"):
         found["time_between_tokens"][model].update(gaps)
 
-    ended = CounterMetricFamily("reins_requests", "Ended requests.", labels=["model", "status", "abort_reason"])
-    for model, parts in found["requests"].items():
-        for part, value in parts.items():
-            ended.add_metric([model, *part.split(" ")], value)
-    yield ended
+    ended = {(model, *part.split(" ")): n for model, parts in found["requests"].items() for part, n in parts.items()}
+    yield _family(CounterMetricFamily, "requests", "Ended requests.", ["model", "status", "abort_reason"], ended)
     for name, meaning in TOKENS.items():
-        tokens = CounterMetricFamily(f"reins_{name}", meaning, labels=["model"])
-        for model, parts in found[name].items():
-            tokens.add_metric([model], parts[""])
-        yield tokens
+        tokens = {(model,): parts[""] for model, parts in found[name].items()}
+        yield _family(CounterMetricFamily, name, meaning, ["model"], tokens)
     for name, meaning in TIMES.items():
         times = HistogramMetricFamily(f"reins_{name}_seconds", meaning, labels=["model"])
         for model, parts in found[name].items():
@@ -62,20 +57,19 @@ def _totals() -> Iterator[Metric]:
 
 def _gauges() -> Iterator[Metric]:
     engines = list(Process.objects.engines().living().with_pause())
-    by_status: dict[Any, int] = {(engine.model, status): 0 for engine in engines for status in LIVE}
-    by_status |= Counter(Request.objects.live().values_list("model", "status"))
-    live = GaugeMetricFamily("reins_live_requests", "Queued and running requests.", labels=["model", "status"])
-    for labels, count in sorted(by_status.items()):
-        live.add_metric(labels, count)
-    yield live
-
-    states = GaugeMetricFamily("reins_engines", "Engines that are alive.", labels=["model", "state"])
-    for labels, count in Counter((engine.model, engine.shown_state) for engine in engines).items():
-        states.add_metric(labels, count)
-    yield states
+    live: dict[Any, int] = {(engine.model, status): 0 for engine in engines for status in LIVE}
+    live |= Counter(Request.objects.live().values_list("model", "status"))
+    yield _family(GaugeMetricFamily, "live_requests", "Queued and running requests.", ["model", "status"], live)
+    states = Counter((engine.model, engine.shown_state) for engine in engines)
+    yield _family(GaugeMetricFamily, "engines", "Engines that are alive.", ["model", "state"], states)
     for name, meaning in ENGINE_GAUGES.items():
-        gauge = GaugeMetricFamily(f"reins_{name}", meaning, labels=["model", "engine"])
-        for engine in engines:
-            gauge.add_metric([engine.model, engine.public_id], getattr(engine, name))
-        yield gauge
+        loads = {(engine.model, engine.public_id): getattr(engine, name) for engine in engines}
+        yield _family(GaugeMetricFamily, name, meaning, ["model", "engine"], loads)
     yield GaugeMetricFamily("reins_pauses", "Pauses in force.", Pause.objects.count())
+
+
+def _family(kind: Any, name: str, meaning: str, labels: list[str], values: Mapping[Any, float]) -> Metric:
+    family = kind(f"reins_{name}", meaning, labels=labels)
+    for label_values, value in sorted(values.items()):
+        family.add_metric(label_values, value)
+    return family

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any
 
 from django.http import StreamingHttpResponse
@@ -32,39 +32,37 @@ class ExportView(ApiView):
     def get(self, request: Any, kind: str) -> StreamingHttpResponse:
         chosen = ExportFilters.read(request.query_params, self.caller.visible())
         if self.caller.can("view_request"):
-            selector = request.query_params.dict()
-            writer.submit(
-                audit.record, self.caller.as_actor(), audit.Action.EXPORT, selector, {"format": kind}
-            ).result()
-        export = Export(chosen.qs, self.caller, kind, chosen.given.get("texts") == "true")
+            entry = self.caller.as_actor(), audit.Action.EXPORT, request.query_params.dict(), {"format": kind}
+            writer.submit(audit.record, *entry).result()
+        content = _stream(chosen.qs, self.caller, kind, chosen.given.get("texts") == "true")
         headers = {"Content-Disposition": f'attachment; filename="requests.{kind}"', "X-Accel-Buffering": "no"}
-        return StreamingHttpResponse(export.stream(), content_type=CONTENT_TYPES[kind], headers=headers)
+        return StreamingHttpResponse(content, content_type=CONTENT_TYPES[kind], headers=headers)
 
 
-class Export:
-    def __init__(self, requests: RequestQuerySet, caller: Caller, kind: str, with_texts: bool) -> None:
-        self._requests, self._caller, self._kind, self._with_texts = requests, caller, kind, with_texts
-        self._columns = [*serializers.SummarySerializer.Meta.fields, *(("input", "output") if with_texts else ())]
-        self._position: pages.Position | None = None
+async def _stream(requests: RequestQuerySet, caller: Caller, kind: str, with_texts: bool) -> AsyncIterator[bytes]:
+    columns = [*serializers.SummarySerializer.Meta.fields, *(("input", "output") if with_texts else ())]
+    yield _csv([columns]) if kind == "csv" else b""
+    encoded = (_encode(rows, kind, columns) for rows in _read_pages(requests, caller, with_texts))
+    while data := await threads.reports.run(next, encoded, b""):
+        yield data
 
-    async def stream(self) -> AsyncIterator[bytes]:
-        yield _csv([self._columns]) if self._kind == "csv" else b""
-        while data := await threads.reports.run(self._next_page):
-            yield data
 
-    def _next_page(self) -> bytes:
-        size = RECORDS_AT_ONCE if self._with_texts else SUMMARIES_AT_ONCE
-        found = serializers.summaries(pages.older(self._requests, self._position)[:size], self._caller)
-        self._position, rows = next(reversed(found), self._position), list(found.values())
-        if self._with_texts:
-            whole = pages.older(Request.objects.filter(pk__in=[pk for _, pk in found]), None)
-            rows = serializers.records(whole, self._caller)
-        if self._kind == "jsonl":
-            return "".join(f"{compact_json(row)}\n" for row in rows).encode()
-        for row in rows if self._with_texts else ():
-            texts = [choice["text"] for choice in row["choices"]]
-            row["output"] = texts[0] if len(texts) == 1 else texts or None
-        return _csv([_cell(row[name]) for name in self._columns] for row in rows)
+def _read_pages(requests: RequestQuerySet, caller: Caller, with_texts: bool) -> Iterator[Iterable[dict[str, Any]]]:
+    size, position = RECORDS_AT_ONCE if with_texts else SUMMARIES_AT_ONCE, None
+    while found := serializers.summaries(pages.older(requests, position)[:size], caller):
+        position = next(reversed(found))
+        page = pages.older(Request.objects.filter(pk__in=[pk for _, pk in found]), None)
+        if rows := serializers.records(page, caller) if with_texts else found.values():  # A prune may have emptied it.
+            yield rows
+
+
+def _encode(rows: Iterable[dict[str, Any]], kind: str, columns: list[str]) -> bytes:
+    if kind == "jsonl":
+        return "".join(f"{compact_json(row)}\n" for row in rows).encode()
+    for row in rows if "output" in columns else ():
+        texts = [choice["text"] for choice in row["choices"]]
+        row["output"] = texts[0] if len(texts) == 1 else texts or None
+    return _csv([_cell(row[name]) for name in columns] for row in rows)
 
 
 def _cell(value: Any) -> Any:

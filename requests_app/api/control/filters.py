@@ -8,6 +8,7 @@ import django_filters as filters
 from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
+from django.forms import Form
 from django.http import QueryDict
 
 from requests_app.core import database
@@ -18,6 +19,21 @@ from requests_app.reporting.usage import GROUPS
 
 INDEXED = ("label", "end_user", "abort_reason", "key", "user", "model", "status")  # usually the most selective first
 MOST_COUNTED = 50_000  # of one filter's matches, when the filters are compared
+
+
+def validate_query(query: QueryDict, form: Form, others: Collection[str] = ()) -> None:
+    """Checks a query with the form that is bound to it. `others` are parameters that the route reads by itself."""
+    for name, values in query.lists():
+        if name not in form.fields and name not in others:
+            message = f"There is no parameter {quoted(name)}. They are: {', '.join([*form.fields, *others])}."
+            raise ApiError("unknown_field", message, name[:120])
+        if len(values) > 1:
+            raise invalid(name, "may be given only once")
+    for name, messages in form.errors.items():
+        raise invalid(name, f"cannot be {quoted(query[name])}: {str(messages[0])[:200].rstrip('.')}")
+    for name in query:
+        if form.cleaned_data.get(name, query[name]) in ("", None):
+            raise invalid(name, "is empty. Give it a value, or leave it out")
 
 
 def _validate_year(at: date) -> None:
@@ -59,19 +75,8 @@ class StrictFilters(filters.FilterSet):
 
     @classmethod
     def read(cls, query: QueryDict, rows: QuerySet[Any], others: Collection[str] = ()) -> Self:
-        """Validates the query. `others` are the route's parameters that are not filters."""
-        for name, values in query.lists():
-            if name not in cls.base_filters and name not in others:
-                message = f"There is no parameter {quoted(name)}. They are: {', '.join([*cls.base_filters, *others])}."
-                raise ApiError("unknown_field", message, name[:120])
-            if len(values) > 1:
-                raise invalid(name, "may be given only once")
         chosen = cls(query, rows)
-        for name, messages in chosen.errors.items():
-            raise invalid(name, f"cannot be {quoted(query[name])}: {messages[0][:200].rstrip('.')}")
-        for name in query:
-            if chosen.form.cleaned_data.get(name, query[name]) in ("", None):
-                raise invalid(name, "is empty. Give it a value, or leave it out")
+        validate_query(query, chosen.form, others)
         return chosen
 
     @property

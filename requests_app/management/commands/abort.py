@@ -1,4 +1,5 @@
 from argparse import ArgumentParser
+from functools import partial
 from typing import Any
 
 from django.core.management import CommandError
@@ -16,13 +17,12 @@ class Command(base.Command):
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("names", nargs="*", metavar="ID", help="a request's id, or anyone's label")
         parser.add_argument("--all", action="store_true", help="every queued and running request")
-        parser.add_argument("--user", action=base.StoreOnce, metavar="NAME")
-        parser.add_argument("--key", action=base.StoreOnce, metavar="KEY_ID")
-        parser.add_argument("--end-user", action=base.StoreOnce, metavar="NAME")
-        parser.add_argument("--model", action=base.StoreOnce, metavar="NAME")
-        parser.add_argument(
-            "--older-than", action=base.StoreOnce, type=base.duration, metavar="TIME", help="such as 90s or 15m"
-        )
+        add_selector = partial(parser.add_argument, action=base.StoreOnce, metavar="NAME")
+        add_selector("--user")
+        add_selector("--key", metavar="KEY_ID")
+        add_selector("--end-user")
+        add_selector("--model")
+        add_selector("--older-than", type=base.duration, metavar="TIME", help="such as 90s or 15m")
         parser.add_argument("--dry-run", action="store_true", help="list what would be stopped, and stop nothing")
         base.add_note_flag(parser)
 

@@ -13,13 +13,8 @@ class Command(base.Command):
     help = "Blank the texts of old requests, or delete their records, while the server runs. Usage totals are kept."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument(
-            "--older-than",
-            required=True,
-            type=partial(base.duration, needs_unit=True),  # A bare 30 might be meant as days.
-            metavar="TIME",
-            help="how long ago they ended, such as 12h or 30d",
-        )
+        age = partial(base.duration, needs_unit=True)  # A bare 30 might be meant as days.
+        parser.add_argument("--older-than", required=True, type=age, metavar="TIME", help="since they ended, as in 30d")
         parser.add_argument("--delete", action="store_true", help="delete the records, and not only their texts")
         parser.add_argument("--dry-run", action="store_true", help="count them, and change nothing")
         base.add_note_flag(parser)
