@@ -9,7 +9,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.management import execute_from_command_line
 from django.db import DatabaseError
 
-from requests_app.core.outages import first_line
+from requests_app.core.errors import first_line
 
 USAGE = """\
 usage: reins COMMAND [options]

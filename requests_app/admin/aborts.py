@@ -32,9 +32,7 @@ class SelectorForm(forms.Form):
 
 
 class PauseFirstForm(NoteForm):
-    pause = forms.BooleanField(
-        required=False, label="Pause first, so that clients that retry are refused", label_suffix=""
-    )
+    pause = forms.BooleanField(required=False, label="Pause first, so that retries are refused", label_suffix="")
 
 
 def by_form(http: HttpRequest, back: str) -> HttpResponse:

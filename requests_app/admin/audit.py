@@ -17,6 +17,14 @@ from requests_app.models.fields import printable
 from requests_app.operations import audit
 
 
+def _describe(values: dict[str, Any]) -> str | None:
+    return printable(", ".join(f"{name}: {json.dumps(v, ensure_ascii=False)}" for name, v in values.items())) or None
+
+
+def _describe_result(result: dict[str, Any]) -> str | None:
+    return _describe({name: len(value) if name == "stopped" else value for name, value in result.items()})
+
+
 @admin.register(AuditEntry)
 class AuditAdmin(ReadOnlyAdmin):
     list_title = "Audit trail"
@@ -30,22 +38,13 @@ class AuditAdmin(ReadOnlyAdmin):
     at = column("created_at", "when", format_time)
     who = column("actor", "who")
     why = column("note", "note")
+    whole_selector = column("selector", "selector", _describe)
+    brief_selector = column("selector", "selector", lambda selector: Truncator(_describe(selector) or "").chars(100))
+    outcome = column("result", "result", _describe_result)
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Any:
         """Finds an entry by its primary key or by its public id."""
         return super().get_object(request, object_id, None if object_id.isdecimal() else "public_id")
-
-    @admin.display(description="selector")
-    def whole_selector(self, entry: AuditEntry) -> str | None:
-        return _describe(entry.selector)
-
-    @admin.display(description="selector")
-    def brief_selector(self, entry: AuditEntry) -> str:
-        return Truncator(self.whole_selector(entry) or "").chars(100)
-
-    @admin.display(description="result")
-    def outcome(self, entry: AuditEntry) -> str | None:
-        return _describe({name: len(value) if name == "stopped" else value for name, value in entry.result.items()})
 
     def stopped(self, entry: AuditEntry) -> str | None:
         rows = [
@@ -53,10 +52,6 @@ class AuditAdmin(ReadOnlyAdmin):
             for each in entry.result.get("stopped", ())
         ]
         return format_html_join("", '<div><a href="{}">{}</a> after {} tokens</div>', rows) or None
-
-
-def _describe(values: dict[str, Any]) -> str | None:
-    return printable(", ".join(f"{name}: {json.dumps(v, ensure_ascii=False)}" for name, v in values.items())) or None
 
 
 class AuditedAdmin(admin.ModelAdmin):

@@ -105,9 +105,8 @@ class ApiKeyAdmin(ReadOnlyAdmin):
         if not form.is_valid():
             lead = f"{', '.join(map(str, chosen))}: calls are refused and sockets closed. This cannot be undone."
             carried = [("action", "revoke_selected"), *(("_selected_action", key.pk) for key in chosen)]
-            return render(
-                request, "form", title=f"Revoke {count}", opts=self.opts, form=form, lead=lead, carried=carried
-            )
+            page: dict[str, Any] = {"title": f"Revoke {count}", "lead": lead, "carried": carried}
+            return render(request, "form", opts=self.opts, form=form, **page)
         caller, abort = caller_of(request), form.cleaned_data["abort"]
         if abort:
             caller.require("abort_request")

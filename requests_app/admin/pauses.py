@@ -37,7 +37,7 @@ class PauseForm(NoteForm):
 
 @admin.register(Pause)
 class PauseAdmin(ReadOnlyAdmin):
-    list_display = ["paused", "since", "by", "why", "resume_link"]
+    list_display = ["__str__", "since", "by", "why", "resume_link"]
     list_display_links = None
     has_add_permission = granted_by("pause")
 
@@ -72,9 +72,6 @@ class PauseAdmin(ReadOnlyAdmin):
                 self.message_user(http, f"{verb}d {form.cleaned_data['name'] or 'everyone'}.")
                 return go_back(http, "admin:requests_app_pause_changelist")
         return render(http, "form", 400 if form.errors else 200, title=verb, opts=self.opts, form=form, lead=lead)
-
-    def paused(self, pause: Pause) -> str:
-        return str(pause)
 
     @admin.display(description="")
     def resume_link(self, pause: Pause) -> str:

@@ -12,7 +12,7 @@ from django.db import DatabaseError, OperationalError, connection
 from django.db.models import BigIntegerField, ExpressionWrapper, F, Model
 from django.utils import timezone
 
-from requests_app.core.outages import Outage
+from requests_app.core.errors import Outage
 
 T = TypeVar("T")
 RETRY_SECONDS = 0.5

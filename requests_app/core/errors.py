@@ -1,12 +1,13 @@
-"""The errors that callers see, in OpenAI's shape."""
+"""The errors that callers see, in OpenAI's shape, and the logging of outages.
+
+The command line imports this module before Django's settings are loaded, so it must import nothing that reads them.
+"""
 
 import logging
 from typing import Any
 
 from django.core.exceptions import SuspiciousOperation
 from django.db import InternalError, OperationalError
-
-from requests_app.core.outages import first_line
 
 log = logging.getLogger(__name__)
 
@@ -108,3 +109,26 @@ def quoted(text: object) -> str:
     """Quotes a value that a caller sent, escaped and shortened so that it can go in an error message."""
     shown = repr(text)
     return shown if len(shown) <= 120 else f"{shown[:120]}…"
+
+
+class Outage:
+    """Logs one line when a service fails and one when it is back, however often it is tried in between."""
+
+    def __init__(self, service: str) -> None:
+        self._service = service
+        self.is_on = False
+
+    def begin(self, error: BaseException) -> None:
+        if not self.is_on:
+            self.is_on = True
+            log.warning("%s cannot be used; trying again: %s", self._service, first_line(error))
+
+    def end(self) -> None:
+        if self.is_on:
+            self.is_on = False
+            log.info("%s is back", self._service)
+
+
+def first_line(error: BaseException) -> str:
+    """Only the first line of an error may be logged or shown, because PostgreSQL's later lines can quote a row."""
+    return str(error).partition("\n")[0] or type(error).__name__

@@ -12,6 +12,7 @@ from typing import Any
 
 from django.conf import settings
 from django.core.management import BaseCommand, CommandError, call_command
+from django.core.management.base import DjangoHelpFormatter
 from django.db import connection
 from django.db.backends.signals import connection_created
 from django.db.migrations.executor import MigrationExecutor
@@ -27,9 +28,7 @@ _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 class Command(BaseCommand):
     requires_system_checks = []
-    suppressed_base_arguments = {
-        *("--version", "--verbosity", "--settings", "--pythonpath", "--traceback", "--no-color", "--force-color")
-    }
+    suppressed_base_arguments = DjangoHelpFormatter.show_last
 
     def create_parser(self, prog_name: str, subcommand: str, **options: Any) -> Any:
         parser: ArgumentParser = super().create_parser(prog_name, subcommand, formatter_class=HelpFormatter, **options)

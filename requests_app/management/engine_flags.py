@@ -30,9 +30,7 @@ def _url(text: str) -> str:
         url = urlsplit(text)
         if url.scheme in ("http", "https") and url.hostname and url.port != 0 and not re.search("[@?#]", text):
             return text
-    raise ArgumentTypeError(
-        "must be like http://HOST:8000, with no password or query. A key goes in REINS_UPSTREAM_KEY"
-    )
+    raise ArgumentTypeError("must be like http://HOST:8000, with no password or query. Put a key in REINS_UPSTREAM_KEY")
 
 
 FLAGS: dict[str, dict[str, Any]] = {

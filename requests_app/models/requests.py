@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from django.conf import settings
 from django.db import models
-from django.db.models import Exists, OuterRef, Q
+from django.db.models import Exists, Index, OuterRef, Q
 
 from requests_app.models.fields import AnyTextField, JsonTextField
 from requests_app.models.keys import ApiKey
@@ -167,33 +167,31 @@ class Request(models.Model):
             ),
         ]
         indexes = [
-            models.Index(
+            Index(
                 fields=["revision", "-losses", "priority", "turn", "id"],
                 condition=Q(finished_at=None, engine=None),
                 name="request_queued",
             ),
-            models.Index(
+            Index(
                 fields=["user", "revision", "priority", "turn"],
                 condition=Q(finished_at=None, engine=None),
                 name="request_queued_by_user",
             ),
-            models.Index(
-                fields=["engine"], condition=Q(finished_at=None, engine__isnull=False), name="request_running"
-            ),
-            models.Index(fields=["web", "hold"], condition=Q(finished_at=None, web__isnull=False), name="request_held"),
-            models.Index(fields=["deadline"], condition=Q(finished_at=None), name="request_deadline"),
-            models.Index(fields=["key"], condition=Q(finished_at=None), name="request_live"),
-            models.Index(fields=["finished_at"], condition=Q(settled=False), name="request_to_settle"),
-            models.Index(fields=["key", "created_at"], condition=Q(settled=False), name="request_unsettled"),
-            models.Index(fields=["finished_at"], condition=Q(blanked_at=None, settled=True), name="request_to_blank"),
+            Index(fields=["engine"], condition=Q(finished_at=None, engine__isnull=False), name="request_running"),
+            Index(fields=["web", "hold"], condition=Q(finished_at=None, web__isnull=False), name="request_held"),
+            Index(fields=["deadline"], condition=Q(finished_at=None), name="request_deadline"),
+            Index(fields=["key"], condition=Q(finished_at=None), name="request_live"),
+            Index(fields=["finished_at"], condition=Q(settled=False), name="request_to_settle"),
+            Index(fields=["key", "created_at"], condition=Q(settled=False), name="request_unsettled"),
+            Index(fields=["finished_at"], condition=Q(blanked_at=None, settled=True), name="request_to_blank"),
             # Lists are sorted newest first, so the index for each filter ends with that order.
-            models.Index(fields=["created_at", "id"], name="request_created"),
+            Index(fields=["created_at", "id"], name="request_created"),
             *(
-                models.Index(fields=[name, "created_at", "id"], name=f"request_{name}")
+                Index(fields=[name, "created_at", "id"], name=f"request_{name}")
                 for name in ("user", "key", "model", "status")
             ),
             *(
-                models.Index(
+                Index(
                     fields=[name, "created_at", "id"], condition=Q(**{f"{name}__isnull": False}), name=f"request_{name}"
                 )
                 for name in ("label", "end_user", "abort_reason")

@@ -57,9 +57,8 @@ def _audited(actor: Actor, selector: Mapping[str, Any], select: Callable[[Stop],
 
 def _as_if_stopped(requests: RequestQuerySet) -> list[EndedRequest]:
     live = requests.live()
-    found = {
-        r.pk: EndedRequest(r.public_id, r.completion_tokens, {}) for r in live.only("public_id", "completion_tokens")
-    }
+    counts = live.values_list("pk", "public_id", "completion_tokens")
+    found = {pk: EndedRequest(public_id, tokens, {}) for pk, public_id, tokens in counts}
     choices = Choice.objects.filter(request__in=live, finish_reason=None).order_by("index")
     for pk, index, count in choices.values_list("request", "index", "completion_tokens"):
         found[pk].choices[index] = count
@@ -68,9 +67,8 @@ def _as_if_stopped(requests: RequestQuerySet) -> list[EndedRequest]:
 
 def _select(selector: Selector, abort_scope: AbortScope, stop: Stop) -> Outcome:
     if selector.req_ids:
-        return _by_name(
-            selector.req_ids, selector.narrow(abort_scope.requests), selector.narrow(abort_scope.labelled), stop
-        )
+        by_id, by_label = selector.narrow(abort_scope.requests), selector.narrow(abort_scope.labelled)
+        return _by_name(selector.req_ids, by_id, by_label, stop)
     return Outcome(stop(selector.narrow(abort_scope.requests).among_live()))
 
 

@@ -26,7 +26,10 @@ def create(username: str, values: Mapping[str, Any], actor: Actor, operator: boo
     user = known or save_user(User(username=username, password=make_password(None)), "user")
     if not user.is_active:
         raise invalid("user", f"is {user}, who is disabled, so a key would not work. Enable them in the admin")
-    _refuse_escalation(actor, user)
+    # Whoever makes a key can use it, so they must already have all of its user's permissions.
+    if actor.user and not actor.user.has_perms(user.get_all_permissions()):
+        message = f"{user} has permissions that you lack, so you may not make a key for them."
+        raise ApiError("permission_denied", message, "user")
     if operator:
         callers.make_operator(user)
     key, secret = keys.issue(user, **values)
@@ -69,13 +72,6 @@ def save_user(user: User, param: str) -> User:
         raise ApiError("invalid_value", message, param) from None
     user.save()
     return user
-
-
-def _refuse_escalation(actor: Actor, user: User) -> None:
-    """Nobody may make a key for a user with permissions that they lack, because they could use it themselves."""
-    if actor.user and not actor.user.has_perms(user.get_all_permissions()):
-        message = f"{user} has permissions that you lack, so you may not make a key for them."
-        raise ApiError("permission_denied", message, "user")
 
 
 def _selector(key: ApiKey) -> dict[str, Any]:

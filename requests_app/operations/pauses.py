@@ -54,12 +54,11 @@ def _is_running(engine: Process) -> bool:
 
 
 def _target(selector: Selector) -> dict[str, Any]:
-    scopes = list(selector)
-    if not scopes:
+    if not selector:
         raise ApiError("missing_field", "Send one of `all: true`, `user`, `key` and `engine`.", "all")
-    if len(scopes) > 1:
-        raise invalid(scopes[1], f"cannot be sent with `{scopes[0]}`")
-    [(scope, name)] = selector.items()
+    (scope, name), *others = selector.items()
+    if others:
+        raise invalid(others[0][0], f"cannot be sent with `{scope}`")
     if scope == Pause.Scope.ALL:
         if name is not True:
             raise invalid("all", "must be true")

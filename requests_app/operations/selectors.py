@@ -34,18 +34,14 @@ class Selector:
         if self.req_ids == [] and conditions:
             raise invalid("req_ids", "is empty. Name requests in it, or leave it out")
         if not (self.stop_all or self.req_ids or conditions):
-            message = (
-                f"Name the requests in `req_ids`, select them by {', '.join(CONDITIONS)}, or send `stop_all: true`."
-            )
+            message = f"Name requests in `req_ids`, select them by {', '.join(CONDITIONS)}, or send `stop_all: true`."
             raise ApiError("missing_field", message, "req_ids")
         if self.to_json() == {"older_than": 0}:
             raise invalid("older_than", "of 0 alone would select every request. Send `stop_all: true` for that")
 
     def narrow(self, requests: RequestQuerySet) -> RequestQuerySet:
         """Filters the requests by every field except `req_ids`."""
-        requests = requests.filter(
-            **{LOOKUPS[name]: value for name, value in self.to_json().items() if name in LOOKUPS}
-        )
+        requests = requests.filter(**{LOOKUPS[name]: getattr(self, name) for name in self.to_json() if name in LOOKUPS})
         if self.older_than is not None:
             requests = requests.filter(created_at__lte=database.now() - timedelta(seconds=self.older_than))
         return requests

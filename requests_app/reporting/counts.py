@@ -1,13 +1,22 @@
 """The counters and histograms of /metrics. They are stored, so all web processes agree and a prune lowers none."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
 
 from requests_app.core import database
 from requests_app.models import Count, Request
-from requests_app.reporting.histograms import observation
+
+BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0)
+BUCKETS = (*map(str, BOUNDS), "+Inf")
+SUM = "sum"
 
 Counts = dict[tuple[str, str, str], float]  # by name, model and part
+
+
+def observation(seconds: float) -> dict[str, float]:
+    """A histogram of one time. A histogram maps each bucket to its count and SUM to the total, so they add up."""
+    return {BUCKETS[bisect_left(BOUNDS, seconds)]: 1, SUM: max(0.0, seconds)}
 
 
 def add(requests: Iterable[Request]) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from typing import Any
 
 from prometheus_client import Metric
@@ -11,7 +12,7 @@ from prometheus_client.registry import Collector
 from requests_app.core import database
 from requests_app.models import Pause, Process, Request
 from requests_app.models.requests import LIVE
-from requests_app.reporting import counts, histograms
+from requests_app.reporting import counts
 
 TOKENS = {
     "prompt_tokens": "Prompt tokens of the requests that started.",
@@ -51,7 +52,8 @@ def _totals() -> Iterator[Metric]:
     for name, meaning in TIMES.items():
         times = HistogramMetricFamily(f"reins_{name}_seconds", meaning, labels=["model"])
         for model, parts in found[name].items():
-            times.add_metric([model], histograms.cumulative(parts), parts[histograms.SUM])
+            cumulative = accumulate(parts[bucket] for bucket in counts.BUCKETS)
+            times.add_metric([model], list(zip(counts.BUCKETS, cumulative, strict=True)), parts[counts.SUM])
         yield times
 
 

@@ -15,6 +15,9 @@ RECENT = timedelta(minutes=10)
 LISTED_REQUESTS = 50
 LISTED_USERS = 8
 TIMED_REQUESTS = 200
+ENGINE_FIELDS = ("public_id", "model", "device", "host", "sequences", "kv_tokens_used", "kv_tokens_total")
+REQUEST_FIELDS = ("public_id", "status", "label", "end_user", "model", "prompt_tokens", "completion_tokens")
+TOKENS = F("prompt_tokens") + F("completion_tokens")
 SPANS = {"hour": (60, 1), "day": (96, 15)}  # how many points a chart has, and the minutes in each point
 
 
@@ -24,24 +27,19 @@ def present() -> dict[str, Any]:
         now = database.now()
         engines = list(Process.objects.engines().living().with_pause().order_by("pk"))
         live = Request.objects.live()
-        loads = list(live.values_list("user", "status", F("prompt_tokens") + F("completion_tokens"), "created_at"))
+        loads = list(live.values_list("user", "status", TOKENS, "created_at"))
+        running_first = live.order_by(F("started_at").asc(nulls_last=True), database.unindexed("pk"))
+        listed = running_first.values(*REQUEST_FIELDS, "created_at", owner=F("user__username"))[:LISTED_REQUESTS]
         pauses = Pause.in_force()
         return {
             "running": sum(status == Request.Status.RUNNING for _, status, *_ in loads),
             "queued": sum(status == Request.Status.QUEUED for _, status, *_ in loads),
             "tokens_per_second": sum(engine.tokens_per_second for engine in engines),
             "first_token_seconds": _median_time_to_first_token(now),
-            "engines": [_engine(engine) for engine in engines],
+            "engines": [{name: getattr(e, name) for name in ENGINE_FIELDS} | {"state": e.shown_state} for e in engines],
             "pauses": [{"scope": p.scope, "name": p.name, "actor": p.actor, "note": p.note} for p in pauses],
             "users": _heaviest_users(loads, now),
-            "requests": [
-                row | {"age": (now - row.pop("created_at")).total_seconds()}
-                for row in live.order_by(F("started_at").asc(nulls_last=True), database.unindexed("pk")).values(
-                    *("public_id", "status", "label", "end_user", "model", "prompt_tokens", "completion_tokens"),
-                    "created_at",
-                    owner=F("user__username"),
-                )[:LISTED_REQUESTS]
-            ],
+            "requests": [row | {"age": (now - row.pop("created_at")).total_seconds()} for row in listed],
         }
 
 
@@ -65,11 +63,6 @@ def history() -> dict[str, Any]:
     return spans
 
 
-def _engine(engine: Process) -> dict[str, Any]:
-    plain = ("public_id", "model", "device", "host", "sequences", "kv_tokens_used", "kv_tokens_total")
-    return {name: getattr(engine, name) for name in plain} | {"state": engine.shown_state}
-
-
 def _median_time_to_first_token(now: datetime) -> float | None:
     recent = Request.objects.filter(created_at__gt=now - RECENT).exclude(first_token_at=None).order_by("-created_at")
     times = recent.values_list("created_at", "first_token_at")[:TIMED_REQUESTS]
@@ -84,9 +77,7 @@ def _heaviest_users(loads: list[tuple[int, str, int, datetime]], now: datetime) 
         users[user][status] += 1
         users[user]["tokens"] += tokens if status == Request.Status.RUNNING and created_at <= now - RECENT else 0
     recent = Request.objects.filter(created_at__gt=now - RECENT, started_at__isnull=False)
-    for user, tokens in recent.values_list(database.unindexed("user")).annotate(
-        n=Sum(F("prompt_tokens") + F("completion_tokens"))
-    ):
+    for user, tokens in recent.values_list(database.unindexed("user")).annotate(tokens=Sum(TOKENS)):
         users[user]["tokens"] += tokens
     ranked = sorted(users, key=lambda user: (-users[user]["tokens"], -users[user]["queued"], user))[:LISTED_USERS]
     names = dict(User.objects.filter(pk__in=ranked).values_list("pk", "username"))

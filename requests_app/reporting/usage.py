@@ -77,10 +77,8 @@ def report(groups: Sequence[str], filters: Mapping[str, Any], scope: Mapping[str
         for some in remaining:
             for group, amounts in _sum(some, groups, record_columns, "created_at", _RECORD_SUMS).items():
                 totals[group] = tuple(map(sum, zip(totals.get(group, (0, 0, 0)), amounts, strict=True)))
-    names = (*groups, *SUMS)
-    return [
-        dict(zip(names, [value or None for value in group] + [*totals[group]], strict=True)) for group in sorted(totals)
-    ]
+    rows = ([value or None for value in group] + [*totals[group]] for group in sorted(totals))
+    return [dict(zip((*groups, *SUMS), row, strict=True)) for row in rows]
 
 
 def midnight(day: date) -> datetime:

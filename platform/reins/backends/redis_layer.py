@@ -15,7 +15,7 @@ from channels.layers import BaseChannelLayer
 from channels_redis.pubsub import RedisPubSubChannelLayer
 from redis.exceptions import RedisError
 
-from requests_app.core.outages import Outage
+from requests_app.core.errors import Outage
 
 TIMEOUT_SECONDS = 2
 RETRY_SECONDS = 0.5

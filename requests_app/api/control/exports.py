@@ -43,7 +43,7 @@ async def _stream(requests: RequestQuerySet, caller: Caller, kind: str, with_tex
     columns = [*serializers.SummarySerializer.Meta.fields, *(("input", "output") if with_texts else ())]
     yield _csv([columns]) if kind == "csv" else b""
     encoded = (_encode(rows, kind, columns) for rows in _read_pages(requests, caller, with_texts))
-    while data := await threads.reports.run(next, encoded, b""):
+    while (data := await threads.reports.run(next, encoded, None)) is not None:
         yield data
 
 
@@ -51,9 +51,11 @@ def _read_pages(requests: RequestQuerySet, caller: Caller, with_texts: bool) -> 
     size, position = RECORDS_AT_ONCE if with_texts else SUMMARIES_AT_ONCE, None
     while found := serializers.summaries(pages.older(requests, position)[:size], caller):
         position = next(reversed(found))
-        page = pages.older(Request.objects.filter(pk__in=[pk for _, pk in found]), None)
-        if rows := serializers.records(page, caller) if with_texts else found.values():  # A prune may have emptied it.
-            yield rows
+        if with_texts:
+            page = Request.objects.filter(pk__in=[pk for _, pk in found])
+            yield serializers.records(pages.older(page, None), caller)
+        else:
+            yield found.values()
 
 
 def _encode(rows: Iterable[dict[str, Any]], kind: str, columns: list[str]) -> bytes:

@@ -22,14 +22,13 @@ class Command(base.Command):
     def handle(self, *args: Any, **options: Any) -> None:
         base.require_migrated()
         age, delete = options["older_than"], options["delete"]
+        stop = Shutdown()
         if options["dry_run"]:
-            self._report("Would delete" if delete else "Would blank the texts of", retention.count(age, delete))
-            return
-        stop = Shutdown().on_signals()
-        count = retention.prune(age, delete, base.shell_actor(options["note"]), lambda: stop.asked)
-        self._report("Deleted" if delete else "Blanked the texts of", count)
+            verb, count = "Would delete" if delete else "Would blank the texts of", retention.count(age, delete)
+        else:
+            stop.on_signals()
+            verb = "Deleted" if delete else "Blanked the texts of"
+            count = retention.prune(age, delete, base.shell_actor(options["note"]), lambda: stop.asked)
+        self.stdout.write(f"{verb} {count} request{'' if count == 1 else 's'}.")
         if stop.asked:
             raise CommandError("Stopped early. Run it again to finish.")
-
-    def _report(self, verb: str, count: int) -> None:
-        self.stdout.write(f"{verb} {count} request{'' if count == 1 else 's'}.")
