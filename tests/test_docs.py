@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from requests_app.admission.bodies import ChatBody, CompletionBody, ResponseBody
-from requests_app.admission.unsupported import HARMLESS
+from requests_app.api.openai.bodies import HARMLESS, ChatBody, CompletionBody
+from requests_app.api.openai.responses.input import ResponseBody
 from requests_app.core.errors import CODES
 from requests_app.management.engine_flags import FLAGS
 
@@ -17,8 +17,8 @@ def missing_from(page, names):
 
 
 def test_every_error_code_and_body_field_is_documented():
-    assert missing_from("api.md", [*CODES, *ChatBody().fields, *CompletionBody().fields, *HARMLESS]) == []
-    assert missing_from("responses.md", ResponseBody().fields.keys() - ChatBody().fields.keys()) == []
+    assert missing_from("api.md", [*CODES, *ChatBody.model_fields, *CompletionBody.model_fields, *HARMLESS]) == []
+    assert missing_from("responses.md", ResponseBody.model_fields.keys() - ChatBody.model_fields.keys()) == []
 
 
 def test_every_setting_and_engine_flag_is_documented():

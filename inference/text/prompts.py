@@ -1,12 +1,19 @@
+"""Turns texts and conversations into token ids. A web process does this, before it admits a request."""
+
+import inspect
 import re
 from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 from tokenizers import Tokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from inference.interface.card import ModelCard
 from inference.interface.errors import PromptError, PromptTooLongError
-from inference.text.template import render_chat
+from inference.text.tool_prompts import adapt_to_template
+
+# A caller's variable with one of these names would control the renderer, or replace the template itself.
+RESERVED_VARIABLES = frozenset(inspect.signature(render_jinja_template).parameters) | {"messages", "self"}
 
 _HALF_PAIR = re.compile("[\ud800-\udfff]")
 
@@ -24,15 +31,33 @@ class PromptEncoder:
         self, messages: list[dict[str, Any]], variables: dict[str, Any], tools: Sequence[dict[str, Any]] = ()
     ) -> list[int]:
         # The template writes whatever special tokens the model expects.
-        return self.ids(
-            self._encode(render_chat(self.card, messages, variables, list(tools)), add_special_tokens=False)
-        )
+        return self.ids(self._encode(self.render(messages, variables, tools), add_special_tokens=False))
+
+    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any], tools: Sequence[dict[str, Any]]) -> str:
+        """The text that asks the model for the assistant's next turn."""
+        template = self.card.chat_template
+        if template is None:
+            raise PromptError("This model has no chat template. Send a `prompt` to /v1/completions instead.")
+        if not re.search("""["']developer["']""", template):
+            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+        try:
+            rendered, _ = render_jinja_template(
+                conversations=[adapt_to_template(template, messages, list(tools))],
+                tools=list(tools) or None,
+                chat_template=template,
+                add_generation_prompt=True,
+                **self.card.special_tokens | variables,
+            )
+        except Exception as error:  # a template is the model's own program, and can fail in any way
+            raise PromptError(f"The model's chat template refused these messages: {error}") from error
+        return str(rendered[0])
 
     def text(self, text: str) -> list[int]:
         return self.ids(self.tokens(text, add_special_tokens=True) if text else [])
 
     def tokens(self, text: str, add_special_tokens: bool, is_prompt: bool = True) -> list[int]:
         ids = self._encode(text, add_special_tokens=add_special_tokens, is_prompt=is_prompt)
+        # A text that starts with the BOS token keeps one, although the tokenizer has added another.
         if ids[:2] == [self._bos, self._bos] and not text.startswith(self.card.special_tokens["bos_token"] * 2):
             del ids[0]
         return ids
@@ -49,6 +74,7 @@ class PromptEncoder:
         return "open" if end.endswith(opener) else None if end.endswith(closer) else "possible"
 
     def ids(self, ids: list[int]) -> list[int]:
+        """Checks a prompt of token ids, and returns it."""
         if not ids:
             raise PromptError("The prompt is empty.")
         if len(ids) >= self.card.max_length:
@@ -63,6 +89,7 @@ class PromptEncoder:
                 raise PromptError(f"Token id {token} is outside the vocabulary (0 to {size - 1}).")
 
     def _encode(self, text: str, *, add_special_tokens: bool, is_prompt: bool = True) -> list[int]:
+        # A text that cannot fit is refused before any time is spent on tokenizing it.
         fewest_tokens = len(text) // self._longest_token
         if is_prompt and fewest_tokens >= self.card.max_length:
             raise self._too_long(f"at least {fewest_tokens}")

@@ -1,4 +1,4 @@
-"""Tools for a chat template that knows nothing of them: they are put into the messages, in the Hermes format."""
+"""Writes tools and tool calls into the messages, in the Hermes format, for a chat template that has no tools."""
 
 import hashlib
 import json
@@ -9,7 +9,7 @@ from inference.text.parsers import CALL_TAGS
 
 Message = dict[str, Any]
 
-_OFFER = """\
+_TOOLS_PROMPT = """\
 You can call functions. Each line between these tags describes one, with a JSON schema for its arguments:
 <tools>
 {tools}
@@ -21,19 +21,19 @@ To call a function, write its name and its arguments as JSON, like this, and you
 </tool_call>"""
 
 
-def fit_to(template: str, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+def adapt_to_template(template: str, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
     if not re.search(r"\btool_calls\b", template):
         messages = _as_plain_turns(messages)
-    elif "length 9" in template:  # Mistral's refuse any other id
+    elif "length 9" in template:  # Mistral's templates refuse a tool call id that does not have 9 characters
         messages = [_with_short_ids(message) for message in messages]
     if tools and not re.search(r"\btools\b", template):
-        offer = _OFFER.format(tools="\n".join(_json(tool["function"]) for tool in tools))
+        tools_prompt = _TOOLS_PROMPT.format(tools="\n".join(_json(tool["function"]) for tool in tools))
         first, *rest = messages
         if first["role"] in ("system", "developer"):
-            return [first | {"content": f"{first['content']}\n\n{offer}"}, *rest]
+            return [first | {"content": f"{first['content']}\n\n{tools_prompt}"}, *rest]
         if not re.search("system role (is )?not supported", template, re.IGNORECASE):
-            return [{"role": "system", "content": offer}, *messages]
-        return [first | {"content": f"{offer}\n\n{first['content']}"}, *rest]
+            return [{"role": "system", "content": tools_prompt}, *messages]
+        return [first | {"content": f"{tools_prompt}\n\n{first['content']}"}, *rest]
     return messages
 
 

@@ -1,1 +1,1 @@
-"""From a body as a client sent it, to a draft that is sure to run, or to a recorded refusal."""
+"""Turns a parsed call into queued rows, or into a recorded refusal. Nothing here knows a wire format."""

@@ -1,57 +1,93 @@
-"""A call that asks for generation, from its body to its rows."""
+"""The one way to admit a call, whichever route or socket it came by."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+import asyncio
+from dataclasses import dataclass, field
+from functools import cache
 
-from requests_app.admission import idempotency, refusals
-from requests_app.admission.context import RequestContext
-from requests_app.admission.idempotency import Retry
-from requests_app.core import limits
-from requests_app.core.errors import ApiError, too_long
+from requests_app.admission import catalog, idempotency, refusals
+from requests_app.admission.prepare import prepare
+from requests_app.admission.requests import GenerationRequest, RequestContext
+from requests_app.core import limits, threads
+from requests_app.core.errors import ApiError
+from requests_app.core.writer import writer
 from requests_app.lifecycle import transitions
 from requests_app.lifecycle.changes import Lease, PreparedRequest
 from requests_app.models import Request
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call:
-    door: RequestContext
-    body: Any
-    drafts: list[PreparedRequest]
-    retry: Retry | None = None
-    refusal: ApiError | None = None  # kept back: a retry can join a request whose model has since gone
+    """One HTTP call or websocket frame. Its requests are admitted together or not at all."""
 
-    def enter(self, hold: Lease | None) -> list[Request]:
-        """The write that admits it, or joins it to an earlier call."""
-        if self.retry:
-            return idempotency.admit_or_join(self.retry, self._good_drafts, self.door.caller, hold)
-        return transitions.admit(self.drafts, self.door.caller, hold)
+    context: RequestContext
+    requests: list[GenerationRequest] = field(default_factory=list)
+    retry: idempotency.Retry | None = None
+    # An error waits here until `admit`, because a retry may join an earlier request even if its body is now refused.
+    error: ApiError | None = None
+    _prompts: int = 0
+    _choices: int = 0
 
-    def record_refusal(self, error: ApiError) -> None:
-        refusals.record(self.door, self.body, error)
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.context.body, list)
 
-    def _good_drafts(self) -> list[PreparedRequest]:
-        if self.refusal:
-            raise self.refusal
-        return self.drafts
+    def add(self, request: GenerationRequest) -> None:
+        self._prompts += request.prompt_count
+        self._choices += request.choice_count
+        param = None if self.is_list else "prompt" if request.prompt_count > 1 else "n"
+        check_size(self._prompts, self._choices, param)
+        self.requests.append(request)
 
 
-def screen(
-    door: RequestContext, read_body: Callable[[], Any], check: Callable[[Any, RequestContext], list[PreparedRequest]]
-) -> Call:
-    """Read and check a body. A refusal is recorded, then raised."""
-    body = retry = None
+def check_size(prompts: int, choices: int, param: str | None = None) -> None:
+    if prompts > limits.PROMPTS_PER_CALL:
+        message = f"One call may hold at most {limits.PROMPTS_PER_CALL} prompts. Split it."
+        raise ApiError("invalid_value", message, param)
+    if choices > limits.CHOICES_PER_CALL:
+        message = f"One call may ask for at most {limits.CHOICES_PER_CALL} outputs (prompts times `n`). Split it."
+        raise ApiError("invalid_value", message, param)
+
+
+async def admit(call: Call, lease: Lease | None = None) -> list[Request]:
+    """Queue the call's requests, or join the earlier ones that it repeats. A refusal is recorded, then raised.
+
+    If the task is cancelled, it ends only once its write has been withdrawn or committed. The caller can then abort
+    what the lease covers, and miss nothing.
+    """
     try:
-        body = read_body()
-        door = door.given(body)
-        if key := door.idempotency_key:
-            if len(key) > limits.NAME_LENGTH:
-                raise too_long("Idempotency-Key", key, limits.NAME_LENGTH)
-            retry = Retry.of(key, door.endpoint, body)
-        return Call(door, body, check(body, door), retry)
+        prepared = await threads.admission.run(_prepare_all, call)
+        write = writer.submit(_commit, call, prepared, lease)
+        try:
+            return await asyncio.wrap_future(write)
+        except asyncio.CancelledError:
+            if not write.cancel():
+                await asyncio.gather(asyncio.wrap_future(write), return_exceptions=True)
+            raise
     except ApiError as error:
-        if retry:
-            return Call(door, body, [], retry, error)
-        refusals.record(door, body, error)
+        await threads.admission.run(refusals.record, call.context, error)
         raise
+
+
+def _prepare_all(call: Call) -> list[PreparedRequest]:
+    """Raises the call's error, unless the call is a retry that may still join an earlier request."""
+    prepared, resolve_model = [], cache(catalog.resolve)
+    for index, request in enumerate(call.requests):
+        try:
+            prepared.append(prepare(request, resolve_model(request.context.model)))
+        except ApiError as error:
+            call.error = error.within(index) if call.is_list else error
+            break
+    if call.error and not call.retry:
+        raise call.error
+    return prepared
+
+
+def _commit(call: Call, prepared: list[PreparedRequest], lease: Lease | None) -> list[Request]:
+    def unless_refused() -> list[PreparedRequest]:
+        if call.error:
+            raise call.error
+        return prepared
+
+    if call.retry:
+        return idempotency.admit_or_join(call.retry, unless_refused, call.context.caller, lease)
+    return transitions.admit(prepared, call.context.caller, lease)

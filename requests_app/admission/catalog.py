@@ -29,6 +29,7 @@ class ServedModel:
 
 
 def publish(name: str, fingerprint: str, card: ModelCard, tokenizer: Tokenizer) -> ModelRevision:
+    """An engine calls this once it has loaded its model."""
     content = {"card": card.to_json(), "tokenizer": zlib.compress(tokenizer.to_str().encode())}
     defaults = content | {"published_at": timezone.now()}
     return ModelRevision.objects.update_or_create(name=name, fingerprint=fingerprint, defaults=defaults)[0]
@@ -42,6 +43,7 @@ def served() -> list[ServedModel]:
 
 
 def resolve(name: str | None) -> ServedModel:
+    """None stands for the only model that is served."""
     engines = _recent_engines()
     if name is None:
         name = _only_name(engines)
@@ -81,7 +83,7 @@ def _only_name(engines: list[_Engine]) -> str:
 
 
 def _latest(name: str, engines: list[_Engine]) -> ServedModel | None:
-    """The newest revision that an engine has loaded; while the only engine is loading, the last one published."""
+    """The newest revision that a living engine has loaded. If none has, it is the one that was published last."""
     loaded = [(e.published_at, e.revision_id) for e in engines if e.model == name and e.living and e.revision_id]
     newest = max(loaded) if loaded else _last_published(name)
     with _loading:
@@ -94,7 +96,7 @@ def _last_published(name: str) -> tuple[datetime, int] | None:
 
 @lru_cache(maxsize=16)
 def _load(published_at: datetime, revision_id: int) -> ServedModel:
-    """`published_at` is in the cache's key because an engine's flags change the card."""
+    """`published_at` is part of the cache's key, because an engine with other flags publishes another card."""
     revision = ModelRevision.objects.get(pk=revision_id)
     tokenizer = Tokenizer.from_str(zlib.decompress(revision.tokenizer).decode())
     encoder = PromptEncoder(tokenizer, ModelCard(**revision.card))

@@ -10,7 +10,7 @@ from django.db import transaction
 
 from requests_app.auth.callers import Caller
 from requests_app.core import limits
-from requests_app.core.errors import ApiError, texts_blanked
+from requests_app.core.errors import ApiError, texts_blanked, too_long
 from requests_app.lifecycle import gate, transitions
 from requests_app.lifecycle.changes import Lease, PreparedRequest
 from requests_app.models import IdempotencyKey, Request
@@ -18,48 +18,51 @@ from requests_app.models import IdempotencyKey, Request
 
 @dataclass(frozen=True)
 class Retry:
+    """A call's Idempotency-Key, and a hash of its route and body."""
+
     key: str
     fingerprint: str
 
     @classmethod
     def of(cls, key: str, route: str | None, body: Any) -> "Retry":
+        if len(key) > limits.NAME_LENGTH:
+            raise too_long("Idempotency-Key", key, limits.NAME_LENGTH)
         return cls(key, hashlib.sha256(json.dumps([route, body], sort_keys=True).encode()).hexdigest())
 
 
 @transaction.atomic(savepoint=False)
 def admit_or_join(
-    retry: Retry, drafts: Callable[[], list[PreparedRequest]], caller: Caller, hold: Lease | None
+    retry: Retry, prepared: Callable[[], list[PreparedRequest]], caller: Caller, lease: Lease | None
 ) -> list[Request]:
-    """One request for each of the call's bodies. `drafts` is called only if some have to start anew."""
+    """Returns a request for each of the call's bodies. `prepared` is called only if some have to be admitted."""
     now = gate.lock_shared()
-    blank = {"fingerprint": retry.fingerprint, "requests": [], "used_at": now}
-    whose = {"user": caller.user, "end_user": caller.token.end_user if caller.token else ""}
-    known, _ = IdempotencyKey.objects.select_for_update().get_or_create(blank, key=retry.key, **whose)
+    unused = {"fingerprint": retry.fingerprint, "requests": [], "used_at": now}
+    owner = {"user": caller.user, "end_user": caller.token.end_user if caller.token else ""}
+    known, _ = IdempotencyKey.objects.select_for_update().get_or_create(unused, key=retry.key, **owner)
     if known.used_at <= now - limits.IDEMPOTENCY_KEY_LIFETIME:
         known.requests = []
     elif known.fingerprint != retry.fingerprint:
         message = "This Idempotency-Key was used in the last 24 hours with another body or route. Use a new key."
         raise ApiError("idempotency_key_reused", message, "Idempotency-Key")
 
-    earlier = {
-        r.pk: r for r in transitions.transfer_lease(Request.objects.filter(pk__in=known.requests), hold) if _stands(r)
-    }
-    joined = {item: earlier[pk] for item, pk in enumerate(known.requests) if pk in earlier}
+    earlier = transitions.transfer_lease(Request.objects.filter(pk__in=known.requests), lease)
+    joinable = {request.pk: request for request in earlier if _is_joinable(request)}
+    joined = {item: joinable[pk] for item, pk in enumerate(known.requests) if pk in joinable}
     for request in joined.values():
-        if request.blanked_at and hold:
+        if request.blanked_at and lease:
             raise texts_blanked(request.public_id)
     if joined and len(joined) == len(known.requests):
         return list(joined.values())
 
-    anew = {item: draft for item, draft in enumerate(drafts()) if item not in joined}
-    found = joined | dict(zip(anew, transitions.admit(list(anew.values()), caller, hold), strict=True))
+    new = {item: request for item, request in enumerate(prepared()) if item not in joined}
+    found = joined | dict(zip(new, transitions.admit(list(new.values()), caller, lease), strict=True))
     requests = [found[item] for item in sorted(found)]
     known.fingerprint, known.requests, known.used_at = retry.fingerprint, [request.pk for request in requests], now
     known.save()
     return requests
 
 
-def _stands(request: Request) -> bool:
-    """Whether its outcome is the answer to a retry. Any other ending is what the client is retrying to get past."""
+def _is_joinable(request: Request) -> bool:
+    """A retry runs again what failed or was cut off. It cannot undo an abort that someone asked for."""
     completed = request.status == Request.Status.COMPLETED
     return request.is_live or completed or request.abort_reason == Request.Reason.REQUESTED

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from requests_app.admission.context import RequestContext
+from requests_app.admission.requests import RequestContext
 from requests_app.core import limits
 from requests_app.core.errors import ApiError
 from requests_app.core.outages import first_line
@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 
 class HourlyCap:
+    """Counts each user's refusals in the current hour, so that a flood of bad calls cannot fill the database."""
+
     def __init__(self, most: int, clock: Callable[[], float] = time.time) -> None:
         self._clock = clock
         self._most = most
@@ -38,39 +40,21 @@ class HourlyCap:
 cap = HourlyCap(limits.REJECTIONS_PER_HOUR)
 
 
-def record(door: RequestContext, body: Any, error: ApiError) -> None:
-    """At best effort. The error gets the row's id."""
-    if cap.allows(door.caller.user.pk):
-        try:
-            error.request_id = _write(door, body, error)
-        except Exception as failure:
-            log.error("Could not record a rejected call: %s", first_line(failure))
+def record(context: RequestContext, error: ApiError) -> None:
+    """Write the row, and give its id to the error. If the write fails, the caller still gets the error."""
+    if not cap.allows(context.caller.user.pk):
+        return
+    columns = {name: getattr(context, name) for name in ("public_id", "endpoint", "transport", "background")}
+    for name in ("label", "end_user", "model"):  # these may be too long, as the body has not passed validation
+        columns[name] = (getattr(context, name) or "")[: limits.NAME_LENGTH] or None
+    try:
+        writer.submit(partial(transitions.reject, context.caller, error, _truncated(context.body), **columns)).result()
+        error.request_id = context.public_id
+    except Exception as failure:
+        log.error("Could not record a rejected call: %s", first_line(failure))
 
 
-def _write(door: RequestContext, body: Any, error: ApiError) -> str:
-    first = body[0] if isinstance(body, list) and body else body
-    named = first if isinstance(first, dict) else {}
-    reject = partial(
-        transitions.reject,
-        door.caller,
-        error,
-        _cut_short(body),
-        public_id=door.new_id(named),
-        endpoint=door.endpoint_for(named),
-        transport=door.transport_for(named),
-        background=door.background,
-        label=_name(named.get("request_id")) or _name(door.label),
-        end_user=door.end_user(_name(named.get("user"))),
-        model=_name(named.get("model")),
-    )
-    return writer.submit(reject).result().public_id
-
-
-def _name(value: Any) -> str | None:
-    return value[: limits.NAME_LENGTH] or None if isinstance(value, str) else None
-
-
-def _cut_short(body: Any) -> Any:
+def _truncated(body: Any) -> Any:
     text = json.dumps(body)
     if body is not None and len(text) <= limits.REJECTED_INPUT_LENGTH:
         return body

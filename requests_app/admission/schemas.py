@@ -1,4 +1,4 @@
-"""JSON schemas from callers: bounded, joined into the one that an output is held to, and compiled as a check."""
+"""Checks the JSON schemas that callers send, and joins tools' schemas into the one that constrains an output."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +10,7 @@ from requests_app.models.fields import compact_json
 
 Schema = dict[str, Any]
 
-_DATA = ("const", "enum", "default", "examples")  # what these hold is no schema
+_DATA = ("const", "enum", "default", "examples")  # these keywords hold plain data, and not schemas
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 
 
@@ -22,13 +22,13 @@ def require_small(value: Any, param: str) -> None:
 
 
 def checked(schema: Schema, param: str) -> Schema:
-    """A copy that is sure to compile."""
-    schema = _moved(schema, "#", param)
+    """Returns a copy that is sure to compile. Call `require_small` first."""
+    schema = _rebased(schema, "#", param)
     objects = [(node, depth) for node, depth in _nodes(schema) if isinstance(node, dict)]
     properties = sum(len(node["properties"]) for node, _ in objects if isinstance(node.get("properties"), dict))
     if properties > limits.SCHEMA_PROPERTIES:
         raise invalid(param, f"may have at most {limits.SCHEMA_PROPERTIES} properties in all, and has {properties}")
-    # The compiler recurses through references, and follows each only once in one descent.
+    # The compiler follows references by recursion, each at most once on one path, so this sum bounds its stack.
     depths = {node["$ref"]: depth for node, depth in objects if isinstance(node.get("$ref"), str)}
     if sum(depths.values()) > limits.SCHEMA_REFERENCE_DEPTH:
         rule = f"has too many different `$ref`s: their depths may add up to at most {limits.SCHEMA_REFERENCE_DEPTH}"
@@ -38,42 +38,42 @@ def checked(schema: Schema, param: str) -> Schema:
     return schema
 
 
-def of_calls(tools: list[Schema], most: int | None, answer: Schema | None) -> Schema:
-    """A list of at least one call to these tools, or else the `answer`, if one is allowed."""
+def for_tool_calls(tools: list[Schema], most: int | None, answer: Schema | None) -> Schema:
+    """The schema of a list of 1 to `most` calls to these tools. With an `answer` schema, that is allowed instead."""
     calls, definitions = [], {}
     for number, function in enumerate(tool["function"] for tool in tools):
         arguments = {"type": "object"} | (function.get("parameters") or {})
-        if not arguments.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:  # or the model could invent arguments
+        if not arguments.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:  # the model must not invent arguments
             arguments.setdefault("additionalProperties", False)
-        definitions[f"tool{number}"] = _moved(arguments, f"#/$defs/tool{number}", "tools")
+        definitions[f"tool{number}"] = _rebased(arguments, f"#/$defs/tool{number}", "tools")
         properties = {"name": {"const": function["name"]}, "arguments": {"$ref": f"#/$defs/tool{number}"}}
         calls.append(
             {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
         )
     schema: Schema = {"type": "array", "items": {"anyOf": calls}, "minItems": 1} | ({"maxItems": most} if most else {})
     if answer is not None:
-        definitions["answer"] = _moved(answer, "#/$defs/answer", "response_format")
+        definitions["answer"] = _rebased(answer, "#/$defs/answer", "response_format")
         schema = {"anyOf": [schema, {"$ref": "#/$defs/answer"}]}
     return schema | {"$defs": definitions}
 
 
-def _moved(schema: Any, root: str, param: str) -> Any:
-    """A copy whose references start from `root`. Its ids are left out, as they would move them again."""
+def _rebased(schema: Any, root: str, param: str) -> Any:
+    """A copy to be placed at `root`, with its references rewritten. Ids are left out, as they rebase references."""
     if isinstance(schema, list):
-        return [_moved(each, root, param) for each in schema]
+        return [_rebased(each, root, param) for each in schema]
     if not isinstance(schema, dict):
         return schema
-    moved: Schema = {}
+    rebased: Schema = {}
     for name, value in schema.items():
         if name == "$ref":
             if not isinstance(value, str) or not (value == "#" or value.startswith("#/")):
                 raise invalid(param, f"may refer only to its own parts, as `#/$defs/NAME`, and not to {quoted(value)}")
-            moved[name] = root + value[1:]
+            rebased[name] = root + value[1:]
         elif name in _BY_NAME and isinstance(value, dict):
-            moved[name] = {key: _moved(each, root, param) for key, each in value.items()}
+            rebased[name] = {key: _rebased(each, root, param) for key, each in value.items()}
         elif name not in ("$id", "id", "$schema", "x-guidance"):
-            moved[name] = value if name in _DATA else _moved(value, root, param)
-    return moved
+            rebased[name] = value if name in _DATA else _rebased(value, root, param)
+    return rebased
 
 
 def _nodes(value: Any) -> Iterator[tuple[Any, int]]:

@@ -1,1 +1,1 @@
-"""The HTTP API."""
+"""The HTTP and websocket API, with one package for each protocol."""

@@ -1,92 +1,107 @@
-"""What every authenticated route shares: who is calling, where it runs, and how a body is read."""
+"""The base classes of the API's views: who is calling, which threads a handler runs on, and how output is sent."""
 
 import asyncio
+import inspect
+import time
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
+from django.conf import settings
 from django.core.exceptions import RequestDataTooBig
-from django.http import HttpRequest, HttpResponse, HttpResponseBase
-from rest_framework.authentication import BaseAuthentication, SessionAuthentication
+from django.http import HttpRequest, HttpResponse, HttpResponseBase, JsonResponse, StreamingHttpResponse
+from rest_framework.authentication import SessionAuthentication
 from rest_framework.negotiation import BaseContentNegotiation
-from rest_framework.request import Request
+from rest_framework.request import Request as ApiRequest
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from requests_app.admission.context import RequestContext
-from requests_app.admission.decoding import decode
+from requests_app.admission.calls import Call
+from requests_app.admission.requests import RequestContext
 from requests_app.api.failures import error_response
+from requests_app.api.protocol import Protocol
+from requests_app.api.validation import decode
 from requests_app.auth.callers import Caller, no_credentials
 from requests_app.core import limits, threads
-from requests_app.core.errors import ApiError, as_api_error
-
-
-class KeyOrStaffLogin(BaseAuthentication):
-    def authenticate(self, request: Request) -> tuple[Any, Caller]:
-        plain: Any = request._request  # DRF's own `user` and `POST` would authenticate again and parse the body
-        if header := plain.headers.get("Authorization"):
-            caller = Caller.from_authorization(header)
-        elif hasattr(plain, "session") and plain.user.is_active and plain.user.is_staff:
-            SessionAuthentication().enforce_csrf(plain)
-            caller = Caller(plain.user._wrapped)
-        else:
-            raise no_credentials()
-        return caller.user, caller
+from requests_app.core.errors import CODES, ApiError, as_api_error
+from requests_app.models import Request
+from requests_app.streaming.broker import Subscription
 
 
 class AlwaysJson(BaseContentNegotiation):
-    """Ignores `Accept`: clients that stream send `text/event-stream`, and still expect errors as JSON."""
+    """Ignores `Accept`, because clients that stream send `text/event-stream` and still expect errors as JSON."""
 
-    def select_renderer(self, request: Request, renderers: Any, format_suffix: str | None = None) -> Any:
+    def select_renderer(self, request: ApiRequest, renderers: Any, format_suffix: str | None = None) -> Any:
         return renderers[0], renderers[0].media_type
 
 
 class ApiView(APIView):
-    """Its handlers run on a fixed set of threads, so any number of calls share a few database connections."""
+    """A plain handler runs on a fixed pool of threads, so that any number of calls share a few database connections.
 
-    authentication_classes = [KeyOrStaffLogin]
+    An `async` handler runs on the event loop, where a disconnect cancels it. It authenticates by calling `read_call`.
+    """
+
+    authentication_classes = []
     content_negotiation_class = AlwaysJson
     metadata_class = None
     view_is_async = True
+    protocol: type[Protocol] = Protocol  # type: ignore[type-abstract]  # most views use only its static methods
     get_threads = threads.reading
     post_threads = threads.admission
+    caller: Caller
 
     async def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         with suppress(RequestDataTooBig):
-            _ = request.body  # now, since Django closes its stream when the client leaves
+            _ = request.body  # it must be read now, since Django closes its stream when the client leaves
         try:
-            return await self.respond(request, kwargs)
+            if request.method == "POST" and inspect.iscoroutinefunction(post := getattr(self, "post", None)):
+                self.request = self.initialize_request(request)
+                try:
+                    return await post(self.request, **kwargs)
+                except Exception as error:
+                    return self.handle_exception(error)
+            if request.method not in ("POST", "PATCH", "DELETE"):
+                return await self.get_threads.run(self._render, request, kwargs)
+            # The shield lets a client send an abort and leave at once.
+            return await asyncio.shield(self.post_threads.run(self._render, request, kwargs))
         except Exception as error:
-            return error_response(as_api_error(error))
+            return error_response(as_api_error(error), self.protocol)
 
-    async def respond(self, request: HttpRequest, kwargs: dict[str, Any]) -> HttpResponseBase:
-        if request.method not in ("POST", "PATCH", "DELETE"):
-            return await self.get_threads.run(self._render, request, kwargs)
-        # A client may send an abort, or a background request, and leave at once.
-        return await asyncio.shield(self.post_threads.run(self._render, request, kwargs))
+    def perform_authentication(self, request: Any) -> None:
+        http = request._request  # DRF's own `POST`, which the CSRF check reads, would parse the body
+        if secret := self.protocol.read_credentials(http):
+            self.caller = Caller.with_key(secret)
+        elif hasattr(http, "session") and http.user.is_active and http.user.is_staff:
+            SessionAuthentication().enforce_csrf(http)
+            self.caller = Caller(http.user._wrapped)
+        else:
+            raise no_credentials()
+        request.user, request.auth = self.caller.user, self.caller
+
+    def read_body(self, empty: Any = None) -> Any:
+        """The body as JSON, whatever its Content-Type says, because curl calls every body a form."""
+        http: HttpRequest = self.request._request
+        try:
+            data = http.body
+        except RequestDataTooBig:
+            raise ApiError("body_too_large", f"The body may have at most {limits.BODY_BYTES} bytes.") from None
+        return empty if empty is not None and not data.strip() else decode(data, http.encoding)
+
+    async def read_call(self, protocol: Protocol) -> Call:
+        """Authenticate, and parse a body that asks for generation."""
+
+        def read() -> Call:
+            self.initial(self.request)
+            context = RequestContext(self.caller, label=self._header("X-Request-Id") or None)
+            return protocol.read_call(context, self.read_body, self._header("Idempotency-Key"))
+
+        return await threads.admission.run(read)
 
     def _render(self, request: HttpRequest, kwargs: dict[str, Any]) -> HttpResponseBase:
         response = super().dispatch(request, **kwargs)
-        if isinstance(response, Response):  # or Django would hand it to one more thread to render
+        if isinstance(response, Response):  # Django would hand a response that is not rendered to one more thread
             return HttpResponse(response.render().content, status=response.status_code, headers=response.headers)
         return response
-
-    @property
-    def caller(self) -> Caller:
-        caller: Any = self.request.auth
-        return caller
-
-    def read_body(self, empty: Any = None) -> Any:
-        """The body as JSON, whatever its Content-Type says: curl calls every body a form."""
-        plain: HttpRequest = self.request._request
-        try:
-            data = plain.body
-        except RequestDataTooBig:
-            raise ApiError("body_too_large", f"The body may have at most {limits.BODY_BYTES} bytes.") from None
-        return empty if empty is not None and not data.strip() else decode(data, plain.encoding)
-
-    def door(self, **route: Any) -> RequestContext:
-        label, key = (self._header(name) for name in ("X-Request-Id", "Idempotency-Key"))
-        return RequestContext(self.caller, label=label, idempotency_key=key, **route)
 
     def _header(self, name: str) -> str:
         value = self.request.headers.get(name, "")
@@ -94,3 +109,41 @@ class ApiView(APIView):
             return value.encode("latin-1").decode()  # Django reads headers as Latin-1, and clients send UTF-8
         except UnicodeError:
             return value
+
+
+class GenerationView(ApiView):
+    """Admits a request, and sends its output in the view's `protocol`. A waiting client holds no thread."""
+
+    async def post(self, request: Any) -> HttpResponseBase:
+        protocol = self.protocol()
+        call = await self.read_call(protocol)
+        row, subscription = await request.scope["connection"].start(call)
+        if protocol.streams:
+            return event_stream(encode_stream(protocol, row, subscription), row.public_id)
+
+        reply, headers = await protocol.reply(row, subscription), {"X-Request-Id": row.public_id}
+        if row.background or not (error := subscription.result().error):
+            return JsonResponse(reply, headers=headers)
+        # The output so far and its usage stand beside the error.
+        status, _ = CODES[error["code"]]
+        headers["X-Should-Retry"] = "false"
+        return JsonResponse(reply | protocol.encode_error(error), status=status, headers=headers)
+
+
+def event_stream(events: AsyncIterator[bytes], public_id: str) -> StreamingHttpResponse:
+    headers = {"X-Request-Id": public_id, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingHttpResponse(events, content_type="text/event-stream; charset=utf-8", headers=headers)
+
+
+async def encode_stream(protocol: Protocol, request: Request, subscription: Subscription) -> AsyncIterator[bytes]:
+    yield "".join(protocol.begin(request)).encode()  # even an empty chunk sends the headers
+    interval, sent_at = settings.REINS_KEEPALIVE_SECONDS, time.monotonic()
+    async for updates in subscription.updates(timeout=interval):
+        frames = protocol.encode(subscription, updates)
+        # There is nothing to send while the request is queued, or in the middle of a tool call.
+        if not frames and (not updates or time.monotonic() - sent_at >= interval):
+            frames = protocol.keep_alive()
+        if frames:
+            sent_at = time.monotonic()
+            yield "".join(frames).encode()
+    yield "".join(protocol.finish(subscription)).encode()

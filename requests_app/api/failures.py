@@ -1,4 +1,4 @@
-"""Turns every failure under /v1 and /api into a reply in OpenAI's shape."""
+"""Turns every failure of an API call into a JSON reply."""
 
 import re
 from typing import Any
@@ -8,11 +8,12 @@ from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.views import defaults
 from rest_framework import exceptions
 
+from requests_app.api.protocol import Protocol
 from requests_app.core.errors import ApiError, as_api_error, internal_error, malformed, quoted
 
 
-def error_response(error: ApiError) -> JsonResponse:
-    response = JsonResponse({"error": error.to_json()}, status=error.status)
+def error_response(error: ApiError, protocol: type[Protocol] = Protocol) -> JsonResponse:
+    response = JsonResponse(protocol.encode_error(error.to_json()), status=error.status)
     if error.status == 401:
         response["WWW-Authenticate"] = "Bearer"
     if error.is_final:
@@ -30,7 +31,7 @@ def handle_exception(error: Exception, context: dict[str, Any]) -> JsonResponse:
         error = ApiError("method_not_allowed", f"{error.detail} This route takes {allowed}.")
     elif isinstance(error, exceptions.PermissionDenied):  # a staff login that failed its CSRF check
         error = ApiError("permission_denied", str(error.detail))
-    return error_response(as_api_error(error))
+    return error_response(as_api_error(error), context["view"].protocol)
 
 
 def bad_request(request: HttpRequest, exception: Exception) -> HttpResponse:

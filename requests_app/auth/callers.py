@@ -17,19 +17,19 @@ OPERATORS = "Operators"
 
 @dataclass(frozen=True)
 class Actor:
-    """Who does something, through which door, and why."""
+    """Who does something, by which interface (`via`), and why."""
 
     name: str
     via: str
     note: str = ""
     user: User | None = None
     key: ApiKey | None = None
-    is_operator: bool = True  # otherwise they act only on their own requests, which is no matter for the audit trail
+    is_operator: bool = True  # anyone else acts only on their own requests, which leaves no audit entry
 
 
 @dataclass(frozen=True)
 class AbortScope:
-    """Where someone's abort looks: for ids and selectors, and for labels."""
+    """The requests that someone may abort by id or by selector, and those among which their labels are looked up."""
 
     requests: RequestQuerySet
     labelled: RequestQuerySet
@@ -38,7 +38,7 @@ class AbortScope:
 @dataclass(frozen=True)
 class Caller:
     user: User
-    key: ApiKey | None = None  # None: a staff login
+    key: ApiKey | None = None  # None for a staff login
     token: BrowserToken | None = None  # it has its key's quotas, and none of its user's permissions
 
     @classmethod
@@ -55,13 +55,6 @@ class Caller:
             keys.note_use(caller.key)
         return caller
 
-    @classmethod
-    def from_authorization(cls, header: str) -> "Caller":
-        scheme, _, secret = header.strip().partition(" ")
-        if scheme.lower() != "bearer" or not secret:
-            raise no_credentials()
-        return cls.with_key(secret.strip())
-
     def can(self, permission: str) -> bool:
         return self.token is None and self.user.has_perm(f"requests_app.{permission}")
 
@@ -74,7 +67,7 @@ class Caller:
         return Actor(self.user.get_username(), via, note, self.user, self.key, self.can("abort_request"))
 
     def scope(self, unless: str | None = None) -> dict[str, Any]:
-        """The lookups that keep the caller to their own requests, unless they have that permission."""
+        """The filter that limits the caller to their own requests. It is empty if they have the permission `unless`."""
         if unless and self.can(unless):
             return {}
         return {"user_id": self.user.pk} | ({"end_user": self.token.end_user} if self.token else {})
@@ -89,7 +82,7 @@ class Caller:
         return AbortScope(Request.objects.filter(**self.scope(unless="abort_request")), self.own())
 
     def may_read(self, owner: int) -> bool:
-        """The texts of a visible request, which belongs to this user."""
+        """Whether the caller may read the texts of a request that they can see, and that belongs to `owner`."""
         return owner == self.user.pk or self.can("view_text")
 
     def require_texts(self, request: Request) -> None:
@@ -114,7 +107,7 @@ def make_operator(user: User) -> None:
 
 
 def create_operators_group(app_config: AppConfig, using: str, apps: Any = None, **signal: Any) -> None:
-    """Runs after migrating. The group gets each permission once, so one that an admin takes away stays away."""
+    """Runs after migrating. Only new permissions are added, so that one that an admin has removed stays removed."""
     if apps is not None and "auth" not in apps.app_configs:
         return
     ours = Permission.objects.using(using).filter(content_type__app_label=app_config.label)

@@ -23,7 +23,7 @@ _FIND = f"""
     FROM {ApiKey._meta.db_table} AS api_key JOIN auth_user ON auth_user.id = user_id
     WHERE digest = %s AND revoked_at IS NULL AND is_active AND (expires_at IS NULL OR expires_at > %s)
 """
-_noted_at: dict[int, float] = {}  # by key: when this process last wrote down a use
+_noted_at: dict[int, float] = {}  # when this process last recorded a use of each key
 
 
 def issue(user: User, name: str, **terms: Any) -> tuple[ApiKey, str]:
@@ -46,7 +46,7 @@ def find(secret: str) -> ApiKey | None:
 
 
 def note_use(key: ApiKey) -> None:
-    """At best effort, and without waiting."""
+    """Update `last_used_at` now and then. It does not wait for the write, and ignores a failure."""
     now = time.monotonic()
     if key.pk not in _noted_at or now - _noted_at[key.pk] > USE_PRECISION_SECONDS:
         _noted_at[key.pk] = now
@@ -62,8 +62,8 @@ def issue_token(user: User, key: ApiKey | None, end_user: str, seconds: int) -> 
 
 
 def find_token(secret: str) -> BrowserToken | None:
-    backed = Q(key=None, user__is_active=True, user__is_staff=True) | Q(key__in=ApiKey.objects.working())
-    tokens = BrowserToken.objects.filter(backed, digest=_digest(secret), expires_at__gt=timezone.now())
+    has_working_issuer = Q(key=None, user__is_active=True, user__is_staff=True) | Q(key__in=ApiKey.objects.working())
+    tokens = BrowserToken.objects.filter(has_working_issuer, digest=_digest(secret), expires_at__gt=timezone.now())
     return tokens.select_related("user", "key").first()
 
 

@@ -1,61 +1,59 @@
+"""Closes the websockets whose key, token or login no longer works, even if they send nothing."""
+
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from django.db import DatabaseError
 from django.utils import timezone
 
 from requests_app.auth.callers import Caller, invalid_key
-from requests_app.auth.sockets import authenticate
 from requests_app.core import database, threads
 from requests_app.core.errors import ApiError
 from requests_app.models import ApiKey
 
-ROUND_SECONDS = 1
+CHECK_SECONDS = 1
 
 
 @dataclass(frozen=True, eq=False)
 class WatchedSocket:
     caller: Caller
-    scope: dict[str, Any]
-    show_out: Callable[[ApiError], Awaitable[None]]
+    authenticate: Callable[[], Caller]  # checks the socket's credentials again, and raises if they have stopped working
+    close: Callable[[ApiError], Awaitable[None]]
 
 
 class CredentialWatcher:
-    """Closes the sockets whose key, token or login no longer works, even if they send nothing."""
-
     def __init__(self) -> None:
-        self.guests: set[WatchedSocket] = set()
+        self.sockets: set[WatchedSocket] = set()
 
-    async def watch(self) -> None:
-        farewells: set[asyncio.Future[None]] = set()
+    async def run(self) -> None:
+        closing: set[asyncio.Future[None]] = set()  # the event loop keeps only weak references to its tasks
         while True:
-            await asyncio.sleep(ROUND_SECONDS)
-            with suppress(DatabaseError):  # the heartbeat reports it
-                unwelcome = await threads.streaming.run(_unwelcome, list(self.guests)) if self.guests else {}
-                for guest in self.guests & unwelcome.keys():
-                    self.guests.remove(guest)
-                    farewells.add(farewell := asyncio.ensure_future(guest.show_out(unwelcome[guest])))
-                    farewell.add_done_callback(farewells.discard)
+            await asyncio.sleep(CHECK_SECONDS)
+            with suppress(DatabaseError):  # the heartbeat reports an outage
+                errors = await threads.streaming.run(_find_invalid, list(self.sockets)) if self.sockets else {}
+                for socket in self.sockets & errors.keys():
+                    self.sockets.remove(socket)
+                    closing.add(task := asyncio.ensure_future(socket.close(errors[socket])))
+                    task.add_done_callback(closing.discard)
 
 
-def _unwelcome(guests: list[WatchedSocket]) -> dict[WatchedSocket, ApiError]:
-    """Keys are checked together, since there may be thousands."""
+def _find_invalid(sockets: list[WatchedSocket]) -> dict[WatchedSocket, ApiError]:
+    """Keys are checked in bulk, since there may be thousands of sockets."""
     working: set[int] = set()
-    for some in database.in_batches(list({guest.caller.key.pk for guest in guests if guest.caller.key})):
+    for some in database.in_batches(list({socket.caller.key.pk for socket in sockets if socket.caller.key})):
         working.update(ApiKey.objects.working().filter(pk__in=some).values_list("pk", flat=True))
-    found = {}
-    for guest in guests:
-        key, token = guest.caller.key, guest.caller.token
+    errors = {}
+    for socket in sockets:
+        key, token = socket.caller.key, socket.caller.token
         if token and token.expires_at <= timezone.now():
-            found[guest] = invalid_key("browser token")
+            errors[socket] = invalid_key("browser token")
         elif key and key.pk not in working:
-            found[guest] = invalid_key()
+            errors[socket] = invalid_key()
         elif not key:
             try:
-                authenticate(guest.scope)
+                socket.authenticate()
             except ApiError as error:
-                found[guest] = error
-    return found
+                errors[socket] = error
+    return errors

@@ -1,1 +1,1 @@
-"""How a web process follows requests for its clients, and lets go of them."""
+"""How a web process delivers committed output to its clients, and aborts the requests of those that leave."""

@@ -1,107 +1,133 @@
-"""Ties requests to their client's connection.
+"""Ties each foreground request to its client's connection, so that a client that leaves takes its work with it.
 
-The tie is cut outside Django, when the ASGI call returns. So it holds wherever a disconnect lands: in a view, in
-middleware, in a stream that has not started, or in the middle of the insert.
+The tie is a lease: a random token that is stored in the request's row, beside the web process that issued it.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import logging
+import secrets
+import threading
 from concurrent.futures import Future
-from typing import Any
 
-from requests_app.admission.calls import Call
-from requests_app.core import threads
+from django.db import DatabaseError
+
+from requests_app.admission import calls
 from requests_app.core.errors import ApiError
 from requests_app.core.writer import writer
-from requests_app.lifecycle.changes import Lease
-from requests_app.models import Request
-from requests_app.streaming.runtime import WebRuntime
-from requests_app.streaming.subscription import Subscription
+from requests_app.lifecycle import transitions
+from requests_app.lifecycle.changes import AbortCause, EndedRequest, Lease
+from requests_app.models import Process, Request
+from requests_app.streaming.broker import StreamBroker, Subscription
+
+LEASES_PER_ABORT = 2000
+
+log = logging.getLogger(__name__)
+
+
+class Leases:
+    """The leases of one web process whose clients are still connected."""
+
+    def __init__(self, web: Process) -> None:
+        self._web = web
+        self._tokens: set[str] = set()
+        self._lock = threading.Lock()
+        self._next_abort: tuple[list[str], Future[list[EndedRequest]]] | None = None
+
+    def issue(self) -> Lease:
+        lease = Lease(self._web, secrets.token_hex(8))
+        self._tokens.add(lease.token)
+        return lease
+
+    def release(self, lease: Lease, abort: bool) -> None:
+        self._tokens.discard(lease.token)
+        if abort:
+            self._abort(lease.token)
+
+    def reconcile(self) -> None:
+        """Abort the live requests of released leases. An abort may have failed, or an insert only seemed to fail."""
+        for token in Request.objects.held_by(self._web).values_list("hold", flat=True):
+            if token and token not in self._tokens:
+                self._abort(token)
+
+    def _abort(self, token: str) -> None:
+        """Clients that leave together share one write, so that an operator's abort never waits behind a thousand."""
+        with self._lock:
+            if self._next_abort:
+                tokens, write = self._next_abort
+                if not write.running() and not write.done() and len(tokens) < LEASES_PER_ABORT:
+                    tokens.append(token)
+                    return
+            tokens = [token]
+            write = writer.submit(self._write_abort, tokens, urgent=True)
+            self._next_abort = tokens, write
+        write.add_done_callback(_log_abort)
+
+    def _write_abort(self, tokens: list[str]) -> list[EndedRequest]:
+        with self._lock:
+            abandoned = Request.objects.held_by(self._web).filter(hold__in=tokens)
+        return transitions.abort(abandoned, AbortCause(Request.Reason.DISCONNECT))
+
+
+def _log_abort(write: Future[list[EndedRequest]]) -> None:
+    if not isinstance(write.exception(), DatabaseError):  # the heartbeat reports that, and `reconcile` tries again
+        for request in write.result():
+            log.info("400 Client disconnected: aborted %s", request.public_id)
 
 
 class ClientConnection:
-    def __init__(self, runtime: WebRuntime, protocol: str) -> None:
-        self._runtime = runtime
-        self._protocol = protocol
-        self._followers: dict[Subscription, Lease | None] = {}
-        self._inserts: dict[Lease, Future[list[Request]]] = {}  # of the foreground requests
+    """One HTTP call or one websocket, with its subscriptions and leases."""
+
+    def __init__(self, broker: StreamBroker, leases: Leases, is_http: bool) -> None:
+        self.is_draining = False  # the server is stopping, and admits nothing more
+        self._broker, self._leases, self._is_http = broker, leases, is_http
+        self._subscriptions: dict[Subscription, Lease | None] = {}
+        self._admitting: set[Lease] = set()
 
     @property
-    def owes_an_answer(self) -> bool:
-        return self._protocol == "http" or bool(self._inserts)
+    def is_waiting(self) -> bool:
+        """Whether its client waits for a reply, so that a server that is stopping should wait too."""
+        return self._is_http or bool(self._admitting) or any(self._subscriptions.values())
 
-    async def start(self, call: Call) -> tuple[Request, Subscription]:
-        """Admit a call's request, or join the earlier one that it repeats, and follow it."""
-        self._runtime.require_open()
-        hold = None if call.door.background else self._runtime.holds.take()
-        insert = writer.submit(call.enter, hold)
-        if hold:
-            self._inserts[hold] = insert
-        # Before the insert, so that no notice is missed.
-        early = {d.public_id: self._follow(d.public_id, [0] * d.choice_count) for d in call.drafts}
+    async def start(self, call: calls.Call) -> tuple[Request, Subscription]:
+        """Admit a call that has one request, or join the earlier request that it repeats, and subscribe to it."""
+        if self.is_draining:
+            raise ApiError("shutting_down", "This server is shutting down. Try again.")
+        # Subscribing before the insert means that no notice is missed.
+        early = {r.context.public_id: self._subscribe(r.context.public_id, [0] * r.choice_count) for r in call.requests}
+        lease = None if call.context.background else self._leases.issue()
+        self._admitting.update([lease] if lease else [])
         try:
-            [request] = await asyncio.wrap_future(insert)
-            subscription = early.pop(request.public_id, None) or self.attach(
-                request.public_id, [0] * request.choice_count
-            )
-        except Exception as error:
-            self._forget(hold)
-            if isinstance(error, ApiError):
-                await threads.admission.run(call.record_refusal, error)
+            [request] = await calls.admit(call, lease)
+            public_id = request.public_id
+            subscription = early.pop(public_id, None) or self.attach(public_id, [0] * request.choice_count)
+        except BaseException as error:
+            if lease:  # a client that left during the insert may have a row by now
+                self._leases.release(lease, abort=isinstance(error, asyncio.CancelledError))
             raise
         finally:
+            self._admitting.discard(lease)
             for unused in early.values():
                 self.release(unused)
-        self._followers[subscription] = hold
+        self._subscriptions[subscription] = lease
         return request, subscription
 
     def attach(self, public_id: str, offsets: list[int]) -> Subscription:
-        """Follow a request without holding it."""
-        subscription = self._follow(public_id, offsets)
-        self._runtime.broker.catch_up(public_id)
+        """Subscribe to a request with no lease, so that leaving aborts nothing."""
+        subscription = self._subscribe(public_id, offsets)
+        self._broker.catch_up(public_id)
         return subscription
 
     def release(self, subscription: Subscription) -> None:
-        self._runtime.broker.unfollow(subscription)
-        hold = self._followers.pop(subscription, None)
-        if subscription.ending:
-            self._forget(hold)
+        """Unsubscribe. If this connection has the request's lease and the request is still live, it is aborted."""
+        self._broker.unsubscribe(subscription)
+        if lease := self._subscriptions.pop(subscription, None):
+            self._leases.release(lease, abort=subscription.final is None)
 
-    def cut(self) -> None:
-        """The client has gone: abort what it held."""
-        for subscription in list(self._followers):
+    def close(self) -> None:
+        for subscription in list(self._subscriptions):
             self.release(subscription)
-        while self._inserts:
-            self._drop(*self._inserts.popitem())
 
-    def _follow(self, public_id: str, offsets: list[int]) -> Subscription:
-        subscription = self._runtime.broker.follow(public_id, offsets)
-        self._followers[subscription] = None
+    def _subscribe(self, public_id: str, offsets: list[int]) -> Subscription:
+        subscription = self._broker.subscribe(public_id, offsets)
+        self._subscriptions[subscription] = None
         return subscription
-
-    def _forget(self, hold: Lease | None) -> None:
-        if hold and self._inserts.pop(hold, None):
-            self._runtime.holds.forget(hold)
-
-    def _drop(self, hold: Lease, insert: Future[list[Request]]) -> None:
-        if insert.cancel():
-            self._runtime.holds.forget(hold)
-        else:
-            insert.add_done_callback(lambda _: self._runtime.holds.drop(hold))
-
-
-class ConnectionMiddleware:
-    """Gives each connection a Tether, as `scope["tether"]`."""
-
-    def __init__(self, inner: Callable[..., Awaitable[None]], runtime: WebRuntime) -> None:
-        self._inner = inner
-        self._runtime = runtime
-
-    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        tether = ClientConnection(self._runtime, scope["type"])
-        self._runtime.tethers.add(tether)
-        try:
-            await self._inner(scope | {"tether": tether, "runtime": self._runtime}, receive, send)
-        finally:
-            self._runtime.tethers.discard(tether)
-            tether.cut()

@@ -1,17 +1,18 @@
+"""What a web process keeps running besides its server."""
+
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from django.conf import settings
 from django.db import DatabaseError
 
 from requests_app.auth.watcher import CredentialWatcher
 from requests_app.core import database, threads
-from requests_app.core.errors import ApiError
 from requests_app.core.outages import first_line
 from requests_app.core.writer import writer
 from requests_app.lifecycle import settling, transitions
@@ -20,44 +21,35 @@ from requests_app.lifecycle.heartbeat import BEAT_SECONDS, Heartbeat
 from requests_app.models import Process, Request
 from requests_app.operations import retention
 from requests_app.streaming.broker import StreamBroker
-from requests_app.streaming.leases import Leases
-
-if TYPE_CHECKING:
-    from requests_app.streaming.connection import ClientConnection
+from requests_app.streaming.connection import ClientConnection, Leases
 
 T = TypeVar("T")
-TIDY_SECONDS = 2
-SETTLE_TOKENS = 500  # few, since an abort may be waiting for the writer
+
+CLEANUP_SECONDS = 2
+SETTLE_TOKENS = 500  # this keeps each write short, as an abort may be waiting for the writer
 RECONCILE_SECONDS = 2
-FAREWELL_SECONDS = 3
+FINAL_REPLY_SECONDS = 3  # how long a stopping process takes, at most, to tell clients that their requests were aborted
 
 log = logging.getLogger(__name__)
 
 
 class WebRuntime:
-    """A web process's part in the record: its row, its hub, and its clients' tethers and holds."""
+    """A web process's heartbeat, its stream broker, its clients' connections, and its background tasks."""
 
     def __init__(self) -> None:
         self.broker = StreamBroker()
         self.watcher = CredentialWatcher()
-        self.tethers: set[ClientConnection] = set()
-        self.closing = False
+        self.connections: set[ClientConnection] = set()
+        self.is_draining = False
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """On leaving, the clients that are still waiting are told that their requests were aborted for a shutdown."""
+        """On leaving, it aborts the foreground requests that are still live, and tells their clients."""
         self._heartbeat = await _write(Heartbeat, Process.Kind.WEB, Process.State.READY)
-        self.holds = Leases(self._heartbeat.row)
+        self.leases = Leases(self._heartbeat.row)
         async with asyncio.TaskGroup() as group:
-            chores = [
-                self.broker.listen(),
-                self.broker.poll(),
-                self._beat(),
-                self._reconcile(),
-                self._tidy(),
-                self.watcher.watch(),
-            ]
-            tasks = [group.create_task(chore) for chore in chores]
+            loops = self.broker.listen, self.broker.poll, self.watcher.run, self._beat, self._reconcile, self._clean_up
+            tasks = [group.create_task(loop()) for loop in loops]
             yield
             await self._shut_down()
             for task in tasks:
@@ -65,32 +57,36 @@ class WebRuntime:
         with suppress(DatabaseError):
             await threads.heartbeat.run_unchecked(self._heartbeat.leave)
 
-    @property
-    def owes_answers(self) -> bool:
-        return any(tether.owes_an_answer for tether in self.tethers)
+    def connect(self, is_http: bool) -> ClientConnection:
+        connection = ClientConnection(self.broker, self.leases, is_http)
+        connection.is_draining = self.is_draining
+        self.connections.add(connection)
+        return connection
 
-    def require_open(self) -> None:
-        if self.closing:
-            raise ApiError("shutting_down", "This server is shutting down. Try again.")
+    @property
+    def has_waiting_clients(self) -> bool:
+        return any(connection.is_waiting for connection in self.connections)
 
     async def drain(self, is_over: Callable[[], bool]) -> None:
-        """Admit nothing more, and wait for the clients to have their answers."""
-        self.closing = True
-        while self.owes_answers and not is_over():  # noqa: ASYNC110
+        """Admit nothing more, and wait until every client has its reply, or until `is_over`."""
+        self.is_draining = True
+        for connection in self.connections:
+            connection.is_draining = True
+        while self.has_waiting_clients and not is_over():  # noqa: ASYNC110
             await asyncio.sleep(0.02)
 
     async def _shut_down(self) -> None:
-        self.closing = True
-        held = Request.objects.held_by(self._heartbeat.row)
-        try:  # not as an urgent write, so that it follows the admissions that are already waiting
-            stopped = await _write(transitions.abort, held, AbortCause(Request.Reason.SHUTDOWN))
+        await self.drain(lambda: True)
+        deadline, leased = time.monotonic() + FINAL_REPLY_SECONDS, Request.objects.held_by(self._heartbeat.row)
+        try:
+            while True:  # it repeats, since a call that was still being tokenized can be admitted after an abort
+                if stopped := await _write(transitions.abort, leased.all(), AbortCause(Request.Reason.SHUTDOWN)):
+                    log.info("Shutting down: aborted %s", " ".join(request.public_id for request in stopped))
+                if not self.has_waiting_clients or time.monotonic() > deadline:
+                    return
+                await asyncio.sleep(0.05)
         except DatabaseError as error:
             log.warning("Could not abort the foreground requests; another process will: %s", first_line(error))
-            return
-        if stopped:
-            log.info("Shutting down: aborted %s", " ".join(request.public_id for request in stopped))
-        deadline = time.monotonic() + FAREWELL_SECONDS
-        await self.drain(lambda: time.monotonic() > deadline)
 
     async def _beat(self) -> None:
         while True:
@@ -109,15 +105,35 @@ class WebRuntime:
     async def _reconcile(self) -> None:
         while True:
             await asyncio.sleep(RECONCILE_SECONDS)
-            with suppress(DatabaseError):  # the heartbeat reports it
-                await threads.streaming.run(self.holds.reconcile)
+            with suppress(DatabaseError):  # the heartbeat reports an outage
+                await threads.streaming.run(self.leases.reconcile)
 
-    async def _tidy(self) -> None:
+    async def _clean_up(self) -> None:
         while True:
-            more = False
+            has_more = False
             with suppress(DatabaseError):
-                more = await _settle() | await _blank()
-            await asyncio.sleep(0.02 if more else TIDY_SECONDS)  # other processes need the database's lock too
+                has_more = await _settle() | await _blank_old_texts()
+            # Even with more to do it pauses, since other processes need the database's lock too.
+            await asyncio.sleep(0.02 if has_more else CLEANUP_SECONDS)
+
+
+class ConnectionMiddleware:
+    """Gives each ASGI call a ClientConnection, as `scope["connection"]`, and closes it when the call returns.
+
+    It sits outside Django, so it works wherever a disconnect lands: in middleware, in a view, or in a stream.
+    """
+
+    def __init__(self, inner: Callable[..., Awaitable[None]], runtime: WebRuntime) -> None:
+        self._inner = inner
+        self._runtime = runtime
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        connection = self._runtime.connect(is_http=scope["type"] == "http")
+        try:
+            await self._inner(scope | {"connection": connection, "runtime": self._runtime}, receive, send)
+        finally:
+            self._runtime.connections.discard(connection)
+            connection.close()
 
 
 async def _settle() -> bool:
@@ -125,7 +141,7 @@ async def _settle() -> bool:
     return is_due and await _write(settling.settle, SETTLE_TOKENS)
 
 
-async def _blank() -> bool:
+async def _blank_old_texts() -> bool:
     if settings.REINS_KEEP_TEXTS_SECONDS is None:
         return False
     cutoff = await threads.streaming.run(database.now) - timedelta(seconds=settings.REINS_KEEP_TEXTS_SECONDS)

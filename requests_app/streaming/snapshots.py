@@ -1,4 +1,4 @@
-"""Reads from the database what followers have missed."""
+"""Reads from the database the output and the final states that subscriptions have not had from notices."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from requests_app.lifecycle import outputs
 from requests_app.lifecycle.pieces import Piece
 from requests_app.models import Choice, Request
 
-_WHY: dict[str, str] = {
+_ABORT_REASONS: dict[str, str] = {
     Request.Reason.REQUESTED: "by an operator",
     Request.Reason.DISCONNECT: "because its client was taken to have gone",
     Request.Reason.TIMEOUT: "because it reached its `timeout`",
@@ -19,6 +19,8 @@ _WHY: dict[str, str] = {
 
 @dataclass(frozen=True)
 class FinalState:
+    """How a request ended."""
+
     status: str
     finish_reasons: list[str | None]
     prompt_tokens: int
@@ -26,15 +28,6 @@ class FinalState:
     completion_tokens: int
     abort_reason: str | None
     error: dict[str, Any] | None  # why it failed, or was aborted without its owner asking
-
-    @property
-    def usage(self) -> dict[str, Any]:
-        return {
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": self.completion_tokens,
-            "total_tokens": self.prompt_tokens + self.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
-        }
 
 
 @dataclass(frozen=True)
@@ -47,13 +40,13 @@ class ChoiceSnapshot:
 @dataclass(frozen=True)
 class Snapshot:
     choices: list[ChoiceSnapshot]
-    ending: FinalState | None
+    final: FinalState | None
 
 
 def read(offsets: dict[str, list[int]]) -> dict[str, Snapshot]:
-    """For each request id that has ended or has pieces past its choices' offsets: what there is past them.
+    """Returns what lies past each choice's offset, for the requests that have ended or have new pieces.
 
-    Rows are read from the top down, so when a request is seen to have ended, all that is read after it is final.
+    Requests are read first, then choices, then chunks. So if a request is seen to have ended, its output is complete.
     """
     heads = Request.objects.filter(public_id__in=offsets).values_list("pk", "public_id", "finished_at", "pieces")
     changed = [pk for pk, public_id, finished_at, count in heads if finished_at or count != sum(offsets[public_id])]
@@ -68,19 +61,19 @@ def read(offsets: dict[str, list[int]]) -> dict[str, Snapshot]:
     blanked = {pk for pk, request in requests.items() if request.blanked_at}
     for choice in choices:
         pieces, reason = stored[choice.pk], choice.finish_reason
-        if starts[choice.pk] + len(pieces) < choice.pieces:  # since its request was read
+        if starts[choice.pk] + len(pieces) < choice.pieces:  # it was blanked after its request was read
             blanked.add(choice.request_id)
         if requests[choice.request_id].is_live:
-            reason = None if reason in ("abort", "error") else reason
+            reason = None if reason in ("abort", "error") else reason  # these are sent with the final state
         elif choice.held and starts[choice.pk] <= choice.pieces:
             pieces.append(outputs.held_piece(choice))
         found[choice.request_id].append(ChoiceSnapshot(starts[choice.pk], pieces, reason))
     snapshots = {}
     for pk, request in requests.items():
-        ending = None if request.is_live else final_state(request, [choice.finish_reason for choice in found[pk]])
-        if ending and pk in blanked:  # no finish reason is sent, as the text is not whole
-            found[pk], ending = [], replace(ending, error=texts_blanked(request.public_id).to_json())
-        snapshots[request.public_id] = Snapshot(found[pk], ending)
+        final = None if request.is_live else final_state(request, [choice.finish_reason for choice in found[pk]])
+        if final and pk in blanked:  # no finish reason is sent, as the text is not whole
+            found[pk], final = [], replace(final, error=texts_blanked(request.public_id).to_json())
+        snapshots[request.public_id] = Snapshot(found[pk], final)
     return snapshots
 
 
@@ -97,6 +90,7 @@ def final_state(request: Request, finish_reasons: list[str | None]) -> FinalStat
 
 
 def _abort_error(request: Request) -> dict[str, Any] | None:
+    """An abort is an error for the client, unless the request's owner asked for it."""
     if request.abort_reason is None or request.aborter_id == request.user_id:
         return None
-    return ApiError("request_aborted", f"The request was aborted {_WHY[request.abort_reason]}.").to_json()
+    return ApiError("request_aborted", f"The request was aborted {_ABORT_REASONS[request.abort_reason]}.").to_json()

@@ -1,53 +1,71 @@
-"""POST /v1/abort_requests."""
+"""Aborting over REST."""
 
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import AfterValidator, Field
 from rest_framework.response import Response
 
-from requests_app.admission.fields import Boolean, Name, Number, StrictSerializer, Strings, Text
 from requests_app.api.base import ApiView
+from requests_app.api.openapi.schemas import (
+    named,
+    operation,
+)
+from requests_app.api.validation import Body, Length, Note, ShortText
 from requests_app.core import limits, threads
-from requests_app.core.errors import invalid
+from requests_app.core.errors import ApiError, invalid, no_such_request, quoted
 from requests_app.core.writer import write_urgent
 from requests_app.operations import aborting
 from requests_app.operations.selectors import CONDITIONS, Selector
 
 
-class NoteBody(StrictSerializer):
+def _check_printable(name: str) -> str:
+    if not name.isprintable():
+        raise ValueError(f"must be a name, not {quoted(name)}")
+    return name
+
+
+# For a name that is looked up or stored in a column that cannot hold every character.
+PRINTABLE = AfterValidator(_check_printable)
+Name = Annotated[str, Length(limits.NAME_LENGTH, least=1), PRINTABLE]
+
+
+class NoteBody(Body):
     refuses_unknown_fields = True
 
-    note = Text(limits.NOTE_LENGTH)
+    note: Note = ""
 
 
 class AbortBody(NoteBody):
     refuses_null = (*CONDITIONS, "dry_run")
 
-    req_ids = Strings(limits.ABORT_NAMES)
-    stop_all = Boolean()
-    abort_all = Boolean()
-    user = Name(limits.NAME_LENGTH)
-    key = Name(limits.NAME_LENGTH)
-    end_user = Text(limits.NAME_LENGTH)
-    model = Text(limits.NAME_LENGTH)
-    older_than = Number(0, limits.AGE_SECONDS)
-    dry_run = Boolean()
+    req_ids: list[str] | None = Field(None, max_length=limits.ABORT_NAMES, fail_fast=True)
+    stop_all: bool | None = None
+    abort_all: bool | None = None
+    user: Name | None = None
+    key: Name | None = None
+    end_user: ShortText | None = None
+    model: ShortText | None = None
+    older_than: float | None = Field(None, ge=0, le=limits.AGE_SECONDS)
+    dry_run: bool = False
 
 
 class AbortView(ApiView):
     post_threads = threads.aborts
 
+    @operation(
+        "abort", "Abort by name or by selector", named("AbortReply"), AbortBody, {"stop_all": True, "dry_run": True}
+    )
     def post(self, request: Any) -> Response:
-        body = AbortBody.read(self.read_body())
-        everything = body.get("stop_all", body.get("abort_all", False))
-        if body.get("abort_all", everything) != everything:
+        body, scope = AbortBody.read(self.read_body()), self.caller.abort_scope()
+        if {body.stop_all, body.abort_all} == {True, False}:
             raise invalid("abort_all", "is another name for `stop_all`, and contradicts it")
-        selector = Selector(body.get("req_ids"), everything, **{name: body.get(name) for name in CONDITIONS})
-        if body.get("dry_run"):
-            outcome = aborting.dry_run(selector, self.caller.abort_scope())
+        conditions = {name: getattr(body, name) for name in CONDITIONS}
+        selector = Selector(body.req_ids, bool(body.stop_all or body.abort_all), **conditions)
+        if body.dry_run:
+            outcome = aborting.dry_run(selector, scope)
         else:
-            outcome = write_urgent(
-                aborting.abort, selector, self.caller.abort_scope(), self.caller.as_actor(body.get("note", ""))
-            )
+            outcome = write_urgent(aborting.abort, selector, scope, self.caller.as_actor(body.note))
+
         result = {
             "aborted": [
                 {"request_id": f"{stopped.public_id}_{index}", "output_token_count": count}
@@ -58,3 +76,12 @@ class AbortView(ApiView):
             "already_finished": [{"request_id": name, "status": s} for name, s in outcome.already_finished.items()],
         }
         return Response({"request_id": outcome.public_id, "status": "success", "error_message": None, "result": result})
+
+
+def abort_one(view: ApiView, public_id: str) -> None:
+    note, caller = NoteBody.read(view.read_body(empty={})).note, view.caller
+    if not caller.visible().filter(public_id=public_id).exists():
+        raise no_such_request(public_id)
+    if not caller.abort_scope().requests.filter(public_id=public_id).exists():
+        raise ApiError("permission_denied", "You may see this request, but not abort it.")
+    write_urgent(aborting.abort, Selector([public_id]), caller.abort_scope(), caller.as_actor(note))

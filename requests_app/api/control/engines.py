@@ -1,4 +1,4 @@
-"""What is being served: /v1/models, /api/engines/ and /health."""
+"""/api/engines/, and the health checks."""
 
 from typing import Any
 
@@ -7,21 +7,19 @@ from django.http import HttpRequest, JsonResponse
 from django.views.decorators.http import require_safe
 from rest_framework.response import Response
 
-from requests_app.admission import catalog
 from requests_app.api.base import ApiView
 from requests_app.api.control.serializers import EngineSerializer
+from requests_app.api.openapi.schemas import (
+    named,
+    operation,
+    results,
+)
 from requests_app.core import database, threads
 from requests_app.models import Process
 
 
-class ModelsView(ApiView):
-    def get(self, request: Any, name: str | None = None) -> Response:
-        if name:
-            return Response(_describe(catalog.resolve(name)))
-        return Response({"object": "list", "data": [_describe(model) for model in catalog.served()]})
-
-
 class EnginesView(ApiView):
+    @operation("list_engines", "List the living engines", results(named("Engine")))
     def get(self, request: Any) -> Response:
         self.caller.require("view_engine")
         engines = Process.objects.engines().living().with_pause().order_by("pk")
@@ -32,7 +30,7 @@ class EnginesView(ApiView):
 async def health(request: Any) -> JsonResponse:
     ready = Process.objects.engines().living().filter(state=Process.State.READY, pause=None)
     try:
-        if request.scope["runtime"].closing:
+        if request.scope["runtime"].is_draining:
             cause = "This server is shutting down."
         elif not await threads.streaming.run(ready.exists):
             cause = "No engine is ready."
@@ -48,13 +46,3 @@ async def health(request: Any) -> JsonResponse:
 @require_safe
 async def live(request: HttpRequest) -> JsonResponse:
     return JsonResponse({"status": "ok"})
-
-
-def _describe(model: catalog.ServedModel) -> dict[str, Any]:
-    return {
-        "id": model.name,
-        "object": "model",
-        "created": int(model.created_at.timestamp()),
-        "owned_by": "reins",
-        "max_model_len": model.encoder.card.max_length,
-    }

@@ -12,6 +12,9 @@ from django.http import StreamingHttpResponse
 from requests_app.api.base import ApiView
 from requests_app.api.control import pages, serializers
 from requests_app.api.control.filters import ExportFilters
+from requests_app.api.openapi.schemas import (
+    operation,
+)
 from requests_app.auth.callers import Caller
 from requests_app.core import threads
 from requests_app.core.writer import writer
@@ -29,6 +32,7 @@ _FORMULA = re.compile(r"^(?=[\t\r\n])|(?:^|(?<=[;\t]))(?=[\s\"]*+[-=+@\uff0d\uff
 
 
 class ExportView(ApiView):
+    @operation("export", "Export requests", streams=("text/csv", "application/x-ndjson"), filters=ExportFilters)
     def get(self, request: Any, kind: str) -> StreamingHttpResponse:
         chosen = ExportFilters.read(request.query_params, self.caller.visible())
         if self.caller.can("view_request"):

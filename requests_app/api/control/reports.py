@@ -10,6 +10,13 @@ from requests_app.api.base import ApiView
 from requests_app.api.control import pages
 from requests_app.api.control.filters import AuditFilters, UsageFilters
 from requests_app.api.control.serializers import AuditSerializer
+from requests_app.api.openapi.schemas import (
+    PAGING,
+    named,
+    operation,
+    page,
+    results,
+)
 from requests_app.core import threads
 from requests_app.models import AuditEntry, Request
 from requests_app.reporting import usage
@@ -19,12 +26,14 @@ from requests_app.reporting.metrics import RecordCollector
 class UsageView(ApiView):
     get_threads = threads.reports
 
+    @operation("usage", "Sum the usage", results(named("UsageRow")), filters=UsageFilters)
     def get(self, request: Any) -> Response:
         asked = UsageFilters.read(request.query_params, Request.objects.none())
         return Response({"results": usage.report(asked.groups, asked.given, self.caller.scope(unless="view_request"))})
 
 
 class AuditView(ApiView):
+    @operation("audit", "Read the audit trail", page(named("Audit")), filters=AuditFilters, query=PAGING)
     def get(self, request: Any) -> Response:
         self.caller.require("view_auditentry")
         chosen = AuditFilters.read(request.query_params, AuditEntry.objects.select_related("key"), pages.PARAMETERS)
@@ -32,6 +41,7 @@ class AuditView(ApiView):
 
 
 class MetricsView(ApiView):
+    @operation("metrics", "Prometheus' metrics", streams=("text/plain", "application/openmetrics-text"))
     def get(self, request: Any) -> HttpResponse:
         self.caller.require("view_engine")
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))

@@ -6,6 +6,7 @@ from typing import Any
 from django.db.models import QuerySet
 from rest_framework import serializers
 
+from requests_app.api.openai import shapes
 from requests_app.auth.callers import Caller
 from requests_app.core import database
 from requests_app.lifecycle import outputs
@@ -128,7 +129,7 @@ def summaries(requests: QuerySet[Request], caller: Caller) -> dict[tuple[datetim
 def _choice(request: Request, choice: Choice, output: OutputDelta | None) -> dict[str, Any]:
     shown = {"index": choice.index, "text": output and output.text, "completion_tokens": choice.completion_tokens}
     if output:
-        shown |= output.extras(request.public_id, choice.index)
+        shown |= shapes.extras(output, request.public_id, choice.index)
         shown |= {"cut_tool_call": output.call_text} if output.call_text else {}
     return shown | {"finish_reason": choice.finish_reason}
 

@@ -1,28 +1,42 @@
-"""Puts the document together with drf-spectacular, from the serializers and filters that the routes really use."""
+"""Builds the document with drf-spectacular, from the routes' own views, body models, serializers and filters."""
 
 import threading
-from collections.abc import Iterator
-from copy import deepcopy
-from functools import cache
+from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from typing import Any
 
 from django.urls import path
-from drf_spectacular.extensions import OpenApiSerializerExtension, OpenApiSerializerFieldExtension
+from drf_spectacular.extensions import OpenApiSerializerExtension
 from drf_spectacular.generators import SchemaGenerator
 from drf_spectacular.openapi import AutoSchema
 from drf_spectacular.settings import patched_settings
 from drf_spectacular.utils import OpenApiExample, OpenApiParameter, OpenApiResponse, extend_schema
+from pydantic.json_schema import GenerateJsonSchema
 from rest_framework.parsers import JSONParser
 from rest_framework.views import APIView
 
-from requests_app.admission.fields import StrictField, StrictSerializer
-from requests_app.api.control.serializers import RecordSerializer
-from requests_app.api.openapi.operations import EVENTS, SERIALIZERS, TAGS, Operation
-from requests_app.api.openapi.replies import COMPONENTS, EVENT, RECORDED_CHOICE, TEXT, many, named
+from requests_app.api.control import serializers
+from requests_app.api.openapi.schemas import (
+    COMPONENTS,
+    EVENT,
+    EVENTS,
+    RECORDED_CHOICE,
+    TEXT,
+    Schema,
+    array,
+    named,
+    operation,
+)
+from requests_app.api.validation import Body
 from requests_app.core import limits
 from requests_app.core.errors import CODES
 
+Routes = Mapping[str, Mapping[str, Any]]  # the views, by tag and path
+
+# The serializers that schemas refer to by name.
+SERIALIZERS = [
+    getattr(serializers, f"{name}Serializer") for name in ("Summary", "Record", "Engine", "Key", "Pause", "Audit")
+]
 HEADERS = {"X-Request-Id": "The request's label.", "Idempotency-Key": "A repeat joins the earlier request."}
 IN_PATHS = {"id": TEXT, "name": TEXT, "kind": {"type": "string", "enum": ["csv", "jsonl"]}}
 DESCRIPTION = (
@@ -33,51 +47,47 @@ DESCRIPTION = (
 _building = threading.Lock()  # the library's settings are global
 
 
-class _Field(OpenApiSerializerFieldExtension):
-    target_class, match_subclasses = StrictField, True
+class _BodySchema(GenerateJsonSchema):
+    """Leaves out titles, defaults and nulls. `_body_schema` adds the nulls in OpenAPI 3.0's way."""
 
-    def map_serializer_field(self, auto_schema: Any, direction: Any) -> Any:
-        field = self.target
-        schema = deepcopy(field.json_schema)
-        if field.required or field.field_name in field.parent.refuses_null:
-            return schema
-        if "anyOf" in schema:  # in OpenAPI 3.0 only a schema with a type can be nullable
-            return {"anyOf": [*schema["anyOf"], {"type": "string", "nullable": True, "enum": [None]}]}
-        return schema | {"nullable": True}
+    def nullable_schema(self, schema: Any) -> Schema:
+        return self.generate_inner(schema["schema"])
 
+    default_schema = nullable_schema
 
-class _Body(OpenApiSerializerExtension):
-    target_class, match_subclasses = StrictSerializer, True
-
-    def map_serializer(self, auto_schema: Any, direction: Any) -> Any:
-        schema = auto_schema._map_serializer(self.target, direction, bypass_extensions=True)
-        return schema | ({"additionalProperties": False} if self.target.refuses_unknown_fields else {})
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
 
 
 class _Record(OpenApiSerializerExtension):
-    target_class = RecordSerializer
+    target_class = serializers.RecordSerializer
 
     def map_serializer(self, auto_schema: Any, direction: Any) -> Any:
         schema = auto_schema._map_serializer(self.target, direction, bypass_extensions=True)
-        schema["properties"] |= {"choices": many(RECORDED_CHOICE), "input": {"description": "The body as it was sent."}}
+        schema["properties"] |= {
+            "choices": array(RECORDED_CHOICE),
+            "input": {"description": "The body as it was sent."},
+        }
         return schema
 
 
 class _RouteSchema(AutoSchema):
     def get_operation(self, path: str, path_regex: str, path_prefix: str, method: str, registry: Any) -> Any:
-        operation = super().get_operation(path, path_regex, path_prefix, method, registry)
-        for serializer in SERIALIZERS:  # those that other schemas only name
-            self.resolve_serializer(serializer(), "request" if issubclass(serializer, StrictSerializer) else "response")
-        return operation
+        described = super().get_operation(path, path_regex, path_prefix, method, registry)
+        for serializer in SERIALIZERS:
+            self.resolve_serializer(serializer(), "response")
+        return described
 
 
-def document() -> dict[str, Any]:
-    with _building:
-        return _build()
-
-
-@cache
-def _build() -> dict[str, Any]:
+def document(routes: Routes) -> dict[str, Any]:
+    operations = [
+        (tag, address, method, getattr(getattr(view, method), "operation", None) or view.operation)
+        for tag, views in routes.items()
+        for address, view in views.items()
+        for method in ("get", "post", "patch", "delete")
+        if hasattr(view, method)
+    ]
+    bodies = {each.body.__name__: _body_schema(each.body) for *_, each in operations if isinstance(each.body, type)}
     health = {"description": "Its state.", "content": {"application/json": {"schema": named("Health")}}}
     checks = {
         "/health": ("ready", "Whether calls can be served", "200 503"),
@@ -91,8 +101,11 @@ def _build() -> dict[str, Any]:
         "COMPONENT_SPLIT_PATCH": False,
         "POSTPROCESSING_HOOKS": ["drf_spectacular.hooks.postprocess_schema_enum_id_removal"],
         "ENUM_GENERATE_CHOICE_DESCRIPTION": False,
-        "TAGS": [{"name": name} for name in TAGS],
-        "APPEND_COMPONENTS": {"schemas": COMPONENTS, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        "TAGS": [{"name": name} for name in routes],
+        "APPEND_COMPONENTS": {
+            "schemas": COMPONENTS | bodies,
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
         "APPEND_PATHS": {
             route: {
                 "get": {"operationId": name, "summary": summary, "tags": ["Operating"], "security": []}
@@ -101,14 +114,25 @@ def _build() -> dict[str, Any]:
             for route, (name, summary, statuses) in checks.items()
         },
     }
-    patterns = [_pattern(tag, *each) for tag, operations in TAGS.items() for each in operations.items()]
-    with patched_settings(settings):
-        return SchemaGenerator(patterns=patterns).get_schema(public=True)
+    with _building, patched_settings(settings):
+        return SchemaGenerator(patterns=[_pattern(*each) for each in operations]).get_schema(public=True)
 
 
-def _pattern(tag: str, route: str, operation: Operation) -> Any:
-    """A stand-in view, so that the real ones carry no annotations, and a web process starts without this library."""
-    method, address = route.split()
+def _body_schema(body: type[Body]) -> Schema:
+    schema = body.model_json_schema(schema_generator=_BodySchema)
+    for name, field in schema["properties"].items():
+        if name in (*schema.get("required", ()), *body.refuses_null):
+            continue
+        if "anyOf" in field:  # in OpenAPI 3.0, only a schema that has a type can be nullable
+            schema["properties"][name] = {"anyOf": [*field["anyOf"], TEXT | {"nullable": True, "enum": [None]}]}
+        else:
+            schema["properties"][name] = field | {"nullable": True}
+    return schema | ({"additionalProperties": False} if body.refuses_unknown_fields else {})
+
+
+def _pattern(tag: str, address: str, method: str, operation: operation) -> Any:
+    """Makes a stand-in view with drf-spectacular's annotations, so that a web process starts without that library."""
+    body = named(operation.body.__name__) if isinstance(operation.body, type) else operation.body
     responses: dict[Any, Any] = {(operation.status, m): EVENT if m in EVENTS else TEXT for m in operation.streams}
     if operation.reply:
         responses = {(operation.status, "application/json"): operation.reply} | responses
@@ -123,18 +147,18 @@ def _pattern(tag: str, route: str, operation: Operation) -> Any:
         tags=[tag],
         auth=[{"key": []}],  # type: ignore[list-item]
         parameters=list(_parameters(address, operation)),
-        request=operation.body,
+        request=body and {"application/json": body},
         responses=responses,
         examples=[OpenApiExample("Example", operation.example, request_only=True)] if operation.example else [],
     )
     handler: Any = lambda *given: None  # noqa: E731
     handler.schema = _RouteSchema
-    members = {"schema": _RouteSchema(), "parser_classes": [JSONParser], method.lower(): describe(handler)}
+    members = {"schema": _RouteSchema(), "parser_classes": [JSONParser], method: describe(handler)}
     view: Any = type(operation.name, (APIView,), members)
     return path(address.replace("{", "<").replace("}", ">"), view.as_view())
 
 
-def _parameters(address: str, operation: Operation) -> Iterator[OpenApiParameter]:
+def _parameters(address: str, operation: operation) -> Iterator[OpenApiParameter]:
     yield from (OpenApiParameter(name, IN_PATHS[name], "path") for name in IN_PATHS if f"{{{name}}}" in address)
     yield from (OpenApiParameter(name, schema) for name, schema in operation.query.items())
     for name, each in operation.filters.base_filters.items() if operation.filters else ():

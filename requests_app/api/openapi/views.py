@@ -1,3 +1,5 @@
+"""/api/schema/ and /api/docs/."""
+
 from typing import Any
 
 from django.contrib.auth.views import redirect_to_login
@@ -12,11 +14,14 @@ from requests_app.core import threads
 
 class SchemaView(ApiView):
     get_threads = threads.reports
+    routes: Any = None
+    _document: Any = None
 
     def get(self, request: Any) -> Response:
         from requests_app.api.openapi.document import document  # few processes ever need its libraries
 
-        return Response(document())
+        SchemaView._document = SchemaView._document or document(self.routes)
+        return Response(SchemaView._document)
 
 
 class ViewerView(ApiView):

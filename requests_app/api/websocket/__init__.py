@@ -1,1 +1,1 @@
-"""/ws/v1/generate: many requests at once on one socket."""
+"""The websockets: /ws/v1/generate, which carries many requests at once, and the dashboard's."""

@@ -1,166 +1,159 @@
+"""/ws/v1/generate: one socket, with many requests on it."""
+
 import asyncio
 import logging
-from collections.abc import Coroutine
+from functools import partial
 from typing import Any
 
 from channels.generic.websocket import AsyncWebsocketConsumer
 
-from requests_app.api.websocket import frames
-from requests_app.api.websocket.frames import Frame
+from requests_app.api.websocket.credentials import SUBPROTOCOL, UNAUTHORIZED, authenticate
+from requests_app.api.websocket.frames import AbortFrame, WebSocketProtocol
 from requests_app.api.websocket.refs import Refs
-from requests_app.auth.sockets import SUBPROTOCOL, UNAUTHORIZED, authenticate
 from requests_app.auth.watcher import WatchedSocket
 from requests_app.core import limits, threads
-from requests_app.core.errors import ApiError, as_api_error, no_such_request, quoted
+from requests_app.core.errors import ApiError, as_api_error, invalid, no_such_request, quoted
 from requests_app.core.writer import write_urgent
-from requests_app.lifecycle.pieces import is_news
 from requests_app.models import Request
-from requests_app.models.fields import compact_json
 from requests_app.operations import aborting
 from requests_app.operations.selectors import Selector
+from requests_app.streaming.broker import Subscription
 from requests_app.streaming.connection import ClientConnection
-from requests_app.streaming.subscription import Subscription
 
 log = logging.getLogger(__name__)
 
 
 class GenerateConsumer(AsyncWebsocketConsumer):
-    """Channels hands over one message at a time, so all work is done in tasks: a disconnect never waits."""
+    """Each frame gets a task, because Channels delivers one message at a time and a disconnect must not wait."""
 
-    channel_layer_alias = ""  # the hub listens for the whole process
+    channel_layer_alias = ""  # the stream broker listens for the whole process
 
     async def connect(self) -> None:
-        self._tether: ClientConnection = self.scope["tether"]
+        self._connection: ClientConnection = self.scope["connection"]
+        self._authenticate = partial(authenticate, self.scope)
         self._refs = Refs()
-        self._following: set[str] = set()
-        self._in_order = asyncio.Lock()  # it is fair, so frames are admitted as they arrived
-        self._tasks: dict[asyncio.Task[None], bool] = {}  # with whether each must outlive the client
+        self._subscribed: set[str] = set()
+        self._in_order = asyncio.Lock()  # it is first come, first served, so frames are admitted as they arrived
+        self._tasks: dict[asyncio.Task[None], bool] = {}  # with whether each must go on after a disconnect
         self._closed = False
-        self._guest: WatchedSocket | None = None
+        self._watched: WatchedSocket | None = None
         await self.accept(SUBPROTOCOL if SUBPROTOCOL in self.scope["subprotocols"] else None)
         try:
-            caller = await threads.reading.run(authenticate, self.scope)
+            caller = await threads.reading.run(self._authenticate)
         except Exception as error:
-            await self._refuse(as_api_error(error), {})
+            await self._refuse(as_api_error(error))
         else:
-            self._guest = WatchedSocket(caller, self.scope, lambda error: self._refuse(error, {}))
-            self.scope["runtime"].watcher.guests.add(self._guest)
+            self._watched = WatchedSocket(caller, self._authenticate, self._refuse)
+            self.scope["runtime"].watcher.sockets.add(self._watched)
 
     async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
         if self._closed:
             return
         try:
-            frame = frames.parse(text_data)
+            protocol = WebSocketProtocol.from_message(text_data)
         except ApiError as error:
-            await self._refuse(error, {})
+            await self._refuse(error)
             return
-        generates, aborts = frame.get("type") == "generate", frame.get("type") == "abort"
-        # A request has one task at a time. A full socket must still be able to abort all of them.
-        if len(self._tasks) >= limits.SOCKET_REQUESTS * (2 if aborts else 1):
-            await self._refuse(frames.too_many(), frame)
+        # A request has one task at a time. Aborts have a higher limit, so that a full socket can abort all of them.
+        if len(self._tasks) >= limits.SOCKET_REQUESTS * (2 if protocol.type == "abort" else 1):
+            message = f"One socket may carry at most {limits.SOCKET_REQUESTS} requests at once. Wait for some to end."
+            await self._refuse(ApiError("too_many_requests", message), protocol)
             return
-        if generates:
-            self._refs.arrived(frame.get("ref"))
+        if protocol.type == "generate":
+            self._refs.arrived(protocol.ref)
+        task = asyncio.create_task(self._handle(protocol))
         # A client may send a background request, or an abort, and close at once.
-        outlives_client = frame.get("background") is True if generates else aborts
-        self._spawn(self._answer(frame), outlives_client)
+        self._tasks[task] = protocol.is_background if protocol.type == "generate" else protocol.type == "abort"
+        task.add_done_callback(self._tasks.pop)
 
     async def disconnect(self, code: int) -> None:
         self._closed = True
-        self.scope["runtime"].watcher.guests.discard(self._guest)
+        self.scope["runtime"].watcher.sockets.discard(self._watched)
         for task, outlives_client in self._tasks.items():
             if not outlives_client:
                 task.cancel()
-        self._tether.cut()
+        self._connection.close()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _answer(self, frame: Frame) -> None:
+    async def _handle(self, protocol: WebSocketProtocol) -> None:
         try:
-            if frame.get("type") == "generate":
-                await self._generate(frame)
-            elif frame.get("type") == "abort":
-                await self._abort(frame)
-            elif frame.get("type") == "attach":
-                await self._attach(frame)
-            else:
-                raise frames.unknown_type(frame)
+            match protocol.type:
+                case "generate":
+                    await self._generate(protocol)
+                case "abort":
+                    await self._abort(protocol)
+                case "attach":
+                    await self._attach(protocol)
+                case _:
+                    raise invalid("type", f"must be one of generate, abort, attach, not {quoted(protocol.type)}")
         except Exception as error:
-            await self._refuse(as_api_error(error), frame)
+            await self._refuse(as_api_error(error), protocol)
 
-    async def _generate(self, frame: Frame) -> None:
-        ref, subscription = frame.get("ref"), None
+    async def _generate(self, protocol: WebSocketProtocol) -> None:
+        request = None
         async with self._in_order:
             try:
-                call = await threads.admission.run(lambda: frames.read_generate(frame, authenticate(self.scope)))
-                _, subscription = await self._tether.start(call)
+                call = await threads.admission.run(lambda: protocol.read_generate(self._authenticate()))
+                request, subscription = await self._connection.start(call)
             finally:
-                self._refs.answered(ref, subscription.public_id if subscription else None)
-        self._following.add(subscription.public_id)
-        await self._send({"type": "accepted", "ref": ref, "id": subscription.public_id})
+                self._refs.answered(protocol.ref, request.public_id if request else None)
+        self._subscribed.add(request.public_id)
+        await self._send(protocol.begin(request))
         if not self._closed:
-            await self._relay(subscription)
-            self._refs.ended(ref, subscription.public_id)
+            await self._relay(protocol, subscription)
+            self._refs.ended(protocol.ref, request.public_id)
 
-    async def _attach(self, frame: Frame) -> None:
-        public_id, offsets = await threads.reading.run(lambda: frames.read_attach(frame, authenticate(self.scope)))
-        if public_id in self._following:
-            raise ApiError("already_attached", f"This socket is already following {public_id}.", "id")
-        self._following.add(public_id)
-        await self._relay(self._tether.attach(public_id, offsets))
+    async def _attach(self, protocol: WebSocketProtocol) -> None:
+        public_id, offsets = await threads.reading.run(lambda: protocol.read_attach(self._authenticate()))
+        if public_id in self._subscribed:
+            raise ApiError("already_attached", f"This socket is already attached to {public_id}.", "id")
+        self._subscribed.add(public_id)
+        await self._relay(protocol, self._connection.attach(public_id, offsets))
 
-    async def _abort(self, frame: Frame) -> None:
-        """Success has no frame of its own: whoever follows the request gets its `done`."""
-        asked = frames.AbortFrame.read(frame)
-        if "id" not in asked and "ref" not in asked:
+    async def _abort(self, protocol: WebSocketProtocol) -> None:
+        """Success has no frame of its own. Whoever is subscribed to the request gets its `done` frame."""
+        frame = AbortFrame.read(protocol.frame)
+        if frame.id is None and frame.ref is None:
             raise ApiError("missing_field", "An abort needs an `id` or a `ref`.", "id")
-        names = [asked["id"]] if "id" in asked else await self._ids_of(asked["ref"])
-        if not names:
-            return
-        outcome = await threads.aborts.run(self._abort_named, names, asked.get("note", ""))
-        if not outcome.stopped and not outcome.already_finished:
-            raise no_such_request(names[0], "id")
+        if names := (await self._ids_of(protocol.ref) if frame.id is None else [frame.id]):
+            outcome = await threads.aborts.run(self._abort_named, names, frame.note)
+            if not outcome.stopped and not outcome.already_finished:
+                raise no_such_request(names[0], "id")
 
     def _abort_named(self, names: list[str], note: str) -> aborting.Outcome:
-        caller = authenticate(self.scope)
-        return write_urgent(
-            aborting.abort, Selector(names), caller.abort_scope(), caller.as_actor(note, Request.Via.WEBSOCKET)
-        )
+        caller = self._authenticate()
+        actor = caller.as_actor(note, Request.Via.WEBSOCKET)
+        return write_urgent(aborting.abort, Selector(names), caller.abort_scope(), actor)
 
     async def _ids_of(self, ref: Any) -> list[str]:
         if self._refs.is_waiting(ref):
-            async with self._in_order:  # its turn comes once the earlier frames have been answered
+            async with self._in_order:  # this waits until the earlier frames have been admitted or refused
                 pass
         ids = self._refs.live_ids(ref)
         if ids is None:
             raise ApiError("not_found", f"No request on this socket has the ref {quoted(ref)}.", "ref")
         return ids
 
-    async def _relay(self, subscription: Subscription) -> None:
+    async def _relay(self, protocol: WebSocketProtocol, subscription: Subscription) -> None:
         if task := asyncio.current_task():
-            self._tasks[task] = False
-        async for deltas in subscription.deltas():
-            for delta in deltas:
-                if any(map(is_news, delta.pieces)):
-                    await self._send(frames.delta(subscription, delta))
-        await self._send(frames.done(subscription.public_id, subscription.final()))
-        log.info("%s websocket %s", subscription.final().status, subscription.public_id)
-        self._following.discard(subscription.public_id)
-        self._tether.release(subscription)
+            self._tasks[task] = False  # from here on, the task only serves the client
+        async for updates in subscription.updates():
+            await self._send(protocol.encode(subscription, updates))
+        await self._send(protocol.finish(subscription))
+        log.info("%s websocket %s", subscription.result().status, subscription.public_id)
+        self._subscribed.discard(subscription.public_id)
+        self._connection.release(subscription)
 
-    async def _refuse(self, error: ApiError, frame: Frame) -> None:
-        await self._send(frames.error(error, frame))
+    async def _refuse(self, error: ApiError, protocol: WebSocketProtocol | None = None) -> None:
+        await self._send((protocol or WebSocketProtocol({})).refusal(error))
         if error.status == 401 and not self._closed:
             self._closed = True
             await self.close(UNAUTHORIZED)
 
-    async def _send(self, frame: Frame) -> None:
-        if not self._closed:
-            await self.send(compact_json(frame))
-
-    def _spawn(self, work: Coroutine[Any, Any, None], outlives_client: bool) -> None:
-        task = asyncio.create_task(work)
-        self._tasks[task] = outlives_client
-        task.add_done_callback(self._tasks.pop)
+    async def _send(self, frames: list[str]) -> None:
+        for frame in frames:
+            if not self._closed:
+                await self.send(frame)
 
 
 class NoSuchRouteConsumer(AsyncWebsocketConsumer):

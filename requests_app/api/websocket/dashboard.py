@@ -1,4 +1,4 @@
-"""/ws/dashboard: the admin's home. Its frames are private."""
+"""/ws/dashboard, which feeds the admin's home page. Its frames are not part of the public API."""
 
 import asyncio
 import itertools
@@ -6,7 +6,7 @@ from typing import Any
 
 from channels.generic.websocket import AsyncWebsocketConsumer
 
-from requests_app.auth.sockets import UNAUTHORIZED, authenticate
+from requests_app.api.websocket.credentials import UNAUTHORIZED, authenticate
 from requests_app.core import threads
 from requests_app.core.errors import as_api_error
 from requests_app.models.fields import compact_json

@@ -1,114 +1,121 @@
-"""The frames that a client sends, and those that it gets."""
+"""The protocol of /ws/v1/generate: the frames that a client sends, and those that it gets."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from requests_app.admission import calls, drafts
-from requests_app.admission.context import RequestContext
-from requests_app.admission.decoding import decode
-from requests_app.admission.fields import Anything, Boolean, StrictField, StrictSerializer, Text
+from pydantic import Field
+
+from requests_app.admission.calls import Call
+from requests_app.admission.requests import GenerationRequest, RequestContext
+from requests_app.api.openai import shapes
+from requests_app.api.openai.choices import ChatOrCompletionProtocol
+from requests_app.api.protocol import Json, Protocol
+from requests_app.api.validation import Body, Note, ShortText, decode
 from requests_app.auth.callers import Caller
-from requests_app.core import limits
-from requests_app.core.errors import ApiError, invalid, no_such_request, quoted
-from requests_app.lifecycle.changes import PreparedRequest
+from requests_app.core.errors import ApiError, invalid, no_such_request
 from requests_app.lifecycle.pieces import OutputDelta
 from requests_app.models import Request
-from requests_app.streaming.snapshots import FinalState
-from requests_app.streaming.subscription import Delta, Subscription
+from requests_app.models.fields import compact_json
+from requests_app.streaming.broker import ChoiceUpdate, Subscription
 
-Frame = dict[str, Any]
-TYPES = ("generate", "abort", "attach")
-ENVELOPE = ("type", "ref", "background")
-
-
-class Offsets(StrictField):
-    def to_internal_value(self, data: Any) -> list[int]:
-        if not isinstance(data, list) or not all(type(offset) is int and offset >= 0 for offset in data):
-            raise self.refusal("must be a list of offsets from `delta` frames", data)
-        return data
+KEY_PREFIX = "bearer."  # a browser cannot set headers on a websocket, so it sends its key as a subprotocol
+ENVELOPE = ("type", "ref", "background")  # the rest of a `generate` frame is the request's body
 
 
-class GenerateFrame(StrictSerializer):
-    background = Boolean()
+class GenerateFrame(Body):
+    background: bool = False
 
 
-class AbortFrame(StrictSerializer):
+class AbortFrame(Body):
     refuses_unknown_fields = True
 
-    type = Anything()
-    id = Text(limits.NAME_LENGTH)
-    ref = Anything()
-    note = Text(limits.NOTE_LENGTH)
+    type: Any = None
+    id: ShortText | None = None
+    ref: Any = None
+    note: Note = ""
 
 
-class AttachFrame(StrictSerializer):
-    id = Text(limits.NAME_LENGTH, required=True)
-    offsets = Offsets()
+class AttachFrame(Body):
+    id: ShortText
+    offsets: list[Annotated[int, Field(ge=0)]] = Field([], fail_fast=True)
 
 
-def parse(text: str | None) -> Frame:
-    if text is None:
-        raise ApiError("invalid_json", "Send JSON in text frames, not in binary ones.")
-    frame = decode(text)
-    if not isinstance(frame, dict):
-        raise ApiError("invalid_value", "A frame must be a JSON object.")
-    return frame
+class WebSocketProtocol(ChatOrCompletionProtocol):
+    """Reads one frame from a client, and encodes the frames that answer it."""
+
+    def __init__(self, frame: Json) -> None:
+        self.frame, self.type, self.ref = frame, frame.get("type"), frame.get("ref")
+
+    @classmethod
+    def from_message(cls, text: str | None) -> "WebSocketProtocol":
+        if text is None:
+            raise ApiError("invalid_json", "Send JSON in text frames, not in binary ones.")
+        if not isinstance(frame := decode(text), dict):
+            raise ApiError("invalid_value", "A frame must be a JSON object.")
+        return cls(frame)
+
+    @staticmethod
+    def read_credentials(http: Any) -> str | None:
+        subprotocols = http.scope.get("subprotocols", ())
+        offered = (each.removeprefix(KEY_PREFIX) for each in subprotocols if each.startswith(KEY_PREFIX))
+        return Protocol.read_credentials(http) or next(offered, None)
+
+    @property
+    def is_background(self) -> bool:
+        return self.frame.get("background") is True
+
+    def read_generate(self, caller: Caller) -> Call:
+        context = RequestContext(caller, Request.Transport.WEBSOCKET, self.is_background)
+        return self.read_call(context, lambda: {n: value for n, value in self.frame.items() if n not in ENVELOPE})
+
+    def parse(self, context: RequestContext) -> GenerationRequest:
+        GenerateFrame.read(self.frame)
+        return super().parse(context)
+
+    def read_attach(self, caller: Caller) -> tuple[str, list[int]]:
+        """Returns the request's id, and the offset at which each choice resumes."""
+        frame = AttachFrame.read(self.frame)
+        request = caller.visible().filter(public_id=frame.id).first()
+        if request is None:
+            raise no_such_request(frame.id, "id")
+        caller.require_texts(request)
+        choices = request.choices.order_by("index").values_list("pieces", "held")
+        ends = [count + bool(held and not request.is_live) for count, held in choices]
+        offsets = frame.offsets or [0] * len(ends)
+        if len(offsets) != len(ends):
+            raise invalid("offsets", f"must have one offset for each of the request's {len(ends)} choices")
+        if any(offset > end for offset, end in zip(offsets, ends, strict=True)):
+            raise invalid("offsets", "goes past what the request has produced")
+        return request.public_id, offsets
+
+    def begin(self, request: Request) -> list[str]:
+        return [compact_json({"type": "accepted", "ref": self.ref, "id": request.public_id})]
+
+    def encode(self, subscription: Subscription, updates: list[ChoiceUpdate]) -> list[str]:
+        return [compact_json(_delta(subscription, update)) for update in updates if update.has_output]
+
+    def finish(self, subscription: Subscription) -> list[str]:
+        final = subscription.result()
+        done = {
+            "type": "done",
+            "id": subscription.public_id,
+            "status": final.status,
+            "finish_reasons": final.finish_reasons,
+            "usage": shapes.usage(final),
+            "abort_reason": final.abort_reason,
+            "error": final.error,
+        }
+        return [compact_json(done)]
+
+    def refusal(self, error: ApiError) -> list[str]:
+        named = self.frame.get("id")
+        public_id = named if self.type != "generate" and isinstance(named, str) else None
+        return [compact_json({"type": "error", "ref": self.ref, "id": public_id} | self.encode_error(error.to_json()))]
 
 
-def unknown_type(frame: Frame) -> ApiError:
-    return invalid("type", f"must be one of {', '.join(TYPES)}, not {quoted(frame.get('type'))}")
-
-
-def too_many() -> ApiError:
-    message = f"One socket may carry at most {limits.SOCKET_REQUESTS} requests at once. Wait for some to end."
-    return ApiError("too_many_requests", message)
-
-
-def read_generate(frame: Frame, caller: Caller) -> calls.Call:
-    def check(body: Frame, door: RequestContext) -> list[PreparedRequest]:
-        GenerateFrame.read(frame)
-        return drafts.draft_one(body, door)
-
-    door = RequestContext(caller, Request.Transport.WEBSOCKET, background=frame.get("background") is True)
-    return calls.screen(door, lambda: {name: frame[name] for name in frame if name not in ENVELOPE}, check)
-
-
-def read_attach(frame: Frame, caller: Caller) -> tuple[str, list[int]]:
-    asked = AttachFrame.read(frame)
-    request = caller.visible().filter(public_id=asked["id"]).first()
-    if request is None:
-        raise no_such_request(asked["id"], "id")
-    caller.require_texts(request)
-    choices = request.choices.order_by("index").values_list("pieces", "held")
-    ends = [count + bool(held and not request.is_live) for count, held in choices]
-    offsets = asked.get("offsets") or [0] * len(ends)
-    if len(offsets) != len(ends):
-        raise invalid("offsets", f"must have one offset for each of the request's {len(ends)} choices")
-    if any(offset > end for offset, end in zip(offsets, ends, strict=True)):
-        raise invalid("offsets", "goes past what the request has produced")
-    return request.public_id, list(offsets)
-
-
-def delta(subscription: Subscription, new: Delta) -> Frame:
-    said = OutputDelta.of(new.pieces)
-    frame = {"type": "delta", "id": subscription.public_id, "index": new.index, "text": said.text, "offset": new.offset}
-    frame |= said.extras(subscription.public_id, new.index)
-    if len(subscription.offsets) > 1:  # a client that only attached needs it to attach again
+def _delta(subscription: Subscription, update: ChoiceUpdate) -> Json:
+    output, public_id = OutputDelta.of(update.pieces), subscription.public_id
+    frame = {"type": "delta", "id": public_id, "index": update.index, "text": output.text, "offset": update.offset}
+    frame |= shapes.extras(output, public_id, update.index)
+    if len(subscription.offsets) > 1:  # a client that did not send the request needs this to attach again
         frame["choices"] = len(subscription.offsets)
     return frame
-
-
-def done(public_id: str, ending: FinalState) -> Frame:
-    return {
-        "type": "done",
-        "id": public_id,
-        "status": ending.status,
-        "finish_reasons": ending.finish_reasons,
-        "usage": ending.usage,
-        "abort_reason": ending.abort_reason,
-        "error": ending.error,
-    }
-
-
-def error(cause: ApiError, about: Frame) -> Frame:
-    public_id = about.get("id") if about.get("type") != "generate" and isinstance(about.get("id"), str) else None
-    return {"type": "error", "ref": about.get("ref"), "id": public_id, "error": cause.to_json()}

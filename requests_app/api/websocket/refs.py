@@ -11,13 +11,14 @@ class Refs:
     def __init__(self) -> None:
         self._waiting: Counter[str] = Counter()
         self._live: dict[str, set[str]] = {}
-        self._ended: OrderedDict[str, None] = OrderedDict()  # an abort often crosses a `done`, and that is no error
+        # Ended refs are remembered, because an abort often crosses a `done` frame, and that is no error.
+        self._ended: OrderedDict[str, None] = OrderedDict()
 
     def arrived(self, ref: Any) -> None:
         self._waiting[_key(ref)] += 1
 
     def answered(self, ref: Any, public_id: str | None) -> None:
-        """It was accepted under this id, or refused."""
+        """The frame was accepted under this id, or refused if the id is None."""
         key = _key(ref)
         self._waiting[key] -= 1
         if not self._waiting[key]:

@@ -123,8 +123,8 @@ def test_logprobs_equal_those_of_transformers_in_float32(fused, monkeypatch):
 
     tokens = prompt + outputs.tokens
     expected = read_weights()(torch.tensor([tokens])).logits[0, :-1].log_softmax(1)
-    first, *scores = delta(outputs).scores
-    assert (first[1], len(delta(only_prompt).scores), only_prompt.token_count) == (None, len(prompt), 0)
+    first, *scores = delta(outputs).logprobs
+    assert (first[1], len(delta(only_prompt).logprobs), only_prompt.token_count) == (None, len(prompt), 0)
     assert [score[1] for score in scores] == pytest.approx(
         expected[range(len(expected)), tokens[1:]].tolist(), abs=2e-4
     )

@@ -7,7 +7,7 @@ from inference.interface.errors import SequenceError
 from inference.interface.params import SamplingParams
 from inference.text.parsers import MarkerParser
 from inference.text.template_parser import TemplateParser
-from inference.text.tool_prompts import fit_to
+from inference.text.tool_prompts import adapt_to_template
 from requests_app.lifecycle.pieces import OutputDelta
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}}]
@@ -115,8 +115,8 @@ def test_a_template_that_knows_no_tools_gets_them_in_its_messages():
     result = {"role": "tool", "content": "2", "tool_call_id": "call_1"}
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
     messages += [result, result]
-    offer, _, asked, answered = fit_to("{{ messages }}", messages, TOOLS)
+    offer, _, asked, answered = adapt_to_template("{{ messages }}", messages, TOOLS)
     assert (offer["role"], '"name": "add"' in offer["content"]) == ("system", True)
     assert asked["content"] == '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
     assert answered == {"role": "user", "content": "\n".join(["<tool_response>\n2\n</tool_response>"] * 2)}
-    assert fit_to("{{ tools }} {{ message.tool_calls }}", messages, TOOLS) == messages
+    assert adapt_to_template("{{ tools }} {{ message.tool_calls }}", messages, TOOLS) == messages

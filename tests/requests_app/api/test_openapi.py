@@ -19,10 +19,11 @@ CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,re
 
 
 def test_the_document_is_valid_and_has_every_route(capsys):
-    validate_schema(document())
-    served = {(f"/{path}", method) for path, view in ROUTES.items() for method in view.http_method_names}
-    served = {(path, method) for path, method in served if hasattr(ROUTES[path[1:]], method) and method != "options"}
-    described = {(path, method) for path, methods in document()["paths"].items() for method in methods}
+    validate_schema(schema := document(ROUTES))
+    views = {f"/{path}": view for tagged in ROUTES.values() for path, view in tagged.items()}
+    served = {(path, m) for path, view in views.items() for m in view.http_method_names if hasattr(view, m)}
+    served = {(path, method) for path, method in served if method != "options"}
+    described = {(path, method) for path, methods in schema["paths"].items() for method in methods}
     assert described - served == {("/health", "get"), ("/health/live", "get")}
     assert (served - described, capsys.readouterr().err) == (set(), "")
 

@@ -108,4 +108,4 @@ def test_blanking_leaves_no_text_and_a_subscriber_that_is_behind_is_told(world):
     assert retention.blank_batch(datetime.now(UTC) + timedelta(days=1)) == 1
     assert (list(Body.objects.values_list("input", "params", "prompts")), Chunk.objects.count()) == ([(None,) * 3], 0)
     [snapshot] = snapshots.read({claim.request.public_id: [1]}).values()
-    assert (snapshot.choices, snapshot.ending.error["code"]) == ([], "texts_blanked")
+    assert (snapshot.choices, snapshot.final.error["code"]) == ([], "texts_blanked")

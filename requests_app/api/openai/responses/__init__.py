@@ -1,1 +1,1 @@
-"""The Responses API's view of a request. It depends only on the stored pieces, so every reading of it is the same."""
+"""The Responses API. A response is built from the stored pieces alone, so every reading of it is the same."""

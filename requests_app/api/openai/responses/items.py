@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from requests_app.lifecycle.pieces import OutputDelta, Piece, call_id
+from inference.interface.output import Logprob
+from requests_app.api.openai import shapes
+from requests_app.lifecycle.pieces import OutputDelta, Piece
 
 Item = dict[str, Any]
 Event = dict[str, Any]
@@ -13,34 +15,36 @@ _ID = re.compile(r"(?:msg|rs|fc)_([0-9a-f]{24})_[0-9]+")
 
 
 def response_of(item_id: Any) -> str | None:
+    """The id of the response that an item's id comes from."""
     found = _ID.fullmatch(item_id) if isinstance(item_id, str) else None
     return f"resp_{found[1]}" if found else None
 
 
-class Items:
-    """Takes one piece at a time, so that its events are the same however the pieces were delivered."""
+class OutputItems:
+    """Builds the items one piece at a time, so that the events are the same however the pieces were batched."""
 
     def __init__(self, public_id: str) -> None:
         self.reasoning_tokens = 0
         self._public_id = public_id
         self._done: list[Item] = []
-        self._open: str | None = None  # "message" or "reasoning"
+        self._open: str | None = None  # the type of the item that is being written: "message" or "reasoning"
         self._texts: list[str] = []
         self._logprobs: list[dict[str, Any]] = []
-        self._unsent = OutputDelta()  # the scores of tokens that have released no text yet
+        self._unsent: list[Logprob] = []  # of the tokens that have produced no text yet
 
     def so_far(self) -> list[Item]:
         return [*self._done, *([self._item("in_progress", [self._part()])] if self._open else [])]
 
-    def take(self, piece: Piece) -> Iterator[Event]:
-        said = OutputDelta.of([piece])
-        self._unsent.scores += [] if said.reasoning or said.calls or said.call_text else said.scores
-        if said.reasoning:
+    def add(self, piece: Piece) -> Iterator[Event]:
+        output = OutputDelta.of([piece])
+        if not (output.reasoning or output.calls or output.call_text):
+            self._unsent += output.logprobs
+        if output.reasoning:
             self.reasoning_tokens += 1
-            yield from self._write("reasoning", said.reasoning)
-        if said.text:
-            yield from self._write("message", said.text)
-        for call in said.calls:
+            yield from self._write("reasoning", output.reasoning)
+        if output.text:
+            yield from self._write("message", output.text)
+        for call in output.calls:
             yield from self._close("completed")
             yield from self._call(call)
 
@@ -53,10 +57,10 @@ class Items:
         if self._open != kind:
             yield from self._close("completed")
             yield from self._start(kind)
-        logprobs, self._unsent = self._unsent.logprobs(), OutputDelta()
+        logprobs, self._unsent = shapes.logprobs(self._unsent), []
         self._texts.append(text)
         self._logprobs += logprobs
-        yield self._about_text("delta", logprobs, delta=text)
+        yield self._text_event("delta", logprobs, delta=text)
 
     def _start(self, kind: str) -> Iterator[Event]:
         self._open, self._texts, self._logprobs = kind, [], []
@@ -66,7 +70,7 @@ class Items:
     def _close(self, status: str) -> Iterator[Event]:
         if self._open:
             part = self._part()
-            yield self._about_text("done", self._logprobs, text=part["text"])
+            yield self._text_event("done", self._logprobs, text=part["text"])
             yield self._event("content_part.done", item_id=self._id(), content_index=0, part=part)
             yield from self._finish(self._item(status, [part]))
 
@@ -75,7 +79,7 @@ class Items:
         item = {
             "id": own_id,
             "type": "function_call",
-            "call_id": call_id(self._public_id, 0, call["index"]),
+            "call_id": shapes.call_id(self._public_id, 0, call["index"]),
             "name": name,
         }
         yield self._event("output_item.added", item=item | {"arguments": "", "status": "in_progress"})
@@ -107,7 +111,7 @@ class Items:
             "logprobs": list(self._logprobs),
         }
 
-    def _about_text(self, step: str, logprobs: list[dict[str, Any]], **text: str) -> Event:
+    def _text_event(self, step: str, logprobs: list[dict[str, Any]], **text: str) -> Event:
         if self._open == "reasoning":
             return self._event(f"reasoning_text.{step}", item_id=self._id(), content_index=0, **text)
         return self._event(f"output_text.{step}", item_id=self._id(), content_index=0, logprobs=logprobs, **text)

@@ -1,46 +1,89 @@
-"""/v1/responses."""
+"""/v1/responses: its protocol and its routes."""
 
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import Any
 
-from django.conf import settings
-from django.http import HttpResponseBase, JsonResponse
+from django.http import HttpResponseBase
 from rest_framework.response import Response
 
-from requests_app.admission.calls import Call
-from requests_app.api.base import ApiView
-from requests_app.api.control.records import abort_one
-from requests_app.api.generation import GenerationView
-from requests_app.api.openai import replies
-from requests_app.api.openai.responses import stored
-from requests_app.api.openai.responses.builder import ResponseBuilder
-from requests_app.api.openai.responses.items import Event
+from requests_app.admission.requests import GenerationRequest, RequestContext
+from requests_app.api.base import ApiView, GenerationView, encode_stream, event_stream
+from requests_app.api.control.aborts import NoteBody, abort_one
+from requests_app.api.openai.choices import OpenAIProtocol
+from requests_app.api.openai.responses.builder import ResponseBuilder, build_stored, find_stored
+from requests_app.api.openai.responses.input import ResponseBody, ResponseOptions
+from requests_app.api.openapi.schemas import EVENTS, INTEGER, named, operation
+from requests_app.api.protocol import Json
+from requests_app.auth.callers import Caller
 from requests_app.core import database, threads
 from requests_app.core.errors import invalid, quoted
 from requests_app.models import Request
 from requests_app.models.fields import compact_json
-from requests_app.streaming.connection import ClientConnection
-from requests_app.streaming.subscription import Subscription
+from requests_app.streaming.broker import ChoiceUpdate, Subscription
 
 
+class ResponsesProtocol(OpenAIProtocol):
+    endpoint, id_prefix = Request.Endpoint.RESPONSES, "resp_"
+
+    def __init__(self, body: Json | None = None, starting_after: int = -1) -> None:
+        """To resume a stream, give the stored body, and the number of the last event that the client has."""
+        self._body, self._starting_after = body or {}, starting_after
+
+    def identify(self, context: RequestContext, body: Any) -> RequestContext:
+        is_background = isinstance(body, dict) and body.get("background") is True
+        return super().identify(replace(context, background=is_background), body)
+
+    def parse(self, context: RequestContext) -> GenerationRequest:
+        self._body, self._caller = context.body, context.caller
+        self.streams = ResponseOptions.read(context.body).stream
+        return ResponseBody.read(context.body).translate(context)
+
+    def begin(self, request: Request) -> list[str]:
+        self._builder = ResponseBuilder(request, self._body)
+        return self._frames(self._builder.begin())
+
+    def encode(self, subscription: Subscription, updates: list[ChoiceUpdate]) -> list[str]:
+        return self._frames(self._builder.add(piece for update in updates for piece in update.pieces))
+
+    def keep_alive(self) -> list[str]:
+        """It sends a comment. An event would take a sequence number, which a resumed stream could not reproduce."""
+        return [": waiting\n\n"]
+
+    def finish(self, subscription: Subscription) -> list[str]:
+        return self._frames(self._builder.end(subscription.result()))
+
+    async def reply(self, request: Request, subscription: Subscription) -> Json:
+        builder = ResponseBuilder(request, self._body)
+        if request.background:
+            if request.status == Request.Status.QUEUED and not request.attempts:
+                return builder.live("queued")
+            return await threads.reading.run(_read, self._caller, request.public_id)  # a retry has joined it
+        async for updates in subscription.updates():
+            builder.add(piece for update in updates for piece in update.pieces)
+        builder.end(subscription.result())
+        return builder.ended(subscription.result())
+
+    def _frames(self, events: list[Json]) -> list[str]:
+        wanted = (event for event in events if event["sequence_number"] > self._starting_after)
+        return [f"event: {event['type']}\ndata: {compact_json(event)}\n\n" for event in wanted]
+
+
+@operation(
+    "respond", "Create a response", named("Response"), ResponseBody, {"input": "Hi"}, streams=EVENTS, admits=True
+)
 class ResponsesView(GenerationView):
-    endpoint = Request.Endpoint.RESPONSES
-
-    async def answer(self, call: Call, row: Request, subscription: Subscription) -> HttpResponseBase:
-        builder = ResponseBuilder(row, call.body)
-        if call.body.get("stream") is True:
-            return replies.event_stream(_events(builder, subscription), row.public_id)
-        if row.background:  # a retry may have joined one that has got further
-            is_new = row.status == Request.Status.QUEUED and not row.attempts
-            reply = builder.live("queued") if is_new else await threads.reading.run(_read, self, row.public_id)
-            return JsonResponse(reply, headers={"X-Request-Id": row.public_id})
-        async for deltas in subscription.deltas():
-            builder.take(piece for delta in deltas for piece in delta.pieces)
-        builder.end(subscription.final())
-        return replies.ended(subscription, builder.final(subscription.final()))
+    protocol = ResponsesProtocol
 
 
 class ResponseView(ApiView):
+    @operation(
+        "read_response",
+        "Read a response, or resume its stream",
+        named("Response"),
+        streams=EVENTS,
+        query={"stream": {"type": "boolean"}, "starting_after": INTEGER | {"minimum": 0}},
+    )
     def get(self, request: Any, public_id: str) -> HttpResponseBase:
         streams = request.query_params.get("stream", "false").lower()
         after = request.query_params.get("starting_after", "-1")
@@ -49,38 +92,28 @@ class ResponseView(ApiView):
         if not (after == "-1" or (after.isdecimal() and len(after) < 19)):
             raise invalid("starting_after", f"must be an event's `sequence_number`, not {quoted(after)}")
         if streams == "false":
-            return Response(_read(self, public_id))
-        row = stored.find(self.caller.visible(), self.caller, public_id)
-        return replies.event_stream(_resume(request.scope["tether"], row, int(after)), public_id)
+            return Response(_read(self.caller, public_id))
+        row = find_stored(self.caller.visible(), self.caller, public_id)
+
+        async def resume() -> AsyncIterator[bytes]:
+            # Every event is built again, and those that the client has are left out. Subscribing needs the event loop.
+            subscription = request.scope["connection"].attach(public_id, [0])
+            async for data in encode_stream(ResponsesProtocol(row.body.input, int(after)), row, subscription):
+                yield data
+
+        return event_stream(resume(), public_id)
 
 
 class CancelView(ApiView):
     post_threads = threads.aborts
 
+    @operation("cancel_response", "Abort a response", named("Response"), NoteBody)
     def post(self, request: Any, public_id: str) -> Response:
-        stored.find(self.caller.visible(), self.caller, public_id)
+        find_stored(self.caller.visible(), self.caller, public_id)
         abort_one(self, public_id)
-        return Response(_read(self, public_id))
+        return Response(_read(self.caller, public_id))
 
 
-def _read(view: ApiView, public_id: str) -> dict[str, Any]:
+def _read(caller: Caller, public_id: str) -> Json:
     with database.read_snapshot():
-        return stored.response(stored.find(view.caller.visible(), view.caller, public_id))
-
-
-async def _resume(tether: ClientConnection, row: Request, after: int) -> AsyncIterator[bytes]:
-    """Every event is made again, and those that the client has are left out. Leaving aborts nothing."""
-    async for data in _events(ResponseBuilder(row, row.body.input or {}), tether.attach(row.public_id, [0]), after):
-        yield data
-
-
-async def _events(builder: ResponseBuilder, subscription: Subscription, after: int = -1) -> AsyncIterator[bytes]:
-    def encode(events: list[Event]) -> bytes:
-        wanted = (event for event in events if event["sequence_number"] > after)
-        return "".join(f"event: {event['type']}\ndata: {compact_json(event)}\n\n" for event in wanted).encode()
-
-    yield encode(builder.begin())
-    async for deltas in subscription.deltas(patience=settings.REINS_KEEPALIVE_SECONDS):
-        # With nothing to say it sends a comment: an event would take a number that a later reading could not repeat.
-        yield encode(builder.take(piece for delta in deltas for piece in delta.pieces)) or b": waiting\n\n"
-    yield encode(builder.end(subscription.final()))
+        return build_stored(find_stored(caller.visible(), caller, public_id))

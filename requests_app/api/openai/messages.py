@@ -1,36 +1,37 @@
 """A conversation as clients send it, turned into what chat templates expect."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
-from requests_app.admission.decoding import decode
-from requests_app.admission.fields import StrictField
+from pydantic import PlainValidator, WithJsonSchema
+
+from requests_app.api.validation import decode
 from requests_app.core.errors import ApiError, invalid, quoted
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 KEPT_TEXTS = ("name", "tool_call_id", "reasoning_content")
 
+_MESSAGE_SCHEMA = {
+    "type": "object",
+    "required": ["role"],
+    "properties": {
+        "role": {"enum": list(ROLES)},
+        "content": {"anyOf": [{"type": "string", "nullable": True}, {"type": "array", "items": {}}]},
+        "tool_calls": {"type": "array", "nullable": True, "items": {"type": "object"}},
+        "tool_call_id": {"type": "string", "nullable": True},
+    },
+}
 
-class Messages(StrictField):
-    json_schema = {
-        "type": "array",
-        "minItems": 1,
-        "items": {
-            "type": "object",
-            "required": ["role"],
-            "properties": {
-                "role": {"enum": list(ROLES)},
-                "content": {"anyOf": [{"type": "string", "nullable": True}, {"type": "array", "items": {}}]},
-                "tool_calls": {"type": "array", "nullable": True, "items": {"type": "object"}},
-                "tool_call_id": {"type": "string", "nullable": True},
-            },
-        },
-    }
 
-    def to_internal_value(self, data: Any) -> list[dict[str, Any]]:
-        if not isinstance(data, list) or not data:
-            raise self.refusal("must be a list of at least one message", data)
-        return [read_message(message, f"messages[{index}]") for index, message in enumerate(data)]
+def _read_messages(sent: Any) -> list[dict[str, Any]]:
+    if not isinstance(sent, list) or not sent:
+        raise ValueError(f"must be a list of at least one message, not {quoted(sent)}")
+    return [read_message(message, f"messages[{index}]") for index, message in enumerate(sent)]
+
+
+Messages = Annotated[
+    Any, PlainValidator(_read_messages), WithJsonSchema({"type": "array", "minItems": 1, "items": _MESSAGE_SCHEMA})
+]
 
 
 def read_message(sent: Any, param: str) -> dict[str, Any]:

@@ -1,21 +1,29 @@
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import pytest
 from django.db import OperationalError, transaction
 
 from benchmarks.services import until
+from requests_app.admission import calls
 from requests_app.admission.calls import Call
-from requests_app.admission.context import RequestContext
+from requests_app.admission.requests import RequestContext
 from requests_app.core.writer import writer
 from requests_app.lifecycle import transitions
 from requests_app.lifecycle.changes import AbortCause
 from requests_app.lifecycle.pieces import OutputDelta
 from requests_app.models import Request
 from requests_app.streaming import broker, snapshots
-from requests_app.streaming.connection import ClientConnection
+from requests_app.streaming.broker import Subscription
 from requests_app.streaming.runtime import WebRuntime
-from requests_app.streaming.subscription import Subscription
+
+
+@pytest.fixture
+def call(world, monkeypatch):
+    """A call that skips rendering and tokenizing, and gives a new request each time that it is admitted."""
+    monkeypatch.setattr(calls, "_prepare_all", lambda call: [world.draft()])
+    return Call(RequestContext(world.caller))
 
 
 def outcomes():
@@ -27,15 +35,15 @@ def fail():
 
 
 def catch_up(subscription):
-    subscription.take_snapshot(snapshots.read({subscription.public_id: subscription.offsets})[subscription.public_id])
+    subscription.apply_snapshot(snapshots.read({subscription.public_id: subscription.offsets})[subscription.public_id])
 
 
 def delivered(subscription):
     async def collect():
         return [
             (OutputDelta.of(d.pieces).text, d.offset, d.finish_reason)
-            async for deltas in subscription.deltas()
-            for d in deltas
+            async for updates in subscription.updates()
+            for d in updates
         ]
 
     return asyncio.run(collect())
@@ -46,14 +54,14 @@ def test_lost_and_repeated_notices_lose_and_repeat_nothing(world):
     subscription = Subscription(claim.request.public_id, [0])
     for first, text in enumerate("abcd"):
         world.append(claim, text, first=first)
-    assert subscription.take_run(0, 0, [("a", None)], None)
-    assert not subscription.take_run(0, 2, [("c", None)], None)
+    assert subscription.apply_notice(0, 0, [("a", None)], None)
+    assert not subscription.apply_notice(0, 2, [("c", None)], None)
     catch_up(subscription)
-    assert subscription.take_run(0, 3, [("d", None)], None)
+    assert subscription.apply_notice(0, 3, [("d", None)], None)
     world.append(claim, "e", first=4, finish_reason="stop", complete=True)
     stale = snapshots.read({subscription.public_id: [4]})[subscription.public_id]
-    assert subscription.take_run(0, 4, [("e", None)], "stop")
-    subscription.take_snapshot(stale)
+    assert subscription.apply_notice(0, 4, [("e", None)], "stop")
+    subscription.apply_snapshot(stale)
     assert delivered(subscription) == [("abcde", 5, "stop")]
 
 
@@ -72,13 +80,13 @@ def test_with_no_notices_at_all_polling_brings_everything(world, told):
 
     async def follow():
         async with (runtime := WebRuntime()).running():
-            subscription = runtime.broker.follow(claim.request.public_id, [0])
-            deltas = subscription.deltas()
+            subscription = runtime.broker.subscribe(claim.request.public_id, [0])
+            updates = subscription.updates()
             await asyncio.to_thread(world.append, claim, "ab")
-            [first] = await anext(deltas)
+            [first] = await anext(updates)
             await asyncio.to_thread(world.append, claim, "c", first=2, finish_reason="length", complete=True)
-            rest = [delta async for some in deltas for delta in some]
-            return [OutputDelta.of(delta.pieces).text for delta in (first, *rest)], subscription.ending.status
+            rest = [update async for some in updates for update in some]
+            return [OutputDelta.of(update.pieces).text for update in (first, *rest)], subscription.final.status
 
     assert asyncio.run(follow()) == (["ab", "c"], "completed")
 
@@ -90,15 +98,22 @@ def test_with_no_notices_polling_comes_round_to_every_request_of_a_long_queue(wo
 
     async def follow():
         async with (runtime := WebRuntime()).running():
-            *_, last = (runtime.broker.follow(request.public_id, [0]) for request in queue)
-            return [delta.finish_reason async for deltas in last.deltas() for delta in deltas]
+            *_, last = (runtime.broker.subscribe(request.public_id, [0]) for request in queue)
+            return [update.finish_reason async for updates in last.updates() for update in updates]
 
     assert asyncio.run(follow()) == ["abort"]
 
 
 @pytest.mark.parametrize(("moment", "rows"), [("before", []), ("during", [("aborted", "disconnect")])])
-def test_a_disconnect_before_or_during_the_insert_leaves_nothing_live(world, monkeypatch, moment, rows):
+def test_a_disconnect_before_or_during_the_insert_leaves_nothing_live(world, call, monkeypatch, moment, rows):
     reached, go_on, admit = threading.Event(), threading.Event(), transitions.admit
+
+    submitted = []
+    monkeypatch.setattr("requests_app.streaming.runtime.RECONCILE_SECONDS", 3600)  # it must not need that
+
+    def submit(*arguments):
+        submitted.append(writer.submit(*arguments))
+        return submitted[0]
 
     def pause(*arguments):
         reached.set()
@@ -111,37 +126,40 @@ def test_a_disconnect_before_or_during_the_insert_leaves_nothing_live(world, mon
                 writer.submit(pause)
                 await asyncio.to_thread(reached.wait)
             monkeypatch.setattr(transitions, "admit", pause)
-            tether = ClientConnection(runtime, "http")
-            view = asyncio.create_task(tether.start(Call(RequestContext(world.caller), {}, [world.draft()])))
-            await asyncio.to_thread(reached.wait)
+            monkeypatch.setattr(calls, "writer", SimpleNamespace(submit=submit))
+            connection = runtime.connect(is_http=True)
+            view = asyncio.create_task(connection.start(call))
+            await asyncio.to_thread(until, lambda: submitted and reached.is_set())
             view.cancel()
-            tether.cut()
+            await asyncio.to_thread(until, lambda: submitted[0].cancelled() or submitted[0].running())
             go_on.set()
+            with pytest.raises(asyncio.CancelledError):
+                await view
             await asyncio.to_thread(until, lambda: outcomes() == rows)
 
     asyncio.run(leave())
     assert outcomes() == rows
 
 
-def test_an_insert_that_was_committed_though_its_answer_was_lost_is_aborted(world, monkeypatch):
+def test_an_insert_that_was_committed_though_its_answer_was_lost_is_aborted(world, call, monkeypatch):
     admit = transitions.admit
 
     def lose_the_answer(*arguments):
         transaction.on_commit(fail)
         return admit(*arguments)
 
-    async def call():
+    async def send():
         async with (runtime := WebRuntime()).running():
             monkeypatch.setattr(transitions, "admit", lose_the_answer)
             with pytest.raises(OperationalError):
-                await ClientConnection(runtime, "http").start(Call(RequestContext(world.caller), {}, [world.draft()]))
+                await runtime.connect(is_http=True).start(call)
             await asyncio.to_thread(until, lambda: not Request.objects.live().exists())
 
-    asyncio.run(call())
+    asyncio.run(send())
     assert outcomes() == [("aborted", "disconnect")]
 
 
-def test_a_disconnect_whose_abort_fails_is_aborted_later_and_other_clients_are_left_alone(world, monkeypatch):
+def test_a_disconnect_whose_abort_fails_is_aborted_later_and_other_clients_are_left_alone(world, call, monkeypatch):
     abort, failed = transitions.abort, threading.Event()
 
     def fail_once(*arguments):
@@ -152,12 +170,34 @@ def test_a_disconnect_whose_abort_fails_is_aborted_later_and_other_clients_are_l
 
     async def leave():
         async with (runtime := WebRuntime()).running():
-            tethers = [ClientConnection(runtime, "websocket") for _ in range(2)]
-            for tether in tethers:
-                await tether.start(Call(RequestContext(world.caller), {}, [world.draft()]))
+            connections = [runtime.connect(is_http=False) for _ in range(2)]
+            for connection in connections:
+                await connection.start(call)
             monkeypatch.setattr(transitions, "abort", fail_once)
-            tethers[0].cut()
+            connections[0].close()
             await asyncio.to_thread(until, lambda: outcomes()[0][0] == "aborted")
 
     asyncio.run(leave())
     assert outcomes() == [("aborted", "disconnect"), ("aborted", "shutdown")]
+
+
+def test_a_call_that_is_admitted_after_the_shutdowns_abort_is_aborted_too(world, call, monkeypatch):
+    abort, aborted = transitions.abort, threading.Event()
+    monkeypatch.setattr(transitions, "abort", lambda *arguments: (abort(*arguments), aborted.set())[0])
+    monkeypatch.setattr(calls, "_prepare_all", lambda call: aborted.wait() and [world.draft()])
+    monkeypatch.setattr("requests_app.streaming.runtime.FINAL_REPLY_SECONDS", 3600)
+
+    async def client(connection):
+        _, subscription = await connection.start(call)
+        async for _ in subscription.updates():
+            pass
+        connection.close()
+
+    async def stop():
+        async with (runtime := WebRuntime()).running():
+            view = asyncio.create_task(client(runtime.connect(is_http=False)))
+            await asyncio.sleep(0)
+        await view
+
+    asyncio.run(stop())
+    assert outcomes() == [("aborted", "shutdown")]

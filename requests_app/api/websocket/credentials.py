@@ -1,3 +1,5 @@
+"""Who opened a websocket."""
+
 from io import BytesIO
 from typing import Any
 from urllib.parse import urlsplit
@@ -8,22 +10,19 @@ from django.contrib.auth.models import User
 from django.contrib.sessions.backends.db import SessionStore
 from django.core.handlers.asgi import ASGIRequest
 
+from requests_app.api.websocket.frames import KEY_PREFIX, WebSocketProtocol
 from requests_app.auth.callers import Caller
 from requests_app.core.errors import ApiError
 
 SUBPROTOCOL = "reins.v1"
 UNAUTHORIZED = 4401
-KEY_PREFIX = "bearer."
 
 
 def authenticate(scope: dict[str, Any]) -> Caller:
-    """Who opened the socket. It is asked again for each frame, and by the doorman."""
+    """It is called again for each frame, so that a revoked key stops working at once."""
     request = ASGIRequest(scope | {"method": "GET"}, BytesIO())
-    if header := request.headers.get("Authorization"):
-        return Caller.from_authorization(header)
-    for protocol in scope.get("subprotocols", ()):
-        if protocol.startswith(KEY_PREFIX):
-            return Caller.with_key(protocol.removeprefix(KEY_PREFIX))
+    if (secret := WebSocketProtocol.read_credentials(request)) is not None:
+        return Caller.with_key(secret)
 
     request.session = SessionStore(request.COOKIES.get(settings.SESSION_COOKIE_NAME))
     user = auth.get_user(request)
@@ -33,7 +32,7 @@ def authenticate(scope: dict[str, Any]) -> Caller:
             f"Send an API key, as the header `Authorization: Bearer KEY` or the subprotocols `{SUBPROTOCOL}` and "
             f"`{KEY_PREFIX}KEY`.",
         )
-    # A browser sends its cookies with a socket that any site opens.
+    # A login counts only from our own pages, because a browser sends its cookies whichever site opens the socket.
     if not _is_own_origin(request.headers.get("Origin", ""), request.headers.get("Host")):
         raise ApiError("invalid_api_key", "A login counts only on this server's own pages. Send an API key.")
     return Caller(user)

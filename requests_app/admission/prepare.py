@@ -1,0 +1,123 @@
+"""Resolves a request's parameters and tokenizes its prompts. Nothing here writes, so a refusal needs no undoing."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from inference.interface.card import ModelCard
+from inference.interface.errors import PromptError, PromptTooLongError
+from inference.interface.params import SamplingParams
+from inference.text.prompts import PromptEncoder
+from requests_app.admission import schemas
+from requests_app.admission.catalog import ServedModel
+from requests_app.admission.requests import Chat, GenerationRequest
+from requests_app.core import limits
+from requests_app.core.errors import ApiError, invalid, quoted, too_long
+from requests_app.lifecycle.changes import PreparedRequest
+
+
+def prepare(request: GenerationRequest, model: ServedModel) -> PreparedRequest:
+    context, encoder = request.context, model.encoder
+    if context.label and len(context.label) > limits.NAME_LENGTH:  # a label in the body has been checked already
+        raise too_long("X-Request-Id", context.label, limits.NAME_LENGTH)
+
+    params = _resolve_params(request, encoder.card)
+    for name in ("logit_bias", "stop_token_ids"):
+        with prompt_errors(name):
+            encoder.check_tokens(getattr(params, name))
+    prompts = list(_tokenize(request, params, encoder))
+    if request.echo:
+        params = replace(
+            params, echoes=[p if isinstance(p, str) else encoder.decode(p) for p in request.prompts.values()]
+        )
+    elif request.chat and (params.schema is None or "thinking_before_schema" in encoder.card.features):
+        params = replace(params, thinking=encoder.thinking_after(prompts[0]))
+
+    return PreparedRequest(
+        public_id=context.public_id,
+        endpoint=context.endpoint,
+        transport=context.transport,
+        background=context.background,
+        label=context.label,
+        end_user=context.end_user,
+        model=model.name,
+        revision_id=model.revision_id,
+        priority=_priority(request),
+        timeout=request.timeout,
+        input=context.body,
+        params=params,
+        prompts=prompts,
+        conversation=request.conversation,
+    )
+
+
+@contextmanager
+def prompt_errors(param: str) -> Iterator[None]:
+    """Reports a PromptError as the caller's mistake in this field."""
+    try:
+        yield
+    except PromptError as error:
+        code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else "invalid_value"
+        raise ApiError(code, f"`{param}`: {error}", param) from None
+
+
+def _resolve_params(request: GenerationRequest, card: ModelCard) -> SamplingParams:
+    """The caller's values override the model's defaults, which override the protocol's."""
+    values: dict[str, Any] = {"max_tokens": request.default_max_tokens, "schema": request.schema}
+    values |= card.defaults | request.sampling
+    if request.chat:
+        values |= {"is_reply": True} | _tool_params(request.chat, request.schema)
+    values["top_k"] = min(values.get("top_k", 0), 2**31 - 1)
+    if values.get("seed", -1) == -1:
+        values["seed"] = secrets.randbits(63)
+    params = SamplingParams(**values)
+
+    if params.max_tokens is not None and params.min_tokens > params.max_tokens:
+        raise invalid("min_tokens", f"is {params.min_tokens}, and the output may have only {params.max_tokens} tokens")
+    needed = {name: name for name in ("min_tokens", "stop_token_ids", "return_token_ids") if getattr(params, name)}
+    if request.echo and params.top_logprobs is not None:
+        needed["prompt_logprobs"] = "echo"
+    for feature, param in needed.items():
+        if feature not in card.features:
+            message = f"`{param}` is not supported here: this model's upstream has no {feature}."
+            raise ApiError("unsupported_feature", message, param)
+    return params
+
+
+def _tool_params(chat: Chat, answer_schema: schemas.Schema | None) -> dict[str, Any]:
+    """When a call is required, or the answer has a schema, the output is constrained to one schema for both."""
+    choice, allowed, is_parallel = chat.tool_choice, chat.tools, chat.parallel_tool_calls
+    if choice not in ("auto", "none") and not chat.tools:
+        raise invalid("tool_choice", "asks for a call, and there are no `tools`")
+    if choice == "none" or not chat.tools:
+        return {}
+    if isinstance(choice, dict):
+        allowed, is_parallel = [tool for tool in chat.tools if tool["function"]["name"] == choice["name"]], False
+        if not allowed:
+            raise invalid("tool_choice", f"names {quoted(choice['name'])}, which is not among the `tools`")
+    params = {"tools": chat.tools, "parallel_tool_calls": is_parallel, "must_call": choice != "auto"}
+    if choice == "auto" and answer_schema is None:
+        return params
+    calls = schemas.for_tool_calls(allowed, None if is_parallel else 1, answer_schema if choice == "auto" else None)
+    return params | {"schema": schemas.checked(calls, "tools")}
+
+
+def _tokenize(request: GenerationRequest, params: SamplingParams, encoder: PromptEncoder) -> Iterator[list[int]]:
+    if chat := request.chat:
+        with prompt_errors(chat.param):
+            yield encoder.chat(chat.messages, chat.template_variables, params.tools)
+    for param, prompt in request.prompts.items():
+        with prompt_errors(param):
+            yield encoder.text(prompt) if isinstance(prompt, str) else encoder.ids(prompt)
+
+
+def _priority(request: GenerationRequest) -> int:
+    key = request.context.caller.key
+    lowest = key.min_priority if key else None
+    if request.priority is None:
+        return max(0, lowest or 0)
+    if lowest is not None and request.priority < lowest:
+        raise invalid("priority", f"may be no lower than {lowest} with this key, and is {request.priority}")
+    return request.priority

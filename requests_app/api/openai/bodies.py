@@ -1,0 +1,233 @@
+"""The bodies of chat and completion calls, and the fields that they share with the Responses API."""
+
+import re
+from dataclasses import fields
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
+
+from inference.interface.params import SamplingParams
+from inference.text.prompts import RESERVED_VARIABLES
+from requests_app.admission.requests import Chat, GenerationRequest, RequestContext
+from requests_app.api.openai.messages import Messages
+from requests_app.api.openai.tools import ResponseFormat, ToolChoice, Tools
+from requests_app.api.validation import INT32, INT64, Body, ShortText
+from requests_app.core import limits
+from requests_app.core.errors import ApiError, invalid, quoted
+
+DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default `max_tokens` for /v1/completions
+
+# Fields that a route may lack, each with the values that ask for nothing. Any other value is refused, because
+# ignoring it would give a wrong answer that looks right.
+HARMLESS: dict[str, list[Any]] = {
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "functions": [[]],
+    "function_call": ["none", "auto"],
+    "response_format": [{"type": "text"}, {}],
+    "top_logprobs": [0],
+    "prompt_logprobs": [],
+    "echo": [False],
+    "suffix": [""],
+    "best_of": [1],
+    "n": [1],
+    "conversation": [],
+    "modalities": [["text"], []],
+    "audio": [],
+    "web_search_options": [],
+    "chat_template": [],
+    "add_generation_prompt": [True],
+    "continue_final_message": [False],
+    "include_stop_str_in_output": [False],
+    "skip_special_tokens": [True],
+    "truncate_prompt_tokens": [],
+    "use_beam_search": [False],
+    "allowed_token_ids": [],
+    "bad_words": [[]],
+    "structured_outputs": [],
+    "guided_json": [],
+    "guided_regex": [],
+    "guided_choice": [],
+    "guided_grammar": [],
+    "grammar": [""],
+    "json_schema": [],
+}
+
+# The body's fields that have the same name and meaning in SamplingParams.
+_SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} - {"tools", "parallel_tool_calls", "top_logprobs"}
+
+
+def _check_stops(stops: list[str]) -> list[str]:
+    if any(len(stop) > limits.STOP_LENGTH for stop in stops):
+        raise ValueError(f"may hold strings of at most {limits.STOP_LENGTH} characters")
+    return [stop for stop in stops if stop]
+
+
+def _read_biases(biases: Any) -> dict[int, float]:
+    if not isinstance(biases, dict):
+        raise ValueError(f"must be an object, not {quoted(biases)}")
+    for token, bias in biases.items():
+        if not re.fullmatch("-?[0-9]{1,18}", token):
+            raise ValueError(f"must have token ids as its keys, not {quoted(token)}")
+        if type(bias) not in (int, float) or not -100 <= bias <= 100:
+            raise ValueError(f"must have numbers from -100 to 100 as its values, not {quoted(bias)}")
+    return {int(token): float(bias) for token, bias in biases.items()}
+
+
+def _check_variables(variables: dict[str, Any]) -> dict[str, Any]:
+    if reserved := RESERVED_VARIABLES & variables.keys():
+        raise ValueError(f"may not set {quoted(min(reserved))}")
+    return variables
+
+
+def _check_stream_options(options: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(options.get("include_usage"), bool | None):
+        raise invalid("stream_options.include_usage", "must be true or false")
+    return options
+
+
+def _read_prompts(sent: Any) -> dict[str, str | list[int]]:
+    """Returns each prompt under the name that an error about it should give."""
+    if _is_prompt(sent):
+        return {"prompt": sent}
+    if not isinstance(sent, list):
+        raise ValueError(f"must be a string, a list of token ids, or a list of either, not {quoted(sent)}")
+    for index, item in enumerate(sent):
+        if not _is_prompt(item):
+            raise invalid(f"prompt[{index}]", f"must be a string or a list of token ids, not {quoted(item)}")
+    return {f"prompt[{index}]": item for index, item in enumerate(sent)}
+
+
+def _is_prompt(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and all(type(token) is int for token in value))
+
+
+_StopList = Annotated[list[str], Field(max_length=limits.STOP_STRINGS, fail_fast=True), AfterValidator(_check_stops)]
+Stops = Annotated[_StopList, BeforeValidator(lambda sent: [sent] if isinstance(sent, str) else sent, str | _StopList)]
+Biases = Annotated[Any, PlainValidator(_read_biases, dict[str, Annotated[float, Field(ge=-100, le=100)]])]
+Prompts = Annotated[Any, PlainValidator(_read_prompts, str | list[int] | list[str | list[int]])]
+TemplateVariables = Annotated[dict[str, Any], AfterValidator(_check_variables)]
+TokenLimit = Annotated[int, Field(ge=-1), AfterValidator(lambda limit: None if limit == -1 else min(limit, INT32))]
+TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
+StreamOptions = Annotated[
+    dict[str, Any],
+    AfterValidator(_check_stream_options),
+    WithJsonSchema({"type": "object", "properties": {"include_usage": {"type": "boolean", "nullable": True}}}),
+]
+
+
+class OpenAIBody(Body):
+    """A body that ignores unknown fields, except those in HARMLESS."""
+
+    @classmethod
+    def read(cls, body: Any) -> Self:
+        validated = super().read(body)
+        for name, harmless in HARMLESS.items():
+            value = None if name in cls.model_fields else body.get(name)
+            # The types must match too, since Python takes 0 and False to be equal.
+            if value is not None and not any(type(value) is type(each) and value == each for each in harmless):
+                raise ApiError("unsupported_feature", f"`{name}` is not supported on this route. Leave it out.", name)
+        return validated
+
+
+class GenerationBody(OpenAIBody):
+    model: ShortText = ""
+    request_id: ShortText = ""
+    user: ShortText = ""
+    timeout: float | None = Field(None, ge=0.001, le=limits.TIMEOUT_SECONDS)
+    priority: int | None = Field(None, ge=-INT32, le=INT32)
+    cache_salt: ShortText = ""
+
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_k: int | None = Field(None, ge=-1, le=INT64)
+    top_p: float | None = Field(None, ge=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    logit_bias: Biases = None
+    stop: Stops | None = None
+    stop_token_ids: list[int] | None = Field(None, max_length=limits.STOP_TOKENS, fail_fast=True)
+    min_tokens: int | None = Field(None, ge=0, le=INT32)
+    ignore_eos: bool = False
+    seed: int | None = Field(None, ge=-INT64 - 1, le=2**64 - 1)
+
+    def request(
+        self, context: RequestContext, limit_field: str, top_logprobs: int | None, **parts: Any
+    ) -> GenerationRequest:
+        """`limit_field` names the field that limits the output. `parts` are the route's own parts of the request."""
+        given = self.given()
+        sampling = {name: given[name] for name in _SAMPLING_FIELDS & given.keys()} | {"top_logprobs": top_logprobs}
+        if limit_field in given:
+            sampling["max_tokens"] = given[limit_field]
+            if given[limit_field] == 0 and not parts.get("echo"):
+                raise invalid(limit_field, "must be at least 1, or -1 for no limit. It may be 0 only with `echo`")
+        return GenerationRequest(context, sampling, priority=self.priority, timeout=self.timeout, **parts)
+
+
+class ChatFields(Body):
+    """What chat completions and responses share."""
+
+    chat_template_kwargs: TemplateVariables = {}
+    tools: Tools = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    top_logprobs: TopLogprobs = 0
+
+    def chat(self, messages: list[dict[str, Any]], param: str, **variables: Any) -> Chat:
+        variables |= self.chat_template_kwargs
+        return Chat(messages, variables, self.tools, self.tool_choice, self.parallel_tool_calls, param)
+
+
+class ReplyOptions(Body):
+    """The fields that shape a reply. They can be read alone, as a retry gets its reply even if the rest is refused."""
+
+    stream: bool = False
+    stream_options: StreamOptions = {}
+    return_token_ids: bool = False
+
+
+class ChatOptions(ReplyOptions):
+    logprobs: bool = False
+
+
+class CompletionOptions(ReplyOptions):
+    # It is the number of alternatives for each token, so 0 asks for the chosen token's alone, and false for none.
+    logprobs: Annotated[TopLogprobs | None, BeforeValidator(lambda sent: None if sent is False else sent)] = None
+
+
+class ChoicesBody(GenerationBody):
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
+    n: int = Field(1, ge=1, le=limits.CHOICES_PER_PROMPT)
+    response_format: ResponseFormat = None
+
+    @property
+    def limit_field(self) -> str:
+        return "max_completion_tokens" if "max_completion_tokens" in self.model_fields_set else "max_tokens"
+
+
+class ChatBody(ChatOptions, ChatFields, ChoicesBody):
+    messages: Messages
+
+    def translate(self, context: RequestContext) -> GenerationRequest:
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "needs `logprobs: true`")
+        chat, top_logprobs = self.chat(self.messages, "messages"), self.top_logprobs if self.logprobs else None
+        return self.request(context, self.limit_field, top_logprobs, chat=chat, schema=self.response_format)
+
+
+class CompletionBody(CompletionOptions, ChoicesBody):
+    prompt: Prompts
+    echo: bool = False
+
+    def translate(self, context: RequestContext) -> GenerationRequest:
+        return self.request(
+            context,
+            self.limit_field,
+            self.logprobs,
+            prompts=self.prompt,
+            echo=self.echo,
+            schema=self.response_format,
+            default_max_tokens=DEFAULT_COMPLETION_TOKENS,
+        )

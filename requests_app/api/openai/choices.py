@@ -1,0 +1,224 @@
+"""OpenAI's protocols that answer with `choices`: /v1/chat/completions and /v1/completions."""
+
+import secrets
+from abc import abstractmethod
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from requests_app.admission.requests import GenerationRequest, RequestContext
+from requests_app.api.base import GenerationView
+from requests_app.api.openai import shapes
+from requests_app.api.openai.bodies import ChatBody, ChatOptions, CompletionBody, CompletionOptions
+from requests_app.api.openapi.schemas import EVENTS, HELLO, named, operation
+from requests_app.api.protocol import Json, Protocol
+from requests_app.core.errors import ApiError, invalid
+from requests_app.lifecycle.pieces import OutputDelta, Piece
+from requests_app.models import Request
+from requests_app.models.fields import compact_json
+from requests_app.streaming.broker import ChoiceUpdate, Subscription
+
+
+class OpenAIProtocol(Protocol):
+    endpoint: str
+    id_prefix: str
+
+    def identify(self, context: RequestContext, body: Any) -> RequestContext:
+        fields = body if isinstance(body, dict) else {}
+        names = {name: value for name in ("model", "request_id", "user") if isinstance(value := fields.get(name), str)}
+        is_sse = context.transport == Request.Transport.HTTP and not context.background and fields.get("stream") is True
+        return replace(
+            context,
+            body=body,
+            public_id=self.id_prefix + secrets.token_hex(12),
+            endpoint=self.endpoint,
+            transport=Request.Transport.SSE if is_sse else context.transport,
+            label=names.get("request_id") or context.label,
+            model=names.get("model") or None,
+            claimed_end_user=names.get("user") or None,
+        )
+
+
+class ChoicesProtocol(OpenAIProtocol):
+    options_model: type[ChatOptions | CompletionOptions]
+    body_model: type[ChatBody | CompletionBody]
+    reply_object: str
+    chunk_object: str
+
+    def parse(self, context: RequestContext) -> GenerationRequest:
+        options = self.options_model.read(context.body)
+        self.streams = options.stream
+        self._include_usage = bool(options.stream_options.get("include_usage"))
+        self._has_logprobs = options.logprobs is not None and options.logprobs is not False
+        self._has_token_ids = options.return_token_ids
+        return self.body_model.read(context.body).translate(context)
+
+    def begin(self, request: Request) -> list[str]:
+        self._request, self._unfinished = request, set(range(request.choice_count))
+        return [_event(self._chunk(choice)) for index in range(request.choice_count) for choice in self._opening(index)]
+
+    def encode(self, subscription: Subscription, updates: list[ChoiceUpdate]) -> list[str]:
+        chunks: list[Json] = []
+        for update in updates:
+            if update.finish_reason:
+                self._unfinished.discard(update.index)
+            if update.finish_reason or update.has_output:
+                choices = self._deltas(update.index, OutputDelta.of(update.pieces), update.finish_reason)
+                chunks += map(self._chunk, choices)
+        if chunks and subscription.final and subscription.final.abort_reason and not self._include_usage:
+            # An abort always reports its usage. It gets no chunk of its own, as this client may read `choices[0]`.
+            chunks[-1]["usage"] = shapes.usage(subscription.final)
+        return [_event(chunk) for chunk in chunks]
+
+    def keep_alive(self) -> list[str]:
+        """It sends an empty delta, because some clients time out on a stream that has only comments."""
+        choices = self._deltas(min(self._unfinished), OutputDelta(), None) if self._unfinished else []
+        return [_event(self._chunk(choice)) for choice in choices]
+
+    def finish(self, subscription: Subscription) -> list[str]:
+        final = subscription.result()
+        events = [self._object(self.chunk_object, [], usage=shapes.usage(final))] if self._include_usage else []
+        events += [self.encode_error(final.error)] if final.error else []
+        return [*map(_event, events), "data: [DONE]\n\n"]
+
+    async def reply(self, request: Request, subscription: Subscription) -> Json:
+        self._request = request
+        pieces: list[list[Piece]] = [[] for _ in subscription.offsets]
+        async for updates in subscription.updates():
+            for update in updates:
+                pieces[update.index] += update.pieces
+        final = subscription.result()
+        choices = [self._whole(i, OutputDelta.of(pieces[i]), reason) for i, reason in enumerate(final.finish_reasons)]
+        return self._object(self.reply_object, choices, usage=shapes.usage(final))
+
+    @abstractmethod
+    def _whole(self, index: int, output: OutputDelta, finish_reason: str | None) -> Json:
+        """A choice of a reply that is not streamed."""
+
+    @abstractmethod
+    def _logprobs(self, index: int, output: OutputDelta) -> Json: ...
+
+    def _opening(self, index: int) -> list[Json]:
+        """The deltas that start a choice, before it has any text."""
+        return []
+
+    def _deltas(self, index: int, output: OutputDelta, finish_reason: str | None) -> list[Json]:
+        return [self._whole(index, output, finish_reason)]
+
+    def _choice(self, index: int, output: OutputDelta, finish_reason: str | None, **content: Any) -> Json:
+        logprobs = self._logprobs(index, output) if self._has_logprobs else None
+        choice = {"index": index, **content, "logprobs": logprobs, "finish_reason": finish_reason}
+        return choice | {"token_ids": output.token_ids} if self._has_token_ids else choice
+
+    def _chunk(self, choice: Json) -> Json:
+        return self._object(self.chunk_object, [choice], **({"usage": None} if self._include_usage else {}))
+
+    def _object(self, kind: str, choices: list[Json], **more: Any) -> Json:
+        request = self._request
+        head = {"id": request.public_id, "created": int(request.created_at.timestamp()), "model": request.model}
+        return head | {"object": kind, "choices": choices, **more}
+
+
+class ChatProtocol(ChoicesProtocol):
+    endpoint, id_prefix = Request.Endpoint.CHAT, "chatcmpl-"
+    options_model, body_model = ChatOptions, ChatBody
+    reply_object, chunk_object = "chat.completion", "chat.completion.chunk"
+
+    def _whole(self, index: int, output: OutputDelta, finish_reason: str | None) -> Json:
+        content = None if output.calls and not output.text else output.text
+        message: Json = {"role": "assistant", "content": content, "refusal": None} | self._beside_content(index, output)
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        return self._choice(index, output, finish_reason, message=message)
+
+    def _opening(self, index: int) -> list[Json]:
+        return [
+            self._choice(index, OutputDelta(), None, delta={"role": "assistant", "content": ""}) | {"logprobs": None}
+        ]
+
+    def _deltas(self, index: int, output: OutputDelta, finish_reason: str | None) -> list[Json]:
+        """Each tool call gets its own chunk, and so does the finish after one. OpenAI's stream helpers rely on that."""
+        if not output.calls:
+            return [self._delta(index, output, finish_reason)]
+        parts = [replace(output, calls=output.calls[:1]), *(OutputDelta(calls=[call]) for call in output.calls[1:])]
+        deltas = [self._delta(index, part, None) for part in parts]
+        return [*deltas, self._delta(index, OutputDelta(), finish_reason)] if finish_reason else deltas
+
+    def _delta(self, index: int, output: OutputDelta, finish_reason: str | None) -> Json:
+        others = self._beside_content(index, output)
+        content = {"content": output.text} if output.text or not (finish_reason or others) else {}
+        return self._choice(index, output, finish_reason, delta=content | others)
+
+    def _beside_content(self, index: int, output: OutputDelta) -> Json:
+        fields: Json = {}
+        if output.reasoning:  # some clients read it under one name, and some under the other
+            fields["reasoning"] = fields["reasoning_content"] = output.reasoning
+        if output.calls:
+            fields["tool_calls"] = shapes.tool_calls(output, self._request.public_id, index)
+        return fields
+
+    def _logprobs(self, index: int, output: OutputDelta) -> Json:
+        return {"content": shapes.logprobs(output.logprobs), "refusal": None}
+
+
+class CompletionProtocol(ChoicesProtocol):
+    endpoint, id_prefix = Request.Endpoint.COMPLETIONS, "cmpl-"
+    options_model, body_model = CompletionOptions, CompletionBody
+    reply_object = chunk_object = "text_completion"
+
+    def __init__(self) -> None:
+        self._text_offsets: Counter[int] = Counter()  # by choice, the characters in the tokens that were sent so far
+
+    def _whole(self, index: int, output: OutputDelta, finish_reason: str | None) -> Json:
+        return self._choice(index, output, finish_reason, text=output.text)
+
+    def _logprobs(self, index: int, output: OutputDelta) -> Json:
+        offsets = []
+        for token, _, _ in output.logprobs:
+            offsets.append(self._text_offsets[index])
+            # A token is given as its UTF-8 bytes, so this counts the bytes that start a character.
+            self._text_offsets[index] += sum(not 0x80 <= ord(byte) < 0xC0 for byte in token)
+        return {
+            "tokens": [shapes.token_text(token) for token, _, _ in output.logprobs],
+            "token_logprobs": [logprob for _, logprob, _ in output.logprobs],
+            "top_logprobs": [
+                None if logprob is None else {shapes.token_text(each): p for each, p in [*top, (token, logprob)]}
+                for token, logprob, top in output.logprobs
+            ],
+            "text_offset": offsets,
+        }
+
+
+class ChatOrCompletionProtocol(Protocol):
+    """Parses either body, by whether it has `messages` or a `prompt`. The websocket and /api/requests/ take both."""
+
+    def identify(self, context: RequestContext, body: Any) -> RequestContext:
+        return self._protocol_for(body).identify(context, body)
+
+    def parse(self, context: RequestContext) -> GenerationRequest:
+        if isinstance(body := context.body, dict):
+            if body.get("messages") is not None and body.get("prompt") is not None:
+                raise invalid("prompt", "cannot be sent with `messages`")
+            if body.get("messages") is None and body.get("prompt") is None:
+                raise ApiError("missing_field", "`messages` or `prompt` is required.", "messages")
+        return self._protocol_for(body).parse(context)
+
+    def _protocol_for(self, body: Any) -> ChoicesProtocol:
+        is_completion = isinstance(body, dict) and body.get("prompt") is not None and body.get("messages") is None
+        return CompletionProtocol() if is_completion else ChatProtocol()
+
+
+@operation("chat", "Complete a chat", named("ChatCompletion"), ChatBody, HELLO, streams=EVENTS, admits=True)
+class ChatView(GenerationView):
+    protocol = ChatProtocol
+
+
+@operation(
+    "complete", "Complete a text", named("Completion"), CompletionBody, {"prompt": "Hi"}, streams=EVENTS, admits=True
+)
+class CompletionView(GenerationView):
+    protocol = CompletionProtocol
+
+
+def _event(data: Json) -> str:
+    return f"data: {compact_json(data)}\n\n"

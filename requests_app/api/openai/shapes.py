@@ -1,0 +1,62 @@
+"""OpenAI's JSON for usage, tool calls and logprobs. The websocket and the record use the same shapes."""
+
+import hashlib
+from typing import Any
+
+from inference.interface.output import Logprob
+from requests_app.lifecycle.pieces import OutputDelta
+from requests_app.streaming.snapshots import FinalState
+
+
+def usage(final: FinalState) -> dict[str, Any]:
+    return {
+        "prompt_tokens": final.prompt_tokens,
+        "completion_tokens": final.completion_tokens,
+        "total_tokens": final.prompt_tokens + final.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": final.cached_tokens},
+    }
+
+
+def call_id(public_id: str, choice: int, ordinal: int) -> str:
+    """It is derived, and not stored, so every reading of a request gives the same id."""
+    return f"call_{hashlib.sha256(f'{public_id}/{choice}/{ordinal}'.encode()).hexdigest()[:24]}"
+
+
+def tool_calls(output: OutputDelta, public_id: str, choice: int) -> list[dict[str, Any]]:
+    """They have an `index`, as in a stream."""
+    return [
+        {
+            "index": call["index"],
+            "id": call_id(public_id, choice, call["index"]),
+            "type": "function",
+            "function": {"name": call["name"], "arguments": call["arguments"]},
+        }
+        for call in output.calls
+    ]
+
+
+def logprobs(entries: list[Logprob]) -> list[dict[str, Any]]:
+    """In the form of the chat route."""
+    return [
+        _token(token, logprob) | {"top_logprobs": [_token(*each) for each in top]} for token, logprob, top in entries
+    ]
+
+
+def extras(output: OutputDelta, public_id: str, choice: int) -> dict[str, Any]:
+    """Whatever the output has besides its text. Empty fields are left out."""
+    fields: dict[str, Any] = {"reasoning": output.reasoning, "tool_calls": tool_calls(output, public_id, choice)}
+    fields |= {"logprobs": logprobs(output.logprobs), "token_ids": output.token_ids}
+    return {name: value for name, value in fields.items() if value}
+
+
+def token_text(token: str) -> str:
+    """`token` has the token's bytes as Latin-1. One that is only part of a character is written as OpenAI does."""
+    data = token.encode("latin-1")
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _token(token: str, logprob: float | None) -> dict[str, Any]:
+    return {"token": token_text(token), "logprob": logprob, "bytes": list(token.encode("latin-1"))}

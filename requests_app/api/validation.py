@@ -1,0 +1,129 @@
+"""Reads a JSON body into a pydantic model, and reports its first fault as an error that names the field."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails, core_schema
+
+from requests_app.core import limits
+from requests_app.core.errors import ApiError, invalid, quoted
+
+INT32 = 2**31 - 1
+INT64 = 2**63 - 1
+
+
+class Body(BaseModel):
+    """Types are strict, so "false" is no boolean and `true` is no number. Null means that a field is absent.
+
+    A validator may raise an ApiError of its own, to name a part of its field.
+    """
+
+    model_config = ConfigDict(strict=True, defer_build=True)
+
+    refuses_unknown_fields: ClassVar[bool] = False
+    refuses_null: ClassVar[tuple[str, ...]] = ()  # the fields whose absence would make the call do more
+
+    @classmethod
+    def read(cls, body: Any) -> Self:
+        if not isinstance(body, dict):
+            raise ApiError("invalid_value", "The body must be a JSON object.")
+        fields, given = cls.model_fields, {}
+        for name, value in body.items():
+            if name not in fields:
+                if cls.refuses_unknown_fields:
+                    message = f"There is no field {quoted(name)}. The fields are: {', '.join(fields)}."
+                    raise ApiError("unknown_field", message, name[:120])
+            elif value is not None:  # JSON has only one kind of number, so 5.0 is an integer too
+                given[name] = int(value) if type(value) is float and value.is_integer() else value
+            elif name in cls.refuses_null:
+                raise invalid(name, "is null. Give it a value, or leave it out")
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise _as_api_error(min(error.errors(), key=lambda fault: fault["type"] == "missing")) from None
+
+    def given(self) -> dict[str, Any]:
+        """The fields that the caller set, in the order of their declaration."""
+        return {name: value for name, value in self if name in self.model_fields_set}
+
+
+@dataclass(frozen=True)
+class Length:
+    """Bounds a string's length. pydantic's own bound refuses half a surrogate pair, which JSON allows."""
+
+    most: int
+    least: int = 0
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        return core_schema.no_info_after_validator_function(self._check, handler(source))
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> Any:
+        return handler(schema) | {"maxLength": self.most} | ({"minLength": self.least} if self.least else {})
+
+    def _check(self, text: str) -> str:
+        if len(text) > self.most:
+            raise ValueError(f"may have at most {self.most} characters, and has {len(text)}")
+        if len(text) < self.least:
+            raise ValueError("is empty")
+        return text
+
+
+ShortText = Annotated[str, Length(limits.NAME_LENGTH)]
+Note = Annotated[str, Length(limits.NOTE_LENGTH)]
+
+
+def decode(data: bytes | str, charset: str | None = None) -> Any:
+    """Parses JSON in any Unicode encoding, with or without a byte-order mark. NaN and deep nesting are refused."""
+    too_deep = ApiError("invalid_json", f"The body nests more than {limits.JSON_DEPTH} levels deep.")
+    try:
+        text = data if isinstance(data, str) else _text(data, charset)
+        value = json.loads(text.removeprefix("\ufeff"), parse_constant=_finite, parse_float=_finite)
+    except RecursionError:
+        raise too_deep from None
+    except (ValueError, LookupError) as error:
+        cause = str(error) if data.strip() else "it is empty"
+        raise ApiError("invalid_json", f"The body is not valid JSON: {cause}.") from None
+    if text.count("[") + text.count("{") > limits.JSON_DEPTH and _nests_too_deeply(value):
+        raise too_deep
+    return value
+
+
+def _as_api_error(fault: ErrorDetails) -> ApiError:
+    param, details = str(fault["loc"][0]), fault.get("ctx", {})
+    if fault["type"] == "missing":
+        return ApiError("missing_field", f"`{param}` is required.", param)
+    if fault["type"] == "value_error":
+        return invalid(param, str(details["error"]))
+    if fault["type"] == "too_long":
+        return invalid(param, f"may have at most {details['max_length']} items")
+    rule = fault["msg"].replace("Input should", "must").replace("a valid dictionary", "an object")
+    subject = f"has an item, at {fault['loc'][1]}, that " if len(fault["loc"]) > 1 else ""
+    return invalid(param, f"{subject}{rule}, not {quoted(fault['input'])}")
+
+
+def _text(data: bytes, charset: str | None) -> str:
+    try:
+        return data.decode(json.detect_encoding(data), "surrogatepass")
+    except UnicodeDecodeError:
+        if not charset:
+            raise
+        return data.decode(charset)  # the declared charset comes second, as some clients send UTF-8 and call it Latin-1
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text[:40]} is not a finite number")
+    return number
+
+
+def _nests_too_deeply(value: Any) -> bool:
+    level = [value]
+    for _ in range(limits.JSON_DEPTH + 1):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if not containers:
+            return False
+        level = [inner for each in containers for inner in (each.values() if isinstance(each, dict) else each)]
+    return True
