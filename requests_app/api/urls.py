@@ -2,7 +2,8 @@ from typing import Any
 
 from django.urls import URLPattern, re_path
 
-from requests_app.api.control import aborts, engines, exports, keys, pauses, records, reports
+from requests_app.api import aborts
+from requests_app.api.control import engines, exports, keys, pauses, records, reports
 from requests_app.api.openai import choices, models
 from requests_app.api.openai.responses import views as responses
 from requests_app.api.openapi import views as openapi

@@ -9,11 +9,7 @@ from rest_framework.response import Response
 
 from requests_app.api.base import ApiView
 from requests_app.api.control.serializers import EngineSerializer
-from requests_app.api.openapi.schemas import (
-    named,
-    operation,
-    results,
-)
+from requests_app.api.schemas import named, operation, results
 from requests_app.core import database, threads
 from requests_app.models import Process
 

@@ -12,9 +12,7 @@ from django.http import StreamingHttpResponse
 from requests_app.api.base import ApiView
 from requests_app.api.control import pages, serializers
 from requests_app.api.control.filters import ExportFilters
-from requests_app.api.openapi.schemas import (
-    operation,
-)
+from requests_app.api.schemas import operation
 from requests_app.auth.callers import Caller
 from requests_app.core import threads
 from requests_app.core.writer import writer

@@ -6,20 +6,12 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, PlainValidator
 from rest_framework.response import Response
 
+from requests_app.api.aborts import PRINTABLE, NoteBody
 from requests_app.api.base import ApiView
 from requests_app.api.control import pages
-from requests_app.api.control.aborts import PRINTABLE, NoteBody
 from requests_app.api.control.filters import KeyFilters
 from requests_app.api.control.serializers import KeySerializer, TokenSerializer
-from requests_app.api.openapi.schemas import (
-    PAGING,
-    STOPPED,
-    TEXT,
-    named,
-    obj,
-    operation,
-    page,
-)
+from requests_app.api.schemas import PAGING, STOPPED, TEXT, named, obj, operation, page
 from requests_app.api.validation import INT32, INT64, Body, Length
 from requests_app.auth import keys
 from requests_app.core import limits, threads

@@ -5,14 +5,10 @@ from typing import Any
 
 from rest_framework.response import Response
 
+from requests_app.api.aborts import Name, NoteBody
 from requests_app.api.base import ApiView
-from requests_app.api.control.aborts import Name, NoteBody
 from requests_app.api.control.serializers import PauseSerializer
-from requests_app.api.openapi.schemas import (
-    named,
-    operation,
-    results,
-)
+from requests_app.api.schemas import named, operation, results
 from requests_app.auth.callers import Actor
 from requests_app.core import threads
 from requests_app.core.writer import write_urgent

@@ -9,21 +9,13 @@ from rest_framework.response import Response
 
 from requests_app.admission import calls
 from requests_app.admission.requests import RequestContext
+from requests_app.api.aborts import NoteBody, abort_one
 from requests_app.api.base import ApiView
 from requests_app.api.control import pages
-from requests_app.api.control.aborts import NoteBody, abort_one
 from requests_app.api.control.filters import RequestFilters
 from requests_app.api.control.serializers import SummarySerializer, records
 from requests_app.api.openai.choices import ChatOrCompletionProtocol
-from requests_app.api.openapi.schemas import (
-    HELLO,
-    PAGING,
-    array,
-    named,
-    operation,
-    page,
-    results,
-)
+from requests_app.api.schemas import HELLO, PAGING, array, named, operation, page, results
 from requests_app.auth.callers import Caller
 from requests_app.core import threads
 from requests_app.core.errors import ApiError, no_such_request

@@ -10,13 +10,7 @@ from requests_app.api.base import ApiView
 from requests_app.api.control import pages
 from requests_app.api.control.filters import AuditFilters, UsageFilters
 from requests_app.api.control.serializers import AuditSerializer
-from requests_app.api.openapi.schemas import (
-    PAGING,
-    named,
-    operation,
-    page,
-    results,
-)
+from requests_app.api.schemas import PAGING, named, operation, page, results
 from requests_app.core import threads
 from requests_app.models import AuditEntry, Request
 from requests_app.reporting import usage

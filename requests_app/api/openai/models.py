@@ -11,7 +11,7 @@ from requests_app.api.base import ApiView
 from requests_app.api.openai.bodies import OpenAIBody, TemplateVariables
 from requests_app.api.openai.messages import Messages
 from requests_app.api.openai.tools import Tools
-from requests_app.api.openapi.schemas import INTEGER, TEXT, array, literal, named, nullable, obj, operation
+from requests_app.api.schemas import INTEGER, TEXT, array, literal, named, nullable, obj, operation
 from requests_app.api.validation import Body, Length, ShortText
 from requests_app.core import limits
 from requests_app.core.errors import ApiError, too_long

@@ -16,17 +16,7 @@ from rest_framework.parsers import JSONParser
 from rest_framework.views import APIView
 
 from requests_app.api.control import serializers
-from requests_app.api.openapi.schemas import (
-    COMPONENTS,
-    EVENT,
-    EVENTS,
-    RECORDED_CHOICE,
-    TEXT,
-    Schema,
-    array,
-    named,
-    operation,
-)
+from requests_app.api.schemas import COMPONENTS, EVENT, EVENTS, RECORDED_CHOICE, TEXT, Schema, array, named, operation
 from requests_app.api.validation import Body
 from requests_app.core import limits
 from requests_app.core.errors import CODES

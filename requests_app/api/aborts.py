@@ -6,10 +6,7 @@ from pydantic import AfterValidator, Field
 from rest_framework.response import Response
 
 from requests_app.api.base import ApiView
-from requests_app.api.openapi.schemas import (
-    named,
-    operation,
-)
+from requests_app.api.schemas import named, operation
 from requests_app.api.validation import Body, Length, Note, ShortText
 from requests_app.core import limits, threads
 from requests_app.core.errors import ApiError, invalid, no_such_request, quoted
