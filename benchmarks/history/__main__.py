@@ -95,7 +95,7 @@ class Bench:
         searches = [f"q={old['id']}", f"q={old['id'][:14]}", "q=nightly", "q=job-5000", "q=none", "stage=live", "p=90"]
         groups = [
             "",
-            *(f"&group_by={each}" for each in ("day,user", "month,key,model,status", "model")),
+            *(f"&group_by={each}" for each in ("day,user", "month,key,model,status")),
             "&end_user=person-7",
         ]
         for kind, client, paths in [

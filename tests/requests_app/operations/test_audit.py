@@ -6,7 +6,7 @@ import pytest
 from tests.harness.site import PASSWORD, unique
 
 
-def test_an_operators_abort_is_audited_at_each_door_and_a_users_own_is_not(site):
+def test_an_operators_abort_is_audited_through_each_interface_and_a_users_own_is_not(site):
     ids = [site.ana.start_endless() for _ in range(5)]
     reply = site.operator.post("/v1/abort_requests", json={"req_ids": ids[:1], "note": "by rest\0"}).json()
     with site.operator.websocket() as socket, site.admin() as browser:

@@ -25,7 +25,7 @@ def test_each_pause_refuses_its_own_callers_and_lets_admitted_work_go_on(site):
     assert answers(*clients) == [200] * 3
 
 
-def test_a_pause_holds_at_every_door_and_resuming_everyone_leaves_a_users(site):
+def test_a_pause_applies_to_every_route_and_resuming_everyone_leaves_a_users(site):
     site.operator.pause(user="ana")
     site.operator.resume(all=True)
     refused = site.ana.post("/api/requests/", json=[SHORT])
