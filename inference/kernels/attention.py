@@ -86,10 +86,8 @@ def _attend_prefills(queries: Tensor, cache: LayerCache, batch: Batch, params: A
             seen = torch.arange(max(0, position + 1 - window), position + length, device=queries.device)
             # SDPA's own `is_causal` aligns top-left, which is wrong for a chunk that follows cached tokens.
             distance = seen[-length:, None] - seen
-            batch.memo[key] = (
-                _slots(batch, table, seen),
-                _additive((distance >= 0) & (distance < window), queries.dtype),
-            )
+            visible = (distance >= 0) & (distance < window)
+            batch.memo[key] = _slots(batch, table, seen), _additive(visible, queries.dtype)
         slots, mask = batch.memo[key]
         keys, values = cache.keys.index_select(1, slots), cache.values.index_select(1, slots)
         result = _attention(queries[rows].transpose(0, 1)[None], keys[None], values[None], mask, params)

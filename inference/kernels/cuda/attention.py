@@ -53,7 +53,7 @@ def attend(queries: Tensor, cache: LayerCache, batch: Batch, params: AttentionPa
     return out
 
 
-@triton.jit(do_not_specialize=["first_piece"])
+@triton.jit(do_not_specialize=["first_tile"])
 def _attend(
     queries: tl.tensor,
     keys: tl.tensor,

@@ -17,6 +17,7 @@ from inference.scheduler.metadata import BatchMetadata
 def only_compile(kernel, *arguments, run=JITFunction.run, **options):
     compiled = run(kernel, *arguments, **options | {"warmup": True})
     assert compiled.asm["cubin"]
+    assert set(kernel.do_not_specialize) <= set(kernel.arg_names)  # Triton ignores a name that it does not know
     print(kernel.__name__, compiled.metadata.target.arch, compiled.metadata.shared)
 
 
