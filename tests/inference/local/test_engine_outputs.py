@@ -110,9 +110,11 @@ def test_stop_token_ids_end_an_output_but_not_before_min_tokens(thinker):
 
 
 @pytest.mark.parametrize("fused", [True, False])
-def test_logprobs_equal_those_of_transformers_in_float32(fused, monkeypatch):
+@pytest.mark.parametrize("model", ["tiny", pytest.param(SMOL, marks=pytest.mark.slow)])
+def test_logprobs_equal_those_of_transformers_in_float32(fused, model, tiny_model, monkeypatch):
     def read_weights():
-        return AutoModelForCausalLM.from_pretrained(locate(SMOL), dtype=torch.float32).requires_grad_(False)
+        folder = tiny_model if model == "tiny" else locate(model)
+        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 
     monkeypatch.setattr(scheduler, "SCORED_PER_STEP", 20)
     engine = build_engine(read_weights, smol_tokenizer(), torch.device("cpu"), replace(OPTIONS, fused=fused))

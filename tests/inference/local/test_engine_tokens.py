@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from functools import cache
 
 import pytest
 import torch
@@ -52,7 +53,14 @@ GENERAL_ONLY = {
         "tie_word_embeddings": False,
     },
 }
-CASES = [(name, "fused") for name in FUSED] + [(name, "general") for name in FUSED | GENERAL_ONLY if name != "smollm2"]
+# These cover a real model, both paths, biases, windows, head norms and soft caps. The other cases are marked slow.
+QUICK = {"smollm2-fused", "llama-fused", "qwen2-fused", "qwen3-fused", "qwen2-general", "gemma2-general"}
+CASES = [
+    pytest.param((name, path), id=f"{name}-{path}", marks=() if f"{name}-{path}" in QUICK else pytest.mark.slow)
+    for path, names in (("fused", FUSED), ("general", FUSED | GENERAL_ONLY))
+    for name in names
+    if (name, path) != ("smollm2", "general")
+]
 
 
 @dataclass
@@ -93,12 +101,11 @@ def generate(source, prompt):
 
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
-    known = {}
-
+    @cache
     def work_out(name):
         model = (FUSED | GENERAL_ONLY)[name]
         if isinstance(model, str):
-            prompts = [AutoTokenizer.from_pretrained(locate(model)).encode(text) for text in TEXTS]
+            prompts = list(map(AutoTokenizer.from_pretrained(locate(model)).encode, TEXTS))
         else:
             model = save_tiny(tmp_path_factory.mktemp(name), **model)
             story, pick = random.Random(0).choices(range(3, 9000), k=70), random.Random(1)
@@ -107,10 +114,10 @@ def reference(tmp_path_factory):
         source.generation_config.eos_token_id = None
         return model, prompts, [generate(source, prompt) for prompt in prompts]
 
-    return lambda name: known.get(name) or known.setdefault(name, work_out(name))
+    return work_out
 
 
-@pytest.fixture(scope="module", params=CASES, ids="-".join)
+@pytest.fixture(scope="module", params=CASES)
 def case(request, reference):
     name, path = request.param
     model, prompts, expected = reference(name)

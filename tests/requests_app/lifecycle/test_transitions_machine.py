@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import pytest
 from django.db.models import Sum
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -146,10 +147,11 @@ class Lifecycle(RuleBasedStateMachine):
             self.seen.add(request.status)
 
 
-def test_any_history_leaves_the_record_right(world, told):
+@pytest.mark.parametrize("histories", [12, pytest.param(60, marks=pytest.mark.slow)])
+def test_any_history_leaves_the_record_right(world, told, histories):
     engines, seen = [world.engine, world.add_process("engine", model="m", revision=world.revision)], set()
     run_state_machine_as_test(
         lambda: Lifecycle(world, engines, seen),
-        settings=settings(settings.get_profile("seeded"), max_examples=40, stateful_step_count=30),
+        settings=settings(settings.get_profile("seeded"), max_examples=histories, stateful_step_count=30),
     )
     assert seen == {"queued", "running", "completed", "aborted", "failed", "refused"}
