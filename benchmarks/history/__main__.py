@@ -93,11 +93,7 @@ class Bench:
             *("user=bench&end_user=person-7", "status=aborted&abort_reason=timeout", "user=bench&status=running"),
         ]
         searches = [f"q={old['id']}", f"q={old['id'][:14]}", "q=nightly", "q=job-5000", "q=none", "stage=live", "p=90"]
-        groups = [
-            "",
-            *(f"&group_by={each}" for each in ("day,user", "month,key,model,status")),
-            "&end_user=person-7",
-        ]
+        groups = ["", *(f"&group_by={each}" for each in ("day,user", "month,key,model,status")), "&end_user=person-7"]
         for kind, client, paths in [
             ("list", self.operator, [f"/api/requests/?{each}" for each in filters]),
             ("own list", self.user, [f"/api/requests/?{each}" for each in ("", "status=failed", "label=none")]),

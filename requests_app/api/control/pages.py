@@ -33,7 +33,11 @@ def _newer(rows: QuerySet[Any], than: Position) -> QuerySet[Any]:
 
 
 def page(rows: QuerySet[Any], request: Request, serializer: Any) -> Response:
-    size, (goes_back, position) = _size(request), _cursor(request)
+    asked = request.query_params.get("page_size", str(DEFAULT_SIZE))
+    if not (asked.isdecimal() and len(asked) < 19 and int(asked) > 0):
+        raise invalid("page_size", f"must be an integer from 1 to {limits.PAGE_SIZE}, not {quoted(asked)}")
+    size = min(int(asked), limits.PAGE_SIZE)
+    goes_back, position = _cursor(request)
     found = list((_newer(rows, position) if goes_back and position else older(rows, position))[: size + 1])
     has_more, found = len(found) > size, found[:size]
     has_next, has_previous = (True, has_more) if goes_back else (has_more, position is not None)
@@ -51,13 +55,6 @@ def page(rows: QuerySet[Any], request: Request, serializer: Any) -> Response:
             "results": serializer(found, many=True, context={"caller": request.auth}).data,
         }
     )
-
-
-def _size(request: Request) -> int:
-    size = request.query_params.get("page_size", str(DEFAULT_SIZE))
-    if not (size.isdecimal() and len(size) < 19 and int(size) > 0):
-        raise invalid("page_size", f"must be an integer from 1 to {limits.PAGE_SIZE}, not {quoted(size)}")
-    return min(int(size), limits.PAGE_SIZE)
 
 
 def _cursor(request: Request) -> tuple[bool, Position | None]:

@@ -18,5 +18,5 @@ class Command(base.Command):
         if not connection.introspection.table_names():
             base.migrate()
         base.require_migrated()
-        terms = {"name": "made in the shell"}
-        self.stdout.write(key_changes.create(options["name"], terms, base.shell_actor(), options["operator"])[1])
+        values = {"name": "made in the shell"}
+        self.stdout.write(key_changes.create(options["name"], values, base.shell_actor(), options["operator"])[1])
