@@ -41,8 +41,12 @@ class PromptEncoder:
         if not re.search("""["']developer["']""", template):
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         try:
+            if tools or any(
+                each["role"] == "tool" or each.keys() & {"tool_calls", "tool_call_id"} for each in messages
+            ):
+                messages = adapt_to_template(template, messages, list(tools))
             rendered, _ = render_jinja_template(
-                conversations=[adapt_to_template(template, messages, list(tools))],
+                conversations=[messages],
                 tools=list(tools) or None,
                 chat_template=template,
                 add_generation_prompt=True,

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from requests_app.admission import catalog, idempotency, refusals
-from requests_app.admission.prepare import prepare
-from requests_app.admission.requests import GenerationRequest, RequestContext
+from requests_app.admission.prepare import GenerationRequest, RequestContext, prepare
 from requests_app.core import limits, threads
 from requests_app.core.errors import ApiError
 from requests_app.core.writer import writer

@@ -9,10 +9,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from requests_app.admission.requests import RequestContext
+from requests_app.admission.prepare import RequestContext
 from requests_app.core import limits
-from requests_app.core.errors import ApiError
-from requests_app.core.outages import first_line
+from requests_app.core.errors import ApiError, first_line
 from requests_app.core.writer import writer
 from requests_app.lifecycle import transitions
 

@@ -1,9 +1,10 @@
-"""The base classes of the API's views: who is calling, which threads a handler runs on, and how output is sent."""
+"""What each API builds on: a Protocol translates one wire format, and the base views run it over HTTP."""
 
 import asyncio
 import inspect
 import time
-from collections.abc import AsyncIterator
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -17,15 +18,84 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from requests_app.admission.calls import Call
-from requests_app.admission.requests import RequestContext
-from requests_app.api.failures import error_response
-from requests_app.api.protocol import Protocol
+from requests_app.admission.idempotency import Retry
+from requests_app.admission.prepare import GenerationRequest, RequestContext
 from requests_app.api.validation import decode
 from requests_app.auth.callers import Caller, no_credentials
 from requests_app.core import limits, threads
 from requests_app.core.errors import CODES, ApiError, as_api_error
 from requests_app.models import Request
-from requests_app.streaming.broker import Subscription
+from requests_app.streaming.broker import ChoiceUpdate, Subscription
+
+Json = dict[str, Any]
+
+
+class Protocol(ABC):
+    """One call in one wire format. An instance parses the call's body, and then encodes its request's output.
+
+    It only translates. Admitting, streaming and aborting are the same for every format.
+    """
+
+    endpoint: str | None = None  # None if the body decides
+    streams = False  # whether the body asked for events, and not for one reply
+
+    @staticmethod
+    def read_credentials(http: HttpRequest) -> str | None:
+        """The secret of the API key or browser token that the call presents, if it presents one."""
+        if not (header := http.headers.get("Authorization")):
+            return None
+        scheme, _, secret = header.strip().partition(" ")
+        if scheme.lower() != "bearer" or not secret:
+            raise no_credentials()
+        return secret.strip()
+
+    @staticmethod
+    def encode_error(error: Json) -> Json:
+        """The reply's body for an error, which is given as `ApiError.to_json` returns it."""
+        return {"error": error}
+
+    def read_call(self, context: RequestContext, read_body: Callable[[], Any], idempotency_key: str = "") -> Call:
+        """A call that cannot be read carries its error, so that admission records the refusal like any other."""
+        call = Call(self.identify(context, None))
+        try:
+            call.context = self.identify(context, read_body())
+            if idempotency_key:
+                call.retry = Retry.of(idempotency_key, self.endpoint, call.context.body)
+            self.add_requests(call, context)
+        except ApiError as error:
+            call.error = error
+        return call
+
+    def add_requests(self, call: Call, context: RequestContext) -> None:
+        """A protocol whose body can hold several requests overrides this, and identifies each from `context`."""
+        call.add(self.parse(call.context))
+
+    @abstractmethod
+    def identify(self, context: RequestContext, body: Any) -> RequestContext:
+        """Add the body, a new id and the names that the body gives. It must not raise, whatever the body is."""
+
+    @abstractmethod
+    def parse(self, context: RequestContext) -> GenerationRequest:
+        """Validate and translate `context.body`."""
+
+    # A stream is made of the frames that these return: `begin`, then `encode` for each batch of updates, then `finish`.
+
+    def begin(self, request: Request) -> list[str]:
+        return []
+
+    def encode(self, subscription: Subscription, updates: list[ChoiceUpdate]) -> list[str]:
+        return []
+
+    def keep_alive(self) -> list[str]:
+        """What to send when a stream has been silent for long."""
+        return []
+
+    def finish(self, subscription: Subscription) -> list[str]:
+        return []
+
+    async def reply(self, request: Request, subscription: Subscription) -> Json:
+        """The body of a reply that is not streamed."""
+        raise NotImplementedError
 
 
 class AlwaysJson(BaseContentNegotiation):
@@ -128,6 +198,19 @@ class GenerationView(ApiView):
         status, _ = CODES[error["code"]]
         headers["X-Should-Retry"] = "false"
         return JsonResponse(reply | protocol.encode_error(error), status=status, headers=headers)
+
+
+def error_response(error: ApiError, protocol: type[Protocol] = Protocol) -> JsonResponse:
+    response = JsonResponse(protocol.encode_error(error.to_json()), status=error.status)
+    if error.status == 401:
+        response["WWW-Authenticate"] = "Bearer"
+    if error.is_final:
+        response["X-Should-Retry"] = "false"
+    elif error.status in (429, 503):
+        response["Retry-After"] = error.retry_after
+    if error.request_id:
+        response["X-Request-Id"] = error.request_id
+    return response
 
 
 def event_stream(events: AsyncIterator[bytes], public_id: str) -> StreamingHttpResponse:

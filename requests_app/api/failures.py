@@ -8,21 +8,8 @@ from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.views import defaults
 from rest_framework import exceptions
 
-from requests_app.api.protocol import Protocol
+from requests_app.api.base import error_response
 from requests_app.core.errors import ApiError, as_api_error, internal_error, malformed, quoted
-
-
-def error_response(error: ApiError, protocol: type[Protocol] = Protocol) -> JsonResponse:
-    response = JsonResponse(protocol.encode_error(error.to_json()), status=error.status)
-    if error.status == 401:
-        response["WWW-Authenticate"] = "Bearer"
-    if error.is_final:
-        response["X-Should-Retry"] = "false"
-    elif error.status in (429, 503):
-        response["Retry-After"] = error.retry_after
-    if error.request_id:
-        response["X-Request-Id"] = error.request_id
-    return response
 
 
 def handle_exception(error: Exception, context: dict[str, Any]) -> JsonResponse:

@@ -77,17 +77,16 @@ Note = Annotated[str, Length(limits.NOTE_LENGTH)]
 
 def decode(data: bytes | str, charset: str | None = None) -> Any:
     """Parses JSON in any Unicode encoding, with or without a byte-order mark. NaN and deep nesting are refused."""
-    too_deep = ApiError("invalid_json", f"The body nests more than {limits.JSON_DEPTH} levels deep.")
     try:
         text = data if isinstance(data, str) else _text(data, charset)
         value = json.loads(text.removeprefix("\ufeff"), parse_constant=_finite, parse_float=_finite)
     except RecursionError:
-        raise too_deep from None
+        raise _too_deep() from None
     except (ValueError, LookupError) as error:
         cause = str(error) if data.strip() else "it is empty"
         raise ApiError("invalid_json", f"The body is not valid JSON: {cause}.") from None
     if text.count("[") + text.count("{") > limits.JSON_DEPTH and _nests_too_deeply(value):
-        raise too_deep
+        raise _too_deep()
     return value
 
 
@@ -117,6 +116,10 @@ def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(f"{text[:40]} is not a finite number")
     return number
+
+
+def _too_deep() -> ApiError:
+    return ApiError("invalid_json", f"The body nests more than {limits.JSON_DEPTH} levels deep.")
 
 
 def _nests_too_deeply(value: Any) -> bool:

@@ -1,18 +1,33 @@
 """Who is calling, and which requests they may see and stop."""
 
+import hashlib
+import time
 from dataclasses import dataclass
 from typing import Any
 
 from django.apps import AppConfig
 from django.contrib.auth.management import create_permissions
 from django.contrib.auth.models import Group, Permission, User
+from django.db import connection
+from django.db.models import Q
+from django.utils import timezone
 
-from requests_app.auth import keys
 from requests_app.core.errors import ApiError, texts_blanked
+from requests_app.core.writer import writer
 from requests_app.models import ApiKey, BrowserToken, Request
+from requests_app.models.keys import QUOTAS
 from requests_app.models.requests import RequestQuerySet
 
 OPERATORS = "Operators"
+TOKEN_PREFIX = "reinstoken_"
+USE_PRECISION_SECONDS = 60
+
+_FIND_KEY = f"""
+    SELECT is_superuser, username, api_key.id, public_id, user_id, {", ".join(QUOTAS)}
+    FROM {ApiKey._meta.db_table} AS api_key JOIN auth_user ON auth_user.id = user_id
+    WHERE digest = %s AND revoked_at IS NULL AND is_active AND (expires_at IS NULL OR expires_at > %s)
+"""
+_recorded_at: dict[int, float] = {}  # when this process last recorded a use of each key
 
 
 @dataclass(frozen=True)
@@ -43,16 +58,16 @@ class Caller:
 
     @classmethod
     def with_key(cls, secret: str) -> "Caller":
-        if secret.startswith(keys.TOKEN_PREFIX):
-            if (token := keys.find_token(secret)) is None:
+        if secret.startswith(TOKEN_PREFIX):
+            if (token := _find_token(secret)) is None:
                 raise invalid_key("browser token")
             caller = cls(token.user, token.key, token)
-        elif key := keys.find(secret):
+        elif key := _find_key(secret):
             caller = cls(key.user, key)
         else:
             raise invalid_key()
         if caller.key:
-            keys.note_use(caller.key)
+            _record_use(caller.key)
         return caller
 
     def can(self, permission: str) -> bool:
@@ -115,3 +130,35 @@ def create_operators_group(app_config: AppConfig, using: str, apps: Any = None, 
     create_permissions(app_config, using=using, verbosity=0)
     group, created = Group.objects.using(using).get_or_create(name=OPERATORS)
     group.permissions.add(*(ours if created else ours.exclude(pk__in=before)))
+
+
+def _find_key(secret: str) -> ApiKey | None:
+    """Every call does this, so it is plain SQL. The key and its user load their other fields when asked for them."""
+    with connection.cursor() as cursor:
+        cursor.execute(_FIND_KEY, [digest(secret), connection.ops.adapt_datetimefield_value(timezone.now())])
+        if (row := cursor.fetchone()) is None:
+            return None
+    is_superuser, name, *values = row
+    key = ApiKey.from_db(connection.alias, ["id", "public_id", "user_id", *QUOTAS], values)
+    known = {"id": key.user_id, "is_superuser": bool(is_superuser), "username": name, "is_active": True}
+    key.user = User.from_db(connection.alias, list(known), list(known.values()))
+    return key
+
+
+def _record_use(key: ApiKey) -> None:
+    """Update `last_used_at` now and then. It does not wait for the write, and ignores a failure."""
+    now = time.monotonic()
+    if key.pk not in _recorded_at or now - _recorded_at[key.pk] > USE_PRECISION_SECONDS:
+        _recorded_at[key.pk] = now
+        writer.submit(lambda: ApiKey.objects.filter(pk=key.pk).update(last_used_at=timezone.now()))
+
+
+def _find_token(secret: str) -> BrowserToken | None:
+    has_working_issuer = Q(key=None, user__is_active=True, user__is_staff=True) | Q(key__in=ApiKey.objects.working())
+    tokens = BrowserToken.objects.filter(has_working_issuer, digest=digest(secret), expires_at__gt=timezone.now())
+    return tokens.select_related("user", "key").first()
+
+
+def digest(secret: str) -> str:
+    """A secret is long and random, so a plain hash protects it, and can be looked up."""
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()

@@ -7,7 +7,9 @@ import asyncio
 import logging
 import secrets
 import threading
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from typing import Any
 
 from django.db import DatabaseError
 
@@ -24,21 +26,28 @@ LEASES_PER_ABORT = 2000
 log = logging.getLogger(__name__)
 
 
-class Leases:
-    """The leases of one web process whose clients are still connected."""
+class Clients:
+    """The open connections of one web process, and the leases that they have."""
 
-    def __init__(self, web: Process) -> None:
+    def __init__(self, broker: StreamBroker, web: Process) -> None:
+        self.broker = broker
+        self.connections: set[ClientConnection] = set()
+        self.is_draining = False  # the process is stopping, and admits nothing more
         self._web = web
         self._tokens: set[str] = set()
         self._lock = threading.Lock()
         self._next_abort: tuple[list[str], Future[list[EndedRequest]]] | None = None
 
-    def issue(self) -> Lease:
+    @property
+    def are_waiting(self) -> bool:
+        return any(connection.is_waiting for connection in self.connections)
+
+    def issue_lease(self) -> Lease:
         lease = Lease(self._web, secrets.token_hex(8))
         self._tokens.add(lease.token)
         return lease
 
-    def release(self, lease: Lease, abort: bool) -> None:
+    def release_lease(self, lease: Lease, abort: bool) -> None:
         self._tokens.discard(lease.token)
         if abort:
             self._abort(lease.token)
@@ -77,11 +86,11 @@ def _log_abort(write: Future[list[EndedRequest]]) -> None:
 class ClientConnection:
     """One HTTP call or one websocket, with its subscriptions and leases."""
 
-    def __init__(self, broker: StreamBroker, leases: Leases, is_http: bool) -> None:
-        self.is_draining = False  # the server is stopping, and admits nothing more
-        self._broker, self._leases, self._is_http = broker, leases, is_http
+    def __init__(self, clients: Clients, is_http: bool) -> None:
+        self._clients, self._broker, self._is_http = clients, clients.broker, is_http
         self._subscriptions: dict[Subscription, Lease | None] = {}
         self._admitting: set[Lease] = set()
+        clients.connections.add(self)
 
     @property
     def is_waiting(self) -> bool:
@@ -90,11 +99,11 @@ class ClientConnection:
 
     async def start(self, call: calls.Call) -> tuple[Request, Subscription]:
         """Admit a call that has one request, or join the earlier request that it repeats, and subscribe to it."""
-        if self.is_draining:
+        if self._clients.is_draining:
             raise ApiError("shutting_down", "This server is shutting down. Try again.")
         # Subscribing before the insert means that no notice is missed.
         early = {r.context.public_id: self._subscribe(r.context.public_id, [0] * r.choice_count) for r in call.requests}
-        lease = None if call.context.background else self._leases.issue()
+        lease = None if call.context.background else self._clients.issue_lease()
         self._admitting.update([lease] if lease else [])
         try:
             [request] = await calls.admit(call, lease)
@@ -102,7 +111,7 @@ class ClientConnection:
             subscription = early.pop(public_id, None) or self.attach(public_id, [0] * request.choice_count)
         except BaseException as error:
             if lease:  # a client that left during the insert may have a row by now
-                self._leases.release(lease, abort=isinstance(error, asyncio.CancelledError))
+                self._clients.release_lease(lease, abort=isinstance(error, asyncio.CancelledError))
             raise
         finally:
             self._admitting.discard(lease)
@@ -121,7 +130,7 @@ class ClientConnection:
         """Unsubscribe. If this connection has the request's lease and the request is still live, it is aborted."""
         self._broker.unsubscribe(subscription)
         if lease := self._subscriptions.pop(subscription, None):
-            self._leases.release(lease, abort=subscription.final is None)
+            self._clients.release_lease(lease, abort=subscription.final is None)
 
     def close(self) -> None:
         for subscription in list(self._subscriptions):
@@ -131,3 +140,22 @@ class ClientConnection:
         subscription = self._broker.subscribe(public_id, offsets)
         self._subscriptions[subscription] = None
         return subscription
+
+
+class ConnectionMiddleware:
+    """Gives each ASGI call a ClientConnection, as `scope["connection"]`, and closes it when the call returns.
+
+    It sits outside Django, so it works wherever a disconnect lands: in middleware, in a view, or in a stream.
+    """
+
+    def __init__(self, inner: Callable[..., Awaitable[None]], runtime: Any) -> None:
+        self._inner = inner
+        self._runtime = runtime  # the process's WebRuntime
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        connection = ClientConnection(self._runtime.clients, is_http=scope["type"] == "http")
+        try:
+            await self._inner(scope | {"connection": connection, "runtime": self._runtime}, receive, send)
+        finally:
+            self._runtime.clients.connections.discard(connection)
+            connection.close()

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from django.db import DatabaseError
 
 from requests_app.auth.watcher import CredentialWatcher
 from requests_app.core import database, threads
-from requests_app.core.outages import first_line
+from requests_app.core.errors import first_line
 from requests_app.core.writer import writer
 from requests_app.lifecycle import settling, transitions
 from requests_app.lifecycle.changes import AbortCause
@@ -21,7 +21,7 @@ from requests_app.lifecycle.heartbeat import BEAT_SECONDS, Heartbeat
 from requests_app.models import Process, Request
 from requests_app.operations import retention
 from requests_app.streaming.broker import StreamBroker
-from requests_app.streaming.connection import ClientConnection, Leases
+from requests_app.streaming.connection import Clients
 
 T = TypeVar("T")
 
@@ -39,14 +39,12 @@ class WebRuntime:
     def __init__(self) -> None:
         self.broker = StreamBroker()
         self.watcher = CredentialWatcher()
-        self.connections: set[ClientConnection] = set()
-        self.is_draining = False
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """On leaving, it aborts the foreground requests that are still live, and tells their clients."""
         self._heartbeat = await _write(Heartbeat, Process.Kind.WEB, Process.State.READY)
-        self.leases = Leases(self._heartbeat.row)
+        self.clients = Clients(self.broker, self._heartbeat.row)
         async with asyncio.TaskGroup() as group:
             loops = self.broker.listen, self.broker.poll, self.watcher.run, self._beat, self._reconcile, self._clean_up
             tasks = [group.create_task(loop()) for loop in loops]
@@ -57,32 +55,20 @@ class WebRuntime:
         with suppress(DatabaseError):
             await threads.heartbeat.run_unchecked(self._heartbeat.leave)
 
-    def connect(self, is_http: bool) -> ClientConnection:
-        connection = ClientConnection(self.broker, self.leases, is_http)
-        connection.is_draining = self.is_draining
-        self.connections.add(connection)
-        return connection
-
-    @property
-    def has_waiting_clients(self) -> bool:
-        return any(connection.is_waiting for connection in self.connections)
-
     async def drain(self, is_over: Callable[[], bool]) -> None:
         """Admit nothing more, and wait until every client has its reply, or until `is_over`."""
-        self.is_draining = True
-        for connection in self.connections:
-            connection.is_draining = True
-        while self.has_waiting_clients and not is_over():  # noqa: ASYNC110
+        self.clients.is_draining = True
+        while self.clients.are_waiting and not is_over():  # noqa: ASYNC110
             await asyncio.sleep(0.02)
 
     async def _shut_down(self) -> None:
-        await self.drain(lambda: True)
+        self.clients.is_draining = True
         deadline, leased = time.monotonic() + FINAL_REPLY_SECONDS, Request.objects.held_by(self._heartbeat.row)
         try:
             while True:  # it repeats, since a call that was still being tokenized can be admitted after an abort
                 if stopped := await _write(transitions.abort, leased.all(), AbortCause(Request.Reason.SHUTDOWN)):
                     log.info("Shutting down: aborted %s", " ".join(request.public_id for request in stopped))
-                if not self.has_waiting_clients or time.monotonic() > deadline:
+                if not self.clients.are_waiting or time.monotonic() > deadline:
                     return
                 await asyncio.sleep(0.05)
         except DatabaseError as error:
@@ -106,7 +92,7 @@ class WebRuntime:
         while True:
             await asyncio.sleep(RECONCILE_SECONDS)
             with suppress(DatabaseError):  # the heartbeat reports an outage
-                await threads.streaming.run(self.leases.reconcile)
+                await threads.streaming.run(self.clients.reconcile)
 
     async def _clean_up(self) -> None:
         while True:
@@ -115,25 +101,6 @@ class WebRuntime:
                 has_more = await _settle() | await _blank_old_texts()
             # Even with more to do it pauses, since other processes need the database's lock too.
             await asyncio.sleep(0.02 if has_more else CLEANUP_SECONDS)
-
-
-class ConnectionMiddleware:
-    """Gives each ASGI call a ClientConnection, as `scope["connection"]`, and closes it when the call returns.
-
-    It sits outside Django, so it works wherever a disconnect lands: in middleware, in a view, or in a stream.
-    """
-
-    def __init__(self, inner: Callable[..., Awaitable[None]], runtime: WebRuntime) -> None:
-        self._inner = inner
-        self._runtime = runtime
-
-    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        connection = self._runtime.connect(is_http=scope["type"] == "http")
-        try:
-            await self._inner(scope | {"connection": connection, "runtime": self._runtime}, receive, send)
-        finally:
-            self._runtime.connections.discard(connection)
-            connection.close()
 
 
 async def _settle() -> bool:

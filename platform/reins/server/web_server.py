@@ -14,7 +14,8 @@ from reins.server import connections
 from reins.server.asgi import protocol_router
 from requests_app.core import supervision
 from requests_app.core.supervision import Shutdown
-from requests_app.streaming.runtime import ConnectionMiddleware, WebRuntime
+from requests_app.streaming.connection import ConnectionMiddleware
+from requests_app.streaming.runtime import WebRuntime
 
 GOING_AWAY = 1001  # the websocket close code
 _WRITABLE = (WebSocketProtocol.STATE_CONNECTING, WebSocketProtocol.STATE_OPEN)
@@ -73,7 +74,7 @@ class WebServer(Server):
                 notifying = asyncio.create_task(_notify_alive())
                 while not self._stop.asked:  # noqa: ASYNC110
                     await asyncio.sleep(0.1)
-                if self._runtime.has_waiting_clients:
+                if self._runtime.clients.are_waiting:
                     log.info("Draining: no new calls are taken, and the open ones may finish")
                 port.stopListening()
                 await self._runtime.drain(lambda: self._stop.due)

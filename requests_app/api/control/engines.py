@@ -26,7 +26,7 @@ class EnginesView(ApiView):
 async def health(request: Any) -> JsonResponse:
     ready = Process.objects.engines().living().filter(state=Process.State.READY, pause=None)
     try:
-        if request.scope["runtime"].is_draining:
+        if request.scope["runtime"].clients.is_draining:
             cause = "This server is shutting down."
         elif not await threads.streaming.run(ready.exists):
             cause = "No engine is ready."

@@ -8,7 +8,7 @@ from django.http import JsonResponse
 from rest_framework.response import Response
 
 from requests_app.admission import calls
-from requests_app.admission.requests import RequestContext
+from requests_app.admission.prepare import RequestContext
 from requests_app.api.aborts import NoteBody, abort_one
 from requests_app.api.base import ApiView
 from requests_app.api.control import pages

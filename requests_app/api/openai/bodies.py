@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, Wit
 
 from inference.interface.params import SamplingParams
 from inference.text.prompts import RESERVED_VARIABLES
-from requests_app.admission.requests import Chat, GenerationRequest, RequestContext
+from requests_app.admission.prepare import Chat, GenerationRequest, RequestContext
 from requests_app.api.openai.messages import Messages
 from requests_app.api.openai.tools import ResponseFormat, ToolChoice, Tools
 from requests_app.api.validation import INT32, INT64, Body, ShortText

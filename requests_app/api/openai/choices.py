@@ -6,11 +6,10 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from requests_app.admission.requests import GenerationRequest, RequestContext
-from requests_app.api.base import GenerationView
+from requests_app.admission.prepare import GenerationRequest, RequestContext
+from requests_app.api.base import GenerationView, Json, Protocol
 from requests_app.api.openai import shapes
 from requests_app.api.openai.bodies import ChatBody, ChatOptions, CompletionBody, CompletionOptions
-from requests_app.api.protocol import Json, Protocol
 from requests_app.api.schemas import EVENTS, HELLO, named, operation
 from requests_app.core.errors import ApiError, invalid
 from requests_app.lifecycle.pieces import OutputDelta, Piece

@@ -5,7 +5,7 @@ from typing import Any
 
 from inference.interface.output import Logprob
 from requests_app.lifecycle.pieces import OutputDelta
-from requests_app.streaming.snapshots import FinalState
+from requests_app.streaming.broker import FinalState
 
 
 def usage(final: FinalState) -> dict[str, Any]:

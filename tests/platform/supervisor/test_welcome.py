@@ -2,7 +2,7 @@ import pytest
 from django.contrib.auth.models import User
 
 from reins.supervisor import welcome
-from requests_app.auth import keys
+from requests_app.auth.callers import Caller
 
 
 @pytest.fixture
@@ -33,4 +33,4 @@ def test_the_operators_own_name_and_password_are_taken_and_the_password_is_not_w
 def test_an_admin_made_beforehand_gets_the_first_key_and_only_one(first_start):
     olga = User.objects.create_superuser("olga")
     values = first_start()
-    assert (keys.find(values["REINS_API_KEY"]).user, first_start(), User.objects.count()) == (olga, values, 1)
+    assert (Caller.with_key(values["REINS_API_KEY"]).user, first_start(), User.objects.count()) == (olga, values, 1)

@@ -8,14 +8,15 @@ from django.db import OperationalError, transaction
 from benchmarks.services import until
 from requests_app.admission import calls
 from requests_app.admission.calls import Call
-from requests_app.admission.requests import RequestContext
+from requests_app.admission.prepare import RequestContext
 from requests_app.core.writer import writer
 from requests_app.lifecycle import transitions
 from requests_app.lifecycle.changes import AbortCause
 from requests_app.lifecycle.pieces import OutputDelta
 from requests_app.models import Request
-from requests_app.streaming import broker, snapshots
+from requests_app.streaming import broker
 from requests_app.streaming.broker import Subscription
+from requests_app.streaming.connection import ClientConnection
 from requests_app.streaming.runtime import WebRuntime
 
 
@@ -35,7 +36,9 @@ def fail():
 
 
 def catch_up(subscription):
-    subscription.apply_snapshot(snapshots.read({subscription.public_id: subscription.offsets})[subscription.public_id])
+    subscription.apply_snapshot(
+        broker.read_snapshots({subscription.public_id: subscription.offsets})[subscription.public_id]
+    )
 
 
 def delivered(subscription):
@@ -59,7 +62,7 @@ def test_lost_and_repeated_notices_lose_and_repeat_nothing(world):
     catch_up(subscription)
     assert subscription.apply_notice(0, 3, [("d", None)], None)
     world.append(claim, "e", first=4, finish_reason="stop", complete=True)
-    stale = snapshots.read({subscription.public_id: [4]})[subscription.public_id]
+    stale = broker.read_snapshots({subscription.public_id: [4]})[subscription.public_id]
     assert subscription.apply_notice(0, 4, [("e", None)], "stop")
     subscription.apply_snapshot(stale)
     assert delivered(subscription) == [("abcde", 5, "stop")]
@@ -127,7 +130,7 @@ def test_a_disconnect_before_or_during_the_insert_leaves_nothing_live(world, cal
                 await asyncio.to_thread(reached.wait)
             monkeypatch.setattr(transitions, "admit", pause)
             monkeypatch.setattr(calls, "writer", SimpleNamespace(submit=submit))
-            connection = runtime.connect(is_http=True)
+            connection = ClientConnection(runtime.clients, is_http=True)
             view = asyncio.create_task(connection.start(call))
             await asyncio.to_thread(until, lambda: submitted and reached.is_set())
             view.cancel()
@@ -152,7 +155,7 @@ def test_an_insert_that_was_committed_though_its_answer_was_lost_is_aborted(worl
         async with (runtime := WebRuntime()).running():
             monkeypatch.setattr(transitions, "admit", lose_the_answer)
             with pytest.raises(OperationalError):
-                await runtime.connect(is_http=True).start(call)
+                await ClientConnection(runtime.clients, is_http=True).start(call)
             await asyncio.to_thread(until, lambda: not Request.objects.live().exists())
 
     asyncio.run(send())
@@ -170,7 +173,7 @@ def test_a_disconnect_whose_abort_fails_is_aborted_later_and_other_clients_are_l
 
     async def leave():
         async with (runtime := WebRuntime()).running():
-            connections = [runtime.connect(is_http=False) for _ in range(2)]
+            connections = [ClientConnection(runtime.clients, is_http=False) for _ in range(2)]
             for connection in connections:
                 await connection.start(call)
             monkeypatch.setattr(transitions, "abort", fail_once)
@@ -195,7 +198,7 @@ def test_a_call_that_is_admitted_after_the_shutdowns_abort_is_aborted_too(world,
 
     async def stop():
         async with (runtime := WebRuntime()).running():
-            view = asyncio.create_task(client(runtime.connect(is_http=False)))
+            view = asyncio.create_task(client(ClientConnection(runtime.clients, is_http=False)))
             await asyncio.sleep(0)
         await view
 

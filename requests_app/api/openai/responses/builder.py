@@ -11,7 +11,7 @@ from requests_app.lifecycle import outputs
 from requests_app.lifecycle.pieces import Piece
 from requests_app.models import Request
 from requests_app.models.requests import RequestQuerySet
-from requests_app.streaming.snapshots import FinalState, final_state
+from requests_app.streaming.broker import FinalState, final_state
 
 # The body's fields that a response repeats, with the value that it gives for one that was left out.
 REPEATED: dict[str, Any] = {

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
 
-from requests_app.admission.requests import GenerationRequest, RequestContext
+from requests_app.admission.prepare import GenerationRequest, RequestContext
 from requests_app.api.openai.bodies import ChatFields, GenerationBody, TokenLimit
 from requests_app.api.openai.messages import read_content, read_message
 from requests_app.api.openai.responses import items

@@ -7,13 +7,12 @@ from typing import Any
 from django.http import HttpResponseBase
 from rest_framework.response import Response
 
-from requests_app.admission.requests import GenerationRequest, RequestContext
+from requests_app.admission.prepare import GenerationRequest, RequestContext
 from requests_app.api.aborts import NoteBody, abort_one
-from requests_app.api.base import ApiView, GenerationView, encode_stream, event_stream
+from requests_app.api.base import ApiView, GenerationView, Json, encode_stream, event_stream
 from requests_app.api.openai.choices import OpenAIProtocol
 from requests_app.api.openai.responses.builder import ResponseBuilder, build_stored, find_stored
 from requests_app.api.openai.responses.input import ResponseBody, ResponseOptions
-from requests_app.api.protocol import Json
 from requests_app.api.schemas import EVENTS, INTEGER, named, operation
 from requests_app.auth.callers import Caller
 from requests_app.core import database, threads
