@@ -17,7 +17,7 @@ class EngineOptions:
     max_sequences: int | None = None
     kv_cache_tokens: int | None = None
     step_tokens: int | None = None
-    fused: bool = True
+    fused: bool = True  # False forces the general path
     trust_remote_code: bool = False
     upstream: str | None = None
     upstream_key: str = field(default="", repr=False)

@@ -30,7 +30,7 @@ def load_local(options: EngineOptions) -> Loaded:
 
 
 def load_engine(options: EngineOptions) -> tuple[Engine, str]:
-    """A warmed-up engine, and the fingerprint of its weights. Every failure is a ModelError."""
+    """Returns a warmed-up engine, and the fingerprint of its weights. Every failure is a ModelError."""
     try:
         folder = checkpoint.locate(options.model, with_code=options.trust_remote_code)
         device = hardware.choose_device(options.device)
@@ -46,7 +46,7 @@ def load_engine(options: EngineOptions) -> tuple[Engine, str]:
 
 
 def build_engine(read_weights: Callable[[], Any], wrapper: Any, device: torch.device, options: EngineOptions) -> Engine:
-    """From a transformers model and tokenizer. If the fused path fails, the weights are read a second time."""
+    """`wrapper` is a transformers tokenizer. If the fused path fails, the model is read again for the general one."""
     source = read_weights()
     general = GeneralModel(source, device)
     log.info("Warming up (the first start also compiles kernels)")

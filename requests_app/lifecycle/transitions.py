@@ -121,6 +121,7 @@ def claim(engine: Process, capacity: Capacity) -> list[Claim]:
     queue = Request.objects.queued().filter(revision=engine.revision_id).exclude(deadline__lte=now)
     unlocked = queue.select_for_update(no_key=True, of=("self",), skip_locked=True)
     requests = []
+    # It looks further than the free places, since it may skip the requests of users who have choices waiting.
     candidates = max(1, capacity.sequences) + len(capacity.waiting_owners)
     for request in unlocked.order_by("-losses", "priority", "turn", "pk")[:candidates]:
         tokens = request.prompt_tokens + request.completion_tokens
@@ -239,7 +240,7 @@ def requeue(running: RequestQuerySet, cause: str | None = None) -> list[str]:
 def _end(requests: RequestQuerySet, status: str, finish_reason: str, **fields: Any) -> list[EndedRequest]:
     live = list(_locked(requests.live()).only("public_id", "completion_tokens"))
     now = database.now()
-    result: list[EndedRequest] = []
+    all_ended: list[EndedRequest] = []
     for some in database.in_batches(live):
         ended = {request.pk: EndedRequest(request.public_id, request.completion_tokens, {}) for request in some}
         Request.objects.filter(pk__in=ended).update(status=status, finished_at=now, **fields)
@@ -249,8 +250,8 @@ def _end(requests: RequestQuerySet, status: str, finish_reason: str, **fields: A
         ids = [request.public_id for request in some]
         notices.send_on_commit(notices.ENGINES, {"type": "ended", "ids": ids})
         notices.send_on_commit(notices.SUBSCRIBERS, {"type": "progress", "runs": [], "ended": ids})
-        result += ended.values()
-    return result
+        all_ended += ended.values()
+    return all_ended
 
 
 def _engine_request(request: Request, body: Body, choices: list[OpenChoice]) -> EngineRequest:

@@ -7,7 +7,7 @@ from typing import Any
 from requests_app.core import database
 from requests_app.lifecycle.changes import Progress
 from requests_app.models import Process, Reading, Request
-from requests_app.reporting.histograms import observation
+from requests_app.reporting.counts import observation
 
 RATE_BEATS = 8  # tokens per second is an average over this many heartbeats
 READING_SECONDS = 5

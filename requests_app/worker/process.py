@@ -15,7 +15,7 @@ from django.db import connection
 from inference.interface.options import EngineOptions
 from requests_app.admission import catalog
 from requests_app.core import database, supervision
-from requests_app.core.outages import first_line
+from requests_app.core.errors import first_line
 from requests_app.core.supervision import Shutdown, SilenceTimer
 from requests_app.operations import pauses
 from requests_app.worker.model_loop import EngineMailbox, ModelLoop
@@ -41,7 +41,7 @@ class EngineProcess:
         worker.start()
         threading.Thread(target=asyncio.run, args=[self._worker.listen()], name="listener", daemon=True).start()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
-        if sys.platform == "linux":  # there it applies to this thread, and to those that it starts
+        if sys.platform == "linux":  # on Linux it applies only to this thread, and to those that it starts
             os.nice(MODEL_NICENESS)
         try:
             self._load().run()
@@ -83,7 +83,7 @@ class EngineProcess:
             log.exception("The engine can no longer keep the record, so it stops")
             os._exit(1)
         if not self._crashed:
-            os._exit(1 if self._loss else 0)  # nothing else interrupts a download, a compiler or a hung step
+            os._exit(1 if self._loss else 0)  # only this ends a main thread that downloads, compiles or hangs
 
     def _watch(self) -> None:
         """Tells the supervisor that the process is alive, and stops the process if its model loop hangs."""

@@ -30,8 +30,8 @@ class Job:
     def __init__(self, claim: Claim, free_sequences: int) -> None:
         request, choices = claim.request, claim.work.choices
         self.claim = claim
-        # While a request that may have crashed an engine is on probation, nothing else is claimed, so that another
-        # crash can be blamed on it. That ends once each of its choices that can run now has committed a token.
+        # A request that may have crashed an engine is isolated: nothing more is claimed, so that another crash can be
+        # blamed on it. That ends once each of its choices that can run now has committed a token.
         self.isolated = request.losses > 0
         self._choices_to_clear = max(1, min(free_sequences, len(choices)))
         self._unfinished = len(choices)

@@ -112,13 +112,13 @@ def test_under_random_load_every_sequence_reads_its_own_tokens_and_no_block_leak
     def slot(sequence, position):
         return sequence.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
 
-    for turn in range(5000):
-        if turn >= 300 and not len(scheduler):
+    for number in range(5000):
+        if number >= 300 and not len(scheduler):
             break
-        if turn < 300 and rng.random() < 0.2:
+        if number < 300 and rng.random() < 0.2:
             prompt = [rng.randrange(2)] * rng.randrange(60) + [rng.randrange(9)]
             sequences.append(add(scheduler, prompt, rng.randrange(1, 60), priority=rng.randrange(3)))
-        if turn < 300 and sequences and rng.random() < 0.05:
+        if number < 300 and sequences and rng.random() < 0.05:
             scheduler.abort(sequences.pop(rng.randrange(len(sequences))).key)
         plan = scheduler.plan()
         assert sum(span.end - span.start for span in plan) <= 24

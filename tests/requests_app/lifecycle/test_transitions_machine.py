@@ -60,10 +60,10 @@ class Lifecycle(RuleBasedStateMachine):
             self.expected[each.public_id] = Expected(each.public_id, priority, [""] * n, [None] * n)
 
     @precondition(lambda self: self.having("queued"))
-    @rule(engine=ENGINES, places=st.integers(1, 5))
-    def claim(self, engine, places):
+    @rule(engine=ENGINES, sequences=st.integers(1, 5))
+    def claim(self, engine, sequences):
         queue = sorted(self.having("queued"), key=lambda each: (-each.losses, each.priority))
-        claims = self.world.claim(self.engines[engine], places)
+        claims = self.world.claim(self.engines[engine], sequences)
         assert [claim.request.public_id for claim in claims] == [each.public_id for each in queue[: len(claims) or 1]]
         assert len(claims) == 1 or not queue[0].losses
         for claim, expected in zip(claims, queue, strict=False):

@@ -1,1 +1,0 @@
-from requests_app.reporting.counts import observation  # noqa: F401
