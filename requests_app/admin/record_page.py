@@ -8,7 +8,7 @@ from requests_app.admin.pages import format_interval, format_time
 from requests_app.auth.callers import Caller
 from requests_app.core import database
 from requests_app.lifecycle import outputs
-from requests_app.lifecycle.pieces import OutputDelta
+from requests_app.lifecycle.outputs import OutputDelta
 from requests_app.models import Choice, Request
 from requests_app.models.fields import printable
 

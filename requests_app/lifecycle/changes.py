@@ -29,10 +29,6 @@ class PreparedRequest:
     prompts: list[list[int]]
     conversation: list[dict[str, Any]] | None = None
 
-    @property
-    def choice_count(self) -> int:
-        return len(self.prompts) * self.params.n
-
 
 @dataclass(frozen=True)
 class Lease:

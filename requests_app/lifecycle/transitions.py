@@ -59,7 +59,7 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
             status=Status.QUEUED,
             web=lease.web if lease else None,
             hold=lease.token if lease else None,
-            choice_count=each.choice_count,
+            choice_count=len(each.prompts) * each.params.n,
             prompt_tokens=sum(map(len, each.prompts)),
             created_at=now,
             deadline=now + timedelta(seconds=each.timeout) if each.timeout else None,

@@ -14,7 +14,7 @@ from django.db import DatabaseError
 from requests_app.core import database, notices, threads
 from requests_app.core.errors import ApiError, texts_blanked
 from requests_app.lifecycle import outputs
-from requests_app.lifecycle.pieces import Piece, is_visible
+from requests_app.lifecycle.outputs import Piece, is_visible
 from requests_app.models import Choice, Request
 
 # Requests with no token yet are polled in rotation, so that a long queue costs no more than a short one.

@@ -38,7 +38,7 @@ class World:
             public_id=f"{kind}-{next(self._numbers)}", kind=kind, state="ready", pid=1, **fields
         )
 
-    def draft(self, n=1, max_tokens=None, **fields):
+    def prepare(self, n=1, max_tokens=None, **fields):
         defaults = {
             "public_id": f"cmpl-{next(self._numbers)}",
             "endpoint": "completions",
@@ -58,7 +58,7 @@ class World:
 
     def admit(self, **fields):
         lease = None if fields.get("background") else Lease(self.web, "token")
-        return transitions.admit([self.draft(**fields)], self.caller, lease)[0]
+        return transitions.admit([self.prepare(**fields)], self.caller, lease)[0]
 
     def claim(self, engine=None, sequences=99):
         return transitions.claim(engine or self.engine, Capacity(sequences, 999, 999, idle=False))
@@ -87,7 +87,7 @@ def world(transactional_db):
 
 
 @pytest.fixture
-def told(monkeypatch):
+def sent_notices(monkeypatch):
     """The notices sent, which nobody receives."""
     sent = SimpleNamespace(engines=[], followers=[])
     monkeypatch.setattr(notices, "_send", lambda group, notice: getattr(sent, group).append(notice))

@@ -10,7 +10,7 @@ from requests_app.api.openai import shapes
 from requests_app.auth.callers import Caller
 from requests_app.core import database
 from requests_app.lifecycle import outputs
-from requests_app.lifecycle.pieces import OutputDelta
+from requests_app.lifecycle.outputs import OutputDelta
 from requests_app.models import ApiKey, AuditEntry, Choice, Event, Pause, Process, Request
 from requests_app.models.keys import QUOTAS
 

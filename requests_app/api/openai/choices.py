@@ -12,7 +12,7 @@ from requests_app.api.openai import shapes
 from requests_app.api.openai.bodies import ChatBody, ChatOptions, CompletionBody, CompletionOptions
 from requests_app.api.schemas import EVENTS, HELLO, named, operation
 from requests_app.core.errors import ApiError, invalid
-from requests_app.lifecycle.pieces import OutputDelta, Piece
+from requests_app.lifecycle.outputs import OutputDelta, Piece
 from requests_app.models import Request
 from requests_app.models.fields import compact_json
 from requests_app.streaming.broker import ChoiceUpdate, Subscription

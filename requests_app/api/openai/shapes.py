@@ -4,7 +4,7 @@ import hashlib
 from typing import Any
 
 from inference.interface.output import Logprob
-from requests_app.lifecycle.pieces import OutputDelta
+from requests_app.lifecycle.outputs import OutputDelta
 from requests_app.streaming.broker import FinalState
 
 

@@ -12,7 +12,7 @@ from requests_app.api.openai.choices import ChatOrCompletionProtocol
 from requests_app.api.validation import Body, Note, ShortText, decode
 from requests_app.auth.callers import Caller
 from requests_app.core.errors import ApiError, invalid, no_such_request
-from requests_app.lifecycle.pieces import OutputDelta
+from requests_app.lifecycle.outputs import OutputDelta
 from requests_app.models import Request
 from requests_app.models.fields import compact_json
 from requests_app.streaming.broker import ChoiceUpdate, Subscription

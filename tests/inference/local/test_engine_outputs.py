@@ -16,7 +16,7 @@ from inference.local.loading import build_engine
 from inference.models.checkpoint import locate
 from inference.scheduler import scheduler
 from inference.text.processor import ProcessorFactory
-from requests_app.lifecycle.pieces import OutputDelta
+from requests_app.lifecycle.outputs import OutputDelta
 from tests.inference.rigs import finish
 
 SCHEMA = {

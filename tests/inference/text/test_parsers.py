@@ -8,7 +8,7 @@ from inference.interface.params import SamplingParams
 from inference.text.parsers import MarkerParser
 from inference.text.template_parser import TemplateParser
 from inference.text.tool_prompts import adapt_to_template
-from requests_app.lifecycle.pieces import OutputDelta
+from requests_app.lifecycle.outputs import OutputDelta
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}}]
 ARGUMENTS = '{"a": 1.10, "note": "} </tool_call>"}'

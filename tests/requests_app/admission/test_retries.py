@@ -14,8 +14,8 @@ from requests_app.models import IdempotencyKey, Request
 
 
 def call(world, body="body", items=1, caller=None):
-    drafts = [world.draft() for _ in range(items)]
-    return idempotency.admit_or_join(Retry.of("key", None, body), lambda: drafts, caller or world.caller, None)
+    prepared = [world.prepare() for _ in range(items)]
+    return idempotency.admit_or_join(Retry.of("key", None, body), lambda: prepared, caller or world.caller, None)
 
 
 ENDINGS = {

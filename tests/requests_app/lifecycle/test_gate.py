@@ -11,7 +11,7 @@ from requests_app.lifecycle import transitions
 def send(world):
     def send(name, count=1, **fields):
         caller = Caller(User.objects.get_or_create(username=name)[0])
-        transitions.admit([world.draft(label=name, **fields) for _ in range(count)], caller, None)
+        transitions.admit([world.prepare(label=name, **fields) for _ in range(count)], caller, None)
 
     return send
 

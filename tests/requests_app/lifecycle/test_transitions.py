@@ -23,18 +23,18 @@ def test_the_migrations_match_the_models(db):
     call_command("makemigrations", check=True, dry_run=True)
 
 
-def test_a_batch_is_admitted_whole_or_not_at_all(world, told):
+def test_a_batch_is_admitted_whole_or_not_at_all(world, sent_notices):
     with pytest.raises(IntegrityError):
-        transitions.admit([world.draft(), world.draft(revision_id=999)], world.caller, None)
-    assert (Request.objects.count(), Choice.objects.count(), told.engines) == (0, 0, [])
+        transitions.admit([world.prepare(), world.prepare(revision_id=999)], world.caller, None)
+    assert (Request.objects.count(), Choice.objects.count(), sent_notices.engines) == (0, 0, [])
 
 
-def test_no_notice_of_tokens_is_sent_before_their_commit(world, told):
+def test_no_notice_of_tokens_is_sent_before_their_commit(world, sent_notices):
     claim = world.start()
     with transaction.atomic():
         world.append(claim, "ab")
-        assert told.followers == []
-    assert told.followers[0]["runs"] == [[claim.request.public_id, 0, 0, ["a", "b"], None, None]]
+        assert sent_notices.followers == []
+    assert sent_notices.followers[0]["runs"] == [[claim.request.public_id, 0, 0, ["a", "b"], None, None]]
 
 
 def test_an_engine_claims_by_priority_then_age_and_only_its_own_revision(world):
@@ -114,7 +114,7 @@ def test_a_full_queue_refuses_a_whole_batch_for_its_own_model_only(world, monkey
     world.admit()
     for size, code in ((2, "queue_full"), (4, "invalid_value")):
         with pytest.raises(ApiError) as refused:
-            transitions.admit([world.draft() for _ in range(size)], world.caller, None)
+            transitions.admit([world.prepare() for _ in range(size)], world.caller, None)
         assert refused.value.code == code
     world.admit()
     world.admit(revision_id=world.add_revision("other").pk)
@@ -148,7 +148,7 @@ def test_any_string_is_stored_as_text_that_postgresql_also_takes(world, label):
 
 def test_polling_never_scans_the_ended_requests(world):
     queue = Request.objects.queued().filter(revision=world.revision).order_by("-losses", "priority", "pk")
-    transitions.admit([world.draft() for _ in range(2000)], world.caller, None)
+    transitions.admit([world.prepare() for _ in range(2000)], world.caller, None)
     transitions.abort(Request.objects.all(), DISCONNECT)
     if database.is_postgresql():
         with connection.cursor() as cursor:

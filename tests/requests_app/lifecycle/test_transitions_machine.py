@@ -54,7 +54,7 @@ class Lifecycle(RuleBasedStateMachine):
 
     @rule(sizes=st.lists(st.integers(1, 3), min_size=1, max_size=2), priority=st.integers(0, 1))
     def admit(self, sizes, priority):
-        prepared = [self.world.draft(n=n, priority=priority) for n in sizes]
+        prepared = [self.world.prepare(n=n, priority=priority) for n in sizes]
         transitions.admit(prepared, self.world.caller, None)
         for each, n in zip(prepared, sizes, strict=True):
             self.expected[each.public_id] = Expected(each.public_id, priority, [""] * n, [None] * n)
@@ -148,7 +148,7 @@ class Lifecycle(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("histories", [12, pytest.param(60, marks=pytest.mark.slow)])
-def test_any_history_leaves_the_record_right(world, told, histories):
+def test_any_history_leaves_the_record_right(world, sent_notices, histories):
     engines, seen = [world.engine, world.add_process("engine", model="m", revision=world.revision)], set()
     run_state_machine_as_test(
         lambda: Lifecycle(world, engines, seen),

@@ -107,7 +107,7 @@ def test_of_two_abort_alls_one_stops_each_request(world, race):
 
 def test_two_first_uses_of_an_idempotency_key_make_one_request(world, race):
     def call():
-        return idempotency.admit_or_join(Retry.of("key", None, {}), lambda: [world.draft()], world.caller, None)
+        return idempotency.admit_or_join(Retry.of("key", None, {}), lambda: [world.prepare()], world.caller, None)
 
     first, second = race(call, call)
     assert first == second == list(Request.objects.all())
@@ -143,7 +143,7 @@ def test_transitions_on_the_same_rows_never_deadlock(world, elsewhere):
         return change(*arguments)
 
     for seed in range(30):
-        transitions.admit([world.draft(priority=-number) for number in range(40)], world.caller, None)
+        transitions.admit([world.prepare(priority=-number) for number in range(40)], world.caller, None)
         claims = world.claim(sequences=30)
         random.Random(seed).shuffle(claims)
         go = threading.Barrier(6)
@@ -174,7 +174,7 @@ def test_a_pause_waits_for_an_admission_so_that_an_abort_after_it_misses_nothing
 def test_an_admission_that_waits_for_a_revocation_or_for_the_quotas_last_place_is_refused(world, race):
     def admit():
         try:
-            return transitions.admit([world.draft()], Caller(key.user, key), None)
+            return transitions.admit([world.prepare()], Caller(key.user, key), None)
         except ApiError as error:
             return error.code
 

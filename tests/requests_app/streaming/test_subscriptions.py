@@ -12,7 +12,7 @@ from requests_app.admission.prepare import RequestContext
 from requests_app.core.writer import writer
 from requests_app.lifecycle import transitions
 from requests_app.lifecycle.changes import AbortCause
-from requests_app.lifecycle.pieces import OutputDelta
+from requests_app.lifecycle.outputs import OutputDelta
 from requests_app.models import Request
 from requests_app.streaming import broker
 from requests_app.streaming.broker import Subscription
@@ -23,7 +23,7 @@ from requests_app.streaming.runtime import WebRuntime
 @pytest.fixture
 def call(world, monkeypatch):
     """A call that skips rendering and tokenizing, and gives a new request each time that it is admitted."""
-    monkeypatch.setattr(calls, "_prepare_all", lambda call: [world.draft()])
+    monkeypatch.setattr(calls, "_prepare_all", lambda call: [world.prepare()])
     return Call(RequestContext(world.caller))
 
 
@@ -78,7 +78,7 @@ def test_text_held_at_an_abort_has_an_offset_of_its_own(world, offset, text):
     assert delivered(subscription) == [(text, 3, "abort")]
 
 
-def test_with_no_notices_at_all_polling_brings_everything(world, told):
+def test_with_no_notices_at_all_polling_brings_everything(world, sent_notices):
     claim = world.start()
 
     async def follow():
@@ -94,7 +94,7 @@ def test_with_no_notices_at_all_polling_brings_everything(world, told):
     assert asyncio.run(follow()) == (["ab", "c"], "completed")
 
 
-def test_with_no_notices_polling_comes_round_to_every_request_of_a_long_queue(world, told, monkeypatch):
+def test_with_no_notices_polling_comes_round_to_every_request_of_a_long_queue(world, sent_notices, monkeypatch):
     monkeypatch.setattr(broker, "WAITING_PER_POLL", 2)
     queue = [world.admit() for _ in range(5)]
     transitions.abort(Request.objects.filter(pk=queue[-1].pk), AbortCause("timeout"))
@@ -187,7 +187,7 @@ def test_a_disconnect_whose_abort_fails_is_aborted_later_and_other_clients_are_l
 def test_a_call_that_is_admitted_after_the_shutdowns_abort_is_aborted_too(world, call, monkeypatch):
     abort, aborted = transitions.abort, threading.Event()
     monkeypatch.setattr(transitions, "abort", lambda *arguments: (abort(*arguments), aborted.set())[0])
-    monkeypatch.setattr(calls, "_prepare_all", lambda call: aborted.wait() and [world.draft()])
+    monkeypatch.setattr(calls, "_prepare_all", lambda call: aborted.wait() and [world.prepare()])
     monkeypatch.setattr("requests_app.streaming.runtime.FINAL_REPLY_SECONDS", 3600)
 
     async def client(connection):

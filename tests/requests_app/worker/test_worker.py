@@ -44,20 +44,20 @@ class Rig:
 
 
 @pytest.fixture
-def rig(world, told, monkeypatch):
+def rig(world, sent_notices, monkeypatch):
     monkeypatch.setattr(worker_module, "FLUSH_SECONDS", 0)
     monkeypatch.setattr(worker_module, "BEAT_SECONDS", 1e6)
     monkeypatch.setattr(fake_engine, "STEP_SECONDS", 0)
     return Rig(world)
 
 
-def test_an_abort_during_a_long_prefill_stops_it_at_the_next_chunk(world, rig, told):
+def test_an_abort_during_a_long_prefill_stops_it_at_the_next_chunk(world, rig, sent_notices):
     world.admit(prompts=[[5] * 1000])
     rig.step(2)
     [sequence] = rig.engine.scheduler.running
     assert sequence.computed == 64
     transitions.abort(Request.objects.all(), AbortCause("disconnect"))
-    rig.worker.on_notice(told.engines[-1])
+    rig.worker.on_notice(sent_notices.engines[-1])
     rig.step()
     assert (len(rig.engine.scheduler), rig.engine.cache_tokens_used, sequence.processor.token_count) == (0, 0, 0)
 
@@ -221,7 +221,7 @@ def test_a_request_with_many_choices_does_not_keep_another_user_waiting(world, r
     many = world.admit(n=50, max_tokens=2)
     rig.step()
     next_in_line = world.admit(max_tokens=2)
-    [newcomer] = transitions.admit([world.draft(max_tokens=2)], Caller(User.objects.create(username="ben")), None)
+    [newcomer] = transitions.admit([world.prepare(max_tokens=2)], Caller(User.objects.create(username="ben")), None)
     rig.worker.on_notice({"type": "queued"})
     rig.step(4)
     statuses = dict(Request.objects.values_list("pk", "status"))

@@ -8,7 +8,7 @@ from requests_app.api.openai.responses.items import Event, OutputItems
 from requests_app.auth.callers import Caller
 from requests_app.core.errors import ApiError, quoted
 from requests_app.lifecycle import outputs
-from requests_app.lifecycle.pieces import Piece
+from requests_app.lifecycle.outputs import Piece
 from requests_app.models import Request
 from requests_app.models.requests import RequestQuerySet
 from requests_app.streaming.broker import FinalState, final_state

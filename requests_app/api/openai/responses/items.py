@@ -6,7 +6,7 @@ from typing import Any
 
 from inference.interface.output import Logprob
 from requests_app.api.openai import shapes
-from requests_app.lifecycle.pieces import OutputDelta, Piece
+from requests_app.lifecycle.outputs import OutputDelta, Piece
 
 Item = dict[str, Any]
 Event = dict[str, Any]

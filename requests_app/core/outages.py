@@ -1,1 +1,0 @@
-from requests_app.core.errors import first_line  # noqa: F401
