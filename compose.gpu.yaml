@@ -1,0 +1,14 @@
+# Gives the engine an NVIDIA GPU: docker compose -f compose.yaml -f compose.gpu.yaml up --build --detach
+services:
+  engine:
+    build:
+      context: .
+      args:
+        TORCH: cuda
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: 1
+              capabilities: [gpu]
