@@ -1,0 +1,195 @@
+"""Today's code opens a database that a release wrote, and was killed in the middle of writing to.
+
+scenario.py says what is in it. The test runs on the kind of database that the whole run uses.
+"""
+
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.services import TIMEOUT, until
+from tests.end_to_end.compatibility import snapshots
+from tests.end_to_end.compatibility.scenario import COMPLETIONS, LENGTH, RESPONSES, SHORT
+from tests.harness.scripted_upstream import KEY, ScriptedUpstream, finish, text
+from tests.harness.site import Client, Site, events
+
+pytestmark = pytest.mark.both_databases
+
+
+@pytest.fixture(scope="module", params=sorted(snapshots.RELEASES.glob("*/")), ids=lambda folder: folder.name)
+def upgraded(request, tmp_path_factory):
+    """Replies that later tests would change are read here, before any engine has started."""
+    with Site(tmp_path_factory.mktemp("upgrade")) as site, ScriptedUpstream() as upstream:
+        facts = snapshots.restore(site, request.param)
+        migrated = site.run("migrate")
+        assert migrated.returncode == 0, migrated.stderr
+        _, site.url = site.start_web()
+        clients = {name: Client(site, key) for name, key in facts["keys"].items()}
+        site.operator = clients["admin"]
+        cookies = {"reins_session": facts["session"]}
+        with httpx.Client(base_url=site.url, cookies=cookies, timeout=TIMEOUT, trust_env=False) as browser:
+            listed_keys = browser.get("/api/keys/").json()  # first, since using a key changes its `last_used_at`
+            metrics = site.operator.get("/metrics").text
+            # The calls are repeated last to first, because one of the first is refused, which adds a record.
+            replies = [snapshots.ask(clients[each["by"]], *each["call"]) for each in facts["calls"][::-1]][::-1]
+
+            upstream.play(text(" three") + finish(3))
+            snapshots.start_local_engine(site)
+            snapshots.start_upstream_engine(site, upstream, KEY)
+            until(lambda: [engine["state"] for engine in site.engines()] == ["ready"] * 2)
+            yield SimpleNamespace(
+                site=site,
+                upstream=upstream,
+                facts=facts,
+                clients=clients,
+                browser=browser,
+                listed_keys=listed_keys,
+                replies=replies,
+                metrics=metrics,
+            )
+        upstream.shutdown()
+        assert "Traceback" not in site.log
+
+
+def comparable(new, old):
+    """`new` without what may differ from `old`: fields added since, and the wording of errors that are not stored."""
+    if isinstance(new, list) and isinstance(old, list) and len(new) == len(old):
+        return [comparable(*pair) for pair in zip(new, old, strict=True)]
+    if isinstance(new, dict) and isinstance(old, dict):
+        if old.get("code") in ("request_aborted", "texts_blanked") and new.get("message"):
+            new = new | {"message": old["message"]}
+        return {name: comparable(new[name], old[name]) for name in old if name in new}
+    return new
+
+
+def test_the_snapshot_has_every_kind_of_ended_request(upgraded):
+    replies = [each["reply"]["content"] for each in upgraded.facts["calls"] if each["call"][0] == "GET"]
+    records = [reply for reply in replies if "attempts" in reply]
+    assert {record["status"] for record in records} == {"completed", "aborted", "failed", "rejected"}
+    assert {record["endpoint"] for record in records} == {"chat", "completions", "responses"}
+    assert {record["transport"] for record in records} == {"http", "sse", "websocket"}
+    assert {record["abort_reason"] for record in records} >= {"requested", "disconnect", "timeout"}
+    fields = {field for record in records for choice in record["choices"] for field in choice}
+    assert fields >= {"reasoning", "tool_calls", "cut_tool_call", "logprobs", "token_ids"}
+    assert any(record["blanked_at"] for record in records) and any(record["counts_estimated"] for record in records)
+
+
+def test_records_retried_calls_usage_pauses_and_the_audit_trail_give_the_same_replies(upgraded):
+    for old, reply in zip(upgraded.facts["calls"], upgraded.replies, strict=True):
+        assert comparable(reply, old["reply"]) == old["reply"], old["call"]
+
+
+def test_counters_go_on_from_where_they_were(upgraded):
+    def counters(page):
+        families = [family for family in text_string_to_metric_families(page) if family.type != "gauge"]
+        return {(each.name, *sorted(each.labels.items())): each.value for family in families for each in family.samples}
+
+    old, new = counters(upgraded.facts["metrics"]), counters(upgraded.metrics)
+    assert sum(value for (name, *_), value in old.items() if name == "reins_requests_total") > 20
+    for series, value in old.items():
+        # The foreground request lost its client in the upgrade, so it may have been counted since.
+        if series[0] == "reins_requests_total" and ("abort_reason", "disconnect") not in series:
+            assert new[series] == value, series
+        else:
+            assert new[series] >= value, series
+
+
+def test_the_old_session_is_still_signed_in_and_the_old_password_works(upgraded):
+    request_id = upgraded.facts["foreground"]["id"]
+    page = upgraded.browser.get("/admin/requests_app/request/", params={"q": request_id})
+    assert (page.status_code, request_id in page.text, "Log out" in page.text) == (200, True, True)
+    with upgraded.site.admin() as browser:
+        assert browser.get("/api/audit/").status_code == 200
+
+
+def test_keys_tokens_quotas_and_pauses_still_apply(upgraded):
+    clients, listed = upgraded.clients, upgraded.facts["listed_keys"]
+    assert comparable(upgraded.listed_keys, listed) == listed
+
+    def outcome(name, path=COMPLETIONS, body=SHORT):
+        reply = clients[name].post(path, json=body).json()
+        return reply["error"]["code"] if reply.get("error") else "served"
+
+    assert {name: outcome(name) for name in clients} == {
+        **dict.fromkeys(["admin", "olga", "ana", "ben", "token", "limited"], "served"),
+        "revoked": "invalid_api_key",
+        "paused key": "paused",
+        "paused user": "paused",
+    }
+    assert clients["token"].rows()[0]["end_user"] == "eve"
+    assert [clients[name].get("/api/engines/").status_code for name in ("olga", "ana")] == [200, 403]
+    assert outcome("limited", body=SHORT | {"priority": 2}) == "invalid_value"
+    assert outcome("limited", "/api/requests/", [SHORT] * 2) == "too_many_requests"
+    clients["olga"].resume(user="dee")
+    assert outcome("paused user") == "served"
+
+
+def test_the_audit_trail_is_still_append_only(upgraded):
+    deletion = upgraded.site.run("shell", "--command", "AuditEntry.objects.all().delete()")
+    assert deletion.returncode != 0 and "The audit trail is append-only." in deletion.stderr
+
+
+def outputs(record):
+    return [
+        {
+            "calls": [call["function"] for call in choice.get("tool_calls", ())],
+            "scored": [entry["token"] for entry in choice.get("logprobs", ())],
+            **{name: choice.get(name) for name in ("text", "token_ids", "completion_tokens", "finish_reason")},
+        }
+        for choice in record["choices"]
+    ]
+
+
+def test_queued_and_running_requests_finish_from_their_stored_tokens(upgraded):
+    assert {each["before"]["status"] for each in upgraded.facts["live"]} == {"queued", "running"}
+    for each in upgraded.facts["live"]:
+        before, undisturbed = each["before"], each["undisturbed"]
+        after = upgraded.clients["ben"].ended(before["id"])
+        assert (before["status"] == "running") == (0 < before["completion_tokens"] < after["completion_tokens"])
+        assert (after["status"], after["attempts"]) == ("completed", before["attempts"] + 1)
+        assert after["completion_tokens"] == undisturbed["completion_tokens"]
+        for old, new in zip(before["choices"], after["choices"], strict=True):
+            assert new["text"].startswith(old["text"])
+        if before["input"]["temperature"] == 0:  # which tokens a seed draws may change between releases
+            assert outputs(after) == outputs(undisturbed)
+
+
+def test_a_request_on_an_upstream_goes_on_from_its_stored_text_and_count(upgraded):
+    client = upgraded.clients["ben"]
+    record = client.ended(upgraded.facts["remote"]["id"])
+    assert (record["choices"][0]["text"], record["completion_tokens"]) == ("One two three", 7)
+    [sent] = upgraded.upstream.bodies
+    prompt = client.post("/detokenize", json={"model": "remote", "tokens": sent["prompt"]}).json()["prompt"]
+    assert (prompt.endswith("assistant\nOne two"), sent["max_tokens"]) == (True, 46)
+
+
+def test_the_foreground_request_is_aborted_with_its_tokens(upgraded):
+    before = upgraded.facts["foreground"]
+    after = upgraded.clients["ben"].ended(before["id"])
+    assert (after["abort_reason"], after["completion_tokens"]) == ("disconnect", before["completion_tokens"])
+    assert after["choices"][0]["text"].startswith(before["choices"][0]["text"])
+
+
+def test_clients_resume_their_streams_from_old_offsets_and_sequence_numbers(upgraded):
+    client, delta, seen = upgraded.clients["ben"], upgraded.facts["delta"], upgraded.facts["response_events"]
+    with client.websocket() as socket:
+        socket.send("attach", id=delta["id"], offsets=[delta["offset"]])
+        socket.expect("done")
+    assert delta["text"] + socket.text(delta["id"]) == client.record(delta["id"])["choices"][0]["text"]
+
+    response_id = upgraded.facts["response"]["id"]
+    query = {"stream": "true", "starting_after": seen[-1]["sequence_number"]}
+    seen = seen + list(events(client.get(f"{RESPONSES}/{response_id}", params=query)))
+    assert [event["sequence_number"] for event in seen] == list(range(len(seen)))
+    record = client.record(response_id)
+    deltas = [event["delta"] for event in seen if event["type"] == "response.output_text.delta"]
+    assert ("".join(deltas), record["completion_tokens"]) == (record["choices"][0]["text"], LENGTH)
+
+
+def test_a_new_response_builds_on_an_old_chain(upgraded):
+    follow_up = upgraded.facts["follow_up"]
+    old, new = follow_up["reply"], upgraded.clients["ana"].post(RESPONSES, json=follow_up["body"]).json()
+    assert new["usage"]["input_tokens"] == old["usage"]["input_tokens"]
+    assert new["output"][0]["content"][0]["text"] == old["output"][0]["content"][0]["text"]
