@@ -1,4 +1,4 @@
-"""The client's side of a benchmark."""
+"""HTTP client functions that the benchmarks share."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ def session(key: str, reuse: bool = True) -> aiohttp.ClientSession:
 
 
 async def ask(http: aiohttp.ClientSession, url: str, body: Any = None) -> Any:
-    """A GET, or with a body a POST, that must succeed."""
+    """Sends a GET, or a POST if there is a body, and returns the JSON reply. An error status raises."""
     async with http.request("GET" if body is None else "POST", url, json=body, raise_for_status=True) as response:
         return await response.json()
 
@@ -28,15 +28,15 @@ async def events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, An
             yield json.loads(line[6:])
 
 
-async def in_lanes(lanes: int, count: int, work: Callable[[int], Awaitable[Any]]) -> list[Any]:
-    """`work` for each number below `count`, so many at a time. The results are in the numbers' order."""
+async def run_concurrently(concurrency: int, count: int, work: Callable[[int], Awaitable[Any]]) -> list[Any]:
+    """Awaits `work` for each number below `count`, `concurrency` at a time, and returns the results in order."""
     numbers, results = iter(range(count)), [None] * count
 
-    async def lane() -> None:
+    async def worker() -> None:
         for number in numbers:
             results[number] = await work(number)
 
-    await asyncio.gather(*(lane() for _ in range(lanes)))
+    await asyncio.gather(*(worker() for _ in range(concurrency)))
     return results
 
 

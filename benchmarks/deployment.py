@@ -1,4 +1,4 @@
-"""Real `reins` processes that share a record."""
+"""Starts and stops real `reins` processes that share one database."""
 
 import itertools
 import os
@@ -17,10 +17,14 @@ from benchmarks.services import TIMEOUT, Postgres, Redis, Service, until
 SETUPS = ("sqlite", "postgresql")
 WEB_READY = r"Listening on (\S+)\n"
 ENGINE_READY = "Engine ready"
+START_TIMEOUT = 280  # An engine may have to compile its kernels, and it runs at a low priority.
 
 
 class Deployment:
-    """On PostgreSQL each process has a data folder of its own, as it would on a machine of its own."""
+    """All processes write to one log.
+
+    On PostgreSQL each process has a data folder of its own, as it would on a machine of its own.
+    """
 
     def __init__(self, folder: Path, **variables: str) -> None:
         inherited = {n: v for n, v in os.environ.items() if not n.startswith(("REINS_", "DATABASE_URL", "REDIS_URL"))}
@@ -65,10 +69,10 @@ class Deployment:
         return self._started[-1]
 
     def start(self, *arguments: str, ready: str, **variables: str) -> tuple[subprocess.Popen[bytes], re.Match[str]]:
-        """Returns the process, and the match of `ready` in what is logged."""
+        """Waits until the log matches the pattern `ready`, and returns the process and the match."""
         before = len(self.log)
         process = self.spawn(*arguments, **variables)
-        until(lambda: re.search(ready, self.log[before:]) or process.poll() is not None)
+        until(lambda: re.search(ready, self.log[before:]) or process.poll() is not None, START_TIMEOUT)
         if not (found := re.search(ready, self.log[before:])):
             raise RuntimeError(self.log)
         return process, found

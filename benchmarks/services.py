@@ -18,20 +18,21 @@ import psycopg
 import redis
 
 T = TypeVar("T")
-TIMEOUT = 120
+TIMEOUT = 120  # seconds
 
 
-def until(condition: Callable[[], T]) -> T:
+def until(condition: Callable[[], T], timeout: float = TIMEOUT) -> T:
+    """Polls until the condition returns something true, and returns that."""
     started = time.monotonic()
     while not (result := condition()):
-        if (waited := time.monotonic() - started) > TIMEOUT:
+        if (waited := time.monotonic() - started) > timeout:
             raise TimeoutError("the condition never held")
-        time.sleep(min(0.02 + waited / 5, 0.3))  # asking takes a core from whatever is being waited for
+        time.sleep(min(0.02 + waited / 5, 0.3))  # Polling more often would slow down what we are waiting for.
     return result
 
 
 def free_port() -> int:
-    """Below the range of outgoing connections, which could take a port while its server restarts."""
+    """Picks a port below the ephemeral range, so that no outgoing connection takes it while its server restarts."""
     while True:
         try:
             with socket.create_server(("127.0.0.1", random.SystemRandom().randrange(10_000, 30_000))) as probe:
@@ -78,7 +79,7 @@ class Service(ABC):
 
     @abstractmethod
     def stop(self) -> None:
-        """As a crash would."""
+        """Stops the server abruptly, as a crash would."""
 
     @abstractmethod
     def _command(self) -> list[str]: ...

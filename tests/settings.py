@@ -1,4 +1,4 @@
-"""Reins' own settings, on a temporary data folder."""
+"""Reins' own settings, with a temporary data folder, and without the Reins variables of the developer's shell."""
 
 import atexit
 import os
@@ -13,4 +13,5 @@ atexit.register(shutil.rmtree, os.environ["REINS_DATA_DIR"], ignore_errors=True)
 from reins.settings import *  # noqa: E402, F403
 from reins.settings import DATABASES, REINS_DATA_DIR  # noqa: E402
 
-DATABASES["default"]["TEST"] = {"NAME": str(REINS_DATA_DIR / "test.sqlite3")}  # a file, which threads can share
+# The test database is a file, so that several threads can each open a connection to it.
+DATABASES["default"]["TEST"] = {"NAME": str(REINS_DATA_DIR / "test.sqlite3")}

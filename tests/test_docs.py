@@ -1,4 +1,4 @@
-"""The manual keeps up with the names that users meet."""
+"""The manual mentions every error code, body field, setting and engine flag."""
 
 import re
 from pathlib import Path

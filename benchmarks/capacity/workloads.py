@@ -10,7 +10,7 @@ from typing import Any
 
 import aiohttp
 
-from benchmarks.calls import ask, events, eventually, in_lanes
+from benchmarks.calls import ask, events, eventually, run_concurrently
 from benchmarks.capacity.gauges import Gauges
 
 ENDLESS = {"max_tokens": -1, "ignore_eos": True}
@@ -27,7 +27,7 @@ class Bench:
     async def streams(self, count: int) -> None:
         """Hold this many open streams, then abort them all."""
         started = time.perf_counter()
-        responses = await in_lanes(32, count, lambda _: self._open({"prompt": _prompt(8)} | ENDLESS))
+        responses = await run_concurrently(32, count, lambda _: self._open({"prompt": _prompt(8)} | ENDLESS))
         opening = time.perf_counter() - started
         readers = asyncio.gather(*map(_last_event, responses))
         await asyncio.sleep(2)
@@ -52,8 +52,8 @@ class Bench:
                 await asyncio.sleep(random.uniform(0, 0.1))  # Otherwise it always aborts at the start of a step.
                 return await self._abort_one(response)
 
-        crowd = asyncio.create_task(in_lanes(CROWD, 10**6, crowd_call))
-        self._report_latencies("abort in a crowd", await in_lanes(1, count, probe))
+        crowd = asyncio.create_task(run_concurrently(CROWD, 10**6, crowd_call))
+        self._report_latencies("abort in a crowd", await run_concurrently(1, count, probe))
         crowd.cancel()
         await self._abort({"stop_all": True})
 
@@ -65,10 +65,12 @@ class Bench:
             await anext(events(response))
             return response
 
-        responses = await in_lanes(count, count, running)
+        responses = await run_concurrently(count, count, running)
         await ask(self.http, f"{self.url}/api/requests/", {"prompt": [777]})
         _require(await eventually(self._is_stalled, 60), "the engine did not stall")
-        self._report_latencies("abort while stalled", await in_lanes(1, count, lambda n: self._abort_one(responses[n])))
+        self._report_latencies(
+            "abort while stalled", await run_concurrently(1, count, lambda n: self._abort_one(responses[n]))
+        )
 
     async def many_requests(self, count: int) -> None:
         """One-token calls over both kinds of reply, in ten equal parts."""
@@ -80,7 +82,7 @@ class Bench:
         seconds, megabytes = [], []
         for _ in range(10):
             started = time.perf_counter()
-            await in_lanes(CROWD, count // 10, call)
+            await run_concurrently(CROWD, count // 10, call)
             seconds.append(round(time.perf_counter() - started, 1))
             megabytes.append(self.gauges.megabytes())
         memory = {f"{name}_mb": [each[name] for each in megabytes] for name in megabytes[0]}
@@ -96,7 +98,7 @@ class Bench:
             await _last_event(await self._open(body))
 
         before, started = self.gauges.cpu_seconds(), time.perf_counter()
-        await in_lanes(streams, streams, call)
+        await run_concurrently(streams, streams, call)
         rate = streams * length / (time.perf_counter() - started)
         await asyncio.sleep(8)  # merging the chunks is part of the cost
         self._report("tokens", streams=streams, per_second=rate, cpu_us_each=self._cost(before, streams * length / 1e6))

@@ -1,1 +1,4 @@
-"""Mixed requests through faults, then an audit of the four promises: `python -m benchmarks.chaos --help`."""
+"""Sends mixed requests to a cluster while faults are injected, and then checks the README's four promises.
+
+Run `python -m benchmarks.chaos --help` for the options.
+"""

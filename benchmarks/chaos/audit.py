@@ -1,4 +1,4 @@
-"""Holds what clients were told, and what the engines report, against the record."""
+"""Compares what the clients received, and what the engines report, with the stored records."""
 
 import re
 from collections import Counter
@@ -17,7 +17,7 @@ class Evidence:
     stuck: list[str]  # the labels of clients that were still waiting at the end
     records: dict[str, dict[str, Any]]
     engines: list[dict[str, Any]]
-    undisturbed: list[list[str]]  # for each body, the texts of its choices
+    undisturbed: list[list[str]]  # for each body, the texts of its choices in a run without faults
     log: str
 
 
@@ -52,18 +52,18 @@ def _record_faults(record: dict[str, Any], undisturbed: list[str]) -> Iterator[s
 
 
 def _client_faults(client: Client, records: dict[str, dict[str, Any]]) -> Iterator[str]:
-    yield from (f"got an error that no fault explains: {message}" for message in client.surprises)
-    for heard in client.heard:
-        if (record := records.get(heard.id)) is None:
-            yield f"holds the id {heard.id}, which has no record"
+    yield from (f"got an error that no fault explains: {message}" for message in client.unexpected_errors)
+    for received in client.received:
+        if (record := records.get(received.id)) is None:
+            yield f"holds the id {received.id}, which has no record"
             continue
         texts = {choice["index"]: choice["text"] for choice in record["choices"]}
-        if not all(texts[index].startswith(text) for index, text in heard.texts.items()):
+        if not all(texts[index].startswith(text) for index, text in received.texts.items()):
             yield "holds text that its record lacks"
-        elif heard.endings and any(heard.texts[index] != text for index, text in texts.items()):
+        elif received.endings and any(received.texts[index] != text for index, text in texts.items()):
             yield "was given an ending without all of its text"
-        if (heard.endings or heard.closed_cleanly) and heard.endings != [record["completion_tokens"]]:
-            yield f"was given the endings {heard.endings}, for {record['completion_tokens']} tokens"
+        if (received.endings or received.closed_cleanly) and received.endings != [record["completion_tokens"]]:
+            yield f"was given the endings {received.endings}, for {record['completion_tokens']} tokens"
     for name, count in client.abort_counts.items():
         public_id, _, index = name.rpartition("_")
         if records[public_id]["choices"][int(index)]["completion_tokens"] != count:

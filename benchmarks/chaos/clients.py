@@ -1,4 +1,4 @@
-"""Clients of every kind, each of which writes down what it was told."""
+"""Clients for each transport. Each one keeps what it received, for the audit."""
 
 import asyncio
 import json
@@ -14,8 +14,8 @@ import aiohttp
 from benchmarks.calls import events
 
 TRANSPORTS = ("sse", "plain", "websocket", "background")
-MANNERS = ("stays",) * 6 + ("leaves", "leaves", "aborts", "times out")
-LOST = (aiohttp.ClientError, ConnectionError)
+BEHAVIOURS = ("stays",) * 6 + ("leaves", "leaves", "aborts", "times out")
+CONNECTION_ERRORS = (aiohttp.ClientError, ConnectionError)
 
 
 def bodies(count: int, rng: random.Random) -> list[dict[str, Any]]:
@@ -29,7 +29,7 @@ def bodies(count: int, rng: random.Random) -> list[dict[str, Any]]:
             "n": rng.choice([1, 1, 2]),
             "max_tokens": rng.choice([1, 20, 60, 120]),
             "seed": rng.randrange(1000),
-            "stop": ["s\0\0", "e\0\0"],  # these never come, but text is often held back for them
+            "stop": ["s\0\0", "e\0\0"],  # These never match, but the engine often has to hold text back for them.
             "ignore_eos": True,
         }
         | rng.choice([{"temperature": 0}, sampled])
@@ -38,12 +38,12 @@ def bodies(count: int, rng: random.Random) -> list[dict[str, Any]]:
 
 
 @dataclass
-class Heard:
-    """What one connection was told about one request."""
+class Received:
+    """What one connection received for one request."""
 
     id: str
     texts: dict[int, str] = field(default_factory=lambda: defaultdict(str))
-    endings: list[int] = field(default_factory=list)  # the token count that came with each
+    endings: list[int] = field(default_factory=list)  # the token count in each final message
     closed_cleanly: bool = False
 
 
@@ -52,21 +52,25 @@ class Client:
     label: str
     body_number: int
     transport: str
-    manner: str
-    patience: float  # seconds until it leaves, aborts or times out
-    heard: list[Heard] = field(default_factory=list)
+    behaviour: str
+    wait_seconds: float  # how long until it leaves, aborts or times out
+    received: list[Received] = field(default_factory=list)
     abort_counts: dict[str, int] = field(default_factory=dict)
-    surprises: list[str] = field(default_factory=list)
+    unexpected_errors: list[str] = field(default_factory=list)
 
     async def run(self, http: aiohttp.ClientSession, any_url: Callable[[], str], body: dict[str, Any]) -> None:
-        body = body | {"request_id": self.label} | ({"timeout": self.patience} if self.manner == "times out" else {})
+        body = (
+            body
+            | {"request_id": self.label}
+            | ({"timeout": self.wait_seconds} if self.behaviour == "times out" else {})
+        )
         calling = asyncio.create_task(self._call_until_answered(http, any_url, body))
         try:
-            if self.manner in ("leaves", "aborts"):
-                await asyncio.wait([calling], timeout=self.patience)
-            if self.manner == "aborts":
+            if self.behaviour in ("leaves", "aborts"):
+                await asyncio.wait([calling], timeout=self.wait_seconds)
+            if self.behaviour == "aborts":
                 await self._abort(http, any_url())
-            if self.manner != "leaves" or calling.done():
+            if self.behaviour != "leaves" or calling.done():
                 await calling
         finally:
             calling.cancel()
@@ -74,7 +78,7 @@ class Client:
     async def _call_until_answered(self, http: aiohttp.ClientSession, any_url: Callable[[], str], body: Any) -> None:
         call = self._socket if self.transport == "websocket" else self._post
         while True:
-            with suppress(*LOST):
+            with suppress(*CONNECTION_ERRORS):
                 if await call(http, any_url(), body):
                     return
             await asyncio.sleep(0.3)
@@ -84,17 +88,17 @@ class Client:
         streams = {"stream": True, "stream_options": {"include_usage": True}} if self.transport == "sse" else {}
         async with http.post(url + route, json=body | streams, headers={"Idempotency-Key": self.label}) as response:
             if response.content_type == "text/event-stream":
-                heard = self._listen(response.headers["X-Request-Id"])
+                received = self._start_reply(response.headers["X-Request-Id"])
                 async for event in events(response):
-                    _note(heard, event)
-                heard.closed_cleanly = True
+                    _add_event(received, event)
+                received.closed_cleanly = True
                 return True
             reply = await response.json()
             if "id" not in reply:
                 return self._is_final(reply["error"])
-            heard = self._listen(reply["id"])
+            received = self._start_reply(reply["id"])
             if self.transport == "plain":
-                _note(heard, reply)
+                _add_event(received, reply)
             return True
 
     async def _socket(self, http: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> bool:
@@ -105,16 +109,16 @@ class Client:
                 if frame["type"] == "error":
                     return self._is_final(frame["error"])
                 if frame["type"] == "accepted":
-                    heard = self._listen(frame["id"])
+                    received = self._start_reply(frame["id"])
                 elif frame["type"] == "delta":
-                    heard.texts[frame["index"]] += frame["text"]
+                    received.texts[frame["index"]] += frame["text"]
                 elif frame["type"] == "done":
-                    heard.endings.append(frame["usage"]["completion_tokens"])
+                    received.endings.append(frame["usage"]["completion_tokens"])
                     return True
         return False
 
     async def _abort(self, http: aiohttp.ClientSession, url: str) -> None:
-        with suppress(*LOST):
+        with suppress(*CONNECTION_ERRORS):
             async with http.post(f"{url}/v1/abort_requests", json={"req_ids": [self.label]}) as response:
                 reply = await response.json()
             if "error" in reply:
@@ -122,19 +126,20 @@ class Client:
             else:
                 self.abort_counts = {a["request_id"]: a["output_token_count"] for a in reply["result"]["aborted"]}
 
-    def _listen(self, public_id: str) -> Heard:
-        self.heard.append(Heard(public_id))
-        return self.heard[-1]
+    def _start_reply(self, public_id: str) -> Received:
+        self.received.append(Received(public_id))
+        return self.received[-1]
 
     def _is_final(self, error: dict[str, Any]) -> bool:
+        """A client retries the errors that a fault explains. It stops at any other, and the audit reports it."""
         if error["code"] in ("database_unavailable", "model_unavailable", "shutting_down"):
             return False
-        self.surprises.append(error["message"])
+        self.unexpected_errors.append(error["message"])
         return True
 
 
-def _note(heard: Heard, event: dict[str, Any]) -> None:
+def _add_event(received: Received, event: dict[str, Any]) -> None:
     for choice in event.get("choices", ()):
-        heard.texts[choice["index"]] += choice["text"]
+        received.texts[choice["index"]] += choice["text"]
     if event.get("usage"):
-        heard.endings.append(event["usage"]["completion_tokens"])
+        received.endings.append(event["usage"]["completion_tokens"])

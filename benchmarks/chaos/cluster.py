@@ -1,4 +1,4 @@
-"""Two web processes and two engines that are started again when they end, and the faults that befall them."""
+"""Two web processes and two engines that are restarted when they exit, and the faults to inject into them."""
 
 import asyncio
 import random
@@ -12,12 +12,13 @@ from typing import Any
 import aiohttp
 
 from benchmarks.calls import ask
-from benchmarks.chaos.clients import LOST
+from benchmarks.chaos.clients import CONNECTION_ERRORS
 from benchmarks.deployment import Deployment
 from benchmarks.services import Service, free_port
 
 EXPIRY_SECONDS = 4
-ENGINE_FLAGS = ["--dtype=float32", "--max-sequences=16", "--kv-cache-tokens=2048"]  # so little that it preempts
+# The KV cache is so small that the engines have to preempt.
+ENGINE_FLAGS = ["--dtype=float32", "--max-sequences=16", "--kv-cache-tokens=2048"]
 
 
 class Cluster:
@@ -38,14 +39,14 @@ class Cluster:
             await asyncio.sleep(0.2)
 
     async def ready_engines(self) -> list[dict[str, Any]]:
-        """None, unless both web processes answer."""
-        with suppress(*LOST):
+        """Returns an empty list unless both web processes answer."""
+        with suppress(*CONNECTION_ERRORS):
             listed = [await ask(self._http, f"{url}/api/engines/") for url in self.urls][-1]["results"]
             pids = {process.pid for process in self._processes}
             return [engine for engine in listed if engine["state"] == "ready" and engine["pid"] in pids]
         return []
 
-    async def is_whole(self) -> bool:
+    async def is_healthy(self) -> bool:
         return len(await self.ready_engines()) == 2
 
     def faults(self) -> dict[str, Callable[[], Awaitable[None]]]:
@@ -60,7 +61,7 @@ class Cluster:
             busiest = max(engines, key=lambda engine: engine["sequences"])
             victim = next(process for process in self._processes if process.pid == busiest["pid"])
         victim.send_signal(number)
-        if number == signal.SIGSTOP:  # for a moment, or for long enough to be given up
+        if number == signal.SIGSTOP:  # It stays frozen for a moment, or until its heartbeat has expired.
             await asyncio.sleep(self._rng.choice([1, 2 * EXPIRY_SECONDS, 2 * EXPIRY_SECONDS]))
             victim.send_signal(signal.SIGCONT)
         else:

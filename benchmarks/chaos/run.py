@@ -3,89 +3,91 @@ import random
 from collections import Counter
 from typing import Any
 
-from benchmarks.calls import ask, eventually, in_lanes, session
+from benchmarks.calls import ask, eventually, run_concurrently, session
 from benchmarks.chaos import clients
 from benchmarks.chaos.audit import Evidence
 from benchmarks.chaos.clients import Client
 from benchmarks.chaos.cluster import Cluster
 from benchmarks.deployment import Deployment
 
-AT_ONCE = 16
+CONCURRENCY = 16
 BODIES = 16
-SETTLE_SECONDS = 120
+RECOVERY_SECONDS = 120
 
 
 class Run:
-    """The seed fixes the requests and the faults. Where a fault lands is up to the machine."""
+    """The seed fixes the requests and the faults. When exactly a fault strikes depends on timing."""
 
     def __init__(self, deployment: Deployment, model: str, seed: int) -> None:
         self._deployment, self._model = deployment, model
         self._rng = random.Random(seed)
         self._bodies = clients.bodies(BODIES, self._rng)
         self._calls: dict[str, asyncio.Task[None]] = {}
-        self.inflicted: Counter[str] = Counter()
+        self.injected: Counter[str] = Counter()
 
     async def go(self, requests: int, faults: int) -> Evidence:
         everyone = [self._new_client(number) for number in range(requests)]
         async with session(self._deployment.new_key("chaos", "--operator")) as self._http:
             self._cluster = Cluster(self._deployment, self._model, self._http, random.Random(self._rng.random()))
-            keeper = asyncio.create_task(self._cluster.keep_running())
+            restarter = asyncio.create_task(self._cluster.keep_running())
             try:
-                if not await eventually(self._cluster.is_whole, SETTLE_SECONDS):
+                if not await eventually(self._cluster.is_healthy, RECOVERY_SECONDS):
                     raise RuntimeError(self._deployment.log)
                 undisturbed = await self._undisturbed()
                 await self._traffic(everyone, faults)
-                stuck = await self._settle()
+                stuck = await self._wait_until_idle()
                 engines = await self._cluster.ready_engines()
                 return Evidence(everyone, stuck, await self._records(), engines, undisturbed, self._deployment.log)
             finally:
-                keeper.cancel()
+                restarter.cancel()
 
     def _new_client(self, number: int) -> Client:
-        transport, manner = self._rng.choice(clients.TRANSPORTS), self._rng.choice(clients.MANNERS)
-        return Client(f"client-{number}", self._rng.randrange(BODIES), transport, manner, self._rng.uniform(0.01, 1.5))
+        transport, behaviour = self._rng.choice(clients.TRANSPORTS), self._rng.choice(clients.BEHAVIOURS)
+        return Client(
+            f"client-{number}", self._rng.randrange(BODIES), transport, behaviour, self._rng.uniform(0.01, 1.5)
+        )
 
     async def _undisturbed(self) -> list[list[str]]:
         replies = [await ask(self._http, f"{self._cluster.urls[0]}/v1/completions", body) for body in self._bodies]
         return [[choice["text"] for choice in reply["choices"]] for reply in replies]
 
     async def _traffic(self, everyone: list[Client], count: int) -> None:
-        """Each fault strikes in the middle of its share of the requests, while the last one may still be mending."""
-        faults = self._cluster.faults() | {"all clients leave": self._all_leave}
+        """Injects each fault halfway through its share of the requests, even if the last is not yet repaired."""
+        faults = self._cluster.faults() | {"all clients leave": self._disconnect_all}
         names: list[str] = []
         while len(names) < count:
             names += self._rng.sample(list(faults), len(faults))
         for number, name in enumerate(names[:count]):
             share = everyone[number * len(everyone) // count : (number + 1) * len(everyone) // count]
-            await eventually(self._cluster.ready_engines, SETTLE_SECONDS)
+            await eventually(self._cluster.ready_engines, RECOVERY_SECONDS)
             await self._start(share[: len(share) // 2])
             await eventually(self._is_generating, 5)
             await asyncio.gather(faults[name](), self._start(share[len(share) // 2 :]))
-            self.inflicted[name] += 1
+            self.injected[name] += 1
 
     async def _start(self, share: list[Client]) -> None:
         for client in share:
-            if len(waiting := self._waiting()) >= AT_ONCE:
-                await asyncio.wait(waiting.values(), timeout=SETTLE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            if len(waiting := self._waiting()) >= CONCURRENCY:
+                await asyncio.wait(waiting.values(), timeout=RECOVERY_SECONDS, return_when=asyncio.FIRST_COMPLETED)
             call = client.run(self._http, lambda: random.choice(self._cluster.urls), self._bodies[client.body_number])
             self._calls[client.label] = asyncio.create_task(call)
             await asyncio.sleep(0.02)
 
-    async def _all_leave(self) -> None:
+    async def _disconnect_all(self) -> None:
         for call in self._waiting().values():
             call.cancel()
 
-    async def _settle(self) -> list[str]:
-        async def is_still() -> bool:
-            if self._waiting() or not await self._cluster.is_whole():
+    async def _wait_until_idle(self) -> list[str]:
+        async def is_idle() -> bool:
+            if self._waiting() or not await self._cluster.is_healthy():
                 return False
             return not await self._rows("status=queued") and not await self._rows("status=running")
 
         async def is_empty() -> bool:
             return not any(e["sequences"] or e["kv_tokens_used"] for e in await self._cluster.ready_engines())
 
-        await eventually(is_still, SETTLE_SECONDS)
-        await eventually(is_empty, SETTLE_SECONDS / 4)
+        await eventually(is_idle, RECOVERY_SECONDS)
+        await eventually(is_empty, RECOVERY_SECONDS / 4)
         for call in self._calls.values():
             if call.done() and not call.cancelled():
                 call.result()
@@ -107,7 +109,7 @@ class Run:
 
     async def _records(self) -> dict[str, dict[str, Any]]:
         ids = [row["id"] for row in await self._rows() if row["label"]]
-        found = await in_lanes(
+        found = await run_concurrently(
             4, len(ids), lambda n: ask(self._http, f"{self._cluster.urls[0]}/api/requests/{ids[n]}/")
         )
         return dict(zip(ids, found, strict=True))

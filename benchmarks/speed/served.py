@@ -8,7 +8,7 @@ from typing import Any
 
 import aiohttp
 
-from benchmarks.calls import ask, events, in_lanes, session
+from benchmarks.calls import ask, events, run_concurrently, session
 from benchmarks.speed.workloads import Prompts, Workload
 
 LONG_PROMPT = 4000
@@ -31,7 +31,7 @@ class Server:
                 return usage
 
             started = time.perf_counter()
-            usages = await in_lanes(workload.clients, len(texts), call)
+            usages = await run_concurrently(workload.clients, len(texts), call)
             seconds = time.perf_counter() - started
         prompts, outputs = (sum(usage[name] for usage in usages) for name in ("prompt_tokens", "completion_tokens"))
         return workload.rate(prompts, outputs, seconds)

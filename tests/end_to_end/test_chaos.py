@@ -39,6 +39,9 @@ def test_the_promises_hold(evidence):
 )
 def test_the_audit_catches_a_planted_fault(evidence, plant, words):
     evidence = deepcopy(evidence)
-    served = [h for c in evidence.clients if not c.abort_counts for h in c.heard if h.endings and h.texts[0]]
-    plant(evidence, next(record for heard in served if (record := evidence.records[heard.id])["status"] == "completed"))
+    served = [h for c in evidence.clients if not c.abort_counts for h in c.received if h.endings and h.texts[0]]
+    plant(
+        evidence,
+        next(record for received in served if (record := evidence.records[received.id])["status"] == "completed"),
+    )
     assert words in " ".join(violations(evidence))

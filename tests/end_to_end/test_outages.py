@@ -71,7 +71,7 @@ def test_without_the_database_work_pauses_new_calls_get_503_and_nothing_is_lost(
     client, label = site.operator, unique()
     background = client.start_endless()
     with client.streaming(ONCE) as stream:
-        leaver = client.send_and_hold("/v1/completions", ONCE | ENDLESS | {"request_id": label})
+        leaver = client.send_raw("/v1/completions", ONCE | ENDLESS | {"request_id": label})
         left = client.generating(label)
         with outage(site.postgres):
             leaver.close()

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from benchmarks.deployment import sabotage
-from tests.harness.schemas import digits, held_to, tool
+from tests.harness.schemas import digits, schema_format, tool
 from tests.harness.site import ENDLESS, HELLO, Site, calls_in, is_gone, post_events, text_of, unique, until
 
 CHAT = "/v1/chat/completions"
@@ -50,9 +50,9 @@ def test_streams_whose_engine_is_killed_equal_undisturbed_ones(site):
             client.grows(request_id, attempts=2, by=20)
         client.abort(greedy.id, seeded)
         websocket.expect("done")
-        heard = {greedy.id: [text_of(list(greedy.events))], seeded: [websocket.text(seeded, i) for i in range(2)]}
+        received = {greedy.id: [text_of(list(greedy.events))], seeded: [websocket.text(seeded, i) for i in range(2)]}
 
-    for (request_id, texts), body in zip(heard.items(), (GREEDY, SEEDED), strict=True):
+    for (request_id, texts), body in zip(received.items(), (GREEDY, SEEDED), strict=True):
         record = client.record(request_id)
         assert [choice["text"] for choice in record["choices"]] == texts
         assert [event["kind"] for event in record["events"]] == ["queued", "running", "queued", "running", "aborted"]
@@ -65,7 +65,7 @@ def test_streams_whose_engine_is_killed_equal_undisturbed_ones(site):
 
 def test_json_and_a_call_that_a_killed_engine_interrupts_go_on_as_they_would_have(site, meanwhile):
     schema = digits(700)
-    bodies = [held_to(schema), {"tools": [tool("count", schema)], "tool_choice": "required"}]
+    bodies = [schema_format(schema), {"tools": [tool("count", schema)], "tool_choice": "required"}]
     bodies = [{"messages": HELLO, "seed": 1, "parallel_tool_calls": False, "logprobs": True} | body for body in bodies]
     streams = [meanwhile(post_events, site.operator, CHAT, body) for body in bodies]
     until(lambda: sum(row["completion_tokens"] > 20 for row in site.operator.rows(status="running")) == 2)
@@ -85,13 +85,13 @@ def test_json_and_a_call_that_a_killed_engine_interrupts_go_on_as_they_would_hav
 
 def test_a_request_that_keeps_killing_engines_fails_alone(site):
     client = site.operator
-    mates = [client.start_endless() for _ in range(2)]
+    survivors = [client.start_endless() for _ in range(2)]
     reply = client.post("/v1/completions", json={"prompt": [666]})
     assert (reply.status_code, reply.headers["X-Should-Retry"]) == (500, "false")
     assert "killed by SIGKILL" in reply.json()["error"]["message"]
     assert client.record(reply.headers["X-Request-Id"])["attempts"] == 4
-    for mate in mates:
-        client.grows(mate)
+    for survivor in survivors:
+        client.grows(survivor)
     assert re.search(r"starting another in [\d.]+ s", site.log)
 
 
@@ -112,7 +112,7 @@ def test_frozen_children_are_killed_and_replaced_on_the_same_port(site):
     client, label = site.operator, unique()
     background = client.start_endless()
     frozen = [site.child("web"), site.child("engine")]
-    with client.send_and_hold("/v1/chat/completions", {"messages": HELLO, "request_id": label} | ENDLESS):
+    with client.send_raw("/v1/chat/completions", {"messages": HELLO, "request_id": label} | ENDLESS):
         foreground = client.generating(label)
         for process in frozen:
             process.suspend()
@@ -130,7 +130,7 @@ def test_a_full_disk_gives_errors_and_damages_nothing(site):
         client.grows(stream.id)
         for child in psutil.Process(site.process.pid).children():
             _, hard = before = child.rlimit(resource.RLIMIT_FSIZE)
-            child.rlimit(resource.RLIMIT_FSIZE, (1000, hard))  # a write stops in the middle of its page
+            child.rlimit(resource.RLIMIT_FSIZE, (1000, hard))  # A write now fails in the middle of a page.
             full.callback(child.rlimit, resource.RLIMIT_FSIZE, before)
         for route, body in (("/api/requests/", GREEDY), ("/v1/abort_requests", {"stop_all": True})):
             refused = client.post(route, json=body)

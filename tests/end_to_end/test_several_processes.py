@@ -46,7 +46,7 @@ def test_another_engine_takes_over_from_a_frozen_one_which_can_write_nothing_whe
     with client.streaming(ONCE) as stream:
         frozen = busy_engine(site)
         frozen.send_signal(signal.SIGSTOP)
-        while not site.can_write():  # on SQLite a process that freezes inside a commit holds up all the others
+        while not site.can_write():  # On SQLite, a process frozen inside a commit would block all the others.
             frozen.send_signal(signal.SIGCONT)
             client.grows(stream.id)
             frozen.send_signal(signal.SIGSTOP)
@@ -54,9 +54,9 @@ def test_another_engine_takes_over_from_a_frozen_one_which_can_write_nothing_whe
         frozen.send_signal(signal.SIGCONT)
         until(lambda: {e["pid"]: e["sequences"] for e in site.engines()}.get(frozen.pid) == 0)
         client.abort(stream.id)
-        heard = text_of(list(stream.events))
+        received = text_of(list(stream.events))
     record = client.record(stream.id)
-    assert (record["attempts"], record["choices"][0]["text"]) == (2, heard)
+    assert (record["attempts"], record["choices"][0]["text"]) == (2, received)
     site.wait_until_idle()
 
 

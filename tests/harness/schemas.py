@@ -1,4 +1,4 @@
-"""Schemas and tools that even a random model soon finishes, and one that takes it hundreds of tokens."""
+"""JSON schemas and tools for tests. They allow so few values that even a random model finishes them."""
 
 
 def strict(**properties):
@@ -9,11 +9,12 @@ def tool(name, parameters):
     return {"type": "function", "function": {"name": name, "parameters": parameters}}
 
 
-def held_to(schema):
+def schema_format(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "output", "schema": schema}}}
 
 
 def digits(count):
+    """Forces an output of about three tokens for each digit, so a test can choose how long it takes."""
     return strict(digits={"type": "array", "items": {"enum": [*range(10)]}, "minItems": count, "maxItems": count})
 
 

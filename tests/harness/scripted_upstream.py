@@ -1,4 +1,4 @@
-"""An upstream that plays scripts. Like llama.cpp's server it gives text, and no token ids."""
+"""An upstream server whose replies a test writes in advance. Like llama.cpp's, it gives text and no token ids."""
 
 import json
 import queue
@@ -11,7 +11,7 @@ WAIT = "wait until the caller hangs up"
 
 
 def text(*parts, counted=True):
-    """Each part stands for two tokens."""
+    """One event for each part. If `counted`, the events report two tokens for each part."""
     chunks = [{"choices": [{"text": part}]} for part in parts]
     return [chunk | {"timings": {"predicted_n": 2 * n}} if counted else chunk for n, chunk in enumerate(chunks, 1)]
 
@@ -32,7 +32,7 @@ class ScriptedUpstream(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def play(self, *scripts):
-        """One for each call: a status to refuse it with, or the events to send."""
+        """Takes one script for each coming call: a status to refuse it with, or the events to send."""
         self.scripts, self.hang_ups, self.bodies = list(scripts), queue.Queue(), []
 
 

@@ -37,7 +37,7 @@ def is_gone(process):
 
 
 def events(response):
-    """A stream's events: parsed, but for the last one."""
+    """Yields each event of a stream as JSON data, and the final one as the string "[DONE]"."""
     for line in response.iter_lines():
         if line and not (response.url.path.startswith("/v1/responses") and line.startswith(("event: ", ": "))):
             assert line.startswith("data: ")
@@ -61,7 +61,7 @@ def calls_in(chunks):
 
 
 class Site(Deployment):
-    """On the set-up that the tests are running on, unless the variables name another."""
+    """A Reins installation. It gets a new database of the kind that the tests run on, unless `variables` name one."""
 
     def __init__(self, folder, **variables):
         defaults = {"DJANGO_SUPERUSER_PASSWORD": PASSWORD, "REINS_DRAIN_SECONDS": "0"}
@@ -81,13 +81,14 @@ class Site(Deployment):
         return self.serve(FAKE_MODEL, *flags)
 
     def child(self, command):
+        """Returns the `web` or the `engine` process that `reins serve` has started."""
         return next(child for child in psutil.Process(self.process.pid).children() if command in child.cmdline())
 
     def new_user(self, name, *flags):
         return Client(self, self.new_key(name, *flags))
 
     def another_web(self, **variables):
-        """The operator's client for a new web process, which is its `process`."""
+        """Starts another web process, and returns an operator's client for it, with the process in `process`."""
         process, url = self.start_web(**variables)
         client = Client(self, self.operator.key, url)
         client.process = process
@@ -105,6 +106,7 @@ class Site(Deployment):
         until(lambda: {(e["state"], e["sequences"], e["kv_tokens_used"]) for e in self.engines()} == {("ready", 0, 0)})
 
     def can_write(self):
+        """Returns False if some process holds SQLite's write lock."""
         if "DATABASE_URL" in self.environment:
             return True
         with closing(sqlite3.connect(self.folder / "data/reins.sqlite3", timeout=0.5)) as direct:
@@ -115,6 +117,7 @@ class Site(Deployment):
 
     @contextmanager
     def admin(self, name="admin", password=PASSWORD, **options):
+        """Signs in to the admin, and yields an HTTP client that has the session."""
         options = {"base_url": self.url, "timeout": TIMEOUT, "follow_redirects": True, "trust_env": False} | options
         with Browser(**options) as browser:
             browser.get("/admin/login/")
@@ -154,7 +157,7 @@ class Client(httpx.Client):
         return self.post("/api/resume/", json=selector).json()["results"]
 
     def new_key(self, user, **terms):
-        """A client for it, whose `id` is the key's."""
+        """Makes a key, and returns a client that uses it. The client's `id` is the key's id."""
         made = self.post("/api/keys/", json={"user": user} | terms).json()
         client = Client(self.site, made["key"])
         client.id = made["id"]
@@ -178,20 +181,20 @@ class Client(httpx.Client):
         return request_id
 
     def grows(self, request_id, attempts=1, by=1):
-        """Waits until the request has been claimed this many times, and has then got further."""
+        """Waits until the request has been claimed `attempts` times, and has then produced `by` more tokens."""
         before = until(lambda: (record := self.record(request_id))["attempts"] >= attempts and record)
         until(lambda: self.record(request_id)["completion_tokens"] >= before["completion_tokens"] + by)
 
     @contextmanager
     def streaming(self, body, headers=None):
-        """An endless stream of completions, unless the body gives its own `max_tokens`."""
+        """Opens a completion stream, which is endless unless the body gives its own `max_tokens`."""
         body = ENDLESS | body | {"stream": True}
         with self.stream("POST", "/v1/completions", json=body, headers=headers) as response:
             assert response.status_code == 200, response.read()
             yield SimpleNamespace(id=response.headers["X-Request-Id"], response=response, events=events(response))
 
     def answers(self, path):
-        """The status, or None if no answer comes soon."""
+        """Returns the status of a GET, or None if no answer comes within a second."""
         try:
             return self.get(path, timeout=1).status_code
         except httpx.TimeoutException:
@@ -209,7 +212,7 @@ class Client(httpx.Client):
         assert reply.status_code == 200, reply.text
         return reply.json()["result"]
 
-    def send_and_hold(self, path, body, tls=None):
+    def send_raw(self, path, body, tls=None):
         """Sends a call on a bare socket, which the test can close at any moment."""
         data = json.dumps(body).encode()
         head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {self.key}\r\n"
@@ -231,7 +234,7 @@ class Socket:
         self.connection.send(json.dumps({"type": type, **fields}))
 
     def expect(self, type, **fields):
-        """The first frame like this, whether it has already come or is still to come."""
+        """Returns the first frame of this type with these fields, and waits for it if it has not come yet."""
         wanted = ({"type": type} | fields).items()
         while not (found := [frame for frame in self.seen if wanted <= frame.items()]):
             self.seen.append(json.loads(self.connection.recv(TIMEOUT)))
@@ -266,7 +269,7 @@ def unique():
 
 
 def examples(language):
-    """The code in the manual's page on clients, for the tests' model."""
+    """Returns the code blocks of docs/clients.md, changed to use the tests' model."""
     page = (Path(__file__).parents[2] / "docs/clients.md").read_text().replace(DEFAULT_MODEL, SMOL)
     found = re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
     assert found

@@ -19,7 +19,7 @@ PRODUCTION = {"REINS_HTTPS": "1", "REINS_ALLOWED_HOSTS": "localhost"}
 
 @pytest.fixture(scope="module")
 def proxied(fake_site, tmp_path_factory):
-    """The operator's client, through nginx to one web process. The other that nginx knows of is down."""
+    """An operator's client that goes through nginx. Of the two web processes that nginx knows, one is down."""
     folder, port, web = tmp_path_factory.mktemp("nginx"), free_port(), fake_site.another_web(**PRODUCTION)
     certify = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out certificate.pem -subj /CN=localhost"
     subprocess.run([*certify.split(), "-addext", "subjectAltName=DNS:localhost"], cwd=folder, check=True)
@@ -49,14 +49,14 @@ def proxied(fake_site, tmp_path_factory):
 
 @pytest.mark.needs("nginx", "openssl")
 def test_nginx_passes_events_on_at_once_and_hides_no_disconnect(proxied, site):
-    proxied.start_endless(n=8)  # nothing more starts, so a buffer would never fill
+    proxied.start_endless(n=8)  # This fills the engine, so an event that nginx buffered would never arrive.
     labels = [unique() for _ in range(3)]
     bodies = [{"messages": [{"role": "user", "content": "Hi"}], "request_id": label} for label in labels]
     with proxied.stream("POST", "/v1/chat/completions", json=bodies[0] | {"stream": True}) as response:
         assert next(events(response))["choices"][0]["delta"]["role"] == "assistant"
     with proxied.websocket(ssl=proxied.trust) as websocket:
         websocket.generate(**bodies[1])
-    with proxied.send_and_hold("/v1/chat/completions", bodies[2], tls=proxied.trust):
+    with proxied.send_raw("/v1/chat/completions", bodies[2], tls=proxied.trust):
         until(lambda: proxied.rows(label=labels[2]))
     assert [proxied.ended(proxied.rows(label=label)[0]["id"])["abort_reason"] for label in labels] == ["disconnect"] * 3
 

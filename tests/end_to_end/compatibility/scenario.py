@@ -8,7 +8,7 @@ import itertools
 
 from benchmarks.services import until
 from tests.end_to_end.compatibility.snapshots import ask, start_local_engine, start_upstream_engine
-from tests.harness.schemas import CITY, WEATHER, digits, held_to, tool
+from tests.harness.schemas import CITY, WEATHER, digits, schema_format, tool
 from tests.harness.scripted_upstream import KEY, WAIT, finish, text
 from tests.harness.site import ENDLESS, HELLO, Client, events
 
@@ -21,7 +21,7 @@ GREEDY = LOCAL | {"temperature": 0, "frequency_penalty": 0.3, "max_tokens": LENG
 INTERRUPTED = [
     GREEDY | {"prompt": ["Once", "Twice"], "n": 2, "stop": ["a\0\0", "e\0\0"], "logit_bias": {"70": 1}},
     GREEDY | {"messages": HELLO, "logprobs": True, "top_logprobs": 2, "return_token_ids": True},
-    GREEDY | {"messages": HELLO, "max_tokens": -1} | held_to(digits(100)),
+    GREEDY | {"messages": HELLO, "max_tokens": -1} | schema_format(digits(100)),
     GREEDY
     | {"messages": HELLO, "max_tokens": -1, "tools": [tool("count", digits(100))], "tool_choice": "required"}
     | {"parallel_tool_calls": False},
@@ -159,7 +159,7 @@ class Scenario:
         ids = [ben.background(**body) for body in bodies[:-1]]
         response = LOCAL | {"input": "Hi", "background": True, "max_output_tokens": LENGTH, "ignore_eos": True}
         response_id = ben.post(RESPONSES, json=response).json()["id"]
-        connection = ben.send_and_hold(COMPLETIONS, SHORT | ENDLESS | {"request_id": "foreground"})
+        connection = ben.send_raw(COMPLETIONS, SHORT | ENDLESS | {"request_id": "foreground"})
         [foreground] = until(lambda: ben.rows(label="foreground"))
         self.admin.resume(engine=engine)
         until(lambda: sum(row["completion_tokens"] > 40 for row in ben.rows(status="running")) == len(ids) + 2)

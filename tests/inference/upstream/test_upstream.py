@@ -1,4 +1,4 @@
-"""One Reins, in front of a scripted upstream, of a second Reins and, given LLAMA_GGUF, of llama.cpp's server."""
+"""Reins in front of three upstreams: a scripted one, a second Reins and, if LLAMA_GGUF is set, llama.cpp's server."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import pytest
 from benchmarks import fake
 from benchmarks.models import SMOL
 from benchmarks.services import TIMEOUT, free_port, program, until
-from tests.harness.schemas import WEATHER, digits, held_to
+from tests.harness.schemas import WEATHER, digits, schema_format
 from tests.harness.scripted_upstream import KEY, WAIT, ScriptedUpstream, finish, text
 from tests.harness.site import ENDLESS, HELLO, Client, Site, events, post_events, text_of
 
@@ -41,7 +41,7 @@ def state(front, name):
 
 @pytest.fixture(scope="module")
 def scripted(front, tmp_path_factory):
-    """A thinking model, of which only the tokenizer and the configuration are at hand."""
+    """A scripted upstream for a model that thinks. Its folder has a tokenizer and a configuration, and no weights."""
     folder = tmp_path_factory.mktemp("thinker")
     for path in fake.tokenizer_folder().glob("*.json"):
         shutil.copyfile(path, folder / path.name)
@@ -136,7 +136,7 @@ def test_an_abort_closes_the_upstreams_call_and_the_count_is_exact(front, real):
 def test_a_killed_upstream_is_a_pause_in_text_and_in_json(front, real, meanwhile):
     schema, length = (digits(800), 2000) if real.name != "llama" else (digits(30), 80)
     chat = {"model": real.name, "messages": HELLO, "temperature": 0}
-    bodies = chat | ENDLESS | {"max_tokens": length}, chat | held_to(schema)
+    bodies = chat | ENDLESS | {"max_tokens": length}, chat | schema_format(schema)
     streams = [meanwhile(post_events, front.operator, CHAT, body) for body in bodies]
     until(lambda: sum(row["completion_tokens"] > 10 for row in front.operator.rows(status="running")) == 2)
     real.restart()
@@ -168,7 +168,7 @@ def test_thinking_and_unforced_calls_are_told_apart_on_every_route(front, script
 
 
 @pytest.mark.parametrize(("counted", "tokens"), [(True, 4), (False, 2)])
-def test_an_aborted_count_is_called_an_estimate_if_the_upstream_tells_none(front, scripted, counted, tokens):
+def test_an_aborted_count_is_called_an_estimate_if_the_upstream_reports_none(front, scripted, counted, tokens):
     scripted.play([*text("One", " two sto", counted=counted), WAIT])
     request_id = front.operator.background(model="scripted", stop="stop")
     until(lambda: front.operator.record(request_id)["completion_tokens"] == tokens)

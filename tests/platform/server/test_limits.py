@@ -106,7 +106,7 @@ def test_a_full_socket_refuses_more_requests_and_can_still_abort(client):
 def test_a_client_that_stops_reading_is_dropped(client, site):
     label = unique()
     body = {"messages": HELLO, "n": 8, "stream": True, "request_id": label} | ENDLESS
-    with client.send_and_hold("/v1/chat/completions", body):
+    with client.send_raw("/v1/chat/completions", body):
         assert client.ended(client.generating(label))["abort_reason"] == "disconnect"
     assert "Dropped a client that stopped reading" in site.log
 
@@ -118,7 +118,7 @@ def test_a_client_that_reads_gets_a_reply_of_any_size(client, site):
 
 def test_a_websocket_peer_that_answers_no_ping_is_dropped_and_one_that_does_is_kept(client):
     label = unique()
-    client.start_endless(n=8)  # so that nothing but pings is sent
+    client.start_endless(n=8)  # This fills the engine, so the sockets carry nothing but pings.
     with (
         client.websocket() as answering,
         socket.create_connection((client.base_url.host, client.base_url.port)) as mute,

@@ -43,7 +43,8 @@ def test_only_the_latest_joiners_disconnect_aborts_and_then_a_retry_starts_anew(
     ):
         assert first.id == second.id == latest.id
         first.response.close()
-        with ana.streaming(PROMPT) as marker:  # once this later disconnect has been dealt with, so has that one
+        # Disconnects are handled in order. So once this later request has ended, the first one has been handled too.
+        with ana.streaming(PROMPT) as marker:
             pass
         ana.ended(marker.id)
         ana.grows(first.id)

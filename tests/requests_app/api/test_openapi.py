@@ -11,7 +11,7 @@ CONFIGURATION = """
 [checks.not_a_server_error]
 expected-statuses = ["2xx", "4xx", "503"]  # a paused server answers 503, and that is in the document
 
-[[operations]]  # left to choose, it changes and revokes the key that it calls with
+[[operations]]  # Without this, schemathesis changes and revokes the key that it calls with.
 include-path-regex = "^/api/keys/.id."
 parameters = {{ "path.id" = "{other_key}" }}
 """
@@ -29,14 +29,14 @@ def test_the_document_is_valid_and_has_every_route(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.postgresql  # which refuses more kinds of text than SQLite
+@pytest.mark.postgresql  # PostgreSQL refuses more kinds of text than SQLite does.
 def test_schemathesis_finds_no_500_and_no_reply_outside_the_schema(own_site, tiny_model, tmp_path):
     site = own_site.serve(tiny_model, "--max-model-len", "256")
     (tmp_path / "schemathesis.toml").write_text(CONFIGURATION.format(other_key=site.operator.new_key("ana").id))
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{site.url}/api/schema/", "--checks", CHECKS]
     command += ["--header", f"Authorization: Bearer {site.operator.key}", "--seed", "1", "--max-examples", "8"]
     command += ["--phases", "examples,fuzzing", "--suppress-health-check", "all", "--generation-database", "none"]
-    for part in "--exclude-path", "--include-path":  # a pause would hide the rest
+    for part in "--exclude-path", "--include-path":  # Pausing is fuzzed last, since it blocks the other routes.
         done = subprocess.run([*command, part, "/api/pause/"], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0 and " generated, " in done.stdout, done.stdout + done.stderr
     assert site.operator.rows(), "it made requests, and its key has lasted"

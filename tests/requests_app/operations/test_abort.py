@@ -42,7 +42,7 @@ def by_shell(site, *arguments):
 
 
 SHELL_USER = getpass.getuser()
-DOORS = {
+WAYS_TO_ABORT = {
     "rest id": (lambda site, id, label: by_rest(site.ana, req_ids=[id]), "api", "ana"),
     "rest choice": (lambda site, id, label: by_rest(site.ana, req_ids=[f"{id}_0"]), "api", "ana"),
     "rest label": (lambda site, id, label: by_rest(site.ana, req_ids=[label]), "api", "ana"),
@@ -60,9 +60,9 @@ DOORS = {
 }
 
 
-@pytest.mark.parametrize("door", DOORS)
-def test_at_every_door_the_reply_the_client_and_the_record_agree(site, ana, meanwhile, door):
-    (abort, via, by), label = DOORS[door], unique()
+@pytest.mark.parametrize("way", WAYS_TO_ABORT)
+def test_however_it_is_aborted_the_reply_the_client_and_the_record_agree(site, ana, meanwhile, way):
+    (abort, via, by), label = WAYS_TO_ABORT[way], unique()
     call = meanwhile(ana.post, "/v1/chat/completions", json={"messages": HELLO, "request_id": label} | ENDLESS)
     request_id = ana.generating(label)
     count = abort(site, request_id, label)
@@ -127,16 +127,16 @@ def test_the_openai_client_raises_and_does_not_retry_when_someone_else_aborts(si
 
 
 @pytest.mark.real_model
-def test_aborting_one_request_leaves_its_batch_mate_as_it_would_have_been(site, ana):
+def test_aborting_one_request_does_not_change_another_in_its_batch(site, ana):
     body = {"prompt": "one, two, three,", "temperature": 0, "max_tokens": -1, "ignore_eos": True}
-    doomed = site.ben.start_endless(n=2)
-    mate = ana.start_endless(**body)
-    site.ben.abort(doomed)
-    seen = ana.record(mate)["completion_tokens"]
-    until(lambda: ana.record(mate)["completion_tokens"] > seen + 20)
-    record = ana.record(mate)
+    aborted = site.ben.start_endless(n=2)
+    survivor = ana.start_endless(**body)
+    site.ben.abort(aborted)
+    seen = ana.record(survivor)["completion_tokens"]
+    until(lambda: ana.record(survivor)["completion_tokens"] > seen + 20)
+    record = ana.record(survivor)
     assert record["status"] == "running"
-    ana.abort(mate)
+    ana.abort(survivor)
     alone = ana.ended(ana.background(**body | {"max_tokens": record["completion_tokens"]}))["choices"][0]["text"]
     assert record["choices"][0]["text"] == alone
 
@@ -235,4 +235,5 @@ def test_when_an_abort_races_with_the_last_token_one_ending_wins(site):
         else:
             assert (record["status"], reasons, record["completion_tokens"]) == ("completed", ["length"], length)
             assert result["already_finished"] == [{"request_id": request_id, "status": "completed"}]
-        length = max(1, length - 1) if result["aborted"] else length + 1  # homes in on the photo finish
+        # Move towards the length at which the abort and the last token arrive together.
+        length = max(1, length - 1) if result["aborted"] else length + 1

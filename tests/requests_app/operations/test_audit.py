@@ -36,7 +36,7 @@ def test_an_operators_abort_is_audited_through_each_interface_and_a_users_own_is
 
 
 @pytest.mark.both_databases
-def test_the_database_itself_refuses_to_change_the_trail(site):
+def test_the_database_itself_refuses_to_change_the_audit_trail(site):
     before = site.operator.audit()
     attempts = """
 for change in (lambda rows: rows.update(note="forged"), lambda rows: rows.delete()):

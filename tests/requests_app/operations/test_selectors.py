@@ -11,7 +11,7 @@ def named(result):
 
 @pytest.fixture
 def live(site):
-    """Ana's for two end users, and Ben's for the first of them."""
+    """Three live requests: Ana's for the end users eve and max, and Ben's for eve."""
     made = (site.ana, "eve"), (site.ana, "max"), (site.ben, "eve")
     return [client.background(**ENDLESS, user=end_user) for client, end_user in made]
 

@@ -25,9 +25,9 @@ def test_a_client_that_leaves_aborts_its_request_and_frees_the_engine(site, ana,
     (route, body), label, neighbour = CALLS[call], unique(), unique()
     others = int(company != "alone")
     streaming = {"prompt": "Hi", "stream": True, "request_id": neighbour}
-    connections = [site.ben.send_and_hold("/v1/completions", streaming | ENDLESS) for _ in range(others)]
+    connections = [site.ben.send_raw("/v1/completions", streaming | ENDLESS) for _ in range(others)]
 
-    with ana.send_and_hold(route, body | ENDLESS | {"request_id": label}):
+    with ana.send_raw(route, body | ENDLESS | {"request_id": label}):
         request_id = ana.generating(label)
         until(lambda: site.engine()["sequences"] == others + len(ana.record(request_id)["choices"]))
     record = ana.ended(request_id)
@@ -47,7 +47,7 @@ def test_a_client_that_leaves_aborts_its_request_and_frees_the_engine(site, ana,
 def test_a_client_that_leaves_while_queued_is_never_prefilled(site, ana, fill_engine, call):
     (route, body), label = CALLS[call], unique()
     blocker = fill_engine()
-    with ana.send_and_hold(route, body | {"request_id": label}):
+    with ana.send_raw(route, body | {"request_id": label}):
         [row] = until(lambda: ana.rows(label=label))
     assert_disconnected(site, ana.ended(row["id"]))
     site.ben.abort(blocker)
@@ -76,9 +76,9 @@ def test_a_background_request_and_an_abort_count_even_if_their_client_leaves_at_
     ana = site.ana
     for _ in range(10):
         label = unique()
-        ana.send_and_hold("/api/requests/", {"prompt": "Once", "request_id": label} | ENDLESS).close()
+        ana.send_raw("/api/requests/", {"prompt": "Once", "request_id": label} | ENDLESS).close()
         request_id = ana.generating(label)
-        ana.send_and_hold("/v1/abort_requests", {"req_ids": [request_id]}).close()
+        ana.send_raw("/v1/abort_requests", {"req_ids": [request_id]}).close()
         assert ana.ended(request_id)["abort_reason"] == "requested"
 
 
@@ -92,16 +92,16 @@ def test_hundreds_of_clients_that_leave_at_any_moment_leave_nothing_behind(site)
             with ana.websocket() as socket:
                 socket.send("generate", **body)
             return
-        with ana.send_and_hold(route, body) as connection:
+        with ana.send_raw(route, body) as connection:
             if number % 3 == 0 and body.get("stream"):
                 connection.recv(1)
             elif number % 3 == 1:
-                ana.get("/health/live")  # about as long as admission takes
+                ana.get("/health/live")  # This takes about as long as admission does.
 
     threads, files = web.num_threads(), web.num_fds()
     for number in range(300):
         leave(number)
-    until(lambda: web.num_threads() <= threads + 8)  # the fixed pools may still have had to grow
+    until(lambda: web.num_threads() <= threads + 8)  # The bounded thread pools may have grown meanwhile.
     site.wait_until_idle()
     until(lambda: web.num_fds() <= files + 20)
     rows = [ana.ended(row["id"]) for row in ana.rows(label=label, page_size=1000)]

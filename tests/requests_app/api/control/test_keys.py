@@ -41,7 +41,7 @@ def test_a_key_is_made_listed_changed_and_revoked_over_rest(site):
     assert client.key not in str(entries)
 
 
-def test_only_operators_handle_keys_and_none_makes_a_key_above_their_rank(site):
+def test_only_operators_handle_keys_and_none_makes_a_key_with_more_permissions_than_their_own(site):
     assert (
         site.ana.get("/api/keys/").status_code == site.ana.post("/api/keys/", json={"user": "ana"}).status_code == 403
     )
@@ -81,8 +81,8 @@ def test_quotas_hold_exactly_across_web_processes(site, meanwhile):
     other = site.another_web()
     for quota, code in ("max_live_requests", "too_many_requests"), ("requests_per_minute", "rate_limit_exceeded"):
         client = site.operator.new_key("ana", **{quota: 5})
-        doors = [client, Client(site, client.key, other.base_url)] * 12
-        calls = [meanwhile(door.post, "/api/requests/", json={"prompt": "Hi"} | ENDLESS) for door in doors]
+        clients = [client, Client(site, client.key, other.base_url)] * 12
+        calls = [meanwhile(each.post, "/api/requests/", json={"prompt": "Hi"} | ENDLESS) for each in clients]
         replies = [call.result() for call in calls]
         assert Counter(reply.status_code for reply in replies) == {202: 5, 429: 19}
         for reply in (reply for reply in replies if reply.status_code == 429):

@@ -93,7 +93,7 @@ def test_a_stream_has_the_shape_that_clients_rely_on(ana):
 def test_characters_that_span_tokens_are_the_same_streamed_plain_and_recorded(ana, tokenizer):
     pieces = tokenizer.encode("🦩").ids
     body = {"prompt": "🦩" * 12, "temperature": 0, "logit_bias": dict.fromkeys(pieces, 50)}
-    body["max_tokens"] = 4 * len(pieces) + 1  # so the last one is cut
+    body["max_tokens"] = 4 * len(pieces) + 1  # The last character is cut off after its first token.
     chunks = stream(ana, COMPLETIONS, **body)
     text = text_of(chunks)
     assert [len(character.encode()) for character in text] == [4] * 4
@@ -131,7 +131,7 @@ def test_the_token_limit(ana, limits, tokens):
     assert complete(ana, **COUNTING, ignore_eos=True, **limits)["usage"]["completion_tokens"] == tokens
 
 
-def test_a_limit_beyond_the_room_left_is_cut_to_it(own_site):
+def test_a_limit_beyond_the_context_is_cut_to_it(own_site):
     client = own_site.serve_fake("--max-model-len", "40", "--served-model-name", "short").operator
     for limit in (-1, 10**30):
         reply = complete(client, prompt=[5] * 10, model="short", max_tokens=limit, ignore_eos=True)

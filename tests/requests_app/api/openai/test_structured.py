@@ -4,7 +4,7 @@ import re
 import jsonschema
 import pytest
 
-from tests.harness.schemas import CITY, WEATHER, digits, held_to, strict, tool
+from tests.harness.schemas import CITY, WEATHER, digits, schema_format, strict, tool
 from tests.harness.site import HELLO, calls_in, events, post_events, text_of
 
 CHAT = "/v1/chat/completions"
@@ -51,7 +51,7 @@ def test_an_abort_in_the_middle_of_a_call_sends_none_and_the_record_has_what_the
 
 
 def test_an_abort_in_the_middle_of_json_gives_the_client_the_records_text(site):
-    with site.ana.streaming({"prompt": "Hi"} | held_to(digits(30_000))) as stream:
+    with site.ana.streaming({"prompt": "Hi"} | schema_format(digits(30_000))) as stream:
         site.ana.grows(stream.id, by=30)
         site.ana.abort(stream.id)
         text = text_of(stream.events)
@@ -69,13 +69,13 @@ def chain(length):
 @pytest.mark.parametrize(
     ("fields", "param", "cause"),
     [
-        (held_to({"type": "text"}), "response_format", "cannot be compiled"),
-        (held_to({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
-        (held_to({"$ref": "other.json"}), "response_format", "only to its own parts"),
-        (held_to(nested(40)), "response_format", "32 levels"),
-        (held_to(chain(4000)), "response_format", "`$ref`s"),
-        (held_to(strict(**{f"p{n}": {} for n in range(2001)})), "response_format", "2000 properties"),
-        (held_to({"description": "x" * 300_000}), "response_format", "262144 bytes"),
+        (schema_format({"type": "text"}), "response_format", "cannot be compiled"),
+        (schema_format({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
+        (schema_format({"$ref": "other.json"}), "response_format", "only to its own parts"),
+        (schema_format(nested(40)), "response_format", "32 levels"),
+        (schema_format(chain(4000)), "response_format", "`$ref`s"),
+        (schema_format(strict(**{f"p{n}": {} for n in range(2001)})), "response_format", "2000 properties"),
+        (schema_format({"description": "x" * 300_000}), "response_format", "262144 bytes"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "`schema`"),
         ({"tools": [tool(f"f{n}", {}) for n in range(129)]}, "tools", "128 tools"),
         ({"tools": [tool("f", nested(40))]}, "tools", "32 levels"),
@@ -100,7 +100,7 @@ def test_what_cannot_be_honoured_is_a_400_that_names_it(fake_site, fields, param
 def test_the_longest_chain_of_references_that_is_allowed_compiles(site):
     schema = chain(249)
     schema["$defs"]["249"] = {}
-    assert site.ana.post(CHAT, json={"messages": HELLO, "max_tokens": 2} | held_to(schema)).status_code == 200
+    assert site.ana.post(CHAT, json={"messages": HELLO, "max_tokens": 2} | schema_format(schema)).status_code == 200
 
 
 @pytest.mark.real_model
