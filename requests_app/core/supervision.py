@@ -18,7 +18,7 @@ from django.conf import settings
 SUPERVISED = "REINS_SUPERVISED"  # set in a child of `reins serve`, to the public id of its Process row
 STARTING, READY = b"s", b"r"  # what a child sends to the supervisor
 DRAIN = b"d"  # what the supervisor sends; if it closes the socket instead, the child stops without draining
-PULSE_SECONDS = 0.5
+NOTIFY_SECONDS = 0.5
 EXIT_SECONDS = 15  # this long after its drain, a process is killed, even if it is still waiting for the database
 _PR_SET_PDEATHSIG = 1
 
@@ -47,7 +47,7 @@ class SilenceTimer:
 
     def exceeds(self, seconds: float) -> bool:
         now = time.monotonic()
-        self._seconds += min(now - self._checked_at, 2 * PULSE_SECONDS)
+        self._seconds += min(now - self._checked_at, 2 * NOTIFY_SECONDS)
         self._checked_at = now
         return self._seconds > seconds
 

@@ -90,7 +90,7 @@ class EngineProcess:
         silence, iterations = SilenceTimer(), 0
         while not silence.exceeds(settings.REINS_STALL_SECONDS):
             supervision.notify_alive(ready=iterations > 0)
-            time.sleep(supervision.PULSE_SECONDS)
+            time.sleep(supervision.NOTIFY_SECONDS)
             if iterations != self._mailbox.iterations or not iterations:
                 iterations = self._mailbox.iterations
                 silence.end()

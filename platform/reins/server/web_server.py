@@ -105,7 +105,7 @@ async def _notify_alive() -> None:
     """Runs on the event loop, so that the supervisor notices when the loop is blocked."""
     while True:
         supervision.notify_alive()
-        await asyncio.sleep(supervision.PULSE_SECONDS)
+        await asyncio.sleep(supervision.NOTIFY_SECONDS)
 
 
 def _log_reply(reply: Any) -> None:
