@@ -5,6 +5,7 @@ services:
       context: .
       args:
         TORCH: cuda
+    command: [engine, --device, cuda, --model, "${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}"]
     deploy:
       resources:
         reservations:

@@ -50,7 +50,8 @@ services:
 
   engine:
     <<: *reins
-    command: [engine, --model, "${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}"]
+    # With --device auto, the engine would stop on a host that has a GPU, since this container is not given it.
+    command: [engine, --device, cpu, --model, "${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}"]
     healthcheck:
       disable: true # an engine serves no HTTP; it exits when its model hangs, and is then restarted
     depends_on:

@@ -30,7 +30,7 @@ def main() -> None:
     if not (options.folder / "bin/pip").exists():
         check_python()
         subprocess.run([sys.executable, "-m", "venv", str(options.folder)], check=True)
-    # The pip that comes with Python 3.11 takes three times as long to resolve the dependencies.
+    # The pip that comes with Python 3.11 is much slower at resolving the dependencies.
     if not pip_install(options.folder, "--quiet", f"pip=={pinned('pip')}"):
         sys.exit("Cannot install from the package index. Check the network and `pip config list`.")
     install_torch(options.folder, options.torch)
