@@ -38,16 +38,17 @@ def client(strict, site):
     [
         ({"extra": [[[1]]]}, {"extra": [[[[1]]]]}, "4 levels"),
         ({"prompt": ["a"] * 3}, {"prompt": ["a"] * 4}, "3 prompts"),
-        ({"n": 8}, {"n": 9}, "1 to 8"),
+        ({"n": 8}, {"n": 9}, "or equal to 8"),
         ({"prompt": ["a"] * 2, "n": 5}, {"prompt": ["a"] * 2, "n": 6}, "10 outputs"),
-        ({"stop": ["a", "b"]}, {"stop": ["a", "b", "c"]}, "2 strings"),
+        ({"stop": ["a", "b"]}, {"stop": ["a", "b", "c"]}, "at most 2"),
     ],
     ids=["nesting", "prompts", "n", "choices", "stop strings"],
 )
 def test_a_call_may_reach_a_limit_but_not_pass_it(client, at_the_limit, past_it, words):
     assert client.post("/v1/completions", json=ONCE | at_the_limit).status_code == 200
     refused = client.post("/v1/completions", json=ONCE | past_it)
-    assert (refused.status_code, words in refused.json()["error"]["message"]) == (400, True)
+    assert refused.status_code == 400
+    assert words in refused.json()["error"]["message"]
 
 
 def test_a_list_of_bodies_shares_the_limit_on_prompts(client):
