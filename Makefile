@@ -27,7 +27,7 @@ test-postgresql: .venv/installed-dev
 lint: .venv/installed-dev
 	$(BIN)/ruff check . .ci
 	$(BIN)/ruff format --check . .ci
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 	REINS_DATA_DIR=.mypy_cache/reins $(BIN)/mypy
 
 # make bench ARGS="--peer vLLM=http://127.0.0.1:8001 --chart docs/speed.svg"

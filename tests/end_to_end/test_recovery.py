@@ -1,21 +1,17 @@
 """Crashes and hangs under `reins serve`."""
 
-import json
 import re
 import resource
 import sqlite3
 import sys
 from contextlib import ExitStack, closing
 
-import jsonschema
 import psutil
 import pytest
 
 from benchmarks.deployment import sabotage
-from tests.harness.schemas import digits, schema_format, tool
-from tests.harness.site import ENDLESS, HELLO, Site, calls_in, is_gone, post_events, text_of, unique, until
+from tests.harness.site import ENDLESS, HELLO, Site, is_gone, text_of, unique, until
 
-CHAT = "/v1/chat/completions"
 GREEDY = {"prompt": "Once", "temperature": 0}
 SEEDED = {"prompt": "Once", "seed": 7, "n": 2, "top_k": 40, "repetition_penalty": 1.3, "presence_penalty": 1}
 
@@ -61,26 +57,6 @@ def test_streams_whose_engine_is_killed_equal_undisturbed_ones(site):
         assert all(choice["text"].startswith(text) for choice, text in zip(undisturbed, texts, strict=True))
         assert f"Resuming {request_id}" in site.log
     assert "The engine process was killed by SIGKILL; starting another now" in site.log
-
-
-def test_json_and_a_call_that_a_killed_engine_interrupts_go_on_as_they_would_have(site, meanwhile):
-    schema = digits(700)
-    bodies = [schema_format(schema), {"tools": [tool("count", schema)], "tool_choice": "required"}]
-    bodies = [{"messages": HELLO, "seed": 1, "parallel_tool_calls": False, "logprobs": True} | body for body in bodies]
-    streams = [meanwhile(post_events, site.operator, CHAT, body) for body in bodies]
-    until(lambda: sum(row["completion_tokens"] > 20 for row in site.operator.rows(status="running")) == 2)
-    site.child("engine").kill()
-
-    answer, call = (stream.result() for stream in streams)
-    for text in text_of(answer), calls_in(call)[0]["function"]["arguments"]:
-        jsonschema.validate(json.loads(text), schema)
-    for chunks, undisturbed in zip(
-        (answer, call), [site.operator.background(prompt=None, **b) for b in bodies], strict=True
-    ):
-        record = site.operator.record(chunks[0]["id"])
-        [choice], [expected] = record["choices"], site.operator.ended(undisturbed)["choices"]
-        assert (record["attempts"], len(choice["logprobs"])) == (2, record["completion_tokens"])
-        assert [entry["token"] for entry in choice["logprobs"]] == [entry["token"] for entry in expected["logprobs"]]
 
 
 def test_a_request_that_keeps_killing_engines_fails_alone(site):

@@ -69,6 +69,7 @@ class Site(Deployment):
             defaults |= {"DATABASE_URL": settings.POSTGRES.new_database(), "REDIS_URL": os.environ["REDIS_URL"]}
         super().__init__(folder, **defaults | variables)
         self.url = None
+        self._sessions = {}
 
     def serve(self, model, *flags):
         self.process, found = self.start("serve", "--model", model, "--port", "0", *flags, ready=r"curl (http://[^/]+)")
@@ -118,10 +119,13 @@ class Site(Deployment):
     @contextmanager
     def admin(self, name="admin", password=PASSWORD, **options):
         """Signs in to the admin, and yields an HTTP client that has the session."""
+        login = name, password, str(options.get("base_url", self.url))
         options = {"base_url": self.url, "timeout": TIMEOUT, "follow_redirects": True, "trust_env": False} | options
-        with Browser(**options) as browser:
-            browser.get("/admin/login/")
-            assert "Log out" in browser.submit("/admin/login/?next=/admin/", username=name, password=password).text
+        with Browser(**options, cookies=self._sessions.get(login)) as browser:
+            if login not in self._sessions:  # Checking a password takes half a second, so the session is reused.
+                browser.get("/admin/login/")
+                assert "Log out" in browser.submit("/admin/login/?next=/admin/", username=name, password=password).text
+                self._sessions[login] = browser.cookies
             yield browser
 
 

@@ -20,9 +20,11 @@ def last_line(result):
     return result.stderr.splitlines()[-1]
 
 
-def curl_line_works(output):
+def curl_line_works(site, output):
+    """Runs the line in a shell that knows the database's address, if there is one, but not the data folder."""
     [line] = [line for line in output.splitlines() if " curl " in line]
-    return '"finish_reason"' in subprocess.run(["sh", "-c", line], capture_output=True, text=True).stdout
+    shell = os.environ | {name: value for name, value in site.environment.items() if name == "DATABASE_URL"}
+    return '"finish_reason"' in subprocess.run(["sh", "-c", line], env=shell, capture_output=True, text=True).stdout
 
 
 @pytest.mark.needs("curl")
@@ -32,7 +34,7 @@ def test_without_a_terminal_the_credentials_go_to_a_private_file(site):
     assert str(site.folder / "data/credentials.env") in site.log
     files = [path for path in (site.folder / "data").iterdir() if path.is_file() and path.suffix != ".lock"]
     assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o600}
-    assert curl_line_works(site.log)
+    assert curl_line_works(site, site.log)
 
 
 @pytest.mark.needs("curl")
@@ -51,7 +53,7 @@ def test_on_a_terminal_the_credentials_are_shown_once_even_if_the_first_start_fa
                 shown = ""
                 while not re.search(r" curl .*\n", shown):
                     shown += os.read(ours, 4096).decode()
-                assert curl_line_works(shown)
+                assert curl_line_works(own_site, shown)
                 login = re.search(r"Login +(\S+) +(\S+)", shown)
                 assert bool(login) == bool(re.search(r"Key +reins_", shown)) == shows_them
                 if login:

@@ -134,7 +134,9 @@ def test_an_abort_closes_the_upstreams_call_and_the_count_is_exact(front, real):
 
 
 def test_a_killed_upstream_is_a_pause_in_text_and_in_json(front, real, meanwhile):
-    schema, length = (digits(800), 2000) if real.name != "llama" else (digits(30), 80)
+    schema, length = {"reins": (digits(250), 750), "reins-tiny": (digits(800), 2000), "llama": (digits(30), 80)}[
+        real.name
+    ]
     chat = {"model": real.name, "messages": HELLO, "temperature": 0}
     bodies = chat | ENDLESS | {"max_tokens": length}, chat | schema_format(schema)
     streams = [meanwhile(post_events, front.operator, CHAT, body) for body in bodies]

@@ -4,6 +4,7 @@ import re
 import jsonschema
 import pytest
 
+from benchmarks.services import until
 from tests.harness.schemas import CITY, WEATHER, digits, schema_format, strict, tool
 from tests.harness.site import HELLO, calls_in, events, post_events, text_of
 
@@ -56,6 +57,31 @@ def test_an_abort_in_the_middle_of_json_gives_the_client_the_records_text(site):
         site.ana.abort(stream.id)
         text = text_of(stream.events)
     assert re.fullmatch(r'\{"digits": \[[0-9, ]+', text) and site.ana.record(stream.id)["choices"][0]["text"] == text
+
+
+@pytest.mark.parametrize("backend", ["fake backend", pytest.param("tiny model", marks=pytest.mark.slow)])
+def test_json_and_a_call_that_a_killed_engine_interrupts_go_on_as_they_would_have(request, meanwhile, backend):
+    if backend == "fake backend":
+        site, schema = request.getfixturevalue("site"), digits(250)
+    else:  # Its steps are quicker, so the output must be longer to be interrupted.
+        site, schema = request.getfixturevalue("own_site"), digits(700)
+        site.serve(request.getfixturevalue("tiny_model"), "--dtype=float32", "--kv-cache-tokens=131072")
+    bodies = [schema_format(schema), {"tools": [tool("count", schema)], "tool_choice": "required"}]
+    bodies = [{"messages": HELLO, "seed": 1, "parallel_tool_calls": False, "logprobs": True} | body for body in bodies]
+    streams = [meanwhile(post_events, site.operator, CHAT, body) for body in bodies]
+    until(lambda: sum(row["completion_tokens"] > 20 for row in site.operator.rows(status="running")) == 2)
+    site.child("engine").kill()
+
+    answer, call = (stream.result() for stream in streams)
+    for text in text_of(answer), calls_in(call)[0]["function"]["arguments"]:
+        jsonschema.validate(json.loads(text), schema)
+    for chunks, undisturbed in zip(
+        (answer, call), [site.operator.background(prompt=None, **b) for b in bodies], strict=True
+    ):
+        record = site.operator.record(chunks[0]["id"])
+        [choice], [expected] = record["choices"], site.operator.ended(undisturbed)["choices"]
+        assert (record["attempts"], len(choice["logprobs"])) == (2, record["completion_tokens"])
+        assert [entry["token"] for entry in choice["logprobs"]] == [entry["token"] for entry in expected["logprobs"]]
 
 
 def nested(depth):
