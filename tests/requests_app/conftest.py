@@ -89,6 +89,7 @@ def world(transactional_db):
 @pytest.fixture
 def sent_notices(monkeypatch):
     """The notices sent, which nobody receives."""
-    sent = SimpleNamespace(engines=[], followers=[])
-    monkeypatch.setattr(notices, "_send", lambda group, notice: getattr(sent, group).append(notice))
+    sent = SimpleNamespace(engines=[], subscribers=[])
+    groups = {notices.ENGINES: sent.engines, notices.SUBSCRIBERS: sent.subscribers}
+    monkeypatch.setattr(notices, "_send", lambda group, notice: groups[group].append(notice))
     return sent

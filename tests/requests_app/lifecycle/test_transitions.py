@@ -33,8 +33,8 @@ def test_no_notice_of_tokens_is_sent_before_their_commit(world, sent_notices):
     claim = world.start()
     with transaction.atomic():
         world.append(claim, "ab")
-        assert sent_notices.followers == []
-    assert sent_notices.followers[0]["runs"] == [[claim.request.public_id, 0, 0, ["a", "b"], None, None]]
+        assert sent_notices.subscribers == []
+    assert sent_notices.subscribers[0]["runs"] == [[claim.request.public_id, 0, 0, ["a", "b"], None, None]]
 
 
 def test_an_engine_claims_by_priority_then_age_and_only_its_own_revision(world):
