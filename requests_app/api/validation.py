@@ -43,7 +43,8 @@ class Body(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            raise _as_api_error(min(error.errors(), key=lambda fault: fault["type"] == "missing")) from None
+            fault = min(error.errors(), key=lambda fault: fault["type"] == "missing")
+            raise _as_api_error(fault, fields[str(fault["loc"][0])].metadata) from None
 
     def given(self) -> dict[str, Any]:
         """The fields that the caller set, in the order of their declaration."""
@@ -90,14 +91,18 @@ def decode(data: bytes | str, charset: str | None = None) -> Any:
     return value
 
 
-def _as_api_error(fault: ErrorDetails) -> ApiError:
+def _as_api_error(fault: ErrorDetails, constraints: list[Any]) -> ApiError:
     param, details = str(fault["loc"][0]), fault.get("ctx", {})
     if fault["type"] == "missing":
         return ApiError("missing_field", f"`{param}` is required.", param)
     if fault["type"] == "value_error":
         return invalid(param, str(details["error"]))
     if fault["type"] == "too_long":
-        return invalid(param, f"may have at most {details['max_length']} items")
+        items = "strings" if isinstance(fault["input"][0], str) else "items"
+        return invalid(param, f"may have at most {details['max_length']} {items}, and has {len(fault['input'])}")
+    bounds = [getattr(each, name) for each in constraints for name in ("ge", "le") if hasattr(each, name)]
+    if len(bounds) == 2 and details.keys() & {"ge", "le"}:
+        return invalid(param, f"must be from {bounds[0]} to {bounds[1]}, not {quoted(fault['input'])}")
     rule = fault["msg"].replace("Input should", "must").replace("a valid dictionary", "an object")
     subject = f"has an item, at {fault['loc'][1]}, that " if len(fault["loc"]) > 1 else ""
     return invalid(param, f"{subject}{rule}, not {quoted(fault['input'])}")

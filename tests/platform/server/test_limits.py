@@ -38,9 +38,9 @@ def client(strict, site):
     [
         ({"extra": [[[1]]]}, {"extra": [[[[1]]]]}, "4 levels"),
         ({"prompt": ["a"] * 3}, {"prompt": ["a"] * 4}, "3 prompts"),
-        ({"n": 8}, {"n": 9}, "or equal to 8"),
+        ({"n": 8}, {"n": 9}, "1 to 8"),
         ({"prompt": ["a"] * 2, "n": 5}, {"prompt": ["a"] * 2, "n": 6}, "10 outputs"),
-        ({"stop": ["a", "b"]}, {"stop": ["a", "b", "c"]}, "at most 2"),
+        ({"stop": ["a", "b"]}, {"stop": ["a", "b", "c"]}, "2 strings"),
     ],
     ids=["nesting", "prompts", "n", "choices", "stop strings"],
 )
