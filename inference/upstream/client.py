@@ -90,6 +90,8 @@ class UpstreamClient:
             cause = f"answered {status}: {self._message(json.loads(data))}"
         except ValueError:
             cause = f"answered {status}"
+        if status == 401 and not self._key:
+            cause = "answered 401, and REINS_UPSTREAM_KEY is not set. Set it to one of the upstream's keys"
         if status in (408, 429) or status >= 500:
             return UpstreamLostError(cause)
         return SequenceError("upstream_error", f"The upstream {cause}")
