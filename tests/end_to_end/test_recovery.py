@@ -121,6 +121,7 @@ def test_a_full_disk_gives_errors_and_damages_nothing(site):
         assert direct.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 
 
+@pytest.mark.slow
 def test_killing_serve_leaves_no_child_and_a_restart_takes_up_the_background_work(own_site):
     client = own_site.serve_fake("--max-sequences=1").operator
     running, queued = client.start_endless(), client.background(max_tokens=2)

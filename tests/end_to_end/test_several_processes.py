@@ -107,6 +107,7 @@ def test_a_web_process_aborts_what_is_left_after_its_drain(site, drain, signals)
     site.wait_until_idle()
 
 
+@pytest.mark.slow
 def test_engines_are_replaced_one_by_one_under_an_open_stream_beside_another_model(site):
     client, other = site.operator, site.another_web()
     with client.streaming(ONCE) as stream, client.websocket() as websocket:

@@ -38,6 +38,7 @@ def test_without_a_terminal_the_credentials_go_to_a_private_file(site):
 
 
 @pytest.mark.needs("curl")
+@pytest.mark.slow
 def test_on_a_terminal_the_credentials_are_shown_once_even_if_the_first_start_failed(own_site):
     del own_site.environment["DJANGO_SUPERUSER_PASSWORD"]
     failed = own_site.run("serve", "--port=0", f"--model={own_site.folder}")

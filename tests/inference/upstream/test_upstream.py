@@ -75,7 +75,9 @@ class Llama:
         return not any(slot["is_processing"] for slot in self.client.get("/slots").json())
 
 
-@pytest.fixture(scope="module", params=["reins", pytest.param("reins-tiny", marks=pytest.mark.slow), "llama"])
+@pytest.fixture(
+    scope="module", params=[*(pytest.param(name, marks=pytest.mark.slow) for name in ("reins", "reins-tiny")), "llama"]
+)
 def real(request, front, tmp_path_factory):
     """A real server as the upstream: Reins on the fake backend, Reins on a tiny model, or llama.cpp's server."""
     if request.param != "llama":
@@ -214,6 +216,7 @@ def test_an_engine_whose_upstream_is_down_says_so_and_takes_no_work(front, scrip
         assert text_of(events(response)) == "Back"
 
 
+@pytest.mark.slow
 def test_a_bad_upstream_is_refused_at_the_start_in_one_line(front, scripted):
     done = front.run("engine", f"--model={SMOL}", "--upstream=http://olga:hunter2@127.0.0.1")
     assert (done.returncode, "REINS_UPSTREAM_KEY" in done.stderr, "hunter2" in done.stderr) == (2, True, False)

@@ -104,6 +104,7 @@ def test_a_full_socket_refuses_more_requests_and_can_still_abort(client):
         websocket.expect("done", id=first)
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_reading_is_dropped(client, site):
     label = unique()
     body = {"messages": HELLO, "n": 8, "stream": True, "request_id": label} | ENDLESS

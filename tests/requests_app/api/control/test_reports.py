@@ -89,6 +89,7 @@ def test_a_csv_cell_is_never_a_formula_and_an_operators_export_is_audited(site):
     assert (entry["action"], entry["selector"]) == ("export", {"user": name, "texts": "true"})
 
 
+@pytest.mark.slow
 def test_an_export_that_cannot_finish_breaks_its_connection(own_site):
     key = own_site.new_key("ana")
     client = Client(own_site, key, own_site.start_web()[1])

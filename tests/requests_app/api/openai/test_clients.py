@@ -74,6 +74,7 @@ def test_responses_are_parsed_streamed_and_retrieved_by_the_async_client(environ
 
 
 @pytest.mark.parametrize("use_responses_api", [False, True])
+@pytest.mark.slow
 def test_langchain_binds_tools_structures_output_and_streams(environment, use_responses_api):
     from langchain_openai import ChatOpenAI
 

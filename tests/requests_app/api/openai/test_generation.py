@@ -131,6 +131,7 @@ def test_the_token_limit(ana, limits, tokens):
     assert complete(ana, **COUNTING, ignore_eos=True, **limits)["usage"]["completion_tokens"] == tokens
 
 
+@pytest.mark.slow
 def test_a_limit_beyond_the_context_is_cut_to_it(own_site):
     client = own_site.serve_fake("--max-model-len", "40", "--served-model-name", "short").operator
     for limit in (-1, 10**30):
