@@ -3,19 +3,29 @@
 import inspect
 import re
 from collections.abc import Collection, Sequence
+from functools import cache
 from typing import Any, Literal
 
 from tokenizers import Tokenizer
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from inference.interface.card import ModelCard
 from inference.interface.errors import PromptError, PromptTooLongError
 from inference.text.tool_prompts import adapt_to_template
 
-# A caller's variable with one of these names would control the renderer, or replace the template itself.
-RESERVED_VARIABLES = frozenset(inspect.signature(render_jinja_template).parameters) | {"messages", "self"}
-
 _HALF_PAIR = re.compile("[\ud800-\udfff]")
+
+
+def _renderer() -> Any:
+    """Importing transformers takes about a second, so a process does it only when it first renders a chat."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    return render_jinja_template
+
+
+@cache
+def reserved_variables() -> frozenset[str]:
+    """A caller's variable with one of these names would control the renderer, or replace the template itself."""
+    return frozenset(inspect.signature(_renderer()).parameters) | {"messages", "self"}
 
 
 class PromptEncoder:
@@ -45,7 +55,7 @@ class PromptEncoder:
                 each["role"] == "tool" or each.keys() & {"tool_calls", "tool_call_id"} for each in messages
             ):
                 messages = adapt_to_template(template, messages, list(tools))
-            rendered, _ = render_jinja_template(
+            rendered, _ = _renderer()(
                 conversations=[messages],
                 tools=list(tools) or None,
                 chat_template=template,

@@ -1,5 +1,6 @@
 """The `reins` command: Django's management commands, run with Reins' settings."""
 
+import gc
 import os
 import sys
 from importlib.metadata import version
@@ -41,7 +42,10 @@ def main() -> None:
     os.environ["DJANGO_SETTINGS_MODULE"] = "reins.settings"  # a shell may have it set for another project
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its thread pool would take cores from the model
     try:
+        gc.disable()  # imports leave little garbage, and looking for it would slow every start
         django.setup()
+        gc.freeze()
+        gc.enable()
         execute_from_command_line(["reins", *arguments])
     except ImproperlyConfigured as error:
         sys.exit(f"reins: {error}")

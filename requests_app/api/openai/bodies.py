@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
 
 from inference.interface.params import SamplingParams
-from inference.text.prompts import RESERVED_VARIABLES
+from inference.text.prompts import reserved_variables
 from requests_app.admission.prepare import Chat, GenerationRequest, RequestContext
 from requests_app.api.openai.messages import Messages
 from requests_app.api.openai.tools import ResponseFormat, ToolChoice, Tools
@@ -75,7 +75,7 @@ def _read_biases(biases: Any) -> dict[int, float]:
 
 
 def _check_variables(variables: dict[str, Any]) -> dict[str, Any]:
-    if reserved := RESERVED_VARIABLES & variables.keys():
+    if reserved := reserved_variables() & variables.keys():
         raise ValueError(f"may not set {quoted(min(reserved))}")
     return variables
 

@@ -20,6 +20,12 @@ from requests_app.streaming.connection import ClientConnection
 from requests_app.streaming.runtime import WebRuntime
 
 
+@pytest.fixture(autouse=True)
+def short_waits(monkeypatch):
+    monkeypatch.setattr("requests_app.streaming.runtime.RECONCILE_SECONDS", 0.1)
+    monkeypatch.setattr("requests_app.streaming.runtime.FINAL_REPLY_SECONDS", 0.1)
+
+
 @pytest.fixture
 def call(world, monkeypatch):
     """A call that skips rendering and tokenizing, and gives a new request each time that it is admitted."""
@@ -130,7 +136,7 @@ def test_a_disconnect_before_or_during_the_insert_leaves_nothing_live(world, cal
                 await asyncio.to_thread(reached.wait)
             monkeypatch.setattr(transitions, "admit", pause)
             monkeypatch.setattr(calls, "writer", SimpleNamespace(submit=submit))
-            connection = ClientConnection(runtime.clients, is_http=True)
+            connection = ClientConnection(runtime.clients, is_http=False)
             view = asyncio.create_task(connection.start(call))
             await asyncio.to_thread(until, lambda: submitted and reached.is_set())
             view.cancel()
@@ -155,7 +161,7 @@ def test_an_insert_that_was_committed_though_its_answer_was_lost_is_aborted(worl
         async with (runtime := WebRuntime()).running():
             monkeypatch.setattr(transitions, "admit", lose_the_answer)
             with pytest.raises(OperationalError):
-                await ClientConnection(runtime.clients, is_http=True).start(call)
+                await ClientConnection(runtime.clients, is_http=False).start(call)
             await asyncio.to_thread(until, lambda: not Request.objects.live().exists())
 
     asyncio.run(send())
