@@ -8,6 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy import ndarray
 
+from inference.interface.backend import EngineRequest
 from inference.interface.card import ModelCard
 from inference.interface.errors import SequenceError
 from inference.interface.params import SamplingParams
@@ -39,6 +40,11 @@ class Grammar:
         self._matcher, self._vocabulary, self._card = matcher, vocabulary, card
         self._thought: bytes | None = b"" if params.thinking == "open" else None  # its last bytes, while thinking
         self._opener = vocabulary.tokenizer.token_to_id(card.think_tags[0]) if params.thinking == "possible" else None
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether `allowed` would answer at once."""
+        return True
 
     def allowed(self) -> ndarray:
         """A boolean for each token."""
@@ -76,7 +82,8 @@ class GrammarCompiler:
         self._vocabulary, self._card = vocabulary, card
         self._compiled = lru_cache(maxsize=32)(self._compile)
 
-    def start(self, params: SamplingParams) -> Grammar:
+    def start(self, request: EngineRequest) -> Grammar:
+        params = request.params
         return Grammar(self._compiled(json.dumps(params.schema)).deep_copy(), params, self._vocabulary, self._card)
 
     def _compile(self, schema: str) -> LLMatcher:

@@ -60,7 +60,7 @@ class OutputProcessor:
         ignores_eos = params.ignore_eos and params.schema is None
         self.end_tokens = frozenset([*(() if ignores_eos else card.end_tokens), *params.stop_token_ids])
         self.parser = factory.parser(self.prompt, params)
-        self.grammar = factory.grammar(params)
+        self.grammar = factory.grammar(request)
         self.markers = factory.markers if self.parser else {}
         self._detokenizer = Detokenizer(factory.tokenizer, self.prompt)
         self._held = ""  # it may be the start of a stop string
@@ -159,8 +159,8 @@ class ProcessorFactory:
         """One for each open choice. Raises SequenceError if the request cannot be served."""
         return [OutputProcessor(request, choice, self) for choice in request.choices]
 
-    def grammar(self, params: SamplingParams) -> Grammar | None:
-        return self._compiler.start(params) if self._compiler and params.schema is not None else None
+    def grammar(self, request: EngineRequest) -> Grammar | None:
+        return self._compiler.start(request) if self._compiler and request.params.schema is not None else None
 
     def parser(self, prompt: list[int], params: SamplingParams) -> Parser | None:
         if params.is_reply and self.card.response_template and params.schema is None:
