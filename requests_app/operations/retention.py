@@ -9,8 +9,9 @@ from django.db import transaction
 from requests_app.auth.callers import Actor
 from requests_app.core import database
 from requests_app.core.notices import POLL_SECONDS
+from requests_app.core.redaction import redacted_error, without_quotes
 from requests_app.lifecycle import settling
-from requests_app.models import Body, Choice, Chunk, PrunedDay, Request
+from requests_app.models import Body, Choice, Chunk, Event, PrunedDay, Request
 from requests_app.models.requests import RequestQuerySet
 from requests_app.operations import audit
 
@@ -32,8 +33,11 @@ def blank_batch(cutoff: datetime) -> int:
     Chunk.objects.filter(choice__in=Choice.objects.filter(request__in=pks)).delete()
     Choice.objects.filter(request__in=pks).exclude(held="").update(held="")
     Body.objects.filter(request__in=pks).update(input=None, params=None, prompts=None, conversation=None)
-    for pk, error in Request.objects.filter(pk__in=pks, status=Request.Status.REJECTED).values_list("pk", "error"):
-        Request.objects.filter(pk=pk).update(error=Request.redact_error(error))
+    errors = Request.objects.filter(pk__in=pks, error__isnull=False).values_list("pk", "status", "error")
+    for pk, status, error in errors:
+        Request.objects.filter(pk=pk).update(error=redacted_error(status, error))
+    for pk, cause in Event.objects.filter(request__in=pks, cause__isnull=False).values_list("pk", "cause"):
+        Event.objects.filter(pk=pk).update(cause=cause and without_quotes(cause))
     return Request.objects.filter(pk__in=pks).update(blanked_at=database.now())
 
 
