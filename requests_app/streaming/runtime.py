@@ -39,12 +39,15 @@ class WebRuntime:
     def __init__(self) -> None:
         self.broker = StreamBroker()
         self.watcher = CredentialWatcher()
+        self.has_started = False
+        self.write_error: Exception | None = None  # why the last heartbeat failed, if it did
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """On leaving, it aborts the foreground requests that are still live, and tells their clients."""
         self._heartbeat = await _write(Heartbeat, Process.Kind.WEB, Process.State.READY)
         self.clients = Clients(self.broker, self._heartbeat.row)
+        self.has_started = True
         async with asyncio.TaskGroup() as group:
             loops = self.broker.listen, self.broker.poll, self.watcher.run, self._beat, self._reconcile, self._clean_up
             tasks = [group.create_task(loop()) for loop in loops]
@@ -79,8 +82,10 @@ class WebRuntime:
             await asyncio.sleep(BEAT_SECONDS)
             try:
                 await threads.heartbeat.run_unchecked(self._beat_once)
+                self.write_error = None
                 database.outage.end()
             except DatabaseError as error:
+                self.write_error = error
                 database.outage.begin(error)
 
     def _beat_once(self) -> None:
