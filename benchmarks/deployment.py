@@ -15,6 +15,7 @@ from typing import Any, Self
 from benchmarks.services import TIMEOUT, Postgres, Redis, Service, until
 
 SETUPS = ("sqlite", "postgresql")
+OWN_VARIABLES = ("REINS_", "DATABASE_URL", "REDIS_URL", "DJANGO_SETTINGS_MODULE")  # these are never inherited
 WEB_READY = r"Listening on (\S+)\n"
 ENGINE_READY = "Engine ready"
 START_TIMEOUT = 280  # An engine may have to compile its kernels, and it runs at a low priority.
@@ -27,7 +28,7 @@ class Deployment:
     """
 
     def __init__(self, folder: Path, **variables: str) -> None:
-        inherited = {n: v for n, v in os.environ.items() if not n.startswith(("REINS_", "DATABASE_URL", "REDIS_URL"))}
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(OWN_VARIABLES)}
         self.folder = folder
         self.environment = inherited | {"REINS_DATA_DIR": str(folder / "data")} | variables
         self.services: list[Service] = []

@@ -20,6 +20,12 @@ def pytest_addoption(parser):
     parser.addoption("--require-programs", action="store_true", help="fail a test whose program is not installed")
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_configure():
+    """Django has loaded the tests' settings by now, and a `reins` command that a test starts must use its own."""
+    os.environ.pop("DJANGO_SETTINGS_MODULE", None)
+
+
 @pytest.hookimpl(tryfirst=True)  # `-m` and pytest-xdist read the markers that this adds
 def pytest_collection_modifyitems(items):
     for item in items:
