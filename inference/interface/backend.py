@@ -66,3 +66,5 @@ class Loaded:
     fingerprint: str  # of the weights
     device: str
     details: str  # for the operator
+    commit: str | None = None  # of the files that came from the hub. With an upstream, those are only the tokenizer's
+    quantization: str | None = None

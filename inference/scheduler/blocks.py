@@ -81,7 +81,6 @@ class BlockPool:
                     self._blank.append(block)
         sequence.blocks = []
         sequence.computed = 0
-        sequence.sampler_state = None
 
     def reset_prefix_cache(self) -> None:
         self._blank.extend(self._idle)

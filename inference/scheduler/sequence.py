@@ -1,5 +1,4 @@
 from collections import Counter
-from typing import Any
 
 from inference.interface.errors import SequenceError
 from inference.text.processor import OutputProcessor
@@ -27,7 +26,6 @@ class Sequence:
         self.computed = 0
         self.pending = 0  # how many tokens have been sampled for it, and are still on the device
         self.pending_row = 0  # the newest one's row in its step's logits
-        self.sampler_state: Any = None  # whatever the sampler keeps for it. It is dropped along with the blocks
         self.blocks: list[int] = []
         self.block_hashes: list[bytes] = []
 
