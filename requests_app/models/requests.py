@@ -94,6 +94,10 @@ class Request(models.Model):
     batch = models.UUIDField(null=True)  # shared by the requests that one call sent as a list
     model = AnyTextField(null=True)
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="+", db_index=False)
+    weights = AnyTextField(null=True)  # as its engine named them at admission. If null, its revision's fingerprint
+    # What an engine must offer to claim it: see `Limits` in inference/interface/card.py.
+    context_needed = models.PositiveBigIntegerField(null=True)
+    features_needed = models.PositiveBigIntegerField(null=True)
     endpoint = models.CharField(max_length=16, choices=Endpoint)
     transport = models.CharField(max_length=16, choices=Transport)
     background = models.BooleanField(default=False)
