@@ -83,9 +83,9 @@ class ApiKeyAdmin(ReadOnlyAdmin):
         """Shows the secret in the reply itself. A message after a redirect would put the secret in a cookie."""
         caller = caller_of(request)
         caller.require("add_apikey")
-        form = NewKeyForm(request.POST if request.method == "POST" else None)
+        form = NewKeyForm(request.POST if request.method == "POST" else None, initial={"min_priority": 0})
         if not form.is_valid():
-            lead = "An empty quota is no limit."
+            lead = "An empty quota is no limit, except that the key can jump the queue only with a negative priority."
             return render(request, "form", title="Create a key", opts=self.opts, form=form, lead=lead)
         given = form.cleaned_data
         values = {name: given[name] for name in EDITABLE if given[name] is not None}

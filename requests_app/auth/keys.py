@@ -12,7 +12,11 @@ from requests_app.models import ApiKey, BrowserToken
 
 
 def issue(user: User, name: str, **terms: Any) -> tuple[ApiKey, str]:
-    """A new key, and its secret, which is not stored. `terms` are its expiry and its quotas."""
+    """A new key, and its secret, which is not stored. `terms` are its expiry and its quotas.
+
+    The key cannot jump the queue, unless `terms` give it a `min_priority` that is negative or None.
+    """
+    terms.setdefault("min_priority", 0)
     secret, public_id = f"reins_{secrets.token_urlsafe(32)}", f"key-{secrets.token_hex(6)}"
     return ApiKey.objects.create(public_id=public_id, user=user, name=name, digest=digest(secret), **terms), secret
 

@@ -4,8 +4,11 @@ from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import Any
 
+from django.contrib.auth.models import User
+
 from requests_app.core import database
 from requests_app.core.errors import ApiError, invalid
+from requests_app.models import ApiKey, ModelRevision
 from requests_app.models.requests import RequestQuerySet
 
 LOOKUPS = {"user": "user__username", "key": "key__public_id", "end_user": "end_user", "model": "model"}
@@ -45,6 +48,20 @@ class Selector:
         if self.older_than is not None:
             requests = requests.filter(created_at__lte=database.now() - timedelta(seconds=self.older_than))
         return requests
+
+    def unknown_names(self, only_user: int | None = None) -> dict[str, str]:
+        """The user, key or model that it names and that does not exist, as after a typing mistake.
+
+        With `only_user`, other users and their keys count as unknown, so that nobody learns their names by trying.
+        """
+        users = User.objects.filter(pk=only_user) if only_user else User.objects.all()
+        named = {
+            "user": lambda name: users.filter(username=name),
+            "key": lambda name: ApiKey.objects.filter(public_id=name, user__in=users),
+            "model": lambda name: ModelRevision.objects.filter(name=name),
+        }
+        given = {field: name for field in named if (name := getattr(self, field)) is not None}
+        return {field: name for field, name in given.items() if not named[field](name).exists()}
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not False and value not in (None, [])}

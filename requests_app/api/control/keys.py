@@ -73,7 +73,9 @@ class KeysView(ApiView):
     @operation("create_key", "Make a key", {"allOf": [named("Key"), obj(key=TEXT)]}, NewKeyBody, status=201)
     def post(self, request: Any) -> Response:
         self.caller.require("add_apikey")
-        terms = {"name": "made over REST"} | NewKeyBody.read(self.read_body()).given()
+        terms = {"name": "made over REST"} | NewKeyBody.read(body := self.read_body()).given()
+        if "min_priority" in body:  # Null lifts the limit that a new key would have.
+            terms.setdefault("min_priority", None)
         user, actor = terms.pop("user"), self.caller.as_actor(terms.pop("note", ""))
         key, secret = writer.submit(key_changes.create, user, terms, actor).result()
         return Response(KeySerializer(key).data | {"key": secret}, status=201, headers={"Cache-Control": "no-store"})

@@ -12,11 +12,12 @@ class Command(base.Command):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("name", metavar="NAME", help="the user's name")
-        parser.add_argument("--operator", action="store_true", help="let the user see and abort everyone's requests")
+        rights = "let the user see and abort everyone's requests, and let this key jump the queue"
+        parser.add_argument("--operator", action="store_true", help=rights)
 
     def handle(self, *args: Any, **options: Any) -> None:
         if not connection.introspection.table_names():
             base.migrate()
         base.require_migrated()
-        values = {"name": "made in the shell"}
+        values = {"name": "made in the shell"} | ({"min_priority": None} if options["operator"] else {})
         self.stdout.write(key_changes.create(options["name"], values, base.shell_actor(), options["operator"])[1])

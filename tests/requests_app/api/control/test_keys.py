@@ -37,7 +37,7 @@ def test_a_key_is_made_listed_changed_and_revoked_over_rest(site):
     assert stopped == {"id": running, "completion_tokens": site.operator.record(running)["completion_tokens"]}
     entries = site.operator.audit()[:4]
     assert [each["action"] for each in entries] == ["key_revoke", "key_revoke", "key_change", "key_create"]
-    assert entries[2]["result"]["before"] == {"tokens_per_day": 5, "min_priority": None}
+    assert entries[2]["result"]["before"] == {"tokens_per_day": 5, "min_priority": 0}
     assert client.key not in str(entries)
 
 
