@@ -2,18 +2,27 @@
 
 1. A lower priority number goes first.
 2. Within a priority, users take turns: each has one entry in each turn, and a newcomer joins the turn being served.
-3. An engine claims only what it can start. But while one user has several choices waiting in it, it also claims a
-   request from each of a few other users, so that one request with thousands of choices cannot take every free place.
+   Inside an engine, the user with the fewest running choices goes before the others.
+3. An engine claims what it has room to start. Without room, it still claims a few requests of a user for whom other
+   users would have to yield, and any request that outranks all that waits in it.
 """
 
 import itertools
-from bisect import insort
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
-MAX_WAITING_OWNERS = 8  # the "few" of rule 3
+# The bounds of rule 3, which keep a flood in the database and out of an engine's memory.
+MAX_WAITING_OWNERS = 8  # users who have nothing running
+MAX_WAITING_CHOICES = 4  # of one user, at one priority
+MAX_WAITING_PRIORITIES = 4  # of one user
+
+Owner = int | None
 
 by_rank = attrgetter("rank")
 
@@ -23,35 +32,91 @@ def next_turn(being_served: int, owners_last: int | None) -> int:
     return being_served if owners_last is None else max(being_served, owners_last + 1)
 
 
+def must_yield(held: int, other_would_hold: int) -> bool:
+    """Whether a user gives up places or blocks to another. The margin keeps near equals from trading them for ever."""
+    return held > other_would_hold + other_would_hold // 8
+
+
 @dataclass(frozen=True, slots=True)
+class Load:
+    """One user's choices in an engine."""
+
+    running: int = 0
+    waiting: Mapping[int, int] = field(default_factory=dict)  # how many, by priority
+
+    @property
+    def total(self) -> int:
+        return self.running + sum(self.waiting.values())
+
+
+@dataclass(frozen=True)
 class Capacity:
-    """What an engine could start in the step after the coming one."""
+    """What an engine could start in the step after the coming one, and who is using it."""
 
     sequences: int
     step_tokens: int
     cache_tokens: int
     idle: bool
-    first_waiting: int | None = None  # the priority of the choice that is next to start, if any has to wait
-    waiting_owners: frozenset[int | None] = frozenset()  # empty unless one of them has several choices waiting
+    users: Mapping[Owner, Load] = field(default_factory=dict)
 
-    def admits(self, priority: int, tokens: int, owner: int | None = None) -> bool:
+    def admits(self, priority: int, tokens: int, owner: Owner = None) -> bool:
         """Whether to claim a request whose first choice has this many tokens."""
-        if self.idle or (self.first_waiting is not None and priority < self.first_waiting):
-            return True
-        is_newcomer = 0 < len(self.waiting_owners) < MAX_WAITING_OWNERS and owner not in self.waiting_owners
-        if is_newcomer and priority == self.first_waiting:
-            return True
-        return self.sequences > 0 and self.step_tokens > 0 and tokens <= self.cache_tokens
+        return self.idle or (self._has_room and tokens <= self.cache_tokens) or priority < self._refused_from(owner)
 
-    def after(self, priority: int, sequences: int, tokens: int, owner: int | None) -> "Capacity":
+    def after(self, priority: int, sequences: int, tokens: int, owner: Owner) -> "Capacity":
         """What is left once such a request has been claimed."""
-        first = None if self.first_waiting is None else min(self.first_waiting, priority)
+        load = self.users.get(owner, Load())
+        load = replace(load, waiting={**load.waiting, priority: load.waiting.get(priority, 0) + sequences})
         left = self.sequences - sequences, self.step_tokens - tokens, self.cache_tokens - tokens
-        return Capacity(*left, False, first, self.waiting_owners and self.waiting_owners | {owner})
+        return Capacity(*left, False, {**self.users, owner: load})
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether it admits no request at all."""
+        return not (self._has_room or self.first_waiting is not None or self._is_shared_with(Load()))
+
+    @cached_property
+    def refused(self) -> dict[Owner, float]:
+        """For users of the engine, the priority number from which no request of theirs is admitted."""
+        return {} if self._has_room else {owner: self._refused_from(owner) for owner in self.users}
+
+    @cached_property
+    def first_waiting(self) -> int | None:
+        """The priority of the choice that is next to start, if any has to wait."""
+        return min((priority for load in self.users.values() for priority in load.waiting), default=None)
+
+    @property
+    def waiting_owners(self) -> frozenset[Owner]:
+        return frozenset(self.users)
+
+    @property
+    def _has_room(self) -> bool:
+        return self.idle or (self.sequences > 0 and self.step_tokens > 0)
+
+    @cached_property
+    def _most_choices(self) -> int:
+        return max((load.total for load in self.users.values()), default=0)
+
+    def _refused_from(self, owner: Owner) -> float:
+        """Without room, only a user's requests with a lower priority number than this are admitted."""
+        own, first = self.users.get(owner, Load()), self.first_waiting
+        if len(own.waiting) >= MAX_WAITING_PRIORITIES:
+            return -math.inf
+        if first is None:
+            return math.inf if self._is_shared_with(own) else -math.inf
+        has_turn = own.waiting.get(first, 0) < MAX_WAITING_CHOICES and self._is_shared_with(own)
+        return first + 1 if has_turn else first
+
+    def _is_shared_with(self, own: Load) -> bool:
+        """Whether other users would yield some of their steps, cache or places to a user with this load."""
+        if not own.total and sum(not load.running for load in self.users.values()) >= MAX_WAITING_OWNERS:
+            return False
+        has_others = len(self.users) > bool(own.total)
+        return has_others and (self.sequences > 0 or must_yield(self._most_choices, own.total + 1))
 
 
 class Ranked(Protocol):
-    owner: int | None
+    owner: Owner
     rank: tuple[int, int, int]  # priority, turn and order of arrival. The lowest starts first
 
 
@@ -59,45 +124,70 @@ T = TypeVar("T", bound=Ranked)
 
 
 class FairQueue(Generic[T]):
-    """The choices that wait to start in an engine, by rank."""
+    """The choices that wait to start in an engine. Only iterating over it visits them all."""
 
     def __init__(self) -> None:
-        self.entries: list[T] = []
+        self._queues: dict[Owner, dict[int, list[T]]] = {}  # by owner and priority, in rank order, and never empty
+        self._length = 0
         self._arrivals = itertools.count()
         self._being_served = 0
-        self._newest: dict[int | None, T] = {}  # each owner's newest entry, for as long as it waits
 
     def __len__(self) -> int:
-        return len(self.entries)
+        return self._length
 
     def __iter__(self) -> Iterator[T]:
-        return iter(self.entries)
+        return (entry for queues in self._queues.values() for queue in queues.values() for entry in queue)
 
     def add(self, entry: T, priority: int) -> None:
-        newest = self._newest.get(entry.owner)
-        entry.rank = priority, next_turn(self._being_served, newest.rank[1] if newest else None), next(self._arrivals)
-        self._newest[entry.owner] = entry
+        queue = self._queues.get(entry.owner, {}).get(priority)
+        entry.rank = priority, next_turn(self._being_served, queue[-1].rank[1] if queue else None), next(self._arrivals)
         self.put_back(entry)
 
     def put_back(self, entry: T) -> None:
         """The entry keeps the rank that it had."""
-        insort(self.entries, entry, key=by_rank)
+        insort(self._queues.setdefault(entry.owner, {}).setdefault(entry.rank[0], []), entry, key=by_rank)
+        self._length += 1
 
-    def pop(self) -> T:
-        entry = self.entries[0]
-        self._being_served = max(self._being_served, entry.rank[1])
-        self.discard(entry)
+    def firsts(self, running: Iterable[Owner] = ()) -> list[T]:
+        """Each user's first entry at the lowest priority number that waits, in the order in which they should start.
+
+        `running` has the owner of each running choice.
+        """
+        if not self._queues:
+            return []
+        priority, counts = min(map(min, self._queues.values())), Counter(running)
+        firsts = [queues[priority][0] for queues in self._queues.values() if priority in queues]
+        return sorted(firsts, key=lambda entry: (counts[entry.owner], entry.rank))
+
+    def pop(self, running: Iterable[Owner] = ()) -> T:
+        entry = self.firsts(running)[0]
+        self.take(entry)
         return entry
 
-    def discard(self, entry: T) -> None:
-        if entry in self.entries:
-            self.entries.remove(entry)
-        if self._newest.get(entry.owner) is entry:
-            del self._newest[entry.owner]
+    def take(self, entry: T) -> None:
+        """Removes an entry that starts."""
+        self._being_served = max(self._being_served, entry.rank[1])
+        self.discard(entry)
 
-    def capacity(self, sequences: int, step_tokens: int, cache_tokens: int, idle: bool) -> Capacity:
-        """Adds what is waiting here to an engine's own figures."""
-        owners = frozenset(entry.owner for entry in self.entries)
-        first = self.entries[0].rank[0] if self.entries else None
-        has_backlog = len(owners) < len(self.entries)
-        return Capacity(sequences, step_tokens, cache_tokens, idle, first, owners if has_backlog else frozenset())
+    def discard(self, entry: T) -> None:
+        queues = self._queues.get(entry.owner, {})
+        queue = queues.get(entry.rank[0], [])
+        at = bisect_left(queue, entry.rank, key=by_rank)
+        if at == len(queue) or queue[at] is not entry:
+            return
+        del queue[at]
+        self._length -= 1
+        if not queue:
+            del queues[entry.rank[0]]
+        if not queues:
+            del self._queues[entry.owner]
+
+    def capacity(
+        self, sequences: int, step_tokens: int, cache_tokens: int, idle: bool, running: Iterable[Owner] = ()
+    ) -> Capacity:
+        """Adds who is waiting here, and who is running, to an engine's own figures."""
+        counts = Counter(running)
+        users = {owner: Load(count) for owner, count in counts.items()}
+        for owner, queues in self._queues.items():
+            users[owner] = Load(counts[owner], {priority: len(queue) for priority, queue in queues.items()})
+        return Capacity(sequences, step_tokens, cache_tokens, idle, users)

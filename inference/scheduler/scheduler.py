@@ -139,7 +139,7 @@ class Scheduler:
         self.preemptions += 1
 
     def _start_next(self) -> Sequence | None:
-        waiting = self.waiting.entries
+        waiting = self.waiting.firsts()
         if not waiting or len(self.running) >= self.max_sequences or not self.pool.allocate(waiting[0]):
             return None
         sequence = self.waiting.pop()

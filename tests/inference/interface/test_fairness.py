@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from inference.interface.fairness import MAX_WAITING_OWNERS, FairQueue
+from inference.interface.fairness import MAX_WAITING_CHOICES, MAX_WAITING_OWNERS, MAX_WAITING_PRIORITIES, FairQueue
 
 
 @dataclass(eq=False)
@@ -13,8 +13,17 @@ def join(queue, owner, count=1, priority=0):
         queue.add(Entry(owner), priority)
 
 
-def when_full(queue):
-    return queue.capacity(sequences=0, step_tokens=99, cache_tokens=99, idle=False)
+def when_full(queue, running):
+    return queue.capacity(sequences=0, step_tokens=99, cache_tokens=99, idle=False, running=running)
+
+
+def claimed(capacity, requests):
+    """How many of the (priority, owner) pairs are admitted, one after the other."""
+    count = 0
+    for priority, owner in requests:
+        if capacity.admits(priority, 1, owner):
+            capacity, count = capacity.after(priority, 1, 1, owner), count + 1
+    return count
 
 
 def test_users_take_turns_within_a_priority_and_a_newcomer_joins_the_turn_being_served():
@@ -27,15 +36,32 @@ def test_users_take_turns_within_a_priority_and_a_newcomer_joins_the_turn_being_
     assert " ".join(queue.pop().owner for _ in range(7)) == "ben cy ana ben ana ana late"
 
 
-def test_a_full_engine_claims_for_a_few_newcomers_only_while_a_user_has_several_choices_waiting():
+def test_the_user_with_the_fewest_running_choices_starts_first():
     queue = FairQueue()
-    join(queue, 0)
-    assert not when_full(queue).admits(0, 1, owner=1)
-    join(queue, 0)
-    capacity = when_full(queue)
-    assert not capacity.admits(0, 1, owner=0) and not capacity.admits(1, 1, owner=1)
-    for owner in range(1, MAX_WAITING_OWNERS):
-        assert capacity.admits(0, 1, owner)
-        capacity = capacity.after(0, 1, 1, owner)
-        assert not capacity.admits(0, 1, owner)
-    assert not capacity.admits(0, 1, owner=MAX_WAITING_OWNERS)
+    join(queue, "ana", 2)
+    join(queue, "ben", 2)
+    assert [queue.pop(running=["ana", "ana", "ben"]).owner for _ in range(3)] == ["ben", "ben", "ana"]
+
+
+def test_a_full_engine_claims_for_a_newcomer_only_if_somebody_has_a_place_to_yield():
+    capacity = when_full(FairQueue(), running=["ana"] * 2)
+    assert capacity.admits(0, 1, "ben") and not capacity.admits(0, 1, "ana") and not capacity.is_closed
+    capacity = when_full(FairQueue(), running=["ana", "cy"])
+    assert not capacity.admits(0, 1, "ben") and capacity.is_closed
+
+
+def test_a_newcomer_is_claimed_beside_a_long_prompt_but_not_before_a_lower_priority_number():
+    assert FairQueue().capacity(9, -999, 0, False, running=["ana"]).admits(0, 50, "ben")
+    queue = FairQueue()
+    join(queue, "ana", 9)
+    assert [when_full(queue, ["ana"]).admits(priority, 1, "ben") for priority in (-1, 0, 1)] == [True, True, False]
+
+
+def test_no_flood_gets_more_than_a_few_requests_into_a_full_engine():
+    queue = FairQueue()
+    join(queue, "ana", 500, priority=999)
+    capacity = when_full(queue, running=["ana"] * 64)
+    assert claimed(capacity, [(999, "ana")] * 99) == 0
+    assert claimed(capacity, [(999, "ben")] * 99) == MAX_WAITING_CHOICES
+    assert claimed(capacity, [(999, user) for user in range(99)]) == MAX_WAITING_OWNERS
+    assert claimed(capacity, [(998 - step, "ben") for step in range(99)]) == MAX_WAITING_PRIORITIES

@@ -1,0 +1,43 @@
+"""Chooses the queued requests that an engine claims, by the policy in `inference.interface.fairness`."""
+
+from inference.interface.fairness import Capacity
+from requests_app.models import Request
+from requests_app.models.requests import RequestQuerySet
+
+EXTRA_CANDIDATES = 32  # a full engine claims requests too, for which its users will yield
+
+
+def claimable(queue: RequestQuerySet, capacity: Capacity) -> RequestQuerySet:
+    """Leaves out the requests of users who have their share of the engine, so that they hide nobody behind them."""
+    if not capacity.refused:
+        return queue
+    first = queue.filter(losses=0).order_by("priority").values_list("priority", flat=True).first()
+    if first is None:
+        return queue
+    refused = [user for user, priority in capacity.refused.items() if priority <= first]
+    return queue.filter(priority__lte=first).exclude(user__in=refused)
+
+
+def choose(queue: RequestQuerySet, capacity: Capacity) -> list[Request]:
+    """Locks and returns the first requests that the engine admits.
+
+    Requests whose last engine was lost come first, and one at a time, so that another loss can be blamed on one.
+    """
+    unlocked = claimable(queue, capacity).select_for_update(no_key=True, of=("self",), skip_locked=True)
+    candidates = unlocked.order_by("-losses", "priority", "turn", "pk")
+    chosen: list[Request] = []
+    passed_over: dict[int, int] = {}  # for each user, the priority of their first request that stays queued
+    for request in candidates[: max(0, capacity.sequences) + EXTRA_CANDIDATES]:
+        if request.user_id in passed_over:
+            continue
+        if any(priority < request.priority for priority in passed_over.values()):
+            break
+        tokens = request.prompt_tokens + request.completion_tokens
+        if not capacity.admits(request.priority, tokens // request.choice_count, request.user_id):
+            passed_over[request.user_id] = request.priority
+            continue
+        capacity = capacity.after(request.priority, request.choice_count, tokens, request.user_id)
+        chosen.append(request)
+        if request.losses:
+            break
+    return chosen
