@@ -63,7 +63,7 @@ async def admit(call: Call, lease: Lease | None = None) -> list[Request]:
                 await asyncio.gather(asyncio.wrap_future(write), return_exceptions=True)
             raise
     except ApiError as error:
-        await threads.admission.run(refusals.record, call.context, error)
+        await refusals.record(call.context, error)
         raise
 
 

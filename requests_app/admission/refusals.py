@@ -1,8 +1,8 @@
 """Leaves a `rejected` row for a call that is refused after authentication."""
 
+import asyncio
 import json
 import logging
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from requests_app.admission.prepare import RequestContext
-from requests_app.core import limits
+from requests_app.core import json_text, limits, threads
 from requests_app.core.errors import ApiError, first_line
 from requests_app.core.writer import writer
 from requests_app.lifecycle import transitions
@@ -26,20 +26,18 @@ class HourlyCap:
         self._most = most
         self._hour = 0
         self._counts: Counter[int] = Counter()
-        self._lock = threading.Lock()
 
     def allows(self, user: int) -> bool:
-        with self._lock:
-            if (hour := int(self._clock() // 3600)) != self._hour:
-                self._hour, self._counts = hour, Counter()
-            self._counts[user] += 1
-            return self._counts[user] <= self._most
+        if (hour := int(self._clock() // 3600)) != self._hour:
+            self._hour, self._counts = hour, Counter()
+        self._counts[user] += 1
+        return self._counts[user] <= self._most
 
 
 cap = HourlyCap(limits.REJECTIONS_PER_HOUR)
 
 
-def record(context: RequestContext, error: ApiError) -> None:
+async def record(context: RequestContext, error: ApiError) -> None:
     """Write the row, and give its id to the error. If the write fails, the caller still gets the error."""
     if not cap.allows(context.caller.user.pk):
         return
@@ -47,14 +45,16 @@ def record(context: RequestContext, error: ApiError) -> None:
     for name in ("label", "end_user", "model"):  # these may be too long, as the body has not passed validation
         columns[name] = (getattr(context, name) or "")[: limits.NAME_LENGTH] or None
     try:
-        writer.submit(partial(transitions.reject, context.caller, error, _truncated(context.body), **columns)).result()
+        sent = await threads.admission.run(_truncated, context.body)
+        write = writer.submit(partial(transitions.reject, context.caller, error, sent, **columns))
+        await asyncio.shield(asyncio.wrap_future(write))
         error.request_id = context.public_id
     except Exception as failure:
         log.error("Could not record a rejected call: %s", first_line(failure))
 
 
 def _truncated(body: Any) -> Any:
-    text = json.dumps(body)
+    text = json_text.start(body, limits.REJECTED_INPUT_LENGTH + 1, json.JSONEncoder())
     if body is not None and len(text) <= limits.REJECTED_INPUT_LENGTH:
         return body
     return {"truncated": "" if body is None else text[: limits.REJECTED_INPUT_LENGTH]}

@@ -4,9 +4,9 @@ import asyncio
 import inspect
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from django.conf import settings
 from django.core.exceptions import RequestDataTooBig
@@ -21,12 +21,14 @@ from requests_app.admission.calls import Call
 from requests_app.admission.idempotency import Retry
 from requests_app.admission.prepare import GenerationRequest, RequestContext
 from requests_app.api.validation import decode
+from requests_app.auth import owners
 from requests_app.auth.callers import Caller, no_credentials
 from requests_app.core import limits, threads
-from requests_app.core.errors import CODES, ApiError, as_api_error
+from requests_app.core.errors import CODES, ApiError
 from requests_app.models import Request
 from requests_app.streaming.broker import ChoiceUpdate, Subscription
 
+T = TypeVar("T")
 Json = dict[str, Any]
 
 
@@ -108,7 +110,7 @@ class AlwaysJson(BaseContentNegotiation):
 class ApiView(APIView):
     """A plain handler runs on a fixed pool of threads, so that any number of calls share a few database connections.
 
-    An `async` handler runs on the event loop, where a disconnect cancels it. It authenticates by calling `read_call`.
+    An `async` handler runs on the event loop. It authenticates by calling `read_call`.
     """
 
     authentication_classes = []
@@ -118,35 +120,50 @@ class ApiView(APIView):
     protocol: type[Protocol] = Protocol  # type: ignore[type-abstract]  # most views use only its static methods
     get_threads = threads.reading
     post_threads = threads.admission
+    ends_with_client = False  # otherwise a client may send an abort or a background request, and leave at once
     caller: Caller
 
     async def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         with suppress(RequestDataTooBig):
             _ = request.body  # it must be read now, since Django closes its stream when the client leaves
+        self.request = self.initialize_request(request)
+        answer = self._answer(request, kwargs)
+        if request.method in ("POST", "PATCH", "DELETE") and not self.ends_with_client:
+            return await _to_the_end(answer)
+        return await answer
+
+    async def _answer(self, http: HttpRequest, kwargs: dict[str, Any]) -> HttpResponseBase:
         try:
-            if request.method == "POST" and inspect.iscoroutinefunction(post := getattr(self, "post", None)):
-                self.request = self.initialize_request(request)
-                try:
-                    return await post(self.request, **kwargs)
-                except Exception as error:
-                    return self.handle_exception(error)
-            if request.method not in ("POST", "PATCH", "DELETE"):
-                return await self.get_threads.run(self._render, request, kwargs)
-            # The shield lets a client send an abort and leave at once.
-            return await asyncio.shield(self.post_threads.run(self._render, request, kwargs))
+            await owners.identify(self._credential(http), lambda: self._authenticate(http))
+            if http.method == "POST" and inspect.iscoroutinefunction(post := getattr(self, "post", None)):
+                return await post(self.request, **kwargs)
+            pool = self.post_threads if http.method in ("POST", "PATCH", "DELETE") else self.get_threads
+            return await pool.run(self._render, http, kwargs)
         except Exception as error:
-            return error_response(as_api_error(error), self.protocol)
+            return self.handle_exception(error)
 
     def perform_authentication(self, request: Any) -> None:
-        http = request._request  # DRF's own `POST`, which the CSRF check reads, would parse the body
-        if secret := self.protocol.read_credentials(http):
-            self.caller = Caller.with_key(secret)
-        elif hasattr(http, "session") and http.user.is_active and http.user.is_staff:
-            SessionAuthentication().enforce_csrf(http)
-            self.caller = Caller(http.user._wrapped)
-        else:
-            raise no_credentials()
+        # It is given Django's request, since DRF's own `POST`, which the CSRF check reads, would parse the body.
+        self.caller = self._authenticate(request._request)
         request.user, request.auth = self.caller.user, self.caller
+
+    def _credential(self, http: HttpRequest) -> str:
+        credential = self.protocol.read_credentials(http) or http.COOKIES.get(settings.SESSION_COOKIE_NAME)
+        if not credential:
+            raise no_credentials()
+        return credential
+
+    def _authenticate(self, http: Any) -> Caller:
+        try:
+            if secret := self.protocol.read_credentials(http):
+                return Caller.with_key(secret)
+            if not (hasattr(http, "session") and http.user.is_active and http.user.is_staff):
+                raise no_credentials()
+        except ApiError:
+            owners.forget(self._credential(http))
+            raise
+        SessionAuthentication().enforce_csrf(http)
+        return Caller(http.user._wrapped)
 
     def read_body(self, empty: Any = None) -> Any:
         """The body as JSON, whatever its Content-Type says, because curl calls every body a form."""
@@ -184,6 +201,8 @@ class ApiView(APIView):
 class GenerationView(ApiView):
     """Admits a request, and sends its output in the view's `protocol`. A waiting client holds no thread."""
 
+    ends_with_client = True
+
     async def post(self, request: Any) -> HttpResponseBase:
         protocol = self.protocol()
         call = await self.read_call(protocol)
@@ -198,6 +217,17 @@ class GenerationView(ApiView):
         status, _ = CODES[error["code"]]
         headers["X-Should-Retry"] = "false"
         return JsonResponse(reply | protocol.encode_error(error), status=status, headers=headers)
+
+
+async def _to_the_end(answer: Coroutine[Any, Any, T]) -> T:
+    """A cancellation takes effect only once the work is done, because Django then closes the file that has the body."""
+    task = asyncio.create_task(answer)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        while not task.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([task])
 
 
 def error_response(error: ApiError, protocol: type[Protocol] = Protocol) -> JsonResponse:

@@ -15,6 +15,7 @@ from django.db import DatabaseError
 
 from requests_app.admission import calls
 from requests_app.core.errors import ApiError
+from requests_app.core.fair_queue import ANONYMOUS, owner
 from requests_app.core.writer import writer
 from requests_app.lifecycle import transitions
 from requests_app.lifecycle.changes import AbortCause, EndedRequest, Lease
@@ -153,6 +154,7 @@ class ConnectionMiddleware:
         self._runtime = runtime  # the process's WebRuntime
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        owner.set(ANONYMOUS)  # Each call has a task of its own, and so a context of its own.
         connection = ClientConnection(self._runtime.clients, is_http=scope["type"] == "http")
         try:
             await self._inner(scope | {"connection": connection, "runtime": self._runtime}, receive, send)

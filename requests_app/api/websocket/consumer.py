@@ -7,7 +7,7 @@ from typing import Any
 
 from channels.generic.websocket import AsyncWebsocketConsumer
 
-from requests_app.api.websocket.credentials import SUBPROTOCOL, UNAUTHORIZED, authenticate
+from requests_app.api.websocket.credentials import SUBPROTOCOL, UNAUTHORIZED, authenticate, identify
 from requests_app.api.websocket.frames import AbortFrame, WebSocketProtocol
 from requests_app.api.websocket.refs import Refs
 from requests_app.auth.watcher import WatchedSocket
@@ -39,7 +39,8 @@ class GenerateConsumer(AsyncWebsocketConsumer):
         self._watched: WatchedSocket | None = None
         await self.accept(SUBPROTOCOL if SUBPROTOCOL in self.scope["subprotocols"] else None)
         try:
-            caller = await threads.reading.run(self._authenticate)
+            await identify(self.scope)
+            caller = await threads.authentication.run(self._authenticate)
         except Exception as error:
             await self._refuse(as_api_error(error))
         else:

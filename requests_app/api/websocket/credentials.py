@@ -11,6 +11,7 @@ from django.contrib.sessions.backends.db import SessionStore
 from django.core.handlers.asgi import ASGIRequest
 
 from requests_app.api.websocket.frames import KEY_PREFIX, WebSocketProtocol
+from requests_app.auth import owners
 from requests_app.auth.callers import Caller
 from requests_app.core.errors import ApiError
 
@@ -18,9 +19,16 @@ SUBPROTOCOL = "reins.v1"
 UNAUTHORIZED = 4401
 
 
+async def identify(scope: dict[str, Any]) -> None:
+    """Charges the rest of this task, and the tasks that it starts, to the socket's user."""
+    request = _handshake(scope)
+    credential = WebSocketProtocol.read_credentials(request) or request.COOKIES.get(settings.SESSION_COOKIE_NAME, "")
+    await owners.identify(credential, lambda: authenticate(scope))
+
+
 def authenticate(scope: dict[str, Any]) -> Caller:
     """It is called again for each frame, so that a revoked key stops working at once."""
-    request = ASGIRequest(scope | {"method": "GET"}, BytesIO())
+    request = _handshake(scope)
     if (secret := WebSocketProtocol.read_credentials(request)) is not None:
         return Caller.with_key(secret)
 
@@ -36,6 +44,10 @@ def authenticate(scope: dict[str, Any]) -> Caller:
     if not _is_own_origin(request.headers.get("Origin", ""), request.headers.get("Host")):
         raise ApiError("invalid_api_key", "A login counts only on this server's own pages. Send an API key.")
     return Caller(user)
+
+
+def _handshake(scope: dict[str, Any]) -> ASGIRequest:
+    return ASGIRequest(scope | {"method": "GET"}, BytesIO())
 
 
 def _is_own_origin(origin: str, host: str | None) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from channels.generic.websocket import AsyncWebsocketConsumer
 
-from requests_app.api.websocket.credentials import UNAUTHORIZED, authenticate
+from requests_app.api.websocket.credentials import UNAUTHORIZED, authenticate, identify
 from requests_app.core import threads
 from requests_app.core.errors import as_api_error
 from requests_app.models.fields import compact_json
@@ -29,6 +29,7 @@ class DashboardConsumer(AsyncWebsocketConsumer):
     async def _feed(self) -> None:
         for number in itertools.count():
             try:
+                await identify(self.scope)
                 await self.send(compact_json(await threads.reports.run(self._frame, number % HISTORY_EVERY == 0)))
             except Exception as failure:
                 error = as_api_error(failure)

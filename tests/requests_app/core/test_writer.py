@@ -1,9 +1,11 @@
+import contextvars
 import threading
 
 import pytest
 from django.contrib.auth.models import Group
 
 from requests_app.core import database
+from requests_app.core.fair_queue import owner
 from requests_app.core.writer import Writer
 
 
@@ -47,3 +49,17 @@ def test_writes_that_share_a_commit_fail_separately(transactional_db):
         bad.result()
     assert first.result() == last.result() == 1
     assert {group.name for group in Group.objects.filter(name__startswith="x-")} == {"x-first", "x-last"}
+
+
+def test_a_users_write_goes_ahead_of_another_users_flood(transactional_db):
+    def submit(user):
+        owner.set(user)
+        return writer.submit(order.append, user)
+
+    writer, order = Writer(), []
+    go_on = block(writer)
+    futures = [contextvars.copy_context().run(submit, user) for user in [1] * 20 + [2]]
+    go_on.set()
+    for future in futures:
+        future.result()
+    assert order.index(2) == 1
