@@ -176,10 +176,12 @@ def _tokenize(request: GenerationRequest, params: SamplingParams, encoder: Promp
 
 
 def _priority(request: GenerationRequest) -> int:
-    key = request.context.caller.key
-    lowest = key.min_priority if key else None
+    caller = request.context.caller
+    # With no key, only a login that could give a key the right has it. `can` is false for a browser token.
+    lowest = caller.key.min_priority if caller.key else None if caller.can("change_apikey") else 0
     if request.priority is None:
         return max(0, lowest or 0)
     if lowest is not None and request.priority < lowest:
-        raise invalid("priority", f"may be no lower than {lowest} with this key, and is {request.priority}")
+        rule = f"may be no lower than {lowest} for this caller, and is {request.priority}"
+        raise invalid("priority", f"{rule}. An operator can allow it, by lowering a key's `min_priority`")
     return request.priority

@@ -28,7 +28,7 @@ def bad_request(request: HttpRequest, exception: Exception) -> HttpResponse:
 
 
 def not_found(request: HttpRequest, exception: Exception) -> HttpResponse:
-    if request.path.startswith(("/admin", "/static/")):
+    if request.path_info.startswith(("/admin", "/static/")):
         return defaults.page_not_found(request, exception)
     return error_response(ApiError("not_found", f"There is no route {quoted(request.path)}. The API is under /v1."))
 
@@ -40,4 +40,4 @@ def server_error(request: HttpRequest) -> HttpResponse:
 
 
 def _is_api(request: HttpRequest) -> bool:
-    return re.match(settings.API_PATHS, request.path) is not None
+    return re.match(settings.API_PATHS, request.path_info) is not None

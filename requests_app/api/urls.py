@@ -2,7 +2,7 @@ from typing import Any
 
 from django.urls import URLPattern, re_path
 
-from requests_app.api import aborts
+from requests_app.api import aborts, health
 from requests_app.api.control import engines, exports, keys, pauses, records, reports
 from requests_app.api.openai import choices, models
 from requests_app.api.openai.responses import views as responses
@@ -56,6 +56,6 @@ urlpatterns = [
     _route("v1/detokenize", models.DetokenizeView.as_view()),
     _route("api/schema/", openapi.SchemaView.as_view(routes=ROUTES)),
     _route("api/docs/", openapi.ViewerView.as_view()),
-    _route("health", engines.health),
-    _route("health/live", engines.live),
+    _route("health", health.ready),
+    _route("health/live", health.live),
 ]

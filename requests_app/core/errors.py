@@ -4,10 +4,16 @@ The command line imports this module before Django's settings are loaded, so it 
 """
 
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 from django.core.exceptions import SuspiciousOperation
 from django.db import InternalError, OperationalError
+
+from requests_app.core.masking import mask_secrets
+
+MESSAGE_LENGTH = 2000  # A message is stored with its request, and may quote what a caller sent.
+QUOTED_LENGTH = 120
 
 log = logging.getLogger(__name__)
 
@@ -48,17 +54,23 @@ class ApiError(Exception):
         self, code: str, message: str, param: str | None = None, *, retry_after: int = 5, is_final: bool = False
     ) -> None:
         """`is_final` tells the client not to retry, although the HTTP status is one that it would usually retry."""
+        message = _shortened(message, MESSAGE_LENGTH)
         super().__init__(message)
         self.retry_after = retry_after
         self.is_final = is_final
         self.status, self.type = CODES[code]
         self.code = code
         self.message = message
-        self.param = param
+        self.param = param and _shortened(param, MESSAGE_LENGTH)
         self.request_id: str | None = None  # the rejected request that records this error, if there is one
 
     def to_json(self) -> dict[str, Any]:
         return {"message": self.message, "type": self.type, "param": self.param, "code": self.code}
+
+    def detached(self) -> "ApiError":
+        """Drops the traceback. Its frames hold the call's body, in a cycle that only a rare full collection frees."""
+        self.__traceback__ = self.__context__ = self.__cause__ = None
+        return self
 
     def within(self, item: int) -> "ApiError":
         """Returns a copy whose message and `param` name one item of a call that sent a list of bodies."""
@@ -69,7 +81,7 @@ class ApiError(Exception):
 def as_api_error(error: Exception) -> ApiError:
     """Turns any exception into the error that the caller sees, and logs it if it is the server's fault."""
     if isinstance(error, ApiError):
-        return error
+        return error.detached()
     if isinstance(error, SuspiciousOperation):
         return malformed(error)
     if isinstance(error, OperationalError | InternalError):
@@ -82,7 +94,7 @@ def as_api_error(error: Exception) -> ApiError:
 
 
 def malformed(error: Exception) -> ApiError:
-    return ApiError("invalid_value", f"The request is malformed: {str(error)[:200]}")
+    return ApiError("invalid_value", f"The request is malformed: {mask_secrets(str(error)[:400])[:200]}")
 
 
 def internal_error() -> ApiError:
@@ -105,10 +117,32 @@ def texts_blanked(public_id: str) -> ApiError:
     return ApiError("texts_blanked", f"The texts of {public_id} are no longer kept. Its record has the counts.")
 
 
-def quoted(text: object) -> str:
+def quoted(value: object) -> str:
     """Quotes a value that a caller sent, escaped and shortened so that it can go in an error message."""
-    shown = repr(text)
-    return shown if len(shown) <= 120 else f"{shown[:120]}…"
+    shown = ""
+    for part in _repr_in_parts(value):
+        if len(shown := shown + part) > 2 * QUOTED_LENGTH:  # A secret that starts in the part shown is here whole.
+            break
+    return _shortened(mask_secrets(shown), QUOTED_LENGTH)
+
+
+def _repr_in_parts(value: object) -> Iterator[str]:
+    """`repr` would hold the GIL until it had written all of a huge value."""
+    if isinstance(value, list | dict) and value:
+        opener, closer = "{}" if isinstance(value, dict) else "[]"
+        for index, item in enumerate(value):
+            yield ", " if index else opener
+            yield from _repr_in_parts(item)
+            if isinstance(value, dict):
+                yield ": "
+                yield from _repr_in_parts(value[item])
+        yield closer
+    else:
+        yield repr(value[: 2 * QUOTED_LENGTH] if type(value) is str else value)
+
+
+def _shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[:length]}…"
 
 
 class Outage:
