@@ -1,21 +1,53 @@
 """A choice's output is a list of pieces, usually one for each token.
 
-The pieces are stored as several chunks while the choice runs, and as one chunk once it has ended.
+The pieces are stored as a chunk for each commit while the choice runs, and as fewer, larger ones once it has ended.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 from django.db import connection
-from django.db.models import Exists, F, OuterRef
 
-from inference.interface.output import EngineOutput, Logprob, Marks
+from inference.interface.output import EngineOutput, Logprob
 from requests_app.core import database
+from requests_app.core.budget import Meter
+from requests_app.core.errors import ApiError
+from requests_app.lifecycle import chunks
+from requests_app.lifecycle.chunks import Piece, chunk_data
 from requests_app.models import Choice, Chunk, Request
-from requests_app.models.fields import compact_json
+from requests_app.models.fields import compact_json, unescaped
 
-Piece = tuple[str, Marks | None]  # its content, and whatever else it has
+CHUNK_PIECES = 500  # about as many as are merged into one chunk, and as are read at once
+ROW_BYTES = 200  # what reading a row is counted as, besides its text
+
+_INSERT = f'INSERT INTO {Chunk._meta.db_table} (choice_id, "first", "count", data) {{values}}'
+_SELECT = f"""
+    SELECT "first", "count", data FROM {Chunk._meta.db_table} WHERE choice_id = %s AND "first" < %s
+    AND "first" >= (SELECT max("first") FROM {Chunk._meta.db_table} WHERE choice_id = %s AND "first" <= %s)
+    ORDER BY "first"
+"""
+_DELETE = f'DELETE FROM {Chunk._meta.db_table} WHERE choice_id = %s AND "first" >= %s AND "first" < %s'
+# A request's first chunk that is short, and is not the last of its choice.
+_SHORT_CHUNK = f"""
+    SELECT "index", choice.id, "first"
+    FROM {Choice._meta.db_table} AS choice JOIN {Chunk._meta.db_table} AS chunk ON choice_id = choice.id
+    WHERE request_id = %s AND "index" >= %s AND "count" < {CHUNK_PIECES} AND EXISTS (
+        SELECT 1 FROM {Chunk._meta.db_table} WHERE choice_id = choice.id AND "first" = chunk."first" + chunk."count"
+    )
+    ORDER BY "index", "first" LIMIT 1
+"""
+
+
+class StoredChoice(NamedTuple):
+    pk: int
+    number: int  # its index among the request's choices
+    pieces: int
+    completion_tokens: int
+    finish_reason: str | None
+    held: str
+    held_part: str
 
 
 @dataclass
@@ -31,16 +63,18 @@ class OutputDelta:
 
     @classmethod
     def of(cls, pieces: Iterable[Piece]) -> "OutputDelta":
-        output, texts = cls(), []
+        output, texts, reasoning = cls(), [], []
+        call_text: list[str] = []
         for text, marks in pieces:
             texts.append(text)
             if marks:
-                output.reasoning += marks.get("reasoning", "")
+                reasoning.append(marks.get("reasoning", ""))
                 output.calls += marks.get("calls", ())
-                output.call_text = ("" if "calls" in marks else output.call_text) + marks.get("call_text", "")
+                call_text = [] if "calls" in marks else call_text
+                call_text.append(marks.get("call_text", ""))
                 output.logprobs += marks.get("logprobs", ())
                 output.token_ids += marks.get("token_ids", ())
-        output.text = "".join(texts)
+        output.text, output.reasoning, output.call_text = "".join(texts), "".join(reasoning), "".join(call_text)
         return output
 
 
@@ -50,15 +84,19 @@ def is_visible(piece: Piece) -> bool:
     return bool(text) or any(value for name, value in (marks or {}).items() if name != "call_text")
 
 
-def write(outputs: Mapping[int, EngineOutput]) -> None:
-    """Stores new pieces, given by their choice's primary key. The caller must have locked the requests."""
+def write(outputs: Mapping[int, EngineOutput], serialized: Mapping[int, str] | None = None) -> None:
+    """Stores new pieces, given by their choice's primary key. The caller must have locked the requests.
+
+    `serialized` has the compact JSON of any chunks that the caller has prepared.
+    """
     stored_text = Choice._meta.get_field("held").get_prep_value
-    chunks, choices = [], []
+    rows, choices = [], []
     for pk, new in outputs.items():
         count, held = len(new.tokens), stored_text(new.held)
-        chunks.append((pk, new.position, count, compact_json(_data(new.tokens, new.texts, new.marks))))
+        text = (serialized or {}).get(pk) or compact_json(chunk_data(new.tokens, new.texts, new.marks))
+        rows.append((pk, new.position, count, text))
         choices.append((pk, new.position + count, new.token_count, held, new.held_part, new.finish_reason))
-    database.write_rows(f'INSERT INTO {Chunk._meta.db_table} (choice_id, "first", "count", data) {{values}}', chunks)
+    database.write_rows(_INSERT, rows)
     database.write_rows(
         f"UPDATE {Choice._meta.db_table} SET pieces = column2, completion_tokens = column3, held = column4,"
         " held_part = column5, finish_reason = column6 FROM ({values}) AS given WHERE id = column1",
@@ -78,25 +116,87 @@ def finish_open_choices(requests: Sequence[int], finish_reason: str) -> list[tup
         return sorted(cursor.fetchall())
 
 
+def stored_choices(requests: Sequence[int]) -> dict[int, list[StoredChoice]]:
+    """The choices of each request, in order. It is plain SQL, as making thousands of model instances is slow."""
+    found: dict[int, list[StoredChoice]] = {pk: [] for pk in requests}
+    with connection.cursor() as cursor:
+        cursor.execute(
+            'SELECT request_id, id, "index", pieces, completion_tokens, finish_reason, held, held_part'
+            f" FROM {Choice._meta.db_table} WHERE request_id IN ({database.placeholders(requests)})"
+            ' ORDER BY request_id, "index"',
+            list(requests),
+        )
+        for request, *values, held, held_part in cursor.fetchall():
+            found[request].append(StoredChoice._make([*values, unescaped(held), held_part]))
+    return found
+
+
 def read_ids(choices: Sequence[Choice]) -> dict[int, list[int | str]]:
     """The stored tokens that an engine replays, by the choice's primary key."""
-    found: dict[int, list[int | str]] = {choice.pk: [] for choice in choices}
-    for pk, data, wanted in _chunks(choices, {}):
-        found[pk] += data["ids"][wanted]
+    return {c.pk: [i for _, _, text in _chunks(c.pk, 0, c.pieces) for i in chunks.ids(text)] for c in choices}
+
+
+def read_some(choice: Choice | StoredChoice, start: int, meter: Meter) -> list[Piece]:
+    """The next pieces from `start`, up to the given row's count even if more is stored. None are left once blanked."""
+    found: list[Piece] = []
+    for first, count, text in _chunks(choice.pk, start, min(choice.pieces, start + CHUNK_PIECES)):
+        # An earlier release stored a whole choice as one chunk. Each read parses it from its beginning, so it takes a
+        # fixed share, and the reads together cost a few times as much as one.
+        skip = max(0, start - first)
+        stop = min(count, choice.pieces - first, skip + max(2 * CHUNK_PIECES, count // 8))
+        meter.count(ROW_BYTES + len(text) * (stop - skip) // count)
+        found += (piece for _, piece in islice(chunks.pieces(text), skip, stop))
+        if stop < count:
+            break
     return found
+
+
+def each_piece(choice: StoredChoice, has_ended: bool, meter: Meter, with_marks: bool = True) -> Iterator[Piece]:
+    """Yields a whole output, holding little of it at a time. A piece with very many logprobs comes in parts."""
+    start = 0
+    while start < choice.pieces:
+        if not (rows := _chunks(choice.pk, start, min(choice.pieces, start + CHUNK_PIECES))):
+            raise ApiError("texts_blanked", "The request's texts were removed while they were being read.")
+        meter.count(sum(len(text) for _, _, text in rows))
+        for first, count, text in rows:
+            for place, piece in chunks.pieces(text, with_marks, split=True):
+                if start <= first + place < choice.pieces:
+                    yield piece
+            start = first + count
+    if choice.held and has_ended:
+        yield held_piece(choice)
+
+
+def logprobs_in(pieces: Iterable[Piece]) -> Iterator[list[Logprob]]:
+    """Yields the pieces' logprobs in short lists."""
+    entries = (entry for _, marks in pieces if marks for entry in marks.get("logprobs", ()))
+    return iter(lambda: list(islice(entries, chunks.LOGPROBS_AT_ONCE)), [])
+
+
+def without_logprobs(pieces: Iterable[Piece]) -> tuple[OutputDelta, bool]:
+    """Merges all else that the pieces have. Also returns whether they had any logprobs."""
+    had_any = False
+
+    def strip(piece: Piece) -> Piece:
+        nonlocal had_any
+        had_any |= bool(piece[1] and piece[1].pop("logprobs", None))
+        return piece
+
+    return OutputDelta.of(map(strip, pieces)), had_any
+
+
+def held_piece(choice: Choice | StoredChoice) -> Piece:
+    """Text that was still held back when its request ended counts as one more piece."""
+    return (choice.held, None) if choice.held_part == "content" else ("", {choice.held_part: choice.held})
 
 
 def read(choices: Sequence[Choice], offsets: Mapping[int, int]) -> dict[int, list[Piece]]:
     """Each choice's pieces by its primary key: from its offset up to the given row's count, even if more is stored."""
     found: dict[int, list[Piece]] = {choice.pk: [] for choice in choices}
-    for pk, data, wanted in _chunks(choices, offsets):
-        found[pk] += zip(data["content"][wanted], _marks(data)[wanted], strict=True)
+    for choice in choices:
+        while more := read_some(choice, offsets.get(choice.pk, 0) + len(found[choice.pk]), Meter()):
+            found[choice.pk] += more
     return found
-
-
-def held_piece(choice: Choice) -> Piece:
-    """Text that was still held back when its request ended counts as one more piece."""
-    return (choice.held, None) if choice.held_part == "content" else ("", {choice.held_part: choice.held})
 
 
 def whole(request: Request) -> list[tuple[Choice, list[Piece]]]:
@@ -107,44 +207,35 @@ def whole(request: Request) -> list[tuple[Choice, list[Piece]]]:
 
 
 def read_choices(request: Request, shown: bool = True) -> list[tuple[Choice, OutputDelta | None]]:
-    """Each choice with its whole output, or with None if the texts may not be `shown`."""
     if not shown:
         return [(choice, None) for choice in sorted(request.choices.all(), key=lambda choice: choice.index)]
     return [(choice, OutputDelta.of(pieces)) for choice, pieces in whole(request)]
 
 
-def compact(pks: list[int], tokens: int) -> list[int]:
-    """Merges the chunks of these ended, locked requests, up to about this many tokens. Returns those it finished."""
-    unmerged = Choice.objects.filter(Exists(Chunk.objects.filter(choice=OuterRef("pk"), first__gt=0)), request__in=pks)
-    choices, done = [], pks
-    for pk, request, count in unmerged.order_by("request").values_list("pk", "request", "pieces")[:tokens]:
-        if tokens <= 0:
-            done = pks[: pks.index(request)]
-            break
-        choices.append(pk)
-        tokens -= count
-    chunks = Chunk.objects.filter(choice__in=choices)
-    merged: dict[int, tuple[list[Any], ...]] = {pk: ([], [], []) for pk in choices}
-    for pk, data in chunks.order_by("choice", "first").values_list("choice", "data"):
-        for so_far, more in zip(merged[pk], (data["ids"], data["content"], _marks(data)), strict=True):
-            so_far += more
-    chunks.delete()
-    Chunk.objects.bulk_create(Chunk(choice_id=pk, first=0, count=len(m[0]), data=_data(*m)) for pk, m in merged.items())
-    return done
+def compact(pks: list[int], pieces: int) -> list[int]:
+    """Merges about this many pieces of these ended, locked requests, in their order. Returns those it finished."""
+    with connection.cursor() as cursor:
+        for done, pk in enumerate(pks):
+            index = 0
+            while short := cursor.execute(_SHORT_CHUNK, [pk, index]).fetchone():
+                if pieces <= 0:
+                    return pks[:done]
+                index, choice, start = short
+                rows = _chunks(choice, start, start + CHUNK_PIECES)
+                count, text = sum(row[1] for row in rows), chunks.merge([row[1:] for row in rows])
+                cursor.execute(_DELETE, [choice, start, start + count])
+                database.write_rows(_INSERT, [(choice, start, count, text)])
+                pieces -= max(count, len(text) // 1024)
+    return pks
 
 
-def _data(ids: list[Any], texts: list[str], marks: list[Any]) -> dict[str, list[Any]]:
-    return {"ids": ids, "content": texts} | ({"marks": marks} if any(marks) else {})
+def _chunks(choice: int, start: int, end: int) -> list[tuple[int, int, str]]:
+    """The first offset, the count and the text of each chunk that has any of these pieces.
 
-
-def _marks(data: dict[str, list[Any]]) -> list[Any]:
-    return data.get("marks") or [None] * len(data["ids"])
-
-
-def _chunks(choices: Sequence[Choice], offsets: Mapping[int, int]) -> Iterator[tuple[int, Any, slice]]:
-    """Yields each chunk's choice and data, and the part of its lists that is wanted."""
-    starts = {choice.pk: offsets.get(choice.pk, 0) for choice in choices}
-    if ends := {choice.pk: choice.pieces for choice in choices if choice.pieces > starts[choice.pk]}:
-        chunks = Chunk.objects.filter(choice__in=ends, first__gt=min(starts[pk] for pk in ends) - F("count"))
-        for pk, first, data in chunks.order_by("choice", "first").values_list("choice", "first", "data"):
-            yield pk, data, slice(max(0, starts[pk] - first), max(0, ends[pk] - first))
+    It is one statement, so it sees a choice's chunks either before they are merged or after.
+    """
+    if start >= end:
+        return []
+    with connection.cursor() as cursor:
+        cursor.execute(_SELECT, [choice, end, choice, start])
+        return cursor.fetchall()

@@ -14,7 +14,8 @@ def settle(tokens: int, requests: int = 100) -> bool:
     taken = {request.pk: request for request in waiting.select_related("key").order_by("finished_at")[:requests]}
     if not taken:
         return False
-    done = [taken[pk] for pk in outputs.compact(sorted(taken), tokens)]
+    smallest_first = sorted(taken, key=lambda pk: taken[pk].pieces)  # so that a huge request delays no other
+    done = [taken[pk] for pk in outputs.compact(smallest_first, tokens)]
     usage.add(done)
     counts.add(done)
     Request.objects.filter(pk__in=[request.pk for request in done]).update(settled=True)

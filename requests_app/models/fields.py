@@ -21,6 +21,11 @@ def compact_json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
+def unescaped(stored: str) -> str:
+    """The value of an AnyTextField, from the text in its column."""
+    return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), stored) if _ESCAPE in stored else stored
+
+
 class AnyTextField(models.TextField):
     """Escapes only the characters that cannot be stored, so SQL can still read and index ordinary text."""
 
@@ -28,9 +33,7 @@ class AnyTextField(models.TextField):
         return None if value is None else _UNSTORABLE.sub(lambda found: f"{_ESCAPE}{ord(found[0]):04x}", str(value))
 
     def from_db_value(self, value: str | None, *context: Any) -> str | None:
-        if not value or _ESCAPE not in value:
-            return value
-        return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), value)
+        return value and unescaped(value)
 
 
 class JsonTextField(models.Field):
