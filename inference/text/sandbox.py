@@ -19,6 +19,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
 
 import psutil
@@ -122,7 +123,7 @@ class _Pool:
                 self._idle.pop().close()
 
 
-_ROOT = os.path.abspath(os.path.join(__file__, "../../.."))  # an editable install may not have it on `sys.path`
+_ROOT = str(Path(__file__).parents[2])  # an editable install may not have it on `sys.path`
 _pool = _Pool()
 atexit.register(_pool.close)
 

@@ -1,41 +1,64 @@
 """Checks the JSON schemas that callers send, and joins tools' schemas into the one that constrains an output."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
-from inference.text.grammar import compile_error
+from inference.text import compiling
 from requests_app.core import limits
 from requests_app.core.errors import invalid, quoted
 from requests_app.models.fields import compact_json
 
 Schema = dict[str, Any]
 
+# These are CPU time. 128 tools with 15 constrained arguments each take about half a second.
+SCHEMA_SECONDS = 2
+CALL_SECONDS = 10
+ORDINARY_SECONDS = 0.02  # This much of each schema is not counted, so that a list may have many small ones.
+
 _DATA = ("const", "enum", "default", "examples")  # these keywords hold plain data, and not schemas
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+_DRAFT_3 = ("divisibleBy", "disallow", "extends")
+_ALWAYS_TRUE = (("uniqueItems", False), ("propertyNames", {"type": "string"}))  # the compiler would refuse these
 
 
-def require_small(value: Any, param: str) -> None:
-    if (size := len(compact_json(value))) > limits.SCHEMA_BYTES:
-        raise invalid(param, f"may take at most {limits.SCHEMA_BYTES} bytes as JSON, and takes {size}")
+class CompileBudget:
+    """Compiles one call's schemas in the sandbox, so that one which no engine could follow is refused at once."""
+
+    def __init__(self, owner: int | None) -> None:
+        self._owner, self._spent = owner, 0.0
+        self._passed: Schema | None = None
+
+    def check(self, schema: Schema | None, param: str) -> None:
+        if schema is None or schema is self._passed:
+            return
+        verdict = compiling.examine(json.dumps(schema), SCHEMA_SECONDS, self._owner)
+        if verdict.fault:
+            raise invalid(param, f"cannot be compiled: {verdict.fault}")
+        self._passed, self._spent = schema, self._spent + max(0, verdict.seconds - ORDINARY_SECONDS)
+        if self._spent > CALL_SECONDS:
+            rule = f"and the call's other schemas take more than {CALL_SECONDS} s of processor time to compile"
+            raise invalid(param, f"{rule}. Split the call")
+
+
+def require_small(value: Any, param: str, most: int = limits.SCHEMA_BYTES) -> None:
+    if len(compact_json(value)) > most:
+        raise invalid(param, f"may take at most {most} bytes as JSON")
     if max(depth for _, depth in _nodes(value)) > limits.SCHEMA_DEPTH:
         raise invalid(param, f"may nest at most {limits.SCHEMA_DEPTH} levels deep")
 
 
 def checked(schema: Schema, param: str) -> Schema:
-    """Returns a copy that is sure to compile. Call `require_small` first."""
+    """Returns a copy in the form that the compiler takes. Call `require_small` before, and `CompileBudget` after."""
     schema = _rebased(schema, "#", param)
-    objects = [(node, depth) for node, depth in _nodes(schema) if isinstance(node, dict)]
-    properties = sum(len(node["properties"]) for node, _ in objects if isinstance(node.get("properties"), dict))
-    if properties > limits.SCHEMA_PROPERTIES:
-        raise invalid(param, f"may have at most {limits.SCHEMA_PROPERTIES} properties in all, and has {properties}")
-    # The compiler follows references by recursion, each at most once on one path, so this sum bounds its stack.
-    depths = {node["$ref"]: depth for node, depth in objects if isinstance(node.get("$ref"), str)}
-    if sum(depths.values()) > limits.SCHEMA_REFERENCE_DEPTH:
-        rule = f"has too many different `$ref`s: their depths may add up to at most {limits.SCHEMA_REFERENCE_DEPTH}"
-        raise invalid(param, rule)
-    if fault := compile_error(schema):
-        raise invalid(param, f"cannot be compiled: {fault.rstrip('.')}")
+    CompileBudget(None).check(schema, param)
     return schema
+
+
+def require_few_properties(schema: Schema, param: str) -> None:
+    named = (node.get("properties") for node, _ in _nodes(schema) if isinstance(node, dict))
+    if (count := sum(len(each) for each in named if isinstance(each, dict))) > limits.SCHEMA_PROPERTIES:
+        raise invalid(param, f"may have at most {limits.SCHEMA_PROPERTIES} properties in one schema, and has {count}")
 
 
 def for_tool_calls(tools: list[Schema], most: int | None, answer: Schema | None) -> Schema:
@@ -45,6 +68,7 @@ def for_tool_calls(tools: list[Schema], most: int | None, answer: Schema | None)
         arguments = {"type": "object"} | (function.get("parameters") or {})
         if not arguments.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:  # the model must not invent arguments
             arguments.setdefault("additionalProperties", False)
+        require_few_properties(arguments, "tools")
         definitions[f"tool{number}"] = _rebased(arguments, f"#/$defs/tool{number}", "tools")
         properties = {"name": {"const": function["name"]}, "arguments": {"$ref": f"#/$defs/tool{number}"}}
         calls.append(
@@ -63,6 +87,7 @@ def _rebased(schema: Any, root: str, param: str) -> Any:
         return [_rebased(each, root, param) for each in schema]
     if not isinstance(schema, dict):
         return schema
+    _refuse_what_is_not_enforced(schema, param)
     rebased: Schema = {}
     for name, value in schema.items():
         if name == "$ref":
@@ -71,9 +96,22 @@ def _rebased(schema: Any, root: str, param: str) -> Any:
             rebased[name] = root + value[1:]
         elif name in _BY_NAME and isinstance(value, dict):
             rebased[name] = {key: _rebased(each, root, param) for key, each in value.items()}
-        elif name not in ("$id", "id", "$schema", "x-guidance"):
+        elif name not in ("$id", "id", "$schema", "x-guidance") and (name, value) not in _ALWAYS_TRUE:
             rebased[name] = value if name in _DATA else _rebased(value, root, param)
     return rebased
+
+
+def _refuse_what_is_not_enforced(schema: Schema, param: str) -> None:
+    """The compiler refuses most of what it cannot enforce, but it would pass over these."""
+    if old := next((name for name in _DRAFT_3 if name in schema), None):
+        raise invalid(param, f"has `{old}`, a keyword of draft 3 that cannot be enforced")
+    if "prefixItems" in schema and ("additionalItems" in schema or isinstance(schema.get("items"), list)):
+        raise invalid(param, "mixes `prefixItems` with an older draft's `additionalItems` or list of `items`")
+    if "const" in schema or "enum" in schema:
+        for node, _ in _nodes([schema.get("const"), schema.get("enum")]):
+            for value in node.values() if isinstance(node, dict) else node:
+                if isinstance(value, int) and abs(value) > 2**53:  # the compiler holds numbers as 64-bit floats
+                    raise invalid(param, f"may have integers of at most 2^53 as constants, and has {quoted(value)}")
 
 
 def _nodes(value: Any) -> Iterator[tuple[Any, int]]:

@@ -1,6 +1,7 @@
 """`tools`, `tool_choice` and `response_format`. Each takes the chat route's form, and the Responses API's."""
 
 import re
+from itertools import product
 from typing import Annotated, Any
 
 from pydantic import PlainValidator, WithJsonSchema
@@ -10,6 +11,7 @@ from requests_app.core import limits
 from requests_app.core.errors import ApiError, invalid, quoted
 
 MODES = ("auto", "none", "required")
+TOOLS_BYTES = 4 * limits.SCHEMA_BYTES  # an agent's tools are mostly descriptions, which cost the compiler nothing
 NAME = r"[A-Za-z0-9_.:/-]{1,128}"
 
 _FUNCTION = {
@@ -32,6 +34,7 @@ _FORMAT = {
     "properties": {
         "type": {"enum": ["text", "json_object", "json_schema"]},
         "json_schema": {"type": "object", "properties": {"schema": {"type": "object"}}},
+        "schema": {"type": "object", "nullable": True},
     },
 }
 
@@ -42,7 +45,7 @@ def _read_tools(sent: Any) -> list[dict[str, Any]]:
         raise ValueError(f"must be a list, not {quoted(sent)}")
     if len(sent) > limits.TOOLS:
         raise ValueError(f"may have at most {limits.TOOLS} tools, and has {len(sent)}")
-    schemas.require_small(sent, "tools")
+    schemas.require_small(sent, "tools", TOOLS_BYTES)
     functions: dict[str, dict[str, Any]] = {}
     for index, tool in enumerate(sent):
         function = _function(tool, f"tools[{index}]")
@@ -70,13 +73,17 @@ def _read_format(sent: Any, param: str = "response_format") -> schemas.Schema | 
     kind = sent.get("type", None if sent else "text") if isinstance(sent, dict) else None
     if kind not in ("text", "json_object", "json_schema"):
         raise invalid(param, f"must have the `type` text, json_object or json_schema, not {quoted(kind or sent)}")
-    if kind != "json_schema":
-        return {"type": "object"} if kind == "json_object" else None
     holder = sent.get("json_schema") or sent
-    if not isinstance(holder, dict) or not isinstance(holder.get("schema"), dict):
+    schema = holder.get("schema", sent.get("schema")) if isinstance(holder, dict) else None
+    if kind != "json_schema" and holder is sent and schema in (None, {}):
+        return {"type": "object"} if kind == "json_object" else None
+    if kind == "text":
+        raise invalid(param, "has a schema, which needs the `type` json_schema or json_object")
+    if not isinstance(schema, dict):
         raise invalid(param, "must have a `schema` that is an object")
-    schemas.require_small(holder["schema"], param)
-    return schemas.checked(holder["schema"], param)
+    schemas.require_small(schema, param)
+    schemas.require_few_properties(schema, param)
+    return schemas.checked(schema, param)
 
 
 def _function(sent: Any, param: str) -> dict[str, Any]:
@@ -92,6 +99,10 @@ def _function(sent: Any, param: str) -> dict[str, Any]:
     for part, kind, words in ("description", str, "a string"), ("parameters", dict, "a JSON schema"):
         if not isinstance(function.get(part), kind | None):
             raise invalid(param, f"must have {words} as its `{part}`")
+    if function.get("parameters") is None:
+        for holder, field in product((function, sent), ("parameters", "input_schema", "inputSchema", "schema")):
+            if holder.get(field):
+                raise invalid(param, f"has a schema as `{field}`, and it must be the function's `parameters`")
     return {
         "name": name,
         "description": function.get("description") or "",

@@ -5,6 +5,9 @@ import jsonschema
 import pytest
 
 from benchmarks.services import until
+from requests_app.admission import schemas
+from requests_app.core.errors import ApiError
+from tests.harness.costly_schemas import chain, optional, product_of_choices
 from tests.harness.schemas import CITY, WEATHER, digits, schema_format, strict, tool
 from tests.harness.site import HELLO, calls_in, events, post_events, text_of
 
@@ -88,10 +91,6 @@ def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {}
 
 
-def chain(length):
-    return {"$ref": "#/$defs/0", "$defs": {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(length)}}
-
-
 @pytest.mark.parametrize(
     ("fields", "param", "cause"),
     [
@@ -99,7 +98,19 @@ def chain(length):
         (schema_format({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
         (schema_format({"$ref": "other.json"}), "response_format", "only to its own parts"),
         (schema_format(nested(40)), "response_format", "32 levels"),
-        (schema_format(chain(4000)), "response_format", "`$ref`s"),
+        (schema_format(chain(4000)), "response_format", "overflows the stack"),
+        (schema_format({"$ref": "#"}), "response_format", "nothing can follow"),
+        (schema_format({"type": "integer", "divisibleBy": 2}), "response_format", "divisibleBy"),
+        (schema_format({"prefixItems": [{}], "additionalItems": False}), "response_format", "mixes `prefixItems`"),
+        (schema_format({"enum": [{"id": 2**53 + 1}]}), "response_format", "2^53"),
+        ({"response_format": {"type": "json_object", "schema": {"not": {}}}}, "response_format", '["not"]'),
+        ({"response_format": {"type": "json_object", "schema": "{}"}}, "response_format", "is an object"),
+        ({"response_format": {"type": "json_object", "json_schema": CITY}}, "response_format", "`schema`"),
+        ({"response_format": {"type": "text", "schema": CITY}}, "response_format", "needs the `type`"),
+        ({"tools": [{"name": "f", "input_schema": CITY}]}, "tools[0]", "`input_schema`"),
+        ({"tools": [tool("f", optional(2001))], "tool_choice": "required"}, "tools", "2000 properties"),
+        ({"tools": [tool("f", chain(4000))], "tool_choice": "required"}, "tools", "overflows the stack"),
+        ({"tools": [tool("f", {"description": "x" * 2**20})]}, "tools", "1048576 bytes"),
         (schema_format(strict(**{f"p{n}": {} for n in range(2001)})), "response_format", "2000 properties"),
         (schema_format({"description": "x" * 300_000}), "response_format", "262144 bytes"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "`schema`"),
@@ -123,10 +134,46 @@ def test_what_cannot_be_honoured_is_a_400_that_names_it(fake_site, fields, param
     assert (reply.status_code, error["param"], cause in error["message"]) == (400, param, True), error
 
 
-def test_the_longest_chain_of_references_that_is_allowed_compiles(site):
-    schema = chain(249)
-    schema["$defs"]["249"] = {}
-    assert site.ana.post(CHAT, json={"messages": HELLO, "max_tokens": 2} | schema_format(schema)).status_code == 200
+@pytest.mark.parametrize("schema", [chain(249), optional(2000)], ids=["references", "optional properties"])
+def test_a_schema_at_the_limits_is_served(site, schema):
+    reply = site.ana.post(CHAT, json={"messages": HELLO, "max_tokens": 12} | schema_format(schema))
+    assert reply.status_code == 200, reply.text
+
+
+@pytest.mark.slow
+def test_a_list_of_schemas_that_explode_is_refused_at_the_first_and_queues_nothing(site):
+    bodies = [{"prompt": "Hi", "label": "explodes"} | schema_format(product_of_choices(6, n)) for n in range(24)]
+    error = site.ana.post("/api/requests/", json=bodies).json()["error"]
+    assert (error["param"], "too complex" in error["message"]) == ("[0].response_format", True), error
+    assert {row["status"] for row in site.ana.rows(label="explodes")} <= {"rejected"}
+
+
+def test_a_schema_beside_json_object_is_enforced(site):
+    wanted = {"type": "json_object", "schema": CITY}
+    chat = site.ana.post(CHAT, json={"messages": HELLO, "response_format": wanted}).json()
+    response = site.ana.post("/v1/responses", json={"input": "Hi", "text": {"format": wanted}}).json()
+    for text in chat["choices"][0]["message"]["content"], response["output"][0]["content"][0]["text"]:
+        jsonschema.validate(json.loads(text), CITY)
+
+
+def test_an_agents_hundred_tools_can_be_required():
+    """Together they have more properties and references than one schema may, and zod's records are among them."""
+    record = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"type": "boolean"}}
+    arguments = optional(20)
+    arguments["properties"] |= {"city": {"$ref": "#/$defs/City"}, "flags": record}
+    tools = [tool(f"f{n}", arguments | {"$defs": CITY["$defs"]}) for n in range(100)]
+    schema = schemas.checked(schemas.for_tool_calls(tools, None, None), "tools")
+    schemas.CompileBudget(1).check(schema, "tools")
+
+
+def test_a_calls_schemas_share_one_budget_and_one_that_is_repeated_costs_nothing(monkeypatch):
+    monkeypatch.setattr(schemas, "ORDINARY_SECONDS", 0)
+    schemas.CompileBudget(1).check({"const": "seen"}, "tools")
+    monkeypatch.setattr(schemas, "CALL_SECONDS", 0)
+    budget = schemas.CompileBudget(1)
+    budget.check({"const": "seen"}, "tools")
+    with pytest.raises(ApiError, match="Split the call"):
+        budget.check({"const": "new"}, "tools")
 
 
 @pytest.mark.real_model
