@@ -1,31 +1,26 @@
-"""HTTP to the upstream. Its errors are written for callers, so they name neither its address nor its key."""
+"""HTTP to the upstream. It reads no reply without a bound, and every failure is an UpstreamError."""
 
+import asyncio
+import io
 import json
 import os
+import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 import aiohttp
 
-from inference.interface.errors import SequenceError
-from inference.interface.output import EngineFailure
+from inference.upstream import errors
+from inference.upstream.errors import OverloadedError, UpstreamDownError, UpstreamError, UpstreamLostError
+from inference.upstream.events import Event, EventReader, read_object
 
 REQUEST_SECONDS = 5
-LONGEST_LINE = 2**27  # all the logprobs of an echoed prompt come in one line
-
-
-class UpstreamLostError(SequenceError):
-    """A call broke off, and may succeed later. It is blameless if the request cannot have been the cause."""
-
-    def __init__(self, cause: str, is_blameless: bool = False) -> None:
-        super().__init__("upstream_error", f"the upstream {cause}")
-        self.cause, self._is_blameless = cause, is_blameless
-
-    def as_failure(self, key: str) -> EngineFailure:
-        if self._is_blameless:
-            return EngineFailure(key, "blameless", f"The upstream {self.cause.rstrip('.')}.")
-        return EngineFailure(key, "suspect", f"lost its upstream, which {self.cause}")
+REPLY_BYTES = 2**22  # of a reply that is not a stream
+ERROR_SECONDS = 1
+ERROR_BYTES = 2**16
+MESSAGE_LENGTH = 300
 
 
 class UpstreamClient:
@@ -41,63 +36,86 @@ class UpstreamClient:
     async def close(self) -> None:
         await self._session.close()
 
-    async def fetch(self, path: str, body: Any = None) -> Any:
+    async def fetch(self, path: str, body: Any = None) -> dict[str, Any]:
         """Sends a GET, or with a body a POST, and returns the JSON reply."""
-        async with self._call(path, body, aiohttp.ClientTimeout(total=REQUEST_SECONDS)) as response:
-            return json.loads(await response.read())
+        data = None if body is None else json.dumps(body).encode()
+        async with self._call(path, data, aiohttp.ClientTimeout(total=REQUEST_SECONDS)) as response:
+            return read_object(await _read_at_most(response, REPLY_BYTES))
 
     @asynccontextmanager
-    async def stream(self, path: str, body: Any) -> AsyncIterator[AsyncIterator[dict[str, Any]]]:
+    async def stream(self, path: str, data: bytes, longest_line: int) -> AsyncIterator[AsyncIterator[Event]]:
         timeout = aiohttp.ClientTimeout(sock_connect=REQUEST_SECONDS, sock_read=self._stall_seconds)
-        async with self._call(path, body, timeout) as response:
-            yield self._events(response)
+        async with self._call(path, data, timeout) as response:
+            yield self._events(response, EventReader(longest_line))
 
-    async def _events(self, response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
-        unfinished = bytearray()
-        async for data in response.content.iter_any():
-            unfinished += data
-            if len(unfinished) > LONGEST_LINE:
-                raise ValueError("a line has no end")
-            *lines, unfinished = unfinished.split(b"\n") if b"\n" in data else [unfinished]
-            for name, _, value in (line.partition(b":") for line in lines):
-                if name in (b"data", b"error") and value.strip() not in (b"", b"[DONE]"):
-                    event = json.loads(value)
-                    if name == b"error" or event.get("error") or event.get("object") == "error":
-                        raise UpstreamLostError(f"sent an error: {self._message(event)}")
-                    yield event
+    async def _events(self, response: aiohttp.ClientResponse, reader: EventReader) -> AsyncIterator[Event]:
+        while not reader.is_done and (data := await response.content.readany()):
+            for event in reader.feed(data):
+                if event.get("error") or event.get("object") == "error":
+                    raise errors.for_status(_status_of(event), f"sent an error: {self._message(event)}")
+                yield event
 
     @asynccontextmanager
-    async def _call(self, path: str, body: Any, limits: aiohttp.ClientTimeout) -> AsyncIterator[aiohttp.ClientResponse]:
-        method = "GET" if body is None else "POST"
+    async def _call(
+        self, path: str, data: bytes | None, limits: aiohttp.ClientTimeout
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        method, url = "GET" if data is None else "POST", self._url + path
+        payload = data and aiohttp.BytesIOPayload(io.BytesIO(data), content_type="application/json", disposition=None)
         try:
-            call = self._session.request(method, self._url + path, json=body, timeout=limits, allow_redirects=False)
+            call = self._session.request(method, url, data=payload, timeout=limits, allow_redirects=False)
             async with call as response:
                 if response.status != 200:
-                    raise self._refusal(response.status, await response.content.read(2**16))
+                    raise await self._refusal(response)
                 yield response
         except aiohttp.ClientConnectorError as error:
             cause = os.strerror(error.errno) if error.errno and error.errno > 1 else type(error.os_error).__name__
-            raise UpstreamLostError(f"could not be reached: {cause}", is_blameless=True) from None
+            raise UpstreamDownError(f"could not be reached ({cause})") from None
         except TimeoutError:
             raise UpstreamLostError(f"was silent for {limits.sock_read or limits.total:g} s") from None
         except (aiohttp.ClientError, OSError):
             raise UpstreamLostError("hung up in the middle of a reply") from None
-        except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
-            raise UpstreamLostError(f"sent a reply that cannot be read ({type(error).__name__})") from None
 
-    def _refusal(self, status: int, data: bytes) -> Exception:
-        try:
-            cause = f"answered {status}: {self._message(json.loads(data))}"
-        except ValueError:
-            cause = f"answered {status}"
-        if status == 401 and not self._key:
+    async def _refusal(self, response: aiohttp.ClientResponse) -> UpstreamError:
+        """The status decides, whatever becomes of the body."""
+        cause = f"answered {response.status}"
+        with suppress(UpstreamError, aiohttp.ClientError, OSError):
+            async with asyncio.timeout(ERROR_SECONDS):
+                cause += f": {self._message(read_object(await _read_at_most(response, ERROR_BYTES)))}"
+        if response.status == 401 and not self._key:
             cause = "answered 401, and REINS_UPSTREAM_KEY is not set. Set it to one of the upstream's keys"
-        if status in (408, 429) or status >= 500:
-            return UpstreamLostError(cause)
-        return SequenceError("upstream_error", f"The upstream {cause}")
+        error = errors.for_status(response.status, cause)
+        if isinstance(error, OverloadedError):
+            error.retry_after = read_retry_after(response.headers.get("Retry-After", ""), time.time())
+        return error
 
     def _message(self, reply: Any) -> str:
         for name in ("error", "message", "detail"):
             reply = reply.get(name, reply) if isinstance(reply, dict) else reply
-        text = " ".join(str(reply).split())
-        return (text.replace(self._key, "[key]") if self._key else text)[:300]
+        text = str(reply).replace(self._key, "[key]") if self._key else str(reply)
+        return " ".join(text[:ERROR_BYTES].split())[:MESSAGE_LENGTH]
+
+
+def read_retry_after(header: str, now: float) -> float | None:
+    """The seconds that the header asks to wait, as a number or as a date. None if it is neither."""
+    with suppress(ValueError):
+        return seconds if (seconds := float(header)) >= 0 else None
+    with suppress(ValueError, OverflowError, IndexError):
+        if date := parsedate_tz(header):
+            return max(0, mktime_tz(date) - now)
+    return None
+
+
+async def _read_at_most(response: aiohttp.ClientResponse, size: int) -> bytes:
+    try:
+        await response.content.readexactly(size + 1)
+    except asyncio.IncompleteReadError as whole:
+        return whole.partial
+    raise errors.unreadable(f"it has more than {size} bytes")
+
+
+def _status_of(event: Event) -> int | None:
+    """A stream has already begun with 200, so an error in it gives its status as its code. Reins gives only a type."""
+    error = event["error"] if isinstance(event.get("error"), dict) else event
+    if isinstance(code := error.get("code"), int) and 400 <= code < 600:
+        return code
+    return {"rate_limit_error": 429, "overloaded_error": 529, "invalid_request_error": 400}.get(str(error.get("type")))

@@ -7,13 +7,12 @@ from urllib.parse import urlsplit
 from tokenizers import Tokenizer
 
 from inference.interface.backend import Loaded
-from inference.interface.card import FEATURES
 from inference.interface.errors import ModelError, SequenceError, cause_of
 from inference.interface.options import EngineOptions
 from inference.models import checkpoint
 from inference.upstream.client import UpstreamClient
 from inference.upstream.engine import UpstreamEngine
-from inference.upstream.wire import FULL_FEATURED, LLAMA_CPP, UpstreamModel
+from inference.upstream.servers import LLAMA_CPP, UpstreamModel
 
 MAX_SEQUENCES = 256
 SAMPLE = "Reins checks that 2 tokenizers agree."
@@ -37,8 +36,7 @@ def load_upstream(options: EngineOptions) -> Loaded:
         loop.run_until_complete(client.close())
         raise ModelError(f"Cannot serve {options.model} from {options.upstream}: {cause_of(error)}") from None
 
-    lacking = {"thinking_before_schema"} if served.kind in FULL_FEATURED else set(FEATURES)
-    card = replace(card, features=[feature for feature in card.features if feature not in lacking])
+    card = replace(card, features=served.features(card.features))
     max_sequences = options.max_sequences or served.slots or MAX_SEQUENCES
     engine = UpstreamEngine(loop, client, served, wrapper.backend_tokenizer, card, max_sequences)
     named = checkpoint.fingerprint(folder, with_weights=False), served.kind, served.name

@@ -1,4 +1,4 @@
-"""What is sent to an upstream's /v1/completions, and what is read from its chunks.
+"""What is read from the chunks of an upstream's /v1/completions.
 
 | field                          | who sends it           | gives                        |
 | choices[0].token_ids           | vLLM, SGLang, Reins    | each token                   |
@@ -6,26 +6,17 @@
 | timings.predicted_n, cache_n   | llama.cpp              | the count so far, and cached |
 """
 
-import hashlib
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from inference.interface.output import Logprob
-from inference.text.processor import OutputProcessor
+from inference.upstream.errors import unreadable
+from inference.upstream.events import Event
 
-LLAMA_CPP = "llamacpp"
-FULL_FEATURED = ("vllm", "sglang", "reins")  # these give token ids and the logprobs of a prompt
+LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
-
-@dataclass(frozen=True)
-class UpstreamModel:
-    """What the upstream says that it serves."""
-
-    name: str
-    kind: str  # which server it is, by the model's `owned_by`
-    max_length: int | None
-    slots: int | None
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -38,57 +29,35 @@ class Chunk:
     finish_reason: str | None
 
 
-def body(served: UpstreamModel, processor: OutputProcessor, prompt: list[int], max_tokens: int) -> dict[str, Any]:
-    """Gives every setting, since each server has its own defaults, but no stop strings, which Reins matches itself."""
-    params, scope = processor.params, processor.request.cache_scope
-    done = 0 if params.schema is not None else processor.token_count
-    seed = hashlib.sha256(f"{params.seed}/{processor.ordinal}/{done}".encode()).digest()
-    sent = {
-        "model": served.name,
-        "prompt": prompt,
-        "max_tokens": max_tokens,
-        "stream": True,
-        "stream_options": {"include_usage": True, "continuous_usage_stats": True},
-        "return_token_ids": True,
-        "seed": int.from_bytes(seed[:4]) >> 1,
-        "temperature": params.temperature,
-        "top_k": params.top_k if params.top_k > 0 else -1,
-        "top_p": max(params.top_p, 1e-6),
-        "min_p": params.min_p,
-        "repetition_penalty": params.repetition_penalty,
-        "frequency_penalty": params.frequency_penalty,
-        "presence_penalty": params.presence_penalty,
-        "ignore_eos": params.ignore_eos and params.schema is None,
-        "logit_bias": {str(token): bias for token, bias in params.logit_bias.items()} or None,
-        "stop_token_ids": params.stop_token_ids or None,
-        "min_tokens": min(max_tokens, max(0, params.min_tokens - done)) or None,
-        "cache_salt": hashlib.sha256(scope.encode()).hexdigest() if scope else None,
-        "logprobs": None if params.top_logprobs is None else max(1, params.top_logprobs),
-        "echo": (params.echoes and params.top_logprobs is not None and not processor.pieces) or None,
-    }
-    if served.kind == LLAMA_CPP:
-        markers = list(processor.markers.values())
-        sent |= {"timings_per_token": True, "json_schema": params.schema, "preserved_tokens": markers or None}
-        sent |= {"repeat_penalty": params.repetition_penalty, "repeat_last_n": len(prompt) + max_tokens}
-    elif params.schema is not None:
-        sent["response_format"] = {"type": "json_schema", "json_schema": {"name": "output", "schema": params.schema}}
-    return {name: value for name, value in sent.items() if value is not None}
+def read(event: Event, vocabulary_size: int) -> Chunk:
+    """Raises UpstreamError if a field has the wrong shape, so that nothing of that shape is stored."""
+    try:
+        choice = (event.get("choices") or [{}])[0]
+        usage, timings = event.get("usage") or {}, event.get("timings") or {}
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", timings.get("cache_n"))
+        ids = _optional(list, choice.get("token_ids"))
+        if not all(type(token) is int and 0 <= token < vocabulary_size for token in ids or ()):
+            raise unreadable("a token is not in the vocabulary")
+        return Chunk(
+            text=_optional(str, choice.get("text")) or "",
+            ids=ids,
+            count=_count(usage.get("completion_tokens", timings.get("predicted_n"))),
+            cached_tokens=_count(cached),
+            logprobs=_logprobs(choice.get("logprobs") or {}),
+            finish_reason=_optional(str, choice.get("finish_reason")) or None,
+        )
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
+        raise unreadable("a chunk has the wrong shape") from None
 
 
-def read(event: dict[str, Any]) -> Chunk:
-    choice = (event.get("choices") or [{}])[0]
-    usage, timings = event.get("usage") or {}, event.get("timings") or {}
-    count = usage.get("completion_tokens", timings.get("predicted_n"))
-    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", timings.get("cache_n"))
-    ids = choice.get("token_ids")
-    return Chunk(
-        text=str(choice.get("text") or ""),
-        ids=None if ids is None else [int(token) for token in ids],
-        count=None if count is None else int(count),
-        cached_tokens=None if cached is None else max(0, int(cached)),
-        logprobs=_logprobs(choice.get("logprobs") or {}),
-        finish_reason=choice.get("finish_reason"),
-    )
+def _optional(kind: type[T], value: Any) -> T | None:
+    if not (value is None or isinstance(value, kind)):
+        raise TypeError
+    return value
+
+
+def _count(value: Any) -> int | None:
+    return None if value is None else max(0, int(value))
 
 
 def _logprobs(logprobs: dict[str, Any]) -> list[Logprob]:
@@ -100,13 +69,22 @@ def _logprobs(logprobs: dict[str, Any]) -> list[Logprob]:
     tokens = logprobs.get("tokens") or []
     tops = logprobs.get("top_logprobs") or [None] * len(tokens)
     return [
-        (_latin1(token), logprob, sorted(((_latin1(t), p) for t, p in (top or {}).items()), key=lambda pair: -pair[1]))
+        (_latin1(token), None if logprob is None else _finite(logprob), _ranked(top or {}))
         for token, logprob, top in zip(tokens, logprobs.get("token_logprobs") or [], tops, strict=True)
     ]
 
 
+def _ranked(top: dict[str, Any]) -> list[tuple[str, float]]:
+    return sorted(((_latin1(token), _finite(logprob)) for token, logprob in top.items()), key=lambda pair: -pair[1])
+
+
 def _pair(entry: dict[str, Any]) -> tuple[str, float]:
-    return bytes(entry["bytes"]).decode("latin-1"), entry["logprob"]
+    return bytes(iter(entry["bytes"])).decode("latin-1"), _finite(entry["logprob"])  # `bytes(n)` would make n bytes
+
+
+def _finite(logprob: Any) -> float:
+    """Some servers write minus infinity as null."""
+    return min(0.0, logprob) if logprob is not None and logprob > LEAST_LOGPROB else LEAST_LOGPROB
 
 
 def _latin1(token: str) -> str:

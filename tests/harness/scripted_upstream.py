@@ -1,9 +1,11 @@
-"""An upstream server whose replies a test writes in advance. Like llama.cpp's, it gives text and no token ids."""
+"""An upstream server whose replies a test writes in advance, or computes from each call's body."""
 
 import json
 import queue
 import select
 import threading
+import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 KEY = "the-upstreams-secret-key"
@@ -16,6 +18,14 @@ def text(*parts, counted=True):
     return [chunk | {"timings": {"predicted_n": 2 * n}} if counted else chunk for n, chunk in enumerate(chunks, 1)]
 
 
+def tokens(ids):
+    return [{"choices": [{"token_ids": [token]}]} for token in ids]
+
+
+def refusal(status, message="No.", **headers):
+    return status, {"error": {"message": message}}, {name.replace("_", "-"): value for name, value in headers.items()}
+
+
 def finish(tokens, reason="stop"):
     return [
         {"choices": [{"text": "", "finish_reason": reason}]},
@@ -24,43 +34,61 @@ def finish(tokens, reason="stop"):
 
 
 class ScriptedUpstream(ThreadingHTTPServer):
-    def __init__(self):
+    request_queue_size = 128
+
+    def __init__(self, kind=None):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        self.scripts, self.hang_ups, self.bodies = [], queue.Queue(), []
-        self.is_down, self.refused_probes = False, 0
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        self.kind, self.is_down, self.refused_probes = kind, False, 0
+        self.play()
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def play(self, *scripts):
-        """Takes one script for each coming call: a status to refuse it with, or the events to send."""
-        self.scripts, self.hang_ups, self.bodies = list(scripts), queue.Queue(), []
+        """Takes one script for each coming call: a status or a `refusal`, or the events and raw bytes to send."""
+        left = list(scripts)
+        self.answer(lambda body: left.pop(0))
+
+    def answer(self, script_for):
+        self.script_for, self.hang_ups, self.bodies, self.times = script_for, queue.Queue(), [], []
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        if self.path == "/props":
+            return self.start(200, {"default_generation_settings": {"n_ctx": 1000}, "total_slots": 4})
         self.server.refused_probes += self.server.is_down
         status = 503 if self.server.is_down else 200 if self.headers["Authorization"] == f"Bearer {KEY}" else 401
-        self.start(status, {"data": [{"id": "its-own-name", "max_model_len": 1000}]})
+        self.start(status, {"data": [{"id": "its-own-name", "max_model_len": 1000, "owned_by": self.server.kind}]})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path != "/v1/completions":
             return self.start(404, {})
         self.server.bodies.append(body)
-        script = self.server.scripts.pop(0)
+        self.server.times.append(time.time())
+        script, hang_ups = self.server.script_for(body), self.server.hang_ups
         if isinstance(script, int):
             return self.start(script, {"error": {"message": f"No, {self.headers['Authorization']}"}})
+        if isinstance(script, tuple):
+            return self.start(*script)
         self.start(200)
         for event in script:
             if event == WAIT:
-                self.server.hang_ups.put(bool(select.select([self.connection], [], [], 120)[0]))
+                hang_ups.put(bool(select.select([self.connection], [], [], 120)[0]))
             else:
-                self.wfile.write(f"data: {json.dumps(event)}\r\n\r\n".encode())
+                self.wfile.write(event if isinstance(event, bytes) else f"data: {json.dumps(event)}\r\n\r\n".encode())
 
-    def start(self, status, reply=None):
+    def handle(self):
+        with suppress(ConnectionError):
+            super().handle()
+
+    def start(self, status, reply=None, headers=None):
         self.send_response(status)
+        for name, value in (headers or {}).items():
+            self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(b"" if reply is None else json.dumps(reply).encode())
+        for part in [json.dumps(reply).encode()] if isinstance(reply, dict) else reply or ():
+            self.wfile.write(part)
 
     def log_message(self, *given):
         pass

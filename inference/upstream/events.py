@@ -1,0 +1,50 @@
+"""Reads server-sent events as inference servers write them, with each event's JSON on one line."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from inference.upstream.errors import unreadable
+
+Event = dict[str, Any]
+
+
+class EventReader:
+    def __init__(self, longest_line: int) -> None:
+        self.is_done = False  # `[DONE]` has come, and whatever follows it is ignored
+        self._longest_line = longest_line
+        self._line = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[Event]:
+        """The events that these bytes complete. It raises UpstreamError at one that cannot be read."""
+        for part in data.splitlines(keepends=True):
+            if self.is_done:
+                return
+            content = part.rstrip(b"\r\n")
+            self._line += content
+            if len(self._line) > self._longest_line:
+                raise unreadable(f"a line has more than {self._longest_line} bytes")
+            if len(content) < len(part):
+                line, self._line = self._line, bytearray()
+                yield from self._read(line)
+
+    def _read(self, line: bytearray) -> Iterator[Event]:
+        name, _, value = line.partition(b":")
+        if name not in (b"data", b"error") or not (value := value.strip()):
+            return
+        if value == b"[DONE]":
+            self.is_done = True
+        elif name == b"error":  # older builds of llama.cpp send an error in a field of its own
+            yield {"error": read_object(value) or "no cause"}
+        else:
+            yield read_object(value)
+
+
+def read_object(data: bytes | bytearray) -> dict[str, Any]:
+    try:
+        found = json.loads(data)
+    except (ValueError, RecursionError):
+        raise unreadable("it is not JSON") from None
+    if not isinstance(found, dict):
+        raise unreadable("it is not a JSON object")
+    return found
