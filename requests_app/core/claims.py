@@ -1,0 +1,75 @@
+"""Limits how much of something each user holds at once. Use it only on the event loop."""
+
+import asyncio
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Hashable
+
+
+class Budget:
+    """Each owner may hold `share` of something, and all together `total`. An owner's claims are granted in order.
+
+    An owner who holds nothing is never kept waiting, however large the claim and whatever the others hold.
+    """
+
+    def __init__(self, share: float, total: float = math.inf) -> None:
+        self.share, self._total = share, total
+        self._held: Counter[Hashable] = Counter()
+        self._held_by_all = 0
+        self._waiting: dict[Hashable, OrderedDict[Claim, None]] = {}
+
+    def claim(self, owner: Hashable, size: int = 1) -> "Claim":
+        claim = Claim(self, owner, size)
+        self._waiting.setdefault(owner, OrderedDict())[claim] = None
+        self._grant(owner)
+        return claim
+
+    def _grant(self, owner: Hashable) -> None:
+        waiting = self._waiting[owner]
+        while waiting and self._fits(claim := next(iter(waiting))):
+            del waiting[claim]
+            self._add(owner, claim.size)
+            claim.granted.set()
+        if not waiting:
+            del self._waiting[owner]
+
+    def _fits(self, claim: "Claim") -> bool:
+        held = self._held[claim.owner]
+        return not held or (held + claim.size <= self.share and self._held_by_all + claim.size <= self._total)
+
+    def _add(self, owner: Hashable, size: int) -> None:
+        self._held[owner] += size
+        self._held_by_all += size
+        if not self._held[owner]:
+            del self._held[owner]
+
+    def _shrink(self, claim: "Claim", size: int) -> None:
+        if claim.granted.is_set():
+            self._add(claim.owner, size - claim.size)
+        elif not size:
+            del self._waiting[claim.owner][claim]
+        claim.size = size
+        for owner in list(self._waiting):
+            self._grant(owner)
+
+
+class Claim:
+    def __init__(self, budget: Budget, owner: Hashable, size: int) -> None:
+        self._budget, self.owner, self.size = budget, owner, size
+        self.granted = asyncio.Event()
+
+    def shrink(self, size: int) -> None:
+        if size < self.size:
+            self._budget._shrink(self, size)
+
+    def release(self) -> None:
+        """Gives back what was granted, or withdraws a claim that still waits. It may be called again."""
+        self.shrink(0)
+
+    async def wait(self) -> "Claim":
+        try:
+            await self.granted.wait()
+        except asyncio.CancelledError:
+            self.release()
+            raise
+        return self
