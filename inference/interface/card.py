@@ -1,9 +1,25 @@
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 THINK_TAGS = ("<think>", "</think>")
 REASONING_FIELDS = ("thinking", "reasoning_content", "reasoning")
+# A feature's place in this list is stored, in `Limits.features`, so a new one goes at the end.
 FEATURES = ("prompt_logprobs", "min_tokens", "stop_token_ids", "return_token_ids", "thinking_before_schema")
+
+
+class Limits(NamedTuple):
+    """What an engine offers, or what a request needs of one."""
+
+    context: int
+    features: int  # a bit for each of FEATURES
+
+    @classmethod
+    def of(cls, context: int, features: Collection[str]) -> "Limits":
+        return cls(context, sum(1 << place for place, name in enumerate(FEATURES) if name in features))
+
+    def has_features(self, features: int) -> bool:
+        return self.features & features == features
 
 
 @dataclass(frozen=True)
@@ -26,6 +42,10 @@ class ModelCard:
             if isinstance(field.get("open"), str) and isinstance(field.get("close"), str):
                 return field["open"].strip(), field["close"].strip()
         return THINK_TAGS
+
+    @property
+    def limits(self) -> Limits:
+        return Limits.of(self.max_length, self.features)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

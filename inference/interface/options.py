@@ -22,6 +22,12 @@ class EngineOptions:
     upstream: str | None = None
     upstream_key: str = field(default="", repr=False)
     stall_seconds: float = 60  # how long an upstream's stream may be silent
+    revision: str | None = None  # a branch, tag or commit on the hub. None is `main`
+    commit: str | None = None  # what an earlier start resolved `revision` to
+
+    @property
+    def is_folder(self) -> bool:
+        return Path(self.model).expanduser().is_dir()
 
     @property
     def name(self) -> str:
@@ -29,6 +35,6 @@ class EngineOptions:
         folder = Path(self.model).expanduser()
         if self.served_model_name:
             return self.served_model_name
-        if not folder.is_dir():
+        if not self.is_folder:
             return self.model
         return folder.resolve().name if folder.name in ("", "..") else folder.name

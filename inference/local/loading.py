@@ -32,7 +32,9 @@ def load_local(options: EngineOptions) -> Loaded:
 def load_engine(options: EngineOptions) -> tuple[Engine, str]:
     """Returns a warmed-up engine, and the fingerprint of its weights. Every failure is a ModelError."""
     try:
-        folder = checkpoint.locate(options.model, with_code=options.trust_remote_code)
+        folder = checkpoint.locate(
+            options.model, revision=options.commit or options.revision, with_code=options.trust_remote_code
+        )
         device = hardware.choose_device(options.device)
         config = checkpoint.read_config(folder, options)
         dtype = hardware.choose_dtype(options.dtype, config.dtype, device)

@@ -1,18 +1,16 @@
 """Finds or downloads a model's files, fingerprints them, and reads its configuration and tokenizer."""
 
 import hashlib
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import transformers
-from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 from tokenizers import Tokenizer
 
 from inference.interface.card import FEATURES, ModelCard
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
+from inference.models import hub
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 WEIGHT_FILES = ["*.safetensors", "pytorch_model*.bin"]  # the first kind that a model has is used
@@ -20,22 +18,39 @@ SAMPLE_BYTES = 4096
 SAMPLES_PER_FILE = 4096
 
 
-def locate(model: str, *, with_code: bool = False, with_weights: bool = True) -> Path:
+def locate(model: str, *, revision: str | None = None, with_code: bool = False, with_weights: bool = True) -> Path:
     """The folder that holds the model, downloaded first if `model` is a Hugging Face id."""
     folder = Path(model).expanduser()
     if not folder.is_dir():
-        folder = _download(model, SMALL_FILES + ["*.py"] * with_code, with_weights)
+        folder = hub.download(model, revision, SMALL_FILES + ["*.py"] * with_code)
+    elif revision:
+        raise ModelError("--revision has no meaning for a folder. Leave it out, or give --model a Hugging Face id")
     if not (folder / "config.json").is_file():
         raise ModelError("it has no config.json")
-    if with_weights and not _weight_files(folder):
-        raise ModelError("it has no weights in safetensors or PyTorch format")
+    if with_weights:
+        fetch_weights(model, folder)
     return folder
+
+
+def fetch_weights(model: str, folder: Path) -> None:
+    """Adds the weights to the folder that `locate` gave without them."""
+    for pattern in WEIGHT_FILES:
+        if commit := commit_of(model, folder):
+            hub.download(model, commit, [pattern])
+        if any(folder.glob(pattern)):
+            return
+    raise ModelError("it has no weights in safetensors or PyTorch format")
+
+
+def commit_of(model: str, folder: Path) -> str | None:
+    """The commit whose files `locate` found, if they came from the hub."""
+    return None if Path(model).expanduser().is_dir() else folder.name
 
 
 def fingerprint(folder: Path, with_weights: bool = True) -> str:
     """Hashes the weights, architecture and vocabulary. A large file is sampled evenly, so any size is quick."""
     digest = hashlib.sha256()
-    for path in [folder / "config.json", *folder.glob("tokenizer.json"), *_weight_files(folder) * with_weights]:
+    for path in [folder / "config.json", *folder.glob("tokenizer.json"), *weight_files(folder) * with_weights]:
         size = path.stat().st_size
         digest.update(f"{path.name}:{size}".encode())
         with path.open("rb") as file:
@@ -109,32 +124,5 @@ def describe(config: Any, generation: Any, tokenizer: Any, max_length: int) -> M
     )
 
 
-def _download(model: str, small_files: list[str], with_weights: bool) -> Path:
-    for weights in WEIGHT_FILES:
-        try:
-            folder = _snapshot(model, [*small_files, *[weights] * with_weights])
-        except HFValidationError as error:
-            raise ModelError("it is neither a folder nor a Hugging Face model id") from error
-        except RepositoryNotFoundError as error:
-            raise ModelError("it is not a folder, and Hugging Face has no such model, or it needs HF_TOKEN") from error
-        except Exception as error:
-            raise ModelError(f"it is not a folder, and it could not be downloaded: {error}") from error
-        if _weight_files(folder) or not with_weights:
-            break
-    return folder
-
-
-def _snapshot(model: str, patterns: list[str]) -> Path:
-    fetch = partial(snapshot_download, model, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"])
-    try:
-        return Path(fetch())
-    except LocalEntryNotFoundError as error:
-        reply = error.__cause__.response if isinstance(error.__cause__, HfHubHTTPError) else None
-        if reply is None or reply.status_code != 404 or "/tree/" not in str(reply.url):
-            raise
-    # A mirror can report a newer commit than it holds. Downloading one file reveals the commit that it does hold.
-    return Path(fetch(revision=Path(hf_hub_download(model, "config.json")).parent.name))
-
-
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     return next((files for pattern in WEIGHT_FILES if (files := sorted(folder.glob(pattern)))), [])

@@ -1,23 +1,33 @@
-"""Which models are served, and how a web process gets their tokenizers without the weights."""
+"""Which models are served, and how a web process gets their cards and tokenizers without the weights.
 
+Each engine has its own card, because engines with the same weights may have other flags or versions. A call is
+admitted by the cards of the engines that are alive.
+"""
+
+import json
+import logging
 import threading
 import zlib
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
-from functools import lru_cache
+from typing import NamedTuple
 
-from django.db.models import BooleanField, ExpressionWrapper, Q
+from django.db.models import BooleanField, ExpressionWrapper, Q, TextField
+from django.db.models.functions import Cast
 from django.utils import timezone
+from pydantic import TypeAdapter
 from tokenizers import Tokenizer
 
-from inference.interface.card import ModelCard
+from inference.interface.card import Limits, ModelCard
+from inference.interface.params import SamplingParams
 from inference.text.prompts import PromptEncoder
-from requests_app.core.errors import ApiError, quoted
+from requests_app.core.errors import ApiError, first_line, quoted
 from requests_app.lifecycle.housekeeping import no_engine
 from requests_app.models import ModelRevision, Process
-from requests_app.models.processes import LIVING
+from requests_app.models.processes import LIVING, describe_weights
 
-_loading = threading.Lock()
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,7 +35,25 @@ class ServedModel:
     name: str
     revision_id: int
     created_at: datetime
-    encoder: PromptEncoder
+    weights: str
+    encoder: PromptEncoder  # its card has the longest context of any engine, and the features of all
+    engines: list[Limits]
+
+    def needs(self, params: SamplingParams, prompts: list[list[int]]) -> Limits:
+        """What an engine must offer, so that it cuts no output short that another would finish."""
+        used = {
+            "prompt_logprobs": params.echoes and params.top_logprobs is not None,
+            "thinking_before_schema": params.thinking and params.schema is not None,
+        } | {name: getattr(params, name) for name in ("min_tokens", "stop_token_ids", "return_token_ids")}
+        names, longest = [name for name, is_used in used.items() if is_used], max(map(len, prompts))
+        features = Limits.of(0, names).features
+        context = max((engine.context for engine in self.engines if engine.has_features(features)), default=0)
+        if longest >= context:
+            message = f"No engine of this model has both {', '.join(names)} and room for a prompt of {longest} tokens."
+            raise ApiError("unsupported_feature", message)
+        if params.max_tokens is not None:
+            context = min(context, longest + max(1, params.max_tokens))
+        return Limits(context, features)
 
 
 def publish(name: str, fingerprint: str, card: ModelCard, tokenizer: Tokenizer) -> ModelRevision:
@@ -37,9 +65,11 @@ def publish(name: str, fingerprint: str, card: ModelCard, tokenizer: Tokenizer) 
 
 def served() -> list[ServedModel]:
     """The models for which a call would be admitted now."""
-    engines = _recent_engines()
-    names = sorted({engine.model for engine in engines})
-    return [model for name in names if (model := _latest(name, engines))]
+    engines, models = _recent_engines(), []
+    for name in sorted({engine.model for engine in engines}):
+        with suppress(ApiError):
+            models.append(_current(name, engines))
+    return models
 
 
 def resolve(name: str | None) -> ServedModel:
@@ -49,28 +79,48 @@ def resolve(name: str | None) -> ServedModel:
         name = _only_name(engines)
     names = sorted({engine.model for engine in engines})
     if name in names:
-        if model := _latest(name, engines):
-            return model
-        raise ApiError("model_unavailable", f"{name} is being loaded for the first time. Try again shortly.", "model")
+        return _current(name, engines)
     if ModelRevision.objects.filter(name=name).exists():
         raise no_engine(name)
     known = ", ".join(names) or "none"
     raise ApiError("model_not_found", f"There is no model {quoted(name)}. The models served are: {known}.", "model")
 
 
-@dataclass(frozen=True)
-class _Engine:
+class _Engine(NamedTuple):
+    pk: int
     model: str
     living: bool
-    revision_id: int | None
-    published_at: datetime | None
+    state: str
+    revision_id: int
+    published_at: datetime | None  # None until it has loaded
+
+
+class _Source(NamedTuple):
+    """All that a ServedModel is built from. It changes whenever an engine starts or goes away."""
+
+    published_at: datetime
+    revision_id: int
+    engines: tuple[int, ...]
+
+
+@dataclass
+class _Cached:
+    """Each model has its own lock, so that loading its tokenizer keeps no call to another model waiting."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    source: _Source | None = None
+    model: ServedModel | None = None  # None if the source cannot be read
+
+
+_cache: dict[str, _Cached] = {}
 
 
 def _recent_engines() -> list[_Engine]:
     living = ExpressionWrapper(LIVING, BooleanField())
     # An engine that stopped before it had loaded has served nothing.
     engines = Process.objects.engines().recent().filter(Q(stopped_at=None) | Q(revision__isnull=False))
-    return [_Engine(*row) for row in engines.values_list("model", living, "revision", "revision__published_at")]
+    rows = engines.values_list("pk", "model", living, "state", "revision", "revision__published_at")
+    return [_Engine(*row) for row in rows]
 
 
 def _only_name(engines: list[_Engine]) -> str:
@@ -82,22 +132,58 @@ def _only_name(engines: list[_Engine]) -> str:
     return names[0]
 
 
-def _latest(name: str, engines: list[_Engine]) -> ServedModel | None:
-    """The newest revision that a living engine has loaded. If none has, it is the one that was published last."""
-    loaded = [(e.published_at, e.revision_id) for e in engines if e.model == name and e.living and e.revision_id]
-    newest = max(loaded) if loaded else _last_published(name)
-    with _loading:
-        return _load(*newest) if newest else None
+def _current(name: str, engines: list[_Engine]) -> ServedModel:
+    source, cached = _choose(name, engines), _cache.setdefault(name, _Cached())
+    with cached.lock:
+        if cached.source != source:
+            cached.model, cached.source = _load(name, source), source
+        if cached.model:
+            return cached.model
+    message = f"The stored card or tokenizer of {name} cannot be read. Restart its engine, which stores them again."
+    raise ApiError("model_unavailable", message, "model")
 
 
-def _last_published(name: str) -> tuple[datetime, int] | None:
-    return ModelRevision.objects.filter(name=name).order_by("-published_at").values_list("published_at", "pk").first()
+def _choose(name: str, engines: list[_Engine]) -> _Source:
+    """The newest revision that living engines have loaded. While there are none, those that were last seen count."""
+    loaded = [engine for engine in engines if engine.model == name and engine.published_at]
+    living = [engine for engine in loaded if engine.living]
+    chosen = [engine for engine in living if engine.state != Process.State.STOPPING] or living or loaded
+    if chosen:
+        published_at, revision = max((each.published_at, each.revision_id) for each in chosen if each.published_at)
+        return _Source(published_at, revision, tuple(sorted(e.pk for e in chosen if e.revision_id == revision)))
+    earlier = Process.objects.filter(revision__name=name).order_by("-beat_at")
+    if last := earlier.values_list("revision__published_at", "revision", "pk").first():
+        return _Source(last[0], last[1], (last[2],))
+    raise ApiError("model_unavailable", f"{name} is being loaded for the first time. Try again shortly.", "model")
 
 
-@lru_cache(maxsize=16)
-def _load(published_at: datetime, revision_id: int) -> ServedModel:
-    """`published_at` is part of the cache's key, because an engine with other flags publishes another card."""
-    revision = ModelRevision.objects.get(pk=revision_id)
-    tokenizer = Tokenizer.from_str(zlib.decompress(revision.tokenizer).decode())
-    encoder = PromptEncoder(tokenizer, ModelCard(**revision.card))
-    return ServedModel(revision.name, revision.pk, revision.created_at, encoder)
+def _load(name: str, source: _Source) -> ServedModel | None:
+    revisions = ModelRevision.objects.defer("card").annotate(card_text=Cast("card", TextField()))
+    revision = revisions.get(pk=source.revision_id)
+    engines = Process.objects.filter(pk__in=source.engines).order_by("-pk").values_list("public_id", "card", "weights")
+    cards = []
+    for engine, text, weights in engines:
+        try:
+            cards.append((_read_card(text or revision.card_text), weights))
+        except ValueError as error:
+            log.error("The card of %s, which serves %s, cannot be read: %s", engine, name, first_line(error))
+    if not cards:
+        return None
+    # The template and the defaults are those of the newest engine that has a template.
+    card, weights = next((each for each in cards if each[0].chat_template), cards[0])
+    features = list(dict.fromkeys(feature for each, _ in cards for feature in each.features))
+    card = replace(card, max_length=max(each.max_length for each, _ in cards), features=features)
+    try:
+        encoder = PromptEncoder(Tokenizer.from_str(zlib.decompress(revision.tokenizer).decode()), card)
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        log.error("The tokenizer of %s cannot be read: %s", name, first_line(error))
+        return None
+    weights = weights or describe_weights(revision.fingerprint, None, None)
+    return ServedModel(name, revision.pk, revision.created_at, weights, encoder, [each.limits for each, _ in cards])
+
+
+def _read_card(text: str) -> ModelCard:
+    """Leaves out the fields and the defaults that only a later version knows."""
+    card = TypeAdapter(ModelCard).validate_python(json.loads(text))
+    known = {each.name for each in fields(SamplingParams)}
+    return replace(card, defaults={name: value for name, value in card.defaults.items() if name in known})

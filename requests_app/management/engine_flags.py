@@ -35,6 +35,7 @@ def _url(text: str) -> str:
 
 FLAGS: dict[str, dict[str, Any]] = {
     "model": {"type": _name, "default": DEFAULT_MODEL, "help": "Hugging Face id or folder (default: %(default)s)"},
+    "revision": {"type": _name, "metavar": "REV", "help": "branch, tag or commit; a restart keeps the same commit"},
     "served_model_name": {"type": _name, "metavar": "NAME", "help": "what clients call the model"},
     "device": {"default": "auto", "help": "auto, cpu, cuda or cuda:N"},
     "dtype": {"choices": DTYPES, "default": "auto"},

@@ -1,9 +1,11 @@
+import hashlib
 from datetime import timedelta
 from typing import Self
 
 from django.conf import settings
 from django.db import models
-from django.db.models.functions import Now
+from django.db.models.functions import Coalesce, Concat, Now
+from django.db.models.lookups import Exact
 
 from requests_app.models.fields import AnyTextField, JsonTextField
 
@@ -12,12 +14,28 @@ RESTART_TIME = timedelta(seconds=60)  # Calls wait this long for a model's engin
 LIVING = models.Q(stopped_at=None, beat_at__gt=Now() - EXPIRY)
 
 
+def describe_weights(fingerprint: str, commit: str | None, quantization: str | None) -> str:
+    """The `weights` of an engine, and of the requests that it admits."""
+    return ", ".join(filter(None, [f"commit {commit}" if commit else f"fingerprint {fingerprint}", quantization]))
+
+
+def shown_weights() -> models.Func:
+    """The weights of a Request or a Process. A row that has stored none is described by its revision."""
+    described = Concat(models.Value("fingerprint "), "revision__fingerprint")
+    fallback = models.Case(models.When(revision__isnull=False, then=described), output_field=AnyTextField())
+    return Coalesce("weights", fallback)
+
+
+def system_fingerprint(weights: str | None) -> str | None:
+    return weights and f"fp_{hashlib.sha256(weights.encode()).hexdigest()[:12]}"
+
+
 class ModelRevision(models.Model):
     """One set of weights under one name, with all that a web process needs to admit requests for it."""
 
     name = AnyTextField()
     fingerprint = models.CharField(max_length=64)
-    card = JsonTextField()  # a ModelCard
+    card = JsonTextField()  # a ModelCard, for the engines that have none of their own
     tokenizer = models.BinaryField()  # tokenizer.json, compressed with zlib
     created_at = models.DateTimeField(auto_now_add=True)
     published_at = models.DateTimeField()
@@ -28,6 +46,18 @@ class ModelRevision(models.Model):
 
     def __str__(self) -> str:
         return f"{self.name} ({self.fingerprint[:12]})"
+
+
+class Pin(models.Model):
+    """The commit that a branch or tag of a model on the hub stands for here, until `reins pull` moves it."""
+
+    model = AnyTextField()
+    revision = AnyTextField()
+    commit = models.CharField(max_length=64)
+
+    class Meta:
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(fields=["model", "revision"], name="pin_is_unique")]
 
 
 class ProcessQuerySet(models.QuerySet["Process"]):
@@ -43,6 +73,9 @@ class ProcessQuerySet(models.QuerySet["Process"]):
     def with_pause(self) -> Self:
         """Also loads each process's pause, which `shown_state` reads."""
         return self.select_related("pause")
+
+    def with_weights(self) -> Self:
+        return self.annotate(shown_weights=shown_weights())
 
     def recent(self) -> Self:
         """The processes that are alive, or that went away so recently that they may be restarting."""
@@ -73,6 +106,10 @@ class Process(models.Model):
 
     model = AnyTextField(default="")
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="engines")
+    weights = AnyTextField(null=True)
+    card = models.TextField(null=True)  # a ModelCard as JSON. Only the catalog parses it, so a bad one harms no query
+    context = models.PositiveBigIntegerField(null=True)  # this and `features` are the card's Limits
+    features = models.PositiveBigIntegerField(null=True)
     device = AnyTextField(default="")
     details = AnyTextField(default="")
     sequences = models.PositiveIntegerField(default=0)
@@ -89,6 +126,18 @@ class Process(models.Model):
 
     def __str__(self) -> str:
         return self.public_id
+
+    @property
+    def can_serve(self) -> models.Q:
+        """A filter for the requests that this engine may claim. An earlier release's requests state no needs."""
+        same_weights = models.Q(revision=self.revision_id)
+        if self.context is None or self.features is None:
+            return same_weights
+        fits = models.Q(context_needed__lte=self.context) | models.Q(
+            context_needed=None, prompt_tokens__lt=self.context
+        )
+        lacks_nothing = Exact(models.F("features_needed").bitand(~self.features), 0)
+        return same_weights & fits & (models.Q(features_needed=None) | models.Q(lacks_nothing))
 
     @property
     def shown_state(self) -> str:

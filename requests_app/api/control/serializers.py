@@ -67,10 +67,14 @@ class RecordSerializer(SummarySerializer):
 class EngineSerializer(serializers.ModelSerializer):
     id = serializers.CharField(source="public_id")
     state = serializers.CharField(source="shown_state")
+    weights = serializers.CharField(source="shown_weights", allow_null=True)
 
     class Meta:
         model = Process
-        fields = ["id", "model", "device", "state", "host", "pid", "sequences", "kv_tokens_used", "kv_tokens_total"]
+        fields = [
+            *("id", "model", "weights", "device", "state", "host", "pid"),
+            *("sequences", "kv_tokens_used", "kv_tokens_total"),
+        ]
 
 
 class KeySerializer(serializers.ModelSerializer):

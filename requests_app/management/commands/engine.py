@@ -6,6 +6,7 @@ from django.core.management import CommandError
 from inference.interface.errors import ModelError
 from requests_app.management import base
 from requests_app.management.engine_flags import add_engine_flags, engine_options
+from requests_app.worker import pins
 from requests_app.worker.process import EngineProcess
 
 
@@ -18,6 +19,6 @@ class Command(base.Command):
     def handle(self, *args: Any, **options: Any) -> None:
         base.require_migrated()
         try:
-            EngineProcess(engine_options(options)).run()
+            EngineProcess(pins.applied(engine_options(options))).run()
         except ModelError as error:
             raise CommandError(str(error), returncode=base.EXPLAINED_EXIT) from error

@@ -1,0 +1,70 @@
+"""Downloads a model's files from the Hugging Face hub, and says why that failed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from huggingface_hub import constants, errors, hf_hub_download, model_info, snapshot_download, try_to_load_from_cache
+
+from inference.interface.errors import ModelError
+
+
+def download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    """Returns the folder of the files, whose name is their commit. What the cache holds of a commit needs no hub."""
+    fetch = partial(snapshot_download, model, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"])
+    with _explained(model, revision):
+        try:
+            return Path(fetch(revision=revision))
+        except errors.LocalEntryNotFoundError as error:
+            reply = error.__cause__.response if isinstance(error.__cause__, errors.HfHubHTTPError) else None
+            if reply is None or reply.status_code != 404 or "/tree/" not in str(reply.url):
+                raise
+        # A mirror can report a newer commit than it holds. Downloading one file reveals the commit that it does hold.
+        return Path(fetch(revision=Path(hf_hub_download(model, "config.json", revision=revision)).parent.name))
+
+
+def require_reachable(model: str, revision: str | None) -> None:
+    """When the hub does not answer, `download` quietly takes a branch to be where the cache last saw it."""
+    with _explained(model, revision):
+        model_info(model, revision=revision)
+
+
+def cached_commit(model: str) -> str | None:
+    """Where the cache last saw `main`."""
+    try:
+        found = try_to_load_from_cache(model, "config.json")
+    except errors.HFValidationError:
+        return None
+    return Path(found).parent.name if isinstance(found, str) else None
+
+
+@contextmanager
+def _explained(model: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except errors.HFValidationError as error:
+        raise ModelError("it is neither a folder nor a Hugging Face model id") from error
+    except errors.GatedRepoError as error:  # this is a kind of RepositoryNotFoundError
+        cause = "the account has no access" if error.response.status_code == 403 else "no valid token was sent"
+        raise ModelError(
+            f"it is gated, and {cause}. Accept its licence at {_page(model)}, and set HF_TOKEN to a token of the "
+            "account that accepted it"
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise ModelError("it is not a folder, and Hugging Face has no such model, or it needs HF_TOKEN") from error
+    except errors.RevisionNotFoundError as error:
+        raise ModelError(
+            f"it has no branch, tag or commit {revision or 'main'!r}; choose one with --revision"
+        ) from error
+    except Exception as error:
+        what = f"its revision {revision!r}" if revision else "it"
+        reason = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
+        raise ModelError(f"it is not a folder, and {what} could not be downloaded: {reason}") from error
+
+
+def _page(model: str) -> str:
+    """HF_ENDPOINT may hold a password, which does not belong in a log."""
+    endpoint = urlsplit(constants.ENDPOINT)
+    return f"{endpoint.scheme}://{endpoint.netloc.rpartition('@')[2]}{endpoint.path}/{model}"
