@@ -221,6 +221,6 @@ class UpstreamEngine:
                 raise UpstreamLostError("failed, and gave no cause")
             for _ in range(TRAILING_EVENTS if chunk.finish_reason else 0):
                 later = wire.read(await anext(events, {}), self._token_limit)
-                counts = {"count": later.count, "cached_tokens": later.cached_tokens}
+                counts = {name: getattr(later, name) for name in ("count", "cached_tokens")}
                 chunk = replace(chunk, **{name: value for name, value in counts.items() if value is not None})
             yield chunk

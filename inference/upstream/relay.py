@@ -90,7 +90,7 @@ class Relay:
         """The output so far, unparsed."""
         decode, stops = self._factory.tokenizer.decode, self.params.stop_token_ids
         runs = groupby((piece for piece in self._pieces if piece not in stops), type)
-        text = "".join(decode(list(run)) if kind is int else "".join(map(str, run)) for kind, run in runs)
+        text = "".join(decode([*map(int, run)]) if kind is int else "".join(map(str, run)) for kind, run in runs)
         return text.partition(stop_string)[0] if stop_string else text
 
     def _output_ids(self) -> list[int]:

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from collections import Counter
 from types import SimpleNamespace
 
 import jsonschema
@@ -13,8 +14,8 @@ from benchmarks import fake
 from benchmarks.models import SMOL
 from benchmarks.services import TIMEOUT, free_port, program, until
 from tests.harness.schemas import WEATHER, digits, schema_format
-from tests.harness.scripted_upstream import KEY, WAIT, ScriptedUpstream, finish, text
-from tests.harness.site import ENDLESS, HELLO, Client, Site, events, post_events, text_of
+from tests.harness.scripted_upstream import KEY, WAIT, ScriptedUpstream, finish, refusal, text
+from tests.harness.site import ENDLESS, HELLO, PASSWORD, Client, Site, events, post_events, text_of
 
 CHAT = "/v1/chat/completions"
 SCRIPTED = {"model": "scripted", "messages": HELLO}
@@ -154,6 +155,35 @@ def test_a_killed_upstream_is_a_pause_in_text_and_in_json(front, real, meanwhile
     assert front.operator.record(plain[0]["id"])["completion_tokens"] == length
 
 
+def test_llama_cpp_penalizes_only_the_output_and_is_held_to_a_pattern(front, real, tokenizer):
+    if real.name != "llama":
+        pytest.skip("it is about llama.cpp")
+    prompt, output = tokenizer.encode("one two three one two three one two three one two").ids, []
+    for _ in range(12):  # one token at a time, with the penalty worked out here
+        biases = {token: -0.75 * count for token, count in Counter(output).items()}
+        step = {
+            "prompt": prompt + output,
+            "n_predict": 1,
+            "temperature": 0,
+            "logit_bias": biases,
+            "return_tokens": True,
+        }
+        output += real.client.post("/completion", json=step).json()["tokens"]
+    body = {"prompt": prompt, "temperature": 0, "max_tokens": 12, "frequency_penalty": 0.75}
+    texts = [
+        client.post("/v1/completions", json=body | {"model": "llama"}).json()["choices"][0]["text"]
+        for client in (front.operator, real.client)
+    ]
+    assert texts[0] == tokenizer.decode(output) != texts[1]
+
+    refused = front.operator.post("/v1/completions", json=body | {"model": "llama", "presence_penalty": 1})
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "presence_penalty")
+
+    chat = {"model": "llama", "messages": HELLO, "temperature": 0, "max_tokens": 60}
+    reply = front.operator.post(CHAT, json=chat | schema_format({"type": "string", "pattern": r"^\d{3}$"})).json()
+    assert json.loads(reply["choices"][0]["message"]["content"]).isdigit()
+
+
 def test_thinking_and_unforced_calls_are_told_apart_on_every_route(front, scripted):
     call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>'
     script = text("<think>", "\nHm.\n</th", "ink>\n\nI will look.\n", call[:40], call[40:], "\n", call) + finish(15)
@@ -204,6 +234,46 @@ def test_a_refusal_or_json_that_is_not_repeated_fails_with_the_cause(front, scri
         reply = front.operator.post(CHAT, json=SCRIPTED | more)
         error = reply.json()["error"]
         assert (reply.status_code, error["code"], cause in error["message"]) == (502, "upstream_error", True)
+
+
+def test_a_stream_outlasts_refusals_in_one_attempt_and_ends_with_an_error_if_it_does_not_match(front, scripted):
+    scripted.play(*[refusal(429, Retry_After="0")] * 5, text("7") + finish(2))
+    body = SCRIPTED | schema_format({"type": "integer", "multipleOf": 5})
+    *chunks, last, _ = post_events(front.operator, CHAT, body)
+    assert last["error"]["code"] == "upstream_error" and "7 is not a multiple of 5" in last["error"]["message"]
+    assert not any(choice["finish_reason"] for chunk in chunks for choice in chunk["choices"])
+    record = front.operator.record(chunks[0]["id"])
+    assert (record["status"], record["attempts"]) == ("failed", 1)
+
+
+@pytest.mark.slow
+def test_what_an_upstream_quotes_is_shown_only_with_the_texts(front, scripted):
+    secret = "a-private-phrase"
+    scripted.play(refusal(500, f"Cannot do {secret}"), refusal(400, f"Cannot do {secret}"))
+    reply = front.operator.post(CHAT, json=SCRIPTED)
+    request_id, watcher = reply.headers["X-Request-Id"], front.operator.new_key("watcher")
+    grant = f"""
+user = User.objects.get(username="watcher")
+user.user_permissions.set(Permission.objects.filter(codename="view_request"))
+user.is_staff = True
+user.set_password({PASSWORD!r})
+user.save()
+"""
+    assert front.run("shell", "-c", grant).returncode == 0
+    paths = [f"/api/requests/{request_id}/", "/api/requests/", "/api/requests/export.csv"]
+    paths += [f"/api/requests/export.{kind}?texts=true" for kind in ("csv", "jsonl")]
+
+    def shows_secret(client):
+        pages = [client.get(path).text for path in paths]
+        assert all("answered 400" in page for page in pages)
+        return {secret in page for page in pages}
+
+    assert secret in reply.text and (shows_secret(front.operator), shows_secret(watcher)) == ({True}, {False})
+    with front.admin("watcher") as browser:
+        page = browser.get(f"/admin/requests_app/request/{request_id}/change/").text
+        assert "answered 500" in page and secret not in page
+    assert front.run("prune", "--older-than=0").returncode == 0
+    assert shows_secret(front.operator) == {False} and secret not in front.log
 
 
 def test_an_engine_whose_upstream_is_down_says_so_and_takes_no_work(front, scripted):
