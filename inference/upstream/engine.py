@@ -4,6 +4,7 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from tokenizers import Tokenizer
@@ -55,6 +56,7 @@ class UpstreamEngine:
         self._waiting: FairQueue[Relay] = FairQueue()
         self._calls: dict[Relay, asyncio.Task[None]] = {}
         self._backoff, self._checker, self._health = Backoff(), OutputChecker(), Health(loop, client, served.name)
+        self._reader = ThreadPoolExecutor(1, "logprobs")
         self._outputs: list[EngineOutput] = []
 
     def __len__(self) -> int:
@@ -195,7 +197,7 @@ class UpstreamEngine:
             return
         try:
             async with self._client.stream("/v1/completions", body, relay.longest_line) as events:
-                async for chunk in self._chunks(events):
+                async for chunk in self._chunks(relay, events):
                     self._backoff.accepted(relay.key)
                     for output in relay.take(chunk):
                         if relay.params.schema is not None:
@@ -208,10 +210,13 @@ class UpstreamEngine:
             await self._health.probe()
             raise
 
-    async def _chunks(self, events: AsyncIterator[Event]) -> AsyncIterator[wire.Chunk]:
+    async def _chunks(self, relay: Relay, events: AsyncIterator[Event]) -> AsyncIterator[wire.Chunk]:
         """Counts can come after the finish reason, so they are merged into the chunk that has the finish reason."""
         async for event in events:
-            chunk = wire.read(event, self._token_limit)
+            if relay.awaits_prompt_logprobs:  # there can be millions, and the other streams must not wait for them
+                chunk = await self._loop.run_in_executor(self._reader, wire.read, event, self._token_limit)
+            else:
+                chunk = wire.read(event, self._token_limit)
             if chunk.finish_reason == "abort":
                 if problem := await self._health.probe():  # servers also abort their calls when they stop
                     raise UpstreamDownError(problem)

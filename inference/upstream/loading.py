@@ -24,7 +24,10 @@ def load_upstream(options: EngineOptions) -> Loaded:
     client = loop.run_until_complete(_open(options))
     try:
         served = loop.run_until_complete(_find_model(client, options))
-        folder = checkpoint.locate(options.model, with_code=options.trust_remote_code, with_weights=False)
+        revision = options.commit or options.revision
+        folder = checkpoint.locate(
+            options.model, revision=revision, with_code=options.trust_remote_code, with_weights=False
+        )
         config, wrapper = checkpoint.read_config(folder, options), checkpoint.read_tokenizer(folder, options)
         loop.run_until_complete(_require_same_tokens(client, served, wrapper.backend_tokenizer))
         lengths = [options.max_model_len, served.max_length or checkpoint.context_length(config.get_text_config())]
@@ -42,7 +45,8 @@ def load_upstream(options: EngineOptions) -> Loaded:
     named = checkpoint.fingerprint(folder, with_weights=False), served.kind, served.name
     fingerprint = hashlib.sha256(ascii(named).encode()).hexdigest()
     details = f"{served.name} on {served.kind or 'an unknown server'}, context {card.max_length}"
-    return Loaded(engine, fingerprint, f"upstream {urlsplit(options.upstream or '').netloc}", details)
+    device = f"upstream {urlsplit(options.upstream or '').netloc}"
+    return Loaded(engine, fingerprint, device, details, checkpoint.commit_of(options.model, folder))
 
 
 async def _open(options: EngineOptions) -> UpstreamClient:

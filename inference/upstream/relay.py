@@ -31,6 +31,7 @@ class Relay:
         self.can_continue = served.can_continue(self.params)
         self._factory, self._served = factory, served
         self._pieces = list(processor.choice.pieces)
+        self._is_estimate = False
         self._most_at_once = factory.card.max_length  # it falls when the upstream refuses a call as too long
 
     @property
@@ -54,13 +55,17 @@ class Relay:
         if self._served.kind == SGLANG and self.can_continue:  # it reserves an unknown part of its context
             room = (self._served.max_length or self._factory.card.max_length) - len(processor.prompt) - len(output)
             self._asked = min(self._asked, SLICE_TOKENS, max(1, room // 2))
-        self._gives_ids, self._text_length = False, 0
+        self._gives_ids, self._text_length, self._was_estimate = False, 0, self._is_estimate and not is_repeated
         self._awaits_echo = bool(params.echoes) and not processor.pieces
         processor.logprobs = []
         if self._asked <= 0:
             return None
         markers = list(self._factory.markers.values()) if processor.parser else []
         return json.dumps(self._served.body(processor, output, self._asked, markers)).encode()
+
+    @property
+    def awaits_prompt_logprobs(self) -> bool:
+        return self._awaits_echo and self.params.top_logprobs is not None
 
     @property
     def longest_line(self) -> int:
@@ -138,7 +143,8 @@ class Relay:
         count = min(self._counted + bool(chunk.text) if chunk.count is None else chunk.count, self._asked)
         if chunk.finish_reason or (not self._repeats and (chunk.text or count > self._counted)):
             output = self.processor.append_text(chunk.text, count - self._counted, self._reason(chunk, count))
-            self._counted, output.is_estimate = count, chunk.count is None
+            self._counted = count
+            self._is_estimate = output.is_estimate = self._was_estimate or chunk.count is None
             yield output
 
     def _reason(self, chunk: Chunk, count: int) -> str | None:

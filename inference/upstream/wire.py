@@ -88,6 +88,6 @@ def _finite(logprob: Any) -> float:
 
 
 def _latin1(token: str) -> str:
-    if re.fullmatch(r"bytes:(\\x[0-9a-f]{2})+", token):
+    if token.startswith("bytes:") and re.fullmatch(r"bytes:(\\x[0-9a-f]{2})+", token):
         return bytes.fromhex(token.removeprefix("bytes:").replace("\\x", "")).decode("latin-1")
     return token.encode(errors="replace").decode("latin-1")

@@ -65,6 +65,13 @@ def test_an_overload_in_the_middle_of_a_stream_loses_and_repeats_nothing(rig_for
     assert ("".join(output.texts), output.token_count) == ('{"a": 1}', 4)
 
 
+def test_a_count_stays_an_estimate_if_an_interrupted_call_gave_none(rig_for):
+    rig = rig_for()
+    rig.upstream.play([*text("One", counted=False), {"error": {"code": 503}}], text(" two") + finish(2))
+    output = rig.run()
+    assert ("".join(output.texts), output.token_count, output.is_estimate) == ("One two", 3, True)
+
+
 @pytest.mark.parametrize(
     ("script", "cause"),
     [
