@@ -36,7 +36,7 @@ def test_a_blanked_request_keeps_no_quote_in_the_database(world, by):
         retention.blank_batch(timezone.now())
     else:
         Request.objects.filter(pk=ids[0]).update(blanked_at=timezone.now())
-        importlib.import_module("requests_app.migrations.0004_blank_quotes").blank_quotes(apps, None)
+        importlib.import_module("requests_app.migrations.0005_blank_quotes").blank_quotes(apps, None)
 
     for pk, is_kept in zip(ids, (False, True), strict=True):
         error, cause = Request.objects.get(pk=pk).error, Event.objects.get(request=pk, cause__isnull=False).cause

@@ -16,6 +16,6 @@ def blank_quotes(apps: Any, schema_editor: Any) -> None:
 
 
 class Migration(migrations.Migration):
-    dependencies = [("requests_app", "0003_request_weights")]
+    dependencies = [("requests_app", "0004_engine_cards_and_pins")]
 
     operations = [migrations.RunPython(blank_quotes, migrations.RunPython.noop)]
