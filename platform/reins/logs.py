@@ -3,15 +3,36 @@
 import logging
 import re
 
-_KEY = re.compile(r"reins_[A-Za-z0-9_-]{43}")
+from django.conf import settings
+
+from requests_app.core.masking import mask_secrets
+
+SHORTEST_SECRET = 8  # a shorter upstream key is a placeholder, and may be an ordinary word
 _QUOTED_ROW = re.compile(r"^(DETAIL|CONTEXT|LINE \d+): .*?(?=\n\n|\Z)", re.MULTILINE | re.DOTALL)
 
 
 class RedactingFormatter(logging.Formatter):
-    """Keeps secrets out of the log: an API key that a client put in a path, or a row that PostgreSQL quotes."""
+    """Keeps secrets out of the log, and rows that PostgreSQL quotes.
+
+    What a user wrote stays text: it can neither start a line of its own nor send a terminal a command.
+    """
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return _escaped(_without_rows(super().formatMessage(record)))
 
     def format(self, record: logging.LogRecord) -> str:
-        return _QUOTED_ROW.sub(r"\1: …", _KEY.sub("reins_…", super().format(record)))
+        text = "\n  ".join(map(_escaped, _without_rows(super().format(record)).split("\n")))  # indent a traceback
+        if len(key := settings.REINS_UPSTREAM_KEY) >= SHORTEST_SECRET:
+            text = text.replace(key, "…")
+        return mask_secrets(text)
+
+
+def _without_rows(text: str) -> str:
+    return _QUOTED_ROW.sub(r"\1: …", text)
+
+
+def _escaped(text: str) -> str:
+    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 CONFIG = {
