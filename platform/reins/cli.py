@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from argparse import ArgumentParser
 from importlib.metadata import version
 
 import django
@@ -18,6 +19,7 @@ usage: reins COMMAND [options]
   serve      migrate, then run one web process and one engine
   web        run one web process
   engine     run one engine
+  pull       download a model's newest commit, for engines to use from their next start
   createkey  make an API key
   abort      stop requests
   pause      refuse new calls, or keep an engine from claiming
@@ -39,10 +41,10 @@ def main() -> None:
         return
     if arguments[0] == "runserver":
         sys.exit("Django's development server would run no engine, and notice no disconnect. Run `reins serve`.")
-    os.environ["DJANGO_SETTINGS_MODULE"] = "reins.settings"  # a shell may have it set for another project
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its thread pool would take cores from the model
     try:
         gc.disable()  # imports leave little garbage, and looking for it would slow every start
+        _load_settings(arguments)
         django.setup()
         gc.freeze()
         gc.enable()
@@ -55,3 +57,18 @@ def main() -> None:
         sys.exit(f"reins: Cannot use the database {database.describe()}: {first_line(error)}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _load_settings(arguments: list[str]) -> None:
+    """Django would read its flags `--settings` and `--pythonpath` only after it has been set up."""
+    from reins import custom_settings  # it imports fcntl
+
+    parser = ArgumentParser("reins", add_help=False, allow_abbrev=False)
+    parser.add_argument("--settings")
+    parser.add_argument("--pythonpath")
+    flags, _ = parser.parse_known_args(arguments)
+    if flags.settings:
+        os.environ[custom_settings.VARIABLE] = flags.settings
+    if flags.pythonpath:
+        custom_settings.add_to_path(flags.pythonpath)
+    custom_settings.load()

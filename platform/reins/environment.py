@@ -59,6 +59,17 @@ def origins(name: str) -> list[str]:
     return found
 
 
+def path_prefix(name: str) -> str:
+    """Gives "/llm" for `llm`, `/llm` and `/llm/`, and "" for none."""
+    text = os.environ.get(name, "").strip()
+    segments = text.removeprefix("/").removesuffix("/").split("/") if text not in ("", "/") else []
+    if not all(re.fullmatch(r"[A-Za-z0-9._~-]+", each) and each.strip(".") for each in segments):
+        raise ImproperlyConfigured(
+            f"{name} must be a path such as /llm, made of letters, digits and the characters -._~, not {text!r}."
+        )
+    return "".join(f"/{each}" for each in segments)
+
+
 @contextmanager
 def data_folder_errors(action: str) -> Iterator[None]:
     """Turns an OSError into a message that says what Reins needs of its data folder."""
@@ -99,3 +110,7 @@ def private_file(path: Path, content: str = "") -> Path:
 
 def secret_key(folder: Path) -> str:
     return os.environ.get("REINS_SECRET_KEY") or private_file(folder / "secret", secrets.token_urlsafe(50)).read_text()
+
+
+def is_generated_key(key: str, folder: Path) -> bool:
+    return (folder / "secret").exists() and key == (folder / "secret").read_text()

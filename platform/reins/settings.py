@@ -1,9 +1,16 @@
+import re
 from pathlib import Path
 
 from reins import environment, logs
 from reins.backends import config
 
 REINS_DATA_DIR = environment.data_folder()
+REINS_PATH_PREFIX = environment.path_prefix("REINS_PATH_PREFIX")
+REINS_HTTPS = environment.flag("REINS_HTTPS", False)
+REINS_ALLOWED_HOSTS = environment.words("REINS_ALLOWED_HOSTS")
+REINS_ADMIN_ORIGINS = environment.origins("REINS_ADMIN_ORIGINS")
+REINS_CORS_ORIGINS = environment.origins("REINS_CORS_ORIGINS")
+REINS_DEBUG = environment.flag("REINS_DEBUG", False)
 REINS_FUSED = environment.flag("REINS_FUSED", True)
 REINS_TRUST_REMOTE_CODE = environment.flag("REINS_TRUST_REMOTE_CODE", False)
 REINS_SHARE_PREFIXES = environment.flag("REINS_SHARE_PREFIXES", False)
@@ -28,17 +35,19 @@ REINS_MAX_SOCKET_REQUESTS = environment.count("REINS_MAX_SOCKET_REQUESTS", 2048)
 REINS_MAX_UNSENT_BYTES = environment.count("REINS_MAX_UNSENT_BYTES", 2**20)
 
 SECRET_KEY = environment.secret_key(REINS_DATA_DIR)
-DEBUG = environment.flag("REINS_DEBUG", False)
-ALLOWED_HOSTS = environment.words("REINS_ALLOWED_HOSTS") or ["*"]
-CSRF_TRUSTED_ORIGINS = environment.origins("REINS_ADMIN_ORIGINS")
+DEBUG = REINS_DEBUG
+ALLOWED_HOSTS = [*REINS_ALLOWED_HOSTS] or ["*"]
+CSRF_TRUSTED_ORIGINS = [*REINS_ADMIN_ORIGINS]
 SESSION_COOKIE_NAME = "reins_session"  # cookies ignore the port, and localhost runs other Django sites
 CSRF_COOKIE_NAME = "reins_csrftoken"
+SESSION_COOKIE_PATH = CSRF_COOKIE_PATH = f"{REINS_PATH_PREFIX}/"
+FORCE_SCRIPT_NAME = REINS_PATH_PREFIX or None
 DATA_UPLOAD_MAX_MEMORY_SIZE = FILE_UPLOAD_MAX_MEMORY_SIZE = REINS_MAX_BODY_BYTES
 
-if environment.flag("REINS_HTTPS", False):
+if REINS_HTTPS:
     SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
     SECURE_SSL_REDIRECT = SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = True
-    SECURE_REDIRECT_EXEMPT = [r"^health"]
+    SECURE_REDIRECT_EXEMPT = ["^" + re.escape(f"{REINS_PATH_PREFIX}/health".lstrip("/"))]
     SECURE_HSTS_SECONDS = 365 * 86_400
     # Whether to bind subdomains and browsers' preload lists to HTTPS is the domain owner's decision.
     SILENCED_SYSTEM_CHECKS = ["security.W005", "security.W021"]
@@ -54,14 +63,12 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "corsheaders",
     "rest_framework",
-    "servestatic",
     "drf_spectacular_sidecar",  # Swagger UI's static files
 ]
 
-# Every middleware must be able to run asynchronously, or it would hide a client's disconnect from the view.
-# API calls without a session cookie skip most of them: see reins.server.asgi.
-MIDDLEWARE = [
-    "reins.server.asgi.CorsMiddleware",
+# While MIDDLEWARE is exactly this, API calls with a key skip most of it. Otherwise every call runs all of it.
+STANDARD_MIDDLEWARE = (
+    "reins.server.handlers.CorsMiddleware",
     "django.middleware.security.SecurityMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
@@ -69,13 +76,14 @@ MIDDLEWARE = [
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
-    "servestatic.middleware.ServeStaticMiddleware",
-]
+)
+MIDDLEWARE = list(STANDARD_MIDDLEWARE)
 
 ROOT_URLCONF = "reins.urls"
 API_PATHS = r"^/(v1|api|health|metrics|tokenize|tokenizer_info|detokenize)(/|$)"
-STATIC_URL = "/static/"
+STATIC_URL = f"{REINS_PATH_PREFIX}/static/"
 SERVESTATIC_USE_FINDERS = True  # files are served from the installed apps, so there is no collectstatic step
+SERVESTATIC_AUTOREFRESH = False
 SERVESTATIC_MAX_AGE = 3600
 TIME_ZONE = "UTC"
 USE_I18N = False
@@ -114,8 +122,7 @@ REST_FRAMEWORK = {
     "UNICODE_JSON": False,  # half a surrogate pair can be written only as an escape
 }
 
-_cors_origins = environment.origins("REINS_CORS_ORIGINS")
-CORS_ALLOW_ALL_ORIGINS = "*" in _cors_origins
-CORS_ALLOWED_ORIGINS = [origin for origin in _cors_origins if origin != "*"]
+CORS_ALLOW_ALL_ORIGINS = "*" in REINS_CORS_ORIGINS
+CORS_ALLOWED_ORIGINS = [origin for origin in REINS_CORS_ORIGINS if origin != "*"]
 CORS_EXPOSE_HEADERS = ["X-Request-Id", "Retry-After", "X-Should-Retry"]
 CORS_URLS_REGEX = API_PATHS

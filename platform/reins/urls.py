@@ -1,7 +1,10 @@
+import re
+
 from django.contrib import admin
-from django.urls import include, path
+from django.urls import include, path, re_path
 from django.views.generic import RedirectView
 
+from reins.server import static
 from requests_app.admin.pages import playground
 
 urlpatterns = [
@@ -10,6 +13,7 @@ urlpatterns = [
     path("admin/playground/", admin.site.admin_view(playground), name="playground"),
     path("playground/", RedirectView.as_view(pattern_name="playground")),
     path("admin/", admin.site.urls),
+    re_path(f"^{re.escape(static.static_path().lstrip('/'))}", static.serve),
 ]
 
 handler400 = "requests_app.api.failures.bad_request"

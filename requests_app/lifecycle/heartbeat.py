@@ -10,7 +10,7 @@ from django.db import transaction
 from django.db.models.functions import Now
 
 from requests_app.core.supervision import SUPERVISED
-from requests_app.lifecycle import housekeeping
+from requests_app.lifecycle import housekeeping, matching
 from requests_app.models import Process
 from requests_app.models.processes import EXPIRY
 
@@ -51,6 +51,7 @@ class Heartbeat:
             self._last_sweep = now
             housekeeping.release_lost()
             housekeeping.fail_unservable()
+            matching.lower_unmet_needs()
             housekeeping.forget_what_has_expired()
 
     def leave(self, loss: str | None = None) -> None:

@@ -36,18 +36,30 @@ log = logging.getLogger(__name__)
 class WebRuntime:
     """A web process's heartbeat, its stream broker, its clients' connections, and its background tasks."""
 
-    def __init__(self) -> None:
+    def __init__(self, prepare: Callable[[], None] = lambda: None) -> None:
+        """`prepare` is whatever else must succeed before the process can serve."""
+        self._prepare = prepare
         self.broker = StreamBroker()
         self.watcher = CredentialWatcher()
         self.has_started = False
-        self.write_error: Exception | None = None  # why the last heartbeat failed, if it did
+        self.write_error: Exception | None = None  # why the last heartbeat or start failed, if it did
+
+    async def try_to_start(self) -> None:
+        """Registers the process. A full disk can prevent that, and then `write_error` has the cause."""
+        try:
+            await threads.heartbeat.run_unchecked(self._prepare)
+            self._heartbeat = await _write(Heartbeat, Process.Kind.WEB, Process.State.READY)
+        except DatabaseError as error:
+            self.write_error = error
+            database.outage.begin(error)
+        else:
+            self.clients = Clients(self.broker, self._heartbeat.row)
+            self.has_started, self.write_error = True, None
+            database.outage.end()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """On leaving, it aborts the foreground requests that are still live, and tells their clients."""
-        self._heartbeat = await _write(Heartbeat, Process.Kind.WEB, Process.State.READY)
-        self.clients = Clients(self.broker, self._heartbeat.row)
-        self.has_started = True
         async with asyncio.TaskGroup() as group:
             loops = self.broker.listen, self.broker.poll, self.watcher.run, self._beat, self._reconcile, self._clean_up
             tasks = [group.create_task(loop()) for loop in loops]

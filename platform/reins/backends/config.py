@@ -15,12 +15,19 @@ from django.core.exceptions import ImproperlyConfigured
 from reins.environment import data_folder_errors, private_file
 
 # libpq's defaults would wait minutes for a server that has vanished. The URL's own parameters override these.
-_TIMEOUTS = {
+_POSTGRESQL_OPTIONS = {
+    "application_name": "reins",
     "connect_timeout": 3,
     "keepalives_idle": 5,
     "keepalives_interval": 2,
     "keepalives_count": 3,
     "tcp_user_timeout": 4000,
+}
+_SQLITE = "reins.backends.sqlite"
+_SQLITE_OPTIONS = {
+    "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA secure_delete=ON",
+    "transaction_mode": "IMMEDIATE",
+    "timeout": 20,
 }
 
 
@@ -36,15 +43,27 @@ def database(folder: Path) -> dict[str, Any]:
     # Without locks, SQLite would report only an I/O error. A lock that another process has proves that they work.
     with data_folder_errors(f"lock {path}"), suppress(BlockingIOError), Path(f"{path}.lock").open("ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    return {
-        "ENGINE": "reins.backends.sqlite",
-        "NAME": path,
-        "OPTIONS": {
-            "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA secure_delete=ON",
-            "transaction_mode": "IMMEDIATE",
-            "timeout": 20,
-        },
-    }
+    return {"ENGINE": _SQLITE, "NAME": path, "OPTIONS": dict(_SQLITE_OPTIONS)}
+
+
+def complete_database(databases: dict[str, Any]) -> None:
+    """Adds what Reins relies on to the database of a custom settings module. The module's own options stay."""
+    default = databases.get("default", {})
+    engine, options = default.get("ENGINE", ""), default.get("OPTIONS", {})
+    if engine in (_SQLITE, "django.db.backends.sqlite3"):
+        if not default.get("NAME") or ":memory:" in str(default["NAME"]):
+            raise ImproperlyConfigured("DATABASES must name a file, since several processes share the database.")
+        default |= {"ENGINE": _SQLITE, "OPTIONS": _SQLITE_OPTIONS | options}
+        private_file(Path(default["NAME"]))
+    elif "postg" in engine:
+        default["OPTIONS"] = _POSTGRESQL_OPTIONS | options
+    else:
+        raise ImproperlyConfigured(f"The default of DATABASES must be SQLite or PostgreSQL, not {engine!r}.")
+    if default.get("ATOMIC_REQUESTS") or not default.get("AUTOCOMMIT", True) or options.get("pool"):
+        raise ImproperlyConfigured(
+            "Reins manages its own connections and transactions, so DATABASES may not set ATOMIC_REQUESTS, AUTOCOMMIT "
+            "or a pool."
+        )
 
 
 def channel_layer(folder: Path) -> dict[str, Any]:
@@ -58,7 +77,7 @@ def _postgresql(url: str) -> dict[str, Any]:
 
     try:
         given = psycopg.conninfo.conninfo_to_dict(url) if url.startswith(("postgres://", "postgresql://")) else {}
-    except psycopg.Error:
+    except (psycopg.Error, UnicodeError):
         given = {}
     if not given.get("dbname"):
         raise ImproperlyConfigured(
@@ -67,8 +86,7 @@ def _postgresql(url: str) -> dict[str, Any]:
         )
     names = {"NAME": "dbname", "USER": "user", "PASSWORD": "password", "HOST": "host", "PORT": "port"}
     address = {name: given.pop(parameter, "") for name, parameter in names.items()}
-    options = {"application_name": "reins"} | _TIMEOUTS | given
-    return {"ENGINE": "django.db.backends.postgresql", **address, "OPTIONS": options}
+    return {"ENGINE": "django.db.backends.postgresql", **address, "OPTIONS": _POSTGRESQL_OPTIONS | given}
 
 
 def _redis(url: str) -> dict[str, Any]:

@@ -1,82 +1,128 @@
-"""Routes each ASGI call to a websocket consumer, or to Django with all of its middleware or only part of it."""
+"""Gives each ASGI call its turn, and routes it to a websocket consumer or to one of Django's handlers."""
 
-import asyncio
 import re
+from collections.abc import Hashable
+from contextlib import ExitStack
 from typing import Any
 
-from channels.routing import ProtocolTypeRouter, URLRouter
-from corsheaders import middleware
+from channels.routing import URLRouter
 from django.conf import settings
-from django.core.handlers.asgi import ASGIHandler
-from django.core.handlers.exception import convert_exception_to_response
-from django.http import HttpRequest, HttpResponse, HttpResponseBase
-from django.middleware.security import SecurityMiddleware
+from django.http.request import split_domain_port, validate_host
 from django.urls import re_path
-from django.utils.cache import patch_vary_headers
 
+from reins.server import budgets, owners, static
+from reins.server.budgets import Turn
+from reins.server.handlers import Handler, PageHandler, QuickHandler
+from reins.server.http import Request
+from reins.server.owners import ANONYMOUS, Owner
+from reins.server.websocket import WebSocket
+from requests_app.api.health import describe_failure
 from requests_app.api.websocket.consumer import GenerateConsumer, NoSuchRouteConsumer
 from requests_app.api.websocket.dashboard import DashboardConsumer
+from requests_app.core.errors import ApiError
+from requests_app.streaming.connection import ConnectionMiddleware
+from requests_app.streaming.runtime import WebRuntime
 
-MAX_CONCURRENT_PAGES = 4  # each one takes a thread and a database connection
-
-
-def protocol_router() -> ProtocolTypeRouter:
-    websockets = [
-        re_path(r"^ws/v1/generate/?$", GenerateConsumer.as_asgi()),
-        re_path(r"^ws/dashboard$", DashboardConsumer.as_asgi()),
-        re_path("", NoSuchRouteConsumer.as_asgi()),
-    ]
-    return ProtocolTypeRouter({"http": HttpRouter(), "websocket": URLRouter(websockets)})
+ANONYMOUS_FORM_BYTES = 2**16
+_HEALTH = re.compile("/health(/live)?/?")
+_PAGE_PATHS = "^/(admin|playground|static|ws)(/|$)"
 
 
-class HttpRouter:
-    def __init__(self) -> None:
-        self._api_handler, self._full_handler = ApiHandler(), ASGIHandler()
-        self._pages = asyncio.Semaphore(MAX_CONCURRENT_PAGES)
+class Application:
+    """Its scope has the `protocol` that the call came on. It adds the call's `owner`, and a `cleanup` stack."""
 
-    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+    def __init__(self, runtime: WebRuntime) -> None:
+        self._runtime = runtime
+        self._quick, self._full, self._pages = QuickHandler(), Handler(), PageHandler()
+        self._has_standard_middleware = tuple(settings.MIDDLEWARE) == settings.STANDARD_MIDDLEWARE
+        self._static_path = static.static_path()
+        static.files()
+        routes = [
+            re_path(r"^ws/v1/generate/?$", GenerateConsumer.as_asgi()),
+            re_path(r"^ws/dashboard$", DashboardConsumer.as_asgi()),
+            re_path("", NoSuchRouteConsumer.as_asgi()),
+        ]
+        self._websockets = ConnectionMiddleware(URLRouter(routes), runtime)
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        prefix, protocol = settings.REINS_PATH_PREFIX, scope.pop("protocol")
+        path = without_prefix(scope["path"])
+        with ExitStack() as cleanup:
+            scope = scope | {"path": prefix + path, "root_path": prefix, "cleanup": cleanup, "runtime": self._runtime}
+            if isinstance(protocol, WebSocket):
+                await self._serve_websocket(protocol, scope, send)
+            else:
+                await self._serve_http(protocol, path, scope, receive, send)
+
+    async def _serve_websocket(self, socket: WebSocket, scope: dict[str, Any], send: Any) -> None:
+        scope["cleanup"].callback(socket.application_ended)
+        if not self._runtime.has_started:
+            socket.refuse(self._not_started())
+            return
+        owner = await owners.identify(dict(scope["headers"]))
+        socket.connection.assign(owner)
+        scope["cleanup"].callback((await _take_turn(owner, (owner, "handshakes"))).end)
+        if socket.connection.is_open:
+            await self._websockets(scope, socket.receive, send)
+
+    async def _serve_http(self, request: Request, path: str, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        scope["cleanup"].enter_context(request.body)
         headers = dict(scope["headers"])
-        if not re.match(settings.API_PATHS, scope["path"]):
-            async with self._pages:
-                await self._full_handler(scope, receive, send)
-        elif b"cookie" in headers and b"authorization" not in headers:  # the call may rely on an admin session
-            await self._full_handler(scope, receive, send)
+        if _HEALTH.fullmatch(path) or path.startswith(self._static_path):  # these need no credentials, and no database
+            owner, turn = ANONYMOUS, await Turn.take(budgets.turns, path.split("/")[1])
         else:
-            await self._api_handler.handle(scope, receive, send)
+            owner = await owners.identify(headers)
+            request.connection.assign(owner)
+            turn = await _take_turn(owner, owner.account(path))
+        scope["cleanup"].callback(turn.end)
+        if not request.connection.is_open and (owner == ANONYMOUS or scope["method"] == "GET"):
+            return  # Other calls go on, because a client may send an abort and leave at once.
+
+        async def receive_with_body() -> dict[str, Any]:
+            return await receive() | {"file": request.body}
+
+        async def send_after_turn(message: dict[str, Any]) -> None:
+            if message["type"] == "http.response.start":
+                turn.end()
+            await send(message)
+
+        scope |= {"owner": owner, "refusal": request.refusal or self._refusal(path, request, owner)}
+        application: Any = self._quick if scope["refusal"] else self._choose_handler(path, headers, owner)
+        if self._runtime.has_started:
+            application = ConnectionMiddleware(application, self._runtime)
+        await application(scope, receive_with_body, send_after_turn)
+
+    def _choose_handler(self, path: str, headers: dict[bytes, bytes], owner: Owner) -> Handler:
+        if not re.match(settings.API_PATHS, path) and not path.startswith(self._static_path):
+            return self._pages
+        if self._has_standard_middleware:
+            relies_on_login = owner.has_login and b"authorization" not in headers
+            return self._full if relies_on_login else self._quick
+        host, _ = split_domain_port(headers.get(b"host", b"").decode("latin-1"))
+        is_probe = _HEALTH.fullmatch(path) and not validate_host(host, settings.ALLOWED_HOSTS)
+        return self._quick if is_probe else self._full
+
+    def _refusal(self, path: str, request: Request, owner: Owner) -> ApiError | None:
+        if not self._runtime.has_started and not _HEALTH.fullmatch(path):
+            return self._not_started()
+        is_form = not owner.has_login and re.match(_PAGE_PATHS, path)
+        if is_form and len(request.body.getvalue()) > ANONYMOUS_FORM_BYTES:
+            return ApiError("body_too_large", f"Before login, a form may have at most {ANONYMOUS_FORM_BYTES} bytes.")
+        return None
+
+    def _not_started(self) -> ApiError:
+        assert self._runtime.write_error  # the server listens only once the runtime has started, or failed to
+        cause = describe_failure(self._runtime.write_error)
+        return ApiError("database_unavailable", f"The database cannot be used just now: {cause}.")
 
 
-class ApiHandler(ASGIHandler):
-    """Runs only the CORS and security middleware, on the event loop. A call with a key needs no session or CSRF check.
-
-    Django's own handler would give each call a thread for its whole life, and switch to it twice for each middleware.
-    """
-
-    def load_middleware(self, is_async: bool = False) -> None:
-        self._view_middleware: list[Any] = []
-        self._template_response_middleware: list[Any] = []
-        self._exception_middleware: list[Any] = []
-        self._view: Any = convert_exception_to_response(self._get_response_async)  # type: ignore[attr-defined]
-        self._security = SecurityMiddleware(self._view)
-        self._middleware_chain = convert_exception_to_response(CorsMiddleware(convert_exception_to_response(self._run)))
-
-    async def _run(self, request: HttpRequest) -> HttpResponseBase:
-        redirect = None
-        if not request.path.startswith("/health"):  # a load balancer checks health by IP address, and without TLS
-            request.get_host()  # it raises unless the host is allowed
-            redirect = self._security.process_request(request)
-        response = redirect or await self._view(request)
-        if isinstance(response, HttpResponse):
-            response["Content-Length"] = len(response.content)
-        return self._security.process_response(request, response)
+def without_prefix(path: str) -> str:
+    """The proxy strips the prefix. A client that reaches the server directly follows links that still have it."""
+    prefix = settings.REINS_PATH_PREFIX
+    if prefix and f"{path}/".startswith(f"{prefix}/") and not re.match(f"{settings.API_PATHS}|{_PAGE_PATHS}", path):
+        return path.removeprefix(prefix) or "/"
+    return path
 
 
-class CorsMiddleware(middleware.CorsMiddleware):
-    """Allows whatever headers a preflight asks for, since each client library adds its own."""
-
-    def add_response_headers(self, request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
-        super().add_response_headers(request, response)
-        requested = request.headers.get("Access-Control-Request-Headers")
-        if requested and "Access-Control-Allow-Headers" in response:
-            response["Access-Control-Allow-Headers"] = requested
-            patch_vary_headers(response, ["Access-Control-Request-Headers"])
-        return response
+async def _take_turn(owner: Owner, account: Hashable) -> Turn:
+    return await Turn.take(budgets.anonymous_turns if owner == ANONYMOUS else budgets.turns, account)

@@ -4,35 +4,40 @@ import asyncio
 import gc
 import logging
 import socket
+import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from daphne.server import Server, reactor, twisted_loop
-from daphne.ws_protocol import WebSocketProtocol
 from django.conf import settings
 
-from reins.server import connections
-from reins.server.asgi import protocol_router
-from requests_app.core import supervision
+from reins.server.asgi import Application, without_prefix
+from reins.server.connections import Connection, Connections
+from reins.server.http import Channel
+from reins.server.websocket import WebSocket
+from requests_app.core import database, supervision
+from requests_app.core.masking import mask_secrets
 from requests_app.core.supervision import Shutdown
-from requests_app.streaming.connection import ConnectionMiddleware
 from requests_app.streaming.runtime import WebRuntime
 
 GOING_AWAY = 1001  # the websocket close code
-_WRITABLE = (WebSocketProtocol.STATE_CONNECTING, WebSocketProtocol.STATE_OPEN)
+LOGGED_PATH_LENGTH = 500
+_WRITABLE = (WebSocket.STATE_CONNECTING, WebSocket.STATE_OPEN)
 
 log = logging.getLogger(__name__)
 
 
 class WebServer(Server):
-    def __init__(self, listener: socket.socket) -> None:
+    def __init__(self, listener: socket.socket, prepare: Callable[[], None]) -> None:
         self._listener = listener
-        self._runtime = WebRuntime()
+        self._runtime = WebRuntime(prepare)
+        self._open = Connections()
         self._stop = Shutdown().supervised()
         super().__init__(
-            ConnectionMiddleware(protocol_router(), self._runtime),
+            Application(self._runtime),
             endpoints=["adopted"],
             signal_handlers=False,
-            request_buffer_size=2**18,
             websocket_timeout=-1,
             ping_interval=settings.REINS_PING_SECONDS,
             ping_timeout=settings.REINS_PING_SECONDS,
@@ -47,31 +52,40 @@ class WebServer(Server):
         super().run()
         self._serving.result()
 
+    def create_application(self, protocol: Any, scope: dict[str, Any]) -> Any:
+        return super().create_application(protocol, scope | {"protocol": protocol})
+
     async def handle_reply(self, protocol: Any, message: dict[str, Any]) -> None:
-        await connections.wait_until_writable(getattr(protocol, "transport", None))
-        if isinstance(protocol, WebSocketProtocol) and protocol.state not in _WRITABLE:
+        await protocol.connection.wait_until_writable()
+        if isinstance(protocol, WebSocket) and protocol.state not in _WRITABLE:
             return
         await super().handle_reply(protocol, message)
         if message["type"] == "http.response.body" and not message.get("more_body") and protocol.finished:
             _log_reply(protocol)
 
     def timeout_checker(self) -> None:
-        for protocol in self.connections:
-            connections.drop_if_vanished(getattr(protocol, "transport", None))
+        self._open.drop_dead()
         super().timeout_checker()
 
     def kill_all_applications(self) -> None:
         """Does nothing, because `_serve` has already ended every request."""
 
     def _start(self) -> None:
-        self.http_factory.protocol = connections.BodyLimitChannel
+        self.http_factory.protocol = Channel
+        self.ws_factory.protocol = WebSocket
         self._serving = twisted_loop.create_task(self._serve())
 
     async def _serve(self) -> None:
         try:
+            await self._runtime.try_to_start()
+            port = self._listen()
+            notifying = asyncio.create_task(_notify_alive())
+            while not self._runtime.has_started:  # meanwhile, each call gets a 503 with the cause
+                if self._stop.asked:
+                    return
+                await asyncio.sleep(database.RETRY_SECONDS)
+                await self._runtime.try_to_start()
             async with self._runtime.running():
-                port = self._listen()
-                notifying = asyncio.create_task(_notify_alive())
                 while not self._stop.asked:  # noqa: ASYNC110
                     await asyncio.sleep(0.1)
                 if self._runtime.clients.are_waiting:
@@ -87,13 +101,17 @@ class WebServer(Server):
         # A full garbage collection stalls every stream, so make it rare, and exempt the objects made at start-up.
         gc.freeze()
         gc.set_threshold(10_000)
+        # A thread that computes keeps the GIL for a whole interval, each time that the event loop wants it back.
+        sys.setswitchinterval(0.0005)
         with self._listener:  # Twisted makes its own copy
             self._listener.setblocking(False)
-            return reactor.adoptStreamPort(self._listener.fileno(), self._listener.family, self.http_factory)
+            port = reactor.adoptStreamPort(self._listener.fileno(), self._listener.family, self.http_factory)
+        port.transport = partial(Connection, self._open)
+        return port
 
     async def _close_connections(self) -> None:
         for protocol in self.connections:
-            if isinstance(protocol, WebSocketProtocol) and protocol.state == protocol.STATE_OPEN:
+            if isinstance(protocol, WebSocket) and protocol.state == protocol.STATE_OPEN:
                 protocol.sendCloseFrame(code=GOING_AWAY)
         for _ in range(100):  # unsent data gets one second to leave
             await asyncio.sleep(0.01)
@@ -110,6 +128,7 @@ async def _notify_alive() -> None:
 
 def _log_reply(reply: Any) -> None:
     path = reply.path.decode()
-    if not path.startswith(("/health", "/static/")):
+    if not without_prefix(path).startswith(("/health", "/static/")):
+        path = mask_secrets(path)[:LOGGED_PATH_LENGTH]
         request_id = "".join(f" {value}" for value in reply.responseHeaders.getRawHeaders("X-Request-Id", []))
         log.info("%d %s %s %.0f ms%s", reply.code, reply.method.decode(), path, 1000 * reply.duration(), request_id)

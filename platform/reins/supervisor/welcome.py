@@ -11,6 +11,7 @@ from django.conf import settings
 from django.contrib.auth.models import User
 from django.db import DatabaseError, connection, transaction
 
+from reins import custom_settings
 from reins.environment import private_file
 from requests_app.auth import keys
 from requests_app.management.base import shell_actor
@@ -78,7 +79,8 @@ def _show(url: str, engine: Process) -> None:
         preamble = f". {shlex.quote(str(kept))}; "
     else:
         folder = ["env", f"REINS_DATA_DIR={settings.REINS_DATA_DIR}"] if "REINS_DATA_DIR" in os.environ else []
-        command = shlex.join([*folder, sys.executable, "-m", "reins", "createkey", "me"])
+        module = [f"--settings={settings.SETTINGS_MODULE}"] if settings.SETTINGS_MODULE != custom_settings.OWN else []
+        command = shlex.join([*folder, sys.executable, "-m", "reins", "createkey", "me", *module])
         lines += ["", "Keys are shown only when they are made. This line makes one, and tries it:"]
         preamble = f"REINS_API_KEY=$({command}); "
     print("\n".join([*lines, "", f"  {preamble}{_curl(url, engine, key)}", ""]), flush=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from typing import Any
 
+from django.conf import settings
 from django.urls import path
 from drf_spectacular.extensions import OpenApiSerializerExtension
 from drf_spectacular.generators import SchemaGenerator
@@ -83,10 +84,11 @@ def document(routes: Routes) -> dict[str, Any]:
         "/health": ("ready", "Whether calls can be served", "200 503"),
         "/health/live": ("live", "Liveness", "200"),
     }
-    settings = {
+    options = {
         "TITLE": "Reins",
         "DESCRIPTION": DESCRIPTION,
         "VERSION": version("django-reins"),
+        "SERVERS": [{"url": settings.REINS_PATH_PREFIX}] if settings.REINS_PATH_PREFIX else [],
         "SORT_OPERATIONS": False,
         "COMPONENT_SPLIT_PATCH": False,
         "POSTPROCESSING_HOOKS": ["drf_spectacular.hooks.postprocess_schema_enum_id_removal"],
@@ -104,7 +106,7 @@ def document(routes: Routes) -> dict[str, Any]:
             for route, (name, summary, statuses) in checks.items()
         },
     }
-    with _building, patched_settings(settings):
+    with _building, patched_settings(options):
         return SchemaGenerator(patterns=[_pattern(*each) for each in operations]).get_schema(public=True)
 
 

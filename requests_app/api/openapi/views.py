@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from django.conf import settings
 from django.contrib.auth.views import redirect_to_login
 from django.http import HttpResponse
 from django.middleware.csrf import get_token
@@ -27,7 +28,8 @@ class SchemaView(ApiView):
 class ViewerView(ApiView):
     def get(self, request: Any) -> HttpResponse:
         csrf = "" if self.caller.key or self.caller.token else get_token(request._request)
-        return HttpResponse(render_to_string("reins/api_docs.html", {"csrf": csrf}))
+        page = {"csrf": csrf, "prefix": settings.REINS_PATH_PREFIX}
+        return HttpResponse(render_to_string("reins/api_docs.html", page))
 
     def handle_exception(self, error: Exception) -> Any:
         response, headers = super().handle_exception(error), self.request.headers

@@ -114,7 +114,7 @@ function showConnection(problem) {
 }
 
 function connect() {
-  const socket = new WebSocket(`${location.origin.replace(/^http/, "ws")}/ws/dashboard`);
+  const socket = new WebSocket(`${location.origin.replace(/^http/, "ws")}${urls.socket}`);
   const lost = ({code} = {}) => {
     clearTimeout(timeout);
     socket.onclose = socket.onmessage = null;

@@ -7,6 +7,8 @@
 
 const TRANSIENT_ERRORS = ["connection_lost", "database_unavailable", "shutting_down"];
 const MAX_BACKOFF_MS = 5000;
+// When a Reins server sends this file, the path before /static/ is that server's REINS_PATH_PREFIX.
+const PREFIX = import.meta.url.match(/^https?:\/\/[^/]+(.*)\/static\/reins\/reins\.js/)?.[1] ?? "";
 
 export class ReinsError extends Error {
   constructor({message, code, param = null}) {
@@ -20,7 +22,7 @@ export class Reins {
    * `key` is a key or a browser token, or a function that gives a fresh one for each connection. Without it, a staff
    * login is used. `retries` is how many connections in a row may fail before a background request is given up.
    */
-  constructor({url = location.origin, key, retries = 20} = {}) {
+  constructor({url = location.origin + PREFIX, key, retries = 20} = {}) {
     this.address = `${String(url).replace(/^http/, "ws").replace(/\/+$/, "")}/ws/v1/generate`;
     Object.assign(this, {key, retries});
   }

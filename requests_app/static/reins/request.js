@@ -11,7 +11,7 @@ async function refresh() {
   const isLive = page.querySelector("h1 .status:is(.queued, .running)") !== null;
   for (const part of ["h1", "#facts", "[data-count]", "[data-others]", ...(isLive ? [] : [".object-tools"])]) {
     const fresh = page.querySelectorAll(part);
-    document.querySelectorAll(part).forEach((old, index) => old.replaceWith(fresh[index]));
+    document.querySelectorAll(part).forEach((old, index) => old.replaceWith(fresh[index] ?? old));
   }
   return isLive;
 }
@@ -20,6 +20,7 @@ async function stream() {
   const started = new Set();
   for await (const delta of new Reins().attach(document.querySelector(".record").dataset.id)) {
     const output = outputs[delta.index];
+    if (!output) continue;
     const isAtEnd = output.scrollHeight - output.scrollTop - output.clientHeight < 40;
     if (!started.has(delta.index)) output.replaceChildren();
     started.add(delta.index);

@@ -1,83 +1,173 @@
-"""Pins what reins.server.connections assumes of Twisted's and Daphne's private attributes.
+"""Pins what reins.server assumes of the private attributes of Twisted, Daphne and Autobahn.
 
-test_limits.py does the same for the limit on bodies, through a real server.
+test_limits.py and test_floods.py do the same through a real server.
 """
 
 import asyncio
 import socket
 import struct
 import sys
+import time
+from contextlib import ExitStack
 from unittest.mock import Mock
 
 import pytest
-from twisted.internet import protocol, tcp
+from twisted.internet import protocol
 from twisted.internet.testing import MemoryReactorClock
 
-from reins.server import connections
+from reins.server import connections, http
+from reins.server.connections import Connection, Connections
+from reins.server.owners import Owner
 
 
 @pytest.fixture
-def transport():
-    """Twisted's own transport on a real connection. Its reactor never runs, so only a test sends its data."""
-    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
-        accepted, address = listener.accept()
-        with accepted:
-            yield tcp.Server(accepted, protocol.Protocol(), address, Mock(), 0, MemoryReactorClock())
+def connect():
+    """Makes Twisted's own transport on a real connection. Its reactor never runs, so only a test sends its data."""
+    with ExitStack() as stack:
+        listener, shared = stack.enter_context(socket.create_server(("127.0.0.1", 0))), Connections()
+
+        def connect():
+            client = stack.enter_context(socket.create_connection(listener.getsockname()))
+            accepted, address = listener.accept()
+            reactor = MemoryReactorClock()
+            reactor._readOrWrite = lambda connection, read: connection.doRead()
+            made = Connection(shared, stack.enter_context(accepted), protocol.Protocol(), address, Mock(), 0, reactor)
+            made.peer = client
+            return made
+
+        yield connect
+
+
+@pytest.fixture
+def transport(connect):
+    return connect()
 
 
 def was_aborted(transport):
     return bool(transport.reactor.getDelayedCalls())  # aborting schedules the call that closes the socket
 
 
-def test_a_writer_waits_until_the_client_has_been_sent_enough(transport, settings):
-    settings.REINS_MAX_UNSENT_BYTES = 100
+@pytest.mark.parametrize("reads", [True, False])
+def test_a_writer_waits_until_the_client_has_read_enough_or_has_been_dropped(transport, settings, reads):
+    settings.REINS_MAX_UNSENT_BYTES, settings.REINS_PING_SECONDS = 100, 0
 
     async def write():
         transport.write(b"x" * 101)
-        waiting = asyncio.create_task(connections.wait_until_writable(transport))
+        waiting = asyncio.create_task(transport.wait_until_writable())
         await asyncio.sleep(0)
         assert not waiting.done()
-        transport.doWrite()
+        if reads:
+            transport.doWrite()
+        transport.drop_if_dead()
         await waiting
 
     asyncio.run(write())
-    assert not was_aborted(transport)
+    assert was_aborted(transport) != reads
 
 
-def test_a_client_that_takes_nothing_is_dropped_and_the_writer_goes_on(transport, settings):
-    settings.REINS_MAX_UNSENT_BYTES, settings.REINS_PING_SECONDS = 100, 0.1
-    transport.write(b"x" * 101)
-    asyncio.run(connections.wait_until_writable(transport))
-    assert was_aborted(transport)
+def test_slow_readers_share_one_allowance_and_the_furthest_behind_is_dropped(connect, monkeypatch):
+    monkeypatch.setattr(connections, "SHARED_UNSENT_BYTES", 250_000)
+    monkeypatch.setattr(connections, "MAX_CONGESTED", 3)
+    readers, states = [connect() for _ in range(4)], []
+    for reader in readers:
+        reader.write(b"x" * 100_000)
+        states.append(reader.is_full)
+    assert states == [False, False, True, True]
+    assert [was_aborted(reader) for reader in readers] == [True, False, False, False]
+
+
+def test_a_newcomer_displaces_the_oldest_connection_of_whoever_has_the_most(connect, transport):
+    transport._connections._most = 4
+    transport.assign(Owner(1))
+    greedy = [connect() for _ in range(3)]
+    for each in greedy:
+        each.assign(Owner(2))
+    assert [was_aborted(each) for each in [connect(), transport, *greedy]] == [False, False, True, False, False]
+
+
+def test_anonymous_connections_displace_only_each_other(connect, monkeypatch):
+    monkeypatch.setattr(connections, "MAX_ANONYMOUS", 2)
+    known = connect()
+    known.assign(Owner(1))
+    others = [connect() for _ in range(3)]
+    assert [was_aborted(each) for each in [known, *others]] == [False, True, False, False]
+
+
+def test_a_connection_is_read_only_when_neither_twisted_nor_any_reason_forbids_it(transport):
+    def is_read():
+        return transport in transport.reactor.getReaders()
+
+    transport.hold("a")
+    transport.hold("b")
+    transport.resumeProducing()
+    transport.release("a")
+    assert not is_read()
+    transport.pauseProducing()
+    transport.release("b")
+    assert not is_read()
+    transport.resumeProducing()
+    assert is_read()
+
+
+def test_costly_connections_are_read_one_at_a_time_and_after_a_cheap_one(connect):
+    order = []
+
+    def reader(name, seconds):
+        connection = connect()
+        connection.read_seconds = 100 * seconds
+        connection.protocol.dataReceived = lambda data: (order.append(name), time.sleep(seconds))
+        connection.peer.sendall(b"x")
+        return connection
+
+    async def iterate():
+        for connection in [*(reader("costly", 2 * connections.READ_SECONDS) for _ in range(3)), reader("cheap", 0)]:
+            connection.doRead()
+        while order.count("costly") < 3:
+            order.append("other work")
+            await asyncio.sleep(0)
+
+    asyncio.run(iterate())
+    assert [name for name in order if name != "other work"] == ["costly", "cheap", "costly", "costly"]
+    assert "costly costly" not in " ".join(order)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's tcp_info")
 def test_only_a_client_that_has_acknowledged_nothing_for_two_pings_is_dropped(transport, settings):
     settings.REINS_PING_SECONDS = 20
-    connections.drop_if_vanished(transport)
+    transport.drop_if_dead()
     transport.socket = Mock()
     for retransmits, silent_milliseconds in [(0, 41_000), (2, 39_000), (2, 41_000)]:
         assert not was_aborted(transport)
         # In linux/tcp.h, tcpi_retransmits is the third of 8 bytes, and tcpi_last_ack_recv the 13th integer after them.
         info = struct.pack("8B13I", 1, 0, retransmits, *[0] * 5, *[0] * 12, silent_milliseconds)
         transport.socket.getsockopt.return_value = info
-        connections.drop_if_vanished(transport)
+        transport.drop_if_dead()
     assert was_aborted(transport)
 
 
 def test_tcp_info_is_not_read_on_another_system(transport, monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     transport.socket = Mock()
-    connections.drop_if_vanished(transport)
+    transport.drop_if_dead()
     assert not transport.socket.getsockopt.called
 
 
-@pytest.mark.parametrize("has_started", [False, True])
-def test_a_failing_reply_is_a_500_before_it_has_started_and_a_broken_connection_afterwards(has_started):
-    channel = Mock(**{"factory.server.server_name": "reins"})
-    request = connections.AbortingRequest(channel)
+@pytest.fixture
+def request_():
+    request = http.Request(Mock(**{"factory.server.server_name": "reins"}))
     request.method, request.uri, request.clientproto = b"GET", b"/", b"HTTP/1.1"
+    return request
+
+
+@pytest.mark.parametrize("has_started", [False, True])
+def test_a_failing_reply_is_a_500_before_it_has_started_and_a_broken_connection_afterwards(request_, has_started):
+    channel = request_.channel
     if has_started:
-        request.handle_reply({"type": "http.response.start", "status": 200, "headers": []})
-    request.handle_exception(RuntimeError())
-    assert (request.code, channel.transport.abortConnection.called) == ((200, True) if has_started else (500, False))
+        request_.handle_reply({"type": "http.response.start", "status": 200, "headers": []})
+    request_.handle_exception(RuntimeError())
+    assert (request_.code, channel.transport.abortConnection.called) == ((200, True) if has_started else (500, False))
+
+
+def test_the_status_line_has_the_standard_phrase(request_):
+    request_.setResponseCode(429)
+    assert request_.code_message == b"Too Many Requests"

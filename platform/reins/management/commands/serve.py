@@ -31,6 +31,7 @@ class Command(base.Command):
             base.migrate(then=welcome.create_first_credentials)
         web = Child("web", [f"--socket={listener.fileno()}"], sockets=[listener])
         engine = Child("engine", engine_arguments(options))
+        url = url_of(listener) + settings.REINS_PATH_PREFIX
         with Supervisor(web, engine) as supervisor:
-            supervisor.run(until=lambda: engine.is_ready and welcome.show_if_ready(url_of(listener), engine.public_id))
+            supervisor.run(until=lambda: engine.is_ready and welcome.show_if_ready(url, engine.public_id))
             supervisor.run()

@@ -1,5 +1,4 @@
 import logging
-import os
 import resource
 import socket
 from argparse import SUPPRESS, ArgumentParser
@@ -8,8 +7,11 @@ from typing import Any
 
 from channels.layers import get_channel_layer
 from django.conf import settings
-from django.db import connection
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management import CommandError
+from django.db import OperationalError, connection
 
+from reins.environment import is_generated_key
 from reins.server.listening import add_address_flags, listen, url_of
 from requests_app.core import database
 from requests_app.management import base
@@ -26,15 +28,11 @@ class Command(base.Command):
         parser.add_argument("--socket", type=int, help=SUPPRESS)  # `serve` opens the socket, and passes it down
 
     def handle(self, *args: Any, **options: Any) -> None:
-        base.require_migrated()
-        get_channel_layer()  # it fails here, with a clear message, if the data folder cannot store its sockets
-        if database.is_postgresql() and not os.environ.get("REINS_SECRET_KEY"):
-            # Each machine generates its own key. All adopt the first one, so that a login works on any of them.
-            shared, _ = Secret.objects.get_or_create({"value": settings.SECRET_KEY}, name="secret key")
-            settings.SECRET_KEY = shared.value
-        connection.close()
         _raise_open_file_limit()
-        if options["socket"] is None:
+        is_supervised = options["socket"] is not None
+        if not is_supervised:
+            _prepare()
+            connection.close()
             listener = listen(options["host"], options["port"])
             log.info("Listening on %s", url_of(listener))
         else:
@@ -42,7 +40,29 @@ class Command(base.Command):
 
         from reins.server.web_server import WebServer  # importing Daphne installs its reactor
 
-        WebServer(listener).run()
+        # The supervisor keeps the socket open, so if this process exited, its clients would wait with no answer.
+        WebServer(listener, _prepare_again if is_supervised else lambda: None).run()
+
+
+def _prepare() -> None:
+    base.require_migrated()
+    get_channel_layer()  # it fails here, with a clear message, if the data folder cannot store its sockets
+    if database.is_postgresql() and is_generated_key(settings.SECRET_KEY, settings.REINS_DATA_DIR):
+        # Each machine generates its own key. All adopt the first one, so that a login works on any of them.
+        shared, _ = Secret.objects.get_or_create({"value": settings.SECRET_KEY}, name="secret key")
+        settings.SECRET_KEY = shared.value
+
+
+def _prepare_again() -> None:
+    """The supervisor has found the data folder usable and has migrated, so what fails now may pass, as a full disk."""
+    try:
+        _prepare()
+    except ImproperlyConfigured as error:
+        raise OperationalError(
+            f"the data folder cannot be written ({getattr(error.__cause__, 'strerror', '')})"
+        ) from None
+    except CommandError:
+        raise OperationalError("it needs migrating") from None
 
 
 def _raise_open_file_limit() -> None:

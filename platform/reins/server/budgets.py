@@ -1,0 +1,37 @@
+"""Shares the server's memory and its event loop among users."""
+
+import asyncio
+from collections.abc import Hashable
+
+from requests_app.core.claims import Budget, Claim
+
+MEGABYTE = 2**20
+SMALL_BYTES = 2**14  # a body or a websocket message of this size is read without a claim
+WAIT_SECONDS = 20  # how long a larger one may wait for its claim
+TURN_SECONDS = 0.05
+
+
+class Turn:
+    """The right to start a call, or to handle a websocket message. It ends by itself after TURN_SECONDS.
+
+    So it limits how much work one owner puts on the event loop at once, and not how many calls may stay open.
+    """
+
+    def __init__(self, claim: Claim) -> None:
+        self._claim = claim
+        self._timer = asyncio.get_running_loop().call_later(TURN_SECONDS, claim.release)
+
+    @classmethod
+    async def take(cls, budget: Budget, owner: Hashable) -> "Turn":
+        return cls(await budget.claim(owner).wait())
+
+    def end(self) -> None:
+        self._timer.cancel()
+        self._claim.release()
+
+
+unread_input = Budget(64 * MEGABYTE, 256 * MEGABYTE)  # large bodies and messages, until the application has read them
+replies_on_disk = Budget(1024 * MEGABYTE, 4096 * MEGABYTE)  # large replies, until their clients have read them
+replies_in_memory = Budget(64 * MEGABYTE, 128 * MEGABYTE)  # the same, when no temporary file can be written
+turns = Budget(16)
+anonymous_turns = Budget(2)

@@ -1,0 +1,148 @@
+"""The three ways in which Django handles a call: on the event loop, on a pool of threads, or in its own usual way."""
+
+import asyncio
+import tempfile
+from contextlib import suppress
+from typing import IO, Any
+
+from corsheaders import middleware
+from django.core.exceptions import RequestDataTooBig
+from django.core.handlers.asgi import ASGIHandler
+from django.core.handlers.exception import convert_exception_to_response
+from django.db import close_old_connections
+from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
+from django.middleware.security import SecurityMiddleware
+from django.utils.cache import patch_vary_headers
+
+from reins.server import budgets
+from reins.server.static import read_chunks
+from requests_app.api.base import error_response
+from requests_app.core import fair_queue
+from requests_app.core.errors import ApiError
+from requests_app.core.threads import Threads
+
+LARGE_REPLY_BYTES = 2**18
+
+
+class Handler(ASGIHandler):
+    """Runs all of the middleware, and gives each call a thread for that."""
+
+    async def read_body(self, receive: Any) -> Any:
+        return (await receive())["file"]
+
+    async def run_get_response(self, request: Any) -> HttpResponseBase:
+        response = await self._respond(request)
+        if isinstance(response, HttpResponse) and len(response.content) > LARGE_REPLY_BYTES:
+            return await _within_budget(request, response)
+        return response
+
+    async def _respond(self, request: Any) -> HttpResponseBase:
+        return await super().run_get_response(request)
+
+
+class QuickHandler(Handler):
+    """Runs only the CORS and security middleware, on the event loop. A call with a key needs no session or CSRF check.
+
+    Django's own handler would give each call a thread for its whole life, and switch to it twice for each middleware.
+    """
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        await self.handle(scope, receive, send)
+
+    def load_middleware(self, is_async: bool = False) -> None:
+        self._view_middleware: list[Any] = []
+        self._template_response_middleware: list[Any] = []
+        self._exception_middleware: list[Any] = []
+        self._view: Any = convert_exception_to_response(self._get_response_async)  # type: ignore[attr-defined]
+        self._security = SecurityMiddleware(self._view)
+        self._middleware_chain = convert_exception_to_response(CorsMiddleware(convert_exception_to_response(self._run)))
+
+    async def _run(self, request: Any) -> HttpResponseBase:
+        response: Any = None
+        if not request.path_info.startswith("/health"):  # a load balancer checks health by IP address, and without TLS
+            request.get_host()  # it raises unless the host is allowed
+            response = self._security.process_request(request)
+        if refusal := request.scope.get("refusal"):
+            response = response or error_response(refusal)
+        response = response or await self._view(request)
+        if isinstance(response, HttpResponse):
+            response["Content-Length"] = len(response.content)
+        return self._security.process_response(request, response)
+
+
+class PageHandler(Handler):
+    """Computes a page, with all of the middleware, on a pool of threads. Sending the page holds no thread."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._signed_in = Threads("pages", 4, per_owner=3)
+        self._anonymous = Threads("anonymous pages", 1)
+        self._logins = Threads("logins", 1)  # checking a password takes a good part of a second
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        await self.handle(scope, receive, send)
+
+    def load_middleware(self, is_async: bool = False) -> None:
+        super().load_middleware(is_async=False)
+
+    async def _respond(self, request: Any) -> HttpResponseBase:
+        with suppress(RequestDataTooBig):
+            _ = request.body  # it must be read now, since Django closes its stream when the client leaves
+        owner = request.scope["owner"]
+        if not owner.has_login:
+            threads = self._logins if request.method == "POST" else self._anonymous
+            return await threads.run_unchecked(self._compute, request)
+        fair_queue.owner.set(owner.account(request.path_info))
+        return await self._signed_in.run_unchecked(self._compute, request)
+
+    def _compute(self, request: HttpRequest) -> HttpResponseBase:
+        try:
+            return self.get_response(request)
+        finally:
+            close_old_connections()
+
+
+class CorsMiddleware(middleware.CorsMiddleware):
+    """Allows whatever headers a preflight asks for, since each client library adds its own."""
+
+    def add_response_headers(self, request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
+        super().add_response_headers(request, response)
+        requested = request.headers.get("Access-Control-Request-Headers")
+        if requested and "Access-Control-Allow-Headers" in response:
+            response["Access-Control-Allow-Headers"] = requested
+            patch_vary_headers(response, ["Access-Control-Request-Headers"])
+        return response
+
+
+async def _within_budget(request: Any, response: HttpResponse) -> HttpResponseBase:
+    """Moves a large reply to a temporary file, where it waits for its client to read it."""
+    cleanup, size = request.scope["cleanup"], len(response.content)
+    file = await asyncio.to_thread(_spool, response.content)
+    if file:
+        cleanup.enter_context(file)
+    budget = budgets.replies_on_disk if file else budgets.replies_in_memory
+    claim = budget.claim(request.scope["owner"].account(request.path_info), size)
+    cleanup.callback(claim.release)
+    sent: HttpResponseBase
+    if not claim.granted.is_set():
+        message = f"One user may have {budget.share // budgets.MEGABYTE} MiB of replies unread. Read those first."
+        refusal = error_response(ApiError("too_many_requests", message, is_final=request.method != "GET"))
+        sent, size = refusal, len(refusal.content)
+    elif file:
+        sent = StreamingHttpResponse(read_chunks(file), status=response.status_code, headers=response.headers)
+    else:
+        return response
+    for name, value in response.items():
+        sent.setdefault(name, value)
+    sent["Content-Length"], sent.cookies = size, response.cookies
+    response.content = b""
+    return sent
+
+
+def _spool(content: bytes) -> IO[bytes] | None:
+    with suppress(OSError):  # the disk is full
+        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        if file.write(content) == len(content):
+            file.seek(0)
+            return file
+    return None

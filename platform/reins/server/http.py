@@ -1,0 +1,180 @@
+"""HTTP on one connection: it keeps a body in memory, within its owner's budget, and hands it on without a copy."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+from http import HTTPStatus
+from io import BytesIO
+from typing import Any
+
+from daphne.http_protocol import WebRequest
+from django.conf import settings
+from twisted.web import http
+
+from reins.server import budgets, owners
+from reins.server.budgets import SMALL_BYTES
+from reins.server.connections import Connection
+from requests_app.core.claims import Claim
+from requests_app.core.errors import ApiError
+
+LINGER_SECONDS = 10
+PIPELINED_BYTES = 2**16
+
+
+class Body(BytesIO):
+    """Any thread may close it, which frees its memory and releases its claim."""
+
+    claim: Claim | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._loop = asyncio.get_running_loop()
+
+    def close(self) -> None:
+        super().close()
+        claim, self.claim = self.claim, None
+        if claim:
+            with suppress(RuntimeError):  # the event loop has ended
+                self._loop.call_soon_threadsafe(claim.release)
+
+
+class Request(WebRequest):
+    body: Body
+    refusal: ApiError | None = None  # why its body was not read
+
+    def gotLength(self, length: int | None) -> None:
+        self.content: BytesIO = Body()  # Twisted would use a temporary file, which nothing bounds
+
+    def process(self) -> Any:
+        """Daphne would copy the body twice, so it sees an empty one. The application gets `body` itself."""
+        assert isinstance(self.content, Body)
+        self.body, self.content = self.content, BytesIO()
+        self.connection: Connection = self.transport
+        processing = super().process()
+        if self.application_queue is None:  # it was a websocket's handshake, or Daphne refused it
+            self.body.close()
+        return processing
+
+    def setResponseCode(self, code: int, message: bytes | None = None) -> None:
+        with suppress(ValueError):  # Twisted knows no phrase for 422 or 429
+            message = message or HTTPStatus(code).phrase.encode()
+        super().setResponseCode(code, message)
+
+    def handle_exception(self, exception: Exception) -> None:
+        """Aborts the connection if the reply has started. Daphne would leave the client waiting for ever."""
+        if not self._response_started:
+            super().handle_exception(exception)
+        elif self.channel and not self.finished:
+            self.channel.transport.abortConnection()
+
+
+class Channel(http.HTTPChannel):
+    """A body that is too big is discarded, and its request goes on at once without it.
+
+    Its Content-Length then makes Django refuse it, in the API's error format.
+    """
+
+    transport: Any
+    length: int | None
+    _discarding = False  # nothing more is parsed, and the connection closes after the reply
+    _claiming: asyncio.Task[None] | None = None
+
+    def connectionMade(self) -> None:
+        # Twisted must not parse forms: curl labels JSON as a form by default, and parsing would block the event loop.
+        self.requestFactory: Any = partial(Request, parsePOSTFormSubmission=False)
+        super().connectionMade()
+
+    def connectionLost(self, reason: Any) -> None:
+        self._stop_claiming()
+        super().connectionLost(reason)
+
+    def dataReceived(self, data: bytes) -> None:
+        if not self._discarding:
+            super().dataReceived(data)
+
+    def allHeadersReceived(self) -> None:
+        if self.length and self.length > settings.REINS_MAX_BODY_BYTES:
+            self._discard(self.length)
+            self.requests[-1].requestHeaders.removeHeader(b"Expect")
+            self.length = 0
+        super().allHeadersReceived()
+
+    def rawDataReceived(self, data: bytes) -> None:
+        if self._discarding:
+            return
+        if self._handlingRequest:
+            self._keep_pipelined(data)
+            return
+        request = self.requests[-1]
+        super().rawDataReceived(data)
+        if hasattr(request, "body"):  # it is complete
+            return
+        received = request.content.tell()
+        if received > settings.REINS_MAX_BODY_BYTES:  # it came in chunks
+            self._go_on_without_body(received)
+        elif self._claiming:
+            self.transport.expect((self.length or 0) - received)
+        elif (self.length or received) > SMALL_BYTES:
+            self.transport.hold("body")
+            self._claiming = asyncio.create_task(self._claim(request))
+
+    def allContentReceived(self) -> None:
+        self._stop_claiming()
+        body = self.requests[-1].content
+        if body.claim:
+            body.claim.shrink(body.tell())
+        self.transport.expect(0)
+        super().allContentReceived()
+
+    def requestDone(self, request: Any) -> None:
+        self.transport.assign(owners.ANONYMOUS)
+        if self._discarding:  # closing while the client is still sending would reset the connection and lose the reply
+            self.requests.remove(request)
+            self.transport.loseWriteConnection()
+            self.setTimeout(LINGER_SECONDS)
+        else:
+            super().requestDone(request)
+
+    def _keep_pipelined(self, data: bytes) -> None:
+        """Twisted would stop reading, and so miss a disconnect. A client must resend what it gets no reply to."""
+        self._dataBuffer = [b"".join([*self._dataBuffer, data])]
+        if len(self._dataBuffer[0]) > PIPELINED_BYTES:
+            self._dataBuffer, self._discarding = [], True
+            self.requests[-1].setHeader(b"Connection", b"close")
+
+    async def _claim(self, request: Request) -> None:
+        owner = await owners.identify({n.lower(): v[-1] for n, v in request.requestHeaders.getAllRawHeaders()})
+        self.transport.assign(owner)
+        size = self.length or settings.REINS_MAX_BODY_BYTES
+        claim = budgets.unread_input.claim(owner.account(self._path.decode("latin-1")), size)
+        try:
+            request.content.claim = await asyncio.wait_for(claim.wait(), budgets.WAIT_SECONDS)  # type: ignore[attr-defined]
+        except TimeoutError:
+            request.refusal = too_much_input()
+            self._go_on_without_body(0)
+        except asyncio.CancelledError:
+            claim.release()
+            raise
+        self.transport.release("body")
+
+    def _stop_claiming(self) -> None:
+        if claiming := self._claiming:
+            self._claiming = None
+            claiming.cancel()
+            self.transport.release("body")
+
+    def _go_on_without_body(self, length: int) -> None:
+        self._discard(length)
+        self.requests[-1].content.seek(0)
+        self.requests[-1].content.truncate()
+        self.allContentReceived()
+
+    def _discard(self, length: int) -> None:
+        self._discarding = True
+        self.requests[-1].requestHeaders.setRawHeaders(b"Content-Length", [b"%d" % length])
+        self.requests[-1].setHeader(b"Connection", b"close")
+
+
+def too_much_input() -> ApiError:
+    megabytes = budgets.unread_input.share // budgets.MEGABYTE
+    return ApiError("too_many_requests", f"One user may have {megabytes} MiB of input under way. Send less at once.")
