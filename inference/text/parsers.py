@@ -84,8 +84,9 @@ class MarkerParser(Parser):
             self._emit(part, self.held.rstrip() if self._follows_part else self.held)
         elif not is_cut:
             _, tag, inside = self._call.partition(CALL_TAGS[0])  # models often leave out the last tag
-            self._end_call(_read_calls(inside.strip()) if self._call.startswith(tag) else [])
-            self._emit("content", "" if self._parts["calls"] else self._call)
+            calls = _read_calls(inside.strip()) if self._call.startswith(tag) else []
+            self._end_call(calls)
+            self._emit("content", "" if calls else self._call)
 
     # These methods are the states. Each consumes what it can of the held text, and returns whether the state changed.
 

@@ -101,8 +101,8 @@ def test_a_models_own_response_template_is_followed(prompt, text, ending, expect
 
 def test_a_call_that_its_template_cannot_read_becomes_content():
     parser = TemplateParser(SamplingParams(tools=TOOLS), TEMPLATE, "<|assistant|>")
-    _, content, calls, cut, reason = read(parser, "[call add]two[/call] more", [1], "stop")
-    assert (content[:3], content[-5:], calls, cut, reason) == ("two", " more", [], "", "stop")
+    _, content, calls, cut, reason = read(parser, "So [[call add]two[/call] more", [1], "stop")
+    assert (content, calls, cut, reason) == ("So [[call add]two[/call] more", [], "", "stop")
 
 
 def test_a_prompt_that_its_template_cannot_read_is_the_requests_own_fault():
