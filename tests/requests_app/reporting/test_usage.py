@@ -11,7 +11,7 @@ from requests_app.lifecycle import settling
 from requests_app.models import Body, Chunk, Request
 from requests_app.operations import retention
 from requests_app.reporting import counts, usage
-from requests_app.streaming import broker
+from requests_app.streaming import snapshots
 
 START = datetime(2026, 1, 30, tzinfo=UTC)
 VALUES = {
@@ -63,7 +63,7 @@ def summed(records, groups):
 
 
 def reported(groups, filters):
-    rows = usage.report(groups, filters, {})
+    rows = list(usage.report(groups, filters, {}))
     return {tuple(row[name] for name in groups): [row[name] for name in usage.SUMS] for row in rows}
 
 
@@ -107,5 +107,5 @@ def test_blanking_leaves_no_text_and_a_subscriber_that_is_behind_is_told(world):
     settling.settle(1000)
     assert retention.blank_batch(datetime.now(UTC) + timedelta(days=1)) == 1
     assert (list(Body.objects.values_list("input", "params", "prompts")), Chunk.objects.count()) == ([(None,) * 3], 0)
-    [snapshot] = broker.read_snapshots({claim.request.public_id: [1]}).values()
-    assert (snapshot.choices, snapshot.final.error["code"]) == ([], "texts_blanked")
+    [snapshot] = snapshots.read_snapshots({claim.request.public_id: [1]}).values()
+    assert (snapshot.choices, snapshot.final.error["code"]) == ({}, "texts_blanked")

@@ -14,7 +14,7 @@ from requests_app.lifecycle import transitions
 from requests_app.lifecycle.changes import AbortCause
 from requests_app.lifecycle.outputs import OutputDelta
 from requests_app.models import Request
-from requests_app.streaming import broker
+from requests_app.streaming import broker, snapshots
 from requests_app.streaming.broker import Subscription
 from requests_app.streaming.connection import ClientConnection
 from requests_app.streaming.runtime import WebRuntime
@@ -43,7 +43,7 @@ def fail():
 
 def catch_up(subscription):
     subscription.apply_snapshot(
-        broker.read_snapshots({subscription.public_id: subscription.offsets})[subscription.public_id]
+        snapshots.read_snapshots({subscription.public_id: subscription.offsets})[subscription.public_id]
     )
 
 
@@ -68,7 +68,7 @@ def test_lost_and_repeated_notices_lose_and_repeat_nothing(world):
     catch_up(subscription)
     assert subscription.apply_notice(0, 3, [("d", None)], None)
     world.append(claim, "e", first=4, finish_reason="stop", complete=True)
-    stale = broker.read_snapshots({subscription.public_id: [4]})[subscription.public_id]
+    stale = snapshots.read_snapshots({subscription.public_id: [4]})[subscription.public_id]
     assert subscription.apply_notice(0, 4, [("e", None)], "stop")
     subscription.apply_snapshot(stale)
     assert delivered(subscription) == [("abcde", 5, "stop")]

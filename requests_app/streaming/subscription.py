@@ -1,0 +1,129 @@
+"""One client's view of one request. It holds little, however far behind its client is."""
+
+import asyncio
+from array import array
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, replace
+
+from requests_app.lifecycle.outputs import Piece, is_visible
+from requests_app.streaming.snapshots import FinalState, Snapshot
+
+PIECES_AT_ONCE = 256  # in one list of updates, which is encoded on the event loop
+PIECES_KEPT = 32  # from notices, for a client that is not waiting for any. The rest stay in the database
+
+
+@dataclass(slots=True)
+class ChoiceUpdate:
+    """The pieces of one choice that a client has not been sent yet."""
+
+    index: int
+    pieces: list[Piece]
+    offset: int  # how many of the choice's pieces have been delivered, these included
+    finish_reason: str | None
+
+    @property
+    def has_output(self) -> bool:
+        return any(map(is_visible, self.pieces))
+
+
+class Subscription:
+    """Gives every piece once and in order, and then the final state."""
+
+    def __init__(self, public_id: str, offsets: list[int]) -> None:
+        self.public_id = public_id
+        self.offsets = array("I", offsets)
+        self.piece_count = sum(offsets)  # over all choices
+        self.final: FinalState | None = None  # set as the last updates are yielded
+        self.has_ended = False  # nothing is left to read, though some updates may be left to yield
+        self.wants_output = True
+        self.is_waiting = False  # its client has been sent everything, and asks for more
+        self.on_waiting: Callable[[Subscription], None] | None = None
+        self._final: FinalState | None = None
+        self._finished = bytearray(len(offsets))
+        self._undelivered: dict[int, ChoiceUpdate] = {}
+        self._undelivered_pieces = 0
+        self._changed = asyncio.Event()
+
+    async def updates(self, timeout: float | None = None) -> AsyncIterator[list[ChoiceUpdate]]:  # noqa: ASYNC109
+        """Yields what is new until the request ends, or an empty list after `timeout` seconds with nothing new."""
+        while self._undelivered or not self.has_ended:
+            if not self._undelivered:
+                if not await self._wait(timeout):
+                    yield []
+                continue
+            updates = self._take()
+            if has_more := bool(self._undelivered):
+                await asyncio.sleep(0)
+            self.final = None if has_more else self._final
+            yield updates
+        self.final = self._final
+
+    def result(self) -> FinalState:
+        """Call it once `updates` is exhausted."""
+        if self.final is None:
+            raise RuntimeError(f"{self.public_id} has not ended")
+        return self.final
+
+    def skip_output(self) -> None:
+        """From now on it only waits for the final state."""
+        self.wants_output = False
+        self._undelivered.clear()
+
+    def apply_notice(self, index: int, first: int, pieces: list[Piece], finish_reason: str | None) -> bool:
+        """Returns False if the database must be read, as an earlier notice was lost or this one could not be kept."""
+        if not self.wants_output:
+            return True
+        if first == self.offsets[index] and (self.is_waiting or self._undelivered_pieces + len(pieces) <= PIECES_KEPT):
+            self._add(index, pieces, finish_reason)
+        return first + len(pieces) <= self.offsets[index]
+
+    def apply_snapshot(self, snapshot: Snapshot) -> None:
+        for index, choice in snapshot.choices.items() if self.wants_output else ():
+            # Notices may have delivered some of these pieces while the snapshot was being read.
+            self._add(index, choice.pieces[self.offsets[index] - choice.first :], choice.finish_reason)
+        if snapshot.final:
+            self._final, self.has_ended = snapshot.final, True
+            self._changed.set()
+
+    @property
+    def has_updates(self) -> bool:
+        return bool(self._undelivered)
+
+    async def _wait(self, seconds: float | None) -> bool:
+        self._changed.clear()
+        self.is_waiting = True
+        if self.on_waiting:
+            self.on_waiting(self)
+        try:
+            async with asyncio.timeout(seconds):
+                return await self._changed.wait()
+        except TimeoutError:
+            return False
+        finally:
+            self.is_waiting = False
+
+    def _add(self, index: int, pieces: list[Piece], finish_reason: str | None) -> None:
+        if self._finished[index] or not (pieces or finish_reason):
+            return
+        self.offsets[index] += len(pieces)
+        self.piece_count += len(pieces)
+        self._undelivered_pieces += len(pieces)
+        self._finished[index] = bool(finish_reason)
+        update = self._undelivered.setdefault(index, ChoiceUpdate(index, [], 0, None))
+        update.pieces += pieces
+        update.offset, update.finish_reason = self.offsets[index], finish_reason
+        self._changed.set()
+
+    def _take(self) -> list[ChoiceUpdate]:
+        taken, room = [], PIECES_AT_ONCE
+        while self._undelivered and room > 0:
+            update = next(iter(self._undelivered.values()))
+            if len(update.pieces) <= room:
+                del self._undelivered[update.index]
+            else:
+                pieces, update.pieces = update.pieces[:room], update.pieces[room:]
+                update = replace(update, pieces=pieces, offset=update.offset - len(update.pieces), finish_reason=None)
+            taken.append(update)
+            room -= len(update.pieces) or 1
+            self._undelivered_pieces -= len(update.pieces)
+        return taken
