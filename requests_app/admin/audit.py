@@ -7,6 +7,7 @@ from django.contrib import admin
 from django.contrib.auth.admin import GroupAdmin, UserAdmin
 from django.contrib.auth.models import Group, User
 from django.http import HttpRequest
+from django.template.defaultfilters import pluralize
 from django.urls import reverse
 from django.utils.html import format_html_join
 from django.utils.text import Truncator
@@ -48,10 +49,11 @@ class AuditAdmin(ReadOnlyAdmin):
 
     def stopped(self, entry: AuditEntry) -> str | None:
         rows = [
-            (reverse("admin:requests_app_request_change", args=[each["id"]]), each["id"], each["completion_tokens"])
+            (reverse("admin:requests_app_request_change", args=[each["id"]]), each["id"], count, pluralize(count))
             for each in entry.result.get("stopped", ())
+            for count in [each["completion_tokens"]]
         ]
-        return format_html_join("", '<div><a href="{}">{}</a> after {} tokens</div>', rows) or None
+        return format_html_join("", '<div><a href="{}">{}</a> after {} token{}</div>', rows) or None
 
 
 class AuditedAdmin(admin.ModelAdmin):

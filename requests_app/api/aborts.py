@@ -1,14 +1,17 @@
 """Aborting over REST."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
+from django.http import HttpResponseBase
 from pydantic import AfterValidator, Field
-from rest_framework.response import Response
 
+from requests_app.api import replies
 from requests_app.api.base import ApiView
 from requests_app.api.schemas import named, operation
 from requests_app.api.validation import Body, Length, Note, ShortText
-from requests_app.core import limits, threads
+from requests_app.core import json_text, limits, threads
+from requests_app.core.budget import Meter
 from requests_app.core.errors import ApiError, invalid, no_such_request, quoted
 from requests_app.core.writer import write_urgent
 from requests_app.operations import aborting
@@ -52,27 +55,34 @@ class AbortView(ApiView):
     @operation(
         "abort", "Abort by name or by selector", named("AbortReply"), AbortBody, {"stop_all": True, "dry_run": True}
     )
-    def post(self, request: Any) -> Response:
+    def post(self, request: Any) -> HttpResponseBase:
         body, scope = AbortBody.read(self.read_body()), self.caller.abort_scope()
         if {body.stop_all, body.abort_all} == {True, False}:
             raise invalid("abort_all", "is another name for `stop_all`, and contradicts it")
         conditions = {name: getattr(body, name) for name in CONDITIONS}
         selector = Selector(body.req_ids, bool(body.stop_all or body.abort_all), **conditions)
+        user, unknown = self.caller.user.pk, selector.unknown_names(self.caller.scope("abort_request").get("user_id"))
         if body.dry_run:
-            outcome = aborting.dry_run(selector, scope)
-        else:
-            outcome = write_urgent(aborting.abort, selector, scope, self.caller.as_actor(body.note))
+            return replies.json_reply(user, lambda meter: _reply(aborting.dry_run(selector, scope, meter), unknown))
+        outcome = write_urgent(aborting.abort, selector, scope, self.caller.as_actor(body.note))
+        return replies.json_reply(user, lambda meter: _reply(outcome, unknown))
 
-        result = {
-            "aborted": [
-                {"request_id": f"{stopped.public_id}_{index}", "output_token_count": count}
-                for stopped in outcome.stopped
-                for index, count in stopped.choices.items()
-            ],
-            "not_found": outcome.not_found,
-            "already_finished": [{"request_id": name, "status": s} for name, s in outcome.already_finished.items()],
-        }
-        return Response({"request_id": outcome.public_id, "status": "success", "error_message": None, "result": result})
+
+def _reply(outcome: aborting.Outcome, unknown: dict[str, str]) -> Iterator[str]:
+    result = {
+        "not_found": outcome.not_found,
+        "already_finished": [{"request_id": name, "status": s} for name, s in outcome.already_finished.items()],
+        **({"unknown": unknown} if unknown else {}),
+    }
+    aborted = (
+        {"request_id": f"{stopped.public_id}_{index}", "output_token_count": count}
+        for stopped in outcome.stopped
+        for index, count in stopped.choices.items()
+    )
+    yield replies.opening({"request_id": outcome.public_id, "status": "success", "error_message": None}, "result")
+    yield '{"aborted":'
+    yield from replies.json_list(replies.in_groups(aborted), Meter())
+    yield f",{json_text.dumps(result).removeprefix('{')}}}"
 
 
 def abort_one(view: ApiView, public_id: str) -> None:

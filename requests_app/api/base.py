@@ -20,6 +20,7 @@ from rest_framework.views import APIView
 from requests_app.admission.calls import Call
 from requests_app.admission.idempotency import Retry
 from requests_app.admission.prepare import GenerationRequest, RequestContext
+from requests_app.api import replies
 from requests_app.api.validation import decode
 from requests_app.auth import owners
 from requests_app.auth.callers import Caller, no_credentials
@@ -96,7 +97,7 @@ class Protocol(ABC):
         return []
 
     async def reply(self, request: Request, subscription: Subscription) -> Json:
-        """The body of a reply that is not streamed."""
+        """The body of a reply that is not streamed. Its `choices` may be a `replies.Builder`."""
         raise NotImplementedError
 
 
@@ -211,12 +212,14 @@ class GenerationView(ApiView):
             return event_stream(encode_stream(protocol, row, subscription), row.public_id)
 
         reply, headers = await protocol.reply(row, subscription), {"X-Request-Id": row.public_id}
-        if row.background or not (error := subscription.result().error):
-            return JsonResponse(reply, headers=headers)
-        # The output so far and its usage stand beside the error.
-        status, _ = CODES[error["code"]]
-        headers["X-Should-Retry"] = "false"
-        return JsonResponse(reply | protocol.encode_error(error), status=status, headers=headers)
+        status = 200
+        if not row.background and (error := subscription.result().error):
+            # The output so far and its usage stand beside the error.
+            reply, (status, _) = reply | protocol.encode_error(error), CODES[error["code"]]
+            headers["X-Should-Retry"] = "false"
+        if callable(reply.get("choices")):
+            return replies.reply_with_builder(row.user_id, reply, "choices", status, headers)
+        return JsonResponse(reply, status=status, headers=headers)
 
 
 async def _to_the_end(answer: Coroutine[Any, Any, T]) -> T:

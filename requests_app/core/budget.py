@@ -21,6 +21,10 @@ class Meter:
         self.largest = 0
         self._most = most
 
+    @property
+    def room(self) -> float:
+        return self._most - self.total
+
     def count(self, size: int) -> None:
         self.total, self.largest = self.total + size, max(self.largest, size)
         if self.total > self._most:

@@ -206,9 +206,7 @@ def whole(request: Request) -> list[tuple[Choice, list[Piece]]]:
     return [(c, pieces[c.pk] + ([held_piece(c)] if c.held and not request.is_live else [])) for c in choices]
 
 
-def read_choices(request: Request, shown: bool = True) -> list[tuple[Choice, OutputDelta | None]]:
-    if not shown:
-        return [(choice, None) for choice in sorted(request.choices.all(), key=lambda choice: choice.index)]
+def read_choices(request: Request) -> list[tuple[Choice, OutputDelta]]:
     return [(choice, OutputDelta.of(pieces)) for choice, pieces in whole(request)]
 
 

@@ -1,6 +1,6 @@
 """Requests, with their inputs, outputs and events. Only `requests_app.lifecycle` changes a request's state."""
 
-from typing import Any, Self
+from typing import Self
 
 from django.conf import settings
 from django.db import models
@@ -208,11 +208,6 @@ class Request(models.Model):
     @property
     def is_live(self) -> bool:
         return self.finished_at is None
-
-    @staticmethod
-    def redact_error(error: Any) -> dict[str, Any]:
-        """Removes the message from a rejected request's error, because the message can quote the request's body."""
-        return error | {"message": "The message is withheld with the request's texts."}
 
 
 class Body(models.Model):

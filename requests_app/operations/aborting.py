@@ -10,12 +10,15 @@ from django.db.models import Max
 
 from requests_app.auth.callers import AbortScope, Actor
 from requests_app.core import database
+from requests_app.core.budget import Meter
 from requests_app.lifecycle import transitions
 from requests_app.lifecycle.changes import AbortCause, EndedRequest
 from requests_app.models import Choice, Request
 from requests_app.models.requests import RequestQuerySet
 from requests_app.operations import audit
 from requests_app.operations.selectors import Selector
+
+REQUEST_BYTES, CHOICE_BYTES = 400, 60  # what each takes in an Outcome
 
 _CHOICE_ID = re.compile(r"(.+)_(0|[1-9][0-9]{0,8})")
 
@@ -39,9 +42,9 @@ def abort_listed(requests: RequestQuerySet, described: Mapping[str, Any], actor:
     return _audited(actor, described, lambda stop: Outcome(stop(requests.among_live())))
 
 
-def dry_run(selector: Selector, abort_scope: AbortScope) -> Outcome:
+def dry_run(selector: Selector, abort_scope: AbortScope, meter: Meter | None = None) -> Outcome:
     with database.read_snapshot():
-        return _select(selector, abort_scope, _as_if_stopped)
+        return _select(selector, abort_scope, lambda requests: _as_if_stopped(requests, meter or Meter()))
 
 
 @transaction.atomic(savepoint=False)
@@ -55,13 +58,15 @@ def _audited(actor: Actor, selector: Mapping[str, Any], select: Callable[[Stop],
     return outcome
 
 
-def _as_if_stopped(requests: RequestQuerySet) -> list[EndedRequest]:
+def _as_if_stopped(requests: RequestQuerySet, meter: Meter) -> list[EndedRequest]:
     live = requests.live()
-    counts = live.values_list("pk", "public_id", "completion_tokens")
-    found = {pk: EndedRequest(public_id, tokens, {}) for pk, public_id, tokens in counts}
-    choices = Choice.objects.filter(request__in=live, finish_reason=None).order_by("index")
-    for pk, index, count in choices.values_list("request", "index", "completion_tokens"):
-        found[pk].choices[index] = count
+    counts = live.values_list("pk", "public_id", "completion_tokens", "choice_count")
+    meter.count(sum(REQUEST_BYTES + CHOICE_BYTES * choice_count for *_, choice_count in counts))
+    found = {pk: EndedRequest(public_id, tokens, {}) for pk, public_id, tokens, _ in counts}
+    for some in database.in_batches(list(found), 100):
+        choices = Choice.objects.filter(request__in=some, finish_reason=None).order_by("request", "index")
+        for pk, index, count in choices.values_list("request", "index", "completion_tokens"):
+            found[pk].choices[index] = count
     return [found[pk] for pk in sorted(found)]
 
 

@@ -27,7 +27,8 @@ def add(requests: Iterable[Request]) -> None:
 
 def read() -> Counts:
     """The stored counts plus the unsettled requests. Call it in a `read_snapshot`, so that none is counted twice."""
-    counts = _count(Request.objects.unsettled().exclude(started_at=None, finished_at=None))
+    unsettled = Request.objects.unsettled().exclude(started_at=None, finished_at=None)
+    counts = _count(unsettled.defer("label", "end_user", "abort_note", "error"))
     for name, model, part, value in Count.objects.values_list("name", "model", "part", "value"):
         counts[name, model, part] += value
     return counts

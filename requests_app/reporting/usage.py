@@ -1,5 +1,6 @@
 """Usage reports. Each adds the daily tallies of settled requests to the few requests that are not settled yet."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, date, datetime, time, timedelta
@@ -10,6 +11,7 @@ from django.db.models import CharField, Count, Q, QuerySet, Sum
 from django.db.models.functions import Cast, Left
 
 from requests_app.core import database
+from requests_app.core.budget import Meter
 from requests_app.core.errors import invalid
 from requests_app.models import ApiKey, PrunedDay, Request, Tally
 from requests_app.models.fields import AnyTextField
@@ -18,6 +20,7 @@ GROUPS = ("day", "month", "user", "key", "end_user", "model", "status")
 FILTERS = (*GROUPS, "created_after", "created_before")
 SUMS = ("requests", "prompt_tokens", "completion_tokens")
 DAY = timedelta(days=1)
+ROW_BYTES = 250  # what a group's sums take in memory, besides its names
 EARLIEST, LATEST = datetime(1, 1, 2, tzinfo=UTC), datetime(9999, 12, 1, tzinfo=UTC)  # for a period with an open end
 
 _TALLY_COLUMNS = {name: name for name in ("key", "end_user", "model", "status")} | {"user": "user__username"}
@@ -56,8 +59,11 @@ def tokens_of(key: ApiKey, day: date) -> int:
         return cursor.fetchone()[0]
 
 
-def report(groups: Sequence[str], filters: Mapping[str, Any], scope: Mapping[str, Any]) -> list[dict[str, Any]]:
+def report(
+    groups: Sequence[str], filters: Mapping[str, Any], scope: Mapping[str, Any], meter: Meter | None = None
+) -> Iterator[dict[str, Any]]:
     """Returns a row for each group. `scope` limits it to what the caller may see, as lookups on both tables."""
+    meter = meter or Meter()
     start, end = _period(filters)
     matching = {name: filters[name] for name in _TALLY_COLUMNS if name in filters}
     tallies = Tally.objects.filter(by_end_user__in=["end_user" in {*groups, *filters, *scope}], **scope)
@@ -70,15 +76,15 @@ def report(groups: Sequence[str], filters: Mapping[str, Any], scope: Mapping[str
     record_columns = {name: Cast(column, AnyTextField()) for name, column in _RECORD_COLUMNS.items()}
 
     with database.read_snapshot():
-        totals = _sum(tallies, groups, _TALLY_COLUMNS, "day", [Sum(name, default=0) for name in SUMS])
         remaining = [records.filter(created_at__gte=start, created_at__lt=end).unsettled()]
         for since, until in _partial_days(start, midnight(first_day), midnight(end_day), end):
             remaining.append(records.filter(settled=True, created_at__gte=since, created_at__lt=until))
+        totals = _sum(tallies, groups, _TALLY_COLUMNS, "day", [Sum(name, default=0) for name in SUMS], meter)
         for some in remaining:
-            for group, amounts in _sum(some, groups, record_columns, "created_at", _RECORD_SUMS).items():
+            for group, amounts in _sum(some, groups, record_columns, "created_at", _RECORD_SUMS, meter).items():
                 totals[group] = tuple(map(sum, zip(totals.get(group, (0, 0, 0)), amounts, strict=True)))
     rows = ([value or None for value in group] + [*totals[group]] for group in sorted(totals))
-    return [dict(zip((*groups, *SUMS), row, strict=True)) for row in rows]
+    return (dict(zip((*groups, *SUMS), row, strict=True)) for row in rows)
 
 
 def midnight(day: date) -> datetime:
@@ -106,7 +112,7 @@ def _partial_days(start: datetime, first: datetime, last: datetime, end: datetim
 
 
 def _sum(
-    rows: QuerySet[Any], groups: Sequence[str], columns: Mapping[str, Any], when: str, sums: Sequence[Any]
+    rows: QuerySet[Any], groups: Sequence[str], columns: Mapping[str, Any], when: str, sums: Sequence[Any], meter: Meter
 ) -> dict[tuple[str, ...], tuple[int, ...]]:
     """Returns the sums for each combination of the groups' values. A missing value is given as ""."""
     named = {f"sum_{index}": each for index, each in enumerate(sums)}
@@ -115,4 +121,8 @@ def _sum(
     # Both databases write a date as ISO text, in UTC. Django's own truncation calls Python for each row on SQLite.
     periods = {name: Left(Cast(when, CharField()), length) for name, length in (("day", 10), ("month", 7))}
     found = rows.values_list(*(periods.get(name) or columns[name] for name in groups)).annotate(**named)
-    return {tuple([value or "" for value in row[: -len(sums)]]): row[-len(sums) :] for row in found}
+    if meter.room < math.inf:  # One row more than fits is enough for the meter to refuse.
+        found = found[: int(meter.room) // ROW_BYTES + 1]
+    totals = {tuple([value or "" for value in row[: -len(sums)]]): row[-len(sums) :] for row in found}
+    meter.count(sum(ROW_BYTES + sum(map(len, group)) for group in totals))
+    return totals

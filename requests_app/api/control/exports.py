@@ -1,81 +1,104 @@
 """/api/requests/export.csv and export.jsonl. Rows are read in pages, so memory is flat and no transaction is long."""
 
-import csv
-import io
 import json
-import re
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from django.http import StreamingHttpResponse
 
+from requests_app.api import replies
 from requests_app.api.base import ApiView
-from requests_app.api.control import pages, serializers
+from requests_app.api.control import csv_cells, pages, serializers, stored_records
 from requests_app.api.control.filters import ExportFilters
+from requests_app.api.control.stored_records import Record
 from requests_app.api.schemas import operation
 from requests_app.auth.callers import Caller
-from requests_app.core import threads
+from requests_app.core.budget import Meter
+from requests_app.core.errors import invalid
 from requests_app.core.writer import writer
-from requests_app.models import Request
-from requests_app.models.fields import compact_json, printable
+from requests_app.lifecycle import outputs
+from requests_app.models.fields import compact_json
 from requests_app.models.requests import RequestQuerySet
 from requests_app.operations import audit
 
-SUMMARIES_AT_ONCE = 1000
-RECORDS_AT_ONCE = 50
+SUMMARIES_AT_ONCE = 200
 CONTENT_TYPES = {"csv": "text/csv; charset=utf-8", "jsonl": "application/x-ndjson"}
-
-# Matches where a spreadsheet could see the start of a formula. In many locales it splits at semicolons even in quotes.
-_FORMULA = re.compile(r"^(?=[\t\r\n])|(?:^|(?<=[;\t]))(?=[\s\"]*+[-=+@\uff0d\uff1d\uff0b\uff20])")
+BYTE_ORDER_MARK = "\ufeff"  # Without it, Excel reads the file in the system's legacy encoding.
+# Programs may read the columns by position, so a field that records gain does not become one.
+COLUMNS = [name for name in serializers.SummarySerializer.Meta.fields if name != "weights"]
 
 
 class ExportView(ApiView):
     @operation("export", "Export requests", streams=("text/csv", "application/x-ndjson"), filters=ExportFilters)
     def get(self, request: Any, kind: str) -> StreamingHttpResponse:
         chosen = ExportFilters.read(request.query_params, self.caller.visible())
+        with_texts, for_excel = (chosen.given.get(name) == "true" for name in ("texts", "excel"))
+        if for_excel and kind != "csv":
+            raise invalid("excel", "applies only to export.csv")
         if self.caller.can("view_request"):
             entry = self.caller.as_actor(), audit.Action.EXPORT, request.query_params.dict(), {"format": kind}
             writer.submit(audit.record, *entry).result()
-        content = _stream(chosen.qs, self.caller, kind, chosen.given.get("texts") == "true")
+        build = partial(_csv, for_excel) if kind == "csv" else _jsonl
+        content = replies.stream(self.caller.user.pk, partial(build, chosen.qs, self.caller, with_texts))
         headers = {"Content-Disposition": f'attachment; filename="requests.{kind}"', "X-Accel-Buffering": "no"}
         return StreamingHttpResponse(content, content_type=CONTENT_TYPES[kind], headers=headers)
 
 
-async def _stream(requests: RequestQuerySet, caller: Caller, kind: str, with_texts: bool) -> AsyncIterator[bytes]:
-    columns = [*serializers.SummarySerializer.Meta.fields, *(("input", "output") if with_texts else ())]
-    yield _csv([columns]) if kind == "csv" else b""
-    encoded = (_encode(rows, kind, columns) for rows in _read_pages(requests, caller, with_texts))
-    while (data := await threads.reports.run(next, encoded, None)) is not None:
-        yield data
+def _jsonl(requests: RequestQuerySet, caller: Caller, with_texts: bool, meter: Meter) -> Iterator[str]:
+    if not with_texts:
+        yield from (f"{compact_json(fields)}\n" for fields in _summaries(requests, caller, meter))
+        return
+    for parts in _records(requests, caller, stored_records.as_json, meter):
+        yield from parts
+        yield "\n"
 
 
-def _read_pages(requests: RequestQuerySet, caller: Caller, with_texts: bool) -> Iterator[Iterable[dict[str, Any]]]:
-    size, position = RECORDS_AT_ONCE if with_texts else SUMMARIES_AT_ONCE, None
-    while found := serializers.summaries(pages.older(requests, position)[:size], caller):
-        position = next(reversed(found))
-        if with_texts:
-            page = Request.objects.filter(pk__in=[pk for _, pk in found])
-            yield serializers.records(pages.older(page, None), caller)
+def _csv(for_excel: bool, requests: RequestQuerySet, caller: Caller, with_texts: bool, meter: Meter) -> Iterator[str]:
+    yield BYTE_ORDER_MARK * for_excel + csv_cells.row([*COLUMNS, *["input", "output"] * with_texts]) + "\r\n"
+    if not with_texts:
+        yield from (f"{_summary_cells(fields)}\r\n" for fields in _summaries(requests, caller, meter))
+        return
+    for parts in _records(requests, caller, _as_csv, meter):
+        yield from parts
+
+
+def _summaries(requests: RequestQuerySet, caller: Caller, meter: Meter) -> Iterator[dict[str, Any]]:
+    position = None
+    while rows := serializers.summaries(pages.older(requests, position)[:SUMMARIES_AT_ONCE], caller):
+        position = rows[-1].created_at, rows[-1].pk
+        meter.count(sum(row.size for row in rows))
+        yield from (row.fields for row in rows)
+
+
+def _records(
+    requests: RequestQuerySet, caller: Caller, encode: stored_records.Encoder, meter: Meter
+) -> Iterator[Iterator[str]]:
+    position = None
+    while found := list(pages.older(requests, position).values_list("created_at", "pk")[:SUMMARIES_AT_ONCE]):
+        position = found[-1]
+        yield from stored_records.encode_each([pk for _, pk in found], caller, encode, meter)
+
+
+def _summary_cells(fields: dict[str, Any]) -> str:
+    return csv_cells.row(fields[name] for name in COLUMNS)
+
+
+def _as_csv(record: Record, meter: Meter) -> Iterator[str]:
+    yield f"{_summary_cells(record.summary)},"
+    yield from csv_cells.long_cell(csv_cells.readable_json(record.input(meter)))
+    yield ","
+    yield from csv_cells.long_cell(_output(record, meter))
+    yield "\r\n"
+
+
+def _output(record: Record, meter: Meter) -> Iterator[str]:
+    """The text of the only choice, or a JSON list with the text of each."""
+    for choice in record.choices:
+        pieces = outputs.each_piece(choice, record.has_ended, meter, with_marks=False)
+        text = "".join(content for content, _ in pieces) if record.shows_texts else None
+        if len(record.choices) == 1:
+            yield text or ""
         else:
-            yield found.values()
-
-
-def _encode(rows: Iterable[dict[str, Any]], kind: str, columns: list[str]) -> bytes:
-    if kind == "jsonl":
-        return "".join(f"{compact_json(row)}\n" for row in rows).encode()
-    for row in rows if "output" in columns else ():
-        texts = [choice["text"] for choice in row["choices"]]
-        row["output"] = texts[0] if len(texts) == 1 else texts or None
-    return _csv([_cell(row[name]) for name in columns] for row in rows)
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, dict | list | bool):
-        value = json.dumps(value, ensure_ascii=False)
-    return _FORMULA.sub("'", printable(value) or "") if isinstance(value, str) else value
-
-
-def _csv(rows: Iterable[Iterable[Any]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text).writerows(rows)
-    return text.getvalue().encode()
+            yield (", " if choice.number else "[") + json.dumps(text, ensure_ascii=False)
+    yield "]" if len(record.choices) > 1 else ""

@@ -110,6 +110,7 @@ class RequestFilters(GroupFilters):
 
 class ExportFilters(RequestFilters):
     texts = filters.ChoiceFilter(choices=[("true", "true"), ("false", "false")], method=lambda rows, *given: rows)
+    excel = filters.ChoiceFilter(choices=[("true", "true"), ("false", "false")], method=lambda rows, *given: rows)
 
 
 class UsageFilters(GroupFilters):

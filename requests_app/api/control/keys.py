@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 from typing import Annotated, Any, ClassVar
 
+from django.http import HttpResponseBase
 from pydantic import Field, PlainValidator
 from rest_framework.response import Response
 
@@ -65,10 +66,10 @@ class TokenBody(Body):
 
 class KeysView(ApiView):
     @operation("list_keys", "List keys", page(named("Key")), filters=KeyFilters, query=PAGING)
-    def get(self, request: Any) -> Response:
+    def get(self, request: Any) -> HttpResponseBase:
         self.caller.require("view_apikey")
         chosen = KeyFilters.read(request.query_params, ApiKey.objects.select_related("user"), pages.PARAMETERS)
-        return pages.page(chosen.qs, request, KeySerializer)
+        return pages.page(chosen.qs, request, pages.serialized(chosen.qs, KeySerializer))
 
     @operation("create_key", "Make a key", {"allOf": [named("Key"), obj(key=TEXT)]}, NewKeyBody, status=201)
     def post(self, request: Any) -> Response:

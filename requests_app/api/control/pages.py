@@ -1,21 +1,24 @@
 """Cursor pagination, newest first. DRF's CursorPagination fails when thousands of rows have the same timestamp."""
 
 import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from django.db.models import Q, QuerySet
-from rest_framework.request import Request
-from rest_framework.response import Response
+from django.http import HttpResponseBase
 from rest_framework.utils.urls import replace_query_param
 
-from requests_app.core import limits
+from requests_app.api import replies
+from requests_app.core import database, limits
+from requests_app.core.budget import Meter
 from requests_app.core.errors import invalid, quoted
 
 PARAMETERS = ("cursor", "page_size")
 DEFAULT_SIZE = 100
 
 Position = tuple[datetime, int]  # a row's `created_at` and primary key
+Describer = Callable[[Sequence[int]], list[Any]]  # the JSON of the rows that have these primary keys, newest first
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _CURSOR = re.compile(r"([np])([0-9]{1,17})-([0-9]{1,18})")
@@ -32,34 +35,46 @@ def _newer(rows: QuerySet[Any], than: Position) -> QuerySet[Any]:
     return rows.order_by("created_at", "pk")
 
 
-def page(rows: QuerySet[Any], request: Request, serializer: Any) -> Response:
-    asked = request.query_params.get("page_size", str(DEFAULT_SIZE))
-    if not (asked.isdecimal() and len(asked) < 19 and int(asked) > 0):
-        raise invalid("page_size", f"must be an integer from 1 to {limits.PAGE_SIZE}, not {quoted(asked)}")
-    size = min(int(asked), limits.PAGE_SIZE)
-    goes_back, position = _cursor(request)
-    found = list((_newer(rows, position) if goes_back and position else older(rows, position))[: size + 1])
-    has_more, found = len(found) > size, found[:size]
-    has_next, has_previous = (True, has_more) if goes_back else (has_more, position is not None)
-    if goes_back:
-        found.reverse()
+def page(rows: QuerySet[Any], request: Any, describe: Describer, at_once: int = DEFAULT_SIZE) -> HttpResponseBase:
+    """It finds the page's rows first, and reads `at_once` of them at a time, since their sizes are not known."""
+    size, (goes_back, position) = _size(request.query_params), _cursor(request.query_params)
+    ordered = _newer(rows, position) if goes_back and position else older(rows, position)
 
-    def link(direction: str, row: Any) -> str:
-        cursor = f"{direction}{(row.created_at - _EPOCH) // timedelta.resolution}-{row.pk}"
+    def link(direction: str, to: Position) -> str:
+        cursor = f"{direction}{(to[0] - _EPOCH) // timedelta.resolution}-{to[1]}"
         return replace_query_param(request.build_absolute_uri(), "cursor", cursor)
 
-    return Response(
-        {
+    def build(meter: Meter) -> Iterator[str]:
+        links = {
             "next": link("n", found[-1]) if found and has_next else None,
             "previous": link("p", found[0]) if found and has_previous else None,
-            "results": serializer(found, many=True, context={"caller": request.auth}).data,
         }
-    )
+        yield replies.opening(links, "results")
+        groups = (describe(pks) for pks in database.in_batches([pk for _, pk in found], at_once))
+        yield from replies.json_list(groups, meter)
+        yield "}"
+
+    with database.read_snapshot():
+        found = list(ordered.values_list("created_at", "pk")[: size + 1])
+        has_more, found = len(found) > size, sorted(found[:size], reverse=True)
+        has_next, has_previous = (True, has_more) if goes_back else (has_more, position is not None)
+        return replies.json_reply(request.user.pk, build)
 
 
-def _cursor(request: Request) -> tuple[bool, Position | None]:
-    if "cursor" not in request.query_params:
+def serialized(rows: QuerySet[Any], serializer: Any) -> Describer:
+    return lambda pks: serializer(older(rows.filter(pk__in=pks), None), many=True).data
+
+
+def _size(query: Mapping[str, str]) -> int:
+    asked = query.get("page_size", str(DEFAULT_SIZE))
+    if not (asked.isdecimal() and len(asked) < 19 and int(asked) > 0):
+        raise invalid("page_size", f"must be an integer from 1 to {limits.PAGE_SIZE}, not {quoted(asked)}")
+    return min(int(asked), limits.PAGE_SIZE)
+
+
+def _cursor(query: Mapping[str, str]) -> tuple[bool, Position | None]:
+    if "cursor" not in query:
         return False, None
-    if not (found := _CURSOR.fullmatch(request.query_params["cursor"])):
+    if not (found := _CURSOR.fullmatch(query["cursor"])):
         raise invalid("cursor", "must come from a page's `next` or `previous`")
     return found[1] == "p", (_EPOCH + timedelta(microseconds=int(found[2])), int(found[3]))

@@ -1,23 +1,24 @@
 """/api/requests/: the record, and background requests."""
 
-import asyncio
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from django.http import JsonResponse
-from rest_framework.response import Response
+from django.http import HttpResponseBase
 
 from requests_app.admission import calls
 from requests_app.admission.prepare import RequestContext
+from requests_app.api import replies
 from requests_app.api.aborts import NoteBody, abort_one
 from requests_app.api.base import ApiView
-from requests_app.api.control import pages
+from requests_app.api.control import pages, stored_records
 from requests_app.api.control.filters import RequestFilters
-from requests_app.api.control.serializers import SummarySerializer, records
+from requests_app.api.control.serializers import summaries
 from requests_app.api.openai.choices import ChatOrCompletionProtocol
 from requests_app.api.schemas import HELLO, PAGING, array, named, operation, page, results
 from requests_app.auth.callers import Caller
 from requests_app.core import threads
+from requests_app.core.budget import Meter
 from requests_app.core.errors import ApiError, no_such_request
 from requests_app.models import Request
 
@@ -48,9 +49,15 @@ class BackgroundProtocol(ChatOrCompletionProtocol):
 
 class RequestsView(ApiView):
     @operation("list_requests", "List requests", page(named("Summary")), filters=RequestFilters, query=PAGING)
-    def get(self, request: Any) -> Response:
+    def get(self, request: Any) -> HttpResponseBase:
         chosen = RequestFilters.read(request.query_params, self.caller.visible(), pages.PARAMETERS)
-        return pages.page(chosen.qs.prefetch_related("user", "key"), request, SummarySerializer)
+
+        def describe(pks: Sequence[int]) -> list[Any]:
+            """A large page is read as it is sent, so it leaves out a request that has since stopped matching."""
+            rows = summaries(chosen.qs.starting_from(Request.objects.filter(pk__in=pks)), self.caller)
+            return [row.fields for row in sorted(rows, key=lambda row: (row.created_at, row.pk), reverse=True)]
+
+        return pages.page(chosen.qs, request, describe)
 
     @operation(
         "submit",
@@ -61,42 +68,54 @@ class RequestsView(ApiView):
         status=202,
         admits=True,
     )
-    async def post(self, request: Any) -> JsonResponse:
-        """The shield lets a client send a background request and leave at once."""
-        return await asyncio.shield(self._submit())
+    async def post(self, request: Any) -> HttpResponseBase:
+        return await threads.reading.run(self._reply, *await self._admit())
 
-    async def _submit(self) -> JsonResponse:
+    async def _admit(self) -> tuple[list[Request], bool]:
         call = await self.read_call(BackgroundProtocol())
-        admitted = await calls.admit(call)
-        return await threads.admission.run(self._reply, admitted, call.is_list)
+        return await calls.admit(call), call.is_list
 
-    def _reply(self, admitted: list[Request], is_list: bool) -> JsonResponse:
-        found = records(Request.objects.filter(pk__in=[row.pk for row in admitted]), self.caller)
-        if is_list:
-            by_id = {record["id"]: record for record in found}
-            return JsonResponse({"results": [by_id[row.public_id] for row in admitted]}, status=202)
-        public_id = admitted[0].public_id
-        headers = {"X-Request-Id": public_id, "Location": f"/api/requests/{public_id}/"}
-        return JsonResponse(found[0], status=202, headers=headers)
+    def _reply(self, admitted: list[Request], is_list: bool) -> HttpResponseBase:
+        caller, pks, public_id = self.caller, [row.pk for row in admitted], admitted[0].public_id
+        if not is_list:
+            location = f"{self.request.META['SCRIPT_NAME']}/api/requests/{public_id}/"
+            return _record_reply(caller, pks[0], public_id, 202, {"X-Request-Id": public_id, "Location": location})
+
+        def build(meter: Meter) -> Iterator[str]:
+            yield '{"results":'
+            yield from replies.joined(stored_records.encode_each(pks, caller, stored_records.as_json, meter))
+            yield "}"
+
+        return replies.json_reply(caller.user.pk, build, 202)
 
 
 class RecordView(ApiView):
     @operation("read_request", "Read a request's record", named("Record"))
-    def get(self, request: Any, public_id: str) -> Response:
-        return Response(_record(self.caller, public_id))
+    def get(self, request: Any, public_id: str) -> HttpResponseBase:
+        return _record(self.caller, public_id)
 
 
 class RecordAbortView(ApiView):
     post_threads = threads.aborts
 
     @operation("abort_request", "Abort a request", named("Record"), NoteBody)
-    def post(self, request: Any, public_id: str) -> Response:
+    def post(self, request: Any, public_id: str) -> HttpResponseBase:
         abort_one(self, public_id)
-        return Response(_record(self.caller, public_id))
+        return _record(self.caller, public_id)
 
 
-def _record(caller: Caller, public_id: str) -> Any:
-    found = records(caller.visible().filter(public_id=public_id), caller)
-    if not found:
+def _record(caller: Caller, public_id: str) -> HttpResponseBase:
+    if (pk := caller.visible().filter(public_id=public_id).values_list("pk", flat=True).first()) is None:
         raise no_such_request(public_id)
-    return found[0]
+    return _record_reply(caller, pk, public_id)
+
+
+def _record_reply(
+    caller: Caller, pk: int, public_id: str, status: int = 200, headers: dict[str, str] | None = None
+) -> HttpResponseBase:
+    def build(meter: Meter) -> Iterator[str]:
+        if (parts := next(stored_records.encode_each([pk], caller, stored_records.as_json, meter), None)) is None:
+            raise no_such_request(public_id)
+        return parts
+
+    return replies.json_reply(caller.user.pk, build, status, headers)

@@ -1,17 +1,15 @@
-"""The JSON of the control API. A serializer of requests needs the `caller` in its context, to hide others' texts."""
+"""The JSON of the control API. The serializers of requests only describe it, as building it with them is too slow."""
 
 from datetime import datetime
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 from django.db.models import QuerySet
 from rest_framework import serializers
 
-from requests_app.api.openai import shapes
 from requests_app.auth.callers import Caller
-from requests_app.core import database
-from requests_app.lifecycle import outputs
-from requests_app.lifecycle.outputs import OutputDelta
-from requests_app.models import ApiKey, AuditEntry, Choice, Event, Pause, Process, Request
+from requests_app.core.redaction import redacted_error
+from requests_app.models import ApiKey, AuditEntry, Event, Pause, Process, Request
 from requests_app.models.keys import QUOTAS
 
 
@@ -20,9 +18,6 @@ class EventSerializer(serializers.ModelSerializer):
         model = Event
         fields = ["at", "kind", "cause"]
         extra_kwargs = {"cause": {"required": False}}
-
-    def to_representation(self, event: Event) -> dict[str, Any]:
-        return {name: value for name, value in super().to_representation(event).items() if value is not None}
 
 
 class SummarySerializer(serializers.ModelSerializer):
@@ -42,26 +37,14 @@ class SummarySerializer(serializers.ModelSerializer):
             *("abort_reason", "abort_via", "aborted_by", "abort_note", "error", "attempts"),
         ]
 
-    def to_representation(self, request: Request) -> dict[str, Any]:
-        return _redacted(super().to_representation(request), request.user_id, self.context["caller"])
-
 
 class RecordSerializer(SummarySerializer):
-    input = serializers.SerializerMethodField()
-    choices = serializers.SerializerMethodField()
+    input = serializers.JSONField(read_only=True)
+    choices = serializers.ListField(read_only=True)
     events = EventSerializer(many=True)
 
     class Meta(SummarySerializer.Meta):
         fields = [*SummarySerializer.Meta.fields, "input", "choices", "events"]
-
-    def get_input(self, request: Request) -> dict[str, Any] | None:
-        return request.body.input if self._shows_texts(request) else None
-
-    def get_choices(self, request: Request) -> list[dict[str, Any]]:
-        return [_choice(request, *each) for each in outputs.read_choices(request, self._shows_texts(request))]
-
-    def _shows_texts(self, request: Request) -> bool:
-        return not request.blanked_at and self.context["caller"].may_read(request.user_id)
 
 
 class EngineSerializer(serializers.ModelSerializer):
@@ -112,33 +95,38 @@ class AuditSerializer(serializers.ModelSerializer):
         fields = ["id", "at", "action", "actor", "key", "via", "selector", "note", "result"]
 
 
-def records(requests: QuerySet[Request], caller: Caller) -> Any:
-    whole = requests.select_related("user", "key", "body").defer("body__prompts", "body__params", "body__conversation")
-    with database.read_snapshot():
-        return RecordSerializer(whole.prefetch_related("events", "choices"), many=True, context={"caller": caller}).data
+class Summary(NamedTuple):
+    pk: int
+    created_at: datetime
+    fields: dict[str, Any]  # as SummarySerializer describes them
+    shows_texts: bool
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it holds."""
+        return 2000 + 4 * len(self.fields["abort_note"])
 
 
-def summaries(requests: QuerySet[Request], caller: Caller) -> dict[tuple[datetime, int], dict[str, Any]]:
-    """SummarySerializer's output by `created_at` and primary key, four times as fast: an export may have millions."""
-    fields = SummarySerializer().fields
-    times = [name for name, field in fields.items() if isinstance(field, serializers.DateTimeField)]
-    found = {}
-    for pk, owner, *values in requests.values_list("pk", "user", *("__".join(f.source_attrs) for f in fields.values())):
-        row = dict(zip(fields, values, strict=True))
-        found[row["created_at"], pk] = _redacted(row, owner, caller)
-        row.update({name: row[name].isoformat().replace("+00:00", "Z") for name in times if row[name]})
+def summaries(requests: QuerySet[Request], caller: Caller) -> list[Summary]:
+    columns, times = _summary_columns()
+    found = []
+    for pk, owner, *values in requests.values_list("pk", "user", *columns.values()):
+        row = dict(zip(columns, values, strict=True))
+        shows_texts = not row["blanked_at"] and caller.may_read(owner)
+        if not shows_texts:
+            row["error"] = redacted_error(row["status"], row["error"])
+        found.append(Summary(pk, row["created_at"], row, shows_texts))
+        row.update({name: iso_time(row[name]) for name in times if row[name]})
     return found
 
 
-def _choice(request: Request, choice: Choice, output: OutputDelta | None) -> dict[str, Any]:
-    shown = {"index": choice.index, "text": output and output.text, "completion_tokens": choice.completion_tokens}
-    if output:
-        shown |= shapes.extras(output, request.public_id, choice.index)
-        shown |= {"cut_tool_call": output.call_text} if output.call_text else {}
-    return shown | {"finish_reason": choice.finish_reason}
+def iso_time(at: datetime) -> str:
+    return at.isoformat().replace("+00:00", "Z")
 
 
-def _redacted(summary: dict[str, Any], owner: int, caller: Caller) -> dict[str, Any]:
-    if summary["status"] == Request.Status.REJECTED and not caller.may_read(owner):
-        summary["error"] = Request.redact_error(summary["error"])
-    return summary
+@cache
+def _summary_columns() -> tuple[dict[str, Any], list[str]]:
+    """Each field's column, and the names of those that are times."""
+    fields = SummarySerializer().fields
+    columns: dict[str, Any] = {name: "__".join(field.source_attrs) for name, field in fields.items()}
+    return columns, [name for name, field in fields.items() if isinstance(field, serializers.DateTimeField)]

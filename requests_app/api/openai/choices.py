@@ -2,7 +2,7 @@
 
 import secrets
 from abc import abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from requests_app.admission.prepare import GenerationRequest, RequestContext
 from requests_app.api.base import GenerationView, Json, Protocol
 from requests_app.api.openai import shapes
 from requests_app.api.openai.bodies import ChatBody, ChatOptions, CompletionBody, CompletionOptions
+from requests_app.api.openai.stored_choices import GATHERED_WEIGHT, StoredChoices, weight
 from requests_app.api.schemas import EVENTS, HELLO, named, operation
 from requests_app.core.errors import ApiError, invalid
 from requests_app.lifecycle.outputs import OutputDelta, Piece
@@ -50,6 +51,8 @@ class ChoicesProtocol(OpenAIProtocol):
         self._include_usage = bool(options.stream_options.get("include_usage"))
         self._has_logprobs = options.logprobs is not None and options.logprobs is not False
         self._has_token_ids = options.return_token_ids
+        echoes_logprobs = self._has_logprobs and context.body.get("echo") is True
+        self._echoed_weight = 1 + int(options.logprobs or 0) if echoes_logprobs else 0  # of each prompt token
         return self.body_model.read(context.body).translate(context)
 
     def begin(self, request: Request) -> list[str]:
@@ -82,12 +85,21 @@ class ChoicesProtocol(OpenAIProtocol):
 
     async def reply(self, request: Request, subscription: Subscription) -> Json:
         self._request = request
-        pieces: list[list[Piece]] = [[] for _ in subscription.offsets]
+        pieces: defaultdict[int, list[Piece]] = defaultdict(list)
+        room = GATHERED_WEIGHT - 5 * request.choice_count - self._echoed_weight * request.prompt_tokens
+        if room < 0:
+            subscription.skip_output()
         async for updates in subscription.updates():
             for update in updates:
                 pieces[update.index] += update.pieces
+                room -= weight(update.pieces)
+            if room < 0:
+                subscription.skip_output()
+                pieces.clear()
         final = subscription.result()
-        choices = [self._whole(i, OutputDelta.of(pieces[i]), reason) for i, reason in enumerate(final.finish_reasons)]
+        choices: Any = StoredChoices(request.pk, self._whole, self._logprobs)
+        if room >= 0 or (final.error and final.error["code"] == "texts_blanked"):
+            choices = [self._whole(i, OutputDelta.of(pieces[i]), why) for i, why in enumerate(final.finish_reasons)]
         return self._object(self.reply_object, choices, usage=shapes.usage(final))
 
     @abstractmethod

@@ -34,6 +34,8 @@ class Command(base.Command):
             conditions["older_than"] = conditions["older_than"].total_seconds()
         selector = Selector(options["names"] or None, options["all"], **conditions)
         base.require_migrated()
+        for flag, name in selector.unknown_names().items():
+            raise CommandError(f"There is no {flag} {name!r}.")
         everyone = AbortScope(Request.objects.all(), Request.objects.all())
         if options["dry_run"]:
             outcome, verb = aborting.dry_run(selector, everyone), "would be aborted"
