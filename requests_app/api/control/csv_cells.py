@@ -75,7 +75,8 @@ def _defuse(text: str, is_start: bool) -> str:
 
 def _without_formulas(parts: Iterable[str]) -> Iterator[str]:
     """Holds back the blanks at the end of a part, until it is known whether a formula's sign follows them."""
-    held, is_start = [], True
+    held: list[str] = []
+    is_start = True
     for part in parts:
         blanks = next(_BLANKS.finditer(part[::-1]))[0]
         end = len(part) - len(blanks)

@@ -128,7 +128,7 @@ def _load(pks: Sequence[int], caller: Caller) -> Iterator[Record | None]:
 
 
 def _choice(record: Record, choice: StoredChoice, meter: Meter) -> Iterator[str]:
-    fields = {"index": choice.number, "text": None, "completion_tokens": choice.completion_tokens}
+    fields: dict[str, Any] = {"index": choice.number, "text": None, "completion_tokens": choice.completion_tokens}
     last: dict[str, Any] = {}
     has_logprobs = False
     if record.shows_texts:

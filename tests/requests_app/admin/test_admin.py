@@ -150,7 +150,7 @@ def test_a_keys_quota_is_changed_and_its_work_aborted_with_its_revocation(site):
     running = client.start_endless()
     with site.admin() as browser:
         [row] = row_numbers(browser.get(KEYS, params={"q": client.id, "state": "working"}))
-        browser.submit(f"{KEYS}{row}/change/", name="limited", max_live_requests=1, note="too eager")
+        browser.submit(f"{KEYS}{row}/change/", name="limited", max_live_requests=1, min_priority=0, note="too eager")
         assert client.post("/api/requests/", json={"prompt": "Hi"}).status_code == 429
         question = browser.submit(KEYS, action="revoke_selected", _selected_action=row, index=0)
         assert client.id in question.text and client.get("/v1/models").status_code == 200
