@@ -14,6 +14,7 @@ from requests_app.lifecycle import outputs
 from requests_app.lifecycle.outputs import OutputDelta, Piece, StoredChoice
 from requests_app.models import Request
 from requests_app.models.fields import printable
+from requests_app.models.processes import shown_weights
 
 SHOWN_BYTES = 2**21  # of the stored input, and again of the stored output. The page links to the rest
 SHOWN_CHOICES = 128
@@ -28,7 +29,8 @@ def describe(record: Request, caller: Caller) -> dict[str, Any]:
         "Key": record.key or "staff login",
         "End user": record.end_user,
         "Label": record.label,
-        "Model": record.revision or record.model,
+        "Model": record.model,
+        "Weights": Request.objects.values_list(shown_weights(), flat=True).get(pk=record.pk),
         "Route": f"{record.endpoint}, over {record.get_transport_display()}{', in the background' * record.background}",
         "Priority": record.priority or None,
         "Prompt tokens": f"{record.prompt_tokens} ({record.cached_tokens} from the cache)",

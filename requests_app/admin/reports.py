@@ -62,18 +62,22 @@ class UsageAdmin(ReadOnlyAdmin):
 @admin.register(Engine)
 class EngineAdmin(ReadOnlyAdmin):
     list_display = ENGINE_COLUMNS
-    fields = [*ENGINE_COLUMNS, "details", "revision", "started_at", "stopped_at"]
+    fields = [*ENGINE_COLUMNS, "details", "weights_served", "started_at", "stopped_at"]
     ordering = ["-id"]
 
     heartbeat = column("beat_at", "last heartbeat", format_time, sortable=True)
 
     def get_queryset(self, request: HttpRequest) -> Any:
         living = Exists(Process.objects.living().filter(pk=OuterRef("pk")))
-        return Engine.objects.engines().with_pause().annotate(is_living=living)
+        return Engine.objects.engines().with_pause().with_weights().annotate(is_living=living)
 
     @admin.display(description="state")
     def condition(self, engine: Any) -> str:
         return engine.shown_state if engine.is_living else "stopped" if engine.stopped_at else "lost"
+
+    @admin.display(description="weights")
+    def weights_served(self, engine: Any) -> str | None:
+        return engine.shown_weights
 
     @admin.display(description="KV tokens in use")
     def kv_cache(self, engine: Engine) -> str:

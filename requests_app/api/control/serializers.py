@@ -11,6 +11,7 @@ from requests_app.auth.callers import Caller
 from requests_app.core.redaction import redacted_error
 from requests_app.models import ApiKey, AuditEntry, Event, Pause, Process, Request
 from requests_app.models.keys import QUOTAS
+from requests_app.models.processes import shown_weights
 
 
 class EventSerializer(serializers.ModelSerializer):
@@ -27,6 +28,7 @@ class SummarySerializer(serializers.ModelSerializer):
     user = serializers.CharField(source="user.username")
     key = serializers.CharField(source="key.public_id", allow_null=True)
     error = serializers.DictField(allow_null=True)
+    weights = serializers.CharField(allow_null=True)
 
     class Meta:
         model = Request
@@ -34,7 +36,7 @@ class SummarySerializer(serializers.ModelSerializer):
             *("id", "label", "user", "key", "end_user", "model", "endpoint", "transport", "background", "status"),
             *("prompt_tokens", "completion_tokens", "cached_tokens", "counts_estimated"),
             *("created_at", "started_at", "first_token_at", "finished_at", "blanked_at"),
-            *("abort_reason", "abort_via", "aborted_by", "abort_note", "error", "attempts"),
+            *("abort_reason", "abort_via", "aborted_by", "abort_note", "error", "attempts", "weights"),
         ]
 
 
@@ -129,4 +131,5 @@ def _summary_columns() -> tuple[dict[str, Any], list[str]]:
     """Each field's column, and the names of those that are times."""
     fields = SummarySerializer().fields
     columns: dict[str, Any] = {name: "__".join(field.source_attrs) for name, field in fields.items()}
+    columns["weights"] = shown_weights()
     return columns, [name for name, field in fields.items() if isinstance(field, serializers.DateTimeField)]
