@@ -58,6 +58,7 @@ def test_the_openai_client_gets_a_real_answer_and_the_record_has_it(ana):
         "abort_note": "",
         "error": None,
         "attempts": 1,
+        "weights": ana.site.engine()["weights"],
         "input": {"model": SMOL, "messages": question, "temperature": 0, "user": "visitor"},
         "choices": [{"index": 0, "text": choice.message.content, "completion_tokens": tokens, "finish_reason": "stop"}],
     }
