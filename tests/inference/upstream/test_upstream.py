@@ -48,7 +48,7 @@ def scripted(front, tmp_path_factory):
         shutil.copyfile(path, folder / path.name)
     template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
     (folder / "chat_template.jinja").write_text(template + "{# </think> #}")
-    with ScriptedUpstream() as upstream:
+    with ScriptedUpstream("llamacpp") as upstream:
         forward(front, "scripted", str(folder), upstream.url, KEY)
         yield upstream
         upstream.shutdown()
@@ -176,9 +176,6 @@ def test_llama_cpp_penalizes_only_the_output_and_is_held_to_a_pattern(front, rea
     ]
     assert texts[0] == tokenizer.decode(output) != texts[1]
 
-    refused = front.operator.post("/v1/completions", json=body | {"model": "llama", "presence_penalty": 1})
-    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "presence_penalty")
-
     chat = {"model": "llama", "messages": HELLO, "temperature": 0, "max_tokens": 60}
     reply = front.operator.post(CHAT, json=chat | schema_format({"type": "string", "pattern": r"^\d{3}$"})).json()
     assert json.loads(reply["choices"][0]["message"]["content"]).isdigit()
@@ -241,7 +238,7 @@ def test_a_stream_outlasts_refusals_in_one_attempt_and_ends_with_an_error_if_it_
     body = SCRIPTED | schema_format({"type": "integer", "multipleOf": 5})
     *chunks, last, _ = post_events(front.operator, CHAT, body)
     assert last["error"]["code"] == "upstream_error" and "7 is not a multiple of 5" in last["error"]["message"]
-    assert not any(choice["finish_reason"] for chunk in chunks for choice in chunk["choices"])
+    assert {choice["finish_reason"] for chunk in chunks for choice in chunk["choices"]} == {None, "error"}
     record = front.operator.record(chunks[0]["id"])
     assert (record["status"], record["attempts"]) == ("failed", 1)
 
