@@ -6,12 +6,16 @@ from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Any, Literal
 
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from inference.interface.card import ModelCard
 from inference.interface.errors import PromptError, PromptTooLongError
+from inference.text.template_limits import OverBudget, limited
 from inference.text.tool_prompts import adapt_to_template
 
+TEMPLATE_SECONDS = 10  # of processor time, for one chat
+LONGEST_TEXT = 2**22  # characters, or 16 for each token of a larger context; tokenizing one takes 100 bytes of memory
+_SLICE = 2**16  # characters that are tokenized at once to count a long text's tokens
 _HALF_PAIR = re.compile("[\ud800-\udfff]")
 
 
@@ -35,6 +39,7 @@ class PromptEncoder:
         self.card = card
         self._tokenizer = tokenizer
         self._longest_token = max(map(len, tokenizer.get_vocab()))
+        self._longest_text = max(LONGEST_TEXT, 16 * card.max_length)
         self._bos = tokenizer.token_to_id(card.special_tokens.get("bos_token", ""))
 
     def chat(
@@ -50,18 +55,25 @@ class PromptEncoder:
             raise PromptError("This model has no chat template. Send a `prompt` to /v1/completions instead.")
         if not re.search("""["']developer["']""", template):
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+        render = _renderer()
         try:
             if tools or any(
                 each["role"] == "tool" or each.keys() & {"tool_calls", "tool_call_id"} for each in messages
             ):
                 messages = adapt_to_template(template, messages, list(tools))
-            rendered, _ = _renderer()(
-                conversations=[messages],
-                tools=list(tools) or None,
-                chat_template=template,
-                add_generation_prompt=True,
-                **self.card.special_tokens | variables,
-            )
+            with limited(TEMPLATE_SECONDS, self._longest_text):
+                rendered, _ = render(
+                    conversations=[messages],
+                    tools=list(tools) or None,
+                    chat_template=template,
+                    add_generation_prompt=True,
+                    **self.card.special_tokens | variables,
+                )
+        except OverBudget as error:
+            if not error.is_time:
+                raise self._too_much_text() from None
+            message = f"The model's chat template may run for {TEMPLATE_SECONDS} s, and needs more for these messages."
+            raise PromptError(f"{message} Send fewer.") from None
         except Exception as error:  # a template is the model's own program, and can fail in any way
             raise PromptError(f"The model's chat template refused these messages: {error}") from error
         return str(rendered[0])
@@ -77,7 +89,7 @@ class PromptEncoder:
         return ids
 
     def decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=False)
+        return self._tokenizer.decode_batch([ids], skip_special_tokens=False)[0]  # it lets other threads run
 
     def thinking_after(self, prompt: list[int]) -> Literal["open", "possible"] | None:
         """Whether the reply to a chat prompt starts inside the model's thinking, or may start with it."""
@@ -103,15 +115,35 @@ class PromptEncoder:
                 raise PromptError(f"Token id {token} is outside the vocabulary (0 to {size - 1}).")
 
     def _encode(self, text: str, *, add_special_tokens: bool, is_prompt: bool = True) -> list[int]:
-        # A text that cannot fit is refused before any time is spent on tokenizing it.
-        fewest_tokens = len(text) // self._longest_token
-        if is_prompt and fewest_tokens >= self.card.max_length:
-            raise self._too_long(f"at least {fewest_tokens}")
-        # Unlike `encode`, the batch call lets other threads run meanwhile.
-        encodings = self._tokenizer.encode_batch_fast(
-            [_HALF_PAIR.sub("\ufffd", text)], add_special_tokens=add_special_tokens
+        if is_prompt:
+            self._refuse_if_far_too_long(text)
+        return self._tokenize(text, add_special_tokens).ids
+
+    def _refuse_if_far_too_long(self, text: str) -> None:
+        """Tokenizes little more than fills the context. An ordinary text that fits is not tokenized here at all."""
+        context = self.card.max_length
+        if (fewest := len(text) // self._longest_token) >= context:
+            raise self._too_long(f"at least {fewest}")
+        if len(text) > self._longest_text:
+            raise self._too_much_text()
+        if len(text.encode(errors="surrogatepass")) > max(_SLICE, 6 * context):
+            fewest = 0
+            for start in range(0, len(text), _SLICE):
+                # A cut may break one token into as many as it has characters.
+                fewest += len(self._tokenize(text[start : start + _SLICE], False)) - self._longest_token
+                if fewest >= context:
+                    raise self._too_long(f"at least {fewest}")
+
+    def _tokenize(self, text: str, add_special_tokens: bool) -> Encoding:
+        """Unlike `encode`, the batch call lets other threads run. A batch of one uses no thread but the caller's."""
+        texts = [_HALF_PAIR.sub("\ufffd", text)]
+        return self._tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)[0]
+
+    def _too_much_text(self) -> PromptTooLongError:
+        return PromptTooLongError(
+            f"This model's maximum context length is {self.card.max_length} tokens, "
+            f"and the prompt has more than the {self._longest_text} characters that are tokenized for it."
         )
-        return list(encodings[0].ids)
 
     def _too_long(self, size: str) -> PromptTooLongError:
         return PromptTooLongError(

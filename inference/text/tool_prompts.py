@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from itertools import groupby
 from typing import Any
 
 from inference.text.parsers import CALL_TAGS
@@ -39,20 +40,21 @@ def adapt_to_template(template: str, messages: list[Message], tools: list[dict[s
 
 def _as_plain_turns(messages: list[Message]) -> list[Message]:
     turns: list[Message] = []
-    for before, message in zip([{}, *messages], messages, strict=False):
-        if calls := message.get("tool_calls"):
-            functions = ({name: call["function"].get(name) for name in ("name", "arguments")} for call in calls)
-            lines = [message["content"], *(f"{CALL_TAGS[0]}\n{_json(each)}\n{CALL_TAGS[1]}" for each in functions)]
-            turns.append({"role": message["role"], "content": "\n".join(filter(None, lines))})
-        elif message["role"] == "tool":
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
-            if before.get("role") == "tool":  # many templates insist that the roles alternate
-                turns[-1]["content"] += f"\n{result}"
-            else:
-                turns.append({"role": "user", "content": result})
+    for are_results, group in groupby(messages, lambda each: each["role"] == "tool" and not each.get("tool_calls")):
+        if are_results:  # They make one turn, because many templates insist that the roles alternate.
+            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in group)
+            turns.append({"role": "user", "content": "\n".join(results)})
         else:
-            turns.append(message)
+            turns += map(_with_calls_as_text, group)
     return turns
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    if not (calls := message.get("tool_calls")):
+        return message
+    functions = ({name: call["function"].get(name) for name in ("name", "arguments")} for call in calls)
+    lines = [message["content"], *(f"{CALL_TAGS[0]}\n{_json(each)}\n{CALL_TAGS[1]}" for each in functions)]
+    return {"role": message["role"], "content": "\n".join(filter(None, lines))}
 
 
 def _with_short_ids(message: Message) -> Message:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from requests_app.admission import catalog, idempotency, refusals
+from requests_app.admission.costs import CallCosts
 from requests_app.admission.prepare import GenerationRequest, RequestContext, prepare
 from requests_app.core import limits, threads
 from requests_app.core.errors import ApiError
@@ -70,11 +71,12 @@ async def admit(call: Call, lease: Lease | None = None) -> list[Request]:
 def _prepare_all(call: Call) -> list[PreparedRequest]:
     """Raises the call's error, unless the call is a retry that may still join an earlier request."""
     prepared, resolve_model = [], cache(catalog.resolve)
+    costs = CallCosts(call.context.caller.user.pk)
     for index, request in enumerate(call.requests):
         try:
-            prepared.append(prepare(request, resolve_model(request.context.model)))
+            prepared.append(prepare(request, resolve_model(request.context.model), costs))
         except ApiError as error:
-            call.error = error.within(index) if call.is_list else error
+            call.error = error.within(index) if call.is_list else error.detached()
             break
     if call.error and not call.retry:
         raise call.error

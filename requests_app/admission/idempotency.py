@@ -9,7 +9,7 @@ from typing import Any
 from django.db import transaction
 
 from requests_app.auth.callers import Caller
-from requests_app.core import limits
+from requests_app.core import json_text, limits
 from requests_app.core.errors import ApiError, texts_blanked, too_long
 from requests_app.lifecycle import gate, transitions
 from requests_app.lifecycle.changes import Lease, PreparedRequest
@@ -27,7 +27,10 @@ class Retry:
     def of(cls, key: str, route: str | None, body: Any) -> "Retry":
         if len(key) > limits.NAME_LENGTH:
             raise too_long("Idempotency-Key", key, limits.NAME_LENGTH)
-        return cls(key, hashlib.sha256(json.dumps([route, body], sort_keys=True).encode()).hexdigest())
+        digest = hashlib.sha256()
+        for piece in json_text.pieces([route, body], json.JSONEncoder(sort_keys=True)):
+            digest.update(piece.encode())
+        return cls(key, digest.hexdigest())
 
 
 @transaction.atomic(savepoint=False)

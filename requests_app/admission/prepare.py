@@ -11,10 +11,12 @@ from typing import Any
 
 from inference.interface.card import ModelCard
 from inference.interface.errors import PromptError, PromptTooLongError
+from inference.interface.features import unsupported_setting
 from inference.interface.params import SamplingParams
 from inference.text.prompts import PromptEncoder
 from requests_app.admission import schemas
 from requests_app.admission.catalog import ServedModel
+from requests_app.admission.costs import PROMPT_TOKENS, CallCosts
 from requests_app.auth.callers import Caller
 from requests_app.core import limits
 from requests_app.core.errors import ApiError, invalid, quoted, too_long
@@ -80,7 +82,7 @@ class GenerationRequest:
         return self.prompt_count * self.sampling.get("n", 1)
 
 
-def prepare(request: GenerationRequest, model: ServedModel) -> PreparedRequest:
+def prepare(request: GenerationRequest, model: ServedModel, costs: CallCosts) -> PreparedRequest:
     context, encoder = request.context, model.encoder
     if context.label and len(context.label) > limits.NAME_LENGTH:  # a label in the body has been checked already
         raise too_long("X-Request-Id", context.label, limits.NAME_LENGTH)
@@ -89,15 +91,24 @@ def prepare(request: GenerationRequest, model: ServedModel) -> PreparedRequest:
     for name in ("logit_bias", "stop_token_ids"):
         with prompt_errors(name):
             encoder.check_tokens(getattr(params, name))
-    prompts = list(_tokenize(request, params, encoder))
+    format_param = "text.format" if context.endpoint == Request.Endpoint.RESPONSES else "response_format"
+    costs.add_choices(params, request.choice_count, "tools" if request.schema is None else format_param)
+    prompts = []
+    for tokens in _tokenize(request, params, encoder):
+        costs.add(PROMPT_TOKENS, len(tokens), request.chat.param if request.chat else "prompt")
+        prompts.append(tokens)
     if request.echo:
-        params = replace(
-            params, echoes=[p if isinstance(p, str) else encoder.decode(p) for p in request.prompts.values()]
-        )
+        echoes = []
+        for sent, tokens in zip(request.prompts.values(), prompts, strict=True):
+            echoes.append(sent if isinstance(sent, str) else encoder.decode(sent))
+            costs.add_echo(params, echoes[-1], len(tokens))
+        params = replace(params, echoes=echoes)
     elif request.chat and (params.schema is None or "thinking_before_schema" in encoder.card.features):
         params = replace(params, thinking=encoder.thinking_after(prompts[0]))
+    costs.compiling.check(request.schema, format_param)
+    costs.compiling.check(params.schema, "tools")
 
-    return PreparedRequest(
+    prepared = PreparedRequest(
         public_id=context.public_id,
         endpoint=context.endpoint,
         transport=context.transport,
@@ -113,6 +124,7 @@ def prepare(request: GenerationRequest, model: ServedModel) -> PreparedRequest:
         prompts=prompts,
         conversation=request.conversation,
     )
+    return prepared
 
 
 @contextmanager
@@ -145,6 +157,8 @@ def _resolve_params(request: GenerationRequest, card: ModelCard) -> SamplingPara
         if feature not in card.features:
             message = f"`{param}` is not supported here: this model's upstream has no {feature}."
             raise ApiError("unsupported_feature", message, param)
+    if unsupported := unsupported_setting(params, card.features):
+        raise ApiError("unsupported_feature", unsupported[1], unsupported[0])
     return params
 
 

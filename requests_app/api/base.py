@@ -2,10 +2,11 @@
 
 import asyncio
 import inspect
+import io
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import Any, TypeVar
 
 from django.conf import settings
@@ -20,17 +21,19 @@ from rest_framework.views import APIView
 from requests_app.admission.calls import Call
 from requests_app.admission.idempotency import Retry
 from requests_app.admission.prepare import GenerationRequest, RequestContext
-from requests_app.api import replies
-from requests_app.api.validation import decode
+from requests_app.api import intake, replies
+from requests_app.api.decoding import decode, one_call
 from requests_app.auth import owners
 from requests_app.auth.callers import Caller, no_credentials
-from requests_app.core import limits, threads
+from requests_app.core import json_text, limits, threads
 from requests_app.core.errors import CODES, ApiError
 from requests_app.models import Request
 from requests_app.streaming.broker import ChoiceUpdate, Subscription
 
 T = TypeVar("T")
 Json = dict[str, Any]
+
+INLINE_SIZE = 300  # about a millisecond of encoding, in the units of `size_of`
 
 
 class Protocol(ABC):
@@ -40,6 +43,7 @@ class Protocol(ABC):
     """
 
     endpoint: str | None = None  # None if the body decides
+    repeated_size = 0  # of what a reply repeats from the body, in the units of `size_of`
     streams = False  # whether the body asked for events, and not for one reply
 
     @staticmethod
@@ -61,12 +65,13 @@ class Protocol(ABC):
         """A call that cannot be read carries its error, so that admission records the refusal like any other."""
         call = Call(self.identify(context, None))
         try:
-            call.context = self.identify(context, read_body())
-            if idempotency_key:
-                call.retry = Retry.of(idempotency_key, self.endpoint, call.context.body)
-            self.add_requests(call, context)
+            with one_call():
+                call.context = self.identify(context, read_body())
+                if idempotency_key:
+                    call.retry = Retry.of(idempotency_key, self.endpoint, call.context.body)
+                self.add_requests(call, context)
         except ApiError as error:
-            call.error = error
+            call.error = error.detached()
         return call
 
     def add_requests(self, call: Call, context: RequestContext) -> None:
@@ -125,8 +130,7 @@ class ApiView(APIView):
     caller: Caller
 
     async def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        with suppress(RequestDataTooBig):
-            _ = request.body  # it must be read now, since Django closes its stream when the client leaves
+        self._turn = AsyncExitStack()
         self.request = self.initialize_request(request)
         answer = self._answer(request, kwargs)
         if request.method in ("POST", "PATCH", "DELETE") and not self.ends_with_client:
@@ -137,7 +141,8 @@ class ApiView(APIView):
         try:
             await owners.identify(self._credential(http), lambda: self._authenticate(http))
             if http.method == "POST" and inspect.iscoroutinefunction(post := getattr(self, "post", None)):
-                return await post(self.request, **kwargs)
+                async with self._turn:
+                    return await post(self.request, **kwargs)
             pool = self.post_threads if http.method in ("POST", "PATCH", "DELETE") else self.get_threads
             return await pool.run(self._render, http, kwargs)
         except Exception as error:
@@ -163,30 +168,35 @@ class ApiView(APIView):
         except ApiError:
             owners.forget(self._credential(http))
             raise
+        with suppress(RequestDataTooBig):
+            _ = http.body  # The CSRF check may parse the body as a form, after which it could not be read.
         SessionAuthentication().enforce_csrf(http)
         return Caller(http.user._wrapped)
 
     def read_body(self, empty: Any = None) -> Any:
         """The body as JSON, whatever its Content-Type says, because curl calls every body a form."""
-        http: HttpRequest = self.request._request
+        http: Any = self.request._request
         try:
             data = http.body
         except RequestDataTooBig:
             raise ApiError("body_too_large", f"The body may have at most {limits.BODY_BYTES} bytes.") from None
+        http._body, http._stream = b"", io.BytesIO()  # The request lives as long as its reply, which may be hours.
         return empty if empty is not None and not data.strip() else decode(data, http.encoding)
 
     async def read_call(self, protocol: Protocol) -> Call:
-        """Authenticate, and parse a body that asks for generation."""
+        """Authenticate, and parse a body that asks for generation. The user has the turn until `_turn` is closed."""
 
         def read() -> Call:
             self.initial(self.request)
             context = RequestContext(self.caller, label=self._header("X-Request-Id") or None)
             return protocol.read_call(context, self.read_body, self._header("Idempotency-Key"))
 
+        await self._turn.enter_async_context(intake.turn(_body_size(self.request._request)))
         return await threads.admission.run(read)
 
     def _render(self, request: HttpRequest, kwargs: dict[str, Any]) -> HttpResponseBase:
-        response = super().dispatch(request, **kwargs)
+        with one_call():
+            response = super().dispatch(request, **kwargs)
         if isinstance(response, Response):  # Django would hand a response that is not rendered to one more thread
             return HttpResponse(response.render().content, status=response.status_code, headers=response.headers)
         return response
@@ -206,8 +216,8 @@ class GenerationView(ApiView):
 
     async def post(self, request: Any) -> HttpResponseBase:
         protocol = self.protocol()
-        call = await self.read_call(protocol)
-        row, subscription = await request.scope["connection"].start(call)
+        async with self._turn:
+            row, subscription = await request.scope["connection"].start(await self.read_call(protocol))
         if protocol.streams:
             return event_stream(encode_stream(protocol, row, subscription), row.public_id)
 
@@ -219,7 +229,16 @@ class GenerationView(ApiView):
             headers["X-Should-Retry"] = "false"
         if callable(reply.get("choices")):
             return replies.reply_with_builder(row.user_id, reply, "choices", status, headers)
-        return JsonResponse(reply, status=status, headers=headers)
+        size = protocol.repeated_size + subscription.piece_count
+        return HttpResponse(await build(size, json_text.dumps, reply), "application/json", status, headers=headers)
+
+
+def _body_size(http: Any) -> int:
+    if isinstance(http._stream, io.IOBase) and http._stream.seekable():  # A chunked body has no Content-Length.
+        size = http._stream.seek(0, io.SEEK_END)
+        http._stream.seek(0)
+        return size
+    return int(http.META.get("CONTENT_LENGTH") or 0)
 
 
 async def _to_the_end(answer: Coroutine[Any, Any, T]) -> T:
@@ -252,14 +271,31 @@ def event_stream(events: AsyncIterator[bytes], public_id: str) -> StreamingHttpR
 
 
 async def encode_stream(protocol: Protocol, request: Request, subscription: Subscription) -> AsyncIterator[bytes]:
-    yield "".join(protocol.begin(request)).encode()  # even an empty chunk sends the headers
+    total = protocol.repeated_size + request.choice_count
+    yield "".join(await build(total, protocol.begin, request)).encode()  # even an empty chunk sends the headers
     interval, sent_at = settings.REINS_KEEPALIVE_SECONDS, time.monotonic()
     async for updates in subscription.updates(timeout=interval):
-        frames = protocol.encode(subscription, updates)
+        total += (size := size_of(updates))
+        frames = await build(size, protocol.encode, subscription, updates)
         # There is nothing to send while the request is queued, or in the middle of a tool call.
         if not frames and (not updates or time.monotonic() - sent_at >= interval):
             frames = protocol.keep_alive()
         if frames:
             sent_at = time.monotonic()
             yield "".join(frames).encode()
-    yield "".join(protocol.finish(subscription)).encode()
+    yield "".join(await build(total, protocol.finish, subscription)).encode()
+
+
+def size_of(updates: list[ChoiceUpdate]) -> int:
+    """How many pieces and logprobs there are to encode."""
+    size = len(updates)
+    for update in updates:
+        for _, marks in update.pieces:
+            logprobs = marks and marks.get("logprobs")
+            size += len(logprobs) * (1 + len(logprobs[-1][2])) if logprobs else 1
+    return size
+
+
+async def build(size: int, make: Callable[..., T], *args: Any) -> T:
+    """Builds a small part of a reply at once, and a large one off the event loop, in its user's turn."""
+    return make(*args) if size <= INLINE_SIZE else await threads.encoding.run_unchecked(make, *args)

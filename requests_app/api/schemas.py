@@ -82,7 +82,8 @@ def _completion(kind: str, logprobs: Schema, **content: Schema) -> Schema:
     choice = obj(
         {"token_ids": array(INTEGER)}, index=INTEGER, **content, logprobs=nullable(logprobs), finish_reason=TEXT
     )
-    return obj(id=TEXT, object=literal(kind), created=INTEGER, model=TEXT, choices=array(choice), usage=named("Usage"))
+    head = {"id": TEXT, "object": literal(kind), "created": INTEGER, "model": TEXT}
+    return obj(**head, system_fingerprint=nullable(TEXT), choices=array(choice), usage=named("Usage"))
 
 
 COMPONENTS: dict[str, Schema] = {
@@ -135,6 +136,7 @@ COMPONENTS: dict[str, Schema] = {
         status=literal("success"),
         error_message=nullable(TEXT),
         result=obj(
+            {"unknown": obj({"user": TEXT, "key": TEXT, "model": TEXT})},
             aborted=array(obj(request_id=TEXT, output_token_count=INTEGER)),
             not_found=array(TEXT),
             already_finished=array(obj(request_id=TEXT, status=TEXT)),

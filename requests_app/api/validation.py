@@ -1,14 +1,12 @@
 """Reads a JSON body into a pydantic model, and reports its first fault as an error that names the field."""
 
-import json
-import math
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails, core_schema
 
-from requests_app.core import limits
+from requests_app.core import json_text, limits
 from requests_app.core.errors import ApiError, invalid, quoted
 
 INT32 = 2**31 - 1
@@ -76,19 +74,9 @@ ShortText = Annotated[str, Length(limits.NAME_LENGTH)]
 Note = Annotated[str, Length(limits.NOTE_LENGTH)]
 
 
-def decode(data: bytes | str, charset: str | None = None) -> Any:
-    """Parses JSON in any Unicode encoding, with or without a byte-order mark. NaN and deep nesting are refused."""
-    try:
-        text = data if isinstance(data, str) else _text(data, charset)
-        value = json.loads(text.removeprefix("\ufeff"), parse_constant=_finite, parse_float=_finite)
-    except RecursionError:
-        raise _too_deep() from None
-    except (ValueError, LookupError) as error:
-        cause = str(error) if data.strip() else "it is empty"
-        raise ApiError("invalid_json", f"The body is not valid JSON: {cause}.") from None
-    if text.count("[") + text.count("{") > limits.JSON_DEPTH and _nests_too_deeply(value):
-        raise _too_deep()
-    return value
+def require_short(value: Any, most: int, param: str) -> None:
+    if json_text.is_longer(value, most):
+        raise invalid(param, f"may take at most {most} bytes as JSON")
 
 
 def _as_api_error(fault: ErrorDetails, constraints: list[Any]) -> ApiError:
@@ -106,32 +94,3 @@ def _as_api_error(fault: ErrorDetails, constraints: list[Any]) -> ApiError:
     rule = fault["msg"].replace("Input should", "must").replace("a valid dictionary", "an object")
     subject = f"has an item, at {fault['loc'][1]}, that " if len(fault["loc"]) > 1 else ""
     return invalid(param, f"{subject}{rule}, not {quoted(fault['input'])}")
-
-
-def _text(data: bytes, charset: str | None) -> str:
-    try:
-        return data.decode(json.detect_encoding(data), "surrogatepass")
-    except UnicodeDecodeError:
-        if not charset:
-            raise
-        return data.decode(charset)  # the declared charset comes second, as some clients send UTF-8 and call it Latin-1
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text[:40]} is not a finite number")
-    return number
-
-
-def _too_deep() -> ApiError:
-    return ApiError("invalid_json", f"The body nests more than {limits.JSON_DEPTH} levels deep.")
-
-
-def _nests_too_deeply(value: Any) -> bool:
-    level = [value]
-    for _ in range(limits.JSON_DEPTH + 1):
-        containers = [each for each in level if isinstance(each, dict | list)]
-        if not containers:
-            return False
-        level = [inner for each in containers for inner in (each.values() if isinstance(each, dict) else each)]
-    return True

@@ -15,12 +15,21 @@ SOCKET_REQUESTS: int = settings.REINS_MAX_SOCKET_REQUESTS
 TOOLS: int = settings.REINS_MAX_TOOLS
 SCHEMA_BYTES: int = settings.REINS_MAX_SCHEMA_BYTES
 
+# These three grow with the limit on a body, if an operator raises it.
+_SCALE = max(1, BODY_BYTES / 2**24)
+JSON_VALUES = int(2_500_000 * _SCALE)  # about as many token ids as fit in a body
+JSON_OBJECTS = int(500_000 * _SCALE)  # strings, keys, lists and objects; a chat message has about five
+PROMPT_TOKENS = JSON_VALUES  # of all the prompts in one call
+JSON_DIGITS = 500  # The time to read or write a number grows with the square of its length.
+PASSED_ON_BYTES = 2**21  # of a value that goes to a chat template as it is
+REF_BYTES = 2**12  # of the name that a websocket's client gives a request
+
 SCHEMA_DEPTH = 32
 SCHEMA_PROPERTIES = 2000  # Each optional property adds about half a millisecond to every step.
-SCHEMA_REFERENCE_DEPTH = 1000  # About twice this depth overflows the grammar compiler's stack.
 TOP_LOGPROBS = 20
 STOP_TOKENS = 1000
 TOKENIZED_LENGTH = 2**20
+DETOKENIZED_LENGTH = 2**24
 REFERRED_RESPONSES = 1000
 
 NAME_LENGTH = 255  # of a label, an end user, a model or an idempotency key

@@ -71,7 +71,7 @@ authentication = Threads("authentication", 2)
 admission = Threads("admission", 4, per_owner=2 if (os.cpu_count() or 1) >= 4 else 1)
 encoding = Threads("encoding", 2)  # of large replies; it does not use the database
 aborts = Threads("aborts", 3)
-streaming = Threads("streaming", 3, per_owner=2)  # health checks run here too, and so have a thread that streams do not
+streaming = Threads("streaming", 3, per_owner=2)
 reading = Threads("reading", 3, per_owner=2)
 reports = Threads("reports", 2)
 heartbeat = Threads("heartbeat", 1)

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import fields
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
 
@@ -11,7 +11,7 @@ from inference.text.prompts import reserved_variables
 from requests_app.admission.prepare import Chat, GenerationRequest, RequestContext
 from requests_app.api.openai.messages import Messages
 from requests_app.api.openai.tools import ResponseFormat, ToolChoice, Tools
-from requests_app.api.validation import INT32, INT64, Body, ShortText
+from requests_app.api.validation import INT32, INT64, Body, ShortText, require_short
 from requests_app.core import limits
 from requests_app.core.errors import ApiError, invalid, quoted
 
@@ -53,6 +53,31 @@ HARMLESS: dict[str, list[Any]] = {
     "json_schema": [],
 }
 
+# The same, for the routes that generate. These fields do not change a prompt's tokens, so /tokenize ignores them.
+HARMLESS_TO_GENERATE: dict[str, list[Any]] = {
+    # those of our other routes
+    **{name: [-1] for name in ("max_tokens", "max_completion_tokens", "max_output_tokens")},
+    **{name: [""] for name in ("prompt", "instructions", "previous_response_id")},
+    **{name: [[], ""] for name in ("messages", "input")},
+    **{name: [False] for name in ("logprobs", "return_token_ids")},
+    "text": [{}, {"format": {"type": "text"}}],
+    # vLLM's
+    **{name: [[]] for name in ("documents", "logits_processors", "logprob_token_ids")},
+    **{name: [] for name in ("prompt_embeds", "structural_tag")},
+    "thinking_token_budget": [-1],
+    "return_tokens_as_token_ids": [False],
+    "include_reasoning": [True],
+    # SGLang's
+    **{name: ["", []] for name in ("regex", "ebnf", "stop_regex", "lora_path", "custom_logit_processor")},
+    "no_stop_trim": [False],
+    # llama.cpp's
+    **{name: [1] for name in ("typical_p", "repeat_penalty")},
+    **{name: [0] for name in ("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "n_probs")},
+    "top_n_sigma": [-1, 0],
+    "n_predict": [-1],
+    "lora": [[]],
+}
+
 # The body's fields that have the same name and meaning in SamplingParams.
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} - {"tools", "parallel_tool_calls", "top_logprobs"}
 
@@ -77,6 +102,7 @@ def _read_biases(biases: Any) -> dict[int, float]:
 def _check_variables(variables: dict[str, Any]) -> dict[str, Any]:
     if reserved := reserved_variables() & variables.keys():
         raise ValueError(f"may not set {quoted(min(reserved))}")
+    require_short(variables, limits.PASSED_ON_BYTES, "chat_template_kwargs")
     return variables
 
 
@@ -116,21 +142,30 @@ StreamOptions = Annotated[
 ]
 
 
+def _is_same(sent: Any, value: Any) -> bool:
+    """Python takes 0 and False to be equal, and JSON does not."""
+    return sent == value and isinstance(sent, bool) == isinstance(value, bool)
+
+
 class OpenAIBody(Body):
-    """A body that ignores unknown fields, except those in HARMLESS."""
+    """A body that ignores unknown fields, except those in `harmless`."""
+
+    harmless: ClassVar[dict[str, list[Any]]] = HARMLESS
 
     @classmethod
     def read(cls, body: Any) -> Self:
         validated = super().read(body)
-        for name, harmless in HARMLESS.items():
+        for name, harmless in cls.harmless.items():
             value = None if name in cls.model_fields else body.get(name)
-            # The types must match too, since Python takes 0 and False to be equal.
-            if value is not None and not any(type(value) is type(each) and value == each for each in harmless):
+            if value is not None and not any(_is_same(value, each) for each in harmless):
                 raise ApiError("unsupported_feature", f"`{name}` is not supported on this route. Leave it out.", name)
         return validated
 
 
 class GenerationBody(OpenAIBody):
+    # A chat template writes the special tokens itself.
+    harmless = HARMLESS | HARMLESS_TO_GENERATE | {"add_special_tokens": [False]}
+
     model: ShortText = ""
     request_id: ShortText = ""
     user: ShortText = ""
@@ -165,6 +200,11 @@ class GenerationBody(OpenAIBody):
         return GenerationRequest(context, sampling, priority=self.priority, timeout=self.timeout, **parts)
 
 
+def template_variables(effort: Any, given: dict[str, Any]) -> dict[str, Any]:
+    variables: dict[str, Any] = {"reasoning_effort": effort} if effort else {}
+    return variables | ({"enable_thinking": False} if effort == "none" else {}) | given
+
+
 class ChatFields(Body):
     """What chat completions and responses share."""
 
@@ -174,8 +214,8 @@ class ChatFields(Body):
     parallel_tool_calls: bool = True
     top_logprobs: TopLogprobs = 0
 
-    def chat(self, messages: list[dict[str, Any]], param: str, **variables: Any) -> Chat:
-        variables |= self.chat_template_kwargs
+    def chat(self, messages: list[dict[str, Any]], param: str, effort: Any) -> Chat:
+        variables = template_variables(effort, self.chat_template_kwargs)
         return Chat(messages, variables, self.tools, self.tool_choice, self.parallel_tool_calls, param)
 
 
@@ -209,15 +249,19 @@ class ChoicesBody(GenerationBody):
 
 class ChatBody(ChatOptions, ChatFields, ChoicesBody):
     messages: Messages
+    reasoning_effort: ShortText = ""
 
     def translate(self, context: RequestContext) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs `logprobs: true`")
-        chat, top_logprobs = self.chat(self.messages, "messages"), self.top_logprobs if self.logprobs else None
+        chat = self.chat(self.messages, "messages", self.reasoning_effort)
+        top_logprobs = self.top_logprobs if self.logprobs else None
         return self.request(context, self.limit_field, top_logprobs, chat=chat, schema=self.response_format)
 
 
 class CompletionBody(CompletionOptions, ChoicesBody):
+    harmless = GenerationBody.harmless | {"add_special_tokens": [True]}
+
     prompt: Prompts
     echo: bool = False
 

@@ -3,6 +3,7 @@
 import secrets
 from abc import abstractmethod
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,10 +13,12 @@ from requests_app.api.openai import shapes
 from requests_app.api.openai.bodies import ChatBody, ChatOptions, CompletionBody, CompletionOptions
 from requests_app.api.openai.stored_choices import GATHERED_WEIGHT, StoredChoices, weight
 from requests_app.api.schemas import EVENTS, HELLO, named, operation
+from requests_app.core import json_text
 from requests_app.core.errors import ApiError, invalid
 from requests_app.lifecycle.outputs import OutputDelta, Piece
 from requests_app.models import Request
 from requests_app.models.fields import compact_json
+from requests_app.models.processes import system_fingerprint
 from requests_app.streaming.broker import ChoiceUpdate, Subscription
 
 
@@ -70,7 +73,8 @@ class ChoicesProtocol(OpenAIProtocol):
         if chunks and subscription.final and subscription.final.abort_reason and not self._include_usage:
             # An abort always reports its usage. It gets no chunk of its own, as this client may read `choices[0]`.
             chunks[-1]["usage"] = shapes.usage(subscription.final)
-        return [_event(chunk) for chunk in chunks]
+        # One chunk can have the logprobs of a whole echoed prompt.
+        return [_event(chunk, json_text.dumps if self._has_logprobs else compact_json) for chunk in chunks]
 
     def keep_alive(self) -> list[str]:
         """It sends an empty delta, because some clients time out on a stream that has only comments."""
@@ -126,7 +130,8 @@ class ChoicesProtocol(OpenAIProtocol):
 
     def _object(self, kind: str, choices: list[Json], **more: Any) -> Json:
         request = self._request
-        head = {"id": request.public_id, "created": int(request.created_at.timestamp()), "model": request.model}
+        head: Json = {"id": request.public_id, "created": int(request.created_at.timestamp()), "model": request.model}
+        head["system_fingerprint"] = system_fingerprint(request.weights)
         return head | {"object": kind, "choices": choices, **more}
 
 
@@ -231,5 +236,5 @@ class CompletionView(GenerationView):
     protocol = CompletionProtocol
 
 
-def _event(data: Json) -> str:
-    return f"data: {compact_json(data)}\n\n"
+def _event(data: Json, dumps: Callable[[Any], str] = compact_json) -> str:
+    return f"data: {dumps(data)}\n\n"

@@ -1,15 +1,17 @@
 """A conversation as clients send it, turned into what chat templates expect."""
 
-from contextlib import suppress
 from typing import Annotated, Any
 
 from pydantic import PlainValidator, WithJsonSchema
 
-from requests_app.api.validation import decode
+from requests_app.api.decoding import decode
+from requests_app.api.validation import require_short
+from requests_app.core import limits
 from requests_app.core.errors import ApiError, invalid, quoted
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 KEPT_TEXTS = ("name", "tool_call_id", "reasoning_content")
+UNSUPPORTED = ("function_call", "audio", "images", "prefix")  # leaving one out would change the answer
 
 _MESSAGE_SCHEMA = {
     "type": "object",
@@ -42,6 +44,11 @@ def read_message(sent: Any, param: str) -> dict[str, Any]:
         raise invalid(f"{param}.role", f"must be one of {', '.join(ROLES)}, not {quoted(role)}")
     if sent.get("content") is None and role not in ("assistant", "function"):
         raise ApiError("missing_field", f"`{param}.content` is required.", f"{param}.content")
+    for name in UNSUPPORTED:
+        if sent.get(name):
+            raise ApiError(
+                "unsupported_feature", f"`{param}.{name}` is not supported. Leave it out.", f"{param}.{name}"
+            )
     message: dict[str, Any] = {"role": role, "content": read_content(sent.get("content"), f"{param}.content")}
     message |= {name: sent[name] for name in KEPT_TEXTS if isinstance(sent.get(name), str)}
     if isinstance(sent.get("reasoning"), str):
@@ -81,6 +88,11 @@ def _tool_call(sent: Any, param: str) -> dict[str, Any]:
     if not isinstance(function.get("name"), str):
         raise invalid(f"{param}.function.name", "must be a string")
     if isinstance(arguments, str):  # clients send JSON text, and templates expect the value
-        with suppress(ApiError):
+        try:
             arguments = decode(arguments)
-    return sent | {"function": function | {"arguments": arguments}}
+        except ApiError as error:
+            if error.code != "invalid_json":
+                raise
+    call = sent | {"function": function | {"arguments": arguments}}
+    require_short(call, limits.PASSED_ON_BYTES, param)
+    return call

@@ -2,19 +2,20 @@
 
 from typing import Annotated, Any
 
+from django.http import HttpResponse, HttpResponseBase
 from pydantic import Field
 from rest_framework.response import Response
 
 from requests_app.admission import catalog
 from requests_app.admission.prepare import prompt_errors
 from requests_app.api.base import ApiView
-from requests_app.api.openai.bodies import OpenAIBody, TemplateVariables
+from requests_app.api.openai.bodies import OpenAIBody, TemplateVariables, template_variables
 from requests_app.api.openai.messages import Messages
 from requests_app.api.openai.tools import Tools
 from requests_app.api.schemas import INTEGER, TEXT, array, literal, named, nullable, obj, operation
 from requests_app.api.validation import Body, Length, ShortText
-from requests_app.core import limits
-from requests_app.core.errors import ApiError, too_long
+from requests_app.core import database, json_text, limits
+from requests_app.core.errors import ApiError, invalid, too_long
 
 SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token")
 
@@ -26,6 +27,7 @@ class TokenizeBody(OpenAIBody):
     messages: Messages = None
     tools: Tools = []
     chat_template_kwargs: TemplateVariables = {}
+    reasoning_effort: ShortText = ""
 
 
 class DetokenizeBody(Body):
@@ -46,6 +48,8 @@ class ModelView(ApiView):
 
 
 class TokenizeView(ApiView):
+    ends_with_client = True
+
     @operation(
         "tokenize",
         "Tokenize a text or a chat",
@@ -53,29 +57,36 @@ class TokenizeView(ApiView):
         TokenizeBody,
         {"prompt": "Hello"},
     )
-    def post(self, request: Any) -> Response:
+    def post(self, request: Any) -> HttpResponseBase:
         body = TokenizeBody.read(self.read_body())
         if (body.prompt is None) == (body.messages is None):
             raise ApiError("missing_field", "Send either `prompt` or `messages`.", "prompt")
         encoder, text = catalog.resolve(body.model or None).encoder, body.prompt or ""
         if body.messages:
             with prompt_errors("messages"):
-                text = encoder.render(body.messages, body.chat_template_kwargs, body.tools)
+                variables = template_variables(body.reasoning_effort, body.chat_template_kwargs)
+                text = encoder.render(body.messages, variables, body.tools)
             if len(text) > limits.TOKENIZED_LENGTH:
                 raise too_long("messages", text, limits.TOKENIZED_LENGTH)
         add_special_tokens = not body.messages if body.add_special_tokens is None else body.add_special_tokens
         tokens = encoder.tokens(text, add_special_tokens, is_prompt=False)
-        return Response({"count": len(tokens), "max_model_len": encoder.card.max_length, "tokens": tokens})
+        return _reply({"count": len(tokens), "max_model_len": encoder.card.max_length, "tokens": tokens})
 
 
 class DetokenizeView(ApiView):
+    ends_with_client = True
+
     @operation("detokenize", "Decode token ids", obj(prompt=TEXT), DetokenizeBody)
-    def post(self, request: Any) -> Response:
+    def post(self, request: Any) -> HttpResponseBase:
         body = DetokenizeBody.read(self.read_body())
         encoder = catalog.resolve(body.model or None).encoder
         with prompt_errors("tokens"):
             encoder.check_tokens(body.tokens)
-        return Response({"prompt": encoder.decode(body.tokens)})
+        length = 0
+        for some in database.in_batches(body.tokens):
+            if (length := length + len(encoder.decode(list(some)))) > limits.DETOKENIZED_LENGTH:
+                raise invalid("tokens", f"may stand for at most {limits.DETOKENIZED_LENGTH} characters")
+        return _reply({"prompt": encoder.decode(body.tokens)})
 
 
 class TokenizerInfoView(ApiView):
@@ -89,6 +100,10 @@ class TokenizerInfoView(ApiView):
         card = catalog.resolve(request.query_params.get("model") or None).encoder.card
         special = {name: card.special_tokens.get(name) for name in SPECIAL_TOKENS}
         return Response(special | {"chat_template": card.chat_template})
+
+
+def _reply(content: dict[str, Any]) -> HttpResponseBase:
+    return HttpResponse(json_text.dumps(content), "application/json")
 
 
 def _describe(model: catalog.ServedModel) -> dict[str, Any]:

@@ -7,17 +7,20 @@ from pydantic import Field
 from requests_app.admission.calls import Call
 from requests_app.admission.prepare import GenerationRequest, RequestContext
 from requests_app.api.base import Json, Protocol
+from requests_app.api.decoding import decode
 from requests_app.api.openai import shapes
 from requests_app.api.openai.choices import ChatOrCompletionProtocol
-from requests_app.api.validation import Body, Note, ShortText, decode
+from requests_app.api.validation import Body, Note, ShortText, require_short
 from requests_app.auth.callers import Caller
-from requests_app.core.errors import ApiError, invalid, no_such_request
+from requests_app.core import json_text, limits
+from requests_app.core.errors import ApiError, invalid, no_such_request, quoted
 from requests_app.lifecycle.outputs import OutputDelta
 from requests_app.models import Request
 from requests_app.models.fields import compact_json
 from requests_app.streaming.broker import ChoiceUpdate, Subscription
 
 KEY_PREFIX = "bearer."  # a browser cannot set headers on a websocket, so it sends its key as a subprotocol
+ABORT_LENGTH = 2**16  # characters of an abort frame, which is parsed on the event loop
 ENVELOPE = ("type", "ref", "background")  # the rest of a `generate` frame is the request's body
 
 
@@ -40,18 +43,26 @@ class AttachFrame(Body):
 
 
 class WebSocketProtocol(ChatOrCompletionProtocol):
-    """Reads one frame from a client, and encodes the frames that answer it."""
+    """Reads one frame from a client, and encodes the frames that answer it.
 
-    def __init__(self, frame: Json) -> None:
-        self.frame, self.type, self.ref = frame, frame.get("type"), frame.get("ref")
+    A frame that waits for its turn is kept as text, which can be a thirtieth of the size of what it parses to.
+    """
 
-    @classmethod
-    def from_message(cls, text: str | None) -> "WebSocketProtocol":
-        if text is None:
-            raise ApiError("invalid_json", "Send JSON in text frames, not in binary ones.")
+    def __init__(self, text: str = "{}") -> None:
         if not isinstance(frame := decode(text), dict):
             raise ApiError("invalid_value", "A frame must be a JSON object.")
-        return cls(frame)
+        self.type, self.ref, self._id = frame.get("type"), frame.get("ref"), frame.get("id")
+        require_short(self.ref, limits.REF_BYTES, "ref")
+        if self.type not in ("generate", "abort", "attach"):
+            self.type = quoted(self.type)
+        if self.type == "generate" or not isinstance(self._id, str) or len(self._id) > limits.REF_BYTES:
+            self._id = None
+        self.is_background = frame.get("background") is True
+        self.text = text
+
+    def _take_frame(self) -> Json:
+        text, self.text = self.text, ""
+        return decode(text)
 
     @staticmethod
     def read_credentials(http: Any) -> str | None:
@@ -59,21 +70,26 @@ class WebSocketProtocol(ChatOrCompletionProtocol):
         offered = (each.removeprefix(KEY_PREFIX) for each in subprotocols if each.startswith(KEY_PREFIX))
         return Protocol.read_credentials(http) or next(offered, None)
 
-    @property
-    def is_background(self) -> bool:
-        return self.frame.get("background") is True
-
     def read_generate(self, caller: Caller) -> Call:
-        context = RequestContext(caller, Request.Transport.WEBSOCKET, self.is_background)
-        return self.read_call(context, lambda: {n: value for n, value in self.frame.items() if n not in ENVELOPE})
+        def read_body() -> Json:
+            frame = self._take_frame()
+            self._envelope = {name: frame.pop(name, None) for name in ENVELOPE}
+            return frame
+
+        return self.read_call(RequestContext(caller, Request.Transport.WEBSOCKET, self.is_background), read_body)
 
     def parse(self, context: RequestContext) -> GenerationRequest:
-        GenerateFrame.read(self.frame)
+        GenerateFrame.read(self._envelope)
         return super().parse(context)
+
+    def read_abort(self) -> AbortFrame:
+        if len(self.text) > ABORT_LENGTH:
+            raise ApiError("body_too_large", f"An abort frame may have at most {ABORT_LENGTH} characters.")
+        return AbortFrame.read(self._take_frame())
 
     def read_attach(self, caller: Caller) -> tuple[str, list[int]]:
         """Returns the request's id, and the offset at which each choice resumes."""
-        frame = AttachFrame.read(self.frame)
+        frame = AttachFrame.read(self._take_frame())
         request = caller.visible().filter(public_id=frame.id).first()
         if request is None:
             raise no_such_request(frame.id, "id")
@@ -91,7 +107,9 @@ class WebSocketProtocol(ChatOrCompletionProtocol):
         return [compact_json({"type": "accepted", "ref": self.ref, "id": request.public_id})]
 
     def encode(self, subscription: Subscription, updates: list[ChoiceUpdate]) -> list[str]:
-        return [compact_json(_delta(subscription, update)) for update in updates if update.has_output]
+        deltas = [_delta(subscription, update) for update in updates if update.has_output]
+        # One frame can have the logprobs of a whole echoed prompt.
+        return [json_text.dumps(delta) if "logprobs" in delta else compact_json(delta) for delta in deltas]
 
     def finish(self, subscription: Subscription) -> list[str]:
         final = subscription.result()
@@ -107,9 +125,7 @@ class WebSocketProtocol(ChatOrCompletionProtocol):
         return [compact_json(done)]
 
     def refusal(self, error: ApiError) -> list[str]:
-        named = self.frame.get("id")
-        public_id = named if self.type != "generate" and isinstance(named, str) else None
-        return [compact_json({"type": "error", "ref": self.ref, "id": public_id} | self.encode_error(error.to_json()))]
+        return [compact_json({"type": "error", "ref": self.ref, "id": self._id} | self.encode_error(error.to_json()))]
 
 
 def _delta(subscription: Subscription, update: ChoiceUpdate) -> Json:

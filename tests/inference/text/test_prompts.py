@@ -51,3 +51,34 @@ def test_a_prompt_must_leave_room_for_one_token(encoder_for):
 def test_a_huge_text_is_refused_without_being_tokenized(encoder_for):
     with pytest.raises(PromptTooLongError, match="at least"):
         encoder_for(None).text("word " * 1_000_000)
+
+
+def test_a_text_far_past_the_context_is_tokenized_only_in_part(tokenizer, monkeypatch):
+    encoder = PromptEncoder(tokenizer, ModelCard(20_000, 49152, [2], {}, None, {}, []))
+    tokenize, lengths = encoder._tokenize, []
+    monkeypatch.setattr(encoder, "_tokenize", lambda text, *more: lengths.append(len(text)) or tokenize(text, *more))
+    with pytest.raises(PromptTooLongError, match="at least"):
+        encoder.text("word " * 200_000)
+    assert sum(lengths) < 150_000
+    just_fits = " international" * 19_999
+    assert encoder.text(just_fits) == tokenizer.encode(just_fits).ids
+
+
+def test_a_template_that_repeats_a_callers_value_is_stopped_early(encoder_for):
+    encoder = encoder_for("{% for m in messages %}{{ m.content + eos_token }}{% endfor %}{{ raise_exception('end') }}")
+    with pytest.raises(PromptTooLongError, match="4194304 characters"):
+        encoder.chat([{"role": "user", "content": "a"}] * 100, {"eos_token": "x" * 100_000})
+
+
+def test_a_template_that_runs_too_long_is_stopped(encoder_for, monkeypatch):
+    monkeypatch.setattr("inference.text.prompts.TEMPLATE_SECONDS", 0.05)
+    encoder = encoder_for("{% for a in messages %}{% for b in messages if b.role == 'x' %}{% endfor %}{% endfor %}")
+    with pytest.raises(PromptError, match=r"may run for 0\.05 s"):
+        encoder.chat([{"role": "user", "content": "a"}] * 50_000, {})
+
+
+def test_results_that_follow_each_other_make_one_turn(encoder_for):
+    messages = [{"role": role, "content": str(n)} for n, role in enumerate(["tool", "tool", "assistant", "tool"])]
+    rendered = encoder_for("{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}").render(messages, {}, ())
+    result = "<tool_response>\n{}\n</tool_response>".format
+    assert rendered == f"user:{result(0)}\n{result(1)};assistant:2;user:{result(3)};"

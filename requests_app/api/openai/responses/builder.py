@@ -1,31 +1,31 @@
 """Builds a response object and its events, from a live subscription or from the record."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from django.db.models import TextField
+from django.db.models.functions import Cast
+
 from requests_app.api.openai.responses.items import Event, OutputItems
+from requests_app.api.openai.responses.repeated import repeated_in
 from requests_app.auth.callers import Caller
+from requests_app.core import json_text
+from requests_app.core.budget import Meter
 from requests_app.core.errors import ApiError, quoted
 from requests_app.lifecycle import outputs
 from requests_app.lifecycle.outputs import Piece
-from requests_app.models import Request
+from requests_app.models import Body, Request
 from requests_app.models.requests import RequestQuerySet
 from requests_app.streaming.broker import FinalState, final_state
-
-# The body's fields that a response repeats, with the value that it gives for one that was left out.
-REPEATED: dict[str, Any] = {
-    **dict.fromkeys(["instructions", "max_output_tokens", "previous_response_id", "temperature", "top_p", "user"]),
-    **{"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "metadata": {}, "top_logprobs": 0},
-    **{"text": {"format": {"type": "text"}}, "reasoning": {"effort": None, "summary": None}},
-}
 
 
 class ResponseBuilder:
     """One response, as an object and as numbered events. Call `begin`, then `add` for its pieces, then `end`."""
 
-    def __init__(self, request: Request, body: dict[str, Any]) -> None:
-        self._request, self._body = request, body
+    def __init__(self, request: Request, repeated: Callable[[], dict[str, Any]]) -> None:
+        """`repeated` gives the fields that the response repeats from its body."""
+        self._request, self._repeated = request, repeated
         self._items = OutputItems(request.public_id)
         self._numbers = itertools.count()
         self._is_queued = request.background
@@ -65,7 +65,7 @@ class ResponseBuilder:
             "background": request.background,
             "output": self._items.so_far(),
             **dict.fromkeys(["error", "incomplete_details", "usage"]),
-            **{name: usual if self._body.get(name) is None else self._body[name] for name, usual in REPEATED.items()},
+            **self._repeated(),
             "store": True,
             "truncation": "disabled",
         }
@@ -93,18 +93,30 @@ class ResponseBuilder:
 
 def find_stored(requests: RequestQuerySet, caller: Caller, public_id: str, param: str | None = None) -> Request:
     responses = requests.filter(public_id=public_id, endpoint=Request.Endpoint.RESPONSES, choice_count=1)
-    request = responses.select_related("body").defer("body__prompts", "body__params").first()
+    request = responses.first()
     if request is None:
         raise ApiError("not_found", f"There is no response {quoted(public_id)}.", param)
     caller.require_texts(request)
     return request
 
 
-def build_stored(request: Request) -> dict[str, Any]:
+def stored_text(request: Request, column: str) -> str:
+    """A column of the request's body, not yet parsed."""
+    texts = Body.objects.filter(request=request).values_list(Cast(column, TextField()), flat=True)
+    return texts.first() or "null"
+
+
+def stored_fields(request: Request, meter: Meter) -> dict[str, Any]:
+    meter.count(len(text := stored_text(request, "input")))
+    return repeated_in(json_text.loads(text) or {})
+
+
+def build_stored(request: Request, repeated: dict[str, Any], meter: Meter) -> dict[str, Any]:
     """Call it in the same database snapshot as `find_stored`."""
-    [(choice, pieces)] = outputs.whole(request)
-    builder = ResponseBuilder(request, request.body.input or {})
-    builder.add(pieces)
+    [choice] = outputs.stored_choices([request.pk])[request.pk]
+    builder = ResponseBuilder(request, lambda: repeated)
+    for piece in outputs.each_piece(choice, not request.is_live, meter):
+        builder.add([piece])
     if request.is_live:
         return builder.live("in_progress" if request.started_at else "queued")
     final = final_state(request, [choice.finish_reason])

@@ -1,7 +1,6 @@
 """The body of a call to /v1/responses. It is translated into a chat, with the earlier responses that it names."""
 
 from collections.abc import Iterator
-from functools import cache, partial
 from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
@@ -10,11 +9,11 @@ from requests_app.admission.prepare import GenerationRequest, RequestContext
 from requests_app.api.openai.bodies import ChatFields, GenerationBody, TokenLimit
 from requests_app.api.openai.messages import read_content, read_message
 from requests_app.api.openai.responses import items
-from requests_app.api.openai.responses.builder import build_stored, find_stored
+from requests_app.api.openai.responses.earlier import EarlierResponses
 from requests_app.api.openai.tools import TextOptions
-from requests_app.api.validation import Body, ShortText
+from requests_app.api.validation import Body, ShortText, require_short
 from requests_app.auth.callers import Caller
-from requests_app.core import database, limits
+from requests_app.core import limits
 from requests_app.core.errors import ApiError, invalid, quoted
 
 Message = dict[str, Any]
@@ -46,72 +45,52 @@ class ResponseBody(ResponseOptions, ChatFields, GenerationBody):
     def translate(self, context: RequestContext) -> GenerationRequest:
         if context.body.get("prompt") is not None:
             raise ApiError("unsupported_feature", "Stored prompts are not supported. Send `input`.", "prompt")
+        for name in ("metadata", "reasoning", "text", "tool_choice"):  # every reply repeats them as they were sent
+            require_short(context.body.get(name), 2 * limits.SCHEMA_BYTES, name)
         # The conversation is stored without the instructions, because a later response does not inherit them.
         conversation = self._conversation(context.caller)
         instructions = [{"role": "system", "content": self.instructions}] if self.instructions else []
         if not conversation and not instructions:
             raise ApiError("missing_field", "`input` is required.", "input")
 
-        variables: dict[str, Any] = {}
-        if effort := self.reasoning.get("effort"):
-            variables = {"reasoning_effort": effort} | ({"enable_thinking": False} if effort == "none" else {})
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         return self.request(
             context,
             "max_output_tokens",
             self.top_logprobs if has_logprobs else None,
-            chat=self.chat(instructions + conversation, "input", **variables),
+            chat=self.chat(instructions + conversation, "input", self.reasoning.get("effort")),
             schema=self.text,
             conversation=conversation,
         )
 
     def _conversation(self, caller: Caller) -> list[Message]:
-        earlier, conversation = cache(partial(_earlier, caller)), list[Message]()
+        earlier, conversation = EarlierResponses(caller), list[Message]()
         if self.previous_response_id:
-            conversation, output = earlier(self.previous_response_id, "previous_response_id")
+            conversation, output = earlier.continued(self.previous_response_id, "previous_response_id")
             conversation = _extended(conversation, ((item, "previous_response_id") for item in output))
         return _extended(conversation, _resolved(self.input, earlier))
 
 
-def _earlier(caller: Caller, public_id: str, param: str) -> tuple[list[Message], list[items.Item]]:
-    """An earlier response's conversation and output. It must be the caller's own, even for an operator."""
-    with database.read_snapshot():
-        request = find_stored(caller.own(), caller, public_id, param)
-        if request.is_live:
-            raise invalid(param, f"names {public_id}, which has not ended yet")
-        return request.body.conversation or [], build_stored(request)["output"]
-
-
-def _resolved(given: list[Any], earlier: Any) -> Iterator[tuple[items.Item, str]]:
+def _resolved(given: list[Any], earlier: EarlierResponses) -> Iterator[tuple[items.Item, str]]:
     """Each item, with the name for an error about it. A reference is replaced by the item that it names."""
-    named: set[str] = set()
     for index, item in enumerate(given):
         param = f"input[{index}]"
         if not isinstance(item, dict):
             raise invalid(param, f"must be an object, not {quoted(item)}")
         if item.get("type") == "item_reference" or (item.get("type") is None and "role" not in item and "id" in item):
-            source = items.response_of(item.get("id"))
-            named.add(source or "")
-            if len(named) > limits.REFERRED_RESPONSES:
-                raise invalid("input", f"may refer to the items of at most {limits.REFERRED_RESPONSES} responses")
-            found = [each for each in earlier(source, param)[1] if each["id"] == item["id"]] if source else []
-            if not found:
-                raise ApiError("not_found", f"There is no item {quoted(item.get('id'))}.", param)
-            [item] = found
+            item = earlier.item(item.get("id"), param)
         yield item, param
 
 
-def _extended(conversation: list[Message], more: Iterator[tuple[items.Item, str]]) -> list[Message]:
+def _extended(messages: list[Message], more: Iterator[tuple[items.Item, str]]) -> list[Message]:
     """Appends the items as messages. An assistant's reasoning, message and call items are merged into one."""
-    messages = list(conversation)
     for item, param in more:
         new, last = _message(item, param), messages[-1] if messages else {}
         follows_on = "tool_calls" in new or (new["content"] and not last.get("content") and "tool_calls" not in last)
         if new["role"] == last.get("role") == "assistant" and follows_on:
-            calls = last.get("tool_calls", []) + new.get("tool_calls", [])
-            messages[-1] = (
-                last | {"content": last["content"] + new["content"]} | ({"tool_calls": calls} if calls else {})
-            )
+            last["content"] += new["content"]
+            if "tool_calls" in new:
+                last.setdefault("tool_calls", []).extend(new["tool_calls"])
         else:
             messages.append(new)
     return messages

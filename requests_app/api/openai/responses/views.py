@@ -5,17 +5,19 @@ from dataclasses import replace
 from typing import Any
 
 from django.http import HttpResponseBase
-from rest_framework.response import Response
 
 from requests_app.admission.prepare import GenerationRequest, RequestContext
+from requests_app.api import replies
 from requests_app.api.aborts import NoteBody, abort_one
-from requests_app.api.base import ApiView, GenerationView, Json, encode_stream, event_stream
+from requests_app.api.base import ApiView, GenerationView, Json, build, encode_stream, event_stream, size_of
 from requests_app.api.openai.choices import OpenAIProtocol
-from requests_app.api.openai.responses.builder import ResponseBuilder, build_stored, find_stored
+from requests_app.api.openai.responses.builder import ResponseBuilder, build_stored, find_stored, stored_fields
 from requests_app.api.openai.responses.input import ResponseBody, ResponseOptions
+from requests_app.api.openai.responses.repeated import KeptFields, repeated_in
 from requests_app.api.schemas import EVENTS, INTEGER, named, operation
 from requests_app.auth.callers import Caller
-from requests_app.core import database, threads
+from requests_app.core import database, json_text, threads
+from requests_app.core.budget import Meter
 from requests_app.core.errors import invalid, quoted
 from requests_app.models import Request
 from requests_app.models.fields import compact_json
@@ -25,21 +27,26 @@ from requests_app.streaming.broker import ChoiceUpdate, Subscription
 class ResponsesProtocol(OpenAIProtocol):
     endpoint, id_prefix = Request.Endpoint.RESPONSES, "resp_"
 
-    def __init__(self, body: Json | None = None, starting_after: int = -1) -> None:
-        """To resume a stream, give the stored body, and the number of the last event that the client has."""
-        self._body, self._starting_after = body or {}, starting_after
+    def __init__(self, starting_after: int = -1) -> None:
+        """To resume a stream, give the number of the last event that the client has, and call `repeat`."""
+        self._starting_after = starting_after
+
+    def repeat(self, fields: Json) -> None:
+        self._fields = KeptFields(fields)
+        self.repeated_size = self._fields.size // 100
 
     def identify(self, context: RequestContext, body: Any) -> RequestContext:
         is_background = isinstance(body, dict) and body.get("background") is True
         return super().identify(replace(context, background=is_background), body)
 
     def parse(self, context: RequestContext) -> GenerationRequest:
-        self._body, self._caller = context.body, context.caller
+        self._caller = context.caller
         self.streams = ResponseOptions.read(context.body).stream
+        self.repeat(repeated_in(context.body))
         return ResponseBody.read(context.body).translate(context)
 
     def begin(self, request: Request) -> list[str]:
-        self._builder = ResponseBuilder(request, self._body)
+        self._builder = ResponseBuilder(request, self._fields.read)
         return self._frames(self._builder.begin())
 
     def encode(self, subscription: Subscription, updates: list[ChoiceUpdate]) -> list[str]:
@@ -53,19 +60,20 @@ class ResponsesProtocol(OpenAIProtocol):
         return self._frames(self._builder.end(subscription.result()))
 
     async def reply(self, request: Request, subscription: Subscription) -> Json:
-        builder = ResponseBuilder(request, self._body)
+        builder, total = ResponseBuilder(request, self._fields.read), self.repeated_size
         if request.background:
             if request.status == Request.Status.QUEUED and not request.attempts:
-                return builder.live("queued")
-            return await threads.reading.run(_read, self._caller, request.public_id)  # a retry has joined it
+                return await build(total, builder.live, "queued")
+            return await threads.reading.run(_read, self._caller, request.public_id, Meter())  # a retry has joined it
         async for updates in subscription.updates():
-            builder.add(piece for update in updates for piece in update.pieces)
-        builder.end(subscription.result())
-        return builder.ended(subscription.result())
+            total += (size := size_of(updates))
+            await build(size, builder.add, [piece for update in updates for piece in update.pieces])
+        await build(total, builder.end, subscription.result())
+        return await build(total, builder.ended, subscription.result())
 
     def _frames(self, events: list[Json]) -> list[str]:
         wanted = (event for event in events if event["sequence_number"] > self._starting_after)
-        return [f"event: {event['type']}\ndata: {compact_json(event)}\n\n" for event in wanted]
+        return [f"event: {event['type']}\ndata: {_encode(event)}\n\n" for event in wanted]
 
 
 @operation(
@@ -91,13 +99,14 @@ class ResponseView(ApiView):
         if not (after == "-1" or (after.isdecimal() and len(after) < 19)):
             raise invalid("starting_after", f"must be an event's `sequence_number`, not {quoted(after)}")
         if streams == "false":
-            return Response(_read(self.caller, public_id))
-        row = find_stored(self.caller.visible(), self.caller, public_id)
+            return _reply(self.caller, public_id)
+        row, protocol = find_stored(self.caller.visible(), self.caller, public_id), ResponsesProtocol(int(after))
+        protocol.repeat(stored_fields(row, Meter()))
 
         async def resume() -> AsyncIterator[bytes]:
             # Every event is built again, and those that the client has are left out. Subscribing needs the event loop.
             subscription = request.scope["connection"].attach(public_id, [0])
-            async for data in encode_stream(ResponsesProtocol(row.body.input, int(after)), row, subscription):
+            async for data in encode_stream(protocol, row, subscription):
                 yield data
 
         return event_stream(resume(), public_id)
@@ -107,12 +116,22 @@ class CancelView(ApiView):
     post_threads = threads.aborts
 
     @operation("cancel_response", "Abort a response", named("Response"), NoteBody)
-    def post(self, request: Any, public_id: str) -> Response:
+    def post(self, request: Any, public_id: str) -> HttpResponseBase:
         find_stored(self.caller.visible(), self.caller, public_id)
         abort_one(self, public_id)
-        return Response(_read(self.caller, public_id))
+        return _reply(self.caller, public_id)
 
 
-def _read(caller: Caller, public_id: str) -> Json:
+def _encode(event: Json) -> str:
+    """Any event but a delta can hold the whole output, or the fields that the response repeats."""
+    return compact_json(event) if "delta" in event else json_text.dumps(event)
+
+
+def _reply(caller: Caller, public_id: str) -> HttpResponseBase:
+    return replies.json_reply(caller.user.pk, lambda meter: json_text.pieces(_read(caller, public_id, meter)))
+
+
+def _read(caller: Caller, public_id: str, meter: Meter) -> Json:
     with database.read_snapshot():
-        return build_stored(find_stored(caller.visible(), caller, public_id))
+        request = find_stored(caller.visible(), caller, public_id)
+        return build_stored(request, stored_fields(request, meter), meter)
