@@ -22,6 +22,7 @@ _ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 @dataclass
 class _Counts:
     values: int = 0
+    keys: int = 0
     objects: int = 0  # strings, keys and lists too; unlike numbers, they are parsed without letting other threads run
 
 
@@ -53,22 +54,25 @@ def _check_size(text: str, depth: float) -> None:
     """It may misread what follows a syntax error, but the parser never gets that far."""
     counts = _counts.get() or _Counts()
     data = text.encode("ascii", "ignore").replace(b"\\\\", b"").replace(b'\\"', b"")
-    _add(counts, 0, objects=data.count(b'"') // 2)
+    _add(counts, objects=data.count(b'"') // 2)
     outside_strings = b"".join(data.split(b'"')[::2])
     containers = outside_strings.count(b"[") + outside_strings.count(b"{")
     steps = outside_strings.translate(_STEPS, _NOT_BRACKETS)[: 2 * min(containers, limits.JSON_OBJECTS)]
     if containers > depth and max(accumulate(memoryview(steps).cast("b"))) > depth:
         raise ApiError("invalid_json", f"The body nests more than {depth} levels deep.")
-    _add(counts, outside_strings.count(b",") + 1, containers)
+    _add(counts, containers, keys=outside_strings.count(b":"), values=outside_strings.count(b",") + 1)
     if b"0" * (limits.JSON_DIGITS + 1) in outside_strings.translate(_ZEROS):
         raise ApiError("invalid_json", f"The body has a number of more than {limits.JSON_DIGITS} digits.")
 
 
-def _add(counts: _Counts, values: int, objects: int) -> None:
+def _add(counts: _Counts, objects: int, keys: int = 0, values: int = 0) -> None:
+    counts.keys += keys
     counts.values += values
     counts.objects += objects
     if counts.objects > limits.JSON_OBJECTS:
         most = f"{limits.JSON_OBJECTS} strings, keys, lists and objects"
+    elif counts.keys > limits.JSON_KEYS:
+        most = f"{limits.JSON_KEYS} keys"
     elif counts.values > limits.JSON_VALUES:
         most = f"{limits.JSON_VALUES} values"
     else:

@@ -9,6 +9,7 @@ from typing import Any
 
 SMALL = 2**16  # characters that are read in about a millisecond
 _RUN = 512  # numbers or strings that are written in one call
+_LEVELS = 4
 _COMPACT = json.JSONEncoder(separators=(",", ":"))
 _CONTAINERS = frozenset([dict, list, tuple])
 
@@ -74,12 +75,16 @@ def _parts(value: Any, style: json.JSONEncoder) -> Iterator[Any]:
 
 
 def _is_small(value: Any) -> bool:
-    """Whether it holds at most one run of values, at all depths."""
-    left, containers = _RUN, [value] if isinstance(value, dict | list | tuple) else []
-    for container in containers:
-        if (left := left - len(container)) < 0:
+    """Whether it holds at most one run of values. It looks only a few levels down, as it is asked again at each."""
+    left, level = _RUN, [value] if isinstance(value, dict | list | tuple) else []
+    for _ in range(_LEVELS):
+        if not level:
+            return True
+        if (left := left - sum(map(len, level))) < 0:
             return False
-        inside = container.values() if isinstance(container, dict) else container
-        if not _CONTAINERS.isdisjoint(map(type, inside)):
-            containers += [each for each in inside if type(each) in _CONTAINERS]
-    return True
+        containers, level = level, []
+        for container in containers:
+            inside = container.values() if isinstance(container, dict) else container
+            if not _CONTAINERS.isdisjoint(map(type, inside)):
+                level += [each for each in inside if type(each) in _CONTAINERS and each]
+    return not level

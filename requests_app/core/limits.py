@@ -15,10 +15,11 @@ SOCKET_REQUESTS: int = settings.REINS_MAX_SOCKET_REQUESTS
 TOOLS: int = settings.REINS_MAX_TOOLS
 SCHEMA_BYTES: int = settings.REINS_MAX_SCHEMA_BYTES
 
-# These three grow with the limit on a body, if an operator raises it.
+# These four grow with the limit on a body, if an operator raises it.
 _SCALE = max(1, BODY_BYTES / 2**24)
 JSON_VALUES = int(2_500_000 * _SCALE)  # about as many token ids as fit in a body
 JSON_OBJECTS = int(500_000 * _SCALE)  # strings, keys, lists and objects; a chat message has about five
+JSON_KEYS = int(250_000 * _SCALE)  # An object's keys are read, or sorted, without letting other threads run.
 PROMPT_TOKENS = JSON_VALUES  # of all the prompts in one call
 JSON_DIGITS = 500  # The time to read or write a number grows with the square of its length.
 PASSED_ON_BYTES = 2**21  # of a value that goes to a chat template as it is

@@ -63,7 +63,12 @@ def test_a_quoted_value_is_the_start_of_its_repr(value):
 
 @pytest.mark.parametrize(
     ("item", "count", "words"),
-    [("[]", 600_000, "500000 strings"), ('""', 600_000, "500000 strings"), ("0", 2_600_000, "2500000 values")],
+    [
+        ("[]", 600_000, "500000 strings"),
+        ('""', 600_000, "500000 strings"),
+        ("0", 2_600_000, "2500000 values"),
+        ('{"a":0,"b":0,"c":0,"d":0}', 70_000, "250000 keys"),
+    ],
 )
 def test_too_many_values_are_refused_without_being_parsed(monkeypatch, item, count, words):
     monkeypatch.delattr(json, "loads")

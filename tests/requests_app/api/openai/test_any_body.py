@@ -1,0 +1,47 @@
+"""Whatever JSON a caller sends becomes a request or an ApiError, and never another exception."""
+
+import json
+from contextlib import suppress
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from requests_app.admission.prepare import RequestContext
+from requests_app.api.openai.bodies import ChatBody, CompletionBody
+from requests_app.api.openai.choices import ChatProtocol, CompletionProtocol
+from requests_app.api.openai.responses.input import ResponseBody
+from requests_app.api.openai.responses.views import ResponsesProtocol
+from requests_app.api.websocket.frames import WebSocketProtocol
+from requests_app.core.errors import ApiError
+
+NAMES = ["role", "content", "type", "text", "tool_calls", "function", "name", "arguments", "id", "call_id", "effort"]
+WORDS = ["user", "assistant", "tool", "text", "function_call", "function_call_output", "reasoning", "abort", "{}", ""]
+SCALARS = st.sampled_from([None, True, False, 0, 1, -1, 0.5, 10**30, *WORDS])
+VALUES = st.recursive(
+    SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(NAMES), inner), max_leaves=8
+)
+ITEMS = st.lists(
+    st.fixed_dictionaries({"role": st.sampled_from(WORDS[:3])}, optional=dict.fromkeys(NAMES[1:5], VALUES))
+)
+FIELDS = sorted({*ChatBody.model_fields, *CompletionBody.model_fields, *ResponseBody.model_fields, "type", "ref", "id"})
+CHANGES = st.dictionaries(st.sampled_from(FIELDS), VALUES, max_size=2)
+ROUTES = [(ChatProtocol, "messages"), (CompletionProtocol, "prompt"), (ResponsesProtocol, "input")]
+
+
+@given(st.sampled_from(ROUTES), ITEMS | VALUES, CHANGES)
+def test_any_body(route, content, changes):
+    protocol, field = route
+    changes.pop("previous_response_id", None)  # it would read the database
+    call = protocol().read_call(RequestContext(None), lambda: {field: content} | changes, "a key")
+    assert len(call.requests) == (0 if call.error else 1)
+
+
+@given(ITEMS, CHANGES)
+def test_any_frame(messages, changes):
+    text = json.dumps({"type": "generate", "messages": messages} | changes)
+    call = (protocol := WebSocketProtocol(text)).read_generate(None)
+    assert len(call.requests) == (0 if call.error else 1)
+    if call.error:
+        assert json.loads(*protocol.refusal(call.error))["ref"] == changes.get("ref")
+    with suppress(ApiError):
+        WebSocketProtocol(text).read_abort()
