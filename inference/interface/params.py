@@ -1,4 +1,6 @@
+from array import array
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 
@@ -39,6 +41,11 @@ class SamplingParams:
         """Whether a step has to wait until the token of the step before has been read from the device."""
         penalizes = self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty
         return bool(penalizes) or self.schema is not None or self.top_logprobs is not None
+
+    @cached_property
+    def bias_arrays(self) -> tuple["array[int]", "array[float]"]:
+        """The tokens and the values of `logit_bias`, in 32 bits."""
+        return array("i", list(self.logit_bias)), array("f", list(self.logit_bias.values()))
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

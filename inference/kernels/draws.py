@@ -14,18 +14,19 @@ from inference.kernels.transfers import upload
 
 MIX_FACTORS = (0x2C9277B5, 0x5F356495, 0x6C8E9CF5)  # odd, and small enough that no product overflows 63 bits
 NOISE_BITS = 23
+NO_TOKEN = -1  # the result for a row that has a NaN, or whose largest logit is infinite
 
 
 def draw(logits: Tensor, settings: ndarray, keys: ndarray) -> Tensor:
     """settings: float32 [rows, 4], of temperature (0: greedy), top-k, top-p and min-p. keys: 63 bits for each row."""
-    tokens = logits.argmax(dim=1)
+    largest, tokens = logits.max(dim=1)
     drawing = np.flatnonzero(settings[:, 0])
     if len(drawing):
         rows = upload(drawing, logits.device)
         weights = kept_weights(logits[rows], settings[drawing])
         variates = _uniform(logits.shape[1], upload(keys[drawing, None], logits.device)).neg_().log1p_().neg_()
         tokens[rows] = weights.div_(variates).argmax(dim=1)
-    return tokens
+    return tokens.masked_fill_(~largest.isfinite(), NO_TOKEN)
 
 
 def kept_weights(logits: Tensor, settings: ndarray) -> Tensor:

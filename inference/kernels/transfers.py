@@ -63,5 +63,6 @@ class Batch:
         )
         if drawn is not None and metadata.tokens.min() < 0:  # fill in the tokens that the previous step sampled
             tokens.copy_(torch.where(tokens < 0, drawn[(-1 - tokens).clamp_(min=0)], tokens))
+            tokens.clamp_(min=0)  # a row that could not be sampled has NO_TOKEN, and its request is about to fail
         decodes = int((metadata.query_tiles[:, 1] == 1).cumprod().sum())
         return cls(metadata, tokens, positions, slots, sampled, query_tiles, blocks, decodes)

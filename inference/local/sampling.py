@@ -1,121 +1,106 @@
 """Picks one token for each row of logits. A row's result never depends on the other rows."""
 
 import hashlib
-from collections import defaultdict
+import math
+from collections.abc import Collection
 
 import numpy as np
 import torch
-from numpy import ndarray
 from torch import Tensor
 
 from inference.interface.errors import SequenceError
 from inference.kernels import draws
 from inference.kernels.cpu import draws as cpu_draws
-from inference.kernels.transfers import upload
+from inference.kernels.transfers import Download, upload
+from inference.local.adjustments import Adjustments
 from inference.scheduler.scheduler import Span
 from inference.scheduler.sequence import Sequence
 from inference.text.vocabulary import Vocabulary
 
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature can overflow
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
+NOT_FINITE = (
+    "The model computed logits that are NaN or infinite for this request. That is usually an overflow of float16."
+    " Start the engine with `--dtype bfloat16` or `--dtype float32`. If that does not help, the weights are damaged."
+)
 
-Entries = dict[tuple[int, int], float]  # by row and token
+
+class SampledStep:
+    """The tokens that a step samples, one for each of `sequences`. The device may still be computing them."""
+
+    def __init__(self, sequences: list[Sequence], tokens: Tensor) -> None:
+        self.sequences, self.tokens = sequences, tokens
+        self._download = Download(tokens)
+
+    def wait(self) -> list[int]:
+        """Returns the tokens. A sequence that could not be sampled gets an `error`, and its token means nothing."""
+        tokens = self._download.wait()
+        for sequence, token in zip(self.sequences, tokens, strict=True):
+            if token == draws.NO_TOKEN:
+                _fail_as_not_finite(sequence)
+        return tokens
+
+
+class Sampler:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._adjustments = Adjustments()
+
+    def keep_only(self, running: Collection[Sequence]) -> None:
+        """Frees what it holds for other sequences."""
+        self._adjustments.keep_only(running)
+
+    def sample(self, logits: Tensor, plan: list[Span], drawn: Tensor | None = None) -> SampledStep:
+        """Samples for the plan, and gives the output processors any logprobs that their requests want.
+
+        `logits` is float32, and is changed in place. It has a row for each span that samples, then one for each scored
+        prompt position. `drawn` has the previous step's tokens, if this plan was made before they reached the host.
+        Logprobs come from the model's own logits, before any penalty, bias, mask or temperature. Only they wait for
+        the device.
+        """
+        sequences = [span.sequence for span in plan if span.samples]
+        rows = [row for row, sequence in enumerate(sequences) if sequence.params.top_logprobs is not None]
+        scored = [(span.sequence, span.sequence.tokens[at + 1]) for span in plan for at in span.scored]
+        if not rows and not scored:
+            return self._draw(logits[: len(sequences)], sequences, drawn)
+        wanted = upload(np.array([*range(len(sequences), len(sequences) + len(scored)), *rows]), logits.device)
+        logprobs = logits[wanted].log_softmax(dim=1)
+        step = self._draw(logits[: len(sequences)], sequences, drawn)
+        sampled = step.wait()
+        self._append_logprobs(logprobs, scored + [(sequences[row], max(0, sampled[row])) for row in rows])
+        return step
+
+    def _draw(self, logits: Tensor, sequences: list[Sequence], drawn: Tensor | None) -> SampledStep:
+        self._adjustments.apply(logits, sequences, drawn)
+        settings = np.array([_settings(sequence, logits.shape[1]) for sequence in sequences], np.float32).reshape(-1, 4)
+        keys = np.array([_key(sequence) for sequence in sequences], np.int64)
+        if logits.is_cpu:
+            return SampledStep(sequences, torch.from_numpy(cpu_draws.draw(logits.numpy(), settings, keys)))
+        return SampledStep(sequences, draws.draw(logits, settings, keys))
+
+    def _append_logprobs(self, logprobs: Tensor, scored: list[tuple[Sequence, int]]) -> None:
+        """`scored` has a sequence and a token for each row."""
+        latin1 = self._vocabulary.latin1
+        chosen = logprobs.gather(1, torch.tensor([[token] for _, token in scored], device=logprobs.device))[:, 0]
+        most = max(sequence.params.top_logprobs or 0 for sequence, _ in scored)
+        values, ids = logprobs.topk(min(most, logprobs.shape[1]), dim=1)
+        found = chosen.clamp(min=LEAST_LOGPROB).tolist(), ids.tolist(), values.clamp(min=LEAST_LOGPROB).tolist()
+        for (sequence, token), logprob, top_ids, top_logprobs in zip(scored, *found, strict=True):
+            processor = sequence.processor
+            if math.isnan(logprob):  # one logit that is NaN or too large makes all of the row's logprobs NaN
+                _fail_as_not_finite(sequence)
+            if sequence.params.echoes and not processor.pieces and not processor.logprobs:
+                processor.logprobs.append((latin1(sequence.tokens[0]), None, []))  # nothing predicts the first
+            top = list(zip(map(latin1, top_ids), top_logprobs, strict=True))[: sequence.params.top_logprobs]
+            processor.logprobs.append((latin1(token), logprob, top))
 
 
 def sample_with_logprobs(logits: Tensor, sequences: list[Sequence], plan: list[Span], vocabulary: Vocabulary) -> Tensor:
-    """Samples for `sequences`, and gives the output processors any logprobs that their requests want.
-
-    `logits` has a row for each of `sequences`, then one for each scored prompt position of the plan. Logprobs come from
-    the model's own logits, before any penalty, bias, mask or temperature. Reading them waits for the device.
-    """
-    rows = [row for row, sequence in enumerate(sequences) if sequence.params.top_logprobs is not None]
-    scored = [(span.sequence, span.sequence.tokens[at + 1]) for span in plan for at in span.scored]
-    if not rows and not scored:
-        return sample(logits[: len(sequences)], sequences)
-    wanted = upload(np.array([*range(len(sequences), len(sequences) + len(scored)), *rows]), logits.device)
-    logprobs = logits[wanted].log_softmax(dim=1).nan_to_num_(LEAST_LOGPROB, 0, LEAST_LOGPROB)
-    tokens = sample(logits[: len(sequences)], sequences)
-    sampled = tokens.tolist()
-    _append_logprobs(logprobs, scored + [(sequences[row], sampled[row]) for row in rows], vocabulary)
-    return tokens
+    return Sampler(vocabulary).sample(logits, plan).tokens
 
 
-def sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:
-    """logits: float32 [sequences, vocabulary], changed in place. The tokens stay on its device."""
-    _penalize_repeats(logits, sequences)
-    _add_biases(logits, sequences)
-    _forbid(logits, sequences)
-    settings = np.array([_settings(sequence, logits.shape[1]) for sequence in sequences], np.float32).reshape(-1, 4)
-    keys = np.array([_key(sequence) for sequence in sequences], np.int64)
-    if logits.is_cpu:
-        return torch.from_numpy(cpu_draws.draw(logits.numpy(), settings, keys))
-    return draws.draw(logits, settings, keys)
-
-
-def _append_logprobs(logprobs: Tensor, scored: list[tuple[Sequence, int]], vocabulary: Vocabulary) -> None:
-    """`scored` has a sequence and a token for each row."""
-    chosen = torch.tensor([[token] for _, token in scored], device=logprobs.device)
-    most = max(sequence.params.top_logprobs or 0 for sequence, _ in scored)
-    best = logprobs.topk(min(most, logprobs.shape[1]), dim=1)
-    found = logprobs.gather(1, chosen)[:, 0].tolist(), best.indices.tolist(), best.values.tolist()
-    for (sequence, token), logprob, top_ids, top_logprobs in zip(scored, *found, strict=True):
-        processor = sequence.processor
-        if sequence.params.echoes and not processor.pieces and not processor.logprobs:
-            processor.logprobs.append((vocabulary.latin1(sequence.tokens[0]), None, []))  # nothing predicts the first
-        top = list(zip(map(vocabulary.latin1, top_ids), top_logprobs, strict=True))[: sequence.params.top_logprobs]
-        processor.logprobs.append((vocabulary.latin1(token), logprob, top))
-
-
-def _penalize_repeats(logits: Tensor, sequences: list[Sequence]) -> None:
-    entries = {
-        (row, token): sequence.params.repetition_penalty
-        for row, sequence in enumerate(sequences)
-        if sequence.params.repetition_penalty != 1
-        for token in set(sequence.tokens)
-    }
-    if entries:
-        where, penalty = _sparse(entries, logits)
-        seen = logits[where]
-        logits[where] = torch.where(seen > 0, seen / penalty, seen * penalty)
-
-
-def _add_biases(logits: Tensor, sequences: list[Sequence]) -> None:
-    entries: Entries = defaultdict(float)
-    for row, sequence in enumerate(sequences):
-        params = sequence.params
-        for token, bias in params.logit_bias.items():
-            entries[row, token] += bias
-        if params.frequency_penalty or params.presence_penalty:
-            for token, count in sequence.output_counts.items():
-                entries[row, token] -= params.presence_penalty + params.frequency_penalty * count
-    if entries:
-        where, biases = _sparse(entries, logits)
-        logits[where] += biases
-
-
-def _forbid(logits: Tensor, sequences: list[Sequence]) -> None:
-    masks = {}
-    for row, sequence in enumerate(sequences):
-        if (allowed := _allowed(sequence, logits.shape[1])) is not None:
-            masks[row] = ~allowed
-    if masks:
-        rows = upload(np.array(list(masks)), logits.device)
-        logits[rows] = logits[rows].masked_fill_(upload(np.stack(list(masks.values())), logits.device), -torch.inf)
-
-
-def _allowed(sequence: Sequence, vocabulary: int) -> ndarray | None:
-    """The tokens that the grammar and `min_tokens` allow. None means all."""
-    grammar = sequence.processor.grammar
-    try:
-        allowed = grammar.allowed() if grammar else None
-    except SequenceError as error:
-        sequence.error = error
-        return None
-    if sequence.length - sequence.prompt_length >= sequence.params.min_tokens:
-        return allowed
-    without_ends = np.ones(vocabulary, bool) if allowed is None else allowed.copy()
-    without_ends[[token for token in sequence.processor.end_tokens if token < vocabulary]] = False
-    return without_ends if without_ends.any() else allowed
+def _fail_as_not_finite(sequence: Sequence) -> None:
+    sequence.error = sequence.error or SequenceError("engine_error", NOT_FINITE)
 
 
 def _settings(sequence: Sequence, vocabulary: int) -> tuple[float, float, float, float]:
@@ -128,8 +113,3 @@ def _key(sequence: Sequence) -> int:
     """A draw's randomness depends only on the seed, the choice and the position."""
     name = f"{sequence.params.seed}/{sequence.processor.ordinal}/{sequence.length - sequence.prompt_length}".encode()
     return int.from_bytes(hashlib.blake2b(name, digest_size=8).digest()) >> 1
-
-
-def _sparse(entries: Entries, logits: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
-    index = upload(np.array(list(entries), np.int64), logits.device)
-    return index.unbind(1), upload(np.array(list(entries.values()), np.float32), logits.device)

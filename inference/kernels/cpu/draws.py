@@ -7,13 +7,14 @@ from inference.kernels.cpu.memory import round_up
 from inference.kernels.cpu.simd import LANES, LOG2_E, exp2, load, maximum, reduce_max, splat, store
 from inference.kernels.cpu.target import entry, inner, reordered
 from inference.kernels.cpu.thread_pool import TASK, ThreadState, next_exclusive_task, shared_pool
-from inference.kernels.draws import MIX_FACTORS, NOISE_BITS
+from inference.kernels.draws import MIX_FACTORS, NO_TOKEN, NOISE_BITS
 
 ONE_BITS = 0x3F800000  # the bits of 1.0; positive floats sort in the same order as their bits
 
 
 def draw(logits: ndarray, settings: ndarray, keys: ndarray) -> ndarray:
     tokens = np.array([row.argmax() for row in logits], np.int64)  # NumPy's is vectorized, and torch's is not
+    tokens[~np.isfinite(logits[np.arange(len(logits)), tokens])] = NO_TOKEN  # argmax takes a NaN for the largest
     if settings[:, 0].any():
         pool = shared_pool()
         scratch = np.empty((pool.threads, 2, round_up(logits.shape[1], LANES)), np.float32)
@@ -71,7 +72,7 @@ def _uniform(token: int, key: int) -> np.float32:
 
 @inner
 def _pick(weights: ndarray, bits: ndarray, cutoff: int, min_p: float, key: int, bounds: ndarray, picked: int) -> int:
-    """The kept token with the highest score. Returns `picked` if an infinite logit has made the weights NaN."""
+    """The kept token with the highest score. `picked` is the likeliest one, which is always kept."""
     # -log(1 - u) is at least u, so weight / u bounds a token's score, and few tokens need the logarithm.
     for token in range(len(weights)):
         bounds[token] = weights[token] / _uniform(token, key)
@@ -100,7 +101,7 @@ def _draw_rows(
     while next_exclusive_task(thread, len(logits)):
         row = thread.state[TASK]
         temperature, top_k, top_p, min_p = settings[row]
-        if temperature == 0:
+        if temperature == 0 or tokens[row] == NO_TOKEN:
             continue
         _compute_weights(logits[row], temperature, weights)
         cutoff = np.int64(0)

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +25,16 @@ inner = njit(**_SHARED, no_cpython_wrapper=True)  # for a function that only oth
 reordered = njit(**_SHARED, no_cpython_wrapper=True, fastmath={"reassoc"})  # lets LLVM vectorize a sum
 
 
-def entry(function: Any) -> Any:
-    """Compiles a kernel that Python calls. It releases the GIL, and is cached on disk if that is possible."""
+def entry(function: Any, nogil: bool = True) -> Any:
+    """Compiles a kernel that Python calls, and caches it on disk if that is possible."""
     # Numba notices a change only in the function's own file, so the cache file's name includes a hash of all of them.
     function.__qualname__ += f"_{SOURCES[:16]}"
     try:
-        return njit(**_SHARED, nogil=True, cache=True)(function)
+        return njit(**_SHARED, nogil=nogil, cache=True)(function)
     except RuntimeError as error:  # Numba can write neither beside this file nor in the user's cache folder
         log.warning("A kernel is compiled at each start; set NUMBA_CACHE_DIR to a writable folder (%s)", error)
-        return njit(**_SHARED, nogil=True)(function)
+        return njit(**_SHARED, nogil=nogil)(function)
+
+
+# A kernel of microseconds keeps the GIL, because getting it back from another thread can take milliseconds.
+brief_entry = partial(entry, nogil=False)

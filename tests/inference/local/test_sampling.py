@@ -1,3 +1,4 @@
+import random
 from collections import Counter
 from types import SimpleNamespace
 
@@ -9,20 +10,29 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from inference.interface.params import SamplingParams
 from inference.kernels import draws
 from inference.kernels.cpu import draws as cpu_draws
-from inference.local.sampling import sample
+from inference.local.sampling import Sampler
+from inference.scheduler.scheduler import Span
+from tests.inference.rigs import BareSequence
 
 CHANCES = [0.5, 0.25, 0.15, 0.07, 0.03]
 
 
-def sequence(prompt=(), output=(), choice=0, **params):
-    return SimpleNamespace(
+def sequence(prompt=(), output=(), choice=0, key=None, ends=(), **params):
+    return BareSequence(
+        key=key or object(),
         params=SamplingParams(**params),
         tokens=[*prompt, *output],
-        output_counts=Counter(output),
         length=len(prompt) + len(output),
         prompt_length=len(prompt),
-        processor=SimpleNamespace(ordinal=choice, grammar=None),
+        pending=0,
+        error=None,
+        processor=SimpleNamespace(ordinal=choice, grammar=None, end_tokens=ends),
     )
+
+
+def sample(logits, sequences, drawn=None, sampler=None):
+    step = (sampler or Sampler(None)).sample(logits, [Span(each, 0, 1, True) for each in sequences], drawn)
+    return torch.tensor(step.wait())
 
 
 def shares(count=4000, **params):
@@ -105,3 +115,79 @@ def test_only_the_repetition_penalty_counts_the_prompt(params, expected):
     logits = torch.tensor([[4.0, 3.0, -2.0, 1.0]] * 2)
     sample(logits, [sequence(temperature=0), sequence(prompt=[0], output=[1, 1, 2], temperature=0, **params)])
     assert logits.tolist() == [[4.0, 3.0, -2.0, 1.0], expected]
+
+
+def adjusted(row, params, prompt, output, ends):
+    """What the settings mean, one token at a time."""
+    row = row.clone()
+    for token in {*prompt, *output}:
+        row[token] = (
+            row[token] / params.repetition_penalty if row[token] > 0 else row[token] * params.repetition_penalty
+        )
+    for token, count in Counter(output).items():
+        row[token] -= params.presence_penalty + params.frequency_penalty * count
+    for token, bias in params.logit_bias.items():
+        row[token] += bias
+    if len(output) < params.min_tokens:
+        row[list(ends)] = -torch.inf
+    return row
+
+
+@pytest.mark.parametrize("plans_ahead", [False, True])
+def test_the_state_kept_between_steps_gives_the_logits_that_the_tokens_so_far_define(plans_ahead, monkeypatch):
+    monkeypatch.setattr("inference.local.adjustments.SPARE_ENTRIES", 3)
+    rng, sampler, drawn, noise = random.Random(0), Sampler(None), None, torch.Generator().manual_seed(0)
+    settings = {
+        "repetition_penalty": [1, 0.7, 1.3],
+        "frequency_penalty": [0, -0.1, 0.3],
+        "presence_penalty": [0, 0.6],
+        "logit_bias": [{}, {2: 1.5, 7: -0.3}],
+        "min_tokens": [0, 9],
+    }
+    outputs = {
+        sequence(
+            rng.choices(range(20), k=6), ends=(2, 3), seed=seed, **{k: rng.choice(v) for k, v in settings.items()}
+        ): []
+        for seed in range(16)
+    }
+    for _ in range(40):
+        running = rng.sample(list(outputs), 13)  # the rows move, and the other sequences are preempted
+        logits = torch.randn(len(running), 20, generator=noise)
+        expected = [
+            adjusted(row, s.params, s.tokens[:6], outputs[s], (2, 3)) for row, s in zip(logits, running, strict=True)
+        ]
+        tokens = sample(logits, running, drawn, sampler)
+        assert torch.equal(logits, torch.stack(expected))
+        sampler.keep_only(running)
+        for each, output in outputs.items():
+            if each in running:
+                each.pending_row = running.index(each)
+                output.append(int(tokens[each.pending_row]))
+            each.pending, each.length = int(plans_ahead and each in running), 6 + len(output)
+            each.tokens[6:] = output[: len(output) - each.pending]
+        drawn = tokens if plans_ahead else None
+
+
+def test_min_tokens_gives_way_when_every_token_is_an_end_token():
+    assert sample(torch.tensor([[1.0, 2.0]]), [sequence(temperature=0, min_tokens=5, ends=(0, 1))]).tolist() == [1]
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-30, 1e-5, 2])
+@pytest.mark.parametrize("penalty", [0.01, 100])
+@pytest.mark.parametrize("bias", [-100.0, 100.0])
+def test_extreme_settings_still_pick_the_token_that_they_favour(temperature, penalty, bias):
+    logits = torch.tensor([[-65504, torch.finfo().min, -torch.inf, 65504, 0]])
+    settings = {"repetition_penalty": penalty, "frequency_penalty": -2, "logit_bias": dict.fromkeys(range(5), bias)}
+    extreme = sequence(range(5), [3] * 1000, temperature=temperature, top_p=0, min_p=1, **settings)
+    assert (sample(logits, [extreme]).tolist(), extreme.error) == ([3], None)
+    assert draws.draw(logits, np.array([[max(temperature, 1e-5), 5, 0, 1]], np.float32), np.array([1])).tolist() == [3]
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_both_kernels_give_no_token_for_a_row_that_is_not_finite(temperature):
+    inf, nan = np.inf, np.nan
+    logits = np.array([[nan] * 3, [5, 1, nan], [1, inf, 2], [-inf] * 3, [-inf, -inf, 1]], np.float32)
+    settings, keys = np.array([[temperature, 2, 0.9, 0]] * 5, np.float32), np.arange(5)
+    expected = [draws.NO_TOKEN] * 4 + [2]
+    assert cpu_draws.draw(logits, settings, keys).tolist() == expected
+    assert draws.draw(torch.from_numpy(logits), settings, keys).tolist() == expected
