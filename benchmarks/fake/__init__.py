@@ -20,6 +20,7 @@ model is fake, so nothing here imports torch, transformers or Numba.
 - An output ends by itself some time after its 48th token, unless `ignore_eos` or `min_tokens` prevents that.
 - The token with the highest positive `logit_bias` always wins, and a token with a negative one is avoided.
 - A schema is followed, and logprobs have the right shape. Penalties, top-k, top-p and min-p are ignored.
+- The tokenizer is indexed for the first schema, and not at start-up, so that schema pauses all streams for a moment.
 """
 
 from functools import cache

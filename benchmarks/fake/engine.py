@@ -9,16 +9,16 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from inference.interface.backend import EngineRequest, Loaded
+from inference.interface.backend import Loaded
 from inference.interface.card import FEATURES, ModelCard
 from inference.interface.errors import SequenceError
-from inference.interface.fairness import Capacity
 from inference.interface.options import EngineOptions
-from inference.interface.output import EngineFailure, Logprob, StepResult
+from inference.interface.output import Logprob, StepResult
+from inference.scheduler.backend import ScheduledBackend
 from inference.scheduler.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from inference.scheduler.budget import StepLimit
 from inference.scheduler.scheduler import Scheduler
 from inference.scheduler.sequence import Sequence
-from inference.text.processor import ProcessorFactory
 
 CONTEXT = 2**17
 STEP_SECONDS = 0.005
@@ -46,41 +46,18 @@ def load_fake(folder: Path, options: EngineOptions) -> Loaded:
     return Loaded(engine, hashlib.sha256(options.model.encode()).hexdigest(), "cpu", details)
 
 
-class FakeEngine:
+class FakeEngine(ScheduledBackend):
     def __init__(self, scheduler: Scheduler, tokenizer: Tokenizer, card: ModelCard) -> None:
-        self.scheduler, self.tokenizer, self.card = scheduler, tokenizer, card
-        self.cache_tokens_total = scheduler.pool.total * BLOCK_SIZE
-        self._factory = ProcessorFactory(tokenizer, card)
+        super().__init__(scheduler, tokenizer, card)
         self._words = [token for token in range(4000) if re.fullmatch(" [a-z]{3,}", tokenizer.decode([token]))]
         self._closers = card.end_tokens + [tokenizer.encode(text).ids[0] for text in ('"', '",', '"}', "}", "]", ",")]
 
-    @property
-    def cache_tokens_used(self) -> int:
-        return self.cache_tokens_total - self.scheduler.pool.free * BLOCK_SIZE
-
-    def __len__(self) -> int:
-        return len(self.scheduler)
-
-    def capacity(self) -> Capacity:
-        return self.scheduler.capacity()
-
-    def check_health(self) -> bool:
-        return True
-
-    def add(self, request: EngineRequest) -> EngineFailure | None:
-        try:
-            for processor in self._factory.create(request):
-                self.scheduler.add(Sequence(processor))
-        except SequenceError as error:
-            return error.as_failure(request.key)
-        return None
-
-    def abort(self, key: str) -> None:
-        self.scheduler.abort(key)
-
     def step(self) -> StepResult:
-        plan = self.scheduler.plan(self.scheduler.step_tokens)
-        time.sleep(STEP_SECONDS)
+        plan = self.scheduler.plan(StepLimit(self.scheduler.step_tokens, doubling_context=CONTEXT))
+        if plan:
+            time.sleep(STEP_SECONDS)
+        else:
+            self._wait_for_grammars()
         for span in plan:
             for position in span.scored:
                 self._score(span.sequence, span.sequence.tokens[position + 1])

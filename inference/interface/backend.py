@@ -23,7 +23,7 @@ class OpenChoice:
 
 @dataclass(frozen=True)
 class EngineRequest:
-    key: str  # names the request in outputs, failures and `abort`
+    key: str  # names the attempt in outputs, failures and `abort`, as "REQUEST/ATTEMPT"
     prompts: list[list[int]]
     params: SamplingParams
     choices: Sequence[OpenChoice] = (OpenChoice(0),)

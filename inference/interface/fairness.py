@@ -159,6 +159,10 @@ class FairQueue(Generic[T]):
         firsts = [queues[priority][0] for queues in self._queues.values() if priority in queues]
         return sorted(firsts, key=lambda entry: (counts[entry.owner], entry.rank))
 
+    def first_of(self, owner: Owner) -> T | None:
+        """The user's first entry, unless a lower priority number waits."""
+        return next((entry for entry in self.firsts() if entry.owner == owner), None) if owner in self._queues else None
+
     def pop(self, running: Iterable[Owner] = ()) -> T:
         entry = self.firsts(running)[0]
         self.take(entry)

@@ -1,6 +1,5 @@
 import logging
 import time
-from dataclasses import dataclass
 
 import torch
 from tokenizers import Tokenizer
@@ -8,17 +7,16 @@ from torch import Tensor
 
 from inference.interface.backend import EngineRequest
 from inference.interface.card import ModelCard
-from inference.interface.errors import SequenceError
-from inference.interface.fairness import Capacity
 from inference.interface.output import EngineFailure, StepResult
 from inference.interface.params import SamplingParams
-from inference.kernels.transfers import Download
-from inference.local.sampling import sample_with_logprobs
+from inference.local.sampling import SampledStep, Sampler
 from inference.models.runner import ModelRunner
-from inference.scheduler.blocks import BLOCK_SIZE
-from inference.scheduler.scheduler import Scheduler, Span, StepBudget
-from inference.scheduler.sequence import Sequence
-from inference.text.processor import ProcessorFactory
+from inference.scheduler.backend import ScheduledBackend
+from inference.scheduler.budget import StepSizer
+from inference.scheduler.plan import Span
+from inference.scheduler.scheduler import Scheduler
+
+WARM_UP = SamplingParams(max_tokens=2, top_p=0.5, repetition_penalty=1.1, logit_bias={0: 1.0}, ignore_eos=True)
 
 log = logging.getLogger(__name__)
 
@@ -26,100 +24,117 @@ log = logging.getLogger(__name__)
 class StepError(Exception):
     """Running the model or sampling from it failed."""
 
-
-@dataclass(frozen=True)
-class PendingStep:
-    """A step that the device has been given, and the tokens that it samples."""
-
-    sequences: list[Sequence]
-    tokens: Tensor
-    download: Download
+    def __init__(self, cause: BaseException, plan: list[Span], suspects: list[str]) -> None:
+        super().__init__(f"{type(cause).__name__}: {cause}")
+        self.plan, self.suspects = plan, suspects  # the keys of the requests that were being computed
 
 
-class Engine:
+class Engine(ScheduledBackend):
     """The EngineBackend that runs a model in this process."""
 
     def __init__(self, model: ModelRunner, scheduler: Scheduler, tokenizer: Tokenizer, card: ModelCard) -> None:
-        self.model, self.scheduler, self.tokenizer, self.card = model, scheduler, tokenizer, card
-        self.cache_tokens_total = scheduler.pool.total * BLOCK_SIZE
+        super().__init__(scheduler, tokenizer, card)
+        self.model = model
         self.overlap = model.device.type == "cuda"  # plan a step while the last one runs. A CPU has no core for that
-        self._budget = StepBudget(timed=not self.overlap)
-        self._pending: PendingStep | None = None
-        self._factory = ProcessorFactory(tokenizer, card)
-
-    @property
-    def cache_tokens_used(self) -> int:
-        return (self.scheduler.pool.total - self.scheduler.pool.free) * BLOCK_SIZE
-
-    def __len__(self) -> int:
-        return len(self.scheduler)
-
-    def capacity(self) -> Capacity:
-        return self.scheduler.capacity()
-
-    def check_health(self) -> bool:
-        return True  # if the device breaks, `step` raises
-
-    def add(self, request: EngineRequest) -> EngineFailure | None:
-        try:
-            for processor in self._factory.create(request):
-                self.scheduler.add(Sequence(processor))
-        except SequenceError as error:
-            return error.as_failure(request.key)
-        return None
+        self._sizer = StepSizer(on_cpu=not self.overlap)
+        self._sampler = Sampler(self._factory.vocabulary)
+        self._pending: SampledStep | None = None
 
     def abort(self, key: str) -> None:
-        self.scheduler.abort(key)
+        super().abort(key)
+        self._sampler.keep_only(self.scheduler.running)
 
     def step(self) -> StepResult:
-        """If the step fails, every request is dropped as a suspect, since any of them may be the cause."""
         try:
             return self._step()
         except StepError as error:
-            keys = list(self.scheduler.requests)
-            log.exception("A step failed while running %s", " ".join(keys))
-            failures = [EngineFailure(key, "suspect", f"failed in a step, with {error}") for key in keys]
-        for key in keys:
-            self.abort(key)
-        self.scheduler.pool.reset_prefix_cache()  # it has the failed step's blocks, which may be half written
-        self.warm_up()  # if this fails too, the device is broken, and the error ends the process
-        return StepResult([], failures)
+            log.exception("A step failed while running %s", " ".join(error.suspects))
+            return self._recover(error)
 
     def warm_up(self) -> None:
-        """Runs a prompt and one more token on an idle engine, which compiles kernels and shows that they work."""
-        prompt = [0] * min(4, self.card.max_length - 1)
-        self.add(EngineRequest("warm-up", [prompt], SamplingParams(max_tokens=2, top_p=0.5, ignore_eos=True)))
-        while len(self.scheduler):
-            self._step()
+        """Runs a prompt and one more token while nothing else runs, which compiles kernels and shows that they work."""
+        serving = self.scheduler
+        self.scheduler = Scheduler(serving.pool, max_sequences=1, step_tokens=serving.step_tokens)
+        try:
+            self.add(EngineRequest("warm-up", [[0] * min(4, self.card.max_length - 1)], WARM_UP))
+            while len(self.scheduler):
+                self._step()
+        finally:
+            self.abort("warm-up")
+            self.scheduler = serving
 
     @torch.inference_mode()
     def _step(self) -> StepResult:
         """With `overlap`, it starts one step, and returns the tokens of the one before while that runs."""
-        due, self._pending = [self._pending] if self._pending else [], None
-        plan = self.scheduler.plan(self._budget.limit(self.scheduler))
+        due = [self._pending] if self._pending else []
+        plan = self.scheduler.plan(self._sizer.limit(self.scheduler.step_tokens))
+        if not plan and not due:
+            self._wait_for_grammars()
         try:
-            if plan and (started := self._launch(plan, due[0].tokens if due else None)):
-                if self.overlap and not any(sequence.params.needs_last_token for sequence in started.sequences):
-                    self._pending = started
-                else:
-                    due.append(started)
-            tokens = [token for step in due for token in step.download.wait()]
-        except Exception as error:
-            self._pending = None
-            raise StepError(f"{type(error).__name__}: {error}") from error
-        return self.scheduler.accept([sequence for step in due for sequence in step.sequences], tokens)
+            started = self._launch(plan, due[0].tokens if due else None) if plan else None
+            if started and (not self.overlap or any(each.params.needs_last_token for each in started.sequences)):
+                due.append(started)
+            tokens = [token for step in due for token in step.wait()]
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # a panic in a Rust library is not an Exception
+            keys = [span.sequence.key for span in plan] + [each.key for step in due for each in step.sequences]
+            raise StepError(error, plan, list(dict.fromkeys(keys))) from error
+        self._pending = None if started in due else started
+        result = self.scheduler.accept([sequence for step in due for sequence in step.sequences], tokens)
+        self._sampler.keep_only(self.scheduler.running)
+        return result
 
-    def _launch(self, plan: list[Span], pending_tokens: Tensor | None) -> PendingStep | None:
-        sequences, started_at = [span.sequence for span in plan if span.samples], time.perf_counter()
+    def _launch(self, plan: list[Span], pending_tokens: Tensor | None) -> SampledStep | None:
+        tokens, started_at = sum(span.tokens for span in plan), time.perf_counter()
         try:
-            logits = self.model.run(plan, pending_tokens)
-            tokens = sample_with_logprobs(logits, sequences, plan, self._factory.vocabulary)
+            started = self._sampler.sample(self.model.run(plan, pending_tokens), plan, pending_tokens)
         except (torch.OutOfMemoryError, MemoryError):
-            if not self._budget.back_off(plan):
+            if not self._sizer.back_off(tokens):
                 raise
             log.warning("Memory ran out in a step, so its %d sequences start again in smaller ones", len(plan))
             self.scheduler.undo(plan)
             return None
         self.scheduler.record(plan)
-        self._budget.record(plan, time.perf_counter() - started_at)
-        return PendingStep(sequences, tokens, Download(tokens))
+        work = sum(span.work for span in plan)
+        self._sizer.record(tokens - len(plan), work, time.perf_counter() - started_at)
+        return started
+
+    def _recover(self, error: StepError) -> StepResult:
+        """Fails the requests that also fail alone, and the others go on. If none does, all of the step are suspects."""
+        pending, self._pending = self._pending, None
+        culprits = self._culprits(error.plan, pending.tokens if pending else None)
+        self.scheduler.undo(error.plan)
+        for sequence in [*(pending.sequences if pending else ()), *(span.sequence for span in error.plan)]:
+            if sequence.is_ready:  # its token is sampled again, with the same result
+                sequence.pending, sequence.error = 0, None
+        if culprits:
+            message = f"A step of the model failed on this request, with {error}"
+            failures = [EngineFailure(key, "final", message, "engine_error") for key in culprits]
+        else:
+            failures = [EngineFailure(key, "suspect", f"failed in a step, with {error}") for key in error.suspects]
+            self.scheduler.pool.reset_prefix_cache()  # on a GPU, the step before may be the one that broke off
+        for failure in failures:
+            self.abort(failure.key)
+        self.warm_up()  # if this fails too, the device is broken, and the error ends the process
+        return StepResult([], failures)
+
+    @torch.inference_mode()
+    def _culprits(self, plan: list[Span], pending_tokens: Tensor | None) -> list[str]:
+        """Runs the plan again, and then halves of it, down to single requests. None of the results is used."""
+        if not plan:
+            return []
+        try:
+            self._sampler.keep_only([])
+            self._sampler.sample(self.model.run(plan, pending_tokens), plan, pending_tokens).wait()
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException:
+            keys = list(dict.fromkeys(span.sequence.key for span in plan))
+        else:
+            return []
+        if len(keys) == 1:
+            return keys
+        halves = keys[: len(keys) // 2], keys[len(keys) // 2 :]
+        plans = ([span for span in plan if span.sequence.key in half] for half in halves)
+        return [key for part in plans for key in self._culprits(part, pending_tokens)]

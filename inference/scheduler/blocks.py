@@ -1,7 +1,9 @@
 import hashlib
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict
+from itertools import chain
 
+from inference.interface.fairness import Owner
 from inference.scheduler.sequence import Sequence
 
 BLOCK_SIZE = 16
@@ -23,26 +25,34 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unused, oldest first
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self._held: dict[Owner, Counter[int]] = defaultdict(Counter)  # each user's references to each block
 
     @property
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
 
+    def held_by(self, owner: Owner) -> int:
+        """A block that several of the user's sequences share counts once."""
+        return len(self._held.get(owner, ()))
+
+    def needed_by(self, sequence: Sequence) -> int:
+        """How many free blocks a waiting sequence would take."""
+        return self._needed(sequence, self._cached_prefix(sequence))
+
+    def freed_by(self, sequences: list[Sequence]) -> int:
+        """How many blocks would be freed if all of these were released."""
+        references = Counter(chain.from_iterable(sequence.blocks for sequence in sequences))
+        return sum(self._references[block] == count for block, count in references.items())
+
     def allocate(self, sequence: Sequence) -> bool:
         """Gives a sequence its longest cached prefix and blocks for the rest of its tokens, or changes nothing."""
-        prefix = []
-        # The prefix must end before the first token whose logits are needed, which is usually the last token.
-        for index in range(next(iter(sequence.unscored), sequence.length - 1) // BLOCK_SIZE):
-            block = self._by_hash.get(_block_hash(sequence, index))
-            if block is None:
-                break
-            prefix.append(block)
-        shared = sum(self._references[block] > 0 for block in prefix)
-        if blocks_for(sequence.length) - shared > self.free:
+        prefix = self._cached_prefix(sequence)
+        if self._needed(sequence, prefix) > self.free:
             return False
         for block in prefix:
             self._idle.pop(block, None)
             self._references[block] += 1
+        self._held[sequence.owner].update(prefix)
         sequence.blocks = prefix
         sequence.computed = len(prefix) * BLOCK_SIZE
         return self.grow(sequence)
@@ -52,7 +62,9 @@ class BlockPool:
         needed = blocks_for(sequence.length) - len(sequence.blocks)
         if needed > self.free:
             return False
-        sequence.blocks.extend(self._take() for _ in range(needed))
+        if needed > 0:
+            sequence.blocks.extend(self._take() for _ in range(needed))
+            self._held[sequence.owner].update(sequence.blocks[-needed:])
         return True
 
     def cache(self, sequence: Sequence, start: int, end: int) -> None:
@@ -71,14 +83,19 @@ class BlockPool:
                 del self._by_hash[self._hash_of.pop(block)]
 
     def release(self, sequence: Sequence) -> None:
+        held = self._held[sequence.owner]
         # The last block goes first, so that it is evicted first: the end of a prefix is useless without its start.
         for block in reversed(sequence.blocks):
+            if remaining := held.pop(block) - 1:
+                held[block] = remaining
             self._references[block] -= 1
             if self._references[block] == 0:
                 if block in self._hash_of:
                     self._idle[block] = None
                 else:
                     self._blank.append(block)
+        if not held:
+            del self._held[sequence.owner]
         sequence.blocks = []
         sequence.computed = 0
 
@@ -87,6 +104,19 @@ class BlockPool:
         self._idle.clear()
         self._by_hash.clear()
         self._hash_of.clear()
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        prefix = []
+        # The prefix must end before the first token whose logits are needed, which is usually the last token.
+        for index in range(next(iter(sequence.unscored), sequence.length - 1) // BLOCK_SIZE):
+            block = self._by_hash.get(_block_hash(sequence, index))
+            if block is None:
+                break
+            prefix.append(block)
+        return prefix
+
+    def _needed(self, sequence: Sequence, prefix: list[int]) -> int:
+        return blocks_for(sequence.length) - sum(self._references[block] > 0 for block in prefix)
 
     def _take(self) -> int:
         if self._blank and len(self._idle) <= self._most_idle:

@@ -1,34 +1,22 @@
-"""Plans each step: which sequences run in it, and how many of their tokens it computes."""
+"""Keeps track of the sequences: which wait, which have a place and blocks, and what each step has done for them."""
 
-import itertools
+import math
 from bisect import insort
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import chain
 
-from inference.interface.fairness import Capacity, FairQueue, by_rank
+from inference.interface.errors import SequenceError
+from inference.interface.fairness import Capacity, FairQueue, Owner, by_rank
 from inference.interface.output import StepResult
+from inference.scheduler import preemption
 from inference.scheduler.blocks import BLOCK_SIZE, BlockPool
+from inference.scheduler.budget import StepLimit
+from inference.scheduler.plan import Planner, Span
 from inference.scheduler.sequence import Sequence
 
-SCORED_PER_STEP = 256  # each prompt position with a logprob takes a row of logits
-STEP_SECONDS = 0.1  # the longest that a prompt's chunk should keep streams waiting
-LEAST_CHUNK = 32  # a smaller chunk would be no quicker, since reading the weights takes most of its time
-DOUBLING_CONTEXT = 4096  # at about this context, attention makes a token cost twice as much in a small model
-RECOVERY_STEPS = 256  # after running out of memory, steps double in size again this often
-
-
-@dataclass(frozen=True, slots=True)
-class Span:
-    """The tokens of one sequence that a step computes."""
-
-    sequence: Sequence
-    start: int
-    end: int
-    samples: bool  # it reaches the sequence's last token, so the step picks the next one
-    scored: range = range(0)  # the prompt positions whose logits are wanted too, for logprobs
-
-    @property
-    def tokens(self) -> int:
-        return self.end - self.start
+REPLAYED_PER_STEP = 512  # stored pieces of resumed sequences, for all users together
+LINGERING_STEPS = 32  # steps stay short for this long after a user has left, since another call often follows
 
 
 class Scheduler:
@@ -42,13 +30,15 @@ class Scheduler:
         self.waiting: FairQueue[Sequence] = FairQueue()
         self.requests: dict[str, list[Sequence]] = {}  # each request's unfinished sequences, by key
         self.preemptions = 0
+        self._step = self._shared_until = 0
+        self._failed: list[Sequence] = []  # the next `accept` fails their requests
 
     def __len__(self) -> int:
         return len(self.running) + len(self.waiting)
 
     def add(self, sequence: Sequence) -> None:
         self.requests.setdefault(sequence.key, []).append(sequence)
-        self.waiting.add(sequence, sequence.processor.request.priority)
+        self.waiting.add(sequence, sequence.priority)
 
     def abort(self, key: str) -> None:
         while key in self.requests:
@@ -65,22 +55,23 @@ class Scheduler:
         else:
             self.waiting.discard(sequence)
 
-    def plan(self, limit: int | None = None) -> list[Span]:
-        """`limit` lowers this step's token budget."""
-        budget = limit or self.step_tokens
+    def plan(self, limit: StepLimit | None = None) -> list[Span]:
+        """The plan is empty if every sequence is waiting for its grammar, or for a token that is on the device."""
+        limit = limit or StepLimit(self.step_tokens)
+        self._step += 1
         self._allocate_slots()
-        # Every stream gets its next token before any prompt gets a chunk, so a long prompt never stops one.
-        decoding = [sequence for sequence in self.running if sequence.uncomputed == 1]
-        prefilling = (sequence for sequence in self.running[:] if sequence.uncomputed > 1)
-        plan = [self._span(sequence, 1) for sequence in decoding[:budget]]
-        budget -= len(plan)
-        scorable = SCORED_PER_STEP
-        while budget > 0 and scorable > 0 and (sequence := next(prefilling, None) or self._start_next()):
-            length = min(budget, sequence.uncomputed, scorable if sequence.unscored else budget)
-            plan.append(self._span(sequence, length))
-            budget -= length
-            scorable -= len(plan[-1].scored)
-        return plan
+        if self.waiting:
+            self._start_in_turn(limit)
+        users: dict[Owner, list[Sequence]] = defaultdict(list)
+        for sequence in self.running:
+            users[sequence.owner].append(sequence)
+        for sequences in users.values():
+            replayable = max(1, REPLAYED_PER_STEP // len(users))
+            for sequence in sequences:
+                replayable -= self._prepare(sequence, replayable)
+        if len(users) > 1:
+            self._shared_until = self._step + LINGERING_STEPS
+        return Planner(self.pool, limit, self._start_next).plan(list(users.values()), self._step <= self._shared_until)
 
     def record(self, plan: list[Span]) -> None:
         """Notes that the step has started. The next one can be planned before this one's tokens are accepted."""
@@ -89,108 +80,127 @@ class Scheduler:
         for row, sequence in enumerate(span.sequence for span in plan if span.samples):
             sequence.pending += 1
             sequence.pending_row = row
+            sequence.ran_at, sequence.blocked_since = self._step, math.inf
 
     def accept(self, sequences: list[Sequence], tokens: list[int]) -> StepResult:
         """Appends the tokens that a step sampled. A sequence that has been removed since then gets nothing."""
-        outputs, failures = [], []
+        result = StepResult([], [])
         for sequence, token in zip(sequences, tokens, strict=True):
-            if sequence.pending and sequence.error:
-                failures.append(sequence.error.as_failure(sequence.key))
-                self.abort(sequence.key)
-            elif sequence.pending:
+            if sequence.pending and not sequence.error:
+                try:
+                    result.outputs.append(sequence.processor.append(token))
+                except SequenceError as error:
+                    sequence.error = error
                 sequence.pending -= 1
                 sequence.tokens.append(token)
-                sequence.output_counts[token] += 1
-                outputs.append(sequence.processor.append(token))
                 if sequence.processor.finish_reason:
                     self.remove(sequence)
-        return StepResult(outputs, failures)
+        failed, self._failed = self._failed, []
+        for sequence in chain(failed, sequences):
+            if sequence.error and sequence.key in self.requests:
+                result.failures.append(sequence.error.as_failure(sequence.key))
+                self.abort(sequence.key)
+        return result
 
     def undo(self, plan: list[Span]) -> None:
-        """Preempts the sequences of a step that broke off. The blocks that it half wrote must not be reused."""
+        """Preempts everything after a step that broke off. The blocks that it half wrote must not be reused."""
         for span in plan:
             self.pool.uncache(span.sequence, span.start)
-        for span in plan:
-            self._preempt(span.sequence)
+            span.sequence.forget_logprobs(span.scored)
+        while self.running:
+            self._preempt(self.running[-1])
 
     def capacity(self) -> Capacity:
-        backlog = sum(sequence.uncomputed for sequence in itertools.chain(self.running, self.waiting))
-        unallocated = sum(len(sequence.tokens) for sequence in self.waiting)
+        free_places = self.max_sequences - len(self)
+        waiting = self.waiting if free_places > 0 else ()  # with no free place, their tokens make no difference
+        unallocated = sum(sequence.prompt_length + sequence.processor.token_count for sequence in waiting)
+        backlog = unallocated + sum(sequence.uncomputed for sequence in self.running)
         return self.waiting.capacity(
-            sequences=self.max_sequences - len(self),
+            sequences=free_places,
             step_tokens=self.step_tokens - max(0, backlog - self.step_tokens),
             cache_tokens=self.pool.free * BLOCK_SIZE - unallocated,
             idle=not self.requests,
+            running=self._owners(),
         )
 
+    def _owners(self) -> Iterator[Owner]:
+        return (sequence.owner for sequence in self.running)
+
     def _allocate_slots(self) -> None:
-        """Gives each running sequence a cache slot for its newest token, preempting the last in rank as needed."""
-        placed = 0
-        while placed < len(self.running):
-            if self.pool.grow(self.running[placed]):
-                placed += 1
-            else:
-                self._preempt(self.running[-1])
+        """Gives each running sequence a cache slot for its newest token, preempting as needed."""
+        while not all(map(self.pool.grow, self.running)):
+            self._preempt(preemption.when_the_cache_is_full(self.running, self.pool))
+
+    def _start_in_turn(self, limit: StepLimit) -> None:
+        """Starts sequences for the users with the fewest places, until each has a share of a step to compute.
+
+        Only this preempts for a newcomer. It comes before any span is planned, so no span loses its blocks.
+        """
+        backlog: dict[Owner, float] = defaultdict(float)
+        for sequence in self.running:
+            if sequence.uncomputed > 1:
+                backlog[sequence.owner] += limit.span_work(sequence.computed, sequence.length)
+        while firsts := [each for each in self.waiting.firsts(self._owners()) if backlog[each.owner] < limit.share]:
+            newcomer = firsts[0]
+            for victim in self._victims_for(newcomer):
+                self._preempt(victim)
+                backlog[victim.owner] = math.inf
+            has_started = self._start(newcomer)
+            backlog[newcomer.owner] += limit.span_work(newcomer.computed, newcomer.length) if has_started else math.inf
+
+    def _victims_for(self, newcomer: Sequence) -> Iterator[Sequence]:
+        """Each is preempted before the next is chosen. There are none unless the newcomer can start after them."""
+        running, pool = self.running, self.pool
+        if len(running) >= self.max_sequences and not preemption.for_a_place(newcomer, running):
+            return
+        if pool.needed_by(newcomer) > pool.free:
+            if not pool.held_by(newcomer.owner):
+                newcomer.blocked_since = min(newcomer.blocked_since, self._step)
+            is_overdue = preemption.is_overdue(newcomer, self._step)
+            victims = chain(
+                preemption.for_blocks(newcomer, running, pool),
+                preemption.for_an_overdue(newcomer, running, pool) if is_overdue else (),
+            )
+            while pool.needed_by(newcomer) > pool.free:
+                if not (victim := next(victims, None)):
+                    return
+                yield victim
+        if len(running) >= self.max_sequences and (victim := preemption.for_a_place(newcomer, running)):
+            yield victim
+
+    def _start_next(self, owner: Owner) -> Sequence | None:
+        sequence = self.waiting.first_of(owner) if len(self.running) < self.max_sequences else None
+        if not sequence or not self._start(sequence):
+            return None
+        self._prepare(sequence, 0)
+        return sequence
+
+    def _start(self, sequence: Sequence) -> bool:
+        if len(self.running) >= self.max_sequences or not self.pool.allocate(sequence):
+            return False
+        self.waiting.take(sequence)
+        insort(self.running, sequence, key=by_rank)
+        sequence.started_at = self._step
+        if preemption.is_overdue(sequence, self._step):
+            sequence.protected_length = sequence.length + preemption.time_slice(sequence)
+        if sequence.processor.cached_tokens is None:  # a hit after a preemption does not count
+            sequence.processor.cached_tokens = min(sequence.computed, sequence.prompt_length)
+        return True
+
+    def _prepare(self, sequence: Sequence, most_replayed: int) -> int:
+        """Finds out whether the sequence can sample in this step. Returns how many stored pieces it replayed."""
+        if sequence.is_ready and not sequence.processor.grammar:
+            return 0
+        try:
+            replayed = sequence.processor.prepare(most_replayed)
+            sequence.is_ready = sequence.processor.is_ready()
+        except SequenceError as error:
+            replayed, sequence.is_ready, sequence.error = most_replayed, False, error
+            self._failed.append(sequence)
+        return replayed
 
     def _preempt(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.pool.release(sequence)
         self.waiting.put_back(sequence)
         self.preemptions += 1
-
-    def _start_next(self) -> Sequence | None:
-        waiting = self.waiting.firsts()
-        if not waiting or len(self.running) >= self.max_sequences or not self.pool.allocate(waiting[0]):
-            return None
-        sequence = self.waiting.pop()
-        if sequence.processor.cached_tokens is None:  # a hit after a preemption does not count
-            sequence.processor.cached_tokens = min(sequence.computed, sequence.prompt_length)
-        insort(self.running, sequence, key=by_rank)
-        return sequence
-
-    def _span(self, sequence: Sequence, length: int) -> Span:
-        end = sequence.computed + length
-        # Each layer stores the whole step's keys before it attends, so a block can be shared within the step
-        # that fills it: prompts that arrive together, and the `n` choices of one, compute their prefix once.
-        self.pool.cache(sequence, sequence.computed, end)
-        unscored = sequence.unscored
-        scored = range(max(unscored.start, sequence.computed), min(unscored.stop, end))
-        return Span(sequence, sequence.computed, end, end == sequence.length, scored)
-
-
-class StepBudget:
-    """Makes steps smaller than the scheduler's budget: after memory has run out, and if `timed` beside streams."""
-
-    def __init__(self, timed: bool) -> None:
-        self._timed = timed
-        self._work_per_second = 0.0
-        self._ceiling: int | None = None
-        self._good_steps = 0
-
-    def limit(self, scheduler: Scheduler) -> int:
-        """The most tokens for the next step."""
-        limit = min(scheduler.step_tokens, self._ceiling or scheduler.step_tokens)
-        streams = sum(sequence.uncomputed == 1 for sequence in scheduler.running)
-        if self._timed and 0 < streams < len(scheduler):
-            longest = max(sequence.length for sequence in (*scheduler.running, *scheduler.waiting))
-            affordable = int(STEP_SECONDS * self._work_per_second / _work(1, longest))
-            return min(limit, max(affordable, streams + LEAST_CHUNK))
-        return limit
-
-    def record(self, plan: list[Span], seconds: float) -> None:
-        """Notes a step that succeeded. Only one with enough prompt tokens shows how quickly those are computed."""
-        if sum(span.tokens for span in plan) - len(plan) >= LEAST_CHUNK // 2:
-            rate = sum(_work(span.tokens, span.end) for span in plan) / seconds
-            self._work_per_second = (rate + (self._work_per_second or rate)) / 2
-        self._good_steps += 1
-        if self._ceiling and self._good_steps % RECOVERY_STEPS == 0:
-            self._ceiling = None if self._ceiling > 2**20 else 2 * self._ceiling
-
-    def back_off(self, plan: list[Span]) -> bool:
-        """Notes a step that ran out of memory. Returns whether a smaller one is possible."""
-        self._ceiling, self._good_steps = sum(span.tokens for span in plan) // 2, 0
-        return self._ceiling > 0
-
-
-def _work(tokens: int, context: int) -> float:
-    return tokens * (1 + context / DOUBLING_CONTEXT)

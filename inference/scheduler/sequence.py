@@ -1,4 +1,5 @@
-from collections import Counter
+import math
+from functools import cached_property
 
 from inference.interface.errors import SequenceError
 from inference.text.processor import OutputProcessor
@@ -13,21 +14,26 @@ class Sequence:
 
     def __init__(self, processor: OutputProcessor) -> None:
         request = processor.request
-        generated = [piece for piece in processor.choice.pieces if isinstance(piece, int)]
         self.processor = processor
         self.key, self.params, self.owner = request.key, request.params, request.owner
-        self.cache_scope = request.cache_scope
-        self.tokens = processor.prompt + generated
-        self.output_counts = Counter(generated)  # for the penalties
+        self.cache_scope, self.priority = request.cache_scope, request.priority
         self.prompt_length = len(processor.prompt)
         self.max_length = self.prompt_length + processor.max_tokens
-        self.rank = (0, 0, 0)  # the waiting queue sets it. The lowest runs first, and is preempted last
+        self.rank = (0, 0, 0)  # the waiting queue sets it. Of one user's sequences, the lowest is preempted last
         self.error: SequenceError | None = None  # set during a step, which then fails the request
+        self.is_ready = False  # its next token can be sampled. Until then, its last token is not computed
         self.computed = 0
         self.pending = 0  # how many tokens have been sampled for it, and are still on the device
         self.pending_row = 0  # the newest one's row in its step's logits
         self.blocks: list[int] = []
         self.block_hashes: list[bytes] = []
+        self.started_at = self.ran_at = 0  # the steps in which it last got a place, and last sampled
+        self.blocked_since = math.inf  # the step from which it has lacked blocks while its user had nothing running
+        self.protected_length = 0  # it yields to no newcomer before it has this many tokens
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        return self.processor.prompt + [piece for piece in self.processor.choice.pieces if isinstance(piece, int)]
 
     @property
     def length(self) -> int:
@@ -44,3 +50,8 @@ class Sequence:
         if not self.params.echoes or self.params.top_logprobs is None or self.processor.pieces:
             return range(0)
         return range(max(0, len(self.processor.logprobs) - 1), self.prompt_length - 1)
+
+    def forget_logprobs(self, scored: range) -> None:
+        """Drops any that a step which broke off has left, for these prompt positions or for the next token."""
+        is_echoing = self.params.echoes and not self.processor.pieces
+        del self.processor.logprobs[scored.start + 1 if scored else self.prompt_length if is_echoing else 0 :]

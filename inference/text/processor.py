@@ -1,6 +1,11 @@
 """Turns a choice's tokens into output: it decodes them, matches stop strings, parses replies and follows a grammar."""
 
 import json
+import logging
+import traceback
+from collections.abc import Callable
+from functools import cached_property, wraps
+from typing import ParamSpec, TypeVar
 
 from tokenizers import Tokenizer
 
@@ -9,78 +14,97 @@ from inference.interface.card import ModelCard
 from inference.interface.errors import SequenceError
 from inference.interface.output import EngineOutput, Logprob, Marks
 from inference.interface.params import SamplingParams
+from inference.text.detokenizer import Detokenizer, whole_characters
 from inference.text.grammar import Grammar, GrammarCompiler
-from inference.text.parsers import CALL_TAGS, MarkerParser, Parser, start_of_partial_match
+from inference.text.parsers import CALL_TAGS, MarkerParser, Parser
+from inference.text.stops import StopMatcher
 from inference.text.template_parser import TemplateParser
-from inference.text.vocabulary import REPLACEMENT, Vocabulary
+from inference.text.vocabulary import Vocabulary
 
-CONTEXT_TOKENS = 6
+P = ParamSpec("P")
+R = TypeVar("R")
+
+log = logging.getLogger(__name__)
 
 
-class Detokenizer:
-    """Turns tokens into text one at a time, and never releases part of a character.
+def fails_alone(function: Callable[P, R]) -> Callable[P, R]:
+    """Turns whatever goes wrong with one choice into a SequenceError, which ends only that choice's request."""
 
-    A token is decoded after the ones before it, because some decoders drop the space that starts a text.
-    The tokenizers library's DecodeStream is not used: when a token ends inside a character, it also keeps back the
-    whole characters before that one, and they would be lost if the output ended there.
-    """
+    @wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return function(*args, **kwargs)
+        except (SequenceError, KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # a panic in a Rust library is not an Exception
+            name, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__)).rstrip()
+            log.error("%s while processing an output:\n%s", name, frames)  # the error's text may quote the output
+            message = f"The engine could not process this request's output ({name}). Its log says where."
+            raise SequenceError("engine_error", message) from error
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
-        self._tokenizer = tokenizer
-        self._restart(prompt[-CONTEXT_TOKENS:])
-
-    def push(self, token: int) -> str:
-        self._window.append(token)
-        text = self._tokenizer.decode(self._window)
-        whole = text.rstrip(REPLACEMENT)
-        new = whole[self._released :]
-        self._released += len(new)
-        if new and len(whole) == len(text):
-            self._restart(self._window[self._context :])
-        return new
-
-    def _restart(self, context: list[int]) -> None:
-        self._window = context
-        self._context = len(context)
-        self._released = len(self._tokenizer.decode(context))
+    return guarded
 
 
 class OutputProcessor:
-    """The output of one choice. It starts by replaying the stored pieces, so a resumed choice goes on exactly."""
+    """The output of one choice. It first replays the stored pieces, so a resumed choice goes on exactly.
+
+    Thousands of choices can be waiting, so whatever takes time or memory is made when it is first used.
+    """
 
     def __init__(self, request: EngineRequest, choice: OpenChoice, factory: "ProcessorFactory") -> None:
         params, card = request.params, factory.card
-        self.request, self.choice, self.params = request, choice, params
+        self.request, self.choice, self.params, self._factory = request, choice, params, factory
         prompt_index, self.ordinal = divmod(choice.index, params.n)  # `ordinal` counts among its prompt's choices
         self.prompt = request.prompts[prompt_index]
         self.echo = params.echoes[prompt_index] if params.echoes else ""
         self.max_tokens = card.max_length - len(self.prompt)
+        if len(choice.pieces) >= self.max_tokens:  # it may have been admitted for a longer context
+            _require_room(len(self.prompt) + sum(isinstance(piece, int) for piece in choice.pieces), card)
         if params.max_tokens is not None:
             self.max_tokens = min(self.max_tokens, max(1, params.max_tokens))  # an echo alone also takes a step
-        ignores_eos = params.ignore_eos and params.schema is None
-        self.end_tokens = frozenset([*(() if ignores_eos else card.end_tokens), *params.stop_token_ids])
-        self.parser = factory.parser(self.prompt, params)
-        self.grammar = factory.grammar(request)
-        self.markers = factory.markers if self.parser else {}
-        self._detokenizer = Detokenizer(factory.tokenizer, self.prompt)
-        self._held = ""  # it may be the start of a stop string
 
-        self.pieces = self.token_count = 0
+        self.pieces, self.token_count = len(choice.pieces), choice.token_count
+        self._unreplayed = self.pieces
         self.finish_reason: str | None = None
         # The backend sets these two, and they go out with the next piece.
         self.logprobs: list[Logprob] = []
         self.cached_tokens: int | None = None
-        for piece in choice.pieces:
-            if isinstance(piece, int):
-                self.append(piece)
-            else:
-                self.append_text(piece, 0)
-        if (length := len(self.prompt) + self.token_count) >= card.max_length:  # admitted for a longer context
-            message = f"The request holds {length} tokens, and the engine's context is {card.max_length}."
-            raise SequenceError("context_length_exceeded", message)
-        self.token_count = choice.token_count
 
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        ignores_eos = self.params.ignore_eos and self.params.schema is None
+        return frozenset([*(() if ignores_eos else self._factory.card.end_tokens), *self.params.stop_token_ids])
+
+    @cached_property
+    def parser(self) -> Parser | None:
+        return self._factory.parser(self.prompt, self.params)
+
+    @cached_property
+    def grammar(self) -> Grammar | None:
+        return self._factory.grammar(self.request)
+
+    @cached_property
+    def _detokenizer(self) -> Detokenizer:
+        return Detokenizer(self._factory.vocabulary, self.prompt)
+
+    @cached_property
+    def _stops(self) -> StopMatcher | None:
+        return StopMatcher(self.params.stop) if self.params.stop else None
+
+    @fails_alone
+    def is_ready(self) -> bool:
+        """Whether the next token can be sampled and appended with no wait."""
+        return not self._unreplayed and (self.grammar is None or self.grammar.is_ready)
+
+    @fails_alone
+    def prepare(self, most_pieces: int) -> int:
+        """Replays up to this many stored pieces. Returns how many it replayed."""
+        return self._replay(min(most_pieces, self._unreplayed))
+
+    @fails_alone
     def append(self, token: int) -> EngineOutput:
+        if self._unreplayed:
+            self._replay(self._unreplayed)
         if self.params.max_tokens == 0:
             del self.logprobs[len(self.prompt) :]
             return self.append_text("", 0, "length")
@@ -92,20 +116,40 @@ class OutputProcessor:
             return self._output(token, "", "stop")
         if self.grammar and self.grammar.accept(token):
             reason = "stop"
-        return self._output(token, self._detokenizer.push(token) + self.markers.get(token, ""), reason)
+        if self.echo and not self.pieces and self._detokenizer.starts_inside_character:
+            self.echo = whole_characters(self._factory.vocabulary, self.prompt)  # the output has the last character
+        return self._output(token, self._decode(token), reason)
 
+    @fails_alone
     def append_text(self, text: str, tokens: int, finish_reason: str | None = None) -> EngineOutput:
         """Adds the text of this many tokens, whose ids are not known."""
+        self._replay(self._unreplayed)
         self.token_count += tokens
         return self._output(text, text, finish_reason)
 
+    def _replay(self, count: int) -> int:
+        start = len(self.choice.pieces) - self._unreplayed
+        for piece in self.choice.pieces[start : start + count]:
+            if isinstance(piece, int) and self.grammar:
+                self.grammar.accept(piece)
+            text = self._decode(piece) if isinstance(piece, int) else piece
+            if self._stops:
+                text, _ = self._stops.push(text, is_last=False)
+            if self.parser:
+                self.parser.read(text, None)
+        self._unreplayed -= count
+        return count
+
+    def _decode(self, token: int) -> str:
+        text = self._detokenizer.push(token)
+        return text + self._factory.markers.get(token, "") if self.parser else text
+
     def _output(self, token: int | str, text: str, reason: str | None) -> EngineOutput:
-        stop_string = None
-        if self.params.stop:
-            text, stop_string = self._match_stop_strings(self._held + text, is_last=bool(reason))
-            reason = "stop" if stop_string else reason
+        stop_string, held, held_part = None, "", "content"
+        if self._stops:
+            text, stop_string = self._stops.push(text, is_last=bool(reason))
+            reason, held = "stop" if stop_string else reason, self._stops.held
         marks: Marks = {}
-        held, held_part = self._held, "content"
         if self.parser:
             text, marks, reason = self.parser.read(text, reason)
             held, held_part = "" if reason else self.parser.held + held, self.parser.part
@@ -130,15 +174,11 @@ class OutputProcessor:
             self.cached_tokens or 0,
         )
 
-    def _match_stop_strings(self, text: str, is_last: bool) -> tuple[str, str | None]:
-        """Returns the text that is safe to send, and the earliest stop string in it. No part of one is ever sent."""
-        self._held = ""
-        if matches := [(at, stop) for stop in self.params.stop if (at := text.find(stop)) >= 0]:
-            at, stop = min(matches)
-            return text[:at], stop
-        safe = len(text) if is_last else min(start_of_partial_match(text, stop) for stop in self.params.stop)
-        self._held = text[safe:]
-        return text[:safe], None
+
+def _require_room(length: int, card: ModelCard) -> None:
+    if length >= card.max_length:
+        message = f"The request holds {length} tokens, and the engine's context is {card.max_length}."
+        raise SequenceError("context_length_exceeded", message)
 
 
 class ProcessorFactory:
@@ -155,9 +195,14 @@ class ProcessorFactory:
             i: token.content for i, token in added if token.special and token.content in known.replace("\\", "")
         }
 
+    @fails_alone
     def create(self, request: EngineRequest) -> list[OutputProcessor]:
         """One for each open choice. Raises SequenceError if the request cannot be served."""
         return [OutputProcessor(request, choice, self) for choice in request.choices]
+
+    def warm_up(self) -> None:
+        if self._compiler:
+            self._compiler.warm_up()
 
     def grammar(self, request: EngineRequest) -> Grammar | None:
         return self._compiler.start(request) if self._compiler and request.params.schema is not None else None

@@ -21,6 +21,7 @@ from requests_app.models import ApiKey, Pause, Request
 from requests_app.reporting import usage
 
 MINUTE = timedelta(seconds=60)
+RESERVE_DIVISOR = 100  # each user may have this fraction of a full queue, so that a flood cannot shut others out
 
 _LOCK = zlib.crc32(b"reins gate")
 _BLOCKS = f"""
@@ -96,8 +97,8 @@ def _require_queue_space(requests: Sequence[PreparedRequest], user: int, newest_
             queue = Request.objects.queued().filter(revision=revision)
             length = queue.count()
             queue_counts[revision] = newest_id, length
-            # A user with nothing queued may add one request to a full queue, so that a flood cannot shut others out.
-            if length + wanted > limits.QUEUED and (wanted > 1 or queue.filter(user=user).exists()):
+            reserve = max(1, limits.QUEUED // RESERVE_DIVISOR)
+            if length + wanted > limits.QUEUED and queue.filter(user=user)[:reserve].count() + wanted > reserve:
                 message = f"The queue for {model} is full: it holds at most {limits.QUEUED} requests. Try again soon."
                 raise ApiError("queue_full", message)
 

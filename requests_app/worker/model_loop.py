@@ -60,6 +60,8 @@ class EngineMailbox:
 
     def take_results(self) -> StepResult:
         with self._changed:
+            if self.untaken_steps >= STEPS_AHEAD:
+                self._changed.notify()
             results, self._results, self.untaken_steps = self._results, StepResult([], []), 0
         return results
 
@@ -69,8 +71,9 @@ class EngineMailbox:
         """The requests to add, and the keys to abort."""
         self.iterations += 1
         with self._changed:
-            if wait:
-                self._changed.wait_for(lambda: self._adds or self._aborts or self.stopping, IDLE_SECONDS)
+            can_step = self.stats.sequences and self.untaken_steps < STEPS_AHEAD
+            if wait and not (can_step or self._adds or self._aborts or self.stopping):
+                self._changed.wait(IDLE_SECONDS)
             commands, self._adds, self._aborts = (self._adds, self._aborts), [], []
         return commands
 
@@ -79,10 +82,17 @@ class EngineMailbox:
             self._results.outputs.extend(result.outputs)
             self._results.failures.extend(result.failures)
             self.untaken_steps += steps
+            is_news = bool(result.outputs or result.failures) or (stats, capacity) != (self.stats, self.capacity)
+            may_claim = self.capacity is None or capacity.refused != self.capacity.refused
             self.stats = stats
             if not self._adds:  # otherwise this capacity leaves out requests that are on their way to the engine
                 self.capacity = capacity
-        if not self.worker_is_due or is_urgent(result) or self.untaken_steps > STEPS_AHEAD // 2:
+        if (
+            (is_news and not self.worker_is_due)
+            or may_claim
+            or is_urgent(result)
+            or self.untaken_steps > STEPS_AHEAD // 2
+        ):
             self.worker_wake.set()
 
 

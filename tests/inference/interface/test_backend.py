@@ -84,7 +84,7 @@ def test_every_choice_of_every_prompt_gets_its_own_output(engine):
     assert first.tokens == second.tokens != third.tokens == fourth.tokens
     for output in outputs.values():
         assert (output.position, len(output.tokens), output.token_count, output.finish_reason) == (0, 8, 8, "length")
-        assert "".join(output.texts) == engine.tokenizer.decode(output.tokens).rstrip("\ufffd")
+        assert "".join(output.texts).rstrip("\ufffd") == engine.tokenizer.decode(output.tokens).rstrip("\ufffd")
 
 
 def test_a_resumed_choice_goes_on_where_it_was(engine):

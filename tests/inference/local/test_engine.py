@@ -8,7 +8,7 @@ from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
 from inference.local.engine import StepError
 from inference.local.loading import load_engine
-from inference.scheduler.scheduler import StepBudget
+from inference.scheduler.budget import StepSizer
 from tests.inference.rigs import finish
 
 REQUESTS = [
@@ -59,7 +59,7 @@ def test_running_out_of_memory_preempts_and_changes_no_token(engine, monkeypatch
 
     expected, before = serve(engine, overlap), engine.scheduler.preemptions
     monkeypatch.setattr(engine.model, "run", run)
-    monkeypatch.setattr(engine, "_budget", StepBudget(timed=False))
+    monkeypatch.setattr(engine, "_sizer", StepSizer(on_cpu=False))
     assert serve(engine, overlap) == expected
     assert engine.scheduler.preemptions > before
 
@@ -69,25 +69,61 @@ def test_when_not_even_one_token_fits_the_engine_is_broken(engine, monkeypatch):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(engine.model, "run", run)
-    monkeypatch.setattr(engine, "_budget", StepBudget(timed=False))
+    monkeypatch.setattr(engine, "_sizer", StepSizer(on_cpu=False))
     with pytest.raises(StepError, match="OutOfMemoryError"):
         serve(engine, overlap=False)
-    engine.abort("warm-up")
+    for key in list(engine.scheduler.requests):
+        engine.abort(key)
+
+
+class Panic(BaseException):
+    """As a Rust library raises it."""
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_a_failed_step_makes_every_request_a_suspect_and_leaves_the_engine_usable(engine, monkeypatch, overlap):
-    def run(plan, drawn, original=engine.model.run):
-        return 1 / 0 if any(span.sequence.key == "bad" for span in plan) else original(plan, drawn)
+@pytest.mark.parametrize("error", [ZeroDivisionError, Panic])
+def test_a_request_that_breaks_a_step_fails_alone_and_the_others_lose_no_token(engine, monkeypatch, overlap, error):
+    def sample(logits, plan, drawn, original=engine._sampler.sample):
+        step = original(logits, plan, drawn)
+        if any(span.sequence.key == "bad" and span.end > 32 for span in plan):
+            raise error
+        return step
+
+    def run(*more):
+        for number, (prompt, params) in enumerate([*REQUESTS, ([9] * 20, SamplingParams(5, top_logprobs=1))]):
+            engine.add(EngineRequest(str(number), [prompt], params))
+        for request in more:
+            engine.add(request)
+        results = []
+        while len(engine):
+            results.append(engine.step())
+        outputs = [output for result in results for output in result.outputs if output.key != "bad"]
+        pieces = [(o.key, o.position, o.tokens, len((o.marks[0] or {}).get("logprobs", ()))) for o in outputs]
+        return sorted(pieces), [failure for result in results for failure in result.failures]
 
     engine.overlap = overlap
-    monkeypatch.setattr(engine.model, "run", run)
-    engine.add(EngineRequest("good", [[6]], SamplingParams(ignore_eos=True)))
+    expected, _ = run()
+    monkeypatch.setattr(engine._sampler, "sample", sample)
+    pieces, [failure] = run(EngineRequest("bad", [[5] * 30], SamplingParams(ignore_eos=True)))
+    assert (pieces, engine.cache_tokens_used) == (expected, 0)
+    assert (failure.key, failure.kind, failure.code) == ("bad", "final", "engine_error")
+    assert error.__name__ in failure.message
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_failure_that_does_not_repeat_makes_suspects_of_the_requests_in_its_step_only(engine, monkeypatch, overlap):
+    def run(plan, drawn):
+        monkeypatch.setattr(engine.model, "run", original)
+        raise ZeroDivisionError
+
+    engine.overlap, original = overlap, engine.model.run
+    monkeypatch.setattr(engine.scheduler, "max_sequences", 2)
+    for key in "first", "second", "waiting":
+        engine.add(EngineRequest(key, [[5] * 30], SamplingParams(max_tokens=9, ignore_eos=True)))
     engine.step()
-    engine.add(EngineRequest("bad", [[5] * 30], SamplingParams()))
+    monkeypatch.setattr(engine.model, "run", run)
     failures = engine.step().failures
-    assert [(failure.key, failure.kind) for failure in failures] == [("good", "suspect"), ("bad", "suspect")]
+    assert [(failure.key, failure.kind) for failure in failures] == [("first", "suspect"), ("second", "suspect")]
     assert "ZeroDivisionError" in failures[0].message
-    assert (len(engine), engine.cache_tokens_used) == (0, 0)
-    [again] = finish(engine, EngineRequest("again", [[5] * 30], SamplingParams(max_tokens=1))).values()
-    assert again.cached_tokens == 0
+    [output] = finish(engine).values()
+    assert (output.key, output.token_count, output.cached_tokens) == ("waiting", 9, 0)

@@ -9,11 +9,12 @@ from inference.interface.backend import EngineRequest
 from inference.interface.card import ModelCard
 from inference.interface.params import SamplingParams
 from inference.scheduler.blocks import BLOCK_SIZE, BlockPool
-from inference.scheduler.scheduler import LEAST_CHUNK, RECOVERY_STEPS, STEP_SECONDS, Scheduler, StepBudget
+from inference.scheduler.budget import LEAST_CHUNK, RECOVERY_STEPS, STEP_SECONDS, StepSizer
+from inference.scheduler.scheduler import Scheduler
 from inference.scheduler.sequence import Sequence
 from inference.text.processor import ProcessorFactory
 
-FACTORY = ProcessorFactory(Tokenizer(WordLevel({"a": 0}, "a")), ModelCard(999, 999, [], {}, None, {}, []))
+FACTORY = ProcessorFactory(Tokenizer(WordLevel({"a": 0}, "a")), ModelCard(9999, 999, [], {}, None, {}, []))
 KEYS = map(str, itertools.count())
 
 
@@ -34,8 +35,8 @@ def complete(scheduler, plan, draw):
     scheduler.accept(sequences, list(map(draw, sequences)))
 
 
-def step(scheduler):
-    plan = scheduler.plan()
+def step(scheduler, limit=None):
+    plan = scheduler.plan(limit)
     complete(scheduler, plan, lambda sequence: 1)
     return {span.sequence: span.end - span.start for span in plan}
 
@@ -132,36 +133,36 @@ def test_under_random_load_every_sequence_reads_its_own_tokens_and_no_block_leak
     assert scheduler.preemptions > 0
 
 
-def beside_a_stream(prompt_tokens, tokens_per_step_seconds):
-    """The limit that is set after a step of 100 tokens has shown the machine's speed."""
-    scheduler, budget = scheduler_with(step_tokens=500), StepBudget(timed=True)
-    add(scheduler, range(100))
-    plan = scheduler.plan()
-    budget.record(plan, 100 * STEP_SECONDS / tokens_per_step_seconds)
-    complete(scheduler, plan, lambda sequence: 1)
-    add(scheduler, range(prompt_tokens))
-    return budget.limit(scheduler)
+def chunk_beside_a_stream(computed, work_per_step_seconds):
+    scheduler, sizer = scheduler_with(blocks=999, step_tokens=500), StepSizer(on_cpu=True)
+    sizer.record(100, 100, 100 * STEP_SECONDS / work_per_step_seconds)
+    add(scheduler, [1])
+    long = add(scheduler, range(9000))
+    while step(scheduler) and long.computed < computed:
+        pass
+    return step(scheduler, sizer.limit(500))[long]
 
 
 def test_chunks_beside_a_stream_shrink_with_the_machine_and_the_context():
-    assert beside_a_stream(100, 10_000) == 500
-    assert 199 <= beside_a_stream(100, 200) <= 200
-    assert beside_a_stream(900, 200) < 170
-    assert beside_a_stream(100, 1) == 1 + LEAST_CHUNK
+    assert chunk_beside_a_stream(0, 10_000) > 350
+    assert 150 < chunk_beside_a_stream(0, 200) < 200
+    assert chunk_beside_a_stream(4096, 200) < 100
+    assert LEAST_CHUNK * 0.75 < chunk_beside_a_stream(0, 1) <= LEAST_CHUNK
 
 
-def test_a_prompt_that_keeps_nobody_waiting_gets_the_whole_budget():
-    scheduler = scheduler_with(step_tokens=500)
-    add(scheduler, range(900))
-    assert StepBudget(timed=True).limit(scheduler) == 500
+@pytest.mark.parametrize(("on_cpu", "last_chunk"), [(True, range(90, 120)), (False, [500])])
+def test_a_prompt_alone_gets_the_whole_step_which_on_a_cpu_never_takes_longer_than_the_first(on_cpu, last_chunk):
+    scheduler, limit = scheduler_with(blocks=999, step_tokens=500), StepSizer(on_cpu).limit(500)
+    long, chunks = add(scheduler, range(9000)), []
+    while long.computed < 8000:
+        chunks.append(step(scheduler, limit)[long])
+    assert chunks[0] == 500 and chunks[-1] in last_chunk
 
 
 def test_steps_grow_again_after_memory_has_run_out():
-    scheduler, budget = scheduler_with(step_tokens=64), StepBudget(timed=False)
-    add(scheduler, range(40))
-    plan, limits = scheduler.plan(), []
-    assert budget.back_off(plan)
+    sizer, limits = StepSizer(on_cpu=False), []
+    assert sizer.back_off(40)
     for _ in range(3 * RECOVERY_STEPS):
-        limits.append(budget.limit(scheduler))
-        budget.record(plan, 1)
+        limits.append(sizer.limit(64).tokens)
+        sizer.record(0, 1, 1)
     assert limits[::RECOVERY_STEPS] == [20, 40, 64]

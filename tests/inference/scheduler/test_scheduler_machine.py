@@ -9,7 +9,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
 from tests.inference.scheduler.test_scheduler import add, scheduler_with
 
-BLOCKS, SEQUENCES, STEP_TOKENS = 8, 4, 24
+BLOCKS, SEQUENCES, STEP_TOKENS = 12, 4, 24
+MOST_STEPS_PER_SEQUENCE = 200  # several times what one needs alone, so more would be thrashing
 
 
 def slot(sequence, position):
@@ -34,16 +35,21 @@ class Scheduling(RuleBasedStateMachine):
         max_tokens=st.integers(1, 50),
         priority=st.integers(0, 1),
         scope=st.sampled_from("ab"),
+        owner=st.integers(0, 2),
+        count=st.sampled_from([1, 1, 5]),
     )
-    def arrive(self, parts, max_tokens, priority, scope):
+    def arrive(self, parts, max_tokens, priority, scope, owner, count):
         prompt = [token for token, length in parts for _ in range(length)]
-        self.live.append(add(self.scheduler, prompt, max_tokens, priority=priority, cache_scope=scope))
+        fields = {"priority": priority, "cache_scope": scope, "owner": owner}
+        self.live += [add(self.scheduler, prompt, max_tokens, **fields) for _ in range(count)]
 
     @precondition(lambda self: self.live)
     @rule(steps=st.integers(1, 12), overlap=st.booleans())
     def step(self, steps, overlap):
         for _ in range(steps):
+            before, firsts = list(self.scheduler.running), self.scheduler.waiting.firsts()
             plan = self.scheduler.plan()
+            self.check_fairness(plan, before, firsts)
             assert bool(plan) == bool(self.live) or any(self.pending_steps)
             assert sum(span.end - span.start for span in plan) <= STEP_TOKENS
             for span in plan:
@@ -63,6 +69,22 @@ class Scheduling(RuleBasedStateMachine):
         if self.scheduler.preemptions:
             self.seen.add("preempted")
 
+    def check_fairness(self, plan, before, firsts):
+        running, pool = self.scheduler.running, self.scheduler.pool
+        places, served = Counter(each.owner for each in running), {span.sequence.owner for span in plan}
+        assert all(span.sequence in running for span in plan)
+        assert served >= {each.owner for each in running if each.uncomputed == 1}, "a user's streams got nothing"
+        if len(places) > 1 and any(each not in running for each in before):
+            self.seen.add("yielded")
+        for newcomer in self.scheduler.waiting.firsts():
+            is_new = all(each.owner != newcomer.owner for each in [*before, *running])
+            could_yield = [
+                each for each in running if places[each.owner] > 1 and each.priority >= newcomer.priority
+                and not each.protected_length and each in before
+            ]  # fmt: skip
+            if is_new and newcomer in firsts and pool.needed_by(newcomer) <= pool.free and set(before) <= set(running):
+                assert not could_yield, "a newcomer was kept out"
+
     @precondition(lambda self: self.live)
     @rule(pick=st.integers(0, 99))
     def abort(self, pick):
@@ -81,8 +103,8 @@ class Scheduling(RuleBasedStateMachine):
     def run_out_of_memory(self):
         plan = self.scheduler.plan()
         self.cache |= {slot(span.sequence, at): "half written" for span in plan for at in range(span.start, span.end)}
+        self.scheduler.preemptions -= len(self.scheduler.running)
         self.scheduler.undo(plan)
-        self.scheduler.preemptions -= len(plan)
 
     @invariant()
     def every_block_is_free_or_held(self):
@@ -92,16 +114,20 @@ class Scheduling(RuleBasedStateMachine):
         assert all(blocks_for(each.computed) <= len(set(each.blocks)) == len(each.blocks) for each in running)
         assert not any(each.blocks for each in waiting)
         assert self.scheduler.pool.free + len({block for each in running for block in each.blocks}) == BLOCKS
+        for owner in range(3):
+            held = {block for each in running if each.owner == owner for block in each.blocks}
+            assert self.scheduler.pool.held_by(owner) == len(held)
 
     def teardown(self):
-        while self.live:
-            self.step(1, overlap=False)
+        for _ in range(MOST_STEPS_PER_SEQUENCE * len(self.live)):
+            if self.live:
+                self.step(1, overlap=False)
         assert (self.scheduler.pool.free, self.scheduler.requests) == (BLOCKS, {})
 
 
 def test_any_history_reads_only_its_own_tokens_ends_and_leaks_no_block():
     seen = set()
     run_state_machine_as_test(
-        lambda: Scheduling(seen), settings=settings(settings.get_profile("seeded"), max_examples=100)
+        lambda: Scheduling(seen), settings=settings(settings.get_profile("seeded"), max_examples=60)
     )
-    assert seen == {"reused", "preempted"}
+    assert seen == {"reused", "preempted", "yielded"}

@@ -1,10 +1,13 @@
 import pytest
 from django.contrib.auth.models import User
+from django.db import transaction
 
+from inference.interface.fairness import Capacity, Load
 from requests_app.auth.callers import Caller
 from requests_app.core import limits
 from requests_app.core.errors import ApiError
-from requests_app.lifecycle import transitions
+from requests_app.lifecycle import gate, queue, transitions
+from requests_app.models import Request
 
 
 @pytest.fixture
@@ -36,3 +39,35 @@ def test_a_flood_that_fills_the_queue_leaves_a_place_for_another_users_request(w
     for name, count in ("ana", 1), ("ben", 1), ("cy", 2):
         with pytest.raises(ApiError, match="is full"):
             send(name, count)
+
+
+def test_a_full_queue_takes_a_few_requests_of_each_other_user(world, send, monkeypatch):
+    monkeypatch.setattr(limits, "QUEUED", 6)
+    monkeypatch.setattr(gate, "RESERVE_DIVISOR", 2)
+    send("ana", 6)
+    send("ben", 2)
+    send("ben")
+    with pytest.raises(ApiError, match="is full"):
+        send("ben")
+
+
+def claimed(world, **users):
+    """What an engine with no free place claims, when these users are in it."""
+    loads = {User.objects.get_or_create(username=name)[0].pk: load for name, load in users.items()}
+    with transaction.atomic():
+        return [request.label for request in queue.choose(Request.objects.queued(), Capacity(0, 99, 99, False, loads))]
+
+
+def test_a_full_engine_finds_a_newcomer_behind_any_number_of_a_floods_requests(world, send):
+    send("ana", 2 * queue.EXTRA_CANDIDATES)
+    send("ben")
+    Request.objects.update(turn=0)  # as after the flood's engine has stopped
+    assert claimed(world, ana=Load(running=64)) == ["ben"]
+
+
+def test_a_full_engine_claims_no_newcomer_while_a_lower_priority_number_is_queued(world, send):
+    send("ana")
+    send("ben", priority=1)
+    assert claimed(world, ana=Load(running=64)) == []
+    send("cy")
+    assert claimed(world, ana=Load(running=64)) == ["cy"]

@@ -1,0 +1,56 @@
+import time
+
+from tokenizers import Tokenizer
+
+from inference.interface.backend import EngineRequest
+from inference.interface.card import ModelCard
+from inference.interface.errors import SequenceError
+from inference.interface.fairness import Capacity
+from inference.interface.output import EngineFailure
+from inference.scheduler.blocks import BLOCK_SIZE
+from inference.scheduler.scheduler import Scheduler
+from inference.scheduler.sequence import Sequence
+from inference.text.processor import ProcessorFactory
+
+POLL_SECONDS = 0.001
+
+
+class ScheduledBackend:
+    """All of an EngineBackend that has a scheduler, except for `step`."""
+
+    def __init__(self, scheduler: Scheduler, tokenizer: Tokenizer, card: ModelCard) -> None:
+        self.scheduler, self.tokenizer, self.card = scheduler, tokenizer, card
+        self.cache_tokens_total = scheduler.pool.total * BLOCK_SIZE
+        self._factory = ProcessorFactory(tokenizer, card)
+
+    @property
+    def cache_tokens_used(self) -> int:
+        return (self.scheduler.pool.total - self.scheduler.pool.free) * BLOCK_SIZE
+
+    def __len__(self) -> int:
+        return len(self.scheduler)
+
+    def capacity(self) -> Capacity:
+        return self.scheduler.capacity()
+
+    def check_health(self) -> bool:
+        return True  # if the device breaks, `step` raises
+
+    def add(self, request: EngineRequest) -> EngineFailure | None:
+        try:
+            for processor in self._factory.create(request):
+                self.scheduler.add(Sequence(processor))
+        except SequenceError as error:
+            return error.as_failure(request.key)
+        return None
+
+    def abort(self, key: str) -> None:
+        self.scheduler.abort(key)
+
+    def index_tokenizer(self) -> None:
+        """Call it before serving. Otherwise the first schema does it, and stops every stream for about a second."""
+        self._factory.warm_up()
+
+    def _wait_for_grammars(self) -> None:
+        """For a step that has nothing to do. Spinning would take a core from the grammars that it waits for."""
+        time.sleep(POLL_SECONDS)

@@ -1,0 +1,61 @@
+import codecs
+
+from inference.text.vocabulary import REPLACEMENT, Vocabulary
+
+CONTEXT_TOKENS = 6  # enough for the start of any character, and for a token that has text
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Detokenizer:
+    """Turns tokens into text one at a time, at a fixed cost, and never releases part of a character.
+
+    A token of whole characters is decoded after the one before it, because some decoders drop the space that starts a
+    text. Any other token is taken as bytes. The tokenizers library's DecodeStream is not used: it decodes an ever
+    longer window while no character ends, and keeps back the whole characters that come before an unfinished one.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, prompt: list[int]) -> None:
+        self._vocabulary, self._decode = vocabulary, vocabulary.tokenizer.decode
+        self._utf8 = _Utf8Decoder("replace")
+        self._before: list[int] | None = []  # the last token that had text, or None if that was taken as bytes
+        self._continues_prompt = False
+        for token in prompt[-CONTEXT_TOKENS:]:
+            self.push(token)
+        self.starts_inside_character = self._continues_prompt = bool(self._utf8.getstate()[0])
+
+    def push(self, token: int) -> str:
+        own = self._bytes(token)
+        if not self._continues_prompt:
+            return self._utf8.decode(own)
+        # A character that the prompt began is output only if it is completed.
+        undecoded, text = self._utf8.getstate()[0] + own, self._utf8.decode(own)
+        self._continues_prompt = not text
+        return text if undecoded.startswith(REPLACEMENT.encode()) else text.removeprefix(REPLACEMENT)
+
+    def _bytes(self, token: int) -> bytes:
+        own, before = self._vocabulary.bytes_of(token), self._before
+        if not _is_text(own):
+            self._before = None
+            return own
+        if before is None:
+            text = own.decode() if self._decode([token, token]) else ""  # a special token has no text
+        else:
+            text = self._decode([*before, token])[len(self._decode(before)) :]
+        if text or (not before and self._decode([token, token])):  # a lone space may be dropped at the start of a text
+            self._before = [token]
+        return text.encode()
+
+
+def whole_characters(vocabulary: Vocabulary, tokens: list[int]) -> str:
+    """The text of the tokens, special ones included, less the unfinished character that they end with."""
+    # One unfinished character makes a byte-fallback decoder give up on the whole run of bytes that it ends.
+    cut = len(tokens)
+    while cut and (not _is_text(own := vocabulary.bytes_of(tokens[cut - 1])) or (len(own) == 1 and cut > 1)):
+        cut -= 1
+    start = vocabulary.tokenizer.decode(tokens[:cut], skip_special_tokens=False)
+    return start + _Utf8Decoder("replace").decode(b"".join(map(vocabulary.bytes_of, tokens[cut:])))
+
+
+def _is_text(own: bytes) -> bool:
+    return own.isascii() or own.decode(errors="ignore").encode() == own
