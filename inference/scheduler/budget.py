@@ -6,7 +6,6 @@ Cost is measured in *work*, a prediction of time whose unit is one token at the 
 import math
 from dataclasses import dataclass
 
-SCORED_PER_STEP = 256  # each prompt position with a logprob takes a row of logits
 STEP_SECONDS = 0.1  # the longest that a prompt's chunk should keep streams waiting
 LEAST_CHUNK = 32  # a smaller chunk would be no quicker, since reading the weights takes most of its time
 SHARES_PER_STEP = 12  # a twelfth of a full step takes about twice as long as reading the weights
@@ -24,8 +23,8 @@ class Budget:
     """What is left to spend, in a step or in one user's part of it."""
 
     tokens: int
-    work: float = math.inf
-    scored: int = SCORED_PER_STEP
+    work: float
+    scored: int  # prompt positions with logprobs
 
     def part(self, users: int, most_work: float) -> "Budget":
         """An even part for one of this many users. It is enough for a token, if one is left."""

@@ -11,6 +11,8 @@ from inference.scheduler.blocks import BlockPool
 from inference.scheduler.budget import LEAST_CHUNK, Budget, StepLimit
 from inference.scheduler.sequence import Sequence
 
+SCORED_PER_STEP = 256  # each prompt position with a logprob takes a row of logits
+
 
 @dataclass(frozen=True, slots=True)
 class Span:
@@ -45,7 +47,7 @@ class Planner:
     def __init__(self, pool: BlockPool, limit: StepLimit, start_next: Callable[[Owner], Sequence | None]) -> None:
         """`start_next` starts one more of a user's sequences, if one can start."""
         self._pool, self._limit, self._start_next = pool, limit, start_next
-        self._budget = Budget(limit.tokens, limit.work)
+        self._budget = Budget(limit.tokens, limit.work, SCORED_PER_STEP)
         self._spans: list[Span] = []
 
     def plan(self, running: list[list[Sequence]], is_shared: bool) -> list[Span]:

@@ -14,7 +14,7 @@ from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
 from inference.local.loading import build_engine
 from inference.models.checkpoint import locate
-from inference.scheduler import scheduler
+from inference.scheduler import plan
 from inference.text.processor import ProcessorFactory
 from requests_app.lifecycle.outputs import OutputDelta
 from tests.inference.rigs import finish
@@ -96,7 +96,9 @@ def test_special_tokens_that_a_response_template_names_reach_its_parser(thinker)
 
 def test_a_schema_with_no_way_on_is_the_callers_fault(thinker):
     thinker.add(EngineRequest("a", [[5]], SamplingParams(schema={"$ref": "#"})))
-    outputs, [failure] = thinker.step()
+    while not any(result := thinker.step()):
+        pass
+    outputs, [failure] = result
     assert (outputs, failure.code, thinker.cache_tokens_used) == ([], "invalid_value", 0)
 
 
@@ -116,7 +118,7 @@ def test_logprobs_equal_those_of_transformers_in_float32(fused, model, tiny_mode
         folder = tiny_model if model == "tiny" else locate(model)
         return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 
-    monkeypatch.setattr(scheduler, "SCORED_PER_STEP", 20)
+    monkeypatch.setattr(plan, "SCORED_PER_STEP", 20)
     engine = build_engine(read_weights, smol_tokenizer(), torch.device("cpu"), replace(OPTIONS, fused=fused))
     prompt = engine.tokenizer.encode("The flamingo 🦩 stood on one leg, as flamingos do. " * 3).ids
     params = SamplingParams(max_tokens=4, top_logprobs=3, echoes=[""], temperature=1.5, frequency_penalty=2, seed=1)
