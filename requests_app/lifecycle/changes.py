@@ -1,12 +1,15 @@
 """The plain data that goes into the lifecycle's transitions, and comes out."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from inference.interface.backend import EngineRequest
+from inference.interface.card import Limits
 from inference.interface.output import EngineOutput
 from inference.interface.params import SamplingParams
 from requests_app.auth.callers import Actor
+from requests_app.core import json_text
 from requests_app.models import Process, Request
 
 
@@ -28,6 +31,14 @@ class PreparedRequest:
     params: SamplingParams
     prompts: list[list[int]]
     conversation: list[dict[str, Any]] | None = None
+    weights: str | None = None
+    needs: Limits | None = None  # what an engine must offer to claim it
+
+    @cached_property
+    def stored_body(self) -> list[str | None]:
+        """The columns of its Body, as JSON. Admission reads this before it writes, to keep the transaction short."""
+        columns = self.input, self.params.to_json(), self.prompts, self.conversation
+        return [None if value is None else json_text.dumps(value) for value in columns]
 
 
 @dataclass(frozen=True)

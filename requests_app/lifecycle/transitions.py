@@ -22,7 +22,9 @@ from inference.interface.params import SamplingParams
 from requests_app.auth.callers import Caller
 from requests_app.core import database, notices
 from requests_app.core.errors import ApiError
-from requests_app.lifecycle import gate, outputs
+from requests_app.core.inserts import insert_all
+from requests_app.core.redaction import without_quotes
+from requests_app.lifecycle import gate, outputs, queue
 from requests_app.lifecycle.changes import AbortCause, Claim, EndedRequest, Lease, PreparedRequest, Progress
 from requests_app.models import Body, Choice, Event, Pause, Process, Request
 from requests_app.models.requests import RequestQuerySet
@@ -40,7 +42,7 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
     gate.require_open(caller, len(prepared), now)
     turns = gate.assign_turns(prepared, caller.user.pk)
     batch = uuid.uuid4() if len(prepared) > 1 else None
-    requests = Request.objects.bulk_create(
+    requests = insert_all(
         Request(
             public_id=each.public_id,
             label=each.label,
@@ -51,6 +53,9 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
             batch=batch,
             model=each.model,
             revision_id=each.revision_id,
+            weights=each.weights,
+            context_needed=each.needs and each.needs.context,
+            features_needed=each.needs and each.needs.features,
             endpoint=each.endpoint,
             transport=each.transport,
             background=each.background,
@@ -66,17 +71,15 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
         )
         for each, turn in zip(prepared, turns, strict=True)
     )
-    Body.objects.bulk_create(
-        Body(
-            request=request,
-            input=each.input,
-            params=each.params.to_json(),
-            prompts=each.prompts,
-            conversation=each.conversation,
-        )
-        for request, each in zip(requests, prepared, strict=True)
+    database.write_rows(
+        f"INSERT INTO {Body._meta.db_table} (request_id, input, params, prompts, conversation) {{values}}",
+        [(request.pk, *each.stored_body) for request, each in zip(requests, prepared, strict=True)],
     )
-    Choice.objects.bulk_create(Choice(request=r, index=index) for r in requests for index in range(r.choice_count))
+    database.write_rows(
+        f"INSERT INTO {Choice._meta.db_table}"
+        ' (request_id, "index", completion_tokens, pieces, held, held_part) {values}',
+        [(request.pk, index, 0, 0, "", "content") for request in requests for index in range(request.choice_count)],
+    )
     _add_events(requests, Status.QUEUED, now)
     notices.send_on_commit(notices.ENGINES, {"type": "queued"})
     return requests
@@ -111,31 +114,15 @@ def reject(caller: Caller, error: ApiError, sent: Any, **known: Any) -> Request:
 
 @transaction.atomic(savepoint=False)
 def claim(engine: Process, capacity: Capacity) -> list[Claim]:
-    """Takes the first requests in the queue for the engine's revision, as many as it can start in its next step.
-
-    Requests whose last engine was lost come first, and one at a time, so that another loss can be blamed on one.
-    """
+    """Takes the first requests in the queue for the engine's revision, as many as it can start in its next step."""
     now = gate.lock_shared()
     if Pause.objects.filter(engine=engine).exists():
         return []
-    queue = Request.objects.queued().filter(revision=engine.revision_id).exclude(deadline__lte=now)
-    unlocked = queue.select_for_update(no_key=True, of=("self",), skip_locked=True)
-    requests = []
-    # It looks further than the free places, since it may skip the requests of users who have choices waiting.
-    candidates = max(1, capacity.sequences) + len(capacity.waiting_owners)
-    for request in unlocked.order_by("-losses", "priority", "turn", "pk")[:candidates]:
-        tokens = request.prompt_tokens + request.completion_tokens
-        if not capacity.admits(request.priority, tokens // request.choice_count, request.user_id):
-            if request.user_id in capacity.waiting_owners and not request.losses:
-                continue  # this user already has choices waiting in the engine, but the next one may not
-            break
-        capacity = capacity.after(request.priority, request.choice_count, tokens, request.user_id)
-        request.attempts += 1
-        requests.append(request)
-        if request.losses:
-            break
+    requests = queue.choose(Request.objects.queued().filter(engine.can_serve).exclude(deadline__lte=now), capacity)
     if not requests:
         return []
+    for request in requests:
+        request.attempts += 1
     Request.objects.filter(pk__in=[request.pk for request in requests]).update(
         status=Status.RUNNING, engine=engine, attempts=F("attempts") + 1, started_at=Coalesce("started_at", Value(now))
     )
@@ -205,7 +192,7 @@ def fail(requests: RequestQuerySet, error: ApiError) -> list[EndedRequest]:
     failed = _end(requests, Status.FAILED, finish_reason="error", error=error.to_json())
     if failed:
         ids = " ".join(request.public_id for request in failed)
-        transaction.on_commit(lambda: log.warning("Failed %s: %s", ids, error.message))
+        transaction.on_commit(lambda: log.warning("Failed %s: %s", ids, without_quotes(error.message)))
     return failed
 
 

@@ -13,12 +13,12 @@ from django.conf import settings
 from django.db import connection
 
 from inference.interface.options import EngineOptions
-from requests_app.admission import catalog
 from requests_app.core import database, supervision
 from requests_app.core.errors import first_line
 from requests_app.core.supervision import Shutdown, SilenceTimer
 from requests_app.operations import pauses
 from requests_app.worker.model_loop import EngineMailbox, ModelLoop
+from requests_app.worker.publishing import publish
 from requests_app.worker.worker import Worker
 
 MODEL_NICENESS = 10  # the model fills every core, and an abort or a flush should not have to wait for one
@@ -61,11 +61,9 @@ class EngineProcess:
         else:
             from inference.local.loading import load_local as load
 
-        loaded, name = load(self._options), self._options.name
+        loaded = load(self._options)
         engine, cache = loaded.engine, loaded.engine.cache_tokens_total
-        revision = database.retry_until_available(
-            lambda: catalog.publish(name, loaded.fingerprint, engine.card, engine.tokenizer)
-        )
+        revision = database.retry_until_available(lambda: publish(self._worker.row, self._options, loaded))
         database.retry_until_available(lambda: pauses.inherit(self._worker.row, loaded.device))
         connection.close()
         gc.collect()

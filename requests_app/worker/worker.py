@@ -12,7 +12,7 @@ from inference.interface.output import EngineFailure, EngineOutput
 from requests_app.core import database, notices
 from requests_app.core.errors import ApiError
 from requests_app.core.supervision import Shutdown
-from requests_app.lifecycle import transitions
+from requests_app.lifecycle import queue, transitions
 from requests_app.lifecycle.changes import Claim, Progress
 from requests_app.lifecycle.heartbeat import BEAT_SECONDS, Heartbeat
 from requests_app.models import ModelRevision, Process, Request
@@ -89,6 +89,7 @@ class Worker:
         self._unwritten: list[Progress] = []  # kept until a commit has succeeded
         self._ended_ids: deque[str] = deque()
         self._maybe_queued = True
+        self._refused: dict[int | None, float] = {}  # the users whom the engine refused at the last look at the queue
         self._flush_at: float | None = None
         self._flushed_at = self._beat_at = 0.0
 
@@ -131,7 +132,7 @@ class Worker:
             self._flush()
         if time.monotonic() >= self._beat_at:
             self._beat()
-        if self._maybe_queued and not self._shutdown.asked and not any(job.isolated for job in self._jobs.values()):
+        if not self._shutdown.asked and not any(job.isolated for job in self._jobs.values()):
             self._claim()
 
     def leave(self, loss: str | None) -> None:
@@ -193,10 +194,11 @@ class Worker:
 
     def _claim(self) -> None:
         capacity = self._mailbox.capacity
-        if capacity is None or (capacity.first_waiting is None and not capacity.admits(0, 0)):
+        if capacity is None or capacity.is_closed or not (self._maybe_queued or capacity.refused != self._refused):
             return
         self._maybe_queued = False  # before the query, so that a notice that comes during it is not lost
-        if not Request.objects.queued().filter(revision=self.row.revision_id).exists():
+        self._refused = capacity.refused
+        if not queue.claimable(Request.objects.queued().filter(self.row.can_serve), capacity).exists():
             return  # unlike a claim, that query needs no write lock
         self._maybe_queued = True
         for claim in transitions.claim(self.row, capacity):
