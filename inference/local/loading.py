@@ -3,7 +3,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -12,7 +12,7 @@ from inference.interface.backend import Loaded
 from inference.interface.errors import ModelError, cause_of
 from inference.interface.options import EngineOptions
 from inference.local.engine import Engine
-from inference.models import checkpoint, hardware, selection
+from inference.models import checkpoint, formats, hardware, selection
 from inference.models.general import GeneralModel
 from inference.models.runner import ModelRunner
 from inference.scheduler.blocks import BLOCK_SIZE, BlockPool
@@ -21,28 +21,41 @@ from inference.scheduler.scheduler import Scheduler
 log = logging.getLogger(__name__)
 
 
+class Weights(NamedTuple):
+    fingerprint: str
+    commit: str | None
+    quantization: str | None
+
+
 def load_local(options: EngineOptions) -> Loaded:
-    engine, fingerprint = load_engine(options)
+    engine, weights = load_engine(options)
     model = engine.model
     sizes = f"context {engine.card.max_length}, KV cache of {engine.cache_tokens_total} tokens"
-    details = f"{str(model.dtype).removeprefix('torch.')}, {model.description}, {sizes}"
-    return Loaded(engine, fingerprint, str(model.device), details)
+    details = f"{formats.dtype_name(model.dtype)}, {model.description}, {sizes}"
+    return Loaded(engine, weights.fingerprint, str(model.device), details, weights.commit, weights.quantization)
 
 
-def load_engine(options: EngineOptions) -> tuple[Engine, str]:
-    """Returns a warmed-up engine, and the fingerprint of its weights. Every failure is a ModelError."""
+def load_engine(options: EngineOptions) -> tuple[Engine, Weights]:
+    """Returns a warmed-up engine, and what it has loaded. Every failure is a ModelError."""
     try:
-        folder = checkpoint.locate(
-            options.model, revision=options.commit or options.revision, with_code=options.trust_remote_code
-        )
+        # Whatever the small files can show is checked before the weights are downloaded.
+        revision, trusts_code = options.commit or options.revision, options.trust_remote_code
+        folder = checkpoint.locate(options.model, revision=revision, with_code=trusts_code, with_weights=False)
         device = hardware.choose_device(options.device)
         config = checkpoint.read_config(folder, options)
-        dtype = hardware.choose_dtype(options.dtype, config.dtype, device)
+        quantization = formats.check_description(folder, config, trusts_code)
+        checkpoint.sampling_defaults(checkpoint.read_generation_config(folder, config))
+        dtype = hardware.choose_dtype(options.dtype, config.dtype, device, config.get_text_config().model_type)
         hardware.check_weights_fit(config, dtype, device, options)
-        log.info("Reading the weights, for %s in %s", device, str(dtype).removeprefix("torch."))
-        read_weights = partial(_read_weights, folder, dtype, options)
-        engine = build_engine(read_weights, checkpoint.read_tokenizer(folder, options), device, options)
-        return engine, checkpoint.fingerprint(folder)
+        tokenizer = checkpoint.read_tokenizer(folder, options)
+
+        checkpoint.fetch_weights(options.model, folder)
+        formats.check_files(folder, is_quantized=bool(quantization))
+        log.info("Reading the weights, for %s in %s", device, formats.dtype_name(dtype))
+        read_weights = partial(_read_weights, folder, dtype, bool(quantization), options)
+        engine = build_engine(read_weights, tokenizer, device, options)
+        commit = checkpoint.commit_of(options.model, folder)
+        return engine, Weights(checkpoint.fingerprint(folder), commit, quantization)
     except Exception as error:
         raise ModelError(f"Cannot load {options.model}: {cause_of(error)}") from error
 
@@ -52,12 +65,15 @@ def build_engine(read_weights: Callable[[], Any], wrapper: Any, device: torch.de
     source = read_weights()
     general = GeneralModel(source, device)
     log.info("Warming up (the first start also compiles kernels)")
+    context = checkpoint.context_length(source.config.get_text_config())
+    expected = selection.check_logits(general, wrapper.backend_tokenizer, context)
+    selection.require_finite(expected, general.dtype)
     if not options.fused or not (fuse := selection.fused_path(source, device)):
         return _start(general, source, wrapper, options)
-    expected = selection.check_logits(general, wrapper.backend_tokenizer)
     try:
         fused = fuse(source)
-        selection.require_agreement(selection.check_logits(fused, wrapper.backend_tokenizer), expected, fused.dtype)
+        found = selection.check_logits(fused, wrapper.backend_tokenizer, context)
+        selection.require_agreement(found, expected, fused.dtype)
         return _start(fused, source, wrapper, options)
     except ModelError:
         raise
@@ -81,10 +97,13 @@ def _start(model: ModelRunner, source: Any, wrapper: Any, options: EngineOptions
     return engine
 
 
-def _read_weights(folder: Path, dtype: torch.dtype, options: EngineOptions) -> Any:
+def _read_weights(folder: Path, dtype: torch.dtype, is_quantized: bool, options: EngineOptions) -> Any:
     source, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, output_loading_info=True, trust_remote_code=options.trust_remote_code
+        folder,
+        dtype=dtype,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # so that the report names them
+        trust_remote_code=options.trust_remote_code,
     )
-    if report["missing_keys"]:
-        raise ModelError(f"its files lack weights that {type(source).__name__} needs: {min(report['missing_keys'])}")
-    return source.requires_grad_(False)
+    formats.check_loaded(source.requires_grad_(False), report, is_quantized)
+    return source

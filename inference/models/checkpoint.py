@@ -1,6 +1,8 @@
 """Finds or downloads a model's files, fingerprints them, and reads its configuration and tokenizer."""
 
 import hashlib
+import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,30 @@ SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 WEIGHT_FILES = ["*.safetensors", "pytorch_model*.bin"]  # the first kind that a model has is used
 SAMPLE_BYTES = 4096
 SAMPLES_PER_FILE = 4096
+MERGE_ADAPTER = "Merge the adapter into its base model with peft's merge_and_unload(), and serve the result"
+# The generation_config values that become a request's defaults, and the range of each.
+DEFAULTS = {
+    "temperature": (0, math.inf),
+    "top_k": (-1, math.inf),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (math.ulp(0), math.inf),
+    "max_new_tokens": (1, math.inf),
+}
+# Those that would change the output in transformers, and that Reins does not apply, with the value that turns each off.
+UNAPPLIED = dict.fromkeys(
+    ["num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"], 1
+) | dict.fromkeys(
+    [
+        *("min_length", "min_new_tokens", "stop_strings", "no_repeat_ngram_size", "bad_words_ids", "sequence_bias"),
+        *("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id", "token_healing"),
+        *("epsilon_cutoff", "eta_cutoff", "top_h", "penalty_alpha", "exponential_decay_length_penalty"),
+        *("presence_penalty", "frequency_penalty", "watermarking_config"),
+    ],
+    0,
+)
+
+log = logging.getLogger(__name__)
 
 
 def locate(model: str, *, revision: str | None = None, with_code: bool = False, with_weights: bool = True) -> Path:
@@ -26,6 +52,8 @@ def locate(model: str, *, revision: str | None = None, with_code: bool = False, 
     elif revision:
         raise ModelError("--revision has no meaning for a folder. Leave it out, or give --model a Hugging Face id")
     if not (folder / "config.json").is_file():
+        if (folder / "adapter_config.json").is_file():
+            raise ModelError(f"it is a LoRA adapter, and not a whole model. {MERGE_ADAPTER}")
         raise ModelError("it has no config.json")
     if with_weights:
         fetch_weights(model, folder)
@@ -103,20 +131,33 @@ def configured_window(config: Any, layer: int) -> int | None:
     return getattr(config, "sliding_window", None) or None
 
 
+def sampling_defaults(generation: Any) -> dict[str, Any]:
+    """They skip the checks that a request's own values get, so one out of range would spoil every request."""
+    defaults = {}
+    for name, (least, most) in DEFAULTS.items():
+        if (value := getattr(generation, name)) is None:
+            continue
+        is_count = name in ("top_k", "max_new_tokens")
+        if type(value) not in (int, float) or not math.isfinite(value) or not least <= value <= most:
+            raise ModelError(f"its generation_config has the impossible {name} {value!r}; correct or remove that")
+        defaults[name.replace("_new", "")] = int(value) if is_count else value
+    return defaults | {"temperature": 0.0} if generation.do_sample is False else defaults
+
+
 def describe(config: Any, generation: Any, tokenizer: Any, max_length: int) -> ModelCard:
-    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-    defaults = {name: getattr(generation, name) for name in names} | {"max_tokens": generation.max_new_tokens}
-    if generation.do_sample is False:
-        defaults["temperature"] = 0.0
+    unapplied = [name for name, off in UNAPPLIED.items() if (getattr(generation, name, None) or off) != off]
+    if unapplied:
+        log.warning("The model's generation_config sets %s, which Reins does not apply.", ", ".join(unapplied))
+    size = config.get_text_config().vocab_size
     ends = generation.eos_token_id if generation.eos_token_id is not None else tokenizer.eos_token_id
     template = tokenizer.chat_template
     if isinstance(template, dict):
         template = template.get("default")
     return ModelCard(
         max_length=max_length,
-        vocabulary_size=config.get_text_config().vocab_size,
-        end_tokens=[ends] if isinstance(ends, int) else list(ends or ()),
-        defaults={name: value for name, value in defaults.items() if value is not None},
+        vocabulary_size=size,
+        end_tokens=[token for token in ([ends] if isinstance(ends, int) else ends or ()) if 0 <= token < size],
+        defaults=sampling_defaults(generation),
         chat_template=template,
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
         features=["completions", *["chat"] * bool(template), *FEATURES],

@@ -89,7 +89,12 @@ class GeneralModel:
             extra = [name for name, value in options.items() if torch.is_tensor(value) and name not in HARMLESS_TENSORS]
             if extra:
                 raise self._refusal(f"its attention needs {', '.join(extra)}")
-            if not getattr(module, "is_causal", True):
+            causal = (
+                options.get("is_causal"),
+                getattr(module, "is_causal", None),
+                getattr(self._config, "is_causal", None),
+            )
+            if False in causal:
                 raise self._refusal("its attention is not causal")
             layer = getattr(module, "layer_idx", None)
             window = options.get("sliding_window") or configured_window(

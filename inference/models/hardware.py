@@ -25,6 +25,7 @@ CPU = torch.device("cpu")
 GIB = 2**30
 IDLE_BYTES = 192 * 2**20  # how much of a CPU's KV cache may hold prefixes that no sequence is using
 COMPILER_BYTES = 256 * 2**20  # for compiling the kernels and warming up
+NO_FLOAT16 = ("gemma", "glm", "plamo")  # the families whose activations exceed its range
 ROOT = Path("/")  # of /proc, /sys and /dev
 PCI_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
 # For cgroup v2 and v1, by their names in /proc/self/cgroup: the mount, two files, and the prefix in memory.stat.
@@ -112,15 +113,20 @@ def _diagnose_cuda(error: Exception) -> str:
     return f"{reason}; check CUDA_VISIBLE_DEVICES and what nvidia-smi says"
 
 
-def choose_dtype(name: str, saved: torch.dtype | None, device: torch.device) -> torch.dtype:
-    """With `auto`, a 16-bit checkpoint stays 16-bit wherever the hardware computes that natively."""
+def choose_dtype(name: str, saved: torch.dtype | None, device: torch.device, model_type: str = "") -> torch.dtype:
+    """With `auto`, a 16-bit checkpoint stays 16-bit wherever the hardware computes that natively and safely."""
+    overflows = any(family in model_type for family in NO_FLOAT16)
+    if name == "float16" and overflows:
+        log.warning("Models of the type %s often overflow float16. Requests that do so will fail.", model_type)
     if name != "auto":
         return getattr(torch, name)
     if saved not in (torch.bfloat16, torch.float16):
         return torch.float32
-    if device.type == "cuda":
-        return saved if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
-    return torch.bfloat16 if HAS_BFLOAT16 else torch.float32
+    if device.type != "cuda":
+        return torch.bfloat16 if HAS_BFLOAT16 else torch.float32
+    if torch.cuda.get_device_capability(device)[0] >= 8:
+        return torch.bfloat16 if overflows else saved
+    return torch.float32 if overflows else torch.float16
 
 
 def check_weights_fit(config: Any, dtype: torch.dtype, device: torch.device, options: EngineOptions) -> None:

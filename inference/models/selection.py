@@ -13,6 +13,7 @@ from inference.interface.card import ModelCard
 from inference.interface.errors import ModelError
 from inference.interface.params import SamplingParams
 from inference.models.cpu import CpuModel
+from inference.models.formats import dtype_name
 from inference.models.llama import is_llama
 from inference.models.runner import ModelRunner, Sizes
 from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
@@ -43,21 +44,27 @@ def fused_path(source: Any, device: torch.device) -> Callable[[Any], ModelRunner
 
 
 @torch.inference_mode()
-def check_logits(model: ModelRunner, tokenizer: Tokenizer) -> Tensor:
+def check_logits(model: ModelRunner, tokenizer: Tokenizer, context: int | None) -> Tensor:
     """The logits at the end of each part of a short prompt."""
-    length = CHECK_CUTS[-1]
+    cuts = [cut for cut in CHECK_CUTS if context is None or cut <= context]
+    cuts = cuts if len(cuts) > 1 else [0, 1]
+    length = cuts[-1]
     tokens = list(islice(cycle(tokenizer.encode(CHECK_TEXT).ids), length))
     factory = ProcessorFactory(tokenizer, ModelCard(length + 1, tokenizer.get_vocab_size(), [], {}, None, {}, []))
     sequence = Sequence(*factory.create(EngineRequest("check", [tokens], SamplingParams())))
     sequence.blocks = list(reversed(range(blocks_for(length))))
     model.allocate(Sizes(length + 1, 1, length, len(sequence.blocks) * BLOCK_SIZE))
-    parts = pairwise(CHECK_CUTS)
+    parts = pairwise(cuts)
     return torch.cat([model.run([Span(sequence, start, end, True)]).to("cpu", copy=True) for start, end in parts])
 
 
+def require_finite(logits: Tensor, dtype: torch.dtype) -> None:
+    if not logits.amax(dim=1).isfinite().all():  # a model may rule a token out with minus infinity
+        cure = "pass --dtype bfloat16 or float32" if dtype == torch.float16 else "its weights or config are damaged"
+        raise ModelError(f"its logits overflow in {dtype_name(dtype)}, or are not numbers; {cure}")
+
+
 def require_agreement(found: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
-    if not expected.isfinite().all():
-        raise ModelError(f"its logits overflow in {str(dtype).removeprefix('torch.')}; try another --dtype")
     distance = ((found - expected).std(dim=1) / expected.std(dim=1).clamp(min=1e-6)).max().item()
     if not distance <= TOLERANCE[dtype]:
         raise DisagreementError(f"its logits differ from the general path's by {distance:.2f} of their spread")

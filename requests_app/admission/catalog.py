@@ -27,6 +27,8 @@ from requests_app.lifecycle.housekeeping import no_engine
 from requests_app.models import ModelRevision, Process
 from requests_app.models.processes import LIVING, describe_weights
 
+_CARD = TypeAdapter(ModelCard)
+
 log = logging.getLogger(__name__)
 
 
@@ -184,6 +186,6 @@ def _load(name: str, source: _Source) -> ServedModel | None:
 
 def _read_card(text: str) -> ModelCard:
     """Leaves out the fields and the defaults that only a later version knows."""
-    card = TypeAdapter(ModelCard).validate_python(json.loads(text))
+    card = _CARD.validate_python(json.loads(text))
     known = {each.name for each in fields(SamplingParams)}
     return replace(card, defaults={name: value for name, value in card.defaults.items() if name in known})

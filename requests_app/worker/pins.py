@@ -2,7 +2,9 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
+from inference.interface.errors import ModelError, cause_of
 from inference.interface.options import EngineOptions
 from requests_app.models import ModelRevision, Pin
 
@@ -13,14 +15,13 @@ def applied(options: EngineOptions) -> EngineOptions:
     """Adds the commit that the model's revision stands for here, if it has been resolved before."""
     if options.is_folder:
         return options
-    key = _key(options)
-    commit = Pin.objects.filter(**key).values_list("commit", flat=True).first()
+    commit = _pinned(options)
     if commit is None and _was_served_unpinned(options):
         from inference.models import hub  # its imports take time, and most starts do not come here
 
         commit = hub.cached_commit(options.model)
     if commit and commit != options.revision:
-        log.info("Keeping %s at commit %s. To move it, run `reins pull`.", key["revision"], commit)
+        log.info("Keeping %s at commit %s. To move it, run `reins pull`.", options.revision or "main", commit)
     return replace(options, commit=commit)
 
 
@@ -29,7 +30,33 @@ def remember(options: EngineOptions, commit: str) -> None:
     Pin.objects.get_or_create(**_key(options), defaults={"commit": commit})
 
 
-def _key(options: EngineOptions) -> dict[str, str]:
+def pull(options: EngineOptions) -> tuple[str | None, str]:
+    """Downloads the commit that the revision names on the hub now, and pins it. Returns the old pin and the new."""
+    from inference.models import checkpoint, hub  # as in `applied`
+
+    try:
+        if options.is_folder:
+            raise ModelError("it is a folder, and only a model from the hub has commits")
+        hub.require_reachable(options.model, options.revision)
+        trusts_code = options.trust_remote_code
+        folder = checkpoint.locate(options.model, revision=options.revision, with_code=trusts_code, with_weights=False)
+        if not options.upstream:
+            from inference.models import formats
+
+            formats.check_description(folder, checkpoint.read_config(folder, options), trusts_code)
+            checkpoint.fetch_weights(options.model, folder)
+    except Exception as error:
+        raise ModelError(f"Cannot pull {options.model}: {cause_of(error)}") from error
+    before = _pinned(options)
+    Pin.objects.update_or_create(**_key(options), defaults={"commit": folder.name})
+    return before, folder.name
+
+
+def _pinned(options: EngineOptions) -> str | None:
+    return Pin.objects.filter(**_key(options)).values_list("commit", flat=True).first()
+
+
+def _key(options: EngineOptions) -> dict[str, Any]:
     return {"model": options.model, "revision": options.revision or "main"}
 
 

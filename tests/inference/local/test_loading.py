@@ -100,6 +100,7 @@ def test_an_architecture_that_needs_more_than_attention_is_refused_by_name(tmp_p
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
+        ({"revision": "main"}, "--revision has no meaning for a folder"),
         ({"device": "tpu"}, "--device must be"),
         ({"device": f"cuda:{torch.cuda.device_count()}"}, "CUDA devices"),
         ({"max_model_len": 10**6}, "--max-model-len"),

@@ -1,67 +1,62 @@
-"""Downloads by the real Hugging Face client, from a small mirror on loopback."""
+"""Downloads by the real Hugging Face client, from a small hub on loopback."""
 
-import hashlib
-import json
 import os
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
 
-HELD, NEWER = "a" * 40, "b" * 40
+from tests.harness.hub import FIRST, MODEL, SECOND, Hub
+
 FILES = {"config.json": b"{}", "model.safetensors": b"weights", "pytorch_model.bin": b"the same weights"}
 
 
-class Mirror(BaseHTTPRequestHandler):
-    def do_GET(self):
-        body = self.do_HEAD()
-        self.wfile.write(body)
-
-    def do_HEAD(self):
-        listing = [{"type": "file", "path": name, "size": len(data), "oid": HELD} for name, data in FILES.items()]
-        pages = {f"/a/b/resolve/{at}/{name}": data for name, data in FILES.items() for at in ("main", HELD)}
-        pages["/api/models/a/b/revision/main"] = json.dumps({"id": "a/b", "sha": self.server.latest}).encode()
-        pages[f"/api/models/a/b/tree/{HELD}"] = json.dumps(listing).encode()
-        body = pages.get(self.path.partition("?")[0], b"")
-        self.send_response(200 if body else 404)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("X-Repo-Commit", HELD)
-        self.end_headers()
-        return body
-
-
 @pytest.fixture
-def mirror():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
-        threading.Thread(target=server.serve_forever).start()
-        yield server
-        server.shutdown()
+def hub(tmp_path):
+    with Hub(tmp_path, {FIRST: FILES, SECOND: FILES}) as hub:
+        yield hub
 
 
-def locate(model, mirror, home, **variables):
-    """In a process of its own, because the client reads its settings when it is imported."""
-    code = f"from inference.models.checkpoint import locate; print(locate({model!r}))"
-    variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{mirror.server_port}", "HF_HOME": str(home)}
+def run(hub, code, **variables):
+    """What the code prints or raises. It has a process of its own, since the client reads its settings at import."""
     ours = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    return subprocess.run([sys.executable, "-c", code], env=ours | variables, capture_output=True, text=True)
+    ran = subprocess.run([sys.executable, "-c", code], env=ours | hub.variables | variables, capture_output=True)
+    return (ran.stderr.rpartition(b"ModelError: ")[2] if ran.returncode else ran.stdout).decode().strip()
 
 
-@pytest.mark.parametrize("latest", [HELD, NEWER])
-def test_a_mirror_gives_the_commit_that_it_holds_which_then_loads_offline(mirror, tmp_path, latest):
-    mirror.latest = latest
+def download(hub, revision=None, model=MODEL, **variables):
+    code = f"from inference.models import hub; print(hub.download({model!r}, {revision!r}, ['*.json']).name)"
+    return run(hub, code, **variables)
+
+
+def test_a_mirror_gives_the_commit_that_it_holds_which_then_loads_offline(hub):
+    hub.reported = "c" * 40
+    code = f"from inference.models.checkpoint import locate; print(*sorted(locate({MODEL!r}).iterdir()))"
     for variables in {}, {"HF_HUB_OFFLINE": "1"}:
-        found = locate("a/b", mirror, tmp_path, **variables)
-        assert found.returncode == 0, found.stderr
-        files = {path.name: path.read_bytes() for path in Path(found.stdout.strip()).iterdir()}
-        assert files == {"config.json": b"{}", "model.safetensors": b"weights"}
+        found = [path.split("/")[-2:] for path in run(hub, code, **variables).split()]
+        assert found == [[FIRST, "config.json"], [FIRST, "model.safetensors"]]
 
 
-def test_a_model_that_the_mirror_lacks_is_refused_with_its_answer(mirror, tmp_path):
-    mirror.latest = HELD
-    refusal = locate("a/other", mirror, tmp_path).stderr.rpartition("ModelError: ")[2]
+def test_a_tag_is_resolved_and_its_commit_then_needs_no_hub(hub):
+    hub.refs["v2"] = SECOND
+    assert download(hub, "v2") == SECOND
+    hub.is_down = True
+    assert download(hub, SECOND) == SECOND
+
+
+@pytest.mark.parametrize("revision", ["v9", "f" * 40])
+def test_an_unknown_revision_is_named(hub, revision):
+    assert f"no branch, tag or commit {revision!r}" in download(hub, revision)
+
+
+def test_a_model_that_the_mirror_lacks_is_refused_with_its_answer(hub):
+    refusal = download(hub, model="a/other")
     assert "could not be downloaded" in refusal
     assert "404" in refusal
+
+
+@pytest.mark.parametrize(("token", "cause"), [("", "no valid token was sent"), ("hf_x", "the account has no access")])
+def test_a_gated_model_is_not_reported_as_missing(hub, token, cause):
+    hub.is_gated = True
+    expected = f"it is gated, and {cause}. Accept its licence at {hub.variables['HF_ENDPOINT']}/{MODEL},"
+    assert download(hub, HF_TOKEN=token).startswith(expected)
