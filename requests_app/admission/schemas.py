@@ -1,13 +1,11 @@
 """Checks the JSON schemas that callers send, and joins tools' schemas into the one that constrains an output."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from inference.text import compiling
-from requests_app.core import limits
+from requests_app.core import json_text, limits
 from requests_app.core.errors import invalid, quoted
-from requests_app.models.fields import compact_json
 
 Schema = dict[str, Any]
 
@@ -32,7 +30,7 @@ class CompileBudget:
     def check(self, schema: Schema | None, param: str) -> None:
         if schema is None or schema is self._passed:
             return
-        verdict = compiling.examine(json.dumps(schema), SCHEMA_SECONDS, self._owner)
+        verdict = compiling.examine(json_text.dumps(schema), SCHEMA_SECONDS, self._owner)
         if verdict.fault:
             raise invalid(param, f"cannot be compiled: {verdict.fault}")
         self._passed, self._spent = schema, self._spent + max(0, verdict.seconds - ORDINARY_SECONDS)
@@ -42,7 +40,7 @@ class CompileBudget:
 
 
 def require_small(value: Any, param: str, most: int = limits.SCHEMA_BYTES) -> None:
-    if len(compact_json(value)) > most:
+    if json_text.is_longer(value, most):
         raise invalid(param, f"may take at most {most} bytes as JSON")
     if max(depth for _, depth in _nodes(value)) > limits.SCHEMA_DEPTH:
         raise invalid(param, f"may nest at most {limits.SCHEMA_DEPTH} levels deep")
@@ -50,9 +48,7 @@ def require_small(value: Any, param: str, most: int = limits.SCHEMA_BYTES) -> No
 
 def checked(schema: Schema, param: str) -> Schema:
     """Returns a copy in the form that the compiler takes. Call `require_small` before, and `CompileBudget` after."""
-    schema = _rebased(schema, "#", param)
-    CompileBudget(None).check(schema, param)
-    return schema
+    return _rebased(schema, "#", param)
 
 
 def require_few_properties(schema: Schema, param: str) -> None:
