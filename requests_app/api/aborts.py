@@ -64,7 +64,7 @@ class AbortView(ApiView):
         user, unknown = self.caller.user.pk, selector.unknown_names(self.caller.scope("abort_request").get("user_id"))
         if body.dry_run:
             return replies.json_reply(user, lambda meter: _reply(aborting.dry_run(selector, scope, meter), unknown))
-        outcome = write_urgent(aborting.abort, selector, scope, self.caller.as_actor(body.note))
+        outcome = aborting.abort(selector, scope, self.caller.as_actor(body.note), write_urgent)
         return replies.json_reply(user, lambda meter: _reply(outcome, unknown))
 
 
@@ -91,4 +91,4 @@ def abort_one(view: ApiView, public_id: str) -> None:
         raise no_such_request(public_id)
     if not caller.abort_scope().requests.filter(public_id=public_id).exists():
         raise ApiError("permission_denied", "You may see this request, but not abort it.")
-    write_urgent(aborting.abort, Selector([public_id]), caller.abort_scope(), caller.as_actor(note))
+    aborting.abort(Selector([public_id]), caller.abort_scope(), caller.as_actor(note), write_urgent)

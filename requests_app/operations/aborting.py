@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from operator import call
 from typing import Any
 
 from django.db import transaction
@@ -23,6 +24,7 @@ REQUEST_BYTES, CHOICE_BYTES = 400, 60  # what each takes in an Outcome
 _CHOICE_ID = re.compile(r"(.+)_(0|[1-9][0-9]{0,8})")
 
 Stop = Callable[[RequestQuerySet], list[EndedRequest]]  # aborts the live ones or, in a dry run, only lists them
+Write = Callable[[Stop, RequestQuerySet], list[EndedRequest]]  # calls it, on this thread or on the writer's
 
 
 @dataclass
@@ -33,13 +35,14 @@ class Outcome:
     public_id: str = field(default_factory=audit.new_id)
 
 
-def abort(selector: Selector, abort_scope: AbortScope, actor: Actor) -> Outcome:
-    return _audited(actor, selector.to_json(), lambda stop: _select(selector, abort_scope, stop))
+def abort(selector: Selector, abort_scope: AbortScope, actor: Actor, write: Write = call) -> Outcome:
+    """Only the change itself runs through `write`, so that looking up thousands of names holds no lock."""
+    return _audited(actor, selector.to_json(), lambda stop: _select(selector, abort_scope, stop), write)
 
 
 def abort_listed(requests: RequestQuerySet, described: Mapping[str, Any], actor: Actor) -> Outcome:
     """Aborts requests that no Selector can describe, such as those that the admin's list filters match."""
-    return _audited(actor, described, lambda stop: Outcome(stop(requests.among_live())))
+    return _audited(actor, described, lambda stop: Outcome(stop(requests.among_live())), call)
 
 
 def dry_run(selector: Selector, abort_scope: AbortScope, meter: Meter | None = None) -> Outcome:
@@ -47,14 +50,21 @@ def dry_run(selector: Selector, abort_scope: AbortScope, meter: Meter | None = N
         return _select(selector, abort_scope, lambda requests: _as_if_stopped(requests, meter or Meter()))
 
 
-@transaction.atomic(savepoint=False)
-def _audited(actor: Actor, selector: Mapping[str, Any], select: Callable[[Stop], Outcome]) -> Outcome:
+def _audited(actor: Actor, selector: Mapping[str, Any], select: Callable[[Stop], Outcome], write: Write) -> Outcome:
     public_id = audit.new_id()
     cause = AbortCause(Request.Reason.REQUESTED, actor, public_id if actor.is_operator else None)
-    outcome = select(lambda requests: transitions.abort(requests, cause))
+
+    @transaction.atomic(savepoint=False)
+    def stop(requests: RequestQuerySet) -> list[EndedRequest]:
+        stopped = transitions.abort(requests, cause)
+        if actor.is_operator:
+            audit.record(actor, audit.Action.ABORT, selector, audit.stopped_result(stopped), public_id)
+        return stopped
+
+    outcome = select(
+        lambda requests: [] if requests.query.is_empty() and not actor.is_operator else write(stop, requests)
+    )
     outcome.public_id = public_id
-    if actor.is_operator:
-        audit.record(actor, audit.Action.ABORT, selector, audit.stopped_result(outcome.stopped), public_id)
     return outcome
 
 
@@ -80,13 +90,15 @@ def _select(selector: Selector, abort_scope: AbortScope, stop: Stop) -> Outcome:
 def _by_name(names: list[str], by_id: RequestQuerySet, by_label: RequestQuerySet, stop: Stop) -> Outcome:
     """Looks each name up as an id in `by_id` and, if that finds nothing, as a label in `by_label`."""
     names = list(dict.fromkeys(names))
-    matches = {name: [public_id] for name, public_id in _match_ids(names, by_id).items()}
+    named, live = _match_ids(names, by_id)
+    matches = {name: [public_id] for name, public_id in named.items()}
     if labels := [name for name in names if name not in matches]:
         for label, public_id in by_label.filter(label__in=labels).among_live().values_list("label", "public_id"):
             matches.setdefault(label or "", []).append(public_id)
+            live.add(public_id)
 
     ids = {public_id for found in matches.values() for public_id in found}
-    stopped = stop(Request.objects.filter(public_id__in=ids))
+    stopped = stop(Request.objects.filter(public_id__in=live) if live else Request.objects.none())
     stopped_ids = {request.public_id for request in stopped}
     missed = [name for name in names if stopped_ids.isdisjoint(matches.get(name, ()))]
     if not missed:
@@ -102,10 +114,15 @@ def _by_name(names: list[str], by_id: RequestQuerySet, by_label: RequestQuerySet
     return Outcome(stopped, missed, {name: status for name, status in statuses.items() if status})
 
 
-def _match_ids(names: list[str], requests: RequestQuerySet) -> dict[str, str]:
-    """Maps each name that is a request's id, or the id of one of its choices (`ID_0`), to the request's id."""
+def _match_ids(names: list[str], requests: RequestQuerySet) -> tuple[dict[str, str], set[str]]:
+    """Maps each name that is a request's id, or the id of one of its choices (`ID_0`), to the request's id.
+
+    Also returns those of the ids that are live.
+    """
     parts = {name: (found[1], int(found[2])) for name in names if (found := _CHOICE_ID.fullmatch(name))}
     candidates = requests.filter(public_id__in={*names, *(stem for stem, _ in parts.values())})
-    choice_counts = dict(candidates.values_list("public_id", "choice_count"))
+    rows = candidates.values_list("public_id", "choice_count", "finished_at")
+    choice_counts = {public_id: count for public_id, count, _ in rows}
     by_choice = {name: stem for name, (stem, index) in parts.items() if index < choice_counts.get(stem, 0)}
-    return by_choice | {name: name for name in names if name in choice_counts}
+    named = by_choice | {name: name for name in names if name in choice_counts}
+    return named, {public_id for public_id, _, finished_at in rows if not finished_at} & set(named.values())

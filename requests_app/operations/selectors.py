@@ -1,6 +1,6 @@
 """Which requests an abort is for. An empty value is an error, so that a mistake never selects every request."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -64,4 +64,4 @@ class Selector:
         return {field: name for field, name in given.items() if not named[field](name).exists()}
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value is not False and value not in (None, [])}
+        return {name: value for name, value in vars(self).items() if value is not False and value not in (None, [])}

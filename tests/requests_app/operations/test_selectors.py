@@ -1,5 +1,7 @@
 import pytest
 
+from requests_app.operations import aborting
+from requests_app.operations.selectors import Selector
 from tests.harness.site import ENDLESS, unique
 
 ABORT = "/admin/requests_app/request/abort/"
@@ -92,3 +94,29 @@ def test_the_admin_shows_what_matches_and_can_pause_before_it_aborts(site, live)
     assert [(e["action"], e["via"], e["selector"], e["note"]) for e in entries] == [
         (action, "admin", {"user": "ana"}, note) for action in ("abort", "pause")
     ]
+
+
+def test_an_abort_says_which_names_do_not_exist_and_tells_an_ordinary_user_nothing_about_others(site):
+    model = site.engine()["model"]
+    assert "unknown" not in site.operator.abort(user="ana", key=site.ana.id, model=model)
+    assert site.operator.abort(user="anna", key="key-0", model=model)["unknown"] == {"user": "anna", "key": "key-0"}
+    assert site.ana.abort(user="ana", model="typo", dry_run=True)["unknown"] == {"model": "typo"}
+    assert site.ana.abort(user="ben", key=site.ben.id)["unknown"] == {"user": "ben", "key": site.ben.id}
+    ran = site.run("abort", "--user", "anna")
+    assert (ran.returncode, "There is no user 'anna'." in ran.stderr) == (1, True)
+
+
+def test_names_are_looked_up_before_the_write_which_gets_only_live_requests(world):
+    ended, live, written = world.admit(), world.admit(label="job"), []
+
+    def abort(*names):
+        def write(stop, requests):
+            written.append([request.public_id for request in requests])
+            return stop(requests)
+
+        return aborting.abort(Selector(list(names)), world.caller.abort_scope(), world.caller.as_actor(), write)
+
+    abort(ended.public_id)
+    assert abort(ended.public_id, "nothing").already_finished == {ended.public_id: "aborted"}
+    assert abort(ended.public_id, "nothing", "job").not_found == [ended.public_id, "nothing"]
+    assert written == [[ended.public_id], [live.public_id]]
