@@ -12,6 +12,7 @@ from requests_app.admin import record_page
 from requests_app.api import replies
 from requests_app.api.control import exports, stored_records
 from requests_app.api.openai import shapes
+from requests_app.api.openai.responses.items import KEPT_LOGPROBS, OutputItems
 from requests_app.api.openai.stored_choices import GATHERED_WEIGHT
 from requests_app.core import budget
 from requests_app.core.budget import Meter
@@ -21,7 +22,7 @@ from requests_app.lifecycle.changes import AbortCause
 from requests_app.models import Request
 from requests_app.models.fields import JsonTextField, compact_json
 from requests_app.operations import retention
-from tests.harness.site import ENDLESS, post_events, text_of, unique
+from tests.harness.site import ENDLESS, events, post_events, text_of, unique
 
 LARGE_INPUT = {"prompt": 'é😀";=\\' * 20_000, "unknown": [[]] * 50_000}
 LOGPROB = ["a", -0.5, [["b", -1.0]] * 20]
@@ -156,3 +157,26 @@ def test_only_a_csv_for_excel_starts_with_a_byte_order_mark_and_only_jsonl_has_t
     assert (excel, plain[:3], b"weights" in plain) == (b"\xef\xbb\xbf" + plain, b"id,", False)
     assert ana.get("/api/requests/export.jsonl", params=query).json()["weights"] == ana.site.engine()["weights"]
     assert ana.get("/api/requests/export.jsonl?excel=true").json()["error"]["param"] == "excel"
+
+
+@pytest.mark.both_databases
+def test_a_response_with_more_logprobs_than_are_kept_has_them_all_by_every_route(ana):
+    count = KEPT_LOGPROBS // 20
+    body = {"input": "Hi", "top_logprobs": 20, "max_output_tokens": count, "temperature": 0, "ignore_eos": True}
+    sent = post_events(ana, "/v1/responses", body)
+    logprobs = [each for event in sent if event["type"] == "response.output_text.delta" for each in event["logprobs"]]
+    text_done, part_done, item_done, last = sent[-4:]
+    path = f"/v1/responses/{last['response']['id']}"
+    wholes = last["response"], ana.get(path).json(), ana.post("/v1/responses", json=body).json()
+    parts = [text_done, part_done["part"], item_done["item"]["content"][0]]
+    parts += [whole["output"][0]["content"][0] for whole in wholes]
+    assert (len(logprobs), [part["logprobs"] == logprobs for part in parts]) == (count, [True] * 6)
+    with ana.stream("GET", path, params={"stream": "true", "starting_after": last["sequence_number"] - 1}) as resumed:
+        assert list(events(resumed)) == [last]
+
+
+def test_a_response_holds_a_bounded_number_of_logprobs():
+    items = OutputItems("resp_1")
+    for _ in range(KEPT_LOGPROBS // 20):
+        list(items.add(("a", {"logprobs": [LOGPROB]})))
+    assert len(json.dumps(items.so_far())) < 1000

@@ -8,11 +8,11 @@ from django.db.models import TextField
 from django.db.models.functions import Cast
 
 from requests_app.api.openai.responses.items import Event, OutputItems
-from requests_app.api.openai.responses.repeated import repeated_in
+from requests_app.api.openai.responses.repeated import DEFAULTS, repeated_in
 from requests_app.auth.callers import Caller
-from requests_app.core import json_text
 from requests_app.core.budget import Meter
 from requests_app.core.errors import ApiError, quoted
+from requests_app.core.json_members import members
 from requests_app.lifecycle import outputs
 from requests_app.lifecycle.outputs import Piece
 from requests_app.models import Body, Request
@@ -108,7 +108,7 @@ def stored_text(request: Request, column: str) -> str:
 
 def stored_fields(request: Request, meter: Meter) -> dict[str, Any]:
     meter.count(len(text := stored_text(request, "input")))
-    return repeated_in(json_text.loads(text) or {})
+    return repeated_in(members(text, DEFAULTS))
 
 
 def build_stored(request: Request, repeated: dict[str, Any], meter: Meter) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A response's output items, and the events that build them."""
 
 import re
+import secrets
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,9 @@ from requests_app.lifecycle.outputs import OutputDelta, Piece
 
 Item = dict[str, Any]
 Event = dict[str, Any]
+
+KEPT_LOGPROBS = 5000  # alternatives included. `stored_logprobs` reads any more from the database
+PLACEHOLDER = f"logprobs-{secrets.token_hex(16)}"  # No client sees it, so no body or output can have it.
 
 _ID = re.compile(r"(?:msg|rs|fc)_([0-9a-f]{24})_[0-9]+")
 
@@ -30,6 +34,8 @@ class OutputItems:
         self._open: str | None = None  # the type of the item that is being written: "message" or "reasoning"
         self._texts: list[str] = []
         self._logprobs: list[dict[str, Any]] = []
+        self._logprob_count = 0  # of the open item, whether they are kept or not
+        self._room = KEPT_LOGPROBS
         self._unsent: list[Logprob] = []  # of the tokens that have produced no text yet
 
     def so_far(self) -> list[Item]:
@@ -59,18 +65,20 @@ class OutputItems:
             yield from self._start(kind)
         logprobs, self._unsent = shapes.logprobs(self._unsent), []
         self._texts.append(text)
-        self._logprobs += logprobs
+        self._logprob_count += len(logprobs)
+        self._room -= sum(1 + len(each["top_logprobs"]) for each in logprobs)
+        self._logprobs += logprobs if self._room >= 0 else []
         yield self._text_event("delta", logprobs, delta=text)
 
     def _start(self, kind: str) -> Iterator[Event]:
-        self._open, self._texts, self._logprobs = kind, [], []
+        self._open, self._texts, self._logprobs, self._logprob_count = kind, [], [], 0
         yield self._event("output_item.added", item=self._item("in_progress", []))
         yield self._event("content_part.added", item_id=self._id(), content_index=0, part=self._part())
 
     def _close(self, status: str) -> Iterator[Event]:
         if self._open:
             part = self._part()
-            yield self._text_event("done", self._logprobs, text=part["text"])
+            yield self._text_event("done", part.get("logprobs"), text=part["text"])
             yield self._event("content_part.done", item_id=self._id(), content_index=0, part=part)
             yield from self._finish(self._item(status, [part]))
 
@@ -104,14 +112,12 @@ class OutputItems:
     def _part(self) -> dict[str, Any]:
         if self._open == "reasoning":
             return {"type": "reasoning_text", "text": "".join(self._texts)}
-        return {
-            "type": "output_text",
-            "text": "".join(self._texts),
-            "annotations": [],
-            "logprobs": list(self._logprobs),
-        }
+        logprobs: Any = list(self._logprobs)
+        if len(logprobs) < self._logprob_count:
+            logprobs = f"{PLACEHOLDER} {self._public_id} {len(self._done)} {self._logprob_count}"
+        return {"type": "output_text", "text": "".join(self._texts), "annotations": [], "logprobs": logprobs}
 
-    def _text_event(self, step: str, logprobs: list[dict[str, Any]], **text: str) -> Event:
+    def _text_event(self, step: str, logprobs: Any, **text: str) -> Event:
         if self._open == "reasoning":
             return self._event(f"reasoning_text.{step}", item_id=self._id(), content_index=0, **text)
         return self._event(f"output_text.{step}", item_id=self._id(), content_index=0, logprobs=logprobs, **text)

@@ -1,6 +1,6 @@
 """/v1/responses: its protocol and its routes."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from requests_app.api import replies
 from requests_app.api.aborts import NoteBody, abort_one
 from requests_app.api.base import ApiView, GenerationView, Json, build, encode_stream, event_stream, size_of
 from requests_app.api.openai.choices import OpenAIProtocol
+from requests_app.api.openai.responses import stored_logprobs
 from requests_app.api.openai.responses.builder import ResponseBuilder, build_stored, find_stored, stored_fields
 from requests_app.api.openai.responses.input import ResponseBody, ResponseOptions
 from requests_app.api.openai.responses.repeated import KeptFields, repeated_in
@@ -82,6 +83,10 @@ class ResponsesProtocol(OpenAIProtocol):
 class ResponsesView(GenerationView):
     protocol = ResponsesProtocol
 
+    async def post(self, request: Any) -> HttpResponseBase:
+        reply = await super().post(request)
+        return stored_logprobs.fill_reply(self.caller.user.pk, reply)
+
 
 class ResponseView(ApiView):
     @operation(
@@ -109,7 +114,7 @@ class ResponseView(ApiView):
             async for data in encode_stream(protocol, row, subscription):
                 yield data
 
-        return event_stream(resume(), public_id)
+        return event_stream(stored_logprobs.fill_stream(self.caller.user.pk, resume()), public_id)
 
 
 class CancelView(ApiView):
@@ -128,7 +133,10 @@ def _encode(event: Json) -> str:
 
 
 def _reply(caller: Caller, public_id: str) -> HttpResponseBase:
-    return replies.json_reply(caller.user.pk, lambda meter: json_text.pieces(_read(caller, public_id, meter)))
+    def text(meter: Meter) -> Iterator[str]:
+        return stored_logprobs.fill(json_text.pieces(_read(caller, public_id, meter)), meter)
+
+    return replies.json_reply(caller.user.pk, text)
 
 
 def _read(caller: Caller, public_id: str, meter: Meter) -> Json:
