@@ -13,6 +13,7 @@ from requests_app.streaming.snapshots import READ_BYTES, read_snapshots
 from requests_app.streaming.subscription import Subscription
 
 HELD_BYTES = 2**24  # of stored output that was read for a user, and is not sent yet. Parsed, it is ten times as much
+BYTES_PER_SECOND = 2**21  # of stored output: 100,000 plain tokens, or 3,000 with 20 logprobs each
 CHOICES_AT_ONCE = 2000
 REQUESTS_AT_ONCE = 200
 
@@ -67,9 +68,9 @@ class CatchUpReader:
         owner.set(self._user)
         while self._queue:
             started = time.monotonic()
-            if await self._read(self._next_batch()) and self._queue:
-                # Reading and encoding keep the interpreter busy, so a user with a backlog gets half of the time.
-                await asyncio.sleep(time.monotonic() - started)
+            if size := await self._read(self._next_batch()):
+                # Reading and encoding keep the interpreter busy, so a user with a backlog gets only part of the time.
+                await asyncio.sleep(max(size / BYTES_PER_SECOND, time.monotonic() - started if self._queue else 0))
         self._is_running = False
 
     def _next_batch(self) -> dict[str, Subscription]:
@@ -86,14 +87,14 @@ class CatchUpReader:
             self._behind.discard(subscription)  # A notice that comes during the read makes it behind again.
         return batch
 
-    async def _read(self, batch: dict[str, Subscription]) -> bool:
-        """Returns whether it read any pieces. Past the budget it reads none, but streams that lack none still end."""
+    async def _read(self, batch: dict[str, Subscription]) -> int:
+        """Returns the size of the pieces read. Past the budget it reads none, but streams that lack none still end."""
         most = READ_BYTES if self._held_total < HELD_BYTES else 0
         offsets = {name: each.offsets[:] if each.wants_output else None for name, each in batch.items()}
         try:
             snapshots = await threads.streaming.run(read_snapshots, offsets, most)
         except DatabaseError:  # The heartbeat reports an outage, and the broker's next poll tries again.
-            return False
+            return 0
         for public_id, snapshot in snapshots.items():
             if (subscription := batch[public_id]).on_waiting is None:  # Its client has left.
                 continue
@@ -111,5 +112,4 @@ class CatchUpReader:
                     self._over_budget[subscription] = None
                 elif subscription in self._behind:
                     self._enqueue(subscription)
-        await asyncio.sleep(0)  # The clients encode what they got.
-        return any(snapshot.size for snapshot in snapshots.values())
+        return sum(snapshot.size for snapshot in snapshots.values())
