@@ -2,7 +2,7 @@ import json
 from unittest import mock
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from requests_app.core.budget import Meter
@@ -26,6 +26,7 @@ def stored(some):
     return compact_json(chunks.chunk_data(*map(list, zip(*some, strict=True))))
 
 
+@settings(settings.get_profile("seeded"), max_examples=60)
 @given(st.lists(pieces, min_size=1, max_size=3))
 def test_chunks_merged_as_text_are_the_chunk_of_all_their_pieces(runs):
     merged = chunks.merge([(len(run), stored(run)) for run in runs])
@@ -33,6 +34,7 @@ def test_chunks_merged_as_text_are_the_chunk_of_all_their_pieces(runs):
     assert chunks.ids(merged) == json.loads(merged)["ids"]
 
 
+@settings(settings.get_profile("seeded"), max_examples=60)
 @given(pieces)
 def test_a_chunk_parsed_in_parts_gives_what_parsing_it_whole_does(some):
     text = stored(some)

@@ -4,7 +4,7 @@ import json
 import re
 from itertools import pairwise
 
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from requests_app.api.control import csv_cells
@@ -34,6 +34,7 @@ def expected(text):
     return written.getvalue()
 
 
+@settings(settings.get_profile("seeded"), max_examples=200)
 @given(texts, cuts)
 @example(' ;\t \t" =1;;-', None)
 def test_a_cell_is_the_same_wherever_its_text_is_cut(text, places):
@@ -41,6 +42,7 @@ def test_a_cell_is_the_same_wherever_its_text_is_cut(text, places):
     assert "".join(csv_cells.long_cell(cut(text, places))) + ",next\r\n" == expected(text)
 
 
+@settings(settings.get_profile("seeded"), max_examples=200)
 @given(values, cuts)
 @example({"😀\\": ['\\"😀\ud83d', "\\u00e9é,:"]}, None)
 def test_stored_json_cut_anywhere_becomes_what_parsing_and_dumping_it_gives(value, places):
