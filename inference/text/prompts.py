@@ -2,7 +2,9 @@
 
 import inspect
 import re
+import threading
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, Literal
 
@@ -16,6 +18,8 @@ from inference.text.tool_prompts import adapt_to_template
 TEMPLATE_SECONDS = 10  # of processor time, for one chat
 LONGEST_TEXT = 2**22  # characters, or 16 for each token of a larger context; tokenizing one takes 100 bytes of memory
 _SLICE = 2**16  # characters that are tokenized at once to count a long text's tokens
+_HUGE_BYTES = 2**21
+_tokenizing_huge = threading.Lock()  # One such text can take 500 MB, so all users together get one at a time.
 _HALF_PAIR = re.compile("[\ud800-\udfff]")
 
 
@@ -30,6 +34,10 @@ def _renderer() -> Any:
 def reserved_variables() -> frozenset[str]:
     """A caller's variable with one of these names would control the renderer, or replace the template itself."""
     return frozenset(inspect.signature(_renderer()).parameters) | {"messages", "self"}
+
+
+def _size(text: str) -> int:
+    return len(text.encode(errors="surrogatepass"))
 
 
 class PromptEncoder:
@@ -117,7 +125,8 @@ class PromptEncoder:
     def _encode(self, text: str, *, add_special_tokens: bool, is_prompt: bool = True) -> list[int]:
         if is_prompt:
             self._refuse_if_far_too_long(text)
-        return self._tokenize(text, add_special_tokens).ids
+        with _tokenizing_huge if _size(text) > _HUGE_BYTES else nullcontext():
+            return self._tokenize(text, add_special_tokens).ids
 
     def _refuse_if_far_too_long(self, text: str) -> None:
         """Tokenizes little more than fills the context. An ordinary text that fits is not tokenized here at all."""
@@ -126,7 +135,7 @@ class PromptEncoder:
             raise self._too_long(f"at least {fewest}")
         if len(text) > self._longest_text:
             raise self._too_much_text()
-        if len(text.encode(errors="surrogatepass")) > max(_SLICE, 6 * context):
+        if _size(text) > max(_SLICE, 6 * context):
             fewest = 0
             for start in range(0, len(text), _SLICE):
                 # A cut may break one token into as many as it has characters.

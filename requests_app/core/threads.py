@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import ctypes
 import os
 import threading
 import time
@@ -15,6 +16,10 @@ from requests_app.core import database
 from requests_app.core.fair_queue import FairQueue, Owner, owner
 
 T = TypeVar("T")
+
+TRIM_AFTER_SECONDS = 0.2  # of processor time in one job
+# glibc keeps what a thread has freed for that thread, so large jobs on four threads would hold four times the memory.
+_trim_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda keep: None)
 
 
 class Threads:
@@ -51,7 +56,7 @@ class Threads:
         return self._running[whose] < min(self._per_owner, self._size - self._running.total())
 
     def _work(self, whose: Owner, job: Callable[[], T], future: Future[T]) -> None:
-        started = time.monotonic()
+        started, busy_before = time.monotonic(), time.thread_time()
         try:
             database.refresh()
             future.set_result(job())
@@ -59,6 +64,8 @@ class Threads:
             future.set_exception(error)
         finally:
             del job, future  # An exception refers to this frame, and the cycle would keep the job's arguments.
+            if time.thread_time() - busy_before > TRIM_AFTER_SECONDS:
+                _trim_memory(0)
             with self._lock:
                 self._running -= Counter([whose])
                 self._queue.charge(whose, time.monotonic() - started)

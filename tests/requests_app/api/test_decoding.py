@@ -2,7 +2,7 @@ import json
 from unittest.mock import patch
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from requests_app.api import decoding
@@ -29,6 +29,7 @@ def refusal(*arguments, **options):
     return raised.value
 
 
+@settings(settings.get_profile("seeded"), max_examples=60)
 @given(VALUES, st.booleans())
 def test_the_scan_counts_exactly_what_the_parser_would_make(value, is_ascii):
     text, (objects, depth) = json.dumps([value], ensure_ascii=is_ascii), measure([value])
@@ -39,6 +40,7 @@ def test_the_scan_counts_exactly_what_the_parser_would_make(value, is_ascii):
         assert refusal(text).code == "body_too_large"
 
 
+@settings(settings.get_profile("seeded"), max_examples=60)
 @given(VALUES, st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"]), st.integers(1, 9))
 def test_bytes_that_are_cut_anywhere_decode_as_the_whole_does(value, encoding, size):
     data = json.dumps([value], ensure_ascii=False).encode(encoding, "surrogatepass")
@@ -46,6 +48,7 @@ def test_bytes_that_are_cut_anywhere_decode_as_the_whole_does(value, encoding, s
         assert decode(data) == json.loads(data)
 
 
+@settings(settings.get_profile("seeded"), max_examples=60)
 @given(
     st.binary() | st.text('[]{}",:\\01e-.tN ').map(str.encode), st.sampled_from([None, "latin-1", "hex", "idna", "?"])
 )
@@ -56,6 +59,7 @@ def test_any_bytes_give_a_value_or_a_clear_error(data, charset):
         assert error.code == "invalid_json"
 
 
+@settings(settings.get_profile("seeded"), max_examples=60)
 @given(VALUES)
 def test_a_quoted_value_is_the_start_of_its_repr(value):
     assert quoted(value) == (repr(value) if len(repr(value)) <= 120 else repr(value)[:120] + "…")

@@ -1,7 +1,7 @@
 import json
 from unittest.mock import patch
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from requests_app.core import json_text
@@ -10,6 +10,7 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False,
 VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=20)
 
 
+@settings(settings.get_profile("seeded"), max_examples=60)
 @given(VALUES, st.integers(1, 4), st.integers(0, 40))
 def test_json_in_pieces_is_the_same_json(value, run, length):
     whole = json.dumps(value, separators=(",", ":"))

@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from requests_app.admission.prepare import RequestContext
@@ -28,6 +28,7 @@ CHANGES = st.dictionaries(st.sampled_from(FIELDS), VALUES, max_size=2)
 ROUTES = [(ChatProtocol, "messages"), (CompletionProtocol, "prompt"), (ResponsesProtocol, "input")]
 
 
+@settings(settings.get_profile("seeded"), max_examples=60)
 @given(st.sampled_from(ROUTES), ITEMS | VALUES, CHANGES)
 def test_any_body(route, content, changes):
     protocol, field = route
@@ -36,6 +37,7 @@ def test_any_body(route, content, changes):
     assert len(call.requests) == (0 if call.error else 1)
 
 
+@settings(settings.get_profile("seeded"), max_examples=60)
 @given(ITEMS, CHANGES)
 def test_any_frame(messages, changes):
     text = json.dumps({"type": "generate", "messages": messages} | changes)
