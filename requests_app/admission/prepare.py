@@ -16,7 +16,7 @@ from inference.interface.params import SamplingParams
 from inference.text.prompts import PromptEncoder
 from requests_app.admission import schemas
 from requests_app.admission.catalog import ServedModel
-from requests_app.admission.costs import PROMPT_TOKENS, CallCosts
+from requests_app.admission.costs import PROMPT_TOKENS, STORED_BYTES, CallCosts
 from requests_app.auth.callers import Caller
 from requests_app.core import limits
 from requests_app.core.errors import ApiError, invalid, quoted, too_long
@@ -123,7 +123,10 @@ def prepare(request: GenerationRequest, model: ServedModel, costs: CallCosts) ->
         params=params,
         prompts=prompts,
         conversation=request.conversation,
+        weights=model.weights,
+        needs=model.needs(params, prompts),
     )
+    costs.add(STORED_BYTES, sum(len(column or "") for column in prepared.stored_body), None)
     return prepared
 
 

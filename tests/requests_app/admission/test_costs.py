@@ -27,6 +27,7 @@ def called_with(arguments):
         (COMPLETIONS, {"prompt": [5] * 500, "n": 128, "echo": True, "logprobs": 20}, "1048576 logprobs"),
         (CHAT, {"messages": [called_with("[" + "[]," * 300_000 + "0]")] * 2}, "500000 strings"),
         (CHAT, {"messages": HELLO, "chat_template_kwargs": {"a": "x" * 2**21}}, "2097152 bytes"),
+        (CHAT, {"messages": HELLO, "extra": "\x7f" * 6_000_000}, "33554432 bytes"),
         (RESPONSES, {"input": "a", "metadata": {"a": "x" * 2**19}}, "524288 bytes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
