@@ -233,6 +233,12 @@ def test_a_refusal_or_json_that_is_not_repeated_fails_with_the_cause(front, scri
         assert (reply.status_code, error["code"], cause in error["message"]) == (502, "upstream_error", True)
 
 
+def test_a_setting_that_the_upstream_cannot_honour_is_refused_at_admission(front, scripted):
+    reply = front.operator.post(CHAT, json=SCRIPTED | {"presence_penalty": 1})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "presence_penalty")
+    assert front.operator.record(reply.headers["X-Request-Id"])["status"] == "rejected"
+
+
 def test_a_stream_outlasts_refusals_in_one_attempt_and_ends_with_an_error_if_it_does_not_match(front, scripted):
     scripted.play(*[refusal(429, Retry_After="0")] * 5, text("7") + finish(2))
     body = SCRIPTED | schema_format({"type": "integer", "multipleOf": 5})
