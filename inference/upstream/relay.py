@@ -46,6 +46,7 @@ class Relay:
     def begin_call(self) -> bytes | None:
         """Returns the body of the next call, or None if there is no room for another token."""
         processor, params = self.processor, self.params
+        processor.prepare(len(self._pieces))  # now, when it counts towards the time for starting calls
         is_repeated = params.schema is not None
         output = [] if is_repeated else self._output_ids()
         self._repeats = deque(piece for piece in self._pieces if is_repeated and piece != "")
