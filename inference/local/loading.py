@@ -29,6 +29,7 @@ class Weights(NamedTuple):
 
 def load_local(options: EngineOptions) -> Loaded:
     engine, weights = load_engine(options)
+    engine.index_tokenizer()
     model = engine.model
     sizes = f"context {engine.card.max_length}, KV cache of {engine.cache_tokens_total} tokens"
     details = f"{formats.dtype_name(model.dtype)}, {model.description}, {sizes}"

@@ -18,7 +18,7 @@ from inference.models import llama
 from inference.models.runner import Sizes
 from inference.scheduler.blocks import BLOCK_SIZE
 from inference.scheduler.metadata import build_metadata
-from inference.scheduler.scheduler import Span
+from inference.scheduler.plan import Span
 
 
 class CpuModel:

@@ -16,7 +16,7 @@ from inference.models import llama
 from inference.models.runner import Sizes
 from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
 from inference.scheduler.metadata import BatchMetadata, build_metadata
-from inference.scheduler.scheduler import Span
+from inference.scheduler.plan import Span
 
 BATCH_SIZE_STEP = 16  # graphs are captured for batches of 1, 2, 4 and 8, and for multiples of this
 

@@ -13,7 +13,7 @@ from inference.kernels.transfers import Batch
 from inference.models.checkpoint import configured_window
 from inference.models.runner import Sizes
 from inference.scheduler.metadata import build_metadata
-from inference.scheduler.scheduler import Span
+from inference.scheduler.plan import Span
 
 ATTENTION = "reins_paged"
 # Tensors that models hand to their attention function, but that attention has no use for.

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from inference.kernels.attention import LayerShape
-from inference.scheduler.scheduler import Span
+from inference.scheduler.plan import Span
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from inference.models.formats import dtype_name
 from inference.models.llama import is_llama
 from inference.models.runner import ModelRunner, Sizes
 from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
-from inference.scheduler.scheduler import Span
+from inference.scheduler.plan import Span
 from inference.scheduler.sequence import Sequence
 from inference.text.processor import ProcessorFactory
 

@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 from django.db.models import BooleanField, ExpressionWrapper, Q, TextField
 from django.db.models.functions import Cast
-from django.utils import timezone
 from pydantic import TypeAdapter
 from tokenizers import Tokenizer
 
@@ -56,13 +55,6 @@ class ServedModel:
         if params.max_tokens is not None:
             context = min(context, longest + max(1, params.max_tokens))
         return Limits(context, features)
-
-
-def publish(name: str, fingerprint: str, card: ModelCard, tokenizer: Tokenizer) -> ModelRevision:
-    """An engine calls this once it has loaded its model."""
-    content = {"card": card.to_json(), "tokenizer": zlib.compress(tokenizer.to_str().encode())}
-    defaults = content | {"published_at": timezone.now()}
-    return ModelRevision.objects.update_or_create(name=name, fingerprint=fingerprint, defaults=defaults)[0]
 
 
 def served() -> list[ServedModel]:
