@@ -1,9 +1,14 @@
 from array import array
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Literal
 
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
+from inference.interface.errors import SequenceError
+
+
+@with_config(ConfigDict(allow_inf_nan=False))
 @dataclass(frozen=True)
 class SamplingParams:
     """How one request samples its tokens and has them parsed, with every default already resolved."""
@@ -39,8 +44,7 @@ class SamplingParams:
     @property
     def needs_last_token(self) -> bool:
         """Whether a step has to wait until the token of the step before has been read from the device."""
-        penalizes = self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty
-        return bool(penalizes) or self.schema is not None or self.top_logprobs is not None
+        return self.schema is not None or self.top_logprobs is not None
 
     @cached_property
     def bias_arrays(self) -> tuple["array[int]", "array[float]"]:
@@ -48,9 +52,30 @@ class SamplingParams:
         return array("i", list(self.logit_bias)), array("f", list(self.logit_bias.values()))
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        """Leaves out what has its default, so that a new field troubles an older engine only if a request uses it.
+
+        A default must therefore never change. Every release needs `logit_bias`. The values are shared, not copied.
+        """
+        values, defaults = {each.name: getattr(self, each.name) for each in fields(self)}, vars(type(self)())
+        return {name: value for name, value in values.items() if name == "logit_bias" or value != defaults[name]}
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "SamplingParams":
-        bias = {int(token): value for token, value in data["logit_bias"].items()}
-        return replace(cls(**data), logit_bias=bias)
+    def from_json(cls, data: Any) -> "SamplingParams":
+        """Raises SequenceError for a parameter that a later release added, and ValueError if the data is damaged."""
+        if not isinstance(data, dict) or "logit_bias" not in data:
+            raise ValueError("they are not sampling parameters")
+        if unknown := sorted(data.keys() - {each.name for each in fields(cls)}):
+            names = ", ".join(f"`{name}`" for name in unknown)[:200]
+            message = f"This engine does not know the parameter {names}. Send the request again once it is upgraded."
+            raise SequenceError("unsupported_feature", message)
+        try:
+            params = _ADAPTER.validate_python(data)
+        except ValidationError as error:
+            raise ValueError(f"`{error.errors()[0]['loc'][0]}` has a wrong value") from None
+        counts = params.max_tokens or 0, params.top_logprobs or 0, params.temperature, params.top_p, params.min_p
+        if params.n < 1 or params.repetition_penalty <= 0 or min(counts) < 0:
+            raise ValueError("a parameter is out of its range")
+        return params
+
+
+_ADAPTER = TypeAdapter(SamplingParams)

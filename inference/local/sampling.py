@@ -95,10 +95,6 @@ class Sampler:
             processor.logprobs.append((latin1(token), logprob, top))
 
 
-def sample_with_logprobs(logits: Tensor, sequences: list[Sequence], plan: list[Span], vocabulary: Vocabulary) -> Tensor:
-    return Sampler(vocabulary).sample(logits, plan).tokens
-
-
 def _fail_as_not_finite(sequence: Sequence) -> None:
     sequence.error = sequence.error or SequenceError("engine_error", NOT_FINITE)
 
