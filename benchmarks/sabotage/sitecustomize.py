@@ -58,8 +58,9 @@ def unrecorded() -> None:
     django.setup()
     from requests_app.lifecycle import outputs
 
-    def write(new: Any, original: Any = outputs.write) -> None:
-        original({pk: o if o.tokens[0] % 100 else replace(o, texts=["", *o.texts[1:]]) for pk, o in new.items()})
+    def write(new: Any, serialized: Any, original: Any = outputs.write) -> None:
+        changed = {pk: o if o.tokens[0] % 100 else replace(o, texts=["", *o.texts[1:]]) for pk, o in new.items()}
+        original(changed, serialized)
 
     outputs.write = write  # type: ignore[assignment]
 

@@ -1,24 +1,38 @@
 """Database access that the ORM lacks: the shared clock, snapshots, bulk writes, and recovery from an outage."""
 
+import logging
 import select
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from django.conf import settings
-from django.db import DatabaseError, OperationalError, connection
+from django.db import (
+    DatabaseError,
+    DataError,
+    IntegrityError,
+    InterfaceError,
+    NotSupportedError,
+    OperationalError,
+    connection,
+)
 from django.db.models import BigIntegerField, ExpressionWrapper, F, Model
 from django.utils import timezone
 
-from requests_app.core.errors import Outage
+from requests_app.core.errors import Outage, first_line
 
 T = TypeVar("T")
 RETRY_SECONDS = 0.5
 
 # How long a frozen process may keep its locks. A process that waits this long can still send its heartbeat in time.
 LOCK_SECONDS = settings.REINS_EXPIRY_SECONDS / 2
+_REFUSED_STATES = ("54", "P0")  # PostgreSQL's classes for a value past one of its limits, and for a trigger's refusal
+
+log = logging.getLogger(__name__)
 
 
 def is_postgresql() -> bool:
@@ -128,12 +142,46 @@ def _is_closed_by_server(driver_connection: Any) -> bool:
 outage = Outage("The database")
 
 
+def is_outage(error: Exception) -> bool:
+    """Whether the database is at fault, and not what it was asked to store, so that the same write may work later."""
+    if isinstance(error, IntegrityError | DataError | NotSupportedError):
+        return False
+    state = getattr(error.__cause__, "sqlstate", None) or ""
+    return isinstance(error, DatabaseError | InterfaceError) and not state.startswith(_REFUSED_STATES)
+
+
+@contextmanager
+def tolerating(work: str) -> Iterator[list[Exception]]:
+    """Lets only an outage out of the block. Any other error is logged, and put in the list that it yields."""
+    errors: list[Exception] = []
+    try:
+        yield errors
+    except Exception as error:
+        if is_outage(error):
+            raise
+        errors.append(error)
+        # Only an error's first line may be logged, and only the database's is known to quote no text there.
+        cause = (
+            f"{type(error).__name__}: {first_line(error)}" if isinstance(error, DatabaseError) else type(error).__name__
+        )
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        _log_once(f"{work} failed with {cause}, at {where.filename}:{where.lineno}", int(time.monotonic() // 60))
+
+
+@lru_cache(maxsize=64)
+def _log_once(line: str, minute: int) -> None:
+    log.error("%s", line)
+
+
 def retry_until_available(write: Callable[[], T]) -> T:
+    """Waits out an outage. Any other error would only recur, so it is raised."""
     while True:
         try:
             refresh()
             result = write()
-        except DatabaseError as error:
+        except Exception as error:
+            if not is_outage(error):
+                raise
             outage.begin(error)
             time.sleep(RETRY_SECONDS)
         else:

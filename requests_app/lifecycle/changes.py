@@ -1,15 +1,15 @@
 """The plain data that goes into the lifecycle's transitions, and comes out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from inference.interface.backend import EngineRequest
 from inference.interface.card import Limits
 from inference.interface.output import EngineOutput
 from inference.interface.params import SamplingParams
 from requests_app.auth.callers import Actor
 from requests_app.core import json_text
+from requests_app.lifecycle.outputs import StoredChoice
 from requests_app.models import Process, Request
 
 
@@ -54,8 +54,21 @@ class Claim:
     """One attempt at a request."""
 
     request: Request  # as it was when it was claimed
-    work: EngineRequest
-    choice_pks: dict[int, int]  # by index
+    choices: list[StoredChoice]  # those that were still open
+
+    @cached_property
+    def key(self) -> str:
+        """The attempt's name in the engine."""
+        return f"{self.request.public_id}/{self.request.attempts}"
+
+    @cached_property
+    def choice_pks(self) -> dict[int, int]:
+        """By index."""
+        return {choice.number: choice.pk for choice in self.choices}
+
+    @property
+    def tokens(self) -> int:
+        return self.request.prompt_tokens + self.request.completion_tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +84,8 @@ class Progress:
     clears_failures: bool = False  # it shows that the request is not what brought its last engine down
     is_estimate: bool = False
     new_tokens: int = 0  # how much `completion_tokens` has grown
+    is_large: bool = False  # it is left out of the notice, and subscribers read it from the database
+    serialized: dict[int, str] = field(default_factory=dict)  # any chunks that are JSON already, by their choice
 
 
 @dataclass(frozen=True)

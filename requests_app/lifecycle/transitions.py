@@ -6,19 +6,15 @@ counts after the lock, and sends notices to other processes after the commit.
 
 import logging
 import uuid
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, TypeVar
 
-from django.conf import settings
 from django.db import connection, transaction
 from django.db.models import F, Value
 from django.db.models.functions import Coalesce
 
-from inference.interface.backend import EngineRequest, OpenChoice
 from inference.interface.fairness import Capacity
-from inference.interface.params import SamplingParams
 from requests_app.auth.callers import Caller
 from requests_app.core import database, notices
 from requests_app.core.errors import ApiError
@@ -31,6 +27,10 @@ from requests_app.models.requests import RequestQuerySet
 
 Status = Request.Status
 MAX_RETRIES = 3  # a request fails when it loses an engine once more than this, with no progress in between
+BATCH_ROWS = 8000  # of choices, that `separately` changes in one transaction
+REQUEST_ROWS = 15  # with its indexes and its event, a request takes about as long to change as this many choices
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -113,12 +113,16 @@ def reject(caller: Caller, error: ApiError, sent: Any, **known: Any) -> Request:
 
 
 @transaction.atomic(savepoint=False)
-def claim(engine: Process, capacity: Capacity) -> list[Claim]:
-    """Takes the first requests in the queue for the engine's revision, as many as it can start in its next step."""
+def claim(engine: Process, capacity: Capacity, among: RequestQuerySet | None = None) -> list[Claim]:
+    """Takes the first requests in the queue for the engine's revision, as many as it can start in its next step.
+
+    It reads no bodies, since it holds the write lock. `bodies.read` does that afterwards.
+    """
     now = gate.lock_shared()
     if Pause.objects.filter(engine=engine).exists():
         return []
-    requests = queue.choose(Request.objects.queued().filter(engine.can_serve).exclude(deadline__lte=now), capacity)
+    among = Request.objects.all() if among is None else among
+    requests = queue.choose(among.queued().filter(engine.can_serve).exclude(deadline__lte=now), capacity)
     if not requests:
         return []
     for request in requests:
@@ -128,15 +132,8 @@ def claim(engine: Process, capacity: Capacity) -> list[Claim]:
     )
     _add_events(requests, Status.RUNNING, now, engine)
 
-    bodies = Body.objects.defer("input", "conversation").in_bulk([request.pk for request in requests])
-    unfinished = list(Choice.objects.filter(request__in=requests, finish_reason=None).order_by("index"))
-    pieces = outputs.read_ids(unfinished)
-    choices: dict[int, list[OpenChoice]] = defaultdict(list)
-    pks: dict[int, dict[int, int]] = defaultdict(dict)
-    for choice in unfinished:
-        choices[choice.request_id].append(OpenChoice(choice.index, pieces[choice.pk], choice.completion_tokens))
-        pks[choice.request_id][choice.index] = choice.pk
-    return [Claim(r, _engine_request(r, bodies[r.pk], choices[r.pk]), pks[r.pk]) for r in requests]
+    choices = outputs.stored_choices([request.pk for request in requests])
+    return [Claim(r, [choice for choice in choices[r.pk] if choice.finish_reason is None]) for r in requests]
 
 
 @transaction.atomic(savepoint=False)
@@ -155,7 +152,8 @@ def append(engine: Process, batch: Sequence[Progress]) -> list[Progress]:
     if not new:
         return refused
 
-    outputs.write({p.claim.choice_pks[output.index]: output for p in new for output in p.outputs})
+    serialized = {pk: text for p in new for pk, text in p.serialized.items()}
+    outputs.write({p.claim.choice_pks[output.index]: output for p in new for output in p.outputs}, serialized)
     database.write_rows(
         f"UPDATE {Request._meta.db_table} SET pieces = column2, completion_tokens = column3, cached_tokens = column4,"
         " counts_estimated = column5 FROM ({values}) AS given WHERE id = column1",
@@ -173,9 +171,10 @@ def append(engine: Process, batch: Sequence[Progress]) -> list[Progress]:
     runs = [
         [p.claim.request.public_id, o.index, o.position, o.texts, o.marks if any(o.marks) else None, o.finish_reason]
         for p in new
+        if not p.is_large
         for o in p.outputs
     ]
-    ended = [request.public_id for request in completed]
+    ended = [p.claim.request.public_id for p in new if p.complete or p.is_large]  # subscribers read these at once
     notices.send_on_commit(notices.SUBSCRIBERS, {"type": "progress", "runs": runs, "ended": ended})
     return refused
 
@@ -194,6 +193,30 @@ def fail(requests: RequestQuerySet, error: ApiError) -> list[EndedRequest]:
         ids = " ".join(request.public_id for request in failed)
         transaction.on_commit(lambda: log.warning("Failed %s: %s", ids, without_quotes(error.message)))
     return failed
+
+
+def fail_as_faulty(request: RequestQuerySet) -> bool:
+    """Fails a request that could not be changed as intended. Returns False if even that is refused."""
+    message = "This request's record could not be changed. The server's log has the cause."
+    with database.tolerating("Failing a request") as errors, transaction.atomic():
+        fail(request, ApiError("internal_error", message))
+    return not errors
+
+
+def separately(change: Callable[[RequestQuerySet], list[T]], requests: RequestQuerySet) -> list[T]:
+    """Applies a transition that need not be atomic. A request for which it raises fails alone.
+
+    Outside a transaction, each batch has its own, so that other writers never wait for long.
+    """
+    batches: list[list[int]] = []
+    room = 0
+    for pk, choices in requests.order_by(database.unindexed("pk")).values_list("pk", "choice_count"):
+        if room <= 0:
+            batches.append([])
+            room = BATCH_ROWS
+        batches[-1].append(pk)
+        room -= choices + REQUEST_ROWS
+    return [result for pks in batches for result in _change_or_split(change, requests, pks)]
 
 
 @transaction.atomic(savepoint=False)
@@ -241,13 +264,17 @@ def _end(requests: RequestQuerySet, status: str, finish_reason: str, **fields: A
     return all_ended
 
 
-def _engine_request(request: Request, body: Body, choices: list[OpenChoice]) -> EngineRequest:
-    params = SamplingParams.from_json(body.params)
-    # A cache hit reveals what was sent before, so only one user, or one end user of browser tokens, shares a scope.
-    sender = request.user_id, request.end_user if request.by_token else None
-    scope = "" if settings.REINS_SHARE_PREFIXES and not params.cache_salt else ascii((sender, params.cache_salt))
-    key = f"{request.public_id}/{request.attempts}"
-    return EngineRequest(key, body.prompts, params, choices, request.priority, request.user_id, scope)
+def _change_or_split(
+    change: Callable[[RequestQuerySet], list[T]], requests: RequestQuerySet, pks: list[int]
+) -> list[T]:
+    some = requests.filter(pk__in=pks)
+    with database.tolerating("A change of state"), transaction.atomic():
+        return change(some)
+    if len(pks) == 1:
+        fail_as_faulty(some)
+        return []
+    halves = pks[: len(pks) // 2], pks[len(pks) // 2 :]
+    return [result for half in halves for result in _change_or_split(change, requests, half)]
 
 
 def _locked(requests: RequestQuerySet) -> RequestQuerySet:

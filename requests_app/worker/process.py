@@ -16,12 +16,15 @@ from inference.interface.options import EngineOptions
 from requests_app.core import database, supervision
 from requests_app.core.errors import first_line
 from requests_app.core.supervision import Shutdown, SilenceTimer
+from requests_app.lifecycle.bodies import ANY_VOCABULARY
 from requests_app.operations import pauses
 from requests_app.worker.model_loop import EngineMailbox, ModelLoop
 from requests_app.worker.publishing import publish
 from requests_app.worker.worker import Worker
 
-MODEL_NICENESS = 10  # the model fills every core, and an abort or a flush should not have to wait for one
+# The model fills every core, so an abort or a flush should come before it. But a higher niceness would starve it:
+# beside a busy program, it gets 39% of a core at 2, and 10% at 10.
+MODEL_NICENESS = 2
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +43,7 @@ class EngineProcess:
         worker = threading.Thread(target=self._run_worker, name="worker")
         worker.start()
         threading.Thread(target=asyncio.run, args=[self._worker.listen()], name="listener", daemon=True).start()
+        threading.Thread(target=self._worker.keep_house, name="housekeeper", daemon=True).start()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
         if sys.platform == "linux":  # on Linux it applies only to this thread, and to those that it starts
             os.nice(MODEL_NICENESS)
@@ -70,7 +74,10 @@ class EngineProcess:
         gc.enable()
         gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream
         log.info("Engine ready on %s: %s", loaded.device, loaded.details)
-        self._worker.mark_ready(revision, device=loaded.device, details=loaded.details, kv_tokens_total=cache)
+        vocabulary = ANY_VOCABULARY if self._options.upstream else engine.card.vocabulary_size  # an upstream checks ids
+        self._worker.mark_ready(
+            revision, vocabulary, device=loaded.device, details=loaded.details, kv_tokens_total=cache
+        )
         return ModelLoop(engine, self._mailbox)
 
     def _run_worker(self) -> None:

@@ -3,77 +3,33 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
 from django.db.models.functions import Coalesce, Now
 
-from inference.interface.output import EngineFailure, EngineOutput
-from requests_app.core import database, notices
+from inference.interface.errors import SequenceError
+from inference.interface.fairness import Capacity
+from inference.interface.output import EngineFailure
+from requests_app.core import database, json_text, notices
 from requests_app.core.errors import ApiError
 from requests_app.core.supervision import Shutdown
-from requests_app.lifecycle import queue, transitions
+from requests_app.lifecycle import bodies, queue, transitions
 from requests_app.lifecycle.changes import Claim, Progress
+from requests_app.lifecycle.chunks import chunk_data
 from requests_app.lifecycle.heartbeat import BEAT_SECONDS, Heartbeat
 from requests_app.models import ModelRevision, Process, Request
+from requests_app.models.requests import RequestQuerySet
+from requests_app.worker.job import Job
 from requests_app.worker.meter import Meter
 from requests_app.worker.model_loop import EngineMailbox, is_urgent
 
 FLUSH_SECONDS = 0.05  # how long a token may wait to share a commit, unless it is a first or a last one
+SLICE_SECONDS = 0.02  # the processor time that the jobs' tasks get between two flushes
+REST_SECONDS = 0.01  # between two slices, the model loop has the GIL to itself for this long
 
 log = logging.getLogger(__name__)
-
-
-class Job:
-    """One attempt at a request, with the output that has not been flushed yet."""
-
-    def __init__(self, claim: Claim, free_sequences: int) -> None:
-        request, choices = claim.request, claim.work.choices
-        self.claim = claim
-        # A request that may have crashed an engine is isolated: nothing more is claimed, so that another crash can be
-        # blamed on it. That ends once each of its choices that can run now has committed a token.
-        self.isolated = request.losses > 0
-        self._choices_to_clear = max(1, min(free_sequences, len(choices)))
-        self._unfinished = len(choices)
-        self._pieces, self._tokens = request.pieces, request.completion_tokens
-        self._token_counts = {choice.index: choice.token_count for choice in choices}
-        self._is_estimate: dict[int, bool] = {}  # for each choice that has had output in this attempt
-        self._cached: dict[int, int] = {}  # the cached tokens of each prompt's first choice to run, by choice
-        self._first_choices: dict[int, int] = {}  # those choices, by prompt
-        self._output_at: dict[int, float] = {}
-        self._unflushed: dict[int, EngineOutput] = {}
-
-    def add(self, output: EngineOutput) -> float | None:
-        """Returns the seconds since the choice's previous output in this attempt."""
-        before, self._output_at[output.index] = self._output_at.get(output.index), output.at
-        if (earlier := self._unflushed.setdefault(output.index, output)) is not output:
-            earlier.extend(output)
-        return before and output.at - before
-
-    def take_progress(self) -> Progress | None:
-        outputs, self._unflushed = list(self._unflushed.values()), {}
-        if not outputs:
-            return None
-        request, tokens_before = self.claim.request, self._tokens
-        for output in outputs:
-            self._pieces += len(output.tokens)
-            self._tokens += output.token_count - self._token_counts[output.index]
-            self._token_counts[output.index] = output.token_count
-            self._is_estimate[output.index] = output.is_estimate
-            self._unfinished -= output.finish_reason is not None
-            if self._first_choices.setdefault(output.index // self.claim.work.params.n, output.index) == output.index:
-                self._cached[output.index] = output.cached_tokens
-        return Progress(
-            self.claim,
-            outputs,
-            self._pieces,
-            self._tokens,
-            cached_tokens=request.cached_tokens if request.pieces else sum(self._cached.values()),
-            complete=not self._unfinished,
-            clears_failures=self.isolated and len(self._output_at) >= self._choices_to_clear,
-            is_estimate=request.counts_estimated or any(self._is_estimate.values()),
-            new_tokens=self._tokens - tokens_before,
-        )
 
 
 class Worker:
@@ -91,13 +47,15 @@ class Worker:
         self._maybe_queued = True
         self._refused: dict[int | None, float] = {}  # the users whom the engine refused at the last look at the queue
         self._flush_at: float | None = None
-        self._flushed_at = self._beat_at = 0.0
+        self._flushed_at = self._beat_at = self._slice_at = 0.0
+        self._vocabulary = bodies.ANY_VOCABULARY
+        self._stuck: set[int] = set()  # requests of which the database refuses every change, so they are passed over
 
-    # Other threads call these three.
+    # Other threads call these.
 
-    def mark_ready(self, revision: ModelRevision, **fields: Any) -> None:
+    def mark_ready(self, revision: ModelRevision, vocabulary: int = bodies.ANY_VOCABULARY, **fields: Any) -> None:
         """The model is loaded. `fields` are for the engine's row."""
-        self.row.revision = revision
+        self.row.revision, self._vocabulary = revision, vocabulary
         self._loaded_fields = fields | {"revision": revision, "state": Process.State.READY}
         self._beat_at = 0
         self._mailbox.worker_wake.set()
@@ -113,10 +71,18 @@ class Worker:
             self._ended_ids.extend(notice["ids"])
         self._mailbox.worker_wake.set()
 
+    def keep_house(self) -> None:
+        """It has a thread of its own, since it may end thousands of requests, and no flush should wait for that."""
+        while not self._shutdown.due:
+            time.sleep(BEAT_SECONDS)
+            with database.tolerating("Housekeeping"):
+                database.retry_until_available(self._heartbeat.run_housekeeping)
+
     def run(self) -> None:
         """Runs until it has been asked to stop, and its requests have ended or the time to drain is up."""
         while not (self._shutdown.due or (self._shutdown.asked and not self._jobs)):
-            self._mailbox.worker_wake.wait(min(self._beat_at, self._flush_at or self._beat_at) - time.monotonic())
+            slice_at = self._slice_at if any(job.task for job in self._jobs.values()) else self._beat_at
+            self._mailbox.worker_wake.wait(min(self._beat_at, self._flush_at or slice_at, slice_at) - time.monotonic())
             self._mailbox.worker_wake.clear()
             self._mailbox.worker_is_due = False
             database.retry_until_available(self.run_once)
@@ -134,6 +100,7 @@ class Worker:
             self._beat()
         if not self._shutdown.asked and not any(job.isolated for job in self._jobs.values()):
             self._claim()
+        self._run_tasks()
 
     def leave(self, loss: str | None) -> None:
         """Commits what is left, and requeues the unfinished requests. `loss` says what went wrong, if anything did."""
@@ -158,61 +125,160 @@ class Worker:
             self._flush_at = self._flushed_at + FLUSH_SECONDS
 
     def _flush(self) -> None:
-        self._flushed_at = time.monotonic()
-        self._unwritten = [progress for job in self._jobs.values() if (progress := job.take_progress())]
-        expects_more = any(not progress.complete for progress in self._unwritten)
+        self._flushed_at, expects_more = time.monotonic(), False
+        for job in self._jobs.values():
+            if not (job.task or job.has_lost_output) and (progress := job.take_progress()):
+                expects_more |= not progress.complete
+                if progress.is_large:
+                    job.task, job.task_seconds = self._serialize(progress), 0
+                else:
+                    self._unwritten.append(progress)
         self._write()
         for key, failure in list(self._failures.items()):
             if job := self._jobs.get(key):
-                self._record_failure(job.claim.request, failure)
-                self._drop(key)
+                self._record_failure(job, failure)
             del self._failures[key]
         self._flush_at = self._flushed_at + FLUSH_SECONDS if expects_more else None
 
     def _write(self) -> None:
-        if not self._unwritten:
-            return
-        refused = transitions.append(self.row, self._unwritten)
-        for progress in self._unwritten:
-            key = progress.claim.work.key
+        """If the batch cannot be stored, each request gets a commit of its own, and only those at fault fail."""
+        if len(self._unwritten) > 1:
+            with database.tolerating("A flush"):
+                self._commit(self._unwritten)
+                self._unwritten = []
+        while self._unwritten:
+            key = self._unwritten[0].claim.key
+            with database.tolerating(f"Storing the output of {key}") as errors:
+                self._commit(self._unwritten[:1])
+            if errors and key in self._jobs:
+                self._record_failure(self._jobs[key], _internal_failure(key, "store this request's output"))
+            del self._unwritten[0]
+
+    def _commit(self, batch: list[Progress]) -> None:
+        refused = transitions.append(self.row, batch)
+        for progress in batch:
+            key = progress.claim.key
             if progress not in refused:
                 self._meter.commits.append((time.monotonic(), progress))
             if progress.complete or progress in refused:
                 self._drop(key)
             elif progress.clears_failures and key in self._jobs:
                 self._jobs[key].isolated = False
-        self._unwritten = []
 
-    def _record_failure(self, request: Request, failure: EngineFailure) -> None:
+    def _record_failure(self, job: Job, failure: EngineFailure) -> None:
+        request = job.claim.request
         attempt = Request.objects.running_on(self.row).filter(pk=request.pk, attempts=request.attempts)
-        if failure.kind == "final":
-            transitions.fail(attempt, ApiError(failure.code, failure.message))
-        elif failure.kind == "suspect":
-            transitions.lose(attempt, failure.message)
-        else:
-            transitions.requeue(attempt, failure.message)
+        with database.tolerating(f"Recording the failure of {request.public_id}") as errors:
+            if failure.kind == "final":
+                transitions.fail(attempt, ApiError(failure.code, failure.message))
+            elif failure.kind == "suspect":
+                transitions.lose(attempt, failure.message)
+            else:
+                transitions.requeue(attempt, failure.message)
+        if errors:
+            self._stuck.add(request.pk)
+        self._drop(job.claim.key)
 
     def _claim(self) -> None:
-        capacity = self._mailbox.capacity
+        capacity = self._capacity()
         if capacity is None or capacity.is_closed or not (self._maybe_queued or capacity.refused != self._refused):
             return
         self._maybe_queued = False  # before the query, so that a notice that comes during it is not lost
         self._refused = capacity.refused
-        if not queue.claimable(Request.objects.queued().filter(self.row.can_serve), capacity).exists():
+        others = Request.objects.exclude(pk__in=self._stuck) if self._stuck else Request.objects.all()
+        claimable = queue.claimable(others.queued().filter(self.row.can_serve), capacity)
+        if not claimable.exists():
             return  # unlike a claim, that query needs no write lock
         self._maybe_queued = True
-        for claim in transitions.claim(self.row, capacity):
+        with database.tolerating("A claim") as errors:
+            claimed = transitions.claim(self.row, capacity, others)
+        for claim in self._claim_one(claimable, capacity) if errors else claimed:
             request = claim.request
             if request.attempts > 1:
                 log.info("Resuming %s after %d tokens", request.public_id, request.completion_tokens)
                 self._drop_requests({request.public_id})  # if this engine was presumed dead, it has the last attempt
-            self._jobs[claim.work.key] = Job(claim, capacity.sequences)
-            self._mailbox.add(claim.work, tokens=request.prompt_tokens + request.completion_tokens)
+            job = self._jobs[claim.key] = Job(claim, capacity.sequences)
+            job.task = self._read(job)
+
+    def _claim_one(self, claimable: RequestQuerySet, capacity: Capacity) -> list[Claim]:
+        """Tries the first requests one at a time, and fails those that cannot be claimed."""
+        self._mailbox.worker_wake.set()  # the others are claimed in the next rounds
+        first = claimable.order_by("-losses", "priority", "turn", "pk").values_list("pk", flat=True)
+        for pk in first[: max(0, capacity.sequences) + queue.EXTRA_CANDIDATES]:
+            alone = Request.objects.filter(pk=pk)
+            with database.tolerating("Claiming one request") as errors:
+                if claimed := transitions.claim(self.row, capacity, alone):
+                    return claimed
+            if errors and not transitions.fail_as_faulty(alone.queued()):
+                self._stuck.add(pk)
+        return []
+
+    def _capacity(self) -> Capacity | None:
+        """The engine's capacity, less what the requests that are still being read will take."""
+        capacity = self._mailbox.capacity
+        for job in self._jobs.values():
+            if capacity and not job.params:
+                request = job.claim.request
+                capacity = capacity.after(request.priority, len(job.claim.choices), job.claim.tokens, request.user_id)
+        return capacity
+
+    def _run_tasks(self) -> None:
+        """Runs a slice of the jobs' tasks. Those that have had the least time go first, so a short one ends at once."""
+        has_rested = time.monotonic() >= self._slice_at
+        jobs = [job for job in self._jobs.values() if job.task and (has_rested or not job.task_seconds)]
+        if not jobs:
+            return
+        until = time.thread_time() + SLICE_SECONDS
+        for job in sorted(jobs, key=lambda job: job.task_seconds):
+            self._run_task(job, until)
+            if time.thread_time() >= until:
+                break
+        if has_rested:
+            self._slice_at = time.monotonic() + REST_SECONDS
+        self._write()
+
+    def _run_task(self, job: Job, until: float) -> None:
+        assert job.task
+        started, key = time.thread_time(), job.claim.key
+        with database.tolerating(f"Reading or serializing {key}") as errors:
+            for _ in job.task:
+                if (now := time.thread_time()) >= until:
+                    job.task_seconds += now - started
+                    return
+        job.task = None
+        if errors:
+            job.has_lost_output = True
+            self._failures[key] = _internal_failure(key, "read this request or serialize its output")
+        if job.has_unflushed or key in self._failures:
+            self._flush_at = time.monotonic()
+
+    def _read(self, job: Job) -> Iterator[None]:
+        try:
+            work = yield from bodies.read(job.claim, self._vocabulary)
+        except SequenceError as error:
+            self._failures[job.claim.key] = error.as_failure(job.claim.key)
+            return
+        except Exception:
+            job.task = self._read(job)  # after an outage, it starts again
+            raise
+        job.params = work.params
+        self._mailbox.add(work, job.claim.tokens)
+
+    def _serialize(self, progress: Progress) -> Iterator[None]:
+        serialized = {}
+        for output in progress.outputs:
+            parts = []
+            for part in json_text.pieces(chunk_data(output.tokens, output.texts, output.marks)):
+                parts.append(part)
+                yield
+            serialized[progress.claim.choice_pks[output.index]] = "".join(parts)
+        self._unwritten.append(replace(progress, serialized=serialized))
 
     def _beat(self) -> None:
         stats, fields = self._mailbox.stats, dict(self._loaded_fields)
         if "kv_tokens_total" in fields:
-            fields |= self._meter.beat(stats.kv_tokens_used / (fields["kv_tokens_total"] or 1))
+            with database.tolerating("Storing a reading"):
+                fields |= self._meter.beat(stats.kv_tokens_used / (fields["kv_tokens_total"] or 1))
         fields |= {"sequences": stats.sequences, "kv_tokens_used": stats.kv_tokens_used, "unable_since": None}
         if not stats.is_healthy:
             fields |= {"state": Process.State.LOADING, "unable_since": Coalesce("unable_since", Now())}
@@ -221,17 +287,16 @@ class Worker:
         self._heartbeat.beat(**fields)
         self._beat_at = time.monotonic() + BEAT_SECONDS
         self._maybe_queued = True
-        self._heartbeat.run_housekeeping()
         self._reconcile()
 
     def _reconcile(self) -> None:
         """Makes the jobs and the database agree, in case a notice or the answer to a commit was lost."""
-        running = Request.objects.running_on(self.row)
+        running = Request.objects.running_on(self.row).exclude(pk__in=self._stuck)
         recorded = set(running.values_list("public_id", flat=True))
         known = {job.claim.request.public_id for job in self._jobs.values()}
         self._drop_requests(known - recorded)
         if unknown := recorded - known:
-            transitions.requeue(running.filter(public_id__in=unknown))
+            transitions.separately(transitions.requeue, running.filter(public_id__in=unknown))
 
     def _drop_requests(self, public_ids: Collection[str]) -> None:
         for key in [key for key, job in self._jobs.items() if job.claim.request.public_id in public_ids]:
@@ -240,3 +305,7 @@ class Worker:
     def _drop(self, key: str) -> None:
         if self._jobs.pop(key, None):
             self._mailbox.abort(key)
+
+
+def _internal_failure(key: str, action: str) -> EngineFailure:
+    return EngineFailure(key, "final", f"The engine could not {action}. Its log has the cause.", "engine_error")

@@ -11,13 +11,23 @@ from inference.interface.output import EngineOutput
 from inference.interface.params import SamplingParams
 from requests_app.auth.callers import Caller
 from requests_app.core import notices
-from requests_app.lifecycle import gate, outputs, transitions
+from requests_app.lifecycle import bodies, gate, outputs, transitions
 from requests_app.lifecycle.changes import Lease, PreparedRequest, Progress
 from requests_app.models import ModelRevision, Process
 
 
 def with_texts(request):
     return [(choice, delta.text) for choice, delta in outputs.read_choices(request)]
+
+
+def work_of(claim):
+    """The EngineRequest that a worker reads for the claim."""
+    reading = bodies.read(claim)
+    while True:
+        try:
+            next(reading)
+        except StopIteration as end:
+            return end.value
 
 
 class World:
@@ -71,7 +81,7 @@ class World:
         """One token for each of `texts`. `total` is the request's count with them, if it has other choices."""
         end = first + len(texts)
         tokens, marks = list(range(first, end)), fields.pop("marks", [None] * len(texts))
-        output = EngineOutput(claim.work.key, index, first, tokens, list(texts), marks, end, **fields)
+        output = EngineOutput(claim.key, index, first, tokens, list(texts), marks, end, **fields)
         return Progress(claim, [output], total or end, total or end, 0, complete, clears_failures)
 
     def append(self, claim, texts, **details):

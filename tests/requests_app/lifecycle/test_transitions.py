@@ -10,7 +10,7 @@ from requests_app.core.errors import ApiError
 from requests_app.lifecycle import outputs, settling, transitions
 from requests_app.lifecycle.changes import AbortCause
 from requests_app.models import Choice, Chunk, Request
-from tests.requests_app.conftest import with_texts
+from tests.requests_app.conftest import with_texts, work_of
 
 DISCONNECT = AbortCause("disconnect")
 
@@ -80,7 +80,7 @@ def test_an_earlier_attempt_can_write_nothing(world):
     started_at = Request.objects.get().started_at
     transitions.requeue(Request.objects.all())
     [new] = world.claim()
-    assert (new.request.attempts, new.work.choices[0].pieces) == (2, [0, 1])
+    assert (new.request.attempts, work_of(new).choices[0].pieces) == (2, [0, 1])
     assert len(world.append(old, "x", first=2)) == 1
     assert world.append(new, "c", first=2) == []
     assert (texts(), Request.objects.get().started_at) == (["abc"], started_at)

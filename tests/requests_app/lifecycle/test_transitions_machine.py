@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from requests_app.lifecycle import housekeeping, settling, transitions
 from requests_app.lifecycle.changes import AbortCause
 from requests_app.models import Process, Request
-from tests.requests_app.conftest import with_texts
+from tests.requests_app.conftest import with_texts, work_of
 
 ENGINES = st.integers(0, 1)
 PICK = st.integers(0, 99)
@@ -70,7 +70,7 @@ class Lifecycle(RuleBasedStateMachine):
             expected.events.append("running")
             expected.engine = engine
             unfinished = {i: len(text) for i, text in enumerate(expected.texts) if not expected.reasons[i]}
-            assert {choice.index: len(choice.pieces) for choice in claim.work.choices} == unfinished
+            assert {choice.index: len(choice.pieces) for choice in work_of(claim).choices} == unfinished
             self.claims.insert(0, (engine, claim))
 
     @precondition(lambda self: self.claims)
@@ -78,18 +78,18 @@ class Lifecycle(RuleBasedStateMachine):
     def append(self, pick, text, finishes):
         engine, claim = self.claims[pick % len(self.claims)]
         expected = self.expected[claim.request.public_id]
-        choice = next((c for c in claim.work.choices if not expected.reasons[c.index]), claim.work.choices[0])
-        first, total = len(expected.texts[choice.index]), len("".join(expected.texts) + text)
+        choice = next((c for c in claim.choices if not expected.reasons[c.number]), claim.choices[0])
+        first, total = len(expected.texts[choice.number]), len("".join(expected.texts) + text)
         reason, complete = "stop" if finishes else None, finishes and expected.reasons.count(None) == 1
-        progress = self.world.progress(claim, text, first, choice.index, total, complete, True, finish_reason=reason)
+        progress = self.world.progress(claim, text, first, choice.number, total, complete, True, finish_reason=reason)
         refused = transitions.append(self.engines[engine], [progress])
 
         is_current = expected.status == "running" and expected.attempts == claim.request.attempts
         assert refused == ([] if is_current else [progress])
         if is_current:
             self.last_flush = self.engines[engine], [progress]
-            expected.texts[choice.index] += text
-            expected.reasons[choice.index] = reason
+            expected.texts[choice.number] += text
+            expected.reasons[choice.number] = reason
             expected.losses = 0
             if complete:
                 expected.end("completed", None)

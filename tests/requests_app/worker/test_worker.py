@@ -89,7 +89,7 @@ def test_the_engine_claims_only_what_it_can_start(world, rig):
 
 
 def test_a_failed_flush_is_retried_and_loses_nothing(world, rig, monkeypatch):
-    def fail(new):
+    def fail(new, serialized):
         raise OperationalError("disk I/O error")
 
     world.admit(max_tokens=6)

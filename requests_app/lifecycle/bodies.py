@@ -1,0 +1,92 @@
+"""Reads the stored body and tokens of a claimed request, a part at a time, and checks that an engine can use them."""
+
+import json
+import re
+from array import array
+from collections.abc import Generator, Sequence
+
+from django.conf import settings
+from django.db import connection
+
+from inference.interface.backend import EngineRequest, OpenChoice
+from inference.interface.errors import SequenceError
+from inference.interface.params import SamplingParams
+from requests_app.core.json_text import SMALL
+from requests_app.lifecycle import chunks, outputs
+from requests_app.lifecycle.changes import Claim
+from requests_app.models import Body, Chunk
+
+ANY_VOCABULARY = 2**31
+
+_CHUNKS = f"""
+    SELECT "first", data FROM {Chunk._meta.db_table} WHERE choice_id = %s AND "first" >= %s AND "first" < %s
+    ORDER BY "first"
+"""
+_PROMPT = re.compile(r"\[[^\[\]]*\]")
+
+
+def read(claim: Claim, vocabulary: int = ANY_VOCABULARY) -> Generator[None, None, EngineRequest]:
+    """Yields between the parts of a large request, so that the caller can do other work.
+
+    Raises SequenceError if the request is damaged, or has a parameter that this release does not know.
+    """
+    request = claim.request
+    with connection.cursor() as cursor:
+        cursor.execute(f"SELECT params, prompts FROM {Body._meta.db_table} WHERE request_id = %s", [request.pk])
+        stored_params, stored_prompts = cursor.fetchone() or (None, None)
+    if stored_params is None or stored_prompts is None:
+        raise _damaged("Its body is missing.")
+    is_large = len(stored_params) + len(stored_prompts) > SMALL or request.pieces > outputs.CHUNK_PIECES
+    pause = [None] * is_large
+    try:
+        yield from pause
+        data = json.loads(stored_params)
+        yield from pause
+        params = SamplingParams.from_json(data)
+        yield from pause
+        _require_within(vocabulary, params.bias_arrays[0])
+        _require_within(vocabulary, params.stop_token_ids)
+        prompts = []
+        for found in _PROMPT.finditer(stored_prompts, 1):
+            yield from pause
+            prompts.append(json.loads(found[0]))
+            _require_within(vocabulary, prompts[-1])
+        choices = []
+        for choice in claim.choices:
+            pieces: list[int | str] = []
+            while len(pieces) < choice.pieces:
+                if not (some := _next_ids(choice.pk, len(pieces))):
+                    raise _damaged("Some of its output is missing.")
+                yield from pause
+                _require_within(vocabulary, [piece for piece in some if not isinstance(piece, str)])
+                pieces += some
+            choices.append(OpenChoice(choice.number, pieces, choice.completion_tokens))
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise _damaged(f"Its parameters or tokens cannot be read: {error}") from error
+    has_all_prompts = len(prompts) * params.n == request.choice_count and len(params.echoes) in (0, len(prompts))
+    if not (has_all_prompts and all(prompts) and choices):
+        raise _damaged("Its prompts do not match its choices.")
+
+    # A cache hit reveals what was sent before, so only one user, or one end user of browser tokens, shares a scope.
+    sender = request.user_id, request.end_user if request.by_token else None
+    scope = "" if settings.REINS_SHARE_PREFIXES and not params.cache_salt else ascii((sender, params.cache_salt))
+    return EngineRequest(claim.key, prompts, params, choices, request.priority, request.user_id, scope)
+
+
+def _next_ids(choice: int, start: int) -> list[int | str]:
+    """Some of a choice's stored tokens from `start` on, up to any gap."""
+    found: list[int | str] = []
+    with connection.cursor() as cursor:
+        cursor.execute(_CHUNKS, [choice, start, start + outputs.CHUNK_PIECES])
+        for first, text in cursor.fetchall():
+            found += chunks.ids(text) if first == start + len(found) else []
+    return found
+
+
+def _require_within(vocabulary: int, tokens: Sequence[int]) -> None:
+    if tokens and (min(array("q", tokens)) < 0 or max(tokens) >= vocabulary):  # the array takes only integers
+        raise _damaged("It has a token id outside the model's vocabulary.")
+
+
+def _damaged(detail: str) -> SequenceError:
+    return SequenceError("engine_error", f"The stored request is damaged, so send it again. {detail}")

@@ -1,0 +1,84 @@
+"""One attempt at a request, as the worker keeps it."""
+
+from collections.abc import Iterator
+
+from inference.interface.output import EngineOutput
+from inference.interface.params import SamplingParams
+from requests_app.lifecycle.changes import Claim, Progress
+
+LARGE_BYTES = 2**18  # serializing this much output takes about 10 ms
+LOGPROB_BYTES = 30  # about as many as one token's logprob takes as JSON
+
+
+class Job:
+    """It holds the output that has not been flushed yet."""
+
+    def __init__(self, claim: Claim, free_sequences: int) -> None:
+        request, choices = claim.request, claim.choices
+        self.claim = claim
+        self.params: SamplingParams | None = None  # None until its body has been read
+        # Long work that the worker does in slices: reading the body, or serializing output. No flush passes it.
+        self.task: Iterator[None] | None = None
+        self.task_seconds = 0.0
+        self.has_lost_output = False  # later output would leave a gap, so none is flushed
+        # A request that may have crashed an engine is isolated: nothing more is claimed, so that another crash can be
+        # blamed on it. That ends once each of its choices that can run now has committed a token.
+        self.isolated = request.losses > 0
+        self._choices_to_clear = max(1, min(free_sequences, len(choices)))
+        self._unfinished = len(choices)
+        self._pieces, self._tokens = request.pieces, request.completion_tokens
+        self._token_counts = {choice.number: choice.completion_tokens for choice in choices}
+        self._is_estimate: dict[int, bool] = {}  # for each choice that has had output in this attempt
+        self._cached: dict[int, int] = {}  # the cached tokens of each prompt's first choice to run, by choice
+        self._first_choices: dict[int, int] = {}  # those choices, by prompt
+        self._output_at: dict[int, float] = {}
+        self._unflushed: dict[int, EngineOutput] = {}
+
+    def add(self, output: EngineOutput) -> float | None:
+        """Returns the seconds since the choice's previous output in this attempt."""
+        before, self._output_at[output.index] = self._output_at.get(output.index), output.at
+        if (earlier := self._unflushed.setdefault(output.index, output)) is not output:
+            earlier.extend(output)
+        return before and output.at - before
+
+    def take_progress(self) -> Progress | None:
+        """Takes the output of choice after choice, until there is no more or it has become large."""
+        outputs, size = [], 0
+        for index in list(self._unflushed):
+            outputs.append(self._unflushed.pop(index))
+            if (size := size + self._size(outputs[-1])) > LARGE_BYTES:
+                break
+        if not outputs:
+            return None
+        request, tokens_before, n = self.claim.request, self._tokens, self.params.n if self.params else 1
+        for output in outputs:
+            self._pieces += len(output.tokens)
+            self._tokens += output.token_count - self._token_counts[output.index]
+            self._token_counts[output.index] = output.token_count
+            self._is_estimate[output.index] = output.is_estimate
+            self._unfinished -= output.finish_reason is not None
+            if self._first_choices.setdefault(output.index // n, output.index) == output.index:
+                self._cached[output.index] = output.cached_tokens
+        return Progress(
+            self.claim,
+            outputs,
+            self._pieces,
+            self._tokens,
+            cached_tokens=request.cached_tokens if request.pieces else sum(self._cached.values()),
+            complete=not self._unfinished,
+            clears_failures=self.isolated and len(self._output_at) >= self._choices_to_clear,
+            is_estimate=request.counts_estimated or any(self._is_estimate.values()),
+            new_tokens=self._tokens - tokens_before,
+            is_large=size > LARGE_BYTES,
+        )
+
+    @property
+    def has_unflushed(self) -> bool:
+        return bool(self._unflushed)
+
+    def _size(self, output: EngineOutput) -> int:
+        """About how many bytes its echo and logprobs take. Nothing else makes an output large."""
+        if not self.params or (self.params.top_logprobs is None and not self.params.echoes):
+            return 0
+        logprobs = sum(len(marks.get("logprobs", ())) for marks in output.marks if marks)
+        return sum(map(len, output.texts)) + logprobs * (1 + (self.params.top_logprobs or 0)) * LOGPROB_BYTES
