@@ -13,7 +13,7 @@ from inference.kernels import draws
 from inference.kernels.cpu import draws as cpu_draws
 from inference.kernels.transfers import Download, upload
 from inference.local.adjustments import Adjustments
-from inference.scheduler.scheduler import Span
+from inference.scheduler.plan import Span
 from inference.scheduler.sequence import Sequence
 from inference.text.vocabulary import Vocabulary
 

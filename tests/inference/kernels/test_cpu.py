@@ -27,7 +27,7 @@ from inference.local.loading import load_engine
 from inference.models.checkpoint import locate
 from inference.models.cpu import CpuModel
 from inference.models.hardware import choose_dtype
-from inference.scheduler.scheduler import Span
+from inference.scheduler.plan import Span
 from tests.inference.rigs import SIZES, assert_close, small_source, spoil, two_steps
 
 COMPILE_SCRIPT = "tests.inference.kernels.compile_for_cpu"

@@ -11,7 +11,7 @@ from inference.interface.params import SamplingParams
 from inference.kernels import draws
 from inference.kernels.cpu import draws as cpu_draws
 from inference.local.sampling import Sampler
-from inference.scheduler.scheduler import Span
+from inference.scheduler.plan import Span
 from tests.inference.rigs import BareSequence
 
 CHANCES = [0.5, 0.25, 0.15, 0.07, 0.03]
