@@ -6,12 +6,13 @@ counts after the lock, and sends notices to other processes after the commit.
 
 import logging
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
 from django.db import connection, transaction
 from django.db.models import F, Value
+from django.db.models.expressions import RawSQL
 from django.db.models.functions import Coalesce
 
 from inference.interface.fairness import Capacity
@@ -80,7 +81,7 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
         ' (request_id, "index", completion_tokens, pieces, held, held_part) {values}',
         [(request.pk, index, 0, 0, "", "content") for request in requests for index in range(request.choice_count)],
     )
-    _add_events(requests, Status.QUEUED, now)
+    _add_events([request.pk for request in requests], Status.QUEUED, now)
     notices.send_on_commit(notices.ENGINES, {"type": "queued"})
     return requests
 
@@ -108,7 +109,7 @@ def reject(caller: Caller, error: ApiError, sent: Any, **known: Any) -> Request:
         **known,
     )
     Body.objects.create(request=request, input=sent)
-    _add_events([request], Status.REJECTED, now)
+    _add_events([request.pk], Status.REJECTED, now)
     return request
 
 
@@ -130,7 +131,7 @@ def claim(engine: Process, capacity: Capacity, among: RequestQuerySet | None = N
     Request.objects.filter(pk__in=[request.pk for request in requests]).update(
         status=Status.RUNNING, engine=engine, attempts=F("attempts") + 1, started_at=Coalesce("started_at", Value(now))
     )
-    _add_events(requests, Status.RUNNING, now, engine)
+    _add_events([request.pk for request in requests], Status.RUNNING, now, engine)
 
     choices = outputs.stored_choices([request.pk for request in requests])
     return [Claim(r, [choice for choice in choices[r.pk] if choice.finish_reason is None]) for r in requests]
@@ -166,7 +167,7 @@ def append(engine: Process, batch: Sequence[Progress]) -> list[Progress]:
     if completed := [progress.claim.request for progress in new if progress.complete]:
         now = database.now()
         Request.objects.filter(pk__in=[r.pk for r in completed]).update(status=Status.COMPLETED, finished_at=now)
-        _add_events(completed, Status.COMPLETED, now)
+        _add_events([request.pk for request in completed], Status.COMPLETED, now)
 
     runs = [
         [p.claim.request.public_id, o.index, o.position, o.texts, o.marks if any(o.marks) else None, o.finish_reason]
@@ -235,29 +236,27 @@ def lose(running: RequestQuerySet, loss: str) -> list[str]:
 @transaction.atomic(savepoint=False)
 def requeue(running: RequestQuerySet, cause: str | None = None) -> list[str]:
     """Puts running requests back at the front of the queue, with the tokens that they have. Returns their ids."""
-    requests = list(_locked(running.filter(status=Status.RUNNING)).only("public_id"))
-    for some in database.in_batches(requests):
-        Request.objects.filter(pk__in=[request.pk for request in some]).update(
-            status=Status.QUEUED, engine=None, turn=0
-        )
-    if requests:
-        _add_events(requests, Status.QUEUED, database.now(), cause=cause)
+    ids = dict(_locked(running.filter(status=Status.RUNNING)).values_list("pk", "public_id"))
+    for pks in database.in_batches(list(ids)):
+        _with_pks(pks).update(status=Status.QUEUED, engine=None, turn=0)
+    if ids:
+        _add_events(ids, Status.QUEUED, database.now(), cause=cause)
         notices.send_on_commit(notices.ENGINES, {"type": "queued"})
-    return [request.public_id for request in requests]
+    return list(ids.values())
 
 
 @transaction.atomic(savepoint=False)
 def _end(requests: RequestQuerySet, status: str, finish_reason: str, **fields: Any) -> list[EndedRequest]:
-    live = list(_locked(requests.live()).only("public_id", "completion_tokens"))
+    live = list(_locked(requests.live()).values_list("pk", "public_id", "completion_tokens"))
     now = database.now()
     all_ended: list[EndedRequest] = []
     for some in database.in_batches(live):
-        ended = {request.pk: EndedRequest(request.public_id, request.completion_tokens, {}) for request in some}
-        Request.objects.filter(pk__in=ended).update(status=status, finished_at=now, **fields)
+        ended = {pk: EndedRequest(public_id, tokens, {}) for pk, public_id, tokens in some}
+        _with_pks(list(ended)).update(status=status, finished_at=now, **fields)
         for pk, index, count in outputs.finish_open_choices(list(ended), finish_reason):
             ended[pk].choices[index] = count
-        _add_events(some, status, now)
-        ids = [request.public_id for request in some]
+        _add_events(ended, status, now)
+        ids = [request.public_id for request in ended.values()]
         notices.send_on_commit(notices.ENGINES, {"type": "ended", "ids": ids})
         notices.send_on_commit(notices.SUBSCRIBERS, {"type": "progress", "runs": [], "ended": ids})
         all_ended += ended.values()
@@ -277,6 +276,11 @@ def _change_or_split(
     return [result for half in halves for result in _change_or_split(change, requests, half)]
 
 
+def _with_pks(pks: Sequence[int]) -> RequestQuerySet:
+    """Given the list itself, the ORM would take longer over thousands of values than the database does."""
+    return Request.objects.filter(pk__in=RawSQL(database.placeholders(pks), pks))
+
+
 def _locked(requests: RequestQuerySet) -> RequestQuerySet:
     return requests.select_related(None).select_for_update(no_key=True, of=("self",)).order_by(database.unindexed("pk"))
 
@@ -294,11 +298,11 @@ def _lock_attempts(engine: Process, pks: list[int]) -> dict[tuple[int, int], int
 
 
 def _add_events(
-    requests: Sequence[Request], kind: str, at: datetime, engine: Process | None = None, cause: str | None = None
+    requests: Iterable[int], kind: str, at: datetime, engine: Process | None = None, cause: str | None = None
 ) -> None:
     cause = Event._meta.get_field("cause").get_prep_value(cause)
-    moment = connection.ops.adapt_datetimefield_value(at)
+    event = str(kind), connection.ops.adapt_datetimefield_value(at), engine and engine.pk, cause
     database.write_rows(
         f"INSERT INTO {Event._meta.db_table} (request_id, kind, at, engine_id, cause) {{values}}",
-        [(request.pk, str(kind), moment, engine and engine.pk, cause) for request in requests],
+        [(pk, *event) for pk in requests],
     )

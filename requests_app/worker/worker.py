@@ -4,9 +4,11 @@ import logging
 import time
 from collections import deque
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from django.db import DatabaseError, InterfaceError
 from django.db.models.functions import Coalesce, Now
 
 from inference.interface.errors import SequenceError
@@ -75,8 +77,9 @@ class Worker:
         """It has a thread of its own, since it may end thousands of requests, and no flush should wait for that."""
         while not self._shutdown.due:
             time.sleep(BEAT_SECONDS)
-            with database.tolerating("Housekeeping"):
-                database.retry_until_available(self._heartbeat.run_housekeeping)
+            with suppress(DatabaseError, InterfaceError), database.tolerating("Housekeeping"):  # `run` logs an outage
+                database.refresh()
+                self._heartbeat.run_housekeeping()
 
     def run(self) -> None:
         """Runs until it has been asked to stop, and its requests have ended or the time to drain is up."""
@@ -202,12 +205,12 @@ class Worker:
 
     def _claim_one(self, claimable: RequestQuerySet, capacity: Capacity) -> list[Claim]:
         """Tries the first requests one at a time, and fails those that cannot be claimed."""
-        self._mailbox.worker_wake.set()  # the others are claimed in the next rounds
         first = claimable.order_by("-losses", "priority", "turn", "pk").values_list("pk", flat=True)
         for pk in first[: max(0, capacity.sequences) + queue.EXTRA_CANDIDATES]:
             alone = Request.objects.filter(pk=pk)
             with database.tolerating("Claiming one request") as errors:
                 if claimed := transitions.claim(self.row, capacity, alone):
+                    self._mailbox.worker_wake.set()  # the others are claimed in the next rounds
                     return claimed
             if errors and not transitions.fail_as_faulty(alone.queued()):
                 self._stuck.add(pk)

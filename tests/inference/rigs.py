@@ -8,7 +8,7 @@ import torch
 from benchmarks.models import tiny
 from inference.models.runner import Sizes
 from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
-from inference.scheduler.scheduler import Span
+from inference.scheduler.plan import Span
 
 VOCABULARY = 203
 SIZES = Sizes(max_length=512, max_sequences=8, step_tokens=1024, cache_tokens=2048)

@@ -13,7 +13,7 @@ from requests_app.auth.callers import Caller
 from requests_app.core.supervision import Shutdown
 from requests_app.lifecycle import outputs, transitions
 from requests_app.lifecycle.changes import AbortCause
-from requests_app.models import Request
+from requests_app.models import Chunk, Request
 from requests_app.worker import model_loop
 from requests_app.worker import worker as worker_module
 from requests_app.worker.model_loop import EngineMailbox, ModelLoop
@@ -104,10 +104,8 @@ def test_a_failed_flush_is_retried_and_loses_nothing(world, rig, monkeypatch):
     assert Request.objects.get().completion_tokens == 2
     rig.step()
     request = Request.objects.get()
-    assert (request.status, *outputs.read_ids(list(request.choices.all())).values()) == (
-        "completed",
-        sequence.tokens[3:],
-    )
+    stored = [token for data in Chunk.objects.order_by("first").values_list("data", flat=True) for token in data["ids"]]
+    assert (request.status, stored) == ("completed", sequence.tokens[3:])
 
 
 def test_the_model_pauses_while_nothing_can_be_written(world, rig, monkeypatch):
