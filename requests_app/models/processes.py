@@ -4,8 +4,8 @@ from typing import Self
 
 from django.conf import settings
 from django.db import models
+from django.db.models.expressions import RawSQL
 from django.db.models.functions import Coalesce, Concat, Now
-from django.db.models.lookups import Exact
 
 from requests_app.models.fields import AnyTextField, JsonTextField
 
@@ -133,11 +133,9 @@ class Process(models.Model):
         same_weights = models.Q(revision=self.revision_id)
         if self.context is None or self.features is None:
             return same_weights
-        fits = models.Q(context_needed__lte=self.context) | models.Q(
-            context_needed=None, prompt_tokens__lt=self.context
-        )
-        lacks_nothing = Exact(models.F("features_needed").bitand(~self.features), 0)
-        return same_weights & fits & (models.Q(features_needed=None) | models.Q(lacks_nothing))
+        # Raw SQL, because the ORM would add a millisecond to every claim.
+        fits = "COALESCE(context_needed, prompt_tokens + 1) <= %s AND (COALESCE(features_needed, 0) & %s) = 0"
+        return same_weights & models.Q(RawSQL(fits, [self.context, ~self.features], models.BooleanField()))
 
     @property
     def shown_state(self) -> str:

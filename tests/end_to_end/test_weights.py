@@ -1,0 +1,79 @@
+"""What answered a request, across restarts and beside other engines."""
+
+from pathlib import Path
+
+import pytest
+
+from benchmarks.models import save_tiny
+from benchmarks.services import until
+from tests.harness.hub import FIRST, MODEL, SECOND, Hub
+from tests.harness.site import FAKE_MODEL, post_events
+
+LONG_PROMPT = {"prompt": [5] * 200, "max_tokens": 2}
+
+
+def complete(client, body):
+    reply = client.post("/v1/completions", json=body)
+    assert reply.status_code == 200, reply.text
+    return reply.json()
+
+
+def test_a_record_its_engine_and_its_replies_name_the_same_weights(site, ana):
+    reply = complete(ana, LONG_PROMPT)
+    chunks = post_events(
+        ana, "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+    )
+    assert {chunk["system_fingerprint"] for chunk in chunks[:-1]} == {reply["system_fingerprint"]}
+    assert reply["system_fingerprint"].startswith("fp_")
+    assert ana.record(reply["id"])["weights"] == site.engine()["weights"]
+    assert site.engine()["weights"].startswith("fingerprint ")
+
+
+@pytest.mark.slow
+def test_a_smaller_engine_comes_and_goes_and_cuts_nothing_short(own_site):
+    client = own_site.serve_fake().operator
+    small = own_site.start_engine(FAKE_MODEL, "--max-model-len=64")
+    until(lambda: [engine["state"] for engine in own_site.engines()] == ["ready", "ready"])
+    ids = [client.background(prompt=[5] * length, max_tokens=80, ignore_eos=True) for length in [5, 200] * 10]
+    assert {client.ended(each)["completion_tokens"] for each in ids} == {80}
+    small.terminate()
+    small.wait()
+    assert complete(client, LONG_PROMPT)["usage"]["prompt_tokens"] == 200
+
+
+@pytest.fixture
+def hub(tmp_path):
+    folders = [Path(save_tiny(tmp_path / str(seed), seed=seed, max_position_embeddings=2**17)) for seed in (1, 2)]
+    first, second = ({path.name: path.read_bytes() for path in folder.iterdir()} for folder in folders)
+    with Hub(tmp_path, {FIRST: first, SECOND: second}) as hub:
+        yield hub
+
+
+@pytest.mark.slow
+def test_a_restart_keeps_its_commit_until_the_operator_pulls(own_site, hub):
+    own_site.environment |= hub.variables
+    client = own_site.serve(MODEL).operator
+    before, request_id = complete(client, LONG_PROMPT), client.start_endless()
+    hub.refs["main"] = SECOND
+    for attempt, hub.is_down in (2, False), (3, True):
+        own_site.child("engine").kill()
+        client.grows(request_id, attempts=attempt)
+    assert own_site.engine()["weights"] == client.record(request_id)["weights"] == f"commit {FIRST}"
+    client.abort(request_id)
+    assert "Cannot pull" in own_site.run("pull", f"--model={MODEL}").stderr
+
+    hub.is_down = False
+    assert f"from commit {FIRST} to {SECOND}" in own_site.run("pull", f"--model={MODEL}").stdout
+    own_site.child("engine").kill()
+    until(lambda: [engine["weights"] for engine in own_site.engines()] == [f"commit {SECOND}"])
+    assert complete(client, LONG_PROMPT)["system_fingerprint"] != before["system_fingerprint"]
+    assert client.record(before["id"])["weights"] == f"commit {FIRST}"
+
+
+@pytest.mark.slow
+def test_an_unreadable_quantization_is_refused_before_its_weights_are_downloaded(own_site, hub):
+    hub.commits[SECOND]["hf_quant_config.json"] = b"{}"
+    ran = own_site.run("serve", "--port=0", f"--model={MODEL}", f"--revision={SECOND}", **hub.variables)
+    assert (ran.returncode, "see hf_quant_config.json" in ran.stderr) == (1, True)
+    assert "config.json" in hub.downloaded
+    assert "model.safetensors" not in hub.downloaded
