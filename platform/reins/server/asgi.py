@@ -69,7 +69,7 @@ class Application:
         scope["cleanup"].enter_context(request.body)
         headers = dict(scope["headers"])
         if _HEALTH.fullmatch(path) or path.startswith(self._static_path):  # these need no credentials, and no database
-            owner, turn = ANONYMOUS, await Turn.take(budgets.turns, path.split("/")[1])
+            owner, turn = ANONYMOUS, await Turn.take(budgets.few_turns, "/" + path.split("/")[1])
         else:
             owner = await owners.identify(headers)
             request.connection.assign(owner)
@@ -125,4 +125,4 @@ def without_prefix(path: str) -> str:
 
 
 async def _take_turn(owner: Owner, account: Hashable) -> Turn:
-    return await Turn.take(budgets.anonymous_turns if owner == ANONYMOUS else budgets.turns, account)
+    return await Turn.take(budgets.few_turns if owner == ANONYMOUS else budgets.turns, account)

@@ -5,7 +5,6 @@ Their tests notice when one of those changes.
 """
 
 import asyncio
-import heapq
 import logging
 import resource
 import socket
@@ -19,15 +18,18 @@ from typing import Any
 from django.conf import settings
 from twisted.internet import tcp
 
-from reins.server.budgets import MEGABYTE, SMALL_BYTES
+from reins.server.budgets import MEGABYTE
 from reins.server.owners import ANONYMOUS, Owner
+from requests_app.core.fair_queue import FairQueue
 
 MAX_CONNECTIONS = 12_000
 MAX_ANONYMOUS = 4000  # connections that are idle, or whose call has no valid credentials, or none yet
 MAX_CONGESTED = 1000
 CONGESTED_BYTES = 2**16  # a connection is congested while more than this is unsent
 SHARED_UNSENT_BYTES = 16 * MEGABYTE  # the congested connections divide this among them
+READ_BYTES = 2**12  # of unknown content, which may be 700 chunks or frames
 LARGE_READ_BYTES = 2**18
+MANY_PIECES = 64  # a connection whose last read had more chunks or frames than this is read slowly
 READ_SECONDS = 0.005  # how long the event loop reads and parses before it does its other work
 _TCP_INFO = struct.Struct("2xB53xI")  # two fields of Linux's tcp_info: retransmits, and milliseconds since the last ACK
 
@@ -43,7 +45,8 @@ class Connections:
         self.all: set[Connection] = set()
         self.by_owner: defaultdict[Owner, OrderedDict[Connection, None]] = defaultdict(OrderedDict)
         self.congested: OrderedDict[Connection, None] = OrderedDict()
-        self.reads = ReadScheduler()
+        self.reads, self.costly_reads = ReadQueue(), ReadQueue(rest=4)
+        self.read_seconds = 0.0  # since a read last waited in a queue
 
     def make_space(self) -> None:
         """Drops the oldest connection of whoever has the most, so that nobody can keep a newcomer out."""
@@ -57,45 +60,48 @@ class Connections:
             connection.drop_if_dead()
 
 
-class ReadScheduler:
-    """Spreads reading over the event loop's iterations, and reads last from the connections that cost most to parse.
+class ReadQueue:
+    """Connections that wait to be read. Users share the time, and the event loop does its other work in between."""
 
-    A few kilobytes of one-byte chunks or empty frames take milliseconds, and a client can send them on many sockets.
-    """
+    def __init__(self, rest: float = 0) -> None:
+        """After reading for a while, it pauses for `rest` times as long."""
+        self._rest = rest
+        self._waiting: FairQueue[Connection] = FairQueue()
+        self._is_scheduled = False
 
-    def __init__(self) -> None:
-        self.spent = 0.0
-        self._waiting: list[tuple[float, int, Connection]] = []
-        self._is_serving = False
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
 
-    @property
-    def is_busy(self) -> bool:
-        return not self._is_serving and (self.spent > READ_SECONDS or bool(self._waiting))
-
-    def defer(self, connection: "Connection") -> None:
-        if not self._waiting and not self._is_serving:
-            asyncio.get_running_loop().call_soon(self._serve)
+    def add(self, connection: "Connection") -> None:
         connection.hold("turn")
-        heapq.heappush(self._waiting, (time.monotonic() + 100 * connection.read_seconds, id(connection), connection))
+        self._waiting.push(connection.last_user, connection)
+        if not self._is_scheduled:
+            self._is_scheduled = True
+            asyncio.get_running_loop().call_soon(self._serve)
 
     def _serve(self) -> None:
-        self.spent, self._is_serving = 0.0, True
-        while self._waiting and self.spent <= READ_SECONDS:
-            heapq.heappop(self._waiting)[-1].take_turn()
-        self._is_serving = False
-        if self._waiting:
-            asyncio.get_running_loop().call_soon(self._serve)
+        spent = 0.0
+        while spent <= READ_SECONDS and (found := self._waiting.pop()):
+            started = time.monotonic()
+            found[1].take_turn()
+            self._waiting.charge(found[0], seconds := time.monotonic() - started)
+            spent += seconds
+        self._is_scheduled = spent > 0
+        if self._is_scheduled:
+            asyncio.get_running_loop().call_later(self._rest * spent, self._serve)
 
 
 class Connection(tcp.Server):
-    bufferSize = SMALL_BYTES  # the size of the next read
+    bufferSize = READ_BYTES  # the size of the next read
 
     def __init__(self, connections: Connections, *arguments: Any) -> None:
         self.owner = ANONYMOUS
-        self.read_seconds = 0.0  # what the last read cost
+        self.last_user = ANONYMOUS.user  # it outlasts a call, since the next one is read before its owner is known
+        self.pieces = 0  # how many chunks or frames the last read had
         self.backlog: Callable[[], None] | None = None  # parses what was read earlier, in place of the next read
         self._connections = connections
         self._holds: set[str] = set()  # the reasons not to read
+        self._has_turn = False
         self._is_wanted = False  # whether Twisted would read
         self._has_sent = asyncio.Event()
         self._sent_at = time.monotonic()
@@ -113,6 +119,7 @@ class Connection(tcp.Server):
             del self._connections.by_owner[self.owner][self]
             self._connections.by_owner[owner][self] = None
             self.owner = owner
+            self.last_user = self.last_user if owner == ANONYMOUS else owner.user
 
     # Reading
 
@@ -129,18 +136,19 @@ class Connection(tcp.Server):
         if reason in self._holds:
             self._holds.remove(reason)
             if self._should_read and self.backlog:
-                self._connections.reads.defer(self)
+                self._wait_for_turn()
             elif self._should_read:
                 super().startReading()
 
-    def expect(self, size: int, least: int = SMALL_BYTES) -> None:
+    def expect(self, size: int) -> None:
         """Sizes the next read. `size` is how many bytes are known to need no parsing."""
-        self.bufferSize = max(least, min(size, LARGE_READ_BYTES))
+        self.bufferSize = max(READ_BYTES, min(size, LARGE_READ_BYTES))
 
     def take_turn(self) -> None:
         self._holds.discard("turn")
         if self._should_read:
             super().startReading()
+            self._has_turn = True
             self.reactor._readOrWrite(self, True)  # type: ignore[attr-defined]
 
     def startReading(self) -> None:
@@ -153,15 +161,17 @@ class Connection(tcp.Server):
         super().stopReading()
 
     def doRead(self) -> Any:
-        reads = self._connections.reads
-        if reads.is_busy:
-            return reads.defer(self)
-        read, self.backlog, started = self.backlog or super().doRead, None, time.monotonic()
-        try:
-            return read()
-        finally:
-            self.read_seconds = time.monotonic() - started
-            reads.spent += self.read_seconds
+        shared, had_turn, self._has_turn = self._connections, self._has_turn, False
+        if not had_turn and (shared.reads or shared.read_seconds > READ_SECONDS or self.pieces > MANY_PIECES):
+            return self._wait_for_turn()
+        read, started = self.backlog or super().doRead, time.monotonic()
+        self.backlog, self.pieces = None, 0
+        result = read()
+        shared.read_seconds = 0 if had_turn else shared.read_seconds + time.monotonic() - started
+        return result
+
+    def _wait_for_turn(self) -> None:
+        (self._connections.costly_reads if self.pieces > MANY_PIECES else self._connections.reads).add(self)
 
     @property
     def _should_read(self) -> bool:

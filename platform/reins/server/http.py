@@ -13,7 +13,7 @@ from twisted.web import http
 
 from reins.server import budgets, owners
 from reins.server.budgets import SMALL_BYTES
-from reins.server.connections import Connection
+from reins.server.connections import LARGE_READ_BYTES, Connection
 from requests_app.core.claims import Claim
 from requests_app.core.errors import ApiError
 
@@ -39,11 +39,16 @@ class Body(BytesIO):
 
 
 class Request(WebRequest):
+    transport: Any
     body: Body
     refusal: ApiError | None = None  # why its body was not read
 
     def gotLength(self, length: int | None) -> None:
         self.content: BytesIO = Body()  # Twisted would use a temporary file, which nothing bounds
+
+    def handleContentChunk(self, data: bytes) -> None:
+        self.transport.pieces += 1
+        self.content.write(data)
 
     def process(self) -> Any:
         """Daphne would copy the body twice, so it sees an empty one. The application gets `body` itself."""
@@ -112,9 +117,9 @@ class Channel(http.HTTPChannel):
         received = request.content.tell()
         if received > settings.REINS_MAX_BODY_BYTES:  # it came in chunks
             self._go_on_without_body(received)
-        elif self._claiming:
-            self.transport.expect((self.length or 0) - received)
-        elif (self.length or received) > SMALL_BYTES:
+            return
+        self.transport.expect(self.length - received if self.length else getattr(self._transferDecoder, "length", 0))
+        if not self._claiming and (self.length or received) > SMALL_BYTES:
             self.transport.hold("body")
             self._claiming = asyncio.create_task(self._claim(request))
 
@@ -123,7 +128,7 @@ class Channel(http.HTTPChannel):
         body = self.requests[-1].content
         if body.claim:
             body.claim.shrink(body.tell())
-        self.transport.expect(0)
+        self.transport.expect(LARGE_READ_BYTES if self._discarding else 0)
         super().allContentReceived()
 
     def requestDone(self, request: Any) -> None:
@@ -141,6 +146,7 @@ class Channel(http.HTTPChannel):
         if len(self._dataBuffer[0]) > PIPELINED_BYTES:
             self._dataBuffer, self._discarding = [], True
             self.requests[-1].setHeader(b"Connection", b"close")
+            self.transport.expect(LARGE_READ_BYTES)
 
     async def _claim(self, request: Request) -> None:
         owner = await owners.identify({n.lower(): v[-1] for n, v in request.requestHeaders.getAllRawHeaders()})

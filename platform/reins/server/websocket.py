@@ -16,7 +16,6 @@ from requests_app.core.claims import Claim
 from requests_app.core.errors import ApiError
 
 TRY_AGAIN_LATER = 1013  # the close code
-READ_BYTES = 2**12  # this many bytes can hold 700 frames
 UNREAD_MESSAGES = 4
 
 
@@ -30,7 +29,6 @@ class WebSocket(WebSocketProtocol):
         self._turn: Turn | None = None
         # Dropping the connection at once would lose the close code, and the client may still be sending its message.
         self.failByDrop, self.closeHandshakeTimeout = False, LINGER_SECONDS
-        self.connection.expect(0, READ_BYTES)
         super().connectionMade()
 
     async def receive(self) -> dict[str, Any]:
@@ -43,7 +41,7 @@ class WebSocket(WebSocketProtocol):
             self.connection.release("unread")
         message = await self.application_queue.get()
         if message["type"] == "websocket.receive":
-            self._turn = await Turn.take(budgets.turns, (self.connection.owner, "messages"))
+            self._turn = await Turn.take(budgets.few_turns, (self.connection.owner, "messages"))
         return message
 
     def refuse(self, error: ApiError) -> None:
@@ -71,8 +69,12 @@ class WebSocket(WebSocketProtocol):
             return False
         has_more = super().processData()
         frame = self.current_frame
-        self.connection.expect(frame.length - self.current_frame_masker.pointer() if frame else 0, READ_BYTES)
+        self.connection.expect(frame.length - self.current_frame_masker.pointer() if frame else 0)
         return has_more
+
+    def onFrameBegin(self) -> None:
+        self.connection.pieces += 1
+        super().onFrameBegin()
 
     def onMessageFrameBegin(self, length: int) -> None:
         super().onMessageFrameBegin(length)  # it closes the socket if the message is too big

@@ -109,26 +109,28 @@ def test_a_connection_is_read_only_when_neither_twisted_nor_any_reason_forbids_i
     assert is_read()
 
 
-def test_costly_connections_are_read_one_at_a_time_and_after_a_cheap_one(connect):
+@pytest.mark.parametrize("pieces", [0, 1000], ids=["many connections", "many pieces"])
+def test_a_flood_is_read_a_little_at_a_time_and_a_neighbour_does_not_wait_for_it(connect, pieces):
     order = []
 
-    def reader(name, seconds):
+    def reader(user, pieces):
         connection = connect()
-        connection.read_seconds = 100 * seconds
-        connection.protocol.dataReceived = lambda data: (order.append(name), time.sleep(seconds))
+        connection.assign(Owner(user))
+        connection.pieces = pieces
+        connection.protocol.dataReceived = lambda data: (order.append(user), time.sleep(connections.READ_SECONDS))
         connection.peer.sendall(b"x")
         return connection
 
     async def iterate():
-        for connection in [*(reader("costly", 2 * connections.READ_SECONDS) for _ in range(3)), reader("cheap", 0)]:
+        for connection in [*(reader("flood", pieces) for _ in range(5)), reader("neighbour", 0)]:
             connection.doRead()
-        while order.count("costly") < 3:
+        while order.count("flood") < 5:
             order.append("other work")
             await asyncio.sleep(0)
 
     asyncio.run(iterate())
-    assert [name for name in order if name != "other work"] == ["costly", "cheap", "costly", "costly"]
-    assert "costly costly" not in " ".join(order)
+    assert order[: order.index("neighbour")].count("flood") <= 2
+    assert "flood flood" not in " ".join(order)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's tcp_info")

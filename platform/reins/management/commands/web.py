@@ -1,6 +1,8 @@
+import ctypes
 import logging
 import resource
 import socket
+import sys
 from argparse import SUPPRESS, ArgumentParser
 from contextlib import suppress
 from typing import Any
@@ -17,6 +19,8 @@ from requests_app.core import database
 from requests_app.management import base
 from requests_app.models import Secret
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 log = logging.getLogger(__name__)
 
 
@@ -29,6 +33,7 @@ class Command(base.Command):
 
     def handle(self, *args: Any, **options: Any) -> None:
         _raise_open_file_limit()
+        _return_large_blocks()
         is_supervised = options["socket"] is not None
         if not is_supervised:
             _prepare()
@@ -71,3 +76,10 @@ def _raise_open_file_limit() -> None:
     for limit in (max(soft, 10_240), hard):  # macOS may refuse its own hard limit, and then the first one stays
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+
+
+def _return_large_blocks() -> None:
+    """By default glibc keeps freed blocks of up to 32 MiB, for each thread, so large bodies would add up."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 2**22)
