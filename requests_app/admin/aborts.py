@@ -43,7 +43,9 @@ def by_form(http: HttpRequest, back: str) -> HttpResponse:
     if not http.GET and http.method == "GET":
         return render(http, "confirm_abort", title=title, opts=Request._meta, selector_form=form)
     given: dict[str, Any] = {name: form.cleaned_data[name] for name in http.GET}
-    return by_selector(http, Selector(**given), title, back, selector_form=form)
+    selector, caller = Selector(**given), caller_of(http)
+    unknown = selector.unknown_names(None if caller.can("abort_request") else caller.user.pk)
+    return by_selector(http, selector, title, back, selector_form=form, unknown=unknown)
 
 
 def by_selector(http: HttpRequest, selector: Selector, title: str, back: str, **page: Any) -> HttpResponse:
@@ -109,6 +111,7 @@ def _confirm(
 def report(stopped: list[EndedRequest]) -> str:
     if not stopped:
         return "Nothing was aborted: none of those requests was still live."
-    named = ", ".join(f"{each.public_id} ({each.completion_tokens} tokens)" for each in stopped[:LISTED])
+    counts = {each.public_id: each.completion_tokens for each in stopped[:LISTED]}
+    named = ", ".join(f"{public_id} ({count} token{pluralize(count)})" for public_id, count in counts.items())
     more = f", and {len(stopped) - LISTED} more" if len(stopped) > LISTED else ""
     return f"Aborted {len(stopped)} request{pluralize(len(stopped))}: {named}{more}."

@@ -7,6 +7,7 @@ To subscribers:  {"type": "progress", "runs": [[id, index, first, texts, marks, 
 """
 
 import asyncio
+import json
 import logging
 import threading
 from collections.abc import AsyncIterator
@@ -19,6 +20,9 @@ from django.db import transaction
 ENGINES = "engines"
 SUBSCRIBERS = "followers"  # Processes of earlier releases use this group name, so it must not change.
 POLL_SECONDS = 0.5  # how often a web process reads the database, in case a notice was lost
+RELISTEN_SECONDS = 10
+NOTICE_BYTES = 128 * 1024  # as JSON
+MAX_PARTS = 8  # of one notice; by default, Linux queues ten for a socket
 
 log = logging.getLogger(__name__)
 _sending = threading.Lock()
@@ -31,8 +35,14 @@ def send_on_commit(group: str, notice: dict[str, Any]) -> None:
 
 async def listen(group: str) -> AsyncIterator[dict[str, Any]]:
     layer = get_channel_layer()
-    channel = await layer.new_channel()
-    await layer.group_add(group, channel)
+    while True:
+        try:
+            channel = await layer.new_channel()
+            await layer.group_add(group, channel)
+            break
+        except OSError as error:  # as on a full disk
+            log.warning("Cannot listen for notices, and polls meanwhile: %s", error)
+            await asyncio.sleep(RELISTEN_SECONDS)
     try:
         while True:
             yield await layer.receive(channel)
@@ -40,9 +50,30 @@ async def listen(group: str) -> AsyncIterator[dict[str, Any]]:
         await layer.group_discard(group, channel)
 
 
+def split(notice: dict[str, Any]) -> list[dict[str, Any]]:
+    """Spreads a large notice's lists over several. What still does not fit is left out, and that is the largest."""
+    if len(json.dumps(notice)) <= NOTICE_BYTES:
+        return [notice]
+    lists = [name for name, value in notice.items() if isinstance(value, list)]
+    empty = json.dumps(notice | {name: [] for name in lists})
+    items = [(len(json.dumps(item)) + len(", "), name, item) for name in lists for item in notice[name]]
+    parts: list[dict[str, Any]] = []
+    space = 0
+    for size, name, item in sorted(items, key=lambda each: each[0]):
+        if size > space:
+            space = NOTICE_BYTES - len(empty)
+            if size > space or len(parts) == MAX_PARTS:
+                break
+            parts.append(json.loads(empty))
+        parts[-1][name].append(item)
+        space -= size
+    return parts
+
+
 def _send(group: str, notice: dict[str, Any]) -> None:
     try:
         with _sending:
-            _loop.run_until_complete(get_channel_layer().group_send(group, notice))
+            for part in split(notice):
+                _loop.run_until_complete(get_channel_layer().group_send(group, part))
     except Exception as error:
         log.warning("Could not send a notice to the group %r, which will find out by polling: %s", group, error)

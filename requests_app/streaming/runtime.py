@@ -60,6 +60,10 @@ class WebRuntime:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """On leaving, it aborts the foreground requests that are still live, and tells their clients."""
+        if not self.has_started:
+            await self.try_to_start()
+            if self.write_error:
+                raise self.write_error
         async with asyncio.TaskGroup() as group:
             loops = self.broker.listen, self.broker.poll, self.watcher.run, self._beat, self._reconcile, self._clean_up
             tasks = [group.create_task(loop()) for loop in loops]

@@ -20,7 +20,7 @@ from channels.layers import BaseChannelLayer
 
 from reins.environment import data_folder_errors
 
-MESSAGE_BYTES = 128 * 1024
+MESSAGE_BYTES = 128 * 1024  # no less than a notice may have
 OPEN_FILES = Path("/proc/self/fd")
 
 
@@ -29,7 +29,8 @@ class LocalChannelLayer(BaseChannelLayer):
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        self._sender = _datagram_socket()
+        # What a reader has not taken counts against the socket that sent it, so each reader has a sender of its own.
+        self._senders: dict[str, socket.socket] = {}
         self._readers: dict[str, socket.socket] = {}
         with data_folder_errors(f"create a socket in {folder}"):
             folder.mkdir(mode=0o700, exist_ok=True)
@@ -41,12 +42,17 @@ class LocalChannelLayer(BaseChannelLayer):
 
     async def new_channel(self, prefix: str = "channel") -> str:
         channel = f"{prefix}.{secrets.token_hex(6)}"
-        self._readers[channel] = _datagram_socket()
-        self._readers[channel].bind(str(self._folder / channel))
+        reader = _datagram_socket()
+        reader.bind(str(self._folder / channel))
+        self._readers[channel] = reader
         return channel
 
     async def receive(self, channel: str) -> dict[str, Any]:
-        return json.loads(await asyncio.get_running_loop().sock_recv(self._readers[channel], MESSAGE_BYTES))
+        while True:
+            data = await asyncio.get_running_loop().sock_recv(self._readers[channel], MESSAGE_BYTES)
+            with suppress(ValueError, RecursionError):  # it is not a message, and must not end the reader
+                if isinstance(message := json.loads(data), dict):
+                    return message
 
     async def group_add(self, group: str, channel: str) -> None:
         self.require_valid_group_name(group)
@@ -57,14 +63,19 @@ class LocalChannelLayer(BaseChannelLayer):
 
     async def group_send(self, group: str, message: dict[str, Any]) -> None:
         data = json.dumps(message).encode()
-        for name in os.listdir(self._folder):  # noqa: PTH208 (making Path objects would cost more than the send)
+        names = os.listdir(self._folder)  # noqa: PTH208 (making Path objects would cost more than the send)
+        for ended in self._senders.keys() - names:
+            self._senders.pop(ended).close()
+        for name in names:
             if name.startswith(f"{group}@") and len(data) <= MESSAGE_BYTES:
                 self._deliver(name.partition("@")[2], data)
 
     def _deliver(self, channel: str, data: bytes) -> None:
         with suppress(OSError):  # a full buffer is EAGAIN on Linux, and ENOBUFS on macOS
+            if channel not in self._senders:
+                self._senders[channel] = _datagram_socket()
             try:
-                self._sender.sendto(data, f"{self._folder}/{channel}")
+                self._senders[channel].sendto(data, f"{self._folder}/{channel}")
             except (ConnectionRefusedError, FileNotFoundError):  # the reader's process has ended
                 for path in [self._folder / channel, *self._folder.glob(f"*@{channel}")]:
                     path.unlink(missing_ok=True)

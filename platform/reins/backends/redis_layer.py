@@ -21,13 +21,14 @@ TIMEOUT_SECONDS = 2
 RETRY_SECONDS = 0.5
 IDLE_SECONDS = 10  # a subscription that is idle for this long is renewed, because a dead one looks the same
 MAX_UNSENT = 1000
+MAX_UNREAD = 250
 _FAILURES = (RedisError, OSError)  # a time-out is an OSError
 
 
 @dataclass
 class _Channel:
     groups: set[str] = field(default_factory=set)
-    messages: asyncio.Queue[dict[str, Any]] = field(default_factory=asyncio.Queue)
+    messages: asyncio.Queue[dict[str, Any]] = field(default_factory=lambda: asyncio.Queue(MAX_UNREAD))
     subscriber: asyncio.Task[None] | None = None
 
 
@@ -78,8 +79,9 @@ class RedisChannelLayer(BaseChannelLayer):
                 self._outage.end()
                 with suppress(TimeoutError):
                     while True:
-                        async with asyncio.timeout(IDLE_SECONDS):
-                            channel.messages.put_nowait(await redis.receive(name))
+                        with suppress(asyncio.QueueFull, ValueError):  # its reader is behind, or it is not JSON
+                            async with asyncio.timeout(IDLE_SECONDS):
+                                channel.messages.put_nowait(await redis.receive(name))
             except _FAILURES as error:
                 self._outage.begin(error)
                 await asyncio.sleep(RETRY_SECONDS)

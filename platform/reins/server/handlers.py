@@ -12,6 +12,7 @@ from django.core.handlers.exception import convert_exception_to_response
 from django.db import close_old_connections
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.middleware.security import SecurityMiddleware
+from django.urls import set_script_prefix
 from django.utils.cache import patch_vary_headers
 
 from reins.server import budgets
@@ -96,6 +97,7 @@ class PageHandler(Handler):
         return await self._signed_in.run_unchecked(self._compute, request)
 
     def _compute(self, request: HttpRequest) -> HttpResponseBase:
+        set_script_prefix(request.META["SCRIPT_NAME"])  # Django keeps it for each thread
         try:
             return self.get_response(request)
         finally:

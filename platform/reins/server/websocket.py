@@ -41,7 +41,9 @@ class WebSocket(WebSocketProtocol):
             self.connection.release("unread")
         message = await self.application_queue.get()
         if message["type"] == "websocket.receive":
-            self._turn = await Turn.take(budgets.few_turns, (self.connection.owner, "messages"))
+            # A closed socket has only a few messages left, and its requests are aborted once those are handled.
+            budget = budgets.few_turns if self.connection.is_open else budgets.turns
+            self._turn = await Turn.take(budget, (self.connection.owner, "messages"))
         return message
 
     def refuse(self, error: ApiError) -> None:

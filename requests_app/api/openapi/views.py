@@ -7,6 +7,7 @@ from django.contrib.auth.views import redirect_to_login
 from django.http import HttpResponse
 from django.middleware.csrf import get_token
 from django.template.loader import render_to_string
+from django.urls import set_script_prefix
 from rest_framework.response import Response
 
 from requests_app.api.base import ApiView
@@ -34,5 +35,6 @@ class ViewerView(ApiView):
     def handle_exception(self, error: Exception) -> Any:
         response, headers = super().handle_exception(error), self.request.headers
         if response.status_code == 401 and "text/html" in headers.get("Accept", "") and "Authorization" not in headers:
+            set_script_prefix(settings.REINS_PATH_PREFIX)  # Django keeps it for each thread
             return redirect_to_login(self.request.path, "admin:login")
         return response

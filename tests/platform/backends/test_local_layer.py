@@ -1,11 +1,15 @@
 import asyncio
 import errno
+import json
 import socket
 import stat
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
+from hypothesis import given
+from hypothesis import strategies as st
 
+from benchmarks.services import TIMEOUT
 from reins.backends import local_layer
 from reins.backends.local_layer import MESSAGE_BYTES, LocalChannelLayer
 
@@ -80,3 +84,30 @@ def test_the_files_of_a_dead_member_are_removed(tmp_path):
 
     asyncio.run(outlive())
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_reader_that_is_behind_costs_the_others_nothing(tmp_path):
+    async def flood():
+        stuck = [await member(tmp_path, "a") for _ in range(4)]
+        layer, channel = await member(tmp_path, "a")
+        for number in range(40):
+            await stuck[0][0].group_send("a", {"number": number, "padding": "x" * 100_000})
+            assert (await asyncio.wait_for(layer.receive(channel), TIMEOUT))["number"] == number
+
+    asyncio.run(flood())
+
+
+@given(
+    junk=st.lists(st.binary().filter(lambda data: b"{" not in data), max_size=3),
+    messages=st.lists(st.dictionaries(st.text(), st.text(st.characters()) | st.integers() | st.none()), max_size=5),
+)
+def test_any_messages_arrive_whole_and_in_order_whatever_else_is_sent(tmp_path_factory, junk, messages):
+    async def exchange():
+        layer, channel = await member(tmp_path_factory.mktemp("layer"), "a")
+        for data in junk:
+            layer._deliver(channel, data)
+        for message in messages:
+            await layer.group_send("a", message)
+        return [await layer.receive(channel) for _ in messages]
+
+    assert asyncio.run(exchange()) == json.loads(json.dumps(messages))
