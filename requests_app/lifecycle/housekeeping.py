@@ -2,6 +2,7 @@
 
 import logging
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from django.db import transaction
@@ -11,9 +12,10 @@ from django.db.models.functions import Now
 from requests_app.core import database, limits
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle import transitions
-from requests_app.lifecycle.changes import AbortCause
+from requests_app.lifecycle.changes import AbortCause, EndedRequest
 from requests_app.models import BrowserToken, IdempotencyKey, ModelRevision, Process, Reading, Request
 from requests_app.models.processes import RESTART_TIME, ProcessQuerySet
+from requests_app.models.requests import RequestQuerySet
 
 READINGS_KEPT = timedelta(hours=25)
 
@@ -22,7 +24,7 @@ log = logging.getLogger(__name__)
 
 def abort_overdue() -> None:
     overdue = Request.objects.live().filter(deadline__lte=database.now())
-    if overdue.exists() and (aborted := transitions.abort(overdue, AbortCause(Request.Reason.TIMEOUT))):
+    if aborted := _abort(overdue, Request.Reason.TIMEOUT):
         log.info("Timed out: aborted %s", " ".join(request.public_id for request in aborted))
 
 
@@ -38,9 +40,11 @@ def release(processes: ProcessQuerySet, loss: str | None = None) -> None:
                 continue
             if process.kind == Process.Kind.ENGINE:
                 running, outcome = Request.objects.running_on(process), "back in the queue"
-                ids = transitions.lose(running, loss) if loss else transitions.requeue(running)
+                ids = transitions.separately(
+                    partial(transitions.lose, loss=loss) if loss else transitions.requeue, running
+                )
             else:
-                aborted = transitions.abort(Request.objects.held_by(process), AbortCause(Request.Reason.DISCONNECT))
+                aborted = _abort(Request.objects.held_by(process), Request.Reason.DISCONNECT)
                 ids, outcome = [request.public_id for request in aborted], "aborted"
         if ids:
             log.warning("%s %s; %s: %s", process, loss or "has stopped", outcome, " ".join(ids))
@@ -64,9 +68,9 @@ def fail_unservable() -> None:
         living = set(engines.living().filter(model=revision.name).values_list("revision", flat=True))
         if living and living.isdisjoint({revision.pk, None}):  # None: it is loading, perhaps these very weights
             message = f"Other weights are now served as {revision.name}, so this request cannot go on. Send it again."
-            transitions.fail(queued, ApiError("model_unavailable", message, "model"))
+            _fail(queued, ApiError("model_unavailable", message, "model"))
         elif not engines.recent().filter(model=revision.name).exists() and queued.foreground().exists():
-            transitions.fail(queued.foreground(), no_engine(revision.name))
+            _fail(queued.foreground(), no_engine(revision.name))
 
 
 def forget_what_has_expired(most: int = 500) -> None:
@@ -83,3 +87,11 @@ def forget_what_has_expired(most: int = 500) -> None:
 
 def no_engine(model: str) -> ApiError:
     return ApiError("model_unavailable", f"No engine has served {model} for {RESTART_TIME.seconds} s.", "model")
+
+
+def _abort(requests: RequestQuerySet, reason: Request.Reason) -> list[EndedRequest]:
+    return transitions.separately(partial(transitions.abort, cause=AbortCause(reason)), requests)
+
+
+def _fail(requests: RequestQuerySet, error: ApiError) -> None:
+    transitions.separately(partial(transitions.fail, error=error), requests)

@@ -107,7 +107,8 @@ class WebRuntime:
     def _beat_once(self) -> None:
         with database.circuit_breaker.testing():
             self._heartbeat.beat()
-            self._heartbeat.run_housekeeping()
+            with database.tolerating("Housekeeping"):
+                self._heartbeat.run_housekeeping()
 
     async def _reconcile(self) -> None:
         while True:
@@ -118,7 +119,7 @@ class WebRuntime:
     async def _clean_up(self) -> None:
         while True:
             has_more = False
-            with suppress(DatabaseError):
+            with suppress(DatabaseError), database.tolerating("Cleaning up"):
                 has_more = await _settle() | await _blank_old_texts()
             # Even with more to do it pauses, since other processes need the database's lock too.
             await asyncio.sleep(0.02 if has_more else CLEANUP_SECONDS)

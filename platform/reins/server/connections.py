@@ -53,7 +53,8 @@ class Connections:
         if len(self.by_owner[ANONYMOUS]) >= MAX_ANONYMOUS:
             next(iter(self.by_owner[ANONYMOUS])).abortConnection()
         elif len(self.all) >= self._most:
-            next(iter(max(self.by_owner.values(), key=len))).drop(f"had the most of {self._most} connections")
+            most = max(self.by_owner.values(), key=len)
+            next(iter(most)).drop(f"had the most of {self._most} connections")
 
     def drop_dead(self) -> None:
         for connection in list(self.all):
@@ -149,7 +150,7 @@ class Connection(tcp.Server):
         if self._should_read:
             super().startReading()
             self._has_turn = True
-            self.reactor._readOrWrite(self, True)  # type: ignore[attr-defined]
+            self.reactor._readOrWrite(self, True)
 
     def startReading(self) -> None:
         self._is_wanted = True
@@ -234,7 +235,8 @@ class Connection(tcp.Server):
     def connectionLost(self, reason: Any) -> None:
         self._forget()
         super().connectionLost(reason)
-        self.dataBuffer, self._tempDataBuffer = b"", []  # reference cycles can keep this object for a long time
+        self.dataBuffer = b""  # reference cycles can keep this object for a long time
+        self._tempDataBuffer.clear()
 
     def _forget(self) -> None:
         self._connections.all.discard(self)

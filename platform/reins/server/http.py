@@ -81,6 +81,7 @@ class Channel(http.HTTPChannel):
 
     transport: Any
     length: int | None
+    _dataBuffer: list[bytes]
     _discarding = False  # nothing more is parsed, and the connection closes after the reply
     _claiming: asyncio.Task[None] | None = None
 

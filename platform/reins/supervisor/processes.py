@@ -148,5 +148,6 @@ class Supervisor:
 def _release(public_id: str, cause: str) -> None:
     """Records that a process has ended and frees its requests, without waiting for its heartbeat to expire."""
     row = Process.objects.filter(public_id=public_id, stopped_at=None)
-    database.retry_until_available(lambda: housekeeping.release(row, cause))
+    with database.tolerating("Releasing a process's requests"):
+        database.retry_until_available(lambda: housekeeping.release(row, cause))
     connection.close()

@@ -53,7 +53,7 @@ def _create_admin(password: str) -> User:
 def show_if_ready(url: str, engine_id: str) -> bool:
     ready = Process.objects.filter(public_id=engine_id, state=Process.State.READY)
     try:
-        engine = ready.select_related("revision").first()
+        engine = ready.first()
     except DatabaseError:
         engine = None
     connection.close()
@@ -89,7 +89,7 @@ def _show(url: str, engine: Process) -> None:
 
 def _curl(url: str, engine: Process, key: str) -> str:
     route, body = "completions", json.dumps({"prompt": "Once upon a time"})
-    if engine.revision and "chat" in engine.revision.card["features"]:
+    if engine.card and "chat" in json.loads(engine.card)["features"]:
         route = "chat/completions"
         body = json.dumps({"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 40})
     return f'curl {shlex.quote(f"{url}/v1/{route}")} -H "Authorization: Bearer {key}" -d {shlex.quote(body)}'

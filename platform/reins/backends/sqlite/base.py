@@ -17,6 +17,8 @@ FULL_BYTES = 2**20  # a disk with less than this free counts as full
 class _ErrorWrapper(DatabaseErrorWrapper):
     """SQLite reports a full disk as an I/O error, unless it was writing a page of the database."""
 
+    wrapper: "DatabaseWrapper"
+
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_FULL")):
             with suppress(OSError):
@@ -33,7 +35,7 @@ class DatabaseWrapper(base.DatabaseWrapper):
     """
 
     @cached_property
-    def wrap_database_errors(self) -> DatabaseErrorWrapper:  # type: ignore[override]
+    def wrap_database_errors(self) -> DatabaseErrorWrapper:
         return _ErrorWrapper(self)
 
     def _start_transaction_under_autocommit(self) -> None:
