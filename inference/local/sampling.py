@@ -19,6 +19,7 @@ from inference.text.vocabulary import Vocabulary
 
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature can overflow
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
+CPU_LOGPROB_ROWS = 8  # this many rows of logprobs stay in the processor's cache, and need no fresh pages
 NOT_FINITE = (
     "The model computed logits that are NaN or infinite for this request. That is usually an overflow of float16."
     " Start the engine with `--dtype bfloat16` or `--dtype float32`. If that does not help, the weights are damaged."
@@ -63,11 +64,17 @@ class Sampler:
         scored = [(span.sequence, span.sequence.tokens[at + 1]) for span in plan for at in span.scored]
         if not rows and not scored:
             return self._draw(logits[: len(sequences)], sequences, drawn)
-        wanted = upload(np.array([*range(len(sequences), len(sequences) + len(scored)), *rows]), logits.device)
-        logprobs = logits[wanted].log_softmax(dim=1)
+        unchanged = logits.index_select(0, upload(np.array(rows, np.int64), logits.device))
         step = self._draw(logits[: len(sequences)], sequences, drawn)
         sampled = step.wait()
-        self._append_logprobs(logprobs, scored + [(sequences[row], max(0, sampled[row])) for row in rows])
+        for source, wanted in (
+            (logits[len(sequences) :], scored),
+            (unchanged, [(sequences[row], max(0, sampled[row])) for row in rows]),
+        ):
+            size = CPU_LOGPROB_ROWS if logits.is_cpu else len(logits)
+            for start in range(0, len(wanted), size):
+                some = wanted[start : start + size]
+                self._append_logprobs(source[start : start + len(some)].log_softmax(dim=1), some)
         return step
 
     def _draw(self, logits: Tensor, sequences: list[Sequence], drawn: Tensor | None) -> SampledStep:

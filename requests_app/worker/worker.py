@@ -138,8 +138,8 @@ class Worker:
                     self._unwritten.append(progress)
         self._write()
         for key, failure in list(self._failures.items()):
-            if job := self._jobs.get(key):
-                self._record_failure(job, failure)
+            if key in self._jobs:
+                self._record_failure(self._jobs[key], failure)
             del self._failures[key]
         self._flush_at = self._flushed_at + FLUSH_SECONDS if expects_more else None
 

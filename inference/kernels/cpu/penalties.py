@@ -1,4 +1,4 @@
-"""Applies penalties and biases as `inference.kernels.penalties` defines them, in one pass over each row's entries.
+"""Applies penalties and biases as `inference.kernels.penalties` defines them.
 
 The kernels check no index, so every token must be within the vocabulary.
 """
@@ -11,8 +11,9 @@ from inference.kernels.penalties import Bias, Penalty
 
 
 def penalize(logits: ndarray, penalties: list[Penalty]) -> None:
+    scratch = np.empty(logits.shape[1], np.float32)
     for row, tokens, counts, repetition, frequency, presence, _ in penalties:
-        _penalize_row(logits[row], tokens, counts, float(repetition), float(frequency), float(presence))
+        _penalize_row(logits[row], tokens, counts, float(repetition), float(frequency), float(presence), scratch)
 
 
 def add_biases(logits: ndarray, biases: dict[int, Bias]) -> None:
@@ -33,19 +34,26 @@ def count(tokens: ndarray, counts: ndarray, distinct: int, token: int) -> int:
 
 @brief_entry
 def _penalize_row(
-    logits: ndarray, tokens: ndarray, counts: ndarray, repetition: float, frequency: float, presence: float
+    logits: ndarray,
+    tokens: ndarray,
+    counts: ndarray,
+    repetition: float,
+    frequency: float,
+    presence: float,
+    seen: ndarray,
 ) -> None:
-    factor, one = np.float32(repetition), np.float32(1)
+    """It works on a copy in `seen`, where the arithmetic is vectorized and has no branch to mispredict."""
     for at in range(len(tokens)):
-        seen = logits[tokens[at]]
-        # Signs are random, so a branch on one would be mispredicted half of the time. One of these terms is zero.
-        penalized = np.maximum(seen, np.float32(0)) / factor + np.minimum(seen, np.float32(0)) * factor
-        logits[tokens[at]] = penalized - np.float32(presence + frequency * counts[at]) * min(
-            one, np.float32(counts[at])
-        )
+        seen[at] = logits[np.uint32(tokens[at])]
+    factor = np.float32(repetition)
+    for at in range(len(tokens)):
+        subtracted = np.float32(presence + frequency * counts[at]) if counts[at] else np.float32(0)
+        seen[at] = (seen[at] / factor if seen[at] > 0 else seen[at] * factor) - subtracted
+    for at in range(len(tokens)):
+        logits[np.uint32(tokens[at])] = seen[at]
 
 
 @brief_entry
 def _add_to_row(logits: ndarray, tokens: ndarray, values: ndarray) -> None:
     for at in range(len(tokens)):
-        logits[tokens[at]] += values[at]
+        logits[np.uint32(tokens[at])] += values[at]
