@@ -1,16 +1,39 @@
 """/health and /health/live."""
 
+import asyncio
+import time
 from typing import Any
 
 from django.db import DatabaseError
 from django.http import HttpRequest, JsonResponse
 from django.views.decorators.http import require_safe
 
+from requests_app.core import database
 from requests_app.core.errors import first_line
 from requests_app.core.threads import Threads
 from requests_app.models import Process
 
-_thread = Threads("health", 1)  # No other work can delay a check, and a flood of checks delays no other work.
+
+class _EngineCheck:
+    """It has a thread of its own, so no other work delays it. Calls that wait together share the next query."""
+
+    def __init__(self) -> None:
+        self._thread, self._lock = Threads("health", 1), asyncio.Lock()
+        self._started_at = -1.0
+        self._fault: str | None = None
+
+    async def find_fault(self) -> str | None:
+        asked_at = time.monotonic()
+        database.circuit_breaker.require()  # the call that has the lock may be waiting for a frozen database
+        async with self._lock:
+            if self._started_at <= asked_at:
+                started_at = time.monotonic()
+                self._fault = None if await self._thread.run(_has_ready_engine) else "No engine is ready."
+                self._started_at = started_at
+            return self._fault
+
+
+_engines = _EngineCheck()
 
 
 @require_safe
@@ -32,7 +55,7 @@ async def _find_fault(runtime: Any) -> str | None:
     if runtime.write_error:
         return f"The database cannot be written: {describe_failure(runtime.write_error)}."
     try:
-        return None if await _thread.run(_has_ready_engine) else "No engine is ready."
+        return await _engines.find_fault()
     except DatabaseError as error:
         return f"The database cannot be read: {describe_failure(error)}."
 

@@ -68,8 +68,11 @@ class Application:
     async def _serve_http(self, request: Request, path: str, scope: dict[str, Any], receive: Any, send: Any) -> None:
         scope["cleanup"].enter_context(request.body)
         headers = dict(scope["headers"])
-        if _HEALTH.fullmatch(path) or path.startswith(self._static_path):  # these need no credentials, and no database
-            owner, turn = ANONYMOUS, await Turn.take(budgets.few_turns, "/" + path.split("/")[1])
+        owner = ANONYMOUS  # Health checks and static files need no credentials, and must work without the database.
+        if _HEALTH.fullmatch(path):
+            turn = await Turn.take(budgets.turns, (request.connection.owner, "health"))
+        elif path.startswith(self._static_path):
+            turn = await Turn.take(budgets.few_turns, (request.connection.owner, "static"))
         else:
             owner = await owners.identify(headers)
             request.connection.assign(owner)

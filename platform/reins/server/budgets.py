@@ -34,4 +34,4 @@ unread_input = Budget(64 * MEGABYTE, 256 * MEGABYTE)  # large bodies and message
 replies_on_disk = Budget(1024 * MEGABYTE, 4096 * MEGABYTE)  # large replies, until their clients have read them
 replies_in_memory = Budget(64 * MEGABYTE, 128 * MEGABYTE)  # the same, when no temporary file can be written
 turns = Budget(16)
-few_turns = Budget(2)  # for anonymous calls, static files, health checks and websocket messages
+few_turns = Budget(2)  # for anonymous calls, static files and websocket messages

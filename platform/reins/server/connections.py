@@ -13,6 +13,7 @@ import sys
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from django.conf import settings
@@ -23,7 +24,8 @@ from reins.server.owners import ANONYMOUS, Owner
 from requests_app.core.fair_queue import FairQueue
 
 MAX_CONNECTIONS = 12_000
-MAX_ANONYMOUS = 4000  # connections that are idle, or whose call has no valid credentials, or none yet
+MAX_ANONYMOUS = 4000  # connections that have not shown valid credentials
+ACCEPTS = 8  # in one iteration of the event loop, which can read about as many
 MAX_CONGESTED = 1000
 CONGESTED_BYTES = 2**16  # a connection is congested while more than this is unsent
 SHARED_UNSENT_BYTES = 16 * MEGABYTE  # the congested connections divide this among them
@@ -47,6 +49,16 @@ class Connections:
         self.congested: OrderedDict[Connection, None] = OrderedDict()
         self.reads, self.costly_reads = ReadQueue(), ReadQueue(rest=4)
         self.read_seconds = 0.0  # since a read last waited in a queue
+
+    def accept_from(self, port: Any) -> None:
+        """Twisted would accept ever more at once, and faster than they are read. They wait in the kernel instead."""
+        accept = port.doRead
+
+        def accept_a_few() -> None:
+            port.numberAccepts = ACCEPTS
+            accept()
+
+        port.doRead, port.transport = accept_a_few, partial(Connection, self)
 
     def make_space(self) -> None:
         """Drops the oldest connection of whoever has the most, so that nobody can keep a newcomer out."""
@@ -75,7 +87,7 @@ class ReadQueue:
 
     def add(self, connection: "Connection") -> None:
         connection.hold("turn")
-        self._waiting.push(connection.last_user, connection)
+        self._waiting.push(connection.owner.user, connection)
         if not self._is_scheduled:
             self._is_scheduled = True
             asyncio.get_running_loop().call_soon(self._serve)
@@ -96,8 +108,7 @@ class Connection(tcp.Server):
     bufferSize = READ_BYTES  # the size of the next read
 
     def __init__(self, connections: Connections, *arguments: Any) -> None:
-        self.owner = ANONYMOUS
-        self.last_user = ANONYMOUS.user  # it outlasts a call, since the next one is read before its owner is known
+        self.owner = ANONYMOUS  # it outlasts a call, since the next one is read before its owner is known
         self.pieces = 0  # how many chunks or frames the last read had
         self.backlog: Callable[[], None] | None = None  # parses what was read earlier, in place of the next read
         self._connections = connections
@@ -120,7 +131,6 @@ class Connection(tcp.Server):
             del self._connections.by_owner[self.owner][self]
             self._connections.by_owner[owner][self] = None
             self.owner = owner
-            self.last_user = self.last_user if owner == ANONYMOUS else owner.user
 
     # Reading
 

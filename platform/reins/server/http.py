@@ -133,7 +133,6 @@ class Channel(http.HTTPChannel):
         super().allContentReceived()
 
     def requestDone(self, request: Any) -> None:
-        self.transport.assign(owners.ANONYMOUS)
         if self._discarding:  # closing while the client is still sending would reset the connection and lose the reply
             self.requests.remove(request)
             self.transport.loseWriteConnection()

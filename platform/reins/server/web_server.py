@@ -6,14 +6,13 @@ import logging
 import socket
 import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from daphne.server import Server, reactor, twisted_loop
 from django.conf import settings
 
 from reins.server.asgi import Application, without_prefix
-from reins.server.connections import Connection, Connections
+from reins.server.connections import Connections
 from reins.server.http import Channel
 from reins.server.websocket import WebSocket
 from requests_app.core import database, supervision
@@ -98,15 +97,15 @@ class WebServer(Server):
             reactor.callLater(0, self.stop)
 
     def _listen(self) -> Any:
-        # A full garbage collection stalls every stream, so make it rare, and exempt the objects made at start-up.
+        # A garbage collection stalls every stream, so keep it small or rare, and exempt the objects made at start-up.
         gc.freeze()
-        gc.set_threshold(10_000)
+        gc.set_threshold(10_000, 2, 50)
         # A thread that computes keeps the GIL for a whole interval, each time that the event loop wants it back.
         sys.setswitchinterval(0.0005)
         with self._listener:  # Twisted makes its own copy
             self._listener.setblocking(False)
             port = reactor.adoptStreamPort(self._listener.fileno(), self._listener.family, self.http_factory)
-        port.transport = partial(Connection, self._open)
+        self._open.accept_from(port)
         return port
 
     async def _close_connections(self) -> None:

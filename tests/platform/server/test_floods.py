@@ -84,6 +84,11 @@ def test_an_operator_aborts_while_a_flood_of_logins_still_waits(site, send):
     assert site.ana.record(running)["status"] == "aborted"
 
 
+def test_every_check_in_a_burst_gets_an_answer(send):
+    checks = [send(head("GET /health")) for _ in range(100)]
+    assert {check.recv(12) for check in checks} == {b"HTTP/1.1 200"}
+
+
 def test_a_large_form_is_refused_before_login(site):
     reply = httpx.post(f"{site.url}/admin/login/", data={"username": "x" * MEGABYTE}, trust_env=False)
     assert (reply.status_code, reply.json()["error"]["code"]) == (413, "body_too_large")
