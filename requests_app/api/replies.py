@@ -60,6 +60,7 @@ async def stream(user: int, build: Builder) -> AsyncIterator[bytes]:
     if task := asyncio.current_task():  # Django does not close the iterator of a reply whose client has left.
         task.add_done_callback(lambda _: reservation.resize(0))
     blocks = _blocks(build, meter)
+    yield b""  # This sends the headers, however long the first turn takes to come.
     while True:
         async with reservation.turn():
             block = await threads.reports.run(next, blocks, b"")

@@ -12,8 +12,9 @@ from requests_app.core.fair_queue import owner
 from requests_app.streaming.snapshots import READ_BYTES, read_snapshots
 from requests_app.streaming.subscription import Subscription
 
-HELD_BYTES = 2**24  # of stored output that was read for a user, and is not sent yet. Parsed, it is ten times as much
+HELD_BYTES = 2**23  # of stored output that was read for a user, and is not sent yet. Parsed, it is ten times as much
 BYTES_PER_SECOND = 2**21  # of stored output: 100,000 plain tokens, or 3,000 with 20 logprobs each
+LONGEST_PAUSE = 0.5  # seconds; the user's other streams cannot end meanwhile
 CHOICES_AT_ONCE = 2000
 REQUESTS_AT_ONCE = 200
 
@@ -70,7 +71,8 @@ class CatchUpReader:
             started = time.monotonic()
             if size := await self._read(self._next_batch()):
                 # Reading and encoding keep the interpreter busy, so a user with a backlog gets only part of the time.
-                await asyncio.sleep(max(size / BYTES_PER_SECOND, time.monotonic() - started if self._queue else 0))
+                pause = max(size / BYTES_PER_SECOND, time.monotonic() - started if self._queue else 0)
+                await asyncio.sleep(min(pause, LONGEST_PAUSE))
         self._is_running = False
 
     def _next_batch(self) -> dict[str, Subscription]:

@@ -62,9 +62,11 @@ def readable_json(stored: Iterable[str]) -> Iterator[str]:
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, dict | list | bool):
+    if isinstance(value, (dict, list, bool)):
         value = json.dumps(value, ensure_ascii=False)
-    return _defuse(printable(value) or "", is_start=True) if isinstance(value, str) else value
+    if not isinstance(value, str) or (value[:1].isalnum() and value.isprintable() and ";" not in value):
+        return value  # Most cells are like this, and an export may have millions.
+    return _defuse(printable(value) or "", is_start=True)
 
 
 def _defuse(text: str, is_start: bool) -> str:

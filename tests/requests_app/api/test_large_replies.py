@@ -92,8 +92,9 @@ def test_clients_that_do_not_read_hold_only_their_users_budget_and_give_it_back_
             while True:
                 yield "x" * 1000
 
-        async for _ in replies.stream(1, build):
-            await asyncio.Event().wait()
+        async for block in replies.stream(1, build):
+            if block:
+                await asyncio.Event().wait()
 
     async def read(user):
         return b"".join([block async for block in replies.stream(user, lambda meter: ["y" * 10**6] * 2)])
