@@ -131,12 +131,7 @@ def stored_choices(requests: Sequence[int]) -> dict[int, list[StoredChoice]]:
     return found
 
 
-def read_ids(choices: Sequence[Choice]) -> dict[int, list[int | str]]:
-    """The stored tokens that an engine replays, by the choice's primary key."""
-    return {c.pk: [i for _, _, text in _chunks(c.pk, 0, c.pieces) for i in chunks.ids(text)] for c in choices}
-
-
-def read_some(choice: Choice | StoredChoice, start: int, meter: Meter) -> list[Piece]:
+def read_some(choice: StoredChoice, start: int, meter: Meter) -> list[Piece]:
     """The next pieces from `start`, up to the given row's count even if more is stored. None are left once blanked."""
     found: list[Piece] = []
     for first, count, text in _chunks(choice.pk, start, min(choice.pieces, start + CHUNK_PIECES)):
@@ -185,29 +180,15 @@ def without_logprobs(pieces: Iterable[Piece]) -> tuple[OutputDelta, bool]:
     return OutputDelta.of(map(strip, pieces)), had_any
 
 
-def held_piece(choice: Choice | StoredChoice) -> Piece:
+def held_piece(choice: StoredChoice) -> Piece:
     """Text that was still held back when its request ended counts as one more piece."""
     return (choice.held, None) if choice.held_part == "content" else ("", {choice.held_part: choice.held})
 
 
-def read(choices: Sequence[Choice], offsets: Mapping[int, int]) -> dict[int, list[Piece]]:
-    """Each choice's pieces by its primary key: from its offset up to the given row's count, even if more is stored."""
-    found: dict[int, list[Piece]] = {choice.pk: [] for choice in choices}
-    for choice in choices:
-        while more := read_some(choice, offsets.get(choice.pk, 0) + len(found[choice.pk]), Meter()):
-            found[choice.pk] += more
-    return found
-
-
-def whole(request: Request) -> list[tuple[Choice, list[Piece]]]:
-    """Each choice with all of its pieces."""
-    choices = sorted(request.choices.all(), key=lambda choice: choice.index)
-    pieces = read(choices, {})
-    return [(c, pieces[c.pk] + ([held_piece(c)] if c.held and not request.is_live else [])) for c in choices]
-
-
-def read_choices(request: Request) -> list[tuple[Choice, OutputDelta]]:
-    return [(choice, OutputDelta.of(pieces)) for choice, pieces in whole(request)]
+def read_choices(request: Request) -> list[tuple[StoredChoice, OutputDelta]]:
+    """Each choice with its whole output. It has no bound on memory, so a reply must use `each_piece`."""
+    choices = stored_choices([request.pk])[request.pk]
+    return [(choice, OutputDelta.of(each_piece(choice, not request.is_live, Meter()))) for choice in choices]
 
 
 def compact(pks: list[int], pieces: int) -> list[int]:

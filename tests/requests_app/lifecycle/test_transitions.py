@@ -6,6 +6,7 @@ from django.db import IntegrityError, connection, transaction
 from django.db.models import ProtectedError
 
 from requests_app.core import database, limits
+from requests_app.core.budget import Meter
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle import outputs, settling, transitions
 from requests_app.lifecycle.changes import AbortCause
@@ -95,7 +96,7 @@ def test_compacting_merges_the_chunks_of_ended_requests_only(world):
     transitions.abort(Request.objects.all(), DISCONNECT)
     assert (settling.settle(10), Chunk.objects.count()) == (False, 1)
     choice = Choice.objects.get()
-    assert outputs.read([choice], {choice.pk: 1}) == {choice.pk: [("\0", None), ("c", None)]}
+    assert outputs.read_some(choice, 1, Meter()) == [("\0", None), ("c", None)]
 
 
 def test_a_big_request_is_compacted_a_little_at_a_time(world):
