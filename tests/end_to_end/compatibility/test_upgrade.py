@@ -126,6 +126,11 @@ def test_keys_tokens_quotas_and_pauses_still_apply(upgraded):
     assert outcome("paused user") == "served"
 
 
+def test_an_old_key_may_still_jump_the_queue_and_a_new_one_may_not(upgraded):
+    old, new = upgraded.clients["ana"], upgraded.site.operator.new_key("ana")
+    assert [each.post(COMPLETIONS, json=SHORT | {"priority": -1}).status_code for each in (old, new)] == [200, 400]
+
+
 def test_the_audit_trail_is_still_append_only(upgraded):
     deletion = upgraded.site.run("shell", "--command", "AuditEntry.objects.all().delete()")
     assert deletion.returncode != 0 and "The audit trail is append-only." in deletion.stderr
