@@ -185,3 +185,18 @@ def test_a_refused_socket_keeps_none_of_what_it_is_sent(site, send):
             connection.sendall(frame)
     until(lambda: web.memory_info().rss < before + 30 * MEGABYTE)
     assert b"invalid_api_key" in connection.recv(10_000)
+
+
+def test_input_that_finds_no_space_in_time_is_refused_with_the_limit(site, tmp_path):
+    lines = ["from reins.settings import *", "from reins.server import budgets", "budgets.WAIT_SECONDS = 0.1"]
+    (tmp_path / "hasty.py").write_text("\n".join([*lines, f"budgets.unread_input.share = {MEGABYTE}"]))
+    client = site.another_web(DJANGO_SETTINGS_MODULE="hasty", PYTHONPATH=str(tmp_path))
+    with socket.create_connection((client.base_url.host, client.base_url.port)) as unfinished:
+        unfinished.sendall(head("POST /v1/completions", client, Content_Length=16 * MEGABYTE) + bytes(15 * MEGABYTE))
+        refused = client.post("/v1/completions", json=LARGE_CALL)
+        assert (refused.status_code, "1 MiB of input" in refused.json()["error"]["message"]) == (429, True)
+        with client.websocket() as websocket, pytest.raises(ConnectionClosed) as closed:
+            websocket.generate(**LARGE_CALL)
+        assert closed.value.rcvd.code == 1013
+    until(lambda: client.post("/v1/completions", json=LARGE_CALL).status_code == 200)
+    client.process.terminate()
