@@ -86,10 +86,6 @@ class Capacity:
         return min((priority for load in self.users.values() for priority in load.waiting), default=None)
 
     @property
-    def waiting_owners(self) -> frozenset[Owner]:
-        return frozenset(self.users)
-
-    @property
     def _has_room(self) -> bool:
         return self.idle or (self.sequences > 0 and self.step_tokens > 0)
 
@@ -162,11 +158,6 @@ class FairQueue(Generic[T]):
     def first_of(self, owner: Owner) -> T | None:
         """The user's first entry, unless a lower priority number waits."""
         return next((entry for entry in self.firsts() if entry.owner == owner), None) if owner in self._queues else None
-
-    def pop(self, running: Iterable[Owner] = ()) -> T:
-        entry = self.firsts(running)[0]
-        self.take(entry)
-        return entry
 
     def take(self, entry: T) -> None:
         """Removes an entry that starts."""

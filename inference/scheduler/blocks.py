@@ -1,6 +1,7 @@
 import hashlib
 from array import array
 from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterable
 from itertools import chain
 
 from inference.interface.fairness import Owner
@@ -35,14 +36,17 @@ class BlockPool:
         """A block that several of the user's sequences share counts once."""
         return len(self._held.get(owner, ()))
 
-    def needed_by(self, sequence: Sequence) -> int:
-        """How many free blocks a waiting sequence would take."""
-        return self._needed(sequence, self._cached_prefix(sequence))
+    def held_with(self, sequence: Sequence) -> int:
+        """How many blocks its user would hold if a waiting sequence started."""
+        held = self._held.get(sequence.owner, ())
+        return len(held) + blocks_for(sequence.length) - sum(block in held for block in self._cached_prefix(sequence))
 
-    def freed_by(self, sequences: list[Sequence]) -> int:
-        """How many blocks would be freed if all of these were released."""
-        references = Counter(chain.from_iterable(sequence.blocks for sequence in sequences))
-        return sum(self._references[block] == count for block, count in references.items())
+    def fits(self, sequence: Sequence, without: Iterable[Sequence] = ()) -> bool:
+        """Whether there are blocks for a waiting sequence, or would be if these running ones were released."""
+        prefix = self._cached_prefix(sequence)
+        released = Counter(chain.from_iterable(each.blocks for each in without))
+        freed = {block for block, count in released.items() if self._references[block] == count}
+        return self._needed(sequence, prefix) <= self.free + len(freed.difference(prefix))
 
     def allocate(self, sequence: Sequence) -> bool:
         """Gives a sequence its longest cached prefix and blocks for the rest of its tokens, or changes nothing."""

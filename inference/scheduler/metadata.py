@@ -6,7 +6,7 @@ import numpy as np
 from numpy import ndarray
 
 from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
-from inference.scheduler.scheduler import Span
+from inference.scheduler.plan import Span
 
 
 class BatchMetadata(NamedTuple):

@@ -1,9 +1,8 @@
 """Chooses which running sequence gives up its place and its blocks. `running` is always in rank order."""
 
 from collections import Counter
-from collections.abc import Iterator
 
-from inference.interface.fairness import must_yield
+from inference.interface.fairness import Owner, must_yield
 from inference.scheduler.blocks import BlockPool
 from inference.scheduler.sequence import Sequence
 
@@ -23,30 +22,27 @@ def for_a_place(newcomer: Sequence, running: list[Sequence]) -> Sequence | None:
     return max(victims, key=lambda each: (places[each.owner], each.rank), default=None)
 
 
-def for_blocks(newcomer: Sequence, running: list[Sequence], pool: BlockPool) -> Iterator[Sequence]:
-    """Sequences of users who hold more blocks than the newcomer's user would, or none if those are too few.
+def for_blocks(newcomer: Sequence, running: list[Sequence], pool: BlockPool) -> list[Sequence]:
+    """The sequences by which users hold more blocks than the newcomer's would, with the heaviest user's last first."""
+    wanted = pool.held_with(newcomer)
+    yielding = {each for each in _yielding_to(newcomer, running) if must_yield(pool.held_by(each.owner), wanted)}
+    blocks: dict[Owner, set[int]] = {each.owner: set() for each in yielding}
+    held = {}  # for each sequence, what its user would still hold just before it is preempted
+    for each in sorted(running, key=yielding.__contains__):
+        if each.owner in blocks:
+            blocks[each.owner].update(each.blocks)
+            held[each] = len(blocks[each.owner])
+    victims = (each for each in yielding if held[each] > wanted)
+    return sorted(victims, key=lambda each: (held[each], each.rank), reverse=True)
 
-    The caller preempts each one before it asks for the next.
-    """
-    needed = pool.needed_by(newcomer)
-    wanted = pool.held_by(newcomer.owner) + needed
-    victims = [each for each in _yielding_to(newcomer, running) if must_yield(pool.held_by(each.owner), wanted)]
-    surplus = sum(pool.held_by(owner) - wanted for owner in {each.owner for each in victims})
-    if pool.free + surplus < needed or pool.free + pool.freed_by(victims) < needed:
-        return
-    while victims := [each for each in victims if each.blocks and pool.held_by(each.owner) > wanted]:
-        yield max(victims, key=lambda each: (pool.held_by(each.owner), each.rank))
 
-
-def for_an_overdue(newcomer: Sequence, running: list[Sequence], pool: BlockPool) -> Iterator[Sequence]:
+def for_an_overdue(newcomer: Sequence, running: list[Sequence]) -> list[Sequence]:
     """Sequences that yield to one which needs more than its share of the cache, once it has waited for a time slice.
 
     Each user keeps one sequence that was running before the wait began. Those end some time, so nothing starves.
     """
     kept = {each.owner: each for each in reversed(running) if each.started_at <= newcomer.blocked_since}
-    victims = [each for each in reversed(_yielding_to(newcomer, running)) if kept.get(each.owner) is not each]
-    if pool.free + pool.freed_by(victims) >= pool.needed_by(newcomer):
-        yield from victims
+    return [each for each in reversed(_yielding_to(newcomer, running)) if kept.get(each.owner) is not each]
 
 
 def is_overdue(sequence: Sequence, step: int) -> bool:

@@ -16,6 +16,7 @@ from inference.scheduler.plan import Planner, Span
 from inference.scheduler.sequence import Sequence
 
 REPLAYED_PER_STEP = 512  # stored pieces of resumed sequences, for all users together
+COOLDOWN_STEPS = 64  # a preempted sequence takes nobody's blocks for this long, or users would trade them to and fro
 LINGERING_STEPS = 32  # steps stay short for this long after a user has left, since another call often follows
 
 
@@ -142,31 +143,36 @@ class Scheduler:
                 backlog[sequence.owner] += limit.span_work(sequence.computed, sequence.length)
         while firsts := [each for each in self.waiting.firsts(self._owners()) if backlog[each.owner] < limit.share]:
             newcomer = firsts[0]
-            for victim in self._victims_for(newcomer):
-                self._preempt(victim)
-                backlog[victim.owner] = math.inf
+            for victim in self._make_room(newcomer):
+                backlog[victim.owner] = math.inf  # so it cannot start again in the newcomer's place
             has_started = self._start(newcomer)
             backlog[newcomer.owner] += limit.span_work(newcomer.computed, newcomer.length) if has_started else math.inf
 
-    def _victims_for(self, newcomer: Sequence) -> Iterator[Sequence]:
-        """Each is preempted before the next is chosen. There are none unless the newcomer can start after them."""
-        running, pool = self.running, self.pool
-        if len(running) >= self.max_sequences and not preemption.for_a_place(newcomer, running):
-            return
-        if pool.needed_by(newcomer) > pool.free:
-            if not pool.held_by(newcomer.owner):
-                newcomer.blocked_since = min(newcomer.blocked_since, self._step)
-            is_overdue = preemption.is_overdue(newcomer, self._step)
-            victims = chain(
-                preemption.for_blocks(newcomer, running, pool),
-                preemption.for_an_overdue(newcomer, running, pool) if is_overdue else (),
-            )
-            while pool.needed_by(newcomer) > pool.free:
-                if not (victim := next(victims, None)):
-                    return
-                yield victim
-        if len(running) >= self.max_sequences and (victim := preemption.for_a_place(newcomer, running)):
-            yield victim
+    def _make_room(self, newcomer: Sequence) -> list[Sequence]:
+        """Preempts other users' sequences, but only if the newcomer can then start. Returns them."""
+        running, pool, preempted = self.running, self.pool, []
+        is_full = len(running) >= self.max_sequences
+        for_a_place = preemption.for_a_place(newcomer, running) if is_full else None
+        if is_full and not for_a_place:
+            return []
+        victims = [for_a_place] if for_a_place else []
+        if not pool.fits(newcomer, without=victims):
+            victims = self._victims_for_blocks(newcomer)
+        for victim in victims:
+            if len(running) >= self.max_sequences or not pool.fits(newcomer):
+                self._preempt(victim)
+                preempted.append(victim)
+        return preempted
+
+    def _victims_for_blocks(self, newcomer: Sequence) -> list[Sequence]:
+        if not self.pool.held_by(newcomer.owner):
+            newcomer.blocked_since = min(newcomer.blocked_since, self._step)
+        if self._step - newcomer.preempted_at < COOLDOWN_STEPS:
+            return []
+        victims = preemption.for_blocks(newcomer, self.running, self.pool)
+        if not self.pool.fits(newcomer, without=victims) and preemption.is_overdue(newcomer, self._step):
+            victims = preemption.for_an_overdue(newcomer, self.running)
+        return victims if self.pool.fits(newcomer, without=victims) else []
 
     def _start_next(self, owner: Owner) -> Sequence | None:
         sequence = self.waiting.first_of(owner) if len(self.running) < self.max_sequences else None
@@ -203,4 +209,5 @@ class Scheduler:
         self.running.remove(sequence)
         self.pool.release(sequence)
         self.waiting.put_back(sequence)
+        sequence.preempted_at = self._step
         self.preemptions += 1

@@ -28,6 +28,7 @@ class Sequence:
         self.blocks: list[int] = []
         self.block_hashes: list[bytes] = []
         self.started_at = self.ran_at = 0  # the steps in which it last got a place, and last sampled
+        self.preempted_at = -math.inf
         self.blocked_since = math.inf  # the step from which it has lacked blocks while its user had nothing running
         self.protected_length = 0  # it yields to no newcomer before it has this many tokens
 

@@ -113,11 +113,12 @@ def _require_quota(key: ApiKey, wanted: int, now: datetime) -> None:
     if (most := key.max_live_requests) is not None:
         live = Request.objects.live().filter(key=key).count()
         if live + wanted > most:
-            message = f"This key may have {most} live requests. It has {live}, and this call asks for {wanted} more."
+            allowed = f"{most} live request{'s' * (most != 1)}"
+            message = f"This key may have {allowed}. It has {live}, and this call asks for {wanted} more."
             raise ApiError("too_many_requests", message, is_final=wanted > most)
 
     if (most := key.requests_per_minute) is not None:
-        message = f"This key may start {most} requests in a minute."
+        message = f"This key may start {most} request{'s' * (most != 1)} in a minute."
         if wanted > most:
             raise ApiError("rate_limit_exceeded", f"{message} This call asks for {wanted}.", is_final=True)
         recent = Request.objects.filter(key=key, created_at__gt=now - MINUTE).exclude(status=Request.Status.REJECTED)

@@ -13,6 +13,12 @@ def join(queue, owner, count=1, priority=0):
         queue.add(Entry(owner), priority)
 
 
+def pop(queue, running=()):
+    entry = queue.firsts(running)[0]
+    queue.take(entry)
+    return entry
+
+
 def when_full(queue, running):
     return queue.capacity(sequences=0, step_tokens=99, cache_tokens=99, idle=False, running=running)
 
@@ -29,18 +35,18 @@ def claimed(capacity, requests):
 def test_users_take_turns_within_a_priority_and_a_newcomer_joins_the_turn_being_served():
     queue = FairQueue()
     join(queue, "ana", 6)
-    assert [queue.pop().owner for _ in range(3)] == ["ana"] * 3
+    assert [pop(queue).owner for _ in range(3)] == ["ana"] * 3
     join(queue, "late", priority=1)
     join(queue, "ben", 2)
     join(queue, "cy")
-    assert " ".join(queue.pop().owner for _ in range(7)) == "ben cy ana ben ana ana late"
+    assert " ".join(pop(queue).owner for _ in range(7)) == "ben cy ana ben ana ana late"
 
 
 def test_the_user_with_the_fewest_running_choices_starts_first():
     queue = FairQueue()
     join(queue, "ana", 2)
     join(queue, "ben", 2)
-    assert [queue.pop(running=["ana", "ana", "ben"]).owner for _ in range(3)] == ["ben", "ben", "ana"]
+    assert [pop(queue, running=["ana", "ana", "ben"]).owner for _ in range(3)] == ["ben", "ben", "ana"]
 
 
 def test_a_full_engine_claims_for_a_newcomer_only_if_somebody_has_a_place_to_yield():

@@ -82,7 +82,7 @@ class Scheduling(RuleBasedStateMachine):
                 each for each in running if places[each.owner] > 1 and each.priority >= newcomer.priority
                 and not each.protected_length and each in before
             ]  # fmt: skip
-            if is_new and newcomer in firsts and pool.needed_by(newcomer) <= pool.free and set(before) <= set(running):
+            if is_new and newcomer in firsts and pool.fits(newcomer) and set(before) <= set(running):
                 assert not could_yield, "a newcomer was kept out"
 
     @precondition(lambda self: self.live)

@@ -1,5 +1,6 @@
 """How users share an engine's places, its KV cache and the time of its steps."""
 
+import random
 from collections import Counter
 from types import SimpleNamespace
 
@@ -159,6 +160,21 @@ def test_a_stream_is_not_interrupted_for_a_later_sequence_that_cannot_fit_beside
     assert len(works_until_done(scheduler, stream)) == 2 * LEAST_SLICE - 1
     works_until_done(scheduler, large)
     assert scheduler.preemptions == 0
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("shares_prefixes", [False, True])
+def test_users_who_compete_for_a_small_cache_do_not_preempt_each_other_again_and_again(seed, shares_prefixes):
+    rng, scheduler, sequences = random.Random(seed), scheduler_with(blocks=20, max_sequences=32), []
+    for _ in range(10):
+        prompt = [rng.randrange(2)] * rng.choice([1, 20, 100, 200])
+        new = add_choices(scheduler, [prompt], rng.choice("abcd"), rng.choice([1, 8]), max_tokens=rng.randrange(1, 60))
+        for sequence in new:
+            sequence.cache_scope = "" if shares_prefixes else sequence.cache_scope
+        sequences += new
+        run(scheduler, 6)
+    works_until_done(scheduler, sequences)
+    assert scheduler.preemptions < 2 * len(sequences)
 
 
 def test_choices_that_wait_are_never_visited(monkeypatch):
