@@ -1,5 +1,7 @@
 """Chooses the queued requests that an engine claims, by the policy in `inference.interface.fairness`."""
 
+from collections.abc import Iterator
+
 from inference.interface.fairness import Capacity
 from requests_app.models import Request
 from requests_app.models.requests import RequestQuerySet
@@ -24,10 +26,18 @@ def choose(queue: RequestQuerySet, capacity: Capacity) -> list[Request]:
     Requests whose last engine was lost come first, and one at a time, so that another loss can be blamed on one.
     """
     unlocked = claimable(queue, capacity).select_for_update(no_key=True, of=("self",), skip_locked=True)
-    candidates = unlocked.order_by("-losses", "priority", "turn", "pk")
+    ordered = unlocked.order_by("-losses", "priority", "turn", "pk")
     chosen: list[Request] = []
     passed_over: dict[int, int] = {}  # for each user, the priority of their first request that stays queued
-    for request in candidates[: max(0, capacity.sequences) + EXTRA_CANDIDATES]:
+
+    def candidates(places: int) -> Iterator[Request]:
+        """Other engines skip every row that is read here, so it reads past the free places only if it must."""
+        first = list(ordered[:places])
+        yield from first
+        if not places or (passed_over and len(first) == places):
+            yield from ordered.exclude(pk__in=[request.pk for request in first])[:EXTRA_CANDIDATES]
+
+    for request in candidates(max(0, capacity.sequences)):
         if request.user_id in passed_over:
             continue
         if any(priority < request.priority for priority in passed_over.values()):
