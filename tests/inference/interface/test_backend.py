@@ -130,3 +130,20 @@ def test_a_request_that_cannot_go_on_fails_alone_and_with_all_its_choices(engine
 def test_the_fake_imports_no_model_library():
     script = "import sys, benchmarks.fake.engine; print({'torch', 'transformers', 'numba'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+def test_a_user_who_holds_every_place_yields_one_to_a_newcomer_and_loses_no_token(engine):
+    params, choices = replace(SHORT, max_tokens=60, n=2), [OpenChoice(0), OpenChoice(1)]
+    alone = finish(engine, EngineRequest("a", [[5]], params, choices, owner=1))
+    engine.add(EngineRequest("b", [[5]], params, choices, owner=1))
+    outputs = []
+    while len({output.index for output in outputs}) < 2:
+        outputs += engine.step().outputs
+    assert engine.capacity().admits(0, 1, owner=2) and not engine.capacity().admits(0, 1, owner=1)
+    engine.add(EngineRequest("c", [[6]], replace(SHORT, max_tokens=2), owner=2))
+    while len(engine):
+        outputs += engine.step().outputs
+    assert [output.key for output in outputs if output.finish_reason] == ["c", "b", "b"]
+    for index in range(2):
+        tokens = [token for each in outputs if (each.key, each.index) == ("b", index) for token in each.tokens]
+        assert tokens == alone["a", index].tokens
