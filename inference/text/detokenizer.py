@@ -5,6 +5,8 @@ from inference.text.vocabulary import REPLACEMENT, Vocabulary
 CONTEXT_TOKENS = 6  # enough for the start of any character, and for a token that has text
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_INVALID = "\udfff"  # It stands for bytes that form no character. Unlike U+FFFD, no valid bytes decode to it.
+codecs.register_error("reins-invalid", lambda error: (_INVALID, error.end))  # type: ignore[attr-defined]
 
 
 class Detokenizer:
@@ -17,21 +19,23 @@ class Detokenizer:
 
     def __init__(self, vocabulary: Vocabulary, prompt: list[int]) -> None:
         self._vocabulary, self._decode = vocabulary, vocabulary.tokenizer.decode
-        self._utf8 = _Utf8Decoder("replace")
+        self._utf8 = _Utf8Decoder("reins-invalid")
         self._before: list[int] | None = []  # the last token that had text, or None if that was taken as bytes
-        self._continues_prompt = False
+        self._held_invalid = 0
         for token in prompt[-CONTEXT_TOKENS:]:
-            self.push(token)
+            self._utf8.decode(self._bytes(token))
         self.starts_inside_character = self._continues_prompt = bool(self._utf8.getstate()[0])
 
     def push(self, token: int) -> str:
-        own = self._bytes(token)
-        if not self._continues_prompt:
-            return self._utf8.decode(own)
-        # A character that the prompt began is output only if it is completed.
-        undecoded, text = self._utf8.getstate()[0] + own, self._utf8.decode(own)
-        self._continues_prompt = not text
-        return text if undecoded.startswith(REPLACEMENT.encode()) else text.removeprefix(REPLACEMENT)
+        """Bytes that form no character become U+FFFD, which is released only with the next whole character."""
+        text = self._utf8.decode(self._bytes(token))
+        if text and self._continues_prompt:  # a character that the prompt began is output only if it is completed
+            text, self._continues_prompt = text.removeprefix(_INVALID), False
+        if not (whole := text.rstrip(_INVALID)):
+            self._held_invalid += len(text)
+            return ""
+        held, self._held_invalid = self._held_invalid, len(text) - len(whole)
+        return REPLACEMENT * held + whole.replace(_INVALID, REPLACEMENT)
 
     def _bytes(self, token: int) -> bytes:
         own, before = self._vocabulary.bytes_of(token), self._before

@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 MEMORY_BYTES = 256 * 2**20
 CALLS_AT_ONCE = 3
-NICENESS = 5  # A call gives way to serving, but still gets on when the machine is busy.
+NICENESS = 2  # A call gives way to a web process, and shares the cores evenly with a model.
 POLL_SECONDS = 0.01
 
 

@@ -64,8 +64,11 @@ def ana(site):
 
 @pytest.fixture
 def fill_engine(site):
-    """A function that fills the engine's batch, so that later requests stay queued. It returns the request's id."""
-    return lambda: site.ben.start_endless(n=SEQUENCES)
+    """A function that fills the engine's batch, so that later requests stay queued. It returns the request's id.
+
+    The request has the lowest priority number, since otherwise it would yield places to other users.
+    """
+    return lambda: site.operator.start_endless(n=SEQUENCES, priority=-100)
 
 
 @pytest.fixture
