@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import secrets
 import sys
 import time
@@ -27,6 +28,7 @@ COLUMNS = ["flood", "its replies", "longest gap", "short call: median, slowest",
 async def measure(setup: str, options: Namespace) -> list[str]:
     """Prints a table, and returns the faults that do not depend on the machine's speed."""
     prompts, password, faults = Prompts(smol_tokenizer().backend_tokenizer), secrets.token_hex(), []
+    gc.freeze()  # a collection over the imported libraries would stop the clients, and look like a gap in the stream
     async with AsyncExitStack() as stack:
         deployment = stack.enter_context(temporary_deployment(setup, DJANGO_SUPERUSER_PASSWORD=password))
         server, found = deployment.start("serve", "--port=0", f"--model={options.model}", ready=r"curl (http://[^/]+)")
@@ -46,8 +48,8 @@ async def measure(setup: str, options: Namespace) -> list[str]:
         print_row(COLUMNS)
         print_row(["---"] * len(COLUMNS))
         for name in ["none", *options.flood]:
-            flooder = Flooder(flooding, url, prompts)
-            seen = await neighbours.observe(web, partial(run_flood, flooder, FLOODS.get(name), options.seconds))
+            flooder = Flooder(flooding, url, prompts, options.seconds)
+            seen = await neighbours.observe(web, partial(run_flood, flooder, FLOODS.get(name)))
             replies = ", ".join(f"{count} of {status}" for status, count in sorted(flooder.replies.items()))
             calls = f"{median(seen.call_seconds) / idle:.1f}, {max(seen.call_seconds) / idle:.1f} times"
             gap, console = f"{seen.longest_gap:.2f} s", f"{max(seen.console_seconds):.2f} s"
@@ -63,10 +65,11 @@ async def measure(setup: str, options: Namespace) -> list[str]:
     return faults
 
 
-async def run_flood(flooder: Flooder, wave: Callable[[Flooder], Awaitable[None]] | None, seconds: float) -> None:
+async def run_flood(flooder: Flooder, wave: Callable[[Flooder], Awaitable[None]] | None) -> None:
     """The neighbours go on while the flood is aborted, and for a second more, since cleaning up can stall them too."""
     with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
+        async with flooder.timeout:
+            flooder.restart_clock()
             while True:
                 await (wave(flooder) if wave else asyncio.Future())
     await ask(flooder.http, f"{flooder.url}/v1/abort_requests", {"stop_all": True})

@@ -26,7 +26,12 @@ class Flooder:
     http: aiohttp.ClientSession
     url: str
     prompts: Prompts
+    seconds: float
+    timeout: asyncio.Timeout = field(default_factory=lambda: asyncio.timeout(None))  # it ends the flood
     replies: Counter[str] = field(default_factory=Counter)  # by status, or by the way in which the call broke
+
+    def restart_clock(self) -> None:
+        self.timeout.reschedule(asyncio.get_running_loop().time() + self.seconds)
 
     async def post(self, path: str, body: Any, times: int = 1) -> None:
         """Sends the body this many times at once, and reads every reply. Bytes are sent as they are."""
@@ -130,8 +135,10 @@ async def large_frames(flooder: Flooder) -> None:
 @flood
 async def exports(flooder: Flooder) -> None:
     """Eight 16 MB bodies of each kind, then one export with their texts that is read, and 30 that are not."""
+    flooder.timeout.reschedule(None)
     for fill in ("lists", "text") * 8:
         await flooder.post("/v1/completions", _padded(16, fill))
+    flooder.restart_clock()
     path = "/api/requests/export.jsonl?texts=true"
     await asyncio.gather(flooder.send("GET", path), flooder.stall(path, times=30, signed_in=True))
 
