@@ -8,8 +8,8 @@ from requests_app.admin.pages import format_interval, format_time
 from requests_app.api.control.stored_records import stored_input
 from requests_app.auth.callers import Caller
 from requests_app.core import database, json_text
-from requests_app.core.budget import Meter, TooLargeError
 from requests_app.core.redaction import redacted_error, without_quotes
+from requests_app.core.reply_memory import Meter, TooLargeError
 from requests_app.lifecycle import outputs
 from requests_app.lifecycle.outputs import OutputDelta, Piece, StoredChoice
 from requests_app.models import Request

@@ -11,8 +11,8 @@ from requests_app.api.base import ApiView
 from requests_app.api.schemas import named, operation
 from requests_app.api.validation import Body, Length, Note, ShortText
 from requests_app.core import json_text, limits, threads
-from requests_app.core.budget import Meter
 from requests_app.core.errors import ApiError, invalid, no_such_request, quoted
+from requests_app.core.reply_memory import Meter
 from requests_app.core.writer import write_urgent
 from requests_app.operations import aborting
 from requests_app.operations.selectors import CONDITIONS, Selector

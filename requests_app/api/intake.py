@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from requests_app.core.claims import Budget
+from requests_app.core.budgets import Budget
 from requests_app.core.fair_queue import owner
 
 SMALL_BYTES = 2**16

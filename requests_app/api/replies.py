@@ -8,8 +8,8 @@ from typing import Any
 from django.http import HttpResponse, HttpResponseBase, StreamingHttpResponse
 
 from requests_app.core import json_text, threads
-from requests_app.core.budget import Meter, Reservation, TooLargeError
 from requests_app.core.fair_queue import owner
+from requests_app.core.reply_memory import Meter, Reservation, TooLargeError
 from requests_app.models.fields import compact_json
 
 SMALL_BYTES = 2**18

@@ -12,8 +12,8 @@ from django.db import connection
 
 from inference.interface.output import EngineOutput, Logprob
 from requests_app.core import database
-from requests_app.core.budget import Meter
 from requests_app.core.errors import ApiError
+from requests_app.core.reply_memory import Meter
 from requests_app.lifecycle import chunks
 from requests_app.lifecycle.chunks import Piece, chunk_data
 from requests_app.models import Choice, Chunk, Request

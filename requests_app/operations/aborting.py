@@ -11,7 +11,7 @@ from django.db.models import Max
 
 from requests_app.auth.callers import AbortScope, Actor
 from requests_app.core import database
-from requests_app.core.budget import Meter
+from requests_app.core.reply_memory import Meter
 from requests_app.lifecycle import transitions
 from requests_app.lifecycle.changes import AbortCause, EndedRequest
 from requests_app.models import Choice, Request

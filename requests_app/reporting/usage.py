@@ -11,8 +11,8 @@ from django.db.models import CharField, Count, Q, QuerySet, Sum
 from django.db.models.functions import Cast, Left
 
 from requests_app.core import database
-from requests_app.core.budget import Meter
 from requests_app.core.errors import invalid
+from requests_app.core.reply_memory import Meter
 from requests_app.models import ApiKey, PrunedDay, Request, Tally
 from requests_app.models.fields import AnyTextField
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from requests_app.core.budget import Meter
 from requests_app.core.errors import ApiError, texts_blanked
+from requests_app.core.reply_memory import Meter
 from requests_app.lifecycle import outputs
 from requests_app.lifecycle.outputs import Piece, StoredChoice
 from requests_app.models import Request

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Hashable
 
-from requests_app.core.claims import Budget, Claim
+from requests_app.core.budgets import Budget, Claim
 
 MEGABYTE = 2**20
 SMALL_BYTES = 2**14  # a body or a websocket message of this size is read without a claim

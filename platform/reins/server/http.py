@@ -14,7 +14,7 @@ from twisted.web import http
 from reins.server import budgets, owners
 from reins.server.budgets import SMALL_BYTES
 from reins.server.connections import LARGE_READ_BYTES, Connection
-from requests_app.core.claims import Claim
+from requests_app.core.budgets import Claim
 from requests_app.core.errors import ApiError
 
 LINGER_SECONDS = 10

@@ -12,7 +12,7 @@ from reins.server import budgets
 from reins.server.budgets import SMALL_BYTES, Turn
 from reins.server.connections import Connection
 from reins.server.http import LINGER_SECONDS, too_much_input
-from requests_app.core.claims import Claim
+from requests_app.core.budgets import Claim
 from requests_app.core.errors import ApiError
 
 TRY_AGAIN_LATER = 1013  # the close code

@@ -14,8 +14,8 @@ from requests_app.api.control.filters import ExportFilters
 from requests_app.api.control.stored_records import Record
 from requests_app.api.schemas import operation
 from requests_app.auth.callers import Caller
-from requests_app.core.budget import Meter
 from requests_app.core.errors import invalid
+from requests_app.core.reply_memory import Meter
 from requests_app.core.writer import writer
 from requests_app.lifecycle import outputs
 from requests_app.models.fields import compact_json

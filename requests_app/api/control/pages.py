@@ -11,8 +11,8 @@ from rest_framework.utils.urls import replace_query_param
 
 from requests_app.api import replies
 from requests_app.core import database, limits
-from requests_app.core.budget import Meter
 from requests_app.core.errors import invalid, quoted
+from requests_app.core.reply_memory import Meter
 
 PARAMETERS = ("cursor", "page_size")
 DEFAULT_SIZE = 100

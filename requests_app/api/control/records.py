@@ -18,8 +18,8 @@ from requests_app.api.openai.choices import ChatOrCompletionProtocol
 from requests_app.api.schemas import HELLO, PAGING, array, named, operation, page, results
 from requests_app.auth.callers import Caller
 from requests_app.core import threads
-from requests_app.core.budget import Meter
 from requests_app.core.errors import ApiError, no_such_request
+from requests_app.core.reply_memory import Meter
 from requests_app.models import Request
 
 _ONE_BODY = {"anyOf": [named("ChatBody"), named("CompletionBody")]}

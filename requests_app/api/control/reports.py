@@ -13,7 +13,7 @@ from requests_app.api.control.filters import AuditFilters, UsageFilters
 from requests_app.api.control.serializers import AuditSerializer
 from requests_app.api.schemas import PAGING, named, operation, page, results
 from requests_app.core import threads
-from requests_app.core.budget import Meter
+from requests_app.core.reply_memory import Meter
 from requests_app.models import AuditEntry, Request
 from requests_app.reporting import usage
 from requests_app.reporting.metrics import RecordCollector

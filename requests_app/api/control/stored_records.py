@@ -12,9 +12,9 @@ from requests_app.api.control import serializers
 from requests_app.api.openai import shapes
 from requests_app.auth.callers import Caller
 from requests_app.core import database
-from requests_app.core.budget import Meter
 from requests_app.core.errors import texts_blanked
 from requests_app.core.redaction import without_quotes
+from requests_app.core.reply_memory import Meter
 from requests_app.lifecycle import outputs
 from requests_app.lifecycle.outputs import StoredChoice
 from requests_app.models import Body, Event, Request

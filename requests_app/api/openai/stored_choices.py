@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from requests_app.api import replies
-from requests_app.core.budget import Meter
+from requests_app.core.reply_memory import Meter
 from requests_app.lifecycle import outputs
 from requests_app.lifecycle.outputs import OutputDelta, Piece, StoredChoice
 from requests_app.models.fields import compact_json

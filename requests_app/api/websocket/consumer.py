@@ -15,7 +15,7 @@ from requests_app.api.websocket.frames import WebSocketProtocol
 from requests_app.api.websocket.refs import Refs
 from requests_app.auth.watcher import WatchedSocket
 from requests_app.core import limits, threads
-from requests_app.core.claims import Budget, Claim
+from requests_app.core.budgets import Budget, Claim
 from requests_app.core.errors import ApiError, as_api_error, invalid, no_such_request, quoted
 from requests_app.core.fair_queue import owner
 from requests_app.core.writer import write_urgent

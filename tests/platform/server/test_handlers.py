@@ -7,7 +7,7 @@ from django.http import HttpResponse
 
 from reins.server import budgets, handlers
 from reins.server.owners import Owner
-from requests_app.core.claims import Budget
+from requests_app.core.budgets import Budget
 
 
 @pytest.mark.parametrize("has_disk", [True, False])

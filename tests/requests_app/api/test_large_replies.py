@@ -14,9 +14,9 @@ from requests_app.api.control import exports, stored_records
 from requests_app.api.openai import shapes
 from requests_app.api.openai.responses.items import KEPT_LOGPROBS, OutputItems
 from requests_app.api.openai.stored_choices import GATHERED_WEIGHT
-from requests_app.core import budget
-from requests_app.core.budget import Meter
+from requests_app.core import reply_memory
 from requests_app.core.errors import ApiError
+from requests_app.core.reply_memory import Meter
 from requests_app.lifecycle import outputs, settling, transitions
 from requests_app.lifecycle.changes import AbortCause
 from requests_app.models import Request
@@ -83,7 +83,7 @@ def test_the_admin_shows_only_the_start_of_a_huge_record_and_says_so(world, monk
 
 
 def test_clients_that_do_not_read_hold_only_their_users_budget_and_give_it_back_as_they_leave(monkeypatch):
-    monkeypatch.setattr(budget, "USER_BYTES", 3 * replies.SOCKET_BYTES)
+    monkeypatch.setattr(reply_memory, "USER_BYTES", 3 * replies.SOCKET_BYTES)
     started = []
 
     async def stall(name):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from requests_app.core.budget import Meter
+from requests_app.core.reply_memory import Meter
 from requests_app.lifecycle import chunks, outputs, settling, transitions
 from requests_app.lifecycle.changes import AbortCause
 from requests_app.lifecycle.outputs import OutputDelta

@@ -6,8 +6,8 @@ from django.db import IntegrityError, connection, transaction
 from django.db.models import ProtectedError
 
 from requests_app.core import database, limits
-from requests_app.core.budget import Meter
 from requests_app.core.errors import ApiError
+from requests_app.core.reply_memory import Meter
 from requests_app.lifecycle import outputs, settling, transitions
 from requests_app.lifecycle.changes import AbortCause
 from requests_app.models import Choice, Chunk, Request

@@ -10,9 +10,9 @@ from django.db.models.functions import Cast
 from requests_app.api.openai.responses.items import Event, OutputItems
 from requests_app.api.openai.responses.repeated import DEFAULTS, repeated_in
 from requests_app.auth.callers import Caller
-from requests_app.core.budget import Meter
 from requests_app.core.errors import ApiError, quoted
 from requests_app.core.json_members import members
+from requests_app.core.reply_memory import Meter
 from requests_app.lifecycle import outputs
 from requests_app.lifecycle.outputs import Piece
 from requests_app.models import Body, Request

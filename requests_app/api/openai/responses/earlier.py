@@ -8,8 +8,8 @@ from requests_app.api.openai.responses import items
 from requests_app.api.openai.responses.builder import find_stored, stored_text
 from requests_app.auth.callers import Caller
 from requests_app.core import database, json_text, limits
-from requests_app.core.budget import Meter
 from requests_app.core.errors import ApiError, invalid, quoted
+from requests_app.core.reply_memory import Meter
 from requests_app.lifecycle import outputs
 from requests_app.models import Request
 

@@ -14,8 +14,8 @@ from django.http import HttpResponseBase, StreamingHttpResponse
 
 from requests_app.api import replies
 from requests_app.api.openai.responses.items import PLACEHOLDER, OutputItems
-from requests_app.core.budget import Meter
 from requests_app.core.errors import texts_blanked
+from requests_app.core.reply_memory import Meter
 from requests_app.lifecycle import outputs
 from requests_app.models import Request
 

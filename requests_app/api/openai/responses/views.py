@@ -18,8 +18,8 @@ from requests_app.api.openai.responses.repeated import KeptFields, repeated_in
 from requests_app.api.schemas import EVENTS, INTEGER, named, operation
 from requests_app.auth.callers import Caller
 from requests_app.core import database, json_text, threads
-from requests_app.core.budget import Meter
 from requests_app.core.errors import invalid, quoted
+from requests_app.core.reply_memory import Meter
 from requests_app.models import Request
 from requests_app.models.fields import compact_json
 from requests_app.streaming.broker import ChoiceUpdate, Subscription
