@@ -51,6 +51,7 @@ def test_the_apis_links_and_redirects_carry_the_prefix(proxied, site):
 
 
 @pytest.mark.needs("nginx", "chromium")
+@pytest.mark.slow
 def test_a_browser_never_leaves_the_prefix(proxied, site):
     root, running = str(proxied.base_url), proxied.start_endless()
     with chromium() as browser, browser.new_context() as context:
