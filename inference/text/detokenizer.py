@@ -6,7 +6,7 @@ CONTEXT_TOKENS = 6  # enough for the start of any character, and for a token tha
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 _INVALID = "\udfff"  # It stands for bytes that form no character. Unlike U+FFFD, no valid bytes decode to it.
-codecs.register_error("reins-invalid", lambda error: (_INVALID, error.end))  # type: ignore[attr-defined]
+codecs.register_error("reins-invalid", lambda error: (_INVALID, error.end))
 
 
 class Detokenizer:

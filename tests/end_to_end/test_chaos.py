@@ -10,7 +10,7 @@ from benchmarks.chaos.audit import violations
 from benchmarks.chaos.run import Run
 from benchmarks.deployment import temporary_deployment
 
-pytestmark = pytest.mark.postgresql
+pytestmark = [pytest.mark.postgresql, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

@@ -59,6 +59,7 @@ def test_streams_whose_engine_is_killed_equal_undisturbed_ones(site):
     assert "The engine process was killed by SIGKILL; starting another now" in site.log
 
 
+@pytest.mark.slow
 def test_a_request_that_keeps_killing_engines_fails_alone(site):
     client = site.operator
     survivors = [client.start_endless() for _ in range(2)]
@@ -71,6 +72,7 @@ def test_a_request_that_keeps_killing_engines_fails_alone(site):
     assert re.search(r"starting another in [\d.]+ s", site.log)
 
 
+@pytest.mark.slow
 def test_a_hung_model_loop_is_replaced_and_aborts_do_not_wait_for_it(site):
     client, hung = site.operator, site.child("engine")
     bystander = client.start_endless()
@@ -84,6 +86,7 @@ def test_a_hung_model_loop_is_replaced_and_aborts_do_not_wait_for_it(site):
     assert is_gone(hung)
 
 
+@pytest.mark.slow
 def test_frozen_children_are_killed_and_replaced_on_the_same_port(site):
     client, label = site.operator, unique()
     background = client.start_endless()

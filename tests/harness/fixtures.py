@@ -68,7 +68,7 @@ def fill_engine(site):
 
     The request has the lowest priority number, since otherwise it would yield places to other users.
     """
-    return lambda: site.operator.start_endless(n=SEQUENCES, priority=-100)
+    return lambda: site.operator.new_key("ben", min_priority=-100).start_endless(n=SEQUENCES, priority=-100)
 
 
 @pytest.fixture

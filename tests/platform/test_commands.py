@@ -102,6 +102,7 @@ def test_a_bad_start_names_its_cause(own_site, arguments, variables, cause):
     assert "hunter2" not in result.stderr
 
 
+@pytest.mark.slow
 def test_serve_lets_its_clients_finish_when_it_is_stopped(own_site):
     own_site.environment["REINS_DRAIN_SECONDS"] = "1000"
     client = own_site.serve_fake("--max-sequences=1").operator

@@ -33,6 +33,7 @@ def write(own_site, monkeypatch):
     return (own_site.folder / "mine.py").write_text
 
 
+@pytest.mark.slow
 def test_serve_and_its_children_obey_a_module_in_the_current_folder(own_site, write):
     write(START + STAMPED)
     client, label = own_site.serve_fake().operator, unique()

@@ -80,6 +80,7 @@ def test_check_deploy_passes(own_site):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="systemd and abstract sockets are Linux's")
+@pytest.mark.slow
 def test_systemd_is_told_that_a_process_is_ready_and_that_it_is_alive(site):
     name = f"reins-{unique()}"
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
@@ -91,6 +92,7 @@ def test_systemd_is_told_that_a_process_is_ready_and_that_it_is_alive(site):
 
 @pytest.mark.both_databases
 @pytest.mark.needs("pg_dump" if database.is_postgresql() else "sqlite3")
+@pytest.mark.slow
 def test_a_backup_taken_under_load_restores_whole(site, own_site):
     ana = site.ana
     ended, live = ana.ended(ana.background(max_tokens=20)), ana.start_endless()

@@ -93,7 +93,11 @@ def world(transactional_db):
     gate.queue_counts.clear()
     if connection.vendor == "sqlite":  # Django empties its tables with DELETE
         connection.cursor().execute("DROP TRIGGER IF EXISTS audit_refuses_delete")
-    return World()
+    yield World()
+    # pytest-django blocks the database between tests. A write that met the block as it committed would leave the
+    # writer's connection outside autocommit, and its commit hooks would never run again.
+    for urgent in (True, False):
+        writer.submit(lambda: None, urgent=urgent).result()
 
 
 @pytest.fixture

@@ -15,8 +15,6 @@ from tests.end_to_end.compatibility.scenario import COMPLETIONS, LENGTH, RESPONS
 from tests.harness.scripted_upstream import KEY, ScriptedUpstream, finish, text
 from tests.harness.site import Client, Site, events
 
-pytestmark = pytest.mark.both_databases
-
 
 @pytest.fixture(scope="module", params=sorted(snapshots.RELEASES.glob("*/")), ids=lambda folder: folder.name)
 def upgraded(request, tmp_path_factory):

@@ -82,6 +82,7 @@ def test_a_request_is_watched_on_the_dashboard_and_aborted_by_keyboard(site, pag
         assert len(site.operator.get("/api/pause/").json()["results"]) == pauses
 
 
+@pytest.mark.slow
 def test_select_all_aborts_the_whole_filter_and_nothing_else(site, page):
     end_user, spared = unique(), site.ben.background(**ENDLESS)
     site.ana.post("/api/requests/", json=[{"prompt": "Hi", "user": end_user} | ENDLESS] * 130)

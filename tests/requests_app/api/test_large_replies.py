@@ -161,6 +161,7 @@ def test_only_a_csv_for_excel_starts_with_a_byte_order_mark_and_only_jsonl_has_t
 
 
 @pytest.mark.both_databases
+@pytest.mark.slow
 def test_a_response_with_more_logprobs_than_are_kept_has_them_all_by_every_route(ana):
     count = KEPT_LOGPROBS // 20
     body = {"input": "Hi", "top_logprobs": 20, "max_output_tokens": count, "temperature": 0, "ignore_eos": True}

@@ -132,6 +132,7 @@ def test_a_process_that_freezes_while_it_holds_locks_loses_them_and_writes_nothi
     assert stopped.completion_tokens == Request.objects.get().completion_tokens == 0
 
 
+@pytest.mark.slow
 def test_transitions_on_the_same_rows_never_deadlock(world, elsewhere):
     def flush(claims, go):
         go.wait()

@@ -50,7 +50,7 @@ def test_a_client_that_leaves_while_queued_is_never_prefilled(site, ana, fill_en
     with ana.send_raw(route, body | {"request_id": label}):
         [row] = until(lambda: ana.rows(label=label))
     assert_disconnected(site, ana.ended(row["id"]))
-    site.operator.abort(blocker)
+    site.ben.abort(blocker)
     site.wait_until_idle()
     record = ana.record(row["id"])
     assert (record["started_at"], record["completion_tokens"], record["attempts"]) == (None, 0, 0)

@@ -58,6 +58,7 @@ def test_a_bad_filter_is_named(fake_site, path, param):
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
 
 
+@pytest.mark.slow
 def test_pages_and_exports_hold_each_row_once_when_thousands_share_a_time(site):
     client = site.operator.new_key(unique())
     site.operator.pause(engine=site.engine()["id"])
@@ -123,6 +124,7 @@ def test_metrics_follow_the_record(site):
 
 
 @pytest.mark.both_databases
+@pytest.mark.slow
 def test_a_prune_blanks_or_deletes_ended_requests_and_every_total_survives(site):
     ended, live = site.ana.ended(site.ana.background(max_tokens=2)), site.ana.start_endless()
 

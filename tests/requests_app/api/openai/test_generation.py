@@ -214,7 +214,7 @@ def test_a_queued_stream_has_its_headers_and_is_kept_alive_by_empty_deltas(ana, 
 def test_the_lower_priority_number_leaves_the_queue_first(site, ana, fill_engine):
     blocker = fill_engine()
     ids = [ana.background(priority=priority, n=8, max_tokens=2) for priority in (2, 1, 3)]
-    site.operator.abort(blocker)
+    site.ben.abort(blocker)
     assert sorted(ids, key=lambda request_id: ana.ended(request_id)["finished_at"]) == [ids[1], ids[0], ids[2]]
 
 

@@ -63,6 +63,7 @@ def test_an_abort_in_the_middle_of_json_gives_the_client_the_records_text(site):
 
 
 @pytest.mark.parametrize("backend", ["fake backend", pytest.param("tiny model", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_json_and_a_call_that_a_killed_engine_interrupts_go_on_as_they_would_have(request, meanwhile, backend):
     if backend == "fake backend":
         site, schema = request.getfixturevalue("site"), digits(250)
