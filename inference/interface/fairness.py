@@ -58,6 +58,7 @@ class Capacity:
     cache_tokens: int
     idle: bool
     users: Mapping[Owner, Load] = field(default_factory=dict)
+    last_running: float = math.inf  # the highest priority number that runs. No place is yielded to a higher one
 
     def admits(self, priority: int, tokens: int, owner: Owner = None) -> bool:
         """Whether to claim a request whose first choice has this many tokens."""
@@ -68,7 +69,7 @@ class Capacity:
         load = self.users.get(owner, Load())
         load = replace(load, waiting={**load.waiting, priority: load.waiting.get(priority, 0) + sequences})
         left = self.sequences - sequences, self.step_tokens - tokens, self.cache_tokens - tokens
-        return Capacity(*left, False, {**self.users, owner: load})
+        return Capacity(*left, False, {**self.users, owner: load}, self.last_running)
 
     @property
     def is_closed(self) -> bool:
@@ -99,7 +100,8 @@ class Capacity:
         if len(own.waiting) >= MAX_WAITING_PRIORITIES:
             return -math.inf
         if first is None:
-            return math.inf if self._is_shared_with(own) else -math.inf
+            unless_outranked = math.inf if self.sequences > 0 else self.last_running + 1
+            return unless_outranked if self._is_shared_with(own) else -math.inf
         has_turn = own.waiting.get(first, 0) < MAX_WAITING_CHOICES and self._is_shared_with(own)
         return first + 1 if has_turn else first
 

@@ -4,6 +4,7 @@ import math
 from bisect import insort
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 
 from inference.interface.errors import SequenceError
@@ -116,13 +117,14 @@ class Scheduler:
         waiting = self.waiting if free_places > 0 else ()  # with no free place, their tokens make no difference
         unallocated = sum(sequence.prompt_length + sequence.processor.token_count for sequence in waiting)
         backlog = unallocated + sum(sequence.uncomputed for sequence in self.running)
-        return self.waiting.capacity(
+        capacity = self.waiting.capacity(
             sequences=free_places,
             step_tokens=self.step_tokens - max(0, backlog - self.step_tokens),
             cache_tokens=self.pool.free * BLOCK_SIZE - unallocated,
             idle=not self.requests,
             running=self._owners(),
         )
+        return replace(capacity, last_running=max((each.priority for each in self.running), default=math.inf))
 
     def _owners(self) -> Iterator[Owner]:
         return (sequence.owner for sequence in self.running)

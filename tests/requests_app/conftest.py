@@ -11,6 +11,7 @@ from inference.interface.output import EngineOutput
 from inference.interface.params import SamplingParams
 from requests_app.auth.callers import Caller
 from requests_app.core import notices
+from requests_app.core.writer import writer
 from requests_app.lifecycle import bodies, gate, outputs, transitions
 from requests_app.lifecycle.changes import Lease, PreparedRequest, Progress
 from requests_app.models import ModelRevision, Process

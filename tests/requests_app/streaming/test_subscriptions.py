@@ -9,7 +9,7 @@ from benchmarks.services import until
 from requests_app.admission import calls
 from requests_app.admission.calls import Call
 from requests_app.admission.prepare import RequestContext
-from requests_app.core.writer import writer
+from requests_app.core.writer import Writer, writer
 from requests_app.lifecycle import transitions
 from requests_app.lifecycle.changes import AbortCause
 from requests_app.lifecycle.outputs import OutputDelta
@@ -152,6 +152,7 @@ def test_a_disconnect_before_or_during_the_insert_leaves_nothing_live(world, cal
 
 def test_an_insert_that_was_committed_though_its_answer_was_lost_is_aborted(world, call, monkeypatch):
     admit = transitions.admit
+    monkeypatch.setattr(calls, "writer", Writer())  # so that no other write shares the commit that fails
 
     def lose_the_answer(*arguments):
         transaction.on_commit(fail)
