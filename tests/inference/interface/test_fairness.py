@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from inference.interface.fairness import MAX_WAITING_CHOICES, MAX_WAITING_OWNERS, MAX_WAITING_PRIORITIES, FairQueue
 
@@ -30,6 +30,11 @@ def claimed(capacity, requests):
         if capacity.admits(priority, 1, owner):
             capacity, count = capacity.after(priority, 1, 1, owner), count + 1
     return count
+
+
+def test_a_full_engine_claims_nothing_that_all_its_running_choices_outrank():
+    capacity = replace(when_full(FairQueue(), running=["ana"] * 8), last_running=0)
+    assert [capacity.admits(priority, 5, "ben") for priority in (-1, 0, 1)] == [True, True, False]
 
 
 def test_users_take_turns_within_a_priority_and_a_newcomer_joins_the_turn_being_served():
