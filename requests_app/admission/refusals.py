@@ -45,7 +45,8 @@ async def record(context: RequestContext, error: ApiError) -> None:
     for name in ("label", "end_user", "model"):  # these may be too long, as the body has not passed validation
         columns[name] = (getattr(context, name) or "")[: limits.NAME_LENGTH] or None
     try:
-        sent = await threads.admission.run(_truncated, context.body)
+        # The admission pool would make this wait for the user's other calls, which may take seconds each.
+        sent = await threads.encoding.run(_truncated, context.body)
         write = writer.submit(partial(transitions.reject, context.caller, error, sent, **columns))
         await asyncio.shield(asyncio.wrap_future(write))
         error.request_id = context.public_id
