@@ -51,8 +51,10 @@ INSTALL_INPUTS := pyproject.toml constraints.txt $(if $(TORCH),.venv/torch-$(TOR
 	$(call install,.)
 	@touch $@
 
+# The tests read trl's chat templates and the Open Responses specification, which need none of those packages' own pins.
 .venv/installed-dev: $(INSTALL_INPUTS)
 	$(call install,.[dev])
+	$(BIN)/python -m pip install --constraint constraints.txt --no-deps trl openresponses-py
 	@touch .venv/installed $@
 
 # This file records the last choice of TORCH, so that a different choice installs again.

@@ -20,13 +20,16 @@ model is fake, so nothing here imports torch, transformers or Numba.
 - An output ends by itself some time after its 48th token, unless `ignore_eos` or `min_tokens` prevents that.
 - The token with the highest positive `logit_bias` always wins, and a token with a negative one is avoided.
 - A schema is followed, and logprobs have the right shape. Penalties, top-k, top-p and min-p are ignored.
+- A prompt that has a `script` in it gets the script's reply, as far as a grammar allows that.
 - The tokenizer is indexed for the first schema, and not at start-up, so that schema pauses all streams for a moment.
 """
 
+import json
 from functools import cache
 from pathlib import Path
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SCRIPT_MARKER = "<filename>"  # one of its special tokens
 
 
 @cache
@@ -34,6 +37,11 @@ def tokenizer_folder() -> Path:
     from inference.models.checkpoint import locate  # not at the top, since engines need not import huggingface_hub
 
     return locate(TOKENIZER, with_weights=False)
+
+
+def script(*replies: str | None) -> str:
+    """Text for a prompt. The next reply is given after each tool's result that follows it, and None never ends."""
+    return f"{SCRIPT_MARKER}{json.dumps(replies).encode().hex()}."
 
 
 def variables() -> dict[str, str]:

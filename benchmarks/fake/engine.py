@@ -6,9 +6,11 @@ import random
 import re
 import time
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from tokenizers import Tokenizer
 
+from benchmarks.fake import SCRIPT_MARKER
 from inference.interface.backend import Loaded
 from inference.interface.card import FEATURES, ModelCard
 from inference.interface.errors import SequenceError
@@ -19,6 +21,7 @@ from inference.scheduler.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from inference.scheduler.budget import StepLimit
 from inference.scheduler.scheduler import Scheduler
 from inference.scheduler.sequence import Sequence
+from inference.text.chat_setup import set_up_chat
 
 CONTEXT = 2**17
 STEP_SECONDS = 0.005
@@ -39,6 +42,8 @@ def load_fake(folder: Path, options: EngineOptions) -> Loaded:
         special_tokens={name: config[name] for name in ("bos_token", "eos_token", "unk_token", "pad_token")},
         features=["completions", "chat", *FEATURES],
     )
+    if options.chat_template or options.response_format:  # this imports transformers
+        card = set_up_chat(card, options)
     max_sequences = options.max_sequences or 64
     scheduler = Scheduler(pool, max_sequences=max_sequences, step_tokens=(options.step_tokens or 256) + max_sequences)
     engine = FakeEngine(scheduler, tokenizer, card)
@@ -51,8 +56,9 @@ class FakeEngine(ScheduledBackend):
         super().__init__(scheduler, tokenizer, card)
         self._words = [token for token in range(4000) if re.fullmatch(" [a-z]{3,}", tokenizer.decode([token]))]
         self._closers = card.end_tokens + [tokenizer.encode(text).ids[0] for text in ('"', '",', '"}', "}", "]", ",")]
+        self._scripts: WeakKeyDictionary[Sequence, list[int] | None] = WeakKeyDictionary()
 
-    def step(self) -> StepResult:
+    def _run_step(self) -> StepResult:
         plan = self.scheduler.plan(StepLimit(self.scheduler.step_tokens, doubling_context=CONTEXT))
         if plan:
             time.sleep(STEP_SECONDS)
@@ -74,7 +80,7 @@ class FakeEngine(ScheduledBackend):
         seed = (params.seed, processor.ordinal, processor.token_count) if params.temperature else ()
         rng = random.Random(hash((*seed, *sequence.tokens)))  # every process gives integers the same hash
         try:
-            mask = processor.grammar.allowed() if processor.grammar else None
+            mask = processor.grammar.allowed() if processor.grammar and processor.grammar.constrains else None
         except SequenceError as error:
             sequence.error = error
             return 0
@@ -84,6 +90,8 @@ class FakeEngine(ScheduledBackend):
 
         favoured = [token for token, bias in params.logit_bias.items() if bias > 0]
         candidates = sorted(favoured, key=params.logit_bias.__getitem__, reverse=True)
+        if (script := self._script(sequence)) is not None:
+            candidates += script[processor.token_count :][:1] if script else self._words[:1]
         if mask is not None and rng.random() < 0.5:  # random tokens would hardly ever close a string or a list
             candidates += rng.sample(self._closers, len(self._closers))
         elif processor.token_count >= SHORTEST_OUTPUT and not params.ignore_eos and rng.random() < 1 / 16:
@@ -93,6 +101,19 @@ class FakeEngine(ScheduledBackend):
             if token not in banned and (mask is None or mask[token]):
                 return token
         return candidates[-1] if mask is None else int(rng.choice(mask.nonzero()[0]))
+
+    def _script(self, sequence: Sequence) -> list[int] | None:
+        """The tokens of the reply that the prompt asks for. An endless one has none."""
+        if sequence not in self._scripts:
+            prompt, self._scripts[sequence] = sequence.processor.prompt, None
+            if self.tokenizer.token_to_id(SCRIPT_MARKER) in prompt:
+                text = self.tokenizer.decode(prompt, skip_special_tokens=False)
+                if found := re.match(f".*{SCRIPT_MARKER}([0-9a-f]+)[.](.*)", text, re.DOTALL):
+                    replies = json.loads(bytes.fromhex(found[1]))
+                    reply = replies[min(found[2].count("<tool_response>"), len(replies) - 1)]
+                    tokens = [] if reply is None else self.tokenizer.encode(reply).ids + self.card.end_tokens
+                    self._scripts[sequence] = tokens
+        return self._scripts[sequence]
 
     def _score(self, sequence: Sequence, token: int) -> None:
         """The token always comes first among its alternatives."""

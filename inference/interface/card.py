@@ -6,6 +6,16 @@ THINK_TAGS = ("<think>", "</think>")
 REASONING_FIELDS = ("thinking", "reasoning_content", "reasoning")
 # A feature's place in this list is stored, in `Limits.features`, so a new one goes at the end.
 FEATURES = ("prompt_logprobs", "min_tokens", "stop_token_ids", "return_token_ids", "thinking_before_schema")
+# The reply format is stored among the features, because the first release cannot read a card with another field.
+FORMAT_PREFIX = "response_format="
+
+
+def thinking_tags_in(response_template: dict[str, Any] | None) -> tuple[str, str] | None:
+    for name in REASONING_FIELDS:
+        field = (response_template or {}).get("fields", {}).get(name, {})
+        if isinstance(field.get("open"), str) and isinstance(field.get("close"), str):
+            return field["open"].strip(), field["close"].strip()
+    return None
 
 
 class Limits(NamedTuple):
@@ -36,12 +46,11 @@ class ModelCard:
     response_template: dict[str, Any] | None = None  # how transformers reads the model's replies
 
     @property
-    def think_tags(self) -> tuple[str, str]:
-        for name in REASONING_FIELDS:
-            field = (self.response_template or {}).get("fields", {}).get(name, {})
-            if isinstance(field.get("open"), str) and isinstance(field.get("close"), str):
-                return field["open"].strip(), field["close"].strip()
-        return THINK_TAGS
+    def response_format(self) -> str | None:
+        """The name of the format of the model's replies, if it is known."""
+        return next(
+            (each.removeprefix(FORMAT_PREFIX) for each in self.features if each.startswith(FORMAT_PREFIX)), None
+        )
 
     @property
     def limits(self) -> Limits:

@@ -24,6 +24,8 @@ class EngineOptions:
     stall_seconds: float = 60  # how long an upstream's stream may be silent
     revision: str | None = None  # a branch, tag or commit on the hub. None is `main`
     commit: str | None = None  # what an earlier start resolved `revision` to
+    chat_template: str | None = None  # the template itself, in place of the model's
+    response_format: str | None = None
 
     @property
     def is_folder(self) -> bool:

@@ -6,14 +6,25 @@ from typing import Any, Literal, NamedTuple
 
 # What a piece has besides its content, as JSON. It can have any of these keys:
 #   reasoning   text
-#   calls       the tool calls that it completes, as {"index", "name", "arguments"}. Even if empty, it ends call_text
+#   calls       the tool calls that it completes, as {"index", "name", "arguments"}, with "origin" if the tool has one.
+#               Even if empty, it ends call_text
 #   call_text   the text of a call that is not complete yet, which is never sent to a client
 #   logprobs    a Logprob for each of its tokens, after those of an echoed prompt
 #   token_ids   if the request asked for them
+#   stop        the stop string that ended an assistant's turn
 Marks = dict[str, Any]
 
 # A token's bytes as Latin-1 text, its log probability, and the likeliest tokens as pairs of the same.
 Logprob = tuple[str, float | None, list[tuple[str, float]]]
+
+
+class Check(NamedTuple):
+    """JSON that must match a schema before the piece that completes it is stored."""
+
+    schema: dict[str, Any]
+    text: str
+    may_be_cut: bool  # a stop string or token ended it
+    owner: int | None
 
 
 @dataclass(slots=True)
@@ -37,6 +48,8 @@ class EngineOutput:
     held_part: str = "content"  # or the key of the mark that the held text belongs to
     cached_tokens: int = 0  # how much of the prompt was found in the cache
     is_estimate: bool = False  # `token_count` is a guess
+    reasoning_tokens: int = 0  # of these pieces
+    checks: list[Check] = field(default_factory=list)  # The backend runs them before it returns the output.
     at: float = field(default_factory=time.monotonic, compare=False)
 
     def extend(self, later: "EngineOutput") -> None:
@@ -44,6 +57,7 @@ class EngineOutput:
         self.tokens += later.tokens
         self.texts += later.texts
         self.marks += later.marks
+        self.reasoning_tokens += later.reasoning_tokens
         self.token_count, self.is_estimate = later.token_count, later.is_estimate
         self.finish_reason, self.stop_string = later.finish_reason, later.stop_string
         self.held, self.held_part = later.held, later.held_part

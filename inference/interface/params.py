@@ -7,6 +7,8 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from inference.interface.errors import SequenceError
 
+ANSWER = ""  # the key in `checked_schemas` that is no tool's name
+
 
 @with_config(ConfigDict(allow_inf_nan=False))
 @dataclass(frozen=True)
@@ -40,11 +42,21 @@ class SamplingParams:
     parallel_tool_calls: bool = True
     must_call: bool = False  # the schema allows nothing but calls
     schema: dict[str, Any] | None = None  # the output, after any thinking, is JSON that matches it
+    # With no `schema`: the only tools that can be called, each with the schema that holds its arguments, if any does.
+    call_schemas: dict[str, dict[str, Any] | None] | None = None
+    # What the finished answer, or a call to each of these tools, must match. A grammar may allow more.
+    checked_schemas: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # For a tool that the caller did not declare as a plain function: what its calls are marked with.
+    tool_origins: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    @property
+    def has_grammar(self) -> bool:
+        return self.schema is not None or self.call_schemas is not None
 
     @property
     def needs_last_token(self) -> bool:
         """Whether a step has to wait until the token of the step before has been read from the device."""
-        return self.schema is not None or self.top_logprobs is not None
+        return self.has_grammar or self.top_logprobs is not None
 
     @cached_property
     def bias_arrays(self) -> tuple["array[int]", "array[float]"]:

@@ -67,14 +67,15 @@ class Adjustments:
         penalized, biases, masks = [], {}, {}
         for row, sequence in enumerate(sequences):
             params, grammar = sequence.params, sequence.processor.grammar
+            is_masked = grammar is not None and grammar.constrains
             if params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty:
                 penalized.append(self._penalty(row, sequence, logits.shape[1]))
             is_short = sequence.length - sequence.prompt_length < params.min_tokens
             if params.logit_bias or is_short:
                 shared = self._biases_of(sequence, logits)
-                if bias := shared.before_min_tokens if is_short and not grammar else shared.usual:
+                if bias := shared.before_min_tokens if is_short and not is_masked else shared.usual:
                     biases[row] = bias
-            if grammar and (allowed := _allowed(sequence, is_short)) is not None:
+            if is_masked and (allowed := _allowed(sequence, is_short)) is not None:
                 masks[row] = ~allowed
         if logits.is_cpu and drawn is None:
             cpu_penalties.penalize(logits.numpy(), penalized)

@@ -44,7 +44,7 @@ class Engine(ScheduledBackend):
         super().abort(key)
         self._sampler.keep_only(self.scheduler.running)
 
-    def step(self) -> StepResult:
+    def _run_step(self) -> StepResult:
         try:
             return self._step()
         except StepError as error:

@@ -13,7 +13,7 @@ from inference.interface.errors import ModelError, cause_of
 from inference.interface.options import EngineOptions
 from inference.local.engine import Engine
 from inference.models import checkpoint, formats, hardware, selection
-from inference.models.general import GeneralModel
+from inference.models.general import GeneralModel, check_config
 from inference.models.runner import ModelRunner
 from inference.scheduler.blocks import BLOCK_SIZE, BlockPool
 from inference.scheduler.scheduler import Scheduler
@@ -44,6 +44,7 @@ def load_engine(options: EngineOptions) -> tuple[Engine, Weights]:
         folder = checkpoint.locate(options.model, revision=revision, with_code=trusts_code, with_weights=False)
         device = hardware.choose_device(options.device)
         config = checkpoint.read_config(folder, options)
+        check_config(config)
         quantization = formats.check_description(folder, config, trusts_code)
         checkpoint.sampling_defaults(checkpoint.read_generation_config(folder, config))
         dtype = hardware.choose_dtype(options.dtype, config.dtype, device, config.get_text_config().model_type)
@@ -67,6 +68,9 @@ def build_engine(read_weights: Callable[[], Any], wrapper: Any, device: torch.de
     general = GeneralModel(source, device)
     log.info("Warming up (the first start also compiles kernels)")
     context = checkpoint.context_length(source.config.get_text_config())
+    if context and context < (longest := getattr(source.config.get_text_config(), "max_position_embeddings", 0)):
+        cure = "run it on another server, and pass --upstream"
+        log.warning("It uses longrope, so its context is %d tokens here. For all %d, %s.", context, longest, cure)
     expected = selection.check_logits(general, wrapper.backend_tokenizer, context)
     selection.require_finite(expected, general.dtype)
     if not options.fused or not (fuse := selection.fused_path(source, device)):
@@ -92,7 +96,7 @@ def _start(model: ModelRunner, source: Any, wrapper: Any, options: EngineOptions
     model.allocate(sizes)
     pool = BlockPool(sizes.cache_tokens // BLOCK_SIZE, sizes.idle_tokens and sizes.idle_tokens // BLOCK_SIZE)
     scheduler = Scheduler(pool, max_sequences=sizes.max_sequences, step_tokens=sizes.step_tokens)
-    card = checkpoint.describe(source.config, source.generation_config, wrapper, sizes.max_length)
+    card = checkpoint.describe(source.config, source.generation_config, wrapper, sizes.max_length, options)
     engine = Engine(model, scheduler, wrapper.backend_tokenizer, card)
     engine.warm_up()
     return engine

@@ -13,6 +13,7 @@ from inference.interface.card import FEATURES, ModelCard
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
 from inference.models import hub
+from inference.text.chat_setup import set_up_chat
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 WEIGHT_FILES = ["*.safetensors", "pytorch_model*.bin"]  # the first kind that a model has is used
@@ -144,25 +145,28 @@ def sampling_defaults(generation: Any) -> dict[str, Any]:
     return defaults | {"temperature": 0.0} if generation.do_sample is False else defaults
 
 
-def describe(config: Any, generation: Any, tokenizer: Any, max_length: int) -> ModelCard:
+def describe(config: Any, generation: Any, tokenizer: Any, max_length: int, options: EngineOptions) -> ModelCard:
     unapplied = [name for name, off in UNAPPLIED.items() if (getattr(generation, name, None) or off) != off]
     if unapplied:
         log.warning("The model's generation_config sets %s, which Reins does not apply.", ", ".join(unapplied))
     size = config.get_text_config().vocab_size
-    ends = generation.eos_token_id if generation.eos_token_id is not None else tokenizer.eos_token_id
+    ends = [generation.eos_token_id] if isinstance(generation.eos_token_id, int) else generation.eos_token_id or []
     template = tokenizer.chat_template
     if isinstance(template, dict):
         template = template.get("default")
-    return ModelCard(
+    # A chat model's generation_config often has only its base model's end token, and not the one that ends a turn.
+    ends = dict.fromkeys([*ends, tokenizer.eos_token_id])
+    card = ModelCard(
         max_length=max_length,
         vocabulary_size=size,
-        end_tokens=[token for token in ([ends] if isinstance(ends, int) else ends or ()) if 0 <= token < size],
+        end_tokens=[token for token in ends if token is not None and 0 <= token < size],
         defaults=sampling_defaults(generation),
         chat_template=template,
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
-        features=["completions", *["chat"] * bool(template), *FEATURES],
+        features=["completions", *FEATURES],
         response_template=getattr(tokenizer, "response_template", None),
     )
+    return set_up_chat(card, options)
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface
 
 from inference.interface.errors import ModelError
 from inference.kernels.attention import AttentionParams, LayerCache, LayerShape, attend
@@ -30,6 +30,20 @@ def _attention(
 
 
 AttentionInterface.register(ATTENTION, _attention)
+
+
+def check_config(config: Any) -> None:
+    """Refuses the architectures that can be told from their configuration, before any weights are downloaded."""
+    name = (config.architectures or [config.model_type])[0]
+    _check_layers(name, config.get_text_config())
+    has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not has_own_code:
+        raise _refusal(name, "transformers does not load it as a model of text alone")
+
+
+def _check_layers(name: str, config: Any) -> None:
+    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise _refusal(name, f"it has layers of type {', '.join(sorted(other))}")
 
 
 class GeneralModel:
@@ -75,9 +89,7 @@ class GeneralModel:
     def _check_architecture(self) -> None:
         if not self._source.is_backend_compatible():
             raise self._refusal("its attention does not go through transformers' AttentionInterface")
-        other = set(getattr(self._config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-        if other:
-            raise self._refusal(f"it has layers of type {', '.join(sorted(other))}")
+        _check_layers(type(self._source).__name__, self._config)
         if getattr(self._source, "_is_stateful", False):
             raise self._refusal("it keeps a recurrent state")
 
@@ -118,4 +130,8 @@ class GeneralModel:
             raise self._refusal("it ignores logits_to_keep")
 
     def _refusal(self, reason: str) -> ModelError:
-        return ModelError(f"{type(self._source).__name__} is not supported: {reason}")
+        return _refusal(type(self._source).__name__, reason)
+
+
+def _refusal(architecture: str, reason: str) -> ModelError:
+    return ModelError(f"{architecture} is not supported: {reason}. Run it on another server, and pass --upstream")

@@ -1,4 +1,5 @@
 import time
+from abc import ABC, abstractmethod
 
 from tokenizers import Tokenizer
 
@@ -6,29 +7,31 @@ from inference.interface.backend import EngineRequest
 from inference.interface.card import ModelCard
 from inference.interface.errors import SequenceError
 from inference.interface.fairness import Capacity
-from inference.interface.output import EngineFailure
+from inference.interface.output import EngineFailure, StepResult
 from inference.scheduler.blocks import BLOCK_SIZE
 from inference.scheduler.scheduler import Scheduler
 from inference.scheduler.sequence import Sequence
+from inference.text.checks import HeldOutputs
 from inference.text.processor import ProcessorFactory
 
 POLL_SECONDS = 0.001
 
 
-class ScheduledBackend:
-    """All of an EngineBackend that has a scheduler, except for `step`."""
+class ScheduledBackend(ABC):
+    """All of an EngineBackend that has a scheduler, except for running the model."""
 
     def __init__(self, scheduler: Scheduler, tokenizer: Tokenizer, card: ModelCard) -> None:
         self.scheduler, self.tokenizer, self.card = scheduler, tokenizer, card
         self.cache_tokens_total = scheduler.pool.total * BLOCK_SIZE
         self._factory = ProcessorFactory(tokenizer, card)
+        self._unchecked = HeldOutputs()
 
     @property
     def cache_tokens_used(self) -> int:
         return (self.scheduler.pool.total - self.scheduler.pool.free) * BLOCK_SIZE
 
     def __len__(self) -> int:
-        return len(self.scheduler)
+        return len(self.scheduler) + len(self._unchecked)
 
     def capacity(self) -> Capacity:
         return self.scheduler.capacity()
@@ -46,6 +49,16 @@ class ScheduledBackend:
 
     def abort(self, key: str) -> None:
         self.scheduler.abort(key)
+        self._unchecked.drop(key)
+
+    def step(self) -> StepResult:
+        result = self._unchecked.release(self._run_step())
+        for failure in result.failures:
+            self.abort(failure.key)
+        return result
+
+    @abstractmethod
+    def _run_step(self) -> StepResult: ...
 
     def index_tokenizer(self) -> None:
         """Call it before serving. Otherwise the first schema does it, and stops every stream for about a second."""

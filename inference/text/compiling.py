@@ -1,4 +1,4 @@
-"""Compiles a JSON schema with llguidance.
+"""Compiles a JSON schema with llguidance. Here a `schema` is the JSON of any `call_grammars.Source`.
 
 A small schema can take minutes or gigabytes to compile, or overflow the stack. So `examine` tries each one in the
 sandbox, and only a schema that has passed is compiled in a process that serves.
@@ -12,13 +12,12 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
-from urllib.parse import unquote
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from inference.text import sandbox
+from inference.text import call_grammars, sandbox
+from inference.text.arguments import referred
 
 TRIAL_BYTES = 32  # how much output a trial generates
 TRIAL_STACK_BYTES = 8 * 2**20
@@ -28,9 +27,6 @@ VERDICTS_KEPT = 8192
 # That has no limit of its own, so it is turned off for a schema that may force more than these.
 FORCED_BYTES = 500_000
 FORCED_STRING_BYTES = 10_000
-
-# White space is fixed, because a model that may write any amount of it can do so until it runs out of tokens.
-_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 # Each optional property takes about five items in a row, so the default of 2,000 items fails at 500 of them.
 _LIMITS = LLParserLimits(
@@ -76,8 +72,8 @@ def examine(schema: str, seconds: float, owner: Hashable) -> Verdict:
 def compile_schema(schema: str, tokenizer: LLTokenizer, forces_text: bool) -> LLMatcher:
     """Releases the GIL. A matcher that could not be compiled has a `fault_of`."""
     options = json.dumps({"no_forcing": not forces_text})
-    styled = json.dumps(json.loads(schema) | {"x-guidance": _STYLE})
-    return LLMatcher(tokenizer, f"%llguidance {options}\nstart: %json {styled}", log_level=0, limits=_LIMITS)
+    rules = call_grammars.rules_for(json.loads(schema), tokenizer)
+    return LLMatcher(tokenizer, f"%llguidance {options}\n{rules}", log_level=0, limits=_LIMITS)
 
 
 def fault_of(matcher: LLMatcher) -> str | None:
@@ -120,7 +116,8 @@ def _try_on_thread(schema: str) -> tuple[str | None, bool]:
 
 def _try(schema: str) -> tuple[str | None, bool]:
     """Compiles the schema and starts an output, since some faults show only in a mask."""
-    forces_text = _forces_little(json.loads(schema))
+    source = json.loads(schema)
+    forces_text = all(map(_forces_little, [source] if isinstance(source, dict) else source[1].values()))
     matcher = compile_schema(schema, LLTokenizer("byte", slices=[]), forces_text)
     for _ in range(TRIAL_BYTES):
         allowed = matcher.compute_logit_bias()
@@ -132,7 +129,7 @@ def _try(schema: str) -> tuple[str | None, bool]:
     return fault_of(matcher), forces_text
 
 
-def _forces_little(root: dict[str, Any]) -> bool:
+def _forces_little(root: dict[str, Any] | None) -> bool:
     """Whether the text that the schema can force in one run is sure to be short."""
     known: dict[int, tuple[float, float]] = {}
 
@@ -169,8 +166,7 @@ def _own_size(node: dict[str, Any]) -> float:
 
 def _subschemas(keyword: str, value: Any, root: Any) -> list[Any]:
     if keyword == "$ref":
-        steps = [step.replace("~1", "/").replace("~0", "~") for step in unquote(value).split("/")[1:]]
-        return [reduce(lambda node, step: node[int(step) if isinstance(node, list) else step], steps, root)]
+        return [referred(value, root)]
     if keyword in ("properties", "patternProperties"):
         return list(value.values())
     if keyword in ("allOf", "anyOf", "oneOf", "items", "prefixItems", "additionalItems", "additionalProperties"):

@@ -1,4 +1,4 @@
-"""Constrains an output to a JSON schema. The model loop calls this, so all of its work is in `matchers`."""
+"""Constrains an output, or its calls, to JSON schemas. The model loop calls this, so the work is in `matchers`."""
 
 import threading
 
@@ -9,7 +9,10 @@ from numpy import ndarray
 from inference.interface.backend import EngineRequest
 from inference.interface.card import ModelCard
 from inference.interface.errors import SequenceError
+from inference.text.call_grammars import Source
+from inference.text.formats import think_tags_of
 from inference.text.matchers import Cursor, Matchers
+from inference.text.parsers import OpenCall
 from inference.text.vocabulary import Vocabulary
 
 
@@ -41,37 +44,30 @@ class JsonEnd:
 class Grammar:
     """One choice's place in its grammar, which starts once any thinking is over."""
 
+    constrains = True  # whether the next token needs a mask
+
     def __init__(self, request: EngineRequest, matchers: Matchers, vocabulary: Vocabulary, card: ModelCard) -> None:
         params = request.params
         self._matchers, self._vocabulary, self._card = matchers, vocabulary, card
         self._cursor, self._end = Cursor(params.schema or {}, request.owner), JsonEnd()
         self._thought: bytes | None = b"" if params.thinking == "open" else None  # its last bytes, while thinking
-        self._opener = vocabulary.tokenizer.token_to_id(card.think_tags[0]) if params.thinking == "possible" else None
+        opener, self._closer = think_tags_of(card)
+        self._opener = vocabulary.tokenizer.token_to_id(opener) if params.thinking == "possible" else None
 
     @property
     def is_ready(self) -> bool:
         """Whether `allowed` would answer at once. If not, the mask is being computed."""
-        cursor = self._cursor
-        self._matchers.ask(cursor)
-        if self._thought is not None:
-            return True
-        if cursor.answer:  # The first mask takes compiling, which is not worth waiting for.
-            self._matchers.wait(cursor, briefly=True)
-        return cursor.is_answered
+        self._matchers.ask(self._cursor)
+        return self._thought is not None or _is_answered(self._cursor, self._matchers)
 
     def allowed(self) -> ndarray:
         """A boolean for each token. It blocks unless `is_ready`."""
-        size, cursor = self._card.vocabulary_size, self._cursor
+        size = self._card.vocabulary_size
         if self._thought is not None:
             mask = np.ones(size, bool)
             mask[self._card.end_tokens] = False
             return mask
-        self._matchers.ask(cursor)
-        self._matchers.wait(cursor, briefly=False)
-        assert cursor.answer
-        if cursor.answer.error:
-            raise cursor.answer.error
-        mask = np.unpackbits(np.frombuffer(cursor.answer.bits, np.uint8), bitorder="little")[:size].view(bool)
+        mask = _mask(self._cursor, self._matchers, size)
         if self._opener is not None:
             mask[self._opener] = True
         return mask
@@ -80,7 +76,7 @@ class Grammar:
         """Advances by a token. Returns whether the JSON is complete, so that nothing can follow."""
         opens, self._opener = token == self._opener, None
         if self._thought is not None:
-            closer, thought = self._card.think_tags[1].encode(), self._thought + self._vocabulary.bytes_of(token)
+            closer, thought = self._closer.encode(), self._thought + self._vocabulary.bytes_of(token)
             self._thought = None if closer in thought else thought[-len(closer) :]
         elif opens:
             self._thought = b""
@@ -100,6 +96,61 @@ class Grammar:
         return self._end.is_bare and self.is_ready and bool(cursor.answer and cursor.answer.is_complete)
 
 
+class CallGrammar:
+    """Leaves the output free, except inside a tool call. The choice's parser tells it where those are."""
+
+    def __init__(self, request: EngineRequest, matchers: Matchers, card: ModelCard) -> None:
+        self._request, self._matchers, self._size = request, matchers, card.vocabulary_size
+        self._cursor: Cursor | None = None
+        self._call_number = 0
+
+    @property
+    def constrains(self) -> bool:
+        """A token can run past a call's opener, into text that no grammar allows. That call is checked at its end."""
+        return self._cursor is not None and not (self._cursor.answer and self._cursor.answer.is_off)
+
+    @property
+    def is_ready(self) -> bool:
+        if self._cursor is None:
+            return True
+        self._matchers.ask(self._cursor)
+        return _is_answered(self._cursor, self._matchers)
+
+    def allowed(self) -> ndarray:
+        return _mask(self._cursor, self._matchers, self._size) if self._cursor else np.ones(self._size, bool)
+
+    def accept(self, token: int) -> bool:
+        """A call never completes the output."""
+        if self._cursor:
+            self._cursor.tokens.append(token)
+        return False
+
+    def follow(self, call: OpenCall | None, unparsed: str) -> None:
+        """Call it after each token has been parsed. `unparsed` is the text that the parser has not been given yet."""
+        if call is None:
+            self._cursor = None
+        elif call.number != self._call_number:
+            source: Source = [call.syntax.name, self._request.params.call_schemas]
+            self._cursor, self._call_number = Cursor(source, self._request.owner, call.text + unparsed), call.number
+
+
+def _is_answered(cursor: Cursor, matchers: Matchers) -> bool:
+    if cursor.answer:  # The first mask takes compiling, which is not worth waiting for.
+        matchers.wait(cursor, briefly=True)
+    return cursor.is_answered
+
+
+def _mask(cursor: Cursor, matchers: Matchers, size: int) -> ndarray:
+    matchers.ask(cursor)
+    matchers.wait(cursor, briefly=False)
+    assert cursor.answer
+    if cursor.answer.error:
+        raise cursor.answer.error
+    if cursor.answer.is_off:
+        return np.ones(size, bool)
+    return np.unpackbits(np.frombuffer(cursor.answer.bits, np.uint8), bitorder="little")[:size].view(bool)
+
+
 class GrammarCompiler:
     """Starts a model's grammars."""
 
@@ -112,8 +163,10 @@ class GrammarCompiler:
         """Indexes the tokenizer. That holds the GIL for up to seconds, so an engine does it before it serves."""
         self._index.build()
 
-    def start(self, request: EngineRequest) -> Grammar:
-        """Returns at once. Whatever goes wrong later is a SequenceError from `Grammar.allowed`."""
+    def start(self, request: EngineRequest) -> Grammar | CallGrammar:
+        """Returns at once. Whatever goes wrong later is a SequenceError from `allowed`."""
+        if request.params.schema is None:
+            return CallGrammar(request, self._matchers, self._card)
         return Grammar(request, self._matchers, self._vocabulary, self._card)
 
 

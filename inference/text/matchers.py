@@ -12,13 +12,13 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
-from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from llguidance import LLMatcher, LLTokenizer
 
 from inference.interface.errors import SequenceError
 from inference.text import compiling
+from inference.text.call_grammars import Source
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +40,9 @@ PATIENCE_SHARE = 1 / 3
 class Cursor:
     """A choice's tokens in a grammar, and the mask that follows them. Its matcher can always be rebuilt from these."""
 
-    def __init__(self, schema: dict[str, Any], owner: int | None) -> None:
+    def __init__(self, schema: Source, owner: int | None, prefix: str = "") -> None:
         self.schema, self.owner = schema, owner
+        self.prefix = prefix  # text that came before the tokens, with no mask
         self.text = ""  # the schema as JSON, once a thread has needed it
         self.tokens: list[int] = []
         self.asked = -1  # the number of tokens after which a mask was last asked for
@@ -50,7 +51,7 @@ class Cursor:
     @property
     def is_answered(self) -> bool:
         answer = self.answer
-        return answer is not None and (answer.position == len(self.tokens) or answer.error is not None)
+        return answer is not None and (answer.position == len(self.tokens) or bool(answer.error) or answer.is_off)
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Answer:
     bits: bytes = b""  # one for each token that may follow
     is_complete: bool = False
     error: SequenceError | None = None
+    is_off: bool = False  # the prefix does not fit the grammar, so there is no mask
 
 
 @dataclass(eq=False)
@@ -66,7 +68,7 @@ class _Compiled:
     """Copies of a matcher share its lexer, with its lock, its limits and its errors. So users never share one."""
 
     text: str
-    schema: dict[str, Any]  # as its latest request holds it, which saves that request's choices from serializing it
+    schema: Source  # as its latest request holds it, which saves that request's choices from serializing it
     start: LLMatcher
     size: float
     copies: WeakKeyDictionary[Cursor, tuple[LLMatcher, int]] = field(default_factory=WeakKeyDictionary)
@@ -148,6 +150,11 @@ class Matchers:
         compiled, is_new = self._compiled(cursor)
         key, started = (cursor.owner, compiled.text), time.thread_time()
         matcher, consumed = compiled.copies.get(cursor) or (compiled.start.deep_copy(), 0)
+        if cursor.prefix and cursor not in compiled.copies:
+            prefix = self._get_tokenizer().tokenize_str(cursor.prefix)
+            if matcher.validate_tokens(prefix) < len(prefix):
+                return Answer(position, is_off=True)
+            matcher.consume_tokens(prefix)
         for at in range(consumed, position, REPLAY_TOKENS):
             if at > consumed:
                 time.sleep(0)

@@ -3,16 +3,30 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from inference.interface.output import Marks
 from inference.interface.params import SamplingParams
+from inference.text import arguments, call_readers
+from inference.text.call_readers import Call
+from inference.text.formats import BARE, CallSyntax, ReplyFormat
 
-CALL_TAGS = ("<tool_call>", "</tool_call>")
 SEPARATORS = " \t\r\n,;[]"  # between calls that have no tags
+MOST_CLOSERS = 64  # that are tried as the end of one call. Each try reads the whole call
 
-_ARGUMENTS = re.compile(r'"(?:arguments|parameters)"\s*:\s*')
 _CALL_STARTS = ('{"name":"', '{"type":"function"')  # without white space
+_BARE_NAME = re.compile(r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"([^"]*)"')
+_JSON_START = re.compile(r"\[\s*\{|\{")
+
+
+class OpenCall(NamedTuple):
+    """A call that the model is in the middle of."""
+
+    number: int  # It differs for each call that a parser opens.
+    syntax: CallSyntax
+    text: str  # what has come since the opener
 
 
 class Parser(ABC):
@@ -23,6 +37,10 @@ class Parser(ABC):
         self._params = params
         self._calls = 0
         self._parts: dict[str, Any] = {}
+
+    @property
+    def open_call(self) -> OpenCall | None:
+        return None
 
     def read(self, text: str, finish_reason: str | None) -> tuple[str, Marks, str | None]:
         """Returns the content that the text releases, its marks, and the finish reason as it then stands."""
@@ -49,29 +67,48 @@ class Parser(ABC):
         if text and not self._has_all_calls:
             self._parts[part] = self._parts.get(part, "") + text
 
-    def _end_call(self, calls: list[tuple[str, str]]) -> None:
+    def _end_call(self, calls: list[Call]) -> None:
         """Takes the name and arguments of each complete call. An empty list means that the text was no call."""
         self._parts.pop("call_text", None)
         made = self._parts.setdefault("calls", [])
-        for name, arguments in calls:
+        for name, written in calls:
             if not self._has_all_calls:
-                made.append({"index": self._calls, "name": name, "arguments": arguments})
+                made.append({"index": self._calls, "name": name, "arguments": written})
+                if origin := self._params.tool_origins.get(name):
+                    made[-1]["origin"] = origin
                 self._calls += 1
 
 
 class MarkerParser(Parser):
-    """Reads thinking in tags, and JSON calls in <tool_call> tags (Hermes, Qwen) or bare (Llama 3, or a schema)."""
+    """Reads thinking in tags, and calls between a format's markers or as bare JSON (Llama 3, or a schema)."""
 
-    def __init__(self, params: SamplingParams, think_tags: tuple[str, str]) -> None:
+    def __init__(self, params: SamplingParams, reply_format: ReplyFormat) -> None:
         super().__init__(params)
-        self._think_tags = think_tags
+        self._think_tags = reply_format.think_tags
+        self._syntaxes = {syntax.opener: syntax for syntax in reply_format.syntaxes}
+        self._markers = [*self._syntaxes, *reply_format.skipped] if params.tools and params.schema is None else []
         self._may_think = params.thinking == "possible"
         self._state = self._read_thinking if params.thinking == "open" else self._choose_part
         self._is_fresh = True  # nothing of the current part has been emitted
         self._follows_part = False  # thinking or a call has come before
-        self._call = ""  # the text of the current call, with its tag
-        self._call_emitted = 0
+        self._syntax = BARE
+        self._call = ""  # the text of the current call, with its opener
+        self._call_emitted = self._closers_tried = self._opened = 0
         self.part = "reasoning" if params.thinking == "open" else "content"
+
+    @property
+    def open_call(self) -> OpenCall | None:
+        if self._state == self._read_tagged:
+            return OpenCall(self._opened, self._syntax, self._call[len(self._syntax.opener) :])
+        # Bare JSON may be content, until it names a tool.
+        named = self._state == self._read_bare and _BARE_NAME.search(self._call, 0, 400)
+        if named and named[1] in self._parameters:
+            return OpenCall(self._opened, BARE, self._call[named.start(1) :])
+        return None
+
+    @cached_property
+    def _parameters(self) -> dict[str, Any]:
+        return {tool["function"]["name"]: tool["function"].get("parameters") for tool in self._params.tools}
 
     def _push(self, text: str) -> None:
         self.held += text
@@ -83,8 +120,7 @@ class MarkerParser(Parser):
             part = "content" if self.part == "call_text" and not is_cut else self.part
             self._emit(part, self.held.rstrip() if self._follows_part else self.held)
         elif not is_cut:
-            _, tag, inside = self._call.partition(CALL_TAGS[0])  # models often leave out the last tag
-            calls = _read_calls(inside.strip()) if self._call.startswith(tag) else []
+            calls = [] if self._syntax is BARE else self._read_calls(len(self._call))  # Models often omit the closer.
             self._end_call(calls)
             self._emit("content", "" if calls else self._call)
 
@@ -93,7 +129,7 @@ class MarkerParser(Parser):
     def _choose_part(self) -> bool:
         """Finds out which part comes next: at the start, and after thinking or a call."""
         if self._follows_part:
-            self.held = self.held.lstrip(SEPARATORS if self._calls else None)
+            self.held = self._after_separators(self.held) if self._calls else self.held.lstrip()
         text = self.held.lstrip()
         opener, tools = self._think_tags[0], self._params.tools
         if self._may_think and text.startswith(opener):
@@ -103,12 +139,14 @@ class MarkerParser(Parser):
             tools = []  # under a schema calls come in a list, so this is content
         bare = "".join(text[:200].removeprefix("[").split())
         if tools and bare.startswith(_CALL_STARTS):
-            self._call, self._call_emitted = "", 0
-            return self._switch_to(self._read_bare, "call_text", text)
+            return self._open(BARE, text)
         if not text or (self._may_think and opener.startswith(text)):
             return False
         if tools and len(text) < 200 and any(start.startswith(bare) for start in _CALL_STARTS):
             self.part = "call_text" if self._calls or self._params.must_call else "content"
+            return False
+        if any(marker.startswith(text) and marker != text for marker in self._markers):
+            self.part = "call_text" if self._calls else "content"
             return False
         self._may_think = False
         return self._switch_to(self._read_content, "content", self.held)
@@ -116,42 +154,76 @@ class MarkerParser(Parser):
     def _read_thinking(self) -> bool:
         if self._is_fresh:
             self.held = self.held.lstrip()
-        return self._emit_until(self._think_tags[1]) and self._leave_part(self.held)
+        return bool(self._emit_until(self._think_tags[1:])) and self._leave_part(self.held)
 
     def _read_content(self) -> bool:
-        if not self._params.tools or self._params.schema is not None:
+        if not self._markers:
             self._emit("content", self.held)
             self.held = ""
             return False
-        if not self._emit_until(CALL_TAGS[0]):
+        if not (marker := self._emit_until(self._markers)):
             return False
-        self._call, self._call_emitted = CALL_TAGS[0], 0
-        return self._switch_to(self._read_tagged, "call_text", self.held)
+        return (
+            self._open(self._syntaxes[marker], self.held) if marker in self._syntaxes else self._leave_part(self.held)
+        )
 
     def _read_tagged(self) -> bool:
-        opener, closer = CALL_TAGS
-        end = self._take_call_text() - len(closer)
-        while (end := self._call.find(closer, max(0, end + 1))) >= 0:  # the tag may stand inside a string
-            if calls := _read_calls(self._call[len(opener) : end].strip()):
-                self._end_call(calls)
-                return self._leave_part(self._call[end + len(closer) :])
+        new, closer = self._take_call_text(), self._syntax.closer
+        if closer is None:
+            end = self._end_of_json(new, _JSON_START)
+            return end is not None and self._close(end, end)
+        end = max(new - len(closer), len(self._syntax.opener) - 1)
+        while (end := self._call.find(closer, end + 1)) >= 0:  # the closer may stand inside a string
+            if self._close(end, end + len(closer)):
+                return True
         return False
 
     def _read_bare(self) -> bool:
-        new = self._take_call_text()
-        if "}" not in self._call[new:]:
+        if (end := self._end_of_json(self._take_call_text(), re.compile(r"\{"))) is None:
             return False
-        start = self._call.index("{")
-        try:
-            end = json.JSONDecoder().raw_decode(self._call, start)[1]
-        except (ValueError, RecursionError):
-            return False
-        call = _read_call(self._call[start:end])
-        if call and any(tool["function"]["name"] == call[0] for tool in self._params.tools):
+        call = call_readers.read_object(self._call[self._call.index("{") : end])
+        if call and call[0] in self._parameters:
             self._end_call([call])
             return self._leave_part(self._call[end:])
         self._end_call([])
         return self._switch_to(self._read_content, "content", self._call)
+
+    def _open(self, syntax: CallSyntax, text: str) -> bool:
+        self._syntax, self._call, self._call_emitted, self._closers_tried = syntax, syntax.opener, 0, 0
+        self._opened += 1
+        return self._switch_to(self._read_bare if syntax is BARE else self._read_tagged, "call_text", text)
+
+    def _close(self, end: int, after: int) -> bool:
+        """Ends the call, if its text up to `end` can be read."""
+        self._closers_tried += 1
+        if self._closers_tried > MOST_CLOSERS or not (calls := self._read_calls(end)):
+            return False
+        self._end_call(calls)
+        return self._leave_part(self._call[after:])
+
+    def _read_calls(self, end: int) -> list[Call]:
+        return self._syntax.read(self._call[len(self._syntax.opener) : end], self._as_json)
+
+    def _as_json(self, tool: str, name: str, text: str) -> str:
+        is_held = bool((self._params.call_schemas or {}).get(tool))
+        return arguments.as_json(text, name, self._parameters.get(tool), is_held)
+
+    def _end_of_json(self, new: int, start: re.Pattern[str]) -> int | None:
+        """Where the call's first JSON value ends, if the text from `new` on may have completed it."""
+        added = self._call[new:]
+        if ("}" not in added and "]" not in added) or not (found := start.search(self._call)):
+            return None
+        try:
+            return json.JSONDecoder().raw_decode(self._call, found.start())[1]
+        except (ValueError, RecursionError):
+            return None
+
+    def _after_separators(self, text: str) -> str:
+        """A marker may start with a separator, as `[TOOL_CALLS]` does."""
+        for at in range(len(text) - len(text.lstrip(SEPARATORS))):
+            if any(marker.startswith(text[at : at + len(marker)]) for marker in self._markers):
+                return text[at:]
+        return text.lstrip(SEPARATORS)
 
     def _take_call_text(self) -> int:
         """Moves the held text into the call. Returns where in the call it starts."""
@@ -160,14 +232,17 @@ class MarkerParser(Parser):
         self._call_emitted = len(self._call)
         return before
 
-    def _emit_until(self, marker: str) -> bool:
-        """Emits the text before the marker, less trailing white space. Returns whether the marker has come."""
-        before, found, after = self.held.partition(marker)
-        text = (before if found else before[: start_of_partial_match(before, marker)]).rstrip()
+    def _emit_until(self, markers: Sequence[str]) -> str | None:
+        """Emits the text before the first marker, less trailing white space. Returns the marker, if one has come."""
+        held = self.held
+        end, found = min(((at, marker) for marker in markers if (at := held.find(marker)) >= 0), default=(0, None))
+        if found is None:
+            end = min(start_of_partial_match(held, marker) for marker in markers)
+        text = held[:end].rstrip()
         self._emit(self.part, text)
         self._is_fresh = self._is_fresh and not text
-        self.held = after if found else self.held[len(text) :]
-        return bool(found)
+        self.held = held[end + len(found) :] if found else held[len(text) :]
+        return found
 
     def _leave_part(self, rest: str) -> bool:
         self._follows_part = True
@@ -184,36 +259,3 @@ def start_of_partial_match(text: str, marker: str) -> int:
     while at >= 0 and not marker.startswith(text[at:]):
         at = text.find(marker[0], at + 1)
     return at if at >= 0 else len(text)
-
-
-def _read_calls(text: str) -> list[tuple[str, str]]:
-    """Reads one call, or a list of them. It returns none unless it can read all."""
-    try:
-        texts = [json.dumps(each, ensure_ascii=False) for each in json.loads(text)] if text.startswith("[") else [text]
-    except (ValueError, RecursionError):
-        return []
-    calls = [call for each in texts if (call := _read_call(each))]
-    return calls if len(calls) == len(texts) else []
-
-
-def _read_call(text: str) -> tuple[str, str] | None:
-    """Returns the name, and the arguments as the model wrote them, so that no number loses a digit."""
-    decoder = json.JSONDecoder(strict=True, parse_constant=_refuse)
-    try:
-        call = decoder.decode(text)
-        name, arguments = call["name"], call.get("arguments", call.get("parameters", {}))
-        if isinstance(arguments, str):  # some models write them as a JSON string
-            text, arguments = f'"arguments": {arguments}', decoder.decode(arguments)
-        if not isinstance(name, str) or not isinstance(arguments, dict):
-            return None
-        for key in _ARGUMENTS.finditer(text):
-            value, end = decoder.raw_decode(text, key.end())
-            if value == arguments:
-                return name, text[key.end() : end]
-        return name, json.dumps(arguments, ensure_ascii=False)
-    except (ValueError, TypeError, KeyError, RecursionError):
-        return None
-
-
-def _refuse(constant: str) -> None:
-    raise ValueError(f"{constant} is not JSON")

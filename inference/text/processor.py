@@ -4,6 +4,7 @@ import json
 import logging
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, wraps
 from typing import ParamSpec, TypeVar
 
@@ -12,11 +13,13 @@ from tokenizers import Tokenizer
 from inference.interface.backend import EngineRequest, OpenChoice
 from inference.interface.card import ModelCard
 from inference.interface.errors import SequenceError
-from inference.interface.output import EngineOutput, Logprob, Marks
-from inference.interface.params import SamplingParams
+from inference.interface.output import Check, EngineOutput, Logprob, Marks
+from inference.interface.params import ANSWER, SamplingParams
 from inference.text.detokenizer import Detokenizer, whole_characters
-from inference.text.grammar import Grammar, GrammarCompiler
-from inference.text.parsers import CALL_TAGS, MarkerParser, Parser
+from inference.text.formats import HARMONY, format_of, think_tags_of
+from inference.text.grammar import CallGrammar, Grammar, GrammarCompiler
+from inference.text.harmony import HarmonyParser
+from inference.text.parsers import MarkerParser, Parser
 from inference.text.stops import StopMatcher
 from inference.text.template_parser import TemplateParser
 from inference.text.vocabulary import Vocabulary
@@ -65,6 +68,7 @@ class OutputProcessor:
 
         self.pieces, self.token_count = len(choice.pieces), choice.token_count
         self._unreplayed = self.pieces
+        self._answer: list[str] = []  # the content so far, if it is to be checked
         self.finish_reason: str | None = None
         # The backend sets these two, and they go out with the next piece.
         self.logprobs: list[Logprob] = []
@@ -80,7 +84,7 @@ class OutputProcessor:
         return self._factory.parser(self.prompt, self.params)
 
     @cached_property
-    def grammar(self) -> Grammar | None:
+    def grammar(self) -> Grammar | CallGrammar | None:
         return self._factory.grammar(self.request)
 
     @cached_property
@@ -125,7 +129,7 @@ class OutputProcessor:
         """Adds the text of this many tokens, whose ids are not known."""
         self._replay(self._unreplayed)
         self.token_count += tokens
-        return self._output(text, text, finish_reason)
+        return self._output(text, text, finish_reason, tokens)
 
     def _replay(self, count: int) -> int:
         start = len(self.choice.pieces) - self._unreplayed
@@ -135,8 +139,7 @@ class OutputProcessor:
             text = self._decode(piece) if isinstance(piece, int) else piece
             if self._stops:
                 text, _ = self._stops.push(text, is_last=False)
-            if self.parser:
-                self.parser.read(text, None)
+            self._parse(text, None)
         self._unreplayed -= count
         return count
 
@@ -144,15 +147,40 @@ class OutputProcessor:
         text = self._detokenizer.push(token)
         return text + self._factory.markers.get(token, "") if self.parser else text
 
-    def _output(self, token: int | str, text: str, reason: str | None) -> EngineOutput:
+    def _parse(self, text: str, reason: str | None) -> tuple[str, Marks, str | None]:
+        marks: Marks = {}
+        if self.parser:
+            text, marks, reason = self.parser.read(text, reason)
+            if isinstance(self.grammar, CallGrammar):
+                self.grammar.follow(self.parser.open_call, self._stops.held if self._stops else "")
+        if ANSWER in self.params.checked_schemas:
+            self._answer.append(text)
+        return text, marks, reason
+
+    def _checks(self, marks: Marks, reason: str | None, may_be_cut: bool) -> list[Check]:
+        """What the piece completes that no grammar has been able to hold to all of its schema."""
+        schemas, allowed, checks = self.params.checked_schemas, self.params.call_schemas, []
+        for call in marks.get("calls", ()):
+            name = call["name"]
+            if allowed is not None and name not in allowed:
+                raise SequenceError("schema_mismatch", f"The model called a tool that it may not call: {name[:128]}")
+            if name != ANSWER and name in schemas:
+                checks.append(Check(schemas[name], call["arguments"], False, self.request.owner))
+        if reason == "stop" and ANSWER in schemas:
+            checks.append(Check(schemas[ANSWER], "".join(self._answer), may_be_cut, self.request.owner))
+        return checks
+
+    def _output(self, token: int | str, text: str, reason: str | None, count: int = 1) -> EngineOutput:
         stop_string, held, held_part = None, "", "content"
         if self._stops:
             text, stop_string = self._stops.push(text, is_last=bool(reason))
             reason, held = "stop" if stop_string else reason, self._stops.held
-        marks: Marks = {}
+        was_thinking = self.parser is not None and self.parser.part == "reasoning"
+        text, marks, reason = self._parse(text, reason)
         if self.parser:
-            text, marks, reason = self.parser.read(text, reason)
             held, held_part = "" if reason else self.parser.held + held, self.parser.part
+        if stop_string and self.params.is_reply:
+            marks["stop"] = stop_string
         if self.logprobs:
             marks["logprobs"], self.logprobs = self.logprobs, []
         if self.params.return_token_ids and isinstance(token, int):
@@ -172,6 +200,8 @@ class OutputProcessor:
             held,
             held_part,
             self.cached_tokens or 0,
+            reasoning_tokens=count if was_thinking or held_part == "reasoning" else 0,
+            checks=self._checks(marks, reason, bool(stop_string) or token in self.params.stop_token_ids),
         )
 
 
@@ -189,7 +219,8 @@ class ProcessorFactory:
         self.vocabulary = Vocabulary(tokenizer)
         self._compiler = GrammarCompiler(self.vocabulary, card) if follows_grammars else None
         # Decoding drops special tokens, so those that a parser looks for are put back.
-        known = "".join([*CALL_TAGS, *card.think_tags, json.dumps(card.response_template or "", ensure_ascii=False)])
+        self._format = replace(format_of(card), think_tags=think_tags_of(card))
+        known = "".join([*self._format.markers, json.dumps(card.response_template or "", ensure_ascii=False)])
         added = tokenizer.get_added_tokens_decoder().items()
         self.markers = {
             i: token.content for i, token in added if token.special and token.content in known.replace("\\", "")
@@ -204,11 +235,15 @@ class ProcessorFactory:
         if self._compiler:
             self._compiler.warm_up()
 
-    def grammar(self, request: EngineRequest) -> Grammar | None:
-        return self._compiler.start(request) if self._compiler and request.params.schema is not None else None
+    def grammar(self, request: EngineRequest) -> Grammar | CallGrammar | None:
+        return self._compiler.start(request) if self._compiler and request.params.has_grammar else None
 
     def parser(self, prompt: list[int], params: SamplingParams) -> Parser | None:
-        if params.is_reply and self.card.response_template and params.schema is None:
-            prefix = self.tokenizer.decode(prompt, skip_special_tokens=False)
-            return TemplateParser(params, self.card.response_template, prefix)
-        return MarkerParser(params, self.card.think_tags) if params.tools or params.thinking else None
+        if params.is_reply and params.schema is None:
+            # Only our own parsers can tell a grammar where a call opens.
+            if self.card.response_template and not (params.has_grammar and self.card.response_format):
+                prefix = self.tokenizer.decode(prompt, skip_special_tokens=False)
+                return TemplateParser(params, self.card.response_template, prefix)
+            if HARMONY in self._format.syntaxes:
+                return HarmonyParser(params, self._format)
+        return MarkerParser(params, self._format) if params.tools or params.thinking else None

@@ -12,8 +12,11 @@ from tokenizers import Encoding, Tokenizer
 
 from inference.interface.card import ModelCard
 from inference.interface.errors import PromptError, PromptTooLongError
+from inference.text.conversations import adapt
+from inference.text.formats import format_of, think_tags_of
 from inference.text.template_limits import OverBudget, limited
-from inference.text.tool_prompts import adapt_to_template
+from inference.text.templates import ChatTemplate, Ending, renderer
+from inference.text.tool_prompts import Message, Tool
 
 TEMPLATE_SECONDS = 10  # of processor time, for one chat
 LONGEST_TEXT = 2**22  # characters, or 16 for each token of a larger context; tokenizing one takes 100 bytes of memory
@@ -23,21 +26,32 @@ _tokenizing_huge = threading.Lock()  # One such text can take 500 MB, so all use
 _HALF_PAIR = re.compile("[\ud800-\udfff]")
 
 
-def _renderer() -> Any:
-    """Importing transformers takes about a second, so a process does it only when it first renders a chat."""
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    return render_jinja_template
-
-
 @cache
 def reserved_variables() -> frozenset[str]:
     """A caller's variable with one of these names would control the renderer, or replace the template itself."""
-    return frozenset(inspect.signature(_renderer()).parameters) | {"messages", "self"}
+    return frozenset(inspect.signature(renderer()).parameters) | {"messages", "self"}
 
 
 def _size(text: str) -> int:
     return len(text.encode(errors="surrogatepass"))
+
+
+def render_whole(
+    template: ChatTemplate, messages: list[Message], variables: dict[str, Any], tools: list[Tool], ending: Ending
+) -> str:
+    """Tries ever plainer forms of the conversation, until the template renders one and leaves nothing out."""
+    if "reasoning_effort" in variables:
+        variables = variables | {"reasoning_effort": template.nearest_effort(variables["reasoning_effort"])}
+    refusal = None
+    for abilities in template.abilities.and_plainer():
+        try:
+            rendered = template.render(*adapt(messages, tools, abilities), variables, ending)
+        except Exception as error:  # a template is the model's own program, and can fail in any way
+            refusal = refusal or f"refused these messages: {error}"
+            continue
+        if template.keeps(messages, bool(tools), abilities, ending):
+            return rendered
+    raise PromptError(f"The model's chat template {refusal or 'would leave some of these messages out.'}")
 
 
 class PromptEncoder:
@@ -49,42 +63,29 @@ class PromptEncoder:
         self._longest_token = max(map(len, tokenizer.get_vocab()))
         self._longest_text = max(LONGEST_TEXT, 16 * card.max_length)
         self._bos = tokenizer.token_to_id(card.special_tokens.get("bos_token", ""))
+        self._template = ChatTemplate(card.chat_template, card.special_tokens) if card.chat_template else None
 
     def chat(
-        self, messages: list[dict[str, Any]], variables: dict[str, Any], tools: Sequence[dict[str, Any]] = ()
+        self, messages: list[Message], variables: dict[str, Any], tools: Sequence[Tool] = (), ending: Ending = "reply"
     ) -> list[int]:
         # The template writes whatever special tokens the model expects.
-        return self.ids(self._encode(self.render(messages, variables, tools), add_special_tokens=False))
+        return self.ids(self._encode(self.render(messages, variables, tools, ending), add_special_tokens=False))
 
-    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any], tools: Sequence[dict[str, Any]]) -> str:
-        """The text that asks the model for the assistant's next turn."""
-        template = self.card.chat_template
-        if template is None:
+    def render(
+        self, messages: list[Message], variables: dict[str, Any], tools: Sequence[Tool], ending: Ending = "reply"
+    ) -> str:
+        """The text that asks the model for the assistant's turn."""
+        if self._template is None:
             raise PromptError("This model has no chat template. Send a `prompt` to /v1/completions instead.")
-        if not re.search("""["']developer["']""", template):
-            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
-        render = _renderer()
+        renderer()  # The import must not count as the template's time.
         try:
-            if tools or any(
-                each["role"] == "tool" or each.keys() & {"tool_calls", "tool_call_id"} for each in messages
-            ):
-                messages = adapt_to_template(template, messages, list(tools))
             with limited(TEMPLATE_SECONDS, self._longest_text):
-                rendered, _ = render(
-                    conversations=[messages],
-                    tools=list(tools) or None,
-                    chat_template=template,
-                    add_generation_prompt=True,
-                    **self.card.special_tokens | variables,
-                )
+                return render_whole(self._template, messages, variables, list(tools), ending)
         except OverBudget as error:
             if not error.is_time:
                 raise self._too_much_text() from None
             message = f"The model's chat template may run for {TEMPLATE_SECONDS} s, and needs more for these messages."
             raise PromptError(f"{message} Send fewer.") from None
-        except Exception as error:  # a template is the model's own program, and can fail in any way
-            raise PromptError(f"The model's chat template refused these messages: {error}") from error
-        return str(rendered[0])
 
     def text(self, text: str) -> list[int]:
         return self.ids(self.tokens(text, add_special_tokens=True) if text else [])
@@ -101,11 +102,22 @@ class PromptEncoder:
 
     def thinking_after(self, prompt: list[int]) -> Literal["open", "possible"] | None:
         """Whether the reply to a chat prompt starts inside the model's thinking, or may start with it."""
-        opener, closer = self.card.think_tags
+        opener, closer = think_tags_of(self.card)
         if closer not in (self.card.chat_template or "") and self._tokenizer.token_to_id(closer) is None:
             return None
         end = self.decode(prompt[-16:]).rstrip()
         return "open" if end.endswith(opener) else None if end.endswith(closer) else "possible"
+
+    def is_thinking(self, prefill: str) -> bool:
+        opener, closer = think_tags_of(self.card)
+        return prefill.lstrip().startswith(opener) and closer not in prefill
+
+    def before_answer(self, prompt: list[int]) -> list[int]:
+        """A chat prompt for an answer that a schema constrains from its first token, so that it cannot think."""
+        closing = f"{think_tags_of(self.card)[1]}\n\n" if self.thinking_after(prompt) == "open" else ""
+        if more := closing + format_of(self.card).answer_prefix:
+            return self.ids(prompt + self._tokenize(more, False).ids)
+        return prompt
 
     def ids(self, ids: list[int]) -> list[int]:
         """Checks a prompt of token ids, and returns it."""

@@ -30,6 +30,8 @@ def limited(seconds: float, characters: int) -> Iterator[None]:
         # A compiled template is a generator named `root`, and each part of the text is a value that it yields.
         if type(value) is str and frame.f_code.co_name == "root" and (written := written + len(value)) > characters:
             raise OverBudget(is_time=False)
+        if event == "call" and frame.f_code.co_name == "render_jinja_template":  # The limit is on each rendering.
+            written = 0
         if (events := events + 1) % _EVENTS_PER_CHECK == 0 and time.thread_time() > deadline:
             raise OverBudget(is_time=True)
 

@@ -24,6 +24,8 @@ class TemplateParser(Parser):
             raise SequenceError("invalid_value", message) from error
         for event in self._parser.initial_events:
             self._follow(event)
+            if event["type"] == "region_chunk" and event["text"].strip():  # The output continues a prefilled text.
+                self._started.add(self.part)
 
     def _push(self, text: str) -> None:
         # When the parser raises, it loses the other events of that call. One character at a time, there are none.

@@ -200,8 +200,7 @@ class UpstreamEngine:
                 async for chunk in self._chunks(relay, events):
                     self._backoff.accepted(relay.key)
                     for output in relay.take(chunk):
-                        if relay.params.schema is not None:
-                            await self._checker.check(relay, output)
+                        await self._checker.check(relay, output)
                         self._outputs.append(output)
                     if chunk.finish_reason or relay.processor.finish_reason:
                         return

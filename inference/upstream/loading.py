@@ -34,7 +34,7 @@ def load_upstream(options: EngineOptions) -> Loaded:
         if not any(lengths):
             raise ModelError("neither it nor the upstream gives a context length, so set --max-model-len")
         generation = checkpoint.read_generation_config(folder, config)
-        card = checkpoint.describe(config, generation, wrapper, min(filter(None, lengths)))
+        card = checkpoint.describe(config, generation, wrapper, min(filter(None, lengths)), options)
     except Exception as error:
         loop.run_until_complete(client.close())
         raise ModelError(f"Cannot serve {options.model} from {options.upstream}: {cause_of(error)}") from None

@@ -9,8 +9,8 @@ from typing import Any
 from inference.interface import features
 from inference.interface.card import FEATURES
 from inference.interface.params import SamplingParams
+from inference.text import validation
 from inference.text.processor import OutputProcessor
-from inference.upstream import schemas
 
 LLAMA_CPP, SGLANG, VLLM, REINS = "llamacpp", "sglang", "vllm", "reins"
 
@@ -113,10 +113,10 @@ def _for_llama_cpp(params: SamplingParams, length: int, markers: list[str]) -> d
     }
     if params.schema is None:
         return sent | {"grammar": ""}
-    return sent | {"json_schema": schemas.rewritten(params.schema, _with_plain_pattern)}
+    return sent | {"json_schema": validation.rewritten(params.schema, _with_plain_pattern)}
 
 
-def _with_plain_pattern(schema: schemas.Schema) -> schemas.Schema:
+def _with_plain_pattern(schema: validation.Schema) -> validation.Schema:
     r"""Spells out classes such as `\d`. Given one, llama.cpp drops the whole grammar, and reports no error."""
     if not isinstance(pattern := schema.get("pattern"), str):
         return schema

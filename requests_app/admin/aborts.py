@@ -28,6 +28,7 @@ class SelectorForm(forms.Form):
     key = forms.CharField(required=False, strip=False, label="Key id")
     end_user = forms.CharField(required=False, strip=False)
     model = forms.CharField(required=False, strip=False)
+    session = forms.CharField(required=False, strip=False)
     older_than = forms.FloatField(required=False, min_value=0, max_value=limits.AGE_SECONDS, label="Older than (s)")
 
 

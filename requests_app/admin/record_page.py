@@ -29,6 +29,8 @@ def describe(record: Request, caller: Caller) -> dict[str, Any]:
         "Key": record.key or "staff login",
         "End user": record.end_user,
         "Label": record.label,
+        "Session": record.session,
+        "Tools left out": record.omitted_tools and ", ".join(record.omitted_tools),
         "Model": record.model,
         "Weights": Request.objects.values_list(shown_weights(), flat=True).get(pk=record.pk),
         "Route": f"{record.endpoint}, over {record.get_transport_display()}{', in the background' * record.background}",

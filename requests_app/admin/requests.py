@@ -50,7 +50,7 @@ class ListFilters(RequestFilters):
             starts = everyone.filter(public_id__gte=term, public_id__lt=f"{term}z")  # LIKE would not use the index.
             if found := list(starts.values_list("pk", flat=True)[:MOST_COUNTED]):
                 return requests.filter(pk__in=found)
-        for kind in ("label", "user", "end_user", "key"):
+        for kind in ("label", "session", "user", "end_user", "key"):
             if self.filters[kind].filter(everyone, term).exists():
                 return self.filters[kind].filter(requests, term)
         return requests.none()

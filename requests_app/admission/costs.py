@@ -42,8 +42,8 @@ class CallCosts:
 
     def add_choices(self, params: SamplingParams, choices: int, schema_param: str) -> None:
         """An engine keeps state for each choice, and that state grows with these parameters."""
-        if params.schema is not None:
-            self.add(SCHEMA_BYTES, choices * len(json_text.dumps(params.schema)), schema_param)
+        if params.has_grammar:
+            self.add(SCHEMA_BYTES, choices * len(json_text.dumps(params.schema or params.call_schemas)), schema_param)
         self.add(BIASES, choices * len(params.logit_bias), "logit_bias")
         self.add(STOP_CHARACTERS, choices * sum(map(len, params.stop)), "stop")
 

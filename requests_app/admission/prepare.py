@@ -12,14 +12,17 @@ from typing import Any
 from inference.interface.card import ModelCard
 from inference.interface.errors import PromptError, PromptTooLongError
 from inference.interface.features import unsupported_setting
-from inference.interface.params import SamplingParams
+from inference.interface.params import ANSWER, SamplingParams
+from inference.text.formats import format_of
 from inference.text.prompts import PromptEncoder
-from requests_app.admission import schemas
+from inference.text.templates import Ending
 from requests_app.admission.catalog import ServedModel
 from requests_app.admission.costs import PROMPT_TOKENS, STORED_BYTES, CallCosts
+from requests_app.admission.loosening import loosened
+from requests_app.admission.tools import ToolChoice, ToolSet, params_for
 from requests_app.auth.callers import Caller
 from requests_app.core import limits
-from requests_app.core.errors import ApiError, invalid, quoted, too_long
+from requests_app.core.errors import ApiError, invalid, too_long
 from requests_app.lifecycle.changes import PreparedRequest
 from requests_app.models import Request
 
@@ -32,6 +35,7 @@ class RequestContext:
     transport: str = Request.Transport.HTTP
     background: bool = False
     label: str | None = None
+    session: str | None = None
 
     # `Protocol.identify` fills in the rest from a body that has not been validated yet.
     body: Any = None
@@ -39,6 +43,21 @@ class RequestContext:
     endpoint: str = ""
     model: str | None = None
     claimed_end_user: str | None = None
+
+    def with_body(self, body: Any, public_id: str, endpoint: str) -> "RequestContext":
+        fields = body if isinstance(body, dict) else {}
+        names = {name: value for name in ("model", "request_id", "user") if isinstance(value := fields.get(name), str)}
+        is_sse = self.transport == Request.Transport.HTTP and not self.background and fields.get("stream") is True
+        return replace(
+            self,
+            body=body,
+            public_id=public_id,
+            endpoint=endpoint,
+            transport=Request.Transport.SSE if is_sse else self.transport,
+            label=names.get("request_id") or self.label,
+            model=names.get("model") or None,
+            claimed_end_user=names.get("user") or None,
+        )
 
     @property
     def end_user(self) -> str | None:
@@ -52,9 +71,9 @@ class Chat:
 
     messages: list[dict[str, Any]]
     template_variables: dict[str, Any] = field(default_factory=dict)
-    tools: list[dict[str, Any]] = field(default_factory=list)
-    tool_choice: str | dict[str, str] = "auto"  # "auto", "none", "required" or {"name": …}
-    parallel_tool_calls: bool = True
+    tools: ToolSet = field(default_factory=ToolSet)
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    ending: Ending = "reply"
     param: str = "messages"  # the field that an error about the messages names
 
 
@@ -68,6 +87,7 @@ class GenerationRequest:
     prompts: dict[str, str | list[int]] = field(default_factory=dict)  # by the field that an error about each names
     echo: bool = False
     schema: dict[str, Any] | None = None  # the answer must match it. It has passed `schemas.checked`
+    schema_param: str = "response_format"
     default_max_tokens: int | None = None  # applies when neither the caller nor the model sets a limit
     priority: int | None = None
     timeout: float | None = None
@@ -86,13 +106,16 @@ def prepare(request: GenerationRequest, model: ServedModel, costs: CallCosts) ->
     context, encoder = request.context, model.encoder
     if context.label and len(context.label) > limits.NAME_LENGTH:  # a label in the body has been checked already
         raise too_long("X-Request-Id", context.label, limits.NAME_LENGTH)
+    if context.session and len(context.session) > limits.NAME_LENGTH:
+        raise too_long("X-Session-Id", context.session, limits.NAME_LENGTH)
 
-    params = _resolve_params(request, encoder.card)
+    answer = request.schema and loosened(request.schema)
+    params = _resolve_params(request, answer, encoder.card)
     for name in ("logit_bias", "stop_token_ids"):
         with prompt_errors(name):
             encoder.check_tokens(getattr(params, name))
-    format_param = "text.format" if context.endpoint == Request.Endpoint.RESPONSES else "response_format"
-    costs.add_choices(params, request.choice_count, "tools" if request.schema is None else format_param)
+    schema_param = "tools" if request.schema is None else request.schema_param
+    costs.add_choices(params, request.choice_count, schema_param)
     prompts = []
     for tokens in _tokenize(request, params, encoder):
         costs.add(PROMPT_TOKENS, len(tokens), request.chat.param if request.chat else "prompt")
@@ -103,10 +126,14 @@ def prepare(request: GenerationRequest, model: ServedModel, costs: CallCosts) ->
             echoes.append(sent if isinstance(sent, str) else encoder.decode(sent))
             costs.add_echo(params, echoes[-1], len(tokens))
         params = replace(params, echoes=echoes)
-    elif request.chat and (params.schema is None or "thinking_before_schema" in encoder.card.features):
-        params = replace(params, thinking=encoder.thinking_after(prompts[0]))
-    costs.compiling.check(request.schema, format_param)
+    elif request.chat:
+        with prompt_errors(request.chat.param):
+            params, prompts[0] = _with_thinking(params, prompts[0], request.chat, encoder)
+    costs.compiling.check(answer, request.schema_param)
     costs.compiling.check(params.schema, "tools")
+    if params.call_schemas is not None:
+        costs.compiling.check([format_of(encoder.card).syntaxes[0].name, params.call_schemas], "tools")
+    costs.compiling.require_checkable(list(params.checked_schemas.values()), schema_param)
 
     prepared = PreparedRequest(
         public_id=context.public_id,
@@ -114,6 +141,8 @@ def prepare(request: GenerationRequest, model: ServedModel, costs: CallCosts) ->
         transport=context.transport,
         background=context.background,
         label=context.label,
+        session=context.session,
+        omitted_tools=tuple(request.chat.tools.omitted) if request.chat else (),
         end_user=context.end_user,
         model=model.name,
         revision_id=model.revision_id,
@@ -140,12 +169,18 @@ def prompt_errors(param: str) -> Iterator[None]:
         raise ApiError(code, f"`{param}`: {error}", param) from None
 
 
-def _resolve_params(request: GenerationRequest, card: ModelCard) -> SamplingParams:
-    """The caller's values override the model's defaults, which override the protocol's."""
-    values: dict[str, Any] = {"max_tokens": request.default_max_tokens, "schema": request.schema}
+def _resolve_params(request: GenerationRequest, answer: dict[str, Any] | None, card: ModelCard) -> SamplingParams:
+    """The caller's values override the model's defaults, which override the protocol's.
+
+    `answer` is as much of the request's schema as a grammar can hold.
+    """
+    values: dict[str, Any] = {"max_tokens": request.default_max_tokens, "schema": answer}
     values |= card.defaults | request.sampling
-    if request.chat:
-        values |= {"is_reply": True} | _tool_params(request.chat, request.schema)
+    if chat := request.chat:
+        values |= {"is_reply": True} | params_for(chat.tools, chat.tool_choice, request.schema)
+        _require_continuable(chat, values["schema"])
+    if answer != request.schema:
+        values["checked_schemas"] = values.get("checked_schemas", {}) | {ANSWER: request.schema}
     values["top_k"] = min(values.get("top_k", 0), 2**31 - 1)
     if values.get("seed", -1) == -1:
         values["seed"] = secrets.randbits(63)
@@ -165,28 +200,30 @@ def _resolve_params(request: GenerationRequest, card: ModelCard) -> SamplingPara
     return params
 
 
-def _tool_params(chat: Chat, answer_schema: schemas.Schema | None) -> dict[str, Any]:
-    """When a call is required, or the answer has a schema, the output is constrained to one schema for both."""
-    choice, allowed, is_parallel = chat.tool_choice, chat.tools, chat.parallel_tool_calls
-    if choice not in ("auto", "none") and not chat.tools:
-        raise invalid("tool_choice", "asks for a call, and there are no `tools`")
-    if choice == "none" or not chat.tools:
-        return {}
-    if isinstance(choice, dict):
-        allowed, is_parallel = [tool for tool in chat.tools if tool["function"]["name"] == choice["name"]], False
-        if not allowed:
-            raise invalid("tool_choice", f"names {quoted(choice['name'])}, which is not among the `tools`")
-    params = {"tools": chat.tools, "parallel_tool_calls": is_parallel, "must_call": choice != "auto"}
-    if choice == "auto" and answer_schema is None:
-        return params
-    calls = schemas.for_tool_calls(allowed, None if is_parallel else 1, answer_schema if choice == "auto" else None)
-    return params | {"schema": schemas.checked(calls, "tools")}
+def _require_continuable(chat: Chat, schema: dict[str, Any] | None) -> None:
+    last = chat.messages[-1]
+    if chat.ending == "continue" and last.get("tool_calls"):
+        raise invalid(chat.param, "ends with a tool call, which cannot be continued. Send its result")
+    if chat.ending == "continue" and schema is not None and last["content"]:
+        raise invalid(chat.param, "ends with a turn to continue, so the output cannot have a schema or a forced call")
+
+
+def _with_thinking(
+    params: SamplingParams, prompt: list[int], chat: Chat, encoder: PromptEncoder
+) -> tuple[SamplingParams, list[int]]:
+    """Settles whether the reply may think. One that a schema holds from its first token has no way to."""
+    card = encoder.card
+    if params.schema is not None and (format_of(card).answer_prefix or "thinking_before_schema" not in card.features):
+        return params, prompt if chat.ending == "continue" else encoder.before_answer(prompt)
+    if chat.ending != "continue":
+        return replace(params, thinking=encoder.thinking_after(prompt)), prompt
+    return replace(params, thinking="open" if encoder.is_thinking(chat.messages[-1]["content"]) else None), prompt
 
 
 def _tokenize(request: GenerationRequest, params: SamplingParams, encoder: PromptEncoder) -> Iterator[list[int]]:
     if chat := request.chat:
         with prompt_errors(chat.param):
-            yield encoder.chat(chat.messages, chat.template_variables, params.tools)
+            yield encoder.chat(chat.messages, chat.template_variables, params.tools, chat.ending)
     for param, prompt in request.prompts.items():
         with prompt_errors(param):
             yield encoder.text(prompt) if isinstance(prompt, str) else encoder.ids(prompt)

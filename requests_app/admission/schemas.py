@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from inference.text import compiling
+from inference.text import compiling, sandbox, validation
 from requests_app.core import json_text, limits
 from requests_app.core.errors import invalid, quoted
 
@@ -14,10 +14,11 @@ SCHEMA_SECONDS = 2
 CALL_SECONDS = 10
 ORDINARY_SECONDS = 0.02  # This much of each schema is not counted, so that a list may have many small ones.
 
-_DATA = ("const", "enum", "default", "examples")  # these keywords hold plain data, and not schemas
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+_DATA = ("const", "enum", "default", "examples", "dependentRequired")  # these keywords hold plain data, and not schemas
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies")
 _DRAFT_3 = ("divisibleBy", "disallow", "extends")
-_ALWAYS_TRUE = (("uniqueItems", False), ("propertyNames", {"type": "string"}))  # the compiler would refuse these
+_ALWAYS_TRUE = (("uniqueItems", False), ("propertyNames", {"type": "string"}))  # these need no check
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 
 
 class CompileBudget:
@@ -25,15 +26,34 @@ class CompileBudget:
 
     def __init__(self, owner: int | None) -> None:
         self._owner, self._spent = owner, 0.0
-        self._passed: Schema | None = None
+        self._passed: Schema | list[Any] | None = None
+        self._checkable: list[Schema] = []
 
-    def check(self, schema: Schema | None, param: str) -> None:
+    def check(self, schema: Schema | list[Any] | None, param: str) -> None:
+        """It takes any `call_grammars.Source`."""
         if schema is None or schema is self._passed:
             return
         verdict = compiling.examine(json_text.dumps(schema), SCHEMA_SECONDS, self._owner)
         if verdict.fault:
             raise invalid(param, f"cannot be compiled: {verdict.fault}")
-        self._passed, self._spent = schema, self._spent + max(0, verdict.seconds - ORDINARY_SECONDS)
+        self._passed = schema
+        self._spend(verdict.seconds, param)
+
+    def require_checkable(self, schemas: list[Schema], param: str) -> None:
+        """Refuses a schema that a finished output could not be checked against."""
+        if not schemas or schemas == self._checkable:
+            return
+        try:
+            outcome = sandbox.run(validation.find_fault, schemas, seconds=SCHEMA_SECONDS, owner=self._owner)
+        except sandbox.SandboxError as error:
+            raise invalid(param, f"is too complex, and reading it {error}") from None
+        if outcome.value:
+            raise invalid(param, f"is not a valid JSON schema: {outcome.value.rstrip('.')}")
+        self._checkable = schemas
+        self._spend(outcome.seconds, param)
+
+    def _spend(self, seconds: float, param: str) -> None:
+        self._spent += max(0, seconds - ORDINARY_SECONDS)
         if self._spent > CALL_SECONDS:
             rule = f"and the call's other schemas take more than {CALL_SECONDS} s of processor time to compile"
             raise invalid(param, f"{rule}. Split the call")
@@ -46,8 +66,17 @@ def require_small(value: Any, param: str, most: int = limits.SCHEMA_BYTES) -> No
         raise invalid(param, f"may nest at most {limits.SCHEMA_DEPTH} levels deep")
 
 
+def read(sent: Any, param: str) -> Schema:
+    """The schema of an answer."""
+    if not isinstance(sent, dict):
+        raise invalid(param, "must have a `schema` that is an object")
+    require_small(sent, param)
+    require_few_properties(sent, param)
+    return checked(sent, param)
+
+
 def checked(schema: Schema, param: str) -> Schema:
-    """Returns a copy in the form that the compiler takes. Call `require_small` before, and `CompileBudget` after."""
+    """Returns a copy in the form that engines take. Call `require_small` before, and `CompileBudget` after."""
     return _rebased(schema, "#", param)
 
 
@@ -61,11 +90,7 @@ def for_tool_calls(tools: list[Schema], most: int | None, answer: Schema | None)
     """The schema of a list of 1 to `most` calls to these tools. With an `answer` schema, that is allowed instead."""
     calls, definitions = [], {}
     for number, function in enumerate(tool["function"] for tool in tools):
-        arguments = {"type": "object"} | (function.get("parameters") or {})
-        if not arguments.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:  # the model must not invent arguments
-            arguments.setdefault("additionalProperties", False)
-        require_few_properties(arguments, "tools")
-        definitions[f"tool{number}"] = _rebased(arguments, f"#/$defs/tool{number}", "tools")
+        definitions[f"tool{number}"] = _arguments(function.get("parameters") or {}, f"#/$defs/tool{number}")
         properties = {"name": {"const": function["name"]}, "arguments": {"$ref": f"#/$defs/tool{number}"}}
         calls.append(
             {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
@@ -75,6 +100,19 @@ def for_tool_calls(tools: list[Schema], most: int | None, answer: Schema | None)
         definitions["answer"] = _rebased(answer, "#/$defs/answer", "response_format")
         schema = {"anyOf": [schema, {"$ref": "#/$defs/answer"}]}
     return schema | {"$defs": definitions}
+
+
+def for_arguments(parameters: Schema) -> Schema:
+    """The schema of one call's arguments. Every reference in it starts with `#/$defs`."""
+    return {"$ref": "#/$defs/tool", "$defs": {"tool": _arguments(parameters, "#/$defs/tool")}}
+
+
+def _arguments(parameters: Schema, root: str) -> Schema:
+    arguments = {"type": "object"} | parameters
+    if not arguments.keys() & {"$ref", "allOf", "anyOf", "oneOf", "propertyNames"}:
+        arguments.setdefault("additionalProperties", False)  # the model must not invent arguments
+    require_few_properties(arguments, "tools")
+    return _rebased(arguments, root, "tools")
 
 
 def _rebased(schema: Any, root: str, param: str) -> Any:
@@ -92,9 +130,21 @@ def _rebased(schema: Any, root: str, param: str) -> Any:
             rebased[name] = root + value[1:]
         elif name in _BY_NAME and isinstance(value, dict):
             rebased[name] = {key: _rebased(each, root, param) for key, each in value.items()}
-        elif name not in ("$id", "id", "$schema", "x-guidance") and (name, value) not in _ALWAYS_TRUE:
+        elif name == "format" and value not in _FORMATS:
+            continue  # It is an annotation, such as pydantic's `path`.
+        elif name not in ("$id", "id", "$schema", "x-guidance", "discriminator") and (name, value) not in _ALWAYS_TRUE:
             rebased[name] = value if name in _DATA else _rebased(value, root, param)
-    return rebased
+    return _with_tag(rebased, schema.get("discriminator"))
+
+
+def _with_tag(schema: Schema, discriminator: Any) -> Schema:
+    """pydantic needs a union's tag, but does not list one that has a default as required. It is written first."""
+    tag = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    if not (isinstance(tag, str) and isinstance(properties, dict) and isinstance(required, list)):
+        return schema
+    others = [name for name in required if name != tag]
+    return {"properties": {}} | schema | {"properties": {tag: {}} | properties, "required": [tag, *others]}
 
 
 def _refuse_what_is_not_enforced(schema: Schema, param: str) -> None:

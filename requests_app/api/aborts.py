@@ -45,6 +45,7 @@ class AbortBody(NoteBody):
     key: Name | None = None
     end_user: ShortText | None = None
     model: ShortText | None = None
+    session: ShortText | None = None
     older_than: float | None = Field(None, ge=0, le=limits.AGE_SECONDS)
     dry_run: bool = False
 

@@ -33,6 +33,7 @@ from requests_app.streaming.broker import ChoiceUpdate, Subscription
 T = TypeVar("T")
 Json = dict[str, Any]
 
+SESSION_HEADERS = ("X-Session-Id", "X-Claude-Code-Session-Id", "Session-Id")  # the last is Codex's
 INLINE_SIZE = 300  # about a millisecond of encoding, in the units of `size_of`
 
 
@@ -45,12 +46,13 @@ class Protocol(ABC):
     endpoint: str | None = None  # None if the body decides
     repeated_size = 0  # of what a reply repeats from the body, in the units of `size_of`
     streams = False  # whether the body asked for events, and not for one reply
+    id_headers: tuple[str, ...] = ("X-Request-Id",)  # the reply's headers that have the request's id
 
     @staticmethod
     def read_credentials(http: HttpRequest) -> str | None:
         """The secret of the API key or browser token that the call presents, if it presents one."""
         if not (header := http.headers.get("Authorization")):
-            return None
+            return http.headers.get("X-Api-Key", "").strip() or None
         scheme, _, secret = header.strip().partition(" ")
         if scheme.lower() != "bearer" or not secret:
             raise no_credentials()
@@ -188,7 +190,8 @@ class ApiView(APIView):
 
         def read() -> Call:
             self.initial(self.request)
-            context = RequestContext(self.caller, label=self._header("X-Request-Id") or None)
+            session = next(filter(None, map(self._header, SESSION_HEADERS)), None)
+            context = RequestContext(self.caller, label=self._header("X-Request-Id") or None, session=session)
             return protocol.read_call(context, self.read_body, self._header("Idempotency-Key"))
 
         await self._turn.enter_async_context(intake.turn(_body_size(self.request._request)))
@@ -214,15 +217,18 @@ class GenerationView(ApiView):
 
     ends_with_client = True
 
+    def new_protocol(self) -> Protocol:
+        return self.protocol()
+
     async def post(self, request: Any) -> HttpResponseBase:
-        protocol = self.protocol()
+        protocol = self.new_protocol()
         async with self._turn:
             row, subscription = await request.scope["connection"].start(await self.read_call(protocol))
+        headers = dict.fromkeys(protocol.id_headers, row.public_id)
         if protocol.streams:
-            return event_stream(encode_stream(protocol, row, subscription), row.public_id)
+            return event_stream(encode_stream(protocol, row, subscription), headers)
 
-        reply, headers = await protocol.reply(row, subscription), {"X-Request-Id": row.public_id}
-        status = 200
+        reply, status = await protocol.reply(row, subscription), 200
         if not row.background and (error := subscription.result().error):
             # The output so far and its usage stand beside the error.
             reply, (status, _) = reply | protocol.encode_error(error), CODES[error["code"]]
@@ -260,13 +266,13 @@ def error_response(error: ApiError, protocol: type[Protocol] = Protocol) -> Json
         response["X-Should-Retry"] = "false"
     elif error.status in (429, 503):
         response["Retry-After"] = error.retry_after
-    if error.request_id:
-        response["X-Request-Id"] = error.request_id
+    for name in protocol.id_headers if error.request_id else ():
+        response[name] = error.request_id or ""
     return response
 
 
-def event_stream(events: AsyncIterator[bytes], public_id: str) -> StreamingHttpResponse:
-    headers = {"X-Request-Id": public_id, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+def event_stream(events: AsyncIterator[bytes], headers: dict[str, str]) -> StreamingHttpResponse:
+    headers = headers | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return StreamingHttpResponse(events, content_type="text/event-stream; charset=utf-8", headers=headers)
 
 

@@ -8,6 +8,7 @@ from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.views import defaults
 from rest_framework import exceptions
 
+from requests_app.api.anthropic.views import MessagesProtocol
 from requests_app.api.base import error_response
 from requests_app.core.errors import ApiError, as_api_error, internal_error, malformed, quoted
 
@@ -21,22 +22,28 @@ def handle_exception(error: Exception, context: dict[str, Any]) -> JsonResponse:
     return error_response(as_api_error(error), context["view"].protocol)
 
 
+def refuse(request: HttpRequest, error: ApiError) -> JsonResponse:
+    """For a call that has reached no view, so that only its path says which API it speaks."""
+    is_anthropic = request.path_info.startswith("/v1/messages")
+    return error_response(error, MessagesProtocol) if is_anthropic else error_response(error)
+
+
 def bad_request(request: HttpRequest, exception: Exception) -> HttpResponse:
     if not _is_api(request):
         return defaults.bad_request(request, exception)
-    return error_response(malformed(exception))
+    return refuse(request, malformed(exception))
 
 
 def not_found(request: HttpRequest, exception: Exception) -> HttpResponse:
     if request.path_info.startswith(("/admin", "/static/")):
         return defaults.page_not_found(request, exception)
-    return error_response(ApiError("not_found", f"There is no route {quoted(request.path)}. The API is under /v1."))
+    return refuse(request, ApiError("not_found", f"There is no route {quoted(request.path)}. The API is under /v1."))
 
 
 def server_error(request: HttpRequest) -> HttpResponse:
     if not _is_api(request):
         return defaults.server_error(request)
-    return error_response(internal_error())
+    return refuse(request, internal_error())
 
 
 def _is_api(request: HttpRequest) -> bool:

@@ -66,7 +66,8 @@ def literal(text: str) -> Schema:
 ERROR = obj(message=TEXT, type=TEXT, param=nullable(TEXT), code=TEXT)
 EVENT = obj({"event": TEXT}, data=TEXT)
 TOKEN = {"token": TEXT, "logprob": nullable(NUMBER), "bytes": array(INTEGER)}
-CALL = obj({"index": INTEGER}, id=TEXT, type=literal("function"), function=obj(name=TEXT, arguments=TEXT))
+FUNCTION = obj(name=TEXT, arguments=TEXT)
+CALL = obj({"index": INTEGER, "function": FUNCTION, "custom": obj(name=TEXT, input=TEXT)}, id=TEXT, type=TEXT)
 BESIDE_TEXT = {"reasoning": TEXT, "tool_calls": array(named("ToolCall"))}
 STOPPED = array(obj(id=TEXT, completion_tokens=INTEGER))
 RECORDED_CHOICE = obj(
@@ -93,13 +94,18 @@ COMPONENTS: dict[str, Schema] = {
         completion_tokens=INTEGER,
         total_tokens=INTEGER,
         prompt_tokens_details=obj(cached_tokens=INTEGER),
+        completion_tokens_details=obj(reasoning_tokens=INTEGER),
     ),
     "ToolCall": CALL,
     "Logprob": obj(**TOKEN, top_logprobs=array(obj(**TOKEN))),
     "ChatCompletion": _completion(
         "chat.completion",
         obj(content=array(named("Logprob"))),
-        message=obj(BESIDE_TEXT | {"reasoning_content": TEXT}, role=literal("assistant"), content=nullable(TEXT)),
+        message=obj(
+            BESIDE_TEXT | {"reasoning_content": TEXT, "function_call": FUNCTION},
+            role=literal("assistant"),
+            content=nullable(TEXT),
+        ),
     ),
     "Completion": _completion(
         "text_completion",
@@ -120,7 +126,9 @@ COMPONENTS: dict[str, Schema] = {
         background=BOOLEAN,
         output=array(
             obj(
-                {"content": array(obj(type=TEXT, text=TEXT))} | dict.fromkeys(["call_id", "name", "arguments"], TEXT),
+                {"content": array(obj(type=TEXT, text=TEXT))}
+                | dict.fromkeys(["call_id", "name", "namespace", "input"], TEXT)
+                | {"arguments": {"anyOf": [TEXT, OBJECT]}},
                 id=TEXT,
                 type=TEXT,
                 status=TEXT,
@@ -129,6 +137,18 @@ COMPONENTS: dict[str, Schema] = {
         error=nullable(obj(code=TEXT, message=TEXT)),
         incomplete_details=nullable(obj(reason=TEXT)),
         usage=nullable(obj(input_tokens=INTEGER, output_tokens=INTEGER, total_tokens=INTEGER)),
+    ),
+    "Message": obj(
+        id=TEXT,
+        type=literal("message"),
+        role=literal("assistant"),
+        model=TEXT,
+        content=array(
+            obj(dict.fromkeys(["text", "thinking", "signature", "id", "name"], TEXT) | {"input": OBJECT}, type=TEXT)
+        ),
+        stop_reason=nullable(TEXT),
+        stop_sequence=nullable(TEXT),
+        usage=obj(input_tokens=INTEGER, output_tokens=INTEGER, cache_read_input_tokens=INTEGER),
     ),
     "Model": obj(id=TEXT, object=literal("model"), created=INTEGER, owned_by=TEXT, max_model_len=INTEGER),
     "AbortReply": obj(

@@ -3,6 +3,7 @@ from typing import Any
 from django.urls import URLPattern, re_path
 
 from requests_app.api import aborts, health
+from requests_app.api.anthropic import views as anthropic
 from requests_app.api.control import engines, exports, keys, pauses, records, reports
 from requests_app.api.openai import choices, models
 from requests_app.api.openai.responses import views as responses
@@ -16,6 +17,8 @@ ROUTES: dict[str, dict[str, Any]] = {
         "v1/responses": responses.ResponsesView,
         "v1/responses/{id}": responses.ResponseView,
         "v1/responses/{id}/cancel": responses.CancelView,
+        "v1/messages": anthropic.MessagesView,
+        "v1/messages/count_tokens": anthropic.CountTokensView,
         "v1/models": models.ModelsView,
         "v1/models/{name}": models.ModelView,
         "tokenize": models.TokenizeView,

@@ -35,6 +35,7 @@ CODES = {
     "texts_blanked": (410, "invalid_request_error"),
     "body_too_large": (413, "invalid_request_error"),
     "idempotency_key_reused": (422, "invalid_request_error"),
+    "schema_mismatch": (422, "invalid_request_error"),
     "queue_full": (429, "rate_limit_error"),
     "too_many_requests": (429, "rate_limit_error"),
     "rate_limit_exceeded": (429, "rate_limit_error"),

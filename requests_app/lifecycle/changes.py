@@ -33,6 +33,8 @@ class PreparedRequest:
     conversation: list[dict[str, Any]] | None = None
     weights: str | None = None
     needs: Limits | None = None  # what an engine must offer to claim it
+    session: str | None = None
+    omitted_tools: tuple[str, ...] = ()
 
     @cached_property
     def stored_body(self) -> list[str | None]:
@@ -83,6 +85,7 @@ class Progress:
     complete: bool
     clears_failures: bool = False  # it shows that the request is not what brought its last engine down
     is_estimate: bool = False
+    reasoning_tokens: int = 0
     new_tokens: int = 0  # how much `completion_tokens` has grown
     is_large: bool = False  # it is left out of the notice, and subscribers read it from the database
     serialized: dict[int, str] = field(default_factory=dict)  # any chunks that are JSON already, by their choice

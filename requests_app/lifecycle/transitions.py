@@ -47,6 +47,8 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
         Request(
             public_id=each.public_id,
             label=each.label,
+            session=each.session,
+            omitted_tools=each.omitted_tools or None,
             user=caller.user,
             key=caller.key,
             end_user=each.end_user,
@@ -157,8 +159,11 @@ def append(engine: Process, batch: Sequence[Progress]) -> list[Progress]:
     outputs.write({p.claim.choice_pks[output.index]: output for p in new for output in p.outputs}, serialized)
     database.write_rows(
         f"UPDATE {Request._meta.db_table} SET pieces = column2, completion_tokens = column3, cached_tokens = column4,"
-        " counts_estimated = column5 FROM ({values}) AS given WHERE id = column1",
-        [(p.claim.request.pk, p.pieces, p.completion_tokens, p.cached_tokens, p.is_estimate) for p in new],
+        " counts_estimated = column5, reasoning_tokens = column6 FROM ({values}) AS given WHERE id = column1",
+        [
+            (p.claim.request.pk, p.pieces, p.completion_tokens, p.cached_tokens, p.is_estimate, p.reasoning_tokens)
+            for p in new
+        ],
     )
     if started:
         Request.objects.filter(pk__in=started).update(first_token_at=database.now())

@@ -3,6 +3,7 @@
 import re
 from argparse import ArgumentParser, ArgumentTypeError
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -10,6 +11,7 @@ from django.conf import settings
 
 from inference.interface.errors import ModelError
 from inference.interface.options import DEFAULT_MODEL, DTYPES, EngineOptions
+from inference.text.formats import FORMATS
 
 
 def _count(text: str) -> int:
@@ -42,6 +44,8 @@ FLAGS: dict[str, dict[str, Any]] = {
     "max_model_len": {"type": _count, "metavar": "N", "help": "most tokens in a prompt and its output together"},
     "max_sequences": {"type": _count, "metavar": "N", "help": "most outputs generated at once"},
     "kv_cache_tokens": {"type": _count, "metavar": "N", "help": "size of the KV cache"},
+    "chat_template": {"metavar": "FILE", "help": "a Jinja template, in place of the model's own"},
+    "response_format": {"choices": list(FORMATS), "help": "how thinking and tool calls are read (default: detected)"},
     "upstream": {"type": _url, "metavar": "URL", "help": "forward to this vLLM, SGLang or llama.cpp server"},
 }
 
@@ -57,6 +61,8 @@ def engine_arguments(options: dict[str, Any]) -> list[str]:
 
 def engine_options(options: dict[str, Any]) -> EngineOptions:
     chosen = {name: options[name] for name in FLAGS}
+    if path := options["chat_template"]:
+        chosen["chat_template"] = _read_template(path)
     if options["upstream"]:
         for name in ("device", "dtype", "kv_cache_tokens"):
             if options[name] != FLAGS[name].get("default"):
@@ -68,6 +74,16 @@ def engine_options(options: dict[str, Any]) -> EngineOptions:
         upstream_key=settings.REINS_UPSTREAM_KEY,
         stall_seconds=settings.REINS_STALL_SECONDS,
     )
+
+
+def _read_template(path: str) -> str:
+    try:
+        text = Path(path).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ModelError(f"--chat-template {path} cannot be read: {error}") from None
+    if not text.strip():
+        raise ModelError(f"--chat-template {path} is empty.")
+    return text
 
 
 def _flag(name: str) -> str:

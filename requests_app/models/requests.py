@@ -66,6 +66,7 @@ class Request(models.Model):
         CHAT = "chat"
         COMPLETIONS = "completions"
         RESPONSES = "responses"
+        MESSAGES = "messages"
 
     class Transport(models.TextChoices):
         HTTP = "http", "HTTP"
@@ -87,6 +88,7 @@ class Request(models.Model):
 
     public_id = AnyTextField("id", unique=True)
     label = AnyTextField(null=True)
+    session = AnyTextField(null=True)  # what its client calls the conversation or the agent's run that it is part of
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="requests", db_index=False)
     key = models.ForeignKey(ApiKey, models.PROTECT, null=True, related_name="requests", db_index=False)
     end_user = AnyTextField(null=True)
@@ -117,6 +119,7 @@ class Request(models.Model):
     prompt_tokens = models.PositiveBigIntegerField(default=0)
     cached_tokens = models.PositiveBigIntegerField(default=0)
     completion_tokens = models.PositiveBigIntegerField(default=0)
+    reasoning_tokens = models.PositiveBigIntegerField(null=True)  # of those. Null until an engine has counted any
     pieces = models.PositiveBigIntegerField(default=0)  # the stored pieces of all its choices together
     counts_estimated = models.BooleanField(default=False)
 
@@ -134,6 +137,7 @@ class Request(models.Model):
     abort_note = AnyTextField(default="")
     audit_id = models.CharField(max_length=40, null=True)  # the audit entry, if an operator aborted it
     error = JsonTextField(null=True)
+    omitted_tools = JsonTextField(null=True)  # the types of the hosted tools that it offered, and the model never saw
 
     objects = RequestQuerySet.as_manager()
 
@@ -198,7 +202,7 @@ class Request(models.Model):
                 Index(
                     fields=[name, "created_at", "id"], condition=Q(**{f"{name}__isnull": False}), name=f"request_{name}"
                 )
-                for name in ("label", "end_user", "abort_reason")
+                for name in ("label", "session", "end_user", "abort_reason")
             ),
         ]
 

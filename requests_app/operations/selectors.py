@@ -11,7 +11,11 @@ from requests_app.core.errors import ApiError, invalid
 from requests_app.models import ApiKey, ModelRevision
 from requests_app.models.requests import RequestQuerySet
 
-LOOKUPS = {"user": "user__username", "key": "key__public_id", "end_user": "end_user", "model": "model"}
+LOOKUPS = {
+    "user": "user__username",
+    "key": "key__public_id",
+    **{name: name for name in ("end_user", "model", "session")},
+}
 CONDITIONS = (*LOOKUPS, "older_than")
 
 
@@ -26,6 +30,7 @@ class Selector:
     end_user: str | None = None
     model: str | None = None
     older_than: float | None = None
+    session: str | None = None
 
     def __post_init__(self) -> None:
         conditions = [name for name in CONDITIONS if getattr(self, name) is not None]

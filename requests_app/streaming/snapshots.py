@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 from requests_app.core.errors import ApiError, texts_blanked
@@ -31,6 +32,8 @@ class FinalState:
     completion_tokens: int
     abort_reason: str | None
     error: dict[str, Any] | None  # why it failed, or was aborted without its owner asking
+    reasoning_tokens: int
+    finished_at: datetime | None
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,8 @@ def final_state(request: Request, finish_reasons: list[str | None]) -> FinalStat
         completion_tokens=request.completion_tokens,
         abort_reason=request.abort_reason,
         error=request.error or _abort_error(request),
+        reasoning_tokens=request.reasoning_tokens or 0,
+        finished_at=request.finished_at,
     )
 
 

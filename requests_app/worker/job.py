@@ -27,6 +27,7 @@ class Job:
         self._choices_to_clear = max(1, min(free_sequences, len(choices)))
         self._unfinished = len(choices)
         self._pieces, self._tokens = request.pieces, request.completion_tokens
+        self._reasoning_tokens = request.reasoning_tokens or 0
         self._token_counts = {choice.number: choice.completion_tokens for choice in choices}
         self._is_estimate: dict[int, bool] = {}  # for each choice that has had output in this attempt
         self._cached: dict[int, int] = {}  # the cached tokens of each prompt's first choice to run, by choice
@@ -53,6 +54,7 @@ class Job:
         request, tokens_before, n = self.claim.request, self._tokens, self.params.n if self.params else 1
         for output in outputs:
             self._pieces += len(output.tokens)
+            self._reasoning_tokens += output.reasoning_tokens
             self._tokens += output.token_count - self._token_counts[output.index]
             self._token_counts[output.index] = output.token_count
             self._is_estimate[output.index] = output.is_estimate
@@ -68,6 +70,7 @@ class Job:
             complete=not self._unfinished,
             clears_failures=self.isolated and len(self._output_at) >= self._choices_to_clear,
             is_estimate=request.counts_estimated or any(self._is_estimate.values()),
+            reasoning_tokens=self._reasoning_tokens,
             new_tokens=self._tokens - tokens_before,
             is_large=size > LARGE_BYTES,
         )

@@ -17,7 +17,7 @@ from django.utils.cache import patch_vary_headers
 
 from reins.server import budgets
 from reins.server.static import read_chunks
-from requests_app.api.base import error_response
+from requests_app.api.failures import refuse
 from requests_app.core import fair_queue
 from requests_app.core.errors import ApiError
 from requests_app.core.threads import Threads
@@ -64,7 +64,7 @@ class QuickHandler(Handler):
             request.get_host()  # it raises unless the host is allowed
             response = self._security.process_request(request)
         if refusal := request.scope.get("refusal"):
-            response = response or error_response(refusal)
+            response = response or refuse(request, refusal)
         response = response or await self._view(request)
         if isinstance(response, HttpResponse):
             response["Content-Length"] = len(response.content)
@@ -128,7 +128,7 @@ async def _within_budget(request: Any, response: HttpResponse) -> HttpResponseBa
     sent: HttpResponseBase
     if not claim.granted.is_set():
         message = f"One user may have {budget.share // budgets.MEGABYTE} MiB of replies unread. Read those first."
-        refusal = error_response(ApiError("too_many_requests", message, is_final=request.method != "GET"))
+        refusal = refuse(request, ApiError("too_many_requests", message, is_final=request.method != "GET"))
         sent, size = refusal, len(refusal.content)
     elif file:
         sent = StreamingHttpResponse(read_chunks(file), status=response.status_code, headers=response.headers)

@@ -53,6 +53,8 @@ async def identify(headers: Mapping[bytes, bytes]) -> Owner:
 def _secret(headers: Mapping[bytes, bytes]) -> str:
     if header := headers.get(b"authorization"):
         return header.decode("latin-1").strip().partition(" ")[2].strip()
+    if key := headers.get(b"x-api-key"):
+        return key.decode("latin-1").strip()
     offered = unquote(headers.get(b"sec-websocket-protocol", b"").decode("latin-1"))
     return offered.partition("bearer.")[2].partition(",")[0].strip()
 

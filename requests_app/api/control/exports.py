@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from django.http import StreamingHttpResponse
@@ -26,7 +27,7 @@ SUMMARIES_AT_ONCE = 200
 CONTENT_TYPES = {"csv": "text/csv; charset=utf-8", "jsonl": "application/x-ndjson"}
 BYTE_ORDER_MARK = "\ufeff"  # Without it, Excel reads the file in the system's legacy encoding.
 # Programs may read the columns by position, so a field that records gain does not become one.
-COLUMNS = [name for name in serializers.SummarySerializer.Meta.fields if name != "weights"]
+COLUMNS = list(takewhile(lambda name: name != "weights", serializers.SummarySerializer.Meta.fields))
 
 
 class ExportView(ApiView):

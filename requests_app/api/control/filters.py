@@ -17,7 +17,8 @@ from requests_app.models import ApiKey, AuditEntry, Request
 from requests_app.models.requests import RequestQuerySet
 from requests_app.reporting.usage import GROUPS
 
-INDEXED = ("label", "end_user", "abort_reason", "key", "user", "model", "status")  # usually the most selective first
+# Usually the most selective is first.
+INDEXED = ("label", "session", "end_user", "abort_reason", "key", "user", "model", "status")
 MOST_COUNTED = 50_000  # of one filter's matches, when the filters are compared
 
 
@@ -95,6 +96,7 @@ class GroupFilters(StrictFilters):
 class RequestFilters(GroupFilters):
     abort_reason = filters.ChoiceFilter(choices=Request.Reason.choices)
     label = filters.CharFilter(strip=False)
+    session = filters.CharFilter(strip=False)
 
     def filter_queryset(self, visible: RequestQuerySet) -> RequestQuerySet:
         """Makes SQLite use the index of the filter with the fewest matches, which it cannot tell for itself."""

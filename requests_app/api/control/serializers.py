@@ -29,6 +29,7 @@ class SummarySerializer(serializers.ModelSerializer):
     key = serializers.CharField(source="key.public_id", allow_null=True)
     error = serializers.DictField(allow_null=True)
     weights = serializers.CharField(allow_null=True)
+    omitted_tools = serializers.ListField(child=serializers.CharField(), allow_null=True)
 
     class Meta:
         model = Request
@@ -37,6 +38,7 @@ class SummarySerializer(serializers.ModelSerializer):
             *("prompt_tokens", "completion_tokens", "cached_tokens", "counts_estimated"),
             *("created_at", "started_at", "first_token_at", "finished_at", "blanked_at"),
             *("abort_reason", "abort_via", "aborted_by", "abort_note", "error", "attempts", "weights"),
+            *("session", "reasoning_tokens", "omitted_tools"),
         ]
 
 

@@ -1,16 +1,19 @@
 """The bodies of chat and completion calls, and the fields that they share with the Responses API."""
 
 import re
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
 
 from inference.interface.params import SamplingParams
 from inference.text.prompts import reserved_variables
+from inference.text.templates import Ending
 from requests_app.admission.prepare import Chat, GenerationRequest, RequestContext
+from requests_app.admission.tools import ToolChoice, ToolSet
+from requests_app.api.openai.formats import ResponseFormat
 from requests_app.api.openai.messages import Messages
-from requests_app.api.openai.tools import ResponseFormat, ToolChoice, Tools
+from requests_app.api.openai.tools import Choice, FunctionChoice, Functions, Tools
 from requests_app.api.validation import INT32, INT64, Body, ShortText, require_short
 from requests_app.core import limits
 from requests_app.core.errors import ApiError, invalid, quoted
@@ -128,8 +131,8 @@ def _is_prompt(value: Any) -> bool:
     return isinstance(value, str) or (isinstance(value, list) and all(type(token) is int for token in value))
 
 
-_StopList = Annotated[list[str], Field(max_length=limits.STOP_STRINGS, fail_fast=True), AfterValidator(_check_stops)]
-Stops = Annotated[_StopList, BeforeValidator(lambda sent: [sent] if isinstance(sent, str) else sent, str | _StopList)]
+StopList = Annotated[list[str], Field(max_length=limits.STOP_STRINGS, fail_fast=True), AfterValidator(_check_stops)]
+Stops = Annotated[StopList, BeforeValidator(lambda sent: [sent] if isinstance(sent, str) else sent, str | StopList)]
 Biases = Annotated[Any, PlainValidator(_read_biases, dict[str, Annotated[float, Field(ge=-100, le=100)]])]
 Prompts = Annotated[Any, PlainValidator(_read_prompts, str | list[int] | list[str | list[int]])]
 TemplateVariables = Annotated[dict[str, Any], AfterValidator(_check_variables)]
@@ -202,21 +205,37 @@ class GenerationBody(OpenAIBody):
 
 def template_variables(effort: Any, given: dict[str, Any]) -> dict[str, Any]:
     variables: dict[str, Any] = {"reasoning_effort": effort} if effort else {}
-    return variables | ({"enable_thinking": False} if effort == "none" else {}) | given
+    return variables | ({"enable_thinking": False, "thinking": False} if effort == "none" else {}) | given
 
 
 class ChatFields(Body):
     """What chat completions and responses share."""
 
     chat_template_kwargs: TemplateVariables = {}
-    tools: Tools = []
-    tool_choice: ToolChoice = "auto"
+    tools: Tools = Field(default_factory=ToolSet)
+    tool_choice: Choice = ToolChoice()
     parallel_tool_calls: bool = True
     top_logprobs: TopLogprobs = 0
 
-    def chat(self, messages: list[dict[str, Any]], param: str, effort: Any) -> Chat:
+    def chat(self, messages: list[dict[str, Any]], param: str, effort: Any, ending: Ending = "reply") -> Chat:
         variables = template_variables(effort, self.chat_template_kwargs)
-        return Chat(messages, variables, self.tools, self.tool_choice, self.parallel_tool_calls, param)
+        choice = self.tool_choice if self.parallel_tool_calls else replace(self.tool_choice, is_single=True)
+        return Chat(messages, variables, self.tools, choice, ending, param)
+
+
+class EndingFields(Body):
+    """vLLM's fields for how a chat's prompt ends."""
+
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+    def ending(self, last_sent: dict[str, Any]) -> Ending:
+        """Mistral's and DeepSeek's clients mark a message to continue with `prefix`."""
+        if not (self.continue_final_message or last_sent.get("prefix")):
+            return "closed" if self.add_generation_prompt is False else "reply"
+        if self.add_generation_prompt:
+            raise invalid("add_generation_prompt", "cannot be true when the last message is continued")
+        return "continue"
 
 
 class ReplyOptions(Body):
@@ -247,14 +266,20 @@ class ChoicesBody(GenerationBody):
         return "max_completion_tokens" if "max_completion_tokens" in self.model_fields_set else "max_tokens"
 
 
-class ChatBody(ChatOptions, ChatFields, ChoicesBody):
+class ChatBody(ChatOptions, ChatFields, EndingFields, ChoicesBody):
     messages: Messages
     reasoning_effort: ShortText = ""
+    functions: Functions = Field(default_factory=ToolSet)
+    function_call: FunctionChoice = ToolChoice()
 
     def translate(self, context: RequestContext) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs `logprobs: true`")
-        chat = self.chat(self.messages, "messages", self.reasoning_effort)
+        chat = self.chat(self.messages, "messages", self.reasoning_effort, self.ending(context.body["messages"][-1]))
+        if self.functions.by_name or self.function_call.mode == "required":
+            if self.tools.by_name or self.tools.omitted:
+                raise invalid("functions", "and `function_call` cannot be sent with `tools`")
+            chat = replace(chat, tools=self.functions, tool_choice=replace(self.function_call, is_single=True))
         top_logprobs = self.top_logprobs if self.logprobs else None
         return self.request(context, self.limit_field, top_logprobs, chat=chat, schema=self.response_format)
 

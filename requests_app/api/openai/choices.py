@@ -27,19 +27,7 @@ class OpenAIProtocol(Protocol):
     id_prefix: str
 
     def identify(self, context: RequestContext, body: Any) -> RequestContext:
-        fields = body if isinstance(body, dict) else {}
-        names = {name: value for name in ("model", "request_id", "user") if isinstance(value := fields.get(name), str)}
-        is_sse = context.transport == Request.Transport.HTTP and not context.background and fields.get("stream") is True
-        return replace(
-            context,
-            body=body,
-            public_id=self.id_prefix + secrets.token_hex(12),
-            endpoint=self.endpoint,
-            transport=Request.Transport.SSE if is_sse else context.transport,
-            label=names.get("request_id") or context.label,
-            model=names.get("model") or None,
-            claimed_end_user=names.get("user") or None,
-        )
+        return context.with_body(body, self.id_prefix + secrets.token_hex(12), self.endpoint)
 
 
 class ChoicesProtocol(OpenAIProtocol):
@@ -140,6 +128,14 @@ class ChatProtocol(ChoicesProtocol):
     options_model, body_model = ChatOptions, ChatBody
     reply_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
+    def parse(self, context: RequestContext) -> GenerationRequest:
+        self._is_legacy = isinstance(context.body, dict) and bool(context.body.get("functions"))
+        return super().parse(context)
+
+    def _choice(self, index: int, output: OutputDelta, finish_reason: str | None, **content: Any) -> Json:
+        reason = "function_call" if self._is_legacy and finish_reason == "tool_calls" else finish_reason
+        return super()._choice(index, output, reason, **content)
+
     def _whole(self, index: int, output: OutputDelta, finish_reason: str | None) -> Json:
         content = None if output.calls and not output.text else output.text
         message: Json = {"role": "assistant", "content": content, "refusal": None} | self._beside_content(index, output)
@@ -169,7 +165,9 @@ class ChatProtocol(ChoicesProtocol):
         fields: Json = {}
         if output.reasoning:  # some clients read it under one name, and some under the other
             fields["reasoning"] = fields["reasoning_content"] = output.reasoning
-        if output.calls:
+        if output.calls and self._is_legacy:
+            fields["function_call"] = {name: output.calls[0][name] for name in ("name", "arguments")}
+        elif output.calls:
             fields["tool_calls"] = shapes.tool_calls(output, self._request.public_id, index)
         return fields
 

@@ -11,7 +11,7 @@ from requests_app.core.errors import ApiError, invalid, quoted
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 KEPT_TEXTS = ("name", "tool_call_id", "reasoning_content")
-UNSUPPORTED = ("function_call", "audio", "images", "prefix")  # leaving one out would change the answer
+UNSUPPORTED = ("audio", "images")  # leaving one out would change the answer
 
 _MESSAGE_SCHEMA = {
     "type": "object",
@@ -28,6 +28,9 @@ _MESSAGE_SCHEMA = {
 def _read_messages(sent: Any) -> list[dict[str, Any]]:
     if not isinstance(sent, list) or not sent:
         raise ValueError(f"must be a list of at least one message, not {quoted(sent)}")
+    for index, message in enumerate(sent[:-1]):
+        if isinstance(message, dict) and message.get("prefix"):
+            raise invalid(f"messages[{index}].prefix", "may be set only on the last message")
     return [read_message(message, f"messages[{index}]") for index, message in enumerate(sent)]
 
 
@@ -49,7 +52,16 @@ def read_message(sent: Any, param: str) -> dict[str, Any]:
             raise ApiError(
                 "unsupported_feature", f"`{param}.{name}` is not supported. Leave it out.", f"{param}.{name}"
             )
-    message: dict[str, Any] = {"role": role, "content": read_content(sent.get("content"), f"{param}.content")}
+    role, content = "tool" if role == "function" else role, sent.get("content")
+    message: dict[str, Any] = {"role": role}
+    if role == "assistant" and isinstance(content, list):
+        thoughts = [_thinking(part, f"{param}.content[{index}]") for index, part in enumerate(content)]
+        texts = [_part(part, f"{param}.content[{i}]") for i, part in enumerate(content) if thoughts[i] is None]
+        message |= {"reasoning_content": "\n".join(filter(None, thoughts))} if any(thoughts) else {}
+        content = "\n".join(texts)
+    message["content"] = read_content(content, f"{param}.content")
+    if not message["content"] and isinstance(sent.get("refusal"), str):
+        message["content"] = sent["refusal"]
     message |= {name: sent[name] for name in KEPT_TEXTS if isinstance(sent.get(name), str)}
     if isinstance(sent.get("reasoning"), str):
         message["reasoning_content"] = sent["reasoning"]
@@ -57,7 +69,17 @@ def read_message(sent: Any, param: str) -> dict[str, Any]:
         if not isinstance(calls, list):
             raise invalid(f"{param}.tool_calls", "must be a list")
         message["tool_calls"] = [_tool_call(call, f"{param}.tool_calls[{index}]") for index, call in enumerate(calls)]
+    if legacy := sent.get("function_call"):
+        message.setdefault("tool_calls", []).append(_tool_call({"function": legacy}, f"{param}.function_call"))
     return message
+
+
+def _thinking(part: Any, param: str) -> str | None:
+    """The text of a part that is thinking. Mistral's clients send a list of text parts in it."""
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind not in ("thinking", "reasoning", "redacted_thinking"):
+        return None
+    return read_content(part.get(kind, part.get("text")), f"{param}.{kind}")
 
 
 def read_content(sent: Any, param: str) -> str:
@@ -81,6 +103,9 @@ def _part(sent: Any, param: str) -> str:
 
 
 def _tool_call(sent: Any, param: str) -> dict[str, Any]:
+    if isinstance(sent, dict) and isinstance(custom := sent.get("custom"), dict):
+        arguments = {"input": custom.get("input")}
+        sent = {"id": sent.get("id"), "function": {"name": custom.get("name"), "arguments": arguments}}
     function = sent.get("function") if isinstance(sent, dict) else None
     if not isinstance(function, dict):
         raise invalid(param, "must be an object with a `function`")

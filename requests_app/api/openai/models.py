@@ -8,8 +8,9 @@ from rest_framework.response import Response
 
 from requests_app.admission import catalog
 from requests_app.admission.prepare import prompt_errors
+from requests_app.admission.tools import ToolSet
 from requests_app.api.base import ApiView
-from requests_app.api.openai.bodies import OpenAIBody, TemplateVariables, template_variables
+from requests_app.api.openai.bodies import EndingFields, OpenAIBody, TemplateVariables, template_variables
 from requests_app.api.openai.messages import Messages
 from requests_app.api.openai.tools import Tools
 from requests_app.api.schemas import INTEGER, TEXT, array, literal, named, nullable, obj, operation
@@ -17,15 +18,20 @@ from requests_app.api.validation import Body, Length, ShortText
 from requests_app.core import database, json_text, limits
 from requests_app.core.errors import ApiError, invalid, too_long
 
+ANTHROPIC = "Anthropic-Version"  # Its clients send this header, and expect other fields in a model.
 SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token")
 
 
-class TokenizeBody(OpenAIBody):
+class TokenizeBody(EndingFields, OpenAIBody):
+    harmless = OpenAIBody.harmless | {"with_pieces": [False], "parse_special": [True]}
+
     model: ShortText = ""
     prompt: Annotated[str, Length(limits.TOKENIZED_LENGTH)] | None = None
+    content: Annotated[str, Length(limits.TOKENIZED_LENGTH)] | None = None  # This and the next are llama.cpp's.
+    add_special: bool = False
     add_special_tokens: bool | None = None
     messages: Messages = None
-    tools: Tools = []
+    tools: Tools = Field(default_factory=ToolSet)
     chat_template_kwargs: TemplateVariables = {}
     reasoning_effort: ShortText = ""
 
@@ -38,13 +44,16 @@ class DetokenizeBody(Body):
 class ModelsView(ApiView):
     @operation("list_models", "List the models", obj(object=literal("list"), data=array(named("Model"))))
     def get(self, request: Any) -> Response:
-        return Response({"object": "list", "data": [_describe(model) for model in catalog.served()]})
+        models = [_describe(model, request) for model in catalog.served()]
+        ends = {"first_id": models[0]["id"], "last_id": models[-1]["id"]} if models else {}
+        paging = {"has_more": False, **ends} if ANTHROPIC in request.headers else {}
+        return Response({"object": "list", "data": models} | paging)
 
 
 class ModelView(ApiView):
     @operation("read_model", "Describe a model", named("Model"))
     def get(self, request: Any, name: str) -> Response:
-        return Response(_describe(catalog.resolve(name)))
+        return Response(_describe(catalog.resolve(name), request))
 
 
 class TokenizeView(ApiView):
@@ -58,17 +67,21 @@ class TokenizeView(ApiView):
         {"prompt": "Hello"},
     )
     def post(self, request: Any) -> HttpResponseBase:
-        body = TokenizeBody.read(self.read_body())
-        if (body.prompt is None) == (body.messages is None):
+        body = TokenizeBody.read(sent := self.read_body())
+        text = body.content if body.prompt is None else body.prompt
+        if (text is None) == (body.messages is None):
             raise ApiError("missing_field", "Send either `prompt` or `messages`.", "prompt")
-        encoder, text = catalog.resolve(body.model or None).encoder, body.prompt or ""
+        encoder, text = catalog.resolve(body.model or None).encoder, text or ""
         if body.messages:
             with prompt_errors("messages"):
                 variables = template_variables(body.reasoning_effort, body.chat_template_kwargs)
-                text = encoder.render(body.messages, variables, body.tools)
+                text = encoder.render(
+                    body.messages, variables, body.tools.for_template, body.ending(sent["messages"][-1])
+                )
             if len(text) > limits.TOKENIZED_LENGTH:
                 raise too_long("messages", text, limits.TOKENIZED_LENGTH)
-        add_special_tokens = not body.messages if body.add_special_tokens is None else body.add_special_tokens
+        usually = body.add_special or body.prompt is not None
+        add_special_tokens = usually if body.add_special_tokens is None else body.add_special_tokens
         tokens = encoder.tokens(text, add_special_tokens, is_prompt=False)
         return _reply({"count": len(tokens), "max_model_len": encoder.card.max_length, "tokens": tokens})
 
@@ -106,8 +119,12 @@ def _reply(content: dict[str, Any]) -> HttpResponseBase:
     return HttpResponse(json_text.dumps(content), "application/json")
 
 
-def _describe(model: catalog.ServedModel) -> dict[str, Any]:
-    return {
+def _describe(model: catalog.ServedModel, request: Any) -> dict[str, Any]:
+    more = {
+        **{"type": "model", "display_name": model.name, "created_at": model.created_at, "lifecycle": "active"},
+        "max_input_tokens": model.encoder.card.max_length,
+    }
+    return (more if ANTHROPIC in request.headers else {}) | {
         "id": model.name,
         "object": "model",
         "created": int(model.created_at.timestamp()),

@@ -1,9 +1,12 @@
 """OpenAI's JSON for usage, tool calls and logprobs. The websocket and the record use the same shapes."""
 
 import hashlib
+import json
+import math
 from typing import Any
 
 from inference.interface.output import Logprob
+from requests_app.api.openai.tools import custom_input
 from requests_app.lifecycle.outputs import OutputDelta
 from requests_app.streaming.broker import FinalState
 
@@ -14,6 +17,7 @@ def usage(final: FinalState) -> dict[str, Any]:
         "completion_tokens": final.completion_tokens,
         "total_tokens": final.prompt_tokens + final.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": final.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": final.reasoning_tokens},
     }
 
 
@@ -25,14 +29,20 @@ def call_id(public_id: str, choice: int, ordinal: int) -> str:
 def tool_calls(output: OutputDelta, public_id: str, choice: int) -> list[dict[str, Any]]:
     """They have an `index`, as in a stream."""
     return [
-        {
-            "index": call["index"],
-            "id": call_id(public_id, choice, call["index"]),
-            "type": "function",
-            "function": {"name": call["name"], "arguments": call["arguments"]},
-        }
+        {"index": call["index"], "id": call_id(public_id, choice, call["index"])} | _called(call)
         for call in output.calls
     ]
+
+
+def _called(call: dict[str, Any]) -> dict[str, Any]:
+    if call.get("origin", {}).get("type") == "custom":
+        return {"type": "custom", "custom": {"name": call["name"], "input": custom_input(call["arguments"])}}
+    return {"type": "function", "function": {"name": call["name"], "arguments": call["arguments"]}}
+
+
+def parsed(arguments: str) -> dict[str, Any]:
+    """A model can write a number such as 1e999, which no float holds. That is kept as its text."""
+    return json.loads(arguments, parse_float=lambda text: float(text) if math.isfinite(float(text)) else text)
 
 
 def logprobs(entries: list[Logprob]) -> list[dict[str, Any]]:

@@ -28,11 +28,16 @@ Routes = Mapping[str, Mapping[str, Any]]  # the views, by tag and path
 SERIALIZERS = [
     getattr(serializers, f"{name}Serializer") for name in ("Summary", "Record", "Engine", "Key", "Pause", "Audit")
 ]
-HEADERS = {"X-Request-Id": "The request's label.", "Idempotency-Key": "A repeat joins the earlier request."}
+HEADERS = {
+    "X-Request-Id": "The request's label.",
+    "X-Session-Id": "The request's session.",
+    "Idempotency-Key": "A repeat joins the earlier request.",
+}
 IN_PATHS = {"id": TEXT, "name": TEXT, "kind": {"type": "string", "enum": ["csv", "jsonl"]}}
 DESCRIPTION = (
-    "OpenAI's API, with a record of every request. Send `Authorization: Bearer KEY`. Tolerate new fields, states and "
-    "codes. Streams are server-sent events. The websocket, `/ws/v1/generate`, is described in the manual."
+    "OpenAI's and Anthropic's APIs, with a record of every request. Send `Authorization: Bearer KEY`. Tolerate new "
+    "fields, states and codes."
+    " Streams are server-sent events. The websocket, `/ws/v1/generate`, is described in the manual."
 )
 
 _building = threading.Lock()  # the library's settings are global

@@ -34,6 +34,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 FUSED = {
     "smollm2": SMOL,
     "llama": {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3_ROPE},
@@ -51,6 +52,13 @@ GENERAL_ONLY = {
         "sliding_window": 24,
         "attn_logit_softcapping": 2.0,
         "tie_word_embeddings": False,
+    },
+    "gemma3": {"model_type": "gemma3_text", "seed": 1, "sliding_window": 24, "tie_word_embeddings": False},
+    "qwen3-moe": {"model_type": "qwen3_moe", "num_experts": 4, **EXPERTS},
+    "glm4-moe": {"model_type": "glm4_moe", "n_routed_experts": 4, **EXPERTS},
+    "deepseek-v3": {
+        **{"model_type": "deepseek_v3", "num_key_value_heads": 4, "head_dim": 64, "first_k_dense_replace": 1},
+        **{"n_routed_experts": 4, "n_group": 1, "topk_group": 1, **EXPERTS},
     },
 }
 # These cover a real model, both paths, biases, windows, head norms and soft caps. The other cases are marked slow.

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 from benchmarks.models import save_tiny
 from inference.interface.backend import EngineRequest
@@ -35,6 +36,12 @@ def test_defaults_and_end_tokens_come_from_the_generation_config(folder):
     assert engine.card.defaults == {"temperature": 0.6, "top_p": 0.9}
     [output] = finish(engine, EngineRequest("a", [[5]], SamplingParams(logit_bias={77: 100.0}))).values()
     assert (output.tokens, output.texts, output.finish_reason) == ([77], [""], "stop")
+
+
+def test_the_tokenizers_end_token_ends_a_turn_whatever_the_generation_config_says(folder):
+    (folder / "generation_config.json").write_text('{"eos_token_id": 0}')
+    engine, _ = load_engine(EngineOptions(str(folder), kv_cache_tokens=64))
+    assert engine.card.end_tokens == [0, transformers.AutoTokenizer.from_pretrained(folder).eos_token_id] == [0, 2]
 
 
 def test_the_context_is_cut_to_what_the_cache_holds_and_output_to_the_context(folder):
@@ -94,7 +101,22 @@ def test_a_models_own_code_is_not_run_unasked(folder):
     [("mamba", {}, "MambaForCausalLM is not supported"), ("gpt_oss", {"num_local_experts": 4}, "is not supported")],
 )
 def test_an_architecture_that_needs_more_than_attention_is_refused_by_name(tmp_path, model_type, config, cause):
-    assert cause in refusal(save_tiny(tmp_path, model_type, **config))
+    message = refusal(save_tiny(tmp_path, model_type, **config))
+    assert cause in message and "--upstream" in message
+
+
+@pytest.mark.parametrize("model_type", ["llama4", "qwen3_5", "qwen3_5_moe", "mistral3"])
+def test_a_family_that_the_engine_lacks_is_refused_from_its_configuration(tmp_path, model_type):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    assert "--upstream" in refusal(tmp_path)
+
+
+def test_a_longrope_model_keeps_its_short_context_and_says_so(tmp_path, caplog):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+    config = {"max_position_embeddings": 512, "original_max_position_embeddings": 64, "pad_token_id": 0, "head_dim": 16}
+    engine, _ = load_engine(EngineOptions(save_tiny(tmp_path, "phi3", rope_parameters=rope, **config)))
+    assert engine.card.max_length == 64
+    assert "For all 512, run it on another server, and pass --upstream" in caplog.text
 
 
 @pytest.mark.parametrize(

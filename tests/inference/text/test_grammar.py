@@ -19,8 +19,10 @@ from inference.interface.errors import SequenceError
 from inference.interface.params import SamplingParams
 from inference.text import compiling, matchers
 from inference.text.grammar import GrammarCompiler, JsonEnd
+from inference.text.validation import find_mismatch
 from inference.text.vocabulary import Vocabulary
 from requests_app.admission import schemas
+from requests_app.admission.loosening import loosened
 from requests_app.core.errors import ApiError
 from tests.harness.costly_schemas import chain, doubling, optional, product_of_choices
 from tests.harness.schemas import CITY, digits, strict
@@ -264,6 +266,7 @@ JUNK = st.dictionaries(st.sampled_from(["$ref", "enum", "items", "properties", "
 def test_any_schema_is_refused_or_else_enforced(schema):
     with suppress(ApiError):
         admitted = schemas.checked(schema, "response_format")
-        schemas.CompileBudget(1).check(admitted, "response_format")
-        if (text := generate(start(SHARED, admitted), most=200)) is not None:
-            assert jsonschema.Draft202012Validator(schema).is_valid(json.loads(text)), text
+        schemas.CompileBudget(1).check(held := loosened(admitted), "response_format")
+        if (text := generate(start(SHARED, held), most=200)) is not None:
+            is_taken = held == admitted or not find_mismatch(admitted, text, may_be_cut=False)
+            assert jsonschema.Draft202012Validator(schema).is_valid(json.loads(text)) == is_taken, text

@@ -2,12 +2,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inference.interface.card import THINK_TAGS
 from inference.interface.errors import SequenceError
 from inference.interface.params import SamplingParams
+from inference.text.formats import FORMATS
 from inference.text.parsers import MarkerParser
 from inference.text.template_parser import TemplateParser
-from inference.text.tool_prompts import adapt_to_template
 from requests_app.lifecycle.outputs import OutputDelta
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}}]
@@ -78,7 +77,7 @@ def read(parser, text, cuts, ending):
 @settings(settings.get_profile("seeded"), max_examples=20)
 def test_a_reply_is_split_the_same_however_it_arrives(options, text, ending, expected, cuts):
     params = SamplingParams(**{"tools": TOOLS, "thinking": "possible"} | options)
-    assert read(MarkerParser(params, THINK_TAGS), text, cuts, ending) == expected
+    assert read(MarkerParser(params, FORMATS["hermes"]), text, cuts, ending) == expected
 
 
 @pytest.mark.parametrize("size", [1, 5])
@@ -108,15 +107,3 @@ def test_a_call_that_its_template_cannot_read_becomes_content():
 def test_a_prompt_that_its_template_cannot_read_is_the_requests_own_fault():
     with pytest.raises(SequenceError):
         TemplateParser(SamplingParams(tools=TOOLS), TEMPLATE, "<|assistant|>[call add]two[/call]")
-
-
-def test_a_template_that_knows_no_tools_gets_them_in_its_messages():
-    call = {"id": "call_1", "function": {"name": "add", "arguments": {"a": 1}}}
-    result = {"role": "tool", "content": "2", "tool_call_id": "call_1"}
-    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
-    messages += [result, result]
-    offer, _, asked, answered = adapt_to_template("{{ messages }}", messages, TOOLS)
-    assert (offer["role"], '"name": "add"' in offer["content"]) == ("system", True)
-    assert asked["content"] == '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
-    assert answered == {"role": "user", "content": "\n".join(["<tool_response>\n2\n</tool_response>"] * 2)}
-    assert adapt_to_template("{{ tools }} {{ message.tool_calls }}", messages, TOOLS) == messages

@@ -6,7 +6,8 @@ from inference.interface.errors import PromptError, PromptTooLongError
 from inference.text.prompts import PromptEncoder
 
 BOS = "<|im_start|>"
-ROLES = "{% for message in messages %}{{ message.role }};{% endfor %}"
+ROLES = "{% for message in messages %}{{ message.role }}:{{ message.content }};{% endfor %}"
+TURNS = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 
 
 @pytest.fixture(scope="module")
@@ -23,9 +24,11 @@ def test_there_is_one_bos_whoever_writes_it(encoder_for):
     assert chat.count(1) == 1
 
 
-@pytest.mark.parametrize(("template", "role"), [(ROLES, "system"), (ROLES + "{# 'developer' #}", "developer")])
-def test_the_developer_role_is_system_unless_the_template_knows_it(encoder_for, tokenizer, template, role):
-    assert tokenizer.decode(encoder_for(template).chat([{"role": "developer", "content": ""}], {})) == f"{role};"
+@pytest.mark.parametrize(
+    ("template", "role"), [(ROLES, "system"), (ROLES.replace(".role", ".role | replace('developer', 'dev')"), "dev")]
+)
+def test_the_developer_role_is_system_unless_the_template_knows_it(encoder_for, template, role):
+    assert encoder_for(template).render([{"role": "developer", "content": "Hi"}], {}, ()) == f"{role}:Hi;"
 
 
 def test_a_callers_variables_reach_the_template(encoder_for, tokenizer):
@@ -67,14 +70,14 @@ def test_a_text_far_past_the_context_is_tokenized_only_in_part(tokenizer, monkey
 def test_a_template_that_repeats_a_callers_value_is_stopped_early(encoder_for):
     encoder = encoder_for("{% for m in messages %}{{ m.content + eos_token }}{% endfor %}{{ raise_exception('end') }}")
     with pytest.raises(PromptTooLongError, match="4194304 characters"):
-        encoder.chat([{"role": "user", "content": "a"}] * 100, {"eos_token": "x" * 100_000})
+        encoder.chat(TURNS * 50, {"eos_token": "x" * 100_000})
 
 
 def test_a_template_that_runs_too_long_is_stopped(encoder_for, monkeypatch):
     monkeypatch.setattr("inference.text.prompts.TEMPLATE_SECONDS", 0.05)
     encoder = encoder_for("{% for a in messages %}{% for b in messages if b.role == 'x' %}{% endfor %}{% endfor %}")
     with pytest.raises(PromptError, match=r"may run for 0\.05 s"):
-        encoder.chat([{"role": "user", "content": "a"}] * 50_000, {})
+        encoder.chat(TURNS * 25_000, {})
 
 
 def test_results_that_follow_each_other_make_one_turn(encoder_for):

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from inference.upstream import checker
-from inference.upstream.schemas import find_mismatch
+from inference.text import checks
+from inference.text.validation import find_mismatch
 from requests_app.admission.schemas import for_tool_calls
 from tests.harness.scripted_upstream import ScriptedUpstream, finish, text, tokens
 
@@ -112,7 +112,7 @@ def test_a_required_call_is_right_or_the_request_fails(rig_for, answer, most, is
 
 
 def test_a_check_that_would_never_end_fails_alone_while_another_stream_goes_on(rig_for, monkeypatch):
-    monkeypatch.setattr(checker, "CHECK_SECONDS", 0.5)
+    monkeypatch.setattr(checks, "CHECK_SECONDS", 0.5)
     levels = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}, {"$ref": f"#/$defs/d{n + 1}"}]} for n in range(60)}
     rig = rig_for()
     rig.upstream.answer(lambda body: text("1") + finish(2))
@@ -120,3 +120,11 @@ def test_a_check_that_would_never_end_fails_alone_while_another_stream_goes_on(r
     rig.until(lambda: rig.outputs)
     assert rig.run().finish_reason == "stop" and not rig.failures
     assert "cannot be checked against its schema: that takes more than" in rig.ending("slow").message
+
+
+def test_a_call_that_no_upstream_can_hold_is_checked_against_its_strict_tool(rig_for):
+    rig = rig_for()
+    asked = {"tools": TOOLS, "is_reply": True, "call_schemas": {"count": FIVES}, "checked_schemas": {"count": FIVES}}
+    rig.upstream.play(*(text(f"<tool_call>{c}</tool_call>") + finish(2) for c in (call(5), call(6), call(5, "add"))))
+    assert rig.run(**asked).finish_reason == "tool_calls"
+    assert [rig.run(**asked).code for _ in range(2)] == ["schema_mismatch"] * 2

@@ -8,7 +8,7 @@ from django.db.models import TextField
 from django.db.models.functions import Cast
 
 from requests_app.api.openai.responses.items import Event, OutputItems
-from requests_app.api.openai.responses.repeated import DEFAULTS, repeated_in
+from requests_app.api.openai.responses.repeated import DEFAULTS, MODEL_DEFAULTS, repeated_in
 from requests_app.auth.callers import Caller
 from requests_app.core.errors import ApiError, quoted
 from requests_app.core.json_members import members
@@ -64,9 +64,9 @@ class ResponseBuilder:
             "status": status,
             "background": request.background,
             "output": self._items.so_far(),
-            **dict.fromkeys(["error", "incomplete_details", "usage"]),
+            **dict.fromkeys(["completed_at", "error", "incomplete_details", "usage"]),
             **self._repeated(),
-            "store": True,
+            "service_tier": "default",
             "truncation": "disabled",
         }
 
@@ -75,14 +75,17 @@ class ResponseBuilder:
         status = _status(final)
         reason = {"cancelled": "abort", "incomplete": "max_output_tokens"}.get(status)
         failure = final.error if status == "failed" else None
+        completed_at = final.finished_at if status == "completed" else None
         return self.live(status) | {
+            "completed_at": completed_at and int(completed_at.timestamp()),
             "incomplete_details": reason and {"reason": reason},
             "error": failure and {"code": "server_error", "message": failure["message"]},
             "usage": {
                 "input_tokens": final.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": final.cached_tokens, "cache_write_tokens": 0},
                 "output_tokens": final.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": self._items.reasoning_tokens},
+                # An engine of the first release did not count them.
+                "output_tokens_details": {"reasoning_tokens": final.reasoning_tokens or self._items.reasoning_tokens},
                 "total_tokens": final.prompt_tokens + final.completion_tokens,
             },
         }
@@ -108,7 +111,7 @@ def stored_text(request: Request, column: str) -> str:
 
 def stored_fields(request: Request, meter: Meter) -> dict[str, Any]:
     meter.count(len(text := stored_text(request, "input")))
-    return repeated_in(members(text, DEFAULTS))
+    return repeated_in(members(text, DEFAULTS), members(stored_text(request, "params"), MODEL_DEFAULTS))
 
 
 def build_stored(request: Request, repeated: dict[str, Any], meter: Meter) -> dict[str, Any]:

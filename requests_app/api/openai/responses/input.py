@@ -6,17 +6,22 @@ from typing import Annotated, Any
 from pydantic import Field, PlainValidator
 
 from requests_app.admission.prepare import GenerationRequest, RequestContext
+from requests_app.admission.tools import ToolSet
 from requests_app.api.openai.bodies import ChatFields, GenerationBody, TokenLimit
+from requests_app.api.openai.formats import TextOptions
 from requests_app.api.openai.messages import read_content, read_message
 from requests_app.api.openai.responses import items
 from requests_app.api.openai.responses.earlier import EarlierResponses
-from requests_app.api.openai.tools import TextOptions
+from requests_app.api.openai.tools import SEARCH, add_tools, flat_name
 from requests_app.api.validation import Body, ShortText, require_short
 from requests_app.auth.callers import Caller
 from requests_app.core import limits
 from requests_app.core.errors import ApiError, invalid, quoted
 
 Message = dict[str, Any]
+
+# Each kind of call, and the strings that it must have.
+_CALLS = {"function_call": ("name", "arguments"), "custom_tool_call": ("name", "input"), "tool_search_call": ()}
 
 
 def _read_input(sent: Any) -> list[Any]:
@@ -60,6 +65,7 @@ class ResponseBody(ResponseOptions, ChatFields, GenerationBody):
             self.top_logprobs if has_logprobs else None,
             chat=self.chat(instructions + conversation, "input", self.reasoning.get("effort")),
             schema=self.text,
+            schema_param="text.format",
             conversation=conversation,
         )
 
@@ -68,7 +74,7 @@ class ResponseBody(ResponseOptions, ChatFields, GenerationBody):
         if self.previous_response_id:
             conversation, output = earlier.continued(self.previous_response_id, "previous_response_id")
             conversation = _extended(conversation, ((item, "previous_response_id") for item in output))
-        return _extended(conversation, _resolved(self.input, earlier))
+        return _extended(conversation, _with_tools_added(_resolved(self.input, earlier), self.tools))
 
 
 def _resolved(given: list[Any], earlier: EarlierResponses) -> Iterator[tuple[items.Item, str]]:
@@ -82,13 +88,27 @@ def _resolved(given: list[Any], earlier: EarlierResponses) -> Iterator[tuple[ite
         yield item, param
 
 
+def _with_tools_added(given: Iterator[tuple[items.Item, str]], tools: ToolSet) -> Iterator[tuple[items.Item, str]]:
+    """Two kinds of item bring tools, which join those of the body."""
+    for item, param in given:
+        if item.get("type") not in ("additional_tools", "tool_search_output"):
+            yield item, param
+            continue
+        found = add_tools(ToolSet(), item.get("tools"), f"{param}.tools")
+        add_tools(tools, item["tools"], f"{param}.tools", replaces=True)
+        if item["type"] == "tool_search_output":
+            output = f"These tools are now available: {', '.join(found.by_name) or 'none'}."
+            yield item | {"type": "function_call_output", "output": output}, param
+
+
 def _extended(messages: list[Message], more: Iterator[tuple[items.Item, str]]) -> list[Message]:
     """Appends the items as messages. An assistant's reasoning, message and call items are merged into one."""
     for item, param in more:
         new, last = _message(item, param), messages[-1] if messages else {}
-        follows_on = "tool_calls" in new or (new["content"] and not last.get("content") and "tool_calls" not in last)
+        follows_on = "tool_calls" in new or "tool_calls" in last or (new["content"] and not last.get("content"))
         if new["role"] == last.get("role") == "assistant" and follows_on:
-            last["content"] += new["content"]
+            for name in new.keys() & {"content", "reasoning_content"}:
+                last[name] = "\n".join(filter(None, [last.get(name), new[name]]))
             if "tool_calls" in new:
                 last.setdefault("tool_calls", []).extend(new["tool_calls"])
         else:
@@ -103,16 +123,17 @@ def _message(item: items.Item, param: str) -> Message:
     if kind == "reasoning":
         thinking = read_content(item.get("content") or item.get("summary"), f"{param}.content")
         return {"role": "assistant", "content": "", "reasoning_content": thinking}
-    if kind not in ("function_call", "function_call_output"):
+    if kind not in (*_CALLS, "function_call_output", "custom_tool_call_output"):
         raise ApiError("unsupported_feature", f"`{param}` has type {quoted(kind)}, which is not supported.", param)
-    for name in ("call_id", "name", "arguments") if kind == "function_call" else ("call_id",):
+    for name in ("call_id", *_CALLS.get(kind, ())):
         if not isinstance(item.get(name), str):
             raise invalid(f"{param}.{name}", "must be a string")
-    if kind == "function_call":
-        call = {"id": item["call_id"], "type": "function", "function": {n: item[n] for n in ("name", "arguments")}}
-        return read_message({"role": "assistant", "tool_calls": [call]}, param)
-    return {
-        "role": "tool",
-        "tool_call_id": item["call_id"],
-        "content": read_content(item.get("output"), f"{param}.output"),
+    if kind not in _CALLS:
+        output = read_content(item.get("output"), f"{param}.output")
+        return {"role": "tool", "tool_call_id": item["call_id"], "content": output}
+    function = {
+        "name": SEARCH if kind == "tool_search_call" else flat_name(item["name"], item.get("namespace")),
+        "arguments": {"input": item["input"]} if kind == "custom_tool_call" else item.get("arguments"),
     }
+    call = {"id": item["call_id"], "type": "function", "function": function}
+    return read_message({"role": "assistant", "tool_calls": [call]}, param)

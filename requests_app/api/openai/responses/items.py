@@ -7,6 +7,7 @@ from typing import Any
 
 from inference.interface.output import Logprob
 from requests_app.api.openai import shapes
+from requests_app.api.openai.tools import SEARCH, custom_input
 from requests_app.lifecycle.outputs import OutputDelta, Piece
 
 Item = dict[str, Any]
@@ -83,17 +84,22 @@ class OutputItems:
             yield from self._finish(self._item(status, [part]))
 
     def _call(self, call: dict[str, Any]) -> Iterator[Event]:
-        name, arguments, own_id = call["name"], call["arguments"], self._id()
-        item = {
-            "id": own_id,
-            "type": "function_call",
-            "call_id": shapes.call_id(self._public_id, 0, call["index"]),
-            "name": name,
-        }
-        yield self._event("output_item.added", item=item | {"arguments": "", "status": "in_progress"})
-        yield self._event("function_call_arguments.delta", item_id=own_id, delta=arguments)
-        yield self._event("function_call_arguments.done", item_id=own_id, name=name, arguments=arguments)
-        yield from self._finish(item | {"arguments": arguments, "status": "completed"})
+        origin, own_id = call.get("origin") or {"type": "function", "name": call["name"]}, self._id()
+        names = {field: origin[field] for field in ("name", "namespace") if field in origin}
+        item: Item = {"id": own_id, "call_id": shapes.call_id(self._public_id, 0, call["index"])}
+        if origin["type"] == SEARCH:
+            item |= {"type": "tool_search_call", "execution": "client", "arguments": shapes.parsed(call["arguments"])}
+            yield self._event("output_item.added", item=item | {"status": "in_progress"})
+            yield from self._finish(item | {"status": "completed"})
+            return
+        kind, field, text = "function_call", "arguments", call["arguments"]
+        if origin["type"] == "custom":
+            kind, field, text = "custom_tool_call", "input", custom_input(text)
+        item |= {"type": kind, **names}
+        yield self._event("output_item.added", item=item | {field: "", "status": "in_progress"})
+        yield self._event(f"{kind}_{field}.delta", item_id=own_id, delta=text)
+        yield self._event(f"{kind}_{field}.done", item_id=own_id, name=origin["name"], **{field: text})
+        yield from self._finish(item | {field: text, "status": "completed"})
 
     def _finish(self, item: Item) -> Iterator[Event]:
         event = self._event("output_item.done", item=item)

@@ -1,24 +1,26 @@
 """/v1/responses: its protocol and its routes."""
 
 from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from django.http import HttpResponseBase
 
+from requests_app.admission import catalog
 from requests_app.admission.prepare import GenerationRequest, RequestContext
 from requests_app.api import replies
 from requests_app.api.aborts import NoteBody, abort_one
 from requests_app.api.base import ApiView, GenerationView, Json, build, encode_stream, event_stream, size_of
 from requests_app.api.openai.choices import OpenAIProtocol
-from requests_app.api.openai.responses import stored_logprobs
+from requests_app.api.openai.responses import open_responses, stored_logprobs
 from requests_app.api.openai.responses.builder import ResponseBuilder, build_stored, find_stored, stored_fields
 from requests_app.api.openai.responses.input import ResponseBody, ResponseOptions
 from requests_app.api.openai.responses.repeated import KeptFields, repeated_in
 from requests_app.api.schemas import EVENTS, INTEGER, named, operation
 from requests_app.auth.callers import Caller
 from requests_app.core import database, json_text, threads
-from requests_app.core.errors import invalid, quoted
+from requests_app.core.errors import ApiError, invalid, quoted
 from requests_app.core.reply_memory import Meter
 from requests_app.models import Request
 from requests_app.models.fields import compact_json
@@ -28,9 +30,9 @@ from requests_app.streaming.broker import ChoiceUpdate, Subscription
 class ResponsesProtocol(OpenAIProtocol):
     endpoint, id_prefix = Request.Endpoint.RESPONSES, "resp_"
 
-    def __init__(self, starting_after: int = -1) -> None:
+    def __init__(self, follows_specification: bool = False, starting_after: int = -1) -> None:
         """To resume a stream, give the number of the last event that the client has, and call `repeat`."""
-        self._starting_after = starting_after
+        self._follows_specification, self._starting_after = follows_specification, starting_after
 
     def repeat(self, fields: Json) -> None:
         self._fields = KeptFields(fields)
@@ -43,7 +45,10 @@ class ResponsesProtocol(OpenAIProtocol):
     def parse(self, context: RequestContext) -> GenerationRequest:
         self._caller = context.caller
         self.streams = ResponseOptions.read(context.body).stream
-        self.repeat(repeated_in(context.body))
+        model_defaults = {}
+        with suppress(ApiError):  # Admission reports that.
+            model_defaults = catalog.resolve(context.model).encoder.card.defaults
+        self.repeat(repeated_in(context.body, model_defaults))
         return ResponseBody.read(context.body).translate(context)
 
     def begin(self, request: Request) -> list[str]:
@@ -58,9 +63,14 @@ class ResponsesProtocol(OpenAIProtocol):
         return [": waiting\n\n"]
 
     def finish(self, subscription: Subscription) -> list[str]:
-        return self._frames(self._builder.end(subscription.result()))
+        frames = self._frames(self._builder.end(subscription.result()))
+        return [*frames, open_responses.END] if self._follows_specification else frames
 
     async def reply(self, request: Request, subscription: Subscription) -> Json:
+        response = await self._response(request, subscription)
+        return open_responses.response(response) if self._follows_specification else response
+
+    async def _response(self, request: Request, subscription: Subscription) -> Json:
         builder, total = ResponseBuilder(request, self._fields.read), self.repeated_size
         if request.background:
             if request.status == Request.Status.QUEUED and not request.attempts:
@@ -73,6 +83,7 @@ class ResponsesProtocol(OpenAIProtocol):
         return await build(total, builder.ended, subscription.result())
 
     def _frames(self, events: list[Json]) -> list[str]:
+        events = open_responses.events(events) if self._follows_specification else events
         wanted = (event for event in events if event["sequence_number"] > self._starting_after)
         return [f"event: {event['type']}\ndata: {_encode(event)}\n\n" for event in wanted]
 
@@ -82,6 +93,9 @@ class ResponsesProtocol(OpenAIProtocol):
 )
 class ResponsesView(GenerationView):
     protocol = ResponsesProtocol
+
+    def new_protocol(self) -> ResponsesProtocol:
+        return ResponsesProtocol(open_responses.HEADER in self.request.headers)
 
     async def post(self, request: Any) -> HttpResponseBase:
         reply = await super().post(request)
@@ -104,8 +118,9 @@ class ResponseView(ApiView):
         if not (after == "-1" or (after.isdecimal() and len(after) < 19)):
             raise invalid("starting_after", f"must be an event's `sequence_number`, not {quoted(after)}")
         if streams == "false":
-            return _reply(self.caller, public_id)
-        row, protocol = find_stored(self.caller.visible(), self.caller, public_id), ResponsesProtocol(int(after))
+            return _reply(self, public_id)
+        row = find_stored(self.caller.visible(), self.caller, public_id)
+        protocol = ResponsesProtocol(open_responses.HEADER in request.headers, int(after))
         protocol.repeat(stored_fields(row, Meter()))
 
         async def resume() -> AsyncIterator[bytes]:
@@ -114,7 +129,7 @@ class ResponseView(ApiView):
             async for data in encode_stream(protocol, row, subscription):
                 yield data
 
-        return event_stream(stored_logprobs.fill_stream(self.caller.user.pk, resume()), public_id)
+        return event_stream(stored_logprobs.fill_stream(self.caller.user.pk, resume()), {"X-Request-Id": public_id})
 
 
 class CancelView(ApiView):
@@ -124,7 +139,7 @@ class CancelView(ApiView):
     def post(self, request: Any, public_id: str) -> HttpResponseBase:
         find_stored(self.caller.visible(), self.caller, public_id)
         abort_one(self, public_id)
-        return _reply(self.caller, public_id)
+        return _reply(self, public_id)
 
 
 def _encode(event: Json) -> str:
@@ -132,9 +147,13 @@ def _encode(event: Json) -> str:
     return compact_json(event) if "delta" in event else json_text.dumps(event)
 
 
-def _reply(caller: Caller, public_id: str) -> HttpResponseBase:
+def _reply(view: ApiView, public_id: str) -> HttpResponseBase:
+    caller, follows_specification = view.caller, open_responses.HEADER in view.request.headers
+
     def text(meter: Meter) -> Iterator[str]:
-        return stored_logprobs.fill(json_text.pieces(_read(caller, public_id, meter)), meter)
+        response = _read(caller, public_id, meter)
+        response = open_responses.response(response) if follows_specification else response
+        return stored_logprobs.fill(json_text.pieces(response), meter)
 
     return replies.json_reply(caller.user.pk, text)
 

@@ -11,7 +11,7 @@ import jsonschema_rs
 Schema = dict[str, Any]
 
 _DATA = ("const", "enum", "default", "examples", "dependentRequired")  # these keywords hold no schemas
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies")
 _ANNOTATIONS = ("title", "description", "examples", "deprecated", "readOnly", "writeOnly", "$comment", "$id", "$schema")
 
 
@@ -23,11 +23,25 @@ def find_mismatch(schema: Schema, text: str, may_be_cut: bool) -> str | None:
         return None if may_be_cut else f"it is not JSON ({error})"
     if may_be_cut and not isinstance(value, dict | list | str):
         return None
-    current = rewritten(schema, _in_current_draft)
-    validator = jsonschema_rs.Draft202012Validator(current, validate_formats=True, retriever=_refuse)
+    validator = _validator(schema)
     if validator.is_valid(value):
         return None
     return _describe(next(iter(validator.iter_errors(value))))
+
+
+def find_fault(schemas: list[Schema]) -> str | None:
+    """Why an output could not be checked against one of these schemas, if there is a reason."""
+    try:
+        for schema in schemas:
+            _validator(schema)
+    except (ValueError, jsonschema_rs.ReferencingError) as error:
+        return str(error).partition("\n")[0][:300]
+    return None
+
+
+def _validator(schema: Schema) -> Any:
+    current = rewritten(schema, _in_current_draft)
+    return jsonschema_rs.Draft202012Validator(current, validate_formats=True, retriever=_refuse)
 
 
 def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:

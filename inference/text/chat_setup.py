@@ -1,0 +1,35 @@
+"""Settles, as an engine starts, which chat template a model has and how its replies are read."""
+
+import logging
+from dataclasses import replace
+
+from inference.interface.card import FORMAT_PREFIX, ModelCard
+from inference.interface.errors import ModelError, PromptError
+from inference.interface.options import EngineOptions
+from inference.text.prompts import render_whole
+from inference.text.templates import ChatTemplate
+
+log = logging.getLogger(__name__)
+
+
+def set_up_chat(card: ModelCard, options: EngineOptions) -> ModelCard:
+    """Takes a card that has the model's own templates."""
+    if not (source := options.chat_template or card.chat_template):
+        return card
+    template = ChatTemplate(source, card.special_tokens)
+    if options.chat_template:
+        try:
+            render_whole(template, [{"role": "user", "content": "Hello"}], {}, [], "reply")
+        except PromptError as error:
+            raise ModelError(f"--chat-template cannot be used. {error}") from None
+    name = options.response_format or template.response_format
+    response_template = None if options.response_format else card.response_template
+    if name:
+        log.info("Replies are read in the %s format", "tokenizer's own" if response_template else name)
+    elif template.abilities.calls and not response_template:
+        log.warning(
+            "The chat template writes tool calls in a format that Reins cannot read, so they will come as content, "
+            "unless `tool_choice` requires them. See --response-format."
+        )
+    features = list(dict.fromkeys([*card.features, "chat", *([FORMAT_PREFIX + name] if name else [])]))
+    return replace(card, chat_template=source, response_template=response_template, features=features)

@@ -1,0 +1,171 @@
+"""Renders a chat template, and finds out what a template can do by rendering probes.
+
+A probe is a short conversation whose texts are markers. The template can do what the probe tries if it raises no
+error, and every marker is in what it writes.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Any, Literal
+
+from inference.text.conversations import Abilities, adapt
+from inference.text.formats import BARE, FORMATS
+from inference.text.tool_prompts import Message, Tool
+
+Ending = Literal["reply", "continue", "closed"]  # a new turn is opened, the last one goes on, or nothing is added
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+_MARKER = re.compile(r"probe[0-9]+x")
+_STRING = {"type": "string", "description": "A text."}
+_TOOL: Tool = {
+    "type": "function",
+    "function": {
+        "name": "probe0x",
+        "description": "A tool.",
+        "parameters": {"type": "object", "properties": {"text": _STRING}, "required": ["text"]},
+    },
+}
+
+
+def renderer() -> Any:
+    """Importing transformers takes about a second, so a process does it only when it first renders a chat."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    return render_jinja_template
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    source: str
+    special_tokens: dict[str, str]
+
+    def render(
+        self, messages: list[Message], tools: list[Tool], variables: dict[str, Any], ending: Ending = "reply"
+    ) -> str:
+        """Raises whatever the template does."""
+        rendered, _ = renderer()(
+            conversations=[messages],
+            tools=tools or None,
+            chat_template=self.source,
+            add_generation_prompt=ending == "reply",
+            continue_final_message=ending == "continue",
+            **self.special_tokens | variables,
+        )
+        return str(rendered[0])
+
+    def keeps(self, messages: list[Message], has_tools: bool, abilities: Abilities, ending: Ending = "reply") -> bool:
+        """Whether a conversation of this shape keeps all of its texts. It is rendered with markers in their place."""
+        markers, rendered = self._probe(messages, has_tools, abilities, ending)
+        return rendered is not None and set(markers) <= set(_MARKER.findall(rendered))
+
+    def nearest_effort(self, effort: Any) -> Any:
+        """Some templates refuse an effort that their model lacks, and an agent sends the same one to any model."""
+        if effort not in EFFORTS or not (known := self._efforts):
+            return effort
+        wanted = EFFORTS.index(effort)
+        return min(known, key=lambda each: (each == "none" != effort, abs(EFFORTS.index(each) - wanted)))
+
+    @cached_property
+    def abilities(self) -> Abilities:
+        """Each probe is adapted by what is known so far, and tries one thing more."""
+        found = Abilities()
+
+        def learn(shape: str, has_tools: bool = False, **more: Any) -> bool:
+            nonlocal found
+            markers, rendered = self._probe(_conversation(shape), has_tools, tried := replace(found, **more))
+            written = _MARKER.findall(rendered or "")
+            is_in_order = "late_system" not in more or list(dict.fromkeys(written)) == markers
+            found = tried if (works := set(markers) <= set(written) and is_in_order) else found
+            return works
+
+        _ = learn("uau") or learn("uau", needs_parts=True)
+        learn("suau", system=True)
+        learn("auuaau", any_order=True)
+        learn("ueu", empty_turns=True)
+        if found.system:
+            learn("ssuasuausaus", late_system=True)
+            if self._knows_developer(found):
+                learn("dduaduaud", developer=True)
+        _ = learn("u", True, tools="variable") or learn("u", True, tools="system_field")
+        for text_arguments, null_content, short_ids in product((False, True), repeat=3):
+            style = {"text_arguments": text_arguments, "null_content": null_content, "short_ids": short_ids}
+            if learn("uctctau", True, calls=True, **style):
+                learn("uCtCtau", True, text_beside_calls=True)
+                learn("upttau", True, parallel_calls=True)
+                learn("uctu", True, user_after_result=True)
+                break
+        return found
+
+    @cached_property
+    def response_format(self) -> str | None:
+        """The name of the format in which the template writes a call, if Reins can read that."""
+        _, rendered = self._probe(_conversation("uct"), True, self.abilities)
+        call = (rendered or "").partition("probe1x")[2] if self.abilities.calls else ""
+        for name, known in FORMATS.items():
+            for syntax in (BARE,) if name == "llama" else known.syntaxes:
+                text = call[call.find(syntax.opener or "{") + len(syntax.opener) :] if syntax.opener in call else ""
+                starts_turn = syntax is not BARE or "<|eot" in call
+                ends = [found.start() if syntax.closer else found.end() for found in _ends(text, syntax.closer)]
+                if starts_turn and any(syntax.read(text[:end], lambda *_: '""') for end in ends):
+                    return name
+        return "mistral" if "[THINK]" in self.source else None
+
+    @cached_property
+    def _efforts(self) -> list[str]:
+        messages = adapt(_conversation("u"), [], self.abilities)[0]
+        return [each for each in EFFORTS if self._try(messages, [], {"reasoning_effort": each}, "reply")]
+
+    def _knows_developer(self, found: Abilities) -> bool:
+        """Many templates write whatever role they are given, although their models have never seen it."""
+        messages, tools = adapt(_conversation("du"), [], replace(found, developer=True))
+        unknown = self._try([messages[0] | {"role": "probe_role"}, *messages[1:]], tools, {}, "reply")
+        return self._try(messages, tools, {}, "reply") != (unknown or "").replace("probe_role", "developer")
+
+    def _probe(
+        self, messages: list[Message], has_tools: bool, abilities: Abilities, ending: Ending = "reply"
+    ) -> tuple[list[str], str | None]:
+        """Returns the markers, and what the template makes of them."""
+        markers = ["probe0x"] * has_tools
+
+        def marker() -> str:
+            markers.append(f"probe{len(markers) + (not has_tools)}x")
+            return markers[-1]
+
+        marked = []
+        for message in messages:
+            marked.append(new := message | {"content": message["content"].strip() and marker()})
+            if "reasoning_content" in message:  # Templates drop earlier thinking by design.
+                new["reasoning_content"] = message["reasoning_content"] and "Thinking."
+            if "tool_calls" in message:
+                functions = ({"name": marker(), "arguments": {"text": marker()}} for _ in message["tool_calls"])
+                calls = zip(message["tool_calls"], functions, strict=True)
+                new["tool_calls"] = [{"id": call.get("id"), "function": function} for call, function in calls]
+        return markers, self._try(*adapt(marked, [_TOOL] * has_tools, abilities), {}, ending)
+
+    def _try(self, messages: list[Message], tools: list[Tool], variables: dict[str, Any], ending: Ending) -> str | None:
+        try:
+            return self.render(messages, tools, variables, ending)
+        except Exception:  # a template is the model's own program, and can fail in any way
+            return None
+
+
+def _ends(text: str, closer: str | None) -> list[re.Match[str]]:
+    return list(re.finditer(re.escape(closer) if closer else r"[}\]]", text))
+
+
+def _conversation(shape: str) -> list[Message]:
+    """A letter is a role's first. `c` is a call, `C` one with a text, `p` two calls, and `e` an empty turn."""
+    roles = {role[0]: role for role in ("system", "developer", "user", "assistant", "tool")}
+    messages, waiting = [], list[str]()
+    for place, letter in enumerate(shape):
+        message: Message = {"role": roles.get(letter, "assistant"), "content": "" if letter in "cpe" else "A text."}
+        if letter in "cCp":
+            waiting = [f"call_of_a_probe_{place}_{number}" for number in range(1 + (letter == "p"))]
+            message["tool_calls"] = [{"id": each} for each in waiting]
+        elif letter == "t":
+            message["tool_call_id"] = waiting.pop(0)
+        messages.append(message)
+    return messages
