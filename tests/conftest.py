@@ -32,7 +32,9 @@ def pytest_collection_modifyitems(items):
         if {"db", "transactional_db"} & set(item.fixturenames) or item.get_closest_marker("django_db"):
             item.add_marker("both_databases")
         # One worker runs a whole group, so the real model is loaded once, and so is each file's own server.
-        group = "real_model" if item.get_closest_marker("real_model") else item.path.stem
+        group = next(
+            (name for name in ("real_model", "qwen_template") if item.get_closest_marker(name)), item.path.stem
+        )
         item.add_marker(pytest.mark.xdist_group(group))
 
 

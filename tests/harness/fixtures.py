@@ -7,9 +7,11 @@ import pytest
 
 from benchmarks import fake
 from benchmarks.models import SMOL
+from tests.harness import templates
 from tests.harness.site import FAKE_MODEL, Site
 
 SEQUENCES = 8  # how many choices a shared server generates at once
+SITES = {"real_model": "real_site", "qwen_template": "qwen_site"}  # by the marker that asks for each
 
 
 @contextmanager
@@ -27,6 +29,13 @@ def fake_site(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def qwen_site(tmp_path_factory):
+    flag = f"--chat-template={templates.path_of('qwen3_6')}"
+    with shared_site(tmp_path_factory.mktemp("qwen"), FAKE_MODEL, flag, **fake.variables()) as site:
+        yield site
+
+
+@pytest.fixture(scope="session")
 def real_site(tmp_path_factory):
     with shared_site(tmp_path_factory.mktemp("real"), SMOL, "--dtype=float32") as site:
         yield site
@@ -36,10 +45,11 @@ def real_site(tmp_path_factory):
 def site(request):
     """A server that tests share, with the clients `operator`, `ana` and `ben`.
 
-    It runs the fake backend, or SmolLM2 for a test marked `real_model`. After each test it is made idle again, and the
+    It runs the fake backend, unless a marker asks for another. After each test it is made idle again, and the
     test fails if the server logged an error.
     """
-    site = request.getfixturevalue("real_site" if request.node.get_closest_marker("real_model") else "fake_site")
+    marked = (name for marker, name in SITES.items() if request.node.get_closest_marker(marker))
+    site = request.getfixturevalue(next(marked, "fake_site"))
     before = len(site.log)
     yield site
     site.operator.abort(stop_all=True)

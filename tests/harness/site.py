@@ -39,7 +39,8 @@ def is_gone(process):
 def events(response):
     """Yields each event of a stream as JSON data, and the final one as the string "[DONE]"."""
     for line in response.iter_lines():
-        if line and not (response.url.path.startswith("/v1/responses") and line.startswith(("event: ", ": "))):
+        has_names = response.url.path.startswith(("/v1/responses", "/v1/messages"))
+        if line and not (has_names and line.startswith(("event: ", ": "))):
             assert line.startswith("data: ")
             yield "[DONE]" if line == "data: [DONE]" else json.loads(line[6:])
 

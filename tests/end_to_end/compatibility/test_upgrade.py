@@ -58,6 +58,10 @@ def comparable(new, old):
     if isinstance(new, dict) and isinstance(old, dict):
         if old.get("code") in ("request_aborted", "texts_blanked") and new.get("message"):
             new = new | {"message": old["message"]}
+        if (
+            old.get("object") == "response"
+        ):  # 4c5a5c0 gave null for these, and the API requires the value that was used.
+            new = new | {name: None for name in ("temperature", "top_p") if old[name] is None}
         return {name: comparable(new[name], old[name]) for name in old if name in new}
     return new
 

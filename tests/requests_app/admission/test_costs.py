@@ -51,7 +51,7 @@ def test_references_cannot_make_a_small_body_huge(ana):
 def test_a_coding_agents_call_is_served_over_http_and_the_websocket(ana):
     properties = {f"option{n}": {"type": "string", "description": "What it is for. " * 10} for n in range(10)}
     function = {"description": "-" * 1000, "parameters": {"type": "object", "properties": properties}}
-    tools = [{"type": "function", "name": f"tool{n}"} | function for n in range(100)]
+    tools = [{"type": "function", "name": f"tool{n}", "strict": False} | function for n in range(100)]
     items = []
     for number in range(300):  # The history is mostly indentation, as a megabyte of words would not fit the context.
         call = {"type": "function_call", "call_id": str(number), "name": "tool1", "arguments": '{"option1": "a"}'}
@@ -75,7 +75,7 @@ def test_a_coding_agents_call_is_served_over_http_and_the_websocket(ana):
         (CHAT, {"messages": HELLO, "max_output_tokens": 5}, "max_output_tokens"),
         (CHAT, {"messages": HELLO, "regex": "a+"}, "regex"),
         (CHAT, {"messages": HELLO, "repeat_penalty": 1.1}, "repeat_penalty"),
-        (CHAT, {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages[0].function_call"),
+        (CHAT, {"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "messages[0].audio"),
         (COMPLETIONS, {"prompt": "a", "add_special_tokens": False}, "add_special_tokens"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

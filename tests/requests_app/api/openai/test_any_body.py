@@ -2,11 +2,14 @@
 
 import json
 from contextlib import suppress
+from unittest import mock
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from requests_app.admission.prepare import RequestContext
+from requests_app.api.anthropic.bodies import MessageBody
+from requests_app.api.anthropic.views import MessagesProtocol
 from requests_app.api.openai.bodies import ChatBody, CompletionBody
 from requests_app.api.openai.choices import ChatProtocol, CompletionProtocol
 from requests_app.api.openai.responses.input import ResponseBody
@@ -16,6 +19,9 @@ from requests_app.core.errors import ApiError
 
 NAMES = ["role", "content", "type", "text", "tool_calls", "function", "name", "arguments", "id", "call_id", "effort"]
 WORDS = ["user", "assistant", "tool", "text", "function_call", "function_call_output", "reasoning", "abort", "{}", ""]
+NAMES += ["tools", "custom", "format", "input", "mode", "thinking", "tool", "source", "input_schema", "function_call"]
+WORDS += ["system", "custom", "namespace", "allowed_tools", "additional_tools", "custom_tool_call", "tool_search_call"]
+WORDS += ["tool_search", "thinking", "tool_use", "tool_result", "tool_addition", "document", "json_schema"]
 SCALARS = st.sampled_from([None, True, False, 0, 1, -1, 0.5, 10**30, *WORDS])
 VALUES = st.recursive(
     SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(NAMES), inner), max_leaves=8
@@ -23,17 +29,21 @@ VALUES = st.recursive(
 ITEMS = st.lists(
     st.fixed_dictionaries({"role": st.sampled_from(WORDS[:3])}, optional=dict.fromkeys(NAMES[1:5], VALUES))
 )
-FIELDS = sorted({*ChatBody.model_fields, *CompletionBody.model_fields, *ResponseBody.model_fields, "type", "ref", "id"})
+BODIES = ChatBody, CompletionBody, ResponseBody, MessageBody
+FIELDS = sorted({"type", "ref", "id"}.union(*(body.model_fields for body in BODIES)))
 CHANGES = st.dictionaries(st.sampled_from(FIELDS), VALUES, max_size=2)
 ROUTES = [(ChatProtocol, "messages"), (CompletionProtocol, "prompt"), (ResponsesProtocol, "input")]
+ROUTES += [(MessagesProtocol, "messages")]
 
 
-@settings(settings.get_profile("seeded"), max_examples=60)
+@settings(settings.get_profile("seeded"), max_examples=150)
 @given(st.sampled_from(ROUTES), ITEMS | VALUES, CHANGES)
 def test_any_body(route, content, changes):
     protocol, field = route
     changes.pop("previous_response_id", None)  # it would read the database
-    call = protocol().read_call(RequestContext(None), lambda: {field: content} | changes, "a key")
+    body = {field: content} | ({"max_tokens": 1} if protocol is MessagesProtocol else {}) | changes
+    with mock.patch("requests_app.admission.catalog.resolve", side_effect=ApiError("model_not_found", "None.")):
+        call = protocol().read_call(RequestContext(None), lambda: body, "a key")
     assert len(call.requests) == (0 if call.error else 1)
 
 

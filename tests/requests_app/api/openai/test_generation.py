@@ -58,6 +58,9 @@ def test_the_openai_client_gets_a_real_answer_and_the_record_has_it(ana):
         "abort_note": "",
         "error": None,
         "attempts": 1,
+        "session": None,
+        "reasoning_tokens": 0,
+        "omitted_tools": None,
         "weights": ana.site.engine()["weights"],
         "input": {"model": SMOL, "messages": question, "temperature": 0, "user": "visitor"},
         "choices": [{"index": 0, "text": choice.message.content, "completion_tokens": tokens, "finish_reason": "stop"}],
@@ -86,6 +89,7 @@ def test_a_stream_has_the_shape_that_clients_rely_on(ana):
     record = ana.record(usage["id"])
     assert (usage["choices"], done, record["transport"]) == ([], "[DONE]", "sse")
     assert usage["usage"].pop("prompt_tokens_details") == {"cached_tokens": record["cached_tokens"]}
+    assert usage["usage"].pop("completion_tokens_details") == {"reasoning_tokens": 0}
     assert usage["usage"] == {"prompt_tokens": 36, "completion_tokens": 16, "total_tokens": 52}
     assert (record["prompt_tokens"], record["completion_tokens"]) == (36, 16)
 

@@ -1,0 +1,91 @@
+"""Codex and Claude Code, the real programs, set up as the manual says. They are installed from npm."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from benchmarks import fake
+from benchmarks.services import until
+from tests.harness.site import FAKE_MODEL
+from tests.harness.templates import qwen_call
+
+pytestmark = [pytest.mark.slow, pytest.mark.needs("npm", "node"), pytest.mark.qwen_template]
+
+PACKAGES = ["@openai/codex@0.177.3", "@anthropic-ai/claude-code@2.1.358"]
+MANUAL = Path(__file__).parents[3] / "docs/agents.md"
+CODEX_OFFLINE = """check_for_update_on_startup = false
+analytics.enabled = false
+feedback.enabled = false
+features.plugins = false
+features.apps = false
+"""
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("npm")
+    subprocess.run(["npm", "install", "--no-audit", "--prefix", folder, *PACKAGES], check=True, capture_output=True)
+    return folder / "node_modules/.bin"
+
+
+@pytest.fixture
+def start(programs, site, tmp_path):
+    """A function that starts an agent on a prompt, with a home folder of its own."""
+
+    def example(language, word):
+        [block] = (b for b in re.findall(rf"```{language}\n(.*?)```", MANUAL.read_text(), re.DOTALL) if word in b)
+        block = block.replace("http://127.0.0.1:8000", site.url).replace("YOUR_MODEL", FAKE_MODEL)
+        return block.replace("YOUR_KEY", site.ana.key)
+
+    (tmp_path / ".codex").mkdir()
+    (tmp_path / ".codex/config.toml").write_text(CODEX_OFFLINE + example("toml", "wire_api"))
+    (tmp_path / "work").mkdir()
+    codex, claude = example("sh", "codex").strip(), example("sh", "ANTHROPIC_BASE_URL").strip()
+    commands = {
+        "codex": f'{codex} exec --skip-git-repo-check --sandbox danger-full-access "$0"',
+        "claude": f'{claude} --allowedTools=Bash --permission-mode default -p "$0"',
+    }
+    variables = {"PATH": f"{programs}:{os.environ['PATH']}", "HOME": str(tmp_path), "DISABLE_AUTOUPDATER": "1"}
+    options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    started = []
+
+    def start(agent, prompt):
+        command = re.sub(r"(?m)^((?:\w+=\S+ )*)(codex|claude)\b", r"\1exec \2", commands[agent])
+        started.append(subprocess.Popen(["sh", "-c", command, prompt], env=variables, cwd=tmp_path / "work", **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.terminate()
+        process.wait()
+
+
+def call(agent, command):
+    written = qwen_call("exec_command", cmd=command) if agent == "codex" else qwen_call("Bash", command=command)
+    return f"I need the shell.\n</think>\n\n{written}"
+
+
+@pytest.mark.parametrize("agent", ["codex", "claude"])
+def test_an_agent_calls_a_tool_and_its_second_call_comes_from_the_cache(site, start, tmp_path, agent):
+    process = start(agent, fake.script(call(agent, "touch made && expr 42 \\* 1000"), "Good.\n</think>\n\nAll done."))
+    output, _ = process.communicate()
+    assert (process.returncode, "All done." in output, (tmp_path / "work/made").exists()) == (0, True, True), output
+
+    second, first = site.operator.rows(session=site.ana.rows()[0]["session"])
+    assert (first["status"], second["status"]) == ("completed", "completed")
+    assert second["cached_tokens"] >= 0.9 * first["prompt_tokens"] > 5000
+    assert "42000" in str(site.ana.record(second["id"])["input"])
+
+
+@pytest.mark.parametrize(("agent", "message"), [("codex", "reason: abort"), ("claude", "aborted by an operator")])
+def test_an_operators_abort_of_its_session_stops_an_agent_with_a_message(site, start, agent, message):
+    process = start(agent, fake.script(None))
+    [row] = until(lambda: [row for row in site.operator.rows(status="running") if row["completion_tokens"]])
+    [stopped] = site.operator.abort(session=row["session"])["aborted"]
+    output, _ = process.communicate()
+    assert (process.returncode != 0, message in output) == (True, True), output
+    rows = site.operator.rows(session=row["session"])
+    assert [f"{each['id']}_0" for each in rows] == [stopped["request_id"]]
