@@ -4,6 +4,7 @@ import sys
 import pytest
 from drf_spectacular.validation import validate_schema
 
+from benchmarks.services import TIMEOUT
 from requests_app.api.openapi.document import document
 from requests_app.api.urls import ROUTES
 
@@ -36,6 +37,7 @@ def test_schemathesis_finds_no_500_and_no_reply_outside_the_schema(own_site, tin
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{site.url}/api/schema/", "--checks", CHECKS]
     command += ["--header", f"Authorization: Bearer {site.operator.key}", "--seed", "1", "--max-examples", "8"]
     command += ["--phases", "examples,fuzzing", "--suppress-health-check", "all", "--generation-database", "none"]
+    command += ["--request-timeout", str(TIMEOUT)]
     for part in "--exclude-path", "--include-path":  # Pausing is fuzzed last, since it blocks the other routes.
         done = subprocess.run([*command, part, "/api/pause/"], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0 and " generated, " in done.stdout, done.stdout + done.stderr
