@@ -70,6 +70,7 @@ def test_a_killed_web_process_loses_its_foreground_requests_only(site):
     site.wait_until_idle()
 
 
+@pytest.mark.slow
 def test_a_login_works_on_every_web_process(site):
     site.run("createsuperuser", "--no-input", "--username=admin", "--email=")
     with site.admin() as browser:
@@ -92,6 +93,7 @@ def test_a_draining_web_process_takes_no_new_work_and_lets_its_clients_finish(si
 
 
 @pytest.mark.parametrize(("drain", "signals"), [("1", 1), ("1000", 2)], ids=["its time is up", "a second signal"])
+@pytest.mark.slow
 def test_a_web_process_aborts_what_is_left_after_its_drain(site, drain, signals):
     other = site.another_web(REINS_DRAIN_SECONDS=drain)
     with other.streaming(ONCE) as stream, other.websocket() as websocket:

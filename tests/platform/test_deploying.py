@@ -48,6 +48,7 @@ def proxied(fake_site, tmp_path_factory):
 
 
 @pytest.mark.needs("nginx", "openssl")
+@pytest.mark.slow
 def test_nginx_passes_events_on_at_once_and_hides_no_disconnect(proxied, site):
     proxied.start_endless(n=8)  # This fills the engine, so an event that nginx buffered would never arrive.
     labels = [unique() for _ in range(3)]
@@ -62,6 +63,7 @@ def test_nginx_passes_events_on_at_once_and_hides_no_disconnect(proxied, site):
 
 
 @pytest.mark.needs("nginx", "openssl")
+@pytest.mark.slow
 def test_behind_nginx_only_tls_and_the_allowed_hosts_are_served(proxied, site):
     with site.admin(
         base_url=proxied.base_url, verify=proxied.trust, headers={"Origin": str(proxied.base_url)}

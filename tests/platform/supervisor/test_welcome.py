@@ -23,6 +23,7 @@ def test_an_ordinary_user_called_admin_is_not_promoted(first_start):
     assert first_start()["REINS_ADMIN_USER"] == User.objects.get(is_superuser=True).username == "admin2"
 
 
+@pytest.mark.slow
 def test_the_operators_own_name_and_password_are_taken_and_the_password_is_not_written(first_start, monkeypatch):
     monkeypatch.setenv("DJANGO_SUPERUSER_USERNAME", "olga")
     monkeypatch.setenv("DJANGO_SUPERUSER_PASSWORD", "her own")

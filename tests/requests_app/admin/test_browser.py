@@ -32,6 +32,7 @@ def page(browser, site):
 
 
 @pytest.mark.real_model
+@pytest.mark.slow
 def test_the_playground_chats_stops_and_links_to_the_record(site, page):
     page.get_by_role("link", name="Playground").click()
     page.get_by_label("Temperature").fill("0")
@@ -155,6 +156,7 @@ def test_the_module_resumes_a_background_request_from_its_offsets_and_aborts_by_
     assert site.ana.ended(result["left"])["abort_reason"] == "disconnect"
 
 
+@pytest.mark.slow
 def test_the_api_viewer_needs_no_other_host_and_its_calls_work(site, page):
     page.get_by_role("link", name="API", exact=True).click()
     page.get_by_text("Tokenize a text or a chat").click()
@@ -164,6 +166,7 @@ def test_the_api_viewer_needs_no_other_host_and_its_calls_work(site, page):
 
 
 @pytest.mark.real_model
+@pytest.mark.slow
 def test_the_manuals_page_streams_with_a_browser_token(site, page):
     [example] = (each.replace("http://127.0.0.1:8000", site.url) for each in examples("html"))
     token = site.ana.post("/api/tokens/", json={"end_user": "eve"}).json()

@@ -75,6 +75,7 @@ def test_a_key_belongs_to_its_first_admitted_body(ana, key):
     assert (too_long.status_code, too_long.json()["error"]["param"]) == (400, "Idempotency-Key")
 
 
+@pytest.mark.slow
 def test_a_retry_joins_even_if_its_body_would_no_longer_be_admitted(site, key):
     body, stricter = ONCE | {"n": 2}, site.another_web(REINS_MAX_N="1")
     first = site.operator.post("/v1/completions", json=body, headers=key).json()

@@ -122,6 +122,7 @@ def test_clients_that_do_not_read_hold_only_their_users_budget_and_give_it_back_
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_reply_that_is_too_large_to_gather_equals_the_stream(ana, path, body):
     body = {"n": 2, "max_tokens": GATHERED_WEIGHT // 40, "seed": 1, "ignore_eos": True} | body
     reply, chunks = ana.post(path, json=body), post_events(ana, path, body)

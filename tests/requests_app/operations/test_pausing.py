@@ -53,6 +53,7 @@ def test_no_call_slips_in_after_a_pause(site, meanwhile):
         site.operator.resume(user="ana")
 
 
+@pytest.mark.slow
 def test_a_paused_engine_claims_nothing_more_even_after_a_restart(site):
     running, first = site.ana.start_endless(), site.engine()["id"]
     site.operator.pause(engine=first)

@@ -74,6 +74,7 @@ def test_a_bad_selector_is_named_and_never_widens(site, live):
     assert statuses(site, live) == [False] * 3
 
 
+@pytest.mark.slow
 def test_the_shell_aborts_by_selector(site, live):
     assert site.run("abort", "--user", "").returncode == 2
     tried = site.run("abort", "--end-user", "eve", "--older-than", "0s", "--dry-run").stdout

@@ -82,6 +82,7 @@ def test_a_background_request_and_an_abort_count_even_if_their_client_leaves_at_
         assert ana.ended(request_id)["abort_reason"] == "requested"
 
 
+@pytest.mark.slow
 def test_hundreds_of_clients_that_leave_at_any_moment_leave_nothing_behind(site):
     ana, web, label = site.ana, site.child("web"), unique()
 

@@ -153,6 +153,7 @@ def test_a_prune_blanks_or_deletes_ended_requests_and_every_total_survives(site)
     )
 
 
+@pytest.mark.slow
 def test_a_setting_blanks_texts_soon_after_the_end_and_following_is_then_a_410(site):
     web, secret = site.another_web(REINS_KEEP_TEXTS_SECONDS="1"), unique()
     call = {"json": {"prompt": secret, "max_tokens": 3, "stop": secret}, "headers": {"Idempotency-Key": unique()}}

@@ -52,6 +52,7 @@ def test_chat_is_parsed_and_streamed_with_tools_and_a_result_goes_back(client):
     assert all(entry.logprob == entry.top_logprobs[0].logprob for entry in choice.logprobs.content)
 
 
+@pytest.mark.slow
 def test_responses_are_parsed_streamed_and_retrieved_by_the_async_client(environment):
     async def use():
         async with openai.AsyncOpenAI(_strict_response_validation=True) as client:

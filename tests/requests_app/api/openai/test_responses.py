@@ -21,6 +21,7 @@ def text_of(response):
     return "".join(part["text"] for item in response["output"] if item["type"] == "message" for part in item["content"])
 
 
+@pytest.mark.slow
 def test_a_background_stream_outlives_its_client_and_its_processes_and_resumes_with_the_same_events(site):
     other = site.another_web()
     with Client(site, site.ana.key, other.base_url).stream(
