@@ -69,7 +69,7 @@ def _with_tools(messages: list[Message], tools: list[Tool], can: Abilities) -> l
     if can.tools == "system_field":
         first = first | {"role": "system", "tools": tool_prompts.as_json([tool["function"] for tool in tools])}
     else:
-        first = first | {"content": _joined([first["content"], tool_prompts.describe(tools)])}
+        first = first | {"content": joined([first["content"], tool_prompts.describe(tools)])}
     return [first, *messages[has_instruction:]]
 
 
@@ -128,7 +128,7 @@ def _with_one_instruction(messages: list[Message], can: Abilities) -> list[Messa
     """The instructions that open the conversation become one. A later one becomes a user's turn, where it stands."""
     count = next((at for at, each in enumerate(messages) if each["role"] not in INSTRUCTIONS), len(messages))
     count = count if can.system else 0
-    first = [messages[0] | {"content": _joined([each["content"] for each in messages[:count]])}] if count else []
+    first = [messages[0] | {"content": joined([each["content"] for each in messages[:count]])}] if count else []
     later = ({"role": "user", "content": m["content"]} if m["role"] in INSTRUCTIONS else m for m in messages[count:])
     return [*first, *later]
 
@@ -144,8 +144,8 @@ def _merged(messages: list[Message], can: Abilities) -> list[Message]:
             if role == "assistant" and all(run[0]["role"] in INSTRUCTIONS for run in runs[-1:]):
                 runs.append([{"role": "user", "content": ""}])
             runs += (list(run) for _, run in groupby(group, lambda each: each.get("tool_calls") and id(each)))
-    return [run[0] | {"content": _joined([each["content"] for each in run])} if run[1:] else run[0] for run in runs]
+    return [run[0] | {"content": joined([each["content"] for each in run])} if run[1:] else run[0] for run in runs]
 
 
-def _joined(texts: list[str]) -> str:
+def joined(texts: list[str]) -> str:
     return "\n\n".join(filter(None, texts))

@@ -10,8 +10,8 @@ import jsonschema_rs
 
 Schema = dict[str, Any]
 
-_DATA = ("const", "enum", "default", "examples", "dependentRequired")  # these keywords hold no schemas
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies")
+DATA_KEYWORDS = ("const", "enum", "default", "examples", "dependentRequired")  # these hold no schemas
+BY_NAME_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies")
 _ANNOTATIONS = ("title", "description", "examples", "deprecated", "readOnly", "writeOnly", "$comment", "$id", "$schema")
 
 
@@ -52,10 +52,10 @@ def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
         return schema
     copy = {}
     for name, value in schema.items():
-        if name in _BY_NAME and isinstance(value, dict):
+        if name in BY_NAME_KEYWORDS and isinstance(value, dict):
             copy[name] = {key: rewritten(each, change) for key, each in value.items()}
         else:
-            copy[name] = value if name in _DATA else rewritten(value, change)
+            copy[name] = value if name in DATA_KEYWORDS else rewritten(value, change)
     return change(copy)
 
 

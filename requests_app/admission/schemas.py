@@ -14,8 +14,6 @@ SCHEMA_SECONDS = 2
 CALL_SECONDS = 10
 ORDINARY_SECONDS = 0.02  # This much of each schema is not counted, so that a list may have many small ones.
 
-_DATA = ("const", "enum", "default", "examples", "dependentRequired")  # these keywords hold plain data, and not schemas
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies")
 _DRAFT_3 = ("divisibleBy", "disallow", "extends")
 _ALWAYS_TRUE = (("uniqueItems", False), ("propertyNames", {"type": "string"}))  # these need no check
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
@@ -128,12 +126,12 @@ def _rebased(schema: Any, root: str, param: str) -> Any:
             if not isinstance(value, str) or not (value == "#" or value.startswith("#/")):
                 raise invalid(param, f"may refer only to its own parts, as `#/$defs/NAME`, and not to {quoted(value)}")
             rebased[name] = root + value[1:]
-        elif name in _BY_NAME and isinstance(value, dict):
+        elif name in validation.BY_NAME_KEYWORDS and isinstance(value, dict):
             rebased[name] = {key: _rebased(each, root, param) for key, each in value.items()}
         elif name == "format" and value not in _FORMATS:
             continue  # It is an annotation, such as pydantic's `path`.
         elif name not in ("$id", "id", "$schema", "x-guidance", "discriminator") and (name, value) not in _ALWAYS_TRUE:
-            rebased[name] = value if name in _DATA else _rebased(value, root, param)
+            rebased[name] = value if name in validation.DATA_KEYWORDS else _rebased(value, root, param)
     return _with_tag(rebased, schema.get("discriminator"))
 
 

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+from inference.text.conversations import joined
+from inference.text.tool_prompts import Message
 from requests_app.admission.tools import ToolSet
 from requests_app.api.anthropic.tools import add_tool
 from requests_app.api.validation import require_short
 from requests_app.core import limits
 from requests_app.core.errors import ApiError, invalid, quoted
 
-Message = dict[str, Any]
 Block = tuple[dict[str, Any], str]  # with the name for an error about it
 
 # Claude Code sends this as a block of the system prompt. It can change on every call, which would spoil the cache.
@@ -18,7 +19,7 @@ BILLING_HEADER = "x-anthropic-billing-header:"
 
 def read_system(sent: Any) -> list[Message]:
     texts = [_text(*block) for block in _blocks(sent, "system")]
-    text = _joined([text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text for text in texts])
+    text = joined([text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text for text in texts])
     return [{"role": "system", "content": text}] if text else []
 
 
@@ -40,7 +41,7 @@ def read_messages(sent: list[Any], tools: ToolSet) -> list[Message]:
         elif role == "user":
             messages += _user_turn(blocks)
         else:
-            text = _joined([_instruction(*block, tools) for block in blocks])
+            text = joined([_instruction(*block, tools) for block in blocks])
             is_cleared = message.get("clear_at") == "next_user_message" and index < last_user
             messages += [{"role": "system", "content": text}] if text and not is_cleared else []
         blocks = []
@@ -54,11 +55,11 @@ def _user_turn(blocks: list[Block]) -> Iterator[Message]:
         if block["type"] != "tool_result":
             texts.append(_text(block, param))
             continue
-        text = _joined([_text(*inner) for inner in _blocks(block.get("content") or "", f"{param}.content")])
+        text = joined([_text(*inner) for inner in _blocks(block.get("content") or "", f"{param}.content")])
         content = f"Error: {text}" if block.get("is_error") is True else text
         yield {"role": "tool", "tool_call_id": _string(block, "tool_use_id", param), "content": content}
     if texts or not blocks:
-        yield {"role": "user", "content": _joined(texts)}
+        yield {"role": "user", "content": joined(texts)}
 
 
 def _assistant_turn(blocks: list[Block]) -> Message:
@@ -74,8 +75,8 @@ def _assistant_turn(blocks: list[Block]) -> Message:
             calls.append({"id": _string(block, "id", param), "type": "function", "function": function})
         elif block["type"] != "redacted_thinking":  # Only Anthropic can read that.
             texts.append(_text(block, param))
-    others = {"reasoning_content": _joined(thoughts), "tool_calls": calls}
-    return {"role": "assistant", "content": _joined(texts)} | {name: value for name, value in others.items() if value}
+    others = {"reasoning_content": joined(thoughts), "tool_calls": calls}
+    return {"role": "assistant", "content": joined(texts)} | {name: value for name, value in others.items() if value}
 
 
 def _instruction(block: dict[str, Any], param: str, tools: ToolSet) -> str:
@@ -103,7 +104,7 @@ def _text(block: dict[str, Any], param: str) -> str:
     else:
         raise ApiError("unsupported_feature", f"`{param}` has type {quoted(kind)}; only text is supported here.", param)
     labels = [block[name] for name in ("title", "source", "context") if isinstance(block.get(name), str)]
-    return _joined([*labels, *(_text(*inner) for inner in _blocks(content, f"{param}.content"))])
+    return joined([*labels, *(_text(*inner) for inner in _blocks(content, f"{param}.content"))])
 
 
 def _blocks(sent: Any, param: str) -> Iterator[Block]:
@@ -122,7 +123,3 @@ def _string(block: dict[str, Any], name: str, param: str) -> str:
     if not isinstance(block.get(name), str):
         raise invalid(f"{param}.{name}", "must be a string")
     return str(block[name])
-
-
-def _joined(texts: list[str]) -> str:
-    return "\n\n".join(filter(None, texts))
