@@ -18,6 +18,7 @@ MOST_CLOSERS = 64  # that are tried as the end of one call. Each try reads the w
 
 _CALL_STARTS = ('{"name":"', '{"type":"function"')  # without white space
 _BARE_NAME = re.compile(r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"([^"]*)"')
+_OBJECT_START = re.compile(r"\{")
 _JSON_START = re.compile(r"\[\s*\{|\{")
 
 
@@ -179,7 +180,7 @@ class MarkerParser(Parser):
         return False
 
     def _read_bare(self) -> bool:
-        if (end := self._end_of_json(self._take_call_text(), re.compile(r"\{"))) is None:
+        if (end := self._end_of_json(self._take_call_text(), _OBJECT_START)) is None:
             return False
         call = call_readers.read_object(self._call[self._call.index("{") : end])
         if call and call[0] in self._parameters:

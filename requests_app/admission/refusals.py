@@ -42,12 +42,8 @@ async def record(context: RequestContext, error: ApiError) -> None:
     if not cap.allows(context.caller.user.pk):
         return
     columns = {name: getattr(context, name) for name in ("public_id", "endpoint", "transport", "background")}
-    for name in (
-        "label",
-        "session",
-        "end_user",
-        "model",
-    ):  # these may be too long, as the body has not passed validation
+    # These may be too long, as the body has not passed validation.
+    for name in ("label", "session", "end_user", "model"):
         columns[name] = (getattr(context, name) or "")[: limits.NAME_LENGTH] or None
     try:
         # The admission pool would make this wait for the user's other calls, which may take seconds each.
