@@ -31,7 +31,7 @@ def smol_tokenizer() -> Any:
 
     from inference.models.checkpoint import locate
 
-    return AutoTokenizer.from_pretrained(locate(SMOL))
+    return AutoTokenizer.from_pretrained(locate(SMOL, with_weights=False))
 
 
 def tiny(model_type: str, seed: int = 0, **config: Any) -> Any:

@@ -4,9 +4,14 @@ import random
 from types import SimpleNamespace
 
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
+from transformers import PreTrainedTokenizerFast
 
 from benchmarks.models import tiny
 from inference.models.runner import Sizes
+from inference.models.selection import CHECK_TEXT
 from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
 from inference.scheduler.plan import Span
 
@@ -22,6 +27,14 @@ class BareSequence(SimpleNamespace):
 
 def small_source(model_type="llama", dtype=torch.float32, **config):
     return tiny(model_type, vocab_size=VOCABULARY, **config).to(dtype).eval().requires_grad_(False)
+
+
+def word_tokenizer():
+    words = list(dict.fromkeys(CHECK_TEXT.split()))
+    words += (f"word{number}" for number in range(VOCABULARY - len(words)))
+    tokenizer = Tokenizer(WordLevel({word: token for token, word in enumerate(words)}, unk_token=words[0]))
+    tokenizer.pre_tokenizer = WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
 def finish(engine, *requests):

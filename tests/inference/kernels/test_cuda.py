@@ -12,7 +12,6 @@ import torch.nn.functional as F
 
 pytest.importorskip("triton")
 
-from benchmarks.gpu import word_tokenizer
 from inference.interface.backend import EngineRequest
 from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
@@ -24,7 +23,7 @@ from inference.local.loading import build_engine
 from inference.models import selection
 from inference.models.cuda import CudaModel
 from inference.scheduler.metadata import build_metadata
-from tests.inference.rigs import SIZES, VOCABULARY, assert_close, finish, small_source, spoil, two_steps
+from tests.inference.rigs import SIZES, assert_close, finish, small_source, spoil, two_steps, word_tokenizer
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
@@ -98,7 +97,7 @@ def test_attention_over_scattered_blocks(dtype, group, size, window, spans):
 def engine_of(monkeypatch, fused, dtype=torch.float32, **config):
     monkeypatch.setattr(selection, "fused_path", lambda source, device: CudaModel)
     options = EngineOptions(fused=fused, kv_cache_tokens=256, max_sequences=5)
-    engine = build_engine(lambda: small_source(dtype=dtype, **config), word_tokenizer(VOCABULARY), DEVICE, options)
+    engine = build_engine(lambda: small_source(dtype=dtype, **config), word_tokenizer(), DEVICE, options)
     assert isinstance(engine.model, CudaModel) == fused
     engine.overlap = fused
     return engine

@@ -9,11 +9,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
-from tokenizers.pre_tokenizers import WhitespaceSplit
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
+from benchmarks.gpu.llamas import SHAPES, invented_tokenizer, random_llama
 from benchmarks.speed.bare import step
 from inference.interface.backend import EngineRequest
 from inference.interface.errors import ModelError
@@ -22,15 +19,8 @@ from inference.interface.params import SamplingParams
 from inference.local.engine import Engine
 from inference.local.loading import build_engine
 from inference.models.hardware import choose_device
-from inference.models.selection import CHECK_TEXT
 
 PROMPT_TOKENS = OUTPUT_TOKENS = 128
-_FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size", "tie_word_embeddings")
-SHAPES = {
-    "1B": (2048, 8192, 16, 128256, True),
-    "8B": (4096, 14336, 32, 128256, False),
-    "toy": (1024, 64, 1, 512, True),  # for trying this script out with --device cpu
-}
 
 
 def main() -> None:
@@ -64,7 +54,7 @@ def compare(name: str, batches: list[int], device: torch.device, bandwidth: floa
     gc.collect()
 
     options = EngineOptions(max_model_len=2048, max_sequences=max(batches))
-    engine = build_engine(partial(random_llama, name, device), word_tokenizer(vocabulary), device, options)
+    engine = build_engine(partial(random_llama, name, device), invented_tokenizer(vocabulary), device, options)
     rate = decoding_rate(engine)
     print(f"\n{name}, {engine.model.description}: one sequence decodes {rate:.0f} tokens a second,", end=" ")
     print(f"and reads the weights at {rate * weight_bytes / bandwidth:.0%} of that bandwidth.\n")
@@ -72,22 +62,6 @@ def compare(name: str, batches: list[int], device: torch.device, bandwidth: floa
     for batch, their_rate in theirs.items():
         ours = throughput(partial(run, engine), batch, vocabulary)
         print(f"| {batch} | {ours:,.0f} | {their_rate:,.0f} | {ours / their_rate:.1f} |", flush=True)
-
-
-def random_llama(name: str, device: torch.device) -> Any:
-    sizes = dict(zip(_FIELDS, SHAPES[name], strict=True))
-    config = LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, eos_token_id=None)
-    torch.manual_seed(0)
-    with device:
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
-
-
-def word_tokenizer(vocabulary: int) -> Any:
-    words = list(dict.fromkeys(CHECK_TEXT.split()))
-    words += (f"word{number}" for number in range(vocabulary - len(words)))
-    tokenizer = Tokenizer(WordLevel({word: token for token, word in enumerate(words)}, unk_token=words[0]))
-    tokenizer.pre_tokenizer = WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
 def read_bandwidth(device: torch.device) -> float:
