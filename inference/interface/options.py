@@ -3,6 +3,7 @@ from pathlib import Path
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DTYPES = ("auto", "float32", "bfloat16", "float16")
+QUANTIZATIONS = ("int8", "int4")
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,19 @@ class EngineOptions:
     commit: str | None = None  # what an earlier start resolved `revision` to
     chat_template: str | None = None  # the template itself, in place of the model's
     response_format: str | None = None
+    quantize: str | None = None  # one of QUANTIZATIONS
 
     @property
-    def is_folder(self) -> bool:
-        return Path(self.model).expanduser().is_dir()
+    def is_local(self) -> bool:
+        """Whether the model is a folder or a file, and not on the hub."""
+        return Path(self.model).expanduser().exists()
+
+    @property
+    def is_gguf(self) -> bool:
+        """Whether the model is a file, or REPO:TYPE."""
+        if self.is_local:
+            return Path(self.model).expanduser().is_file()
+        return ":" in self.model or self.model.endswith(".gguf")
 
     @property
     def name(self) -> str:
@@ -37,6 +47,6 @@ class EngineOptions:
         folder = Path(self.model).expanduser()
         if self.served_model_name:
             return self.served_model_name
-        if not self.is_folder:
+        if not self.is_local:
             return self.model
         return folder.resolve().name if folder.name in ("", "..") else folder.name

@@ -1,11 +1,14 @@
 """Quantized matrices in the one form that every device packs its own layout from."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 GROUP = 32  # the columns that share a scale, when a matrix is quantized as it loads
+SUPER_GROUP = 256  # the columns that share a super-scale
+CHUNK_WEIGHTS = 2**18  # converting a matrix in chunks of this size keeps the intermediate results in the cache
 
 
 @dataclass(frozen=True)
@@ -13,27 +16,74 @@ class QuantizedMatrix:
     """A weight is `scale * code - minimum`, or `scale * (code - 2 ** (bits - 1))` if there are no minimums.
 
     It takes a byte for each weight, so a matrix is in this form only while it is being packed.
+
+    Scales and minimums are exact in float16, unless there are super-scales, as in GGUF's K-quants. Those are then exact
+    in float16, and each scale is its super-scale times a whole number from -128 to 127. The same goes for minimums. A
+    device may use that to store them in fewer bytes, or may ignore it.
     """
 
     bits: int  # 4, 5, 6 or 8
     codes: Tensor  # uint8 [rows, columns]
     scales: Tensor  # float32 [rows, groups]. A group is 16 or 32 consecutive columns
     minimums: Tensor | None = None  # like `scales`
+    super_scales: Tensor | None = None  # float32 [rows, columns / SUPER_GROUP]
+    super_minimums: Tensor | None = None  # like `super_scales`
 
     @property
     def group(self) -> int:
         return self.codes.shape[1] // self.scales.shape[1]
 
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def __getitem__(self, rows: slice | Tensor) -> "QuantizedMatrix":
+        return self.map(lambda tensor: tensor[rows])
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "QuantizedMatrix":
+        """Applies a function that moves, selects or pads rows to each of the tensors."""
+        return replace(self, **{name: function(tensor) for name, tensor in self.tensors.items()})  # type: ignore[arg-type]
+
     def dequantize(self) -> Tensor:
         codes, scales = self.codes.unflatten(1, (-1, self.group)).float(), self.scales[:, :, None]
         if self.minimums is None:
-            return ((codes - 2 ** (self.bits - 1)) * scales).flatten(1)
-        return (codes * scales - self.minimums[:, :, None]).flatten(1)
+            return codes.sub_(2 ** (self.bits - 1)).mul_(scales).flatten(1)
+        return codes.mul_(scales).sub_(self.minimums[:, :, None]).flatten(1)
+
+
+Matrix = Tensor | QuantizedMatrix  # [outputs, inputs]
 
 
 def quantize(weight: Tensor, bits: int) -> QuantizedMatrix:
     """Gives each group's weight of the largest magnitude the code 0. The scales are exact in float16."""
     groups, zero = weight.float().unflatten(1, (-1, GROUP)), 2 ** (bits - 1)
-    scales = (groups.gather(2, groups.abs().argmax(dim=2, keepdim=True)) / -zero).half().float()
-    codes = (groups / scales).nan_to_num_(0, 0, 0).round_().add_(zero).clamp_(0, 2 * zero - 1)
+    least, most = groups.amin(dim=2, keepdim=True), groups.amax(dim=2, keepdim=True)
+    scales = (torch.where(most > -least, most, least) / -zero).half().float()
+    codes = (groups * scales.reciprocal().nan_to_num_(0, 0, 0)).round_().add_(zero).clamp_(0, 2 * zero - 1)
     return QuantizedMatrix(bits, codes.to(torch.uint8).flatten(1), scales[:, :, 0])
+
+
+def as_float32(matrix: Matrix) -> Tensor:
+    return matrix.float() if isinstance(matrix, Tensor) else matrix.dequantize()
+
+
+def row_chunks(shape: tuple[int, ...], device: torch.device, multiple: int = 1) -> Iterator[slice]:
+    """Cuts a matrix's rows into chunks that are converted at once. A GPU gets larger ones, for fewer launches."""
+    rows = -(-CHUNK_WEIGHTS * (1 if device.type == "cpu" else 64) // (shape[1] * multiple)) * multiple
+    return (slice(start, min(start + rows, shape[0])) for start in range(0, shape[0], rows))
+
+
+def join_rows(chunks: Iterable[QuantizedMatrix], rows: int) -> QuantizedMatrix:
+    """Concatenates chunks of one type, which have this many rows in all. It holds only one of them at a time."""
+    whole, start = None, 0
+    for chunk in chunks:
+        whole = whole or chunk.map(lambda tensor: tensor.new_empty(rows, tensor.shape[1]))
+        for name, tensor in chunk.tensors.items():
+            whole.tensors[name][start : start + len(tensor)] = tensor
+        start += chunk.shape[0]
+    assert whole is not None and start == rows
+    return whole

@@ -1,4 +1,5 @@
 import gc
+import hashlib
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +13,7 @@ from inference.interface.backend import Loaded
 from inference.interface.errors import ModelError, cause_of
 from inference.interface.options import EngineOptions
 from inference.local.engine import Engine
-from inference.models import checkpoint, formats, hardware, selection
+from inference.models import checkpoint, formats, hardware, llama, selection, streaming
 from inference.models.general import GeneralModel, check_config
 from inference.models.runner import ModelRunner
 from inference.scheduler.blocks import BLOCK_SIZE, BlockPool
@@ -39,32 +40,86 @@ def load_local(options: EngineOptions) -> Loaded:
 def load_engine(options: EngineOptions) -> tuple[Engine, Weights]:
     """Returns a warmed-up engine, and what it has loaded. Every failure is a ModelError."""
     try:
-        # Whatever the small files can show is checked before the weights are downloaded.
-        revision, trusts_code = options.commit or options.revision, options.trust_remote_code
-        folder = checkpoint.locate(options.model, revision=revision, with_code=trusts_code, with_weights=False)
-        device = hardware.choose_device(options.device)
-        config = checkpoint.read_config(folder, options)
-        check_config(config)
-        quantization = formats.check_description(folder, config, trusts_code)
-        checkpoint.sampling_defaults(checkpoint.read_generation_config(folder, config))
-        dtype = hardware.choose_dtype(options.dtype, config.dtype, device, config.get_text_config().model_type)
-        hardware.check_weights_fit(config, dtype, device, options)
-        tokenizer = checkpoint.read_tokenizer(folder, options)
-
-        checkpoint.fetch_weights(options.model, folder)
-        formats.check_files(folder, is_quantized=bool(quantization))
-        log.info("Reading the weights, for %s in %s", device, formats.dtype_name(dtype))
-        read_weights = partial(_read_weights, folder, dtype, bool(quantization), options)
-        engine = build_engine(read_weights, tokenizer, device, options)
-        commit = checkpoint.commit_of(options.model, folder)
-        return engine, Weights(checkpoint.fingerprint(folder), commit, quantization)
+        engine, weights = _load_gguf(options) if options.is_gguf else _load_checkpoint(options)
     except Exception as error:
         raise ModelError(f"Cannot load {options.model}: {cause_of(error)}") from error
+    if options.quantize:  # engines continue each other's requests only if their fingerprints are equal
+        fingerprint = hashlib.sha256(f"{weights.fingerprint} {options.quantize}".encode()).hexdigest()
+        weights = Weights(
+            fingerprint, weights.commit, " as ".join(filter(None, [weights.quantization, options.quantize]))
+        )
+    return engine, weights
+
+
+def _load_checkpoint(options: EngineOptions) -> tuple[Engine, Weights]:
+    """Whatever the small files can show is checked before the weights are downloaded."""
+    revision, trusts_code = options.commit or options.revision, options.trust_remote_code
+    folder = checkpoint.locate(options.model, revision=revision, with_code=trusts_code, with_weights=False)
+    device = hardware.choose_device(options.device)
+    config = checkpoint.read_config(folder, options)
+    check_config(config)
+    quantization = formats.check_description(folder, config, trusts_code)
+    generation = checkpoint.read_generation_config(folder, config)
+    checkpoint.sampling_defaults(generation)
+    dtype = hardware.choose_dtype(options.dtype, config.dtype, device, config.get_text_config().model_type)
+    if options.quantize:
+        _require_unquantized(quantization)
+        if trusts_code and getattr(config, "auto_map", None):
+            raise ModelError(
+                "--quantize does not run a model's own code; unset REINS_TRUST_REMOTE_CODE if it needs none"
+            )
+        source = streaming.skeleton(config, device)
+        _check_quantized(source, None, dtype, device, options)
+    else:
+        hardware.check_weights_fit(config, dtype, device, options)
+    tokenizer = checkpoint.read_tokenizer(folder, options)
+
+    checkpoint.fetch_weights(options.model, folder)
+    formats.check_files(folder, is_quantized=bool(quantization))
+    log.info("Reading the weights, for %s in %s", device, options.quantize or formats.dtype_name(dtype))
+    if options.quantize:
+        source.generation_config, tensors = generation, streaming.tensors_in_files(formats.loaded_files(folder))
+        streaming.check_names(source, tensors)
+        engine = _build_quantized(source, tensors, tokenizer, dtype, device, options)
+    else:
+        engine = build_engine(
+            partial(_read_weights, folder, dtype, bool(quantization), options), tokenizer, device, options
+        )
+    return engine, Weights(checkpoint.fingerprint(folder), checkpoint.commit_of(options.model, folder), quantization)
+
+
+def _load_gguf(options: EngineOptions) -> tuple[Engine, Weights]:
+    from inference.models.gguf import locating, model, tokenizer  # only these starts need the `gguf` package
+
+    device = hardware.choose_device(options.device)
+    files = locating.locate(options.model, options.commit or options.revision)
+    stored = model.GgufModel(files.paths)
+    wrapper, kind = tokenizer.read_tokenizer(stored.metadata), files.label or stored.kind
+    dtype = hardware.choose_dtype(options.dtype, stored.config.dtype, device)
+    source = stored.skeleton(device)
+    log.info("Reading the %s weights, for %s", kind, device)
+    if stored.is_quantized or options.quantize:
+        _require_unquantized(kind if stored.is_quantized and options.quantize else None)
+        _check_quantized(source, stored.size, dtype, device, options)
+        engine = _build_quantized(source, stored.tensors, wrapper, dtype, device, options)
+    else:
+        hardware.require_memory(source.num_parameters() * dtype.itemsize, hardware.CPU, "--quantize")
+        hardware.check_weights_fit(stored.config, dtype, device, options)
+        engine = build_engine(
+            lambda: streaming.fill(stored.skeleton(hardware.CPU), stored.tensors, dtype), wrapper, device, options
+        )
+    # A file's name is left out, because renaming it changes no answer.
+    parts = {str(number): path for number, path in enumerate(files.paths)}
+    return engine, Weights(checkpoint.fingerprint_files(parts, ascii(stored.metadata).encode()), files.commit, kind)
 
 
 def build_engine(read_weights: Callable[[], Any], wrapper: Any, device: torch.device, options: EngineOptions) -> Engine:
     """`wrapper` is a transformers tokenizer. If the fused path fails, the model is read again for the general one."""
     source = read_weights()
+    if options.quantize:
+        empty = streaming.skeleton(source.config, device)
+        _check_quantized(empty, None, source.dtype, device, options)
+        return _build_quantized(empty, streaming.tensors_in_model(source), wrapper, source.dtype, device, options)
     general = GeneralModel(source, device)
     log.info("Warming up (the first start also compiles kernels)")
     context = checkpoint.context_length(source.config.get_text_config())
@@ -76,9 +131,9 @@ def build_engine(read_weights: Callable[[], Any], wrapper: Any, device: torch.de
     if not options.fused or not (fuse := selection.fused_path(source, device)):
         return _start(general, source, wrapper, options)
     try:
-        fused = fuse(source)
+        fused = fuse(llama.weights_of(source))
         found = selection.check_logits(fused, wrapper.backend_tokenizer, context)
-        selection.require_agreement(found, expected, fused.dtype)
+        selection.require_agreement(found, expected, selection.TOLERANCE[fused.dtype])
         return _start(fused, source, wrapper, options)
     except ModelError:
         raise
@@ -88,6 +143,47 @@ def build_engine(read_weights: Callable[[], Any], wrapper: Any, device: torch.de
     gc.collect()
     source = read_weights()
     return _start(GeneralModel(source, device), source, wrapper, options)
+
+
+def _require_unquantized(quantization: str | None) -> None:
+    if quantization:
+        raise ModelError(f"it is already quantized, as {quantization}; leave out --quantize")
+
+
+def _check_quantized(
+    source: Any, stored_bytes: int | None, dtype: torch.dtype, device: torch.device, options: EngineOptions
+) -> None:
+    """Checks all that a skeleton can show."""
+    if not options.fused:
+        raise ModelError("quantized weights run only on the fused path, which REINS_FUSED=0 turns off")
+    selection.quantized_path(source, dtype, device)
+    size = streaming.quantized_bytes(source, options.quantize) if options.quantize else stored_bytes or 0
+    hardware.require_memory(size + streaming.working_bytes(source), device, "a smaller model or fewer bits")
+
+
+def _build_quantized(
+    source: Any,
+    tensors: streaming.Tensors,
+    wrapper: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    options: EngineOptions,
+) -> Engine:
+    """`source` is a skeleton. No other path could serve the same weights, so a failed check stops the start."""
+    context = checkpoint.context_length(source.config)
+    tokens, cuts = selection.check_prompt(wrapper.backend_tokenizer, context)
+    stream = streaming.LayerStream(source, tensors, options.quantize, dtype, device)
+    fused = selection.quantized_path(source, dtype, device)(stream.weights(tokens, [cut - 1 for cut in cuts[1:]]))
+    expected = stream.finish()
+    selection.require_finite(expected, torch.float32)
+    log.info("Warming up (the first start also compiles kernels)")
+    found = selection.check_logits(fused, wrapper.backend_tokenizer, context)
+    selection.require_finite(found, dtype)
+    try:
+        selection.require_agreement(found, expected, selection.QUANTIZED_TOLERANCE)
+    except selection.DisagreementError as error:
+        raise ModelError(f"the quantized kernels fail their check: {error}. Serve it unquantized") from error
+    return _start(fused, source, wrapper, options)
 
 
 @torch.inference_mode()

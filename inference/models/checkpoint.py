@@ -53,9 +53,11 @@ def locate(model: str, *, revision: str | None = None, with_code: bool = False, 
     elif revision:
         raise ModelError("--revision has no meaning for a folder. Leave it out, or give --model a Hugging Face id")
     if not (folder / "config.json").is_file():
+        if found := sorted(folder.glob("*.gguf")):
+            raise ModelError(f"it has no config.json. To serve a GGUF file, name that file, as in {found[0]}")
         if (folder / "adapter_config.json").is_file():
             raise ModelError(f"it is a LoRA adapter, and not a whole model. {MERGE_ADAPTER}")
-        raise ModelError("it has no config.json")
+        raise ModelError("it has no config.json. For a repository of GGUF files, write REPO:TYPE, as in REPO:Q4_K_M")
     if with_weights:
         fetch_weights(model, folder)
     return folder
@@ -77,11 +79,17 @@ def commit_of(model: str, folder: Path) -> str | None:
 
 
 def fingerprint(folder: Path, with_weights: bool = True) -> str:
-    """Hashes the weights, architecture and vocabulary. A large file is sampled evenly, so any size is quick."""
-    digest = hashlib.sha256()
-    for path in [folder / "config.json", *folder.glob("tokenizer.json"), *weight_files(folder) * with_weights]:
+    """Hashes the weights, architecture and vocabulary."""
+    paths = [folder / "config.json", *folder.glob("tokenizer.json"), *weight_files(folder) * with_weights]
+    return fingerprint_files({path.name: path for path in paths})
+
+
+def fingerprint_files(paths: dict[str, Path], description: bytes = b"") -> str:
+    """Hashes each file with its label. A large file is sampled evenly, so any size is quick."""
+    digest = hashlib.sha256(description)
+    for label, path in paths.items():
         size = path.stat().st_size
-        digest.update(f"{path.name}:{size}".encode())
+        digest.update(f"{label}:{size}".encode())
         with path.open("rb") as file:
             for offset in range(0, size, max(SAMPLE_BYTES, size // SAMPLES_PER_FILE)):
                 file.seek(offset)

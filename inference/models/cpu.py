@@ -8,7 +8,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from inference.kernels.attention import NO_WINDOW
-from inference.kernels.cpu import attention, linear, target
+from inference.kernels.cpu import attention, linear, strips, target
 from inference.kernels.cpu.matmul import COLUMNS
 from inference.kernels.cpu.memory import STORAGE, round_up, zeros
 from inference.kernels.cpu.simd import LANES
@@ -23,15 +23,18 @@ from inference.scheduler.plan import Span
 
 class CpuModel:
     device = torch.device("cpu")
-    description = f"fused path, {target.NAME} kernels"
 
-    def __init__(self, source: Any) -> None:
-        self.dtype: torch.dtype = source.dtype
-        self.layer_shapes = llama.layer_shapes(source)
+    def __init__(self, source: llama.Weights) -> None:
+        self.dtype = source.dtype
+        self.layer_shapes = source.layer_shapes
         self._config = source.config
-        self._rotary = source.model.rotary_emb
+        self._rotary = source.rotary
         self._pool = shared_pool()
-        self._weights = _pack(source)
+        self._is_quantized = source.is_quantized
+        packer = _StripPacker() if source.is_quantized else _PanelPacker(source)
+        self._weights = _pack(source, packer)
+        kernels = f"{target.INTEGER_NAME} integer" if source.is_quantized else target.NAME
+        self.description = f"fused path, {kernels} kernels"
 
     @staticmethod
     def supports(source: Any) -> bool:
@@ -50,18 +53,21 @@ class CpuModel:
         if len(tokens) > len(self._buffers.residual) or tokens.min() < 0 or tokens.max() >= vocabulary:
             raise ValueError("the step has too many tokens, or one outside the vocabulary")  # kernels check no index
         arguments = metadata, self._weights, self._angles, self.cache, self._buffers
-        self._pool.run(step, count_phases(len(self.cache)), *arguments)
+        self._pool.run(step, count_phases(len(self.cache), self._is_quantized), *arguments)
         return torch.from_numpy(self._buffers.logits[: len(metadata.sampled), :vocabulary])
 
     def _allocate_buffers(self, tokens: int) -> Buffers:
         weights, threads, heads = self._weights, self._pool.threads, self._config.num_attention_heads
         input_dtype = np.int16 if self.dtype == torch.bfloat16 and target.HAS_BFLOAT16 else np.float32
 
-        def inputs_of(matrices: linear.Matrices) -> ndarray:
-            # The extra cache line keeps rows from being a power of two apart, where they would evict each other.
-            return zeros((tokens, matrices.panels.shape[2] // LANES + 2 * LANES), input_dtype)
+        linear_dtype = np.float32 if self._is_quantized else input_dtype
+        widest = max(map(linear.count_inputs, (weights.qkv, weights.output, weights.down)))
 
-        def outputs_of(matrices: linear.Matrices) -> ndarray:
+        def inputs_of(matrices: linear.Packed) -> ndarray:
+            # The extra cache line keeps rows from being a power of two apart, where they would evict each other.
+            return zeros((tokens, linear.count_inputs(matrices) + 2 * LANES), linear_dtype)
+
+        def outputs_of(matrices: linear.Packed) -> ndarray:
             return zeros((tokens, matrices.biases.shape[1]), np.float32)
 
         return Buffers(
@@ -72,39 +78,61 @@ class CpuModel:
             attended=inputs_of(weights.output),
             gated=inputs_of(weights.down),
             logits=outputs_of(weights.head),
-            linear=linear.allocate_scratch(threads),
+            linear=linear.allocate_scratch(threads, tokens, widest),
             attention=attention.allocate_scratch(threads, tokens, heads, self.cache, input_dtype),
         )
 
 
-def _pack(source: Any) -> Weights:
-    config, count = source.config, len(source.model.layers)
-    # Decoding is limited by memory bandwidth, so the weights are stored as bfloat16 whenever that loses no precision.
-    is_16_bit = source.dtype == torch.bfloat16 or all(torch.equal(p.bfloat16().float(), p) for p in source.parameters())
-    storage = np.int16 if is_16_bit else np.float32
-    stacks: dict[str, linear.Matrices] = {}
+class _PanelPacker:
+    def __init__(self, source: llama.Weights) -> None:
+        # Decoding is limited by memory bandwidth, so the weights are stored as bfloat16 whenever that loses nothing.
+        exact = (torch.equal(each.bfloat16().float(), each) for each in source.source.parameters())
+        self._storage = np.int16 if source.dtype == torch.bfloat16 or all(exact) else np.float32
 
-    def add(name: str, index: int, layers: int, weight: Tensor, bias: Tensor | None) -> linear.Matrices:
-        if name not in stacks:
-            stacks[name] = linear.allocate(layers, len(weight), weight.shape[1], storage)
-        linear.pack(stacks[name], index, weight, bias)
+    def add(
+        self, stack: Any, layer: int, layers: int, weight: Any, bias: Tensor | None, is_gated: bool
+    ) -> linear.Packed:
+        weight = linear.interleave(weight) if is_gated else weight
+        stack = stack or linear.allocate(layers, len(weight), weight.shape[1], self._storage)
+        linear.pack(stack, layer, weight, bias)
+        return stack
+
+
+class _StripPacker:
+    def __init__(self) -> None:
+        self._packer = strips.Packer()
+
+    def add(
+        self, stack: Any, layer: int, layers: int, weight: Any, bias: Tensor | None, is_gated: bool
+    ) -> linear.Packed:
+        parts = weight if isinstance(weight, tuple) else weight.chunk(2) if is_gated else (weight,)
+        stack = stack or self._packer.allocate(layers, parts, is_gated)
+        self._packer.pack(stack, layer, parts, bias)
+        return stack
+
+
+def _pack(source: llama.Weights, packer: _PanelPacker | _StripPacker) -> Weights:
+    config, count = source.config, len(source.layer_shapes)
+    stacks: dict[str, linear.Packed] = {}
+
+    def add(name: str, index: int, layers: int, weight: Any, bias: Tensor | None) -> linear.Packed:
+        is_gated = name == "gate_up"
+        bias = linear.interleave(bias) if is_gated and bias is not None else bias
+        stacks[name] = packer.add(stacks.get(name), index, layers, weight, bias, is_gated)
         return stacks[name]
 
-    head = add("head", 0, 1, source.lm_head.weight, source.lm_head.bias)
-    embeddings = source.model.embed_tokens.weight
-    stacks["embeddings"] = head if embeddings is source.lm_head.weight else add("embeddings", 0, 1, embeddings, None)
+    head = add("head", 0, 1, *source.head)
+    stacks["embeddings"] = head if source.is_tied else add("embeddings", 0, 1, source.embeddings, None)
 
     norms, head_norms, params = [], [], []
-    for index, layer in enumerate(llama.take_layers(source)):
-        weight, bias = layer.gate_up
-        add("gate_up", index, count, linear.interleave(weight), None if bias is None else linear.interleave(bias))
-        for name in ("qkv", "output", "down"):
+    for index, layer in enumerate(source.layers):
+        for name in ("qkv", "output", "gate_up", "down"):
             add(name, index, count, *getattr(layer, name))
         norms += [layer.attention_norm, layer.mlp_norm]
         head_norms.append(torch.empty(0, 0) if layer.head_norms is None else layer.head_norms)
         params.append((layer.params.scale, layer.params.window or NO_WINDOW, layer.rotates))
     padded = zeros((2 * count + 1, round_up(config.hidden_size, COLUMNS)), np.float32)
-    padded[:, : config.hidden_size] = torch.stack([*norms, llama.norm_weight(source.model.norm)]).numpy()
+    padded[:, : config.hidden_size] = torch.stack([*norms, source.norm]).numpy()
     scales, windows, rotates = map(np.array, zip(*params, strict=True))
     return Weights(
         hidden=config.hidden_size,

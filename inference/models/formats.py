@@ -24,6 +24,7 @@ QUANTIZATION_FILES = (
 )
 QUANTIZATION_KEYS = ("quantization", "compression_config", "quantization_bit")
 USE_UNQUANTIZED = "Use an unquantized checkpoint, or run this one on a server that reads it, and pass --upstream"
+WRONG_CONFIG = "See that config.json belongs to these weights"
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 ADAPTER_TENSORS = re.compile(r"[._]lora_(A|B|a|b|up|down|embedding_[AB])(\.|$)")
@@ -61,10 +62,16 @@ def check_description(folder: Path, config: Any, trusts_code: bool) -> str | Non
     return None
 
 
+def loaded_files(folder: Path) -> list[Path]:
+    """The files that transformers takes the weights from. A folder may hold others."""
+    names = {"model.safetensors", "pytorch_model.bin", *_index(folder).values()}
+    return [path for path in weight_files(folder) if path.name in names]
+
+
 def check_files(folder: Path, is_quantized: bool) -> None:
     """Reads the names and types of the tensors, since loading would convert each one to a float without its scale."""
     _require_no_adapter(folder)
-    loaded = {"model.safetensors", "pytorch_model.bin", *_index(folder).values()}
+    loaded = {path.name for path in loaded_files(folder)}
     for path in weight_files(folder):
         try:
             tensors = load_state_dict(str(path), map_location="meta")
@@ -80,9 +87,15 @@ def check_files(folder: Path, is_quantized: bool) -> None:
 
 
 def check_loaded(source: Any, report: dict[str, Any], is_quantized: bool) -> None:
+    check_report(source, report, is_quantized)
+    for name, weight in source.named_parameters():
+        if type(weight.data) is torch.Tensor and weight.dtype in FLOATS and not HARMLESS_TENSORS.search(name):
+            require_finite(name, weight)
+
+
+def check_report(source: Any, report: dict[str, Any], is_quantized: bool, wrong_config: str = WRONG_CONFIG) -> None:
     """`report` is transformers' loading info. Every weight must have been read, and every tensor used."""
     kind = type(source).__name__
-    wrong_config = "See that config.json belongs to these weights"
     unused = [name for name in report["unexpected_keys"] if not _is_harmless(name, source.config, is_quantized)]
     if adapters := [name for name in unused if ADAPTER_TENSORS.search(name)]:
         raise ModelError(f"its files hold a LoRA adapter, which would be ignored: {_some(adapters)}. {MERGE_ADAPTER}")
@@ -94,9 +107,6 @@ def check_loaded(source: Any, report: dict[str, Any], is_quantized: bool) -> Non
     if unused:
         cure = USE_UNQUANTIZED if any("scale" in name for name in unused) else wrong_config
         raise ModelError(f"its files hold weights that {kind} would ignore: {_some(unused)}. {cure}")
-    for name, weight in source.named_parameters():
-        if type(weight.data) is torch.Tensor and weight.dtype in FLOATS and not HARMLESS_TENSORS.search(name):
-            _require_finite(name, weight)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -128,7 +138,7 @@ def _require_quantizer(settings: dict[str, Any]) -> str:
     return f"{method} {settings['bits']}-bit" if settings.get("bits") else str(method)
 
 
-def _require_finite(name: str, weight: torch.Tensor) -> None:
+def require_finite(name: str, weight: torch.Tensor) -> None:
     extremes = torch.stack(weight.aminmax()) if weight.numel() else weight  # unlike isfinite, it allocates nothing
     if extremes.isfinite().all():
         return

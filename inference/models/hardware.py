@@ -131,7 +131,7 @@ def choose_dtype(name: str, saved: torch.dtype | None, device: torch.device, mod
 
 def check_weights_fit(config: Any, dtype: torch.dtype, device: torch.device, options: EngineOptions) -> None:
     """Refuses a model that is too large for the free memory, since Linux would kill the process without a message."""
-    if getattr(config, "quantization_config", None) or sys.platform != "linux":  # macOS swaps as much as it needs
+    if getattr(config, "quantization_config", None):
         return
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=options.trust_remote_code)
@@ -141,12 +141,19 @@ def check_weights_fit(config: Any, dtype: torch.dtype, device: torch.device, opt
     if dtype != config.dtype:
         sizes[CPU] = dtype.itemsize + (2 if device == CPU else 0)
     for place, size in sizes.items():
-        needed, free = model.num_parameters() * size + COMPILER_BYTES, _free_memory(place, with_swap=True)
-        if needed > free:
-            raise ModelError(
-                f"loading it takes {needed / GIB:.1f} GiB of {place} memory, but {free / GIB:.1f} GiB is free; "
-                "free some, raise the container's limit, or choose a smaller model or a 16-bit --dtype"
-            )
+        require_memory(model.num_parameters() * size, place, "a smaller model or a 16-bit --dtype")
+
+
+def require_memory(weight_bytes: int, place: torch.device, choice: str) -> None:
+    """`choice` is what would take less."""
+    if sys.platform != "linux":  # macOS swaps as much as it needs
+        return
+    needed, free = weight_bytes + COMPILER_BYTES, _free_memory(place, with_swap=True)
+    if needed > free:
+        raise ModelError(
+            f"loading it takes {needed / GIB:.1f} GiB of {place} memory, but {free / GIB:.1f} GiB is free; "
+            f"free some, raise the container's limit, or choose {choice}"
+        )
 
 
 def choose_sizes(options: EngineOptions, model: ModelRunner, context: int | None) -> Sizes:

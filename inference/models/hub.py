@@ -1,12 +1,20 @@
 """Downloads a model's files from the Hugging Face hub, and says why that failed."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from huggingface_hub import constants, errors, hf_hub_download, model_info, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    constants,
+    errors,
+    hf_hub_download,
+    list_repo_files,
+    model_info,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 
 from inference.interface.errors import ModelError
 
@@ -23,6 +31,41 @@ def download(model: str, revision: str | None, patterns: list[str]) -> Path:
                 raise
         # A mirror can report a newer commit than it holds. Downloading one file reveals the commit that it does hold.
         return Path(fetch(revision=Path(hf_hub_download(model, "config.json", revision=revision)).parent.name))
+
+
+def download_chosen(
+    model: str, revision: str | None, choose: Callable[[list[str]], list[str]]
+) -> tuple[str, list[Path]]:
+    """Downloads the files that `choose` picks from a list of names. Returns their commit and their paths.
+
+    As with `download`, what the cache holds of a commit needs no hub, and a branch falls back on the cache.
+    """
+    cached = _cached(model, revision, choose)
+    if cached and cached[0] == revision:
+        return cached
+    try:
+        with _explained(model, revision):
+            names = list_repo_files(model, revision=revision)
+    except ModelError:
+        if cached:
+            return cached
+        raise
+    first, *others = choose(names)
+    with _explained(model, revision):
+        path = Path(hf_hub_download(model, first, revision=revision))
+        commit = path.parents[first.count("/")].name
+        return commit, [path, *(Path(hf_hub_download(model, name, revision=commit)) for name in others)]
+
+
+def _cached(
+    model: str, revision: str | None, choose: Callable[[list[str]], list[str]]
+) -> tuple[str, list[Path]] | None:
+    with suppress(ModelError, OSError, errors.HFValidationError):
+        folder = Path(snapshot_download(model, revision=revision, allow_patterns=[], local_files_only=True))
+        paths = [folder / name for name in choose([path.relative_to(folder).as_posix() for path in folder.rglob("*")])]
+        if all(path.is_file() for path in paths):
+            return folder.name, paths
+    return None
 
 
 def require_reachable(model: str, revision: str | None) -> None:

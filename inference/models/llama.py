@@ -1,6 +1,10 @@
-"""Extracts the weights of a transformers model of the Llama family, for the fused paths."""
+"""The weights of a model of the Llama family, in the form that every fused path is built from.
 
-from collections.abc import Iterator
+A fused path's constructor takes a `Weights`. `weights_of` makes one of a whole transformers model, and `streaming`
+makes one that reads and quantizes each layer only when it is asked for.
+"""
+
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,14 +12,21 @@ import torch
 from torch import Tensor
 
 from inference.kernels.attention import AttentionParams, LayerShape
+from inference.kernels.quantized import Matrix
 from inference.models.checkpoint import configured_window
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 
 
 class Linear(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
+    """A linear layer, or several that read the same input: Q, K and V, or the gate and `up`.
+
+    If none of them is quantized, `weight` is one Tensor of [outputs, inputs]. Otherwise it is a tuple with a part for
+    each layer, in the order of their outputs. The parts may differ in type, and some of them may be Tensors.
+    """
+
+    weight: Tensor | tuple[Matrix, ...]
+    bias: Tensor | None  # for all the outputs
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,53 @@ class Layer:
     mlp_norm: Tensor
     gate_up: Linear
     down: Linear
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Every tensor is on `device`. Norms are in float32, and biases and unquantized matrices are in `dtype`.
+
+    A QuantizedMatrix takes a byte for each weight. So a fused path packs each layer before it takes the next, and keeps
+    no reference to this object. It must take all of the layers, because the check at start-up is computed as they pass.
+    """
+
+    source: Any  # the transformers model, which lacks its layers' weights if they are streamed
+    dtype: torch.dtype  # of the activations and the KV cache
+    device: torch.device
+    is_quantized: bool  # whether any matrix is. Some others may still be Tensors
+    layer_shapes: list[LayerShape]
+    embeddings: Matrix  # [vocabulary, hidden]
+    layers: Iterator[Layer]  # can be read once
+    norm: Tensor
+    head: Linear  # has one part
+
+    @property
+    def config(self) -> Any:
+        return self.source.config
+
+    @property
+    def rotary(self) -> Any:
+        """The argument for `angle_table`."""
+        return self.source.model.rotary_emb
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether the head's matrix is the embeddings, which should then be held only once."""
+        return self.source.lm_head.weight is self.source.model.embed_tokens.weight
+
+
+def weights_of(source: Any) -> Weights:
+    """Takes a whole transformers model. Reading the layers removes them from it, so that no weight is held twice."""
+    return assemble(source, take_layers(source), source.dtype, source.device, is_quantized=False)
+
+
+def assemble(
+    source: Any, layers: Iterator[Layer], dtype: torch.dtype, device: torch.device, is_quantized: bool
+) -> Weights:
+    """Takes all but the layers from `source`."""
+    embeddings, norm = source.model.embed_tokens.weight, norm_weight(source.model.norm)
+    head = _merge(source.lm_head, copy=False)
+    return Weights(source, dtype, device, is_quantized, layer_shapes(source), embeddings, layers, norm, head)
 
 
 def is_llama(source: Any) -> bool:
@@ -47,10 +105,13 @@ def layer_shapes(source: Any) -> list[LayerShape]:
 
 
 def take_layers(source: Any) -> Iterator[Layer]:
-    """Removes each layer from `source` as it merges the layer's projections, so that no weight is held twice."""
-    config = source.config
-    for index in range(len(source.model.layers)):
-        layer = source.model.layers.pop(0)
+    modules = source.model.layers
+    return convert_layers((modules.pop(0) for _ in range(len(modules))), source.config)
+
+
+def convert_layers(modules: Iterable[Any], config: Any) -> Iterator[Layer]:
+    """Takes transformers' decoder layers, and merges the projections of each."""
+    for index, layer in enumerate(modules):
         attention, mlp = layer.self_attn, layer.mlp
         head_norms = None
         if hasattr(attention, "q_norm"):
@@ -81,6 +142,10 @@ def angle_table(rotary: Any, length: int, device: torch.device) -> Tensor:
     return torch.cat((torch.cat((cos, sin), dim=1), identity))
 
 
-def _merge(*parts: Any) -> Linear:
+def _merge(*parts: Any, copy: bool = True) -> Linear:
     bias = None if parts[0].bias is None else torch.cat([part.bias.detach() for part in parts])
-    return Linear(torch.cat([part.weight.detach() for part in parts]), bias)
+    weights = tuple(part.weight for part in parts)
+    if not all(isinstance(weight, Tensor) for weight in weights):
+        return Linear(weights, bias)
+    # A head is not copied, because it may be the embeddings.
+    return Linear(torch.cat([weight.detach() for weight in weights]) if copy else weights[0].detach(), bias)

@@ -14,7 +14,7 @@ from inference.interface.errors import ModelError
 from inference.interface.params import SamplingParams
 from inference.models.cpu import CpuModel
 from inference.models.formats import dtype_name
-from inference.models.llama import is_llama
+from inference.models.llama import Weights, is_llama
 from inference.models.runner import ModelRunner, Sizes
 from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
 from inference.scheduler.plan import Span
@@ -28,14 +28,15 @@ CHECK_TEXT = (
 CHECK_CUTS = (0, 19, 35, 36)  # a prompt, a chunk after cached tokens, and a single token
 # How far the paths' logits may be apart, as a share of their standard deviation. Unrelated ones are 1.4 apart.
 TOLERANCE = {torch.float32: 0.01, torch.float16: 0.2, torch.bfloat16: 0.2}
+QUANTIZED_TOLERANCE = 0.2  # the CPU kernels round the inputs of each quantized matrix to 8 bits
 
 
 class DisagreementError(Exception):
     """The fused path computes other logits than the general one."""
 
 
-def fused_path(source: Any, device: torch.device) -> Callable[[Any], ModelRunner] | None:
-    """Returns the function that makes a fused model of `source`, if there is one. It leaves `source` unusable."""
+def fused_path(source: Any, device: torch.device) -> Callable[[Weights], ModelRunner] | None:
+    """Returns the function that makes a fused model from the weights of `source`, if there is one."""
     if not is_llama(source):
         return None
     if device.type == "cuda":
@@ -43,13 +44,27 @@ def fused_path(source: Any, device: torch.device) -> Callable[[Any], ModelRunner
     return CpuModel if CpuModel.supports(source) else None
 
 
-@torch.inference_mode()
-def check_logits(model: ModelRunner, tokenizer: Tokenizer, context: int | None) -> Tensor:
-    """The logits at the end of each part of a short prompt."""
+def quantized_path(source: Any, dtype: torch.dtype, device: torch.device) -> Callable[[Weights], ModelRunner]:
+    """Like `fused_path`, but no other path runs quantized weights, so it says why there is none."""
+    if device.type != "cuda" and dtype == torch.float16:
+        raise ModelError("on a CPU, quantized weights need --dtype auto, float32 or bfloat16")
+    if not (fuse := fused_path(source, device)):
+        raise ModelError("on a CPU, quantized weights need a model whose head size is a multiple of 32")
+    return fuse
+
+
+def check_prompt(tokenizer: Tokenizer, context: int | None) -> tuple[list[int], list[int]]:
+    """The tokens of a short prompt, and the positions at which it is cut into parts."""
     cuts = [cut for cut in CHECK_CUTS if context is None or cut <= context]
     cuts = cuts if len(cuts) > 1 else [0, 1]
-    length = cuts[-1]
-    tokens = list(islice(cycle(tokenizer.encode(CHECK_TEXT).ids), length))
+    return list(islice(cycle(tokenizer.encode(CHECK_TEXT).ids), cuts[-1])), cuts
+
+
+@torch.inference_mode()
+def check_logits(model: ModelRunner, tokenizer: Tokenizer, context: int | None) -> Tensor:
+    """The logits at the end of each part of the check's prompt."""
+    tokens, cuts = check_prompt(tokenizer, context)
+    length = len(tokens)
     factory = ProcessorFactory(tokenizer, ModelCard(length + 1, tokenizer.get_vocab_size(), [], {}, None, {}, []))
     sequence = Sequence(*factory.create(EngineRequest("check", [tokens], SamplingParams())))
     sequence.blocks = list(reversed(range(blocks_for(length))))
@@ -64,13 +79,15 @@ def require_finite(logits: Tensor, dtype: torch.dtype) -> None:
         raise ModelError(f"its logits overflow in {dtype_name(dtype)}, or are not numbers; {cure}")
 
 
-def require_agreement(found: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
+def require_agreement(found: Tensor, expected: Tensor, tolerance: float) -> None:
     distance = ((found - expected).std(dim=1) / expected.std(dim=1).clamp(min=1e-6)).max().item()
-    if not distance <= TOLERANCE[dtype]:
+    if not distance <= tolerance:
         raise DisagreementError(f"its logits differ from the general path's by {distance:.2f} of their spread")
 
 
-def _on_cuda(source: Any) -> ModelRunner:
+def _on_cuda(weights: Weights) -> ModelRunner:
     from inference.models.cuda import CudaModel  # Triton comes only with torch's CUDA builds
 
-    return CudaModel(source)
+    if weights.is_quantized:
+        raise ModelError("quantized weights run only on a CPU; pass --device cpu")
+    return CudaModel(weights.source)

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from django.conf import settings
 
 from inference.interface.errors import ModelError
-from inference.interface.options import DEFAULT_MODEL, DTYPES, EngineOptions
+from inference.interface.options import DEFAULT_MODEL, DTYPES, QUANTIZATIONS, EngineOptions
 from inference.text.formats import FORMATS
 
 
@@ -36,11 +36,16 @@ def _url(text: str) -> str:
 
 
 FLAGS: dict[str, dict[str, Any]] = {
-    "model": {"type": _name, "default": DEFAULT_MODEL, "help": "Hugging Face id or folder (default: %(default)s)"},
+    "model": {
+        "type": _name,
+        "default": DEFAULT_MODEL,
+        "help": "Hugging Face id, folder, FILE.gguf or REPO:Q4_K_M (default: %(default)s)",
+    },
     "revision": {"type": _name, "metavar": "REV", "help": "branch, tag or commit; a restart keeps the same commit"},
     "served_model_name": {"type": _name, "metavar": "NAME", "help": "what clients call the model"},
     "device": {"default": "auto", "help": "auto, cpu, cuda or cuda:N"},
     "dtype": {"choices": DTYPES, "default": "auto"},
+    "quantize": {"choices": QUANTIZATIONS, "help": "quantize a 16-bit checkpoint as it loads"},
     "max_model_len": {"type": _count, "metavar": "N", "help": "most tokens in a prompt and its output together"},
     "max_sequences": {"type": _count, "metavar": "N", "help": "most outputs generated at once"},
     "kv_cache_tokens": {"type": _count, "metavar": "N", "help": "size of the KV cache"},
@@ -64,16 +69,19 @@ def engine_options(options: dict[str, Any]) -> EngineOptions:
     if path := options["chat_template"]:
         chosen["chat_template"] = _read_template(path)
     if options["upstream"]:
-        for name in ("device", "dtype", "kv_cache_tokens"):
+        for name in ("device", "dtype", "quantize", "kv_cache_tokens"):
             if options[name] != FLAGS[name].get("default"):
                 raise ModelError(f"{_flag(name)} has no meaning with --upstream. Set it on the upstream.")
-    return EngineOptions(
+    engine = EngineOptions(
         **chosen,
         fused=settings.REINS_FUSED,
         trust_remote_code=settings.REINS_TRUST_REMOTE_CODE,
         upstream_key=settings.REINS_UPSTREAM_KEY,
         stall_seconds=settings.REINS_STALL_SECONDS,
     )
+    if engine.upstream and engine.is_gguf:
+        raise ModelError("With --upstream, --model must be the original checkpoint, for its tokenizer, and not GGUF.")
+    return engine
 
 
 def _read_template(path: str) -> str:

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 def applied(options: EngineOptions) -> EngineOptions:
     """Adds the commit that the model's revision stands for here, if it has been resolved before."""
-    if options.is_folder:
+    if options.is_local:
         return options
     commit = _pinned(options)
     if commit is None and _was_served_unpinned(options):
@@ -32,24 +32,42 @@ def remember(options: EngineOptions, commit: str) -> None:
 
 def pull(options: EngineOptions) -> tuple[str | None, str]:
     """Downloads the commit that the revision names on the hub now, and pins it. Returns the old pin and the new."""
-    from inference.models import checkpoint, hub  # as in `applied`
+    from inference.models import hub  # as in `applied`
 
     try:
-        if options.is_folder:
-            raise ModelError("it is a folder, and only a model from the hub has commits")
-        hub.require_reachable(options.model, options.revision)
-        trusts_code = options.trust_remote_code
-        folder = checkpoint.locate(options.model, revision=options.revision, with_code=trusts_code, with_weights=False)
-        if not options.upstream:
-            from inference.models import formats
-
-            formats.check_description(folder, checkpoint.read_config(folder, options), trusts_code)
-            checkpoint.fetch_weights(options.model, folder)
+        if options.is_local:
+            raise ModelError(
+                f"it is a {'file' if options.is_gguf else 'folder'}, and only a model from the hub has commits"
+            )
+        hub.require_reachable(options.model.partition(":")[0], options.revision)
+        commit = _download_gguf(options) if options.is_gguf else _download_checkpoint(options)
     except Exception as error:
         raise ModelError(f"Cannot pull {options.model}: {cause_of(error)}") from error
     before = _pinned(options)
-    Pin.objects.update_or_create(**_key(options), defaults={"commit": folder.name})
-    return before, folder.name
+    Pin.objects.update_or_create(**_key(options), defaults={"commit": commit})
+    return before, commit
+
+
+def _download_checkpoint(options: EngineOptions) -> str:
+    from inference.models import checkpoint
+
+    trusts_code = options.trust_remote_code
+    folder = checkpoint.locate(options.model, revision=options.revision, with_code=trusts_code, with_weights=False)
+    if not options.upstream:
+        from inference.models import formats
+
+        formats.check_description(folder, checkpoint.read_config(folder, options), trusts_code)
+        checkpoint.fetch_weights(options.model, folder)
+    return folder.name
+
+
+def _download_gguf(options: EngineOptions) -> str:
+    """Reads the header too, so that the pin does not move to a file that no engine could start on."""
+    from inference.models.gguf import locating, model, tokenizer
+
+    files = locating.locate(options.model, options.revision)
+    tokenizer.read_tokenizer(model.GgufModel(files.paths).metadata)
+    return str(files.commit)
 
 
 def _pinned(options: EngineOptions) -> str | None:
@@ -62,6 +80,6 @@ def _key(options: EngineOptions) -> dict[str, Any]:
 
 def _was_served_unpinned(options: EngineOptions) -> bool:
     """Whether an earlier release, which kept no pins, has served the model. It took `main` into the hub's cache."""
-    if options.revision or Pin.objects.filter(model=options.model).exists():
+    if options.revision or options.is_gguf or Pin.objects.filter(model=options.model).exists():
         return False
     return ModelRevision.objects.filter(name=options.name).exists()

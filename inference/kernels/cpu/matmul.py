@@ -76,7 +76,7 @@ def _emit_tile(
             column = builder.add(builder.mul(segment.index, depth), builder.mul(line.index, per_line))
             lines = [builder.load(builder.gep(first, [line.index]), align=4) for first in firsts]
             _emit_line(builder, [builder.gep(x_row, [column]) for x_row in x_rows], lines, per_line.constant, sums)
-        _forbid_unrolling(builder, line)
+        forbid_unrolling(builder, line)
 
     targets = [builder.bitcast(_row(builder, out, row), FLOATS.as_pointer()) for row in rows]
     with builder.if_else(add) as branches:
@@ -112,7 +112,7 @@ def _emit_line(builder: Any, inputs: list[Any], lines: list[Any], per_line: int,
                 builder.store(multiply_add(builder, value, builder.bitcast(number, FLOATS), builder.load(total)), total)
 
 
-def _forbid_unrolling(builder: Any, loop: Any) -> None:
+def forbid_unrolling(builder: Any, loop: Any) -> None:
     """If LLVM unrolls this loop, the sums no longer fit in the registers, and the product takes twice as long."""
     module = builder.module
     hint = module.add_metadata(["llvm.loop.unroll.disable"])

@@ -7,7 +7,7 @@ from numpy import ndarray
 
 from inference.kernels.cpu import attention, linear
 from inference.kernels.cpu.attention import LayerParams, attend, rotate_and_store
-from inference.kernels.cpu.linear import Matrices, gated, look_up, normalize, project
+from inference.kernels.cpu.linear import Packed, gated, look_up, normalize, project
 from inference.kernels.cpu.target import entry, inner
 from inference.kernels.cpu.thread_pool import TASK, ThreadState, next_exclusive_task
 from inference.scheduler.metadata import BatchMetadata
@@ -18,14 +18,14 @@ NORM_ROWS = 16  # in one task
 class Weights(NamedTuple):
     hidden: int
     eps: float
-    embeddings: Matrices
+    embeddings: Packed
     norms: ndarray  # [2 * layers + 1, hidden], in the order in which they are used
-    qkv: Matrices
+    qkv: Packed
     params: LayerParams
-    output: Matrices
-    gate_up: Matrices
-    down: Matrices
-    head: Matrices
+    output: Packed
+    gate_up: Packed
+    down: Packed
+    head: Packed
 
 
 class Buffers(NamedTuple):
@@ -42,8 +42,9 @@ class Buffers(NamedTuple):
     attention: attention.Scratch
 
 
-def count_phases(layers: int) -> int:
-    return 8 * layers + 3  # must match `step`: the embedding, eight for each layer, the last norm and the head
+def count_phases(layers: int, is_quantized: bool) -> int:
+    """Must match `step`: the embedding, eight for each layer, the last norm and the head."""
+    return 8 * layers + 3 + is_quantized * (4 * layers + 1)  # each quantized linear layer first rounds its input
 
 
 @inner

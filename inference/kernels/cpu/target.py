@@ -8,14 +8,21 @@ from typing import Any
 
 from numba import config, njit
 from numba.core.codegen import get_host_cpu_features
+from numba.extending import overload
 
 log = logging.getLogger(__name__)
 
 _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 
 HAS_AVX512 = "+avx512f" in _FEATURES
+HAS_AVX2 = HAS_AVX512 or "+avx2" in _FEATURES
 HAS_BFLOAT16 = HAS_AVX512 and "+avx512bf16" in _FEATURES
-NAME = "AVX-512 BF16" if HAS_BFLOAT16 else "AVX-512" if HAS_AVX512 else "AVX2" if "+avx2" in _FEATURES else "portable"
+NAME = "AVX-512 BF16" if HAS_BFLOAT16 else "AVX-512" if HAS_AVX512 else "AVX2" if HAS_AVX2 else "portable"
+
+HAS_FLOAT16 = HAS_AVX512 or "+f16c" in _FEATURES  # the conversion to float32
+HAS_AVX512_BYTES = HAS_AVX512 and "+avx512bw" in _FEATURES
+HAS_VNNI = "+avx512vnni" in _FEATURES if HAS_AVX512_BYTES else "+avxvnni" in _FEATURES
+INTEGER_NAME = ("AVX-512" if HAS_AVX512_BYTES else "AVX2" if HAS_AVX2 else "portable") + " VNNI" * HAS_VNNI
 
 SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()
 
@@ -23,6 +30,19 @@ SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).par
 _SHARED = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 inner = njit(**_SHARED, no_cpython_wrapper=True)  # for a function that only other kernels call
 reordered = njit(**_SHARED, no_cpython_wrapper=True, fastmath={"reassoc"})  # lets LLVM vectorize a sum
+
+
+def by_type(kernels: dict[type, Any]) -> Any:
+    """Makes a kernel of one of these functions, by the class of its first argument. Only the one in use is compiled."""
+
+    def kernel(first: Any, *others: Any) -> Any:
+        raise NotImplementedError("only another kernel can call it")
+
+    @overload(kernel, jit_options=_SHARED, strict=False)
+    def choose(first: Any, *others: Any) -> Any:
+        return kernels[first.instance_class]
+
+    return kernel
 
 
 def entry(function: Any, nogil: bool = True) -> Any:

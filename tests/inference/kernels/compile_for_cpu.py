@@ -13,6 +13,7 @@ from llvmlite import binding
 
 from inference.kernels.cpu import draws, thread_pool
 from inference.models.cpu import CpuModel
+from inference.models.llama import weights_of
 from tests.inference.rigs import SIZES, small_source, two_steps
 
 
@@ -32,7 +33,7 @@ def only_compile(pool, kernel, phases, *arguments):
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
 thread_pool.ThreadPool.run = only_compile
-model = CpuModel(small_source(dtype=torch.bfloat16))
+model = CpuModel(weights_of(small_source(dtype=torch.bfloat16)))
 model.allocate(SIZES)
 model.run(two_steps((0, 1))[1])
 draws.draw(np.zeros((1, 16), np.float32), np.ones((1, 4), np.float32), np.zeros(1, np.int64))

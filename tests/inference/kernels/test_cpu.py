@@ -27,6 +27,7 @@ from inference.local.loading import load_engine
 from inference.models.checkpoint import locate
 from inference.models.cpu import CpuModel
 from inference.models.hardware import choose_dtype
+from inference.models.llama import weights_of
 from inference.scheduler.plan import Span
 from tests.inference.rigs import SIZES, assert_close, small_source, spoil, two_steps
 
@@ -42,7 +43,7 @@ DTYPES = {"float32": [torch.float32], "widened": [torch.bfloat16, torch.float32]
 
 
 def prepare(source):
-    model = CpuModel(copy.deepcopy(source))
+    model = CpuModel(weights_of(copy.deepcopy(source)))
     model.allocate(SIZES)
     spoil(model)
     return model

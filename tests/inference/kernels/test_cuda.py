@@ -95,7 +95,7 @@ def test_attention_over_scattered_blocks(dtype, group, size, window, spans):
 
 
 def engine_of(monkeypatch, fused, dtype=torch.float32, **config):
-    monkeypatch.setattr(selection, "fused_path", lambda source, device: CudaModel)
+    monkeypatch.setattr(selection, "fused_path", lambda source, device: selection._on_cuda)
     options = EngineOptions(fused=fused, kv_cache_tokens=256, max_sequences=5)
     engine = build_engine(lambda: small_source(dtype=dtype, **config), word_tokenizer(), DEVICE, options)
     assert isinstance(engine.model, CudaModel) == fused
