@@ -59,12 +59,13 @@ Matrix = Tensor | QuantizedMatrix  # [outputs, inputs]
 
 
 def quantize(weight: Tensor, bits: int) -> QuantizedMatrix:
-    """Gives each group's weight of the largest magnitude the code 0. The scales are exact in float16."""
+    """Gives each group's weight of the largest magnitude the code 0, and then fits the scale to all of the codes."""
     groups, zero = weight.float().unflatten(1, (-1, GROUP)), 2 ** (bits - 1)
     least, most = groups.amin(dim=2, keepdim=True), groups.amax(dim=2, keepdim=True)
-    scales = (torch.where(most > -least, most, least) / -zero).half().float()
-    codes = (groups * scales.reciprocal().nan_to_num_(0, 0, 0)).round_().add_(zero).clamp_(0, 2 * zero - 1)
-    return QuantizedMatrix(bits, codes.to(torch.uint8).flatten(1), scales[:, :, 0])
+    inverses = (-zero / torch.where(most > -least, most, least)).nan_to_num_(0, 0, 0)
+    steps = (groups * inverses).round_().clamp_(-zero, zero - 1)
+    scales = torch.linalg.vecdot(groups, steps) / torch.linalg.vecdot(steps, steps).clamp_(min=1)  # least squares
+    return QuantizedMatrix(bits, steps.add_(zero).to(torch.uint8).flatten(1), scales.half().float())
 
 
 def as_float32(matrix: Matrix) -> Tensor:

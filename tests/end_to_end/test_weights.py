@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.models import save_tiny
+from benchmarks.models import save_tiny, tiny
 from benchmarks.services import until
 from tests.harness.hub import FIRST, MODEL, SECOND, Hub
 from tests.harness.site import FAKE_MODEL, post_events
+from tests.inference import gguf_files
 
 LONG_PROMPT = {"prompt": [5] * 200, "max_tokens": 2}
 
@@ -77,3 +78,20 @@ def test_an_unreadable_quantization_is_refused_before_its_weights_are_downloaded
     assert (ran.returncode, "see hf_quant_config.json" in ran.stderr) == (1, True)
     assert "config.json" in hub.downloaded
     assert "model.safetensors" not in hub.downloaded
+
+
+@pytest.mark.slow
+def test_a_gguf_file_from_the_hub_is_pinned_served_and_named(own_site, hub, tmp_path):
+    for seed, commit in enumerate((FIRST, SECOND)):
+        path = gguf_files.save(tmp_path / "m.gguf", tiny("llama", seed, vocab_size=len(gguf_files.TOKENS)), "Q4_0")
+        hub.commits[commit] = {"m-Q4_0.gguf": path.read_bytes(), "m-Q8_0.gguf": path.read_bytes()[:-100]}
+    own_site.environment |= hub.variables
+    assert "is truncated" in own_site.run("pull", f"--model={MODEL}:Q8_0").stderr
+    assert f"is at commit {FIRST}" in own_site.run("pull", f"--model={MODEL}:Q4_0").stdout
+    hub.refs["main"], hub.is_down = SECOND, True
+    client = own_site.serve(f"{MODEL}:Q4_0").operator
+    reply = client.post(
+        "/v1/chat/completions", json={"messages": [{"role": "user", "content": "the"}], "max_tokens": 2}
+    )
+    assert reply.json()["usage"]["prompt_tokens"] == len("[user]") + 2 + len("[assistant]")
+    assert client.record(reply.json()["id"])["weights"] == f"commit {FIRST}, Q4_0"

@@ -76,6 +76,17 @@ def spoil(model):
         model.cache.view("int16").fill(-1)
 
 
+@torch.inference_mode()
+def logits_of(model, tokens):
+    """Runs a prompt in the first blocks of the model's cache, and returns the logits for the next token."""
+    sequence = BareSequence(tokens=tokens, blocks=list(range(blocks_for(len(tokens)))))
+    return model.run([Span(sequence, 0, len(tokens), True)]).clone()
+
+
+def spread_between(found, expected):
+    return ((found - expected).std() / expected.std()).item()
+
+
 def assert_close(found, expected, dtype):
     tolerance = 1e-4 if dtype == torch.float32 else 3e-2
     scale = max(1.0, expected.float().std().item()) if expected.numel() > 1 else 1.0

@@ -3,8 +3,6 @@
 import copy
 import os
 import platform
-import subprocess
-import sys
 import tempfile
 from types import FunctionType
 from unittest.mock import Mock
@@ -29,9 +27,9 @@ from inference.models.cpu import CpuModel
 from inference.models.hardware import choose_dtype
 from inference.models.llama import weights_of
 from inference.scheduler.plan import Span
+from tests.inference.kernels.processors import COMPILE_SCRIPT, run_for_processor
 from tests.inference.rigs import SIZES, assert_close, small_source, spoil, two_steps
 
-COMPILE_SCRIPT = "tests.inference.kernels.compile_for_cpu"
 ODD = {"hidden_size": 72, "intermediate_size": 100, "head_dim": 96, "num_attention_heads": 6}
 SHAPES = {
     "biased": {"attention_bias": True, "mlp_bias": True, **ODD},
@@ -140,13 +138,6 @@ def test_a_kernel_runs_uncached_when_no_folder_is_writable(monkeypatch, caplog):
     monkeypatch.setattr(tempfile, "TemporaryFile", Mock(side_effect=PermissionError))  # how Numba tests a folder
     assert target.entry(lambda number: number + 1)(1) == 2
     assert "NUMBA_CACHE_DIR" in caplog.text
-
-
-def run_for_processor(name, features, folder, *arguments, **variables):
-    variables |= {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(folder)}
-    done = subprocess.run([sys.executable, *arguments], env=os.environ | variables, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 @pytest.mark.slow

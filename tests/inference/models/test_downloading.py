@@ -60,3 +60,35 @@ def test_a_gated_model_is_not_reported_as_missing(hub, token, cause):
     hub.is_gated = True
     expected = f"it is gated, and {cause}. Accept its licence at {hub.variables['HF_ENDPOINT']}/{MODEL},"
     assert download(hub, HF_TOKEN=token).startswith(expected)
+
+
+GGUF_NAMES = ["m-Q4_K_M.gguf", "m.bf16.gguf", "m-f16.gguf", "mmproj-f16.gguf", "m-IQ4_0.gguf", "m-q4_0.gguf"]
+GGUF_NAMES += ["m-Q6_K.gguf", "m-UD-Q6_K.gguf", *(f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2))]
+LOCATE = f"""
+from inference.models.gguf.locating import locate
+for wanted, revision in {{}}:
+    try:
+        files = locate("{MODEL}:" + wanted, revision)
+        print(files.commit, files.label, *(path.read_text() for path in files.paths))
+    except Exception as error:
+        print(error)
+"""
+
+
+def test_a_gguf_file_is_chosen_by_its_type_and_then_needs_no_hub(hub):
+    hub.commits[FIRST] = hub.commits[SECOND] = {name: name.encode() for name in GGUF_NAMES}
+    hub.refs["v2"] = SECOND
+    choices = [("q4_k_m", "v2"), ("F16", None), ("Q4_0", None), ("Q8_0", None), ("m-Q6_K.gguf", None)]
+    *found, several, missing = run(hub, LOCATE.format([*choices, ("Q6_K", None), ("K_M", None)])).splitlines()
+    assert found == [
+        f"{SECOND} Q4_K_M m-Q4_K_M.gguf",
+        f"{FIRST} F16 m-f16.gguf",
+        f"{FIRST} Q4_0 m-q4_0.gguf",
+        f"{FIRST} Q8_0 {' '.join(GGUF_NAMES[-2:])}",
+        f"{FIRST} m-Q6_K.gguf m-Q6_K.gguf",
+    ]
+    assert "several files for Q6_K" in several and "no GGUF file for 'K_M'" in missing
+    assert len(set(hub.downloaded)) == 6
+    hub.is_down = True
+    assert run(hub, LOCATE.format([("Q4_K_M", SECOND), ("Q8_0", FIRST)])).splitlines() == [found[0], found[3]]
+    assert run(hub, LOCATE.format([("F16", None)]), HF_HUB_OFFLINE="1") == found[1]
