@@ -28,6 +28,7 @@ class EngineOptions:
     chat_template: str | None = None  # the template itself, in place of the model's
     response_format: str | None = None
     quantize: str | None = None  # one of QUANTIZATIONS
+    speculate: str = "auto"  # or "off"
 
     @property
     def is_local(self) -> bool:

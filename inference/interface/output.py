@@ -49,6 +49,8 @@ class EngineOutput:
     cached_tokens: int = 0  # how much of the prompt was found in the cache
     is_estimate: bool = False  # `token_count` is a guess
     reasoning_tokens: int = 0  # of these pieces
+    accepted_guesses: int = 0  # guessed tokens that proved right while these pieces were generated
+    rejected_guesses: int = 0
     checks: list[Check] = field(default_factory=list)  # The backend runs them before it returns the output.
     at: float = field(default_factory=time.monotonic, compare=False)
 
@@ -58,6 +60,8 @@ class EngineOutput:
         self.texts += later.texts
         self.marks += later.marks
         self.reasoning_tokens += later.reasoning_tokens
+        self.accepted_guesses += later.accepted_guesses
+        self.rejected_guesses += later.rejected_guesses
         self.token_count, self.is_estimate = later.token_count, later.is_estimate
         self.finish_reason, self.stop_string = later.finish_reason, later.stop_string
         self.held, self.held_part = later.held, later.held_part

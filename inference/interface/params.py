@@ -31,6 +31,7 @@ class SamplingParams:
     stop_token_ids: list[int] = field(default_factory=list)
     min_tokens: int = 0
     cache_salt: str = ""
+    prediction: list[int] = field(default_factory=list)  # tokens that the output may repeat. It changes only the speed
 
     top_logprobs: int | None = None  # None: no logprobs at all
     echoes: list[str] = field(default_factory=list)  # for each prompt, the text that its outputs start with

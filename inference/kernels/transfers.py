@@ -1,6 +1,8 @@
 """Copies between the host and the device that do not wait for the work that is queued on the device."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,24 @@ def upload(array: ndarray, device: torch.device, into: Tensor | None = None) -> 
     if device.type == "cuda":
         host = host.pin_memory()
     return host.to(device, non_blocking=True) if into is None else into[: len(host)].copy_(host, non_blocking=True)
+
+
+def pack(arrays: Sequence[ndarray]) -> ndarray:
+    """Joins int64 arrays for one upload. Each starts at a multiple of 16 bytes, or Triton would compile again."""
+    *starts, size = _starts(arrays)
+    packed = np.zeros(size, np.int64)
+    for start, part in zip(starts, arrays, strict=True):
+        packed[start : start + part.size] = part.ravel()
+    return packed
+
+
+def unpack(packed: Tensor, arrays: Sequence[ndarray]) -> list[Tensor]:
+    """Views of the arrays that `pack` joined."""
+    return [packed[at : at + part.size].view(part.shape) for at, part in zip(_starts(arrays), arrays, strict=False)]
+
+
+def _starts(arrays: Sequence[ndarray]) -> Iterator[int]:
+    return accumulate((part.size + part.size % 2 for part in arrays), initial=0)
 
 
 class Download:
@@ -49,20 +69,15 @@ class Batch:
     memo: dict[Any, Any] = field(default_factory=dict)  # masks and slots that attention computes once for all layers
 
     @classmethod
-    def upload(
-        cls, metadata: BatchMetadata, device: torch.device, drawn: Tensor | None, into: Tensor | None = None
-    ) -> "Batch":
-        """Makes one copy, with each array aligned to 16 bytes because Triton recompiles for each new alignment."""
-        starts = np.cumsum([0, *(part.size + part.size % 2 for part in metadata)]).tolist()
-        packed = np.zeros(starts.pop(), np.int64)
-        for start, part in zip(starts, metadata, strict=True):
-            packed[start : start + part.size] = part.ravel()
-        whole = upload(packed, device, into)
-        tokens, positions, slots, sampled, query_tiles, blocks = (
-            whole[start : start + part.size].view(part.shape) for start, part in zip(starts, metadata, strict=True)
-        )
-        if drawn is not None and metadata.tokens.min() < 0:  # fill in the tokens that the previous step sampled
-            tokens.copy_(torch.where(tokens < 0, drawn[(-1 - tokens).clamp_(min=0)], tokens))
-            tokens.clamp_(min=0)  # a row that could not be sampled has NO_TOKEN, and its request is about to fail
+    def upload(cls, metadata: BatchMetadata, device: torch.device, drawn: Tensor | None) -> "Batch":
+        tokens, positions, slots, sampled, query_tiles, blocks = unpack(upload(pack(metadata), device), metadata)
+        if drawn is not None and metadata.tokens.min() < 0:
+            tokens = fill_in(tokens, drawn)
         decodes = int((metadata.query_tiles[:, 1] == 1).cumprod().sum())
         return cls(metadata, tokens, positions, slots, sampled, query_tiles, blocks, decodes)
+
+
+def fill_in(tokens: Tensor, drawn: Tensor) -> Tensor:
+    """Replaces the placeholders of BatchMetadata with the tokens that the previous step sampled."""
+    # A row that could not be sampled has NO_TOKEN, and its request is about to fail.
+    return torch.where(tokens < 0, drawn[(-1 - tokens).clamp_(min=0)], tokens).clamp_(min=0)

@@ -9,8 +9,11 @@ from inference.interface.backend import EngineRequest
 from inference.interface.card import ModelCard
 from inference.interface.output import EngineFailure, StepResult
 from inference.interface.params import SamplingParams
+from inference.kernels import draws
 from inference.local.sampling import SampledStep, Sampler
+from inference.local.verification import verify_guesses
 from inference.models.runner import ModelRunner
+from inference.scheduler import speculation
 from inference.scheduler.backend import ScheduledBackend
 from inference.scheduler.budget import StepSizer
 from inference.scheduler.plan import Span
@@ -32,12 +35,16 @@ class StepError(Exception):
 class Engine(ScheduledBackend):
     """The EngineBackend that runs a model in this process."""
 
-    def __init__(self, model: ModelRunner, scheduler: Scheduler, tokenizer: Tokenizer, card: ModelCard) -> None:
+    def __init__(
+        self, model: ModelRunner, scheduler: Scheduler, tokenizer: Tokenizer, card: ModelCard, speculates: bool = True
+    ) -> None:
         super().__init__(scheduler, tokenizer, card)
         self.model = model
         self.overlap = model.device.type == "cuda"  # plan a step while the last one runs. A CPU has no core for that
+        self.speculates = speculates
+        self._guess_limit = speculation.ON_A_GPU if self.overlap else speculation.ON_A_CPU
         self._sizer = StepSizer(on_cpu=not self.overlap)
-        self._sampler = Sampler(self._factory.vocabulary)
+        self._sampler = Sampler(self._factory.vocabulary, getattr(model, "draw", draws.draw))
         self._pending: SampledStep | None = None
 
     def abort(self, key: str) -> None:
@@ -67,12 +74,16 @@ class Engine(ScheduledBackend):
     def _step(self) -> StepResult:
         """With `overlap`, it starts one step, and returns the tokens of the one before while that runs."""
         due = [self._pending] if self._pending else []
-        plan = self.scheduler.plan(self._sizer.limit(self.scheduler.step_tokens))
+        limit = self._sizer.limit(self.scheduler.step_tokens)
+        plan = self.scheduler.plan(limit)
+        if self.speculates:
+            plan = self.scheduler.with_guesses(plan, self._guess_limit, limit.tokens)
+        guessing = [span for span in plan if span.guess]
         if not plan and not due:
             self._wait_for_grammars()
         try:
             started = self._launch(plan, due[0].tokens if due else None) if plan else None
-            if started and (not self.overlap or any(each.params.needs_last_token for each in started.sequences)):
+            if started and (not self.overlap or guessing or any(s.params.needs_last_token for s in started.sequences)):
                 due.append(started)
             tokens = [token for step in due for token in step.wait()]
         except (KeyboardInterrupt, SystemExit):
@@ -82,6 +93,8 @@ class Engine(ScheduledBackend):
             raise StepError(error, plan, list(dict.fromkeys(keys))) from error
         self._pending = None if started in due else started
         result = self.scheduler.accept([sequence for step in due for sequence in step.sequences], tokens)
+        if started and guessing:
+            verify_guesses(guessing, started.logits, self.scheduler, self._sampler, result)
         self._sampler.keep_only(self.scheduler.running)
         return result
 

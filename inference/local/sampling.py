@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 import torch
@@ -29,8 +29,9 @@ NOT_FINITE = (
 class SampledStep:
     """The tokens that a step samples, one for each of `sequences`. The device may still be computing them."""
 
-    def __init__(self, sequences: list[Sequence], tokens: Tensor) -> None:
+    def __init__(self, sequences: list[Sequence], tokens: Tensor, logits: Tensor) -> None:
         self.sequences, self.tokens = sequences, tokens
+        self.logits = logits  # all of the step's. Those after the rows of `sequences` are as the model gave them
         self._download = Download(tokens)
 
     def wait(self) -> list[int]:
@@ -43,8 +44,8 @@ class SampledStep:
 
 
 class Sampler:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, vocabulary: Vocabulary, draw_on_gpu: Callable[..., Tensor] = draws.draw) -> None:
+        self._vocabulary, self._draw_on_gpu = vocabulary, draw_on_gpu
         self._adjustments = Adjustments()
 
     def keep_only(self, running: Collection[Sequence]) -> None:
@@ -55,17 +56,17 @@ class Sampler:
         """Samples for the plan, and gives the output processors any logprobs that their requests want.
 
         `logits` is float32, and is changed in place. It has a row for each span that samples, then one for each scored
-        prompt position. `drawn` has the previous step's tokens, if this plan was made before they reached the host.
-        Logprobs come from the model's own logits, before any penalty, bias, mask or temperature. Only they wait for
-        the device.
+        prompt position, and any for guesses. `drawn` has the previous step's tokens, if this plan was made before they
+        reached the host. Logprobs come from the model's own logits, before any penalty, bias, mask or temperature. Only
+        they wait for the device.
         """
         sequences = [span.sequence for span in plan if span.samples]
         rows = [row for row, sequence in enumerate(sequences) if sequence.params.top_logprobs is not None]
         scored = [(span.sequence, span.sequence.tokens[at + 1]) for span in plan for at in span.scored]
         if not rows and not scored:
-            return self._draw(logits[: len(sequences)], sequences, drawn)
+            return self._draw(logits, sequences, drawn)
         unchanged = logits.index_select(0, upload(np.array(rows, np.int64), logits.device))
-        step = self._draw(logits[: len(sequences)], sequences, drawn)
+        step = self._draw(logits, sequences, drawn)
         sampled = step.wait()
         for source, wanted in (
             (logits[len(sequences) :], scored),
@@ -77,13 +78,14 @@ class Sampler:
                 self._append_logprobs(source[start : start + len(some)].log_softmax(dim=1), some)
         return step
 
-    def _draw(self, logits: Tensor, sequences: list[Sequence], drawn: Tensor | None) -> SampledStep:
+    def _draw(self, all_logits: Tensor, sequences: list[Sequence], drawn: Tensor | None) -> SampledStep:
+        logits = all_logits[: len(sequences)]
         self._adjustments.apply(logits, sequences, drawn)
         settings = np.array([_settings(sequence, logits.shape[1]) for sequence in sequences], np.float32).reshape(-1, 4)
-        keys = np.array([_key(sequence) for sequence in sequences], np.int64)
+        keys = np.array([_key(each) if each.params.temperature else 0 for each in sequences], np.int64)
         if logits.is_cpu:
-            return SampledStep(sequences, torch.from_numpy(cpu_draws.draw(logits.numpy(), settings, keys)))
-        return SampledStep(sequences, draws.draw(logits, settings, keys))
+            return SampledStep(sequences, torch.from_numpy(cpu_draws.draw(logits.numpy(), settings, keys)), all_logits)
+        return SampledStep(sequences, self._draw_on_gpu(logits, settings, keys), all_logits)
 
     def _append_logprobs(self, logprobs: Tensor, scored: list[tuple[Sequence, int]]) -> None:
         """`scored` has a sequence and a token for each row."""

@@ -88,6 +88,4 @@ def require_agreement(found: Tensor, expected: Tensor, tolerance: float) -> None
 def _on_cuda(weights: Weights) -> ModelRunner:
     from inference.models.cuda import CudaModel  # Triton comes only with torch's CUDA builds
 
-    if weights.is_quantized:
-        raise ModelError("quantized weights run only on a CPU; pass --device cpu")
-    return CudaModel(weights.source)
+    return CudaModel(weights)

@@ -61,12 +61,12 @@ class BlockPool:
         sequence.computed = len(prefix) * BLOCK_SIZE
         return self.grow(sequence)
 
-    def grow(self, sequence: Sequence) -> bool:
-        """Gives a sequence blocks for all of its tokens, or changes nothing."""
-        needed = blocks_for(sequence.length) - len(sequence.blocks)
-        if needed > self.free:
-            return False
+    def grow(self, sequence: Sequence, guessed: int = 0) -> bool:
+        """Gives a sequence blocks for all of its tokens and this many more, or changes nothing."""
+        needed = blocks_for(sequence.length + guessed) - len(sequence.blocks)
         if needed > 0:
+            if needed > self.free:
+                return False
             sequence.blocks.extend(self._take() for _ in range(needed))
             self._held[sequence.owner].update(sequence.blocks[-needed:])
         return True

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, groupby
 from operator import attrgetter
+from typing import NamedTuple
 
 from inference.interface.fairness import Owner
 from inference.scheduler.blocks import BlockPool
@@ -14,8 +15,7 @@ from inference.scheduler.sequence import Sequence
 SCORED_PER_STEP = 256  # each prompt position with a logprob takes a row of logits
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
+class Span(NamedTuple):
     """The tokens of one sequence that a step computes."""
 
     sequence: Sequence
@@ -24,10 +24,11 @@ class Span:
     samples: bool  # it reaches the sequence's last token, so the step picks the next one
     scored: range = range(0)  # the prompt positions whose logits are wanted too, for logprobs
     work: float = 0
+    guess: tuple[int, ...] = ()  # tokens that may follow `end`. They are computed too, and each gets a row of logits
 
     @property
     def tokens(self) -> int:
-        return self.end - self.start
+        return self.end - self.start + len(self.guess)
 
 
 @dataclass(slots=True)

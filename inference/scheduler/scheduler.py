@@ -15,6 +15,7 @@ from inference.scheduler.blocks import BLOCK_SIZE, BlockPool
 from inference.scheduler.budget import StepLimit
 from inference.scheduler.plan import Planner, Span
 from inference.scheduler.sequence import Sequence
+from inference.scheduler.speculation import LEAST_GAIN, LONGEST_GUESS, GuessLimit
 
 REPLAYED_PER_STEP = 512  # stored pieces of resumed sequences, for all users together
 COOLDOWN_STEPS = 64  # a preempted sequence takes nobody's blocks for this long, or users would trade them to and fro
@@ -74,6 +75,36 @@ class Scheduler:
         if len(users) > 1:
             self._shared_until = self._step + LINGERING_STEPS
         return Planner(self.pool, limit, self._start_next).plan(list(users.values()), self._step <= self._shared_until)
+
+    def with_guesses(self, plan: list[Span], limit: GuessLimit, step_tokens: int) -> list[Span]:
+        """Adds guesses to a plan that has only decodes, if enough of them are likely to prove right."""
+        least_chance = limit.chance_needed(len(self.running))
+        if least_chance >= 1 or self.waiting or not plan or any(span.tokens > 1 or span.scored for span in plan):
+            return plan
+        most, guesses, gain = min(LONGEST_GUESS, min(limit.tokens, step_tokens) // len(plan) - 1), [], 0.0
+        for span in plan:
+            sequence = span.sequence
+            sequence.guesser.follow(sequence.tokens, sequence.prompt_length)
+            room = min(most, sequence.max_length - 1 - span.end) if span.samples else 0
+            guess, expected = sequence.guesser.guess(sequence.pending, room, least_chance)
+            guesses.append(tuple(guess))
+            gain += expected
+        if gain < LEAST_GAIN * len(plan):
+            return plan
+        return [
+            span._replace(guess=guess) if guess and self.pool.grow(span.sequence, len(guess)) else span
+            for span, guess in zip(plan, guesses, strict=True)
+        ]
+
+    def confirm(self, sequence: Sequence, guessed: int) -> Span | None:
+        """If the sequence's newest token is the guessed one, returns the span that has been computed for it."""
+        if not sequence.blocks or sequence.error or sequence.tokens[-1] != guessed:
+            return None
+        self._prepare(sequence, 0)
+        if not sequence.is_ready:
+            return None
+        self.pool.cache(sequence, sequence.computed, sequence.length)
+        return Span(sequence, sequence.computed, sequence.length, True)
 
     def record(self, plan: list[Span]) -> None:
         """Notes that the step has started. The next one can be planned before this one's tokens are accepted."""

@@ -2,6 +2,7 @@ import math
 from functools import cached_property
 
 from inference.interface.errors import SequenceError
+from inference.scheduler.speculation import Guesser
 from inference.text.processor import OutputProcessor
 
 
@@ -35,6 +36,10 @@ class Sequence:
     @cached_property
     def tokens(self) -> list[int]:
         return self.processor.prompt + [piece for piece in self.processor.choice.pieces if isinstance(piece, int)]
+
+    @cached_property
+    def guesser(self) -> Guesser:
+        return Guesser(self.params.prediction)
 
     @property
     def length(self) -> int:

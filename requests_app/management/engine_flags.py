@@ -46,6 +46,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "device": {"default": "auto", "help": "auto, cpu, cuda or cuda:N"},
     "dtype": {"choices": DTYPES, "default": "auto"},
     "quantize": {"choices": QUANTIZATIONS, "help": "quantize a 16-bit checkpoint as it loads"},
+    "speculate": {"choices": ("auto", "off"), "default": "auto", "help": "guess tokens, and verify several in a step"},
     "max_model_len": {"type": _count, "metavar": "N", "help": "most tokens in a prompt and its output together"},
     "max_sequences": {"type": _count, "metavar": "N", "help": "most outputs generated at once"},
     "kv_cache_tokens": {"type": _count, "metavar": "N", "help": "size of the KV cache"},
@@ -69,7 +70,7 @@ def engine_options(options: dict[str, Any]) -> EngineOptions:
     if path := options["chat_template"]:
         chosen["chat_template"] = _read_template(path)
     if options["upstream"]:
-        for name in ("device", "dtype", "quantize", "kv_cache_tokens"):
+        for name in ("device", "dtype", "quantize", "speculate", "kv_cache_tokens"):
             if options[name] != FLAGS[name].get("default"):
                 raise ModelError(f"{_flag(name)} has no meaning with --upstream. Set it on the upstream.")
     engine = EngineOptions(

@@ -6,9 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from inference.kernels.attention import LayerCache
-from inference.kernels.transfers import Batch
+from inference.kernels.cuda.inputs import Inputs
 
 GATE_COLUMNS = 1024  # for one program
+ROTATED_HEADS = 16  # likewise
 
 
 def add_and_norm(residual: Tensor, update: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -54,15 +55,15 @@ def _gate(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.c
 
 
 def rotate_and_store(
-    qkv: Tensor, head_norms: Tensor | None, eps: float, angles: Tensor | None, cache: LayerCache, batch: Batch
+    qkv: Tensor, head_norms: Tensor | None, eps: float, angles: Tensor | None, cache: LayerCache, inputs: Inputs
 ) -> Tensor:
     """Applies the per-head norms and RoPE, and caches the keys and values. Returns queries: [tokens, heads, size]."""
     key_heads, capacity, size = cache.keys.shape
     heads = qkv.shape[1] // size - 2 * key_heads
     queries = qkv.new_empty(len(qkv), heads, size)
-    tensors = qkv, head_norms, angles, batch.positions, batch.slots, queries, cache.keys, cache.values
-    shape = heads, key_heads, size // 2, triton.next_power_of_2(size // 2)
-    _rotate_and_store[len(qkv), heads + key_heads](*tensors, capacity, eps, *shape, num_warps=1)
+    tensors = qkv, head_norms, angles, inputs.positions, inputs.slots, queries, cache.keys, cache.values
+    shape = heads, key_heads, size // 2, triton.next_power_of_2(size // 2), ROTATED_HEADS
+    _rotate_and_store[len(qkv), triton.cdiv(heads + 2 * key_heads, ROTATED_HEADS)](*tensors, capacity, eps, *shape)
     return queries
 
 
@@ -82,26 +83,29 @@ def _rotate_and_store(
     KEY_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     PADDED: tl.constexpr,
+    AT_ONCE: tl.constexpr,
 ) -> None:
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
-    at = tl.arange(0, PADDED)
-    inside = at < HALF
+    token, at = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[None, :]
+    head = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]  # the queries', the keys', then the values'
+    inside, is_rotated = (at < HALF) & (head < HEADS + 2 * KEY_HEADS), head < HEADS + KEY_HEADS
     source = qkv + (token * (HEADS + 2 * KEY_HEADS) + head) * 2 * HALF + at
-    low, high = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    low, high = tl.load(source, inside, 0.0), tl.load(source + HALF, inside, 0.0)
+    cached = (((head - HEADS) % KEY_HEADS).to(tl.int64) * capacity + tl.load(slots + token)) * 2 * HALF + at
+    _store_halves(values + cached, low, high, inside & ~is_rotated, HALF)
+    low, high, inside = low.to(tl.float32), high.to(tl.float32), inside & is_rotated
     if head_norms is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high) / (2 * HALF) + eps)
+        scale = tl.rsqrt(tl.sum(low * low + high * high, axis=1, keep_dims=True) / (2 * HALF) + eps)
         weight = head_norms + head * 2 * HALF + at
         low, high = low * scale * tl.load(weight, inside, 0.0), high * scale * tl.load(weight + HALF, inside, 0.0)
     if angles is not None:
         rope = angles + tl.load(positions + token) * 2 * HALF + at
-        cosine, sine = tl.load(rope, inside, 0.0), tl.load(rope + HALF, inside, 0.0)
+        cosine, sine = tl.load(rope, at < HALF, 0.0), tl.load(rope + HALF, at < HALF, 0.0)
         low, high = low * cosine - high * sine, high * cosine + low * sine
-    if head < HEADS:
-        target = queries + (token * HEADS + head) * 2 * HALF + at
-    else:
-        cached = ((head - HEADS) * capacity + tl.load(slots + token)) * 2 * HALF + at
-        target = keys + cached
-        for half in tl.static_range(2):
-            tl.store(values + cached + half * HALF, tl.load(source + (2 * KEY_HEADS + half) * HALF, inside), inside)
-    tl.store(target, low, inside)
-    tl.store(target + HALF, high, inside)
+    _store_halves(queries + (token * HEADS + head) * 2 * HALF + at, low, high, inside & (head < HEADS), HALF)
+    _store_halves(keys + cached, low, high, inside & (head >= HEADS), HALF)
+
+
+@triton.jit
+def _store_halves(target: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> None:
+    tl.store(target, low, mask)
+    tl.store(target + HALF, high, mask)

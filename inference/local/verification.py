@@ -1,0 +1,69 @@
+"""Samples on from the logits of guessed tokens, for as long as the guesses prove right.
+
+Each round samples and accepts one token for each sequence, just as a step does. So penalties, grammars, stop strings
+and logprobs never see a wrong guess, and nothing has to be rolled back.
+"""
+
+import logging
+from itertools import accumulate, count, takewhile
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inference.interface.output import StepResult
+from inference.kernels.transfers import upload
+from inference.local.sampling import Sampler
+from inference.scheduler.plan import Span
+from inference.scheduler.scheduler import Scheduler
+
+log = logging.getLogger(__name__)
+
+
+def verify_guesses(
+    spans: list[Span], logits: Tensor, scheduler: Scheduler, sampler: Sampler, result: StepResult
+) -> None:
+    """Adds to the step's `result`, which has each span's first token. `logits` ends with the rows of the guesses."""
+    lengths = [len(span.guess) for span in spans]
+    going = list(zip(spans, accumulate(lengths, initial=len(logits) - sum(lengths)), strict=False))
+    for depth in count():
+        confirmed = [
+            (span, row, next_span)
+            for span, row in going
+            if depth < len(span.guess) and (next_span := scheduler.confirm(span.sequence, span.guess[depth]))
+        ]
+        going, plan = [each[:2] for each in confirmed], [each[2] for each in confirmed]
+        if not plan or not (tokens := _sample(logits, [row + depth for _, row in going], plan, sampler)):
+            break
+        scheduler.record(plan)
+        outputs, failures = scheduler.accept([span.sequence for span in plan], tokens)
+        result.outputs.extend(outputs)
+        result.failures.extend(failures)
+    _count_guesses(spans, result)
+
+
+def _sample(logits: Tensor, rows: list[int], plan: list[Span], sampler: Sampler) -> list[int]:
+    """Returns nothing if sampling fails. The next step then samples these tokens, and finds the request at fault."""
+    try:
+        if len(rows) == 1:
+            return sampler.sample(logits[rows[0] : rows[0] + 1], plan).wait()
+        return sampler.sample(torch.index_select(logits, 0, upload(np.array(rows), logits.device)), plan).wait()
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException:  # a panic in a Rust library is not an Exception
+        log.exception("Verifying guesses failed")
+        for span in plan:
+            span.sequence.forget_logprobs(span.scored)
+        return []
+
+
+def _count_guesses(spans: list[Span], result: StepResult) -> None:
+    last_outputs = {(output.key, output.index): output for output in result.outputs}
+    for span in spans:
+        sequence = span.sequence
+        if len(sequence.tokens) > span.end and (
+            output := last_outputs.get((sequence.key, sequence.processor.choice.index))
+        ):
+            pairs = zip(sequence.tokens[span.end :], span.guess, strict=False)
+            output.accepted_guesses = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+            output.rejected_guesses = len(span.guess) - output.accepted_guesses
