@@ -2,8 +2,13 @@
 
 A notice only saves time. Any of them may be lost, so the receivers also poll the database.
 
-To engines:      {"type": "queued"}, {"type": "ended", "ids": […]}
-To subscribers:  {"type": "progress", "runs": [[id, index, first, texts, marks, finish_reason], …], "ended": […]}
+To ENGINES:          {"type": "queued"}, {"type": "ended", "ids": […]}
+To WATCHES:          {"type": "watch", "web": pk, "ids": […]}
+To one web process:  {"type": "progress", "runs": […], "completed": […], "ended": […]}
+To SUBSCRIBERS:      {"type": "progress", "runs": [], "ended": […]}
+
+A run is [id, index, first, texts, marks, finish_reason]. An item of `completed` is [id, prompt_tokens, cached_tokens,
+completion_tokens, reasoning_tokens, finished_at]. The requests in `ended` must be read from the database.
 """
 
 import asyncio
@@ -18,8 +23,11 @@ from channels.layers import get_channel_layer
 from django.db import transaction
 
 ENGINES = "engines"
-SUBSCRIBERS = "followers"  # Processes of earlier releases use this group name, so it must not change.
+WATCHES = "watches"  # Engines listen here too. One of an earlier release would take a watch in ENGINES for an abort.
+# Every web process listens here, for aborts and failures. Engines of earlier releases send all of their output here.
+SUBSCRIBERS = "followers"
 POLL_SECONDS = 0.5  # how often a web process reads the database, in case a notice was lost
+WATCH_SECONDS = 2  # how often a web process renews its watches
 RELISTEN_SECONDS = 10
 NOTICE_BYTES = 128 * 1024  # as JSON
 MAX_PARTS = 8  # of one notice; by default, Linux queues ten for a socket
@@ -29,16 +37,22 @@ _sending = threading.Lock()
 _loop = asyncio.new_event_loop()  # All sends share it, because making an event loop costs more than a send.
 
 
+def group_of(web: int) -> str:
+    """The group whose only member is the web process with this primary key."""
+    return f"web-{web}"
+
+
 def send_on_commit(group: str, notice: dict[str, Any]) -> None:
-    transaction.on_commit(partial(_send, group, notice))
+    transaction.on_commit(partial(send, group, notice))
 
 
-async def listen(group: str) -> AsyncIterator[dict[str, Any]]:
+async def listen(*groups: str) -> AsyncIterator[dict[str, Any]]:
     layer = get_channel_layer()
     while True:
         try:
             channel = await layer.new_channel()
-            await layer.group_add(group, channel)
+            for group in groups:
+                await layer.group_add(group, channel)
             break
         except OSError as error:  # as on a full disk
             log.warning("Cannot listen for notices, and polls meanwhile: %s", error)
@@ -47,7 +61,8 @@ async def listen(group: str) -> AsyncIterator[dict[str, Any]]:
         while True:
             yield await layer.receive(channel)
     finally:
-        await layer.group_discard(group, channel)
+        for group in groups:
+            await layer.group_discard(group, channel)
 
 
 def split(notice: dict[str, Any]) -> list[dict[str, Any]]:
@@ -70,7 +85,8 @@ def split(notice: dict[str, Any]) -> list[dict[str, Any]]:
     return parts
 
 
-def _send(group: str, notice: dict[str, Any]) -> None:
+def send(group: str, notice: dict[str, Any]) -> None:
+    """Do not call it on an event loop."""
     try:
         with _sending:
             for part in split(notice):

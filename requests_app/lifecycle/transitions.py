@@ -22,6 +22,7 @@ from requests_app.core.errors import ApiError
 from requests_app.core.inserts import insert_all
 from requests_app.core.redaction import without_quotes
 from requests_app.lifecycle import gate, outputs, queue
+from requests_app.lifecycle.announcing import Watchers, announce
 from requests_app.lifecycle.changes import AbortCause, Claim, EndedRequest, Lease, PreparedRequest, Progress
 from requests_app.models import Body, Choice, Event, Pause, Process, Request
 from requests_app.models.requests import RequestQuerySet
@@ -140,9 +141,9 @@ def claim(engine: Process, capacity: Capacity, among: RequestQuerySet | None = N
 
 
 @transaction.atomic(savepoint=False)
-def append(engine: Process, batch: Sequence[Progress]) -> list[Progress]:
+def append(engine: Process, batch: Sequence[Progress], watchers: Watchers | None = None) -> list[Progress]:
     """Stores new output. Returns the progress that was refused, because its attempt is over. Safe to repeat."""
-    stored = _lock_attempts(engine, [progress.claim.request.pk for progress in batch])
+    stored, lease_holders = _lock_attempts(engine, [progress.claim.request.pk for progress in batch])
     refused, new, started = [], [], []
     for progress in batch:
         count = stored.get((progress.claim.request.pk, progress.claim.request.attempts))
@@ -165,23 +166,16 @@ def append(engine: Process, batch: Sequence[Progress]) -> list[Progress]:
             for p in new
         ],
     )
+    completed = [progress.claim.request.pk for progress in new if progress.complete]
+    now = database.now() if started or completed else None
     if started:
-        Request.objects.filter(pk__in=started).update(first_token_at=database.now())
+        Request.objects.filter(pk__in=started).update(first_token_at=now)
     if cleared := [progress.claim.request.pk for progress in new if progress.clears_failures]:
         Request.objects.filter(pk__in=cleared).update(losses=0)
-    if completed := [progress.claim.request for progress in new if progress.complete]:
-        now = database.now()
-        Request.objects.filter(pk__in=[r.pk for r in completed]).update(status=Status.COMPLETED, finished_at=now)
-        _add_events([request.pk for request in completed], Status.COMPLETED, now)
-
-    runs = [
-        [p.claim.request.public_id, o.index, o.position, o.texts, o.marks if any(o.marks) else None, o.finish_reason]
-        for p in new
-        if not p.is_large
-        for o in p.outputs
-    ]
-    ended = [p.claim.request.public_id for p in new if p.complete or p.is_large]  # subscribers read these at once
-    notices.send_on_commit(notices.SUBSCRIBERS, {"type": "progress", "runs": runs, "ended": ended})
+    if completed and now:
+        Request.objects.filter(pk__in=completed).update(status=Status.COMPLETED, finished_at=now)
+        _add_events(completed, Status.COMPLETED, now)
+    announce(new, lease_holders, watchers, now)
     return refused
 
 
@@ -290,16 +284,20 @@ def _locked(requests: RequestQuerySet) -> RequestQuerySet:
     return requests.select_related(None).select_for_update(no_key=True, of=("self",)).order_by(database.unindexed("pk"))
 
 
-def _lock_attempts(engine: Process, pks: list[int]) -> dict[tuple[int, int], int]:
-    """Locks those that run on the engine, and returns their pieces by primary key and attempt. Raw SQL for speed."""
+def _lock_attempts(engine: Process, pks: list[int]) -> tuple[dict[tuple[int, int], int], dict[int, int | None]]:
+    """Locks those that run on the engine. Raw SQL for speed.
+
+    Returns their pieces by primary key and attempt, and the web process that has each one's lease by primary key.
+    """
     with connection.cursor() as cursor:
         cursor.execute(
-            f"SELECT id, attempts, pieces FROM {Request._meta.db_table}"
+            f"SELECT id, attempts, pieces, web_id FROM {Request._meta.db_table}"
             f" WHERE id IN ({database.placeholders(pks)}) AND engine_id = %s AND status = %s ORDER BY id"
             + (" FOR NO KEY UPDATE" if database.is_postgresql() else ""),
             [*pks, engine.pk, Status.RUNNING.value],
         )
-        return {(pk, attempt): count for pk, attempt, count in cursor.fetchall()}
+        rows = cursor.fetchall()
+    return {(pk, attempt): count for pk, attempt, count, _ in rows}, {pk: web for pk, _, _, web in rows}
 
 
 def _add_events(

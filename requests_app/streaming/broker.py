@@ -28,14 +28,20 @@ class StreamBroker:
     """Feeds all of a process's subscriptions from notices. It polls the database too, as any notice may be lost.
 
     A poll only finds which subscriptions are behind. The reader of each request's user then reads what they lack.
+
+    An engine notifies the process that has a request's lease. If a poll finds that a request has no lease, or that
+    another process has it, this one watches the request: it asks the engines, again and again, for its notices too.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, web: int) -> None:
+        self._web = web  # this process's primary key
         # Each request's subscriptions in order, with the reader of any that has been behind.
         self._subscriptions: dict[str, dict[Subscription, CatchUpReader | None]] = {}
         self._waiting: OrderedDict[str, None] = OrderedDict()  # the ids of the requests that have no output yet
         self._started: set[str] = set()  # the ids of the rest
         self._due: set[str] = set()  # the ids to poll at once
+        self._notified: set[str] = set()  # the ids that a notice has brought up to date since the last poll
+        self._watched: set[str] = set()
         self._readers: dict[int, CatchUpReader] = {}  # by user
         self._wake = asyncio.Event()
 
@@ -55,6 +61,7 @@ class StreamBroker:
             self._subscriptions.pop(subscription.public_id, None)
             self._waiting.pop(subscription.public_id, None)
             self._started.discard(subscription.public_id)
+            self._watched.discard(subscription.public_id)
 
     def catch_up(self, public_id: str) -> None:
         """Read the request from the database now, and not at the next poll."""
@@ -63,11 +70,11 @@ class StreamBroker:
             self._wake.set()
 
     async def listen(self) -> None:
-        async for notice in notices.listen(notices.SUBSCRIBERS):
+        async for notice in notices.listen(notices.group_of(self._web), notices.SUBSCRIBERS):
             self._handle(notice)
 
     async def poll(self) -> None:
-        next_poll = 0.0
+        next_poll = next_renewal = 0.0
         async with asyncio.TaskGroup() as self._reads:
             while True:
                 with suppress(TimeoutError):
@@ -76,8 +83,12 @@ class StreamBroker:
                 self._wake.clear()
                 ids, self._due = self._due, set()
                 if time.monotonic() >= next_poll:
-                    ids.update(self._started, self._next_waiting())
+                    ids.update(self._started - self._notified, self._next_waiting())
+                    self._notified.clear()
                     next_poll = time.monotonic() + notices.POLL_SECONDS
+                if time.monotonic() >= next_renewal:
+                    await self._watch(list(self._watched))
+                    next_renewal = time.monotonic() + notices.WATCH_SECONDS
                 with suppress(DatabaseError):  # the heartbeat reports an outage
                     for some in database.in_batches([each for each in ids if self._may_be_behind(each)]):
                         await self._find_behind(some)
@@ -87,9 +98,15 @@ class StreamBroker:
             if subscriptions := self._subscriptions.get(public_id):
                 self._mark_started(public_id)
                 pieces, notified = list(zip_longest(texts, marks or ())), islice(subscriptions, NOTIFIED_PER_REQUEST)
-                if sum(each.apply_notice(index, first, pieces, finish_reason) for each in notified) < len(
-                    subscriptions
-                ):
+                applied = sum([each.apply_notice(index, first, pieces, finish_reason) for each in notified])
+                if applied < len(subscriptions):
+                    self.catch_up(public_id)
+                else:
+                    self._notified.add(public_id)
+        for public_id, *counts, finished_at in notice.get("completed", ()):  # earlier releases list these as `ended`
+            if subscriptions := self._subscriptions.get(public_id):
+                notified = islice(subscriptions, NOTIFIED_PER_REQUEST)
+                if sum(each.apply_completion(counts, finished_at) for each in notified) < len(subscriptions):
                     self.catch_up(public_id)
         for public_id in notice["ended"]:
             self.catch_up(public_id)
@@ -111,14 +128,28 @@ class StreamBroker:
         return any(not (each.has_ended or (reader and reader.is_behind(each))) for each, reader in subscriptions)
 
     async def _find_behind(self, ids: Sequence[str]) -> None:
-        heads = Request.objects.filter(public_id__in=ids).values_list("public_id", "user", "finished_at", "pieces")
-        for public_id, user, finished_at, pieces in await threads.streaming.run(tuple, heads):
+        requests, unwatched = Request.objects.filter(public_id__in=ids), []
+        heads = requests.values_list("public_id", "user", "web", "finished_at", "pieces")
+        for public_id, user, web, finished_at, pieces in await threads.streaming.run(tuple, heads):
             if finished_at or pieces:
                 self._mark_started(public_id)
             subscriptions = self._subscriptions.get(public_id, {})
+            if finished_at:
+                self._watched.discard(public_id)
+            elif subscriptions and web != self._web and public_id not in self._watched:
+                unwatched.append(public_id)
             for each in subscriptions:
                 if not each.has_ended and (finished_at or (each.wants_output and pieces > each.piece_count)):
                     if user not in self._readers:
                         self._readers[user] = CatchUpReader(user, self._reads.create_task)
                     subscriptions[each] = self._readers[user]
                     self._readers[user].add(each)
+        self._watched.update(unwatched)
+        await self._watch(unwatched)
+        for public_id in unwatched:  # No notice comes of what was committed between the read and the watch.
+            self.catch_up(public_id)
+
+    async def _watch(self, ids: list[str]) -> None:
+        if ids:
+            notice = {"type": "watch", "web": self._web, "ids": ids}
+            await threads.streaming.run_unchecked(notices.send, notices.WATCHES, notice)

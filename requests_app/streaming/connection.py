@@ -119,6 +119,8 @@ class ClientConnection:
             for unused in early.values():
                 self.release(unused)
         self._subscriptions[subscription] = lease
+        if not lease:  # no engine knows yet that this process serves it
+            self._broker.catch_up(public_id)
         return request, subscription
 
     def attach(self, public_id: str, offsets: list[int]) -> Subscription:

@@ -39,7 +39,6 @@ class WebRuntime:
     def __init__(self, prepare: Callable[[], None] = lambda: None) -> None:
         """`prepare` is whatever else must succeed before the process can serve."""
         self._prepare = prepare
-        self.broker = StreamBroker()
         self.watcher = CredentialWatcher()
         self.has_started = False
         self.write_error: Exception | None = None  # why the last heartbeat or start failed, if it did
@@ -53,6 +52,7 @@ class WebRuntime:
             self.write_error = error
             database.outage.begin(error)
         else:
+            self.broker = StreamBroker(self._heartbeat.row.pk)
             self.clients = Clients(self.broker, self._heartbeat.row)
             self.has_started, self.write_error = True, None
             database.outage.end()

@@ -105,6 +105,15 @@ def final_state(request: Request, finish_reasons: list[str | None]) -> FinalStat
     )
 
 
+def completed_state(finish_reasons: list[str | None], counts: Sequence[int], finished_at: str) -> FinalState:
+    """The final state of a request that a notice lists as completed."""
+    prompt, cached, completion, reasoning = counts
+    ended = datetime.fromisoformat(finished_at)
+    return FinalState(
+        Request.Status.COMPLETED.value, finish_reasons, prompt, cached, completion, None, None, reasoning, ended
+    )
+
+
 def _abort_error(request: Request) -> dict[str, Any] | None:
     """An abort is an error for the client, unless the request's owner asked for it."""
     if request.abort_reason is None or request.aborter_id == request.user_id:

@@ -1,12 +1,13 @@
 """One client's view of one request. It holds little, however far behind its client is."""
 
 import asyncio
+import sys
 from array import array
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 
 from requests_app.lifecycle.outputs import Piece, is_visible
-from requests_app.streaming.snapshots import FinalState, Snapshot
+from requests_app.streaming.snapshots import FinalState, Snapshot, completed_state
 
 PIECES_AT_ONCE = 256  # in one list of updates, which is encoded on the event loop
 PIECES_KEPT = 32  # from notices, for a client that is not waiting for any. The rest stay in the database
@@ -39,7 +40,7 @@ class Subscription:
         self.is_waiting = False  # its client has been sent everything, and asks for more
         self.on_waiting: Callable[[Subscription], None] | None = None
         self._final: FinalState | None = None
-        self._finished = bytearray(len(offsets))
+        self._finish_reasons: list[str | None] = [None] * len(offsets)
         self._undelivered: dict[int, ChoiceUpdate] = {}
         self._undelivered_pieces = 0
         self._changed = asyncio.Event()
@@ -77,13 +78,19 @@ class Subscription:
             self._add(index, pieces, finish_reason)
         return first + len(pieces) <= self.offsets[index]
 
+    def apply_completion(self, counts: Sequence[int], finished_at: str) -> bool:
+        """Returns False if the database must be read, as some choice has not been seen to finish."""
+        if not all(self._finish_reasons):
+            return False
+        self._end(completed_state(self._finish_reasons, counts, finished_at))
+        return True
+
     def apply_snapshot(self, snapshot: Snapshot) -> None:
         for index, choice in snapshot.choices.items() if self.wants_output else ():
             # Notices may have delivered some of these pieces while the snapshot was being read.
             self._add(index, choice.pieces[self.offsets[index] - choice.first :], choice.finish_reason)
         if snapshot.final:
-            self._final, self.has_ended = snapshot.final, True
-            self._changed.set()
+            self._end(snapshot.final)
 
     @property
     def has_updates(self) -> bool:
@@ -102,13 +109,17 @@ class Subscription:
         finally:
             self.is_waiting = False
 
+    def _end(self, final: FinalState) -> None:
+        self._final, self.has_ended = final, True
+        self._changed.set()
+
     def _add(self, index: int, pieces: list[Piece], finish_reason: str | None) -> None:
-        if self._finished[index] or not (pieces or finish_reason):
+        if self._finish_reasons[index] or not (pieces or finish_reason):
             return
         self.offsets[index] += len(pieces)
         self.piece_count += len(pieces)
         self._undelivered_pieces += len(pieces)
-        self._finished[index] = bool(finish_reason)
+        self._finish_reasons[index] = finish_reason and sys.intern(finish_reason)  # thousands of choices share it
         update = self._undelivered.setdefault(index, ChoiceUpdate(index, [], 0, None))
         update.pieces += pieces
         update.offset, update.finish_reason = self.offsets[index], finish_reason

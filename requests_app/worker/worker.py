@@ -18,6 +18,7 @@ from requests_app.core import database, json_text, notices
 from requests_app.core.errors import ApiError
 from requests_app.core.supervision import Shutdown
 from requests_app.lifecycle import bodies, queue, transitions
+from requests_app.lifecycle.announcing import Watchers
 from requests_app.lifecycle.changes import Claim, Progress
 from requests_app.lifecycle.chunks import chunk_data
 from requests_app.lifecycle.heartbeat import BEAT_SECONDS, Heartbeat
@@ -46,6 +47,7 @@ class Worker:
         self._failures: dict[str, EngineFailure] = {}
         self._unwritten: list[Progress] = []  # kept until a commit has succeeded
         self._ended_ids: deque[str] = deque()
+        self._watchers = Watchers()
         self._maybe_queued = True
         self._refused: dict[int | None, float] = {}  # the users whom the engine refused at the last look at the queue
         self._flush_at: float | None = None
@@ -63,10 +65,13 @@ class Worker:
         self._mailbox.worker_wake.set()
 
     async def listen(self) -> None:
-        async for notice in notices.listen(notices.ENGINES):
+        async for notice in notices.listen(notices.ENGINES, notices.WATCHES):
             self.on_notice(notice)
 
     def on_notice(self, notice: dict[str, Any]) -> None:
+        if notice["type"] == "watch":
+            self._watchers.add(notice["web"], notice["ids"])
+            return
         if notice["type"] == "queued":
             self._maybe_queued = True
         else:
@@ -158,7 +163,7 @@ class Worker:
             del self._unwritten[0]
 
     def _commit(self, batch: list[Progress]) -> None:
-        refused = transitions.append(self.row, batch)
+        refused = transitions.append(self.row, batch, self._watchers)
         for progress in batch:
             key = progress.claim.key
             if progress not in refused:

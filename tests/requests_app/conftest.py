@@ -1,4 +1,5 @@
 import itertools
+from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
@@ -104,7 +105,12 @@ def world(transactional_db):
 @pytest.fixture
 def sent_notices(monkeypatch):
     """The notices sent, which nobody receives."""
-    sent = SimpleNamespace(engines=[], subscribers=[])
-    groups = {notices.ENGINES: sent.engines, notices.SUBSCRIBERS: sent.subscribers}
-    monkeypatch.setattr(notices, "_send", lambda group, notice: groups[group].append(notice))
+    sent = SimpleNamespace(engines=[], subscribers=[], by_group=defaultdict(list))
+
+    def send(group, notice):
+        sent.by_group[group].append(notice)
+        if group != notices.WATCHES:
+            (sent.engines if group == notices.ENGINES else sent.subscribers).append(notice)
+
+    monkeypatch.setattr(notices, "send", send)
     return sent

@@ -30,7 +30,7 @@ def long_id(world, monkeypatch):
 
 def with_broker(scenario):
     async def run():
-        broker = StreamBroker()
+        broker = StreamBroker(web=0)
         polling = asyncio.create_task(broker.poll())
         await scenario(broker)
         polling.cancel()
