@@ -5,7 +5,7 @@ import json
 import random
 import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import aiohttp
@@ -15,6 +15,7 @@ from benchmarks.capacity.gauges import Gauges
 
 ENDLESS = {"max_tokens": -1, "ignore_eos": True}
 CROWD = 16
+STEADY_SECONDS = 11  # a process does all of its housekeeping only once it has run for the expiry time
 
 
 @dataclass
@@ -23,6 +24,7 @@ class Bench:
     http: aiohttp.ClientSession
     url: str
     gauges: Gauges
+    other_urls: list[str] = field(default_factory=list)  # of web processes that the gauges do not read
 
     async def streams(self, count: int) -> None:
         """Hold this many open streams, then abort them all."""
@@ -102,6 +104,40 @@ class Bench:
         rate = streams * length / (time.perf_counter() - started)
         await asyncio.sleep(8)  # merging the chunks is part of the cost
         self._report("tokens", streams=streams, per_second=rate, cpu_us_each=self._cost(before, streams * length / 1e6))
+
+    async def bystander(self, streams: int, length: int, seconds: float) -> None:
+        """The web process's share of a core while nothing runs, and while the other ones serve all the streams."""
+        others, finished = [replace(self, url=url) for url in self.other_urls], 0
+
+        async def call(number: int) -> None:
+            nonlocal finished
+            body = {"prompt": _prompt(1), "max_tokens": length, "ignore_eos": True}
+            await _last_event(await others[number % len(others)]._open(body))
+            finished += 1
+
+        async def percent_of_a_core() -> float:
+            before, started = self.gauges.cpu_seconds()["web"], time.perf_counter()
+            await asyncio.sleep(seconds)
+            return 100 * (self.gauges.cpu_seconds()["web"] - before) / (time.perf_counter() - started)
+
+        await asyncio.sleep(STEADY_SECONDS)
+        idle = await percent_of_a_core()
+        load = asyncio.create_task(run_concurrently(streams, 10**6, call))
+
+        async def has_warmed_up() -> bool:
+            return finished >= streams or load.done()
+
+        _require(await eventually(has_warmed_up, 120), "the other web processes finished too few streams")
+        before = await self._tokens_made()
+        beside = await percent_of_a_core()
+        rate = (await self._tokens_made() - before) / seconds
+        if load.done():
+            load.result()
+        load.cancel()
+        self._report("bystander", streams=streams, per_second=rate, idle_percent=idle, beside_percent=beside)
+
+    async def _tokens_made(self) -> int:
+        return (await ask(self.http, f"{self.other_urls[0]}/api/usage/"))["results"][0]["completion_tokens"]
 
     async def _open(self, body: dict[str, Any], stream: bool = True) -> aiohttp.ClientResponse:
         body = body | {"stream": stream, "temperature": 0}
