@@ -115,6 +115,7 @@ class Connection(tcp.Server):
         self._holds: set[str] = set()  # the reasons not to read
         self._has_turn = False
         self._is_wanted = False  # whether Twisted would read
+        self._is_writing = False  # whether a write is scheduled, or waits for the socket to take more
         self._has_sent = asyncio.Event()
         self._sent_at = time.monotonic()
         connections.make_space()
@@ -196,7 +197,9 @@ class Connection(tcp.Server):
 
     @property
     def is_full(self) -> bool:
-        unsent, share = self.unsent_bytes, SHARED_UNSENT_BYTES // (len(self._connections.congested) or 1)
+        if not (unsent := self.unsent_bytes):
+            return False
+        share = SHARED_UNSENT_BYTES // (len(self._connections.congested) or 1)
         return unsent > settings.REINS_MAX_UNSENT_BYTES or unsent > max(share, CONGESTED_BYTES)
 
     async def wait_until_writable(self) -> None:
@@ -211,10 +214,23 @@ class Connection(tcp.Server):
             congested[self] = None
             if len(congested) > MAX_CONGESTED:
                 next(iter(congested)).drop(f"was the furthest behind of {MAX_CONGESTED} slow readers")
-        super().startWriting()
+        if not self._is_writing:
+            self._is_writing = True
+            asyncio.get_running_loop().call_soon(self._write_now)
+
+    def stopWriting(self) -> None:
+        self._is_writing = False
+        super().stopWriting()
+
+    def _write_now(self) -> None:
+        """A socket nearly always has room. Twisted would ask the selector first, which costs more than the write."""
+        if self._is_writing and self.is_open:
+            self.reactor._readOrWrite(self, False)
+        if self._is_writing and self.is_open:
+            super().startWriting()
 
     def doWrite(self) -> Any:
-        """It is called only when the socket can take more, so a call means that the client is reading."""
+        """It is called only when all earlier data is sent or the socket can take more, so the client is reading."""
         result = super().doWrite()
         self._sent_at = time.monotonic()
         if self.unsent_bytes <= CONGESTED_BYTES:

@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from corsheaders import middleware
 from django.core.exceptions import RequestDataTooBig
-from django.core.handlers.asgi import ASGIHandler
+from django.core.handlers.asgi import ASGIHandler, get_script_prefix
 from django.core.handlers.exception import convert_exception_to_response
 from django.db import close_old_connections
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
@@ -45,10 +45,19 @@ class QuickHandler(Handler):
     """Runs only the CORS and security middleware, on the event loop. A call with a key needs no session or CSRF check.
 
     Django's own handler would give each call a thread for its whole life, and switch to it twice for each middleware.
+    It would also switch threads to send `request_started` and `request_finished`, whose receivers look after that
+    thread's database connection. These calls use the database only on pools, so this sends neither signal.
     """
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        await self.handle(scope, receive, send)
+        body = await self.read_body(receive)
+        set_script_prefix(get_script_prefix(scope))
+        request, response = self.create_request(scope, body)
+        listening = asyncio.create_task(_cancel_at_disconnect(receive, asyncio.current_task()))
+        try:
+            await self.send_response(response or await self.run_get_response(request), send)
+        finally:
+            listening.cancel()
 
     def load_middleware(self, is_async: bool = False) -> None:
         self._view_middleware: list[Any] = []
@@ -114,6 +123,11 @@ class CorsMiddleware(middleware.CorsMiddleware):
             response["Access-Control-Allow-Headers"] = requested
             patch_vary_headers(response, ["Access-Control-Request-Headers"])
         return response
+
+
+async def _cancel_at_disconnect(receive: Any, task: Any) -> None:
+    await receive()  # after the body, the only message is the disconnect
+    task.cancel()
 
 
 async def _within_budget(request: Any, response: HttpResponse) -> HttpResponseBase:

@@ -65,6 +65,13 @@ class Request(WebRequest):
             message = message or HTTPStatus(code).phrase.encode()
         super().setResponseCode(code, message)
 
+    def handle_reply(self, message: dict[str, Any]) -> None:
+        """A stream's events go straight to Twisted, since Daphne's checks would cost as much as writing them."""
+        if message.get("more_body") and self._response_started and self.channel and not self.finished:
+            self.write(message.get("body", b""))
+        else:
+            super().handle_reply(message)
+
     def handle_exception(self, exception: Exception) -> None:
         """Aborts the connection if the reply has started. Daphne would leave the client waiting for ever."""
         if not self._response_started:

@@ -71,6 +71,7 @@ class WebServer(Server):
 
     def _start(self) -> None:
         self.http_factory.protocol = Channel
+        self.http_factory.log = lambda request: None  # Twisted would format a line that no handler prints
         self.ws_factory.protocol = WebSocket
         self._serving = twisted_loop.create_task(self._serve())
 

@@ -30,7 +30,7 @@ def connect():
             client = stack.enter_context(socket.create_connection(listener.getsockname()))
             accepted, address = listener.accept()
             reactor = MemoryReactorClock()
-            reactor._readOrWrite = lambda connection, read: connection.doRead()
+            reactor._readOrWrite = lambda connection, read: connection.doRead() if read else None
             made = Connection(shared, stack.enter_context(accepted), protocol.Protocol(), address, Mock(), 0, reactor)
             made.peer = client
             return made
@@ -65,13 +65,31 @@ def test_a_writer_waits_until_the_client_has_read_enough_or_has_been_dropped(tra
     assert was_aborted(transport) != reads
 
 
+@pytest.mark.parametrize(("size", "waits"), [(10, False), (2**24, True)])
+def test_writes_go_out_together_and_wait_for_the_selector_only_if_the_socket_is_full(transport, size, waits):
+    transport.reactor._readOrWrite = lambda connection, read: connection.doWrite()
+
+    async def write():
+        for data in (b"a", b"b" * size):
+            transport.write(data)
+        await asyncio.sleep(0)
+
+    asyncio.run(write())
+    assert transport.peer.recv(3) == b"abb"
+    assert (bool(transport.unsent_bytes), transport in transport.reactor.getWriters()) == (waits, waits)
+
+
 def test_slow_readers_share_one_allowance_and_the_furthest_behind_is_dropped(connect, monkeypatch):
     monkeypatch.setattr(connections, "SHARED_UNSENT_BYTES", 250_000)
     monkeypatch.setattr(connections, "MAX_CONGESTED", 3)
     readers, states = [connect() for _ in range(4)], []
-    for reader in readers:
-        reader.write(b"x" * 100_000)
-        states.append(reader.is_full)
+
+    async def write():
+        for reader in readers:
+            reader.write(b"x" * 100_000)
+            states.append(reader.is_full)
+
+    asyncio.run(write())
     assert states == [False, False, True, True]
     assert [was_aborted(reader) for reader in readers] == [True, False, False, False]
 
