@@ -1,19 +1,26 @@
 """Wraps channels_redis' publish and subscribe layer, so that a Redis that is down or frozen blocks nothing.
 
-Like the local layer, it sends only to groups, sending never waits, and a message may be dropped.
+Like the local layer, it sends only to groups, sending never waits, and a message may be dropped. A thread publishes in
+channels_redis' format with the blocking client, which takes a fraction of the asynchronous one's processor time.
 """
 
 import asyncio
 import atexit
+import json
+import queue
 import secrets
 import threading
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from channels.layers import BaseChannelLayer
 from channels_redis.pubsub import RedisPubSubChannelLayer
+from redis import Redis
+from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
+from redis.retry import Retry
 
 from requests_app.core.errors import Outage
 
@@ -40,9 +47,8 @@ class RedisChannelLayer(BaseChannelLayer):
         self._config = {"hosts": [url], "prefix": prefix, "serializer_format": "json"}
         self._outage = Outage("Redis")
         self._channels: dict[str, _Channel] = {}
-        self._unsent: asyncio.Queue[tuple[str, dict[str, Any]]] = asyncio.Queue(MAX_UNSENT)
-        self._sender = asyncio.new_event_loop()
-        threading.Thread(target=self._sender.run_until_complete, args=[self._send_all()], daemon=True).start()
+        self._unsent: queue.Queue[tuple[str, dict[str, Any]]] = queue.Queue(MAX_UNSENT)
+        threading.Thread(target=self._send_all, args=[url, prefix], name="redis", daemon=True).start()
         atexit.register(self._finish_sending)
 
     async def new_channel(self, prefix: str = "channel") -> str:
@@ -60,7 +66,8 @@ class RedisChannelLayer(BaseChannelLayer):
         return await self._channels[channel].messages.get()
 
     async def group_send(self, group: str, message: dict[str, Any]) -> None:
-        self._sender.call_soon_threadsafe(self._enqueue, group, message)
+        with suppress(queue.Full):
+            self._unsent.put_nowait((group, message))
 
     def _resubscribe(self, channel: _Channel, groups: set[str]) -> None:
         if channel.subscriber:
@@ -88,22 +95,17 @@ class RedisChannelLayer(BaseChannelLayer):
             finally:
                 await _close(redis)
 
-    def _enqueue(self, group: str, message: dict[str, Any]) -> None:
-        with suppress(asyncio.QueueFull):
-            self._unsent.put_nowait((group, message))
-
-    async def _send_all(self) -> None:
-        redis = RedisPubSubChannelLayer(**self._config)
+    def _send_all(self, url: str, prefix: str) -> None:
+        timeouts = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
+        redis = Redis.from_url(url, retry=Retry(NoBackoff(), 0), **timeouts)
         while True:
-            group, message = await self._unsent.get()
+            group, message = self._unsent.get()
             try:
-                async with asyncio.timeout(TIMEOUT_SECONDS):
-                    await redis.group_send(group, message)
+                redis.publish(f"{prefix}__group__{group}", json.dumps(message))
                 self._outage.end()
             except _FAILURES as error:
                 self._outage.begin(error)
-                await _close(redis)
-                await asyncio.sleep(RETRY_SECONDS)
+                time.sleep(RETRY_SECONDS)
                 while not self._unsent.empty():  # their readers have polled the database by now
                     self._unsent.get_nowait()
                     self._unsent.task_done()
@@ -111,8 +113,8 @@ class RedisChannelLayer(BaseChannelLayer):
 
     def _finish_sending(self) -> None:
         """Waits briefly for queued messages, because a command such as `reins abort` exits right after sending."""
-        with suppress(TimeoutError):
-            asyncio.run_coroutine_threadsafe(self._unsent.join(), self._sender).result(RETRY_SECONDS)
+        with self._unsent.all_tasks_done:
+            self._unsent.all_tasks_done.wait_for(lambda: not self._unsent.unfinished_tasks, RETRY_SECONDS)
 
 
 async def _close(redis: RedisPubSubChannelLayer) -> None:
