@@ -41,6 +41,13 @@ class ToolSet:
         if len(self.by_name) > limits.TOOLS:
             raise invalid(param, f"is one too many: a call may have at most {limits.TOOLS} tools")
 
+    def update(self, other: "ToolSet", param: str) -> None:
+        """The other set's tools replace any that have the same names."""
+        for tool in other.by_name.values():
+            self.add(tool, param, replaces=True)
+        for kind in other.omitted:
+            self.omit(kind)
+
     def omit(self, kind: str) -> None:
         if kind not in self.omitted and len(self.omitted) < limits.TOOLS:
             self.omitted.append(kind)
@@ -85,10 +92,13 @@ def params_for(tools: ToolSet, choice: ToolChoice, answer: Schema | None) -> dic
     }
     if choice.mode == "required" or answer is not None:
         offered, most = [tool.for_template for tool in allowed], 1 if choice.is_single else None
-        calls = schemas.for_tool_calls(offered, most, answer if choice.mode == "auto" else None)
-        whole = {tool.name: schemas.for_arguments(tool.parameters) for tool in allowed}
+        joined = schemas.for_tool_calls(offered, most, answer if choice.mode == "auto" else None)
+        calls = schemas.checked(joined, "tools")
+        loose = loosened(calls)
+        # If a grammar holds the schema of all the calls, no tool needs a check of its own.
+        whole = {tool.name: schemas.for_arguments(tool.parameters) for tool in allowed} if loose != calls else {}
         checked = {name: schema for name, schema in whole.items() if loosened(schema) != schema}
-        return params | {"schema": loosened(schemas.checked(calls, "tools")), "checked_schemas": checked}
+        return params | {"schema": loose, "checked_schemas": checked}
     # A model can write a call in a way that starts no grammar, so every call to a strict tool is checked too.
     strict = {tool.name: schemas.for_arguments(tool.parameters) for tool in allowed if tool.is_strict}
     if not strict and len(allowed) == len(tools.by_name):

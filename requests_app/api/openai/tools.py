@@ -53,16 +53,16 @@ def flat_name(name: str, namespace: Any) -> str:
     return f"{namespace}__{name}" if namespace and namespace != DEFAULT_NAMESPACE else name
 
 
-def add_tools(tools: ToolSet, sent: Any, param: str, replaces: bool = False) -> ToolSet:
+def add_tools(tools: ToolSet, sent: Any, param: str) -> ToolSet:
     for index, each in enumerate(require_bounded(sent, param)):
         where = f"{param}[{index}]"
         if is_hosted(each):
             tools.omit(each["type"])
         elif isinstance(each, dict) and each.get("type") == "namespace":
             for number, tool in enumerate(_in_namespace(each, where)):
-                tools.add(tool, f"{where}.tools[{number}]", replaces)
+                tools.add(tool, f"{where}.tools[{number}]")
         else:
-            tools.add(_tool(each, where), where, replaces)
+            tools.add(_tool(each, where), where)
     return tools
 
 

@@ -103,15 +103,16 @@ def find_stored(requests: RequestQuerySet, caller: Caller, public_id: str, param
     return request
 
 
-def stored_text(request: Request, column: str) -> str:
-    """A column of the request's body, not yet parsed."""
-    texts = Body.objects.filter(request=request).values_list(Cast(column, TextField()), flat=True)
-    return texts.first() or "null"
+def stored_texts(request: Request, *columns: str) -> list[str]:
+    """Columns of the request's body, not yet parsed."""
+    texts = Body.objects.filter(request=request).values_list(*(Cast(column, TextField()) for column in columns))
+    return [text or "null" for text in texts.first() or [None] * len(columns)]
 
 
 def stored_fields(request: Request, meter: Meter) -> dict[str, Any]:
-    meter.count(len(text := stored_text(request, "input")))
-    return repeated_in(members(text, DEFAULTS), members(stored_text(request, "params"), MODEL_DEFAULTS))
+    sent, params = stored_texts(request, "input", "params")
+    meter.count(len(sent))
+    return repeated_in(members(sent, DEFAULTS), members(params, MODEL_DEFAULTS))
 
 
 def build_stored(request: Request, repeated: dict[str, Any], meter: Meter) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from requests_app.api.decoding import decode
 from requests_app.api.openai.responses import items
-from requests_app.api.openai.responses.builder import find_stored, stored_text
+from requests_app.api.openai.responses.builder import find_stored, stored_texts
 from requests_app.auth.callers import Caller
 from requests_app.core import database, json_text, limits
 from requests_app.core.errors import ApiError, invalid, quoted
@@ -26,7 +26,7 @@ class EarlierResponses:
         """A response's conversation, and its output."""
         with database.read_snapshot():
             request = self._find(public_id, param)
-            text, output = stored_text(request, "conversation"), self._read_output(request, param)
+            [text], output = stored_texts(request, "conversation"), self._read_output(request, param)
         self._add(len(text), param)
         return decode(text, depth=math.inf) or [], output
 

@@ -95,7 +95,7 @@ def _with_tools_added(given: Iterator[tuple[items.Item, str]], tools: ToolSet) -
             yield item, param
             continue
         found = add_tools(ToolSet(), item.get("tools"), f"{param}.tools")
-        add_tools(tools, item["tools"], f"{param}.tools", replaces=True)
+        tools.update(found, f"{param}.tools")
         if item["type"] == "tool_search_output":
             output = f"These tools are now available: {', '.join(found.by_name) or 'none'}."
             yield item | {"type": "function_call_output", "output": output}, param
