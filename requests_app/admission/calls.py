@@ -7,7 +7,7 @@ from functools import cache
 from requests_app.admission import catalog, idempotency, refusals
 from requests_app.admission.costs import CallCosts
 from requests_app.admission.prepare import GenerationRequest, RequestContext, prepare
-from requests_app.core import limits, threads
+from requests_app.core import limits
 from requests_app.core.errors import ApiError
 from requests_app.core.writer import writer
 from requests_app.lifecycle import transitions
@@ -24,6 +24,7 @@ class Call:
     retry: idempotency.Retry | None = None
     # An error waits here until `admit`, because a retry may join an earlier request even if its body is now refused.
     error: ApiError | None = None
+    prepared: list[PreparedRequest] = field(init=False)  # `prepare_all` sets it
     _prompts: int = 0
     _choices: int = 0
 
@@ -49,14 +50,15 @@ def check_size(prompts: int, choices: int, param: str | None = None) -> None:
 
 
 async def admit(call: Call, lease: Lease | None = None) -> list[Request]:
-    """Queue the call's requests, or join the earlier ones that it repeats. A refusal is recorded, then raised.
+    """Queue a prepared call's requests, or join the earlier ones that it repeats. A refusal is recorded, then raised.
 
     If the task is cancelled, it ends only once its write has been withdrawn or committed. The caller can then abort
     what the lease covers, and miss nothing.
     """
     try:
-        prepared = await threads.admission.run(_prepare_all, call)
-        write = writer.submit(_commit, call, prepared, lease)
+        if call.error and not call.retry:  # a retry may still join an earlier request
+            raise call.error
+        write = writer.submit(_commit, call, lease)
         try:
             return await asyncio.wrap_future(write)
         except asyncio.CancelledError:
@@ -68,8 +70,8 @@ async def admit(call: Call, lease: Lease | None = None) -> list[Request]:
         raise
 
 
-def _prepare_all(call: Call) -> list[PreparedRequest]:
-    """Raises the call's error, unless the call is a retry that may still join an earlier request."""
+def prepare_all(call: Call) -> Call:
+    """Call it on the admission thread that has read the call. It leaves a refusal in the call's `error`."""
     prepared, resolve_model = [], cache(catalog.resolve)
     costs = CallCosts(call.context.caller.user.pk)
     for index, request in enumerate(call.requests):
@@ -78,17 +80,16 @@ def _prepare_all(call: Call) -> list[PreparedRequest]:
         except ApiError as error:
             call.error = error.within(index) if call.is_list else error.detached()
             break
-    if call.error and not call.retry:
-        raise call.error
-    return prepared
+    call.prepared = prepared
+    return call
 
 
-def _commit(call: Call, prepared: list[PreparedRequest], lease: Lease | None) -> list[Request]:
+def _commit(call: Call, lease: Lease | None) -> list[Request]:
     def unless_refused() -> list[PreparedRequest]:
         if call.error:
             raise call.error
-        return prepared
+        return call.prepared
 
     if call.retry:
         return idempotency.admit_or_join(call.retry, unless_refused, call.context.caller, lease)
-    return transitions.admit(prepared, call.context.caller, lease)
+    return transitions.admit(call.prepared, call.context.caller, lease)

@@ -11,6 +11,7 @@ import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
+from functools import cache
 from typing import NamedTuple
 
 from django.db.models import BooleanField, ExpressionWrapper, Q, TextField
@@ -21,6 +22,7 @@ from tokenizers import Tokenizer
 from inference.interface.card import Limits, ModelCard
 from inference.interface.params import SamplingParams
 from inference.text.prompts import PromptEncoder
+from requests_app.core.database import CompiledQuery
 from requests_app.core.errors import ApiError, first_line, quoted
 from requests_app.lifecycle.housekeeping import no_engine
 from requests_app.models import ModelRevision, Process
@@ -110,11 +112,15 @@ _cache: dict[str, _Cached] = {}
 
 
 def _recent_engines() -> list[_Engine]:
+    return [_Engine(*row) for row in _recent_engines_query().run()]
+
+
+@cache
+def _recent_engines_query() -> CompiledQuery:
     living = ExpressionWrapper(LIVING, BooleanField())
     # An engine that stopped before it had loaded has served nothing.
     engines = Process.objects.engines().recent().filter(Q(stopped_at=None) | Q(revision__isnull=False))
-    rows = engines.values_list("pk", "model", living, "state", "revision", "revision__published_at")
-    return [_Engine(*row) for row in rows]
+    return CompiledQuery(engines.values_list("pk", "model", living, "state", "revision", "revision__published_at"))
 
 
 def _only_name(engines: list[_Engine]) -> str:

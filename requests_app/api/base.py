@@ -18,7 +18,7 @@ from rest_framework.request import Request as ApiRequest
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from requests_app.admission.calls import Call
+from requests_app.admission.calls import Call, prepare_all
 from requests_app.admission.idempotency import Retry
 from requests_app.admission.prepare import GenerationRequest, RequestContext
 from requests_app.api import intake, replies
@@ -186,13 +186,13 @@ class ApiView(APIView):
         return empty if empty is not None and not data.strip() else decode(data, http.encoding)
 
     async def read_call(self, protocol: Protocol) -> Call:
-        """Authenticate, and parse a body that asks for generation. The user has the turn until `_turn` is closed."""
+        """Authenticate, then parse and prepare a body for generation. The user has the turn until `_turn` is closed."""
 
         def read() -> Call:
             self.initial(self.request)
             session = next(filter(None, map(self._header, SESSION_HEADERS)), None)
             context = RequestContext(self.caller, label=self._header("X-Request-Id") or None, session=session)
-            return protocol.read_call(context, self.read_body, self._header("Idempotency-Key"))
+            return prepare_all(protocol.read_call(context, self.read_body, self._header("Idempotency-Key")))
 
         await self._turn.enter_async_context(intake.turn(_body_size(self.request._request)))
         return await threads.admission.run(read)
@@ -280,16 +280,20 @@ async def encode_stream(protocol: Protocol, request: Request, subscription: Subs
     total = protocol.repeated_size + request.choice_count
     yield "".join(await build(total, protocol.begin, request)).encode()  # even an empty chunk sends the headers
     interval, sent_at = settings.REINS_KEEPALIVE_SECONDS, time.monotonic()
+    last: list[str] = []
     async for updates in subscription.updates(timeout=interval):
         total += (size := size_of(updates))
         frames = await build(size, protocol.encode, subscription, updates)
+        if subscription.final:  # these share a write with the closing frames
+            last = frames
+            continue
         # There is nothing to send while the request is queued, or in the middle of a tool call.
         if not frames and (not updates or time.monotonic() - sent_at >= interval):
             frames = protocol.keep_alive()
         if frames:
             sent_at = time.monotonic()
             yield "".join(frames).encode()
-    yield "".join(await build(total, protocol.finish, subscription)).encode()
+    yield "".join(last + await build(total, protocol.finish, subscription)).encode()
 
 
 def size_of(updates: list[ChoiceUpdate]) -> int:

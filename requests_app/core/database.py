@@ -7,11 +7,13 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from datetime import datetime
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import product
 from typing import Any, TypeVar
 
 from django.conf import settings
 from django.db import (
+    DEFAULT_DB_ALIAS,
     DatabaseError,
     DataError,
     IntegrityError,
@@ -19,8 +21,9 @@ from django.db import (
     NotSupportedError,
     OperationalError,
     connection,
+    connections,
 )
-from django.db.models import BigIntegerField, ExpressionWrapper, F, Model
+from django.db.models import BigIntegerField, ExpressionWrapper, F, Model, QuerySet
 from django.utils import timezone
 
 from requests_app.core.errors import Outage, first_line
@@ -35,6 +38,7 @@ _REFUSED_STATES = ("54", "P0")  # PostgreSQL's classes for a value past one of i
 log = logging.getLogger(__name__)
 
 
+@cache
 def is_postgresql() -> bool:
     return connection.vendor == "postgresql"
 
@@ -103,6 +107,25 @@ def add_to_rows(
     write_rows(f"{insert} ON CONFLICT ({quoted}) DO UPDATE SET {additions}", sorted(stored))
 
 
+class CompiledQuery:
+    """A `values_list` query that never changes. Building and compiling it would take longer than running it."""
+
+    def __init__(self, rows: QuerySet[Any, Any]) -> None:
+        compiler = rows.query.get_compiler(DEFAULT_DB_ALIAS)
+        self._sql, self._params = compiler.as_sql()
+        self._converters = compiler.get_converters([expression for expression, _, _ in compiler.select])
+
+    def run(self) -> list[list[Any]]:
+        own = connections[DEFAULT_DB_ALIAS]
+        with own.cursor() as cursor:
+            cursor.execute(self._sql, self._params)
+            rows = [list(row) for row in cursor.fetchall()]
+        for column, (converters, expression) in self._converters.items():
+            for row, convert in product(rows, converters):
+                row[column] = convert(row[column], expression, own)
+        return rows
+
+
 def unindexed(number: str) -> ExpressionWrapper:
     """An integer column as an expression that has no index. Use it to order or group a few rows of a big table.
 
@@ -125,10 +148,11 @@ def bound_session(connection: Any, **signal: Any) -> None:
 
 def refresh() -> None:
     """Closes this thread's connection if it has failed or the server has closed it. Django then opens a new one."""
-    if connection.connection is None or connection.in_atomic_block:
+    own = connections[DEFAULT_DB_ALIAS]
+    if own.connection is None or own.in_atomic_block:
         return
-    if connection.errors_occurred or (is_postgresql() and _is_closed_by_server(connection.connection)):
-        connection.close()
+    if own.errors_occurred or (is_postgresql() and _is_closed_by_server(own.connection)):
+        own.close()
 
 
 def _is_closed_by_server(driver_connection: Any) -> bool:

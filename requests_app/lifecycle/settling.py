@@ -1,22 +1,37 @@
 """Settles ended requests: merges their chunks and adds them to the reports. Aborts and flushes do not wait for it."""
 
+from functools import cache
+
 from django.db import transaction
 
+from requests_app.core import database
 from requests_app.lifecycle import outputs
 from requests_app.models import Request
 from requests_app.reporting import counts, usage
+
+# The fields that the reports read. Loading all of them would cost more than the rest of settling.
+_COUNTED = (
+    *("user", "key__public_id", "end_user", "model", "revision", "status", "abort_reason"),
+    *("prompt_tokens", "cached_tokens", "completion_tokens"),
+    *("created_at", "started_at", "first_token_at", "finished_at"),
+)
 
 
 @transaction.atomic(savepoint=False)
 def settle(tokens: int, requests: int = 100) -> bool:
     """Settles up to about this many tokens and requests. Returns whether there is more to do."""
-    waiting = Request.objects.to_settle().select_for_update(no_key=True, skip_locked=True, of=("self",))
-    taken = {request.pk: request for request in waiting.select_related("key").order_by("finished_at")[:requests]}
-    if not taken:
-        return False
-    smallest_first = sorted(taken, key=lambda pk: taken[pk].pieces)  # so that a huge request delays no other
-    done = [taken[pk] for pk in outputs.compact(smallest_first, tokens)]
-    usage.add(done)
-    counts.add(done)
-    Request.objects.filter(pk__in=[request.pk for request in done]).update(settled=True)
+    taken = _lock_oldest(requests).run()
+    smallest_first = [pk for _, pk in sorted(taken)]  # so that a huge request delays no other
+    if done := outputs.compact(smallest_first, tokens):
+        counted = list(Request.objects.filter(pk__in=done).select_related("key").only(*_COUNTED))
+        usage.add(counted)
+        counts.add(counted)
+        mark = f"UPDATE {Request._meta.db_table} SET settled = TRUE FROM ({{values}}) AS given WHERE id = column1"
+        database.write_rows(mark, [[pk] for pk in done])
     return len(done) < len(taken) or len(taken) == requests
+
+
+@cache
+def _lock_oldest(count: int) -> database.CompiledQuery:
+    waiting = Request.objects.to_settle().select_for_update(no_key=True, skip_locked=True)
+    return database.CompiledQuery(waiting.order_by("finished_at").values_list("pieces", "pk")[:count])

@@ -54,6 +54,7 @@ class StreamBroker:
         return subscription
 
     def unsubscribe(self, subscription: Subscription) -> None:
+        subscription.close()
         others = self._subscriptions.get(subscription.public_id, {})
         if reader := others.pop(subscription, None):
             reader.remove(subscription)

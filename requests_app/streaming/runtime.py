@@ -84,7 +84,7 @@ class WebRuntime:
         self.clients.is_draining = True
         deadline, leased = time.monotonic() + FINAL_REPLY_SECONDS, Request.objects.held_by(self._heartbeat.row)
         try:
-            while True:  # it repeats, since a call that was still being tokenized can be admitted after an abort
+            while True:  # it repeats, since a call that was waiting for the writer can be admitted after an abort
                 if stopped := await _write(transitions.abort, leased.all(), AbortCause(Request.Reason.SHUTDOWN)):
                     log.info("Shutting down: aborted %s", " ".join(request.public_id for request in stopped))
                 if not self.clients.are_waiting or time.monotonic() > deadline:

@@ -1,6 +1,6 @@
 """Reads from the database what subscriptions have not been given yet, a bounded amount at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
@@ -13,6 +13,11 @@ from requests_app.models import Request
 
 READ_BYTES = 2**17  # of stored output, in one read for all of its requests together
 
+# A row with only these stands in for a Request here, because making a model instance costs several times as much.
+_FIELDS = (
+    *("pk", "public_id", "user_id", "status", "finished_at", "blanked_at", "abort_reason", "aborter_id", "error"),
+    *("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens"),
+)
 _ABORT_REASONS: dict[str, str] = {
     Request.Reason.REQUESTED: "by an operator",
     Request.Reason.DISCONNECT: "because its client was taken to have gone",
@@ -56,7 +61,8 @@ def read_snapshots(offsets: Mapping[str, Sequence[int] | None], most: int = READ
 
     Requests are read first, then choices, then chunks. So if a request is seen to have ended, its output is complete.
     """
-    requests = {request.public_id: request for request in Request.objects.filter(public_id__in=offsets)}
+    rows: Iterable[Any] = Request.objects.filter(public_id__in=offsets).values_list(*_FIELDS, named=True)
+    requests = {request.public_id: request for request in rows}
     choices = outputs.stored_choices([request.pk for request in requests.values()]) if requests else {}
     snapshots = {}
     for public_id, starts in offsets.items():
@@ -79,13 +85,13 @@ def _read(request: Request, choices: list[StoredChoice], starts: Sequence[int] |
             found[choice.number] = ChoiceSnapshot(start, pieces, None)
             return Snapshot(found, None, is_partial=True, size=meter.total)
         reason = choice.finish_reason
-        if request.is_live:
+        if not request.finished_at:
             reason = None if reason in ("abort", "error") else reason  # These are sent with the final state.
         elif choice.held and start <= choice.pieces:
             pieces.append(outputs.held_piece(choice))
         if pieces or reason:
             found[choice.number] = ChoiceSnapshot(start, pieces, reason)
-    final = None if request.is_live else final_state(request, [choice.finish_reason for choice in choices])
+    final = final_state(request, [choice.finish_reason for choice in choices]) if request.finished_at else None
     if final and is_blanked:  # No finish reason is sent, as the text is not whole.
         return Snapshot({}, replace(final, error=texts_blanked(request.public_id).to_json()))
     return Snapshot(found, final, size=meter.total)

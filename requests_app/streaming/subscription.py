@@ -44,6 +44,7 @@ class Subscription:
         self._undelivered: dict[int, ChoiceUpdate] = {}
         self._undelivered_pieces = 0
         self._changed = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
 
     async def updates(self, timeout: float | None = None) -> AsyncIterator[list[ChoiceUpdate]]:  # noqa: ASYNC109
         """Yields what is new until the request ends, or an empty list after `timeout` seconds with nothing new."""
@@ -58,6 +59,10 @@ class Subscription:
             self.final = None if has_more else self._final
             yield updates
         self.final = self._final
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
 
     def result(self) -> FinalState:
         """Call it once `updates` is exhausted."""
@@ -97,17 +102,27 @@ class Subscription:
         return bool(self._undelivered)
 
     async def _wait(self, seconds: float | None) -> bool:
-        self._changed.clear()
+        """A timer costs more than a token, so an earlier wait's timer is left to run, and is then set again."""
+        loop = asyncio.get_running_loop()
+        until = None if seconds is None else loop.time() + seconds
         self.is_waiting = True
         if self.on_waiting:
             self.on_waiting(self)
         try:
-            async with asyncio.timeout(seconds):
-                return await self._changed.wait()
-        except TimeoutError:
-            return False
+            while not (self._undelivered or self.has_ended):
+                if until is not None and not self._timer:
+                    if loop.time() >= until:
+                        return False
+                    self._timer = loop.call_at(until, self._on_timer)
+                self._changed.clear()
+                await self._changed.wait()
+            return True
         finally:
             self.is_waiting = False
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._changed.set()
 
     def _end(self, final: FinalState) -> None:
         self._final, self.has_ended = final, True

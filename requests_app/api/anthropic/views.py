@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from rest_framework.response import Response
@@ -138,7 +139,10 @@ def _usage(final: FinalState) -> Json:
 
 
 def _pieces(updates: list[ChoiceUpdate]) -> Iterable[Piece]:
-    return (piece for update in updates for piece in update.pieces)
+    """Joins each run of plain text, so that it takes one event."""
+    for is_marked, run in groupby((piece for update in updates for piece in update.pieces), lambda p: bool(p[1])):
+        pieces = list(run)
+        yield from pieces if is_marked else [("".join(text for text, _ in pieces), None)]
 
 
 def _frames(events: Iterable[Json]) -> list[str]:

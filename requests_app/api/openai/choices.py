@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from requests_app.admission.prepare import GenerationRequest, RequestContext
@@ -20,6 +21,8 @@ from requests_app.models import Request
 from requests_app.models.fields import compact_json
 from requests_app.models.processes import system_fingerprint
 from requests_app.streaming.broker import ChoiceUpdate, Subscription
+
+_ANY_TEXT = "\0"
 
 
 class OpenAIProtocol(Protocol):
@@ -47,10 +50,13 @@ class ChoicesProtocol(OpenAIProtocol):
         return self.body_model.read(context.body).translate(context)
 
     def begin(self, request: Request) -> list[str]:
-        self._request, self._unfinished = request, set(range(request.choice_count))
+        self._adopt(request)
+        self._unfinished = set(range(request.choice_count))
         return [_event(self._chunk(choice)) for index in range(request.choice_count) for choice in self._opening(index)]
 
     def encode(self, subscription: Subscription, updates: list[ChoiceUpdate]) -> list[str]:
+        if not subscription.final and (text := _plain_text(updates)):
+            return [compact_json(text).join(self._around_text)]
         chunks: list[Json] = []
         for update in updates:
             if update.finish_reason:
@@ -76,7 +82,7 @@ class ChoicesProtocol(OpenAIProtocol):
         return [*map(_event, events), "data: [DONE]\n\n"]
 
     async def reply(self, request: Request, subscription: Subscription) -> Json:
-        self._request = request
+        self._adopt(request)
         pieces: defaultdict[int, list[Piece]] = defaultdict(list)
         room = GATHERED_WEIGHT - 5 * request.choice_count - self._echoed_weight * request.prompt_tokens
         if room < 0:
@@ -113,14 +119,24 @@ class ChoicesProtocol(OpenAIProtocol):
         choice = {"index": index, **content, "logprobs": logprobs, "finish_reason": finish_reason}
         return choice | {"token_ids": output.token_ids} if self._has_token_ids else choice
 
+    @cached_property
+    def _around_text(self) -> tuple[str, str]:
+        """Most events differ only in their text. These are the parts of one before and after it."""
+        [choice] = self._deltas(0, OutputDelta(_ANY_TEXT), None)
+        before, _, after = _event(self._chunk(choice)).rpartition(compact_json(_ANY_TEXT))
+        return before, after
+
     def _chunk(self, choice: Json) -> Json:
         return self._object(self.chunk_object, [choice], **({"usage": None} if self._include_usage else {}))
 
     def _object(self, kind: str, choices: list[Json], **more: Any) -> Json:
-        request = self._request
-        head: Json = {"id": request.public_id, "created": int(request.created_at.timestamp()), "model": request.model}
-        head["system_fingerprint"] = system_fingerprint(request.weights)
-        return head | {"object": kind, "choices": choices, **more}
+        return {**self._head, "object": kind, "choices": choices, **more}
+
+    def _adopt(self, request: Request) -> None:
+        """Keeps what every object of the reply repeats."""
+        self._public_id = request.public_id
+        self._head: Json = {"id": request.public_id, "created": int(request.created_at.timestamp())}
+        self._head |= {"model": request.model, "system_fingerprint": system_fingerprint(request.weights)}
 
 
 class ChatProtocol(ChoicesProtocol):
@@ -168,7 +184,7 @@ class ChatProtocol(ChoicesProtocol):
         if output.calls and self._is_legacy:
             fields["function_call"] = {name: output.calls[0][name] for name in ("name", "arguments")}
         elif output.calls:
-            fields["tool_calls"] = shapes.tool_calls(output, self._request.public_id, index)
+            fields["tool_calls"] = shapes.tool_calls(output, self._public_id, index)
         return fields
 
     def _logprobs(self, index: int, output: OutputDelta) -> Json:
@@ -232,6 +248,14 @@ class ChatView(GenerationView):
 )
 class CompletionView(GenerationView):
     protocol = CompletionProtocol
+
+
+def _plain_text(updates: list[ChoiceUpdate]) -> str:
+    """Their text, if they have nothing but more text for the first choice."""
+    if len(updates) != 1 or updates[0].index or updates[0].finish_reason:
+        return ""
+    texts = [text for text, marks in updates[0].pieces if not marks]
+    return "".join(texts) if len(texts) == len(updates[0].pieces) else ""
 
 
 def _event(data: Json, dumps: Callable[[Any], str] = compact_json) -> str:

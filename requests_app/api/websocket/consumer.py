@@ -8,6 +8,7 @@ from typing import Any
 
 from channels.generic.websocket import AsyncWebsocketConsumer
 
+from requests_app.admission.calls import prepare_all
 from requests_app.api import intake
 from requests_app.api.base import build, size_of
 from requests_app.api.websocket.credentials import SUBPROTOCOL, UNAUTHORIZED, authenticate, identify
@@ -125,7 +126,7 @@ class GenerateConsumer(AsyncWebsocketConsumer):
 
     async def _admit(self, protocol: WebSocketProtocol) -> tuple[Request, Subscription]:
         async with intake.turn(len(protocol.text)):
-            call = await threads.admission.run(lambda: protocol.read_generate(self._authenticate()))
+            call = await threads.admission.run(lambda: prepare_all(protocol.read_generate(self._authenticate())))
             return await self._connection.start(call)
 
     async def _attach(self, protocol: WebSocketProtocol, waiting: Claim) -> None:

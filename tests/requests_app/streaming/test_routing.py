@@ -1,6 +1,8 @@
 """Which web processes hear of a request's output."""
 
 import asyncio
+import itertools
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +14,8 @@ from requests_app.lifecycle.changes import AbortCause, Lease
 from requests_app.models import Request
 from requests_app.streaming import snapshots
 from requests_app.streaming.broker import StreamBroker
+from requests_app.worker.model_loop import EngineMailbox
+from requests_app.worker.worker import Worker
 
 
 def heard(sent_notices):
@@ -39,7 +43,7 @@ def test_output_goes_only_to_the_process_with_the_lease_and_to_those_that_watch(
 
 def test_a_watch_is_forgotten_unless_it_is_renewed(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(announcing, "time", type("Clock", (), {"monotonic": staticmethod(lambda: now[0])}))
+    monkeypatch.setattr(announcing, "time", SimpleNamespace(monotonic=lambda: now[0]))
     watchers = Watchers()
     watchers.add(1, ["a"])
     for _ in range(4):
@@ -70,6 +74,33 @@ def test_a_process_watches_the_live_requests_whose_lease_it_lacks_while_it_has_c
 
     asyncio.run(follow())
     assert [(each["web"], set(each["ids"])) for each in watches[:2]] == [(world.web.pk, {moved, background})] * 2
+
+
+def test_over_the_channel_layer_a_watch_reaches_an_engine_and_its_output_comes_back(world, monkeypatch):
+    monkeypatch.setattr(notices, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(notices, "WATCH_SECONDS", 0.01)
+    worker, claim = Worker(EngineMailbox(), "m", shutdown=None), world.start(background=True)
+    public_id, broker, heard = claim.request.public_id, StreamBroker(world.web.pk), []
+    monkeypatch.setattr(broker, "_handle", heard.append)
+
+    def commit_until_heard():
+        offsets = itertools.count()
+        until(
+            lambda: (
+                transitions.append(world.engine, [world.progress(claim, "a", next(offsets))], worker._watchers) or heard
+            )
+        )
+
+    async def follow():
+        broker.subscribe(public_id, [0])
+        tasks = [asyncio.create_task(loop()) for loop in (worker.listen, broker.listen, broker.poll)]
+        await asyncio.to_thread(commit_until_heard)
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+    asyncio.run(follow())
+    assert [(run[0], run[3]) for run in heard[0]["runs"]] == [(public_id, ["a"])]
 
 
 @pytest.mark.parametrize("loses_a_notice", [False, True])

@@ -29,7 +29,7 @@ def short_waits(monkeypatch):
 @pytest.fixture
 def call(world, monkeypatch):
     """A call that skips rendering and tokenizing, and gives a new request each time that it is admitted."""
-    monkeypatch.setattr(calls, "_prepare_all", lambda call: [world.prepare()])
+    monkeypatch.setattr(Call, "prepared", property(lambda call: [world.prepare()]), raising=False)
     return Call(RequestContext(world.caller))
 
 
@@ -194,7 +194,13 @@ def test_a_disconnect_whose_abort_fails_is_aborted_later_and_other_clients_are_l
 def test_a_call_that_is_admitted_after_the_shutdowns_abort_is_aborted_too(world, call, monkeypatch):
     abort, aborted = transitions.abort, threading.Event()
     monkeypatch.setattr(transitions, "abort", lambda *arguments: (abort(*arguments), aborted.set())[0])
-    monkeypatch.setattr(calls, "_prepare_all", lambda call: aborted.wait() and [world.prepare()])
+    admit = calls.admit
+
+    async def admit_late(*arguments):
+        await asyncio.to_thread(aborted.wait)
+        return await admit(*arguments)
+
+    monkeypatch.setattr(calls, "admit", admit_late)
     monkeypatch.setattr("requests_app.streaming.runtime.FINAL_REPLY_SECONDS", 3600)
 
     async def client(connection):

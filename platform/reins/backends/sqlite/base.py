@@ -28,6 +28,14 @@ class _ErrorWrapper(DatabaseErrorWrapper):
         super().__exit__(kind, error, traceback)
 
 
+class _Cursor(base.SQLiteCursorWrapper):
+    def convert_query(self, query: str, *, param_names: Any = None) -> str:
+        """Django's regular expression is slow, and only a named parameter or an escaped `%` needs it."""
+        if param_names is None and "%%" not in query:
+            return query.replace("%s", "?")
+        return super().convert_query(query, param_names=param_names)
+
+
 class DatabaseWrapper(base.DatabaseWrapper):
     """Makes writers take turns. SQLite does not queue them, so a busy one would starve aborts, flushes and heartbeats.
 
@@ -37,6 +45,9 @@ class DatabaseWrapper(base.DatabaseWrapper):
     @cached_property
     def wrap_database_errors(self) -> DatabaseErrorWrapper:
         return _ErrorWrapper(self)
+
+    def create_cursor(self, name: str | None = None) -> _Cursor:
+        return self.connection.cursor(factory=_Cursor)
 
     def _start_transaction_under_autocommit(self) -> None:
         with Path(f"{self.settings_dict['NAME']}.lock").open("ab", buffering=0) as lock_file:
