@@ -1,12 +1,13 @@
 """One client's view of one request. It holds little, however far behind its client is."""
 
 import asyncio
+import sys
 from array import array
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 
 from requests_app.lifecycle.outputs import Piece, is_visible
-from requests_app.streaming.snapshots import FinalState, Snapshot
+from requests_app.streaming.snapshots import FinalState, Snapshot, completed_state
 
 PIECES_AT_ONCE = 256  # in one list of updates, which is encoded on the event loop
 PIECES_KEPT = 32  # from notices, for a client that is not waiting for any. The rest stay in the database
@@ -39,10 +40,11 @@ class Subscription:
         self.is_waiting = False  # its client has been sent everything, and asks for more
         self.on_waiting: Callable[[Subscription], None] | None = None
         self._final: FinalState | None = None
-        self._finished = bytearray(len(offsets))
+        self._finish_reasons: list[str | None] = [None] * len(offsets)
         self._undelivered: dict[int, ChoiceUpdate] = {}
         self._undelivered_pieces = 0
         self._changed = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
 
     async def updates(self, timeout: float | None = None) -> AsyncIterator[list[ChoiceUpdate]]:  # noqa: ASYNC109
         """Yields what is new until the request ends, or an empty list after `timeout` seconds with nothing new."""
@@ -57,6 +59,10 @@ class Subscription:
             self.final = None if has_more else self._final
             yield updates
         self.final = self._final
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
 
     def result(self) -> FinalState:
         """Call it once `updates` is exhausted."""
@@ -77,38 +83,58 @@ class Subscription:
             self._add(index, pieces, finish_reason)
         return first + len(pieces) <= self.offsets[index]
 
+    def apply_completion(self, counts: Sequence[int], finished_at: str) -> bool:
+        """Returns False if the database must be read, as some choice has not been seen to finish."""
+        if not all(self._finish_reasons):
+            return False
+        self._end(completed_state(self._finish_reasons, counts, finished_at))
+        return True
+
     def apply_snapshot(self, snapshot: Snapshot) -> None:
         for index, choice in snapshot.choices.items() if self.wants_output else ():
             # Notices may have delivered some of these pieces while the snapshot was being read.
             self._add(index, choice.pieces[self.offsets[index] - choice.first :], choice.finish_reason)
         if snapshot.final:
-            self._final, self.has_ended = snapshot.final, True
-            self._changed.set()
+            self._end(snapshot.final)
 
     @property
     def has_updates(self) -> bool:
         return bool(self._undelivered)
 
     async def _wait(self, seconds: float | None) -> bool:
-        self._changed.clear()
+        """A timer costs more than a token, so an earlier wait's timer is left to run, and is then set again."""
+        loop = asyncio.get_running_loop()
+        until = None if seconds is None else loop.time() + seconds
         self.is_waiting = True
         if self.on_waiting:
             self.on_waiting(self)
         try:
-            async with asyncio.timeout(seconds):
-                return await self._changed.wait()
-        except TimeoutError:
-            return False
+            while not (self._undelivered or self.has_ended):
+                if until is not None and not self._timer:
+                    if loop.time() >= until:
+                        return False
+                    self._timer = loop.call_at(until, self._on_timer)
+                self._changed.clear()
+                await self._changed.wait()
+            return True
         finally:
             self.is_waiting = False
 
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._changed.set()
+
+    def _end(self, final: FinalState) -> None:
+        self._final, self.has_ended = final, True
+        self._changed.set()
+
     def _add(self, index: int, pieces: list[Piece], finish_reason: str | None) -> None:
-        if self._finished[index] or not (pieces or finish_reason):
+        if self._finish_reasons[index] or not (pieces or finish_reason):
             return
         self.offsets[index] += len(pieces)
         self.piece_count += len(pieces)
         self._undelivered_pieces += len(pieces)
-        self._finished[index] = bool(finish_reason)
+        self._finish_reasons[index] = finish_reason and sys.intern(finish_reason)  # thousands of choices share it
         update = self._undelivered.setdefault(index, ChoiceUpdate(index, [], 0, None))
         update.pieces += pieces
         update.offset, update.finish_reason = self.offsets[index], finish_reason
