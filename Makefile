@@ -37,6 +37,7 @@ bench: .venv/installed-dev
 bench-gpu: .venv/installed-dev
 	$(BIN)/pytest tests/inference/kernels/test_cuda.py
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
+	$(BIN)/python -m benchmarks.gpu.served
 
 # The last line checks that the largest libraries load, and caches their bytecode.
 define install

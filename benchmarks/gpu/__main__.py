@@ -1,11 +1,12 @@
-"""Decoding on a GPU, with randomly initialised Llamas, against the card's memory and against transformers."""
+"""Measures the bare engine on a GPU, in each format of weights, against the card's memory and against transformers."""
 
 import gc
 import random
 import time
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
@@ -14,19 +15,24 @@ from benchmarks.gpu.llamas import SHAPES, invented_tokenizer, random_llama
 from benchmarks.speed.bare import step
 from inference.interface.backend import EngineRequest
 from inference.interface.errors import ModelError
-from inference.interface.options import EngineOptions
+from inference.interface.options import QUANTIZATIONS, EngineOptions
 from inference.interface.params import SamplingParams
 from inference.local.engine import Engine
 from inference.local.loading import build_engine
 from inference.models.hardware import choose_device
+from inference.models.streaming import quantized_bytes
 
 PROMPT_TOKENS = OUTPUT_TOKENS = 128
+UNQUANTIZED = "bfloat16"
 
 
 def main() -> None:
     parser = ArgumentParser("python -m benchmarks.gpu", description=__doc__)
+    formats = [UNQUANTIZED, *QUANTIZATIONS]
     parser.add_argument("--model", choices=SHAPES, nargs="+", default=["1B", "8B"])
-    parser.add_argument("--batch", type=int, nargs="+", default=[1, 4, 16, 64, 256])
+    parser.add_argument("--weights", choices=formats, nargs="+", default=formats)
+    parser.add_argument("--batch", type=int, nargs="+", default=[1, 16, 64, 256])
+    parser.add_argument("--rounds", type=int, default=3, help="for Reins. `generate` runs once")
     parser.add_argument("--device", default="cuda:0")
     options = parser.parse_args()
     try:
@@ -36,32 +42,52 @@ def main() -> None:
     if device.type == "cuda":
         print(torch.cuda.get_device_name())
     bandwidth = read_bandwidth(device)
-    print(f"A sum over 1 GiB reads {bandwidth / 1e9:.0f} GB/s.")
+    print(f"A sum over 1 GiB reads {bandwidth / 1e9:.0f} GB/s. Rates are in tokens a second.\n")
+    decoding = ["decoding", "share of bandwidth", "sampled", "with a right prediction", "with useless guessing"]
+    print_row("model", *(f"batch of {batch}" for batch in options.batch), *decoding)
+    print_row(*["---"] * (1 + len(options.batch) + len(decoding)))
     for name in options.model:
-        try:
-            compare(name, options.batch, device, bandwidth)
-        except torch.OutOfMemoryError:
-            print(f"The {name} model does not fit.")
-        gc.collect()
+        for weights in options.weights:
+            try:
+                compare(name, weights, device, bandwidth, options)
+            except torch.OutOfMemoryError:
+                print_row(f"{name} in {weights} does not fit")
+            gc.collect()
 
 
-def compare(name: str, batches: list[int], device: torch.device, bandwidth: float) -> None:
+def compare(name: str, weights: str, device: torch.device, bandwidth: float, options: Namespace) -> None:
     source = random_llama(name, device)
-    vocabulary = source.config.vocab_size
-    weight_bytes = sum(each.nbytes for each in [*source.model.layers.parameters(), source.lm_head.weight])
-    theirs = {batch: throughput(partial(generate, source), batch, vocabulary) for batch in batches}
+    vocabulary, quantize = source.config.vocab_size, None if weights == UNQUANTIZED else weights
+    if not quantize:
+        rates = [throughput(partial(generate, source), batch, vocabulary, 1) for batch in options.batch]
+        print_row(f"{name}, transformers' `generate`", *rates, *[""] * 5)
+    del source.model.embed_tokens  # a step reads only one of its rows
+    step_bytes = quantized_bytes(source, quantize) if quantize else sum(each.nbytes for each in source.parameters())
     del source
     gc.collect()
 
-    options = EngineOptions(max_model_len=2048, max_sequences=max(batches))
-    engine = build_engine(partial(random_llama, name, device), invented_tokenizer(vocabulary), device, options)
-    rate = decoding_rate(engine)
-    print(f"\n{name}, {engine.model.description}: one sequence decodes {rate:.0f} tokens a second,", end=" ")
-    print(f"and reads the weights at {rate * weight_bytes / bandwidth:.0%} of that bandwidth.\n")
-    print("| batch | Reins | `generate` | ratio |\n| --- | --- | --- | --- |")
-    for batch, their_rate in theirs.items():
-        ours = throughput(partial(run, engine), batch, vocabulary)
-        print(f"| {batch} | {ours:,.0f} | {their_rate:,.0f} | {ours / their_rate:.1f} |", flush=True)
+    chosen = EngineOptions(max_model_len=2048, max_sequences=max(options.batch), quantize=quantize, speculate="off")
+    engine = build_engine(partial(random_llama, name, device), invented_tokenizer(vocabulary), device, chosen)
+    if "fused" not in engine.model.description:
+        raise RuntimeError("The fused path failed its check.")
+
+    def decoding_rate(**settings: Any) -> float:
+        return median(decode(engine, **settings)[1] for _ in range(options.rounds))
+
+    rates = [throughput(partial(run, engine), batch, vocabulary, options.rounds) for batch in options.batch]
+    greedy, sampled = decoding_rate(temperature=0), decoding_rate(top_p=0.95)
+    engine.speculates = True  # sampled output does not repeat itself, so only the prediction gives guesses
+    predicted, unpredicted = (
+        decoding_rate(top_p=0.95, prediction=decode(engine, top_p=0.95)[0]),
+        decoding_rate(top_p=0.95),
+    )
+    print_row(
+        f"{name}, {weights}", *rates, greedy, f"{greedy * step_bytes / bandwidth:.0%}", sampled, predicted, unpredicted
+    )
+
+
+def print_row(*cells: str | float) -> None:
+    print("|", " | ".join(cell if isinstance(cell, str) else f"{cell:,.0f}" for cell in cells), "|", flush=True)
 
 
 def read_bandwidth(device: torch.device) -> float:
@@ -73,22 +99,26 @@ def read_bandwidth(device: torch.device) -> float:
     return 10 * numbers.nbytes / min(seconds)
 
 
-def throughput(complete: Callable[[list[list[int]], int], int], batch: int, vocabulary: int) -> float:
+def throughput(complete: Callable[[list[list[int]], int], int], batch: int, vocabulary: int, rounds: int) -> float:
     """Output tokens a second, prompts included, after a short run of the same batch size."""
-    for length in (4, OUTPUT_TOKENS):
+    rates = []
+    for length in (4, *[OUTPUT_TOKENS] * rounds):
         prompts = [random.choices(range(vocabulary), k=PROMPT_TOKENS) for _ in range(batch)]
         started = time.perf_counter()
-        tokens = complete(prompts, length)
-    return tokens / (time.perf_counter() - started)
+        rates.append(complete(prompts, length) / (time.perf_counter() - started))
+    return median(rates[1:])
 
 
-def decoding_rate(engine: Engine) -> float:
-    params = SamplingParams(OUTPUT_TOKENS, temperature=0, ignore_eos=True)
-    engine.add(EngineRequest("solo", [[0] * PROMPT_TOKENS], params))
-    times = []
+def decode(engine: Engine, **settings: Any) -> tuple[list[Any], float]:
+    """The tokens of one sequence, and their rate after those of its first step."""
+    params = SamplingParams(OUTPUT_TOKENS, ignore_eos=True, **settings)
+    engine.add(EngineRequest("solo", [list(range(PROMPT_TOKENS))], params))
+    while not (tokens := step(engine)):
+        pass
+    first, started = len(tokens), time.perf_counter()
     while len(engine.scheduler):
-        times += [time.perf_counter() for _ in step(engine)]
-    return (len(times) - 1) / (times[-1] - times[0])
+        tokens += step(engine)
+    return tokens, (len(tokens) - first) / (time.perf_counter() - started)
 
 
 def run(engine: Engine, prompts: list[list[int]], length: int) -> int:

@@ -1,7 +1,6 @@
 """Models with the shapes of Llama 3.2 1B and Llama 3.1 8B."""
 
 from itertools import islice, product
-from pathlib import Path
 from string import ascii_lowercase
 from typing import Any
 
@@ -39,8 +38,3 @@ def invented_tokenizer(vocabulary: int) -> Any:
     tokenizer = Tokenizer(BPE({name: token for token, name in enumerate(names)}, [], ignore_merges=True))
     tokenizer.pre_tokenizer, tokenizer.decoder = ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END, chat_template=CHAT_TEMPLATE)
-
-
-def save(source: Any, folder: Path) -> None:
-    source.save_pretrained(folder)
-    invented_tokenizer(source.config.vocab_size).save_pretrained(folder)

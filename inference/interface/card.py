@@ -6,6 +6,7 @@ THINK_TAGS = ("<think>", "</think>")
 REASONING_FIELDS = ("thinking", "reasoning_content", "reasoning")
 # A feature's place in this list is stored, in `Limits.features`, so a new one goes at the end.
 FEATURES = ("prompt_logprobs", "min_tokens", "stop_token_ids", "return_token_ids", "thinking_before_schema")
+SPECULATION = "speculation"  # a feature that no request needs. With it, a prediction is worth passing on
 # The reply format is stored among the features, because the first release cannot read a card with another field.
 FORMAT_PREFIX = "response_format="
 

@@ -31,6 +31,10 @@ class EngineOptions:
     speculate: str = "auto"  # or "off"
 
     @property
+    def speculates(self) -> bool:
+        return self.speculate != "off"
+
+    @property
     def is_local(self) -> bool:
         """Whether the model is a folder or a file, and not on the hub."""
         return Path(self.model).expanduser().exists()

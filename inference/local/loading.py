@@ -193,7 +193,7 @@ def _start(model: ModelRunner, source: Any, wrapper: Any, options: EngineOptions
     pool = BlockPool(sizes.cache_tokens // BLOCK_SIZE, sizes.idle_tokens and sizes.idle_tokens // BLOCK_SIZE)
     scheduler = Scheduler(pool, max_sequences=sizes.max_sequences, step_tokens=sizes.step_tokens)
     card = checkpoint.describe(source.config, source.generation_config, wrapper, sizes.max_length, options)
-    engine = Engine(model, scheduler, wrapper.backend_tokenizer, card, options.speculate != "off")
+    engine = Engine(model, scheduler, wrapper.backend_tokenizer, card, options.speculates)
     engine.warm_up()
     return engine
 

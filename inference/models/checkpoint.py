@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 from tokenizers import Tokenizer
 
-from inference.interface.card import FEATURES, ModelCard
+from inference.interface.card import FEATURES, SPECULATION, ModelCard
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
 from inference.models import hub
@@ -171,7 +171,7 @@ def describe(config: Any, generation: Any, tokenizer: Any, max_length: int, opti
         defaults=sampling_defaults(generation),
         chat_template=template,
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
-        features=["completions", *FEATURES],
+        features=["completions", *FEATURES, *[SPECULATION] * options.speculates],
         response_template=getattr(tokenizer, "response_template", None),
     )
     return set_up_chat(card, options)

@@ -97,6 +97,12 @@ class PromptEncoder:
             del ids[0]
         return ids
 
+    def prediction(self, text: str) -> list[int]:
+        """It is only a hint, so what the model could not write is left out, and is no error."""
+        context = self.card.max_length
+        ids = self._encode(text[: min(LONGEST_TEXT, 8 * context)], add_special_tokens=False, is_prompt=False)
+        return [token for token in ids[:context] if token < self.card.vocabulary_size]
+
     def decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode_batch([ids], skip_special_tokens=False)[0]  # it lets other threads run
 

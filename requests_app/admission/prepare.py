@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from inference.interface.card import ModelCard
+from inference.interface.card import SPECULATION, ModelCard
 from inference.interface.errors import PromptError, PromptTooLongError
 from inference.interface.features import unsupported_setting
 from inference.interface.params import ANSWER, SamplingParams
@@ -86,6 +86,7 @@ class GenerationRequest:
     chat: Chat | None = None
     prompts: dict[str, str | list[int]] = field(default_factory=dict)  # by the field that an error about each names
     echo: bool = False
+    prediction: str = ""  # text that the output is expected to repeat
     schema: dict[str, Any] | None = None  # the answer must match it. It has passed `schemas.checked`
     schema_param: str = "response_format"
     default_max_tokens: int | None = None  # applies when neither the caller nor the model sets a limit
@@ -120,6 +121,9 @@ def prepare(request: GenerationRequest, model: ServedModel, costs: CallCosts) ->
     for tokens in _tokenize(request, params, encoder):
         costs.add(PROMPT_TOKENS, len(tokens), request.chat.param if request.chat else "prompt")
         prompts.append(tokens)
+    if request.prediction and SPECULATION in encoder.card.features:
+        params = replace(params, prediction=encoder.prediction(request.prediction))
+        costs.add(PROMPT_TOKENS, len(params.prediction), "prediction")
     if request.echo:
         echoes = []
         for sent, tokens in zip(request.prompts.values(), prompts, strict=True):

@@ -94,7 +94,9 @@ COMPONENTS: dict[str, Schema] = {
         completion_tokens=INTEGER,
         total_tokens=INTEGER,
         prompt_tokens_details=obj(cached_tokens=INTEGER),
-        completion_tokens_details=obj(reasoning_tokens=INTEGER),
+        completion_tokens_details=obj(
+            reasoning_tokens=INTEGER, accepted_prediction_tokens=INTEGER, rejected_prediction_tokens=INTEGER
+        ),
     ),
     "ToolCall": CALL,
     "Logprob": obj(**TOKEN, top_logprobs=array(obj(**TOKEN))),

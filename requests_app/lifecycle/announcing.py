@@ -68,5 +68,5 @@ def _notice(batch: Sequence[Progress], finished_at: str | None) -> dict[str, Any
         )
         if progress.complete:
             counts = request.prompt_tokens, progress.cached_tokens, progress.completion_tokens
-            completed.append([request.public_id, *counts, progress.reasoning_tokens, finished_at])
+            completed.append([request.public_id, *counts, progress.reasoning_tokens, *progress.guesses, finished_at])
     return {"type": "progress", "runs": runs, "completed": completed, "ended": to_read}

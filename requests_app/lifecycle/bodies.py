@@ -46,6 +46,7 @@ def read(claim: Claim, vocabulary: int = ANY_VOCABULARY) -> Generator[None, None
         yield from pause
         _require_within(vocabulary, params.bias_arrays[0])
         _require_within(vocabulary, params.stop_token_ids)
+        _require_within(vocabulary, params.prediction)
         prompts = []
         for found in _PROMPT.finditer(stored_prompts, 1):
             yield from pause

@@ -86,6 +86,7 @@ class Progress:
     clears_failures: bool = False  # it shows that the request is not what brought its last engine down
     is_estimate: bool = False
     reasoning_tokens: int = 0
+    guesses: tuple[int, int] = (0, 0)  # accepted, and rejected
     new_tokens: int = 0  # how much `completion_tokens` has grown
     is_large: bool = False  # it is left out of the notice, and subscribers read it from the database
     serialized: dict[int, str] = field(default_factory=dict)  # any chunks that are JSON already, by their choice

@@ -12,7 +12,7 @@ from requests_app.reporting import counts, usage
 # The fields that the reports read. Loading all of them would cost more than the rest of settling.
 _COUNTED = (
     *("user", "key__public_id", "end_user", "model", "revision", "status", "abort_reason"),
-    *("prompt_tokens", "cached_tokens", "completion_tokens"),
+    *counts.TOKENS,
     *("created_at", "started_at", "first_token_at", "finished_at"),
 )
 

@@ -160,9 +160,18 @@ def append(engine: Process, batch: Sequence[Progress], watchers: Watchers | None
     outputs.write({p.claim.choice_pks[output.index]: output for p in new for output in p.outputs}, serialized)
     database.write_rows(
         f"UPDATE {Request._meta.db_table} SET pieces = column2, completion_tokens = column3, cached_tokens = column4,"
-        " counts_estimated = column5, reasoning_tokens = column6 FROM ({values}) AS given WHERE id = column1",
+        " counts_estimated = column5, reasoning_tokens = column6, accepted_prediction_tokens = column7,"
+        " rejected_prediction_tokens = column8 FROM ({values}) AS given WHERE id = column1",
         [
-            (p.claim.request.pk, p.pieces, p.completion_tokens, p.cached_tokens, p.is_estimate, p.reasoning_tokens)
+            (
+                p.claim.request.pk,
+                p.pieces,
+                p.completion_tokens,
+                p.cached_tokens,
+                p.is_estimate,
+                p.reasoning_tokens,
+                *p.guesses,
+            )
             for p in new
         ],
     )

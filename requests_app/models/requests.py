@@ -120,6 +120,9 @@ class Request(models.Model):
     cached_tokens = models.PositiveBigIntegerField(default=0)
     completion_tokens = models.PositiveBigIntegerField(default=0)
     reasoning_tokens = models.PositiveBigIntegerField(null=True)  # of those. Null until an engine has counted any
+    # Guessed tokens that proved right, and wrong. Null until an engine has counted any
+    accepted_prediction_tokens = models.PositiveBigIntegerField(null=True)
+    rejected_prediction_tokens = models.PositiveBigIntegerField(null=True)
     pieces = models.PositiveBigIntegerField(default=0)  # the stored pieces of all its choices together
     counts_estimated = models.BooleanField(default=False)
 

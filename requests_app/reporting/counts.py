@@ -10,6 +10,13 @@ from requests_app.models import Count, Request
 BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0)
 BUCKETS = (*map(str, BOUNDS), "+Inf")
 SUM = "sum"
+TOKENS = {
+    "prompt_tokens": "Prompt tokens of the requests that started.",
+    "cached_tokens": "Prompt tokens found in the prefix cache.",
+    "completion_tokens": "Generated tokens that were committed.",
+    "accepted_prediction_tokens": "Guessed tokens that proved right.",
+    "rejected_prediction_tokens": "Guessed tokens that were computed and dropped.",
+}
 
 Counts = dict[tuple[str, str, str], float]  # by name, model and part
 
@@ -41,8 +48,8 @@ def _count(requests: Iterable[Request]) -> Counts:
         if not request.is_live:
             counts["requests", model, f"{request.status} {request.abort_reason or ''}"] += 1
         if request.started_at:
-            for kind in ("prompt_tokens", "cached_tokens", "completion_tokens"):
-                counts[kind, model, ""] += getattr(request, kind)
+            for kind in TOKENS:
+                counts[kind, model, ""] += getattr(request, kind) or 0
         for name, at in (("queue_wait", request.started_at), ("time_to_first_token", request.first_token_at)):
             if at:
                 for part, value in observation((at - request.created_at).total_seconds()).items():

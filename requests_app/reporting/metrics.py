@@ -14,11 +14,6 @@ from requests_app.models import Pause, Process, Request
 from requests_app.models.requests import LIVE
 from requests_app.reporting import counts
 
-TOKENS = {
-    "prompt_tokens": "Prompt tokens of the requests that started.",
-    "cached_tokens": "Prompt tokens found in the prefix cache.",
-    "completion_tokens": "Generated tokens that were committed.",
-}
 TIMES = {
     "queue_wait": "From admission to the first claim by an engine.",
     "time_to_first_token": "From admission to the commit of the first token.",
@@ -46,7 +41,7 @@ def _totals() -> Iterator[Metric]:
 
     ended = {(model, *part.split(" ")): n for model, parts in found["requests"].items() for part, n in parts.items()}
     yield _family(CounterMetricFamily, "requests", "Ended requests.", ["model", "status", "abort_reason"], ended)
-    for name, meaning in TOKENS.items():
+    for name, meaning in counts.TOKENS.items():
         tokens = {(model,): parts[""] for model, parts in found[name].items()}
         yield _family(CounterMetricFamily, name, meaning, ["model"], tokens)
     for name, meaning in TIMES.items():

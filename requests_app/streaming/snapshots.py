@@ -17,6 +17,7 @@ READ_BYTES = 2**17  # of stored output, in one read for all of its requests toge
 _FIELDS = (
     *("pk", "public_id", "user_id", "status", "finished_at", "blanked_at", "abort_reason", "aborter_id", "error"),
     *("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens"),
+    *("accepted_prediction_tokens", "rejected_prediction_tokens"),
 )
 _ABORT_REASONS: dict[str, str] = {
     Request.Reason.REQUESTED: "by an operator",
@@ -39,6 +40,8 @@ class FinalState:
     error: dict[str, Any] | None  # why it failed, or was aborted without its owner asking
     reasoning_tokens: int
     finished_at: datetime | None
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -108,15 +111,26 @@ def final_state(request: Request, finish_reasons: list[str | None]) -> FinalStat
         error=request.error or _abort_error(request),
         reasoning_tokens=request.reasoning_tokens or 0,
         finished_at=request.finished_at,
+        accepted_prediction_tokens=request.accepted_prediction_tokens or 0,
+        rejected_prediction_tokens=request.rejected_prediction_tokens or 0,
     )
 
 
 def completed_state(finish_reasons: list[str | None], counts: Sequence[int], finished_at: str) -> FinalState:
     """The final state of a request that a notice lists as completed."""
-    prompt, cached, completion, reasoning = counts
+    prompt, cached, completion, reasoning, *guesses = counts
     ended = datetime.fromisoformat(finished_at)
     return FinalState(
-        Request.Status.COMPLETED.value, finish_reasons, prompt, cached, completion, None, None, reasoning, ended
+        Request.Status.COMPLETED.value,
+        finish_reasons,
+        prompt,
+        cached,
+        completion,
+        None,
+        None,
+        reasoning,
+        ended,
+        *guesses,
     )
 
 

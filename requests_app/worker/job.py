@@ -28,6 +28,10 @@ class Job:
         self._unfinished = len(choices)
         self._pieces, self._tokens = request.pieces, request.completion_tokens
         self._reasoning_tokens = request.reasoning_tokens or 0
+        self._accepted, self._rejected = (
+            request.accepted_prediction_tokens or 0,
+            request.rejected_prediction_tokens or 0,
+        )
         self._token_counts = {choice.number: choice.completion_tokens for choice in choices}
         self._is_estimate: dict[int, bool] = {}  # for each choice that has had output in this attempt
         self._cached: dict[int, int] = {}  # the cached tokens of each prompt's first choice to run, by choice
@@ -55,6 +59,8 @@ class Job:
         for output in outputs:
             self._pieces += len(output.tokens)
             self._reasoning_tokens += output.reasoning_tokens
+            self._accepted += output.accepted_guesses
+            self._rejected += output.rejected_guesses
             self._tokens += output.token_count - self._token_counts[output.index]
             self._token_counts[output.index] = output.token_count
             self._is_estimate[output.index] = output.is_estimate
@@ -71,6 +77,7 @@ class Job:
             clears_failures=self.isolated and len(self._output_at) >= self._choices_to_clear,
             is_estimate=request.counts_estimated or any(self._is_estimate.values()),
             reasoning_tokens=self._reasoning_tokens,
+            guesses=(self._accepted, self._rejected),
             new_tokens=self._tokens - tokens_before,
             is_large=size > LARGE_BYTES,
         )

@@ -38,7 +38,13 @@ class SummarySerializer(serializers.ModelSerializer):
             *("prompt_tokens", "completion_tokens", "cached_tokens", "counts_estimated"),
             *("created_at", "started_at", "first_token_at", "finished_at", "blanked_at"),
             *("abort_reason", "abort_via", "aborted_by", "abort_note", "error", "attempts", "weights"),
-            *("session", "reasoning_tokens", "omitted_tools"),
+            *(
+                "session",
+                "reasoning_tokens",
+                "omitted_tools",
+                "accepted_prediction_tokens",
+                "rejected_prediction_tokens",
+            ),
         ]
 
 

@@ -12,7 +12,7 @@ from inference.text.templates import Ending
 from requests_app.admission.prepare import Chat, GenerationRequest, RequestContext
 from requests_app.admission.tools import ToolChoice, ToolSet
 from requests_app.api.openai.formats import ResponseFormat
-from requests_app.api.openai.messages import Messages
+from requests_app.api.openai.messages import Messages, Prediction
 from requests_app.api.openai.tools import Choice, FunctionChoice, Functions, Tools
 from requests_app.api.validation import INT32, INT64, Body, ShortText, require_short
 from requests_app.core import limits
@@ -82,7 +82,8 @@ HARMLESS_TO_GENERATE: dict[str, list[Any]] = {
 }
 
 # The body's fields that have the same name and meaning in SamplingParams.
-_SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} - {"tools", "parallel_tool_calls", "top_logprobs"}
+_TRANSLATED_FIELDS = {"tools", "parallel_tool_calls", "top_logprobs", "prediction"}
+_SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} - _TRANSLATED_FIELDS
 
 
 def _check_stops(stops: list[str]) -> list[str]:
@@ -260,6 +261,7 @@ class ChoicesBody(GenerationBody):
     max_completion_tokens: TokenLimit | None = None
     n: int = Field(1, ge=1, le=limits.CHOICES_PER_PROMPT)
     response_format: ResponseFormat = None
+    prediction: Prediction = ""
 
     @property
     def limit_field(self) -> str:
@@ -281,7 +283,9 @@ class ChatBody(ChatOptions, ChatFields, EndingFields, ChoicesBody):
                 raise invalid("functions", "and `function_call` cannot be sent with `tools`")
             chat = replace(chat, tools=self.functions, tool_choice=replace(self.function_call, is_single=True))
         top_logprobs = self.top_logprobs if self.logprobs else None
-        return self.request(context, self.limit_field, top_logprobs, chat=chat, schema=self.response_format)
+        return self.request(
+            context, self.limit_field, top_logprobs, chat=chat, schema=self.response_format, prediction=self.prediction
+        )
 
 
 class CompletionBody(CompletionOptions, ChoicesBody):
@@ -297,6 +301,7 @@ class CompletionBody(CompletionOptions, ChoicesBody):
             self.logprobs,
             prompts=self.prompt,
             echo=self.echo,
+            prediction=self.prediction,
             schema=self.response_format,
             default_max_tokens=DEFAULT_COMPLETION_TOKENS,
         )

@@ -39,6 +39,23 @@ Messages = Annotated[
 ]
 
 
+def _read_prediction(sent: Any) -> str:
+    if not isinstance(sent, dict) or sent.get("type", "content") != "content" or sent.get("content") is None:
+        raise ValueError(f'must be like {{"type": "content", "content": "…"}}, not {quoted(sent)}')
+    return read_content(sent["content"], "prediction.content")
+
+
+_PREDICTION_SCHEMA = {
+    "type": "object",
+    "required": ["content"],
+    "properties": {
+        "type": {"enum": ["content"]},
+        "content": {"anyOf": [{"type": "string"}, {"type": "array", "items": {}}]},
+    },
+}
+Prediction = Annotated[Any, PlainValidator(_read_prediction), WithJsonSchema(_PREDICTION_SCHEMA)]
+
+
 def read_message(sent: Any, param: str) -> dict[str, Any]:
     if not isinstance(sent, dict):
         raise invalid(param, f"must be an object with a role and content, not {quoted(sent)}")

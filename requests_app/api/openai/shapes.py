@@ -17,7 +17,11 @@ def usage(final: FinalState) -> dict[str, Any]:
         "completion_tokens": final.completion_tokens,
         "total_tokens": final.prompt_tokens + final.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": final.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": final.reasoning_tokens},
+        "completion_tokens_details": {
+            "reasoning_tokens": final.reasoning_tokens,
+            "accepted_prediction_tokens": final.accepted_prediction_tokens,
+            "rejected_prediction_tokens": final.rejected_prediction_tokens,
+        },
     }
 
 

@@ -97,7 +97,7 @@ def test_nothing_follows_a_stop_string_inside_a_guess(engine):
 
 
 def test_the_prefix_cache_gets_the_accepted_tokens_and_not_the_rejected_ones(engine):
-    request = request_of(seed=1)
+    request = request_of(seed=1, max_tokens=62)
     first = unguessed(engine, request)
     wrong = [*first.tokens[:22], *[9] * 30]
     later = [request_of("b", PROMPT + tokens, seed=2, max_tokens=5) for tokens in (first.tokens, wrong)]

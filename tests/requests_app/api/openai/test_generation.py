@@ -89,7 +89,11 @@ def test_a_stream_has_the_shape_that_clients_rely_on(ana):
     record = ana.record(usage["id"])
     assert (usage["choices"], done, record["transport"]) == ([], "[DONE]", "sse")
     assert usage["usage"].pop("prompt_tokens_details") == {"cached_tokens": record["cached_tokens"]}
-    assert usage["usage"].pop("completion_tokens_details") == {"reasoning_tokens": 0}
+    assert usage["usage"].pop("completion_tokens_details") == {
+        "reasoning_tokens": 0,
+        "accepted_prediction_tokens": 0,
+        "rejected_prediction_tokens": 0,
+    }
     assert usage["usage"] == {"prompt_tokens": 36, "completion_tokens": 16, "total_tokens": 52}
     assert (record["prompt_tokens"], record["completion_tokens"]) == (36, 16)
 

@@ -14,7 +14,11 @@ def test_several_requests_share_a_socket_and_each_is_done_once(ana):
         socket.send("abort", id=endless)
         socket.expect("done", id=socket.generate(prompt="Once", max_tokens=1))
     assert done["usage"].pop("prompt_tokens_details") == {"cached_tokens": ana.record(chat)["cached_tokens"]}
-    assert done["usage"].pop("completion_tokens_details") == {"reasoning_tokens": 0}
+    assert done["usage"].pop("completion_tokens_details") == {
+        "reasoning_tokens": 0,
+        "accepted_prediction_tokens": 0,
+        "rejected_prediction_tokens": 0,
+    }
     assert done == {
         "type": "done",
         "id": chat,
