@@ -33,10 +33,10 @@ def best_customers(rows, limit=10):
 DOCUMENT = (
     "Members may borrow up to twelve books at a time, each for three weeks. A loan can be renewed twice, unless "
     "another member has reserved the book. Reference works, maps and newspapers stay in the reading room. A book that "
-    "is returned late costs ten cents a day, up to the price of a new copy. Members who owe more than five euros cannot "
-    "borrow until they have paid. Children under fourteen pay no fines, but a parent has to sign for their card. A lost "
-    "card is replaced at the front desk, where you will be asked for proof of your address. The library is closed on "
-    "public holidays, and loans that fall due on one of them are extended to the next day on which it is open."
+    "is returned late costs ten cents a day, up to the price of a new copy. Members who owe more than five euros "
+    "cannot borrow until they have paid. Children under fourteen pay no fines, but a parent has to sign for their "
+    "card. A lost card is replaced at the front desk, where you will be asked for proof of your address. The library "
+    "is closed on public holidays, and loans that fall due on one of them are extended by a day."
 )
 EDIT = f"Rename the variable `amount` to `value` in this code. Reply with the whole code.\n\n```python\n{CODE}```"
 STORY = "Write a story about a lighthouse keeper who finds a message in a bottle."

@@ -8,7 +8,8 @@ To one web process:  {"type": "progress", "runs": […], "completed": […], "en
 To SUBSCRIBERS:      {"type": "progress", "runs": [], "ended": […]}
 
 A run is [id, index, first, texts, marks, finish_reason]. An item of `completed` is [id, prompt_tokens, cached_tokens,
-completion_tokens, reasoning_tokens, finished_at]. The requests in `ended` must be read from the database.
+completion_tokens, reasoning_tokens, accepted guesses, rejected guesses, finished_at]. The requests in `ended` must be
+read from the database.
 """
 
 import asyncio

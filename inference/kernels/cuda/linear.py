@@ -18,10 +18,12 @@ from torch import Tensor
 from inference.kernels.quantized import Matrix, QuantizedMatrix, row_chunks
 
 ROW_MULTIPLE = 128  # rows are padded to a multiple of every program's
-MOST_FUSED_TOKENS = 128  # for more tokens, it is quicker to dequantize the matrix and call cuBLAS
+MOST_FUSED_TOKENS = 64  # for more tokens, it is quicker to dequantize the matrix and call cuBLAS
 TARGET_PROGRAMS = 512
 MAX_SPLITS = 8
-ROWS, STAGES, LEAST = 64, 3, 8
+ROWS = 64  # for one program
+MOST_STAGES = 3  # panels that a program loads ahead
+SHARED_BYTES = 90 * 1024  # for those, which every card from Ampere on has
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -104,13 +106,15 @@ class QuantizedLinear:
             return DenseLinear(self.look_up(None), self._bias).apply(inputs, dtype)
         out = inputs.new_empty(tokens, self._rows, dtype=dtype)
         share = triton.cdiv(panels, min(MAX_SPLITS, triton.cdiv(TARGET_PROGRAMS, rows // ROWS)))
-        splits, padded = triton.cdiv(panels, share), max(LEAST, triton.next_power_of_2(tokens))
+        splits, padded = triton.cdiv(panels, share), max(8, triton.next_power_of_2(tokens))
         partials = inputs.new_empty(splits, tokens, rows, dtype=torch.float32) if splits > 1 else None
         tensors = inputs, self._planes, self._scales, self._minimums, self._bias, out, partials, self._arrivals
         shape = self._rows, rows, self._columns, share, splits, ROWS, padded
-        _multiply[rows // ROWS, splits](
-            *tensors, tokens, *shape, *self._format, num_warps=ROWS // 16, num_stages=STAGES
-        )
+        bits, group, groups = self._format
+        panel_bytes = groups * group * (ROWS * bits // 8 + padded * inputs.itemsize)
+        stages = max(1, min(MOST_STAGES, SHARED_BYTES // panel_bytes))
+        launch = _multiply[rows // ROWS, splits]
+        launch(*tensors, tokens, *shape, bits, group, groups, num_warps=ROWS // 16, num_stages=stages)
         return out
 
     def look_up(self, rows: Tensor | None) -> Tensor:

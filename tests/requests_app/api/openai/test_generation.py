@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 
@@ -61,6 +62,8 @@ def test_the_openai_client_gets_a_real_answer_and_the_record_has_it(ana):
         "session": None,
         "reasoning_tokens": 0,
         "omitted_tools": None,
+        "accepted_prediction_tokens": reply.usage.completion_tokens_details.accepted_prediction_tokens,
+        "rejected_prediction_tokens": reply.usage.completion_tokens_details.rejected_prediction_tokens,
         "weights": ana.site.engine()["weights"],
         "input": {"model": SMOL, "messages": question, "temperature": 0, "user": "visitor"},
         "choices": [{"index": 0, "text": choice.message.content, "completion_tokens": tokens, "finish_reason": "stop"}],
@@ -107,6 +110,35 @@ def test_characters_that_span_tokens_are_the_same_streamed_plain_and_recorded(an
     text = text_of(chunks)
     assert [len(character.encode()) for character in text] == [4] * 4
     assert text == complete(ana, **body)["choices"][0]["text"] == ana.record(chunks[0]["id"])["choices"][0]["text"]
+
+
+@pytest.mark.real_model
+def test_a_prediction_changes_no_output_and_its_tokens_are_counted(ana):
+    def counted():
+        lines = ana.site.operator.get("/metrics").text.splitlines()
+        return [sum(float(line.split()[-1]) for line in lines if line.startswith(f"reins_{name}")) for name in names]
+
+    names = "accepted_prediction_tokens", "rejected_prediction_tokens"
+    question = [{"role": "user", "content": "Tell me about the sea."}]
+    chat = partial(ana.openai().chat.completions.create, model=SMOL, messages=question, seed=1, max_tokens=24)
+    text, before = chat().choices[0].message.content, counted()
+    parts = [
+        {"type": "text", "text": text[: len(text) // 2] + " but no more of that" * 9000}
+    ]  # longer than the context
+    *chunks, last = chat(
+        prediction={"type": "content", "content": parts}, stream=True, stream_options={"include_usage": True}
+    )
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
+    accepted, rejected = counts = [getattr(last.usage.completion_tokens_details, name) for name in names]
+    assert accepted >= 5 and rejected >= 1
+    assert [ana.record(last.id)[name] for name in names] == counts
+    assert counted() == [before[0] + accepted, before[1] + rejected]
+
+
+@pytest.mark.parametrize("prediction", ["text", {}, {"type": "image", "content": "a"}, {"content": [7]}], ids=str)
+def test_a_prediction_of_the_wrong_shape_is_refused(ana, prediction):
+    reply = ana.post(CHAT, json={"messages": HELLO, "prediction": prediction})
+    assert (reply.status_code, reply.json()["error"]["param"][:10]) == (400, "prediction")
 
 
 @pytest.mark.real_model
