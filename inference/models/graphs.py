@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,7 +43,7 @@ class StepGraphs:
         for count in reversed(counts):  # largest first, so that the others reuse its memory
             *arrays, _ = self._padded(_EMPTY, count)
             start = len(upload(pack(arrays), device, self._buffer))
-            work = partial(self._compute, Inputs(*unpack(self._buffer, arrays), self._buffer[start:]))
+            work = partial(self._compute, Inputs._make([*unpack(self._buffer, arrays), self._buffer[start:]]))
             self._replays[count] = _capture(work, pool) if pool else work
 
     def run(self, metadata: BatchMetadata, drawn: Tensor | None) -> Tensor:
@@ -78,7 +79,7 @@ def _pad(array: ndarray, length: int, value: int = 0) -> ndarray:
     return padded
 
 
-def _capture(work: Callable[[], Tensor], pool: tuple[int, int]) -> Callable[[], Tensor]:
+def _capture(work: Callable[[], Tensor], pool: Any) -> Callable[[], Tensor]:
     work()  # a first run lets Triton compile and cuBLAS initialise, which cannot be captured
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):

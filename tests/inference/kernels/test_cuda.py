@@ -33,8 +33,10 @@ from tests.inference.rigs import SIZES, assert_close, finish, small_source, spoi
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
+slow_without_a_gpu = pytest.mark.usefixtures("seeded") if ON_GPU else pytest.mark.slow  # the first does nothing
 # Triton's interpreter computes tl.dot wrongly in bfloat16, so that dtype is tested only on a GPU.
-every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, *[torch.bfloat16] * ON_GPU], ids=str)
+DTYPES = [torch.float32, pytest.param(torch.float16, marks=slow_without_a_gpu), *[torch.bfloat16] * ON_GPU]
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 needs_a_gpu = pytest.mark.skipif(not ON_GPU, reason="it needs a GPU")
 
 
@@ -175,6 +177,7 @@ def test_the_whole_path_with_graphs_and_planning_ahead_gives_the_general_paths_t
         engine = engine_of(monkeypatch, fused, model_type="qwen3", num_attention_heads=2, num_key_value_heads=1)
         spoil(engine.model)
         requests = [([5] * 14, 0, 6), ([6], 1, 4), ([7, 8], 0.7, 2)]
+        requests += [(list(range(number, 9 * number)), 0.7, 30) for number in range(1, 6)] * ON_GPU
         for key, (prompt, temperature, length) in enumerate(requests):
             params = SamplingParams(length, temperature, top_p=0.9, ignore_eos=True)
             engine.add(EngineRequest(str(key), [prompt], params))
@@ -183,7 +186,7 @@ def test_the_whole_path_with_graphs_and_planning_ahead_gives_the_general_paths_t
     assert serve(fused=True) == serve(fused=False)
 
 
-@pytest.mark.slow
+@slow_without_a_gpu
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
 def test_a_model_that_is_quantized_as_it_loads_passes_its_check_and_generates(monkeypatch, quantize):
     engine = engine_of(monkeypatch, True, quantize=quantize, num_hidden_layers=1, tie_word_embeddings=True)
@@ -213,6 +216,20 @@ def test_every_kernel_compiles_for_turing_to_blackwell(tmp_path):
     limits = {"75": 64 * 1024, "80": 99 * 1024, "90": 99 * 1024, "120": 99 * 1024}
     assert {(name, arch) for name, arch, _ in rows} == {(name, arch) for name in kernels for arch in limits}
     assert all(int(shared_bytes) <= limits[arch] for _, arch, shared_bytes in rows)
+
+
+@slow_without_a_gpu
+def test_guesses_are_verified_in_a_graph(monkeypatch):
+    engine = engine_of(monkeypatch, fused=True, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    spoil(engine.model)
+
+    def serve(prediction):
+        params = SamplingParams(9, seed=1, ignore_eos=True, prediction=prediction)
+        return finish(engine, EngineRequest("a", [[5] * 12], params))["a", 0]
+
+    tokens = serve([]).tokens
+    found = serve([*tokens[:5], tokens[5] ^ 1, *tokens[6:]])
+    assert (found.tokens, found.accepted_guesses > 0, found.rejected_guesses > 0) == (tokens, True, True)
 
 
 @needs_a_gpu
