@@ -48,6 +48,9 @@ class CudaModel:
         for_prompts = Tiling.for_prompts(self._config.num_attention_heads, key_heads)
         self._mixed = StepGraphs(self._forward, for_prompts, mixed, sizes, self.device)
         self._decoding = StepGraphs(self._forward, Tiling(key_heads, 1), decoding, sizes, self.device)
+        if self.device.type == "cuda":  # the head is in no graph, and compiling it later would stop every stream
+            for count in decoding:
+                self._head.apply(self._norm.new_zeros(count, len(self._norm), dtype=self.dtype), torch.float32)
 
     def run(self, plan: list[Span], drawn: Tensor | None = None) -> Tensor:
         metadata = build_metadata(plan, None)
