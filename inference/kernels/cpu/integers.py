@@ -22,12 +22,16 @@ from inference.kernels.quantized import GROUP
 
 WIDTH = 16 if HAS_AVX512_BYTES else 8  # 32-bit lanes in a vector
 BOUNDS_PAIRS = HAS_AVX2 and not HAS_VNNI
+ZERO = 128
 # The record of one token's GROUP activations has their codes, and then these floats: the scale, and the sums of the
-# rounded values in the whole group and in each of its halves.
+# rounded values in the whole group and in each of its halves. The sums are multiplied by -ZERO, which makes them the
+# correction for weights whose codes are too large by ZERO.
 SCALE, SUM, HALF_SUMS = GROUP, GROUP + 4, GROUP + 8
 RECORD_BYTES = GROUP + 16
 
 INT8, INT16, INT32, FLOAT = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
+_MULTIPLY_BYTES = "llvm.x86.avx512.pmaddubs.w.512" if WIDTH == 16 else "llvm.x86.avx2.pmadd.ub.sw"
+_MULTIPLY_WORDS = "llvm.x86.avx512.pmaddw.d.512" if WIDTH == 16 else "llvm.x86.avx2.pmadd.wd"
 
 
 def filled(element: Any, lanes: int, value: float) -> Any:
@@ -35,25 +39,23 @@ def filled(element: Any, lanes: int, value: float) -> Any:
 
 
 def dot(builder: Any, weights: list[Any], inputs: list[Any], bits: int) -> Any:
-    """Each argument is a list of vectors with four bytes in a lane. Returns each lane's sum of all their products."""
-    words, pairs = ir.VectorType(INT32, WIDTH), list(zip(weights, inputs, strict=True))
+    """Each argument is a list of vectors with four bytes in a lane. Returns each lane's sum of all their products.
+
+    The weights count as if they were shifted up to fill 8 bits, so that the code for zero is always ZERO.
+    """
+    words, spare = ir.VectorType(INT32, WIDTH), 8 - bits
     if not BOUNDS_PAIRS:
-        add_products = _vnni if HAS_VNNI else _portable
-        # Two chains, because each instruction has to wait several cycles for the one before.
-        chains = (
-            reduce(lambda total, pair: add_products(builder, total, *pair), pairs[at::2], words(None)) for at in (0, 1)
-        )
-        return builder.add(*chains)
-    name = "llvm.x86.avx512.{}.512" if WIDTH == 16 else "llvm.x86.avx2.{}"
-    multiply, widen = ("pmaddubs.w", "pmaddw.d") if WIDTH == 16 else ("pmadd.ub.sw", "pmadd.wd")
-    as_bytes, ones = ir.VectorType(INT8, 4 * WIDTH), filled(INT16, 2 * WIDTH, 1)
-    products = [
-        call(builder, name.format(multiply), ones.type, *(builder.bitcast(each, as_bytes) for each in pair))
-        for pair in pairs
-    ]
-    fit = 2 ** (8 - bits)  # each is less than 2 ** bits * 128 in magnitude, so this many add up within 16 bits
+        totals = [words(None)] * 2  # two chains, because each instruction has to wait several cycles for the last
+        for at, (weight, value) in enumerate(zip(weights, inputs, strict=True)):
+            shifted = builder.shl(weight, filled(INT32, WIDTH, spare))
+            totals[at % 2] = (_vnni if HAS_VNNI else _portable)(builder, totals[at % 2], shifted, value)
+        return builder.add(*totals)
+    as_bytes, factor = ir.VectorType(INT8, 4 * WIDTH), filled(INT16, 2 * WIDTH, 2**spare)
+    pairs = ([builder.bitcast(each, as_bytes) for each in pair] for pair in zip(weights, inputs, strict=True))
+    products = [call(builder, _MULTIPLY_BYTES, factor.type, *pair) for pair in pairs]
+    fit = 2**spare  # each is less than 2 ** bits * 128 in magnitude, so this many add up within 16 bits
     sums = (reduce(builder.add, products[at : at + fit]) for at in range(0, len(products), fit))
-    return reduce(builder.add, [call(builder, name.format(widen), words, each, ones) for each in sums])
+    return reduce(builder.add, [call(builder, _MULTIPLY_WORDS, words, each, factor) for each in sums])
 
 
 def _vnni(builder: Any, total: Any, weights: Any, inputs: Any) -> Any:
@@ -101,12 +103,17 @@ def round_group(typing: Any, row: Any, column: Any, records: Any, offset: Any) -
         )
         scaled = builder.fmul(x, select(builder.insert_element(floats(None), inverse, INT32(0)), [0] * GROUP))
         rounder = filled(FLOAT, GROUP, 1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
-        codes = builder.sub(builder.bitcast(builder.fadd(scaled, rounder), words), builder.bitcast(rounder, words))
-        halves = (select(codes, list(range(start, start + GROUP // 2))) for start in (0, GROUP // 2))
-        low, high = (call(builder, f"llvm.vector.reduce.add.v{GROUP // 2}i32", INT32, half) for half in halves)
-        put(builder.trunc(codes, ir.VectorType(INT8, GROUP)), 0)
-        put(scale, SCALE)
-        for at, total in (SUM, builder.add(low, high)), (HALF_SUMS, low), (HALF_SUMS + 4, high):
-            put(builder.fmul(builder.sitofp(total, FLOAT), scale), at)
+        codes = builder.trunc(builder.bitcast(builder.fadd(scaled, rounder), words), ir.VectorType(INT8, GROUP))
+        put(codes, 0)
+        # Unsigned bytes are summed in one instruction, so each code is first raised by 128.
+        raised = builder.zext(builder.xor(codes, filled(INT8, GROUP, -128)), words)
+        halves = (select(raised, list(range(start, start + GROUP // 2))) for start in (0, GROUP // 2))
+        sums = (call(builder, f"llvm.vector.reduce.add.v{GROUP // 2}i32", INT32, half) for half in halves)
+        low, high = (builder.mul(builder.sub(each, INT32(128 * GROUP // 2)), INT32(-ZERO)) for each in sums)
+        factors = ir.VectorType(INT32, 4)([1, 0, 0, 0])
+        for at, total in enumerate((builder.add(low, high), low, high), 1):
+            factors = builder.insert_element(factors, total, INT32(at))
+        scales = select(builder.insert_element(floats(None), scale, INT32(0)), [0] * 4)
+        put(builder.fmul(builder.sitofp(factors, scales.type), scales), SCALE)
 
     return types.void(row, types.intp, records, types.intp), emit

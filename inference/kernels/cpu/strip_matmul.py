@@ -31,7 +31,7 @@ _INDEX = ir.IntType(64)
 
 @intrinsic
 def multiply_strip(typing: Any, x: Any, records: Any, sums: Any, numbers: Any) -> Any:
-    """Adds the product of the rows of x and a strip to `sums`, whose rows have COLUMNS floats.
+    """Adds the product of a strip and x, which has at least one row, to `sums`, whose rows have COLUMNS floats.
 
     records: x as `integers.round_group` writes it, with all the rows of a group together.
     numbers: the strip's address and format, its groups, and the columns of `sums` for its first and last LANES outputs.
@@ -98,35 +98,45 @@ def read_output(typing: Any, row: Any, numbers: Any) -> Any:
 def _emit_integers(
     builder: Any, kind: Format, readers: list["_Reader"], inputs: Any, rows: Any, targets: list[Any]
 ) -> None:
-    unpacked = [(reader.quads(), *reader.factors()) for reader in readers]
-    floats, per_scale = ir.VectorType(FLOAT, WIDTH), kind.group // 4
-    with cgutils.for_range(builder, rows) as row:
-        record = _plus(builder, inputs, row.index, integers.RECORD_BYTES)
+    """A row's integer products are scaled during the next row's turn, so that no instruction waits long for them."""
+    quads, per_scale = [reader.quads() for reader in readers], kind.group // 4
+    factors = [reader.factors(2.0 ** (kind.bits - 8), 1 / integers.ZERO) for reader in readers]  # see `integers.dot`
+    sum_fields = [integers.SUM] if kind.group == GROUP else [integers.HALF_SUMS, integers.HALF_SUMS + 4]
+    products = [[cgutils.alloca_once(builder, ir.VectorType(INT32, WIDTH)) for _ in sum_fields] for _ in readers]
 
-        def field(element: Any, offset: int) -> Any:
-            return _broadcast(builder, _load(builder, element, 1, _plus(builder, record, offset)), WIDTH)
+    def field(row: Any, element: Any, offset: int) -> Any:
+        address = _plus(builder, _plus(builder, inputs, offset), row, integers.RECORD_BYTES)
+        return _broadcast(builder, _load(builder, element, 1, address), WIDTH)
 
-        x_quads, x_scale = [field(INT32, 4 * at) for at in range(QUADS)], field(FLOAT, integers.SCALE)
-        offsets = [integers.SUM] if kind.group == GROUP else [integers.HALF_SUMS, integers.HALF_SUMS + 4]
-        x_sums = [field(FLOAT, offset) for offset in offsets]
-        places = [_plus(builder, target, row.index, 4 * COLUMNS) for target in targets]
-        totals = []
-        for (quads, scales, minimums), place in zip(unpacked, places, strict=True):
-            total = _load(builder, FLOAT, WIDTH, place)
-            for at, (scale, x_sum) in enumerate(zip(scales, x_sums, strict=True)):
+    def multiply(row: Any) -> None:
+        x_quads = [field(row, INT32, 4 * at) for at in range(QUADS)]
+        for codes, places in zip(quads, products, strict=True):
+            for at, place in enumerate(places):
                 part = slice(at * per_scale, (at + 1) * per_scale)
-                product = builder.sitofp(integers.dot(builder, quads[part], x_quads[part], kind.bits), floats)
+                builder.store(integers.dot(builder, codes[part], x_quads[part], kind.bits), place)
+
+    def accumulate(row: Any) -> None:
+        x_scale, x_sums = field(row, FLOAT, integers.SCALE), [field(row, FLOAT, offset) for offset in sum_fields]
+        for (scales, minimums), places, target in zip(factors, products, targets, strict=True):
+            address = _plus(builder, target, row, 4 * COLUMNS)
+            total = _load(builder, FLOAT, WIDTH, address)
+            for at, place in enumerate(places):
+                product = builder.sitofp(builder.load(place), total.type)
                 if minimums:
                     product = builder.fmul(product, x_scale)
-                    total = _multiply_add(builder, builder.fneg(minimums[at]), x_sum, total)
-                else:  # each code is too large by half of its range
-                    excess = builder.fmul(x_sum, filled(FLOAT, WIDTH, -(2 ** (kind.bits - 1))))
-                    product = _multiply_add(builder, product, x_scale, excess)
-                total = _multiply_add(builder, product, scale, total)
-            totals.append(total)
-        for total, place in zip(totals, places, strict=True):
-            _store(builder, total, place)
+                    total = _multiply_add(builder, minimums[at], x_sums[at], total)
+                else:
+                    product = _multiply_add(builder, product, x_scale, x_sums[at])
+                total = _multiply_add(builder, product, scales[at], total)
+            _store(builder, total, address)
+
+    last = _plus(builder, rows, -1)
+    multiply(_INDEX(0))
+    with cgutils.for_range(builder, last) as row:
+        accumulate(row.index)
+        multiply(_plus(builder, row.index, 1))
     forbid_unrolling(builder, row)
+    accumulate(last)
 
 
 def _emit_floats(
@@ -167,16 +177,18 @@ class _Reader:
             quads[at] = builder.or_(quads[at], self._field(lines[4 + line], start, high_bits, 4))
         return quads
 
-    def factors(self) -> tuple[list[Any], list[Any]]:
-        """The scales of the record's groups, and their minimums."""
+    def factors(self, for_scales: float = 1, for_minimums: float = 1) -> tuple[list[Any], list[Any]]:
+        """The scales of the record's groups, and their minimums, each multiplied by a power of two."""
         builder, kind, factors = self._builder, self._kind, []
         start, scales = kind.bits * LINE_BYTES, GROUP // kind.group
         for at in range(kind.factors):
+            power = filled(FLOAT, self._width, for_scales if at < scales else for_minimums)
             if kind.has_supers:
                 multiples = builder.sitofp(self._load(INT8, self._record, start + at * STRIP), self._floats)
-                factors.append(builder.fmul(multiples, self._halves(self._header, at // scales * 2 * STRIP)))
+                supers = builder.fmul(self._halves(self._header, at // scales * 2 * STRIP), power)
+                factors.append(builder.fmul(multiples, supers))
             else:
-                factors.append(self._halves(self._record, start + at * 2 * STRIP))
+                factors.append(builder.fmul(self._halves(self._record, start + at * 2 * STRIP), power))
         return factors[:scales], factors[scales:]
 
     def weights(self, column: Any) -> Any:
