@@ -1,21 +1,24 @@
 import asyncio
 import sys
 import time
+import timeit
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
 import psutil
+import torch
 
 from benchmarks.deployment import temporary_deployment
 from benchmarks.models import SMOL
 from benchmarks.speed import bare, chart
 from benchmarks.speed.served import Server
 from benchmarks.speed.workloads import WARM_UP, WORKLOADS, Prompts
-from inference.interface.options import EngineOptions
+from inference.interface.options import QUANTIZATIONS, EngineOptions
 from inference.local.engine import Engine
 from inference.local.loading import load_engine
+from inference.models.cpu import CpuModel
 
 OURS, BARE = "Reins", "bare engine"
 
@@ -24,11 +27,13 @@ Rates = dict[str, dict[str, list[float]]]  # by workload, then by server, for ea
 
 def main() -> None:
     options = parse_arguments()
-    engine, _ = load_engine(EngineOptions(options.model))  # first, so that the server's start finds compiled kernels
+    # First, so that the server's start finds compiled kernels.
+    engine, _ = load_engine(EngineOptions(options.model, quantize=options.quantize))
+    flags = [f"--model={options.model}", *[f"--quantize={options.quantize}"] * bool(options.quantize)]
     prompts = Prompts(engine.tokenizer)
     with temporary_deployment("sqlite") as deployment:
         key, started = deployment.new_key("bench"), time.perf_counter()
-        process, found = deployment.start("serve", "--port=0", f"--model={options.model}", ready=r"curl (http://[^/]+)")
+        process, found = deployment.start("serve", "--port=0", *flags, ready=r"curl (http://[^/]+)")
         start_seconds, ours = time.perf_counter() - started, Server(found[1], key)
         rates = take_turns(dict([(OURS, ours), (BARE, engine), *options.peer]), prompts, options)
         family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
@@ -38,6 +43,11 @@ def main() -> None:
     print_table(rates)
     print(f"\n{engine.model.description}. Ready in {start_seconds:.1f} s. All processes hold {memory / 1e9:.2f} GB.")
     print(f"Longest stall beside a long prompt: {1000 * stall:.0f} ms.")
+    if "solo" in rates and isinstance(engine.model, CpuModel):
+        read, most = median(rates["solo"][OURS]) * engine.model.count_step_bytes(), read_bandwidth()
+        print(
+            f"`solo` reads weights at {read / 1e9:.1f} GB/s, which is {read / most:.0%} of what a sum over 1 GiB reads."
+        )
     if options.chart:
         medians = {name: {s: median(each) for s, each in row.items() if s != BARE} for name, row in rates.items()}
         machine = f"{psutil.cpu_count()} CPU cores" if engine.model.device.type == "cpu" else "one GPU"
@@ -60,6 +70,13 @@ def take_turns(servers: dict[str, Server | Engine], prompts: Prompts, options: N
                 rates[name][label].append(rate)
                 print(f"{name}, {label}: {rate:.0f}", file=sys.stderr)
     return rates
+
+
+def read_bandwidth() -> float:
+    """In bytes a second, on as many threads as the engine has."""
+    numbers = torch.ones(2**28)
+    wait_for_quiet()
+    return numbers.nbytes / min(timeit.repeat(numbers.sum, number=1, repeat=10))
 
 
 def wait_for_quiet() -> None:
@@ -92,7 +109,8 @@ def parse_arguments() -> Namespace:
         return name, Server(url.rstrip("/").removesuffix("/v1"))
 
     parser = ArgumentParser("python -m benchmarks.speed", description="Measures the servers in turn, in rounds.")
-    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--model", default=SMOL, help="a checkpoint or a GGUF file")
+    parser.add_argument("--quantize", choices=QUANTIZATIONS)
     parser.add_argument("--peer", type=peer, nargs="+", default=[], metavar="NAME=URL", help="running on that model")
     parser.add_argument("--workload", choices=WORKLOADS, nargs="+", default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")

@@ -40,6 +40,13 @@ class CpuModel:
     def supports(source: Any) -> bool:
         return source.dtype in STORAGE and llama.layer_shapes(source)[0].key_size % (2 * LANES) == 0
 
+    def count_step_bytes(self) -> int:
+        """The size of the matrices that every step reads, which are all but the embeddings if those are not tied."""
+        weights = self._weights
+        return sum(
+            each.count_bytes() for each in (weights.qkv, weights.output, weights.gate_up, weights.down, weights.head)
+        )
+
     def allocate(self, sizes: Sizes) -> None:
         shape, blocks = self.layer_shapes[0], sizes.cache_tokens // BLOCK_SIZE
         sides = len(self.layer_shapes), shape.heads, blocks, 2, BLOCK_SIZE * shape.key_size

@@ -31,6 +31,9 @@ class Matrices(NamedTuple):
     panels: ndarray  # [layers, outputs / LANES, inputs * LANES]
     biases: ndarray  # [layers, outputs]
 
+    def count_bytes(self) -> int:
+        return self.panels.nbytes
+
 
 Packed = Matrices | Strips
 

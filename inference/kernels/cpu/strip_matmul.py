@@ -252,7 +252,7 @@ def _prefetch(builder: Any, start: Any, size: int) -> None:
     """The next strip follows this one in memory, and so does the next matrix."""
     for offset in range(PREFETCH_BYTES, PREFETCH_BYTES + size, CACHE_LINE):
         wanted = builder.inttoptr(_plus(builder, start, offset), cgutils.voidptr_t)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, INT32(0), INT32(2), INT32(1))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, INT32(0), INT32(3), INT32(1))
 
 
 def _column(builder: Any, output: Any, columns: list[Any]) -> Any:

@@ -75,6 +75,13 @@ class Strips(NamedTuple):
     groups: int  # of inputs
     is_gated: bool  # strips of the gate and of `up` alternate
 
+    def count_bytes(self) -> int:
+        kinds = (FORMATS[number] for number in self.table[:, :, FORMAT].flat if number != NO_FORMAT)
+        return sum(
+            self.groups * kind.record_bytes + self.groups // kind.records_per_header * kind.header_bytes
+            for kind in kinds
+        )
+
 
 class _Table(bytearray):
     """The memory of a table. It keeps the strips' memory alive for as long as any thread can still read the table."""

@@ -60,6 +60,12 @@ def test_a_file_gives_the_logits_that_transformers_does_with_its_weights(tmp_pat
     assert distance(engine, source) < 0.06
 
 
+@pytest.mark.parametrize("kind", [*gguf_files.QUANTIZED, {"": "Q4_0", "ffn_up": "F16", "attn_q": "BF16"}], ids=str)
+def test_the_weights_take_little_more_memory_than_in_the_file(tmp_path, kind):
+    path = save(tmp_path / "m.gguf", model(tie_word_embeddings=True, **WIDE), kind)
+    assert 0.95 < load(path)[0].model.count_step_bytes() / path.stat().st_size < 1.05
+
+
 @pytest.mark.parametrize(("kind", "fused"), [("F32", True), ("F16", False), ("BF16", False)])
 def test_an_unquantized_file_runs_like_a_checkpoint(tmp_path, kind, fused):
     source = model(tie_word_embeddings=fused)
