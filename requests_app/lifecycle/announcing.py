@@ -51,7 +51,7 @@ def announce(
             if web is not None:
                 by_web[web].append(progress)
     for web, served in by_web.items():
-        notices.send_on_commit(notices.group_of(web), _notice(served, now and now.isoformat()))
+        notices.send_on_commit(notices.group_of(web), _notice(served, now.isoformat() if now else None))
 
 
 def _notice(batch: Sequence[Progress], finished_at: str | None) -> dict[str, Any]:

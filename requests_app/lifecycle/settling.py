@@ -1,20 +1,29 @@
 """Settles ended requests: merges their chunks and adds them to the reports. Aborts and flushes do not wait for it."""
 
+from datetime import timedelta
 from functools import cache
 
 from django.db import transaction
+from django.db.models import Q
+from django.db.models.functions import Now
 
 from requests_app.core import database
 from requests_app.lifecycle import outputs
 from requests_app.models import Request
 from requests_app.reporting import counts, usage
 
+LEFT_TO_ITS_PROCESS = timedelta(seconds=5)
 # The fields that the reports read. Loading all of them would cost more than the rest of settling.
 _COUNTED = (
     *("user", "key__public_id", "end_user", "model", "revision", "status", "abort_reason"),
     *counts.TOKENS,
     *("created_at", "started_at", "first_token_at", "finished_at"),
 )
+
+
+def is_due(web: int) -> bool:
+    """Whether this web process should settle. It leaves a request that another one served to that one, for a while."""
+    return bool(_first_due(web).run())
 
 
 @transaction.atomic(savepoint=False)
@@ -29,6 +38,12 @@ def settle(tokens: int, requests: int = 100) -> bool:
         mark = f"UPDATE {Request._meta.db_table} SET settled = TRUE FROM ({{values}}) AS given WHERE id = column1"
         database.write_rows(mark, [[pk] for pk in done])
     return len(done) < len(taken) or len(taken) == requests
+
+
+@cache
+def _first_due(web: int) -> database.CompiledQuery:
+    is_ours = Q(web=web) | Q(web=None) | Q(finished_at__lt=Now() - LEFT_TO_ITS_PROCESS)
+    return database.CompiledQuery(Request.objects.to_settle().filter(is_ours).values_list("pk")[:1])
 
 
 @cache

@@ -120,13 +120,13 @@ class WebRuntime:
         while True:
             has_more = False
             with suppress(DatabaseError), database.tolerating("Cleaning up"):
-                has_more = await _settle() | await _blank_old_texts()
+                has_more = await _settle(self._heartbeat.row.pk) | await _blank_old_texts()
             # Even with more to do it pauses, since other processes need the database's lock too.
             await asyncio.sleep(0.02 if has_more else CLEANUP_SECONDS)
 
 
-async def _settle() -> bool:
-    is_due = await threads.streaming.run(Request.objects.to_settle().exists)
+async def _settle(web: int) -> bool:
+    is_due = await threads.streaming.run(settling.is_due, web)
     return is_due and await _write(settling.settle, SETTLE_TOKENS)
 
 

@@ -9,6 +9,7 @@ from django.utils import timezone
 
 from requests_app.auth.callers import AbortScope, Actor
 from requests_app.core import database
+from requests_app.lifecycle import settling
 from requests_app.models import Request
 from requests_app.operations import aborting
 from requests_app.operations.selectors import Selector
@@ -29,6 +30,8 @@ QUERIES = {
     "abort by user": lambda: abort(user="ana"),
     "abort by model": lambda: abort(model="m"),
     "abort by age": lambda: abort(older_than=60),
+    "looking for requests to settle": lambda: settling.is_due(web=1),
+    "settling": lambda: settling.settle(500),
     "metrics": counts.read,
     "dashboard": overview.present,
     **{f"usage by {group}": lambda group=group: usage.report([group], {}, {}) for group in usage.GROUPS},

@@ -2,13 +2,15 @@
 
 import asyncio
 import itertools
+from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
+from django.db.models import F
 
 from benchmarks.services import until
 from requests_app.core import notices
-from requests_app.lifecycle import announcing, transitions
+from requests_app.lifecycle import announcing, settling, transitions
 from requests_app.lifecycle.announcing import Watchers
 from requests_app.lifecycle.changes import AbortCause, Lease
 from requests_app.models import Request
@@ -101,6 +103,15 @@ def test_over_the_channel_layer_a_watch_reaches_an_engine_and_its_output_comes_b
 
     asyncio.run(follow())
     assert [(run[0], run[3]) for run in heard[0]["runs"]] == [(public_id, ["a"])]
+
+
+def test_a_process_settles_what_another_served_only_once_that_one_is_late(world):
+    other = world.add_process("web")
+    world.append(world.start(), "a", finish_reason="stop", complete=True)
+    Request.objects.update(finished_at=F("finished_at") + timedelta(hours=1))
+    assert (settling.is_due(world.web.pk), settling.is_due(other.pk)) == (True, False)
+    Request.objects.update(finished_at=F("created_at") - settling.LEFT_TO_ITS_PROCESS - timedelta(seconds=1))
+    assert settling.is_due(other.pk)
 
 
 @pytest.mark.parametrize("loses_a_notice", [False, True])
