@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from benchmarks import fake
 from benchmarks.calls import ask, eventually, session
 from benchmarks.capacity.gauges import Gauges
 from benchmarks.capacity.workloads import Bench
@@ -40,7 +41,8 @@ async def serving(
 
 
 async def streams(setup: str, options: Namespace) -> None:
-    async with serving(setup, SMOL) as bench:
+    # The fake engine leaves the cores free to open the streams. Nearly all of them are queued, whatever the engine.
+    async with serving(setup, "fake", "--max-sequences=2", other_webs=0, **fake.variables()) as bench:
         for count in options.streams:
             await bench.streams(count)
 
