@@ -86,6 +86,7 @@ def test_a_gguf_file_from_the_hub_is_pinned_served_and_named(own_site, hub, tmp_
         path = gguf_files.save(tmp_path / "m.gguf", tiny("llama", seed, vocab_size=len(gguf_files.TOKENS)), "Q4_0")
         hub.commits[commit] = {"m-Q4_0.gguf": path.read_bytes(), "m-Q8_0.gguf": path.read_bytes()[:-100]}
     own_site.environment |= hub.variables
+    own_site.run("migrate")
     assert "is truncated" in own_site.run("pull", f"--model={MODEL}:Q8_0").stderr
     assert f"is at commit {FIRST}" in own_site.run("pull", f"--model={MODEL}:Q4_0").stdout
     hub.refs["main"], hub.is_down = SECOND, True
