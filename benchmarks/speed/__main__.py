@@ -27,9 +27,13 @@ Rates = dict[str, dict[str, list[float]]]  # by workload, then by server, for ea
 
 def main() -> None:
     options = parse_arguments()
-    # First, so that the server's start finds compiled kernels.
-    engine, _ = load_engine(EngineOptions(options.model, quantize=options.quantize))
-    flags = [f"--model={options.model}", *[f"--quantize={options.quantize}"] * bool(options.quantize)]
+    # First, so that the server's start finds compiled kernels. The workloads' outputs loop, so speculation is off.
+    engine, _ = load_engine(EngineOptions(options.model, quantize=options.quantize, speculate="off"))
+    flags = [
+        f"--model={options.model}",
+        "--speculate=off",
+        *[f"--quantize={options.quantize}"] * bool(options.quantize),
+    ]
     prompts = Prompts(engine.tokenizer)
     with temporary_deployment("sqlite") as deployment:
         key, started = deployment.new_key("bench"), time.perf_counter()

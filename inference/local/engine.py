@@ -44,6 +44,7 @@ class Engine(ScheduledBackend):
         self.speculates = speculates
         self._guess_limit = speculation.ON_A_GPU if self.overlap else speculation.ON_A_CPU
         self._sizer = StepSizer(on_cpu=not self.overlap)
+        # A runner whose Triton kernels work brings one for sampling.
         self._sampler = Sampler(self._factory.vocabulary, getattr(model, "draw", draws.draw))
         self._pending: SampledStep | None = None
 
