@@ -9,6 +9,7 @@ from statistics import median
 import torch
 
 from benchmarks.deployment import temporary_deployment
+from benchmarks.gpu.endings import end_streams
 from benchmarks.gpu.llamas import SHAPES, invented_tokenizer, random_llama
 from benchmarks.speed.served import Server
 from benchmarks.speed.workloads import WARM_UP, WORKLOADS, Prompts, Workload
@@ -37,7 +38,8 @@ def measure(name: str, device: torch.device, rounds: int, flags: list[str]) -> N
         gc.collect()
         torch.cuda.empty_cache()
 
-        key, started, prompts = deployment.new_key("bench"), time.perf_counter(), Prompts(tokenizer.backend_tokenizer)
+        key, prompts = deployment.new_key("bench", "--operator"), Prompts(tokenizer.backend_tokenizer)
+        started = time.perf_counter()
         arguments = "--port=0", f"--model={folder}", f"--device={device}", "--speculate=off", *flags
         _, found = deployment.start("serve", *arguments, ready=r"(?s)Engine ready on (.*?)\n.*curl (http://[^/]+)")
         print(f"\n{name} was ready in {time.perf_counter() - started:.0f} s, on {found[1]}.", flush=True)
@@ -47,6 +49,8 @@ def measure(name: str, device: torch.device, rounds: int, flags: list[str]) -> N
             rates = [asyncio.run(server.measure(workload, prompts.of(workload))) for _ in range(rounds)]
             print(f"{label}: {median(rates):,.0f} tokens a second ({min(rates):,.0f} to {max(rates):,.0f})", flush=True)
         print(f"Longest stall beside a long prompt: {1000 * asyncio.run(server.longest_stall(prompts)):.0f} ms.")
+        seconds = asyncio.run(end_streams(server, prompts, 128))
+        print(f"While 64 clients left, 64 others were aborted and told in {1000 * seconds:.0f} ms. All records agree.")
 
 
 if __name__ == "__main__":
