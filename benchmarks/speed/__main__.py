@@ -39,14 +39,16 @@ def main() -> None:
         key, started = deployment.new_key("bench"), time.perf_counter()
         process, found = deployment.start("serve", "--port=0", *flags, ready=r"curl (http://[^/]+)")
         start_seconds, ours = time.perf_counter() - started, Server(found[1], key)
-        rates = take_turns(dict([(OURS, ours), (BARE, engine), *options.peer]), prompts, options)
+        alone = [] if options.rates_only else [(BARE, engine)]
+        rates = take_turns(dict([(OURS, ours), *alone, *options.peer]), prompts, options)
         family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
         memory = sum(each.memory_info().rss for each in family)
-        stall = max(asyncio.run(ours.longest_stall(prompts)) for _ in range(options.rounds))
+        stalls = [] if options.rates_only else [asyncio.run(ours.longest_stall(prompts)) for _ in range(options.rounds)]
 
     print_table(rates)
     print(f"\n{engine.model.description}. Ready in {start_seconds:.1f} s. All processes hold {memory / 1e9:.2f} GB.")
-    print(f"Longest stall beside a long prompt: {1000 * stall:.0f} ms.")
+    if stalls:
+        print(f"Longest stall beside a long prompt: {1000 * max(stalls):.0f} ms.")
     if "solo" in rates and isinstance(engine.model, CpuModel):
         read, most = median(rates["solo"][OURS]) * engine.model.count_step_bytes(), read_bandwidth()
         print(
@@ -72,7 +74,7 @@ def take_turns(servers: dict[str, Server | Engine], prompts: Prompts, options: N
                 rate = asyncio.run(server.measure(workload, texts))
             if name:
                 rates[name][label].append(rate)
-                print(f"{name}, {label}: {rate:.0f}", file=sys.stderr)
+                print(f"{name}, {label}: {rate:.1f}", file=sys.stderr)
     return rates
 
 
@@ -94,12 +96,13 @@ def print_table(rates: Rates) -> None:
     """Each rate and each ratio is the median of the rounds'."""
     servers = list(next(iter(rates.values())))
     peers = [server for server in servers if server not in (OURS, BARE)]
-    rows = [["workload", *servers, "share of bare", *["ratio to the best peer"] * bool(peers)]]
+    rows = [["workload", *servers, *["share of bare"] * (BARE in servers), *["ratio to the best peer"] * bool(peers)]]
     rows.append(["---"] * len(rows[0]))
     for name, row in rates.items():
         rounds = [dict(zip(row, each, strict=True)) for each in zip(*row.values(), strict=True)]
         rows.append([f"`{name}`", *(f"{median(each):,.0f}" for each in row.values())])
-        rows[-1].append(f"{median(each[OURS] / each[BARE] for each in rounds):.0%}")
+        if BARE in servers:
+            rows[-1].append(f"{median(each[OURS] / each[BARE] for each in rounds):.0%}")
         if peers:
             rows[-1].append(f"{median(each[OURS] / max(each[peer] for peer in peers) for each in rounds):.2f}")
     print("\n".join(f"| {' | '.join(row)} |" for row in rows))
@@ -118,6 +121,7 @@ def parse_arguments() -> Namespace:
     parser.add_argument("--peer", type=peer, nargs="+", default=[], metavar="NAME=URL", help="running on that model")
     parser.add_argument("--workload", choices=WORKLOADS, nargs="+", default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
+    parser.add_argument("--rates-only", action="store_true", help="leave out the bare engine and the stall")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg")
     options = parser.parse_args()
     if options.chart and not chart.TITLES.keys() & set(options.workload):
