@@ -1,4 +1,4 @@
-"""The models that tests and benchmarks run: two small real ones, and tiny random ones of any architecture.
+"""The models that tests and benchmarks run: small real ones, and tiny random ones of any architecture.
 
 The functions import torch and transformers themselves, because that takes seconds and most importers need only a name.
 """
@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 GPT2 = "distilbert/distilgpt2"
 
 TINY = {

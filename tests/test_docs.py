@@ -5,6 +5,7 @@ from pathlib import Path
 
 from requests_app.api.openai.bodies import ChatBody, CompletionBody
 from requests_app.api.openai.responses.input import ResponseBody
+from requests_app.api.pooling.bodies import EmbeddingBody, RerankBody
 from requests_app.core.errors import CODES
 from requests_app.management.engine_flags import FLAGS
 
@@ -19,6 +20,7 @@ def missing_from(page, names):
 def test_every_error_code_and_body_field_is_documented():
     fields = [*ChatBody.model_fields, *CompletionBody.model_fields, *ChatBody.harmless]
     assert missing_from("api.md", [*CODES, *fields]) == []
+    assert missing_from("embeddings.md", [*EmbeddingBody.model_fields, *RerankBody.model_fields]) == []
     assert missing_from("responses.md", ResponseBody.model_fields.keys() - ChatBody.model_fields.keys()) == []
 
 

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from benchmarks.fake import SCRIPT_MARKER
 from inference.interface.backend import Loaded
 from inference.interface.card import FEATURES, ModelCard
-from inference.interface.errors import SequenceError
+from inference.interface.errors import ModelError, SequenceError
 from inference.interface.options import EngineOptions
 from inference.interface.output import Logprob, StepResult
 from inference.scheduler.backend import ScheduledBackend
@@ -30,6 +30,8 @@ SHORTEST_OUTPUT = 48
 
 def load_fake(folder: Path, options: EngineOptions) -> Loaded:
     """`folder` holds the tokenizer's files."""
+    if options.model.startswith("/") and not options.is_local:
+        raise ModelError(f"Cannot load {options.model}: there is no such folder")
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     config = json.loads((folder / "tokenizer_config.json").read_text())
     pool = BlockPool(blocks_for(options.kv_cache_tokens or CONTEXT))

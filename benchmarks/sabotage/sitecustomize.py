@@ -20,6 +20,7 @@ def use_fake_backend(tokenizer_folder: Path) -> None:
 
     loading = sys.modules["inference.local.loading"] = ModuleType("inference.local.loading")
     vars(loading)["load_local"] = partial(load_fake, tokenizer_folder)
+    vars(loading)["describe_local"] = lambda options: load_fake(tokenizer_folder, options).description
 
 
 def poison() -> None:

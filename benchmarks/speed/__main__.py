@@ -13,6 +13,7 @@ import torch
 from benchmarks.deployment import temporary_deployment
 from benchmarks.models import SMOL
 from benchmarks.speed import bare, chart
+from benchmarks.speed.quiet import wait_for_quiet
 from benchmarks.speed.served import Server
 from benchmarks.speed.workloads import WARM_UP, WORKLOADS, Prompts
 from inference.interface.options import QUANTIZATIONS, EngineOptions
@@ -83,13 +84,6 @@ def read_bandwidth() -> float:
     numbers = torch.ones(2**28)
     wait_for_quiet()
     return numbers.nbytes / min(timeit.repeat(numbers.sum, number=1, repeat=10))
-
-
-def wait_for_quiet() -> None:
-    """Some servers keep a core busy for a while after their last call."""
-    for _ in range(20):
-        if psutil.cpu_percent(0.5) * (psutil.cpu_count() or 1) < 20:
-            return
 
 
 def print_table(rates: Rates) -> None:

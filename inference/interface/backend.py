@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tokenizers import Tokenizer
 
@@ -35,9 +35,11 @@ class EngineRequest:
 class EngineBackend(Protocol):
     """Generates for many requests at once, here or on another server. Only one thread may call it."""
 
-    tokenizer: Tokenizer
     card: ModelCard  # its `features` declare what the backend can do, and admission refuses the rest
     cache_tokens_total: int
+
+    @property
+    def tokenizer(self) -> Tokenizer | None: ...
 
     @property
     def cache_tokens_used(self) -> int: ...
@@ -56,8 +58,21 @@ class EngineBackend(Protocol):
     def step(self) -> StepResult:
         """Does a little work. It raises only if the backend is broken for good."""
 
+    def interrupt(self) -> None:
+        """Ends a step that is only waiting, since there is something to add or abort. Any thread may call it."""
+
     def check_health(self) -> bool:
         """Whether it can serve now. Call it after each step, and about once a second while it is idle."""
+
+
+class Description(NamedTuple):
+    """All that is stored about a model, so that requests for it can be admitted."""
+
+    card: ModelCard
+    tokenizer: Tokenizer | None
+    fingerprint: str
+    commit: str | None = None
+    quantization: str | None = None
 
 
 @dataclass(frozen=True)
@@ -68,3 +83,7 @@ class Loaded:
     details: str  # for the operator
     commit: str | None = None  # of the files that came from the hub. With an upstream, those are only the tokenizer's
     quantization: str | None = None
+
+    @property
+    def description(self) -> Description:
+        return Description(self.engine.card, self.engine.tokenizer, self.fingerprint, self.commit, self.quantization)

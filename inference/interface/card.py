@@ -9,6 +9,10 @@ FEATURES = ("prompt_logprobs", "min_tokens", "stop_token_ids", "return_token_ids
 SPECULATION = "speculation"  # a feature that no request needs. With it, a prediction is worth passing on
 # The reply format is stored among the features, because the first release cannot read a card with another field.
 FORMAT_PREFIX = "response_format="
+# What a request asks of a model. A card has the last two among its features, if the model can do them.
+GENERATE, EMBED, RERANK = TASKS = ("generate", "embed", "rerank")
+FORWARDS = "forwards"  # the feature of an upstream that takes texts, so that Reins has no tokenizer for it
+UNKNOWN_LENGTH = 2**31 - 1  # the `max_length` of such an upstream, unless it is known
 
 
 def thinking_tags_in(response_template: dict[str, Any] | None) -> tuple[str, str] | None:
@@ -34,6 +38,17 @@ class Limits(NamedTuple):
 
 
 @dataclass(frozen=True)
+class PoolingCard:
+    """How a model that embeds or reranks takes its texts."""
+
+    dimensions: int
+    prompts: dict[str, str]  # texts to put before an input, by name
+    default_prompt: str | None  # one of those names
+    pools_prompt: bool  # whether the prompt's tokens count in the pooling
+    truncates_left: bool
+
+
+@dataclass(frozen=True)
 class ModelCard:
     """All that a process without the weights needs to know, besides the tokenizer, to admit a request."""
 
@@ -45,6 +60,15 @@ class ModelCard:
     special_tokens: dict[str, str]
     features: list[str]  # the endpoints and options that the model can serve
     response_template: dict[str, Any] | None = None  # how transformers reads the model's replies
+    pooling: PoolingCard | None = None
+
+    @property
+    def tasks(self) -> list[str]:
+        return [GENERATE] * (self.pooling is None) + [task for task in (EMBED, RERANK) if task in self.features]
+
+    @property
+    def forwards(self) -> bool:
+        return FORWARDS in self.features
 
     @property
     def response_format(self) -> str | None:
@@ -58,4 +82,5 @@ class ModelCard:
         return Limits.of(self.max_length, self.features)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        """The first release cannot read a card with another field, so `pooling` is there only if it is set."""
+        return {name: value for name, value in asdict(self).items() if value is not None or name != "pooling"}

@@ -29,6 +29,15 @@ class EngineOptions:
     response_format: str | None = None
     quantize: str | None = None  # one of QUANTIZATIONS
     speculate: str = "auto"  # or "off"
+    task: str | None = None  # one of TASKS
+    gpu_memory_share: float | None = None
+    upstream_api: str = "completions"  # or "chat"
+    upstream_model: str | None = None
+
+    @property
+    def forwards(self) -> bool:
+        """Whether texts go to an upstream as they are. `model` is then only a name."""
+        return self.upstream_api == "chat"
 
     @property
     def speculates(self) -> bool:
@@ -37,14 +46,14 @@ class EngineOptions:
     @property
     def is_local(self) -> bool:
         """Whether the model is a folder or a file, and not on the hub."""
-        return Path(self.model).expanduser().exists()
+        return not self.forwards and Path(self.model).expanduser().exists()
 
     @property
     def is_gguf(self) -> bool:
         """Whether the model is a file, or REPO:TYPE."""
         if self.is_local:
             return Path(self.model).expanduser().is_file()
-        return ":" in self.model or self.model.endswith(".gguf")
+        return not self.forwards and (":" in self.model or self.model.endswith(".gguf"))
 
     @property
     def name(self) -> str:

@@ -51,6 +51,8 @@ class EngineOutput:
     reasoning_tokens: int = 0  # of these pieces
     accepted_guesses: int = 0  # guessed tokens that proved right while these pieces were generated
     rejected_guesses: int = 0
+    prompt_tokens: int | None = None  # of the whole request, if an upstream has counted them
+    vectors: list[bytes] = field(default_factory=list)  # for each piece of an embedding or a rerank, as float32
     checks: list[Check] = field(default_factory=list)  # The backend runs them before it returns the output.
     at: float = field(default_factory=time.monotonic, compare=False)
 
@@ -59,6 +61,8 @@ class EngineOutput:
         self.tokens += later.tokens
         self.texts += later.texts
         self.marks += later.marks
+        self.vectors += later.vectors
+        self.prompt_tokens = later.prompt_tokens
         self.reasoning_tokens += later.reasoning_tokens
         self.accepted_guesses += later.accepted_guesses
         self.rejected_guesses += later.rejected_guesses
@@ -81,6 +85,7 @@ class EngineFailure:
     kind: Literal["final", "suspect", "blameless"]
     message: str
     code: str = ""
+    retry_after: float = 0  # for this many seconds, only other engines should claim a blameless request
 
 
 class StepResult(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
+from inference.interface.card import GENERATE
 from inference.interface.errors import SequenceError
 
 ANSWER = ""  # the key in `checked_schemas` that is no tool's name
@@ -49,6 +50,17 @@ class SamplingParams:
     checked_schemas: dict[str, dict[str, Any]] = field(default_factory=dict)
     # For a tool that the caller did not declare as a plain function: what its calls are marked with.
     tool_origins: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    # A request to embed or rerank has one choice, with a piece and a vector for each prompt. A score is one number.
+    task: str = GENERATE
+    dimensions: int | None = None  # of each embedding, if it is to be shortened
+    unpooled_tokens: int = 0  # at the start of every prompt
+    first_segments: list[int] = field(default_factory=list)  # for each prompt, how many tokens have the type 0
+
+    forwarded: dict[str, Any] | None = None  # the body for an upstream that takes texts. The request has no prompts
+
+    def choice_count(self, prompts: int) -> int:
+        return self.n * (prompts if self.task == GENERATE and self.forwarded is None else 1)
 
     @property
     def has_grammar(self) -> bool:

@@ -1,7 +1,8 @@
 import gc
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,11 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoModelForCausalLM
 
-from inference.interface.backend import Loaded
+from inference.interface.backend import Description, Loaded
+from inference.interface.card import GENERATE
 from inference.interface.errors import ModelError, cause_of
 from inference.interface.options import EngineOptions
 from inference.local.engine import Engine
-from inference.models import checkpoint, formats, hardware, llama, selection, streaming
+from inference.local.pooling_loading import describe_pooling, load_pooling
+from inference.models import checkpoint, formats, hardware, llama, selection, sentence, streaming
 from inference.models.general import GeneralModel, check_config
 from inference.models.runner import ModelRunner
 from inference.scheduler.blocks import BLOCK_SIZE, BlockPool
@@ -29,6 +32,10 @@ class Weights(NamedTuple):
 
 
 def load_local(options: EngineOptions) -> Loaded:
+    """Every failure is a ModelError."""
+    with _explained(options):
+        if found := _find_pooling(options):
+            return load_pooling(*found, options)
     engine, weights = load_engine(options)
     engine.index_tokenizer()
     model = engine.model
@@ -37,24 +44,68 @@ def load_local(options: EngineOptions) -> Loaded:
     return Loaded(engine, weights.fingerprint, str(model.device), details, weights.commit, weights.quantization)
 
 
+def describe_local(options: EngineOptions) -> Description:
+    """Downloads the model, and reads what admission needs. Loading may yet find room only for a shorter context."""
+    with _explained(options):
+        if found := _find_pooling(options):
+            return describe_pooling(*found, options)
+        if options.is_gguf:
+            stored, wrapper, weights = _open_gguf(options)
+            config, generation = stored.config, stored.skeleton(hardware.CPU).generation_config
+        else:
+            folder = _locate(options)
+            config, wrapper = checkpoint.read_config(folder, options), checkpoint.read_tokenizer(folder, options)
+            check_config(config)
+            quantization = formats.check_description(folder, config, options.trust_remote_code)
+            generation = checkpoint.read_generation_config(folder, config)
+            checkpoint.fetch_weights(options.model, folder)
+            weights = Weights(checkpoint.fingerprint(folder), checkpoint.commit_of(options.model, folder), quantization)
+        length = hardware.choose_length(options, checkpoint.context_length(config.get_text_config()))
+        card = checkpoint.describe(config, generation, wrapper, length, options)
+    return Description(card, wrapper.backend_tokenizer, *_as_quantized(weights, options))
+
+
 def load_engine(options: EngineOptions) -> tuple[Engine, Weights]:
     """Returns a warmed-up engine, and what it has loaded. Every failure is a ModelError."""
-    try:
+    with _explained(options):
         engine, weights = _load_gguf(options) if options.is_gguf else _load_checkpoint(options)
+    return engine, _as_quantized(weights, options)
+
+
+@contextmanager
+def _explained(options: EngineOptions) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         raise ModelError(f"Cannot load {options.model}: {cause_of(error)}") from error
-    if options.quantize:  # engines continue each other's requests only if their fingerprints are equal
-        fingerprint = hashlib.sha256(f"{weights.fingerprint} {options.quantize}".encode()).hexdigest()
-        weights = Weights(
-            fingerprint, weights.commit, " as ".join(filter(None, [weights.quantization, options.quantize]))
-        )
-    return engine, weights
+
+
+def _as_quantized(weights: Weights, options: EngineOptions) -> Weights:
+    """Engines continue each other's requests only if their fingerprints are equal."""
+    if not options.quantize:
+        return weights
+    fingerprint = hashlib.sha256(f"{weights.fingerprint} {options.quantize}".encode()).hexdigest()
+    return Weights(fingerprint, weights.commit, " as ".join(filter(None, [weights.quantization, options.quantize])))
+
+
+def _locate(options: EngineOptions) -> Path:
+    revision = options.commit or options.revision
+    return checkpoint.locate(options.model, revision=revision, with_code=options.trust_remote_code, with_weights=False)
+
+
+def _find_pooling(options: EngineOptions) -> tuple[Path, str] | None:
+    """The folder and the task of a model that embeds or reranks."""
+    if options.is_gguf:
+        if options.task not in (None, GENERATE):
+            raise ModelError("a GGUF file can only generate here. To embed or rerank, serve the model's checkpoint")
+        return None
+    task = sentence.task_of(folder := _locate(options), options)
+    return None if task == GENERATE else (folder, task)
 
 
 def _load_checkpoint(options: EngineOptions) -> tuple[Engine, Weights]:
     """Whatever the small files can show is checked before the weights are downloaded."""
-    revision, trusts_code = options.commit or options.revision, options.trust_remote_code
-    folder = checkpoint.locate(options.model, revision=revision, with_code=trusts_code, with_weights=False)
+    folder, trusts_code = _locate(options), options.trust_remote_code
     device = hardware.choose_device(options.device)
     config = checkpoint.read_config(folder, options)
     check_config(config)
@@ -88,13 +139,26 @@ def _load_checkpoint(options: EngineOptions) -> tuple[Engine, Weights]:
     return engine, Weights(checkpoint.fingerprint(folder), checkpoint.commit_of(options.model, folder), quantization)
 
 
-def _load_gguf(options: EngineOptions) -> tuple[Engine, Weights]:
+def _open_gguf(options: EngineOptions) -> tuple[Any, Any, Weights]:
+    """Returns the GgufModel, its tokenizer, and what names its weights."""
     from inference.models.gguf import locating, model, tokenizer  # only these starts need the `gguf` package
 
-    device = hardware.choose_device(options.device)
     files = locating.locate(options.model, options.commit or options.revision)
     stored = model.GgufModel(files.paths)
-    wrapper, kind = tokenizer.read_tokenizer(stored.metadata), files.label or stored.kind
+    # A file's name is left out, because renaming it changes no answer.
+    parts = {str(number): path for number, path in enumerate(files.paths)}
+    fingerprint = checkpoint.fingerprint_files(parts, ascii(stored.metadata).encode())
+    return (
+        stored,
+        tokenizer.read_tokenizer(stored.metadata),
+        Weights(fingerprint, files.commit, files.label or stored.kind),
+    )
+
+
+def _load_gguf(options: EngineOptions) -> tuple[Engine, Weights]:
+    device = hardware.choose_device(options.device)
+    stored, wrapper, weights = _open_gguf(options)
+    kind = weights.quantization
     dtype = hardware.choose_dtype(options.dtype, stored.config.dtype, device)
     source = stored.skeleton(device)
     log.info("Reading the %s weights, for %s", kind, device)
@@ -108,9 +172,7 @@ def _load_gguf(options: EngineOptions) -> tuple[Engine, Weights]:
         engine = build_engine(
             lambda: streaming.fill(stored.skeleton(hardware.CPU), stored.tensors, dtype), wrapper, device, options
         )
-    # A file's name is left out, because renaming it changes no answer.
-    parts = {str(number): path for number, path in enumerate(files.paths)}
-    return engine, Weights(checkpoint.fingerprint_files(parts, ascii(stored.metadata).encode()), files.commit, kind)
+    return engine, weights
 
 
 def build_engine(read_weights: Callable[[], Any], wrapper: Any, device: torch.device, options: EngineOptions) -> Engine:

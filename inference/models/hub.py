@@ -19,9 +19,10 @@ from huggingface_hub import (
 from inference.interface.errors import ModelError
 
 
-def download(model: str, revision: str | None, patterns: list[str]) -> Path:
+def download(model: str, revision: str | None, patterns: list[str], in_folders: bool = False) -> Path:
     """Returns the folder of the files, whose name is their commit. What the cache holds of a commit needs no hub."""
-    fetch = partial(snapshot_download, model, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"])
+    ignored = ["consolidated*"] if in_folders else ["*/*", "consolidated*"]
+    fetch = partial(snapshot_download, model, allow_patterns=patterns, ignore_patterns=ignored)
     with _explained(model, revision):
         try:
             return Path(fetch(revision=revision))

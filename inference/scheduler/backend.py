@@ -36,6 +36,9 @@ class ScheduledBackend(ABC):
     def capacity(self) -> Capacity:
         return self.scheduler.capacity()
 
+    def interrupt(self) -> None:  # noqa: B027
+        """A step computes, and does not wait."""
+
     def check_health(self) -> bool:
         return True  # if the device breaks, `step` raises
 

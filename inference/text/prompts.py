@@ -32,6 +32,11 @@ def reserved_variables() -> frozenset[str]:
     return frozenset(inspect.signature(renderer()).parameters) | {"messages", "self"}
 
 
+def whole_pairs(text: str) -> str:
+    """JSON can hold half a surrogate pair, which a tokenizer cannot take."""
+    return _HALF_PAIR.sub("\ufffd", text)
+
+
 def _size(text: str) -> int:
     return len(text.encode(errors="surrogatepass"))
 
@@ -163,7 +168,7 @@ class PromptEncoder:
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> Encoding:
         """Unlike `encode`, the batch call lets other threads run. A batch of one uses no thread but the caller's."""
-        texts = [_HALF_PAIR.sub("\ufffd", text)]
+        texts = [whole_pairs(text)]
         return self._tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)[0]
 
     def _too_much_text(self) -> PromptTooLongError:

@@ -4,9 +4,9 @@ import logging
 import random
 import time
 from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
 
-from inference.interface.fairness import Owner
-from inference.upstream.relay import Relay
+from inference.interface.fairness import Owner, Ranked
 
 FIRST_SECONDS = 0.25  # the wait doubles with each refusal that names none
 LONGEST_SECONDS = 8
@@ -19,17 +19,31 @@ REMEMBERED_REQUESTS = 10_000
 log = logging.getLogger(__name__)
 
 
+class Relayed(Ranked, Protocol):
+    """One choice, which an engine makes calls for."""
+
+    key: str
+    can_continue: bool  # whether a second call could go on from the output of the first
+
+    @property
+    def can_yield(self) -> bool:
+        """Whether its call can be closed now, and made again later, with no harm to the output."""
+
+
+R = TypeVar("R", bound=Relayed)
+
+
 @dataclass
-class Delay:
+class Delay(Generic[R]):
     until: float = 0
-    relays: list[Relay] = field(default_factory=list)
+    relays: list[R] = field(default_factory=list)
 
 
-class Backoff:
+class Backoff(Generic[R]):
     """Holds the choices that wait out a delay. Only the refused request waits, as the refusal may be its own doing."""
 
     def __init__(self) -> None:
-        self.delays: dict[str, Delay] = {}  # by key
+        self.delays: dict[str, Delay[R]] = {}  # by key
         self._next_seconds: dict[str, float] = {}  # by key, until one of its calls is taken
         self._failures: dict[str, int] = {}  # by request, since each attempt has another key
         self._paced_until = self._started_at = 0.0
@@ -42,13 +56,13 @@ class Backoff:
         """The owner of each delayed request."""
         return [delay.relays[0].owner for delay in self.delays.values()]
 
-    def delay(self, relays: list[Relay], seconds: float) -> None:
+    def delay(self, relays: list[R], seconds: float) -> None:
         """The choices must be of one request."""
         delay = self.delays.setdefault(relays[0].key, Delay())
         delay.until = max(delay.until, time.monotonic() + seconds)
         delay.relays += relays
 
-    def take_due(self) -> list[Relay]:
+    def take_due(self) -> list[R]:
         due = [key for key, delay in self.delays.items() if delay.until <= time.monotonic()]
         return [relay for key in due for relay in self.delays.pop(key).relays]
 
@@ -73,6 +87,11 @@ class Backoff:
         self._next_seconds.pop(key, None)
         self._is_refusing = False
 
+    @property
+    def is_refusing(self) -> bool:
+        """Whether the upstream has refused a call, and taken none since."""
+        return self._is_refusing
+
     def may_start(self) -> bool:
         now = time.monotonic()
         return not self._is_refusing or now > min(self._paced_until, self._started_at + PACE_SECONDS)
@@ -88,8 +107,8 @@ class Backoff:
             del self._failures[next(iter(self._failures))]
         return count < MAX_FAILURES
 
-    def has_failed(self, key: str) -> bool:
-        return _request_of(key) in self._failures
+    def count_failures(self, key: str) -> int:
+        return self._failures.get(_request_of(key), 0)
 
 
 def _request_of(key: str) -> str:

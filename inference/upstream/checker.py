@@ -18,7 +18,10 @@ class OutputChecker:
         """Raises unless the piece may be stored. No client must see a call or an end that is wrong."""
         if relay.params.schema is not None:
             await self._check_grammar(relay, output, relay.params.schema)
-        if output.checks and (mismatch := await self._run(output.checks)):
+        await self.require_matches(output.checks)
+
+    async def require_matches(self, checks: list[Check]) -> None:
+        if checks and (mismatch := await self._run(checks)):
             raise SequenceError("schema_mismatch", f"The output {mismatch}")
 
     async def _check_grammar(self, relay: Relay, output: EngineOutput, schema: dict[str, object]) -> None:

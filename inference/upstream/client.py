@@ -4,33 +4,40 @@ import asyncio
 import io
 import json
 import os
+import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 
 from inference.upstream import errors
-from inference.upstream.errors import OverloadedError, UpstreamDownError, UpstreamError, UpstreamLostError
+from inference.upstream.errors import UpstreamDownError, UpstreamError, UpstreamLostError
 from inference.upstream.events import Event, EventReader, read_object
 
 REQUEST_SECONDS = 5
 REPLY_BYTES = 2**22  # of a reply that is not a stream
+KEPT_SECONDS = 2  # how long an idle connection may be reused. Many servers close one after five
 ERROR_SECONDS = 1
 ERROR_BYTES = 2**16
 MESSAGE_LENGTH = 300
 
 
 class UpstreamClient:
-    def __init__(self, url: str, key: str, stall_seconds: float) -> None:
+    def __init__(self, url: str, key: str, stall_seconds: float, reuses: bool = False) -> None:
         """Create it inside its event loop. A stream may be silent for `stall_seconds` seconds."""
         self._url, self._key, self._stall_seconds = url.rstrip("/").removesuffix("/v1"), key, stall_seconds
+        has_version = self._url == url.rstrip("/") and re.search(r"/v\d", urlsplit(url).path)
+        self.api = "" if has_version else "/v1"  # what goes before /chat/completions, as in a URL like /v1beta/openai
+        # Reuse saves a TLS handshake, but a connection goes stale when the upstream restarts.
+        keeping: dict[str, Any] = {"keepalive_timeout": KEPT_SECONDS} if reuses else {"force_close": True}
         self._session = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {key}"} if key else {},
-            # Connections are not reused: closing one aborts its call, and none goes stale when the upstream restarts.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            connector=aiohttp.TCPConnector(limit=0, **keeping),
+            cookie_jar=aiohttp.DummyCookieJar(),
         )
 
     async def close(self) -> None:
@@ -41,6 +48,12 @@ class UpstreamClient:
         data = None if body is None else json.dumps(body).encode()
         async with self._call(path, data, aiohttp.ClientTimeout(total=REQUEST_SECONDS)) as response:
             return read_object(await _read_at_most(response, REPLY_BYTES))
+
+    async def compute(self, path: str, data: bytes, most_bytes: int) -> dict[str, Any]:
+        """Like `fetch`, for a call that takes as long as a stream may."""
+        timeout = aiohttp.ClientTimeout(sock_connect=REQUEST_SECONDS, sock_read=self._stall_seconds)
+        async with self._call(path, data, timeout) as response:
+            return read_object(await _read_at_most(response, most_bytes))
 
     @asynccontextmanager
     async def stream(self, path: str, data: bytes, longest_line: int) -> AsyncIterator[AsyncIterator[Event]]:
@@ -77,15 +90,16 @@ class UpstreamClient:
 
     async def _refusal(self, response: aiohttp.ClientResponse) -> UpstreamError:
         """The status decides, whatever becomes of the body."""
-        cause = f"answered {response.status}"
+        cause, reply = f"answered {response.status}", {}
         with suppress(UpstreamError, aiohttp.ClientError, OSError):
             async with asyncio.timeout(ERROR_SECONDS):
-                cause += f": {self._message(read_object(await _read_at_most(response, ERROR_BYTES)))}"
+                reply = read_object(await _read_at_most(response, ERROR_BYTES))
+                cause += f": {self._message(reply)}"
         if response.status == 401 and not self._key:
             cause = "answered 401, and REINS_UPSTREAM_KEY is not set. Set it to one of the upstream's keys"
         error = errors.for_status(response.status, cause)
-        if isinstance(error, OverloadedError):
-            error.retry_after = read_retry_after(response.headers.get("Retry-After", ""), time.time())
+        error.retry_after = read_retry_after(response.headers.get("Retry-After", ""), time.time())
+        error.own_code = str(reply["error"].get("code")) if isinstance(reply.get("error"), dict) else None
         return error
 
     def _message(self, reply: Any) -> str:

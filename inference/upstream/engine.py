@@ -1,8 +1,4 @@
 import asyncio
-import logging
-import time
-import traceback
-from collections import Counter
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,33 +8,25 @@ from tokenizers import Tokenizer
 from inference.interface.backend import EngineRequest
 from inference.interface.card import ModelCard
 from inference.interface.errors import SequenceError
-from inference.interface.fairness import Capacity, FairQueue, Owner, must_yield
 from inference.interface.features import unsupported_setting
-from inference.interface.output import EngineFailure, EngineOutput, StepResult
+from inference.interface.output import EngineFailure
 from inference.text.processor import ProcessorFactory
 from inference.upstream import wire
-from inference.upstream.backoff import FAILURE_SECONDS, MAX_FAILURES, Backoff
+from inference.upstream.backoff import FAILURE_SECONDS, MAX_FAILURES
 from inference.upstream.checker import OutputChecker
 from inference.upstream.client import UpstreamClient
 from inference.upstream.errors import OverloadedError, UpstreamDownError, UpstreamError, UpstreamLostError
 from inference.upstream.events import Event
 from inference.upstream.health import Health
 from inference.upstream.relay import Relay
+from inference.upstream.relaying import RelayingEngine, unexpected
 from inference.upstream.servers import UpstreamModel
 
-STEP_SECONDS = 0.01
-START_SECONDS = 0.02  # how long a step may spend on preparing new calls, while the open ones wait
 TRAILING_EVENTS = 8  # the most that are read after a finish reason
-MAX_DELAYED = 256  # requests that wait out a delay. Any more count against the free places
-UNBOUNDED = 2**62
-
-log = logging.getLogger(__name__)
 
 
-class UpstreamEngine:
-    """The EngineBackend that streams each choice from an upstream. Its event loop runs only inside its methods."""
-
-    cache_tokens_used = cache_tokens_total = 0  # the cache is the upstream's
+class UpstreamEngine(RelayingEngine[Relay]):
+    """The EngineBackend that sends token ids to an upstream's /v1/completions, and streams each choice from it."""
 
     def __init__(
         self,
@@ -50,25 +38,11 @@ class UpstreamEngine:
         max_sequences: int,
     ) -> None:
         self.tokenizer, self.card = tokenizer, card
-        self._loop, self._client, self._served, self._max_sequences = loop, client, served, max_sequences
+        super().__init__(loop, Health(loop, client, served.name), max_sequences)
+        self._client, self._served = client, served
         self._factory = ProcessorFactory(tokenizer, card, follows_grammars=False)
         self._token_limit = max(card.vocabulary_size, tokenizer.get_vocab_size())
-        self._waiting: FairQueue[Relay] = FairQueue()
-        self._calls: dict[Relay, asyncio.Task[None]] = {}
-        self._backoff, self._checker, self._health = Backoff(), OutputChecker(), Health(loop, client, served.name)
-        self._reader = ThreadPoolExecutor(1, "logprobs")
-        self._outputs: list[EngineOutput] = []
-
-    def __len__(self) -> int:
-        return len(self._waiting) + len(self._calls) + len(self._backoff)
-
-    def capacity(self) -> Capacity:
-        if self._health.problem:
-            return Capacity(0, 0, 0, idle=False)
-        delayed = self._backoff.owners()
-        free = self._max_sequences - len(self._calls) - len(self._waiting) - max(0, len(delayed) - MAX_DELAYED)
-        owners = [relay.owner for relay in self._calls] + delayed
-        return self._waiting.capacity(free, UNBOUNDED, UNBOUNDED, not len(self), owners)
+        self._checker, self._reader = OutputChecker(), ThreadPoolExecutor(1, "logprobs")
 
     def add(self, request: EngineRequest) -> EngineFailure | None:
         if unsupported := unsupported_setting(request.params, self.card.features):  # an older release admits these
@@ -79,84 +53,11 @@ class UpstreamEngine:
             return error.as_failure(request.key)
         for processor in processors:
             self._waiting.add(Relay(processor, self._factory, self._served), request.priority)
-        if self._backoff.has_failed(request.key) and (relays := self._take_waiting(request.key)):
+        if self._backoff.count_failures(request.key) and (relays := self._take_waiting(request.key)):
             self._backoff.delay(relays, FAILURE_SECONDS)
         return None
 
-    def abort(self, key: str) -> None:
-        """Closes the request's calls, which is how the upstream learns of an abort."""
-        self._take_waiting(key)
-        self._close([relay for relay in self._calls if relay.key == key])
-        self._backoff.discard(key)
-        self._outputs = [output for output in self._outputs if output.key != key]
-
-    def step(self) -> StepResult:
-        for relay in self._backoff.take_due():
-            self._waiting.put_back(relay)
-        self._start_calls()
-        self._loop.run_until_complete(asyncio.sleep(STEP_SECONDS))
-        failures: dict[str, EngineFailure] = {}
-        for relay in [relay for relay, call in self._calls.items() if call.done()]:
-            error = self._calls.pop(relay).exception()
-            if relay.key not in failures and (failure := self._end_call(relay, error)):
-                failures[relay.key] = failure
-        outputs, self._outputs = self._outputs, []
-        for key in failures:
-            self.abort(key)
-        return StepResult(outputs, list(failures.values()))
-
-    def check_health(self) -> bool:
-        self._health.update(has_calls=bool(self._calls), is_stepping=bool(len(self)))
-        return not self._health.problem
-
-    def _start_calls(self) -> None:
-        deadline = time.monotonic() + START_SECONDS
-        while time.monotonic() < deadline and self._backoff.may_start() and (relay := self._find_place()):
-            self._waiting.take(relay)
-            self._backoff.started()
-            self._calls[relay] = self._loop.create_task(self._call(relay))
-            self._loop.run_until_complete(asyncio.sleep(0))  # so that writing its body counts towards the deadline
-
-    def _find_place(self) -> Relay | None:
-        """The choice to start next. If every place is taken, a user with more than a fair share yields one."""
-        held = Counter(relay.owner for relay in self._calls)
-        for relay in self._waiting.firsts(held.elements()):
-            if held[relay.owner] and not relay.can_continue and self._are_few_left_to_yield():
-                continue
-            return relay if len(self._calls) < self._max_sequences or self._preempt_for(relay, held) else None
-        return None
-
-    def _are_few_left_to_yield(self) -> bool:
-        """Some choices cannot be interrupted. They must leave an eighth of the places, or a newcomer could get none."""
-        return sum(not relay.can_continue for relay in self._calls) >= self._max_sequences * 7 // 8
-
-    def _preempt_for(self, newcomer: Relay, held: Counter[Owner]) -> bool:
-        candidates = [
-            relay
-            for relay, call in reversed(self._calls.items())  # the newest call has the least to compute again
-            if must_yield(held[relay.owner], held[newcomer.owner] + 1) and relay.rank[0] >= newcomer.rank[0]
-            if not call.done() and relay.can_yield
-        ]
-        if candidates:
-            relay = max(candidates, key=lambda relay: held[relay.owner])
-            self._close([relay])
-            self._waiting.put_back(relay)
-        return bool(candidates)
-
-    def _take_waiting(self, key: str) -> list[Relay]:
-        relays = [relay for relay in self._waiting if relay.key == key]
-        for relay in relays:
-            self._waiting.discard(relay)
-        return relays
-
-    def _close(self, relays: list[Relay]) -> None:
-        if calls := [self._calls.pop(relay) for relay in relays]:
-            for call in calls:
-                call.cancel()
-            self._loop.run_until_complete(asyncio.gather(*calls, return_exceptions=True))
-
     def _end_call(self, relay: Relay, error: BaseException | None) -> EngineFailure | None:
-        """Decides what follows a call: nothing, another call, or the end of the request's attempt."""
         key = relay.key
         if isinstance(error, OverloadedError) and self._health.problem:
             error = UpstreamDownError(self._health.problem)  # another engine may be able to serve it
@@ -183,17 +84,13 @@ class UpstreamEngine:
             case SequenceError():
                 return error.as_failure(key)
             case _:
-                frames = "".join(traceback.format_tb(error.__traceback__))  # the error's own text may quote a prompt
-                log.error("%s while processing the output of %s:\n%s", type(error).__name__, key, frames.rstrip())
-                return EngineFailure(
-                    key, "final", "The output could not be processed. The log says why.", "engine_error"
-                )
+                return unexpected(key, error)
         return None
 
     async def _call(self, relay: Relay) -> None:
         """Returns at the end of the choice, or of a slice."""
         if (body := relay.begin_call()) is None:
-            self._outputs.append(relay.processor.append_text("", 0, "length"))
+            self._emit(relay.processor.append_text("", 0, "length"))
             return
         try:
             async with self._client.stream("/v1/completions", body, relay.longest_line) as events:
@@ -201,7 +98,7 @@ class UpstreamEngine:
                     self._backoff.accepted(relay.key)
                     for output in relay.take(chunk):
                         await self._checker.check(relay, output)
-                        self._outputs.append(output)
+                        self._emit(output)
                     if chunk.finish_reason or relay.processor.finish_reason:
                         return
             raise UpstreamLostError("ended a stream with no finish reason")

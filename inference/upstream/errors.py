@@ -11,6 +11,9 @@ OVERLOADED = (429, 503, 529)
 class UpstreamError(SequenceError):
     """`cause` continues "The upstream …". Unless a subclass says otherwise, another call would fail too."""
 
+    retry_after: float | None = None  # in seconds, if its reply asked for a wait
+    own_code: str | None = None  # the upstream's name for the error
+
     def __init__(self, cause: str, status: int | None = None) -> None:
         self.cause, self.status = cause.rstrip("."), status
         super().__init__("upstream_error", f"The upstream {self.cause}.")
@@ -26,8 +29,6 @@ class UpstreamDownError(UpstreamLostError):
 
 class OverloadedError(UpstreamError):
     """The upstream asks for the call to be made again later."""
-
-    retry_after: float | None = None  # in seconds
 
 
 def for_status(status: int | None, cause: str) -> UpstreamError:

@@ -35,32 +35,32 @@ def read(event: Event, vocabulary_size: int) -> Chunk:
         choice = (event.get("choices") or [{}])[0]
         usage, timings = event.get("usage") or {}, event.get("timings") or {}
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", timings.get("cache_n"))
-        ids = _optional(list, choice.get("token_ids"))
+        ids = optional(list, choice.get("token_ids"))
         if not all(type(token) is int and 0 <= token < vocabulary_size for token in ids or ()):
             raise unreadable("a token is not in the vocabulary")
         return Chunk(
-            text=_optional(str, choice.get("text")) or "",
+            text=optional(str, choice.get("text")) or "",
             ids=ids,
-            count=_count(usage.get("completion_tokens", timings.get("predicted_n"))),
-            cached_tokens=_count(cached),
-            logprobs=_logprobs(choice.get("logprobs") or {}),
-            finish_reason=_optional(str, choice.get("finish_reason")) or None,
+            count=read_count(usage.get("completion_tokens", timings.get("predicted_n"))),
+            cached_tokens=read_count(cached),
+            logprobs=read_logprobs(choice.get("logprobs") or {}),
+            finish_reason=optional(str, choice.get("finish_reason")) or None,
         )
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
         raise unreadable("a chunk has the wrong shape") from None
 
 
-def _optional(kind: type[T], value: Any) -> T | None:
+def optional(kind: type[T], value: Any) -> T | None:
     if not (value is None or isinstance(value, kind)):
         raise TypeError
     return value
 
 
-def _count(value: Any) -> int | None:
+def read_count(value: Any) -> int | None:
     return None if value is None else max(0, int(value))
 
 
-def _logprobs(logprobs: dict[str, Any]) -> list[Logprob]:
+def read_logprobs(logprobs: dict[str, Any]) -> list[Logprob]:
     if "content" in logprobs:  # llama.cpp answers in the chat route's form
         return [
             (*_pair(entry), [_pair(top) for top in entry.get("top_logprobs") or ()])
@@ -79,6 +79,8 @@ def _ranked(top: dict[str, Any]) -> list[tuple[str, float]]:
 
 
 def _pair(entry: dict[str, Any]) -> tuple[str, float]:
+    if entry.get("bytes") is None:
+        return _latin1(entry["token"]), _finite(entry["logprob"])
     return bytes(iter(entry["bytes"])).decode("latin-1"), _finite(entry["logprob"])  # `bytes(n)` would make n bytes
 
 

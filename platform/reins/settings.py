@@ -80,7 +80,7 @@ STANDARD_MIDDLEWARE = (
 MIDDLEWARE = list(STANDARD_MIDDLEWARE)
 
 ROOT_URLCONF = "reins.urls"
-API_PATHS = r"^/(v1|api|health|metrics|tokenize|tokenizer_info|detokenize)(/|$)"
+API_PATHS = r"^/(v1|v2|api|rerank|health|metrics|tokenize|tokenizer_info|detokenize)(/|$)"
 STATIC_URL = f"{REINS_PATH_PREFIX}/static/"
 SERVESTATIC_USE_FINDERS = True  # files are served from the installed apps, so there is no collectstatic step
 SERVESTATIC_AUTOREFRESH = False

@@ -112,5 +112,5 @@ class ReadOnlyAdmin(admin.ModelAdmin):
 
 
 def playground(http: HttpRequest) -> HttpResponse:
-    models = [(model.name, "chat" in model.encoder.card.features) for model in catalog.served()]
+    models = [(each.name, "chat" in each.card.features) for each in catalog.served() if each.card.pooling is None]
     return render(http, "playground", title="Playground", models=models)

@@ -62,7 +62,7 @@ class UsageAdmin(ReadOnlyAdmin):
 @admin.register(Engine)
 class EngineAdmin(ReadOnlyAdmin):
     list_display = ENGINE_COLUMNS
-    fields = [*ENGINE_COLUMNS, "details", "weights_served", "started_at", "stopped_at"]
+    fields = [*ENGINE_COLUMNS, "details", "error", "weights_served", "started_at", "stopped_at"]
     ordering = ["-id"]
 
     heartbeat = column("beat_at", "last heartbeat", format_time, sortable=True)

@@ -6,7 +6,10 @@ from functools import cache
 
 from requests_app.admission import catalog, idempotency, refusals
 from requests_app.admission.costs import CallCosts
-from requests_app.admission.prepare import GenerationRequest, RequestContext, prepare
+from requests_app.admission.forwarding import prepare_forwarded
+from requests_app.admission.pooling import prepare_pooling
+from requests_app.admission.prepare import prepare_generation
+from requests_app.admission.requests import AnyRequest, GenerationRequest, RequestContext
 from requests_app.core import limits
 from requests_app.core.errors import ApiError
 from requests_app.core.writer import writer
@@ -20,7 +23,7 @@ class Call:
     """One HTTP call or websocket frame. Its requests are admitted together or not at all."""
 
     context: RequestContext
-    requests: list[GenerationRequest] = field(default_factory=list)
+    requests: list[AnyRequest] = field(default_factory=list)
     retry: idempotency.Retry | None = None
     # An error waits here until `admit`, because a retry may join an earlier request even if its body is now refused.
     error: ApiError | None = None
@@ -32,7 +35,7 @@ class Call:
     def is_list(self) -> bool:
         return isinstance(self.context.body, list)
 
-    def add(self, request: GenerationRequest) -> None:
+    def add(self, request: AnyRequest) -> None:
         self._prompts += request.prompt_count
         self._choices += request.choice_count
         param = None if self.is_list else "prompt" if request.prompt_count > 1 else "n"
@@ -76,12 +79,21 @@ def prepare_all(call: Call) -> Call:
     costs = CallCosts(call.context.caller.user.pk)
     for index, request in enumerate(call.requests):
         try:
-            prepared.append(prepare(request, resolve_model(request.context.model), costs))
+            prepared.append(_prepare(request, resolve_model(request.context.model, request.task), costs))
         except ApiError as error:
             call.error = error.within(index) if call.is_list else error.detached()
             break
     call.prepared = prepared
     return call
+
+
+def _prepare(request: AnyRequest, model: catalog.ServedModel, costs: CallCosts) -> PreparedRequest:
+    model.require_task(request.task)
+    if model.card.forwards:
+        return prepare_forwarded(request, model, costs)
+    if isinstance(request, GenerationRequest):
+        return prepare_generation(request, model, costs)
+    return prepare_pooling(request, model, costs)
 
 
 def _commit(call: Call, lease: Lease | None) -> list[Request]:

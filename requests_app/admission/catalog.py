@@ -19,16 +19,19 @@ from django.db.models.functions import Cast
 from pydantic import TypeAdapter
 from tokenizers import Tokenizer
 
-from inference.interface.card import Limits, ModelCard
+from inference.interface.card import GENERATE, Limits, ModelCard
 from inference.interface.params import SamplingParams
+from inference.text.inputs import InputEncoder
 from inference.text.prompts import PromptEncoder
 from requests_app.core.database import CompiledQuery
 from requests_app.core.errors import ApiError, first_line, quoted
-from requests_app.lifecycle.housekeeping import no_engine
+from requests_app.lifecycle.housekeeping import failed_to_load, no_engine
 from requests_app.models import ModelRevision, Process
 from requests_app.models.processes import LIVING, describe_weights
 
+DEFAULT_ALIAS = "default"
 _CARD = TypeAdapter(ModelCard)
+_ROUTES = {"generate": "/v1/chat/completions or /v1/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +42,21 @@ class ServedModel:
     revision_id: int
     created_at: datetime
     weights: str
-    encoder: PromptEncoder  # its card has the longest context of any engine, and the features of all
+    card: ModelCard  # it has the longest context of any engine, and the features of all
     engines: list[Limits]
+    tokenizing: PromptEncoder | None  # None if texts are forwarded as they are
+
+    @property
+    def encoder(self) -> PromptEncoder:
+        if self.tokenizing is None:
+            message = f"{self.name} is forwarded to another server, so Reins has no tokenizer for it."
+            raise ApiError("unsupported_feature", message, "model")
+        return self.tokenizing
+
+    def require_task(self, task: str) -> None:
+        if task not in self.card.tasks:
+            message = f"{self.name} cannot {task}. Call it through {_ROUTES[self.card.tasks[0]]}."
+            raise ApiError("unsupported_feature", message, "model")
 
     def needs(self, params: SamplingParams, prompts: list[list[int]]) -> Limits:
         """What an engine must offer, so that it cuts no output short that another would finish."""
@@ -68,11 +84,10 @@ def served() -> list[ServedModel]:
     return models
 
 
-def resolve(name: str | None) -> ServedModel:
-    """None stands for the only model that is served."""
+def resolve(name: str | None, task: str = GENERATE) -> ServedModel:
+    """`name` may be an alias. None stands for the only model that can do the task, or for the one called `default`."""
     engines = _recent_engines()
-    if name is None:
-        name = _only_name(engines)
+    name = _only_name(engines, task) if name is None else _unaliased(name, engines)
     names = sorted({engine.model for engine in engines})
     if name in names:
         return _current(name, engines)
@@ -89,6 +104,8 @@ class _Engine(NamedTuple):
     state: str
     revision_id: int
     published_at: datetime | None  # None until it has loaded
+    aliases: list[str] | None
+    error: str | None
 
 
 class _Source(NamedTuple):
@@ -118,15 +135,34 @@ def _recent_engines() -> list[_Engine]:
 @cache
 def _recent_engines_query() -> CompiledQuery:
     living = ExpressionWrapper(LIVING, BooleanField())
-    # An engine that stopped before it had loaded has served nothing.
-    engines = Process.objects.engines().recent().filter(Q(stopped_at=None) | Q(revision__isnull=False))
-    return CompiledQuery(engines.values_list("pk", "model", living, "state", "revision", "revision__published_at"))
+    # An engine that stopped before it had loaded has served nothing. One from a config file is about to come back.
+    counts = Q(stopped_at=None) | Q(revision__isnull=False) | Q(aliases__isnull=False)
+    columns = "pk", "model", living, "state", "revision", "revision__published_at", "aliases", "error"
+    return CompiledQuery(Process.objects.engines().recent().filter(counts).values_list(*columns))
 
 
-def _only_name(engines: list[_Engine]) -> str:
+def _unaliased(name: str, engines: list[_Engine]) -> str:
+    """A name may have moved since an engine stopped, so living engines come first, and then newer ones."""
+    named = [each for each in engines if name == each.model or name in (each.aliases or ())]
+    return max(named, key=lambda each: (each.living, name == each.model, each.pk)).model if named else name
+
+
+def _may_do(name: str, task: str, engines: list[_Engine]) -> bool:
+    """A model whose card is not known may, so that its failure never sends a call to another."""
+    try:
+        return task in _current(name, engines).card.tasks
+    except ApiError:
+        return True
+
+
+def _only_name(engines: list[_Engine], task: str) -> str:
     names = sorted({engine.model for engine in engines if engine.living} or {engine.model for engine in engines})
     if not names:
         raise ApiError("model_unavailable", "No engine is running. Start one with `reins engine`.", "model")
+    if len(names) > 1:
+        names = [name for name in names if _may_do(name, task, engines)] or names
+    if (default := _unaliased(DEFAULT_ALIAS, engines)) in names:
+        return default
     if len(names) > 1:
         raise ApiError("missing_field", f"`model` is required, as several are served: {', '.join(names)}.", "model")
     return names[0]
@@ -145,7 +181,11 @@ def _current(name: str, engines: list[_Engine]) -> ServedModel:
 
 def _choose(name: str, engines: list[_Engine]) -> _Source:
     """The newest revision that living engines have loaded. While there are none, those that were last seen count."""
-    loaded = [engine for engine in engines if engine.model == name and engine.published_at]
+    own = [engine for engine in engines if engine.model == name]
+    latest = [engine for engine in own if engine.living] or [max(own)]
+    if all(engine.state == Process.State.FAILED for engine in latest):
+        raise failed_to_load(latest[0].error or "")
+    loaded = [engine for engine in own if engine.published_at and engine.state != Process.State.FAILED]
     living = [engine for engine in loaded if engine.living]
     chosen = [engine for engine in living if engine.state != Process.State.STOPPING] or living or loaded
     if chosen:
@@ -174,12 +214,17 @@ def _load(name: str, source: _Source) -> ServedModel | None:
     features = list(dict.fromkeys(feature for each, _ in cards for feature in each.features))
     card = replace(card, max_length=max(each.max_length for each, _ in cards), features=features)
     try:
-        encoder = PromptEncoder(Tokenizer.from_str(zlib.decompress(revision.tokenizer).decode()), card)
+        kind = InputEncoder if card.pooling else PromptEncoder
+        encoder = (
+            None if card.forwards else kind(Tokenizer.from_str(zlib.decompress(revision.tokenizer).decode()), card)
+        )
     except Exception as error:  # the tokenizers library raises plain Exceptions
         log.error("The tokenizer of %s cannot be read: %s", name, first_line(error))
         return None
     weights = weights or describe_weights(revision.fingerprint, None, None)
-    return ServedModel(name, revision.pk, revision.created_at, weights, encoder, [each.limits for each, _ in cards])
+    return ServedModel(
+        name, revision.pk, revision.created_at, weights, card, [each.limits for each, _ in cards], encoder
+    )
 
 
 def _read_card(text: str) -> ModelCard:

@@ -67,5 +67,5 @@ def admit_or_join(
 
 def _is_joinable(request: Request) -> bool:
     """A retry runs again what failed or was cut off. It cannot undo an abort that someone asked for."""
-    completed = request.status == Request.Status.COMPLETED
+    completed = request.status == Request.Status.COMPLETED and not request.has_vectors  # those are not kept
     return request.is_live or completed or request.abort_reason == Request.Reason.REQUESTED

@@ -1,4 +1,4 @@
-"""The request that every protocol translates a body into, and how it is prepared for the queue.
+"""Prepares a request for the queue.
 
 Preparing resolves its parameters and tokenizes its prompts. It writes nothing, so a refusal needs no undoing.
 """
@@ -6,110 +6,29 @@ Preparing resolves its parameters and tokenizes its prompts. It writes nothing, 
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
-from inference.interface.card import SPECULATION, ModelCard
+from inference.interface.card import SPECULATION, Limits, ModelCard
 from inference.interface.errors import PromptError, PromptTooLongError
 from inference.interface.features import unsupported_setting
 from inference.interface.params import ANSWER, SamplingParams
 from inference.text.formats import format_of
 from inference.text.prompts import PromptEncoder
-from inference.text.templates import Ending
 from requests_app.admission.catalog import ServedModel
 from requests_app.admission.costs import PROMPT_TOKENS, STORED_BYTES, CallCosts
+from requests_app.admission.images import require_no_images
 from requests_app.admission.loosening import loosened
-from requests_app.admission.tools import ToolChoice, ToolSet, params_for
-from requests_app.auth.callers import Caller
+from requests_app.admission.requests import AnyRequest, Chat, GenerationRequest
+from requests_app.admission.tools import params_for
 from requests_app.core import limits
 from requests_app.core.errors import ApiError, invalid, too_long
 from requests_app.lifecycle.changes import PreparedRequest
-from requests_app.models import Request
 
 
-@dataclass(frozen=True)
-class RequestContext:
-    """What is recorded about a request whether it is admitted or refused."""
-
-    caller: Caller
-    transport: str = Request.Transport.HTTP
-    background: bool = False
-    label: str | None = None
-    session: str | None = None
-
-    # `Protocol.identify` fills in the rest from a body that has not been validated yet.
-    body: Any = None
-    public_id: str = ""
-    endpoint: str = ""
-    model: str | None = None
-    claimed_end_user: str | None = None
-
-    def with_body(self, body: Any, public_id: str, endpoint: str) -> "RequestContext":
-        fields = body if isinstance(body, dict) else {}
-        names = {name: value for name in ("model", "request_id", "user") if isinstance(value := fields.get(name), str)}
-        is_sse = self.transport == Request.Transport.HTTP and not self.background and fields.get("stream") is True
-        return replace(
-            self,
-            body=body,
-            public_id=public_id,
-            endpoint=endpoint,
-            transport=Request.Transport.SSE if is_sse else self.transport,
-            label=names.get("request_id") or self.label,
-            model=names.get("model") or None,
-            claimed_end_user=names.get("user") or None,
-        )
-
-    @property
-    def end_user(self) -> str | None:
-        """A browser token always acts for its own end user, whatever the body says."""
-        return self.caller.token.end_user if self.caller.token else self.claimed_end_user
-
-
-@dataclass(frozen=True)
-class Chat:
-    """A conversation in the form that chat templates expect, and the tools that the reply may call."""
-
-    messages: list[dict[str, Any]]
-    template_variables: dict[str, Any] = field(default_factory=dict)
-    tools: ToolSet = field(default_factory=ToolSet)
-    tool_choice: ToolChoice = field(default_factory=ToolChoice)
-    ending: Ending = "reply"
-    param: str = "messages"  # the field that an error about the messages names
-
-
-@dataclass(frozen=True)
-class GenerationRequest:
-    """What a body asks for. It has either a chat or at least one prompt."""
-
-    context: RequestContext
-    sampling: dict[str, Any]  # the SamplingParams fields that the caller set
-    chat: Chat | None = None
-    prompts: dict[str, str | list[int]] = field(default_factory=dict)  # by the field that an error about each names
-    echo: bool = False
-    prediction: str = ""  # text that the output is expected to repeat
-    schema: dict[str, Any] | None = None  # the answer must match it. It has passed `schemas.checked`
-    schema_param: str = "response_format"
-    default_max_tokens: int | None = None  # applies when neither the caller nor the model sets a limit
-    priority: int | None = None
-    timeout: float | None = None
-    conversation: list[dict[str, Any]] | None = None  # stored, so that a later request can continue it
-
-    @property
-    def prompt_count(self) -> int:
-        return len(self.prompts) or 1
-
-    @property
-    def choice_count(self) -> int:
-        return self.prompt_count * self.sampling.get("n", 1)
-
-
-def prepare(request: GenerationRequest, model: ServedModel, costs: CallCosts) -> PreparedRequest:
-    context, encoder = request.context, model.encoder
-    if context.label and len(context.label) > limits.NAME_LENGTH:  # a label in the body has been checked already
-        raise too_long("X-Request-Id", context.label, limits.NAME_LENGTH)
-    if context.session and len(context.session) > limits.NAME_LENGTH:
-        raise too_long("X-Session-Id", context.session, limits.NAME_LENGTH)
-
+def prepare_generation(request: GenerationRequest, model: ServedModel, costs: CallCosts) -> PreparedRequest:
+    encoder = model.encoder
+    require_no_images(request.chat.messages if request.chat else [])
     answer = request.schema and loosened(request.schema)
     params = _resolve_params(request, answer, encoder.card)
     for name in ("logit_bias", "stop_token_ids"):
@@ -139,6 +58,24 @@ def prepare(request: GenerationRequest, model: ServedModel, costs: CallCosts) ->
         costs.compiling.check([format_of(encoder.card).syntaxes[0].name, params.call_schemas], "tools")
     costs.compiling.require_checkable(list(params.checked_schemas.values()), schema_param)
 
+    return assemble(request, model, costs, params, prompts, needs=model.needs(params, prompts))
+
+
+def assemble(
+    request: AnyRequest,
+    model: ServedModel,
+    costs: CallCosts,
+    params: SamplingParams,
+    prompts: list[list[int]],
+    needs: Limits,
+    estimated_tokens: int | None = None,
+) -> PreparedRequest:
+    """The last step for every kind of request."""
+    context, generation = request.context, request if isinstance(request, GenerationRequest) else None
+    if context.label and len(context.label) > limits.NAME_LENGTH:  # a label in the body has been checked already
+        raise too_long("X-Request-Id", context.label, limits.NAME_LENGTH)
+    if context.session and len(context.session) > limits.NAME_LENGTH:
+        raise too_long("X-Session-Id", context.session, limits.NAME_LENGTH)
     prepared = PreparedRequest(
         public_id=context.public_id,
         endpoint=context.endpoint,
@@ -146,7 +83,7 @@ def prepare(request: GenerationRequest, model: ServedModel, costs: CallCosts) ->
         background=context.background,
         label=context.label,
         session=context.session,
-        omitted_tools=tuple(request.chat.tools.omitted) if request.chat else (),
+        omitted_tools=tuple(generation.chat.tools.omitted) if generation and generation.chat else (),
         end_user=context.end_user,
         model=model.name,
         revision_id=model.revision_id,
@@ -155,9 +92,10 @@ def prepare(request: GenerationRequest, model: ServedModel, costs: CallCosts) ->
         input=context.body,
         params=params,
         prompts=prompts,
-        conversation=request.conversation,
+        conversation=generation.conversation if generation else None,
         weights=model.weights,
-        needs=model.needs(params, prompts),
+        needs=needs,
+        estimated_tokens=estimated_tokens,
     )
     costs.add(STORED_BYTES, sum(len(column or "") for column in prepared.stored_body), None)
     return prepared
@@ -233,7 +171,7 @@ def _tokenize(request: GenerationRequest, params: SamplingParams, encoder: Promp
             yield encoder.text(prompt) if isinstance(prompt, str) else encoder.ids(prompt)
 
 
-def _priority(request: GenerationRequest) -> int:
+def _priority(request: AnyRequest) -> int:
     caller = request.context.caller
     # With no key, only a login that could give a key the right has it. `can` is false for a browser token.
     lowest = caller.key.min_priority if caller.key else None if caller.can("change_apikey") else 0

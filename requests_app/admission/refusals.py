@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from requests_app.admission.prepare import RequestContext
+from requests_app.admission.requests import RequestContext
 from requests_app.core import json_text, limits, threads
 from requests_app.core.errors import ApiError, first_line
 from requests_app.core.writer import writer

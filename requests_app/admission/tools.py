@@ -74,15 +74,19 @@ def require_bounded(sent: Any, param: str) -> list[Any]:
     return sent
 
 
-def params_for(tools: ToolSet, choice: ToolChoice, answer: Schema | None) -> dict[str, Any]:
-    """When a call is required, or the answer has a schema, the output is constrained to one schema for both."""
+def allowed_tools(tools: ToolSet, choice: ToolChoice) -> list[Tool]:
     if choice.mode == "required" and not tools.by_name:
         raise invalid("tool_choice", "asks for a call, and there are no `tools` that Reins can offer the model")
     for name in choice.names or ():
         if name not in tools.by_name:
             raise invalid("tool_choice", f"names {quoted(name)}, which is not among the `tools`")
-    allowed = [tools.by_name[name] for name in dict.fromkeys(tools.by_name if choice.names is None else choice.names)]
-    if choice.mode == "none" or not allowed:
+    names = () if choice.mode == "none" else tools.by_name if choice.names is None else choice.names
+    return [tools.by_name[name] for name in dict.fromkeys(names)]
+
+
+def params_for(tools: ToolSet, choice: ToolChoice, answer: Schema | None) -> dict[str, Any]:
+    """When a call is required, or the answer has a schema, the output is constrained to one schema for both."""
+    if not (allowed := allowed_tools(tools, choice)):
         return {}
     params = {
         "tools": tools.for_template,

@@ -20,7 +20,7 @@ from rest_framework.views import APIView
 
 from requests_app.admission.calls import Call, prepare_all
 from requests_app.admission.idempotency import Retry
-from requests_app.admission.prepare import GenerationRequest, RequestContext
+from requests_app.admission.requests import AnyRequest, RequestContext
 from requests_app.api import intake, replies
 from requests_app.api.decoding import decode, one_call
 from requests_app.auth import owners
@@ -85,7 +85,7 @@ class Protocol(ABC):
         """Add the body, a new id and the names that the body gives. It must not raise, whatever the body is."""
 
     @abstractmethod
-    def parse(self, context: RequestContext) -> GenerationRequest:
+    def parse(self, context: RequestContext) -> AnyRequest:
         """Validate and translate `context.body`."""
 
     # A stream is made of the frames that these return: `begin`, then `encode` for each batch of updates, then `finish`.

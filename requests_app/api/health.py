@@ -12,6 +12,7 @@ from requests_app.core import database
 from requests_app.core.errors import first_line
 from requests_app.core.threads import Threads
 from requests_app.models import Process
+from requests_app.reporting.models import model_states
 
 
 class _EngineCheck:
@@ -21,6 +22,7 @@ class _EngineCheck:
         self._thread, self._lock = Threads("health", 1), asyncio.Lock()
         self._started_at = -1.0
         self._fault: str | None = None
+        self.models: dict[str, str] = {}  # the state of each model that comes from a config file
 
     async def find_fault(self) -> str | None:
         asked_at = time.monotonic()
@@ -28,7 +30,8 @@ class _EngineCheck:
         async with self._lock:
             if self._started_at <= asked_at:
                 started_at = time.monotonic()
-                self._fault = None if await self._thread.run(_has_ready_engine) else "No engine is ready."
+                is_serving, self.models = await self._thread.run(_read_engines)
+                self._fault = None if is_serving else "No engine is ready."
                 self._started_at = started_at
             return self._fault
 
@@ -38,9 +41,11 @@ _engines = _EngineCheck()
 
 @require_safe
 async def ready(request: Any) -> JsonResponse:
-    if cause := await _find_fault(request.scope["runtime"]):
-        return JsonResponse({"status": "unavailable", "detail": cause}, status=503)
-    return JsonResponse({"status": "ok"})
+    cause = await _find_fault(request.scope["runtime"])
+    models = {"models": _engines.models} if _engines.models else {}
+    if cause:
+        return JsonResponse({"status": "unavailable", "detail": cause} | models, status=503)
+    return JsonResponse({"status": "ok"} | models)
 
 
 @require_safe
@@ -60,8 +65,9 @@ async def _find_fault(runtime: Any) -> str | None:
         return f"The database cannot be read: {describe_failure(error)}."
 
 
-def _has_ready_engine() -> bool:
-    return Process.objects.engines().living().filter(state=Process.State.READY, pause=None).exists()
+def _read_engines() -> tuple[bool, dict[str, str]]:
+    states = {name: model.state for name, model in model_states().items() if model.aliases is not None}
+    return Process.objects.serving().exists(), states
 
 
 def describe_failure(error: Exception) -> str:

@@ -152,7 +152,30 @@ COMPONENTS: dict[str, Schema] = {
         stop_sequence=nullable(TEXT),
         usage=obj(input_tokens=INTEGER, output_tokens=INTEGER, cache_read_input_tokens=INTEGER),
     ),
-    "Model": obj(id=TEXT, object=literal("model"), created=INTEGER, owned_by=TEXT, max_model_len=INTEGER),
+    "Model": obj(
+        {"error": TEXT},
+        id=TEXT,
+        object=literal("model"),
+        created=INTEGER,
+        owned_by=TEXT,
+        max_model_len=nullable(INTEGER),
+        root=TEXT,
+        state=TEXT,
+        tasks=array(TEXT),
+    ),
+    "Embeddings": obj(
+        id=TEXT,
+        object=literal("list"),
+        model=TEXT,
+        data=array(obj(object=literal("embedding"), index=INTEGER, embedding={"anyOf": [array(NUMBER), TEXT]})),
+        usage=obj(prompt_tokens=INTEGER, total_tokens=INTEGER),
+    ),
+    "Ranking": obj(
+        id=TEXT,
+        model=TEXT,
+        results=array(obj({"document": obj(text=TEXT)}, index=INTEGER, relevance_score=NUMBER)),
+        usage=obj(total_tokens=INTEGER),
+    ),
     "AbortReply": obj(
         request_id=TEXT,
         status=literal("success"),
@@ -165,7 +188,7 @@ COMPONENTS: dict[str, Schema] = {
         ),
     ),
     "UsageRow": obj(dict.fromkeys(GROUPS, nullable(TEXT)), **dict.fromkeys(SUMS, INTEGER)),
-    "Health": obj({"detail": TEXT}, status=TEXT),
+    "Health": obj({"detail": TEXT, "models": OBJECT | {"additionalProperties": TEXT}}, status=TEXT),
 }
 
 

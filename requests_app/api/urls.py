@@ -8,6 +8,7 @@ from requests_app.api.control import engines, exports, keys, pauses, records, re
 from requests_app.api.openai import choices, models
 from requests_app.api.openai.responses import views as responses
 from requests_app.api.openapi import views as openapi
+from requests_app.api.pooling import views as pooling
 
 # The routes that the OpenAPI document describes, under its tags.
 ROUTES: dict[str, dict[str, Any]] = {
@@ -19,6 +20,8 @@ ROUTES: dict[str, dict[str, Any]] = {
         "v1/responses/{id}/cancel": responses.CancelView,
         "v1/messages": anthropic.MessagesView,
         "v1/messages/count_tokens": anthropic.CountTokensView,
+        "v1/embeddings": pooling.EmbeddingsView,
+        "v1/rerank": pooling.RerankView,
         "v1/models": models.ModelsView,
         "v1/models/{name}": models.ModelView,
         "tokenize": models.TokenizeView,
@@ -55,6 +58,8 @@ def _route(path: str, view: Any) -> URLPattern:
 
 urlpatterns = [
     *(_route(path, view.as_view()) for views in ROUTES.values() for path, view in views.items()),
+    _route("v2/rerank", pooling.RerankView.as_view()),
+    _route("rerank", pooling.RerankView.as_view()),
     _route("v1/tokenize", models.TokenizeView.as_view()),
     _route("v1/detokenize", models.DetokenizeView.as_view()),
     _route("api/schema/", openapi.SchemaView.as_view(routes=ROUTES)),

@@ -28,6 +28,7 @@ REF_BYTES = 2**12  # of the name that a websocket's client gives a request
 SCHEMA_DEPTH = 32
 SCHEMA_PROPERTIES = 2000  # Each optional property adds about half a millisecond to every step.
 TOP_LOGPROBS = 20
+INPUTS = 2048  # to embed or rerank in one call, as at OpenAI
 STOP_TOKENS = 1000
 TOKENIZED_LENGTH = 2**20
 DETOKENIZED_LENGTH = 2**24

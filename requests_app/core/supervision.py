@@ -4,6 +4,7 @@ Under `reins serve`, standard input is a socket to the supervisor. Under systemd
 """
 
 import ctypes
+import json
 import math
 import os
 import signal
@@ -12,10 +13,13 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 
 from django.conf import settings
 
 SUPERVISED = "REINS_SUPERVISED"  # set in a child of `reins serve`, to the public id of its Process row
+ASSIGNED = "REINS_ASSIGNED"  # set in an engine of a config file, to its Assignment
+HANDOVER_EXIT = 4  # such an engine ends to free its memory, and the next one goes on from the state in its row
 STARTING, READY = b"s", b"r"  # what a child sends to the supervisor
 DRAIN = b"d"  # what the supervisor sends; if it closes the socket instead, the child stops without draining
 NOTIFY_SECONDS = 0.5
@@ -23,6 +27,25 @@ EXIT_SECONDS = 15  # this long after its drain, a process is killed, even if it 
 _PR_SET_PDEATHSIG = 1
 
 _supervisor = socket.socket(fileno=os.dup(0)) if os.environ.get(SUPERVISED) else None
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What the supervisor tells an engine of a config file, besides its flags."""
+
+    aliases: list[str] = field(default_factory=list)
+    on_demand: bool = False
+    idle_seconds: float | None = None
+    takes_turns: bool = False  # other engines compute on the same cores
+    last_crash: str | None = None  # how the previous process ended, as in "was killed by SIGKILL"
+    unready_starts: int = 0  # of the processes before this one, since one was last ready
+
+    def as_variables(self) -> dict[str, str]:
+        return {ASSIGNED: json.dumps(asdict(self))}
+
+    @classmethod
+    def of_this_process(cls) -> "Assignment | None":
+        return cls(**json.loads(os.environ[ASSIGNED])) if _supervisor and ASSIGNED in os.environ else None
 
 
 def notify_alive(ready: bool = True) -> None:

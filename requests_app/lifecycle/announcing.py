@@ -67,6 +67,6 @@ def _notice(batch: Sequence[Progress], finished_at: str | None) -> dict[str, Any
             for o in progress.outputs
         )
         if progress.complete:
-            counts = request.prompt_tokens, progress.cached_tokens, progress.completion_tokens
+            counts = progress.prompt_tokens or request.prompt_tokens, progress.cached_tokens, progress.completion_tokens
             completed.append([request.public_id, *counts, progress.reasoning_tokens, *progress.guesses, finished_at])
     return {"type": "progress", "runs": runs, "completed": completed, "ended": to_read}

@@ -64,8 +64,8 @@ def read(claim: Claim, vocabulary: int = ANY_VOCABULARY) -> Generator[None, None
             choices.append(OpenChoice(choice.number, pieces, choice.completion_tokens))
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise _damaged(f"Its parameters or tokens cannot be read: {error}") from error
-    has_all_prompts = len(prompts) * params.n == request.choice_count and len(params.echoes) in (0, len(prompts))
-    if not (has_all_prompts and all(prompts) and choices):
+    has_all_prompts = params.choice_count(len(prompts)) == request.choice_count and (prompts or params.forwarded)
+    if not (has_all_prompts and len(params.echoes) in (0, len(prompts)) and all(prompts) and choices):
         raise _damaged("Its prompts do not match its choices.")
 
     # A cache hit reveals what was sent before, so only one user, or one end user of browser tokens, shares a scope.

@@ -35,6 +35,7 @@ class PreparedRequest:
     needs: Limits | None = None  # what an engine must offer to claim it
     session: str | None = None
     omitted_tools: tuple[str, ...] = ()
+    estimated_tokens: int | None = None  # of a prompt that is forwarded as text
 
     @cached_property
     def stored_body(self) -> list[str | None]:
@@ -87,6 +88,7 @@ class Progress:
     is_estimate: bool = False
     reasoning_tokens: int = 0
     guesses: tuple[int, int] = (0, 0)  # accepted, and rejected
+    prompt_tokens: int | None = None  # an upstream's count, which replaces the estimate
     new_tokens: int = 0  # how much `completion_tokens` has grown
     is_large: bool = False  # it is left out of the notice, and subscribers read it from the database
     serialized: dict[int, str] = field(default_factory=dict)  # any chunks that are JSON already, by their choice

@@ -73,6 +73,14 @@ def fail_unservable() -> None:
             _fail(queued.foreground(), no_engine(revision.name))
 
 
+def fail_for_failed_engine(engine: Process, cause: str) -> None:
+    """Tells the clients that wait for a model why it cannot be loaded, unless another engine may serve them."""
+    waiting = Request.objects.filter(model=engine.model).foreground().starting_from(Request.objects.queued())
+    others = Process.objects.engines().living().filter(model=engine.model).exclude(state=Process.State.FAILED)
+    if waiting.exists() and not others.exclude(pk=engine.pk).exists():
+        _fail(waiting, failed_to_load(cause))
+
+
 def forget_what_has_expired(most: int = 500) -> None:
     now = database.now()
     expired: list[QuerySet[Any]] = [
@@ -83,6 +91,10 @@ def forget_what_has_expired(most: int = 500) -> None:
     for rows in expired:
         if pks := list(rows.values_list("pk", flat=True)[:most]):
             rows.filter(pk__in=pks).delete()
+
+
+def failed_to_load(cause: str) -> ApiError:
+    return ApiError("model_unavailable", cause, "model")
 
 
 def no_engine(model: str) -> ApiError:

@@ -21,10 +21,11 @@ from requests_app.core import database, notices
 from requests_app.core.errors import ApiError
 from requests_app.core.inserts import insert_all
 from requests_app.core.redaction import without_quotes
-from requests_app.lifecycle import gate, outputs, queue
+from requests_app.lifecycle import gate, outputs, queue, vectors
 from requests_app.lifecycle.announcing import Watchers, announce
 from requests_app.lifecycle.changes import AbortCause, Claim, EndedRequest, Lease, PreparedRequest, Progress
 from requests_app.models import Body, Choice, Event, Pause, Process, Request
+from requests_app.models.processes import UPSTREAM
 from requests_app.models.requests import RequestQuerySet
 
 Status = Request.Status
@@ -68,8 +69,9 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
             status=Status.QUEUED,
             web=lease.web if lease else None,
             hold=lease.token if lease else None,
-            choice_count=len(each.prompts) * each.params.n,
-            prompt_tokens=sum(map(len, each.prompts)),
+            choice_count=each.params.choice_count(len(each.prompts)),
+            prompt_tokens=each.estimated_tokens or sum(map(len, each.prompts)),
+            counts_estimated=each.estimated_tokens is not None,
             created_at=now,
             deadline=now + timedelta(seconds=each.timeout) if each.timeout else None,
         )
@@ -85,7 +87,7 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
         [(request.pk, index, 0, 0, "", "content") for request in requests for index in range(request.choice_count)],
     )
     _add_events([request.pk for request in requests], Status.QUEUED, now)
-    notices.send_on_commit(notices.ENGINES, {"type": "queued"})
+    notices.send_on_commit(notices.ENGINES, {"type": "queued", "models": list({each.model for each in prepared})})
     return requests
 
 
@@ -134,6 +136,9 @@ def claim(engine: Process, capacity: Capacity, among: RequestQuerySet | None = N
     Request.objects.filter(pk__in=[request.pk for request in requests]).update(
         status=Status.RUNNING, engine=engine, attempts=F("attempts") + 1, started_at=Coalesce("started_at", Value(now))
     )
+    is_upstream = (engine.weights or "").startswith(UPSTREAM)
+    if is_upstream and (renamed := [request.pk for request in requests if request.weights != engine.weights]):
+        Request.objects.filter(pk__in=renamed).update(weights=engine.weights)  # upstreams of one name may differ
     _add_events([request.pk for request in requests], Status.RUNNING, now, engine)
 
     choices = outputs.stored_choices([request.pk for request in requests])
@@ -158,10 +163,11 @@ def append(engine: Process, batch: Sequence[Progress], watchers: Watchers | None
 
     serialized = {pk: text for p in new for pk, text in p.serialized.items()}
     outputs.write({p.claim.choice_pks[output.index]: output for p in new for output in p.outputs}, serialized)
+    vectors.write(new)
     database.write_rows(
         f"UPDATE {Request._meta.db_table} SET pieces = column2, completion_tokens = column3, cached_tokens = column4,"
         " counts_estimated = column5, reasoning_tokens = column6, accepted_prediction_tokens = column7,"
-        " rejected_prediction_tokens = column8 FROM ({values}) AS given WHERE id = column1",
+        " rejected_prediction_tokens = column8, prompt_tokens = column9 FROM ({values}) AS given WHERE id = column1",
         [
             (
                 p.claim.request.pk,
@@ -171,6 +177,7 @@ def append(engine: Process, batch: Sequence[Progress], watchers: Watchers | None
                 p.is_estimate,
                 p.reasoning_tokens,
                 *p.guesses,
+                p.prompt_tokens or p.claim.request.prompt_tokens,
             )
             for p in new
         ],

@@ -1,5 +1,6 @@
 """The flags that `engine` and `serve` share."""
 
+import os
 import re
 from argparse import ArgumentParser, ArgumentTypeError
 from contextlib import suppress
@@ -9,6 +10,7 @@ from urllib.parse import urlsplit
 
 from django.conf import settings
 
+from inference.interface.card import TASKS
 from inference.interface.errors import ModelError
 from inference.interface.options import DEFAULT_MODEL, DTYPES, QUANTIZATIONS, EngineOptions
 from inference.text.formats import FORMATS
@@ -18,6 +20,20 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
     return int(text)
+
+
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) <= 1:
+            return float(text)
+    raise ArgumentTypeError(f"must be a number above 0 and up to 1, not {text!r}")
+
+
+def _variable(text: str) -> str:
+    """The error message does not repeat the text, in case it is the key itself."""
+    if not re.fullmatch("[A-Z_][A-Z0-9_]*", text):
+        raise ArgumentTypeError("must be the name of an environment variable, in capitals, and not the key itself")
+    return text
 
 
 def _name(text: str) -> str:
@@ -43,6 +59,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     },
     "revision": {"type": _name, "metavar": "REV", "help": "branch, tag or commit; a restart keeps the same commit"},
     "served_model_name": {"type": _name, "metavar": "NAME", "help": "what clients call the model"},
+    "task": {"choices": TASKS, "help": "what the model is for (default: detected)"},
     "device": {"default": "auto", "help": "auto, cpu, cuda or cuda:N"},
     "dtype": {"choices": DTYPES, "default": "auto"},
     "quantize": {"choices": QUANTIZATIONS, "help": "quantize a 16-bit checkpoint as it loads"},
@@ -50,10 +67,20 @@ FLAGS: dict[str, dict[str, Any]] = {
     "max_model_len": {"type": _count, "metavar": "N", "help": "most tokens in a prompt and its output together"},
     "max_sequences": {"type": _count, "metavar": "N", "help": "most outputs generated at once"},
     "kv_cache_tokens": {"type": _count, "metavar": "N", "help": "size of the KV cache"},
+    "gpu_memory_share": {"type": _share, "metavar": "0.5", "help": "its part of a GPU that other engines use too"},
     "chat_template": {"metavar": "FILE", "help": "a Jinja template, in place of the model's own"},
     "response_format": {"choices": list(FORMATS), "help": "how thinking and tool calls are read (default: detected)"},
-    "upstream": {"type": _url, "metavar": "URL", "help": "forward to this vLLM, SGLang or llama.cpp server"},
+    "upstream": {"type": _url, "metavar": "URL", "help": "forward to this server"},
+    "upstream_api": {
+        "choices": ("completions", "chat"),
+        "default": "completions",
+        "help": "completions for vLLM, SGLang or llama.cpp (the default), or chat for any OpenAI-compatible server",
+    },
+    "upstream_model": {"type": _name, "metavar": "NAME", "help": "what a chat upstream calls the model"},
+    "upstream_key_env": {"type": _variable, "metavar": "VARIABLE", "help": "in place of REINS_UPSTREAM_KEY"},
 }
+LOCAL_ONLY = ("task", "device", "dtype", "quantize", "speculate", "kv_cache_tokens", "gpu_memory_share")
+NOT_FOR_CHAT = ("revision", "chat_template", "response_format", "max_model_len")
 
 
 def add_engine_flags(parser: ArgumentParser) -> None:
@@ -66,23 +93,46 @@ def engine_arguments(options: dict[str, Any]) -> list[str]:
 
 
 def engine_options(options: dict[str, Any]) -> EngineOptions:
-    chosen = {name: options[name] for name in FLAGS}
+    _require_meaningful(options)
+    chosen = {name: options[name] for name in FLAGS if name != "upstream_key_env"}
     if path := options["chat_template"]:
         chosen["chat_template"] = _read_template(path)
-    if options["upstream"]:
-        for name in ("device", "dtype", "quantize", "speculate", "kv_cache_tokens"):
-            if options[name] != FLAGS[name].get("default"):
-                raise ModelError(f"{_flag(name)} has no meaning with --upstream. Set it on the upstream.")
     engine = EngineOptions(
         **chosen,
         fused=settings.REINS_FUSED,
         trust_remote_code=settings.REINS_TRUST_REMOTE_CODE,
-        upstream_key=settings.REINS_UPSTREAM_KEY,
+        upstream_key=_read_key(options["upstream_key_env"]),
         stall_seconds=settings.REINS_STALL_SECONDS,
     )
     if engine.upstream and engine.is_gguf:
         raise ModelError("With --upstream, --model must be the original checkpoint, for its tokenizer, and not GGUF.")
     return engine
+
+
+def given_flags(options: dict[str, Any]) -> list[str]:
+    return [name for name, definition in FLAGS.items() if options[name] != definition.get("default")]
+
+
+def _require_meaningful(options: dict[str, Any]) -> None:
+    is_chat = options["upstream_api"] == "chat"
+    for name in given_flags(options):
+        if options["upstream"] and name in LOCAL_ONLY + NOT_FOR_CHAT * is_chat:
+            flag = "--upstream" if name in LOCAL_ONLY else "--upstream-api chat"
+            raise ModelError(f"{_flag(name)} has no meaning with {flag}. Set it on the upstream.")
+        if name.startswith("upstream_") and not options["upstream"]:
+            raise ModelError(f"{_flag(name)} needs --upstream.")
+    if options["upstream_model"] and not is_chat:
+        raise ModelError("--upstream-model needs --upstream-api chat.")
+
+
+def _read_key(variable: str | None) -> str:
+    if variable is None:
+        return settings.REINS_UPSTREAM_KEY
+    if not (key := os.environ.get(variable, "").strip()):
+        raise ModelError(f"The environment variable {variable}, which should hold the upstream's key, is not set.")
+    if not re.fullmatch("[!-~]+", key):
+        raise ModelError(f"The key in {variable} has a space or a character that a header cannot hold.")
+    return key
 
 
 def _read_template(path: str) -> str:

@@ -3,4 +3,4 @@ from requests_app.models.aggregates import Count, PrunedDay, Reading, Tally
 from requests_app.models.keys import ApiKey, BrowserToken, Secret
 from requests_app.models.operations import AuditEntry, Pause
 from requests_app.models.processes import Engine, ModelRevision, Pin, Process
-from requests_app.models.requests import Body, Choice, Chunk, Event, IdempotencyKey, Request
+from requests_app.models.requests import Body, Choice, Chunk, Event, IdempotencyKey, Request, Vectors

@@ -12,6 +12,7 @@ from requests_app.models.fields import AnyTextField, JsonTextField
 EXPIRY = timedelta(seconds=settings.REINS_EXPIRY_SECONDS)  # A process with no heartbeat for this long is lost.
 RESTART_TIME = timedelta(seconds=60)  # Calls wait this long for a model's engine to come back.
 LIVING = models.Q(stopped_at=None, beat_at__gt=Now() - EXPIRY)
+UPSTREAM = "upstream "  # The `weights` of an upstream that takes texts are this, and its own name for the model.
 
 
 def describe_weights(fingerprint: str, commit: str | None, quantization: str | None) -> str:
@@ -77,6 +78,10 @@ class ProcessQuerySet(models.QuerySet["Process"]):
     def with_weights(self) -> Self:
         return self.annotate(shown_weights=shown_weights())
 
+    def serving(self) -> Self:
+        """The engines that would take a request now, if need be by loading their model first."""
+        return self.engines().living().filter(state__in=[Process.State.READY, Process.State.UNLOADED], pause=None)
+
     def recent(self) -> Self:
         """The processes that are alive, or that went away so recently that they may be restarting."""
         return self.filter(beat_at__gt=Now() - RESTART_TIME).exclude(unable_since__lte=Now() - RESTART_TIME)
@@ -93,6 +98,8 @@ class Process(models.Model):
         LOADING = "loading"
         READY = "ready"
         STOPPING = "stopping"
+        UNLOADED = "unloaded"  # it loads its model when a request is queued
+        FAILED = "failed"  # it could not load its model, and will try again
 
     public_id = models.CharField("id", max_length=32, unique=True)
     kind = models.CharField(max_length=16, choices=Kind)
@@ -106,6 +113,8 @@ class Process(models.Model):
 
     model = AnyTextField(default="")
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="engines")
+    aliases = JsonTextField(null=True)  # a list of other names for its model, if it comes from a config file
+    error = AnyTextField(null=True)  # why it has failed
     weights = AnyTextField(null=True)
     card = models.TextField(null=True)  # a ModelCard as JSON. Only the catalog parses it, so a bad one harms no query
     context = models.PositiveBigIntegerField(null=True)  # this and `features` are the card's Limits
@@ -139,7 +148,9 @@ class Process(models.Model):
 
     @property
     def shown_state(self) -> str:
-        return "paused" if self.state == self.State.READY and hasattr(self, "pause") else self.state
+        return (
+            "paused" if self.state in (self.State.READY, self.State.UNLOADED) and hasattr(self, "pause") else self.state
+        )
 
 
 class Engine(Process):

@@ -67,6 +67,8 @@ class Request(models.Model):
         COMPLETIONS = "completions"
         RESPONSES = "responses"
         MESSAGES = "messages"
+        EMBEDDINGS = "embeddings"
+        RERANK = "rerank"
 
     class Transport(models.TextChoices):
         HTTP = "http", "HTTP"
@@ -213,6 +215,10 @@ class Request(models.Model):
         return self.public_id
 
     @property
+    def has_vectors(self) -> bool:
+        return self.endpoint in (self.Endpoint.EMBEDDINGS, self.Endpoint.RERANK)
+
+    @property
     def is_live(self) -> bool:
         return self.finished_at is None
 
@@ -258,6 +264,19 @@ class Chunk(models.Model):
     class Meta:
         default_permissions = ()
         constraints = [models.UniqueConstraint(fields=["choice", "first"], name="chunk_is_unique")]
+
+
+class Vectors(models.Model):
+    """The embeddings or scores of consecutive inputs, as float32. They are deleted once their client has them."""
+
+    request = models.ForeignKey(Request, models.CASCADE, related_name="+", db_index=False)
+    first = models.PositiveIntegerField()
+    count = models.PositiveIntegerField()
+    data = models.BinaryField()
+
+    class Meta:
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(fields=["request", "first"], name="vectors_are_unique")]
 
 
 class Event(models.Model):

@@ -10,6 +10,7 @@ from requests_app.core import database
 from requests_app.core.errors import ApiError, invalid
 from requests_app.models import ApiKey, ModelRevision
 from requests_app.models.requests import RequestQuerySet
+from requests_app.reporting.models import model_states
 
 LOOKUPS = {
     "user": "user__username",
@@ -49,7 +50,8 @@ class Selector:
 
     def narrow(self, requests: RequestQuerySet) -> RequestQuerySet:
         """Filters the requests by every field except `req_ids`."""
-        requests = requests.filter(**{LOOKUPS[name]: getattr(self, name) for name in self.to_json() if name in LOOKUPS})
+        wanted = self.to_json() | ({"model": _unaliased(self.model)} if self.model else {})
+        requests = requests.filter(**{LOOKUPS[name]: value for name, value in wanted.items() if name in LOOKUPS})
         if self.older_than is not None:
             requests = requests.filter(created_at__lte=database.now() - timedelta(seconds=self.older_than))
         return requests
@@ -63,10 +65,16 @@ class Selector:
         named = {
             "user": lambda name: users.filter(username=name),
             "key": lambda name: ApiKey.objects.filter(public_id=name, user__in=users),
-            "model": lambda name: ModelRevision.objects.filter(name=name),
+            "model": lambda name: ModelRevision.objects.filter(name=_unaliased(name)),
         }
         given = {field: name for field in named if (name := getattr(self, field)) is not None}
         return {field: name for field, name in given.items() if not named[field](name).exists()}
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not False and value not in (None, [])}
+
+
+def _unaliased(model: str) -> str:
+    """A record has its model's own name, whichever alias it was called by."""
+    states = {name: each for name, each in model_states().items() if each.state != "stopped"}
+    return next((name for name, each in states.items() if model in (each.aliases or ()) and model not in states), model)

@@ -13,6 +13,7 @@ from requests_app.core import database
 from requests_app.models import Pause, Process, Request
 from requests_app.models.requests import LIVE
 from requests_app.reporting import counts
+from requests_app.reporting.models import STATES, model_states
 
 TIMES = {
     "queue_wait": "From admission to the first claim by an engine.",
@@ -59,6 +60,8 @@ def _gauges() -> Iterator[Metric]:
     yield _family(GaugeMetricFamily, "live_requests", "Queued and running requests.", ["model", "status"], live)
     states = Counter((engine.model, engine.shown_state) for engine in engines)
     yield _family(GaugeMetricFamily, "engines", "Engines that are alive.", ["model", "state"], states)
+    models = {(name, state): state == own.state for name, own in model_states().items() for state in STATES}
+    yield _family(GaugeMetricFamily, "model_state", "1 for the state that a model is in.", ["model", "state"], models)
     for name, meaning in ENGINE_GAUGES.items():
         loads = {(engine.model, engine.public_id): getattr(engine, name) for engine in engines}
         yield _family(GaugeMetricFamily, name, meaning, ["model", "engine"], loads)

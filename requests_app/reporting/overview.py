@@ -15,7 +15,17 @@ RECENT = timedelta(minutes=10)
 LISTED_REQUESTS = 50
 LISTED_USERS = 8
 TIMED_REQUESTS = 200
-ENGINE_FIELDS = ("public_id", "model", "device", "host", "sequences", "kv_tokens_used", "kv_tokens_total")
+ENGINE_FIELDS = (
+    "public_id",
+    "model",
+    "device",
+    "host",
+    "aliases",
+    "error",
+    "sequences",
+    "kv_tokens_used",
+    "kv_tokens_total",
+)
 REQUEST_FIELDS = ("public_id", "status", "label", "end_user", "model", "prompt_tokens", "completion_tokens")
 TOKENS = F("prompt_tokens") + F("completion_tokens")
 SPANS = {"hour": (60, 1), "day": (96, 15)}  # how many points a chart has, and the minutes in each point

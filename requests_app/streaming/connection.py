@@ -17,7 +17,7 @@ from requests_app.admission import calls
 from requests_app.core.errors import ApiError
 from requests_app.core.fair_queue import ANONYMOUS, owner
 from requests_app.core.writer import writer
-from requests_app.lifecycle import transitions
+from requests_app.lifecycle import transitions, vectors
 from requests_app.lifecycle.changes import AbortCause, EndedRequest, Lease
 from requests_app.models import Process, Request
 from requests_app.streaming.broker import StreamBroker, Subscription
@@ -58,6 +58,9 @@ class Clients:
         for token in Request.objects.held_by(self._web).values_list("hold", flat=True):
             if token and token not in self._tokens:
                 self._abort(token)
+
+    def unwanted_vectors(self) -> list[int]:
+        return vectors.unwanted(self._web, self._tokens)
 
     def _abort(self, token: str) -> None:
         """Clients that leave together share one write, so that an operator's abort never waits behind a thousand."""

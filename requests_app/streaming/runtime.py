@@ -15,7 +15,7 @@ from requests_app.auth.watcher import CredentialWatcher
 from requests_app.core import database, threads
 from requests_app.core.errors import first_line
 from requests_app.core.writer import writer
-from requests_app.lifecycle import settling, transitions
+from requests_app.lifecycle import settling, transitions, vectors
 from requests_app.lifecycle.changes import AbortCause
 from requests_app.lifecycle.heartbeat import BEAT_SECONDS, Heartbeat
 from requests_app.models import Process, Request
@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 CLEANUP_SECONDS = 2
 SETTLE_TOKENS = 500  # this keeps each write short, as an abort may be waiting for the writer
+VECTORS_AT_ONCE = 100  # requests whose vectors one write deletes
 RECONCILE_SECONDS = 2
 FINAL_REPLY_SECONDS = 3  # how long a stopping process takes, at most, to tell clients that their requests were aborted
 
@@ -73,6 +74,7 @@ class WebRuntime:
                 task.cancel()
         with suppress(DatabaseError):
             await threads.heartbeat.run_unchecked(self._heartbeat.leave)
+            await self._delete_vectors()
 
     async def drain(self, is_over: Callable[[], bool]) -> None:
         """Admit nothing more, and wait until every client has its reply, or until `is_over`."""
@@ -121,8 +123,14 @@ class WebRuntime:
             has_more = False
             with suppress(DatabaseError), database.tolerating("Cleaning up"):
                 has_more = await _settle(self._heartbeat.row.pk) | await _blank_old_texts()
+                has_more |= await self._delete_vectors()
             # Even with more to do it pauses, since other processes need the database's lock too.
             await asyncio.sleep(0.02 if has_more else CLEANUP_SECONDS)
+
+    async def _delete_vectors(self) -> bool:
+        if unwanted := await threads.streaming.run(self.clients.unwanted_vectors):
+            await _write(vectors.delete, unwanted[:VECTORS_AT_ONCE])
+        return len(unwanted) > VECTORS_AT_ONCE
 
 
 async def _settle(web: int) -> bool:

@@ -32,6 +32,8 @@ class Job:
             request.accepted_prediction_tokens or 0,
             request.rejected_prediction_tokens or 0,
         )
+        self._prompt_tokens: int | None = None
+        self._was_estimate = request.counts_estimated and request.pieces > 0  # until then, only its prompt's count is
         self._token_counts = {choice.number: choice.completion_tokens for choice in choices}
         self._is_estimate: dict[int, bool] = {}  # for each choice that has had output in this attempt
         self._cached: dict[int, int] = {}  # the cached tokens of each prompt's first choice to run, by choice
@@ -59,6 +61,7 @@ class Job:
         for output in outputs:
             self._pieces += len(output.tokens)
             self._reasoning_tokens += output.reasoning_tokens
+            self._prompt_tokens = self._prompt_tokens or output.prompt_tokens
             self._accepted += output.accepted_guesses
             self._rejected += output.rejected_guesses
             self._tokens += output.token_count - self._token_counts[output.index]
@@ -75,9 +78,10 @@ class Job:
             cached_tokens=request.cached_tokens if request.pieces else sum(self._cached.values()),
             complete=not self._unfinished,
             clears_failures=self.isolated and len(self._output_at) >= self._choices_to_clear,
-            is_estimate=request.counts_estimated or any(self._is_estimate.values()),
+            is_estimate=self._was_estimate or any(self._is_estimate.values()),
             reasoning_tokens=self._reasoning_tokens,
             guesses=(self._accepted, self._rejected),
+            prompt_tokens=self._prompt_tokens,
             new_tokens=self._tokens - tokens_before,
             is_large=size > LARGE_BYTES,
         )

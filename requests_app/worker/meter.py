@@ -20,7 +20,7 @@ class Meter:
         self.gaps: list[float] = []  # the seconds between two outputs of a choice
         self.commits: list[tuple[float, Progress]] = []  # each with its monotonic time
         self._engine = engine
-        self._gap_histogram: Counter[str] = Counter()
+        self._gap_histogram: Counter[str] = Counter(engine.token_gaps)  # a row may outlive a process
         self._tokens = 0
         self._samples: deque[tuple[float, int]] = deque(maxlen=RATE_BEATS)
         self._reading = Reading(engine=engine)

@@ -1,11 +1,13 @@
 """The thread that steps the engine, and the mailbox through which it talks to the worker's thread."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from inference.interface.backend import EngineBackend, EngineRequest
 from inference.interface.fairness import Capacity
 from inference.interface.output import StepResult
+from requests_app.worker.cores import CoreTurns
 
 STEPS_AHEAD = 100  # how far the model may run ahead of a worker that cannot write
 IDLE_SECONDS = 0.5  # an idle loop wakes this often, for the watchdog and because only it runs signal handlers
@@ -34,6 +36,7 @@ class EngineMailbox:
         self.stopping = False
         self.worker_wake = threading.Event()
         self.worker_is_due = False  # it will wake by itself soon, and waking it sooner would take a core from the model
+        self.interrupt_step: Callable[[], None] = lambda: None
         self._changed = threading.Condition()
         self._adds: list[EngineRequest] = []
         self._aborts: list[str] = []
@@ -47,11 +50,13 @@ class EngineMailbox:
                 self.capacity = self.capacity.after(request.priority, len(request.choices), tokens, request.owner)
             self._adds.append(request)
             self._changed.notify()
+        self.interrupt_step()
 
     def abort(self, key: str) -> None:
         with self._changed:
             self._aborts.append(key)
             self._changed.notify()
+        self.interrupt_step()
 
     def stop(self) -> None:
         with self._changed:
@@ -99,15 +104,19 @@ class EngineMailbox:
 class ModelLoop:
     """Steps the engine. It never touches the database, so a slow commit does not slow the model."""
 
-    def __init__(self, engine: EngineBackend, mailbox: EngineMailbox) -> None:
-        self._engine = engine
+    def __init__(self, engine: EngineBackend, mailbox: EngineMailbox, turns: CoreTurns | None = None) -> None:
+        self._engine, self._turns = engine, turns
+        mailbox.interrupt_step = engine.interrupt
         self._mailbox = mailbox
         self._is_healthy = True
         self._report(StepResult([], []))
 
     def run(self) -> None:
         while not self._mailbox.stopping:
-            self.run_once(wait=not self._can_step())
+            can_step = self._can_step()
+            if self._turns and not can_step:
+                self._turns.release()
+            self.run_once(wait=not can_step)
 
     def run_once(self, wait: bool = False) -> None:
         adds, aborts = self._mailbox.take_commands(wait)
@@ -117,6 +126,8 @@ class ModelLoop:
                 self._engine.abort(key)
             self._report(StepResult([], failures))
         if self._can_step():
+            if self._turns:
+                self._turns.take()
             self._report(self._engine.step(), steps=1)
         if self._engine.check_health() != self._is_healthy:
             self._is_healthy = not self._is_healthy

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 def applied(options: EngineOptions) -> EngineOptions:
     """Adds the commit that the model's revision stands for here, if it has been resolved before."""
-    if options.is_local:
+    if options.is_local or options.forwards:
         return options
     commit = _pinned(options)
     if commit is None and _was_served_unpinned(options):
@@ -35,6 +35,8 @@ def pull(options: EngineOptions) -> tuple[str | None, str]:
     from inference.models import hub  # as in `applied`
 
     try:
+        if options.forwards:
+            raise ModelError("nothing is downloaded for --upstream-api chat")
         if options.is_local:
             raise ModelError(
                 f"it is a {'file' if options.is_gguf else 'folder'}, and only a model from the hub has commits"
@@ -54,9 +56,10 @@ def _download_checkpoint(options: EngineOptions) -> str:
     trusts_code = options.trust_remote_code
     folder = checkpoint.locate(options.model, revision=options.revision, with_code=trusts_code, with_weights=False)
     if not options.upstream:
-        from inference.models import formats
+        from inference.models import formats, sentence
 
         formats.check_description(folder, checkpoint.read_config(folder, options), trusts_code)
+        sentence.fetch_modules(options.model, folder)
         checkpoint.fetch_weights(options.model, folder)
     return folder.name
 

@@ -12,14 +12,17 @@ import traceback
 from django.conf import settings
 from django.db import connection
 
+from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
 from requests_app.core import database, supervision
 from requests_app.core.errors import first_line
-from requests_app.core.supervision import Shutdown, SilenceTimer
+from requests_app.core.supervision import HANDOVER_EXIT, Assignment, Shutdown, SilenceTimer
 from requests_app.lifecycle.bodies import ANY_VOCABULARY
 from requests_app.operations import pauses
+from requests_app.worker.cores import CoreTurns
 from requests_app.worker.model_loop import EngineMailbox, ModelLoop
 from requests_app.worker.publishing import publish
+from requests_app.worker.residency import Residency
 from requests_app.worker.worker import Worker
 
 # The model fills every core, so an abort or a flush should come before it. But a higher niceness would starve it:
@@ -34,7 +37,8 @@ class EngineProcess:
         self._options = options
         self._shutdown = Shutdown().supervised()
         self._mailbox = EngineMailbox()
-        self._worker = Worker(self._mailbox, options.name, self._shutdown)
+        self._assignment = Assignment.of_this_process()
+        self._worker = Worker(self._mailbox, options.name, self._shutdown, self._assignment)
         self._loss: str | None = None  # what went wrong, as in "hung in one step for 60 s"
         self._crashed = False
 
@@ -43,12 +47,16 @@ class EngineProcess:
         worker = threading.Thread(target=self._run_worker, name="worker")
         worker.start()
         threading.Thread(target=asyncio.run, args=[self._worker.listen()], name="listener", daemon=True).start()
-        threading.Thread(target=self._worker.keep_house, name="housekeeper", daemon=True).start()
+        if not self._assignment:  # otherwise the web process beside it does that, for all of the engines
+            threading.Thread(target=self._worker.keep_house, name="housekeeper", daemon=True).start()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
         if sys.platform == "linux":  # on Linux it applies only to this thread, and to those that it starts
             os.nice(MODEL_NICENESS)
         try:
-            self._load().run()
+            if self._worker.residency:
+                self._run_assigned(self._worker.residency)
+            else:
+                self._load().run()
         except BaseException as error:
             self._crashed = True
             self._stop_as_lost(f"crashed: {first_line(error)}")
@@ -56,18 +64,38 @@ class EngineProcess:
         finally:
             worker.join()
 
+    def _run_assigned(self, residency: Residency) -> None:
+        """It ends by handing over if the model cannot be loaded, or is not wanted yet."""
+        residency.wait_after_failure()
+        try:
+            if residency.must_describe:
+                from inference.local.loading import describe_local
+
+                model = describe_local(self._options)
+                database.retry_until_available(lambda: publish(self._worker.row, self._options, model))
+                residency.hand_over()
+            else:
+                residency.wait_for_demand()
+                self._load().run()
+        except ModelError as error:
+            log.error("%s", error)
+            residency.hand_over(str(error))
+        self._mailbox.worker_wake.set()
+
     def _load(self) -> ModelLoop:
         log.info("Loading %s", self._options.model)
         gc.disable()  # collecting while a million objects are being imported would add seconds to a restart
         # Imported here, since torch takes seconds, and the heartbeat should not wait.
-        if self._options.upstream:
+        if self._options.forwards:
+            from inference.upstream.chat.loading import load_chat_upstream as load
+        elif self._options.upstream:
             from inference.upstream.loading import load_upstream as load
         else:
             from inference.local.loading import load_local as load
 
         loaded = load(self._options)
         engine, cache = loaded.engine, loaded.engine.cache_tokens_total
-        revision = database.retry_until_available(lambda: publish(self._worker.row, self._options, loaded))
+        revision = database.retry_until_available(lambda: publish(self._worker.row, self._options, loaded.description))
         database.retry_until_available(lambda: pauses.inherit(self._worker.row, loaded.device))
         connection.close()
         gc.collect()
@@ -78,7 +106,8 @@ class EngineProcess:
         self._worker.mark_ready(
             revision, vocabulary, device=loaded.device, details=loaded.details, kv_tokens_total=cache
         )
-        return ModelLoop(engine, self._mailbox)
+        takes_turns = self._assignment and self._assignment.takes_turns and loaded.device == "cpu"
+        return ModelLoop(engine, self._mailbox, CoreTurns(settings.REINS_DATA_DIR) if takes_turns else None)
 
     def _run_worker(self) -> None:
         try:
@@ -87,6 +116,8 @@ class EngineProcess:
         except BaseException:
             log.exception("The engine can no longer keep the record, so it stops")
             os._exit(1)
+        if self._worker.residency and self._worker.residency.is_handing_over:
+            os._exit(HANDOVER_EXIT)
         if not self._crashed:
             os._exit(1 if self._loss else 0)  # only this ends a main thread that downloads, compiles or hangs
 

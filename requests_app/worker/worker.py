@@ -16,7 +16,7 @@ from inference.interface.fairness import Capacity
 from inference.interface.output import EngineFailure
 from requests_app.core import database, json_text, notices
 from requests_app.core.errors import ApiError
-from requests_app.core.supervision import Shutdown
+from requests_app.core.supervision import Assignment, Shutdown
 from requests_app.lifecycle import bodies, queue, transitions
 from requests_app.lifecycle.announcing import Watchers
 from requests_app.lifecycle.changes import Claim, Progress
@@ -27,20 +27,26 @@ from requests_app.models.requests import RequestQuerySet
 from requests_app.worker.job import Job
 from requests_app.worker.meter import Meter
 from requests_app.worker.model_loop import EngineMailbox, is_urgent
+from requests_app.worker.residency import Residency
 
 FLUSH_SECONDS = 0.05  # how long a token may wait to share a commit, unless it is a first or a last one
 SLICE_SECONDS = 0.02  # the processor time that the jobs' tasks get between two flushes
 REST_SECONDS = 0.01  # between two slices, the model loop has the GIL to itself for this long
+MOST_AVOIDED = 256  # while its upstream has refused this many requests, an engine claims no others
 
 log = logging.getLogger(__name__)
 
 
 class Worker:
-    def __init__(self, mailbox: EngineMailbox, model: str, shutdown: Shutdown) -> None:
+    def __init__(
+        self, mailbox: EngineMailbox, model: str, shutdown: Shutdown, assignment: Assignment | None = None
+    ) -> None:
         self._mailbox = mailbox
         self._shutdown = shutdown
-        self._heartbeat = Heartbeat(Process.Kind.ENGINE, Process.State.LOADING, model=model)
+        aliases = assignment and assignment.aliases
+        self._heartbeat = Heartbeat(Process.Kind.ENGINE, Process.State.LOADING, model=model, aliases=aliases)
         self.row = self._heartbeat.row
+        self.residency = assignment and Residency(assignment, self.row)
         self._meter = Meter(self.row)
         self._loaded_fields: dict[str, Any] = {}
         self._jobs: dict[str, Job] = {}  # by the key of their EngineRequest
@@ -54,6 +60,7 @@ class Worker:
         self._flushed_at = self._beat_at = self._slice_at = 0.0
         self._vocabulary = bodies.ANY_VOCABULARY
         self._stuck: set[int] = set()  # requests of which the database refuses every change, so they are passed over
+        self._avoided: dict[int, float] = {}  # requests that its upstream has refused, with when to try each again
 
     # Other threads call these.
 
@@ -61,6 +68,8 @@ class Worker:
         """The model is loaded. `fields` are for the engine's row."""
         self.row.revision, self._vocabulary = revision, vocabulary
         self._loaded_fields = fields | {"revision": revision, "state": Process.State.READY}
+        if self.residency:
+            self.residency.mark_ready()
         self._beat_at = 0
         self._mailbox.worker_wake.set()
 
@@ -73,6 +82,8 @@ class Worker:
             self._watchers.add(notice["web"], notice["ids"])
             return
         if notice["type"] == "queued":
+            if self.row.model not in notice.get("models", [self.row.model]):
+                return
             self._maybe_queued = True
         else:
             self._ended_ids.extend(notice["ids"])
@@ -90,7 +101,8 @@ class Worker:
         """Runs until it has been asked to stop, and its requests have ended or the time to drain is up."""
         while not (self._shutdown.due or (self._shutdown.asked and not self._jobs)):
             slice_at = self._slice_at if any(job.task for job in self._jobs.values()) else self._beat_at
-            self._mailbox.worker_wake.wait(min(self._beat_at, self._flush_at or slice_at, slice_at) - time.monotonic())
+            wake_at = min(self._beat_at, self._flush_at or slice_at, slice_at, *self._avoided.values())
+            self._mailbox.worker_wake.wait(wake_at - time.monotonic())
             self._mailbox.worker_wake.clear()
             self._mailbox.worker_is_due = False
             database.retry_until_available(self.run_once)
@@ -109,13 +121,29 @@ class Worker:
         if not self._shutdown.asked and not any(job.isolated for job in self._jobs.values()):
             self._claim()
         self._run_tasks()
+        self._review()
 
     def leave(self, loss: str | None) -> None:
         """Commits what is left, and requeues the unfinished requests. `loss` says what went wrong, if anything did."""
         self._write()
         self._collect()
         self._flush()
-        self._heartbeat.leave(loss)
+        if self.residency and self.residency.is_handing_over:
+            self._heartbeat.beat(sequences=0, kv_tokens_used=0, **self.residency.fields)
+        else:
+            self._heartbeat.leave(loss)
+
+    def _review(self) -> None:
+        if due := [pk for pk, until in self._avoided.items() if until <= time.monotonic()]:
+            self._maybe_queued = True
+            self._mailbox.worker_wake.set()
+            for pk in due:
+                del self._avoided[pk]
+        if self.residency:
+            if self.residency.review(bool(self._jobs), self._maybe_queued):
+                self._beat_at = 0
+            if self.residency.is_handing_over:
+                self._shutdown.ask(0)
 
     def _collect(self) -> None:
         results = self._mailbox.take_results()
@@ -182,6 +210,8 @@ class Worker:
             elif failure.kind == "suspect":
                 transitions.lose(attempt, failure.message)
             else:
+                if failure.retry_after:
+                    self._avoided[request.pk] = time.monotonic() + failure.retry_after
                 transitions.requeue(attempt, failure.message)
         if errors:
             self._stuck.add(request.pk)
@@ -191,9 +221,12 @@ class Worker:
         capacity = self._capacity()
         if capacity is None or capacity.is_closed or not (self._maybe_queued or capacity.refused != self._refused):
             return
+        if len(self._avoided) >= MOST_AVOIDED:
+            return
         self._maybe_queued = False  # before the query, so that a notice that comes during it is not lost
         self._refused = capacity.refused
-        others = Request.objects.exclude(pk__in=self._stuck) if self._stuck else Request.objects.all()
+        passed_over = self._stuck | self._avoided.keys()
+        others = Request.objects.exclude(pk__in=passed_over) if passed_over else Request.objects.all()
         claimable = queue.claimable(others.queued().filter(self.row.can_serve), capacity)
         if not claimable.exists():
             return  # unlike a claim, that query needs no write lock
@@ -288,12 +321,13 @@ class Worker:
             with database.tolerating("Storing a reading"):
                 fields |= self._meter.beat(stats.kv_tokens_used / (fields["kv_tokens_total"] or 1))
         fields |= {"sequences": stats.sequences, "kv_tokens_used": stats.kv_tokens_used, "unable_since": None}
+        fields |= self.residency.fields if self.residency else {}
         if not stats.is_healthy:
             fields |= {"state": Process.State.LOADING, "unable_since": Coalesce("unable_since", Now())}
-        if self._shutdown.asked:
+        if self._shutdown.asked and fields.get("state") != Process.State.FAILED:
             fields["state"] = Process.State.STOPPING
         self._heartbeat.beat(**fields)
-        self._beat_at = time.monotonic() + BEAT_SECONDS
+        self._beat_at = time.monotonic() + (self.residency.beat_seconds if self.residency else BEAT_SECONDS)
         self._maybe_queued = True
         self._reconcile()
 

@@ -33,6 +33,16 @@ def finish(tokens, reason="stop"):
     ]
 
 
+def deltas(*parts):
+    """Events of a chat. A part is a text, or a whole delta."""
+    return [{"choices": [{"delta": {"content": part} if isinstance(part, str) else part}]} for part in parts]
+
+
+def end_chat(reason="stop", **usage):
+    usage = {"prompt_tokens": 11, "completion_tokens": 7} | usage
+    return [{"choices": [{"delta": {}, "finish_reason": reason}]}, {"choices": [], "usage": usage}, b"data: [DONE]\n\n"]
+
+
 class ScriptedUpstream(ThreadingHTTPServer):
     request_queue_size = 128
 
@@ -62,7 +72,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.path != "/v1/completions":
+        if self.path not in ("/v1/completions", "/v1/chat/completions", "/v1/embeddings", "/v1/rerank"):
             return self.start(404, {})
         self.server.bodies.append(body)
         self.server.times.append(time.time())

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import httpx
 import psutil
+import psycopg
 import pytest
 from django.conf import settings
 from websockets.exceptions import ConnectionClosed
@@ -73,7 +74,16 @@ class Site(Deployment):
         self._sessions = {}
 
     def serve(self, model, *flags):
-        self.process, found = self.start("serve", "--model", model, "--port", "0", *flags, ready=r"curl (http://[^/]+)")
+        return self._serve("--model", model, *flags)
+
+    def serve_config(self, *models):
+        """Each model is the keys of one entry."""
+        entries = ("".join(f"{name} = {json.dumps(value)}\n" for name, value in model.items()) for model in models)
+        (path := self.folder / "models.toml").write_text("".join(f"[[models]]\n{entry}" for entry in entries))
+        return self._serve(f"--config={path}")
+
+    def _serve(self, *flags):
+        self.process, found = self.start("serve", "--port", "0", *flags, ready=r"curl (http://[^/]+)")
         self.url = found[1]
         self.operator = Client(self, re.search("KEY=(.+)", (self.folder / "data/credentials.env").read_text())[1])
         return self
@@ -98,6 +108,17 @@ class Site(Deployment):
 
     def engines(self):
         return self.operator.get("/api/engines/").json()["results"]
+
+    def states(self):
+        return self.operator.get("/health").json()["models"]
+
+    def query(self, statement):
+        """Reads the database directly."""
+        if url := self.environment.get("DATABASE_URL"):
+            with psycopg.connect(url) as direct:
+                return direct.execute(statement).fetchall()
+        with closing(sqlite3.connect(self.folder / "data/reins.sqlite3")) as direct:
+            return direct.execute(statement).fetchall()
 
     def engine(self):
         [engine] = self.engines()

@@ -151,6 +151,32 @@ def gated(thread: ThreadState, x: ndarray, matrices: Packed, layer: int, out: nd
 
 
 @inner
+def project_with_gelu(
+    thread: ThreadState, x: ndarray, matrices: Packed, layer: int, out: ndarray, scratch: Scratch
+) -> None:
+    """Like `project`, but sets `out` to the GELU of the result."""
+    _prepare(matrices, thread, x, scratch)
+    while next_task(thread, _count_tasks(x, matrices)):
+        row, end, column = _compute(thread, x, matrices, layer, scratch)
+        if not commit(thread):
+            continue
+        for index in range(row, end):
+            sums, biases = scratch.sums[thread.number, index - row], matrices.biases[layer]
+            for at in range(0, COLUMNS, LANES):
+                store(out[index], column + at, _gelu(load(sums, at) + load(biases, column + at)))
+
+
+@inner
+def _gelu(x: Any) -> Any:
+    """It takes the normal distribution's tail from Abramowitz and Stegun's formula 26.2.17, which is within 1e-7."""
+    size = maximum(x, splat(0) - x)
+    t = splat(1) / (splat(1) + splat(0.2316419) * size)
+    series = splat(1.781477937) + t * (splat(-1.821255978) + t * splat(1.330274429))
+    series = t * (splat(0.319381530) + t * (splat(-0.356563782) + t * series))
+    return maximum(splat(0), x) - size * series * exp2(x * x * splat(-LOG2_E / 2)) * splat(0.3989422804)
+
+
+@inner
 def _count_tasks(x: ndarray, matrices: Packed) -> int:
     return -(-len(x) // TASK_ROWS) * (matrices.biases.shape[1] // COLUMNS)
 

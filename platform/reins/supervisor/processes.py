@@ -10,13 +10,23 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Self
 
 from django.conf import settings
 from django.db import connection
 
 from requests_app.core import database
-from requests_app.core.supervision import DRAIN, READY, SUPERVISED, Shutdown, SilenceTimer, notify_alive
+from requests_app.core.supervision import (
+    DRAIN,
+    HANDOVER_EXIT,
+    READY,
+    SUPERVISED,
+    Assignment,
+    Shutdown,
+    SilenceTimer,
+    notify_alive,
+)
 from requests_app.lifecycle import housekeeping
 from requests_app.lifecycle.heartbeat import new_id
 from requests_app.management.base import EXPLAINED_EXIT
@@ -36,13 +46,19 @@ log = logging.getLogger(__name__)
 class Child:
     """A command that should always be running. It is watched through a socket, as it may have the database locked."""
 
+    fails_alone = False  # otherwise a child that cannot start ends the supervisor
+
     def __init__(self, command: str, arguments: Sequence[str], sockets: Sequence[socket.socket] = ()) -> None:
         self.command, self._arguments, self.sockets = command, arguments, sockets
         self.is_running = self.is_ready = self.was_ever_ready = False
         self.start_at = self._next_delay = 0.0
+        self.title = f"The {command} process"
 
     def start(self) -> None:
-        self.public_id = new_id(self.command)
+        self._start(new_id(self.command), {})
+
+    def _start(self, public_id: str, variables: dict[str, str]) -> None:
+        self.public_id = public_id
         self.is_running, self._went_silent, self._silence = True, False, SilenceTimer()
         self._socket, child_socket = socket.socketpair()  # it closes when the supervisor dies, however that happens
         self._socket.setblocking(False)
@@ -51,7 +67,7 @@ class Child:
                 [sys.executable, "-P", "-m", "reins", self.command, *self._arguments],
                 stdin=child_socket.fileno(),
                 pass_fds=[each.fileno() for each in self.sockets],
-                env=os.environ | {SUPERVISED: self.public_id},
+                env=os.environ | variables | {SUPERVISED: self.public_id},
                 process_group=0,  # Ctrl-C reaches only the supervisor
             )
 
@@ -97,9 +113,31 @@ class Child:
                 self._socket.shutdown(socket.SHUT_WR)
 
 
+class AssignedEngine(Child):
+    """An engine of a config file. Its processes share one id and one row, so it stays listed while none is loaded."""
+
+    fails_alone = True
+
+    def __init__(self, model: str, arguments: Sequence[str], assignment: Assignment, variables: dict[str, str]) -> None:
+        super().__init__("engine", arguments)
+        self.title, self.public_id = f"The engine of {model}", new_id("engine")
+        self._assignment, self._variables = assignment, variables
+
+    def start(self) -> None:
+        self._start(self.public_id, self._variables | self._assignment.as_variables())
+
+    def schedule_restart(self) -> float:
+        """A process that has handed over is followed at once. The next one waits, if a load has failed."""
+        crash = None if self._process.returncode == HANDOVER_EXIT else self.describe_exit()
+        starts = 0 if self.is_ready else self._assignment.unready_starts + 1
+        self._assignment = replace(self._assignment, last_crash=crash, unready_starts=starts)
+        self._next_delay = self._next_delay if crash else 0
+        return super().schedule_restart()
+
+
 class Supervisor:
-    def __init__(self, web: Child, engine: Child) -> None:
-        self._web, self._children = web, (web, engine)
+    def __init__(self, web: Child, *engines: Child) -> None:
+        self._web, self._engines, self._children = web, engines, (web, *engines)
         self._releases: list[threading.Thread] = []
         self._stopping = False
 
@@ -108,14 +146,18 @@ class Supervisor:
         return self
 
     def __exit__(self, *error: Any) -> None:
-        """The web process drains first, while the engine still serves its requests. Then the engine stops at once."""
+        """The web process drains first, while the engines still serve its requests. Then they stop at once."""
         self._stopping = True
-        for child in self._children:
-            for each in child.sockets:
-                each.close()
-            while child.is_running:
-                child.stop(drain=child is self._web and not self._stop.due)
+        for each in self._web.sockets:
+            each.close()
+        for group in [self._web], self._engines:
+            while running := [child for child in group if child.is_running]:
+                for child in running:
+                    child.stop(drain=child is self._web and not self._stop.due)
                 self._tick()
+        for engine in self._engines:  # one may have handed over, and have no successor yet
+            if engine.fails_alone:
+                self._start_release(engine, "has stopped")
         for release in self._releases:
             release.join(RELEASE_SECONDS)
 
@@ -133,16 +175,21 @@ class Supervisor:
         for child in self._children:
             if child.is_running and (status := child.poll()) is not None:
                 cause, delay = child.describe_exit(), child.schedule_restart()
-                # The release runs on a thread, because the database may be down, or locked by the other child.
-                self._releases = [thread for thread in self._releases if thread.is_alive()]
-                self._releases.append(threading.Thread(target=_release, args=[child.public_id, cause], daemon=True))
-                self._releases[-1].start()
+                if status == HANDOVER_EXIT:
+                    continue
+                self._start_release(child, cause)
                 if self._stopping or self._stop.asked:
                     continue
-                if status == EXPLAINED_EXIT and not child.was_ever_ready:
+                if status == EXPLAINED_EXIT and not (child.was_ever_ready or child.fails_alone):
                     raise SystemExit(1)  # the child has printed why it cannot start, and trying again would not help
                 when = f"in {delay:g} s" if delay else "now"
-                log.warning("The %s process %s; starting another %s", child.command, cause, when)
+                log.warning("%s %s; starting another %s", child.title, cause, when)
+
+    def _start_release(self, child: Child, cause: str) -> None:
+        """It runs on a thread, because the database may be down, or locked by another child."""
+        self._releases = [thread for thread in self._releases if thread.is_alive()]
+        self._releases.append(threading.Thread(target=_release, args=[child.public_id, cause], daemon=True))
+        self._releases[-1].start()
 
 
 def _release(public_id: str, cause: str) -> None:

@@ -6,6 +6,9 @@ import os
 import secrets
 import shlex
 import sys
+import time
+from collections.abc import Sequence
+from typing import Any
 
 from django.conf import settings
 from django.contrib.auth.models import User
@@ -13,12 +16,21 @@ from django.db import DatabaseError, connection, transaction
 
 from reins import custom_settings
 from reins.environment import private_file
+from reins.supervisor.processes import Child
 from requests_app.auth import keys
 from requests_app.management.base import shell_actor
 from requests_app.models import ApiKey, Process
 from requests_app.operations import key_changes
 
 NEW_CREDENTIALS = "credentials.new"  # new credentials wait in this file until a start succeeds and can show them
+LOOK_SECONDS = 0.25
+# A route and a body to try, by the model's feature.
+EXAMPLES: dict[str, tuple[str, dict[str, Any]]] = {
+    "chat": ("chat/completions", {"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 40}),
+    "completions": ("completions", {"prompt": "Once upon a time"}),
+    "embed": ("embeddings", {"input": "Hello"}),
+    "rerank": ("rerank", {"query": "What is a pear?", "documents": ["A fruit.", "A river."]}),
+}
 
 
 @transaction.atomic
@@ -50,21 +62,39 @@ def _create_admin(password: str) -> User:
     return key_changes.save_user(user, "DJANGO_SUPERUSER_USERNAME")
 
 
-def show_if_ready(url: str, engine_id: str) -> bool:
-    ready = Process.objects.filter(public_id=engine_id, state=Process.State.READY)
-    try:
-        engine = ready.first()
-    except DatabaseError:
-        engine = None
-    connection.close()
-    if engine:
-        _show(url, engine)
-    return engine is not None
+class Welcome:
+    def __init__(self, url: str, web: Child, engines: Sequence[Child]) -> None:
+        self._url, self._web, self._engines = url, web, engines
+        self._look_at = 0.0
+
+    def show_if_ready(self) -> bool:
+        """Prints the text once no model is loading any more."""
+        if not self._web.is_ready or not all(each.is_ready or each.fails_alone for each in self._engines):
+            return False
+        if time.monotonic() < self._look_at:
+            return False
+        self._look_at, ids = time.monotonic() + LOOK_SECONDS, [each.public_id for each in self._engines]
+        try:
+            rows = list(Process.objects.filter(public_id__in=ids).exclude(state=Process.State.LOADING))
+        except DatabaseError:
+            rows = []
+        connection.close()
+        if len(rows) == len(ids):
+            _show(self._url, sorted(rows, key=lambda row: ids.index(row.public_id)))
+        return len(rows) == len(ids)
 
 
-def _show(url: str, engine: Process) -> None:
+def _describe(engine: Process) -> str:
+    if engine.state == Process.State.FAILED:
+        return f"{engine.model} has failed, and will be tried again. {engine.error}"
+    where = "when it is first called" if engine.state == Process.State.UNLOADED else f"on {engine.device}"
+    aliases = f", also as {', '.join(engine.aliases)}" if engine.aliases else ""
+    return f"Reins is serving {engine.model} {where}{aliases}."
+
+
+def _show(url: str, engines: list[Process]) -> None:
     new, kept = settings.REINS_DATA_DIR / NEW_CREDENTIALS, settings.REINS_DATA_DIR / "credentials.env"
-    lines = ["", f"Reins is serving {engine.model} on {engine.device}.", "", f"  API    {url}/v1"]
+    lines = ["", *map(_describe, engines), "", f"  API    {url}/v1"]
     lines.append(f"  Admin  {url}/admin/")
     key, preamble = "$REINS_API_KEY", ""
     if new.exists() and sys.stdout.isatty():
@@ -83,13 +113,14 @@ def _show(url: str, engine: Process) -> None:
         command = shlex.join([*folder, sys.executable, "-m", "reins", "createkey", "me", *module])
         lines += ["", "Keys are shown only when they are made. This line makes one, and tries it:"]
         preamble = f"REINS_API_KEY=$({command}); "
-    print("\n".join([*lines, "", f"  {preamble}{_curl(url, engine, key)}", ""]), flush=True)
+    print("\n".join([*lines, "", f"  {preamble}{_curl(url, engines, key)}", ""]), flush=True)
     new.unlink(missing_ok=True)
 
 
-def _curl(url: str, engine: Process, key: str) -> str:
-    route, body = "completions", json.dumps({"prompt": "Once upon a time"})
-    if engine.card and "chat" in json.loads(engine.card)["features"]:
-        route = "chat/completions"
-        body = json.dumps({"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 40})
-    return f'curl {shlex.quote(f"{url}/v1/{route}")} -H "Authorization: Bearer {key}" -d {shlex.quote(body)}'
+def _curl(url: str, engines: list[Process], key: str) -> str:
+    route, data = "models", ""
+    if engine := next((each for each in engines if each.state != Process.State.FAILED), None):
+        features = json.loads(engine.card)["features"] if engine.card else []
+        route, body = next((EXAMPLES[name] for name in EXAMPLES if name in features), EXAMPLES["completions"])
+        data = f" -d {shlex.quote(json.dumps(({'model': engine.model} if len(engines) > 1 else {}) | body))}"
+    return f'curl {shlex.quote(f"{url}/v1/{route}")} -H "Authorization: Bearer {key}"{data}'

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field, PlainValidator
 
 from requests_app.admission import schemas
-from requests_app.admission.prepare import Chat, GenerationRequest, RequestContext
+from requests_app.admission.requests import Chat, GenerationRequest, RequestContext
 from requests_app.api.anthropic.conversation import read_messages, read_system
 from requests_app.api.anthropic.tools import read_choice, read_tools
 from requests_app.api.openai.bodies import (
@@ -15,8 +15,10 @@ from requests_app.api.openai.bodies import (
     OpenAIBody,
     StopList,
     TemplateVariables,
+    sent_options,
     template_variables,
 )
+from requests_app.api.openai.formats import in_chat_form
 from requests_app.api.validation import INT32, Body, ShortText
 from requests_app.core.errors import invalid, quoted
 
@@ -61,10 +63,16 @@ class CountTokensBody(OpenAIBody):
         if not messages:
             raise invalid("messages", "has no content")
         ending: Any = "continue" if messages[-1]["role"] == "assistant" else "reply"
-        return Chat(messages, variables, tools, read_choice(self.tool_choice), ending=ending)
+        asked = effort if THINKING[kind] or "thinking" not in self.model_fields_set else "none"
+        options = sent_options(asked, self.chat_template_kwargs)
+        return Chat(messages, variables, tools, read_choice(self.tool_choice), ending=ending, sent_options=options)
+
+    @property
+    def _format(self) -> Any:
+        return self.output_config.get("format") or self.output_format
 
     def answer_schema(self) -> schemas.Schema | None:
-        if (sent := self.output_config.get("format") or self.output_format) is None:
+        if (sent := self._format) is None:
             return None
         if not isinstance(sent, dict) or sent.get("type") != "json_schema":
             raise invalid("output_config.format", "must have the `type` json_schema")
@@ -91,6 +99,7 @@ class MessageBody(MessageOptions, CountTokensBody, GenerationBody):
             None,
             chat=self.chat(),
             schema=self.answer_schema(),
+            sent_format=self._format and in_chat_form({"type": "json_schema", "schema": self._format["schema"]}),
             schema_param="output_config.format",
         )
         if self.stop_sequences:

@@ -5,6 +5,7 @@ from typing import Any
 
 from inference.text.conversations import joined
 from inference.text.tool_prompts import Message
+from requests_app.admission.images import Part, image
 from requests_app.admission.tools import ToolSet
 from requests_app.api.anthropic.tools import add_tool
 from requests_app.api.validation import require_short
@@ -50,16 +51,31 @@ def read_messages(sent: list[Any], tools: ToolSet) -> list[Message]:
 
 def _user_turn(blocks: list[Block]) -> Iterator[Message]:
     """The results of tools must follow their calls, so they come first."""
-    texts = []
+    parts = []
     for block, param in blocks:
         if block["type"] != "tool_result":
-            texts.append(_text(block, param))
+            parts.append(_part(block, param))
             continue
-        text = joined([_text(*inner) for inner in _blocks(block.get("content") or "", f"{param}.content")])
-        content = f"Error: {text}" if block.get("is_error") is True else text
+        content = _content([_part(*inner) for inner in _blocks(block.get("content") or "", f"{param}.content")])
+        if block.get("is_error") is True:
+            content = f"Error: {content}" if isinstance(content, str) else ["Error:", *content]
         yield {"role": "tool", "tool_call_id": _string(block, "tool_use_id", param), "content": content}
-    if texts or not blocks:
-        yield {"role": "user", "content": joined(texts)}
+    if parts or not blocks:
+        yield {"role": "user", "content": _content(parts)}
+
+
+def _content(parts: list[Part]) -> str | list[Part]:
+    texts = [part for part in parts if isinstance(part, str)]
+    return joined(texts) if len(texts) == len(parts) else parts
+
+
+def _part(block: dict[str, Any], param: str) -> Part:
+    if block["type"] != "image" or not isinstance(source := block.get("source"), dict):
+        return _text(block, param)
+    if source.get("type") != "base64":
+        return image(source.get("url"), None, param)
+    kind, data = (_string(source, name, f"{param}.source") for name in ("media_type", "data"))
+    return image(f"data:{kind};base64,{data}", None, param)
 
 
 def _assistant_turn(blocks: list[Block]) -> Message:

@@ -9,7 +9,9 @@ from typing import Any
 from rest_framework.response import Response
 
 from requests_app.admission import catalog
-from requests_app.admission.prepare import GenerationRequest, RequestContext, prompt_errors
+from requests_app.admission.images import require_no_images
+from requests_app.admission.prepare import prompt_errors
+from requests_app.admission.requests import GenerationRequest, RequestContext
 from requests_app.api.anthropic.blocks import ContentBlocks, GatheredBlocks
 from requests_app.api.anthropic.bodies import CountTokensBody, MessageBody, MessageOptions
 from requests_app.api.base import ApiView, GenerationView, Json, Protocol, build, size_of
@@ -31,7 +33,7 @@ _ERROR_TYPES = {
     502: "api_error",
     503: "overloaded_error",
 }
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "content_filter": "refusal"}
 
 
 class MessagesProtocol(Protocol):
@@ -109,6 +111,7 @@ class CountTokensView(ApiView):
     def post(self, request: Any) -> Response:
         body = CountTokensBody.read(self.read_body())
         chat, encoder = body.chat(), catalog.resolve(body.model or None).encoder
+        require_no_images(chat.messages)
         tools = [] if chat.tool_choice.mode == "none" else chat.tools.for_template
         with prompt_errors("messages"):
             text = encoder.render(chat.messages, chat.template_variables, tools, chat.ending)

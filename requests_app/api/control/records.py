@@ -7,7 +7,7 @@ from typing import Any
 from django.http import HttpResponseBase
 
 from requests_app.admission import calls
-from requests_app.admission.prepare import RequestContext
+from requests_app.admission.requests import RequestContext
 from requests_app.api import replies
 from requests_app.api.aborts import NoteBody, abort_one
 from requests_app.api.base import ApiView

@@ -66,7 +66,7 @@ class EngineSerializer(serializers.ModelSerializer):
         model = Process
         fields = [
             *("id", "model", "weights", "device", "state", "host", "pid"),
-            *("sequences", "kv_tokens_used", "kv_tokens_total"),
+            *("sequences", "kv_tokens_used", "kv_tokens_total", "error"),
         ]
 
 

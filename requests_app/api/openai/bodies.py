@@ -9,9 +9,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, Wit
 from inference.interface.params import SamplingParams
 from inference.text.prompts import reserved_variables
 from inference.text.templates import Ending
-from requests_app.admission.prepare import Chat, GenerationRequest, RequestContext
+from requests_app.admission.requests import Chat, GenerationRequest, RequestContext
 from requests_app.admission.tools import ToolChoice, ToolSet
-from requests_app.api.openai.formats import ResponseFormat
+from requests_app.api.openai.formats import ResponseFormat, in_chat_form
 from requests_app.api.openai.messages import Messages, Prediction
 from requests_app.api.openai.tools import Choice, FunctionChoice, Functions, Tools
 from requests_app.api.validation import INT32, INT64, Body, ShortText, require_short
@@ -209,6 +209,10 @@ def template_variables(effort: Any, given: dict[str, Any]) -> dict[str, Any]:
     return variables | ({"enable_thinking": False, "thinking": False} if effort == "none" else {}) | given
 
 
+def sent_options(effort: Any, variables: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in (("reasoning_effort", effort), ("chat_template_kwargs", variables)) if value}
+
+
 class ChatFields(Body):
     """What chat completions and responses share."""
 
@@ -221,7 +225,9 @@ class ChatFields(Body):
     def chat(self, messages: list[dict[str, Any]], param: str, effort: Any, ending: Ending = "reply") -> Chat:
         variables = template_variables(effort, self.chat_template_kwargs)
         choice = self.tool_choice if self.parallel_tool_calls else replace(self.tool_choice, is_single=True)
-        return Chat(messages, variables, self.tools, choice, ending, param)
+        return Chat(
+            messages, variables, self.tools, choice, ending, param, sent_options(effort, self.chat_template_kwargs)
+        )
 
 
 class EndingFields(Body):
@@ -284,7 +290,13 @@ class ChatBody(ChatOptions, ChatFields, EndingFields, ChoicesBody):
             chat = replace(chat, tools=self.functions, tool_choice=replace(self.function_call, is_single=True))
         top_logprobs = self.top_logprobs if self.logprobs else None
         return self.request(
-            context, self.limit_field, top_logprobs, chat=chat, schema=self.response_format, prediction=self.prediction
+            context,
+            self.limit_field,
+            top_logprobs,
+            chat=chat,
+            schema=self.response_format,
+            sent_format=None if self.response_format is None else in_chat_form(context.body["response_format"]),
+            prediction=self.prediction,
         )
 
 

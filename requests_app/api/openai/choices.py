@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from requests_app.admission.prepare import GenerationRequest, RequestContext
+from requests_app.admission.requests import GenerationRequest, RequestContext
 from requests_app.api.base import GenerationView, Json, Protocol
 from requests_app.api.openai import shapes
 from requests_app.api.openai.bodies import ChatBody, ChatOptions, CompletionBody, CompletionOptions

@@ -37,6 +37,16 @@ def _read_format(sent: Any, param: str = "response_format") -> schemas.Schema | 
     return schemas.read(schema, param)
 
 
+def in_chat_form(sent: dict[str, Any]) -> dict[str, Any]:
+    """A valid format that is not plain text, as /v1/chat/completions takes it."""
+    holder = sent.get("json_schema") or sent
+    if sent["type"] == "json_object" and holder is sent and not sent.get("schema"):
+        return {"type": "json_object"}
+    named = {name: holder[name] for name in ("name", "description", "strict") if holder.get(name) is not None}
+    schema = holder.get("schema", sent.get("schema"))
+    return {"type": "json_schema", "json_schema": {"name": "output", **named, "schema": schema}}
+
+
 ResponseFormat = Annotated[Any, PlainValidator(_read_format), WithJsonSchema(_FORMAT)]
 TextOptions = Annotated[
     Any,

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator, WithJsonSchema
 
+from requests_app.admission.images import Part, image
 from requests_app.api.decoding import decode
 from requests_app.api.validation import require_short
 from requests_app.core import limits
@@ -76,7 +77,7 @@ def read_message(sent: Any, param: str) -> dict[str, Any]:
         texts = [_part(part, f"{param}.content[{i}]") for i, part in enumerate(content) if thoughts[i] is None]
         message |= {"reasoning_content": "\n".join(filter(None, thoughts))} if any(thoughts) else {}
         content = "\n".join(texts)
-    message["content"] = read_content(content, f"{param}.content")
+    message["content"] = (read_parts if role in ("user", "tool") else read_content)(content, f"{param}.content")
     if not message["content"] and isinstance(sent.get("refusal"), str):
         message["content"] = sent["refusal"]
     message |= {name: sent[name] for name in KEPT_TEXTS if isinstance(sent.get(name), str)}
@@ -105,6 +106,23 @@ def read_content(sent: Any, param: str) -> str:
     if not isinstance(sent, list):
         raise invalid(param, f"must be a string or a list of text parts, not {quoted(sent)}")
     return "\n".join(_part(part, f"{param}[{index}]") for index, part in enumerate(sent))
+
+
+def read_parts(sent: Any, param: str) -> str | list[Part]:
+    """Like `read_content`, for content that may have images."""
+    if not (isinstance(sent, list) and any(map(_is_image, sent))):
+        return read_content(sent, param)
+    return [(_image if _is_image(part) else _part)(part, f"{param}[{index}]") for index, part in enumerate(sent)]
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("image_url", "input_image")
+
+
+def _image(part: dict[str, Any], param: str) -> Part:
+    source = part.get("image_url")
+    source = source if isinstance(source, dict) else {"url": source, "detail": part.get("detail")}
+    return image(source.get("url"), source.get("detail"), param)
 
 
 def _part(sent: Any, param: str) -> str:

@@ -3,10 +3,13 @@
 from typing import Annotated, Any
 
 from django.http import HttpResponse, HttpResponseBase
+from django.utils import timezone
 from pydantic import Field
 from rest_framework.response import Response
 
+from inference.interface.card import UNKNOWN_LENGTH
 from requests_app.admission import catalog
+from requests_app.admission.images import require_no_images
 from requests_app.admission.prepare import prompt_errors
 from requests_app.admission.tools import ToolSet
 from requests_app.api.base import ApiView
@@ -17,6 +20,7 @@ from requests_app.api.schemas import INTEGER, TEXT, array, literal, named, nulla
 from requests_app.api.validation import Body, Length, ShortText
 from requests_app.core import database, json_text, limits
 from requests_app.core.errors import ApiError, invalid, too_long
+from requests_app.reporting.models import model_states
 
 ANTHROPIC = "Anthropic-Version"  # Its clients send this header, and expect other fields in a model.
 SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token")
@@ -44,7 +48,7 @@ class DetokenizeBody(Body):
 class ModelsView(ApiView):
     @operation("list_models", "List the models", obj(object=literal("list"), data=array(named("Model"))))
     def get(self, request: Any) -> Response:
-        models = [_describe(model, request) for model in catalog.served()]
+        models = _describe(request)
         ends = {"first_id": models[0]["id"], "last_id": models[-1]["id"]} if models else {}
         paging = {"has_more": False, **ends} if ANTHROPIC in request.headers else {}
         return Response({"object": "list", "data": models} | paging)
@@ -53,7 +57,10 @@ class ModelsView(ApiView):
 class ModelView(ApiView):
     @operation("read_model", "Describe a model", named("Model"))
     def get(self, request: Any, name: str) -> Response:
-        return Response(_describe(catalog.resolve(name), request))
+        if found := next((entry for entry in _describe(request) if entry["id"] == name), None):
+            return Response(found)
+        catalog.resolve(name)  # It raises with the cause, unless the model has appeared meanwhile.
+        raise ApiError("model_unavailable", f"{name} has only just started. Try again.", "model")
 
 
 class TokenizeView(ApiView):
@@ -73,6 +80,7 @@ class TokenizeView(ApiView):
             raise ApiError("missing_field", "Send either `prompt` or `messages`.", "prompt")
         encoder, text = catalog.resolve(body.model or None).encoder, text or ""
         if body.messages:
+            require_no_images(body.messages)
             with prompt_errors("messages"):
                 variables = template_variables(body.reasoning_effort, body.chat_template_kwargs)
                 text = encoder.render(
@@ -119,15 +127,21 @@ def _reply(content: dict[str, Any]) -> HttpResponseBase:
     return HttpResponse(json_text.dumps(content), "application/json")
 
 
-def _describe(model: catalog.ServedModel, request: Any) -> dict[str, Any]:
-    more = {
-        **{"type": "model", "display_name": model.name, "created_at": model.created_at, "lifecycle": "active"},
-        "max_input_tokens": model.encoder.card.max_length,
-    }
-    return (more if ANTHROPIC in request.headers else {}) | {
-        "id": model.name,
-        "object": "model",
-        "created": int(model.created_at.timestamp()),
-        "owned_by": "reins",
-        "max_model_len": model.encoder.card.max_length,
-    }
+def _describe(request: Any) -> list[dict[str, Any]]:
+    """An entry for each model, and then one for each alias. A model that has never loaded has no card yet."""
+    served, entries, aliases = {model.name: model for model in catalog.served()}, [], []
+    for name, own in model_states().items():
+        model = served.get(name)
+        if not model and (own.aliases is None or own.state == "stopped"):
+            continue
+        length = model.card.max_length if model and model.card.max_length != UNKNOWN_LENGTH else None
+        created_at = model.created_at if model else timezone.now()
+        entry = {"id": name, "object": "model", "created": int(created_at.timestamp()), "owned_by": "reins"}
+        entry |= {"max_model_len": length, "root": name, "state": own.state, "tasks": model.card.tasks if model else []}
+        entry |= {"error": own.error} if own.error else {}
+        if ANTHROPIC in request.headers:
+            entry |= {"type": "model", "display_name": name, "created_at": created_at, "lifecycle": "active"}
+            entry["max_input_tokens"] = length
+        entries.append(entry)
+        aliases += [entry | {"id": alias} for alias in own.aliases or ()]
+    return entries + aliases

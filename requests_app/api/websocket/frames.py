@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from requests_app.admission.calls import Call
-from requests_app.admission.prepare import GenerationRequest, RequestContext
+from requests_app.admission.requests import GenerationRequest, RequestContext
 from requests_app.api.base import Json, Protocol
 from requests_app.api.decoding import decode
 from requests_app.api.openai import shapes

@@ -1,6 +1,7 @@
 from argparse import ArgumentParser
 from typing import Any
 
+from django.conf import settings
 from django.core.management import CommandError
 
 from inference.interface.errors import ModelError
@@ -19,6 +20,8 @@ class Command(base.Command):
     def handle(self, *args: Any, **options: Any) -> None:
         base.require_migrated()
         try:
-            EngineProcess(pins.applied(engine_options(options))).run()
+            chosen = engine_options(options)
+            settings.REINS_UPSTREAM_KEY = chosen.upstream_key  # the log masks this, whichever variable it came from
+            EngineProcess(pins.applied(chosen)).run()
         except ModelError as error:
             raise CommandError(str(error), returncode=base.EXPLAINED_EXIT) from error

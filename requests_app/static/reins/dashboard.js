@@ -73,7 +73,9 @@ function show(now) {
     return {
       model: shortName(engine.model),
       where: [engine.public_id, engine.device, engine.host].filter(Boolean).join(" · "),
+      aliases: engine.aliases?.length ? `also ${engine.aliases.join(", ")}` : "",
       state: engine.state,
+      error: engine.error ?? "",
       sequences: whole(engine.sequences),
       kv: engine.kv_tokens_total ? `${whole(engine.kv_tokens_used)} of ${whole(engine.kv_tokens_total)}` : "",
     };

@@ -1,9 +1,7 @@
 """Reins in front of three upstreams: a scripted one, a second Reins and, if LLAMA_GGUF is set, llama.cpp's server."""
 
 import json
-import os
 import shutil
-import subprocess
 from collections import Counter
 from types import SimpleNamespace
 
@@ -12,7 +10,8 @@ import pytest
 
 from benchmarks import fake
 from benchmarks.models import SMOL
-from benchmarks.services import TIMEOUT, free_port, program, until
+from benchmarks.services import TIMEOUT, until
+from tests.harness.llama import Llama
 from tests.harness.schemas import WEATHER, digits, schema_format
 from tests.harness.scripted_upstream import KEY, WAIT, ScriptedUpstream, finish, refusal, text
 from tests.harness.site import ENDLESS, HELLO, PASSWORD, Client, Site, events, post_events, text_of
@@ -54,28 +53,6 @@ def scripted(front, tmp_path_factory):
         upstream.shutdown()
 
 
-class Llama:
-    name = "llama"
-
-    def __init__(self):
-        self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.client = Client(SimpleNamespace(url=self.url), "none")
-
-    def start(self):
-        command = [program("llama-server"), "-m", os.environ["LLAMA_GGUF"], "-t", "1", "--port", str(self.port)]
-        self.process = subprocess.Popen(command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
-        until(lambda: self.client.is_listening() and self.client.answers("/health") == 200)
-
-    def restart(self):
-        self.process.kill()
-        self.process.wait()
-        self.start()
-
-    def is_idle(self):
-        return not any(slot["is_processing"] for slot in self.client.get("/slots").json())
-
-
 @pytest.fixture(
     scope="module", params=[*(pytest.param(name, marks=pytest.mark.slow) for name in ("reins", "reins-tiny")), "llama"]
 )
@@ -96,8 +73,6 @@ def real(request, front, tmp_path_factory):
                 is_idle=lambda: not client.rows(status="running"),
             )
         return
-    if "LLAMA_GGUF" not in os.environ:
-        pytest.skip("it needs llama-server, and LLAMA_GGUF to name SmolLM2-135M-Instruct as a GGUF file")
     llama = Llama()
     llama.start()
     forward(front, "llama", SMOL, llama.url)

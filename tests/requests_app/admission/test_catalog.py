@@ -40,7 +40,7 @@ def start(world):
     def start(name="m", commit=None, quantization=None, **card):
         engine = world.add_process("engine", model=name)
         backend = SimpleNamespace(card=replace(CARD, **card), tokenizer=TOKENIZER)
-        publish(engine, EngineOptions(name), Loaded(backend, "weights", "cpu", "", commit, quantization))
+        publish(engine, EngineOptions(name), Loaded(backend, "weights", "cpu", "", commit, quantization).description)
         return engine
 
     return start

@@ -8,7 +8,7 @@ from django.db import OperationalError, transaction
 from benchmarks.services import until
 from requests_app.admission import calls
 from requests_app.admission.calls import Call
-from requests_app.admission.prepare import RequestContext
+from requests_app.admission.requests import RequestContext
 from requests_app.core.writer import Writer, writer
 from requests_app.lifecycle import transitions
 from requests_app.lifecycle.changes import AbortCause

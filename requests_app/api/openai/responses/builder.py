@@ -19,6 +19,8 @@ from requests_app.models import Body, Request
 from requests_app.models.requests import RequestQuerySet
 from requests_app.streaming.broker import FinalState, final_state
 
+_CUT_SHORT: dict[str | None, str] = {"length": "max_output_tokens", "content_filter": "content_filter"}
+
 
 class ResponseBuilder:
     """One response, as an object and as numbered events. Call `begin`, then `add` for its pieces, then `end`."""
@@ -73,7 +75,7 @@ class ResponseBuilder:
     def ended(self, final: FinalState) -> dict[str, Any]:
         """Call it after `end`."""
         status = _status(final)
-        reason = {"cancelled": "abort", "incomplete": "max_output_tokens"}.get(status)
+        reason = {"cancelled": "abort", "incomplete": _CUT_SHORT.get(final.finish_reasons[0])}.get(status)
         failure = final.error if status == "failed" else None
         completed_at = final.finished_at if status == "completed" else None
         return self.live(status) | {
@@ -131,4 +133,4 @@ def build_stored(request: Request, repeated: dict[str, Any], meter: Meter) -> di
 def _status(final: FinalState) -> str:
     if final.status == Request.Status.ABORTED:
         return "cancelled"
-    return "failed" if final.error else "incomplete" if final.finish_reasons == ["length"] else "completed"
+    return "failed" if final.error else "incomplete" if final.finish_reasons[0] in _CUT_SHORT else "completed"

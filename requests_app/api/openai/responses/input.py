@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
 
-from requests_app.admission.prepare import GenerationRequest, RequestContext
+from requests_app.admission.requests import GenerationRequest, RequestContext
 from requests_app.admission.tools import ToolSet
 from requests_app.api.openai.bodies import ChatFields, GenerationBody, TokenLimit
-from requests_app.api.openai.formats import TextOptions
-from requests_app.api.openai.messages import read_content, read_message
+from requests_app.api.openai.formats import TextOptions, in_chat_form
+from requests_app.api.openai.messages import read_content, read_message, read_parts
 from requests_app.api.openai.responses import items
 from requests_app.api.openai.responses.earlier import EarlierResponses
 from requests_app.api.openai.tools import SEARCH, add_tools, flat_name
@@ -65,6 +65,7 @@ class ResponseBody(ResponseOptions, ChatFields, GenerationBody):
             self.top_logprobs if has_logprobs else None,
             chat=self.chat(instructions + conversation, "input", self.reasoning.get("effort")),
             schema=self.text,
+            sent_format=None if self.text is None else in_chat_form(context.body["text"]["format"]),
             schema_param="text.format",
             conversation=conversation,
         )
@@ -129,7 +130,7 @@ def _message(item: items.Item, param: str) -> Message:
         if not isinstance(item.get(name), str):
             raise invalid(f"{param}.{name}", "must be a string")
     if kind not in _CALLS:
-        output = read_content(item.get("output"), f"{param}.output")
+        output = read_parts(item.get("output"), f"{param}.output")
         return {"role": "tool", "tool_call_id": item["call_id"], "content": output}
     function = {
         "name": SEARCH if kind == "tool_search_call" else flat_name(item["name"], item.get("namespace")),

@@ -8,7 +8,7 @@ from typing import Any
 from django.http import HttpResponseBase
 
 from requests_app.admission import catalog
-from requests_app.admission.prepare import GenerationRequest, RequestContext
+from requests_app.admission.requests import GenerationRequest, RequestContext
 from requests_app.api import replies
 from requests_app.api.aborts import NoteBody, abort_one
 from requests_app.api.base import ApiView, GenerationView, Json, build, encode_stream, event_stream, size_of
@@ -47,7 +47,7 @@ class ResponsesProtocol(OpenAIProtocol):
         self.streams = ResponseOptions.read(context.body).stream
         model_defaults = {}
         with suppress(ApiError):  # Admission reports that.
-            model_defaults = catalog.resolve(context.model).encoder.card.defaults
+            model_defaults = catalog.resolve(context.model).card.defaults
         self.repeat(repeated_in(context.body, model_defaults))
         return ResponseBody.read(context.body).translate(context)
 

@@ -3,7 +3,8 @@
 import pytest
 from django.contrib.auth.models import Permission, User
 
-from requests_app.admission.prepare import GenerationRequest, RequestContext, _priority
+from requests_app.admission.prepare import _priority
+from requests_app.admission.requests import GenerationRequest, RequestContext
 from requests_app.auth import keys
 from requests_app.auth.callers import Caller
 from requests_app.core.errors import ApiError

@@ -105,7 +105,7 @@ def test_an_unknown_model_is_a_404_with_the_known_names(ana):
 
 
 def test_a_wrong_route_or_method_has_the_same_shape(ana):
-    assert error_of(ana.post("/v1/embeddings", json={}), 404)["code"] == "not_found"
+    assert error_of(ana.post("/v1/moderations", json={}), 404)["code"] == "not_found"
     assert "POST" in error_of(ana.get(CHAT), 405)["message"]
     assert error_of(ana.delete("/api/requests/"), 405)["code"] == "method_not_allowed"
 

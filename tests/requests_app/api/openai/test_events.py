@@ -8,7 +8,7 @@ from django.utils import timezone
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from requests_app.admission.prepare import RequestContext
+from requests_app.admission.requests import RequestContext
 from requests_app.api.anthropic.views import MessagesProtocol
 from requests_app.api.openai.choices import ChatProtocol, CompletionProtocol
 from requests_app.streaming.subscription import ChoiceUpdate, Subscription

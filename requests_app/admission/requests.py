@@ -1,0 +1,112 @@
+"""The requests that every protocol translates a body into."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from inference.interface.card import GENERATE
+from inference.text.templates import Ending
+from requests_app.admission.tools import ToolChoice, ToolSet
+from requests_app.auth.callers import Caller
+from requests_app.models import Request
+
+
+@dataclass(frozen=True)
+class RequestContext:
+    """What is recorded about a request whether it is admitted or refused."""
+
+    caller: Caller
+    transport: str = Request.Transport.HTTP
+    background: bool = False
+    label: str | None = None
+    session: str | None = None
+
+    # `Protocol.identify` fills in the rest from a body that has not been validated yet.
+    body: Any = None
+    public_id: str = ""
+    endpoint: str = ""
+    model: str | None = None
+    claimed_end_user: str | None = None
+
+    def with_body(self, body: Any, public_id: str, endpoint: str) -> "RequestContext":
+        fields = body if isinstance(body, dict) else {}
+        names = {name: value for name in ("model", "request_id", "user") if isinstance(value := fields.get(name), str)}
+        is_sse = self.transport == Request.Transport.HTTP and not self.background and fields.get("stream") is True
+        return replace(
+            self,
+            body=body,
+            public_id=public_id,
+            endpoint=endpoint,
+            transport=Request.Transport.SSE if is_sse else self.transport,
+            label=names.get("request_id") or self.label,
+            model=names.get("model") or None,
+            claimed_end_user=names.get("user") or None,
+        )
+
+    @property
+    def end_user(self) -> str | None:
+        """A browser token always acts for its own end user, whatever the body says."""
+        return self.caller.token.end_user if self.caller.token else self.claimed_end_user
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation in the form that chat templates expect, and the tools that the reply may call."""
+
+    messages: list[dict[str, Any]]
+    template_variables: dict[str, Any] = field(default_factory=dict)
+    tools: ToolSet = field(default_factory=ToolSet)
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    ending: Ending = "reply"
+    param: str = "messages"  # the field that an error about the messages names
+    sent_options: dict[str, Any] = field(default_factory=dict)  # the effort and the variables that the caller set
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    """What a body asks for. It has either a chat or at least one prompt."""
+
+    context: RequestContext
+    sampling: dict[str, Any]  # the SamplingParams fields that the caller set
+    chat: Chat | None = None
+    prompts: dict[str, str | list[int]] = field(default_factory=dict)  # by the field that an error about each names
+    echo: bool = False
+    prediction: str = ""  # text that the output is expected to repeat
+    schema: dict[str, Any] | None = None  # the answer must match it. It has passed `schemas.checked`
+    sent_format: dict[str, Any] | None = None  # the same as the caller wrote it, as a chat's `response_format`
+    schema_param: str = "response_format"
+    default_max_tokens: int | None = None  # applies when neither the caller nor the model sets a limit
+    priority: int | None = None
+    timeout: float | None = None
+    conversation: list[dict[str, Any]] | None = None  # stored, so that a later request can continue it
+    task = GENERATE
+
+    @property
+    def prompt_count(self) -> int:
+        return len(self.prompts) or 1
+
+    @property
+    def choice_count(self) -> int:
+        return self.prompt_count * self.sampling.get("n", 1)
+
+
+@dataclass(frozen=True)
+class PoolingRequest:
+    """Texts to embed, or documents to score against a query."""
+
+    context: RequestContext
+    task: str
+    inputs: list[Any]  # all texts, or all lists of token ids
+    param: str  # the field that has the inputs
+    query: str = ""
+    dimensions: int | None = None
+    prompt_name: str | None = None  # one of the model's prompts
+    input_type: str | None = None  # "query" or "document", which chooses a prompt if the model has one for that
+    truncates: bool = False
+    most_tokens: int | None = None  # to truncate to, if fewer than the model takes
+    document_tokens: int | None = None  # to cut each document to
+    priority: int | None = None
+    timeout: float | None = None
+    prompt_count = choice_count = 1  # one choice has all of the results
+
+
+AnyRequest = GenerationRequest | PoolingRequest

@@ -1,0 +1,1 @@
+"""/v1/embeddings as OpenAI has it, and /v1/rerank as Cohere and Jina have it."""

@@ -1,0 +1,125 @@
+"""The protocols and routes that embed and rerank. A reply is built from the stored vectors as it is sent."""
+
+import base64
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from django.http import HttpResponseBase, JsonResponse
+
+from requests_app.admission.requests import PoolingRequest, RequestContext
+from requests_app.api import replies
+from requests_app.api.base import ApiView, Json
+from requests_app.api.control.stored_records import stored_input
+from requests_app.api.openai.choices import OpenAIProtocol
+from requests_app.api.pooling.bodies import EmbeddingBody, EmbeddingOptions, RerankBody, RerankOptions
+from requests_app.api.schemas import named, operation
+from requests_app.core import json_text, threads
+from requests_app.core.errors import CODES, ApiError
+from requests_app.core.reply_memory import Meter
+from requests_app.lifecycle import vectors
+from requests_app.models import Request
+from requests_app.models.fields import compact_json
+
+KEPT_CHARACTERS = 2**16  # of documents, that a call keeps while it waits. More are read back from its record
+
+
+class PoolingProtocol(OpenAIProtocol):
+    field: str  # of the reply, that has the results
+
+    @abstractmethod
+    def head(self, tokens: int) -> Json:
+        """The reply's other fields, besides `id` and `model`."""
+
+    @abstractmethod
+    def results(self, request: Request, meter: Meter) -> Iterator[str]:
+        """The JSON text of each result."""
+
+
+class EmbeddingProtocol(PoolingProtocol):
+    endpoint, id_prefix, field = Request.Endpoint.EMBEDDINGS, "embd-", "data"
+
+    def parse(self, context: RequestContext) -> PoolingRequest:
+        options = EmbeddingOptions.read(context.body)
+        self._count, self._is_base64 = len(options.input), options.encoding_format == "base64"
+        return EmbeddingBody.read(context.body).translate(context)
+
+    def head(self, tokens: int) -> Json:
+        return {"object": "list", "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+
+    def results(self, request: Request, meter: Meter) -> Iterator[str]:
+        index = 0
+        for some in vectors.read(request, self._count):
+            meter.count(some.nbytes * (1 if self._is_base64 else 6))  # so a large reply is known before it is built
+            for row in some:
+                text = f'"{base64.b64encode(row).decode()}"' if self._is_base64 else compact_json(row.tolist())
+                yield f'{{"object":"embedding","index":{index},"embedding":{text}}}'
+                index += 1
+
+
+class RerankProtocol(PoolingProtocol):
+    endpoint, id_prefix, field = Request.Endpoint.RERANK, "rerank-", "results"
+
+    def parse(self, context: RequestContext) -> PoolingRequest:
+        options = RerankOptions.read(context.body)
+        self._count, self._top_n, self._returns_documents = (
+            len(options.documents),
+            options.top_n,
+            options.return_documents,
+        )
+        self._documents = options.documents if sum(map(len, options.documents)) <= KEPT_CHARACTERS else None
+        return RerankBody.read(context.body).translate(context)
+
+    def head(self, tokens: int) -> Json:
+        return {"usage": {"total_tokens": tokens}}
+
+    def results(self, request: Request, meter: Meter) -> Iterator[str]:
+        scores = np.concatenate(list(vectors.read(request, self._count)))[:, 0]
+        documents = self._returns_documents and (self._documents or _stored_documents(request, meter))
+        for index in np.argsort(-scores, kind="stable")[: self._top_n or None].tolist():
+            document = {"document": {"text": documents[index]}} if documents else {}
+            yield json_text.dumps({"index": index, "relevance_score": float(scores[index])} | document)
+
+
+def _stored_documents(request: Request, meter: Meter) -> list[str]:
+    text = "".join(stored_input(request.pk, request.public_id, meter))
+    meter.count(len(text))
+    return RerankOptions.read(json_text.loads(text)).documents
+
+
+class PoolingView(ApiView):
+    """Admits a request, and answers once all of its inputs are done. A waiting client holds no thread."""
+
+    ends_with_client = True
+    protocol: type[PoolingProtocol]
+
+    async def post(self, request: Any) -> HttpResponseBase:
+        protocol = self.protocol()
+        async with self._turn:
+            row, subscription = await request.scope["connection"].start(await self.read_call(protocol))
+        async for _ in subscription.updates():
+            pass
+        final, headers = subscription.result(), {"X-Request-Id": row.public_id}
+        head = {"id": row.public_id, "model": row.model} | protocol.head(final.prompt_tokens)
+        if final.status != Request.Status.COMPLETED:  # Part of the results could be mistaken for all of them.
+            error = final.error or ApiError("request_aborted", "The request was aborted by its owner.").to_json()
+            headers["X-Should-Retry"] = "false"
+            return JsonResponse(head | protocol.encode_error(error), status=CODES[error["code"]][0], headers=headers)
+
+        def build(meter: Meter) -> Iterator[str]:
+            yield replies.opening(head, protocol.field)
+            yield from replies.joined([text] for text in protocol.results(row, meter))
+            yield "}"
+
+        return await threads.reading.run(replies.json_reply, row.user_id, build, 200, headers)
+
+
+@operation("embed", "Embed texts", named("Embeddings"), EmbeddingBody, {"input": "Hello"}, admits=True)
+class EmbeddingsView(PoolingView):
+    protocol = EmbeddingProtocol
+
+
+@operation("rerank", "Rank documents", named("Ranking"), RerankBody, {"query": "Hi", "documents": ["Hi"]}, admits=True)
+class RerankView(PoolingView):
+    protocol = RerankProtocol

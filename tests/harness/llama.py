@@ -1,0 +1,34 @@
+"""llama.cpp's server, on the GGUF file that LLAMA_GGUF names."""
+
+import os
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+
+from benchmarks.services import free_port, program, until
+from tests.harness.site import Client
+
+
+class Llama:
+    name = "llama"
+
+    def __init__(self, *flags):
+        if "LLAMA_GGUF" not in os.environ:
+            pytest.skip("it needs llama-server, and LLAMA_GGUF to name SmolLM2-135M-Instruct as a GGUF file")
+        self.flags, self.port = flags, free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.client = Client(SimpleNamespace(url=self.url), "none")
+
+    def start(self):
+        command = [program("llama-server"), "-m", os.environ["LLAMA_GGUF"], "-t", "1", "--port", str(self.port)]
+        self.process = subprocess.Popen([*command, *self.flags], stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+        until(lambda: self.client.is_listening() and self.client.answers("/health") == 200)
+
+    def restart(self):
+        self.process.kill()
+        self.process.wait()
+        self.start()
+
+    def is_idle(self):
+        return not any(slot["is_processing"] for slot in self.client.get("/slots").json())
