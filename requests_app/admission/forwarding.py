@@ -109,8 +109,8 @@ def _messages(messages: list[Json]) -> Iterator[Json]:
                 images += [_part(part) for part in parts if isinstance(part, dict)]
                 sent["content"] = "\n".join(part if isinstance(part, str) else "[image]" for part in parts)
         if calls := message.get("tool_calls"):
-            sent["tool_calls"] = [_call(call, f"call_{index}_{number}") for number, call in enumerate(calls)]
-            sent["content"], call_id = sent["content"] or None, sent["tool_calls"][-1]["id"]
+            calls = [_call(call, f"call_{index}_{number}") for number, call in enumerate(calls)]
+            sent, call_id = sent | {"content": sent["content"] or None, "tool_calls": calls}, calls[-1]["id"]
         yield sent
         if images and [each["role"] for each in messages[index + 1 : index + 2]] != ["tool"]:
             yield {"role": "user", "content": images}

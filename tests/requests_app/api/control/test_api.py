@@ -49,7 +49,7 @@ def test_only_operators_see_engines_and_other_peoples_requests(site, ana):
     request_id, olga = ana.start_endless(), site.new_user("olga", "--operator")
     assert ana.get("/api/engines/").status_code == 403
     [engine] = olga.get("/api/engines/").json()["results"]
-    assert " ".join(engine) == "id model weights device state host pid sequences kv_tokens_used kv_tokens_total"
+    assert " ".join(engine) == "id model weights device state host pid sequences kv_tokens_used kv_tokens_total error"
     assert (engine["model"], engine["state"], engine["pid"]) == (FAKE_MODEL, "ready", site.child("engine").pid)
     assert olga.post(f"/api/requests/{request_id}/abort/").json()["aborted_by"] == "olga"
 
