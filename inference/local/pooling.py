@@ -17,7 +17,7 @@ from inference.interface.output import EngineFailure, EngineOutput, StepResult
 from inference.models.encoders import Encoder, Text
 from inference.models.sentence import Recipe
 
-STEP_SECONDS = 0.15  # a step aims at this, since an abort or a newcomer waits for it
+STEP_SECONDS = 0.05  # a step aims at this, since an abort or a newcomer waits for it
 LEAST_STEP_TOKENS = 256
 UNBOUNDED = 2**62
 NOT_FINITE = "The model computed numbers that are NaN or infinite. Start the engine with `--dtype float32`."

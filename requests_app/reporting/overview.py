@@ -35,7 +35,7 @@ def present() -> dict[str, Any]:
     """The current load, engines, pauses and live requests."""
     with database.read_snapshot():
         now = database.now()
-        engines = list(Process.objects.engines().living().with_pause().order_by("pk"))
+        engines = list(Process.objects.engines().living().with_pause().order_by("model", "pk"))
         live = Request.objects.live()
         loads = list(live.values_list("user", "status", TOKENS, "created_at"))
         running_first = live.order_by(F("started_at").asc(nulls_last=True), database.unindexed("pk"))

@@ -249,6 +249,7 @@ def test_in_front_of_llama_cpp(own_site, request):
     request.addfinalizer(lambda: llama.process.kill())
     client = own_site.serve("large", f"--upstream={llama.url}/v1", "--upstream-api=chat").operator
     body = {"messages": HELLO, "temperature": 0, "max_tokens": 12, "logprobs": True, "top_logprobs": 2}
+    llama.client.post("/v1/chat/completions", json=body)  # llama.cpp rounds differently once it has cached a prompt
     direct, reply = (each.post("/v1/chat/completions", json=body).json() for each in (llama.client, client))
     assert reply["choices"][0]["message"]["content"] == direct["choices"][0]["message"]["content"]
     assert reply["usage"]["total_tokens"] == direct["usage"]["total_tokens"]
