@@ -337,6 +337,9 @@ class Worker:
         recorded = set(running.values_list("public_id", flat=True))
         known = {job.claim.request.public_id for job in self._jobs.values()}
         self._drop_requests(known - recorded)
+        if self._avoided:
+            live = Request.objects.live().filter(pk__in=self._avoided).values_list("pk", flat=True)
+            self._avoided = {pk: self._avoided[pk] for pk in live}
         if unknown := recorded - known:
             transitions.separately(transitions.requeue, running.filter(public_id__in=unknown))
 

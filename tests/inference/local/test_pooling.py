@@ -113,6 +113,13 @@ def test_a_reranker_reads_the_tokens_types_and_gives_a_sigmoid(save, tmp_path, m
     )
 
 
+def test_bfloat16_stays_close_to_float32(save, tmp_path):
+    save(("Pooling", {}), ("Normalize", {}), initializer_range=0.05)
+    rounded, exact = load(tmp_path, dtype="bfloat16"), load(tmp_path)
+    assert "bfloat16, fused" in rounded.details
+    assert (run(rounded.engine, PROMPTS) * run(exact.engine, PROMPTS)).sum(axis=1).min() > 0.999
+
+
 def test_the_models_own_files_give_its_card_and_its_fingerprint(save, tmp_path):
     save(("Pooling", {"pooling_mode_cls_token": True, "include_prompt": False}))
     before = load(tmp_path).fingerprint
