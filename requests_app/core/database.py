@@ -151,7 +151,8 @@ def refresh() -> None:
     own = connections[DEFAULT_DB_ALIAS]
     if own.connection is None or own.in_atomic_block:
         return
-    if own.errors_occurred or (is_postgresql() and _is_closed_by_server(own.connection)):
+    # A commit that was interrupted can leave it outside autocommit, and then no later transaction would commit.
+    if own.errors_occurred or not own.autocommit or (is_postgresql() and _is_closed_by_server(own.connection)):
         own.close()
 
 

@@ -3,6 +3,7 @@ import threading
 
 import pytest
 from django.contrib.auth.models import Group
+from django.db import connection
 
 from requests_app.core import database
 from requests_app.core.fair_queue import owner
@@ -63,3 +64,9 @@ def test_a_users_write_goes_ahead_of_another_users_flood(transactional_db):
     for future in futures:
         future.result()
     assert order.index(2) == 1
+
+
+def test_a_connection_that_is_left_outside_autocommit_is_replaced(world):
+    connection.set_autocommit(False)
+    database.refresh()
+    assert connection.get_autocommit()
