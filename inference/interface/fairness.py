@@ -22,6 +22,8 @@ MAX_WAITING_OWNERS = 8  # users who have nothing running
 MAX_WAITING_CHOICES = 4  # of one user, at one priority
 MAX_WAITING_PRIORITIES = 4  # of one user
 
+SPARE = 2**31  # the priority of work that may use only what other requests leave. No caller can ask for it
+
 Owner = int | None
 
 by_rank = attrgetter("rank")

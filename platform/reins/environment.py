@@ -1,5 +1,6 @@
 """Reads settings from environment variables and the data folder. A bad value is an error that names its variable."""
 
+import ipaddress
 import os
 import re
 import secrets
@@ -49,6 +50,15 @@ def token(name: str) -> str:
 
 def words(name: str) -> list[str]:
     return os.environ.get(name, "").replace(",", " ").split()
+
+
+def networks(name: str) -> list[str]:
+    for network in (found := words(name)):
+        try:
+            ipaddress.ip_network(network)
+        except ValueError as error:
+            raise ImproperlyConfigured(f"{name} must list networks such as 10.0.0.0/8: {error}.") from None
+    return found
 
 
 def origins(name: str) -> list[str]:

@@ -45,7 +45,7 @@ def by_form(http: HttpRequest, back: str) -> HttpResponse:
         return render(http, "confirm_abort", title=title, opts=Request._meta, selector_form=form)
     given: dict[str, Any] = {name: form.cleaned_data[name] for name in http.GET}
     selector, caller = Selector(**given), caller_of(http)
-    unknown = selector.unknown_names(None if caller.can("abort_request") else caller.user.pk)
+    unknown = selector.unknown_names(caller)
     return by_selector(http, selector, title, back, selector_form=form, unknown=unknown)
 
 

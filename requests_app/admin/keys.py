@@ -14,7 +14,7 @@ from requests_app.admin.aborts import report
 from requests_app.admin.pages import NoteForm, ReadOnlyAdmin, caller_of, granted_by, render
 from requests_app.core.writer import write_urgent, writer
 from requests_app.models import ApiKey
-from requests_app.models.keys import QUOTAS
+from requests_app.models.teams import QUOTAS
 from requests_app.operations import key_changes
 from requests_app.reporting import usage
 

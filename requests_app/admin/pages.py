@@ -32,7 +32,8 @@ class NoteForm(forms.Form):
 
 def caller_of(http: HttpRequest) -> Caller:
     user: Any = http.user
-    return Caller(getattr(user, "_wrapped", user))
+    user = getattr(user, "_wrapped", user)
+    return Caller(user, may_generate=user.is_staff)
 
 
 def render(http: HttpRequest, template: str, status: int = 200, **page: Any) -> TemplateResponse:

@@ -36,7 +36,7 @@ class UsageAdmin(ReadOnlyAdmin):
         if "group_by" in query:
             query["group_by"] = ",".join(query.getlist("group_by"))  # The form has a checkbox for each group.
         asked = UsageFilters.read(query, Request.objects.none())
-        rows = list(usage.report(asked.groups, asked.given, {}))
+        rows = list(usage.report(asked.groups, asked.given, caller_of(request)))
         most = max((row["prompt_tokens"] + row["completion_tokens"] for row in rows), default=0) or 1
         return render(
             request,

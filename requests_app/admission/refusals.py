@@ -41,7 +41,9 @@ async def record(context: RequestContext, error: ApiError) -> None:
     """Write the row, and give its id to the error. If the write fails, the caller still gets the error."""
     if not cap.allows(context.caller.user.pk):
         return
-    columns = {name: getattr(context, name) for name in ("public_id", "endpoint", "transport", "background")}
+    columns = {
+        name: getattr(context, name) for name in ("public_id", "endpoint", "transport", "background", "traceparent")
+    }
     # These may be too long, as the body has not passed validation.
     for name in ("label", "session", "end_user", "model"):
         columns[name] = (getattr(context, name) or "")[: limits.NAME_LENGTH] or None

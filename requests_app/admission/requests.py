@@ -19,6 +19,10 @@ class RequestContext:
     background: bool = False
     label: str | None = None
     session: str | None = None
+    conversation: str | None = None  # its id
+    traceparent: str | None = None
+    batch: int | None = None  # the primary key of the batch that it is a line of
+    custom_id: str | None = None
 
     # `Protocol.identify` fills in the rest from a body that has not been validated yet.
     body: Any = None

@@ -46,6 +46,9 @@ class AbortBody(NoteBody):
     end_user: ShortText | None = None
     model: ShortText | None = None
     session: ShortText | None = None
+    conversation: Name | None = None
+    batch: Name | None = None
+    team: Name | None = None
     older_than: float | None = Field(None, ge=0, le=limits.AGE_SECONDS)
     dry_run: bool = False
 
@@ -62,7 +65,7 @@ class AbortView(ApiView):
             raise invalid("abort_all", "is another name for `stop_all`, and contradicts it")
         conditions = {name: getattr(body, name) for name in CONDITIONS}
         selector = Selector(body.req_ids, bool(body.stop_all or body.abort_all), **conditions)
-        user, unknown = self.caller.user.pk, selector.unknown_names(self.caller.scope("abort_request").get("user_id"))
+        user, unknown = self.caller.user.pk, selector.unknown_names(self.caller)
         if body.dry_run:
             return replies.json_reply(user, lambda meter: _reply(aborting.dry_run(selector, scope, meter), unknown))
         outcome = aborting.abort(selector, scope, self.caller.as_actor(body.note), write_urgent)

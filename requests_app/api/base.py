@@ -165,7 +165,9 @@ class ApiView(APIView):
         try:
             if secret := self.protocol.read_credentials(http):
                 return Caller.with_key(secret)
-            if not (hasattr(http, "session") and http.user.is_active and http.user.is_staff):
+            if not (
+                hasattr(http, "session") and http.user.is_active and (caller := Caller.with_login(http.user._wrapped))
+            ):
                 raise no_credentials()
         except ApiError:
             owners.forget(self._credential(http))
@@ -173,7 +175,7 @@ class ApiView(APIView):
         with suppress(RequestDataTooBig):
             _ = http.body  # The CSRF check may parse the body as a form, after which it could not be read.
         SessionAuthentication().enforce_csrf(http)
-        return Caller(http.user._wrapped)
+        return caller
 
     def read_body(self, empty: Any = None) -> Any:
         """The body as JSON, whatever its Content-Type says, because curl calls every body a form."""

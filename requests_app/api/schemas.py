@@ -181,13 +181,13 @@ COMPONENTS: dict[str, Schema] = {
         status=literal("success"),
         error_message=nullable(TEXT),
         result=obj(
-            {"unknown": obj({"user": TEXT, "key": TEXT, "model": TEXT})},
+            {"unknown": obj(dict.fromkeys(["user", "key", "team", "batch", "model"], TEXT))},
             aborted=array(obj(request_id=TEXT, output_token_count=INTEGER)),
             not_found=array(TEXT),
             already_finished=array(obj(request_id=TEXT, status=TEXT)),
         ),
     ),
-    "UsageRow": obj(dict.fromkeys(GROUPS, nullable(TEXT)), **dict.fromkeys(SUMS, INTEGER)),
+    "UsageRow": obj(dict.fromkeys(GROUPS, nullable(TEXT)), **dict.fromkeys(SUMS, INTEGER), cost=TEXT),
     "Health": obj({"detail": TEXT, "models": OBJECT | {"additionalProperties": TEXT}}, status=TEXT),
 }
 

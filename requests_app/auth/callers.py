@@ -2,30 +2,39 @@
 
 import hashlib
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+from operator import or_
 from typing import Any
 
 from django.apps import AppConfig
 from django.contrib.auth.management import create_permissions
 from django.contrib.auth.models import Group, Permission, User
 from django.db import connection
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from requests_app.core.errors import ApiError, texts_blanked
 from requests_app.core.writer import writer
-from requests_app.models import ApiKey, BrowserToken, Request
-from requests_app.models.keys import QUOTAS
+from requests_app.models import ApiKey, Batch, BrowserToken, Membership, Request, Team
 from requests_app.models.requests import RequestQuerySet
+from requests_app.models.teams import LIMITS
 
 OPERATORS = "Operators"
 TOKEN_PREFIX = "reinstoken_"
 USE_PRECISION_SECONDS = 60
 
+_KEY_FIELDS = [  # in the model's order
+    each for each in ApiKey._meta.concrete_fields if each.name in ("id", "public_id", "user", "team", *LIMITS)
+]
 _FIND_KEY = f"""
-    SELECT is_superuser, username, api_key.id, public_id, user_id, {", ".join(QUOTAS)}
+    SELECT is_superuser, username, {", ".join(f"api_key.{each.column}" for each in _KEY_FIELDS)}
     FROM {ApiKey._meta.db_table} AS api_key JOIN auth_user ON auth_user.id = user_id
     WHERE digest = %s AND revoked_at IS NULL AND is_active AND (expires_at IS NULL OR expires_at > %s)
+"""
+_ADMINISTERED = f"""
+    SELECT team.id, name FROM {Membership._meta.db_table} JOIN {Team._meta.db_table} AS team ON team.id = team_id
+    WHERE user_id = %s AND is_admin
 """
 _recorded_at: dict[int, float] = {}  # when this process last recorded a use of each key
 
@@ -40,6 +49,7 @@ class Actor:
     user: User | None = None
     key: ApiKey | None = None
     is_operator: bool = True  # anyone else acts only on their own requests, which leaves no audit entry
+    caller: "Caller | None" = None  # None in the shell, where anything is allowed
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,7 @@ class AbortScope:
 
     requests: RequestQuerySet
     labelled: RequestQuerySet
+    batches: QuerySet[Batch] = field(default_factory=Batch.objects.all)
 
 
 @dataclass(frozen=True)
@@ -55,6 +66,15 @@ class Caller:
     user: User
     key: ApiKey | None = None  # None for a staff login
     token: BrowserToken | None = None  # it has its key's quotas, and none of its user's permissions
+    may_generate: bool = True  # false for the login of a team's admin, whose calls would escape the team's limits
+
+    @classmethod
+    def with_login(cls, user: Any) -> "Caller | None":
+        """The caller for a session's user. None unless they may use the console, as staff and team admins may."""
+        if not (isinstance(user, User) and user.is_active):
+            return None
+        caller = cls(user, may_generate=user.is_staff)
+        return caller if user.is_staff or caller.teams else None
 
     @classmethod
     def with_key(cls, secret: str) -> "Caller":
@@ -71,7 +91,33 @@ class Caller:
         return caller
 
     def can(self, permission: str) -> bool:
-        return self.token is None and self.user.has_perm(f"requests_app.{permission}")
+        """A team's key has no permissions, since the team's admins can make one for any member."""
+        is_limited = self.token or self.team_id or not self.may_generate
+        return not is_limited and self.user.has_perm(f"requests_app.{permission}")
+
+    def can_in(self, team: int | None, permission: str) -> bool:
+        """Whether the caller has the permission, or is an admin of this team."""
+        return self.can(permission) or team in self.teams
+
+    def can_somewhere(self, permission: str) -> bool:
+        return self.can(permission) or bool(self.teams)
+
+    @property
+    def team_id(self) -> int | None:
+        return self.key.team_id if self.key else None
+
+    @property
+    def team(self) -> Team | None:
+        return self.key.team if self.key else None
+
+    @cached_property
+    def teams(self) -> dict[int, str]:
+        """The names of the teams that the caller is an admin of, by primary key."""
+        if self.token:
+            return {}
+        with connection.cursor() as cursor:
+            cursor.execute(_ADMINISTERED, [self.user.pk])
+            return {pk: name for pk, name in cursor.fetchall() if self.team_id in (None, pk)}
 
     def require(self, permission: str) -> None:
         if not self.can(permission):
@@ -79,22 +125,54 @@ class Caller:
 
     def as_actor(self, note: str = "", via: str | None = None) -> Actor:
         via = via or (Request.Via.API if self.key or self.token else Request.Via.ADMIN)
-        return Actor(self.user.get_username(), via, note, self.user, self.key, self.can("abort_request"))
+        return Actor(
+            self.user.get_username(), via, note, self.user, self.key, self.can_somewhere("abort_request"), self
+        )
 
-    def scope(self, unless: str | None = None) -> dict[str, Any]:
-        """The filter that limits the caller to their own requests. It is empty if they have the permission `unless`."""
-        if unless and self.can(unless):
-            return {}
-        return {"user_id": self.user.pk} | ({"end_user": self.token.end_user} if self.token else {})
+    def scope(self) -> dict[str, Any]:
+        """The filter for what is the caller's own, in any table that has a `user` and a `team`."""
+        own: dict[str, Any] = {"user_id": self.user.pk} | ({"team_id": self.team_id} if self.team_id else {})
+        return own | ({"end_user": self.token.end_user} if self.token else {})
+
+    def reach(self, permission: str) -> list[Q]:
+        """Filters that do not overlap, for the rows that the caller may use a permission on.
+
+        Those are all rows for an operator. For others they are their own, and those of the teams that they are an admin
+        of. A sorted list should query each part and merge, since one query for all of them could not follow an index.
+        """
+        if self.can(permission):
+            return [Q()]
+        teams = [Q(team_id=team) for team in self.teams]
+        if self.team_id and teams:
+            return teams
+        return [Q(**self.scope()) & ~Q(team_id__in=self.teams) if teams else Q(**self.scope()), *teams]
+
+    def within(self, permission: str) -> Q:
+        """All of `reach` as one filter."""
+        return reduce(or_, self.reach(permission))
 
     def own(self) -> RequestQuerySet:
         return Request.objects.filter(**self.scope())
 
     def visible(self) -> RequestQuerySet:
-        return Request.objects.filter(**self.scope(unless="view_request"))
+        return Request.objects.filter(self.within("view_request"))
+
+    def batches(self, permission: str) -> QuerySet[Batch]:
+        return Batch.objects.none() if self.token else Batch.objects.filter(self.within(permission))
+
+    def keys(self, permission: str) -> QuerySet[ApiKey]:
+        """All keys for an operator, and their teams' keys for a team's admin. Anyone else is refused."""
+        if not self.teams:
+            self.require(permission)
+        return ApiKey.objects.all() if self.can(permission) else ApiKey.objects.filter(team__in=self.teams)
+
+    def require_no_token(self) -> None:
+        if self.token:
+            raise ApiError("permission_denied", "A browser token cannot be used here. Use an API key.")
 
     def abort_scope(self) -> AbortScope:
-        return AbortScope(Request.objects.filter(**self.scope(unless="abort_request")), self.own())
+        within = self.within("abort_request")
+        return AbortScope(Request.objects.filter(within), self.own(), self.batches("abort_request"))
 
     def may_read(self, owner: int) -> bool:
         """Whether the caller may read the texts of a request that they can see, and that belongs to `owner`."""
@@ -139,7 +217,11 @@ def _find_key(secret: str) -> ApiKey | None:
         if (row := cursor.fetchone()) is None:
             return None
     is_superuser, name, *values = row
-    key = ApiKey.from_db(connection.alias, ["id", "public_id", "user_id", *QUOTAS], values)
+    values = [
+        each.from_db_value(value) if hasattr(each, "from_db_value") else value
+        for each, value in zip(_KEY_FIELDS, values, strict=True)
+    ]
+    key = ApiKey.from_db(connection.alias, [each.attname for each in _KEY_FIELDS], values)
     known = {"id": key.user_id, "is_superuser": bool(is_superuser), "username": name, "is_active": True}
     key.user = User.from_db(connection.alias, list(known), list(known.values()))
     return key

@@ -34,6 +34,10 @@ class PreparedRequest:
     weights: str | None = None
     needs: Limits | None = None  # what an engine must offer to claim it
     session: str | None = None
+    conversation_id: str | None = None
+    traceparent: str | None = None
+    batch: int | None = None
+    custom_id: str | None = None
     omitted_tools: tuple[str, ...] = ()
     estimated_tokens: int | None = None  # of a prompt that is forwarded as text
 

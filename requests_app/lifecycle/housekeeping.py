@@ -36,7 +36,7 @@ def release(processes: ProcessQuerySet, loss: str | None = None) -> None:
     for process in processes.all():
         with transaction.atomic():
             # The update repeats the filter, so that a process that has beaten meanwhile is left alone.
-            if not processes.filter(pk=process.pk).update(stopped_at=Now(), sequences=0, kv_tokens_used=0):
+            if not processes.filter(pk=process.pk).update(stopped_at=Now(), sequences=0, kv_tokens_used=0, loss=loss):
                 continue
             if process.kind == Process.Kind.ENGINE:
                 running, outcome = Request.objects.running_on(process), "back in the queue"

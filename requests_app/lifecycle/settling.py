@@ -15,7 +15,7 @@ from requests_app.reporting import counts, usage
 LEFT_TO_ITS_PROCESS = timedelta(seconds=5)
 # The fields that the reports read. Loading all of them would cost more than the rest of settling.
 _COUNTED = (
-    *("user", "key__public_id", "end_user", "model", "revision", "status", "abort_reason"),
+    *("user", "key__public_id", "team__name", "cost", "end_user", "model", "revision", "status", "abort_reason"),
     *counts.TOKENS,
     *("created_at", "started_at", "first_token_at", "finished_at"),
 )
@@ -32,7 +32,7 @@ def settle(tokens: int, requests: int = 100) -> bool:
     taken = _lock_oldest(requests).run()
     smallest_first = [pk for _, pk in sorted(taken)]  # so that a huge request delays no other
     if done := outputs.compact(smallest_first, tokens):
-        counted = list(Request.objects.filter(pk__in=done).select_related("key").only(*_COUNTED))
+        counted = list(Request.objects.filter(pk__in=done).select_related("key", "team").only(*_COUNTED))
         usage.add(counted)
         counts.add(counted)
         mark = f"UPDATE {Request._meta.db_table} SET settled = TRUE FROM ({{values}}) AS given WHERE id = column1"

@@ -44,7 +44,7 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
     now = gate.lock_shared()
     gate.require_open(caller, len(prepared), now)
     turns = gate.assign_turns(prepared, caller.user.pk)
-    batch = uuid.uuid4() if len(prepared) > 1 else None
+    call = uuid.uuid4() if len(prepared) > 1 else None
     requests = insert_all(
         Request(
             public_id=each.public_id,
@@ -53,9 +53,14 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
             omitted_tools=each.omitted_tools or None,
             user=caller.user,
             key=caller.key,
+            team_id=caller.team_id,
             end_user=each.end_user,
             by_token=caller.token is not None,
-            batch=batch,
+            call=call,
+            batch_id=each.batch,
+            custom_id=each.custom_id,
+            conversation=each.conversation_id,
+            traceparent=each.traceparent,
             model=each.model,
             revision_id=each.revision_id,
             weights=each.weights,
@@ -107,6 +112,7 @@ def reject(caller: Caller, error: ApiError, sent: Any, **known: Any) -> Request:
     request = Request.objects.create(
         user=caller.user,
         key=caller.key,
+        team_id=caller.team_id,
         status=Status.REJECTED,
         error=error.to_json(),
         created_at=now,

@@ -8,7 +8,7 @@ from requests_app.models.processes import Process
 
 
 class Tally(models.Model):
-    """The usage of one day's settled requests that have the same user, key, end user, model and status.
+    """The usage of one day's settled requests that have the same user, key, team, end user, model and status.
 
     Each request is counted twice: in a row with `by_end_user` set, and in one of the far fewer rows that leave out the
     end user. A missing value is stored as "", because a unique constraint never takes two nulls as equal.
@@ -18,6 +18,7 @@ class Tally(models.Model):
     day = models.DateField()
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="+", db_index=False)
     key = models.CharField(max_length=32)  # the key's public id
+    team = models.CharField(max_length=64, db_default="")  # the team's name
     end_user = AnyTextField()
     model = AnyTextField()
     status = models.CharField(max_length=16)
@@ -25,21 +26,38 @@ class Tally(models.Model):
     requests = models.PositiveBigIntegerField()
     prompt_tokens = models.PositiveBigIntegerField()
     completion_tokens = models.PositiveBigIntegerField()
+    # The cost is the sum of these two, as `core/money.py` describes.
+    cost_micros = models.PositiveBigIntegerField(db_default=0)
+    cost_picos = models.PositiveBigIntegerField(db_default=0)
 
     class Meta:
         verbose_name_plural = "usage"
         default_permissions = ()
         constraints = [
             models.UniqueConstraint(
-                fields=["by_end_user", "day", "key", "user", "end_user", "model", "status"], name="tally_is_unique"
+                fields=["by_end_user", "day", "key", "user", "end_user", "model", "status", "team"],
+                name="tally_is_unique",
             )
         ]
         indexes = [
             # The index includes the sums, so that a report by end user neither sorts nor reads the table.
             models.Index(
-                fields=["by_end_user", "end_user", "day", "requests", "prompt_tokens", "completion_tokens"],
+                fields=[
+                    "by_end_user",
+                    "end_user",
+                    "day",
+                    "requests",
+                    "prompt_tokens",
+                    "completion_tokens",
+                    "cost_micros",
+                    "cost_picos",
+                ],
                 name="tally_end_user",
-            )
+            ),
+            *(
+                models.Index(fields=[name, "by_end_user", "day", "cost_micros", "cost_picos"], name=f"tally_{name}")
+                for name in ("key", "team")
+            ),
         ]
 
 

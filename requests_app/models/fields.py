@@ -1,10 +1,17 @@
-"""Fields that store any Python string, although PostgreSQL refuses NUL and no driver takes half a surrogate pair."""
+"""Fields that store exactly what they are given, on both databases.
+
+PostgreSQL refuses NUL, no driver takes half a surrogate pair, and SQLite keeps a decimal as a float.
+"""
 
 import json
 import re
+from decimal import Decimal
 from typing import Any
 
+from django import forms
 from django.db import models
+
+from requests_app.core import money
 
 _ESCAPE = "\uffff"  # Unicode reserves this character for a program's internal use.
 _UNSTORABLE = re.compile(f"[\0\ud800-\udfff{_ESCAPE}]")
@@ -53,3 +60,20 @@ class JsonTextField(models.Field):
 
     def value_to_string(self, obj: models.Model) -> Any:
         return self.get_prep_value(self.value_from_object(obj))
+
+
+class MoneyField(models.Field):
+    """A Decimal with up to six places, stored as a whole number of millionths."""
+
+    def get_internal_type(self) -> str:
+        return "BigIntegerField"
+
+    def get_prep_value(self, value: Any) -> int | None:
+        return None if value is None else money.to_micros(Decimal(value))
+
+    def from_db_value(self, value: int | None, *context: Any) -> Decimal | None:
+        return None if value is None else money.from_micros(value)
+
+    def formfield(self, *args: Any, **options: Any) -> Any:
+        bounds = {"min_value": 0, "max_value": money.MOST_BUDGET, "decimal_places": money.PLACES}
+        return super().formfield(forms.DecimalField, **bounds | options)

@@ -5,8 +5,7 @@ from django.db import models
 from django.utils import timezone
 
 from requests_app.models.fields import AnyTextField
-
-QUOTAS = ("max_live_requests", "requests_per_minute", "tokens_per_day", "min_priority")
+from requests_app.models.teams import Limited, Team
 
 
 class ApiKeyQuerySet(models.QuerySet["ApiKey"]):
@@ -14,22 +13,18 @@ class ApiKeyQuerySet(models.QuerySet["ApiKey"]):
         return self.filter(revoked_at=None, user__is_active=True).exclude(expires_at__lte=timezone.now())
 
 
-class ApiKey(models.Model):
-    """A user's key for the API. A quota that is null sets no limit."""
+class ApiKey(Limited):
+    """A user's key for the API. A team's key acts only within that team, and has none of its user's permissions."""
 
     public_id = models.CharField("id", max_length=32, unique=True, editable=False)
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="api_keys")
+    team = models.ForeignKey(Team, models.PROTECT, null=True, blank=True, related_name="keys")
     name = models.CharField(max_length=100, help_text="What the key is for.")
     digest = models.CharField(max_length=64, unique=True, editable=False)  # SHA-256 of the secret
     created_at = models.DateTimeField(auto_now_add=True)
     expires_at = models.DateTimeField(null=True, blank=True, help_text="In UTC, as 2030-01-31 or 2030-01-31 18:00.")
     last_used_at = models.DateTimeField(null=True, editable=False)
     revoked_at = models.DateTimeField(null=True, editable=False)
-
-    max_live_requests = models.PositiveIntegerField(null=True, blank=True, help_text="Queued and running together.")
-    requests_per_minute = models.PositiveIntegerField(null=True, blank=True, help_text="In any 60 seconds.")
-    tokens_per_day = models.PositiveBigIntegerField(null=True, blank=True, help_text="In and out, in a UTC day.")
-    min_priority = models.IntegerField(null=True, blank=True, help_text="The lowest, so most urgent, it may ask for.")
 
     objects = ApiKeyQuerySet.as_manager()
 
@@ -63,3 +58,15 @@ class Secret(models.Model):
 
     class Meta:
         default_permissions = ()
+
+
+class Owned(models.Model):
+    """Something that a caller has made. `Caller.scope` filters on these fields."""
+
+    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="+")
+    key = models.ForeignKey(ApiKey, models.PROTECT, null=True, related_name="+", db_index=False)
+    team = models.ForeignKey(Team, models.PROTECT, null=True, related_name="+")
+    created_at = models.DateTimeField(db_index=True)
+
+    class Meta:
+        abstract = True

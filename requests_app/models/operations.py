@@ -52,7 +52,8 @@ class Pause(models.Model):
 class AuditEntry(models.Model):
     """One action of an operator.
 
-    Triggers refuse to change or delete a row. A migration that rebuilds the table must create them again.
+    Triggers refuse to delete a row, or to change one except in an erasure. A migration that rebuilds the table must
+    create them again.
     """
 
     class Action(models.TextChoices):
@@ -66,6 +67,17 @@ class AuditEntry(models.Model):
         EXPORT = "export"
         PRUNE_START = "prune_start", "Prune started"
         PRUNE = "prune", "Prune ended"
+        BATCH_CANCEL = "batch_cancel", "Batch cancelled"
+        FILE_DELETE = "file_delete", "File deleted"
+        WEBHOOK_CREATE = "webhook_create", "Webhook created"
+        WEBHOOK_DELETE = "webhook_delete", "Webhook deleted"
+        WEBHOOK_RESEND = "webhook_resend", "Event sent again"
+        TEAM_CREATE = "team_create", "Team created"
+        TEAM_CHANGE = "team_change", "Team changed"
+        TEAM_DELETE = "team_delete", "Team deleted"
+        PRICE_CHANGE = "price_change", "Price changed"
+        ERASE = "erase", "Erasure"
+        SIGN_IN = "sign_in", "Single sign-on"
 
     public_id = models.CharField("id", max_length=40, unique=True)
     created_at = models.DateTimeField()
@@ -85,6 +97,13 @@ class AuditEntry(models.Model):
 
     def __str__(self) -> str:
         return self.public_id
+
+
+class ErasureUnderWay(models.Model):
+    """While a transaction has a row here, it may remove names and notes from the trail. None is ever committed."""
+
+    class Meta:
+        default_permissions = ()
 
 
 # The label is changed here, where `makemigrations` does not see it, so that an upgrade needs no migration for a word.

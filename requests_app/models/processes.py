@@ -115,6 +115,7 @@ class Process(models.Model):
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="engines")
     aliases = JsonTextField(null=True)  # a list of other names for its model, if it comes from a config file
     error = AnyTextField(null=True)  # why it has failed
+    loss = AnyTextField(null=True)  # as in "was killed by SIGKILL", if it did not stop in good order
     weights = AnyTextField(null=True)
     card = models.TextField(null=True)  # a ModelCard as JSON. Only the catalog parses it, so a bad one harms no query
     context = models.PositiveBigIntegerField(null=True)  # this and `features` are the card's Limits

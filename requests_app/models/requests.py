@@ -6,9 +6,12 @@ from django.conf import settings
 from django.db import models
 from django.db.models import Exists, Index, OuterRef, Q
 
+from inference.interface.fairness import SPARE
+from requests_app.models.batches import Batch
 from requests_app.models.fields import AnyTextField, JsonTextField
 from requests_app.models.keys import ApiKey
 from requests_app.models.processes import ModelRevision, Process
+from requests_app.models.teams import Team
 
 LIVE = ("queued", "running")
 
@@ -80,6 +83,7 @@ class Request(models.Model):
         DISCONNECT = "disconnect"
         TIMEOUT = "timeout"
         SHUTDOWN = "shutdown"
+        BUDGET = "budget"
 
     class Via(models.TextChoices):
         API = "api", "API"
@@ -93,9 +97,16 @@ class Request(models.Model):
     session = AnyTextField(null=True)  # what its client calls the conversation or the agent's run that it is part of
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="requests", db_index=False)
     key = models.ForeignKey(ApiKey, models.PROTECT, null=True, related_name="requests", db_index=False)
+    team = models.ForeignKey(
+        Team, models.PROTECT, null=True, related_name="+", db_index=False
+    )  # its key's, at admission
     end_user = AnyTextField(null=True)
     by_token = models.BooleanField(default=False)  # whether it was sent with a browser token
-    batch = models.UUIDField(null=True)  # shared by the requests that one call sent as a list
+    call = models.UUIDField(null=True, db_column="batch")  # shared by the requests that one call sent as a list
+    batch = models.ForeignKey(Batch, models.PROTECT, null=True, related_name="+", db_index=False)
+    custom_id = AnyTextField(null=True)  # of its line in that batch
+    conversation = models.CharField(max_length=64, null=True)  # the id of the conversation that it is a turn of
+    traceparent = models.CharField(max_length=55, null=True)  # the caller's W3C trace context, if tracing is on
     model = AnyTextField(null=True)
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="+", db_index=False)
     weights = AnyTextField(null=True)  # as its engine named them at admission. If null, its revision's fingerprint
@@ -128,6 +139,12 @@ class Request(models.Model):
     pieces = models.PositiveBigIntegerField(default=0)  # the stored pieces of all its choices together
     counts_estimated = models.BooleanField(default=False)
 
+    # In picos, which `core/money.py` describes. All are null if the model had no price when the request was admitted.
+    input_price = models.PositiveBigIntegerField(null=True)  # of one token
+    cached_price = models.PositiveBigIntegerField(null=True)
+    output_price = models.PositiveBigIntegerField(null=True)
+    cost = models.PositiveBigIntegerField(null=True)
+
     created_at = models.DateTimeField()
     deadline = models.DateTimeField(null=True)
     started_at = models.DateTimeField(null=True)
@@ -152,6 +169,7 @@ class Request(models.Model):
             ("view_request", "Can view everyone's requests, usage and metrics"),
             ("view_text", "Can read everyone's prompts and outputs"),
             ("abort_request", "Can abort any request"),
+            ("erase", "Can erase a person's texts and name"),
         ]
         constraints = [
             models.CheckConstraint(
@@ -197,6 +215,26 @@ class Request(models.Model):
             Index(fields=["finished_at"], condition=Q(settled=False), name="request_to_settle"),
             Index(fields=["key", "created_at"], condition=Q(settled=False), name="request_unsettled"),
             Index(fields=["finished_at"], condition=Q(blanked_at=None, settled=True), name="request_to_blank"),
+            # Budgets add up the started requests that are not settled, and a key or a team may have its own retention.
+            *(
+                index
+                for name in ("key", "team")
+                for given in [Q(**{f"{name}__isnull": False})]
+                for index in (
+                    Index(
+                        fields=[name, "created_at"],
+                        condition=given & Q(settled=False, started_at__isnull=False),
+                        name=f"request_{name}_spending",
+                    ),
+                    Index(
+                        fields=[name, "finished_at"],
+                        condition=given & Q(blanked_at=None, settled=True),
+                        name=f"request_{name}_to_blank",
+                    ),
+                )
+            ),
+            Index(fields=["team"], condition=Q(finished_at=None, team__isnull=False), name="request_team_live"),
+            Index(fields=["aborter"], condition=Q(aborter__isnull=False), name="request_aborter"),
             # Lists are sorted newest first, so the index for each filter ends with that order.
             Index(fields=["created_at", "id"], name="request_created"),
             *(
@@ -207,7 +245,7 @@ class Request(models.Model):
                 Index(
                     fields=[name, "created_at", "id"], condition=Q(**{f"{name}__isnull": False}), name=f"request_{name}"
                 )
-                for name in ("label", "session", "end_user", "abort_reason")
+                for name in ("label", "session", "end_user", "abort_reason", "team", "batch", "conversation")
             ),
         ]
 
@@ -217,6 +255,11 @@ class Request(models.Model):
     @property
     def has_vectors(self) -> bool:
         return self.endpoint in (self.Endpoint.EMBEDDINGS, self.Endpoint.RERANK)
+
+    @property
+    def rank_in_engine(self) -> tuple[int, int]:
+        """The priority and the owner by which an engine shares. A user's batches count as another owner."""
+        return (SPARE, -self.user_id) if self.batch_id else (self.priority, self.user_id)
 
     @property
     def is_live(self) -> bool:

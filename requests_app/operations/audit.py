@@ -2,12 +2,14 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
+from datetime import datetime
+from decimal import Decimal
 from typing import Any
 
 from requests_app.auth.callers import Actor
 from requests_app.core import database
 from requests_app.lifecycle.changes import EndedRequest
-from requests_app.models import AuditEntry
+from requests_app.models import AuditEntry, Team
 
 Action = AuditEntry.Action
 
@@ -35,3 +37,13 @@ def record(
 
 def stopped_result(stopped: Sequence[EndedRequest]) -> dict[str, Any]:
     return {"stopped": [{"id": each.public_id, "completion_tokens": each.completion_tokens} for each in stopped]}
+
+
+def as_json(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _as_json(value) for name, value in values.items()}
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, datetime):
+        return value.isoformat()
+    return f"{value:f}" if isinstance(value, Decimal) else value.name if isinstance(value, Team) else value

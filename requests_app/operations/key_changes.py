@@ -1,7 +1,6 @@
 """Creating, changing and revoking keys."""
 
 from collections.abc import Mapping
-from datetime import datetime
 from typing import Any
 
 from django.contrib.auth.hashers import make_password
@@ -15,39 +14,54 @@ from requests_app.auth.callers import Actor
 from requests_app.core.errors import ApiError, invalid, quoted
 from requests_app.lifecycle import gate, transitions
 from requests_app.lifecycle.changes import AbortCause, EndedRequest
-from requests_app.models import ApiKey, Request
+from requests_app.models import ApiKey, Membership, Request, Team
+from requests_app.models.teams import LIMITS
 from requests_app.operations import audit
 
 
 @transaction.atomic(savepoint=False)
 def create(username: str, values: Mapping[str, Any], actor: Actor, operator: bool = False) -> tuple[ApiKey, str]:
-    """Returns a new key and its secret. `values` has its name, expiry and quotas. A new user gets no password."""
-    known = User.objects.filter(username=username).first()
-    user = known or save_user(User(username=username, password=make_password(None)), "user")
+    """Returns a new key and its secret. `values` has its name, expiry, team and limits. A new user gets no password."""
+    known, team = User.objects.filter(username=username).first(), values.get("team")
+    if team:
+        values = {"min_priority": max(0, team.min_priority or 0)} | dict(values)
+        _require_may_join(team, known, username, actor)
+        _require_within(team, values)
+    user = known or new_user(username, "user")
     if not user.is_active:
         raise invalid("user", f"is {user}, who is disabled, so a key would not work. Enable them in the admin")
-    # Whoever makes a key can use it, so they must already have all of its user's permissions.
-    if actor.user and not actor.user.has_perms(user.get_all_permissions()):
+    # Whoever makes a key can use it, so they must already have all of its user's permissions. A team's key has none.
+    if actor.user and not team and not actor.user.has_perms(user.get_all_permissions()):
         message = f"{user} has permissions that you lack, so you may not make a key for them."
         raise ApiError("permission_denied", message, "user")
     if operator:
         callers.make_operator(user)
+    if team:
+        Membership.objects.get_or_create(team=team, user=user)
     key, secret = keys.issue(user, **values)
     audit_creation(key, {**values, "new_user": not known} | ({"made_operator": True} if operator else {}), actor)
     return key, secret
 
 
 def audit_creation(key: ApiKey, values: Mapping[str, Any], actor: Actor) -> None:
-    audit.record(actor, audit.Action.KEY_CREATE, _selector(key), _to_json(values))
+    audit.record(actor, audit.Action.KEY_CREATE, _selector(key), audit.as_json(values))
 
 
 @transaction.atomic(savepoint=False)
 def change(key: ApiKey, values: Mapping[str, Any], actor: Actor) -> None:
     row = ApiKey.objects.filter(pk=key.pk)
-    before: Mapping[str, Any] = row.select_for_update(no_key=True).values().get()
+    stored = row.select_for_update(no_key=True).get()
+    before = {name: getattr(stored, name) for name in values}
     if changed := {name: value for name, value in values.items() if value != before[name]}:
+        team = changed.get("team", stored.team)
+        if "team" in changed:
+            _require_may_move(stored, actor)
+        if team:
+            moved = {name: value for name in LIMITS if "team" in changed and (value := getattr(stored, name))}
+            _require_within(team, moved | changed)
+            Membership.objects.get_or_create(team=team, user=stored.user)
         row.update(**changed)
-        result = {"before": _to_json({name: before[name] for name in changed}), "after": _to_json(changed)}
+        result = {"before": audit.as_json({name: before[name] for name in changed}), "after": audit.as_json(changed)}
         audit.record(actor, audit.Action.KEY_CHANGE, _selector(key), result)
 
 
@@ -63,6 +77,10 @@ def revoke(key: ApiKey, abort: bool, actor: Actor) -> list[EndedRequest]:
     return stopped
 
 
+def new_user(username: str, param: str) -> User:
+    return save_user(User(username=username, password=make_password(None)), param)
+
+
 def save_user(user: User, param: str) -> User:
     """Validates and saves a user. An error names `param`, the field or variable that the user's name came from."""
     try:
@@ -74,9 +92,34 @@ def save_user(user: User, param: str) -> User:
     return user
 
 
+def _require_may_join(team: Team, user: User | None, username: str, actor: Actor) -> None:
+    """An operator's new key makes its user a member. Anyone else can make keys only for those who are members."""
+    # The lock keeps a key from being made while its user is being removed from the team.
+    list(Team.objects.filter(pk=team.pk).select_for_update(no_key=True).values_list("pk"))
+    if actor.caller and not actor.caller.can("add_apikey") and not team.memberships.filter(user=user).exists():
+        raise ApiError("permission_denied", f"{quoted(username)} is not a member of {team}. Add them first.", "user")
+
+
+def _require_may_move(key: ApiKey, actor: Actor) -> None:
+    """A key that leaves its team gains its user's permissions, and whoever made it may still have its secret."""
+    if actor.caller:
+        actor.caller.require("change_apikey")
+    if key.team_id:
+        raise invalid("team", f"is {key.team} for good. Revoke this key, and make another")
+
+
+def _require_within(team: Team, values: Mapping[str, Any]) -> None:
+    """A key cannot be given more than its team has. Where it has no limit of its own, the team's still applies."""
+    for name in LIMITS:
+        wanted, most = values.get(name), getattr(team, name)
+        if wanted is None or most is None:
+            continue
+        if name == "models":
+            if others := [model for model in wanted if model not in most]:
+                raise invalid(name, f"has {quoted(others[0])}, which the team {team} may not call")
+        elif wanted < most if name == "min_priority" else wanted > most:
+            raise invalid(name, f"is {wanted}, which is more than the team {team} has. Its own is {most}")
+
+
 def _selector(key: ApiKey) -> dict[str, Any]:
-    return {"key": key.public_id, "user": key.user.get_username()}
-
-
-def _to_json(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value.isoformat() if isinstance(value, datetime) else value for name, value in values.items()}
+    return {"key": key.public_id, "user": key.user.get_username()} | ({"team": key.team.name} if key.team else {})

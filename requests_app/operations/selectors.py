@@ -5,17 +5,21 @@ from datetime import timedelta
 from typing import Any
 
 from django.contrib.auth.models import User
+from django.db.models import Q
 
+from requests_app.auth.callers import Caller
 from requests_app.core import database
 from requests_app.core.errors import ApiError, invalid
-from requests_app.models import ApiKey, ModelRevision
+from requests_app.models import ApiKey, Batch, ModelRevision, Team
 from requests_app.models.requests import RequestQuerySet
-from requests_app.reporting.models import model_states
+from requests_app.reporting.models import unaliased
 
 LOOKUPS = {
     "user": "user__username",
     "key": "key__public_id",
-    **{name: name for name in ("end_user", "model", "session")},
+    "team": "team__name",
+    "batch": "batch__public_id",
+    **{name: name for name in ("end_user", "model", "session", "conversation")},
 }
 CONDITIONS = (*LOOKUPS, "older_than")
 
@@ -32,6 +36,9 @@ class Selector:
     model: str | None = None
     older_than: float | None = None
     session: str | None = None
+    conversation: str | None = None
+    batch: str | None = None
+    team: str | None = None
 
     def __post_init__(self) -> None:
         conditions = [name for name in CONDITIONS if getattr(self, name) is not None]
@@ -50,31 +57,31 @@ class Selector:
 
     def narrow(self, requests: RequestQuerySet) -> RequestQuerySet:
         """Filters the requests by every field except `req_ids`."""
-        wanted = self.to_json() | ({"model": _unaliased(self.model)} if self.model else {})
+        wanted = self.to_json() | ({"model": unaliased(self.model)} if self.model else {})
         requests = requests.filter(**{LOOKUPS[name]: value for name, value in wanted.items() if name in LOOKUPS})
         if self.older_than is not None:
             requests = requests.filter(created_at__lte=database.now() - timedelta(seconds=self.older_than))
         return requests
 
-    def unknown_names(self, only_user: int | None = None) -> dict[str, str]:
-        """The user, key or model that it names and that does not exist, as after a typing mistake.
+    def unknown_names(self, caller: Caller | None = None) -> dict[str, str]:
+        """The user, key, team, batch or model that it names and that does not exist, as after a typing mistake.
 
-        With `only_user`, other users and their keys count as unknown, so that nobody learns their names by trying.
+        What is beyond the caller's reach counts as unknown, so that nobody learns names by trying.
         """
-        users = User.objects.filter(pk=only_user) if only_user else User.objects.all()
+        users, keys, teams, batches = User.objects.all(), ApiKey.objects.all(), Team.objects.all(), Batch.objects.all()
+        if caller and not caller.can("abort_request"):
+            users = users.filter(Q(pk=caller.user.pk) | Q(memberships__team__in=caller.teams))
+            keys = keys.filter(Q(user=caller.user) | Q(team__in=caller.teams))
+            teams, batches = teams.filter(memberships__user=caller.user), caller.abort_scope().batches
         named = {
             "user": lambda name: users.filter(username=name),
-            "key": lambda name: ApiKey.objects.filter(public_id=name, user__in=users),
-            "model": lambda name: ModelRevision.objects.filter(name=_unaliased(name)),
+            "key": lambda name: keys.filter(public_id=name),
+            "team": lambda name: teams.filter(name=name),
+            "batch": lambda name: batches.filter(public_id=name),
+            "model": lambda name: ModelRevision.objects.filter(name=unaliased(name)),
         }
         given = {field: name for field in named if (name := getattr(self, field)) is not None}
         return {field: name for field, name in given.items() if not named[field](name).exists()}
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not False and value not in (None, [])}
-
-
-def _unaliased(model: str) -> str:
-    """A record has its model's own name, whichever alias it was called by."""
-    states = {name: each for name, each in model_states().items() if each.state != "stopped"}
-    return next((name for name, each in states.items() if model in (each.aliases or ()) and model not in states), model)

@@ -31,3 +31,9 @@ def model_states() -> dict[str, ModelState]:
         if engine.model not in found or rank < found[engine.model][0]:
             found[engine.model] = rank, ModelState(state, engine.aliases, engine.error)
     return {name: found[name][1] for name in sorted(found)}
+
+
+def unaliased(model: str) -> str:
+    """A record has its model's own name, whichever alias it was called by."""
+    states = {name: each for name, each in model_states().items() if each.state != "stopped"}
+    return next((name for name, each in states.items() if model in (each.aliases or ()) and model not in states), model)

@@ -7,28 +7,33 @@ from datetime import UTC, date, datetime, time, timedelta
 from typing import Any
 
 from django.db import connection
-from django.db.models import CharField, Count, Q, QuerySet, Sum
+from django.db.models import BigIntegerField, CharField, Count, F, Q, QuerySet, Sum
 from django.db.models.functions import Cast, Left
 
-from requests_app.core import database
+from requests_app.auth.callers import Caller
+from requests_app.core import database, money
 from requests_app.core.errors import invalid
 from requests_app.core.reply_memory import Meter
 from requests_app.models import ApiKey, PrunedDay, Request, Tally
 from requests_app.models.fields import AnyTextField
 
-GROUPS = ("day", "month", "user", "key", "end_user", "model", "status")
+GROUPS = ("day", "month", "team", "user", "key", "end_user", "model", "status")
 FILTERS = (*GROUPS, "created_after", "created_before")
 SUMS = ("requests", "prompt_tokens", "completion_tokens")
+_STORED_SUMS = (*SUMS, "cost_micros", "cost_picos")
 DAY = timedelta(days=1)
 ROW_BYTES = 250  # what a group's sums take in memory, besides its names
 EARLIEST, LATEST = datetime(1, 1, 2, tzinfo=UTC), datetime(9999, 12, 1, tzinfo=UTC)  # for a period with an open end
 
-_TALLY_COLUMNS = {name: name for name in ("key", "end_user", "model", "status")} | {"user": "user__username"}
-_RECORD_COLUMNS = _TALLY_COLUMNS | {"key": "key__public_id"}
+TALLY_KEYS = ("by_end_user", "end_user", "day", "key", "user_id", "model", "status", "team")
+_TALLY_COLUMNS = {name: name for name in ("team", "key", "end_user", "model", "status")} | {"user": "user__username"}
+_RECORD_COLUMNS = _TALLY_COLUMNS | {"key": "key__public_id", "team": "team__name"}
 _RECORD_SUMS = [
     Count("pk"),
     Sum("prompt_tokens", filter=Q(started_at__isnull=False), default=0),
     Sum("completion_tokens", default=0),
+    Sum(F("cost") / money.MILLION, default=0, output_field=BigIntegerField()),
+    Sum(F("cost") % money.MILLION, default=0, output_field=BigIntegerField()),
 ]
 _TOKENS = f"""SELECT
     (SELECT coalesce(sum(prompt_tokens + completion_tokens), 0) FROM {Tally._meta.db_table}
@@ -40,13 +45,20 @@ _TOKENS = f"""SELECT
 
 def add(requests: Iterable[Request]) -> None:
     """Adds ended requests to the tallies. The caller must mark them settled in the same transaction."""
-    sums: dict[tuple[Any, ...], list[int]] = defaultdict(lambda: [0, 0, 0])
+    sums: dict[tuple[Any, ...], list[int]] = defaultdict(lambda: [0] * len(_STORED_SUMS))
     for r in requests:
-        amounts = 1, r.prompt_tokens if r.started_at else 0, r.completion_tokens
-        kind = r.created_at.date(), r.key.public_id if r.key else "", r.user_id, r.model or "", r.status
+        amounts = 1, r.prompt_tokens if r.started_at else 0, r.completion_tokens, *divmod(r.cost or 0, money.MILLION)
+        kind: tuple[Any, ...] = (
+            r.created_at.date(),
+            r.key.public_id if r.key else "",
+            r.user_id,
+            r.model or "",
+            r.status,
+        )
+        kind += (r.team.name if r.team else "",)
         for row in (False, "", *kind), (True, r.end_user or "", *kind):
             sums[row] = [total + amount for total, amount in zip(sums[row], amounts, strict=True)]
-    database.add_to_rows(Tally, ("by_end_user", "end_user", "day", "key", "user_id", "model", "status"), SUMS, sums)
+    database.add_to_rows(Tally, TALLY_KEYS, _STORED_SUMS, sums)
 
 
 def tokens_of(key: ApiKey, day: date) -> int:
@@ -60,15 +72,17 @@ def tokens_of(key: ApiKey, day: date) -> int:
 
 
 def report(
-    groups: Sequence[str], filters: Mapping[str, Any], scope: Mapping[str, Any], meter: Meter | None = None
+    groups: Sequence[str], filters: Mapping[str, Any], caller: Caller | None, meter: Meter | None = None
 ) -> Iterator[dict[str, Any]]:
-    """Returns a row for each group. `scope` limits it to what the caller may see, as lookups on both tables."""
+    """Returns a row for each group. It covers what the caller may see, or everything if there is none."""
     meter = meter or Meter()
     start, end = _period(filters)
     matching = {name: filters[name] for name in _TALLY_COLUMNS if name in filters}
-    tallies = Tally.objects.filter(by_end_user__in=["end_user" in {*groups, *filters, *scope}], **scope)
+    by_end_user = "end_user" in {*groups, *filters} or bool(caller and caller.token)
+    tallies = Tally.objects.filter(_visible_tallies(caller), by_end_user__in=[by_end_user])
     tallies = tallies.filter(**{_TALLY_COLUMNS[name]: value for name, value in matching.items()})
-    records = Request.objects.filter(**scope, **{_RECORD_COLUMNS[name]: value for name, value in matching.items()})
+    records = caller.visible() if caller else Request.objects.all()
+    records = records.filter(**{_RECORD_COLUMNS[name]: value for name, value in matching.items()})
 
     first_day, end_day = (start - timedelta.resolution).date() + DAY, end.date()  # the period's whole days
     tallies = tallies.filter(day__gte=first_day, day__lt=end_day)
@@ -79,12 +93,26 @@ def report(
         remaining = [records.filter(created_at__gte=start, created_at__lt=end).unsettled()]
         for since, until in _partial_days(start, midnight(first_day), midnight(end_day), end):
             remaining.append(records.filter(settled=True, created_at__gte=since, created_at__lt=until))
-        totals = _sum(tallies, groups, _TALLY_COLUMNS, "day", [Sum(name, default=0) for name in SUMS], meter)
+        totals = _sum(tallies, groups, _TALLY_COLUMNS, "day", [Sum(name, default=0) for name in _STORED_SUMS], meter)
         for some in remaining:
             for group, amounts in _sum(some, groups, record_columns, "created_at", _RECORD_SUMS, meter).items():
-                totals[group] = tuple(map(sum, zip(totals.get(group, (0, 0, 0)), amounts, strict=True)))
-    rows = ([value or None for value in group] + [*totals[group]] for group in sorted(totals))
-    return (dict(zip((*groups, *SUMS), row, strict=True)) for row in rows)
+                totals[group] = tuple(map(sum, zip(totals.get(group, [0] * len(amounts)), amounts, strict=True)))
+    rows = ([value or None for value in group] + _with_cost(*totals[group]) for group in sorted(totals))
+    return (dict(zip((*groups, *SUMS, "cost"), row, strict=True)) for row in rows)
+
+
+def _with_cost(*sums: int) -> list[Any]:
+    *counts, micros, picos = sums
+    return [*counts, money.as_text(int(micros) * money.MILLION + int(picos))]
+
+
+def _visible_tallies(caller: Caller | None) -> Q:
+    if caller is None or caller.can("view_request"):
+        return Q()
+    own = caller.scope()
+    if own.pop("team_id", None):
+        own["team"] = str(caller.team)
+    return Q(**own) | Q(team__in=caller.teams.values())
 
 
 def midnight(day: date) -> datetime:

@@ -13,12 +13,15 @@ from django.http import QueryDict
 
 from requests_app.core import database
 from requests_app.core.errors import ApiError, invalid, quoted
-from requests_app.models import ApiKey, AuditEntry, Request
+from requests_app.models import ApiKey, AuditEntry, Batch, Request, Team
 from requests_app.models.requests import RequestQuerySet
 from requests_app.reporting.usage import GROUPS
 
 # Usually the most selective is first.
-INDEXED = ("label", "session", "end_user", "abort_reason", "key", "user", "model", "status")
+INDEXED = (
+    *("label", "session", "conversation", "end_user", "batch", "abort_reason"),
+    *("key", "user", "team", "model", "status"),
+)
 MOST_COUNTED = 50_000  # of one filter's matches, when the filters are compared
 
 
@@ -89,6 +92,7 @@ class GroupFilters(StrictFilters):
     status = filters.ChoiceFilter(choices=Request.Status.choices)
     user = NameFilter(User, "username")
     key = NameFilter(ApiKey, "public_id")
+    team = NameFilter(Team, "name")
     end_user = filters.CharFilter(strip=False)
     model = filters.CharFilter(strip=False)
 
@@ -97,6 +101,8 @@ class RequestFilters(GroupFilters):
     abort_reason = filters.ChoiceFilter(choices=Request.Reason.choices)
     label = filters.CharFilter(strip=False)
     session = filters.CharFilter(strip=False)
+    conversation = filters.CharFilter(strip=False)
+    batch = NameFilter(Batch, "public_id")
 
     def filter_queryset(self, visible: RequestQuerySet) -> RequestQuerySet:
         """Makes SQLite use the index of the filter with the fewest matches, which it cannot tell for itself."""
@@ -128,6 +134,7 @@ class UsageFilters(GroupFilters):
 
 
 class KeyFilters(StrictFilters):
+    team = NameFilter(Team, "name")
     user = NameFilter(User, "username")
 
 

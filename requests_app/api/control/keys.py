@@ -19,7 +19,7 @@ from requests_app.core import limits, threads
 from requests_app.core.errors import ApiError, quoted
 from requests_app.core.writer import write_urgent, writer
 from requests_app.models import ApiKey
-from requests_app.models.keys import QUOTAS
+from requests_app.models.teams import QUOTAS
 from requests_app.operations import audit, key_changes
 
 _REVOKED = {"allOf": [named("Key"), obj(stopped=STOPPED)]}

@@ -27,7 +27,7 @@ class UsageView(ApiView):
         asked = UsageFilters.read(request.query_params, Request.objects.none())
 
         def build(meter: Meter) -> Iterator[str]:
-            rows = usage.report(asked.groups, asked.given, self.caller.scope(unless="view_request"), meter)
+            rows = usage.report(asked.groups, asked.given, self.caller, meter)
             yield '{"results":'
             yield from replies.json_list(replies.in_groups(rows), meter)
             yield "}"

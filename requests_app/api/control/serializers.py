@@ -8,10 +8,11 @@ from django.db.models import QuerySet
 from rest_framework import serializers
 
 from requests_app.auth.callers import Caller
+from requests_app.core import money
 from requests_app.core.redaction import redacted_error
 from requests_app.models import ApiKey, AuditEntry, Event, Pause, Process, Request
-from requests_app.models.keys import QUOTAS
 from requests_app.models.processes import shown_weights
+from requests_app.models.teams import QUOTAS
 
 
 class EventSerializer(serializers.ModelSerializer):
@@ -27,6 +28,9 @@ class SummarySerializer(serializers.ModelSerializer):
     id = serializers.CharField(source="public_id")
     user = serializers.CharField(source="user.username")
     key = serializers.CharField(source="key.public_id", allow_null=True)
+    team = serializers.CharField(source="team.name", allow_null=True)
+    batch = serializers.CharField(source="batch.public_id", allow_null=True)
+    cost = serializers.CharField(allow_null=True)
     error = serializers.DictField(allow_null=True)
     weights = serializers.CharField(allow_null=True)
     omitted_tools = serializers.ListField(child=serializers.CharField(), allow_null=True)
@@ -45,6 +49,7 @@ class SummarySerializer(serializers.ModelSerializer):
                 "accepted_prediction_tokens",
                 "rejected_prediction_tokens",
             ),
+            *("team", "cost", "batch", "custom_id", "conversation"),
         ]
 
 
@@ -123,6 +128,8 @@ def summaries(requests: QuerySet[Request], caller: Caller) -> list[Summary]:
     for pk, owner, *values in requests.values_list("pk", "user", *columns.values()):
         row = dict(zip(columns, values, strict=True))
         shows_texts = not row["blanked_at"] and caller.may_read(owner)
+        if row["cost"] is not None:
+            row["cost"] = money.as_text(row["cost"])
         if not shows_texts:
             row["error"] = redacted_error(row["status"], row["error"])
         found.append(Summary(pk, row["created_at"], row, shows_texts))

@@ -6,7 +6,6 @@ from urllib.parse import urlsplit
 
 from django.conf import settings
 from django.contrib import auth
-from django.contrib.auth.models import User
 from django.contrib.sessions.backends.db import SessionStore
 from django.core.handlers.asgi import ASGIRequest
 
@@ -33,8 +32,7 @@ def authenticate(scope: dict[str, Any]) -> Caller:
         return Caller.with_key(secret)
 
     request.session = SessionStore(request.COOKIES.get(settings.SESSION_COOKIE_NAME))
-    user = auth.get_user(request)
-    if not isinstance(user, User) or not user.is_staff:
+    if (caller := Caller.with_login(auth.get_user(request))) is None:
         raise ApiError(
             "invalid_api_key",
             f"Send an API key, as the header `Authorization: Bearer KEY` or the subprotocols `{SUBPROTOCOL}` and "
@@ -43,7 +41,7 @@ def authenticate(scope: dict[str, Any]) -> Caller:
     # A login counts only from our own pages, because a browser sends its cookies whichever site opens the socket.
     if not _is_own_origin(request.headers.get("Origin", ""), request.headers.get("Host")):
         raise ApiError("invalid_api_key", "A login counts only on this server's own pages. Send an API key.")
-    return Caller(user)
+    return caller
 
 
 def _handshake(scope: dict[str, Any]) -> ASGIRequest:

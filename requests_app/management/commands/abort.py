@@ -22,7 +22,9 @@ class Command(base.Command):
         add_selector("--key", metavar="KEY_ID")
         add_selector("--end-user")
         add_selector("--model")
-        add_selector("--session", metavar="ID")
+        add_selector("--team")
+        for flag in ("--session", "--conversation", "--batch"):
+            add_selector(flag, metavar="ID")
         add_selector("--older-than", type=base.duration, metavar="TIME", help="such as 90s or 15m")
         parser.add_argument("--dry-run", action="store_true", help="list what would be stopped, and stop nothing")
         base.add_note_flag(parser)

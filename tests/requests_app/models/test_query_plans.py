@@ -34,7 +34,7 @@ QUERIES = {
     "settling": lambda: settling.settle(500),
     "metrics": counts.read,
     "dashboard": overview.present,
-    **{f"usage by {group}": lambda group=group: usage.report([group], {}, {}) for group in usage.GROUPS},
+    **{f"usage by {group}": lambda group=group: usage.report([group], {}, None) for group in usage.GROUPS},
 }
 
 

@@ -1,6 +1,7 @@
 import random
 from collections import defaultdict
 from datetime import UTC, date, datetime, timedelta
+from fractions import Fraction
 
 import pytest
 from django.contrib.auth.models import User
@@ -8,7 +9,7 @@ from django.contrib.auth.models import User
 from requests_app.auth import keys
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle import settling
-from requests_app.models import Body, Chunk, Request
+from requests_app.models import Body, Chunk, Request, Team
 from requests_app.operations import retention
 from requests_app.reporting import counts, usage
 from requests_app.streaming import snapshots
@@ -17,6 +18,7 @@ START = datetime(2026, 1, 30, tzinfo=UTC)
 VALUES = {
     "day": lambda r: f"{r.created_at:%Y-%m-%d}",
     "month": lambda r: f"{r.created_at:%Y-%m}",
+    "team": lambda r: r.team and r.team.name,
     "user": lambda r: r.user.username,
     "key": lambda r: r.key and r.key.public_id,
     "end_user": lambda r: r.end_user,
@@ -31,7 +33,7 @@ def records(world):
     pick = random.Random(1).choice
     users = [world.caller.user, User.objects.create(username="ben")]
     made = {user: [None, keys.issue(user, "test")[0]] for user in users}
-    rows = []
+    teams, rows = [None, Team.objects.create(name="red"), Team.objects.create(name="blue")], []
     for number in range(300):
         user, status, at = (
             pick(users),
@@ -44,6 +46,8 @@ def records(world):
                 **{"end_user": pick([None, "eve", "\0\ud83d"]), "model": pick(["m", "n"]), "revision": world.revision},
                 **{"choice_count": 1, "prompt_tokens": pick(range(99)), "completion_tokens": pick(range(99))},
                 **{"created_at": at, "started_at": pick([at, None]), "error": {}},
+                team=pick(teams),
+                cost=pick([None, 1, 999_999, 10**6, 9 * 10**18 + 7]),  # Two of the last would overflow a plain sum.
                 finished_at=None if status == "queued" else at + timedelta(seconds=pick(range(9))),
             )
         )
@@ -55,16 +59,17 @@ def records(world):
 
 
 def summed(records, groups):
-    totals = defaultdict(lambda: [0, 0, 0], {} if groups else {(): [0, 0, 0]})
+    totals = defaultdict(lambda: [0, 0, 0, 0], {} if groups else {(): [0, 0, 0, 0]})
     for r in records:
-        for place, amount in enumerate([1, r.prompt_tokens if r.started_at else 0, r.completion_tokens]):
+        for place, amount in enumerate([1, r.prompt_tokens if r.started_at else 0, r.completion_tokens, r.cost or 0]):
             totals[tuple(VALUES[name](r) for name in groups)][place] += amount
     return dict(totals)
 
 
 def reported(groups, filters):
-    rows = list(usage.report(groups, filters, {}))
-    return {tuple(row[name] for name in groups): [row[name] for name in usage.SUMS] for row in rows}
+    rows = list(usage.report(groups, filters, None))
+    rows = [row | {"cost": Fraction(row["cost"]) * 10**12} for row in rows]
+    return {tuple(row[name] for name in groups): [row[name] for name in (*usage.SUMS, "cost")] for row in rows}
 
 
 def test_every_report_equals_the_sum_of_its_records(records):

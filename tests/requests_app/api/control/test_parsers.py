@@ -47,7 +47,7 @@ def test_a_query(kind, data):
     query = QueryDict(urlencode(pairs, errors="surrogatepass"))
     try:
         chosen = kind.read(query, Request.objects.all())
-        rows = usage.report(chosen.groups, chosen.given, {}) if kind is filters.UsageFilters else chosen.qs
+        rows = usage.report(chosen.groups, chosen.given, None) if kind is filters.UsageFilters else chosen.qs
     except ApiError as error:
         assert error.status == 400 and error.param in query
     else:

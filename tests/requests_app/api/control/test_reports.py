@@ -25,13 +25,13 @@ def test_usage_equals_the_records_and_a_user_sees_only_their_own(site):
     client.post("/v1/completions", json={"prompt": ""})
     client.abort(client.start_endless())
     expected = [
-        {"status": row["status"], "end_user": row["end_user"], "requests": 1}
+        {"status": row["status"], "end_user": row["end_user"], "requests": 1, "cost": "0"}
         | {name: row[name] for name in ("prompt_tokens", "completion_tokens")}
         for row in sorted(client.rows(), key=lambda row: row["status"])
     ]
     assert client.usage(group_by="status,end_user") == expected
     assert site.operator.usage(group_by="status,end_user", user=name) == expected
-    assert client.usage(user="ana") == [{"requests": 0, "prompt_tokens": 0, "completion_tokens": 0}]
+    assert client.usage(user="ana") == [{"requests": 0, "prompt_tokens": 0, "completion_tokens": 0, "cost": "0"}]
     with site.admin() as browser:
         assert name in browser.get("/admin/requests_app/tally/").text
 
