@@ -5,6 +5,7 @@
    Inside an engine, the user with the fewest running choices goes before the others.
 3. An engine claims what it has room to start. Without room, it still claims a few requests of a user for whom other
    users would have to yield, and any request that outranks all that waits in it.
+4. Spare work is claimed apart from all that, for the places that are left.
 """
 
 import itertools
@@ -21,6 +22,7 @@ from typing import Generic, Protocol, TypeVar
 MAX_WAITING_OWNERS = 8  # users who have nothing running
 MAX_WAITING_CHOICES = 4  # of one user, at one priority
 MAX_WAITING_PRIORITIES = 4  # of one user
+MAX_WAITING_SPARE = 16
 
 SPARE = 2**31  # the priority of work that may use only what other requests leave. No caller can ask for it
 
@@ -61,6 +63,7 @@ class Capacity:
     idle: bool
     users: Mapping[Owner, Load] = field(default_factory=dict)
     last_running: float = math.inf  # the highest priority number that runs. No place is yielded to a higher one
+    spare: int = 0  # how many choices of spare work it would take
 
     def admits(self, priority: int, tokens: int, owner: Owner = None) -> bool:
         """Whether to claim a request whose first choice has this many tokens."""
@@ -68,10 +71,12 @@ class Capacity:
 
     def after(self, priority: int, sequences: int, tokens: int, owner: Owner) -> "Capacity":
         """What is left once such a request has been claimed."""
+        if priority == SPARE:
+            return replace(self, spare=self.spare - sequences)
         load = self.users.get(owner, Load())
         load = replace(load, waiting={**load.waiting, priority: load.waiting.get(priority, 0) + sequences})
         left = self.sequences - sequences, self.step_tokens - tokens, self.cache_tokens - tokens
-        return Capacity(*left, False, {**self.users, owner: load}, self.last_running)
+        return Capacity(*left, False, {**self.users, owner: load}, self.last_running, self.spare - sequences)
 
     @property
     def is_closed(self) -> bool:
@@ -138,6 +143,9 @@ class FairQueue(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         return (entry for queues in self._queues.values() for queue in queues.values() for entry in queue)
 
+    def count(self, priority: int) -> int:
+        return sum(len(queues.get(priority, ())) for queues in self._queues.values())
+
     def add(self, entry: T, priority: int) -> None:
         queue = self._queues.get(entry.owner, {}).get(priority)
         entry.rank = priority, next_turn(self._being_served, queue[-1].rank[1] if queue else None), next(self._arrivals)
@@ -184,9 +192,13 @@ class FairQueue(Generic[T]):
     def capacity(
         self, sequences: int, step_tokens: int, cache_tokens: int, idle: bool, running: Iterable[Owner] = ()
     ) -> Capacity:
-        """Adds who is waiting here, and who is running, to an engine's own figures."""
+        """Adds who is waiting here, and who is running, to an engine's own figures.
+
+        It keeps a quarter of the places from spare work, which suits an engine that cannot preempt.
+        """
         counts = Counter(running)
+        spare = min(sequences - (sequences + counts.total() + len(self)) // 4, MAX_WAITING_SPARE - len(self))
         users = {owner: Load(count) for owner, count in counts.items()}
         for owner, queues in self._queues.items():
             users[owner] = Load(counts[owner], {priority: len(queue) for priority, queue in queues.items()})
-        return Capacity(sequences, step_tokens, cache_tokens, idle, users)
+        return Capacity(sequences, step_tokens, cache_tokens, idle, users, spare=spare)

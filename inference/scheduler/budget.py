@@ -10,6 +10,7 @@ STEP_SECONDS = 0.1  # the longest that a prompt's chunk should keep streams wait
 LEAST_CHUNK = 32  # a smaller chunk would be no quicker, since reading the weights takes most of its time
 SHARES_PER_STEP = 12  # a twelfth of a full step takes about twice as long as reading the weights
 LEAST_SHARE = 16
+SPARE_DIVISOR = 6  # spare work fills a step with streams up to this part of a share
 RECOVERY_STEPS = 256  # after running out of memory, steps double in size again this often
 
 # At about this context, attention makes a token cost twice as much. Models that run on a GPU are wider.
@@ -44,11 +45,21 @@ class StepLimit:
     work: float = math.inf
     work_beside_streams: float = math.inf  # for a step with both prompts and streams
     doubling_context: int = CPU_DOUBLING_CONTEXT
+    spare_tokens: int | None = None  # for a step that has only spare work. By default, a share
 
     @property
     def share(self) -> int:
         """The work that each user may have in a step, however little another user wants."""
         return max(LEAST_SHARE, self.tokens // SHARES_PER_STEP)
+
+    def for_spare_work(self, streams: int) -> "StepLimit":
+        """What spare work may add to a step that has a token for each of this many other sequences.
+
+        Alone it takes short steps, since a new request must wait for the step under way. Beside streams it only fills
+        up a step whose time goes mostly to reading the weights.
+        """
+        tokens = min(self.tokens, self.share // SPARE_DIVISOR if streams else self.spare_tokens or self.share) - streams
+        return StepLimit(tokens, math.inf, math.inf, self.doubling_context)
 
     def token_work(self, context: int, is_scored: bool = False) -> float:
         return 1 + context / self.doubling_context + SCORING_WORK * is_scored
@@ -69,7 +80,7 @@ class StepSizer:
     def limit(self, step_tokens: int) -> StepLimit:
         tokens = min(step_tokens, self._ceiling or step_tokens)
         if not self._on_cpu:
-            return StepLimit(tokens, doubling_context=GPU_DOUBLING_CONTEXT)
+            return StepLimit(tokens, doubling_context=GPU_DOUBLING_CONTEXT, spare_tokens=tokens // 4)
         return StepLimit(tokens, step_tokens, STEP_SECONDS * self._work_per_second)
 
     def record(self, prompt_tokens: int, work: float, seconds: float) -> None:

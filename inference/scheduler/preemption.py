@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from inference.interface.fairness import Owner, must_yield
+from inference.interface.fairness import SPARE, Owner, must_yield
 from inference.scheduler.blocks import BlockPool
 from inference.scheduler.sequence import Sequence
 
@@ -60,4 +60,4 @@ def _yielding_to(newcomer: Sequence, running: list[Sequence]) -> list[Sequence]:
 
 
 def _is_protected(sequence: Sequence) -> bool:
-    return sequence.length < sequence.protected_length
+    return sequence.priority != SPARE and sequence.length < sequence.protected_length

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import chain
 
 from inference.interface.errors import SequenceError
-from inference.interface.fairness import Capacity, FairQueue, Owner, by_rank
+from inference.interface.fairness import MAX_WAITING_SPARE, SPARE, Capacity, FairQueue, Owner, by_rank
 from inference.interface.output import StepResult
 from inference.scheduler import preemption
 from inference.scheduler.blocks import BLOCK_SIZE, BlockPool
@@ -63,6 +63,7 @@ class Scheduler:
         limit = limit or StepLimit(self.step_tokens)
         self._step += 1
         self._allocate_slots()
+        self._free_places()
         if self.waiting:
             self._start_in_turn(limit)
         users: dict[Owner, list[Sequence]] = defaultdict(list)
@@ -72,9 +73,14 @@ class Scheduler:
             replayable = max(1, REPLAYED_PER_STEP // len(users))
             for sequence in sequences:
                 replayable -= self._prepare(sequence, replayable)
-        if len(users) > 1:
+        live = [sequences for sequences in users.values() if sequences[0].priority != SPARE]
+        if len(live) > 1:
             self._shared_until = self._step + LINGERING_STEPS
-        return Planner(self.pool, limit, self._start_next).plan(list(users.values()), self._step <= self._shared_until)
+        plan = Planner(self.pool, limit, self._start_next).plan(live, self._step <= self._shared_until)
+        spare = [sequences for sequences in users.values() if sequences[0].priority == SPARE]
+        if spare and all(span.tokens == 1 for span in plan) and (left := limit.for_spare_work(len(plan))).tokens > 0:
+            plan += Planner(self.pool, left, self._start_next).plan(spare, is_shared=False)
+        return plan
 
     def with_guesses(self, plan: list[Span], limit: GuessLimit, step_tokens: int) -> list[Span]:
         """Adds guesses to a plan that has only decodes, if enough of them are likely to prove right."""
@@ -144,18 +150,28 @@ class Scheduler:
             self._preempt(self.running[-1])
 
     def capacity(self) -> Capacity:
-        free_places = self.max_sequences - len(self)
-        waiting = self.waiting if free_places > 0 else ()  # with no free place, their tokens make no difference
+        """Spare work gives up whatever a request needs, so it counts as taking no place, step time or cache."""
+        running = [sequence for sequence in self.running if sequence.priority != SPARE]
+        count = len(running) + len(self.waiting) - self.waiting.count(SPARE)
+        free_places = self.max_sequences - count
+        # With no free place, their tokens make no difference.
+        waiting = (sequence for sequence in self.waiting if sequence.priority != SPARE) if free_places > 0 else ()
+        yielded = sum(map(self.pool.held_by, {each.owner for each in self.running if each.priority == SPARE}))
         unallocated = sum(sequence.prompt_length + sequence.processor.token_count for sequence in waiting)
-        backlog = unallocated + sum(sequence.uncomputed for sequence in self.running)
+        backlog = unallocated + sum(sequence.uncomputed for sequence in running)
         capacity = self.waiting.capacity(
             sequences=free_places,
             step_tokens=self.step_tokens - max(0, backlog - self.step_tokens),
-            cache_tokens=self.pool.free * BLOCK_SIZE - unallocated,
-            idle=not self.requests,
-            running=self._owners(),
+            cache_tokens=(self.pool.free + yielded) * BLOCK_SIZE - unallocated,
+            idle=not count,
+            running=(sequence.owner for sequence in running),
         )
-        return replace(capacity, last_running=max((each.priority for each in self.running), default=math.inf))
+        return replace(
+            capacity,
+            users={owner: load for owner, load in capacity.users.items() if SPARE not in load.waiting},
+            last_running=max((each.priority for each in running), default=math.inf),
+            spare=min(self.max_sequences - len(self), MAX_WAITING_SPARE - len(self.waiting)),
+        )
 
     def _owners(self) -> Iterator[Owner]:
         return (sequence.owner for sequence in self.running)
@@ -164,6 +180,12 @@ class Scheduler:
         """Gives each running sequence a cache slot for its newest token, preempting as needed."""
         while not all(map(self.pool.grow, self.running)):
             self._preempt(preemption.when_the_cache_is_full(self.running, self.pool))
+
+    def _free_places(self) -> None:
+        """Preempts as much spare work as it takes for every other sequence to have a place."""
+        wanted = len(self.waiting) - self.waiting.count(SPARE)
+        while self.running and self.running[-1].priority == SPARE and len(self.running) + wanted > self.max_sequences:
+            self._preempt(self.running[-1])
 
     def _start_in_turn(self, limit: StepLimit) -> None:
         """Starts sequences for the users with the fewest places, until each has a share of a step to compute.
@@ -184,10 +206,13 @@ class Scheduler:
     def _make_room(self, newcomer: Sequence) -> list[Sequence]:
         """Preempts other users' sequences, but only if the newcomer can then start. Returns them."""
         running, pool, preempted = self.running, self.pool, []
+        while newcomer.priority != SPARE and running and running[-1].priority == SPARE and not pool.fits(newcomer):
+            preempted.append(running[-1])
+            self._preempt(running[-1])
         is_full = len(running) >= self.max_sequences
         for_a_place = preemption.for_a_place(newcomer, running) if is_full else None
         if is_full and not for_a_place:
-            return []
+            return preempted
         victims = [for_a_place] if for_a_place else []
         if not pool.fits(newcomer, without=victims):
             victims = self._victims_for_blocks(newcomer)

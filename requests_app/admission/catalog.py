@@ -23,6 +23,7 @@ from inference.interface.card import GENERATE, Limits, ModelCard
 from inference.interface.params import SamplingParams
 from inference.text.inputs import InputEncoder
 from inference.text.prompts import PromptEncoder
+from requests_app.auth.callers import Caller
 from requests_app.core.database import CompiledQuery
 from requests_app.core.errors import ApiError, first_line, quoted
 from requests_app.lifecycle.housekeeping import failed_to_load, no_engine
@@ -95,6 +96,19 @@ def resolve(name: str | None, task: str = GENERATE) -> ServedModel:
         raise no_engine(name)
     known = ", ".join(names) or "none"
     raise ApiError("model_not_found", f"There is no model {quoted(name)}. The models served are: {known}.", "model")
+
+
+def is_allowed(caller: Caller, model: str) -> bool:
+    """Whether the caller's key and team may both call the model. Their lists may have its name or an alias."""
+    lists = [each.models for each in caller.limited if each.models is not None and model not in each.models]
+    engines = _recent_engines() if lists else []
+    return all(any(_unaliased(name, engines) == model for name in names) for names in lists)
+
+
+def require_allowed(caller: Caller, model: str) -> None:
+    if not is_allowed(caller, model):
+        message = f"This key may not call {model}. /v1/models lists the models that it may call."
+        raise ApiError("permission_denied", message, "model")
 
 
 class _Engine(NamedTuple):

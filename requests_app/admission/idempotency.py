@@ -41,7 +41,8 @@ def admit_or_join(
     now = gate.lock_shared()
     unused = {"fingerprint": retry.fingerprint, "requests": [], "used_at": now}
     owner = {"user": caller.user, "end_user": caller.token.end_user if caller.token else ""}
-    known, _ = IdempotencyKey.objects.select_for_update().get_or_create(unused, key=retry.key, **owner)
+    key = f"{retry.key}\n{caller.team_id}" if caller.team_id else retry.key  # no header has a line break
+    known, _ = IdempotencyKey.objects.select_for_update().get_or_create(unused, key=key, **owner)
     if known.used_at <= now - limits.IDEMPOTENCY_KEY_LIFETIME:
         known.requests = []
     elif known.fingerprint != retry.fingerprint:

@@ -25,6 +25,8 @@ from requests_app.core import limits
 from requests_app.core.errors import ApiError, invalid, too_long
 from requests_app.lifecycle.changes import PreparedRequest
 
+LINE_PRIORITY = 2**31 - 1  # the last in the queue, for the lines of batches
+
 
 def prepare_generation(request: GenerationRequest, model: ServedModel, costs: CallCosts) -> PreparedRequest:
     encoder = model.encoder
@@ -177,8 +179,12 @@ def _tokenize(request: GenerationRequest, params: SamplingParams, encoder: Promp
 
 def _priority(request: AnyRequest) -> int:
     caller = request.context.caller
+    if request.context.batch:
+        return LINE_PRIORITY
     # With no key, only a login that could give a key the right has it. `can` is false for a browser token.
     lowest = caller.key.min_priority if caller.key else None if caller.can("change_apikey") else 0
+    if caller.team and (team_lowest := caller.team.min_priority) is not None:
+        lowest = team_lowest if lowest is None else max(lowest, team_lowest)
     if request.priority is None:
         return max(0, lowest or 0)
     if lowest is not None and request.priority < lowest:

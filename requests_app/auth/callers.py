@@ -110,6 +110,15 @@ class Caller:
     def team(self) -> Team | None:
         return self.key.team if self.key else None
 
+    @property
+    def limited(self) -> list[ApiKey | Team]:
+        """The key and the team whose limits apply to the caller."""
+        return [each for each in (self.key, self.team) if each]
+
+    def require_generation(self) -> None:
+        if not self.may_generate:
+            raise ApiError("permission_denied", "This login cannot call models. Use one of your team's keys.")
+
     @cached_property
     def teams(self) -> dict[int, str]:
         """The names of the teams that the caller is an admin of, by primary key."""

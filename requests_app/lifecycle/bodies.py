@@ -69,9 +69,10 @@ def read(claim: Claim, vocabulary: int = ANY_VOCABULARY) -> Generator[None, None
         raise _damaged("Its prompts do not match its choices.")
 
     # A cache hit reveals what was sent before, so only one user, or one end user of browser tokens, shares a scope.
-    sender = request.user_id, request.end_user if request.by_token else None
+    sender: tuple[object, ...] = request.user_id, request.end_user if request.by_token else None
+    sender += (request.team_id,) if request.team_id else ()  # a team's admins can make keys for its members
     scope = "" if settings.REINS_SHARE_PREFIXES and not params.cache_salt else ascii((sender, params.cache_salt))
-    return EngineRequest(claim.key, prompts, params, choices, request.priority, request.user_id, scope)
+    return EngineRequest(claim.key, prompts, params, choices, *request.rank_in_engine, scope)
 
 
 def _next_ids(choice: int, start: int) -> list[int | str]:

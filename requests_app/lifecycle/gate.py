@@ -17,8 +17,7 @@ from requests_app.auth.callers import Caller, invalid_key
 from requests_app.core import database, limits
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle.changes import PreparedRequest
-from requests_app.models import ApiKey, Pause, Request
-from requests_app.reporting import usage
+from requests_app.models import ApiKey, Pause, Request, Team
 
 MINUTE = timedelta(seconds=60)
 RESERVE_DIVISOR = 100  # each user may have this fraction of a full queue, so that a flood cannot shut others out
@@ -62,8 +61,9 @@ def lock_exclusive() -> None:
             cursor.execute("SELECT pg_advisory_xact_lock(%s)", [_LOCK])
 
 
-def require_open(caller: Caller, wanted: int, now: datetime) -> None:
+def require_open(caller: Caller, wanted: int, now: datetime, is_batch: bool = False) -> None:
     """Raises ApiError unless the caller may start `wanted` new requests."""
+    caller.require_generation()
     key = caller.key
     with connection.cursor() as cursor:
         cursor.execute(_BLOCKS, [caller.user.pk, *[key.pk if key else None] * 2])
@@ -72,8 +72,8 @@ def require_open(caller: Caller, wanted: int, now: datetime) -> None:
         raise invalid_key()
     if blocks:
         raise ApiError("paused", f"An operator has paused {_PAUSED[blocks[0]]}. Try again later.")
-    if key and (key.max_live_requests, key.requests_per_minute, key.tokens_per_day) != (None, None, None):
-        _require_quota(key, wanted, now)
+    for limited in caller.limited:
+        _require_quota(limited, wanted, is_batch, now)
 
 
 def assign_turns(requests: Sequence[PreparedRequest], user: int) -> list[int]:
@@ -84,7 +84,7 @@ def assign_turns(requests: Sequence[PreparedRequest], user: int) -> list[int]:
             cursor.execute(_QUEUE_STATE, [*queue, *queue, user])
             newest_id, being_served, users_last = cursor.fetchone()
             turns[queue] = count(next_turn(being_served, users_last))
-    _require_queue_space(requests, user, newest_id)
+    _require_queue_space([request for request in requests if not request.batch], user, newest_id)
     return [next(turns[request.revision_id, request.priority]) for request in requests]
 
 
@@ -94,7 +94,7 @@ def _require_queue_space(requests: Sequence[PreparedRequest], user: int, newest_
             raise ApiError("invalid_value", f"The queue holds at most {limits.QUEUED} requests. Split the list.")
         counted_id, length = queue_counts.get(revision, (0, 0))
         if newest_id < counted_id or length + newest_id - counted_id + wanted > limits.QUEUED:
-            queue = Request.objects.queued().filter(revision=revision)
+            queue = Request.objects.queued().filter(revision=revision, batch=None)
             length = queue.count()
             queue_counts[revision] = newest_id, length
             reserve = max(1, limits.QUEUED // RESERVE_DIVISOR)
@@ -103,25 +103,25 @@ def _require_queue_space(requests: Sequence[PreparedRequest], user: int, newest_
                 raise ApiError("queue_full", message)
 
 
-def _require_quota(key: ApiKey, wanted: int, now: datetime) -> None:
-    if database.is_postgresql():  # lock the key, so that web processes count and insert one after the other
-        list(ApiKey.objects.filter(pk=key.pk).select_for_update(no_key=True).values_list("pk"))
-    if key.tokens_per_day is not None and usage.tokens_of(key, now.date()) >= key.tokens_per_day:
-        message = f"This key has used its {key.tokens_per_day} tokens for today. It gets more at 00:00 UTC."
-        raise ApiError("insufficient_quota", message, is_final=True)
-
-    if (most := key.max_live_requests) is not None:
-        live = Request.objects.live().filter(key=key).count()
+def _require_quota(limited: ApiKey | Team, wanted: int, is_batch: bool, now: datetime) -> None:
+    """Lines of batches get what live calls leave of a quota, and live calls do not count them."""
+    if limited.max_live_requests is None and limited.requests_per_minute is None:
+        return
+    if database.is_postgresql():  # lock it, so that web processes count and insert one after the other
+        list(type(limited).objects.filter(pk=limited.pk).select_for_update(no_key=True).values_list("pk"))
+    kind, subject = ("team", f"The team {limited}") if isinstance(limited, Team) else ("key", "This key")
+    requests = Request.objects.filter(**{kind: limited}, **({} if is_batch else {"batch": None}))
+    if (most := limited.max_live_requests) is not None:
+        live = requests.live().count()
         if live + wanted > most:
             allowed = f"{most} live request{'s' * (most != 1)}"
-            message = f"This key may have {allowed}. It has {live}, and this call asks for {wanted} more."
+            message = f"{subject} may have {allowed}. It has {live}, and this call asks for {wanted} more."
             raise ApiError("too_many_requests", message, is_final=wanted > most)
-
-    if (most := key.requests_per_minute) is not None:
-        message = f"This key may start {most} request{'s' * (most != 1)} in a minute."
+    if (most := limited.requests_per_minute) is not None:
+        message = f"{subject} may start {most} request{'s' * (most != 1)} in a minute."
         if wanted > most:
             raise ApiError("rate_limit_exceeded", f"{message} This call asks for {wanted}.", is_final=True)
-        recent = Request.objects.filter(key=key, created_at__gt=now - MINUTE).exclude(status=Request.Status.REJECTED)
+        recent = requests.filter(created_at__gt=now - MINUTE).exclude(status=Request.Status.REJECTED)
         for blocking_time in recent.order_by("-created_at").values_list("created_at", flat=True)[most - wanted :][:1]:
             wait = min(MINUTE.seconds, math.ceil((blocking_time + MINUTE - now).total_seconds()))
             raise ApiError("rate_limit_exceeded", f"{message} Try again in {wait} s.", retry_after=wait)

@@ -11,7 +11,7 @@ from django.db.models.functions import Now
 
 from requests_app.core import database, limits
 from requests_app.core.errors import ApiError
-from requests_app.lifecycle import transitions
+from requests_app.lifecycle import outbox, transitions
 from requests_app.lifecycle.changes import AbortCause, EndedRequest
 from requests_app.models import BrowserToken, IdempotencyKey, ModelRevision, Process, Reading, Request
 from requests_app.models.processes import RESTART_TIME, ProcessQuerySet
@@ -39,6 +39,8 @@ def release(processes: ProcessQuerySet, loss: str | None = None) -> None:
             if not processes.filter(pk=process.pk).update(stopped_at=Now(), sequences=0, kv_tokens_used=0, loss=loss):
                 continue
             if process.kind == Process.Kind.ENGINE:
+                if loss and not process.stopped_at:
+                    outbox.publish([outbox.WebhookEvent("engine.lost", {"id": process.public_id}, None)])
                 running, outcome = Request.objects.running_on(process), "back in the queue"
                 ids = transitions.separately(
                     partial(transitions.lose, loss=loss) if loss else transitions.requeue, running

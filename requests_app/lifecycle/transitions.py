@@ -6,9 +6,9 @@ counts after the lock, and sends notices to other processes after the commit.
 
 import logging
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from django.db import connection, transaction
 from django.db.models import F, Value
@@ -21,7 +21,7 @@ from requests_app.core import database, notices
 from requests_app.core.errors import ApiError
 from requests_app.core.inserts import insert_all
 from requests_app.core.redaction import without_quotes
-from requests_app.lifecycle import gate, outputs, queue, vectors
+from requests_app.lifecycle import gate, outbox, outputs, queue, spending, vectors
 from requests_app.lifecycle.announcing import Watchers, announce
 from requests_app.lifecycle.changes import AbortCause, Claim, EndedRequest, Lease, PreparedRequest, Progress
 from requests_app.models import Body, Choice, Event, Pause, Process, Request
@@ -42,10 +42,11 @@ log = logging.getLogger(__name__)
 def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | None) -> list[Request]:
     """Queues all of the requests, or none."""
     now = gate.lock_shared()
-    gate.require_open(caller, len(prepared), now)
+    gate.require_open(caller, len(prepared), now, is_batch=prepared[0].batch is not None)
     turns = gate.assign_turns(prepared, caller.user.pk)
     call = uuid.uuid4() if len(prepared) > 1 else None
-    requests = insert_all(
+    prices = {model: spending.prices_of(model) for model in {each.model for each in prepared}}
+    requests = [
         Request(
             public_id=each.public_id,
             label=each.label,
@@ -79,9 +80,15 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
             counts_estimated=each.estimated_tokens is not None,
             created_at=now,
             deadline=now + timedelta(seconds=each.timeout) if each.timeout else None,
+            **prices[each.model],
         )
         for each, turn in zip(prepared, turns, strict=True)
-    )
+    ]
+    if any(each.tokens_per_day is not None or each.budget_per_month is not None for each in caller.limited):
+        ledger = spending.Ledger(requests, lock=False)  # This only refuses early. Claims and commits keep the limit.
+        if short := next(filter(None, map(ledger.start, requests)), None):
+            raise spending.OverLimitError(short)
+    insert_all(requests)
     database.write_rows(
         f"INSERT INTO {Body._meta.db_table} (request_id, input, params, prompts, conversation) {{values}}",
         [(request.pk, *each.stored_body) for request, each in zip(requests, prepared, strict=True)],
@@ -121,6 +128,8 @@ def reject(caller: Caller, error: ApiError, sent: Any, **known: Any) -> Request:
     )
     Body.objects.create(request=request, input=sent)
     _add_events([request.pk], Status.REJECTED, now)
+    if isinstance(error, spending.OverLimitError):
+        error.allowance.announce(caller.user.pk, caller.team_id)
     return request
 
 
@@ -134,11 +143,36 @@ def claim(engine: Process, capacity: Capacity, among: RequestQuerySet | None = N
     if Pause.objects.filter(engine=engine).exists():
         return []
     among = Request.objects.all() if among is None else among
-    requests = queue.choose(among.queued().filter(engine.can_serve).exclude(deadline__lte=now), capacity)
+    chosen = queue.choose(among.queued().filter(engine.can_serve, batch=None).exclude(deadline__lte=now), capacity)
+    ledger = spending.Ledger(chosen)
+    stopped = {request: short for request in chosen if (short := ledger.start(request))}
+    claims = _start(engine, [request for request in chosen if request not in stopped], now)
+    _stop_at_limit(stopped)
+    return claims
+
+
+@transaction.atomic(savepoint=False)
+def claim_lines(engine: Process, places: int, among: RequestQuerySet) -> list[Claim]:
+    """Takes lines of batches for the engine's spare places. Those that their budget cannot cover stay queued."""
+    now = gate.lock_shared()
+    if Pause.objects.filter(engine=engine).exists():
+        return []
+    lines = among.queued().filter(engine.can_serve, batch__isnull=False).exclude(deadline__lte=now)
+    while chosen := queue.choose_lines(lines, places):
+        ledger = spending.Ledger(chosen)
+        if affordable := [request for request in chosen if not ledger.start(request)]:
+            return _start(engine, affordable, now)
+        lines = lines.exclude(batch__in={request.batch_id for request in chosen})
+    return []
+
+
+def _start(engine: Process, requests: list[Request], now: datetime) -> list[Claim]:
     if not requests:
         return []
     for request in requests:
         request.attempts += 1
+    if priced := [request.pk for request in requests if request.input_price and not request.started_at]:
+        _with_pks(priced).update(cost=F("prompt_tokens") * F("input_price"))
     Request.objects.filter(pk__in=[request.pk for request in requests]).update(
         status=Status.RUNNING, engine=engine, attempts=F("attempts") + 1, started_at=Coalesce("started_at", Value(now))
     )
@@ -153,19 +187,29 @@ def claim(engine: Process, capacity: Capacity, among: RequestQuerySet | None = N
 
 @transaction.atomic(savepoint=False)
 def append(engine: Process, batch: Sequence[Progress], watchers: Watchers | None = None) -> list[Progress]:
-    """Stores new output. Returns the progress that was refused, because its attempt is over. Safe to repeat."""
-    stored, lease_holders = _lock_attempts(engine, [progress.claim.request.pk for progress in batch])
-    refused, new, started = [], [], []
+    """Stores new output. Returns the progress whose attempt is over, or has now reached a limit. Safe to repeat."""
+    stored = _lock_attempts(engine, [progress.claim.request.pk for progress in batch])
+    ledger = spending.Ledger(progress.claim.request for progress in batch)
+    refused, new, stopped = [], [], {}
     for progress in batch:
-        count = stored.get((progress.claim.request.pk, progress.claim.request.attempts))
-        if count is None:
+        request = progress.claim.request
+        if (row := stored.get(request.pk)) is None or row.attempts != request.attempts or request in stopped:
             refused.append(progress)
-        elif count < progress.pieces:
-            new.append(progress)
-            if count == 0:
-                started.append(progress.claim.request.pk)
-    if not new:
-        return refused
+        elif row.pieces < progress.pieces:
+            paid, short = ledger.pay(progress, row.charged)
+            if paid:
+                new.append(paid)
+            if short:
+                stopped[request] = short
+                refused.append(progress)
+    if new:
+        _store(new, stored, watchers)
+    _stop_at_limit(stopped)
+    return refused
+
+
+def _store(new: list[Progress], stored: Mapping[int, "_Attempt"], watchers: Watchers | None) -> None:
+    started = [progress.claim.request.pk for progress in new if not stored[progress.claim.request.pk].pieces]
 
     serialized = {pk: text for p in new for pk, text in p.serialized.items()}
     outputs.write({p.claim.choice_pks[output.index]: output for p in new for output in p.outputs}, serialized)
@@ -173,7 +217,8 @@ def append(engine: Process, batch: Sequence[Progress], watchers: Watchers | None
     database.write_rows(
         f"UPDATE {Request._meta.db_table} SET pieces = column2, completion_tokens = column3, cached_tokens = column4,"
         " counts_estimated = column5, reasoning_tokens = column6, accepted_prediction_tokens = column7,"
-        " rejected_prediction_tokens = column8, prompt_tokens = column9 FROM ({values}) AS given WHERE id = column1",
+        " rejected_prediction_tokens = column8, prompt_tokens = column9, cost = CAST(column10 AS BIGINT)"
+        " FROM ({values}) AS given WHERE id = column1",
         [
             (
                 p.claim.request.pk,
@@ -184,6 +229,7 @@ def append(engine: Process, batch: Sequence[Progress], watchers: Watchers | None
                 p.reasoning_tokens,
                 *p.guesses,
                 p.prompt_tokens or p.claim.request.prompt_tokens,
+                spending.cost_of(p),
             )
             for p in new
         ],
@@ -197,8 +243,20 @@ def append(engine: Process, batch: Sequence[Progress], watchers: Watchers | None
     if completed and now:
         Request.objects.filter(pk__in=completed).update(status=Status.COMPLETED, finished_at=now)
         _add_events(completed, Status.COMPLETED, now)
-    announce(new, lease_holders, watchers, now)
-    return refused
+        outbox.publish_endings(completed)
+    announce(new, {pk: row.web for pk, row in stored.items()}, watchers, now)
+
+
+def _stop_at_limit(stopped: Mapping[Request, spending.Allowance]) -> None:
+    """Aborts locked requests that have reached a budget or a quota. A line of a batch waits in the queue instead."""
+    for request, allowance in stopped.items():
+        error, row = spending.OverLimitError(allowance), _with_pks([request.pk])
+        allowance.announce(request.user_id, request.team_id)
+        if request.batch_id:
+            requeue(row, error.message)
+        else:
+            cause = {"abort_reason": Request.Reason.BUDGET, "abort_via": Request.Via.SYSTEM, "error": error.to_json()}
+            _end(row, Status.ABORTED, "abort", **cause)
 
 
 def abort(requests: RequestQuerySet, cause: AbortCause) -> list[EndedRequest]:
@@ -277,6 +335,7 @@ def _end(requests: RequestQuerySet, status: str, finish_reason: str, **fields: A
         for pk, index, count in outputs.finish_open_choices(list(ended), finish_reason):
             ended[pk].choices[index] = count
         _add_events(ended, status, now)
+        outbox.publish_endings(list(ended))
         ids = [request.public_id for request in ended.values()]
         notices.send_on_commit(notices.ENGINES, {"type": "ended", "ids": ids})
         notices.send_on_commit(notices.SUBSCRIBERS, {"type": "progress", "runs": [], "ended": ids})
@@ -306,20 +365,25 @@ def _locked(requests: RequestQuerySet) -> RequestQuerySet:
     return requests.select_related(None).select_for_update(no_key=True, of=("self",)).order_by(database.unindexed("pk"))
 
 
-def _lock_attempts(engine: Process, pks: list[int]) -> tuple[dict[tuple[int, int], int], dict[int, int | None]]:
-    """Locks those that run on the engine. Raw SQL for speed.
+class _Attempt(NamedTuple):
+    attempts: int
+    pieces: int
+    web: int | None  # the process that has its lease
+    charged: spending.Amount
 
-    Returns their pieces by primary key and attempt, and the web process that has each one's lease by primary key.
-    """
+
+def _lock_attempts(engine: Process, pks: list[int]) -> dict[int, _Attempt]:
+    """Locks those that run on the engine, and returns what is stored of each. Raw SQL for speed."""
     with connection.cursor() as cursor:
         cursor.execute(
-            f"SELECT id, attempts, pieces, web_id FROM {Request._meta.db_table}"
+            f"SELECT id, attempts, pieces, web_id, prompt_tokens + completion_tokens, coalesce(cost, 0)"
+            f" FROM {Request._meta.db_table}"
             f" WHERE id IN ({database.placeholders(pks)}) AND engine_id = %s AND status = %s ORDER BY id"
             + (" FOR NO KEY UPDATE" if database.is_postgresql() else ""),
             [*pks, engine.pk, Status.RUNNING.value],
         )
         rows = cursor.fetchall()
-    return {(pk, attempt): count for pk, attempt, count, _ in rows}, {pk: web for pk, _, _, web in rows}
+    return {pk: _Attempt(attempt, pieces, web, spending.Amount(*paid)) for pk, attempt, pieces, web, *paid in rows}
 
 
 def _add_events(

@@ -42,7 +42,8 @@ def read(request: Request, count: int) -> Iterator[np.ndarray]:
 
 def unwanted(web: Process, leases: Collection[str]) -> list[int]:
     """The ended requests that have vectors and no client. `leases` is this web process's own, changing set."""
-    holders = Vectors.objects.values_list("request", "request__finished_at", "request__web", "request__hold").distinct()
+    rows = Vectors.objects.filter(request__pending_line=None)  # a line of a batch needs them for its result
+    holders = rows.values_list("request", "request__finished_at", "request__web", "request__hold").distinct()
     ended = [(pk, holder, token) for pk, finished_at, holder, token in holders if finished_at]
     others = {holder for _, holder, _ in ended} - {web.pk}
     living = set(Process.objects.living().filter(pk__in=others).values_list("pk", flat=True)) if others else ()

@@ -1,35 +1,42 @@
 """Blanks the texts of old requests, or deletes them. It touches only settled requests, so the totals stay whole."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 
 from django.db import transaction
+from django.db.models import Exists, OuterRef
 
 from requests_app.auth.callers import Actor
 from requests_app.core import database
 from requests_app.core.notices import POLL_SECONDS
 from requests_app.core.redaction import redacted_error, without_quotes
 from requests_app.lifecycle import settling
-from requests_app.models import Body, Choice, Chunk, Event, PrunedDay, Request
+from requests_app.models import Body, Choice, Chunk, Event, PendingLine, PrunedDay, Request, Vectors
 from requests_app.models.requests import RequestQuerySet
 from requests_app.operations import audit
 
 BATCH = 100  # requests in one transaction; kept small, because on SQLite an abort must wait for it
 
 
-def to_blank(cutoff: datetime) -> RequestQuerySet:
-    return Request.objects.filter(blanked_at=None, settled=True, finished_at__lte=cutoff).order_by("finished_at")
+def to_blank(cutoff: datetime, **owner: int) -> RequestQuerySet:
+    """`owner` may name a key or a team."""
+    return _removable().filter(blanked_at=None, finished_at__lte=cutoff, **owner).order_by("finished_at")
 
 
 def to_delete(cutoff: datetime) -> RequestQuerySet:
-    return Request.objects.filter(settled=True, created_at__lte=cutoff, finished_at__lte=cutoff).order_by("created_at")
+    return _removable().filter(created_at__lte=cutoff, finished_at__lte=cutoff).order_by("created_at")
 
 
 @transaction.atomic(savepoint=False)
-def blank_batch(cutoff: datetime) -> int:
+def blank_batch(cutoff: datetime, **owner: int) -> int:
     """Returns how many requests it blanked."""
-    pks = list(to_blank(cutoff).select_for_update(skip_locked=True).values_list("pk", flat=True)[:BATCH])
+    return blank(_lock_some(to_blank(cutoff, **owner)))
+
+
+def blank(pks: Sequence[int]) -> int:
+    """Removes the texts of ended requests, which the caller must have locked."""
+    Vectors.objects.filter(request__in=pks).delete()
     Chunk.objects.filter(choice__in=Choice.objects.filter(request__in=pks)).delete()
     Choice.objects.filter(request__in=pks).exclude(held="").update(held="")
     Body.objects.filter(request__in=pks).update(input=None, params=None, prompts=None, conversation=None)
@@ -79,3 +86,12 @@ def prune(age: timedelta, delete: bool, actor: Actor, should_stop: Callable[[], 
             result = {"deleted" if delete else "blanked": done, "complete": is_complete}
             audit.record(actor, audit.Action.PRUNE, selector, result)
     return done
+
+
+def _removable() -> RequestQuerySet:
+    """A line of a batch is kept until its result has been written."""
+    return Request.objects.filter(~Exists(PendingLine.objects.filter(request=OuterRef("pk"))), settled=True)
+
+
+def _lock_some(requests: RequestQuerySet) -> list[int]:
+    return list(requests.select_for_update(skip_locked=True).values_list("pk", flat=True)[:BATCH])

@@ -35,11 +35,14 @@ _RECORD_SUMS = [
     Sum(F("cost") / money.MILLION, default=0, output_field=BigIntegerField()),
     Sum(F("cost") % money.MILLION, default=0, output_field=BigIntegerField()),
 ]
-_TOKENS = f"""SELECT
-    (SELECT coalesce(sum(prompt_tokens + completion_tokens), 0) FROM {Tally._meta.db_table}
-        WHERE by_end_user = FALSE AND day = %s AND "key" = %s)
-    + (SELECT coalesce(sum(prompt_tokens + completion_tokens), 0) FROM {Request._meta.db_table}
-        WHERE NOT settled AND key_id = %s AND started_at IS NOT NULL AND created_at >= %s)
+_SPENT = f"""
+    SELECT sum(prompt_tokens + completion_tokens), sum(cost_micros), sum(cost_picos) FROM {Tally._meta.db_table}
+    WHERE "{{kind}}" = %s AND by_end_user = FALSE AND day >= %s AND day < %s
+    UNION ALL
+    SELECT sum(prompt_tokens + completion_tokens), sum(cost / {money.MILLION}), sum(cost %% {money.MILLION})
+    FROM {Request._meta.db_table}
+    WHERE {{kind}}_id IS NOT NULL AND NOT settled AND started_at IS NOT NULL
+    AND {{kind}}_id = %s AND created_at >= %s AND created_at < %s
 """
 
 
@@ -61,14 +64,21 @@ def add(requests: Iterable[Request]) -> None:
     database.add_to_rows(Tally, TALLY_KEYS, _STORED_SUMS, sums)
 
 
-def tokens_of(key: ApiKey, day: date) -> int:
-    """A key's tokens on one day. It is one statement, so that a request that is being settled counts exactly once.
+def spent(kind: str, pk: int, name: str, start: date, end: date) -> tuple[int, int]:
+    """The tokens and the picos of a "key" or a "team" in a period.
 
-    It is plain SQL because a quota runs it inside admission's transaction, which the ORM would slow by a tenth.
+    It is one statement, so that a request that is being settled counts exactly once. It is plain SQL because an engine
+    runs it in each commit.
     """
+    times = (connection.ops.adapt_datetimefield_value(midnight(day)) for day in (start, end))
     with connection.cursor() as cursor:
-        cursor.execute(_TOKENS, [day, key.public_id, key.pk, connection.ops.adapt_datetimefield_value(midnight(day))])
-        return cursor.fetchone()[0]
+        rows = cursor.execute(_SPENT.format(kind=kind), [name, start, end, pk, *times]).fetchall()
+    tokens, micros, picos = (sum(int(value or 0) for value in column) for column in zip(*rows, strict=True))
+    return tokens, micros * money.MILLION + picos
+
+
+def tokens_of(key: ApiKey, day: date) -> int:
+    return spent("key", key.pk, key.public_id, day, day + DAY)[0]
 
 
 def report(

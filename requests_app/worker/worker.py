@@ -3,9 +3,10 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from django.db import DatabaseError, InterfaceError
@@ -54,11 +55,13 @@ class Worker:
         self._unwritten: list[Progress] = []  # kept until a commit has succeeded
         self._ended_ids: deque[str] = deque()
         self._watchers = Watchers()
-        self._maybe_queued = True
+        self._maybe_queued = self._maybe_lines = True  # whether calls, and lines of batches, may be waiting
         self._refused: dict[int | None, float] = {}  # the users whom the engine refused at the last look at the queue
         self._flush_at: float | None = None
         self._flushed_at = self._beat_at = self._slice_at = 0.0
         self._vocabulary = bodies.ANY_VOCABULARY
+        lines = Request.objects.filter(model=model, batch__isnull=False).starting_from(Request.objects.queued())
+        self._queued_line = database.CompiledQuery(lines.values_list("pk")[:1])
         self._stuck: set[int] = set()  # requests of which the database refuses every change, so they are passed over
         self._avoided: dict[int, float] = {}  # requests that its upstream has refused, with when to try each again
 
@@ -84,7 +87,7 @@ class Worker:
         if notice["type"] == "queued":
             if self.row.model not in notice.get("models", [self.row.model]):
                 return
-            self._maybe_queued = True
+            self._maybe_queued = self._maybe_lines = True
         else:
             self._ended_ids.extend(notice["ids"])
         self._mailbox.worker_wake.set()
@@ -118,8 +121,12 @@ class Worker:
             self._flush()
         if time.monotonic() >= self._beat_at:
             self._beat()
-        if not self._shutdown.asked and not any(job.isolated for job in self._jobs.values()):
+        # A line of a batch may wait long for its first token, so its isolation keeps only other lines out.
+        isolated = [job.claim.request for job in self._jobs.values() if job.isolated]
+        if not self._shutdown.asked and all(request.batch_id for request in isolated):
             self._claim()
+            if not any(job.isolated for job in self._jobs.values()):
+                self._claim_lines()
         self._run_tasks()
         self._review()
 
@@ -135,7 +142,7 @@ class Worker:
 
     def _review(self) -> None:
         if due := [pk for pk, until in self._avoided.items() if until <= time.monotonic()]:
-            self._maybe_queued = True
+            self._maybe_queued = self._maybe_lines = True
             self._mailbox.worker_wake.set()
             for pk in due:
                 del self._avoided[pk]
@@ -225,29 +232,54 @@ class Worker:
             return
         self._maybe_queued = False  # before the query, so that a notice that comes during it is not lost
         self._refused = capacity.refused
-        passed_over = self._stuck | self._avoided.keys()
-        others = Request.objects.exclude(pk__in=passed_over) if passed_over else Request.objects.all()
-        claimable = queue.claimable(others.queued().filter(self.row.can_serve), capacity)
+        others = self._not_passed_over()
+        claimable = queue.claimable(others.queued().filter(self.row.can_serve, batch=None), capacity)
         if not claimable.exists():
             return  # unlike a claim, that query needs no write lock
         self._maybe_queued = True
         with database.tolerating("A claim") as errors:
             claimed = transitions.claim(self.row, capacity, others)
-        for claim in self._claim_one(claimable, capacity) if errors else claimed:
+        if errors:
+            claimed = self._claim_one(claimable, capacity.sequences, partial(transitions.claim, self.row, capacity))
+        self._add_jobs(claimed, capacity.sequences)
+
+    def _claim_lines(self) -> None:
+        capacity = self._capacity()
+        if not (self._maybe_lines and capacity and capacity.spare > 0 and len(self._avoided) < MOST_AVOIDED):
+            return
+        self._maybe_lines, others = False, self._not_passed_over()
+        if not self._queued_line.run():
+            return
+        claim = partial(transitions.claim_lines, self.row, capacity.spare)
+        with database.tolerating("A claim") as errors:
+            claimed = claim(others)
+        if errors:
+            claimed = self._claim_one(others.queued().filter(self.row.can_serve, batch__isnull=False), 1, claim)
+        self._maybe_lines |= bool(claimed)
+        self._add_jobs(claimed, capacity.spare)
+
+    def _not_passed_over(self) -> RequestQuerySet:
+        passed_over = self._stuck | self._avoided.keys()
+        return Request.objects.exclude(pk__in=passed_over) if passed_over else Request.objects.all()
+
+    def _add_jobs(self, claimed: list[Claim], places: int) -> None:
+        for claim in claimed:
             request = claim.request
             if request.attempts > 1:
                 log.info("Resuming %s after %d tokens", request.public_id, request.completion_tokens)
                 self._drop_requests({request.public_id})  # if this engine was presumed dead, it has the last attempt
-            job = self._jobs[claim.key] = Job(claim, capacity.sequences)
+            job = self._jobs[claim.key] = Job(claim, places)
             job.task = self._read(job)
 
-    def _claim_one(self, claimable: RequestQuerySet, capacity: Capacity) -> list[Claim]:
+    def _claim_one(
+        self, claimable: RequestQuerySet, places: int, claim: Callable[[RequestQuerySet], list[Claim]]
+    ) -> list[Claim]:
         """Tries the first requests one at a time, and fails those that cannot be claimed."""
-        first = claimable.order_by("-losses", "priority", "turn", "pk").values_list("pk", flat=True)
-        for pk in first[: max(0, capacity.sequences) + queue.EXTRA_CANDIDATES]:
+        first = claimable.order_by(*queue.ORDER).values_list("pk", flat=True)
+        for pk in first[: max(0, places) + queue.EXTRA_CANDIDATES]:
             alone = Request.objects.filter(pk=pk)
             with database.tolerating("Claiming one request") as errors:
-                if claimed := transitions.claim(self.row, capacity, alone):
+                if claimed := claim(alone):
                     self._mailbox.worker_wake.set()  # the others are claimed in the next rounds
                     return claimed
             if errors and not transitions.fail_as_faulty(alone.queued()):
@@ -259,8 +291,8 @@ class Worker:
         capacity = self._mailbox.capacity
         for job in self._jobs.values():
             if capacity and not job.params:
-                request = job.claim.request
-                capacity = capacity.after(request.priority, len(job.claim.choices), job.claim.tokens, request.user_id)
+                priority, owner = job.claim.request.rank_in_engine
+                capacity = capacity.after(priority, len(job.claim.choices), job.claim.tokens, owner)
         return capacity
 
     def _run_tasks(self) -> None:
@@ -328,7 +360,7 @@ class Worker:
             fields["state"] = Process.State.STOPPING
         self._heartbeat.beat(**fields)
         self._beat_at = time.monotonic() + (self.residency.beat_seconds if self.residency else BEAT_SECONDS)
-        self._maybe_queued = True
+        self._maybe_queued = self._maybe_lines = True
         self._reconcile()
 
     def _reconcile(self) -> None:

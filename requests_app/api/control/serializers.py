@@ -4,15 +4,16 @@ from datetime import datetime
 from functools import cache
 from typing import Any, NamedTuple
 
-from django.db.models import QuerySet
+from django.db.models import IntegerField, QuerySet, Value
 from rest_framework import serializers
 
 from requests_app.auth.callers import Caller
 from requests_app.core import money
 from requests_app.core.redaction import redacted_error
+from requests_app.lifecycle import queue
 from requests_app.models import ApiKey, AuditEntry, Event, Pause, Process, Request
 from requests_app.models.processes import shown_weights
-from requests_app.models.teams import QUOTAS
+from requests_app.models.teams import LIMITS
 
 
 class EventSerializer(serializers.ModelSerializer):
@@ -30,6 +31,7 @@ class SummarySerializer(serializers.ModelSerializer):
     key = serializers.CharField(source="key.public_id", allow_null=True)
     team = serializers.CharField(source="team.name", allow_null=True)
     batch = serializers.CharField(source="batch.public_id", allow_null=True)
+    queue_position = serializers.IntegerField(allow_null=True)
     cost = serializers.CharField(allow_null=True)
     error = serializers.DictField(allow_null=True)
     weights = serializers.CharField(allow_null=True)
@@ -49,7 +51,7 @@ class SummarySerializer(serializers.ModelSerializer):
                 "accepted_prediction_tokens",
                 "rejected_prediction_tokens",
             ),
-            *("team", "cost", "batch", "custom_id", "conversation"),
+            *("team", "cost", "batch", "custom_id", "conversation", "queue_position"),
         ]
 
 
@@ -75,13 +77,24 @@ class EngineSerializer(serializers.ModelSerializer):
         ]
 
 
-class KeySerializer(serializers.ModelSerializer):
+class AmountField(serializers.CharField):
+    def to_representation(self, value: Any) -> str:
+        return f"{value:f}"
+
+
+class LimitsSerializer(serializers.ModelSerializer):
+    models = serializers.ListField(child=serializers.CharField(), allow_null=True)
+    budget_per_month = AmountField(allow_null=True)
+
+
+class KeySerializer(LimitsSerializer):
     id = serializers.CharField(source="public_id")
     user = serializers.CharField(source="user.username")
+    team = serializers.CharField(source="team.name", allow_null=True)
 
     class Meta:
         model = ApiKey
-        fields = ["id", "name", "user", "created_at", "expires_at", "last_used_at", "revoked_at", *QUOTAS]
+        fields = ["id", "name", "user", "created_at", "expires_at", "last_used_at", "revoked_at", *LIMITS, "team"]
 
 
 class TokenSerializer(serializers.Serializer):
@@ -134,6 +147,10 @@ def summaries(requests: QuerySet[Request], caller: Caller) -> list[Summary]:
             row["error"] = redacted_error(row["status"], row["error"])
         found.append(Summary(pk, row["created_at"], row, shows_texts))
         row.update({name: iso_time(row[name]) for name in times if row[name]})
+    if queued := {each.pk: each.fields for each in found if each.fields["status"] == Request.Status.QUEUED}:
+        positions = queue.positions(list(queued))
+        for pk, fields in queued.items():
+            fields["queue_position"] = positions.get(pk, 1)  # one that is missing has left the queue since it was read
     return found
 
 
@@ -147,4 +164,5 @@ def _summary_columns() -> tuple[dict[str, Any], list[str]]:
     fields = SummarySerializer().fields
     columns: dict[str, Any] = {name: "__".join(field.source_attrs) for name, field in fields.items()}
     columns["weights"] = shown_weights()
+    columns["queue_position"] = Value(None, IntegerField())
     return columns, [name for name, field in fields.items() if isinstance(field, serializers.DateTimeField)]

@@ -1,0 +1,230 @@
+"""Costs, budgets and daily token quotas.
+
+What has been spent is never kept as a separate count. It is the sum that a usage report gives, read under a lock in the
+transaction that would add to it. A prompt is charged when its request is first claimed, and an output token when it is
+committed. So nothing that a limit cannot cover is ever started or stored, whichever process does the work.
+"""
+
+import hashlib
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from datetime import date, timedelta
+from typing import NamedTuple
+
+from django.db import connection
+
+from inference.interface.output import EngineOutput
+from requests_app.core import database, money
+from requests_app.core.errors import ApiError
+from requests_app.lifecycle import outbox
+from requests_app.lifecycle.changes import Progress
+from requests_app.models import ApiKey, Membership, Price, Request, Team
+from requests_app.reporting import usage
+
+TOKENS, BUDGET = "tokens_per_day", "budget_per_month"
+
+_LIMITS = f"""
+    SELECT '{{kind}}', id, {{name}}, {TOKENS}, {BUDGET} FROM {{table}}
+    WHERE id IN ({{ids}}) AND ({TOKENS} IS NOT NULL OR {BUDGET} IS NOT NULL)
+"""
+_ACCOUNTS = {"key": (ApiKey._meta.db_table, "public_id"), "team": (Team._meta.db_table, "name")}
+
+
+class Amount(NamedTuple):
+    tokens: int
+    picos: int
+
+
+@dataclass
+class Allowance:
+    """One limit of a key or a team, in one day or month. A request counts in the period in which it was created."""
+
+    kind: str  # "key" or "team"
+    pk: int
+    name: str
+    limit: str  # TOKENS or BUDGET
+    most: int  # in tokens or picos
+    start: date
+    end: date
+    left: int
+
+    def share_of(self, amount: Amount) -> int:
+        return amount.tokens if self.limit == TOKENS else amount.picos
+
+    def announce(self, user: int, team: int | None) -> None:
+        """Tells webhooks once for each period, and again if the limit is changed and reached again."""
+        identity = hashlib.sha256(repr((self.kind, self.pk, self.limit, self.most, self.start)).encode()).hexdigest()
+        admins = Membership.objects.filter(team=team, is_admin=True).values_list("user", flat=True) if team else []
+        data = {"id": self.name, "kind": self.kind, "limit": self.limit, "renews_on": self.end.isoformat()}
+        outbox.publish([outbox.WebhookEvent("budget.exhausted", data, {user, *admins}, team, f"evt_{identity[:24]}")])
+
+
+class OverLimitError(ApiError):
+    def __init__(self, allowance: Allowance) -> None:
+        if allowance.limit == TOKENS:
+            limit, left = f"quota of {allowance.most} tokens a day", str(max(0, allowance.left))
+        else:
+            limit, left = f"budget of {money.as_text(allowance.most)} a month", money.as_text(max(0, allowance.left))
+        message = (
+            f"The {allowance.kind} {allowance.name} has {left} left of its {limit}, which is too little for this"
+            f" request. It renews on {allowance.end}, at midnight UTC."
+        )
+        super().__init__("insufficient_quota", message, is_final=True)
+        self.allowance = allowance
+
+
+class Ledger:
+    """What the keys and teams of some requests have left. Make it after locking the requests, and lock no more."""
+
+    def __init__(self, requests: Iterable[Request], lock: bool = True) -> None:
+        """Without the lock, what it says may be out of date at once."""
+        owners = {owner for request in requests for owner in _owners(request)}
+        self._limits = {(kind, pk): rest for kind, pk, *rest in _limits_of(owners)}
+        self._allowances: dict[tuple[str, int, str, date], Allowance] = {}
+        if lock and self._limits and database.is_postgresql():
+            with connection.cursor() as cursor:
+                for number in sorted(zlib.crc32(f"reins {kind} {pk}".encode()) for kind, pk in self._limits):
+                    cursor.execute("SELECT pg_advisory_xact_lock(%s)", [number])
+
+    def start(self, request: Request) -> Allowance | None:
+        """Charges for a prompt that has not been charged yet, if that leaves room for a token of output.
+
+        Otherwise it charges nothing, and returns the allowance that is short.
+        """
+        tokens = 0 if request.started_at else request.prompt_tokens
+        prompt = Amount(tokens, tokens * (request.input_price or 0))
+        first = Amount(0, 0) if request.has_vectors else Amount(1, request.output_price or 0)
+        if short := self._short_of(request, Amount(prompt.tokens + first.tokens, prompt.picos + first.picos)):
+            return short
+        self._charge(request, prompt)
+        return None
+
+    def pay(self, progress: Progress, stored: Amount) -> tuple[Progress | None, Allowance | None]:
+        """Charges for as much of the output as can be paid for. Returns that, and the allowance that cut it short."""
+        request = progress.claim.request
+        if not self._limits:
+            return progress, None
+        paid: Progress | None = progress
+        short = self._short_of(request, due := _due(progress, stored))
+        # An upstream that counts only at the end has done the work by then, so its last count is always recorded.
+        if short and progress.complete and not _has_single_tokens(progress):
+            short = None
+        elif short:
+            each = Amount(1, request.output_price or 0)
+            overs = ((a.share_of(due) - a.left, a.share_of(each)) for a in self._of(request) if a.share_of(due) > 0)
+            excess = max(-(-over // price) if price else progress.new_tokens for over, price in overs if over > 0)
+            paid = _without_last(progress, excess)
+        if paid:
+            self._charge(request, _due(paid, stored))
+        return paid, short
+
+    def _short_of(self, request: Request, amount: Amount) -> Allowance | None:
+        return next((each for each in self._of(request) if each.share_of(amount) > max(0, each.left)), None)
+
+    def _charge(self, request: Request, amount: Amount) -> None:
+        for allowance in self._of(request):
+            allowance.left -= allowance.share_of(amount)
+
+    def _of(self, request: Request) -> list[Allowance]:
+        found, day = [], request.created_at.date()
+        for kind, pk in filter(self._limits.__contains__, _owners(request)):
+            name, tokens, micros = self._limits[kind, pk]
+            if tokens is not None:
+                found.append(self._load(kind, pk, name, TOKENS, tokens, day, day + usage.DAY))
+            if micros is not None and request.input_price is not None:
+                month = day.replace(day=1)
+                end = (month + timedelta(days=31)).replace(day=1)
+                found.append(self._load(kind, pk, name, BUDGET, micros * money.MILLION, month, end))
+        return found
+
+    def _load(self, kind: str, pk: int, name: str, limit: str, most: int, start: date, end: date) -> Allowance:
+        if (key := (kind, pk, limit, start)) not in self._allowances:
+            allowance = Allowance(kind, pk, name, limit, most, start, end, most)
+            allowance.left -= allowance.share_of(Amount(*usage.spent(kind, pk, name, start, end)))
+            self._allowances[key] = allowance
+        return self._allowances[key]
+
+
+def prices_of(model: str) -> dict[str, int]:
+    """The fields that a new request for the model gets. There are none if it has no price."""
+    with connection.cursor() as cursor:
+        select = f"SELECT input, cached_input, output FROM {Price._meta.db_table} WHERE model = %s"
+        row = cursor.execute(select, [Price._meta.get_field("model").get_prep_value(model)]).fetchone()
+    return dict(zip(("input_price", "cached_price", "output_price", "cost"), (*row, 0), strict=True)) if row else {}
+
+
+def cost_of(progress: Progress) -> int | None:
+    """The request's whole cost, with this output included."""
+    request = progress.claim.request
+    if request.input_price is None or request.cached_price is None or request.output_price is None:
+        return None
+    prompt = progress.prompt_tokens or request.prompt_tokens
+    cached = min(prompt, progress.cached_tokens)
+    prompt_cost = (prompt - cached) * request.input_price + cached * request.cached_price
+    return prompt_cost + progress.completion_tokens * request.output_price
+
+
+def _owners(request: Request) -> list[tuple[str, int]]:
+    return [(kind, pk) for kind, pk in (("key", request.key_id), ("team", request.team_id)) if pk]
+
+
+def _limits_of(owners: set[tuple[str, int]]) -> Sequence[tuple]:
+    selects, values = [], []
+    for kind, (table, name) in _ACCOUNTS.items():
+        if pks := [pk for own, pk in owners if own == kind]:
+            selects.append(_LIMITS.format(kind=kind, name=name, table=table, ids=database.placeholders(pks)))
+            values += pks
+    if not selects:
+        return []
+    with connection.cursor() as cursor:
+        return cursor.execute(" UNION ALL ".join(selects), values).fetchall()
+
+
+def _due(progress: Progress, stored: Amount) -> Amount:
+    tokens = (progress.prompt_tokens or progress.claim.request.prompt_tokens) + progress.completion_tokens
+    return Amount(tokens - stored.tokens, (cost_of(progress) or 0) - stored.picos)
+
+
+def _has_single_tokens(progress: Progress) -> bool:
+    """Whether each new piece is one token, and no count is a guess or comes late."""
+    pieces = sum(len(output.tokens) for output in progress.outputs)
+    is_counted_late = progress.is_estimate or progress.prompt_tokens or progress.claim.request.counts_estimated
+    return not is_counted_late and 0 <= pieces - progress.new_tokens <= len(progress.outputs)
+
+
+def _without_last(progress: Progress, excess: int) -> Progress | None:
+    """Leaves out this many of the new tokens. None if that is all of them, or if the pieces cannot be divided so."""
+    room = progress.new_tokens - excess
+    if room <= 0 or not _has_single_tokens(progress):
+        return None
+    kept, pieces, reasoning = [], progress.pieces, progress.reasoning_tokens
+    for output in progress.outputs:
+        tokens = sum(isinstance(token, int) for token in output.tokens)  # an echo or an ending may be an empty piece
+        count = len(output.tokens) if tokens <= room else room if tokens == len(output.tokens) else 0
+        room -= min(tokens, count)
+        start = _first_pieces(output, count)
+        pieces -= len(output.tokens) - count
+        reasoning -= output.reasoning_tokens - start.reasoning_tokens
+        kept += [start] if count else []
+    dropped = excess + room
+    counts = {"completion_tokens": progress.completion_tokens - dropped, "new_tokens": progress.new_tokens - dropped}
+    shorter = replace(progress, outputs=kept, pieces=pieces, reasoning_tokens=reasoning, complete=False, serialized={})
+    return replace(shorter, **counts) if kept else None  # type: ignore[arg-type]
+
+
+def _first_pieces(output: EngineOutput, count: int) -> EngineOutput:
+    if count == len(output.tokens):
+        return output
+    marks = output.marks[:count]
+    return replace(
+        output,
+        tokens=output.tokens[:count],
+        texts=output.texts[:count],
+        marks=marks,
+        token_count=output.token_count - (len(output.tokens) - count),
+        reasoning_tokens=min(output.reasoning_tokens, sum("reasoning" in (each or ()) for each in marks)),
+        finish_reason=None,
+        stop_string=None,
+        held="",
+    )
