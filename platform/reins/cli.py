@@ -21,10 +21,12 @@ usage: reins COMMAND [options]
   engine     run one engine
   pull       download a model's newest commit, for engines to use from their next start
   createkey  make an API key
+  batch      run a file of requests, and write the results
   abort      stop requests
   pause      refuse new calls, or keep an engine from claiming
   resume     lift a pause
   prune      blank old texts, or delete old records
+  erase      remove a person's texts and name
 
 `reins COMMAND --help` gives the options. `reins help` also lists Django's commands, such as migrate."""
 

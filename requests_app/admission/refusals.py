@@ -14,6 +14,7 @@ from requests_app.core import json_text, limits, threads
 from requests_app.core.errors import ApiError, first_line
 from requests_app.core.writer import writer
 from requests_app.lifecycle import transitions
+from requests_app.lifecycle.changes import Refusal
 
 log = logging.getLogger(__name__)
 
@@ -41,20 +42,25 @@ async def record(context: RequestContext, error: ApiError) -> None:
     """Write the row, and give its id to the error. If the write fails, the caller still gets the error."""
     if not cap.allows(context.caller.user.pk):
         return
+    try:
+        # The admission pool would make this wait for the user's other calls, which may take seconds each.
+        refusal = await threads.encoding.run(describe, context, error)
+        write = writer.submit(partial(transitions.reject, context.caller, error, refusal.sent, **refusal.columns))
+        await asyncio.shield(asyncio.wrap_future(write))
+        error.request_id = context.public_id
+    except Exception as failure:
+        log.error("Could not record a rejected call: %s", first_line(failure))
+
+
+def describe(context: RequestContext, error: ApiError) -> Refusal:
     columns = {
         name: getattr(context, name) for name in ("public_id", "endpoint", "transport", "background", "traceparent")
     }
     # These may be too long, as the body has not passed validation.
     for name in ("label", "session", "end_user", "model"):
         columns[name] = (getattr(context, name) or "")[: limits.NAME_LENGTH] or None
-    try:
-        # The admission pool would make this wait for the user's other calls, which may take seconds each.
-        sent = await threads.encoding.run(_truncated, context.body)
-        write = writer.submit(partial(transitions.reject, context.caller, error, sent, **columns))
-        await asyncio.shield(asyncio.wrap_future(write))
-        error.request_id = context.public_id
-    except Exception as failure:
-        log.error("Could not record a rejected call: %s", first_line(failure))
+    line = {"batch_id": context.batch, "custom_id": context.custom_id}
+    return Refusal(error, _truncated(context.body), columns | line)
 
 
 def _truncated(body: Any) -> Any:

@@ -77,6 +77,7 @@ def _reply(outcome: aborting.Outcome, unknown: dict[str, str]) -> Iterator[str]:
         "not_found": outcome.not_found,
         "already_finished": [{"request_id": name, "status": s} for name, s in outcome.already_finished.items()],
         **({"unknown": unknown} if unknown else {}),
+        **({"cancelled_batches": outcome.cancelled} if outcome.cancelled else {}),
     }
     aborted = (
         {"request_id": f"{stopped.public_id}_{index}", "output_token_count": count}

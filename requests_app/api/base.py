@@ -196,7 +196,7 @@ class ApiView(APIView):
             context = RequestContext(self.caller, label=self._header("X-Request-Id") or None, session=session)
             return prepare_all(protocol.read_call(context, self.read_body, self._header("Idempotency-Key")))
 
-        await self._turn.enter_async_context(intake.turn(_body_size(self.request._request)))
+        await self._turn.enter_async_context(intake.turn(body_size(self.request._request)))
         return await threads.admission.run(read)
 
     def _render(self, request: HttpRequest, kwargs: dict[str, Any]) -> HttpResponseBase:
@@ -241,7 +241,7 @@ class GenerationView(ApiView):
         return HttpResponse(await build(size, json_text.dumps, reply), "application/json", status, headers=headers)
 
 
-def _body_size(http: Any) -> int:
+def body_size(http: Any) -> int:
     if isinstance(http._stream, io.IOBase) and http._stream.seekable():  # A chunked body has no Content-Length.
         size = http._stream.seek(0, io.SEEK_END)
         http._stream.seek(0)

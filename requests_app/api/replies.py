@@ -19,6 +19,7 @@ COPIES = 2  # of the largest thing that a reply has read: the thing itself, and 
 
 # Yields a reply's text in parts, and counts what it reads on the meter. It may be called twice, so it only reads.
 Builder = Callable[[Meter], Iterable[str]]
+ByteBuilder = Callable[[Meter], Iterable[bytes]]
 
 
 def json_reply(user: int, build: Builder, status: int = 200, headers: dict[str, str] | None = None) -> HttpResponseBase:
@@ -53,7 +54,7 @@ def if_small(build: Builder) -> str | None:
     return "".join(parts)
 
 
-async def stream(user: int, build: Builder) -> AsyncIterator[bytes]:
+async def stream(user: int, build: Builder | ByteBuilder) -> AsyncIterator[bytes]:
     """A user's large replies are built one block at a time, and only while what they hold is within the budget."""
     owner.set(user)
     reservation, meter = Reservation(user), Meter()
@@ -70,11 +71,12 @@ async def stream(user: int, build: Builder) -> AsyncIterator[bytes]:
         yield block
 
 
-def _blocks(build: Builder, meter: Meter) -> Iterator[bytes]:
+def _blocks(build: Builder | ByteBuilder, meter: Meter) -> Iterator[bytes]:
     block = bytearray()
     for part in build(meter):
         for start in range(0, len(part), BLOCK_BYTES):
-            block += part[start : start + BLOCK_BYTES].encode()
+            some = part[start : start + BLOCK_BYTES]
+            block += some.encode() if isinstance(some, str) else some
             if len(block) >= BLOCK_BYTES:
                 yield bytes(block)
                 block.clear()

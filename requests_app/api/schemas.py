@@ -32,6 +32,7 @@ class operation:
     example: Any = None
     status: int = 200
     streams: tuple[str, ...] = ()  # the reply's other media types
+    body_type: str = "application/json"
     filters: Any = None
     query: dict[str, Schema] = field(default_factory=dict)  # the parameters that are not filters
     admits: bool = False  # it creates requests, so it takes their headers and can give their errors
@@ -181,7 +182,10 @@ COMPONENTS: dict[str, Schema] = {
         status=literal("success"),
         error_message=nullable(TEXT),
         result=obj(
-            {"unknown": obj(dict.fromkeys(["user", "key", "team", "batch", "model"], TEXT))},
+            {
+                "unknown": obj(dict.fromkeys(["user", "key", "team", "batch", "model"], TEXT)),
+                "cancelled_batches": array(TEXT),
+            },
             aborted=array(obj(request_id=TEXT, output_token_count=INTEGER)),
             not_found=array(TEXT),
             already_finished=array(obj(request_id=TEXT, status=TEXT)),

@@ -4,7 +4,9 @@ from django.urls import URLPattern, re_path
 
 from requests_app.api import aborts, health
 from requests_app.api.anthropic import views as anthropic
-from requests_app.api.control import engines, exports, keys, pauses, records, reports
+from requests_app.api.batches import files
+from requests_app.api.batches import views as batches
+from requests_app.api.control import engines, erasure, exports, keys, pauses, records, reports, teams, webhooks
 from requests_app.api.openai import choices, models
 from requests_app.api.openai.responses import views as responses
 from requests_app.api.openapi import views as openapi
@@ -28,6 +30,18 @@ ROUTES: dict[str, dict[str, Any]] = {
         "detokenize": models.DetokenizeView,
         "tokenizer_info": models.TokenizerInfoView,
     },
+    "Batches and webhooks": {
+        "v1/files": files.FilesView,
+        "v1/files/{id}": files.FileView,
+        "v1/files/{id}/content": files.FileContentView,
+        "v1/batches": batches.BatchesView,
+        "v1/batches/{id}": batches.BatchView,
+        "v1/batches/{id}/cancel": batches.BatchCancelView,
+        "api/webhooks/": webhooks.WebhooksView,
+        "api/webhooks/{id}/": webhooks.WebhookView,
+        "api/webhooks/{id}/deliveries/": webhooks.DeliveriesView,
+        "api/webhooks/{id}/deliveries/{name}/resend/": webhooks.ResendView,
+    },
     "The record": {
         "api/requests/": records.RequestsView,
         "api/requests/export.{kind}": exports.ExportView,
@@ -44,6 +58,11 @@ ROUTES: dict[str, dict[str, Any]] = {
         "api/keys/": keys.KeysView,
         "api/keys/{id}/": keys.KeyView,
         "api/keys/{id}/revoke/": keys.KeyRevokeView,
+        "api/teams/": teams.TeamsView,
+        "api/teams/{id}/": teams.TeamView,
+        "api/prices/": teams.PricesView,
+        "api/prices/{name}/": teams.PriceView,
+        "api/erase/": erasure.EraseView,
         "api/audit/": reports.AuditView,
         "metrics": reports.MetricsView,
     },

@@ -31,6 +31,7 @@ CODES = {
     "not_found": (404, "invalid_request_error"),
     "model_not_found": (404, "invalid_request_error"),
     "method_not_allowed": (405, "invalid_request_error"),
+    "conflict": (409, "invalid_request_error"),
     "request_aborted": (410, "invalid_request_error"),
     "texts_blanked": (410, "invalid_request_error"),
     "body_too_large": (413, "invalid_request_error"),

@@ -42,6 +42,18 @@ TIMEOUT_SECONDS = 365 * 86_400
 AGE_SECONDS = 100 * 365 * 86_400
 TOKEN_SECONDS = 86_400
 PAGE_SIZE = 1000
+FILE_BYTES = 200 * 2**20
+UPLOAD_BYTES = FILE_BYTES + 2**16  # with the form around it
+FILES_BYTES: int = settings.REINS_MAX_FILES_BYTES  # of one user
+BATCH_LINES = 50_000
+CUSTOM_ID_LENGTH = 512
+RESULT_BYTES = 4 * BODY_BYTES  # of one line of a batch's output
+UNFINISHED_BATCHES = 100  # of one user
+BATCH_WINDOW = timedelta(days=30)
+WEBHOOKS = 20  # of one user
+URL_LENGTH = 2000
+TEAM_MEMBERS = 10_000
+LISTED_MODELS = 1000
 IDEMPOTENCY_KEY_LIFETIME = timedelta(hours=24)
 
 REJECTIONS_PER_HOUR = 1000  # the most that one web process records for one user

@@ -81,4 +81,6 @@ aborts = Threads("aborts", 3)
 streaming = Threads("streaming", 3, per_owner=2)
 reading = Threads("reading", 3, per_owner=2)
 reports = Threads("reports", 2)
+files = Threads("files", 2)  # for uploads and erasures, which take seconds
+batches = Threads("batches", 2)
 heartbeat = Threads("heartbeat", 1)

@@ -9,6 +9,7 @@ from inference.interface.output import EngineOutput
 from inference.interface.params import SamplingParams
 from requests_app.auth.callers import Actor
 from requests_app.core import json_text
+from requests_app.core.errors import ApiError
 from requests_app.lifecycle.outputs import StoredChoice
 from requests_app.models import Process, Request
 
@@ -46,6 +47,15 @@ class PreparedRequest:
         """The columns of its Body, as JSON. Admission reads this before it writes, to keep the transaction short."""
         columns = self.input, self.params.to_json(), self.prompts, self.conversation
         return [None if value is None else json_text.dumps(value) for value in columns]
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """What is recorded of a body that was refused."""
+
+    error: ApiError
+    sent: Any
+    columns: dict[str, Any]
 
 
 @dataclass(frozen=True)

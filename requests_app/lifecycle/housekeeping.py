@@ -13,10 +13,11 @@ from requests_app.core import database, limits
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle import outbox, transitions
 from requests_app.lifecycle.changes import AbortCause, EndedRequest
-from requests_app.models import BrowserToken, IdempotencyKey, ModelRevision, Process, Reading, Request
+from requests_app.models import BrowserToken, Delivery, IdempotencyKey, ModelRevision, Process, Reading, Request
 from requests_app.models.processes import RESTART_TIME, ProcessQuerySet
 from requests_app.models.requests import RequestQuerySet
 
+DELIVERIES_KEPT = timedelta(days=14)
 READINGS_KEPT = timedelta(hours=25)
 
 log = logging.getLogger(__name__)
@@ -88,6 +89,7 @@ def forget_what_has_expired(most: int = 500) -> None:
     expired: list[QuerySet[Any]] = [
         IdempotencyKey.objects.filter(used_at__lte=now - limits.IDEMPOTENCY_KEY_LIFETIME),
         BrowserToken.objects.filter(expires_at__lte=now),
+        Delivery.objects.filter(created_at__lte=now - DELIVERIES_KEPT, due_at=None),
         Reading.objects.filter(minute__lt=(now - READINGS_KEPT).timestamp() // 60),
     ]
     for rows in expired:

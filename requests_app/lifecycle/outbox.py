@@ -1,4 +1,4 @@
-"""Queues events for webhooks, in the transaction that makes each change. `webhooks/sender.py` delivers them."""
+"""Queues events for webhooks, in the transaction that makes each change. `streaming/deliveries.py` delivers them."""
 
 import json
 import secrets

@@ -9,7 +9,7 @@ import hashlib
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from datetime import date, timedelta
+from datetime import date
 from typing import NamedTuple
 
 from django.db import connection
@@ -133,9 +133,7 @@ class Ledger:
             if tokens is not None:
                 found.append(self._load(kind, pk, name, TOKENS, tokens, day, day + usage.DAY))
             if micros is not None and request.input_price is not None:
-                month = day.replace(day=1)
-                end = (month + timedelta(days=31)).replace(day=1)
-                found.append(self._load(kind, pk, name, BUDGET, micros * money.MILLION, month, end))
+                found.append(self._load(kind, pk, name, BUDGET, micros * money.MILLION, *usage.month_of(day)))
         return found
 
     def _load(self, kind: str, pk: int, name: str, limit: str, most: int, start: date, end: date) -> Allowance:

@@ -12,11 +12,11 @@ from django.utils import timezone
 from requests_app.auth import callers, keys
 from requests_app.auth.callers import Actor
 from requests_app.core.errors import ApiError, invalid, quoted
-from requests_app.lifecycle import gate, transitions
+from requests_app.lifecycle import gate
 from requests_app.lifecycle.changes import AbortCause, EndedRequest
-from requests_app.models import ApiKey, Membership, Request, Team
+from requests_app.models import ApiKey, Batch, Membership, Request, Team
 from requests_app.models.teams import LIMITS
-from requests_app.operations import audit
+from requests_app.operations import aborting, audit
 
 
 @transaction.atomic(savepoint=False)
@@ -25,6 +25,7 @@ def create(username: str, values: Mapping[str, Any], actor: Actor, operator: boo
     known, team = User.objects.filter(username=username).first(), values.get("team")
     if team:
         values = {"min_priority": max(0, team.min_priority or 0)} | dict(values)
+        _require_no_new_priority(team, values, actor)
         _require_may_join(team, known, username, actor)
         _require_within(team, values)
     user = known or new_user(username, "user")
@@ -59,6 +60,7 @@ def change(key: ApiKey, values: Mapping[str, Any], actor: Actor) -> None:
         if team:
             moved = {name: value for name in LIMITS if "team" in changed and (value := getattr(stored, name))}
             _require_within(team, moved | changed)
+            _require_no_new_priority(team, changed, actor)
             Membership.objects.get_or_create(team=team, user=stored.user)
         row.update(**changed)
         result = {"before": audit.as_json({name: before[name] for name in changed}), "after": audit.as_json(changed)}
@@ -71,10 +73,12 @@ def revoke(key: ApiKey, abort: bool, actor: Actor) -> list[EndedRequest]:
     gate.lock_exclusive()
     changed = ApiKey.objects.filter(pk=key.pk, revoked_at=None).update(revoked_at=timezone.now()) > 0
     cause = AbortCause(Request.Reason.REQUESTED, actor, audit.new_id())
-    stopped = transitions.abort(Request.objects.filter(key=key), cause) if abort else []
-    result = {"changed": changed} | audit.stopped_result(stopped)
+    outcome = aborting.Outcome([])
+    if abort:
+        outcome = aborting.stop_with_batches(Request.objects.filter(key=key), Batch.objects.filter(key=key), cause)
+    result = {"changed": changed} | aborting.audit_result(outcome)
     audit.record(actor, audit.Action.KEY_REVOKE, _selector(key) | {"abort": abort}, result, cause.audit_id)
-    return stopped
+    return outcome.stopped
 
 
 def new_user(username: str, param: str) -> User:
@@ -106,6 +110,14 @@ def _require_may_move(key: ApiKey, actor: Actor) -> None:
         actor.caller.require("change_apikey")
     if key.team_id:
         raise invalid("team", f"is {key.team} for good. Revoke this key, and make another")
+
+
+def _require_no_new_priority(team: Team, values: Mapping[str, Any], actor: Actor) -> None:
+    """Jumping the queue is a right that an operator gives. A team's admins have it only if the team does."""
+    is_operator = not actor.caller or actor.caller.can("change_apikey") or actor.caller.can("add_apikey")
+    wanted = values.get("min_priority", 0)
+    if not is_operator and team.min_priority is None and (wanted is None or wanted < 0):
+        raise invalid("min_priority", f"must be 0 or more, since the team {team} has no right to jump the queue")
 
 
 def _require_within(team: Team, values: Mapping[str, Any]) -> None:

@@ -5,23 +5,37 @@ from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 
 from django.db import transaction
-from django.db.models import Exists, OuterRef
+from django.db.models import Exists, OuterRef, QuerySet
 
 from requests_app.auth.callers import Actor
 from requests_app.core import database
 from requests_app.core.notices import POLL_SECONDS
 from requests_app.core.redaction import redacted_error, without_quotes
-from requests_app.lifecycle import settling
-from requests_app.models import Body, Choice, Chunk, Event, PendingLine, PrunedDay, Request, Vectors
+from requests_app.lifecycle import files, settling
+from requests_app.models import Body, Choice, Chunk, Event, File, PendingLine, PrunedDay, Request, Vectors
 from requests_app.models.requests import RequestQuerySet
 from requests_app.operations import audit
 
 BATCH = 100  # requests in one transaction; kept small, because on SQLite an abort must wait for it
 
 
+def with_texts() -> RequestQuerySet:
+    return _removable().filter(blanked_at=None).order_by("finished_at")
+
+
+def kept_files() -> QuerySet[File]:
+    return files.not_in_use().filter(is_whole=True)
+
+
+@transaction.atomic(savepoint=False)
+def expire_files(chosen: QuerySet[File]) -> int:
+    """Returns how many there were. `files.remove_some` then removes their lines."""
+    return chosen.update(is_whole=False, expires_at=database.now())
+
+
 def to_blank(cutoff: datetime, **owner: int) -> RequestQuerySet:
     """`owner` may name a key or a team."""
-    return _removable().filter(blanked_at=None, finished_at__lte=cutoff, **owner).order_by("finished_at")
+    return with_texts().filter(finished_at__lte=cutoff, **owner)
 
 
 def to_delete(cutoff: datetime) -> RequestQuerySet:
@@ -65,19 +79,23 @@ def count(age: timedelta, delete: bool) -> int:
 
 
 def prune(age: timedelta, delete: bool, actor: Actor, should_stop: Callable[[], bool]) -> int:
-    """Blanks or deletes requests that ended more than `age` ago. Its start is audited too, in case it is killed."""
+    """Blanks or deletes the requests that ended more than `age` ago, and deletes files as old.
+
+    Its start is audited too, in case it is killed.
+    """
     cutoff = database.now() - age
     selector = {"finished_before": cutoff.isoformat(), "delete": delete}
     with transaction.atomic():
         audit.record(actor, audit.Action.PRUNE_START, selector, {})
     time.sleep(max(0, 2 * POLL_SECONDS - age.total_seconds()))  # Let open streams read their last output first.
     done, is_complete = 0, False
+    expire_files(kept_files().filter(created_at__lte=cutoff))
     try:
         while not (is_complete or should_stop()):
             started = time.monotonic()
             if Request.objects.to_settle().filter(finished_at__lte=cutoff).exists():
                 settling.settle(tokens=5000)
-            else:
+            elif not files.remove_some():
                 taken = delete_batch(cutoff) if delete else blank_batch(cutoff)
                 done, is_complete = done + taken, not taken
             time.sleep((time.monotonic() - started) / 2)  # Leave a third of the time to other writers.

@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 from django.contrib.auth.models import User
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
 from requests_app.auth.callers import Caller
 from requests_app.core import database
@@ -21,6 +21,7 @@ LOOKUPS = {
     "batch": "batch__public_id",
     **{name: name for name in ("end_user", "model", "session", "conversation")},
 }
+_BATCH_LOOKUPS = {name: LOOKUPS[name] for name in ("user", "key", "team", "model")} | {"batch": "public_id"}
 CONDITIONS = (*LOOKUPS, "older_than")
 
 
@@ -62,6 +63,16 @@ class Selector:
         if self.older_than is not None:
             requests = requests.filter(created_at__lte=database.now() - timedelta(seconds=self.older_than))
         return requests
+
+    def whole_batches(self, batches: QuerySet[Batch]) -> QuerySet[Batch]:
+        """The batches of which it selects every line, even those that have no request yet."""
+        wanted = self.to_json() | ({"model": unaliased(self.model)} if self.model else {})
+        if wanted.keys() - {*_BATCH_LOOKUPS, "stop_all", "older_than"}:
+            return batches.none()
+        batches = batches.filter(**{lookup: wanted[name] for name, lookup in _BATCH_LOOKUPS.items() if name in wanted})
+        if self.older_than is not None:
+            batches = batches.filter(created_at__lte=database.now() - timedelta(seconds=self.older_than))
+        return batches
 
     def unknown_names(self, caller: Caller | None = None) -> dict[str, str]:
         """The user, key, team, batch or model that it names and that does not exist, as after a typing mistake.

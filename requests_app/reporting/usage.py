@@ -26,6 +26,7 @@ ROW_BYTES = 250  # what a group's sums take in memory, besides its names
 EARLIEST, LATEST = datetime(1, 1, 2, tzinfo=UTC), datetime(9999, 12, 1, tzinfo=UTC)  # for a period with an open end
 
 TALLY_KEYS = ("by_end_user", "end_user", "day", "key", "user_id", "model", "status", "team")
+Share = tuple[tuple[Any, ...], list[int]]  # the values of TALLY_KEYS, and what to add to that row
 _TALLY_COLUMNS = {name: name for name in ("team", "key", "end_user", "model", "status")} | {"user": "user__username"}
 _RECORD_COLUMNS = _TALLY_COLUMNS | {"key": "key__public_id", "team": "team__name"}
 _RECORD_SUMS = [
@@ -48,20 +49,40 @@ _SPENT = f"""
 
 def add(requests: Iterable[Request]) -> None:
     """Adds ended requests to the tallies. The caller must mark them settled in the same transaction."""
-    sums: dict[tuple[Any, ...], list[int]] = defaultdict(lambda: [0] * len(_STORED_SUMS))
-    for r in requests:
-        amounts = 1, r.prompt_tokens if r.started_at else 0, r.completion_tokens, *divmod(r.cost or 0, money.MILLION)
-        kind: tuple[Any, ...] = (
-            r.created_at.date(),
-            r.key.public_id if r.key else "",
-            r.user_id,
-            r.model or "",
-            r.status,
-        )
-        kind += (r.team.name if r.team else "",)
-        for row in (False, "", *kind), (True, r.end_user or "", *kind):
-            sums[row] = [total + amount for total, amount in zip(sums[row], amounts, strict=True)]
-    database.add_to_rows(Tally, TALLY_KEYS, _STORED_SUMS, sums)
+    _add(row for r in requests for row in (_share(r, False, ""), _share(r, True, r.end_user or "")))
+
+
+def remove_end_users(settled: Sequence[Request]) -> None:
+    """Counts these requests as if they had no end user. The caller must clear theirs in the same transaction."""
+    for key, sums in sorted(_totals(_share(request, True, request.end_user or "") for request in settled).items()):
+        row = Tally.objects.filter(**dict(zip(TALLY_KEYS, key, strict=True)))
+        if row.update(**{name: F(name) - amount for name, amount in zip(_STORED_SUMS, sums, strict=True)}):
+            row.filter(requests=0).delete()
+            _add([((True, "", *key[2:]), sums)])
+
+
+def merge_end_users(tallies: Sequence[Tally]) -> int:
+    """Adds these locked tallies to those that have no end user, and deletes them."""
+    keys = ((True, "", *(getattr(tally, name) for name in TALLY_KEYS[2:])) for tally in tallies)
+    _add(zip(keys, ([getattr(tally, name) for name in _STORED_SUMS] for tally in tallies), strict=True))
+    return Tally.objects.filter(pk__in=[tally.pk for tally in tallies]).delete()[0]
+
+
+def _share(r: Request, by_end_user: bool, end_user: str) -> Share:
+    owner = r.key.public_id if r.key else "", r.user_id
+    key = by_end_user, end_user, r.created_at.date(), *owner, r.model or "", r.status, r.team.name if r.team else ""
+    return key, [1, r.prompt_tokens if r.started_at else 0, r.completion_tokens, *divmod(r.cost or 0, money.MILLION)]
+
+
+def _totals(shares: Iterable[Share]) -> dict[tuple[Any, ...], list[int]]:
+    totals: dict[tuple[Any, ...], list[int]] = defaultdict(lambda: [0] * len(_STORED_SUMS))
+    for key, amounts in shares:
+        totals[key] = [total + amount for total, amount in zip(totals[key], amounts, strict=True)]
+    return totals
+
+
+def _add(shares: Iterable[Share]) -> None:
+    database.add_to_rows(Tally, TALLY_KEYS, _STORED_SUMS, _totals(shares))
 
 
 def spent(kind: str, pk: int, name: str, start: date, end: date) -> tuple[int, int]:
@@ -75,6 +96,15 @@ def spent(kind: str, pk: int, name: str, start: date, end: date) -> tuple[int, i
         rows = cursor.execute(_SPENT.format(kind=kind), [name, start, end, pk, *times]).fetchall()
     tokens, micros, picos = (sum(int(value or 0) for value in column) for column in zip(*rows, strict=True))
     return tokens, micros * money.MILLION + picos
+
+
+def cost_this_month(kind: str, pk: int, name: str) -> str:
+    return money.as_text(spent(kind, pk, name, *month_of(database.now().date()))[1])
+
+
+def month_of(day: date) -> tuple[date, date]:
+    """Its first day, and the first day of the next."""
+    return day.replace(day=1), (day.replace(day=1) + 31 * DAY).replace(day=1)
 
 
 def tokens_of(key: ApiKey, day: date) -> int:
@@ -134,7 +164,7 @@ def _period(filters: Mapping[str, Any]) -> tuple[datetime, datetime]:
     if day := filters.get("day"):
         starts, ends = [*starts, midnight(day)], [*ends, midnight(day + DAY)]
     if month := filters.get("month"):
-        starts, ends = [*starts, midnight(month)], [*ends, midnight((month + 31 * DAY).replace(day=1))]
+        starts, ends = [*starts, midnight(month)], [*ends, midnight(month_of(month)[1])]
     return max(starts).astimezone(UTC), min(ends).astimezone(UTC)
 
 

@@ -5,10 +5,8 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from datetime import timedelta
 from typing import Any, TypeVar
 
-from django.conf import settings
 from django.db import DatabaseError
 
 from requests_app.auth.watcher import CredentialWatcher
@@ -19,9 +17,10 @@ from requests_app.lifecycle import settling, transitions, vectors
 from requests_app.lifecycle.changes import AbortCause
 from requests_app.lifecycle.heartbeat import BEAT_SECONDS, Heartbeat
 from requests_app.models import Process, Request
-from requests_app.operations import retention
+from requests_app.operations import expiry
 from requests_app.streaming.broker import StreamBroker
 from requests_app.streaming.connection import Clients
+from requests_app.streaming.deliveries import WebhookSender
 
 T = TypeVar("T")
 
@@ -37,9 +36,9 @@ log = logging.getLogger(__name__)
 class WebRuntime:
     """A web process's heartbeat, its stream broker, its clients' connections, and its background tasks."""
 
-    def __init__(self, prepare: Callable[[], None] = lambda: None) -> None:
-        """`prepare` is whatever else must succeed before the process can serve."""
-        self._prepare = prepare
+    def __init__(self, prepare: Callable[[], None] = lambda: None, batches: Any = None) -> None:
+        """`batches` is the BatchRunner. `prepare` is whatever else must succeed before the process can serve."""
+        self.batches, self._prepare = batches, prepare
         self.watcher = CredentialWatcher()
         self.has_started = False
         self.write_error: Exception | None = None  # why the last heartbeat or start failed, if it did
@@ -68,6 +67,9 @@ class WebRuntime:
         async with asyncio.TaskGroup() as group:
             loops = self.broker.listen, self.broker.poll, self.watcher.run, self._beat, self._reconcile, self._clean_up
             tasks = [group.create_task(loop()) for loop in loops]
+            tasks.append(group.create_task(WebhookSender().run()))
+            if self.batches:
+                tasks.append(group.create_task(self.batches.run(self._heartbeat.row)))
             yield
             await self._shut_down()
             for task in tasks:
@@ -122,7 +124,7 @@ class WebRuntime:
         while True:
             has_more = False
             with suppress(DatabaseError), database.tolerating("Cleaning up"):
-                has_more = await _settle(self._heartbeat.row.pk) | await _blank_old_texts()
+                has_more = await _settle(self._heartbeat.row.pk) | await _remove_old_texts()
                 has_more |= await self._delete_vectors()
             # Even with more to do it pauses, since other processes need the database's lock too.
             await asyncio.sleep(0.02 if has_more else CLEANUP_SECONDS)
@@ -138,12 +140,8 @@ async def _settle(web: int) -> bool:
     return is_due and await _write(settling.settle, SETTLE_TOKENS)
 
 
-async def _blank_old_texts() -> bool:
-    if settings.REINS_KEEP_TEXTS_SECONDS is None:
-        return False
-    cutoff = await threads.streaming.run(database.now) - timedelta(seconds=settings.REINS_KEEP_TEXTS_SECONDS)
-    is_due = await threads.streaming.run(retention.to_blank(cutoff).exists)
-    return is_due and await _write(retention.blank_batch, cutoff) == retention.BATCH
+async def _remove_old_texts() -> bool:
+    return any([await _write(write) for write in await threads.streaming.run(expiry.due_writes)])
 
 
 async def _write(write: Callable[..., T], *args: Any) -> T:

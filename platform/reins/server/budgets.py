@@ -31,6 +31,7 @@ class Turn:
 
 
 unread_input = Budget(64 * MEGABYTE, 256 * MEGABYTE)  # large bodies and messages, until the application has read them
+uploads = Budget(512 * MEGABYTE, 2048 * MEGABYTE)  # files, on the disk until the application has stored them
 replies_on_disk = Budget(1024 * MEGABYTE, 4096 * MEGABYTE)  # large replies, until their clients have read them
 replies_in_memory = Budget(64 * MEGABYTE, 128 * MEGABYTE)  # the same, when no temporary file can be written
 turns = Budget(16)

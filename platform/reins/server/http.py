@@ -1,10 +1,12 @@
 """HTTP on one connection: it keeps a body in memory, within its owner's budget, and hands it on without a copy."""
 
 import asyncio
+import re
 from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 from io import BytesIO
+from tempfile import SpooledTemporaryFile
 from typing import Any
 
 from daphne.http_protocol import WebRequest
@@ -14,45 +16,63 @@ from twisted.web import http
 from reins.server import budgets, owners
 from reins.server.budgets import SMALL_BYTES
 from reins.server.connections import LARGE_READ_BYTES, Connection
-from requests_app.core.budgets import Claim
+from requests_app.core import limits
+from requests_app.core.budgets import Budget, Claim
 from requests_app.core.errors import ApiError
 
 LINGER_SECONDS = 10
 PIPELINED_BYTES = 2**16
+_UPLOAD_PATH = re.compile(rf"({re.escape(settings.REINS_PATH_PREFIX)})?/v1/files/?(\?.*)?".encode())
 
 
-class Body(BytesIO):
-    """Any thread may close it, which frees its memory and releases its claim."""
+class Claimed:
+    """Any thread may close it, which frees its space and releases its claim."""
 
     claim: Claim | None = None
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._loop = asyncio.get_running_loop()
 
     def close(self) -> None:
-        super().close()
         claim, self.claim = self.claim, None
         if claim:
             with suppress(RuntimeError):  # the event loop has ended
                 self._loop.call_soon_threadsafe(claim.release)
+        super().close()  # type: ignore[misc]
+
+
+class Body(Claimed, BytesIO):
+    pass
+
+
+class Upload(Claimed, SpooledTemporaryFile):
+    """The body of a call that sends a file. It waits in a temporary file, and not in memory."""
+
+    def __exit__(self, *error: Any) -> None:
+        self.close()
 
 
 class Request(WebRequest):
     transport: Any
-    body: Body
+    body: Any  # a Body or an Upload
+    is_upload = False
     refusal: ApiError | None = None  # why its body was not read
 
     def gotLength(self, length: int | None) -> None:
-        self.content: BytesIO = Body()  # Twisted would use a temporary file, which nothing bounds
+        # Twisted would use a temporary file for any large body, and nothing would bound those.
+        self.content: Any = Upload(SMALL_BYTES) if self.is_upload else Body()
 
     def handleContentChunk(self, data: bytes) -> None:
         self.transport.pieces += 1
-        self.content.write(data)
+        try:
+            self.content.write(data)
+            self.content.flush()
+        except OSError as error:
+            self.refusal = ApiError("database_unavailable", f"The file cannot be stored just now: {error.strerror}.")
 
     def process(self) -> Any:
         """Daphne would copy the body twice, so it sees an empty one. The application gets `body` itself."""
-        assert isinstance(self.content, Body)
         self.body, self.content = self.content, BytesIO()
         self.connection: Connection = self.transport
         processing = super().process()
@@ -106,7 +126,10 @@ class Channel(http.HTTPChannel):
             super().dataReceived(data)
 
     def allHeadersReceived(self) -> None:
-        if self.length and self.length > settings.REINS_MAX_BODY_BYTES:
+        is_upload = self._command == b"POST" and _UPLOAD_PATH.fullmatch(self._path) is not None
+        self.requests[-1].is_upload = is_upload
+        self._most = limits.UPLOAD_BYTES if is_upload else settings.REINS_MAX_BODY_BYTES
+        if self.length and self.length > self._most:
             self._discard(self.length)
             self.requests[-1].requestHeaders.removeHeader(b"Expect")
             self.length = 0
@@ -123,7 +146,7 @@ class Channel(http.HTTPChannel):
         if hasattr(request, "body"):  # it is complete
             return
         received = request.content.tell()
-        if received > settings.REINS_MAX_BODY_BYTES:  # it came in chunks
+        if received > self._most or request.refusal:  # it came in chunks, or the disk is full
             self._go_on_without_body(received)
             return
         self.transport.expect(self.length - received if self.length else getattr(self._transferDecoder, "length", 0))
@@ -158,12 +181,15 @@ class Channel(http.HTTPChannel):
     async def _claim(self, request: Request) -> None:
         owner = await owners.identify({n.lower(): v[-1] for n, v in request.requestHeaders.getAllRawHeaders()})
         self.transport.assign(owner)
-        size = self.length or settings.REINS_MAX_BODY_BYTES
-        claim = budgets.unread_input.claim(owner.account(self._path.decode("latin-1")), size)
+        if request.is_upload and owner == owners.ANONYMOUS:  # it will be refused, so it gets no space on the disk
+            self._go_on_without_body(0)
+            return
+        budget = budgets.uploads if request.is_upload else budgets.unread_input
+        claim = budget.claim(owner.account(self._path.decode("latin-1")), self.length or self._most)
         try:
-            request.content.claim = await asyncio.wait_for(claim.wait(), budgets.WAIT_SECONDS)  # type: ignore[attr-defined]
+            request.content.claim = await asyncio.wait_for(claim.wait(), budgets.WAIT_SECONDS)
         except TimeoutError:
-            request.refusal = too_much_input()
+            request.refusal = too_much_input(budget)
             self._go_on_without_body(0)
         except asyncio.CancelledError:
             claim.release()
@@ -178,8 +204,9 @@ class Channel(http.HTTPChannel):
 
     def _go_on_without_body(self, length: int) -> None:
         self._discard(length)
-        self.requests[-1].content.seek(0)
-        self.requests[-1].content.truncate()
+        with suppress(OSError):  # an upload's last write may have failed, and closing tries it again
+            self.requests[-1].content.close()
+        self.requests[-1].content = Body()
         self.allContentReceived()
 
     def _discard(self, length: int) -> None:
@@ -188,6 +215,6 @@ class Channel(http.HTTPChannel):
         self.requests[-1].setHeader(b"Connection", b"close")
 
 
-def too_much_input() -> ApiError:
-    megabytes = budgets.unread_input.share // budgets.MEGABYTE
+def too_much_input(budget: Budget = budgets.unread_input) -> ApiError:
+    megabytes = budget.share // budgets.MEGABYTE
     return ApiError("too_many_requests", f"One user may have {megabytes} MiB of input under way. Send less at once.")

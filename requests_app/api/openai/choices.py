@@ -3,12 +3,13 @@
 import secrets
 from abc import abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from requests_app.admission.requests import GenerationRequest, RequestContext
+from requests_app.api import replies
 from requests_app.api.base import GenerationView, Json, Protocol
 from requests_app.api.openai import shapes
 from requests_app.api.openai.bodies import ChatBody, ChatOptions, CompletionBody, CompletionOptions
@@ -16,11 +17,12 @@ from requests_app.api.openai.stored_choices import GATHERED_WEIGHT, StoredChoice
 from requests_app.api.schemas import EVENTS, HELLO, named, operation
 from requests_app.core import json_text
 from requests_app.core.errors import ApiError, invalid
+from requests_app.core.reply_memory import Meter
 from requests_app.lifecycle.outputs import OutputDelta, Piece
 from requests_app.models import Request
 from requests_app.models.fields import compact_json
 from requests_app.models.processes import system_fingerprint
-from requests_app.streaming.broker import ChoiceUpdate, Subscription
+from requests_app.streaming.broker import ChoiceUpdate, Subscription, final_state
 
 _ANY_TEXT = "\0"
 
@@ -40,14 +42,27 @@ class ChoicesProtocol(OpenAIProtocol):
     chunk_object: str
 
     def parse(self, context: RequestContext) -> GenerationRequest:
-        options = self.options_model.read(context.body)
+        self._read_options(context.body)
+        return self.body_model.read(context.body).translate(context)
+
+    def stored_reply(self, request: Request, body: Json, meter: Meter) -> Iterator[str]:
+        """The reply to a completed request, built from its record alone."""
+        self._read_options(body)
+        self._adopt(request)
+        yield replies.opening(
+            self._head | {"object": self.reply_object, "usage": shapes.usage(final_state(request, []))}, "choices"
+        )
+        yield from StoredChoices(request.pk, self._whole, self._logprobs)(meter)
+        yield "}"
+
+    def _read_options(self, body: Any) -> None:
+        options = self.options_model.read(body)
         self.streams = options.stream
         self._include_usage = bool(options.stream_options.get("include_usage"))
         self._has_logprobs = options.logprobs is not None and options.logprobs is not False
         self._has_token_ids = options.return_token_ids
-        echoes_logprobs = self._has_logprobs and context.body.get("echo") is True
+        echoes_logprobs = self._has_logprobs and body.get("echo") is True
         self._echoed_weight = 1 + int(options.logprobs or 0) if echoes_logprobs else 0  # of each prompt token
-        return self.body_model.read(context.body).translate(context)
 
     def begin(self, request: Request) -> list[str]:
         self._adopt(request)
@@ -144,9 +159,9 @@ class ChatProtocol(ChoicesProtocol):
     options_model, body_model = ChatOptions, ChatBody
     reply_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
-    def parse(self, context: RequestContext) -> GenerationRequest:
-        self._is_legacy = isinstance(context.body, dict) and bool(context.body.get("functions"))
-        return super().parse(context)
+    def _read_options(self, body: Any) -> None:
+        self._is_legacy = isinstance(body, dict) and bool(body.get("functions"))
+        super()._read_options(body)
 
     def _choice(self, index: int, output: OutputDelta, finish_reason: str | None, **content: Any) -> Json:
         reason = "function_call" if self._is_legacy and finish_reason == "tool_calls" else finish_reason

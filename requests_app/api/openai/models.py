@@ -18,6 +18,7 @@ from requests_app.api.openai.messages import Messages
 from requests_app.api.openai.tools import Tools
 from requests_app.api.schemas import INTEGER, TEXT, array, literal, named, nullable, obj, operation
 from requests_app.api.validation import Body, Length, ShortText
+from requests_app.auth.callers import Caller
 from requests_app.core import database, json_text, limits
 from requests_app.core.errors import ApiError, invalid, too_long
 from requests_app.reporting.models import model_states
@@ -48,7 +49,7 @@ class DetokenizeBody(Body):
 class ModelsView(ApiView):
     @operation("list_models", "List the models", obj(object=literal("list"), data=array(named("Model"))))
     def get(self, request: Any) -> Response:
-        models = _describe(request)
+        models = _describe(request, self.caller)
         ends = {"first_id": models[0]["id"], "last_id": models[-1]["id"]} if models else {}
         paging = {"has_more": False, **ends} if ANTHROPIC in request.headers else {}
         return Response({"object": "list", "data": models} | paging)
@@ -57,9 +58,9 @@ class ModelsView(ApiView):
 class ModelView(ApiView):
     @operation("read_model", "Describe a model", named("Model"))
     def get(self, request: Any, name: str) -> Response:
-        if found := next((entry for entry in _describe(request) if entry["id"] == name), None):
+        if found := next((entry for entry in _describe(request, self.caller) if entry["id"] == name), None):
             return Response(found)
-        catalog.resolve(name)  # It raises with the cause, unless the model has appeared meanwhile.
+        _resolve(self.caller, name)  # It raises with the cause, unless the model has appeared meanwhile.
         raise ApiError("model_unavailable", f"{name} has only just started. Try again.", "model")
 
 
@@ -78,7 +79,7 @@ class TokenizeView(ApiView):
         text = body.content if body.prompt is None else body.prompt
         if (text is None) == (body.messages is None):
             raise ApiError("missing_field", "Send either `prompt` or `messages`.", "prompt")
-        encoder, text = catalog.resolve(body.model or None).encoder, text or ""
+        encoder, text = _resolve(self.caller, body.model).encoder, text or ""
         if body.messages:
             require_no_images(body.messages)
             with prompt_errors("messages"):
@@ -100,7 +101,7 @@ class DetokenizeView(ApiView):
     @operation("detokenize", "Decode token ids", obj(prompt=TEXT), DetokenizeBody)
     def post(self, request: Any) -> HttpResponseBase:
         body = DetokenizeBody.read(self.read_body())
-        encoder = catalog.resolve(body.model or None).encoder
+        encoder = _resolve(self.caller, body.model).encoder
         with prompt_errors("tokens"):
             encoder.check_tokens(body.tokens)
         length = 0
@@ -118,7 +119,7 @@ class TokenizerInfoView(ApiView):
         query={"model": TEXT},
     )
     def get(self, request: Any) -> Response:
-        card = catalog.resolve(request.query_params.get("model") or None).encoder.card
+        card = _resolve(self.caller, request.query_params.get("model")).encoder.card
         special = {name: card.special_tokens.get(name) for name in SPECIAL_TOKENS}
         return Response(special | {"chat_template": card.chat_template})
 
@@ -127,10 +128,18 @@ def _reply(content: dict[str, Any]) -> HttpResponseBase:
     return HttpResponse(json_text.dumps(content), "application/json")
 
 
-def _describe(request: Any) -> list[dict[str, Any]]:
+def _resolve(caller: Caller, name: str | None) -> catalog.ServedModel:
+    model = catalog.resolve(name or None)
+    catalog.require_allowed(caller, model.name)
+    return model
+
+
+def _describe(request: Any, caller: Caller) -> list[dict[str, Any]]:
     """An entry for each model, and then one for each alias. A model that has never loaded has no card yet."""
     served, entries, aliases = {model.name: model for model in catalog.served()}, [], []
     for name, own in model_states().items():
+        if not catalog.is_allowed(caller, name):
+            continue
         model = served.get(name)
         if not model and (own.aliases is None or own.state == "stopped"):
             continue

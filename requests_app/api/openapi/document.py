@@ -16,7 +16,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from rest_framework.parsers import JSONParser
 from rest_framework.views import APIView
 
-from requests_app.api.control import serializers
+from requests_app.api.control import serializers, teams, webhooks
 from requests_app.api.schemas import COMPONENTS, EVENT, EVENTS, RECORDED_CHOICE, TEXT, Schema, array, named, operation
 from requests_app.api.validation import Body
 from requests_app.core import limits
@@ -27,7 +27,7 @@ Routes = Mapping[str, Mapping[str, Any]]  # the views, by tag and path
 # The serializers that schemas refer to by name.
 SERIALIZERS = [
     getattr(serializers, f"{name}Serializer") for name in ("Summary", "Record", "Engine", "Key", "Pause", "Audit")
-]
+] + [teams.TeamSerializer, teams.PriceSerializer, webhooks.WebhookSerializer, webhooks.DeliverySerializer]
 HEADERS = {
     "X-Request-Id": "The request's label.",
     "X-Session-Id": "The request's session.",
@@ -135,7 +135,7 @@ def _pattern(tag: str, address: str, method: str, operation: operation) -> Any:
         responses = {(operation.status, "application/json"): operation.reply} | responses
     for status in sorted({status for status, _ in CODES.values()}):
         codes = ", ".join(f"`{code}`" for code, (own, _) in CODES.items() if own == status)
-        if operation.admits or status not in (422, 429, 502):
+        if operation.admits or status not in (422, 502):
             responses[status] = OpenApiResponse(named("Error"), codes)
     describe = extend_schema(
         operation_id=operation.name,
@@ -144,7 +144,7 @@ def _pattern(tag: str, address: str, method: str, operation: operation) -> Any:
         tags=[tag],
         auth=[{"key": []}],  # type: ignore[list-item]
         parameters=list(_parameters(address, operation)),
-        request=body and {"application/json": body},
+        request=body and {operation.body_type: body},
         responses=responses,
         examples=[OpenApiExample("Example", operation.example, request_only=True)] if operation.example else [],
     )

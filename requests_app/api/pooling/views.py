@@ -3,6 +3,7 @@
 import base64
 from abc import abstractmethod
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,14 +37,27 @@ class PoolingProtocol(OpenAIProtocol):
     def results(self, request: Request, meter: Meter) -> Iterator[str]:
         """The JSON text of each result."""
 
+    def whole(self, request: Request, tokens: int, meter: Meter) -> Iterator[str]:
+        yield replies.opening({"id": request.public_id, "model": request.model} | self.head(tokens), self.field)
+        yield from replies.joined([text] for text in self.results(request, meter))
+        yield "}"
+
 
 class EmbeddingProtocol(PoolingProtocol):
     endpoint, id_prefix, field = Request.Endpoint.EMBEDDINGS, "embd-", "data"
 
     def parse(self, context: RequestContext) -> PoolingRequest:
-        options = EmbeddingOptions.read(context.body)
-        self._count, self._is_base64 = len(options.input), options.encoding_format == "base64"
+        self._read_options(context.body)
         return EmbeddingBody.read(context.body).translate(context)
+
+    def stored_reply(self, request: Request, body: Json, meter: Meter) -> Iterator[str]:
+        """The reply to a completed request, built from its record alone."""
+        self._read_options(body)
+        return self.whole(request, request.prompt_tokens, meter)
+
+    def _read_options(self, body: Any) -> None:
+        options = EmbeddingOptions.read(body)
+        self._count, self._is_base64 = len(options.input), options.encoding_format == "base64"
 
     def head(self, tokens: int) -> Json:
         return {"object": "list", "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
@@ -84,7 +98,6 @@ class RerankProtocol(PoolingProtocol):
 
 def _stored_documents(request: Request, meter: Meter) -> list[str]:
     text = "".join(stored_input(request.pk, request.public_id, meter))
-    meter.count(len(text))
     return RerankOptions.read(json_text.loads(text)).documents
 
 
@@ -106,12 +119,7 @@ class PoolingView(ApiView):
             error = final.error or ApiError("request_aborted", "The request was aborted by its owner.").to_json()
             headers["X-Should-Retry"] = "false"
             return JsonResponse(head | protocol.encode_error(error), status=CODES[error["code"]][0], headers=headers)
-
-        def build(meter: Meter) -> Iterator[str]:
-            yield replies.opening(head, protocol.field)
-            yield from replies.joined([text] for text in protocol.results(row, meter))
-            yield "}"
-
+        build = partial(protocol.whole, row, final.prompt_tokens)
         return await threads.reading.run(replies.json_reply, row.user_id, build, 200, headers)
 
 

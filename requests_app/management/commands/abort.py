@@ -47,9 +47,11 @@ class Command(base.Command):
 
         for request in outcome.stopped:
             self.stdout.write(f"{request.public_id} {verb} after {request.completion_tokens} tokens")
+        for batch in outcome.cancelled:
+            self.stdout.write(f"{batch} {verb.replace('aborted', 'cancelled')}")
         for name, status in outcome.already_finished.items():
             self.stdout.write(f"{name} had already ended: {status}")
-        if not options["names"] and not outcome.stopped:
+        if not options["names"] and not outcome.stopped and not outcome.cancelled:
             self.stdout.write("No request was live." if options["all"] else "No live request matches.")
         if unknown := [name for name in outcome.not_found if name not in outcome.already_finished]:
             which = "that matches the selectors " if conditions else ""

@@ -92,7 +92,7 @@ def test_a_keys_tokens_for_a_day_are_its_records(records):
     key, today = next(r.key for r in records if r.key), date(2026, 2, 2)
     own = [r for r in records if r.key == key and r.created_at.date() == today]
     Request.objects.filter(started_at=None, settled=False).update(completion_tokens=0)
-    [(_, prompt, completion)] = reported([], {"key": key.public_id, "day": today}).values()
+    [(_, prompt, completion, _)] = reported([], {"key": key.public_id, "day": today}).values()
     assert own and usage.tokens_of(key, today) == prompt + completion
 
 

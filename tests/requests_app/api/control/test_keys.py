@@ -102,8 +102,8 @@ def test_a_list_that_does_not_fit_a_quota_is_refused_whole(site):
 
 def test_aborted_tokens_count_towards_the_day_for_the_key_and_its_tokens(site):
     client = site.operator.new_key("ana", tokens_per_day=20)
-    client.grows(client.background(**ENDLESS), by=20)
-    client.abort(key=client.id)
+    record = client.ended(client.background(**ENDLESS))
+    assert (record["abort_reason"], record["prompt_tokens"] + record["completion_tokens"]) == ("budget", 20)
     for caller in client, token(site, client, "eve"):
         reply = caller.post("/v1/completions", json=SHORT)
         assert (refusal(reply), reply.headers["X-Should-Retry"]) == ((429, "insufficient_quota"), "false")

@@ -1,0 +1,131 @@
+"""Turns a line of a batch into a request, and the request, once it has ended, into a line of the results."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from requests_app.admission import calls, refusals
+from requests_app.admission.requests import RequestContext
+from requests_app.api import replies
+from requests_app.api.batches.uploads import parse
+from requests_app.api.control.stored_records import stored_input
+from requests_app.api.decoding import one_call
+from requests_app.api.openai.choices import ChatProtocol, ChoicesProtocol, CompletionProtocol, OpenAIProtocol
+from requests_app.api.openai.responses import builder, stored_logprobs
+from requests_app.api.openai.responses.views import ResponsesProtocol
+from requests_app.api.pooling.views import EmbeddingProtocol
+from requests_app.auth.callers import Caller
+from requests_app.core import database, json_text, limits
+from requests_app.core.errors import CODES, ApiError, as_api_error, invalid, quoted, texts_blanked
+from requests_app.core.reply_memory import Meter
+from requests_app.lifecycle.batches import Result
+from requests_app.lifecycle.changes import PreparedRequest, Refusal
+from requests_app.lifecycle.files import Line
+from requests_app.models import Batch, Request
+from requests_app.models.fields import compact_json
+from requests_app.streaming.snapshots import final_state
+
+PROTOCOLS: dict[str, type[OpenAIProtocol]] = {
+    "/v1/chat/completions": ChatProtocol,
+    "/v1/completions": CompletionProtocol,
+    "/v1/responses": ResponsesProtocol,
+    "/v1/embeddings": EmbeddingProtocol,
+}
+_STOPPED: dict[str, tuple[str, str]] = {
+    Batch.Status.CANCELLING: ("batch_cancelled", "The batch was cancelled before this line had ended."),
+    Batch.Status.EXPIRING: ("batch_expired", "The batch's `completion_window` was over before this line had ended."),
+}
+
+
+def must_wait(error: ApiError) -> bool:
+    """Whether the same line may be admitted later, as after a pause, a rate limit or a model's restart."""
+    return error.status in (429, 503)
+
+
+def prepare(batch: Batch, caller: Caller, line: Line) -> PreparedRequest | Refusal:
+    protocol = PROTOCOLS[batch.endpoint]()
+    blank = RequestContext(caller, batch=batch.pk, custom_id=line.custom_id)
+    context = protocol.identify(blank, None)
+    try:
+        with one_call():
+            sent = parse(line.data)
+            context = protocol.identify(blank, sent.get("body"))
+            call = calls.Call(context := replace(context, background=True, transport=Request.Transport.HTTP))
+            _check_envelope(sent, batch)
+            call.add(protocol.parse(context))
+        if error := calls.prepare_all(call).error:
+            raise error
+    except Exception as error:
+        if database.is_outage(error):
+            raise
+        return refusals.describe(context, as_api_error(error))
+    return call.prepared[0]
+
+
+def result(batch: Batch, request: Request, position: int) -> Result:
+    """The line for an ended request. One that did not complete has its error, and its record has any text so far."""
+    head = _head(batch, position, request.custom_id)
+    line = partial(Line, position, request.custom_id, request.end_user)
+    if request.status != Request.Status.COMPLETED:
+        error = final_state(request, []).error or ApiError("request_aborted", "Its owner aborted it.").to_json()
+    else:
+        try:
+            return Result(request, line(_success(batch, request, head)), is_success=True)
+        except Exception as failure:
+            if database.is_outage(failure):
+                raise
+            error = as_api_error(failure).to_json()
+    response = {"status_code": CODES[error["code"]][0], "request_id": request.public_id, "body": {"error": error}}
+    code, message = error["code"], error["message"]
+    if request.abort_reason and request.finished_at and batch.stopping_at and request.finished_at >= batch.stopping_at:
+        code, message = _STOPPED[batch.status]
+    data = _encode(head | {"response": response, "error": {"code": code, "message": message}})
+    return Result(request, line(data), is_success=False)
+
+
+def never_started(batch: Batch, position: int, custom_id: str | None) -> Line:
+    error = dict(zip(("code", "message"), _STOPPED[batch.status], strict=True))
+    return Line(
+        position, custom_id, None, _encode(_head(batch, position, custom_id) | {"response": None, "error": error})
+    )
+
+
+def _check_envelope(sent: dict[str, Any], batch: Batch) -> None:
+    if sent.get("erased") is True:
+        raise ApiError("texts_blanked", "This line was erased before it could run.")
+    if sent.get("method", "POST") != "POST":
+        raise invalid("method", f"must be POST, not {quoted(sent['method'])}")
+    if sent.get("url", batch.endpoint) != batch.endpoint:
+        raise invalid("url", f"must be the batch's endpoint, {batch.endpoint}, not {quoted(sent['url'])}")
+    if not isinstance(sent.get("body"), dict):
+        raise invalid("body", f"must be an object, not {quoted(sent.get('body'))}")
+
+
+def _success(batch: Batch, request: Request, head: dict[str, Any]) -> bytes:
+    if request.blanked_at:
+        raise texts_blanked(request.public_id)
+    data = bytearray(replies.opening(head | {"error": None}, "response").encode())
+    data += replies.opening({"status_code": 200, "request_id": request.public_id}, "body").encode()
+    for part in _reply(PROTOCOLS[batch.endpoint](), request, Meter()):
+        data += part.encode()
+        if len(data) > limits.RESULT_BYTES:
+            message = f"The result has more than the {limits.RESULT_BYTES} bytes that a line may have. Read its record."
+            raise ApiError("body_too_large", message)
+    return bytes(data + b"}}\n")
+
+
+def _reply(protocol: OpenAIProtocol, request: Request, meter: Meter) -> Iterator[str]:
+    if isinstance(protocol, ChoicesProtocol | EmbeddingProtocol):
+        body = json_text.loads("".join(stored_input(request.pk, request.public_id, meter)))
+        return protocol.stored_reply(request, body, meter)
+    response = builder.build_stored(request, builder.stored_fields(request, meter), meter)
+    return stored_logprobs.fill(json_text.pieces(response), meter)
+
+
+def _head(batch: Batch, position: int, custom_id: str | None) -> dict[str, Any]:
+    return {"id": f"batch_req_{batch.public_id.removeprefix('batch_')}_{position}", "custom_id": custom_id}
+
+
+def _encode(line: dict[str, Any]) -> bytes:
+    return f"{compact_json(line)}\n".encode()

@@ -1,0 +1,39 @@
+"""/api/erase/."""
+
+from typing import Any
+
+from pydantic import Field
+from rest_framework.response import Response
+
+from requests_app.api.aborts import Name, NoteBody
+from requests_app.api.base import ApiView
+from requests_app.api.schemas import BOOLEAN, INTEGER, TEXT, array, obj, operation
+from requests_app.api.validation import ShortText
+from requests_app.core import limits, threads
+from requests_app.operations.erasure.run import Erasure, Subject
+
+_ERASED = obj(
+    {"not_found": array(TEXT), "overwritten": BOOLEAN},
+    dry_run=BOOLEAN,
+    **dict.fromkeys(["requests", "live_requests", "files", "file_lines"], INTEGER),
+)
+
+
+class EraseBody(NoteBody):
+    refuses_null = ("end_user", "user", "req_ids", "dry_run")
+
+    end_user: ShortText | None = None
+    user: Name | None = None
+    req_ids: list[ShortText] | None = Field(None, max_length=limits.ABORT_NAMES, fail_fast=True)
+    dry_run: bool = False
+
+
+class EraseView(ApiView):
+    post_threads = threads.files
+
+    @operation("erase", "Erase a person's texts and name", _ERASED, EraseBody, {"end_user": "NAME", "dry_run": True})
+    def post(self, request: Any) -> Response:
+        self.caller.require("erase")
+        body = EraseBody.read(self.read_body())
+        erasure = Erasure(Subject(body.end_user, body.user, body.req_ids), self.caller.as_actor(body.note))
+        return Response({"dry_run": body.dry_run} | (erasure.count() if body.dry_run else erasure.run()))

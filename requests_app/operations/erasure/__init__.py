@@ -1,0 +1,1 @@
+"""Removes a person's texts and name from every table. Counts and costs stay."""
