@@ -90,6 +90,8 @@ class Migration(migrations.Migration):
                 ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
             ],
             options={
+                "verbose_name": "erasure",
+                "verbose_name_plural": "erasure",
                 "default_permissions": (),
             },
         ),

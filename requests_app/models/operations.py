@@ -103,6 +103,7 @@ class ErasureUnderWay(models.Model):
     """While a transaction has a row here, it may remove names and notes from the trail. None is ever committed."""
 
     class Meta:
+        verbose_name = verbose_name_plural = "erasure"  # its admin page is the one that erases a person
         default_permissions = ()
 
 

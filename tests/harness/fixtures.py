@@ -16,6 +16,7 @@ SITES = {"real_model": "real_site", "qwen_template": "qwen_site"}  # by the mark
 
 @contextmanager
 def shared_site(folder, model, *flags, **variables):
+    variables |= {"REINS_WEBHOOK_NETWORKS": "127.0.0.1/32"}
     with Site(folder, REINS_KEEPALIVE_SECONDS="0.5", REINS_CORS_ORIGINS="https://app.example", **variables) as site:
         site.serve(model, f"--max-sequences={SEQUENCES}", *flags)
         site.ana, site.ben = site.operator.new_key("ana"), site.operator.new_key("ben")

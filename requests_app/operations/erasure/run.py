@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from django.contrib.auth.models import User
+from django.db import connection
 
 from requests_app.auth.callers import Actor
 from requests_app.core import database, wiping
@@ -87,7 +88,8 @@ class Erasure:
         _write(self._mentions.remove_elsewhere)
         if user:
             _write(steps.rename, user)
-        return found | {"overwritten": wiping.wipe_free_space() and is_whole}
+        is_wiped = not database.is_postgresql() and wiping.wipe(connection.settings_dict["NAME"])
+        return found | {"overwritten": is_wiped and is_whole}
 
     def _requests(self) -> RequestQuerySet:
         subject = self._subject

@@ -1,0 +1,69 @@
+"""The page that erases a person. It says what there is to erase before it asks for confirmation."""
+
+from typing import Any
+
+from django import forms
+from django.contrib import admin, messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import URLPattern, path
+
+from requests_app.admin.pages import NoteForm, ReadOnlyAdmin, caller_of, granted_by, render
+from requests_app.core import limits
+from requests_app.core.errors import ApiError
+from requests_app.models import ErasureUnderWay
+from requests_app.operations.erasure.run import Erasure, Subject, describe
+
+KINDS = [("end_user", "An end user"), ("user", "A user, with their account"), ("req_ids", "Requests, by their ids")]
+
+
+class SubjectForm(forms.Form):
+    kind = forms.ChoiceField(choices=KINDS, label="What")
+    name = forms.CharField(label="Name or ids", help_text="Put spaces or commas between ids.")
+
+    def subject(self) -> Subject:
+        kind, name = self.cleaned_data["kind"], self.cleaned_data["name"]
+        ids = name.replace(",", " ").split()
+        if len(ids) > limits.ABORT_NAMES if kind == "req_ids" else len(name) > limits.NAME_LENGTH:
+            raise ApiError("invalid_value", "That is too long.")
+        return Subject(req_ids=ids) if kind == "req_ids" else Subject(**{kind: name})
+
+
+@admin.register(ErasureUnderWay)
+class ErasureAdmin(ReadOnlyAdmin):
+    """The name is sent only in the bodies of forms, since a URL would leave it in histories and in proxies' logs."""
+
+    list_title = "Erasure"
+    has_view_permission = granted_by("erase")
+
+    def get_urls(self) -> list[URLPattern]:
+        view = self.admin_site.admin_view(self.changelist_view)
+        return [path("", view, name="requests_app_erasureunderway_changelist")]
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        caller_of(request).require("erase")
+        form = SubjectForm(request.POST if request.method == "POST" else None)
+        try:
+            if form.is_valid():
+                return self._confirm(request, form)
+        except ApiError as error:
+            form.add_error("name", error.message.replace("`", ""))
+        lead = "This removes a person's texts and name for good, and keeps counts and costs. You will be asked first."
+        page: dict[str, Any] = {"title": "Erase a person", "lead": lead, "verb": "See what there is"}
+        return render(request, "form", 400 if form.errors else 200, form=form, opts=self.opts, **page)
+
+    def _confirm(self, request: HttpRequest, chosen: SubjectForm) -> HttpResponse:
+        form = NoteForm(request.POST if "counted" in request.POST else None)
+        note = form.cleaned_data["note"] if form.is_valid() else ""
+        erasure = Erasure(chosen.subject(), caller_of(request).as_actor(note))
+        if form.is_valid():
+            messages.success(request, describe(erasure.run()))
+            return redirect(request.path)
+        found = erasure.count()
+        if unknown := found.get("not_found"):
+            raise ApiError("not_found", f"No request has the id {', '.join(unknown[:20])}.")
+        page: dict[str, Any] = {"lead": f"{describe(found)} It cannot be undone.", "verb": "Erase"}
+        page |= {"carried": [*chosen.cleaned_data.items(), ("counted", "yes")], "button_class": "danger"}
+        return render(
+            request, "form", title=f"Erase {chosen.cleaned_data['name'][:80]}", form=form, opts=self.opts, **page
+        )

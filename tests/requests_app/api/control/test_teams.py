@@ -1,0 +1,179 @@
+import json
+from decimal import Decimal
+
+import pytest
+
+from benchmarks.receiver import Receiver
+from benchmarks.services import until
+from tests.harness import batches
+from tests.harness.site import ENDLESS, FAKE_MODEL, post_events, text_of, unique
+
+pytestmark = pytest.mark.both_databases
+
+SHORT = {"prompt": "Once upon a time", "max_tokens": 2}
+
+
+@pytest.fixture
+def team(site):
+    """A function that makes a team. It returns a client for its admin's personal key, with the team's `name`."""
+
+    def team(**limits):
+        name = unique()
+        made = site.operator.post(
+            "/api/teams/", json={"name": name, "admins": [f"boss-{name}"], "members": ["ana"]} | limits
+        )
+        assert made.status_code == 201, made.text
+        boss = site.operator.new_key(f"boss-{name}")
+        boss.name, boss.path = name, f"/api/teams/{name}/"
+        return boss
+
+    return team
+
+
+@pytest.fixture
+def priced(site):
+    price = {"model": FAKE_MODEL, "input": "0.15", "output": "0.6", "cached_input": "0.075"}
+    assert site.operator.post("/api/prices/", json=price).json() == price
+    yield
+    assert site.operator.delete(f"/api/prices/{FAKE_MODEL}/").status_code == 200
+
+
+def refusal(reply):
+    return reply.status_code, reply.json()["error"]["param"]
+
+
+def test_a_teams_admin_sees_and_aborts_its_requests_and_no_others(site, team):
+    boss, other = team(), team()
+    inside, outside = boss.new_key("ana", team=boss.name), other.new_key("ana", team=other.name)
+    own, *others = (client.start_endless() for client in (inside, outside, site.ana))
+    assert [row["id"] for row in boss.rows()] == [row["id"] for row in inside.rows()] == [own]
+    assert (boss.record(own)["team"], boss.record(own)["input"]) == (boss.name, None)
+    assert [json.loads(line)["id"] for line in boss.get("/api/requests/export.jsonl").text.splitlines()] == [own]
+    assert [(row["team"], row["requests"]) for row in boss.usage(group_by="team")] == [(boss.name, 1)]
+    assert boss.abort(*others)["aborted"] == inside.abort(*others)["aborted"] == []
+    assert boss.abort(user="ben", dry_run=True)["unknown"] == {"user": "ben"}
+    assert [each["request_id"] for each in boss.abort(stop_all=True)["aborted"]] == [f"{own}_0"]
+    assert site.operator.audit()[0]["actor"] == f"boss-{boss.name}"
+    assert [site.ana.record(each)["status"] for each in (own, *others)] == ["aborted", "running", "running"]
+
+
+def test_a_key_that_a_teams_admin_makes_for_an_operator_has_none_of_their_powers_or_texts(site, team):
+    boss, private = team(), site.operator.background(max_tokens=1)
+    assert refusal(boss.post("/api/keys/", json={"user": "admin", "team": boss.name})) == (403, "user")
+    boss.patch(boss.path, json={"members": ["admin"]})
+    key, file = boss.new_key("admin", team=boss.name), batches.upload(site.operator, b"{}")
+    paths = "/api/engines/", "/api/keys/", "/api/teams/", f"/api/requests/{private}/", f"/v1/files/{file}"
+    assert ([key.get(path).status_code for path in paths], key.rows()) == ([403, 403, 403, 404, 404], [])
+    assert refusal(site.operator.patch(f"/api/keys/{key.id}/", json={"team": team().name})) == (400, "team")
+    assert boss.patch(boss.path, json={"members": []}).json()["members"] == [f"boss-{boss.name}"]
+    assert key.get("/v1/models").status_code == 401
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"budget_per_month": "5.01"},
+        {"tokens_per_day": 101},
+        {"models": ["other"]},
+        {"min_priority": -1},
+        {"keep_texts_seconds": 61},
+    ],
+    ids=str,
+)
+def test_a_teams_admin_cannot_give_more_than_the_team_has(team, more):
+    boss, [name] = team(budget_per_month="5", tokens_per_day=100, models=[FAKE_MODEL], keep_texts_seconds=60), more
+    assert refusal(boss.post("/api/keys/", json={"user": "ana", "team": boss.name} | more)) == (400, name)
+    key = boss.new_key("ana", team=boss.name, budget_per_month="5.00")
+    assert refusal(boss.patch(f"/api/keys/{key.id}/", json=more)) == (400, name)
+    assert refusal(boss.patch(boss.path, json=more)) == (403, name)
+    assert refusal(boss.post("/api/keys/", json={"user": "ana"})) == (403, "team")
+
+
+def test_a_teams_quotas_and_models_hold_for_all_of_its_keys(site, team):
+    boss = team(max_live_requests=1)
+    first, second = (boss.new_key("ana", team=boss.name) for _ in range(2))
+    first.start_endless()
+    assert f"The team {boss.name} may have 1 live request" in second.post("/v1/completions", json=SHORT).text
+    site.operator.patch(boss.path, json={"max_live_requests": None, "models": ["other"]})
+    for client in second, site.operator.new_key("ana", models=[]):
+        assert client.get("/v1/models").json()["data"] == []
+        assert (
+            refusal(client.post("/v1/completions", json=SHORT))
+            == refusal(client.post("/tokenize", json=SHORT))
+            == (403, "model")
+        )
+    assert site.operator.new_key("ana", models=[FAKE_MODEL]).post("/v1/completions", json=SHORT).status_code == 200
+
+
+def test_streams_stop_at_the_budget_with_their_text_and_the_costs_add_up(site, team, priced, meanwhile):
+    boss, budget = team(budget_per_month="0.0002"), Decimal("0.0002")
+    clients = [boss.new_key("ana", team=boss.name) for _ in range(3)]
+    with Receiver() as receiver:
+        hook = boss.post("/api/webhooks/", json={"url": receiver.url, "events": ["budget.exhausted"]}).json()
+        site.operator.pause(engine=site.engine()["id"])
+        streams = [meanwhile(post_events, client, "/v1/completions", SHORT | ENDLESS) for client in clients]
+        until(lambda: len(boss.rows()) == 3)
+        site.operator.resume(engine=site.engine()["id"])
+        for chunks in (stream.result() for stream in streams):
+            record = site.ana.record(chunks[0]["id"])
+            assert (record["abort_reason"], chunks[-2]["error"]["code"]) == ("budget", "insufficient_quota")
+            assert text_of(chunks) == record["choices"][0]["text"]
+            tokens = record["prompt_tokens"] * Decimal("0.15") + record["completion_tokens"] * Decimal("0.6")
+            assert Decimal(record["cost"]) == tokens / 10**6
+        reply = clients[0].post("/v1/completions", json=SHORT)
+        assert (reply.status_code, f"The team {boss.name} has" in reply.text, "renews on" in reply.text) == (
+            429,
+            True,
+            True,
+        )
+        until(lambda: receiver.heard() == {("budget.exhausted", boss.name)})
+        assert len(boss.get(f"/api/webhooks/{hook['id']}/deliveries/").json()["results"]) == 1
+        boss.delete(f"/api/webhooks/{hook['id']}/")
+    total = sum(Decimal(row["cost"] or 0) for row in boss.rows())
+    assert budget - Decimal("0.0000006") < total <= budget
+    for group in "team", "user", "key", "model", "end_user":
+        assert sum(Decimal(row["cost"]) for row in boss.usage(group_by=group)) == total
+    assert Decimal(boss.get(boss.path).json()["spent_this_month"]) == total
+
+
+@pytest.mark.parametrize("wrong", [0.5, "-1", "1e3", "NaN", "0.0000001", "1,5", "1000001", True])
+def test_a_price_that_is_not_an_exact_decimal_is_refused(site, wrong):
+    assert refusal(site.operator.post("/api/prices/", json={"model": "m", "input": wrong, "output": "1"})) == (
+        400,
+        "input",
+    )
+
+
+def test_a_key_or_a_team_can_keep_its_texts_for_less_time(site, team):
+    boss = team(keep_texts_seconds=0)
+    kept = site.ana.ended(site.ana.background(max_tokens=1))["id"]
+    for client in boss.new_key("ana", team=boss.name), site.operator.new_key("ana", keep_texts_seconds=0):
+        batch, output, _ = batches.results(client, batches.start(client, [SHORT]))
+        assert output["line-0"]["response"]["body"]["choices"][0]["text"]
+        until(lambda c=client, b=batch: all(row["blanked_at"] for row in c.rows(batch=b["id"])))
+        until(lambda c=client, b=batch: c.get(f"/v1/files/{b['output_file_id']}").status_code == 404)
+    assert site.ana.record(kept)["input"]
+
+
+def test_the_admin_saves_only_what_was_edited_of_a_team_or_a_price(site):
+    name = unique()
+    with site.admin() as browser:
+        made = browser.submit("/admin/requests_app/team/add/", name=name, admins="ben\r\n\r\n", budget_per_month="2.50")
+        assert f"Created the team {name}" in made.text
+        [(pk,)] = site.query(f"SELECT id FROM requests_app_team WHERE name = '{name}'")
+        site.operator.patch(f"/api/teams/{name}/", json={"budget_per_month": "9"})
+        stale = {"members": "ben", "admins": "ben", "budget_per_month": "2.5"}
+        stale |= {f"initial-{field}": value for field, value in stale.items()}
+        browser.submit(f"/admin/requests_app/team/{pk}/change/", **stale, tokens_per_day="7")
+        team = site.operator.get(f"/api/teams/{name}/").json()
+        assert (team["budget_per_month"], team["tokens_per_day"], team["admins"]) == ("9", 7, ["ben"])
+        assert "Deleted the team" in browser.submit(f"/admin/requests_app/team/{pk}/delete/").text
+        assert (
+            "Set the price"
+            in browser.submit("/admin/requests_app/price/add/", model=name, input="0", output="1.5").text
+        )
+    assert {"model": name, "input": "0", "output": "1.5", "cached_input": "0"} in site.ana.get("/api/prices/").json()[
+        "results"
+    ]
+    actions = [entry["action"] for entry in site.operator.audit()[:5]]
+    assert actions == ["price_change", "team_delete", "team_change", "team_change", "team_create"]

@@ -1,0 +1,157 @@
+import json
+import sqlite3
+import subprocess
+import threading
+from contextlib import closing
+
+import pytest
+from django.db import IntegrityError, transaction
+
+from benchmarks.receiver import Receiver
+from benchmarks.services import until
+from requests_app.auth.callers import Actor
+from requests_app.core import wiping
+from requests_app.models import AuditEntry, ErasureUnderWay
+from requests_app.operations import audit
+from tests.harness import batches
+from tests.harness.site import ENDLESS, FAKE_MODEL, unique
+
+pytestmark = pytest.mark.both_databases
+
+
+def traces(site, *words):
+    """The tables and files that have any of these words."""
+    found = {"log"} if any(word in site.log for word in words) else set()
+    if "DATABASE_URL" not in site.environment:
+        files = (path for path in (site.folder / "data").rglob("*") if path.is_file())
+        return found | {path.name for path in files if any(word.encode() in path.read_bytes() for word in words)}
+    for (table,) in site.query("SELECT tablename FROM pg_tables WHERE schemaname = 'public'"):
+        either = " OR ".join(f"strpos(t::text, '{form}') > 0" for word in words for form in (word, word.encode().hex()))
+        found |= {table for _ in site.query(f"SELECT 1 FROM {table} t WHERE {either} LIMIT 1")}
+    return found
+
+
+def erase(site, **body):
+    reply = site.operator.post("/api/erase/", json=body)
+    assert reply.status_code == 200, reply.text
+    return reply.json()
+
+
+def leave_traces(site, client, name, secret):
+    """Puts a name and a text in every place that takes one. Returns a live request, and a batch."""
+    body = {"prompt": secret, "max_tokens": 3, "user": name, "echo": True}
+    client.post("/v1/completions", json=body, headers={"Idempotency-Key": name, "X-Session-Id": f"s-{secret}"})
+    client.post("/v1/completions", json=body | {"temperature": secret})
+    client.post("/v1/responses", json={"input": secret, "user": name, "max_output_tokens": 2})
+    client.post("/api/tokens/", json={"end_user": name})
+    client.start_endless(**body | ENDLESS, request_id=f"label-{secret}")
+    site.operator.abort(f"label-{secret}", note=f"It said {secret}")
+    site.operator.abort(end_user=name, note=f"{name} asked")
+    site.operator.get("/api/requests/export.csv", params={"end_user": name})
+    site.operator.pause(user="ben", note=f"He wrote to {name}.")
+    lines = batches.jsonl([body, {"prompt": "Someone else", "max_tokens": 1}]).replace(b"line-0", name.encode())
+    batch = batches.ended(client, batches.start(client, lines, metadata={"for": name}))
+    batches.upload(client, lines, f"{name}.jsonl")
+    batches.upload(client, json.dumps({"body": body}).encode())
+    return client.start_endless(**body | ENDLESS), batch
+
+
+@pytest.mark.parametrize("kind", ["end_user", "user"])
+def test_erasing_leaves_no_trace_and_keeps_the_counts_and_costs(site, kind):
+    name, secret = unique(), unique()
+    site.operator.post("/api/prices/", json={"model": FAKE_MODEL, "input": "1", "output": "2"})
+    client = site.operator.new_key(name if kind == "user" else unique(), name=f"for {name}")
+    neighbour = site.ana.start_endless(user=f"x{secret[:9]}")
+    live, batch = leave_traces(site, client, name, secret)
+    if kind == "user":
+        with Receiver() as receiver:
+            client.post("/api/webhooks/", json={"url": f"{receiver.url}?{secret}", "events": ["batch.failed"]})
+        site.operator.post("/api/teams/", json={"name": unique(), "admins": [name]})
+        client.abort(client.start_endless(), note=secret)
+    counted = erase(site, **{kind: name}, dry_run=True)
+    assert (counted["live_requests"], bool(traces(site, name)), bool(traces(site, secret))) == (1, True, True)
+
+    done = erase(site, **{kind: name}, note=f"{name} asked to be forgotten")
+    site.operator.delete(f"/api/prices/{FAKE_MODEL}/")
+    assert (done["requests"], done["overwritten"]) == (counted["requests"], "DATABASE_URL" not in site.environment)
+    assert traces(site, name, secret) == set()
+    rows = site.operator.rows(key=client.id)
+    assert (site.operator.record(live)["status"], len(rows) >= done["requests"] > 5) == ("aborted", True)
+    [total] = site.operator.usage(key=client.id, group_by="end_user")
+    assert (total["requests"], total["completion_tokens"]) == (len(rows), sum(row["completion_tokens"] for row in rows))
+    assert float(total["cost"]) == pytest.approx(sum(float(row["cost"] or 0) for row in rows)) != 0
+    assert site.operator.audit()[1]["action"] == "erase" and site.ana.record(neighbour)["status"] == "running"
+    if kind == "user":
+        assert client.get("/v1/models").status_code == 401
+    else:
+        _, output, _ = batches.results(client, batch["id"])
+        assert (output["erased-1"]["response"], output["line-1"]["response"]["status_code"]) == (None, 200)
+
+
+def test_the_shell_and_the_admin_erase_requests_by_id_and_end_users(site, ana):
+    name, secrets = unique(), [unique() for _ in range(2)]
+    ids = [ana.post("/v1/completions", json={"prompt": each, "user": name}).json()["id"] for each in secrets]
+    until(lambda: site.query(f"SELECT sum(requests) FROM requests_app_tally WHERE end_user = '{name}'") == [(2,)])
+    assert "This would erase 1 request" in site.run("erase", ids[0], "--dry-run").stdout
+    done = site.run("erase", ids[0], "cmpl-none")
+    assert ("Erased 1 request" in done.stdout, "cmpl-none" in done.stderr, done.returncode) == (True, True, 1)
+    assert (traces(site, secrets[0]), ana.usage(end_user=name)[0]["requests"]) == (set(), 1)
+    with site.admin() as browser:
+        form = {"path": "/admin/requests_app/erasureunderway/", "kind": "end_user", "name": name}
+        assert "This would erase 1 request" in browser.submit(**form).text and traces(site, secrets[1])
+        assert "Erased 1 request" in browser.submit(**form, counted="yes").text
+    assert traces(site, name, *secrets) == set()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [{}, {"user": "admin"}, {"user": "nobody"}, {"end_user": ""}, {"req_ids": []}, {"user": "ana", "end_user": "a"}],
+)
+def test_an_erasure_that_names_nobody_or_oneself_is_refused(site, body):
+    assert site.operator.post("/api/erase/", json=body).status_code == 400
+
+
+def test_even_an_erasure_cannot_delete_an_entry_or_change_what_was_done(db):
+    audit.record(Actor("olga", "api"), "pause", {}, {})
+    ErasureUnderWay.objects.create()
+    assert AuditEntry.objects.update(note="") == 1
+    for change in AuditEntry.objects.all().delete, lambda: AuditEntry.objects.update(action="resume"):
+        with pytest.raises(IntegrityError), transaction.atomic():
+            change()
+
+
+def test_wiping_clears_what_secure_delete_leaves_while_another_connection_writes(tmp_path):
+    path, is_over = tmp_path / "database", threading.Event()
+
+    def connect():
+        connection = sqlite3.connect(path, timeout=60, isolation_level=None)
+        connection.executescript("PRAGMA journal_mode=WAL; PRAGMA secure_delete=ON; PRAGMA synchronous=OFF")
+        return closing(connection)
+
+    def insert(connection, number, name):
+        connection.execute("INSERT INTO people VALUES (?, ?)", [name, name * (number % 40)])
+        connection.execute("UPDATE people SET text = text || zeroblob(60) WHERE rowid = ?", [number - number % 29])
+
+    def keep_writing():
+        with connect() as connection:
+            while not is_over.wait(0.002):
+                insert(connection, connection.execute("SELECT max(rowid) FROM people").fetchone()[0], "S3")
+
+    with connect() as connection:
+        connection.executescript("CREATE TABLE people (name, text); CREATE INDEX by_name ON people (name); BEGIN")
+        for number in range(10_000):
+            insert(connection, number, "SECRET" if number % 7 == 0 else f"{'RST'[number % 3]}{number % 11}")
+        connection.executescript("COMMIT; DELETE FROM people WHERE name = 'SECRET'; PRAGMA wal_checkpoint(TRUNCATE)")
+        kept = connection.execute("SELECT * FROM people WHERE rowid < 9900").fetchall()
+        copies = subprocess.run(["grep", "-c", "SECRET", path], capture_output=True)  # opening it here would unlock it
+        if copies.returncode:
+            pytest.skip("this SQLite leaves no copies")
+        (writing := threading.Thread(target=keep_writing)).start()
+        try:
+            assert wiping.wipe(path)
+        finally:
+            is_over.set()
+            writing.join()
+        assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+        assert connection.execute("SELECT * FROM people WHERE rowid < 9900").fetchall() == kept
+    assert [file.name for file in tmp_path.iterdir() if b"SECRET" in file.read_bytes()] == []
