@@ -7,8 +7,8 @@ from typing import Any
 from django.db.models import TextField
 from django.db.models.functions import Cast
 
-from requests_app.api.openai.responses.items import Event, OutputItems
-from requests_app.api.openai.responses.repeated import DEFAULTS, MODEL_DEFAULTS, repeated_in
+from requests_app.api.openai.responses.items import Event, Item, OutputItems
+from requests_app.api.openai.responses.repeated import FIELDS, MODEL_DEFAULTS, repeated_in
 from requests_app.auth.callers import Caller
 from requests_app.core.errors import ApiError, quoted
 from requests_app.core.json_members import members
@@ -18,6 +18,9 @@ from requests_app.lifecycle.outputs import Piece
 from requests_app.models import Body, Request
 from requests_app.models.requests import RequestQuerySet
 from requests_app.streaming.broker import FinalState, final_state
+
+# The start of the id of a response with `generate: false`. It has no output, and is complete once its prompt is read.
+WARM_UP = "resp_warm_"
 
 _CUT_SHORT: dict[str | None, str] = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
@@ -31,6 +34,7 @@ class ResponseBuilder:
         self._items = OutputItems(request.public_id)
         self._numbers = itertools.count()
         self._is_queued = request.background
+        self._is_warm_up = request.public_id.startswith(WARM_UP)
 
     def begin(self) -> list[Event]:
         status = "queued" if self._is_queued else "in_progress"
@@ -40,7 +44,7 @@ class ResponseBuilder:
 
     def add(self, pieces: Iterable[Piece]) -> list[Event]:
         events: list[Event] = []
-        for piece in pieces:
+        for piece in () if self._is_warm_up else pieces:
             if self._is_queued:
                 self._is_queued = False
                 events.append({"type": "response.in_progress", "response": self.live("in_progress")})
@@ -49,8 +53,8 @@ class ResponseBuilder:
 
     def end(self, final: FinalState) -> list[Event]:
         """An error comes after the event that has the text and the usage, since clients raise at it."""
-        status = _status(final)
-        events = list(self._items.end(is_complete=status == "completed"))
+        status = self._status(final)
+        events = list(self._items.end(is_complete=status == "completed" and not self._is_warm_up))
         events.append({"type": f"response.{status.replace('cancelled', 'incomplete')}", "response": self.ended(final)})
         if error := final.error:
             events.append(error | {"type": "error", "error": error})
@@ -74,7 +78,7 @@ class ResponseBuilder:
 
     def ended(self, final: FinalState) -> dict[str, Any]:
         """Call it after `end`."""
-        status = _status(final)
+        status = self._status(final)
         reason = {"cancelled": "abort", "incomplete": _CUT_SHORT.get(final.finish_reasons[0])}.get(status)
         failure = final.error if status == "failed" else None
         completed_at = final.finished_at if status == "completed" else None
@@ -91,6 +95,12 @@ class ResponseBuilder:
                 "total_tokens": final.prompt_tokens + final.completion_tokens,
             },
         }
+
+    def _status(self, final: FinalState) -> str:
+        if final.status == Request.Status.ABORTED:
+            return "cancelled"
+        is_cut_short = final.finish_reasons[0] in _CUT_SHORT and not self._is_warm_up
+        return "failed" if final.error else "incomplete" if is_cut_short else "completed"
 
     def _numbered(self, events: Iterable[Event]) -> list[Event]:
         return [event | {"sequence_number": next(self._numbers)} for event in events]
@@ -114,7 +124,7 @@ def stored_texts(request: Request, *columns: str) -> list[str]:
 def stored_fields(request: Request, meter: Meter) -> dict[str, Any]:
     sent, params = stored_texts(request, "input", "params")
     meter.count(len(sent))
-    return repeated_in(members(sent, DEFAULTS), members(params, MODEL_DEFAULTS))
+    return repeated_in(members(sent, FIELDS), members(params, MODEL_DEFAULTS))
 
 
 def build_stored(request: Request, repeated: dict[str, Any], meter: Meter) -> dict[str, Any]:
@@ -130,7 +140,12 @@ def build_stored(request: Request, repeated: dict[str, Any], meter: Meter) -> di
     return builder.ended(final)
 
 
-def _status(final: FinalState) -> str:
-    if final.status == Request.Status.ABORTED:
-        return "cancelled"
-    return "failed" if final.error else "incomplete" if final.finish_reasons[0] in _CUT_SHORT else "completed"
+def stored_output(request: Request, has_logprobs: bool = False) -> list[Item]:
+    """The output of a response that has ended. Call it in the same database snapshot that read the request."""
+    if request.public_id.startswith(WARM_UP):
+        return []
+    [choice], built = outputs.stored_choices([request.pk])[request.pk], OutputItems(request.public_id)
+    for text, marks in outputs.each_piece(choice, True, Meter()):
+        list(built.add((text, marks if has_logprobs else marks and marks | {"logprobs": []})))
+    list(built.end(request.status == Request.Status.COMPLETED and choice.finish_reason not in _CUT_SHORT))
+    return built.so_far()

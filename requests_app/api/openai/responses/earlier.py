@@ -1,16 +1,15 @@
-"""The earlier responses that a body refers to. A few bytes can name a lot, so what they add is bounded."""
+"""The earlier responses or the conversation that a body names. A few bytes can name a lot, so that is bounded."""
 
 import math
 from typing import Any
 
 from requests_app.api.decoding import decode
 from requests_app.api.openai.responses import items
-from requests_app.api.openai.responses.builder import find_stored, stored_texts
+from requests_app.api.openai.responses.builder import find_stored, stored_output, stored_texts
+from requests_app.api.openai.responses.history import History, find_conversation
 from requests_app.auth.callers import Caller
 from requests_app.core import database, json_text, limits
 from requests_app.core.errors import ApiError, invalid, quoted
-from requests_app.core.reply_memory import Meter
-from requests_app.lifecycle import outputs
 from requests_app.models import Request
 
 
@@ -29,6 +28,12 @@ class EarlierResponses:
             [text], output = stored_texts(request, "conversation"), self._read_output(request, param)
         self._add(len(text), param)
         return decode(text, depth=math.inf) or [], output
+
+    def conversation(self, public_id: str, param: str) -> list[items.Item]:
+        with database.read_snapshot():
+            history = History(find_conversation(self._caller, public_id, param), lambda size: self._add(size, param))
+            history.require_room(param)
+            return list(history.items())
 
     def item(self, item_id: Any, param: str) -> items.Item:
         source = items.response_of(item_id)
@@ -51,12 +56,7 @@ class EarlierResponses:
 
     def _read_output(self, request: Request, param: str) -> list[items.Item]:
         self._add(4 * request.pieces, param)  # a token has about four characters
-        [choice] = outputs.stored_choices([request.pk])[request.pk]
-        built = items.OutputItems(request.public_id)
-        for text, marks in outputs.each_piece(choice, True, Meter()):
-            list(built.add((text, marks and marks | {"logprobs": []})))  # a prompt has no use for logprobs
-        list(built.end(request.status == Request.Status.COMPLETED and choice.finish_reason != "length"))
-        return built.so_far()
+        return stored_output(request)
 
     def _add(self, size: int, param: str) -> None:
         self._size += size

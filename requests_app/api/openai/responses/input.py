@@ -1,10 +1,12 @@
 """The body of a call to /v1/responses. It is translated into a chat, with the earlier responses that it names."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
 
+from requests_app.admission import catalog
 from requests_app.admission.requests import GenerationRequest, RequestContext
 from requests_app.admission.tools import ToolSet
 from requests_app.api.openai.bodies import ChatFields, GenerationBody, TokenLimit
@@ -12,6 +14,7 @@ from requests_app.api.openai.formats import TextOptions, in_chat_form
 from requests_app.api.openai.messages import read_content, read_message, read_parts
 from requests_app.api.openai.responses import items
 from requests_app.api.openai.responses.earlier import EarlierResponses
+from requests_app.api.openai.responses.repeated import conversation_in
 from requests_app.api.openai.tools import SEARCH, add_tools, flat_name
 from requests_app.api.validation import Body, ShortText, require_short
 from requests_app.auth.callers import Caller
@@ -20,6 +23,8 @@ from requests_app.core.errors import ApiError, invalid, quoted
 
 Message = dict[str, Any]
 
+LOGPROBS = "message.output_text.logprobs"  # as `include` names them
+
 # Each kind of call, and the strings that it must have.
 _CALLS = {"function_call": ("name", "arguments"), "custom_tool_call": ("name", "input"), "tool_search_call": ()}
 
@@ -27,7 +32,13 @@ _CALLS = {"function_call": ("name", "arguments"), "custom_tool_call": ("name", "
 def _read_input(sent: Any) -> list[Any]:
     if not isinstance(sent, str | list):
         raise ValueError(f"must be a string or a list of items, not {quoted(sent)}")
-    return [{"role": "user", "content": sent}] if isinstance(sent, str) else sent
+    return items.as_list(sent)
+
+
+def _read_conversation(sent: Any) -> str:
+    if not (public_id := conversation_in({"conversation": sent})):
+        raise ValueError(f'must be a conversation\'s id, or {{"id": …}}, not {quoted(sent)}')
+    return public_id
 
 
 class ResponseOptions(Body):
@@ -41,6 +52,8 @@ class ResponseBody(ResponseOptions, ChatFields, GenerationBody):
     input: Annotated[Any, PlainValidator(_read_input, str | list[dict[str, Any]])] = []
     instructions: str = ""
     previous_response_id: ShortText = ""
+    conversation: Annotated[Any, PlainValidator(_read_conversation, str | dict[str, Any])] = None
+    generate: bool = True
     max_output_tokens: TokenLimit | None = None
     text: TextOptions = None
     include: list[str] = Field([], max_length=100, fail_fast=True)
@@ -53,49 +66,80 @@ class ResponseBody(ResponseOptions, ChatFields, GenerationBody):
         for name in ("metadata", "reasoning", "text", "tool_choice"):  # every reply repeats them as they were sent
             require_short(context.body.get(name), 2 * limits.SCHEMA_BYTES, name)
         # The conversation is stored without the instructions, because a later response does not inherit them.
-        conversation = self._conversation(context.caller)
+        conversation, brought = self._conversation(context.caller)
         instructions = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        if not conversation and not instructions:
+        messages = instructions + conversation
+        if brought:  # These are stored as one more message, which no template is given.
+            conversation.append({"role": "system", "content": "", "tools": brought})
+        if not self.generate and not any(message["role"] == "user" for message in messages):
+            messages.append({"role": "user", "content": ""})  # Many templates refuse a chat that has no user's message.
+        if not messages:
             raise ApiError("missing_field", "`input` is required.", "input")
 
-        has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
-        return self.request(
+        has_logprobs = self.top_logprobs or LOGPROBS in self.include
+        request = self.request(
             context,
             "max_output_tokens",
             self.top_logprobs if has_logprobs else None,
-            chat=self.chat(instructions + conversation, "input", self.reasoning.get("effort")),
+            chat=self.chat(messages, "input", self.reasoning.get("effort")),
             schema=self.text,
             sent_format=None if self.text is None else in_chat_form(context.body["text"]["format"]),
             schema_param="text.format",
             conversation=conversation,
         )
+        return request if self.generate else _as_warm_up(request)
 
-    def _conversation(self, caller: Caller) -> list[Message]:
-        earlier, conversation = EarlierResponses(caller), list[Message]()
-        if self.previous_response_id:
-            conversation, output = earlier.continued(self.previous_response_id, "previous_response_id")
-            conversation = _extended(conversation, ((item, "previous_response_id") for item in output))
-        return _extended(conversation, _with_tools_added(_resolved(self.input, earlier), self.tools))
+    def _conversation(self, caller: Caller) -> tuple[list[Message], list[Any]]:
+        """Returns the messages, and the lists of tools that items have brought. Those join the body's own."""
+        earlier, messages, brought = EarlierResponses(caller), list[Message](), list[Any]()
+        before: list[items.Item] = []
+        param = "conversation" if self.conversation else "previous_response_id"
+        if self.conversation and self.previous_response_id:
+            raise invalid("conversation", "cannot be sent with `previous_response_id`")
+        if self.conversation:
+            before = earlier.conversation(self.conversation, param)
+        elif self.previous_response_id:
+            messages, before = earlier.continued(self.previous_response_id, param)
+            if messages and "tools" in messages[-1]:
+                before[:0] = [{"type": "additional_tools", "tools": each} for each in messages.pop()["tools"]]
+        for given in ((item, param) for item in before), _resolved(self.input, earlier, "input"):
+            _extended(messages, _with_tools_added(given, self.tools, brought))
+        return messages, brought
 
 
-def _resolved(given: list[Any], earlier: EarlierResponses) -> Iterator[tuple[items.Item, str]]:
+def checked_items(given: list[Any], caller: Caller) -> list[items.Item]:
+    """Checks the items that are to join a conversation, as a response would. It replaces references by their items."""
+    found = list(_resolved(given, EarlierResponses(caller), "items"))
+    _extended([], _with_tools_added(iter(found), ToolSet(), []))
+    return [item for item, _ in found]
+
+
+def _as_warm_up(request: GenerationRequest) -> GenerationRequest:
+    """An engine reads the prompt into its cache, and stops. A chat upstream must be asked for at least one token."""
+    limit = 1 if catalog.resolve(request.context.model).card.forwards else 0
+    sampling = {name: value for name, value in request.sampling.items() if name != "min_tokens"}
+    return replace(request, sampling=sampling | {"max_tokens": limit, "top_logprobs": None})
+
+
+def _resolved(given: list[Any], earlier: EarlierResponses, field: str) -> Iterator[tuple[items.Item, str]]:
     """Each item, with the name for an error about it. A reference is replaced by the item that it names."""
     for index, item in enumerate(given):
-        param = f"input[{index}]"
+        param = f"{field}[{index}]"
         if not isinstance(item, dict):
             raise invalid(param, f"must be an object, not {quoted(item)}")
-        if item.get("type") == "item_reference" or (item.get("type") is None and "role" not in item and "id" in item):
-            item = earlier.item(item.get("id"), param)
-        yield item, param
+        yield earlier.item(item.get("id"), param) if items.is_reference(item) else item, param
 
 
-def _with_tools_added(given: Iterator[tuple[items.Item, str]], tools: ToolSet) -> Iterator[tuple[items.Item, str]]:
-    """Two kinds of item bring tools, which join those of the body."""
+def _with_tools_added(
+    given: Iterator[tuple[items.Item, str]], tools: ToolSet, brought: list[Any]
+) -> Iterator[tuple[items.Item, str]]:
+    """Two kinds of item bring tools, which join `tools`. Each item's list is also appended to `brought`."""
     for item, param in given:
         if item.get("type") not in ("additional_tools", "tool_search_output"):
             yield item, param
             continue
         found = add_tools(ToolSet(), item.get("tools"), f"{param}.tools")
+        brought.append(item.get("tools"))
         tools.update(found, f"{param}.tools")
         if item["type"] == "tool_search_output":
             output = f"These tools are now available: {', '.join(found.by_name) or 'none'}."

@@ -25,6 +25,15 @@ def response_of(item_id: Any) -> str | None:
     return f"resp_{found[1]}" if found else None
 
 
+def as_list(sent: Any) -> list[Any]:
+    """The items of a valid `input`."""
+    return [{"role": "user", "content": sent}] if isinstance(sent, str) else sent or []
+
+
+def is_reference(item: Item) -> bool:
+    return item.get("type") == "item_reference" or (item.get("type") is None and "role" not in item and "id" in item)
+
+
 class OutputItems:
     """Builds the items one piece at a time, so that the events are the same however the pieces were batched."""
 

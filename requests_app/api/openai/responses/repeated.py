@@ -21,6 +21,7 @@ DEFAULTS: dict[str, Any] = {
     **{"temperature": 1.0, "top_p": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0},
     **{"text": {}, "reasoning": {}, "store": True},
 }
+FIELDS = (*DEFAULTS, "conversation")  # a response has the last only if its body does
 MODEL_DEFAULTS = ("temperature", "top_p")  # a model can have its own
 
 
@@ -29,12 +30,21 @@ def repeated_in(body: Json, sampling: Json) -> Json:
     usual = DEFAULTS | {name: sampling[name] for name in MODEL_DEFAULTS if name in sampling}
     fields = {name: usual[name] if body.get(name) is None else body[name] for name in usual}
     text, tools = _object(fields["text"]), fields["tools"] if isinstance(fields["tools"], list) else []
+    if conversation := conversation_in(body):
+        fields["conversation"] = {"id": conversation}
     return fields | {
         "tools": [_tool(tool) for tool in tools[: limits.TOOLS] if isinstance(tool, dict) and not is_hosted(tool)],
         "tool_choice": _choice(fields["tool_choice"]),
         "text": {name: value for name, value in text.items() if value is not None} | {"format": _format(text)},
         "reasoning": {"effort": None, "summary": None} | _object(fields["reasoning"]),
     }
+
+
+def conversation_in(body: Any) -> str | None:
+    """The id that a body gives as a string or as `{"id": …}`. The body may not have been validated."""
+    sent = _object(body).get("conversation")
+    public_id = sent.get("id") if isinstance(sent, dict) else sent
+    return public_id if isinstance(public_id, str) and len(public_id) <= limits.NAME_LENGTH else None
 
 
 def _tool(sent: Json) -> Json:

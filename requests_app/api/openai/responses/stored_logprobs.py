@@ -14,6 +14,7 @@ from django.http import HttpResponseBase, StreamingHttpResponse
 
 from requests_app.api import replies
 from requests_app.api.openai.responses.items import PLACEHOLDER, OutputItems
+from requests_app.core import limits
 from requests_app.core.errors import texts_blanked
 from requests_app.core.reply_memory import Meter
 from requests_app.lifecycle import outputs
@@ -51,6 +52,16 @@ async def fill_stream(user: int, events: AsyncIterator[bytes]) -> AsyncIterator[
                 yield block
         else:
             yield data
+
+
+def fill_frame(frame: str) -> str:
+    """A websocket's frame is held whole. If its logprobs would make it larger than a body may be, they are null."""
+    parts, size = [], 0
+    for part in fill([frame], Meter()):
+        parts.append(part)
+        if (size := size + len(part)) > limits.BODY_BYTES:
+            return _PLACEHOLDERS.sub("null", frame)
+    return "".join(parts)
 
 
 def _read(public_id: str, item: int, meter: Meter) -> Iterator[dict[str, Any]]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from django.http import HttpResponseBase
+from rest_framework.response import Response
 
 from requests_app.admission import catalog
 from requests_app.admission.requests import GenerationRequest, RequestContext
@@ -14,16 +15,18 @@ from requests_app.api.aborts import NoteBody, abort_one
 from requests_app.api.base import ApiView, GenerationView, Json, build, encode_stream, event_stream, size_of
 from requests_app.api.openai.choices import OpenAIProtocol
 from requests_app.api.openai.responses import open_responses, stored_logprobs
-from requests_app.api.openai.responses.builder import ResponseBuilder, build_stored, find_stored, stored_fields
+from requests_app.api.openai.responses.builder import WARM_UP, ResponseBuilder, build_stored, find_stored, stored_fields
+from requests_app.api.openai.responses.history import CONVERSATION_ID
 from requests_app.api.openai.responses.input import ResponseBody, ResponseOptions
-from requests_app.api.openai.responses.repeated import KeptFields, repeated_in
-from requests_app.api.schemas import EVENTS, INTEGER, named, operation
+from requests_app.api.openai.responses.repeated import KeptFields, conversation_in, repeated_in
+from requests_app.api.schemas import BOOLEAN, EVENTS, INTEGER, TEXT, literal, named, obj, operation
 from requests_app.auth.callers import Caller
 from requests_app.core import database, json_text, threads
 from requests_app.core.errors import ApiError, invalid, quoted
 from requests_app.core.reply_memory import Meter
 from requests_app.models import Request
 from requests_app.models.fields import compact_json
+from requests_app.operations import deleting
 from requests_app.streaming.broker import ChoiceUpdate, Subscription
 
 
@@ -39,8 +42,11 @@ class ResponsesProtocol(OpenAIProtocol):
         self.repeated_size = self._fields.size // 100
 
     def identify(self, context: RequestContext, body: Any) -> RequestContext:
-        is_background = isinstance(body, dict) and body.get("background") is True
-        return super().identify(replace(context, background=is_background), body)
+        fields, named_id = body if isinstance(body, dict) else {}, conversation_in(body) or ""
+        conversation = named_id if CONVERSATION_ID.fullmatch(named_id) else None  # `parse` checks whose it is
+        self.id_prefix = WARM_UP if fields.get("generate") is False else ResponsesProtocol.id_prefix
+        context = replace(context, background=fields.get("background") is True, conversation=conversation)
+        return super().identify(context, body)
 
     def parse(self, context: RequestContext) -> GenerationRequest:
         self._caller = context.caller
@@ -84,8 +90,10 @@ class ResponsesProtocol(OpenAIProtocol):
 
     def _frames(self, events: list[Json]) -> list[str]:
         events = open_responses.events(events) if self._follows_specification else events
-        wanted = (event for event in events if event["sequence_number"] > self._starting_after)
-        return [f"event: {event['type']}\ndata: {_encode(event)}\n\n" for event in wanted]
+        return [self._frame(event) for event in events if event["sequence_number"] > self._starting_after]
+
+    def _frame(self, event: Json) -> str:
+        return f"event: {event['type']}\ndata: {encode_event(event)}\n\n"
 
 
 @operation(
@@ -131,6 +139,20 @@ class ResponseView(ApiView):
 
         return event_stream(stored_logprobs.fill_stream(self.caller.user.pk, resume()), {"X-Request-Id": public_id})
 
+    @operation(
+        "delete_response",
+        "Delete a response's texts",
+        obj(id=TEXT, object=literal("response.deleted"), deleted=BOOLEAN),
+    )
+    def delete(self, request: Any, public_id: str) -> Response:
+        responses = Request.objects.filter(public_id=public_id, endpoint=Request.Endpoint.RESPONSES)
+        if (row := responses.filter(**self.caller.scope()).first()) is None:
+            if responses.filter(self.caller.within("view_request")).exists():
+                raise ApiError("permission_denied", "You may see this response, but only its owner may delete it.")
+            raise ApiError("not_found", f"There is no response {quoted(public_id)}.")
+        deleting.delete_response(row, self.caller)
+        return Response({"id": public_id, "object": "response.deleted", "deleted": True})
+
 
 class CancelView(ApiView):
     post_threads = threads.aborts
@@ -142,7 +164,7 @@ class CancelView(ApiView):
         return _reply(self, public_id)
 
 
-def _encode(event: Json) -> str:
+def encode_event(event: Json) -> str:
     """Any event but a delta can hold the whole output, or the fields that the response repeats."""
     return compact_json(event) if "delta" in event else json_text.dumps(event)
 

@@ -1,5 +1,6 @@
 import itertools
 
+import openai
 import pytest
 
 from benchmarks.services import until
@@ -92,6 +93,43 @@ def test_a_previous_response_references_and_whole_items_make_the_same_prompt(sit
     } == {404}
 
 
+def test_tools_that_items_brought_stay_available_after_a_previous_response(site):
+    brought = {"type": "additional_tools", "role": "developer", "tools": [{"type": "function", "name": "weather"}]}
+    question = {"role": "user", "content": "Is it warm?"}
+    body = SHORT | {"input": [brought, brought, question], "tool_choice": "none"}
+    first = site.ana.post(PATH, json=body).json()
+    second = site.ana.post(PATH, json=body | {"input": "Well?", "previous_response_id": first["id"]}).json()
+    forced = {"input": "Ask.", "tool_choice": {"type": "function", "name": "weather"}, "max_output_tokens": 1}
+    assert site.ana.post(PATH, json=forced).status_code == 400
+    third = site.ana.post(PATH, json=forced | {"previous_response_id": second["id"]}).json()
+    whole = [brought, question, *first["output"], {"role": "user", "content": "Well?"}, *second["output"]]
+    again = site.ana.post(PATH, json=forced | {"input": [*whole, {"role": "user", "content": "Ask."}]}).json()
+    assert third["usage"]["input_tokens"] == again["usage"]["input_tokens"]
+
+
+@pytest.mark.both_databases
+def test_deleting_a_response_blanks_its_texts_and_keeps_its_counts(site):
+    owner = site.operator.new_key("dora")
+    client = owner.openai()
+    ended = client.responses.create(input="A secret", max_output_tokens=4, extra_body={"ignore_eos": True})
+    live = owner.post(PATH, json=ENDLESS | {"background": True}).json()["id"]
+    owner.grows(live)
+    assert [who.delete(f"{PATH}/{live}").status_code for who in (site.ben, site.operator)] == [404, 403]
+    assert owner.record(live)["status"] == "running"
+
+    for public_id in ended.id, live, live:
+        client.responses.delete(public_id)
+        with pytest.raises(openai.APIStatusError) as refusal:
+            client.responses.retrieve(public_id)
+        assert (refusal.value.status_code, refusal.value.code) == (410, "texts_blanked")
+    first, second = owner.record(ended.id), owner.record(live)
+    assert (first["status"], first["completion_tokens"], first["input"]) == ("completed", 4, None)
+    assert (second["status"], second["aborted_by"], second["choices"][0]["text"]) == ("aborted", "dora", None)
+    ours = f"public_id IN ('{ended.id}', '{live}')"
+    until(lambda: not site.query(f"SELECT 1 FROM requests_app_request WHERE {ours} AND NOT settled"))
+    assert sum(row["completion_tokens"] for row in owner.usage()) == 4 + second["completion_tokens"] > 4
+
+
 def test_bad_input_is_named(site):
     live = site.ana.post(PATH, json=ENDLESS | {"background": True}).json()
     assert live["status"] == "queued"
@@ -102,7 +140,8 @@ def test_bad_input_is_named(site):
         ({"input": [{"type": "computer_call"}]}, "input[0]"),
         ({"previous_response_id": live["id"]}, "previous_response_id"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "text"}}}}, "text.format"),
-        ({"conversation": "conv_1"}, "conversation"),
+        ({"conversation": 1}, "conversation"),
+        ({"conversation": "conv_1", "previous_response_id": "resp_1"}, "conversation"),
         ({"n": 2}, "n"),
     ]:
         reply = site.ana.post(PATH, json={"input": "Hi"} | fields)
