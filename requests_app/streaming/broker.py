@@ -13,6 +13,7 @@ from django.db import DatabaseError
 from requests_app.core import database, notices, threads
 from requests_app.models import Request
 from requests_app.streaming.catch_up import CatchUpReader
+from requests_app.streaming.positions import QueuePositions
 from requests_app.streaming.snapshots import FinalState, final_state
 from requests_app.streaming.subscription import ChoiceUpdate, Subscription
 
@@ -44,6 +45,7 @@ class StreamBroker:
         self._watched: set[str] = set()
         self._readers: dict[int, CatchUpReader] = {}  # by user
         self._wake = asyncio.Event()
+        self.positions = QueuePositions()
 
     def subscribe(self, public_id: str, offsets: list[int]) -> Subscription:
         """The request need not exist yet."""
@@ -77,6 +79,7 @@ class StreamBroker:
     async def poll(self) -> None:
         next_poll = next_renewal = 0.0
         async with asyncio.TaskGroup() as self._reads:
+            self._reads.create_task(self.positions.run())
             while True:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(next_poll - time.monotonic()):

@@ -44,6 +44,7 @@ class Subscription:
         self._undelivered: dict[int, ChoiceUpdate] = {}
         self._undelivered_pieces = 0
         self._changed = asyncio.Event()
+        self._is_interrupted = False
         self._timer: asyncio.TimerHandle | None = None
 
     async def updates(self, timeout: float | None = None) -> AsyncIterator[list[ChoiceUpdate]]:  # noqa: ASYNC109
@@ -59,6 +60,11 @@ class Subscription:
             self.final = None if has_more else self._final
             yield updates
         self.final = self._final
+
+    def interrupt(self) -> None:
+        """Makes `updates` yield an empty list when it would next wait, so that its reader can do something else."""
+        self._is_interrupted = True
+        self._changed.set()
 
     def close(self) -> None:
         if self._timer:
@@ -110,6 +116,9 @@ class Subscription:
             self.on_waiting(self)
         try:
             while not (self._undelivered or self.has_ended):
+                if self._is_interrupted:
+                    self._is_interrupted = False
+                    return False
                 if until is not None and not self._timer:
                     if loop.time() >= until:
                         return False

@@ -1,1 +1,1 @@
-"""The websockets: /ws/v1/generate, which carries many requests at once, and the dashboard's."""
+"""The websockets: /ws/v1/generate, which carries many requests at once, /v1/responses, and the dashboard's."""

@@ -2,20 +2,15 @@
 
 import asyncio
 import logging
-import sys
-from functools import partial
 from typing import Any
 
 from channels.generic.websocket import AsyncWebsocketConsumer
 
-from requests_app.admission.calls import prepare_all
-from requests_app.api import intake
 from requests_app.api.base import build, size_of
-from requests_app.api.websocket.credentials import SUBPROTOCOL, UNAUTHORIZED, authenticate, identify
 from requests_app.api.websocket.frames import WebSocketProtocol
 from requests_app.api.websocket.refs import Refs
-from requests_app.auth.watcher import WatchedSocket
-from requests_app.core import limits, threads
+from requests_app.api.websocket.sockets import TASK_BYTES, RequestSocket, claim_frame, waiting_frames
+from requests_app.core import threads
 from requests_app.core.budgets import Budget, Claim
 from requests_app.core.errors import ApiError, as_api_error, invalid, no_such_request, quoted
 from requests_app.core.fair_queue import owner
@@ -24,77 +19,41 @@ from requests_app.models import Request
 from requests_app.operations import aborting
 from requests_app.operations.selectors import Selector
 from requests_app.streaming.broker import Subscription
-from requests_app.streaming.connection import ClientConnection
+from requests_app.streaming.positions import Place, QueuePositions
 
-INLINE_LENGTH = 2**13  # A frame of up to this many characters is first read on the event loop.
-TASK_BYTES = 2**12  # about what a frame's task takes in memory
-CHOICE_BYTES = 16  # and what a subscription takes for each choice
+CHOICE_BYTES = 16  # about what a subscription takes for each choice
 ATTACHED_BYTES = 2**27  # for all of one user's sockets: about 16,000 requests of one choice
 
 log = logging.getLogger(__name__)
 
-# The memory of each user's frames that have not been acted on. Aborts do not wait for the others.
-_waiting_frames = Budget(2**25, total=2**27)
-_waiting_aborts = Budget(2**24, total=2**26)
+_waiting_aborts = Budget(2**24, total=2**26)  # Aborts do not wait for a user's other frames.
 _attached = Budget(ATTACHED_BYTES)
 
 
-class GenerateConsumer(AsyncWebsocketConsumer):
-    """Each frame gets a task, because Channels delivers one message at a time and a disconnect must not wait."""
-
-    channel_layer_alias = ""  # the stream broker listens for the whole process
-
+class GenerateConsumer(RequestSocket[WebSocketProtocol]):
     async def connect(self) -> None:
-        self._connection: ClientConnection = self.scope["connection"]
-        self._authenticate = partial(authenticate, self.scope)
+        self._positions: QueuePositions = self.scope["runtime"].broker.positions
         self._refs = Refs()
         self._subscribed: set[str] = set()
         self._in_order = asyncio.Lock()  # it is first come, first served, so frames are admitted as they arrived
-        self._tasks: dict[asyncio.Task[None], bool] = {}  # with whether each must go on after a disconnect
-        self._closed = False
-        self._watched: WatchedSocket | None = None
-        await self.accept(SUBPROTOCOL if SUBPROTOCOL in self.scope["subprotocols"] else None)
-        try:
-            await identify(self.scope)
-            caller = await threads.authentication.run(self._authenticate)
-        except Exception as error:
-            await self._refuse(as_api_error(error))
-        else:
-            self._watched = WatchedSocket(caller, self._authenticate, self._refuse)
-            self.scope["runtime"].watcher.sockets.add(self._watched)
+        await super().connect()
 
-    async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
-        if self._closed:
-            return
-        try:
-            protocol = await _read(text_data)
-        except Exception as error:
-            await self._refuse(as_api_error(error))
-            return
+    def read_frame(self, text: str) -> WebSocketProtocol:
+        return WebSocketProtocol(text)
+
+    def refusal(self, error: ApiError, frame: WebSocketProtocol | None) -> list[str]:
+        return (frame or WebSocketProtocol()).refusal(error)
+
+    async def take(self, frame: WebSocketProtocol) -> None:
+        is_abort = frame.type == "abort"
         # A request has one task at a time. Aborts have a higher limit, so that a full socket can abort all of them.
-        if len(self._tasks) >= limits.SOCKET_REQUESTS * (2 if protocol.type == "abort" else 1):
-            message = f"One socket may carry at most {limits.SOCKET_REQUESTS} requests at once. Wait for some to end."
-            await self._refuse(ApiError("too_many_requests", message), protocol)
-            return
-        # While this waits, the server reads no more from the socket.
-        budget = _waiting_aborts if protocol.type == "abort" else _waiting_frames
-        waiting = await budget.claim(owner.get(), sys.getsizeof(protocol.text) + TASK_BYTES).wait()
-        if protocol.type == "generate":
-            self._refs.arrived(protocol.ref)
-        task = asyncio.create_task(self._handle(protocol, waiting))
-        task.add_done_callback(lambda _: waiting.release())
+        self._require_room(2 if is_abort else 1)
+        waiting = await claim_frame(_waiting_aborts if is_abort else waiting_frames, frame.text).wait()
+        if frame.type == "generate":
+            self._refs.arrived(frame.ref)
         # A client may send a background request, or an abort, and close at once.
-        self._tasks[task] = protocol.is_background if protocol.type == "generate" else protocol.type == "abort"
-        task.add_done_callback(self._tasks.pop)
-
-    async def disconnect(self, code: int) -> None:
-        self._closed = True
-        self.scope["runtime"].watcher.sockets.discard(self._watched)
-        for task, outlives_client in self._tasks.items():
-            if not outlives_client:
-                task.cancel()
-        self._connection.close()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        outlives_client = frame.is_background if frame.type == "generate" else is_abort
+        self._start(self._handle(frame, waiting), waiting, outlives_client)
 
     async def _handle(self, protocol: WebSocketProtocol, waiting: Claim) -> None:
         try:
@@ -114,25 +73,21 @@ class GenerateConsumer(AsyncWebsocketConsumer):
         request = None
         async with self._in_order:
             try:
-                request, subscription = await self._admit(protocol)
+                request, subscription = await self._admit(len(protocol.text), protocol.read_generate)
             finally:
                 self._refs.answered(protocol.ref, request.public_id if request else None)
         waiting.release()
         self._subscribed.add(request.public_id)
-        await self._send(protocol.begin(request))
+        position = None if self._closed else await self._positions.read(request.pk)
+        await self._send(protocol.accepted(request, position))
         if not self._closed:
-            await self._relay(protocol, subscription)
+            await self._relay(protocol, request.pk, subscription, position)
             self._refs.ended(protocol.ref, request.public_id)
 
-    async def _admit(self, protocol: WebSocketProtocol) -> tuple[Request, Subscription]:
-        async with intake.turn(len(protocol.text)):
-            call = await threads.admission.run(lambda: prepare_all(protocol.read_generate(self._authenticate())))
-            return await self._connection.start(call)
-
     async def _attach(self, protocol: WebSocketProtocol, waiting: Claim) -> None:
-        public_id, offsets = await threads.reading.run(lambda: protocol.read_attach(self._authenticate()))
+        request, offsets = await threads.reading.run(lambda: protocol.read_attach(self._authenticate()))
         waiting.release()
-        if public_id in self._subscribed:
+        if (public_id := request.public_id) in self._subscribed:
             raise ApiError("already_attached", f"This socket is already attached to {public_id}.", "id")
         claim = _attached.claim(owner.get(), 2 * TASK_BYTES + CHOICE_BYTES * len(offsets))
         try:
@@ -140,7 +95,7 @@ class GenerateConsumer(AsyncWebsocketConsumer):
                 message = f"What one user's sockets attach to may take {ATTACHED_BYTES} bytes. Wait for some to end."
                 raise ApiError("too_many_requests", message)
             self._subscribed.add(public_id)
-            await self._relay(protocol, self._connection.attach(public_id, offsets))
+            await self._relay(protocol, request.pk, self._connection.attach(public_id, offsets))
         finally:
             claim.release()
 
@@ -168,34 +123,26 @@ class GenerateConsumer(AsyncWebsocketConsumer):
             raise ApiError("not_found", f"No request on this socket has the ref {quoted(ref)}.", "ref")
         return ids
 
-    async def _relay(self, protocol: WebSocketProtocol, subscription: Subscription) -> None:
-        if task := asyncio.current_task():
-            self._tasks[task] = False  # from here on, the task only serves the client
-        async for updates in subscription.updates():
-            await self._send(await build(size_of(updates), protocol.encode, subscription, updates))
+    async def _relay(
+        self, protocol: WebSocketProtocol, request: int, subscription: Subscription, position: int | None = None
+    ) -> None:
+        """`position` is the last one that the client was told."""
+        self._end_with_client()
+        place = Place(request, position, subscription.interrupt)
+        self._positions.places.update([place] if protocol.wants_positions else [])
+        try:
+            async for updates in subscription.updates():
+                if updates:
+                    place.saw_output()
+                if protocol.wants_positions and place.position != position:
+                    await self._send(protocol.moved(subscription, position := place.position))
+                await self._send(await build(size_of(updates), protocol.encode, subscription, updates))
+        finally:
+            self._positions.places.discard(place)
         await self._send(protocol.finish(subscription))
         log.info("%s websocket %s", subscription.result().status, subscription.public_id)
         self._subscribed.discard(subscription.public_id)
         self._connection.release(subscription)
-
-    async def _refuse(self, error: ApiError, protocol: WebSocketProtocol | None = None) -> None:
-        await self._send((protocol or WebSocketProtocol()).refusal(error))
-        if error.status == 401 and not self._closed:
-            self._closed = True
-            await self.close(UNAUTHORIZED)
-
-    async def _send(self, frames: list[str]) -> None:
-        for frame in frames:
-            if not self._closed:
-                await self.send(frame)
-
-
-async def _read(text: str | None) -> WebSocketProtocol:
-    if text is None:
-        raise ApiError("invalid_json", "Send JSON in text frames, not in binary ones.")
-    if len(text) <= INLINE_LENGTH:
-        return WebSocketProtocol(text)
-    return await threads.admission.run(WebSocketProtocol, text)
 
 
 class NoSuchRouteConsumer(AsyncWebsocketConsumer):

@@ -21,11 +21,12 @@ from requests_app.streaming.broker import ChoiceUpdate, Subscription
 
 KEY_PREFIX = "bearer."  # a browser cannot set headers on a websocket, so it sends its key as a subprotocol
 ABORT_LENGTH = 2**16  # characters of an abort frame, which is parsed on the event loop
-ENVELOPE = ("type", "ref", "background")  # the rest of a `generate` frame is the request's body
+ENVELOPE = ("type", "ref", "background", "queue_updates")  # the rest of a `generate` frame is the request's body
 
 
 class GenerateFrame(Body):
     background: bool = False
+    queue_updates: bool = False
 
 
 class AbortFrame(Body):
@@ -40,6 +41,7 @@ class AbortFrame(Body):
 class AttachFrame(Body):
     id: ShortText
     offsets: list[Annotated[int, Field(ge=0)]] = Field([], fail_fast=True)
+    queue_updates: bool = False
 
 
 class WebSocketProtocol(ChatOrCompletionProtocol):
@@ -58,6 +60,7 @@ class WebSocketProtocol(ChatOrCompletionProtocol):
         if self.type == "generate" or not isinstance(self._id, str) or len(self._id) > limits.REF_BYTES:
             self._id = None
         self.is_background = frame.get("background") is True
+        self.wants_positions = frame.get("queue_updates") is True
         self.text = text
 
     def _take_frame(self) -> Json:
@@ -87,8 +90,8 @@ class WebSocketProtocol(ChatOrCompletionProtocol):
             raise ApiError("body_too_large", f"An abort frame may have at most {ABORT_LENGTH} characters.")
         return AbortFrame.read(self._take_frame())
 
-    def read_attach(self, caller: Caller) -> tuple[str, list[int]]:
-        """Returns the request's id, and the offset at which each choice resumes."""
+    def read_attach(self, caller: Caller) -> tuple[Request, list[int]]:
+        """Returns the request, and the offset at which each choice resumes."""
         frame = AttachFrame.read(self._take_frame())
         request = caller.visible().filter(public_id=frame.id).first()
         if request is None:
@@ -101,10 +104,14 @@ class WebSocketProtocol(ChatOrCompletionProtocol):
             raise invalid("offsets", f"must have one offset for each of the request's {len(ends)} choices")
         if any(offset > end for offset, end in zip(offsets, ends, strict=True)):
             raise invalid("offsets", "goes past what the request has produced")
-        return request.public_id, offsets
+        return request, offsets
 
-    def begin(self, request: Request) -> list[str]:
-        return [compact_json({"type": "accepted", "ref": self.ref, "id": request.public_id})]
+    def accepted(self, request: Request, position: int | None) -> list[str]:
+        frame = {"type": "accepted", "ref": self.ref, "id": request.public_id, "queue_position": position}
+        return [compact_json(frame)]
+
+    def moved(self, subscription: Subscription, position: int | None) -> list[str]:
+        return [compact_json({"type": "queue", "id": subscription.public_id, "queue_position": position})]
 
     def encode(self, subscription: Subscription, updates: list[ChoiceUpdate]) -> list[str]:
         deltas = [_delta(subscription, update) for update in updates if update.has_output]

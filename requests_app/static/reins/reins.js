@@ -27,14 +27,17 @@ export class Reins {
     Object.assign(this, {key, retries});
   }
 
-  /** Takes a chat or completion body. `signal` aborts the request, which then ends with its text so far. */
-  generate(body, {signal} = {}) {
-    return new Generation(this, {body, signal});
+  /**
+   * Takes a chat or completion body. `signal` aborts the request, which then ends with its text so far. `onQueue` is
+   * called with the request's position in the queue, where 1 is next, when that changes, and with null when it leaves.
+   */
+  generate(body, {signal, onQueue} = {}) {
+    return new Generation(this, {body, signal, onQueue});
   }
 
   /** Streams a live or ended request, from the start or from an earlier generation's `offsets`. */
-  attach(id, {offsets, signal} = {}) {
-    return new Generation(this, {id, offsets, signal});
+  attach(id, {offsets, signal, onQueue} = {}) {
+    return new Generation(this, {id, offsets, signal, onQueue});
   }
 }
 
@@ -51,10 +54,14 @@ class Generation {
   #isOver = false;
   #wake = () => {};
   #accept;
+  #onQueue;
 
-  constructor(client, {body, id = null, offsets = null, signal}) {
+  constructor(client, {body, id = null, offsets = null, signal, onQueue}) {
     signal?.throwIfAborted();
     this.id = id;
+    /** The position in the queue, or null while the request is not known to be queued. */
+    this.queuePosition = null;
+    this.#onQueue = onQueue;
     this.offsets = this.#received = offsets;
     const accepted = new Promise((resolve) => (this.#accept = resolve));
     const abort = () => this.abort();
@@ -118,7 +125,8 @@ class Generation {
       const socket = (this.#socket = new WebSocket(address, key ? ["reins.v1", `bearer.${key}`] : ["reins.v1"]));
       socket.onclose = () => reject(new ReinsError({code: "connection_lost", message: "The connection was lost."}));
       socket.onopen = () => {
-        this.#send(this.id ? {type: "attach", id: this.id, offsets: this.#received} : {...body, type: "generate", ref: 0});
+        const start = this.id ? {type: "attach", id: this.id, offsets: this.#received} : {...body, type: "generate", ref: 0};
+        this.#send({...start, queue_updates: true});
         if (this.#isAborted) this.abort();
       };
       socket.onmessage = ({data}) => {
@@ -132,8 +140,15 @@ class Generation {
           this.#deltas.push(frame);
           this.#wake();
         }
+        this.#move(frame.queue_position ?? null); // a `delta` or a `done` has none, and shows that the wait is over
       };
     });
+  }
+
+  #move(position) {
+    if (position === this.queuePosition) return;
+    this.queuePosition = position;
+    this.#onQueue?.(position);
   }
 
   #send(frame) {
