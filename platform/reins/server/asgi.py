@@ -19,6 +19,7 @@ from reins.server.websocket import WebSocket
 from requests_app.api.health import describe_failure
 from requests_app.api.websocket.consumer import GenerateConsumer, NoSuchRouteConsumer
 from requests_app.api.websocket.dashboard import DashboardConsumer
+from requests_app.api.websocket.responses import ResponsesConsumer
 from requests_app.core.errors import ApiError
 from requests_app.streaming.connection import ConnectionMiddleware
 from requests_app.streaming.runtime import WebRuntime
@@ -39,6 +40,7 @@ class Application:
         static.files()
         routes = [
             re_path(r"^ws/v1/generate/?$", GenerateConsumer.as_asgi()),
+            re_path(r"^v1/responses/?$", ResponsesConsumer.as_asgi()),
             re_path(r"^ws/dashboard$", DashboardConsumer.as_asgi()),
             re_path("", NoSuchRouteConsumer.as_asgi()),
         ]

@@ -53,6 +53,10 @@ def start(programs, site, tmp_path):
     started = []
 
     def start(agent, prompt):
+        if agent == "codex_websocket":
+            with (tmp_path / ".codex/config.toml").open("a") as config:
+                config.write(example("toml", "supports_websockets"))
+            agent = "codex"
         command = re.sub(r"(?m)^((?:\w+=\S+ )*)(codex|claude)\b", r"\1exec \2", commands[agent])
         started.append(subprocess.Popen(["sh", "-c", command, prompt], env=variables, cwd=tmp_path / "work", **options))
         return started[-1]
@@ -64,7 +68,7 @@ def start(programs, site, tmp_path):
 
 
 def call(agent, command):
-    written = qwen_call("exec_command", cmd=command) if agent == "codex" else qwen_call("Bash", command=command)
+    written = qwen_call("exec_command", cmd=command) if "codex" in agent else qwen_call("Bash", command=command)
     return f"I need the shell.\n</think>\n\n{written}"
 
 
@@ -80,12 +84,29 @@ def test_an_agent_calls_a_tool_and_its_second_call_comes_from_the_cache(site, st
     assert "42000" in str(site.ana.record(second["id"])["input"])
 
 
-@pytest.mark.parametrize(("agent", "message"), [("codex", "reason: abort"), ("claude", "aborted by an operator")])
+def test_codex_warms_the_cache_and_sends_only_what_is_new_over_its_websocket(site, start, tmp_path):
+    script = fake.script(call("codex", "touch made && expr 42 \\* 1000"), "Good.\n</think>\n\nAll done.")
+    process = start("codex_websocket", script)
+    output, _ = process.communicate()
+    assert (process.returncode, "All done." in output, (tmp_path / "work/made").exists()) == (0, True, True), output
+
+    second, first, warm_up = rows = site.operator.rows(session=site.ana.rows()[0]["session"])
+    assert {(row["status"], row["transport"]) for row in rows} == {("completed", "websocket")}
+    assert (warm_up["completion_tokens"], first["cached_tokens"] > 0.9 * warm_up["prompt_tokens"]) == (0, True)
+    assert second["cached_tokens"] >= 0.9 * first["prompt_tokens"] > 5000
+    sent = site.ana.record(second["id"])["input"]
+    assert (sent["previous_response_id"], len(sent["input"]), "42000" in str(sent["input"])) == (first["id"], 1, True)
+
+
+@pytest.mark.parametrize(
+    ("agent", "message"),
+    [("codex", "reason: abort"), ("codex_websocket", "reason: abort"), ("claude", "aborted by an operator")],
+)
 def test_an_operators_abort_of_its_session_stops_an_agent_with_a_message(site, start, agent, message):
     process = start(agent, fake.script(None))
     [row] = until(lambda: [row for row in site.operator.rows(status="running") if row["completion_tokens"]])
     [stopped] = site.operator.abort(session=row["session"])["aborted"]
     output, _ = process.communicate()
     assert (process.returncode != 0, message in output) == (True, True), output
-    rows = site.operator.rows(session=row["session"])
+    rows = [each for each in site.operator.rows(session=row["session"]) if not each["id"].startswith("resp_warm_")]
     assert [f"{each['id']}_0" for each in rows] == [stopped["request_id"]]
