@@ -15,7 +15,7 @@ from requests_app.api.openai.responses import items
 from requests_app.api.openai.responses.builder import stored_output, stored_texts
 from requests_app.api.openai.responses.items import Item
 from requests_app.auth.callers import Caller
-from requests_app.core import json_text
+from requests_app.core import database, json_text
 from requests_app.core.errors import ApiError, invalid, quoted
 from requests_app.core.json_members import members
 from requests_app.models import Conversation, Request
@@ -87,15 +87,15 @@ class History:
         step, entries = -1 if newest_first else 1, self._entries
         if after is not None:
             start = self._entry_of(after, "after")
-            first = self._read(start)[::step]
+            first = next(self._read([start]))[::step]
             ids = [item["id"] for item in first]
             yield from self._visible(first[ids.index(after) + 1 :] if after in ids else [])
             entries = [entry for entry in entries if (entry < start if newest_first else entry > start)]
-        for entry in entries[::step]:
-            yield from self._visible(self._read(entry)[::step])
+        for found in self._read(entries[::step]):
+            yield from self._visible(found[::step])
 
     def item(self, item_id: str) -> Item:
-        for item in self._visible(self._read(self._entry_of(item_id))):
+        for item in self._visible(next(self._read([self._entry_of(item_id)]))):
             if item["id"] == item_id:
                 return item
         raise self._no_such_item(item_id)
@@ -120,13 +120,20 @@ class History:
                 return Entry(at, False, pk)
         raise self._no_such_item(item_id, param)
 
-    def _read(self, entry: Entry) -> list[Item]:
-        """An entry's items, with those of a turn that were removed."""
-        if not entry.is_turn:
-            text = self._conversation.items.values_list("data", flat=True).get(pk=entry.pk)
-            self._count(len(text or ""))
-            return [json_text.loads(text)] if text else []
-        request = Request.objects.get(pk=entry.pk)
+    def _read(self, entries: list[Entry]) -> Iterator[list[Item]]:
+        """Each entry's items, with those of a turn that were removed."""
+        for some in database.in_batches(entries, 100):
+            turns = [entry.pk for entry in some if entry.is_turn]
+            requests = Request.objects.only("public_id", "status", "pieces", "blanked_at").in_bulk(turns)
+            for entry in some:
+                yield self._turn(requests[entry.pk]) if entry.is_turn else self._added(entry.pk)
+
+    def _added(self, pk: int) -> list[Item]:
+        text = self._conversation.items.values_list("data", flat=True).get(pk=pk)
+        self._count(len(text or ""))
+        return [json_text.loads(text)] if text else []
+
+    def _turn(self, request: Request) -> list[Item]:
         return [] if request.blanked_at else [*self._input(request), *self._output(request)]
 
     def _input(self, request: Request) -> Iterator[Item]:
