@@ -1,7 +1,10 @@
+import json
+
 import openai
 import pytest
 from openai.types.conversations import ConversationItemList
 
+from benchmarks.services import until
 from tests.harness.site import Client
 
 SHORT = {"max_output_tokens": 4, "extra_body": {"ignore_eos": True, "seed": 1}}
@@ -117,6 +120,18 @@ def test_a_turn_joins_when_it_ends_unless_its_client_would_send_it_again(ana, cl
     quick, _ = (client.responses.create(**once, **SHORT) for _ in range(2))
     cancelled = client.responses.cancel(slow.id)
     assert texts(client, conversation) == ["Quick", quick.output_text, "Slow", cancelled.output_text]
+
+
+def test_a_line_of_a_batch_can_be_a_turn(client):
+    conversation = client.conversations.create()
+    body = {"conversation": conversation.id, "input": "Hi", "max_output_tokens": 4, "ignore_eos": True}
+    line = json.dumps({"custom_id": "a", "method": "POST", "url": "/v1/responses", "body": body})
+    file = client.files.create(file=("lines.jsonl", line.encode()), purpose="batch")
+    batch = client.batches.create(input_file_id=file.id, endpoint="/v1/responses", completion_window="24h")
+    output = until(lambda: client.batches.retrieve(batch.id).output_file_id)
+    response = json.loads(client.files.content(output).text)["response"]["body"]
+    assert response["conversation"] == {"id": conversation.id}
+    assert texts(client, conversation) == ["Hi", response["output"][0]["content"][0]["text"]]
 
 
 @pytest.mark.slow
