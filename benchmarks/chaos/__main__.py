@@ -32,6 +32,7 @@ def main() -> None:
     print(f"{len(evidence.clients)} clients, {len(records)} records, {time.monotonic() - started:.0f} s")
     print("Faults:", dict(run.injected))
     print("Endings:", dict(Counter(record["abort_reason"] or record["status"] for record in records)))
+    print(f"Batches: {len(evidence.batches)}, of {evidence.lines_per_batch} lines. Events: {len(evidence.heard)}")
     print("Resumed on another attempt:", sum(record["attempts"] > 1 for record in records))
     print(
         "Joined by a retry:",

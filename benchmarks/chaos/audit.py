@@ -19,6 +19,9 @@ class Evidence:
     engines: list[dict[str, Any]]
     undisturbed: list[list[str]]  # for each body, the texts of its choices in a run without faults
     log: str
+    batches: list[dict[str, Any]]  # each with the `lines` of its two files
+    lines_per_batch: int  # they are the first bodies, in order
+    heard: set[tuple[str, str]]  # the type and the subject of each event that the webhook has taken
 
 
 def violations(evidence: Evidence) -> list[str]:
@@ -29,13 +32,39 @@ def violations(evidence: Evidence) -> list[str]:
     found += re.findall(r".*\nTraceback.*\n(?: .*\n)*.*", evidence.log)
     clients = {client.label: client for client in evidence.clients}
     for record in evidence.records.values():
-        undisturbed = evidence.undisturbed[clients[record["label"]].body_number]
+        number = int(record["custom_id"]) if record["batch"] else clients[record["label"]].body_number
+        undisturbed = evidence.undisturbed[number]
         found += [f"{record['id']} {fault}" for fault in _record_faults(record, undisturbed)]
     for client in evidence.clients:
         found += [f"{client.label} {fault}" for fault in _client_faults(client, evidence.records)]
-    completions = Counter(record["label"] for record in evidence.records.values() if record["status"] == "completed")
+    found += [f"{batch['id']} {fault}" for batch in evidence.batches for fault in _batch_faults(batch, evidence)]
+    expected = expected_events(evidence)
+    found += [f"the event {event} was lost" for event in expected - evidence.heard]
+    found += [f"the event {event} reports what did not happen" for event in evidence.heard - expected]
+    completions = Counter(r["label"] for r in evidence.records.values() if r["status"] == "completed" and r["label"])
     keyed = [label for label, count in completions.items() if count > 1 and clients[label].transport != "websocket"]
     return found + [f"{label} ran twice under one Idempotency-Key" for label in keyed]
+
+
+def expected_events(evidence: Evidence) -> set[tuple[str, str]]:
+    ended = (record for record in evidence.records.values() if record["status"] != "rejected")
+    return {(f"request.{each['status']}", each["id"]) for each in ended} | {
+        (f"batch.{batch['status']}", batch["id"]) for batch in evidence.batches
+    }
+
+
+def _batch_faults(batch: dict[str, Any], evidence: Evidence) -> Iterator[str]:
+    numbers = list(range(evidence.lines_per_batch))
+    records = [record for record in evidence.records.values() if record["batch"] == batch["id"]]
+    if batch["status"] != "completed" or sorted(int(line["custom_id"]) for line in batch["lines"]) != numbers:
+        yield "lost or repeated a line"
+    if sorted(int(record["custom_id"]) for record in records) != numbers:
+        yield "does not have one record for each line"
+    for line in batch["lines"]:
+        texts = [choice["text"] for choice in line["response"]["body"].get("choices", ())]
+        is_explained = line["error"] and line["error"]["code"] == "engine_error"  # too many faults struck one line
+        if texts != evidence.undisturbed[int(line["custom_id"])] and not is_explained:
+            yield f"has a result that differs from an undisturbed run: {line['error']}"
 
 
 def _record_faults(record: dict[str, Any], undisturbed: list[str]) -> Iterator[str]:

@@ -74,4 +74,4 @@ class Cluster:
 
     def _spawn(self, command: list[str]) -> subprocess.Popen[bytes]:
         settings = {"REINS_EXPIRY_SECONDS": str(EXPIRY_SECONDS), "REINS_DRAIN_SECONDS": "0.2", "OMP_NUM_THREADS": "1"}
-        return self._deployment.spawn(*command, **settings)
+        return self._deployment.spawn(*command, **settings, REINS_WEBHOOK_NETWORKS="127.0.0.1/32")

@@ -8,6 +8,7 @@ from requests_app.api.batches import files
 from requests_app.api.batches import views as batches
 from requests_app.api.control import engines, erasure, exports, keys, pauses, records, reports, teams, webhooks
 from requests_app.api.openai import choices, models
+from requests_app.api.openai.conversations import views as conversations
 from requests_app.api.openai.responses import views as responses
 from requests_app.api.openapi import views as openapi
 from requests_app.api.pooling import views as pooling
@@ -20,6 +21,10 @@ ROUTES: dict[str, dict[str, Any]] = {
         "v1/responses": responses.ResponsesView,
         "v1/responses/{id}": responses.ResponseView,
         "v1/responses/{id}/cancel": responses.CancelView,
+        "v1/conversations": conversations.ConversationsView,
+        "v1/conversations/{id}": conversations.ConversationView,
+        "v1/conversations/{id}/items": conversations.ItemsView,
+        "v1/conversations/{id}/items/{item_id}": conversations.ItemView,
         "v1/messages": anthropic.MessagesView,
         "v1/messages/count_tokens": anthropic.CountTokensView,
         "v1/embeddings": pooling.EmbeddingsView,
@@ -72,6 +77,7 @@ ROUTES: dict[str, dict[str, Any]] = {
 def _route(path: str, view: Any) -> URLPattern:
     """A redirect would lose a POST's body, so every route answers with or without its last slash."""
     parts = {"id": "(?P<public_id>[^/]+)", "name": "(?P<name>.+?)", "kind": "(?P<kind>csv|jsonl)"}
+    parts["item_id"] = "(?P<item_id>[^/]+)"
     return re_path("^" + path.rstrip("/").replace(".", r"\.").format(**parts) + "/?$", view)
 
 

@@ -11,7 +11,7 @@ from django.db.models import OuterRef, Q, Subquery, Value
 from requests_app.core import database
 from requests_app.lifecycle import files
 from requests_app.models import ApiKey, Team
-from requests_app.operations import retention
+from requests_app.operations import conversations, retention
 
 LEAST_SECONDS = 1  # so that a client can read the end of its reply
 UNUSED_FILES = timedelta(hours=1)  # the least time for which a file is kept until it has been run, or downloaded
@@ -42,6 +42,8 @@ def _other_texts(owned: Q, cutoff: datetime) -> Iterator[Callable[[], Any]]:
     old = retention.kept_files().filter(owned, Q(used_at__lte=cutoff) | Q(used_at=None, created_at__lte=unused_cutoff))
     if old.exists():
         yield partial(retention.expire_files, old)
+    if conversations.has_texts(owned, cutoff):
+        yield partial(conversations.blank_texts, owned, cutoff)
 
 
 @cache

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 
 from django.db import transaction
-from django.db.models import Exists, OuterRef, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from requests_app.auth.callers import Actor
 from requests_app.core import database
@@ -14,7 +14,7 @@ from requests_app.core.redaction import redacted_error, without_quotes
 from requests_app.lifecycle import files, settling
 from requests_app.models import Body, Choice, Chunk, Event, File, PendingLine, PrunedDay, Request, Vectors
 from requests_app.models.requests import RequestQuerySet
-from requests_app.operations import audit
+from requests_app.operations import audit, conversations
 
 BATCH = 100  # requests in one transaction; kept small, because on SQLite an abort must wait for it
 
@@ -95,7 +95,7 @@ def prune(age: timedelta, delete: bool, actor: Actor, should_stop: Callable[[], 
             started = time.monotonic()
             if Request.objects.to_settle().filter(finished_at__lte=cutoff).exists():
                 settling.settle(tokens=5000)
-            elif not files.remove_some():
+            elif not (files.remove_some() or conversations.blank_texts(Q(), cutoff)):
                 taken = delete_batch(cutoff) if delete else blank_batch(cutoff)
                 done, is_complete = done + taken, not taken
             time.sleep((time.monotonic() - started) / 2)  # Leave a third of the time to other writers.

@@ -33,15 +33,16 @@ def create(name: str, values: Mapping[str, Any], actor: Actor) -> Team:
 
 @transaction.atomic(savepoint=False)
 def change(team: Team, values: Mapping[str, Any], actor: Actor) -> list[str]:
-    """Changes what `values` has. Whoever leaves loses their keys of the team. Returns the fields that changed."""
+    """Changes what `values` has. Returns the fields that changed.
+
+    An admin is always a member. Whoever is in neither list any more loses their keys of the team.
+    """
     if "members" in values or "admins" in values:
         gate.lock_exclusive()  # as for any revocation
     team = Team.objects.select_for_update(no_key=True).get(pk=team.pk)
     roles = dict(team.memberships.values_list("user__username", "is_admin"))
     before = {name: getattr(team, name) for name in LIMITS} | people(roles)
     after = before | dict(values)
-    if "admins" not in values:  # an admin who is no longer a member is no longer an admin
-        after["admins"] = set(after["admins"]) & set(after["members"])
     after |= {"admins": sorted(set(after["admins"])), "members": sorted({*after["members"], *after["admins"]})}
     changed = [name for name in before if after[name] != before[name]]
     if limits := {name: after[name] for name in changed if name in LIMITS}:

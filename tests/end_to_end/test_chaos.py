@@ -34,6 +34,8 @@ def test_the_promises_hold(evidence):
         (lambda evidence, record: record.update(completion_tokens=0), "was given the endings"),
         (lambda evidence, record: evidence.records.pop(record["id"]), "has no record"),
         (lambda evidence, record: evidence.engines[0].update(kv_tokens_used=16), "leaked"),
+        (lambda evidence, record: evidence.batches[0]["lines"].pop(), "lost or repeated a line"),
+        (lambda evidence, record: evidence.heard.pop(), "was lost"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -33,7 +33,7 @@ HEADERS = {
     "X-Session-Id": "The request's session.",
     "Idempotency-Key": "A repeat joins the earlier request.",
 }
-IN_PATHS = {"id": TEXT, "name": TEXT, "kind": {"type": "string", "enum": ["csv", "jsonl"]}}
+IN_PATHS = {"id": TEXT, "item_id": TEXT, "name": TEXT, "kind": {"type": "string", "enum": ["csv", "jsonl"]}}
 DESCRIPTION = (
     "OpenAI's and Anthropic's APIs, with a record of every request. Send `Authorization: Bearer KEY`. Tolerate new "
     "fields, states and codes."

@@ -14,7 +14,17 @@ from django.db.models import Q, TextField
 from django.db.models.functions import Cast
 
 from requests_app.core import database
-from requests_app.models import ApiKey, AuditEntry, Batch, ErasureUnderWay, File, Pause, Request
+from requests_app.models import (
+    ApiKey,
+    AuditEntry,
+    Batch,
+    Conversation,
+    ErasureUnderWay,
+    File,
+    IdempotencyKey,
+    Pause,
+    Request,
+)
 
 ERASED = "[erased]"
 # The fields of an entry that hold what users call things. All others hold Reins's own words and ids, which must stay.
@@ -60,12 +70,15 @@ class Mentions:
                     Request.objects.filter(public_id__in=some).exclude(abort_note="").update(abort_note=note)
 
     def remove_elsewhere(self) -> None:
+        for pk, key in IdempotencyKey.objects.filter(self._in_text("key")).values_list("pk", "key"):
+            if self.without(key) != key:
+                IdempotencyKey.objects.filter(pk=pk).delete()
         for model, field in ((Pause, "note"), (File, "filename"), (ApiKey, "name"), (LogEntry, "object_repr")):
             rows: Any = model._default_manager
             most = model._meta.get_field(field).max_length  # type: ignore[union-attr]
             for pk, text in rows.filter(self._in_text(field)).values_list("pk", field):
                 rows.filter(pk=pk).update(**{field: self.without(text)[:most]})
-        for table, field in ((Batch, "metadata"), (Batch, "errors"), (File, "faults")):
+        for table, field in ((Batch, "metadata"), (Batch, "errors"), (File, "faults"), (Conversation, "metadata")):
             rows = table._default_manager
             for pk, value in (
                 rows.alias(text=Cast(field, TextField())).filter(self._in_json("text")).values_list("pk", field)

@@ -7,6 +7,7 @@ from typing import Any
 
 from django.contrib.auth.models import User
 from django.db import connection
+from django.db.models import Q
 
 from requests_app.auth.callers import Actor
 from requests_app.core import database, wiping
@@ -15,7 +16,7 @@ from requests_app.core.writer import writer
 from requests_app.lifecycle import files
 from requests_app.models import Batch, File, FileLine, Request, Tally
 from requests_app.models.requests import RequestQuerySet
-from requests_app.operations import retention
+from requests_app.operations import conversations, retention
 from requests_app.operations.erasure import steps
 from requests_app.operations.erasure.mentions import Mentions
 
@@ -79,6 +80,7 @@ class Erasure:
         if user or end_user:
             tallies = Tally.objects.filter(by_end_user=True, **({"user": user} if user else {"end_user": end_user}))
             _repeat(steps.erase_tallies, tallies)
+            _repeat(conversations.erase, Q(user=user) if user else Q(end_user=end_user))
         if user:
             _write(steps.remove_belongings, user)
             _repeat(steps.rename_aborter, user)

@@ -2,13 +2,15 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from inference.interface.backend import EngineRequest, OpenChoice
+from inference.interface.fairness import SPARE
 from inference.interface.params import SamplingParams
-from inference.scheduler.budget import StepLimit
+from inference.scheduler.budget import SPARE_DIVISOR, StepLimit
 from inference.scheduler.preemption import LEAST_SLICE
 from inference.scheduler.scheduler import LINGERING_STEPS, REPLAYED_PER_STEP
 from inference.scheduler.sequence import Sequence
@@ -235,3 +237,27 @@ def test_an_error_in_one_sequences_output_fails_only_its_request(monkeypatch, pa
     assert ([output.key for output in outputs], scheduler.running) == ([good.key], [good])
     assert (failure.key, failure.kind, failure.code) == (bad.key, "final", "engine_error")
     assert "Panic" in failure.message and "quotes" not in failure.message
+
+
+@pytest.mark.parametrize("blocks", [3000, 64 * 5], ids=["places", "blocks"])
+def test_spare_work_is_invisible_to_a_request_and_fills_only_short_steps(blocks):
+    scheduler, idle = engine_sized(blocks), engine_sized(blocks)
+    spare = add_choices(scheduler, different(64, 30), "batch", priority=SPARE, max_tokens=2000)
+    for _ in range(150):
+        assert sum(span.tokens for span in step_plan(scheduler)) <= LIMIT.share
+    assert replace(scheduler.capacity(), spare=0) == replace(idle.capacity(), spare=0)
+    assert scheduler.capacity().spare <= 0 < idle.capacity().spare
+
+    [live] = add_choices(scheduler, [[99] * 300], "batch's owner", max_tokens=5)
+    assert [(span.sequence, span.tokens) for span in step_plan(scheduler)] == [(live, 300)]
+    plan = step_plan(scheduler)
+    assert plan[0].sequence is live and 1 < sum(span.tokens for span in plan) <= LIMIT.share // SPARE_DIVISOR
+    before = sum(sequence.processor.token_count for sequence in spare)
+    run(scheduler, 50)
+    assert live.processor.finish_reason and sum(sequence.processor.token_count for sequence in spare) > before
+
+
+def step_plan(scheduler):
+    plan = scheduler.plan(LIMIT)
+    complete(scheduler, plan, lambda sequence: 1)
+    return plan

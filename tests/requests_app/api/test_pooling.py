@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.models import MINILM, RERANKER
 from benchmarks.services import until
+from tests.harness import batches
 from tests.harness.site import HELLO, Site, unique
 from tests.inference.local.references import DOCUMENTS, EMBEDDINGS, QUERY, SCORES, TEXTS
 
@@ -137,3 +138,12 @@ def test_a_crash_loses_no_vector(site, meanwhile):
     assert [item["index"] for item in data] == list(range(100 + len(TEXTS)))
     np.testing.assert_allclose([item["embedding"][:4] for item in data[100:]], EMBEDDINGS[MINILM], atol=1e-4)
     assert site.ana.record(request_id)["attempts"] == 2
+
+
+def test_a_batch_of_embeddings_has_the_vectors_of_live_calls(site):
+    bodies = [{"model": MINILM, "input": text} for text in TEXTS] + [{"model": MINILM, "input": TEXTS}]
+    _, output, errors = batches.results(site.ana, batches.start(site.ana, bodies, "/v1/embeddings"))
+    vectors = [item["embedding"][:4] for line in output.values() for item in line["response"]["body"]["data"]]
+    assert errors == {}
+    np.testing.assert_allclose(vectors, [*EMBEDDINGS[MINILM]] * 2, atol=1e-4)
+    until(lambda: count_vectors(site) == 0)

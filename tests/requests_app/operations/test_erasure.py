@@ -43,7 +43,9 @@ def leave_traces(site, client, name, secret):
     client.post("/v1/completions", json=body, headers={"Idempotency-Key": name, "X-Session-Id": f"s-{secret}"})
     client.post("/v1/completions", json=body | {"temperature": secret})
     client.post("/v1/responses", json={"input": secret, "user": name, "max_output_tokens": 2})
-    client.post("/api/tokens/", json={"end_user": name})
+    token = {"Authorization": f"Bearer {client.post('/api/tokens/', json={'end_user': name}).json()['token']}"}
+    items = {"items": [{"role": "user", "content": secret}], "metadata": {"about": name}}
+    assert client.post("/v1/conversations", json=items, headers=token).status_code == 200
     client.start_endless(**body | ENDLESS, request_id=f"label-{secret}")
     site.operator.abort(f"label-{secret}", note=f"It said {secret}")
     site.operator.abort(end_user=name, note=f"{name} asked")
@@ -141,7 +143,7 @@ def test_wiping_clears_what_secure_delete_leaves_while_another_connection_writes
         connection.executescript("CREATE TABLE people (name, text); CREATE INDEX by_name ON people (name); BEGIN")
         for number in range(10_000):
             insert(connection, number, "SECRET" if number % 7 == 0 else f"{'RST'[number % 3]}{number % 11}")
-        connection.executescript("COMMIT; DELETE FROM people WHERE name = 'SECRET'; PRAGMA wal_checkpoint(TRUNCATE)")
+        connection.executescript("DELETE FROM people WHERE name = 'SECRET'; PRAGMA wal_checkpoint(TRUNCATE)")
         kept = connection.execute("SELECT * FROM people WHERE rowid < 9900").fetchall()
         copies = subprocess.run(["grep", "-c", "SECRET", path], capture_output=True)  # opening it here would unlock it
         if copies.returncode:
