@@ -51,7 +51,8 @@ async def measure_size(url: str, key: str, web: psutil.Process, prompts: Prompts
         watching.cancel()
     if (batch["status"], sorted(map(int, names)), downloaded) != ("cancelled", list(range(count)), size):
         raise RuntimeError(f"Lines or bytes were lost: {batch}")
-    return f"| {count:,} | {size / 1e6:.0f} MB | {accepted:.1f} s | {stopped:.2f} s | {cancelled:.2f} s | {most / 1e6:.0f} MB |"
+    times = f"{accepted:.1f} s | {stopped:.2f} s | {cancelled:.2f} s"
+    return f"| {count:,} | {size / 1e6:.0f} MB | {times} | {most / 1e6:.0f} MB |"
 
 
 def bodies(prompts: Prompts, count: int) -> list[dict]:
@@ -65,7 +66,7 @@ async def first_tokens(http: aiohttp.ClientSession, url: str, prompts: Prompts, 
         await asyncio.sleep(random.uniform(0.2, 0.5))
         body, started = {"prompt": prompts.text(tokens), "max_tokens": 1, "stream": True}, time.perf_counter()
         async with http.post(f"{url}/v1/completions", json=body, raise_for_status=True) as reply:
-            times.append([time.perf_counter() - started async for _ in events(reply)][0])
+            times.append(min([time.perf_counter() - started async for _ in events(reply)]))
     return times
 
 

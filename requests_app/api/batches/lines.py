@@ -1,6 +1,7 @@
 """Turns a line of a batch into a request, and the request, once it has ended, into a line of the results."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -65,7 +66,7 @@ def prepare(batch: Batch, caller: Caller, line: Line) -> PreparedRequest | Refus
 
 def result(batch: Batch, request: Request, position: int) -> Result:
     """The line for an ended request. One that did not complete has its error, and its record has any text so far."""
-    head = _head(batch, position, request.custom_id)
+    head = {"id": f"{_line_id(batch)}{position}", "custom_id": request.custom_id}
     line = partial(Line, position, request.custom_id, request.end_user)
     if request.status != Request.Status.COMPLETED:
         error = final_state(request, []).error or ApiError("request_aborted", "Its owner aborted it.").to_json()
@@ -80,15 +81,19 @@ def result(batch: Batch, request: Request, position: int) -> Result:
     code, message = error["code"], error["message"]
     if request.abort_reason and request.finished_at and batch.stopping_at and request.finished_at >= batch.stopping_at:
         code, message = _STOPPED[batch.status]
-    data = _encode(head | {"response": response, "error": {"code": code, "message": message}})
-    return Result(request, line(data), is_success=False)
+    text = compact_json(head | {"response": response, "error": {"code": code, "message": message}})
+    return Result(request, line(f"{text}\n".encode()), is_success=False)
 
 
-def never_started(batch: Batch, position: int, custom_id: str | None) -> Line:
-    error = dict(zip(("code", "message"), _STOPPED[batch.status], strict=True))
-    return Line(
-        position, custom_id, None, _encode(_head(batch, position, custom_id) | {"response": None, "error": error})
-    )
+def never_started(batch: Batch, names: Iterable[tuple[int, str | None]]) -> list[Line]:
+    """The results for lines of a stopped batch, each given as its position and custom_id. They differ only in those."""
+    code, message = _STOPPED[batch.status]
+    end = compact_json({"response": None, "error": {"code": code, "message": message}}).removeprefix("{")
+    start = f'{{"id":"{_line_id(batch)}'
+    return [
+        Line(position, name, None, f'{start}{position}","custom_id":{json.dumps(name)},{end}\n'.encode())
+        for position, name in names
+    ]
 
 
 def _check_envelope(sent: dict[str, Any], batch: Batch) -> None:
@@ -123,9 +128,6 @@ def _reply(protocol: OpenAIProtocol, request: Request, meter: Meter) -> Iterator
     return stored_logprobs.fill(json_text.pieces(response), meter)
 
 
-def _head(batch: Batch, position: int, custom_id: str | None) -> dict[str, Any]:
-    return {"id": f"batch_req_{batch.public_id.removeprefix('batch_')}_{position}", "custom_id": custom_id}
-
-
-def _encode(line: dict[str, Any]) -> bytes:
-    return f"{compact_json(line)}\n".encode()
+def _line_id(batch: Batch) -> str:
+    """The start of each result's id. Its position follows."""
+    return f"batch_req_{batch.public_id.removeprefix('batch_')}_"
