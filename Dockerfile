@@ -21,7 +21,7 @@ COPY pyproject.toml constraints.txt ./
 COPY scripts scripts
 RUN python scripts/prepare_venv.py /opt/reins --torch="$TORCH"
 RUN touch README.md && mkdir templates \
-    && /opt/reins/bin/pip install --constraint constraints.txt --only-deps .
+    && /opt/reins/bin/pip install --constraint constraints.txt --only-deps '.[sign-on,tracing]'
 
 COPY README.md ./
 COPY platform platform

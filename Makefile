@@ -2,6 +2,7 @@ PYTHON ?= python3
 # TORCH=cpu or TORCH=cuda chooses the build of torch. By default, a machine with no NVIDIA GPU gets the CPU build.
 TORCH ?=
 BIN := .venv/bin
+COMMA := ,
 
 # Most of what is installed is never imported, so pip compiles nothing, and Python must cache what it does import.
 export PIP_COMPILE := false
@@ -54,7 +55,7 @@ INSTALL_INPUTS := pyproject.toml constraints.txt $(if $(TORCH),.venv/torch-$(TOR
 
 # The tests read trl's chat templates and the Open Responses specification, which need none of those packages' own pins.
 .venv/installed-dev: $(INSTALL_INPUTS)
-	$(call install,.[dev])
+	$(call install,.[dev$(COMMA)sign-on$(COMMA)tracing])
 	$(BIN)/python -m pip install --constraint constraints.txt --no-deps trl openresponses-py
 	@touch .venv/installed $@
 

@@ -30,7 +30,7 @@ def main() -> None:
 
 
 def resolves(python: str, platform: str) -> bool:
-    command = [sys.executable, "-m", "uv", "pip", "compile", "pyproject.toml", "--extra=dev"]
+    command = [sys.executable, "-m", "uv", "pip", "compile", "pyproject.toml", "--all-extras"]
     command += ["--constraints=constraints.txt", "--only-binary=:all:", "--no-python-downloads"]
     command += [f"--python-version={python}", f"--python-platform={platform}"]
     environment = os.environ | {"MACOSX_DEPLOYMENT_TARGET": OLDEST_MACOS}

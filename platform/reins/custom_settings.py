@@ -3,6 +3,7 @@
 import copy
 import difflib
 import importlib
+import json
 import os
 import runpy
 import sys
@@ -79,7 +80,7 @@ def _with_variables(variables: dict[str, Any]) -> dict[str, Any]:
     try:
         for name, value in variables.items():
             items = value if isinstance(value, list | tuple | set) else [] if value is None else [value]
-            os.environ[name] = ",".join(map(str, items))
+            os.environ[name] = json.dumps(value, default=list) if isinstance(value, dict) else ",".join(map(str, items))
         return _settings_in(runpy.run_path(str(Path(__file__).with_name("settings.py"))))
     except ImproperlyConfigured as error:
         raise ImproperlyConfigured(f"In {os.environ[VARIABLE]}: {error}") from None

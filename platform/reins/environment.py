@@ -1,18 +1,25 @@
 """Reads settings from environment variables and the data folder. A bad value is an error that names its variable."""
 
 import ipaddress
+import json
+import logging
 import os
 import re
 import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import platformdirs
 from django.core.exceptions import ImproperlyConfigured
 
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+_OTLP_EXPORTERS = {"http/protobuf": "http", "grpc": "grpc"}  # the last part of each protocol's module name
+
+log = logging.getLogger(__name__)
 
 
 def flag(name: str, default: bool) -> bool:
@@ -50,6 +57,98 @@ def token(name: str) -> str:
 
 def words(name: str) -> list[str]:
     return os.environ.get(name, "").replace(",", " ").split()
+
+
+def phrase(name: str, default: str) -> str:
+    return os.environ.get(name, "").strip() or default
+
+
+def phrases(name: str) -> list[str]:
+    """A list whose items may have spaces in them."""
+    return [item.strip() for item in os.environ.get(name, "").split(",") if item.strip()]
+
+
+def mapping(name: str) -> dict[str, list[str]]:
+    """Reads `a=x,a=y,b=z`, or the JSON `{"a": ["x", "y"], "b": "z"}`, in which a name may have any character."""
+    text, found = phrase(name, ""), dict[str, list[str]]()
+    error = ImproperlyConfigured(
+        f'{name} must list pairs such as llm-admins=Operators, or be JSON such as {{"llm-admins": "Operators"}}, '
+        f"not {text!r}."
+    )
+    if text.startswith("{"):
+        try:
+            given = json.loads(text)
+        except ValueError:
+            raise error from None
+        pairs = [[key, each] for key, value in given.items() for each in (value if type(value) is list else [value])]
+    else:
+        pairs = [[part.strip() for part in item.split("=")] for item in phrases(name)]
+    for pair in pairs:
+        if len(pair) != 2 or not all(isinstance(part, str) and part for part in pair):
+            raise error
+        found.setdefault(pair[0], []).append(pair[1])
+    return found
+
+
+def secure_url(name: str) -> str:
+    """Secrets travel to this URL, so plain HTTP is allowed only on this machine."""
+    if not (text := phrase(name, "")):
+        return ""
+    with suppress(ValueError):
+        url = urlsplit(text)
+        is_plain = url.hostname and url.port != 0 and not (url.query or url.fragment or url.username)
+        if is_plain and (url.scheme == "https" or (url.scheme == "http" and _is_loopback(url.hostname or ""))):
+            return text
+    raise ImproperlyConfigured(f"{name} must be an https:// URL with no query, or an http:// URL of this machine.")
+
+
+def _is_loopback(host: str) -> bool:
+    return host == "localhost" or ipaddress.ip_address(host).is_loopback
+
+
+def require_sign_on(**given: str) -> None:
+    """Checks that single sign-on has all of the variables that it needs, and its libraries, or that it is off."""
+    present, missing = [name for name in given if given[name]], [name for name in given if not given[name]]
+    if present and missing:
+        raise ImproperlyConfigured(f"{present[0]} is set, so single sign-on also needs {' and '.join(missing)}.")
+    if present and not _has_modules("authlib", "requests"):
+        raise ImproperlyConfigured(_needs_extra(present[0], "sign-on"))
+
+
+def tracing_protocol() -> str:
+    """The OTLP protocol that the standard OTEL_ variables ask for, or "" if tracing is off."""
+    switches = "OTEL_TRACES_EXPORTER", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT"
+    switch = next((name for name in switches if phrase(name, "")), None)
+    exporter = phrase("OTEL_TRACES_EXPORTER", "otlp").lower()
+    if not switch or exporter == "none" or phrase("OTEL_SDK_DISABLED", "").lower() == "true":
+        return ""
+    variable = f"OTEL_EXPORTER_OTLP_{'TRACES_' if phrase('OTEL_EXPORTER_OTLP_TRACES_PROTOCOL', '') else ''}PROTOCOL"
+    protocol = phrase(variable, "http/protobuf").lower()
+    if exporter != "otlp":
+        problem = f"OTEL_TRACES_EXPORTER must be otlp or none, not {exporter!r}."
+    elif protocol not in _OTLP_EXPORTERS:
+        problem = f"{variable} must be http/protobuf or grpc, not {protocol!r}."
+    elif not _has_modules("opentelemetry.sdk", f"opentelemetry.exporter.otlp.proto.{_OTLP_EXPORTERS[protocol]}"):
+        problem = _needs_extra(switch, "tracing")
+    else:
+        return protocol
+    if switch != "OTEL_EXPORTER_OTLP_ENDPOINT":
+        raise ImproperlyConfigured(problem)
+    # A platform may set this one variable for every program that it runs, so it is no reason to stop.
+    log.warning("Tracing is off. %s OTEL_TRACES_EXPORTER=none silences this warning.", problem)
+    return ""
+
+
+def _has_modules(*names: str) -> bool:
+    try:
+        return all(map(find_spec, names))
+    except ModuleNotFoundError:  # a parent package is missing
+        return False
+
+
+def _needs_extra(variable: str, extra: str) -> str:
+    install = f"pip install -c constraints.txt '.[{extra}]'"
+    return f"{variable} is set, but Reins was installed without its extra `{extra}`. Run `{install}` in the clone."
 
 
 def networks(name: str) -> list[str]:

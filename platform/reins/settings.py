@@ -22,6 +22,27 @@ REINS_DRAIN_SECONDS = environment.seconds("REINS_DRAIN_SECONDS", 5, least=0)
 REINS_EXPIRY_SECONDS = environment.seconds("REINS_EXPIRY_SECONDS", 10, least=3)
 REINS_STALL_SECONDS = environment.seconds("REINS_STALL_SECONDS", 60, least=3)
 REINS_KEEP_TEXTS_SECONDS = environment.optional_seconds("REINS_KEEP_TEXTS_SECONDS", least=1)
+REINS_TRUSTED_PROXIES = environment.networks("REINS_TRUSTED_PROXIES")
+REINS_OWN_KEYS = environment.count("REINS_OWN_KEYS", 10, most=1000)
+REINS_OWN_KEY_DAYS = environment.count("REINS_OWN_KEY_DAYS", 90, most=36_500)
+REINS_OWN_KEYS_NEED_TEAM = environment.flag("REINS_OWN_KEYS_NEED_TEAM", False)
+
+REINS_OIDC_ISSUER = environment.secure_url("REINS_OIDC_ISSUER").rstrip("/")
+REINS_OIDC_CLIENT_ID = environment.token("REINS_OIDC_CLIENT_ID")
+REINS_OIDC_CLIENT_SECRET = environment.token("REINS_OIDC_CLIENT_SECRET")
+REINS_OIDC_REDIRECT_URI = environment.secure_url("REINS_OIDC_REDIRECT_URI")
+REINS_OIDC_SCOPES = environment.words("REINS_OIDC_SCOPES") or ["profile", "email"]
+REINS_OIDC_USERNAME_CLAIM = environment.phrase("REINS_OIDC_USERNAME_CLAIM", "preferred_username")
+REINS_OIDC_GROUPS_CLAIM = environment.phrase("REINS_OIDC_GROUPS_CLAIM", "groups")
+REINS_OIDC_GROUPS = environment.mapping("REINS_OIDC_GROUPS")
+REINS_OIDC_ALLOWED_GROUPS = environment.phrases("REINS_OIDC_ALLOWED_GROUPS")
+REINS_OIDC_SESSION_SECONDS = environment.count("REINS_OIDC_SESSION_SECONDS", 12 * 3600, most=365 * 86_400)
+environment.require_sign_on(
+    REINS_OIDC_ISSUER=REINS_OIDC_ISSUER,
+    REINS_OIDC_CLIENT_ID=REINS_OIDC_CLIENT_ID,
+    REINS_OIDC_CLIENT_SECRET=REINS_OIDC_CLIENT_SECRET,
+)
+TRACING_PROTOCOL = environment.tracing_protocol()
 
 REINS_MAX_BODY_BYTES = environment.count("REINS_MAX_BODY_BYTES", 16 * 2**20)
 REINS_MAX_JSON_DEPTH = environment.count("REINS_MAX_JSON_DEPTH", 64, most=256)  # deeper would exhaust Python's stack
