@@ -10,7 +10,7 @@ from django.db.models.functions import Now
 from requests_app.core import database
 from requests_app.lifecycle import outputs
 from requests_app.models import Request
-from requests_app.reporting import counts, usage
+from requests_app.reporting import counts, tracing, usage
 
 LEFT_TO_ITS_PROCESS = timedelta(seconds=5)
 # The fields that the reports read. Loading all of them would cost more than the rest of settling.
@@ -37,6 +37,7 @@ def settle(tokens: int, requests: int = 100) -> bool:
         counts.add(counted)
         mark = f"UPDATE {Request._meta.db_table} SET settled = TRUE FROM ({{values}}) AS given WHERE id = column1"
         database.write_rows(mark, [[pk] for pk in done])
+        tracing.export_on_commit(done)
     return len(done) < len(taken) or len(taken) == requests
 
 
