@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
 
-from requests_app.core import database
+from requests_app.core import database, money
 from requests_app.models import Count, Request
 
 BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0)
@@ -32,6 +32,11 @@ def add(requests: Iterable[Request]) -> None:
     database.add_to_rows(Count, ("name", "model", "part"), ("value",), rows)
 
 
+def add_lost_engine(model: str) -> None:
+    """Its row cannot be counted instead, because the next engine may take that row over."""
+    database.add_to_rows(Count, ("name", "model", "part"), ("value",), {("engines_lost", model, ""): [1]})
+
+
 def read() -> Counts:
     """The stored counts plus the unsettled requests. Call it in a `read_snapshot`, so that none is counted twice."""
     unsettled = Request.objects.unsettled().exclude(started_at=None, finished_at=None)
@@ -47,6 +52,8 @@ def _count(requests: Iterable[Request]) -> Counts:
         model = (request.revision_id and request.model) or ""  # A rejected call may name any model at all.
         if not request.is_live:
             counts["requests", model, f"{request.status} {request.abort_reason or ''}"] += 1
+            if request.cost:
+                counts["cost", model, ""] += request.cost / money.MILLION**2
         if request.started_at:
             for kind in TOKENS:
                 counts[kind, model, ""] += getattr(request, kind) or 0
