@@ -68,6 +68,8 @@ def callback(http: HttpRequest) -> HttpResponse:
 def _sign_in(http: HttpRequest, pending: str | None) -> str:
     """Returns the path to go on to."""
     # The reason is shown only with the cookie, or any link could put its own words on this page.
+    if pending is None and "error" in http.GET:
+        raise ApiError("permission_denied", "The identity provider did not sign you in.")
     if pending is None:
         message = "This sign-on was not started in this browser, has been used, or has taken too long. Start again."
         raise ApiError("invalid_value", message)

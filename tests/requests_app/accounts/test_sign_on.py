@@ -10,6 +10,7 @@ import pytest
 from authlib.oauth2 import OAuth2Request
 from joserfc import jwt
 from joserfc.jwk import RSAKey
+from oidc_provider_mock._app import OpenIDCode
 from playwright.sync_api import expect
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
@@ -19,6 +20,18 @@ from benchmarks.services import TIMEOUT, free_port
 from tests.harness.site import Browser, Client, open_socket, unique, until
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # The mock uses old parts of Authlib.
+
+
+def adapt_mock(patch):
+    """The mock is built on Authlib's server, and uses names that Authlib 1.10 has replaced. Reins uses none of them."""
+    for name in ("data", "redirect_uri"):
+        patch.setattr(OAuth2Request, name, property(attrgetter(f"payload.{name}")), raising=False)
+    replacements = {
+        "get_client_claims": lambda self, client: {"iss": self.get_jwt_config(None)["iss"]},
+        "resolve_client_private_key": lambda self, client: self.get_jwt_config(None)["key"],
+    }
+    for name, method in replacements.items():
+        patch.setattr(OpenIDCode, name, method)
 
 
 @pytest.fixture(scope="module")
@@ -32,9 +45,7 @@ def provider():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AUTHLIB_INSECURE_TRANSPORT", "1")
-        # The mock reads these from a request, and Authlib 1.10 has them only on the request's payload.
-        for name in ("data", "redirect_uri", "scope"):
-            patch.setattr(OAuth2Request, name, property(attrgetter(f"payload.{name}")), raising=False)
+        adapt_mock(patch)
         server = make_server("127.0.0.1", 0, serve, threaded=True)
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         provider.url = f"http://127.0.0.1:{server.server_port}"
@@ -65,7 +76,7 @@ def web(start_web):
 
 @pytest.fixture
 def browser(web, site):
-    with Browser(base_url=web.base_url, trust_env=False, timeout=TIMEOUT) as browser:
+    with Browser(base_url=f"{web.base_url}/llm", trust_env=False, timeout=TIMEOUT) as browser:
         yield browser
 
 
@@ -149,8 +160,26 @@ def test_a_callback_works_once_and_only_in_the_browser_that_started_it(browser, 
     callback, other_tab = (authorize(browser, provider, new_person(provider)) for _ in range(2))
     assert "not started in this browser" in httpx.get(callback, trust_env=False).text
     assert [browser.get(url).status_code for url in (callback, callback, other_tab)] == [302, 400, 302]
-    denied = provider.client.post(browser.get("/account/sign-on/").headers["Location"], data={"action": "deny"})
-    assert "did not sign you in" in browser.get(denied.headers["Location"]).text
+
+
+def test_the_providers_refusal_is_quoted_only_to_the_browser_that_asked(browser, provider):
+    asked = httpx.URL(browser.get("/account/sign-on/").headers["Location"])
+    denied = httpx.URL(provider.client.post(asked, data={"action": "deny"}).headers["Location"])
+    pages = [browser.get(denied.copy_set_param("state", state)).text for state in ("other", asked.params["state"])]
+    assert [("did not sign you in" in page, "denied the request" in page) for page in pages] == [
+        (True, False),
+        (True, True),
+    ]
+
+
+def test_a_disabled_user_cannot_sign_in(browser, provider, site):
+    subject = new_person(provider, preferred_username=(name := unique()))
+    assert browser.get(authorize(browser, provider, subject)).status_code == 302
+    [(pk,)] = site.query(f"SELECT id FROM auth_user WHERE username = '{name}'")
+    with site.admin() as admin:
+        admin.submit(f"/admin/auth/user/{pk}/change/", username=name, date_joined_0="2020-01-01", date_joined_1="00:00")
+    assert browser.get("/account/").status_code == 302
+    assert "is disabled" in browser.get(authorize(browser, provider, subject)).text
 
 
 def test_a_code_from_another_sign_on_is_refused(browser, provider):
