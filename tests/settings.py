@@ -5,7 +5,8 @@ import os
 import shutil
 import tempfile
 
-for _name in [name for name in os.environ if name.startswith("REINS_") or name in ("DATABASE_URL", "REDIS_URL")]:
+_OWN = "REINS_", "OTEL_"
+for _name in [name for name in os.environ if name.startswith(_OWN) or name in ("DATABASE_URL", "REDIS_URL")]:
     del os.environ[_name]
 os.environ["REINS_DATA_DIR"] = tempfile.mkdtemp(prefix="reins-tests-")
 atexit.register(shutil.rmtree, os.environ["REINS_DATA_DIR"], ignore_errors=True)

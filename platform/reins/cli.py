@@ -22,6 +22,8 @@ usage: reins COMMAND [options]
   pull       download a model's newest commit, for engines to use from their next start
   createkey  make an API key
   batch      run a file of requests, and write the results
+  link       let a single sign-on identity use an existing account
+  unlock     forget a user's failed sign-ins
   abort      stop requests
   pause      refuse new calls, or keep an engine from claiming
   resume     lift a pause

@@ -1,6 +1,6 @@
 from django.contrib import admin
 
-from requests_app.admin import audit, batches, erasure, keys, pauses, reports, requests, teams, webhooks  # noqa: F401
+from requests_app.admin import audit, batches, erasure, identities, keys, pauses, reports, requests, teams, webhooks  # noqa: F401
 
 admin.site.site_header = admin.site.site_title = "Reins"
 admin.site.index_title = "Dashboard"

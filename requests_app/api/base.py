@@ -28,6 +28,7 @@ from requests_app.auth.callers import Caller, no_credentials
 from requests_app.core import json_text, limits, threads
 from requests_app.core.errors import CODES, ApiError
 from requests_app.models import Request
+from requests_app.reporting import tracing
 from requests_app.streaming.broker import ChoiceUpdate, Subscription
 
 T = TypeVar("T")
@@ -193,7 +194,8 @@ class ApiView(APIView):
         def read() -> Call:
             self.initial(self.request)
             session = next(filter(None, map(self._header, SESSION_HEADERS)), None)
-            context = RequestContext(self.caller, label=self._header("X-Request-Id") or None, session=session)
+            label, parent = self._header("X-Request-Id") or None, tracing.parent_in(self._header("Traceparent"))
+            context = RequestContext(self.caller, label=label, session=session, traceparent=parent)
             return prepare_all(protocol.read_call(context, self.read_body, self._header("Idempotency-Key")))
 
         await self._turn.enter_async_context(intake.turn(body_size(self.request._request)))

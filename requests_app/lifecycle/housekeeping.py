@@ -9,6 +9,7 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.db.models.functions import Now
 
+from requests_app.auth import throttle
 from requests_app.core import database, limits
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle import outbox, transitions
@@ -16,6 +17,7 @@ from requests_app.lifecycle.changes import AbortCause, EndedRequest
 from requests_app.models import BrowserToken, Delivery, IdempotencyKey, ModelRevision, Process, Reading, Request
 from requests_app.models.processes import RESTART_TIME, ProcessQuerySet
 from requests_app.models.requests import RequestQuerySet
+from requests_app.reporting import counts
 
 DELIVERIES_KEPT = timedelta(days=14)
 READINGS_KEPT = timedelta(hours=25)
@@ -42,6 +44,7 @@ def release(processes: ProcessQuerySet, loss: str | None = None) -> None:
             if process.kind == Process.Kind.ENGINE:
                 if loss and not process.stopped_at:
                     outbox.publish([outbox.WebhookEvent("engine.lost", {"id": process.public_id}, None)])
+                    counts.add_lost_engine(process.model)
                 running, outcome = Request.objects.running_on(process), "back in the queue"
                 ids = transitions.separately(
                     partial(transitions.lose, loss=loss) if loss else transitions.requeue, running
@@ -90,6 +93,7 @@ def forget_what_has_expired(most: int = 500) -> None:
         IdempotencyKey.objects.filter(used_at__lte=now - limits.IDEMPOTENCY_KEY_LIFETIME),
         BrowserToken.objects.filter(expires_at__lte=now),
         Delivery.objects.filter(created_at__lte=now - DELIVERIES_KEPT, due_at=None),
+        throttle.expired(now),
         Reading.objects.filter(minute__lt=(now - READINGS_KEPT).timestamp() // 60),
     ]
     for rows in expired:

@@ -26,7 +26,7 @@ from requests_app.streaming.runtime import WebRuntime
 
 ANONYMOUS_FORM_BYTES = 2**16
 _HEALTH = re.compile("/health(/live)?/?")
-_PAGE_PATHS = "^/(admin|playground|static|ws)(/|$)"
+_PAGE_PATHS = "^/(account|admin|playground|static|ws)(/|$)"
 
 
 class Application:

@@ -88,6 +88,7 @@ class PageHandler(Handler):
         self._signed_in = Threads("pages", 4, per_owner=3)
         self._anonymous = Threads("anonymous pages", 1)
         self._logins = Threads("logins", 1)  # checking a password takes a good part of a second
+        self._sign_ons = Threads("sign-ons", 8, per_owner=4)  # these wait for the identity provider
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         await self.handle(scope, receive, send)
@@ -99,6 +100,8 @@ class PageHandler(Handler):
         with suppress(RequestDataTooBig):
             _ = request.body  # it must be read now, since Django closes its stream when the client leaves
         owner = request.scope["owner"]
+        if request.path_info.startswith("/account/sign-on/"):
+            return await self._sign_ons.run_unchecked(self._compute, request)
         if not owner.has_login:
             threads = self._logins if request.method == "POST" else self._anonymous
             return await threads.run_unchecked(self._compute, request)

@@ -1,5 +1,6 @@
 """The protocol of /ws/v1/generate: the frames that a client sends, and those that it gets."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -73,13 +74,13 @@ class WebSocketProtocol(ChatOrCompletionProtocol):
         offered = (each.removeprefix(KEY_PREFIX) for each in subprotocols if each.startswith(KEY_PREFIX))
         return Protocol.read_credentials(http) or next(offered, None)
 
-    def read_generate(self, caller: Caller) -> Call:
+    def read_generate(self, context: RequestContext) -> Call:
         def read_body() -> Json:
             frame = self._take_frame()
             self._envelope = {name: frame.pop(name, None) for name in ENVELOPE}
             return frame
 
-        return self.read_call(RequestContext(caller, Request.Transport.WEBSOCKET, self.is_background), read_body)
+        return self.read_call(replace(context, background=self.is_background), read_body)
 
     def parse(self, context: RequestContext) -> GenerationRequest:
         GenerateFrame.read(self._envelope)

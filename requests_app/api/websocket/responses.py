@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from dataclasses import replace
 from typing import Any
 
 from requests_app.admission.calls import Call
@@ -13,7 +14,6 @@ from requests_app.api.openai.responses.views import ResponsesProtocol, encode_ev
 from requests_app.api.validation import Body, ShortText
 from requests_app.api.websocket.credentials import handshake, session_of
 from requests_app.api.websocket.sockets import RequestSocket, claim_frame, waiting_frames
-from requests_app.auth.callers import Caller
 from requests_app.core import threads
 from requests_app.core.budgets import Budget, Claim
 from requests_app.core.errors import CODES, ApiError, as_api_error, invalid, quoted
@@ -48,12 +48,12 @@ class CreateProtocol(ResponsesProtocol):
         self.type = CREATE if envelope.type == CREATE else quoted(envelope.type)
         self.lane, self.is_background, self.text = envelope.stream_id, frame.get("background") is True, text
 
-    def read_create(self, caller: Caller, session: str | None) -> Call:
+    def read_create(self, context: RequestContext, session: str | None) -> Call:
         def read_body() -> Json:
             text, self.text = self.text, ""
             return {name: value for name, value in decode(text).items() if name not in ENVELOPE}
 
-        return self.read_call(RequestContext(caller, Request.Transport.WEBSOCKET, session=session), read_body)
+        return self.read_call(replace(context, session=session), read_body)
 
     def finish(self, subscription: Subscription) -> list[str]:
         return self._frames(self._builder.end(subscription.result()))
@@ -106,7 +106,7 @@ class ResponsesConsumer(RequestSocket[CreateProtocol]):
             if before:
                 await asyncio.wait([before])
             request, subscription = await self._admit(
-                len(frame.text), lambda who: frame.read_create(who, self._session)
+                len(frame.text), lambda context: frame.read_create(context, self._session)
             )
             waiting.release()
             if not self._closed:

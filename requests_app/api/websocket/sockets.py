@@ -10,15 +10,16 @@ from typing import Any, Generic, TypeVar
 from channels.generic.websocket import AsyncWebsocketConsumer
 
 from requests_app.admission.calls import Call, prepare_all
+from requests_app.admission.requests import RequestContext
 from requests_app.api import intake
 from requests_app.api.websocket.credentials import SUBPROTOCOL, UNAUTHORIZED, authenticate, identify
-from requests_app.auth.callers import Caller
 from requests_app.auth.watcher import WatchedSocket
 from requests_app.core import limits, threads
 from requests_app.core.budgets import Budget, Claim
 from requests_app.core.errors import ApiError, as_api_error
 from requests_app.core.fair_queue import owner
 from requests_app.models import Request
+from requests_app.reporting import tracing
 from requests_app.streaming.broker import Subscription
 from requests_app.streaming.connection import ClientConnection
 
@@ -103,9 +104,11 @@ class RequestSocket(AsyncWebsocketConsumer, ABC, Generic[Frame]):
         if task := asyncio.current_task():
             self._tasks[task] = False
 
-    async def _admit(self, size: int, read: Callable[[Caller], Call]) -> tuple[Request, Subscription]:
+    async def _admit(self, size: int, read: Callable[[RequestContext], Call]) -> tuple[Request, Subscription]:
+        parent = tracing.parent_of_socket(self.scope)
+        new_context = partial(RequestContext, transport=Request.Transport.WEBSOCKET, traceparent=parent)
         async with intake.turn(size):
-            call = await threads.admission.run(lambda: prepare_all(read(self._authenticate())))
+            call = await threads.admission.run(lambda: prepare_all(read(new_context(self._authenticate()))))
             return await self._connection.start(call)
 
     async def _refuse(self, error: ApiError, frame: Frame | None = None) -> None:

@@ -29,7 +29,7 @@ from requests_app.models import (
 )
 from requests_app.models.fields import compact_json
 from requests_app.models.requests import RequestQuerySet
-from requests_app.operations import aborting, audit, retention
+from requests_app.operations import aborting, audit, identities, retention
 from requests_app.operations.erasure.mentions import ERASED, pseudonym
 from requests_app.reporting import usage
 
@@ -122,6 +122,7 @@ def rename(user: User) -> None:
     """It comes last, so that an erasure that was interrupted can be run again under the same name."""
     Pause.objects.filter(actor=user.get_username()).update(actor=pseudonym(user))
     LogEntry.objects.filter(content_type__model="user", object_id=str(user.pk)).update(object_repr=pseudonym(user))
+    identities.forget(user)
     user.groups.clear()
     user.user_permissions.clear()
     nothing = {"first_name": "", "last_name": "", "email": "", "last_login": None, "password": make_password(None)}

@@ -74,10 +74,10 @@ def test_stalled_downloads_hold_no_thread_and_keep_nobody_from_the_console(site,
 
 def test_an_operator_aborts_while_a_flood_of_logins_still_waits(site, send):
     running, token = site.ana.start_endless(), "a" * 32
-    form = f"username=admin&password=wrong&csrfmiddlewaretoken={token}".encode()
+    forms = [f"username=guess{n}&password=wrong&csrfmiddlewaretoken={token}".encode() for n in range(200)]
     headers = {"Cookie": f"reins_csrftoken={token}", "Content_Type": "application/x-www-form-urlencoded"}
     with site.admin() as browser:
-        logins = [send(head("POST /admin/login/", Content_Length=len(form), **headers) + form) for _ in range(200)]
+        logins = [send(head("POST /admin/login/", Content_Length=len(form), **headers) + form) for form in forms]
         assert running in browser.submit(f"/admin/requests_app/request/{running}/abort/", confirmed="yes").text
     assert site.operator.get("/health").status_code == 200
     assert not all(map(has_reply, logins))

@@ -18,6 +18,7 @@ from reins.server.listening import add_address_flags, listen, url_of
 from requests_app.core import database
 from requests_app.management import base
 from requests_app.models import Secret
+from requests_app.reporting import tracing
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -34,6 +35,7 @@ class Command(base.Command):
     def handle(self, *args: Any, **options: Any) -> None:
         _raise_open_file_limit()
         _return_large_blocks()
+        tracing.start()
         is_supervised = options["socket"] is not None
         if not is_supervised:
             _prepare()

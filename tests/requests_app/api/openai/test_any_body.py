@@ -55,7 +55,7 @@ def test_any_body(route, content, changes):
 @given(ITEMS, CHANGES)
 def test_any_frame(messages, changes):
     text = json.dumps({"type": "generate", "messages": messages} | changes)
-    call = (protocol := WebSocketProtocol(text)).read_generate(None)
+    call = (protocol := WebSocketProtocol(text)).read_generate(RequestContext(None))
     assert len(call.requests) == (0 if call.error else 1)
     if call.error:
         assert json.loads(*protocol.refusal(call.error))["ref"] == changes.get("ref")
