@@ -1,7 +1,8 @@
-"""/api/requests/export.csv and export.jsonl. Rows are read in pages, so memory is flat and no transaction is long."""
+"""Exports of requests and of usage. Requests are read in pages, so memory is flat and no transaction is long."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -11,86 +12,125 @@ from django.http import StreamingHttpResponse
 from requests_app.api import replies
 from requests_app.api.base import ApiView
 from requests_app.api.control import csv_cells, pages, serializers, stored_records
-from requests_app.api.control.filters import ExportFilters
+from requests_app.api.control.filters import ExportFilters, StrictFilters, UsageExportFilters
 from requests_app.api.control.stored_records import Record
 from requests_app.api.schemas import operation
 from requests_app.auth.callers import Caller
+from requests_app.core import threads
 from requests_app.core.errors import invalid
 from requests_app.core.reply_memory import Meter
 from requests_app.core.writer import writer
 from requests_app.lifecycle import outputs
+from requests_app.models import Request
 from requests_app.models.fields import compact_json
 from requests_app.models.requests import RequestQuerySet
 from requests_app.operations import audit
+from requests_app.reporting import usage
 
 SUMMARIES_AT_ONCE = 200
 CONTENT_TYPES = {"csv": "text/csv; charset=utf-8", "jsonl": "application/x-ndjson"}
+MEDIA_TYPES = ("text/csv", "application/x-ndjson")
 BYTE_ORDER_MARK = "\ufeff"  # Without it, Excel reads the file in the system's legacy encoding.
-# Programs may read the columns by position, so a field that records gain does not become one.
+# Programs may read the columns by position, so a field that records gain comes last, and only with `columns=all`.
 COLUMNS = list(takewhile(lambda name: name != "weights", serializers.SummarySerializer.Meta.fields))
+LATER_COLUMNS = serializers.SummarySerializer.Meta.fields[len(COLUMNS) :]
+
+
+@dataclass(frozen=True)
+class Matches:
+    parts: pages.Parts
+    whole: RequestQuerySet
+    caller: Caller
+
+    def summaries(self, meter: Meter) -> Iterator[dict[str, Any]]:
+        for pks in self._groups():
+            rows = serializers.summaries(self.whole.starting_from(Request.objects.filter(pk__in=pks)), self.caller)
+            meter.count(sum(row.size for row in rows))
+            yield from (row.fields for row in sorted(rows, key=lambda row: (row.created_at, row.pk), reverse=True))
+
+    def records(self, encode: stored_records.Encoder, meter: Meter) -> Iterator[Iterator[str]]:
+        for pks in self._groups():
+            yield from stored_records.encode_each(pks, self.caller, encode, meter)
+
+    def _groups(self) -> Iterator[list[int]]:
+        return replies.in_groups(pages.each(self.parts, SUMMARIES_AT_ONCE), SUMMARIES_AT_ONCE)
 
 
 class ExportView(ApiView):
-    @operation("export", "Export requests", streams=("text/csv", "application/x-ndjson"), filters=ExportFilters)
+    @operation("export", "Export requests", streams=MEDIA_TYPES, filters=ExportFilters)
     def get(self, request: Any, kind: str) -> StreamingHttpResponse:
         chosen = ExportFilters.read(request.query_params, self.caller.visible())
-        with_texts, for_excel = (chosen.given.get(name) == "true" for name in ("texts", "excel"))
-        if for_excel and kind != "csv":
-            raise invalid("excel", "applies only to export.csv")
-        if self.caller.can("view_request"):
-            entry = self.caller.as_actor(), audit.Action.EXPORT, request.query_params.dict(), {"format": kind}
-            writer.submit(audit.record, *entry).result()
-        build = partial(_csv, for_excel) if kind == "csv" else _jsonl
-        content = replies.stream(self.caller.user.pk, partial(build, chosen.qs, self.caller, with_texts))
-        headers = {"Content-Disposition": f'attachment; filename="requests.{kind}"', "X-Accel-Buffering": "no"}
-        return StreamingHttpResponse(content, content_type=CONTENT_TYPES[kind], headers=headers)
+        matches = Matches(chosen.parts(self.caller.reach("view_request")), chosen.qs, self.caller)
+        later = LATER_COLUMNS if "columns" in chosen.given else []
+        build = partial(partial(_csv, later) if kind == "csv" else _jsonl, matches, chosen.given.get("texts") == "true")
+        return _download(self.caller, chosen, "requests", kind, build)
 
 
-def _jsonl(requests: RequestQuerySet, caller: Caller, with_texts: bool, meter: Meter) -> Iterator[str]:
+class UsageExportView(ApiView):
+    get_threads = threads.reports
+
+    @operation("export_usage", "Export the usage", streams=MEDIA_TYPES, filters=UsageExportFilters)
+    def get(self, request: Any, kind: str) -> StreamingHttpResponse:
+        asked = UsageExportFilters.read(request.query_params, Request.objects.none())
+        usage.report([], asked.given, self.caller)  # It refuses a period that a prune has cut, before the reply starts.
+
+        def build(meter: Meter) -> Iterator[str]:
+            if kind == "csv":
+                yield csv_cells.row([*asked.groups, *usage.SUMS, "cost"]) + "\r\n"
+            for row in usage.report(asked.groups, asked.given, self.caller, meter):
+                yield f"{csv_cells.row(row.values())}\r\n" if kind == "csv" else f"{compact_json(row)}\n"
+
+        return _download(self.caller, asked, "usage", kind, build)
+
+
+def _download(
+    caller: Caller, chosen: StrictFilters, name: str, kind: str, build: replies.Builder
+) -> StreamingHttpResponse:
+    """Writes the audit entry, unless the caller can see only their own requests, and then starts the reply."""
+    if (for_excel := chosen.given.get("excel") == "true") and kind != "csv":
+        raise invalid("excel", "applies only to export.csv")
+    if caller.can_somewhere("view_request"):
+        query = {parameter: ",".join(values) for parameter, values in chosen.data.lists()} if chosen.data else {}
+        result = {"format": kind} | ({"report": name} if name == "usage" else {})
+        writer.submit(audit.record, caller.as_actor(), audit.Action.EXPORT, query, result).result()
+
+    def marked(meter: Meter) -> Iterator[str]:
+        yield BYTE_ORDER_MARK * for_excel
+        yield from build(meter)
+
+    headers = {"Content-Disposition": f'attachment; filename="{name}.{kind}"', "X-Accel-Buffering": "no"}
+    return StreamingHttpResponse(replies.stream(caller.user.pk, marked), CONTENT_TYPES[kind], headers=headers)
+
+
+def _jsonl(matches: Matches, with_texts: bool, meter: Meter) -> Iterator[str]:
     if not with_texts:
-        yield from (f"{compact_json(fields)}\n" for fields in _summaries(requests, caller, meter))
+        yield from (f"{compact_json(fields)}\n" for fields in matches.summaries(meter))
         return
-    for parts in _records(requests, caller, stored_records.as_json, meter):
+    for parts in matches.records(stored_records.as_json, meter):
         yield from parts
         yield "\n"
 
 
-def _csv(for_excel: bool, requests: RequestQuerySet, caller: Caller, with_texts: bool, meter: Meter) -> Iterator[str]:
-    yield BYTE_ORDER_MARK * for_excel + csv_cells.row([*COLUMNS, *["input", "output"] * with_texts]) + "\r\n"
+def _csv(later: Sequence[str], matches: Matches, with_texts: bool, meter: Meter) -> Iterator[str]:
+    yield csv_cells.row([*COLUMNS, *["input", "output"] * with_texts, *later]) + "\r\n"
     if not with_texts:
-        yield from (f"{_summary_cells(fields)}\r\n" for fields in _summaries(requests, caller, meter))
+        names = [*COLUMNS, *later]
+        yield from (f"{_cells(fields, names)}\r\n" for fields in matches.summaries(meter))
         return
-    for parts in _records(requests, caller, _as_csv, meter):
+    for parts in matches.records(partial(_as_csv, later), meter):
         yield from parts
 
 
-def _summaries(requests: RequestQuerySet, caller: Caller, meter: Meter) -> Iterator[dict[str, Any]]:
-    position = None
-    while rows := serializers.summaries(pages.older(requests, position)[:SUMMARIES_AT_ONCE], caller):
-        position = rows[-1].created_at, rows[-1].pk
-        meter.count(sum(row.size for row in rows))
-        yield from (row.fields for row in rows)
+def _cells(fields: dict[str, Any], names: Sequence[str]) -> str:
+    return csv_cells.row(fields[name] for name in names)
 
 
-def _records(
-    requests: RequestQuerySet, caller: Caller, encode: stored_records.Encoder, meter: Meter
-) -> Iterator[Iterator[str]]:
-    position = None
-    while found := list(pages.older(requests, position).values_list("created_at", "pk")[:SUMMARIES_AT_ONCE]):
-        position = found[-1]
-        yield from stored_records.encode_each([pk for _, pk in found], caller, encode, meter)
-
-
-def _summary_cells(fields: dict[str, Any]) -> str:
-    return csv_cells.row(fields[name] for name in COLUMNS)
-
-
-def _as_csv(record: Record, meter: Meter) -> Iterator[str]:
-    yield f"{_summary_cells(record.summary)},"
+def _as_csv(later: Sequence[str], record: Record, meter: Meter) -> Iterator[str]:
+    yield f"{_cells(record.summary, COLUMNS)},"
     yield from csv_cells.long_cell(csv_cells.readable_json(record.input(meter)))
     yield ","
     yield from csv_cells.long_cell(_output(record, meter))
-    yield "\r\n"
+    yield f",{_cells(record.summary, later)}\r\n" if later else "\r\n"
 
 
 def _output(record: Record, meter: Meter) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Cursor pagination, newest first. DRF's CursorPagination fails when thousands of rows have the same timestamp."""
 
+import heapq
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
@@ -18,6 +19,7 @@ PARAMETERS = ("cursor", "page_size")
 DEFAULT_SIZE = 100
 
 Position = tuple[datetime, int]  # a row's `created_at` and primary key
+Parts = Sequence[QuerySet[Any]]  # queries of one table that have no row in common
 Describer = Callable[[Sequence[int]], list[Any]]  # the JSON of the rows that have these primary keys, newest first
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -35,10 +37,36 @@ def _newer(rows: QuerySet[Any], than: Position) -> QuerySet[Any]:
     return rows.order_by("created_at", "pk")
 
 
-def page(rows: QuerySet[Any], request: Any, describe: Describer, at_once: int = DEFAULT_SIZE) -> HttpResponseBase:
+def first(parts: Parts, count: int, beyond: Position | None = None, goes_back: bool = False) -> list[Position]:
+    """The `count` rows of all the parts that come next after a position, or before it if `goes_back`, nearest first."""
+    found: list[Position] = []
+    for part in parts:
+        rows = _newer(part, beyond) if goes_back and beyond else older(part, beyond)
+        if len(found) == count:
+            # A part may pass over a great many rows, such as those that an earlier part has. This ends its scan where
+            # the page ends. It comes first, because of two bounds SQLite uses the first.
+            rows = part.model.objects.filter(**{f"created_at__{'lte' if goes_back else 'gte'}": found[-1][0]}) & rows
+        found = sorted([*found, *rows.values_list("created_at", "pk")[:count]], reverse=not goes_back)[:count]
+    return found
+
+
+def each(parts: Parts, at_once: int) -> Iterator[int]:
+    """The primary keys of all the parts' rows, newest first."""
+
+    def read(part: QuerySet[Any]) -> Iterator[Position]:
+        position = None
+        while found := first([part], at_once, position):
+            position = found[-1]
+            yield from found
+
+    return (pk for _, pk in heapq.merge(*map(read, parts), reverse=True))
+
+
+def page(
+    rows: QuerySet[Any] | Parts, request: Any, describe: Describer, at_once: int = DEFAULT_SIZE
+) -> HttpResponseBase:
     """It finds the page's rows first, and reads `at_once` of them at a time, since their sizes are not known."""
     size, (goes_back, position) = _size(request.query_params), _cursor(request.query_params)
-    ordered = _newer(rows, position) if goes_back and position else older(rows, position)
 
     def link(direction: str, to: Position) -> str:
         cursor = f"{direction}{(to[0] - _EPOCH) // timedelta.resolution}-{to[1]}"
@@ -55,7 +83,7 @@ def page(rows: QuerySet[Any], request: Any, describe: Describer, at_once: int = 
         yield "}"
 
     with database.read_snapshot():
-        found = list(ordered.values_list("created_at", "pk")[: size + 1])
+        found = first(rows if isinstance(rows, Sequence) else [rows], size + 1, position, goes_back)
         has_more, found = len(found) > size, sorted(found[:size], reverse=True)
         has_next, has_previous = (True, has_more) if goes_back else (has_more, position is not None)
         return replies.json_reply(request.user.pk, build)

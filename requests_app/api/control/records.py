@@ -57,7 +57,7 @@ class RequestsView(ApiView):
             rows = summaries(chosen.qs.starting_from(Request.objects.filter(pk__in=pks)), self.caller)
             return [row.fields for row in sorted(rows, key=lambda row: (row.created_at, row.pk), reverse=True)]
 
-        return pages.page(chosen.qs, request, describe)
+        return pages.page(chosen.parts(self.caller.reach("view_request")), request, describe)
 
     @operation(
         "submit",
