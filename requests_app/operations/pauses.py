@@ -7,6 +7,7 @@ from typing import Any
 import psutil
 from django.contrib.auth.models import User
 from django.db import transaction
+from django.db.models import Q
 
 from requests_app.auth.callers import Actor
 from requests_app.core import database, notices
@@ -20,12 +21,18 @@ Selector = Mapping[str, Any]  # {"all": True}, or one of `user`, `key` and `engi
 
 @transaction.atomic(savepoint=False)
 def pause(selector: Selector, actor: Actor) -> bool:
-    """Returns False if the pause was already in force."""
+    """Returns False if the pause was already in force. A new note then replaces the old one."""
     target = _target(selector)
+    if (engine := target.get("engine")) and not Process.objects.living().filter(pk=engine.pk).exists():
+        raise invalid("engine", f"is {quoted(engine.public_id)}, which is not running, so it cannot be paused")
     gate.lock_exclusive()
-    details = {"created_at": database.now(), "actor": actor.name, "note": actor.note}
-    _, changed = Pause.objects.get_or_create(details, **target)
-    audit.record(actor, audit.Action.PAUSE, selector, {"changed": changed})
+    details = {"actor": actor.name, "note": actor.note}
+    found, changed = Pause.objects.get_or_create(details | {"created_at": database.now()}, **target)
+    result = {"changed": changed}
+    if actor.note and actor.note != found.note:
+        Pause.objects.filter(pk=found.pk).update(**details)
+        result["note_changed"] = True
+    audit.record(actor, audit.Action.PAUSE, selector, result)
     return changed
 
 
@@ -36,6 +43,18 @@ def resume(selector: Selector, actor: Actor) -> bool:
     audit.record(actor, audit.Action.RESUME, selector, {"changed": changed})
     notices.send_on_commit(notices.ENGINES, {"type": "queued"})
     return changed
+
+
+def still_affecting(selector: Selector) -> list[Pause]:
+    """The pauses in force that refuse some or all of the calls that the selector covers."""
+    target, refusing = _target(selector), Pause.in_force().exclude(scope=Pause.Scope.ENGINE)
+    if user := target.get("user"):
+        refusing = refusing.filter(Q(scope=Pause.Scope.ALL) | Q(user=user) | Q(key__user=user))
+    elif key := target.get("key"):
+        refusing = refusing.filter(Q(scope=Pause.Scope.ALL) | Q(user=key.user_id) | Q(key=key))
+    elif "engine" in target:
+        refusing = refusing.filter(scope=Pause.Scope.ALL)
+    return list(refusing)
 
 
 @transaction.atomic(savepoint=False)

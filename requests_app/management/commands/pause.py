@@ -9,7 +9,7 @@ from requests_app.operations import pauses
 class Command(base.Command):
     help = "Refuse new calls, or give an engine no new work, until `reins resume`. Admitted requests still finish."
     change = staticmethod(pauses.pause)
-    unchanged = "That was already paused."
+    unchanged = "That was already paused. A note, if you gave one, replaces the earlier note."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         scope = parser.add_mutually_exclusive_group()
