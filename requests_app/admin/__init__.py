@@ -1,9 +1,20 @@
 from django.contrib import admin
 
-from requests_app.admin import audit, batches, erasure, identities, keys, pauses, reports, requests, teams, webhooks  # noqa: F401
+from requests_app.admin import (  # noqa: F401
+    accounts,
+    audit,
+    batches,
+    engines,
+    erasure,
+    identities,
+    keys,
+    pauses,
+    requests,
+    teams,
+    usage,
+    webhooks,
+)
+from requests_app.admin.site import ConsoleSite
 
-admin.site.site_header = admin.site.site_title = "Reins"
-admin.site.index_title = "Dashboard"
-admin.site.index_template = "reins/dashboard.html"
-admin.site.site_url = None
-admin.site.enable_nav_sidebar = False
+# The default site is kept, with whatever other apps have registered on it, and only its behaviour is replaced.
+admin.site.__class__ = ConsoleSite

@@ -1,34 +1,122 @@
-from datetime import datetime
+"""The pages for API keys. A team's admin sees and changes the keys of their teams."""
+
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from typing import Any
 
 from django import forms
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.auth.models import User
+from django.db import transaction
+from django.db.models import Exists, OuterRef, Q
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
-from django.template.defaultfilters import pluralize
+from django.urls import URLPattern, path
 from django.utils import timezone
+from django.utils.html import format_html
 
+from requests_app.admin import sentences
 from requests_app.admin.aborts import report
-from requests_app.admin.pages import NoteForm, ReadOnlyAdmin, caller_of, granted_by, render
+from requests_app.admin.formats import counted, format_amount, format_second, listed
+from requests_app.admin.pages import (
+    NoteForm,
+    ReadOnlyAdmin,
+    add_error,
+    caller_of,
+    column,
+    go_back,
+    granted_in_teams,
+    is_first_submission,
+    remember_shown_values,
+    render,
+    require_somewhere,
+    url,
+)
+from requests_app.api.validation import INT32
+from requests_app.auth.callers import Actor, Caller
+from requests_app.core import limits
+from requests_app.core.errors import ApiError
 from requests_app.core.writer import write_urgent, writer
-from requests_app.models import ApiKey
-from requests_app.models.teams import QUOTAS
+from requests_app.lifecycle.changes import EndedRequest
+from requests_app.models import ApiKey, AuditEntry, Pause, Request, Team
+from requests_app.models.teams import LIMITS, QUOTAS
 from requests_app.operations import key_changes
 from requests_app.reporting import usage
 
-EDITABLE = ("name", "expires_at", *QUOTAS)
-QUOTA_FORMATS = ("{} live", "{} a minute", "{:,} tokens a day", "priority from {}")
+EDITABLE = ("name", "team", "expires_at", *QUOTAS, "budget_per_month", "keep_texts_seconds", "models")
+LIMIT_FORMATS = (
+    "{} live",
+    "{} a minute",
+    "{:,} tokens a day",
+    "priority from {}",
+    "{}",
+    "{:f} a month",
+    "texts for {} s",
+)
+HISTORY_SHOWN = 50
 
 
-class KeyForm(forms.ModelForm):
+class ModelsField(forms.CharField):
+    """A list of names, typed one on each line. No names at all means any model."""
+
+    widget = forms.Textarea({"rows": 3})
+
+    def prepare_value(self, value: Any) -> Any:
+        return "\n".join(value) if isinstance(value, list) else value
+
+    def to_python(self, value: Any) -> Any:
+        lines = value if isinstance(value, list) else str(value or "").splitlines()
+        names = list(dict.fromkeys(filter(None, map(str.strip, lines))))
+        if any(len(name) > limits.NAME_LENGTH for name in names):
+            raise forms.ValidationError(f"A model's name has at most {limits.NAME_LENGTH} characters.")
+        return names or None
+
+    def has_changed(self, initial: Any, data: Any) -> bool:
+        return self.to_python(initial) != self.to_python(data)
+
+
+def _field(name: str, **options: Any) -> Any:
+    return ApiKey._meta.get_field(name).formfield(**options)  # type: ignore[union-attr]
+
+
+class KeyForm(forms.Form):
+    name = _field("name")
+    team = forms.ModelChoiceField(
+        Team.objects.none(), required=False, empty_label="No team", help_text="A key stays in its team for good."
+    )
+    expires_at = _field(
+        "expires_at",
+        label="Expires (UTC)",
+        help_text="Empty means never.",
+        widget=forms.DateTimeInput({"type": "datetime-local", "step": "any"}, "%Y-%m-%dT%H:%M:%S"),
+    )
+    max_live_requests = _field("max_live_requests", label="Live requests", max_value=INT32)
+    requests_per_minute = _field("requests_per_minute", max_value=INT32)
+    tokens_per_day = _field("tokens_per_day")
+    min_priority = _field("min_priority", label="Lowest priority number", min_value=-INT32, max_value=INT32)
+    budget_per_month = _field("budget_per_month")
+    keep_texts_seconds = _field("keep_texts_seconds", label="Keep texts (seconds)", max_value=INT32)
+    models = ModelsField(required=False, help_text="The models that it may call, one on each line. Empty means all.")
     note = NoteForm.base_fields["note"]
-    expires_at = ApiKey._meta.get_field("expires_at").formfield()  # one input, where the admin would show two
 
-    class Meta:
-        model = ApiKey
-        fields = EDITABLE
+    def __init__(self, http: HttpRequest, initial: dict[str, Any]) -> None:
+        super().__init__(http.POST if http.method == "POST" else None, initial=initial, label_suffix="")
+
+    @classmethod
+    def for_key(cls, http: HttpRequest, key: ApiKey) -> "KeyForm":
+        expiry = key.expires_at and key.expires_at.astimezone(UTC).replace(microsecond=0)
+        form = cls(http, {name: getattr(key, name) for name in EDITABLE} | {"expires_at": expiry, "team": key.team_id})
+        if key.team_id:
+            del form.fields["team"]
+        else:
+            form.offer("team", Team.objects.order_by("name"))
+        remember_shown_values(form)
+        return form
+
+    def offer(self, name: str, rows: Any) -> None:
+        field: Any = self.fields[name]
+        field.queryset = rows
 
     def clean_expires_at(self) -> datetime | None:
         expiry = self.cleaned_data["expires_at"]
@@ -40,13 +128,26 @@ class KeyForm(forms.ModelForm):
 class NewKeyForm(KeyForm):
     field_order = ["user"]
 
-    user = forms.ModelChoiceField(User.objects.filter(is_active=True).order_by("username"))
+    user = forms.ModelChoiceField(User.objects.none())
+
+    def __init__(self, http: HttpRequest) -> None:
+        super().__init__(http, {"min_priority": 0})
+        caller, users, teams = caller_of(http), User.objects.filter(is_active=True), Team.objects.all()
+        if not caller.can("add_apikey"):
+            users, teams = (
+                users.filter(memberships__team__in=caller.teams).distinct(),
+                teams.filter(pk__in=caller.teams),
+            )
+            self.fields["team"] = forms.ModelChoiceField(teams, empty_label=None)
+            self.initial = {}  # The key then gets the lowest priority number that its team allows.
+        self.offer("user", users.order_by("username"))
+        self.offer("team", teams.order_by("name"))
 
 
 class RevokeForm(NoteForm):
     field_order = ["abort"]
 
-    abort = forms.BooleanField(required=False, label="Also abort their queued and running requests", label_suffix="")
+    abort = forms.BooleanField(required=False, label="Also abort the queued and running requests", label_suffix="")
 
 
 class StateFilter(admin.SimpleListFilter):
@@ -58,70 +159,207 @@ class StateFilter(admin.SimpleListFilter):
     def queryset(self, request: HttpRequest, queryset: Any) -> Any:
         if self.value() not in (None, "working", "dead"):
             raise IncorrectLookupParameters
-        choose = {"working": queryset.filter, "dead": queryset.exclude}.get(self.value() or "")
-        return choose(pk__in=ApiKey.objects.working()) if choose else queryset
+        return queryset.filter(works=self.value() == "working") if self.value() else queryset
 
 
 @admin.register(ApiKey)
 class ApiKeyAdmin(ReadOnlyAdmin):
-    form = KeyForm
-    list_display = ["public_id", "name", "user", "works", "quotas", "tokens_today", "last_used_at", "expires_at"]
-    readonly_fields = ("public_id", "user", "works", "tokens_today", "created_at", "last_used_at", "revoked_at")
-    list_filter = [StateFilter]
-    list_select_related = ["user"]
-    search_fields = ["public_id", "name", "user__username"]
+    list_title = "Keys"
+    list_display = ["title", "user", "team", "state", "quotas", "tokens_today", "last_used", "expires"]
+    list_filter = [StateFilter, ("team", admin.RelatedOnlyFieldListFilter)]
+    list_select_related = ["user", "team"]
+    list_per_page = 50
+    search_fields = ["public_id", "name", "user__username", "team__name"]
     ordering = ["-id"]
     actions = ["revoke_selected"]
-    has_add_permission = granted_by("add_apikey")
-    has_change_permission = granted_by("change_apikey")
-    has_revoke_permission = granted_by("revoke_apikey")
+    has_add_permission = granted_in_teams("add_apikey")
+    has_change_permission = granted_in_teams("change_apikey")
+    has_revoke_permission = granted_in_teams("revoke_apikey")
 
-    def get_fields(self, request: HttpRequest, obj: Any = None) -> Any:
-        return [*self.readonly_fields, *EDITABLE, *["note"] * self.has_change_permission(request)]
+    last_used = column("last_used_at", "last used", format_second, sortable=True)
+    expires = column("expires_at", "expires", format_second, sortable=True)
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return caller_of(request).can_somewhere("view_apikey") or self.has_change_permission(request)
+
+    def get_queryset(self, request: HttpRequest) -> Any:
+        caller = caller_of(request)
+        keys = caller.keys("change_apikey" if caller.can("change_apikey") else "view_apikey")
+        return keys.annotate(works=Exists(ApiKey.objects.working().filter(pk=OuterRef("pk"))))
+
+    def get_urls(self) -> list[URLPattern]:
+        revoke = self.admin_site.admin_view(self.revoke_view)
+        return [path("<str:object_id>/revoke/", revoke, name="requests_app_apikey_revoke"), *super().get_urls()]
 
     def add_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         """Shows the secret in the reply itself. A message after a redirect would put the secret in a cookie."""
-        caller = caller_of(request)
-        caller.require("add_apikey")
-        form = NewKeyForm(request.POST if request.method == "POST" else None, initial={"min_priority": 0})
-        if not form.is_valid():
-            lead = "An empty quota is no limit, except that the key can jump the queue only with a negative priority."
-            return render(request, "form", title="Create a key", opts=self.opts, form=form, lead=lead)
-        given = form.cleaned_data
-        values = {name: given[name] for name in EDITABLE if given[name] is not None}
-        made = writer.submit(key_changes.create, given["user"].username, values, caller.as_actor(given["note"]))
-        key, secret = made.result()
-        return render(request, "new_key", title="New API key", opts=self.opts, key=key, secret=secret)
+        caller, form = require_somewhere(request, "add_apikey"), NewKeyForm(request)
 
-    def save_model(self, request: HttpRequest, obj: ApiKey, form: Any, change: bool) -> None:
-        """Saves only the fields that the form changed, because saving the whole row could undo a revocation."""
-        values = {name: form.cleaned_data[name] for name in form.changed_data if name in EDITABLE}
-        key_changes.change(obj, values, caller_of(request).as_actor(form.cleaned_data["note"]))
+        @transaction.atomic
+        def create(given: dict[str, Any]) -> tuple[ApiKey, str] | None:
+            values = {name: given[name] for name in EDITABLE if given[name] is not None}
+            if not is_first_submission(request):
+                return None
+            return key_changes.create(given["user"].username, values, caller.as_actor(given["note"]))
+
+        if form.is_valid():
+            try:
+                made = writer.submit(create, form.cleaned_data).result()
+            except ApiError as error:
+                add_error(form, error)
+            else:
+                if made:
+                    return render(request, "new_key", title="New API key", key=made[0], secret=made[1])
+                said = "That form had already made its key, so no other was made. A secret is shown only once."
+                self.message_user(
+                    request, f"{said} If you missed it, revoke the key and make another.", messages.WARNING
+                )
+                return redirect(url("apikey_changelist") if self.has_view_permission(request) else "admin:index")
+        lead = "An empty quota is no limit, except that the key can jump the queue only with a negative priority."
+        page = {"title": "Create a key", "lead": lead, "form": form, "verb": "Create"}
+        return render(request, "form", 400 if form.errors else 200, opts=self.opts, **page)
+
+    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
+        caller, key = caller_of(request), self._find(request, object_id)
+        may_change = caller.can_in(key.team_id, "change_apikey")
+        if request.method == "POST" and not may_change:
+            caller.require("change_apikey")
+        if request.method == "POST" and key.revoked_at:
+            raise ApiError("invalid_value", "This key has been revoked, so it cannot be changed.")
+        form = KeyForm.for_key(request, key) if may_change and not key.revoked_at else None
+        if form and form.is_valid():
+            values = {name: form.cleaned_data[name] for name in form.changed_data if name in EDITABLE}
+            try:
+                changed = writer.submit(_change, key, values, caller.as_actor(form.cleaned_data["note"])).result()
+            except ApiError as error:
+                add_error(form, error)
+            else:
+                names = listed([f"“{form[name].label}”" for name in changed])
+                said = f"Changed {names} of {key.public_id}." if changed else "Nothing was changed."
+                self.message_user(request, said, messages.SUCCESS if changed else messages.WARNING)
+                return redirect(request.path)
+        return render(
+            request,
+            "key",
+            400 if form and form.errors else 200,
+            title=key.name,
+            key=key,
+            state=self.state(key),
+            form=form,
+            limits=self.quotas(key),
+            times={
+                "Created": format_second(key.created_at),
+                "Last used": format_second(key.last_used_at) or "never",
+                "Expires": format_second(key.expires_at) or "never",
+            },
+            meters=_meters(key),
+            history=_history(key, caller),
+            may_revoke=not key.revoked_at and caller.can_in(key.team_id, "revoke_apikey"),
+            may_pause=caller.can("pause") and not key.revoked_at and not Pause.objects.filter(key=key).exists(),
+        )
+
+    def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
+        return redirect(f"{url('apikey_change', self._find(request, object_id).pk)}#history")
+
+    def revoke_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        key = self._find(request, object_id)
+        return self._revoke(request, [key], url("apikey_change", key.pk), [])
 
     @admin.action(description="Revoke selected", permissions=["revoke"])
     def revoke_selected(self, request: HttpRequest, queryset: Any) -> HttpResponse:
-        form, chosen = RevokeForm(request.POST if "confirmed" in request.POST else None), list(queryset)
-        count = f"{len(chosen)} key{pluralize(len(chosen))}"
+        chosen = list(queryset)
+        carried = [("action", "revoke_selected"), *(("_selected_action", key.pk) for key in chosen)]
+        return self._revoke(request, chosen, request.get_full_path(), carried)
+
+    def _revoke(self, http: HttpRequest, keys: list[ApiKey], back: str, carried: list[Any]) -> HttpResponse:
+        caller, form = caller_of(http), RevokeForm(http.POST if "confirmed" in http.POST else None)
+        needed = ["revoke_apikey", *["abort_request"] * (form.is_valid() and form.cleaned_data["abort"])]
+        for permission in needed:
+            if not all(caller.can_in(key.team_id, permission) for key in keys):
+                caller.require(permission)
         if not form.is_valid():
-            lead = f"{', '.join(map(str, chosen))}: calls are refused and sockets closed. This cannot be undone."
-            carried = [("action", "revoke_selected"), *(("_selected_action", key.pk) for key in chosen)]
-            page: dict[str, Any] = {"title": f"Revoke {count}", "lead": lead, "carried": carried}
-            return render(request, "form", opts=self.opts, form=form, **page)
-        caller, abort = caller_of(request), form.cleaned_data["abort"]
-        if abort:
-            caller.require("abort_request")
-        actor = caller.as_actor(form.cleaned_data["note"])
-        stopped = [each for key in chosen for each in write_urgent(key_changes.revoke, key, abort, actor)]
-        self.message_user(request, f"Revoked {count}. {report(stopped) if stopped else ''}")
-        return redirect(request.get_full_path())
+            lead = f"{', '.join(map(str, keys))}: calls are refused and sockets closed. This cannot be undone."
+            page: dict[str, Any] = {"title": f"Revoke {counted(len(keys), 'key')}", "lead": lead, "carried": carried}
+            return render(http, "form", opts=self.opts, form=form, verb="Revoke", button_class="danger", **page)
+        abort, actor = form.cleaned_data["abort"], caller.as_actor(form.cleaned_data["note"])
+        results = [write_urgent(_revoke, key, abort, actor) for key in keys]
+        revoked, stopped = sum(changed for changed, _ in results), [each for _, some in results for each in some]
+        said = [f"Revoked {counted(revoked, 'key')}."] if revoked else []
+        if revoked < len(keys):
+            said.append(f"{counted(len(keys) - revoked, 'key')} had already been revoked.")
+        said += [report(stopped)] if abort else []
+        self.message_user(http, " ".join(said), messages.SUCCESS if revoked or stopped else messages.WARNING)
+        return go_back(http, back)
 
-    @admin.display(boolean=True)
-    def works(self, key: ApiKey) -> bool:
-        return ApiKey.objects.working().filter(pk=key.pk).exists()
+    def _find(self, http: HttpRequest, object_id: str) -> ApiKey:
+        """Finds a key by its primary key or by its public id."""
+        is_number = object_id.isdecimal() and len(object_id) < 19
+        keys = self.get_queryset(http).select_related("user", "team")
+        key = object_id.isprintable() and keys.filter(Q(pk=object_id) if is_number else Q(public_id=object_id)).first()
+        if not key:
+            raise ApiError("not_found", "There is no such key.")
+        return key
 
+    @admin.display(description="key", ordering="name")
+    def title(self, key: ApiKey) -> str:
+        return format_html('{}<div class="label">{}</div>', key.name, key.public_id)
+
+    def state(self, key: Any) -> str:
+        ended = "revoked" if key.revoked_at else "expired" if key.user.is_active else "disabled"
+        return format_html('<span class="status {0}">{0}</span>', "working" if key.works else ended)
+
+    @admin.display(description="limits")
     def quotas(self, key: ApiKey) -> str | None:
-        values = (getattr(key, name) for name in QUOTAS)
-        return ", ".join(w.format(v) for w, v in zip(QUOTA_FORMATS, values, strict=True) if v is not None) or None
+        values = {name: getattr(key, name) for name in LIMITS}
+        values |= {"min_priority": key.min_priority or None, "models": key.models and counted(len(key.models), "model")}
+        shown = [form.format(v) for form, v in zip(LIMIT_FORMATS, values.values(), strict=True) if v is not None]
+        return ", ".join(shown + ["any priority"] * (key.min_priority is None)) or None
 
     def tokens_today(self, key: ApiKey) -> str:
         return f"{usage.tokens_of(key, timezone.now().date()):,}"
+
+
+@transaction.atomic
+def _change(key: ApiKey, values: dict[str, Any], actor: Actor) -> list[str]:
+    """Returns the fields that really changed. Someone else may have made the same edit meanwhile."""
+    stored = ApiKey.objects.select_for_update(no_key=True).get(pk=key.pk)
+    key_changes.change(key, values, actor)
+    return [name for name, value in values.items() if value != getattr(stored, name)]
+
+
+@transaction.atomic(savepoint=False)
+def _revoke(key: ApiKey, abort: bool, actor: Actor) -> tuple[bool, list[EndedRequest]]:
+    was_working = ApiKey.objects.filter(pk=key.pk, revoked_at=None).exists()
+    return was_working, key_changes.revoke(key, abort, actor)
+
+
+def _meters(key: ApiKey) -> list[dict[str, Any]]:
+    """How much of each quota is used."""
+    now, requests = timezone.now(), Request.objects.filter(key=key)
+    [month] = usage.report([], {"key": key.public_id, "month": now.date().replace(day=1)}, None)
+    recent = requests.filter(created_at__gt=now - timedelta(minutes=1)).exclude(status=Request.Status.REJECTED)
+    used: dict[str, tuple[Any, Any]] = {
+        "Live requests": (requests.among_live().count(), key.max_live_requests),
+        "Requests in the last minute": (recent.count(), key.requests_per_minute),
+        "Tokens today": (usage.tokens_of(key, now.date()), key.tokens_per_day),
+        "Cost this month": (Decimal(month["cost"]), key.budget_per_month),
+    }
+
+    def written(amount: Any) -> str:
+        return format_amount(amount) if isinstance(amount, Decimal) else f"{amount:,}"
+
+    return [
+        {"name": name, "used": written(amount)}
+        | ({} if most is None else {"most": written(most), "share": f"{min(1, amount / most) if most else 1:.3f}"})
+        for name, (amount, most) in used.items()
+    ]
+
+
+def _history(key: ApiKey, caller: Caller) -> list[dict[str, Any]]:
+    """Newest first. Someone who may not read the trail gets what the key's own row says."""
+    if caller.can("view_auditentry"):
+        entries = AuditEntry.objects.filter(created_at__gte=key.created_at, selector__contains=key.public_id)
+        if found := list(entries.order_by("-pk")[:HISTORY_SHOWN]):
+            return [{"at": format_second(each.created_at), "said": sentences.html(each)} for each in found]
+    times = {"The key was revoked.": key.revoked_at, "The key was created.": key.created_at}
+    return [{"at": format_second(at), "said": said} for said, at in times.items() if at]

@@ -1,24 +1,35 @@
 """What the admin's pages share, and the playground page."""
 
+import hashlib
+import re
 from collections.abc import Callable
-from datetime import datetime
 from functools import wraps
 from typing import Any
 
 from django import forms
 from django.contrib import admin
-from django.http import HttpRequest, HttpResponse
+from django.core.exceptions import PermissionDenied
+from django.core.paginator import Paginator
+from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.template.response import TemplateResponse
-from django.urls import URLPattern
+from django.urls import URLPattern, reverse
+from django.utils import timezone
+from django.utils.http import url_has_allowed_host_and_scheme
 from django.utils.text import capfirst
 from django.views.decorators.cache import never_cache
 
+from requests_app.admin.formats import format_interval, format_time
 from requests_app.admission import catalog
 from requests_app.auth.callers import Caller
 from requests_app.core import limits
 from requests_app.core.errors import ApiError
+from requests_app.models import IdempotencyKey
 from requests_app.models.fields import printable
+
+__all__ = ["format_interval", "format_time"]
+
+TITLES = {403: "You may not do that", 404: "There is no such page"}
 
 
 class NoteForm(forms.Form):
@@ -30,40 +41,41 @@ class NoteForm(forms.Form):
     )
 
 
-def caller_of(http: HttpRequest) -> Caller:
-    user: Any = http.user
-    user = getattr(user, "_wrapped", user)
-    return Caller(user, may_generate=user.is_staff)
+class ClampingPaginator(Paginator):
+    """Gives the last page for one past the end, which a list reaches when its rows go away."""
+
+    def validate_number(self, number: Any) -> int:
+        return min(max(1, int(number)), self.num_pages)
+
+
+def caller_of(http: Any) -> Caller:
+    """There is one for each call, so that its teams are read once."""
+    if not hasattr(http, "caller"):
+        user = getattr(http.user, "_wrapped", http.user) if http.user.is_active else http.user
+        http.caller = Caller(user, may_generate=user.is_staff)
+    return http.caller
+
+
+def require_somewhere(http: HttpRequest, permission: str) -> Caller:
+    """Refuses whoever neither has the permission nor is a team's admin."""
+    if not (caller := caller_of(http)).can_somewhere(permission):
+        caller.require(permission)
+    return caller
 
 
 def render(http: HttpRequest, template: str, status: int = 200, **page: Any) -> TemplateResponse:
     return TemplateResponse(http, f"reins/{template}.html", admin.site.each_context(http) | page, status=status)
 
 
-def without_blanks(http: HttpRequest) -> HttpResponse | None:
-    """Redirects to the URL without its empty parameters, if it has any: a form sends them, but filters refuse them."""
-    query = http.GET.copy()
-    blanks = [name for name, values in query.lists() if values == [""]]
-    if http.method != "GET" or not blanks:
-        return None
-    for name in blanks:
-        del query[name]
-    return redirect(f"{http.path}?{query.urlencode()}")
+def url(page: str, *args: Any, **query: Any) -> str:
+    """The address of one of this app's admin pages, as in `url("request_changelist", user="ana")`."""
+    return reverse(f"admin:requests_app_{page}", args=args, query=query)
 
 
 def go_back(http: HttpRequest, otherwise: str) -> HttpResponse:
-    return redirect("admin:index" if "from_dashboard" in http.POST else otherwise)
-
-
-def format_time(at: datetime | None) -> str | None:
-    return at.strftime("%Y-%m-%d %H:%M:%S.%f")[:-3] + " UTC" if at else None
-
-
-def format_interval(start: datetime | None, end: datetime | None) -> str | None:
-    if start is None or end is None:
-        return None
-    seconds = (end - start).total_seconds()
-    return f"{1000 * seconds:.0f}\xa0ms" if seconds < 1 else f"{seconds:.1f}\xa0s"
+    """Redirects to the page on which the form was opened as a dialog, if it was."""
+    origin = http.POST.get("next", "")
+    return redirect(origin if origin.startswith("/") and url_has_allowed_host_and_scheme(origin, None) else otherwise)
 
 
 def column(field: str, heading: str, show: Callable[[Any], Any] = printable, sortable: bool = False) -> Any:
@@ -77,8 +89,49 @@ def granted_by(permission: str) -> Any:
     return lambda model_admin, request, obj=None: caller_of(request).can(permission)
 
 
-def _showing_api_errors(view: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a view, so that an ApiError becomes a page with the error's status and message."""
+def granted_in_teams(permission: str) -> Any:
+    """Like `granted_by`, but a team's admin passes too. The page must then keep to `Caller.reach`."""
+    return lambda model_admin, request, obj=None: caller_of(request).can_somewhere(permission)
+
+
+def in_words(error: ApiError, form: forms.BaseForm | None = None) -> str:
+    """An API's message, with each field under the name that a page gives it."""
+
+    def label(found: re.Match[str]) -> str:
+        field = form[found[1]] if form and found[1] in form.fields else None
+        return f"“{field.label if field else capfirst(found[1].replace('_', ' '))}”"
+
+    if error.code == "permission_denied":  # It names a permission, which keeps the manual's name.
+        return printable(error.message.replace("`", "")) or ""
+    return printable(re.sub(r"`(\w+)`", label, error.message)) or ""
+
+
+def add_error(form: forms.BaseForm, error: ApiError) -> None:
+    form.add_error(error.param if error.param in form.fields else None, in_words(error, form))
+
+
+def remember_shown_values(form: forms.BaseForm) -> None:
+    """Makes `changed_data` compare with what the page showed, and not with what is stored by now.
+
+    Saving only those fields then keeps a change that someone else made while the form was open.
+    """
+    if not form.is_bound or any(name.startswith("initial-") for name in form.data):
+        for field in form.fields.values():
+            field.show_hidden_initial = not field.disabled
+
+
+def is_first_submission(http: HttpRequest) -> bool:
+    """False if this very form was sent before. Call it in the transaction that does what the form asks.
+
+    Each page that is shown has a CSRF token of its own, so only a reload or a second click sends the same data.
+    """
+    digest = hashlib.sha256(f"{http.path} {http.POST.urlencode()}".encode()).hexdigest()
+    details = {"fingerprint": digest, "requests": [], "used_at": timezone.now()}
+    return IdempotencyKey.objects.get_or_create(details, user=caller_of(http).user, key=f"console-{digest}")[1]
+
+
+def showing_refusals(view: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a view, so that a refusal becomes a page of the console that says why."""
 
     @never_cache
     @wraps(view)
@@ -86,7 +139,12 @@ def _showing_api_errors(view: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return view(http, *args, **kwargs)
         except ApiError as error:
-            return render(http, "refusal", error.status, title="That cannot be done", message=printable(error.message))
+            status, message = error.status, in_words(error)
+        except PermissionDenied:
+            status, message = 403, "Your account does not have the permission for this page."
+        except Http404:
+            status, message = 404, "The address may be mistyped, or what it names may have been deleted."
+        return render(http, "refusal", status, title=TITLES.get(status, "That cannot be done"), message=message)
 
     return wrapper
 
@@ -95,16 +153,19 @@ class ReadOnlyAdmin(admin.ModelAdmin):
     """Nobody may add, edit or delete a row, not even a superuser, unless a subclass allows it."""
 
     list_title: str | None = None  # the model's plural name by default
+    paginator = ClampingPaginator
+    show_facets = admin.ShowFacets.NEVER
 
     @property
     def urls(self) -> list[URLPattern]:
         patterns = self.get_urls()
         for pattern in patterns:
-            pattern.callback = _showing_api_errors(pattern.callback)
+            pattern.callback = showing_refusals(pattern.callback)
         return patterns
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        return super().changelist_view(request, {"title": self.list_title or capfirst(self.opts.verbose_name_plural)})
+        title = self.list_title or capfirst(self.opts.verbose_name_plural)
+        return super().changelist_view(request, {"title": title} | (extra_context or {}))
 
     def _never(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
@@ -113,5 +174,7 @@ class ReadOnlyAdmin(admin.ModelAdmin):
 
 
 def playground(http: HttpRequest) -> HttpResponse:
+    if not caller_of(http).may_generate:
+        raise ApiError("permission_denied", "The playground is for staff. Call the API with one of your team's keys.")
     models = [(each.name, "chat" in each.card.features) for each in catalog.served() if each.card.pooling is None]
     return render(http, "playground", title="Playground", models=models)

@@ -1,121 +1,193 @@
 """What a request's page in the admin shows."""
 
 import json
+from collections import deque
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from requests_app.admin.pages import format_interval, format_time
+from requests_app.admin import turns
+from requests_app.admin.formats import format_interval, format_time
+from requests_app.admin.pages import url
 from requests_app.api.control.stored_records import stored_input
 from requests_app.auth.callers import Caller
-from requests_app.core import database, json_text
+from requests_app.core import database, json_text, money
 from requests_app.core.redaction import redacted_error, without_quotes
 from requests_app.core.reply_memory import Meter, TooLargeError
-from requests_app.lifecycle import outputs
-from requests_app.lifecycle.outputs import OutputDelta, Piece, StoredChoice
+from requests_app.lifecycle import outputs, queue
+from requests_app.lifecycle.outputs import OutputDelta, Piece
 from requests_app.models import Request
 from requests_app.models.fields import printable
 from requests_app.models.processes import shown_weights
 
 SHOWN_BYTES = 2**21  # of the stored input, and again of the stored output. The page links to the rest
 SHOWN_CHOICES = 128
+SHOWN_TURNS = 300
+
+
+@dataclass(frozen=True)
+class Texts:
+    """As much of a request's input and output as a page shows."""
+
+    withheld: str | None  # why there are no texts
+    stored: str
+    body: Any  # None if it is too large to parse
+    turns: list[turns.Turn]
+    choices: list[dict[str, Any]]
+    is_cut: bool
 
 
 def describe(record: Request, caller: Caller) -> dict[str, Any]:
-    may_read = caller.may_read(record.user_id)
-    shows_texts = may_read and not record.blanked_at
-    error = record.error if shows_texts else redacted_error(record.status, record.error)
-    facts = {
-        "User": record.user,
-        "Key": record.key or "staff login",
-        "End user": record.end_user,
-        "Label": record.label,
-        "Session": record.session,
-        "Tools left out": record.omitted_tools and ", ".join(record.omitted_tools),
-        "Model": record.model,
-        "Weights": Request.objects.values_list(shown_weights(), flat=True).get(pk=record.pk),
-        "Route": f"{record.endpoint}, over {record.get_transport_display()}{', in the background' * record.background}",
-        "Priority": record.priority or None,
-        "Prompt tokens": f"{record.prompt_tokens} ({record.cached_tokens} from the cache)",
-        "Completion tokens": None if record.is_live else record.completion_tokens,
-        "Counts": "estimated" if record.counts_estimated else None,
-        "Time in the queue": format_interval(record.created_at, record.started_at),
-        "Time to first token": format_interval(record.created_at, record.first_token_at),
-        "Total time": format_interval(record.created_at, record.finished_at),
-        "Attempts": record.attempts,
-        "Abort reason": record.abort_reason,
-        "Aborted by": record.aborted_by,
-        "Aborted via": record.abort_via,
-        "Abort note": record.abort_note or None,
-        "Error": error and f"{error['code']}: {error['message']}",
+    texts = read_texts(record, caller)
+    error = redacted_error(record.status, record.error) if texts.withheld else record.error
+    return {
+        "record": record,
+        "texts": texts,
+        "raw": printable(_indented(texts)),
+        "settings": turns.settings(texts.body),
+        "error": error and printable(f"{error['code']}: {error['message']}"),
+        "facts": [
+            (name, printable(str(value)), link) for name, value, link in _facts(record, caller) if value is not None
+        ],
+        "timeline": _timeline(record, caller, not texts.withheld),
+        "may_abort": record.is_live and caller.abort_scope().requests.filter(pk=record.pk).exists(),
+        "threads": [(kind, _thread(record, kind)) for kind in ("session", "conversation") if getattr(record, kind)],
     }
+
+
+def read_texts(record: Request, caller: Caller, most_bytes: int = SHOWN_BYTES) -> Texts:
     withheld = None
     if record.blanked_at:
         withheld = f"The texts were blanked at {format_time(record.blanked_at)}."
-    elif not may_read:
+    elif not caller.may_read(record.user_id):
         withheld = "Reading another user's prompts and outputs needs the permission view_text."
+    stored, is_cut = ("", False) if withheld else _input(record, most_bytes)
+    body = json_text.loads(stored) if stored and not is_cut else None
+    said = _last_turns(body)
     choices = outputs.stored_choices([record.pk])[record.pk]
-    shown_input, is_cut = _input(record) if shows_texts else (None, False)
-    shown_choices, meter = [], Meter(SHOWN_BYTES)
+    shown, meter = [], Meter(most_bytes)
     for choice in choices[:SHOWN_CHOICES]:
         pieces: list[Piece] = []
         try:
-            for piece in outputs.each_piece(choice, not record.is_live, meter) if shows_texts else ():
+            for piece in () if withheld else outputs.each_piece(choice, not record.is_live, meter):
                 pieces.append((piece[0], piece[1] and piece[1] | {"logprobs": []}))
         except TooLargeError:
             is_cut = True
             break
         finally:
-            shown_choices.append(_choice(choice, OutputDelta.of(pieces)))
-    return {
-        "record": record,
-        "facts": [(name, printable(str(value))) for name, value in facts.items() if value is not None],
-        "withheld": withheld,
-        "input": printable(shown_input),
-        "choices": shown_choices,
-        "is_cut": is_cut or len(choices) > SHOWN_CHOICES,
-        "timeline": _timeline(record, shows_texts),
-    }
+            output = OutputDelta.of(pieces)
+            parts = {"text": printable(output.text), "thinking": printable(output.reasoning)}
+            shown.append(choice._asdict() | parts | {"calls": turns.of_output(output)})
+    is_cut = is_cut or len(choices) > SHOWN_CHOICES or len(said) > SHOWN_TURNS
+    return Texts(withheld, stored, body, list(said)[-SHOWN_TURNS:], shown, is_cut)
 
 
-def _input(record: Request) -> tuple[str, bool]:
-    """Returns the body, and whether that is only its start. One that is too large to parse is shown as it is stored."""
+def _last_turns(body: Any) -> deque[turns.Turn]:
+    """A large body may have a great many turns, so those that would not be shown are not read."""
+    if isinstance(body, dict):
+        body = {name: value[-SHOWN_TURNS - 1 :] if _is_list_of_turns(value) else value for name, value in body.items()}
+    return deque(turns.of_input(body), SHOWN_TURNS + 1)
+
+
+def _is_list_of_turns(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and not isinstance(value[0], int)
+
+
+def _input(record: Request, most_bytes: int) -> tuple[str, bool]:
+    """Returns the stored body, and whether that is only its start."""
     text = ""
     for more in stored_input(record.pk, record.public_id, Meter()):
-        if len(text := text + more) > SHOWN_BYTES:
-            return text[:SHOWN_BYTES], True
+        if len(text := text + more) > most_bytes:
+            return text[:most_bytes], True
+    return text, False
+
+
+def _indented(texts: Texts) -> str:
+    """A body that is too large to parse, or to indent, is shown as it is stored."""
+    if texts.body is None:
+        return texts.stored
     shown, length = [], 0
-    for part in json.JSONEncoder(indent=2, ensure_ascii=False).iterencode(json_text.loads(text or "null")):
+    for part in json.JSONEncoder(indent=2, ensure_ascii=False).iterencode(texts.body):
         shown.append(part)
         if (length := length + len(part)) > 2 * SHOWN_BYTES:  # Indenting can make it sixty times as long.
-            return text, False
-    return "".join(shown), False
+            return texts.stored
+    return "".join(shown)
 
 
-def _choice(choice: StoredChoice, output: OutputDelta) -> tuple[Any, str | None, list[tuple[str, str | None]]]:
-    """Returns the choice, its text, and a heading and a text for each of its other parts."""
-    calls = "\n".join(f"{call['name']}({call['arguments']})" for call in output.calls)
-    others = {"Thinking": output.reasoning, "Tool calls": calls, "Unfinished tool call": output.call_text}
-    shown = [(name, printable(text)) for name, text in others.items() if text]
-    return choice._asdict() | {"index": choice.number}, printable(output.text), shown
+def _thread(record: Request, kind: str) -> str:
+    return url("request_thread", **{kind: printable(getattr(record, kind))}, user=record.user.get_username())
 
 
-def _timeline(record: Request, shows_texts: bool) -> list[dict[str, Any]]:
-    """Returns each event, with the time until the next one, and that time as a percentage of the total."""
-    steps: list[tuple[datetime, str, Any]] = [
-        (e.at, e.kind, e.engine or printable(e.cause if shows_texts else e.cause and without_quotes(e.cause)))
-        for e in record.events.select_related("engine")
+def _facts(record: Request, caller: Caller) -> list[tuple[str, Any, str | None]]:
+    """Each fact's name and value, and the page that it links to."""
+
+    def filtered(title: str, name: str, value: Any) -> tuple[str, Any, str | None]:
+        return title, value, value and url("request_changelist", **{name: printable(str(value))})
+
+    key, key_page = record.key, None
+    if key and caller.can_in(key.team_id, "view_apikey"):
+        key_page = url("apikey_change", key.pk)
+    route = f"{record.endpoint}, over {record.get_transport_display()}{', in the background' * record.background}"
+    plain = {
+        "Custom id": record.custom_id,
+        "Tools left out": record.omitted_tools and ", ".join(record.omitted_tools),
+        "Weights": Request.objects.values_list(shown_weights(), flat=True).get(pk=record.pk),
+        "Route": route,
+        "Priority": record.priority or None,
+        "Queue position": queue.positions([record.pk]).get(record.pk) if record.status == "queued" else None,
+        "Prompt tokens": f"{record.prompt_tokens:,} ({record.cached_tokens:,} from the cache)",
+        "Completion tokens": f"{record.completion_tokens:,}",
+        "Counts": "estimated" if record.counts_estimated else None,
+        "Cost": None if record.cost is None else money.as_text(record.cost),
+        "Time to first token": format_interval(record.created_at, record.first_token_at),
+        "Total time": format_interval(record.created_at, record.finished_at),
+        "Attempts": record.attempts if record.attempts > 1 else None,
+        "Abort reason": record.abort_reason,
+        "Aborted by": record.aborted_by,
+        "Aborted via": record.abort_via and record.get_abort_via_display(),
+        "Abort note": record.abort_note or None,
+    }
+    return [
+        filtered("User", "user", record.user),
+        filtered("Team", "team", record.team),
+        ("Key", key or "staff login", key_page),
+        filtered("End user", "end_user", record.end_user),
+        filtered("Label", "label", record.label),
+        ("Session", record.session, record.session and _thread(record, "session")),
+        ("Conversation", record.conversation, record.conversation and _thread(record, "conversation")),
+        filtered("Model", "model", record.model),
+        filtered("Batch", "batch", record.batch),
+        *((name, value, None) for name, value in plain.items()),
     ]
-    if first := record.first_token_at:
-        steps.insert(sum(at < first for at, _, _ in steps), (first, "first token", None))
+
+
+def _timeline(record: Request, caller: Caller, shows_texts: bool) -> list[dict[str, Any]]:
+    """Returns each phase, with how long it lasted, and that time as a percentage of the total."""
+    sees_engines, first = caller.can("view_request"), record.first_token_at
+    steps: list[tuple[datetime, str, Any]] = []
+    for event in record.events.select_related("engine"):
+        cause = event.cause if shows_texts else event.cause and without_quotes(event.cause)
+        if event.kind == Request.Status.QUEUED:
+            steps.append((event.at, "recovery" if steps else "queue", printable(cause)))
+        elif event.kind == Request.Status.RUNNING:
+            phase = "computing" if record.has_vectors else "decoding" if first and first <= event.at else "prefill"
+            steps.append((event.at, phase, sees_engines and event.engine and f"on {event.engine}"))
+        else:
+            by = record.aborted_by and f"by {record.aborted_by}"
+            steps.append((event.at, event.kind, printable(by or record.abort_reason or cause)))
+    if first and (prefills := [place for place, (_, phase, _) in enumerate(steps) if phase == "prefill"]):
+        steps.insert(prefills[-1] + 1, (first, "decoding", None))
+    if not steps:
+        return []
     ends = [at for at, _, _ in steps[1:]] + [database.now() if record.is_live else None]
     whole = ((ends[-1] or steps[-1][0]) - record.created_at).total_seconds() or 1
     return [
         {
-            "at": format_time(at),
-            "kind": kind,
+            "at": f"{at:%H:%M:%S.%f}"[:-3],
+            "phase": phase,
             "detail": detail,
             "lasted": format_interval(at, end),
             "share": end and f"{100 * (end - at).total_seconds() / whole:.2f}",
         }
-        for (at, kind, detail), end in zip(steps, ends, strict=True)
+        for (at, phase, detail), end in zip(steps, ends, strict=True)
     ]

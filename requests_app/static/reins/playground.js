@@ -4,16 +4,54 @@ const reins = new Reins();
 const form = document.querySelector("#playground");
 const [turns, send, stop] = ["#turns", "#send", "#stop"].map((id) => form.querySelector(id));
 const fields = form.elements;
-let history = [];
+const SETTINGS = ["model", "system", "temperature", "max_tokens"];
+const storageKey = `reins-playground-${form.dataset.user}`;
+let chat = []; // each turn's role, text, thinking, record and what became of it
 let controller = null;
 
-function addTurn(role, text = "") {
-  const turn = turns.querySelector("template").content.firstElementChild.cloneNode(true);
-  turn.classList.add(role);
-  turn.querySelector(".text").textContent = text;
-  turns.append(turn);
+/** The chat is kept for as long as the tab is open, so a reload loses nothing. */
+function save() {
+  const settings = Object.fromEntries(SETTINGS.map((name) => [name, fields[name].value]));
+  try {
+    sessionStorage.setItem(storageKey, JSON.stringify({chat, settings}));
+  } catch {
+    sessionStorage.removeItem(storageKey); // It is too long to keep, and an older part of it would mislead.
+  }
+}
+
+function restore() {
+  const saved = JSON.parse(sessionStorage.getItem(storageKey) ?? '{"chat": [], "settings": {}}');
+  for (const [name, value] of Object.entries(saved.settings)) {
+    if (name !== "model" || [...fields.model.options].some((option) => option.value === value)) fields[name].value = value;
+  }
+  for (const turn of saved.chat) addTurn(turn.isOpen ? {...turn, isOpen: false, about: "Stopped by a reload."} : turn);
+}
+
+/** Returns a function that changes the turn, and shows the change. */
+function addTurn(turn) {
+  const box = turns.querySelector("template").content.firstElementChild.cloneNode(true);
+  const change = (changes) => {
+    const isAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 60;
+    Object.assign(turn, typeof changes === "function" ? changes(turn) : changes);
+    box.className = `turn ${turn.role} ${turn.outcome ?? ""}`;
+    for (const [part, text] of [[".text", turn.text], [".thinking", turn.thinking], [".about span", turn.about]]) {
+      box.querySelector(part).textContent = text ?? "";
+    }
+    if (turn.id) Object.assign(box.querySelector("a"), {href: `${form.dataset.records}${turn.id}/`, hidden: false});
+    if (isAtEnd) turns.scrollTop = turns.scrollHeight;
+    return turn;
+  };
+  chat.push(turn);
+  turns.append(box);
+  change({});
   turns.scrollTop = turns.scrollHeight;
-  return turn;
+  return change;
+}
+
+/** The chat so far, without the questions that got no answer. */
+function history() {
+  const answered = chat.filter((turn, at) => (turn.role === "user" ? chat[at + 1] : turn)?.text);
+  return answered.map(({role, text}) => ({role, content: text}));
 }
 
 function body(messages) {
@@ -27,53 +65,52 @@ function body(messages) {
   };
 }
 
+function describe({status, usage, finish_reasons}) {
+  const count = `${usage.completion_tokens} token${usage.completion_tokens === 1 ? "" : "s"}`;
+  if (status === "aborted") return {about: `Stopped after ${count}.`};
+  if (finish_reasons.includes("length")) return {about: `Cut off at the token limit, after ${count}.`, outcome: "cut"};
+  return {about: `Completed after ${count}.`};
+}
+
 async function reply(messages, signal) {
-  const turn = addTurn("assistant");
-  const [thinking, text, about, link] = [".thinking", ".text", ".about span", "a"].map((p) => turn.querySelector(p));
+  const change = addTurn({role: "assistant", text: "", thinking: "", isOpen: true});
   try {
     const generation = reins.generate(body(messages), {signal});
-    Object.assign(link, {href: `${form.dataset.records}${await generation.accepted}/`, hidden: false});
-    about.textContent = "Waiting for an engine…";
+    change({id: await generation.accepted, about: "Waiting for an engine…"});
     for await (const delta of generation) {
-      const isAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 60;
-      about.textContent = "";
-      thinking.append(delta.reasoning ?? "");
-      text.append(delta.text);
-      if (isAtEnd) turns.scrollTop = turns.scrollHeight;
+      change(({text, thinking}) => ({text: text + delta.text, thinking: thinking + (delta.reasoning ?? ""), about: ""}));
     }
-    const {status, usage} = await generation.done;
-    about.textContent = `${status === "aborted" ? "Stopped" : "Completed"} after ${usage.completion_tokens} tokens.`;
+    change(describe(await generation.done));
   } catch (error) {
-    turn.classList.add("failed");
-    about.textContent = error.message;
+    change({about: error.message.replace(/`(\w+)`/g, (_, name) => `“${name.replaceAll("_", " ")}”`), outcome: "failed"});
   }
-  return text.textContent;
+  return change({isOpen: false}).text;
 }
 
 form.addEventListener("submit", async (event) => {
   event.preventDefault();
   if (controller) return;
-  const [conversation, question] = [history, {role: "user", content: fields.message.value}];
-  addTurn("user", question.content);
+  const question = fields.message.value;
+  const messages = [...history(), {role: "user", content: question}];
+  addTurn({role: "user", text: question});
   fields.message.value = "";
   controller = new AbortController();
   [send.hidden, stop.hidden] = [true, false];
   fields.message.focus();
-  const content = await reply([...conversation, question], controller.signal);
-  if (content) conversation.push(question, {role: "assistant", content});
-  else fields.message.value ||= question.content;
+  if (!(await reply(messages, controller.signal))) fields.message.value ||= question;
   controller = null;
   [send.hidden, stop.hidden] = [false, true];
 });
 
-stop.addEventListener("click", () => {
-  controller?.abort();
+// Stop takes the place of Send, so the second click of a double click on Send lands here.
+stop.addEventListener("click", (event) => {
+  if (event.detail < 2) controller?.abort();
   fields.message.focus();
 });
 
 form.querySelector("#clear").addEventListener("click", () => {
   controller?.abort();
-  history = [];
+  chat = [];
   turns.querySelectorAll(".turn").forEach((turn) => turn.remove());
 });
 
@@ -84,3 +121,6 @@ form.addEventListener("keydown", (event) => {
     if (!controller) form.requestSubmit();
   }
 });
+
+restore();
+addEventListener("pagehide", save);

@@ -1,36 +1,44 @@
-// A live request's page: its output streams over the websocket, and its other details are reloaded every few seconds.
+// A live request's page, or a session's. A request's output streams over the websocket, and the rest is reloaded.
 
+import {morph} from "./morph.js";
 import {Reins} from "./reins.js";
 
 const REFRESH_MS = 2000;
-const outputs = document.querySelectorAll("[data-output]");
+const streamed = document.querySelector("[data-stream]");
 
+/** Returns whether the page may change again. */
 async function refresh() {
   const page = new DOMParser().parseFromString(await (await fetch(location.href)).text(), "text/html");
-  if (!page.querySelector("#facts")) return true;
-  const isLive = page.querySelector("h1 .status:is(.queued, .running)") !== null;
-  for (const part of ["h1", "#facts", "[data-count]", "[data-others]", ...(isLive ? [] : [".object-tools"])]) {
-    const fresh = page.querySelectorAll(part);
-    document.querySelectorAll(part).forEach((old, index) => old.replaceWith(fresh[index] ?? old));
+  for (const part of document.querySelectorAll("[data-refreshed]")) {
+    const fresh = page.getElementById(part.id);
+    if (fresh) morph(part, fresh);
   }
-  return isLive;
+  return document.querySelector("[data-is-live]") !== null;
 }
 
 async function stream() {
-  const started = new Set();
-  for await (const delta of new Reins().attach(document.querySelector(".record").dataset.id)) {
-    const output = outputs[delta.index];
-    if (!output) continue;
-    const isAtEnd = output.scrollHeight - output.scrollTop - output.clientHeight < 40;
-    if (!started.has(delta.index)) output.replaceChildren();
-    started.add(delta.index);
-    output.append(delta.text);
-    if (isAtEnd) output.scrollTop = output.scrollHeight;
+  for await (const delta of new Reins().attach(streamed.dataset.stream)) {
+    const turn = streamed.querySelectorAll(".output")[delta.index];
+    for (const [selector, text] of [["[data-thinking]", delta.reasoning], ["[data-output]", delta.text]]) {
+      const box = turn?.querySelector(selector);
+      if (!box || !text) continue;
+      if (!box.hasAttribute("data-streamed")) box.replaceChildren(); // The stream starts from the first token.
+      box.setAttribute("data-streamed", "");
+      box.append(text);
+    }
   }
 }
 
 // An abort ends the stream with an error, and the reloaded details say why.
-if (outputs.length) stream().catch(() => {}).then(refresh);
-do {
-  await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
-} while (await refresh().catch(() => true));
+if (streamed) {
+  stream().catch(() => {}).then(() => {
+    for (const box of document.querySelectorAll("[data-streamed]")) box.removeAttribute("data-streamed");
+    return refresh();
+  }).catch(() => {});
+}
+for (let isLive = true, took = 0; isLive; ) {
+  await new Promise((resolve) => setTimeout(resolve, Math.max(REFRESH_MS, 40 * took))); // A slow page is asked for less often.
+  const started = performance.now();
+  if (!document.hidden) isLive = await refresh().catch(() => true);
+  took = Math.min(performance.now() - started, 500);
+}

@@ -1,0 +1,84 @@
+"""The notices at the top of every page: the pauses in force, and engines that are lost or missing."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from django.template.loader import render_to_string
+from django.utils import timezone
+
+from requests_app.admin.formats import counted, format_second, short_model
+from requests_app.admin.pages import url
+from requests_app.auth.callers import Caller
+from requests_app.models import Pause, Process
+from requests_app.models.fields import printable
+from requests_app.reporting import overview
+
+SHOWN_PAUSES = 3
+SHOWN_AFTER_RECOVERY = timedelta(hours=1)
+
+
+@dataclass(frozen=True)
+class State:
+    pauses: list[Pause]
+    engines: list[Process]
+    losses: list[overview.Loss]
+
+    @classmethod
+    def read(cls, caller: Caller) -> "State":
+        """It is empty where the caller may not see."""
+        engines, losses = overview.engines() if sees_engines(caller) else ([], [])
+        return cls(list(Pause.in_force()) if sees_pauses(caller) else [], engines, losses)
+
+
+def sees_pauses(caller: Caller) -> bool:
+    return any(map(caller.can, ("view_request", "view_pause", "pause")))
+
+
+def sees_engines(caller: Caller) -> bool:
+    return caller.can("view_request") or caller.can("view_engine")
+
+
+def concern(caller: Caller) -> bool:
+    return sees_pauses(caller) or sees_engines(caller)
+
+
+def html(caller: Caller, state: State | None = None) -> str:
+    state = state or State.read(caller)
+    pauses = sorted(state.pauses, key=lambda pause: pause.scope != Pause.Scope.ALL)
+    notices = [_pause(pause, caller) for pause in pauses[:SHOWN_PAUSES]]
+    if more := len(pauses[SHOWN_PAUSES:]):
+        link = caller.can("view_pause") and url("pause_changelist")
+        notices.append({"id": "more", "kind": "warning", "title": f"And {counted(more, 'more pause')}.", "link": link})
+    link = caller.can("view_engine") and url("engine_changelist")
+    recently = timezone.now() - SHOWN_AFTER_RECOVERY
+    notices += [_loss(loss) | {"link": link} for loss in state.losses if loss.at > recently or not loss.is_replaced]
+    if sees_engines(caller) and not state.engines and not state.losses:
+        notices.append({"id": "none", "kind": "danger", "title": "No engine is running.", "link": link})
+    return render_to_string("reins/parts/notices.html", {"notices": notices}) if notices else ""
+
+
+def _pause(pause: Pause, caller: Caller) -> dict[str, Any]:
+    return {
+        "id": f"pause-{pause.pk}",
+        "kind": "warning",
+        "title": f"Paused: {pause}.",
+        "text": printable(
+            f"Since {format_second(pause.created_at)}, by {pause.actor}{': ' * bool(pause.note)}{pause.note}"
+        ),
+        "name": str(pause),
+        "resume": caller.can("pause") and url("pause_resume", scope=pause.scope, name=pause.name or ""),
+    }
+
+
+def _loss(loss: overview.Loss) -> dict[str, Any]:
+    outcome = "Another engine serves the model now." if loss.is_replaced else "No engine serves the model now."
+    return {
+        "id": f"loss-{loss.engine.pk}",
+        "kind": "warning" if loss.is_replaced else "danger",
+        "title": printable(f"An engine of {short_model(loss.engine.model)} was lost."),
+        "text": printable(
+            f"{loss.engine} {loss.cause.rstrip('.')} at {format_second(loss.at)}. "
+            f"That makes {counted(loss.count, 'failure')} in 24 hours. {outcome}"
+        ),
+    }

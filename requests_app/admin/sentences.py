@@ -1,0 +1,182 @@
+"""Says in a sentence what an entry of the audit trail records."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from django.utils.html import format_html, format_html_join
+from django.utils.text import Truncator
+
+from requests_app.admin.formats import counted, listed
+from requests_app.models import AuditEntry
+from requests_app.models.fields import printable
+
+Action = AuditEntry.Action
+Values = Mapping[str, Any]
+LONGEST_VALUE = 200
+
+
+def sentence(entry: AuditEntry) -> str:
+    """An entry of an unknown kind, or one that an erasure has emptied, is described by its fields."""
+    try:
+        done = _DONE[entry.action](entry.selector, entry.result)
+    except (LookupError, TypeError, ValueError, AttributeError):
+        details = _fields({**(entry.selector or {}), **_without(entry.result or {}, "before", "after")})
+        done = f"acted ({entry.get_action_display().lower()}){': ' * bool(details)}{details}"
+    return printable(f"{entry.actor or 'Someone'} {done}.") or ""
+
+
+def changes(entry: AuditEntry) -> list[tuple[str, str, str]]:
+    """Each changed field, with its value before and after."""
+    before, after = (
+        found if isinstance(found := (entry.result or {}).get(when), dict) else {} for when in ("before", "after")
+    )
+    names = [name for name in {**before, **after} if before.get(name) != after.get(name)]
+    return [(_words(name), _value(before.get(name)), _value(after.get(name))) for name in names]
+
+
+def html(entry: AuditEntry) -> str:
+    """The sentence, the changes and the note."""
+    changed = format_html_join("", "<li>{}: <del>{}</del> → <ins>{}</ins></li>", changes(entry))
+    return format_html(
+        '<span class="sentence">{}</span>{}{}',
+        sentence(entry),
+        changed and format_html('<ul class="changes">{}</ul>', changed),
+        entry.note and format_html('<div class="note">“{}”</div>', printable(entry.note)),
+    )
+
+
+def _words(name: str) -> str:
+    return printable(name.replace("_", " ")) or ""
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list):
+        text = ", ".join(map(_value, value[:50]))
+    elif isinstance(value, dict):
+        text = _fields(value)
+    else:
+        text = f"{value:,}" if isinstance(value, int) else value if isinstance(value, str) else json.dumps(value)
+    return "none" if value is None or not text else printable(Truncator(text).chars(LONGEST_VALUE)) or ""
+
+
+def _fields(values: Values) -> str:
+    return listed([f"{_words(name)} {_value(value)}" for name, value in values.items()])
+
+
+def _without(values: Values, *names: str) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in names}
+
+
+def _with(values: Values, word: str = "with") -> str:
+    return f" {word} {_fields(values)}" if values else ""
+
+
+def _stopped(result: Values) -> str:
+    batches = result.get("cancelled")
+    requests = counted(len(result["stopped"]), "request")
+    return f"{requests} and cancelled {counted(len(batches), 'batch', 'batches')}" if batches else requests
+
+
+def _abort(selector: Values, result: Values) -> str:
+    if "req_ids" in selector:
+        chosen = f", naming {_value(selector['req_ids'])}{_with(_without(selector, 'req_ids'))}"
+    else:
+        filters = selector.get("filters", _without(selector, "stop_all"))
+        chosen = f", choosing all{_with(filters)}" if filters else ", choosing all that were live"
+    return f"aborted {_stopped(result)}{chosen}"
+
+
+def _paused(selector: Values) -> str:
+    return "everyone" if "all" in selector else _fields(selector)
+
+
+def _pause(selector: Values, result: Values) -> str:
+    if result["changed"]:
+        return f"paused {_paused(selector)}"
+    return (
+        f"paused {_paused(selector)} again, which changed {'only the note' if 'note_changed' in result else 'nothing'}"
+    )
+
+
+def _resume(selector: Values, result: Values) -> str:
+    return f"resumed {_paused(selector)}{'' if result['changed'] else ', but there was no such pause'}"
+
+
+def _key(selector: Values) -> str:
+    return f"{selector['key']} of {selector['user']}" + (f" in team {selector['team']}" if selector.get("team") else "")
+
+
+def _key_create(selector: Values, result: Values) -> str:
+    terms = _without(result, "name", "team", "new_user", "made_operator")
+    terms = {name: value for name, value in terms.items() if (name, value) != ("min_priority", 0)}
+    also = {"new_user": ", and created that user", "made_operator": ", and made them an operator"}
+    named = f"“{result['name']}”, " if "name" in result else ""
+    return f"created the key {named}{_key(selector)}{_with(terms)}" + "".join(also[n] for n in also if result.get(n))
+
+
+def _key_revoke(selector: Values, result: Values) -> str:
+    done = f"revoked the key {_key(selector)}{'' if result['changed'] else ' again'}"
+    return f"{done}, and aborted {_stopped(result)}" if selector.get("abort") else done
+
+
+def _account(selector: Values, result: Values) -> str:
+    account = f"the {_fields(selector)}"
+    if result.get("created") or result.get("deleted"):
+        rights = {name: value for name, value in _without(result, "created", "deleted", "is_active").items() if value}
+        return f"{'created' if result.get('created') else 'deleted'} {account}{_with(rights)}"
+    return f"changed the {listed([str(name).lower() for name in result['changed']])} of {account}"
+
+
+def _export(selector: Values, result: Values) -> str:
+    texts = ", including their texts," if selector.get("texts") == "true" else ""
+    filters = _without(selector, "texts", "excel", "columns")
+    return f"exported {result.get('report', 'requests')}{texts} as {result['format'].upper()}{_with(filters, 'for')}"
+
+
+def _prune(selector: Values, result: Values) -> str:
+    done = [f"{verb} {counted(result[verb], 'request')}" for verb in ("blanked", "deleted") if verb in result]
+    return f"{listed(done)} in a prune{_with(selector)}{'' if result['complete'] else ', which stopped early'}"
+
+
+def _plain(verb: str) -> Callable[[Values, Values], str]:
+    """For an action whose selector names its object, as in `{"team": NAME}`."""
+
+    def describe(selector: Values, result: Values) -> str:
+        details = _without(result, "before", "after", "stopped", "changed", *selector)
+        done = f"{verb} {_fields(selector)}{_with(details)}{' again' * (result.get('changed') is False)}"
+        return f"{done}, and aborted {_stopped(result)}" if result.get("stopped") else done
+
+    return describe
+
+
+def _erase(selector: Values, result: Values) -> str:
+    counts = {name: len(value) if isinstance(value, list) else value for name, value in result.items()}
+    return f"erased a person's texts and name{_with(selector, 'by')}{': ' * bool(counts)}{_fields(counts)}"
+
+
+_DONE: dict[str, Callable[[Values, Values], str]] = {
+    Action.ABORT: _abort,
+    Action.PAUSE: _pause,
+    Action.RESUME: _resume,
+    Action.KEY_CREATE: _key_create,
+    Action.KEY_CHANGE: lambda selector, result: f"changed the key {_key(selector)}",
+    Action.KEY_REVOKE: _key_revoke,
+    Action.ACCOUNT_CHANGE: _account,
+    Action.EXPORT: _export,
+    Action.PRUNE_START: lambda selector, result: f"started a prune{_with(selector)}",
+    Action.PRUNE: _prune,
+    Action.BATCH_CANCEL: _plain("cancelled the"),
+    Action.FILE_DELETE: _plain("deleted the"),
+    Action.WEBHOOK_CREATE: _plain("created the"),
+    Action.WEBHOOK_DELETE: _plain("deleted the"),
+    Action.WEBHOOK_RESEND: _plain("sent an event again, for the"),
+    Action.TEAM_CREATE: _plain("created the"),
+    Action.TEAM_CHANGE: _plain("changed the"),
+    Action.TEAM_DELETE: _plain("deleted the"),
+    Action.PRICE_CHANGE: _plain("changed the price of the"),
+    Action.ERASE: _erase,
+    Action.SIGN_IN: lambda selector, result: f"signed in by single sign-on{_with(_without(result, 'before', 'after'))}",
+}

@@ -1,0 +1,95 @@
+// What every page does: live notices, confirmations in a dialog, copying, and forms that are sent only once.
+
+import {Feed} from "./feed.js";
+
+const $ = (selector, within = document) => within.querySelector(selector);
+let isAsking = false;
+
+/** Shows the question of a confirmation page in a dialog. If there is none to show, `otherwise` goes to the page. */
+async function ask(address, options, otherwise) {
+  if (isAsking) return;
+  isAsking = true;
+  const reply = await fetch(address, options).then((response) => response.text(), () => "");
+  isAsking = false;
+  const page = new DOMParser().parseFromString(reply, "text/html");
+  const question = $(".question", page);
+  if (!question) return otherwise();
+  const dialog = document.createElement("dialog");
+  dialog.append(Object.assign(document.createElement("h2"), {id: "dialog-title", textContent: $("h1", page).textContent}), question);
+  dialog.setAttribute("aria-labelledby", "dialog-title");
+  const next = {type: "hidden", name: "next", value: location.pathname + location.search};
+  $("form", dialog)?.append(Object.assign(document.createElement("input"), next));
+  dialog.onclose = () => dialog.remove();
+  document.body.append(dialog);
+  dialog.showModal();
+  // On a touch screen, focusing the note would cover the dialog with a keyboard.
+  if (matchMedia("(hover: hover)").matches) $("[name=note]", dialog)?.focus();
+}
+
+async function copy(button) {
+  const words = (button.dataset.words ??= button.textContent);
+  if (navigator.clipboard) {
+    await navigator.clipboard.writeText(button.dataset.copy);
+  } else {
+    // A page that came over plain HTTP has no clipboard API.
+    const holder = Object.assign(document.createElement("textarea"), {value: button.dataset.copy});
+    button.after(holder);
+    holder.select();
+    document.execCommand("copy");
+    holder.remove();
+    button.focus();
+  }
+  button.textContent = "Copied";
+  setTimeout(() => (button.textContent = words), 2000);
+}
+
+document.addEventListener("click", (event) => {
+  const target = event.target.closest("a, button");
+  for (const menu of document.querySelectorAll("details.menu[open]")) menu.open = menu.contains(event.target) && !target;
+  if (!target || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  if (target.matches("a[data-dialog]")) {
+    event.preventDefault();
+    ask(target.href, {}, () => location.assign(target.href));
+  } else if (target.matches("dialog [data-cancel]")) {
+    event.preventDefault();
+    target.closest("dialog").close();
+  } else if (target.matches("[data-copy]")) {
+    copy(target).catch(() => (target.textContent = "Could not copy"));
+  } else if (target.matches("[aria-controls=more-filters]")) {
+    target.ariaExpanded = String(target.ariaExpanded !== "true");
+    $("#more-filters").hidden = target.ariaExpanded !== "true";
+  }
+});
+
+document.addEventListener("submit", (event) => {
+  const form = event.target;
+  if (event.defaultPrevented || form.method !== "post") return;
+  if (form.matches("[data-dialog]")) {
+    event.preventDefault();
+    const address = form.getAttribute("action") ?? location.href; // `form.action` would be the field of that name.
+    ask(address, {method: "POST", body: new URLSearchParams(new FormData(form))}, () => form.submit());
+  } else if (performance.now() - (form.sentAt ?? -Infinity) < 10_000) {
+    event.preventDefault();
+  } else {
+    form.sentAt = performance.now();
+  }
+});
+addEventListener("pageshow", () => [...document.forms].forEach((form) => delete form.sentAt));
+
+// A click on a box or a choice applies it. With the keyboard, one goes on to the form's button.
+for (const form of document.querySelectorAll("[data-filters]")) {
+  let byPointer = false;
+  form.onpointerdown = () => (byPointer = true);
+  form.onkeydown = () => (byPointer = false);
+  form.onchange = ({target}) => byPointer && target.matches("select, [type=checkbox]") && form.requestSubmit();
+}
+
+// A page that answered a POST takes another address, so that a reload sends nothing again.
+if ($("[data-address]")) history.replaceState(null, "", $("[data-address]").dataset.address);
+
+const columns = [...document.querySelectorAll("#result_list thead th")].map((heading) => $(".text", heading)?.textContent.trim());
+for (const cell of document.querySelectorAll("#result_list tbody td")) {
+  if (columns[cell.cellIndex]) cell.dataset.label = columns[cell.cellIndex];
+}
+
+if ($("#notices[data-feed]") && !$("[data-live]")) new Feed({page: "notices"});
