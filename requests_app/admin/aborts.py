@@ -76,7 +76,7 @@ def by_selector(http: HttpRequest, selector: Selector, title: str, back: str, **
         return aborting.abort(selector, scope, actor), paused
 
     if not selector.req_ids and "confirmed" not in http.POST:
-        page["batches"] = getattr(aborting.dry_run(selector, scope), "cancelled", [])
+        page["batches"] = aborting.dry_run(selector, scope).cancelled
     form = PauseFirstForm if pausable and not unknown and caller.can("pause") else NoteForm
     page |= {"title": title, "back": back, "includes_new": not selector.req_ids}
     return _confirm(http, matching, stop, form, unknown={k: printable(v) for k, v in unknown.items()}, **page)
@@ -124,9 +124,8 @@ def _confirm(
             raise ApiError("permission_denied", "That cannot be paused from here, so nothing was aborted either.")
         actor = caller_of(http).as_actor(form.cleaned_data["note"])
         outcome, paused = write_urgent(stop, actor, form.cleaned_data.get("pause", False))
-        cancelled = getattr(outcome, "cancelled", [])
-        level = messages.SUCCESS if outcome.stopped or cancelled else messages.WARNING
-        messages.add_message(http, level, f"{paused} {report(outcome.stopped, cancelled)}".strip())
+        level = messages.SUCCESS if outcome.stopped or outcome.cancelled else messages.WARNING
+        messages.add_message(http, level, f"{paused} {report(outcome.stopped, outcome.cancelled)}".strip())
         return go_back(http, page["back"])
 
     live = requests.among_live()

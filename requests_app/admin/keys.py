@@ -336,13 +336,12 @@ def _revoke(key: ApiKey, abort: bool, actor: Actor) -> tuple[bool, list[EndedReq
 def _meters(key: ApiKey) -> list[dict[str, Any]]:
     """How much of each quota is used."""
     now, requests = timezone.now(), Request.objects.filter(key=key)
-    [month] = usage.report([], {"key": key.public_id, "month": now.date().replace(day=1)}, None)
     recent = requests.filter(created_at__gt=now - timedelta(minutes=1)).exclude(status=Request.Status.REJECTED)
     used: dict[str, tuple[Any, Any]] = {
         "Live requests": (requests.among_live().count(), key.max_live_requests),
         "Requests in the last minute": (recent.count(), key.requests_per_minute),
         "Tokens today": (usage.tokens_of(key, now.date()), key.tokens_per_day),
-        "Cost this month": (Decimal(month["cost"]), key.budget_per_month),
+        "Cost this month": (Decimal(usage.cost_this_month("key", key.pk, key.public_id)), key.budget_per_month),
     }
 
     def written(amount: Any) -> str:

@@ -174,7 +174,6 @@ class ReadOnlyAdmin(admin.ModelAdmin):
 
 
 def playground(http: HttpRequest) -> HttpResponse:
-    if not caller_of(http).may_generate:
-        raise ApiError("permission_denied", "The playground is for staff. Call the API with one of your team's keys.")
+    caller_of(http).require_generation()
     models = [(each.name, "chat" in each.card.features) for each in catalog.served() if each.card.pooling is None]
     return render(http, "playground", title="Playground", models=models)

@@ -153,8 +153,17 @@ def _plain(verb: str) -> Callable[[Values, Values], str]:
 
 
 def _erase(selector: Values, result: Values) -> str:
-    counts = {name: len(value) if isinstance(value, list) else value for name, value in result.items()}
-    return f"erased a person's texts and name{_with(selector, 'by')}{': ' * bool(counts)}{_fields(counts)}"
+    """The entry cannot say whom it erased."""
+    what = {"end_user": "an end user", "user": "a user", "req_ids": "the texts of some requests"}[selector["erased"]]
+    counts = [counted(result[f"{noun.replace(' ', '_')}s"], noun) for noun in ("request", "file", "file line")]
+    aborted = f", and aborted {_stopped(result)}" if result.get("stopped") or result.get("cancelled") else ""
+    return f"erased {what}, covering {listed(counts)}{aborted}"
+
+
+def _sign_in(selector: Values, result: Values) -> str:
+    done = f"signed in by single sign-on{' for the first time' * bool(result.get('created'))}"
+    rights = _without(result, "created")
+    return f"{done}, which changed their access: {_fields(rights)}" if rights else done
 
 
 _DONE: dict[str, Callable[[Values, Values], str]] = {
@@ -172,11 +181,11 @@ _DONE: dict[str, Callable[[Values, Values], str]] = {
     Action.FILE_DELETE: _plain("deleted the"),
     Action.WEBHOOK_CREATE: _plain("created the"),
     Action.WEBHOOK_DELETE: _plain("deleted the"),
-    Action.WEBHOOK_RESEND: _plain("sent an event again, for the"),
+    Action.WEBHOOK_RESEND: lambda selector, result: f"sent the event {selector['event']} again to {selector['webhook']}",
     Action.TEAM_CREATE: _plain("created the"),
     Action.TEAM_CHANGE: _plain("changed the"),
     Action.TEAM_DELETE: _plain("deleted the"),
     Action.PRICE_CHANGE: _plain("changed the price of the"),
     Action.ERASE: _erase,
-    Action.SIGN_IN: lambda selector, result: f"signed in by single sign-on{_with(_without(result, 'before', 'after'))}",
+    Action.SIGN_IN: _sign_in,
 }

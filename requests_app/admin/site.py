@@ -21,9 +21,10 @@ SECTIONS = {
     "Traffic": ("dashboard", "request", "batch", "tally"),
     "Serving": ("engine", "pause", "price", "webhook", "delivery"),
     "Access": ("apikey", "team", "user", "group"),
-    "Records": ("auditentry", "erasureunderway", "erasure"),
+    "Records": ("auditentry", "erasureunderway"),
     "More": ("playground", "api"),
 }
+LONGEST_TITLE = 18  # that fits the navigation
 
 
 class LoginForm(AdminAuthenticationForm):
@@ -104,6 +105,7 @@ class ConsoleSite(admin.AdminSite):
             if model_admin.has_view_or_change_permission(request):
                 options = model._meta
                 title = getattr(model_admin, "list_title", None) or capfirst(options.verbose_name_plural)
+                title = capfirst(options.verbose_name_plural) if len(title) > LONGEST_TITLE else title
                 try:
                     address = reverse(f"admin:{options.app_label}_{options.model_name}_changelist")
                 except NoReverseMatch:
