@@ -8,5 +8,7 @@ class RequestsConfig(AppConfig):
 
     def ready(self) -> None:
         from requests_app.auth.callers import create_operators_group
+        from requests_app.auth.roles import create_auditors_group, describe_permissions
 
-        post_migrate.connect(create_operators_group, sender=self)
+        for receiver in create_operators_group, describe_permissions, create_auditors_group:
+            post_migrate.connect(receiver, sender=self)

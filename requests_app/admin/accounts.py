@@ -24,7 +24,7 @@ class AuditedAdmin(admin.ModelAdmin):
         return super().changelist_view(request, {"title": capfirst(self.opts.verbose_name_plural)})
 
     def get_form(self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any) -> Any:
-        base: Any = super().get_form(request, obj, change, **kwargs)
+        base: Any = super().get_form(request, obj, change=change, **kwargs)
 
         class RememberingForm(base):
             def __init__(self, *args: Any, **options: Any) -> None:

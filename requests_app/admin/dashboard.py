@@ -10,6 +10,7 @@ from requests_app.admin.formats import format_seconds, format_share, short_model
 from requests_app.admin.pages import caller_of, render, url
 from requests_app.api.control import pages
 from requests_app.auth.callers import Caller
+from requests_app.core import database
 from requests_app.models import Process, Request
 from requests_app.models.fields import printable
 from requests_app.models.requests import LIVE
@@ -23,8 +24,10 @@ def page(http: HttpRequest) -> HttpResponse:
     caller = caller_of(http)
     if not caller.can_somewhere("view_request"):
         return render(http, "dashboard", title="Dashboard")
-    shown = {name.replace("-", "_"): html for name, html in parts(caller, notices.State.read(caller)).items()}
-    return render(http, "dashboard", title="Dashboard", parts=shown, rows=listing.first_rows(live(caller), caller))
+    with database.read_snapshot():
+        shown = {name.replace("-", "_"): html for name, html in parts(caller, notices.State.read(caller)).items()}
+        rows = listing.first_rows(live(caller), caller)
+    return render(http, "dashboard", title="Dashboard", parts=shown, rows=rows)
 
 
 def live(caller: Caller) -> list[int]:

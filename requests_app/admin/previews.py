@@ -21,7 +21,10 @@ _ANY_TEXT = re.compile(r'"(?:prompt|input|query|content|text|system|instructions
 
 
 def read(pks: Sequence[int]) -> dict[int, str]:
-    """The user's last message or, in a body too long for that to be found, the last one in its start."""
+    """The user's last message or, in a body too long for that to be found, the last one in its start.
+
+    Call it in a `read_snapshot`, so that no body is blanked between being found and being read.
+    """
     found = dict.fromkeys(pks, "")
     for pk, start in _starts(pks) if pks else ():
         found[pk] = printable(" ".join(_prompt(start)[: 4 * LENGTH].split())[:LENGTH]) or ""
@@ -47,8 +50,7 @@ def _starts(pks: Sequence[int]) -> Iterator[tuple[int, str]]:
             yield from cursor.execute(select, list(pks)).fetchall()
             return
         # SQLite's `substr` loads the whole text. `typeof` and a blob handle do not.
-        with database.read_snapshot():
-            select = f"SELECT request_id, rowid {where} AND typeof(input) = 'text'"
-            for pk, row in cursor.execute(select, list(pks)).fetchall():
-                with connection.connection.blobopen(table, "input", row, readonly=True) as stored:
-                    yield pk, stored.read(READ_BYTES).decode(errors="replace")
+        select = f"SELECT request_id, rowid {where} AND typeof(input) = 'text'"
+        for pk, row in cursor.execute(select, list(pks)).fetchall():
+            with connection.connection.blobopen(table, "input", row, readonly=True) as stored:
+                yield pk, stored.read(READ_BYTES).decode(errors="replace")

@@ -16,7 +16,6 @@ from requests_app.admin.formats import format_amount
 from requests_app.admin.pages import ReadOnlyAdmin, add_error, granted_in_teams, render, require_somewhere, url
 from requests_app.api.control.filters import UsageFilters
 from requests_app.auth.callers import Caller
-from requests_app.core import database
 from requests_app.core.errors import ApiError
 from requests_app.models import ApiKey, Request, Tally
 from requests_app.models.fields import printable
@@ -51,8 +50,7 @@ class UsageAdmin(ReadOnlyAdmin):
         if form.is_valid():
             asked = UsageFilters.read(query, Request.objects.none())
             try:
-                with database.read_snapshot():
-                    results = _table(asked, query, caller) | {"charts": _charts(asked, query, caller)}
+                results = _table(asked, query, caller) | {"charts": _charts(asked, query, caller)}
             except ApiError as error:
                 add_error(form, error)
         bar = filter_bar.fields(form, [*FILTERS, *(name for name in ("day", "month") if name in query)], caller)

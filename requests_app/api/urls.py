@@ -54,6 +54,7 @@ ROUTES: dict[str, dict[str, Any]] = {
         "api/requests/{id}/abort/": records.RecordAbortView,
         "v1/abort_requests": aborts.AbortView,
         "api/usage/": reports.UsageView,
+        "api/usage/export.{kind}": exports.UsageExportView,
         "api/tokens/": keys.TokensView,
     },
     "Operating": {

@@ -203,7 +203,10 @@ def no_credentials() -> ApiError:
 
 
 def make_operator(user: User) -> None:
-    user.groups.add(Group.objects.get(name=OPERATORS))
+    group, was_deleted = Group.objects.get_or_create(name=OPERATORS)
+    if was_deleted:
+        group.permissions.set(Permission.objects.filter(content_type__app_label=Request._meta.app_label))
+    user.groups.add(group)
     user.is_staff = True
     user.save(update_fields=["is_staff"])
 

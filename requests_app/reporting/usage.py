@@ -117,12 +117,13 @@ def report(
     """Returns a row for each group. It covers what the caller may see, or everything if there is none."""
     meter = meter or Meter()
     start, end = _period(filters)
-    matching = {name: filters[name] for name in _TALLY_COLUMNS if name in filters}
+    given = {name: filters[name] for name in _TALLY_COLUMNS if name in filters}
+    matching = {name: value if isinstance(value, list) else [value] for name, value in given.items()}
     by_end_user = "end_user" in {*groups, *filters} or bool(caller and caller.token)
     tallies = Tally.objects.filter(_visible_tallies(caller), by_end_user__in=[by_end_user])
-    tallies = tallies.filter(**{_TALLY_COLUMNS[name]: value for name, value in matching.items()})
+    tallies = tallies.filter(**{f"{_TALLY_COLUMNS[name]}__in": values for name, values in matching.items()})
     records = caller.visible() if caller else Request.objects.all()
-    records = records.filter(**{_RECORD_COLUMNS[name]: value for name, value in matching.items()})
+    records = records.filter(**{f"{_RECORD_COLUMNS[name]}__in": values for name, values in matching.items()})
 
     first_day, end_day = (start - timedelta.resolution).date() + DAY, end.date()  # the period's whole days
     tallies = tallies.filter(day__gte=first_day, day__lt=end_day)

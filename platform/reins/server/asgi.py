@@ -16,9 +16,9 @@ from reins.server.handlers import Handler, PageHandler, QuickHandler
 from reins.server.http import Request
 from reins.server.owners import ANONYMOUS, Owner
 from reins.server.websocket import WebSocket
+from requests_app.admin.feed import FeedConsumer
 from requests_app.api.health import describe_failure
 from requests_app.api.websocket.consumer import GenerateConsumer, NoSuchRouteConsumer
-from requests_app.api.websocket.dashboard import DashboardConsumer
 from requests_app.api.websocket.responses import ResponsesConsumer
 from requests_app.core.errors import ApiError
 from requests_app.streaming.connection import ConnectionMiddleware
@@ -41,7 +41,7 @@ class Application:
         routes = [
             re_path(r"^ws/v1/generate/?$", GenerateConsumer.as_asgi()),
             re_path(r"^v1/responses/?$", ResponsesConsumer.as_asgi()),
-            re_path(r"^ws/dashboard$", DashboardConsumer.as_asgi()),
+            re_path(r"^ws/dashboard$", FeedConsumer.as_asgi()),
             re_path("", NoSuchRouteConsumer.as_asgi()),
         ]
         self._websockets = ConnectionMiddleware(URLRouter(routes), runtime)

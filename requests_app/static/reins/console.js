@@ -87,6 +87,7 @@ for (const form of document.querySelectorAll("[data-filters]")) {
 // A page that answered a POST takes another address, so that a reload sends nothing again.
 if ($("[data-address]")) history.replaceState(null, "", $("[data-address]").dataset.address);
 
+$("#searchbar")?.setAttribute("aria-label", "Search");
 const columns = [...document.querySelectorAll("#result_list thead th")].map((heading) => $(".text", heading)?.textContent.trim());
 for (const cell of document.querySelectorAll("#result_list tbody td")) {
   if (columns[cell.cellIndex]) cell.dataset.label = columns[cell.cellIndex];
