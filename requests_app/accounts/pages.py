@@ -20,7 +20,7 @@ from django.views.decorators.http import require_http_methods, require_POST
 from requests_app.auth.callers import Caller
 from requests_app.core.errors import ApiError, quoted
 from requests_app.core.writer import write_urgent, writer
-from requests_app.models import ApiKey
+from requests_app.models import ApiKey, Team
 from requests_app.models.fields import printable
 from requests_app.operations import key_changes, own_keys
 from requests_app.reporting import usage
@@ -33,7 +33,7 @@ signed_in = login_required(login_url="admin:login")
 
 class KeyForm(forms.Form):
     name = forms.CharField(max_length=100, label="What it is for", label_suffix="")
-    team = forms.ModelChoiceField(None, to_field_name="name", empty_label=None, label_suffix="")
+    team = forms.ModelChoiceField(Team.objects.none(), to_field_name="name", empty_label=None, label_suffix="")
     seen = forms.IntegerField(widget=forms.HiddenInput)
 
     def __init__(self, user: User, data: Any = None) -> None:

@@ -10,8 +10,9 @@ from django.http import HttpRequest, HttpResponse
 
 from requests_app.admin import filter_bar
 from requests_app.admin.formats import counted, listed, short_model
+from requests_app.admin.forms import NoteForm
 from requests_app.admin.listing import LIST_PARAMETERS, Listing
-from requests_app.admin.pages import NoteForm, caller_of, go_back, render
+from requests_app.admin.pages import caller_of, go_back, render
 from requests_app.admin.pauses import describe_pause
 from requests_app.api.control.filters import validate_query
 from requests_app.auth.callers import Actor

@@ -9,7 +9,8 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.utils.text import capfirst
 
-from requests_app.admin.pages import ClampingPaginator, caller_of, remember_shown_values
+from requests_app.admin.forms import remember_shown_values
+from requests_app.admin.pages import ClampingPaginator, caller_of
 from requests_app.operations import audit
 
 # Reins never asks about the permissions that Django makes for its own tables.
@@ -33,7 +34,7 @@ class AuditedAdmin(admin.ModelAdmin):
 
         return RememberingForm if obj else base
 
-    def formfield_for_manytomany(self, db_field: Any, request: HttpRequest, **kwargs: Any) -> Any:
+    def formfield_for_manytomany(self, db_field: Any, request: Any = None, **kwargs: Any) -> Any:
         field: Any = super().formfield_for_manytomany(db_field, request, **kwargs)
         if db_field.related_model is Permission:
             field.queryset = Permission.objects.exclude(content_type__app_label__in=UNUSED_APPS).order_by("codename")

@@ -11,8 +11,8 @@ from django.http import HttpRequest
 from django.utils.html import format_html, format_html_join
 
 from requests_app.admin import sentences
-from requests_app.admin.formats import counted, format_second
-from requests_app.admin.pages import ReadOnlyAdmin, column, format_time, url
+from requests_app.admin.formats import counted, format_second, format_time
+from requests_app.admin.pages import ReadOnlyAdmin, column, url
 from requests_app.models import AuditEntry
 from requests_app.models.fields import printable
 

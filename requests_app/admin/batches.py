@@ -4,37 +4,38 @@ from typing import Any
 
 from django.contrib import admin, messages
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import get_object_or_404, redirect
-from django.urls import URLPattern, path, reverse
+from django.shortcuts import get_object_or_404
+from django.urls import URLPattern, path
 from django.utils.html import format_html, format_html_join
 
-from requests_app.admin.pages import NoteForm, ReadOnlyAdmin, caller_of, column, format_time, render
+from requests_app.admin.formats import counted, format_second
+from requests_app.admin.forms import NoteForm
+from requests_app.admin.pages import ReadOnlyAdmin, buttons, caller_of, column, go_back, granted_in_teams, render, url
 from requests_app.core.errors import ApiError
 from requests_app.core.writer import write_urgent
 from requests_app.models import Batch
 from requests_app.models.fields import printable
 from requests_app.operations import batches
 
+COLUMNS = ("public_id", "state", "progress", "user", "team", "created", "links")
+
 
 @admin.register(Batch)
 class BatchAdmin(ReadOnlyAdmin):
-    list_display = ["public_id", "state", "progress", "user", "team", "created", "links"]
-    fields = [*list_display, "endpoint", "model_name", "expires", "ended", "tokens", "faults"]
+    change_list_template = "reins/refreshed_list.html"
+    list_display = COLUMNS
+    list_per_page = 50
+    fields = [*COLUMNS, "endpoint", "model_name", "expires", "ended", "tokens", "faults"]
     list_filter = ["status"]
     list_select_related = ["user", "team"]
     search_fields = ["public_id", "user__username", "team__name"]
     ordering = ["-id"]
+    has_view_permission = granted_in_teams("view_request")
 
-    created = column("created_at", "created", format_time, sortable=True)
-    expires = column("expires_at", "window ends", format_time)
-    ended = column("finished_at", "ended", format_time)
+    created = column("created_at", "created", format_second, sortable=True)
+    expires = column("expires_at", "window ends", format_second)
+    ended = column("finished_at", "ended", format_second)
     model_name = column("model", "model")
-
-    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return caller_of(request).can_somewhere("view_request")
-
-    def has_module_permission(self, request: HttpRequest) -> bool:
-        return self.has_view_permission(request)
 
     def get_queryset(self, request: HttpRequest) -> Any:
         return caller_of(request).batches("view_request").order_by("-id")
@@ -53,19 +54,23 @@ class BatchAdmin(ReadOnlyAdmin):
                 f"{batch.completed + batch.failed:,} of the {batch.total:,} lines of {batch.user}'s {batch} have ended,"
                 " and their results are kept. All others are stopped. This cannot be undone."
             )
-            return render(request, "form", title="Cancel this batch", lead=lead, form=form, opts=self.opts)
+            page: dict[str, Any] = {"title": "Cancel this batch", "lead": lead, "button_class": "danger"}
+            return render(request, "form", form=form, opts=self.opts, **page)
         outcome = write_urgent(batches.cancel, batch, caller.as_actor(form.cleaned_data["note"]))
         if outcome.cancelled:
-            messages.success(request, f"Cancelled {batch}, and aborted its {len(outcome.stopped)} live requests.")
+            messages.success(
+                request, f"Cancelled {batch}, and aborted {counted(len(outcome.stopped), 'live request')}."
+            )
         else:
             batch.refresh_from_db()
             messages.warning(request, f"Nothing was changed: {batch} is {batch.get_status_display().lower()}.")
-        return redirect("admin:requests_app_batch_changelist")
+        return go_back(request, url("batch_changelist"))
 
     @admin.display(description="status", ordering="status")
     def state(self, batch: Batch) -> str:
         waiting = f"Waiting. {printable(batch.waiting)}" if batch.waiting else ""
-        return format_html('{}<div class="label">{}</div>', batch.get_status_display(), waiting)
+        html = '<span class="status {}">{}</span><div class="label">{}</div>'
+        return format_html(html, batch.status, batch.get_status_display().lower(), waiting)
 
     def progress(self, batch: Batch) -> str:
         ended = batch.completed + batch.failed
@@ -75,10 +80,10 @@ class BatchAdmin(ReadOnlyAdmin):
 
     @admin.display(description="actions")
     def links(self, batch: Batch) -> str:
-        links = [(reverse("admin:requests_app_request_changelist", query={"batch": batch.public_id}), "Requests")]
+        links = [("Requests", url("request_changelist", batch=batch.public_id), "")]
         if batch.status == Batch.Status.IN_PROGRESS:
-            links.append((reverse("admin:requests_app_batch_cancel", args=[batch.pk]), "Cancel"))
-        return format_html_join(" ", '<a class="button" href="{}">{}</a>', links)
+            links.append(("Cancel", url("batch_cancel", batch.pk), batch.public_id))
+        return buttons(*links)
 
     def tokens(self, batch: Batch) -> str:
         return f"{batch.prompt_tokens:,} in, {batch.completion_tokens:,} out"

@@ -8,7 +8,8 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern, path
 
-from requests_app.admin.pages import NoteForm, ReadOnlyAdmin, caller_of, granted_by, render
+from requests_app.admin.forms import NoteForm
+from requests_app.admin.pages import ReadOnlyAdmin, caller_of, granted_by, in_words, render
 from requests_app.core import limits
 from requests_app.core.errors import ApiError
 from requests_app.models import ErasureUnderWay
@@ -47,7 +48,7 @@ class ErasureAdmin(ReadOnlyAdmin):
             if form.is_valid():
                 return self._confirm(request, form)
         except ApiError as error:
-            form.add_error("name", error.message.replace("`", ""))
+            form.add_error("name", in_words(error))
         lead = "This removes a person's texts and name for good, and keeps counts and costs. You will be asked first."
         page: dict[str, Any] = {"title": "Erase a person", "lead": lead, "verb": "See what there is"}
         return render(request, "form", 400 if form.errors else 200, form=form, opts=self.opts, **page)

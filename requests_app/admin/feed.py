@@ -47,7 +47,8 @@ class Feed:
     def frame(self, caller: Caller) -> dict[str, Any]:
         if self.page not in FRAME_SECONDS or self._span not in HISTORY_SECONDS:
             raise invalid("page", "is not one that has a feed")
-        if not (notices.concern(caller) if self.page == "notices" else caller.can_somewhere("view_request")):
+        is_login = not (caller.key or caller.token)
+        if not (caller.can_somewhere("view_request") or (is_login and self.page == "notices")):
             caller.require("view_request")
         set_script_prefix(f"{settings.REINS_PATH_PREFIX}/")  # Django keeps it for each thread
         frame: dict[str, Any] = {"now": database.now().timestamp()}

@@ -65,12 +65,15 @@ def fields(form: Form, names: Iterable[str], caller: Caller) -> list[dict[str, A
     return [_field(form, name, caller) for name in names]
 
 
+def full_name(model: str, caller: Caller) -> str:
+    """The model that an alias or a short name stands for. A name that several models share stays as it is."""
+    return found[0] if len(found := _full_names(model, caller)) == 1 else model
+
+
 def _meant(name: str, value: str, caller: Caller) -> str:
     if value != value.strip() and not (name in FREE_TEXT and caller.visible().filter(**{name: value}).exists()):
         value = value.strip()
-    if name == "model" and value and len(found := _full_names(value, caller)) == 1:
-        return found[0]
-    return value
+    return full_name(value, caller) if name == "model" and value else value
 
 
 def _full_names(name: str, caller: Caller) -> list[str]:
@@ -95,7 +98,7 @@ def _field(form: Form, name: str, caller: Caller) -> dict[str, Any]:
     elif choices := getattr(form.fields[name], "choices", None):
         field["choices"] = [("", "Any"), *(choice for choice in choices if choice[0])]
     elif name in ("model", "team", "user", "key"):
-        field["offers"] = _offers(name, caller)
+        field["offers"] = offers(name, caller)
         field["options"] = format_html_join("", '<option value="{}">{}</option>', field["offers"])
         field["hint"] = dict(field["offers"]).get(value)
     return field | {"value": printable(value), "errors": [printable(str(error)) for error in errors]}
@@ -108,7 +111,7 @@ def _for_picker(at: datetime | None) -> str:
     return at.isoformat(timespec="minutes" if at.time() == time(at.hour, at.minute) else "milliseconds")
 
 
-def _offers(name: str, caller: Caller) -> list[tuple[str, str]]:
+def offers(name: str, caller: Caller) -> list[tuple[str, str]]:
     """Each value that the caller could find requests under, with a description if the value needs one."""
     users, keys, teams = User.objects.all(), ApiKey.objects.all(), Team.objects.all()
     if not caller.can("view_request"):
@@ -118,12 +121,10 @@ def _offers(name: str, caller: Caller) -> list[tuple[str, str]]:
     if name == "key":
         found = keys.order_by("-pk").values_list("public_id", "name", "user__username")[:MOST_CHOICES]
         return [(public_id, f"{title}, of {user}") for public_id, title, user in found]
-    names = {
-        "user": lambda: users.order_by("username").values_list("username", flat=True),
-        "team": lambda: teams.order_by("name").values_list("name", flat=True),
-        "model": lambda: _models(caller),
-    }[name]()
-    return [(printable(each) or "", "") for each in names[:MOST_CHOICES]]
+    if name == "model":
+        return [(printable(each) or "", "") for each in _models(caller)[:MOST_CHOICES]]
+    rows, column = (users, "username") if name == "user" else (teams, "name")
+    return [(each, "") for each in rows.order_by(column).values_list(column, flat=True)[:MOST_CHOICES]]
 
 
 def _models(caller: Caller) -> list[str]:

@@ -9,7 +9,8 @@ from django.contrib.auth.models import User
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
-from requests_app.admin.pages import NoteForm, ReadOnlyAdmin, caller_of, render
+from requests_app.admin.forms import NoteForm
+from requests_app.admin.pages import ReadOnlyAdmin, caller_of, render
 from requests_app.core.errors import ApiError
 from requests_app.core.writer import writer
 from requests_app.models import Identity

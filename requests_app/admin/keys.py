@@ -1,13 +1,11 @@
 """The pages for API keys. A team's admin sees and changes the keys of their teams."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from decimal import Decimal
 from typing import Any
 
-from django import forms
 from django.contrib import admin, messages
 from django.contrib.admin.options import IncorrectLookupParameters
-from django.contrib.auth.models import User
 from django.db import transaction
 from django.db.models import Exists, OuterRef, Q
 from django.http import HttpRequest, HttpResponse
@@ -19,135 +17,27 @@ from django.utils.html import format_html
 from requests_app.admin import sentences
 from requests_app.admin.aborts import report
 from requests_app.admin.formats import counted, format_amount, format_second, listed
+from requests_app.admin.forms import add_error, is_first_submission
+from requests_app.admin.key_forms import EDITABLE, KeyForm, NewKeyForm, RevokeForm, describe_limits
 from requests_app.admin.pages import (
-    NoteForm,
     ReadOnlyAdmin,
-    add_error,
     caller_of,
     column,
     go_back,
     granted_in_teams,
-    is_first_submission,
-    remember_shown_values,
     render,
     require_somewhere,
     url,
 )
-from requests_app.api.validation import INT32
 from requests_app.auth.callers import Actor, Caller
-from requests_app.core import limits
 from requests_app.core.errors import ApiError
 from requests_app.core.writer import write_urgent, writer
 from requests_app.lifecycle.changes import EndedRequest
-from requests_app.models import ApiKey, AuditEntry, Pause, Request, Team
-from requests_app.models.teams import LIMITS, QUOTAS
+from requests_app.models import ApiKey, AuditEntry, Pause, Request
 from requests_app.operations import key_changes
 from requests_app.reporting import usage
 
-EDITABLE = ("name", "team", "expires_at", *QUOTAS, "budget_per_month", "keep_texts_seconds", "models")
-LIMIT_FORMATS = (
-    "{} live",
-    "{} a minute",
-    "{:,} tokens a day",
-    "priority from {}",
-    "{}",
-    "{:f} a month",
-    "texts for {} s",
-)
 HISTORY_SHOWN = 50
-
-
-class ModelsField(forms.CharField):
-    """A list of names, typed one on each line. No names at all means any model."""
-
-    widget = forms.Textarea({"rows": 3})
-
-    def prepare_value(self, value: Any) -> Any:
-        return "\n".join(value) if isinstance(value, list) else value
-
-    def to_python(self, value: Any) -> Any:
-        lines = value if isinstance(value, list) else str(value or "").splitlines()
-        names = list(dict.fromkeys(filter(None, map(str.strip, lines))))
-        if any(len(name) > limits.NAME_LENGTH for name in names):
-            raise forms.ValidationError(f"A model's name has at most {limits.NAME_LENGTH} characters.")
-        return names or None
-
-    def has_changed(self, initial: Any, data: Any) -> bool:
-        return self.to_python(initial) != self.to_python(data)
-
-
-def _field(name: str, **options: Any) -> Any:
-    return ApiKey._meta.get_field(name).formfield(**options)  # type: ignore[union-attr]
-
-
-class KeyForm(forms.Form):
-    name = _field("name")
-    team = forms.ModelChoiceField(
-        Team.objects.none(), required=False, empty_label="No team", help_text="A key stays in its team for good."
-    )
-    expires_at = _field(
-        "expires_at",
-        label="Expires (UTC)",
-        help_text="Empty means never.",
-        widget=forms.DateTimeInput({"type": "datetime-local", "step": "any"}, "%Y-%m-%dT%H:%M:%S"),
-    )
-    max_live_requests = _field("max_live_requests", label="Live requests", max_value=INT32)
-    requests_per_minute = _field("requests_per_minute", max_value=INT32)
-    tokens_per_day = _field("tokens_per_day")
-    min_priority = _field("min_priority", label="Lowest priority number", min_value=-INT32, max_value=INT32)
-    budget_per_month = _field("budget_per_month")
-    keep_texts_seconds = _field("keep_texts_seconds", label="Keep texts (seconds)", max_value=INT32)
-    models = ModelsField(required=False, help_text="The models that it may call, one on each line. Empty means all.")
-    note = NoteForm.base_fields["note"]
-
-    def __init__(self, http: HttpRequest, initial: dict[str, Any]) -> None:
-        super().__init__(http.POST if http.method == "POST" else None, initial=initial, label_suffix="")
-
-    @classmethod
-    def for_key(cls, http: HttpRequest, key: ApiKey) -> "KeyForm":
-        expiry = key.expires_at and key.expires_at.astimezone(UTC).replace(microsecond=0)
-        form = cls(http, {name: getattr(key, name) for name in EDITABLE} | {"expires_at": expiry, "team": key.team_id})
-        if key.team_id:
-            del form.fields["team"]
-        else:
-            form.offer("team", Team.objects.order_by("name"))
-        remember_shown_values(form)
-        return form
-
-    def offer(self, name: str, rows: Any) -> None:
-        field: Any = self.fields[name]
-        field.queryset = rows
-
-    def clean_expires_at(self) -> datetime | None:
-        expiry = self.cleaned_data["expires_at"]
-        if "expires_at" in self.changed_data and expiry and not (expiry.year < 9999 and expiry > timezone.now()):
-            raise forms.ValidationError("Enter a time in the future.")
-        return expiry
-
-
-class NewKeyForm(KeyForm):
-    field_order = ["user"]
-
-    user = forms.ModelChoiceField(User.objects.none())
-
-    def __init__(self, http: HttpRequest) -> None:
-        super().__init__(http, {"min_priority": 0})
-        caller, users, teams = caller_of(http), User.objects.filter(is_active=True), Team.objects.all()
-        if not caller.can("add_apikey"):
-            users, teams = (
-                users.filter(memberships__team__in=caller.teams).distinct(),
-                teams.filter(pk__in=caller.teams),
-            )
-            self.fields["team"] = forms.ModelChoiceField(teams, empty_label=None)
-            self.initial = {}  # The key then gets the lowest priority number that its team allows.
-        self.offer("user", users.order_by("username"))
-        self.offer("team", teams.order_by("name"))
-
-
-class RevokeForm(NoteForm):
-    field_order = ["abort"]
-
-    abort = forms.BooleanField(required=False, label="Also abort the queued and running requests", label_suffix="")
 
 
 class StateFilter(admin.SimpleListFilter):
@@ -310,10 +200,7 @@ class ApiKeyAdmin(ReadOnlyAdmin):
 
     @admin.display(description="limits")
     def quotas(self, key: ApiKey) -> str | None:
-        values = {name: getattr(key, name) for name in LIMITS}
-        values |= {"min_priority": key.min_priority or None, "models": key.models and counted(len(key.models), "model")}
-        shown = [form.format(v) for form, v in zip(LIMIT_FORMATS, values.values(), strict=True) if v is not None]
-        return ", ".join(shown + ["any priority"] * (key.min_priority is None)) or None
+        return ", ".join(describe_limits(key) + ["any priority"] * (key.min_priority is None)) or None
 
     def tokens_today(self, key: ApiKey) -> str:
         return f"{usage.tokens_of(key, timezone.now().date()):,}"

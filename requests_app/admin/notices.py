@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+from django.contrib.auth.models import User
+from django.db.models import Q
 from django.template.loader import render_to_string
 from django.utils import timezone
 
@@ -26,9 +28,13 @@ class State:
 
     @classmethod
     def read(cls, caller: Caller) -> "State":
-        """It is empty where the caller may not see."""
+        """Whoever may not see all pauses gets those of everyone, and of their teams' members and keys."""
         engines, losses = overview.engines() if sees_engines(caller) else ([], [])
-        return cls(list(Pause.in_force()) if sees_pauses(caller) else [], engines, losses)
+        pauses = Pause.in_force()
+        if not sees_pauses(caller):
+            theirs = Q(user__in=User.objects.filter(memberships__team__in=caller.teams)) | Q(key__team__in=caller.teams)
+            pauses = pauses.filter(Q(scope=Pause.Scope.ALL) | theirs)
+        return cls(list(pauses), engines, losses)
 
 
 def sees_pauses(caller: Caller) -> bool:
@@ -37,10 +43,6 @@ def sees_pauses(caller: Caller) -> bool:
 
 def sees_engines(caller: Caller) -> bool:
     return caller.can("view_request") or caller.can("view_engine")
-
-
-def concern(caller: Caller) -> bool:
-    return sees_pauses(caller) or sees_engines(caller)
 
 
 def html(caller: Caller, state: State | None = None) -> str:
@@ -59,13 +61,12 @@ def html(caller: Caller, state: State | None = None) -> str:
 
 
 def _pause(pause: Pause, caller: Caller) -> dict[str, Any]:
+    reason = f", by {pause.actor}{': ' * bool(pause.note)}{pause.note}" if sees_pauses(caller) else "."
     return {
         "id": f"pause-{pause.pk}",
         "kind": "warning",
         "title": f"Paused: {pause}.",
-        "text": printable(
-            f"Since {format_second(pause.created_at)}, by {pause.actor}{': ' * bool(pause.note)}{pause.note}"
-        ),
+        "text": printable(f"Since {format_second(pause.created_at)}{reason}"),
         "name": str(pause),
         "resume": caller.can("pause") and url("pause_resume", scope=pause.scope, name=pause.name or ""),
     }

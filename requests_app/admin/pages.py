@@ -1,6 +1,5 @@
 """What the admin's pages share, and the playground page."""
 
-import hashlib
 import re
 from collections.abc import Callable
 from functools import wraps
@@ -14,31 +13,17 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, reverse
-from django.utils import timezone
+from django.utils.html import format_html, format_html_join
 from django.utils.http import url_has_allowed_host_and_scheme
 from django.utils.text import capfirst
 from django.views.decorators.cache import never_cache
 
-from requests_app.admin.formats import format_interval, format_time
 from requests_app.admission import catalog
 from requests_app.auth.callers import Caller
-from requests_app.core import limits
 from requests_app.core.errors import ApiError
-from requests_app.models import IdempotencyKey
 from requests_app.models.fields import printable
 
-__all__ = ["format_interval", "format_time"]
-
 TITLES = {403: "You may not do that", 404: "There is no such page"}
-
-
-class NoteForm(forms.Form):
-    note = forms.CharField(
-        required=False,
-        max_length=limits.NOTE_LENGTH,
-        help_text="Why, for the audit trail.",
-        widget=forms.TextInput({"size": 70}),
-    )
 
 
 class ClampingPaginator(Paginator):
@@ -84,6 +69,15 @@ def column(field: str, heading: str, show: Callable[[Any], Any] = printable, sor
     return display(lambda model_admin, row: show(getattr(row, field)) or None)
 
 
+def buttons(*links: tuple[str, str, str]) -> str:
+    """A row's buttons, each given as its words, its address and the row's name. One with a name opens a dialog."""
+    plain, asking = (
+        '<a class="btn" href="{1}">{0}</a>',
+        '<a class="btn" data-dialog href="{1}" aria-label="{0} {2}">{0}</a>',
+    )
+    return format_html_join(" ", "{}", ([format_html(asking if link[2] else plain, *link)] for link in links))
+
+
 def granted_by(permission: str) -> Any:
     """Makes a ModelAdmin's `has_…_permission` method, which checks one of Reins' permissions."""
     return lambda model_admin, request, obj=None: caller_of(request).can(permission)
@@ -104,30 +98,6 @@ def in_words(error: ApiError, form: forms.BaseForm | None = None) -> str:
     if error.code == "permission_denied":  # It names a permission, which keeps the manual's name.
         return printable(error.message.replace("`", "")) or ""
     return printable(re.sub(r"`(\w+)`", label, error.message)) or ""
-
-
-def add_error(form: forms.BaseForm, error: ApiError) -> None:
-    form.add_error(error.param if error.param in form.fields else None, in_words(error, form))
-
-
-def remember_shown_values(form: forms.BaseForm) -> None:
-    """Makes `changed_data` compare with what the page showed, and not with what is stored by now.
-
-    Saving only those fields then keeps a change that someone else made while the form was open.
-    """
-    if not form.is_bound or any(name.startswith("initial-") for name in form.data):
-        for field in form.fields.values():
-            field.show_hidden_initial = not field.disabled
-
-
-def is_first_submission(http: HttpRequest) -> bool:
-    """False if this very form was sent before. Call it in the transaction that does what the form asks.
-
-    Each page that is shown has a CSRF token of its own, so only a reload or a second click sends the same data.
-    """
-    digest = hashlib.sha256(f"{http.path} {http.POST.urlencode()}".encode()).hexdigest()
-    details = {"fingerprint": digest, "requests": [], "used_at": timezone.now()}
-    return IdempotencyKey.objects.get_or_create(details, user=caller_of(http).user, key=f"console-{digest}")[1]
 
 
 def showing_refusals(view: Callable[..., Any]) -> Callable[..., Any]:

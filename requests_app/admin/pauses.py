@@ -6,12 +6,12 @@ from django.contrib.auth.models import User
 from django.db import transaction
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
-from django.utils.html import format_html
 
 from requests_app.admin.formats import format_second, listed
+from requests_app.admin.forms import NoteForm
 from requests_app.admin.pages import (
-    NoteForm,
     ReadOnlyAdmin,
+    buttons,
     caller_of,
     column,
     go_back,
@@ -139,5 +139,4 @@ class PauseAdmin(ReadOnlyAdmin):
 
     @admin.display(description="action")
     def resume_link(self, pause: Pause) -> str:
-        address = url("pause_resume", scope=pause.scope, name=pause.name or "")
-        return format_html('<a class="btn" data-dialog href="{}" aria-label="Resume {}">Resume</a>', address, pause)
+        return buttons(("Resume", url("pause_resume", scope=pause.scope, name=pause.name or ""), str(pause)))

@@ -54,7 +54,7 @@ class RequestAdmin(ReadOnlyAdmin):
         if form.is_valid():
             filter_bar.check_model(form, caller)
         statuses = form["status"].value() or {"live": LIVE, "ended": ENDED}.get(request.GET.get("stage", ""), ())
-        page = {
+        page: dict[str, Any] = {
             "title": "Requests",
             "search": filter_bar.fields(form, ["q"], caller)[0],
             "usual": filter_bar.fields(form, USUAL_FILTERS, caller),

@@ -181,7 +181,9 @@ _DONE: dict[str, Callable[[Values, Values], str]] = {
     Action.FILE_DELETE: _plain("deleted the"),
     Action.WEBHOOK_CREATE: _plain("created the"),
     Action.WEBHOOK_DELETE: _plain("deleted the"),
-    Action.WEBHOOK_RESEND: lambda selector, result: f"sent the event {selector['event']} again to {selector['webhook']}",
+    Action.WEBHOOK_RESEND: lambda selector, result: (
+        f"sent the event {selector['event']} again to {selector['webhook']}"
+    ),
     Action.TEAM_CREATE: _plain("created the"),
     Action.TEAM_CHANGE: _plain("changed the"),
     Action.TEAM_DELETE: _plain("deleted the"),

@@ -20,11 +20,10 @@ from requests_app.operations import audit
 SECTIONS = {
     "Traffic": ("dashboard", "request", "batch", "tally"),
     "Serving": ("engine", "pause", "price", "webhook", "delivery"),
-    "Access": ("apikey", "team", "user", "group"),
+    "Access": ("apikey", "team", "user", "group", "identity"),
     "Records": ("auditentry", "erasureunderway"),
     "More": ("playground", "api"),
 }
-LONGEST_TITLE = 18  # that fits the navigation
 
 
 class LoginForm(AdminAuthenticationForm):
@@ -75,7 +74,6 @@ class ConsoleSite(admin.AdminSite):
             "can_somewhere": Permissions(caller.can_somewhere),
             "navigation": partial(self._navigation, request),
             "notices": partial(notices.html, caller),
-            "has_notices": notices.concern(caller),
         }
 
     def index(self, request: HttpRequest, extra_context: Any = None) -> Any:
@@ -90,10 +88,10 @@ class ConsoleSite(admin.AdminSite):
         return response
 
     def _navigation(self, request: HttpRequest) -> list[tuple[str, list[dict[str, Any]]]]:
-        pages = {name: {"title": title, "url": address} for name, title, address in self._pages(request)}
-        home = pages["dashboard"]["url"]
-        for page in pages.values():
-            page["is_current"] = request.path == home if page["url"] == home else request.path.startswith(page["url"])
+        pages = {}
+        for name, title, address in self._pages(request):
+            is_current = request.path == address if name == "dashboard" else request.path.startswith(address)
+            pages[name] = {"title": title, "url": address, "is_current": is_current}
         sections = {title: [pages.pop(name) for name in names if name in pages] for title, names in SECTIONS.items()}
         sections["More"][:0] = pages.values()
         return [(title, some) for title, some in sections.items() if some]
@@ -105,7 +103,6 @@ class ConsoleSite(admin.AdminSite):
             if model_admin.has_view_or_change_permission(request):
                 options = model._meta
                 title = getattr(model_admin, "list_title", None) or capfirst(options.verbose_name_plural)
-                title = capfirst(options.verbose_name_plural) if len(title) > LONGEST_TITLE else title
                 try:
                     address = reverse(f"admin:{options.app_label}_{options.model_name}_changelist")
                 except NoReverseMatch:

@@ -68,7 +68,7 @@ def settings(body: Any) -> list[tuple[str, str]]:
     found = [(name, _as_json(value)) for name, value in islice(body.items(), 40) if name not in _CONTENT]
     if tools := _dicts(body.get("tools")):
         found.append(("tools", ", ".join(str(_function(tool).get("name") or tool.get("type")) for tool in tools)))
-    return [(printable(name[:60]) or "", printable(text[:300]) + "…" * (len(text) > 300)) for name, text in found]
+    return [(printable(name[:60]) or "", printable(text[:300] + "…" * (len(text) > 300)) or "") for name, text in found]
 
 
 def _turn(item: Any, role: str, names: dict[str, str]) -> Turn:

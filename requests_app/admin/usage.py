@@ -13,7 +13,8 @@ from django.utils import timezone
 
 from requests_app.admin import filter_bar
 from requests_app.admin.formats import format_amount
-from requests_app.admin.pages import ReadOnlyAdmin, add_error, granted_in_teams, render, require_somewhere, url
+from requests_app.admin.forms import add_error
+from requests_app.admin.pages import ReadOnlyAdmin, granted_in_teams, render, require_somewhere, url
 from requests_app.api.control.filters import UsageFilters
 from requests_app.auth.callers import Caller
 from requests_app.core.errors import ApiError

@@ -6,22 +6,22 @@ from urllib.parse import urlsplit
 from django.contrib import admin, messages
 from django.db.models import Count, OuterRef, Subquery
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import get_object_or_404, redirect
-from django.urls import URLPattern, path, reverse
+from django.shortcuts import get_object_or_404
+from django.urls import URLPattern, path
 from django.utils.html import format_html
 
-from requests_app.admin.pages import NoteForm, ReadOnlyAdmin, caller_of, column, format_time, render
+from requests_app.admin.formats import counted, format_second
+from requests_app.admin.forms import NoteForm
+from requests_app.admin.pages import ReadOnlyAdmin, buttons, caller_of, column, go_back, granted_in_teams, render, url
 from requests_app.core.writer import writer
 from requests_app.models import Delivery, Webhook
 from requests_app.operations import webhooks
 
 
 class WebhookPages(ReadOnlyAdmin):
-    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return caller_of(request).can_somewhere("view_webhook")
-
-    def has_module_permission(self, request: HttpRequest) -> bool:
-        return self.has_view_permission(request)
+    list_display_links = None
+    list_per_page = 50
+    has_view_permission = granted_in_teams("view_webhook")
 
     def confirm(self, request: HttpRequest, webhook: Webhook, title: str, lead: str, change: Any, row: Any) -> Any:
         """Returns the page that asks, or None once `change` has been made."""
@@ -37,11 +37,10 @@ class WebhookPages(ReadOnlyAdmin):
 @admin.register(Webhook)
 class WebhookAdmin(WebhookPages):
     list_display = ["public_id", "host", "wanted", "scope", "user", "team", "undelivered", "links"]
-    list_display_links = None
     fields = ["public_id", "host", "wanted", "scope", "user", "team"]
     search_fields = ["public_id", "user__username", "team__name"]
 
-    host = column("url", "host", lambda url: urlsplit(url).hostname)  # the rest of a URL may be a secret
+    host = column("url", "host", lambda address: urlsplit(address).hostname)  # the rest of a URL may be a secret
     wanted = column("events", "events", ", ".join)
 
     def get_queryset(self, request: HttpRequest) -> Any:
@@ -55,36 +54,34 @@ class WebhookAdmin(WebhookPages):
 
     def remove_view(self, request: HttpRequest, pk: int) -> HttpResponse:
         webhook = get_object_or_404(self.get_queryset(request), pk=pk)
-        lead = f"{webhook.user}'s {webhook} gets no more events, not even the {webhook.pending or 0} that are waiting."
+        lead = (
+            f"{webhook.user}'s {webhook} gets no more events. It has {counted(webhook.pending or 0, 'event')} waiting."
+        )
         if page := self.confirm(request, webhook, "Delete this webhook", lead, webhooks.delete, webhook):
             return page
         messages.success(request, f"Deleted {webhook}.")
-        return redirect("admin:requests_app_webhook_changelist")
+        return go_back(request, url("webhook_changelist"))
 
     def undelivered(self, webhook: Any) -> int:
         return webhook.pending or 0
 
     @admin.display(description="actions")
     def links(self, webhook: Webhook) -> str:
-        return format_html(
-            '<a class="button" href="{}">Deliveries</a> <a class="button" href="{}">Delete</a>',
-            reverse("admin:requests_app_delivery_changelist", query={"webhook": webhook.pk}),
-            reverse("admin:requests_app_webhook_remove", args=[webhook.pk]),
-        )
+        deliveries = "Deliveries", url("delivery_changelist", webhook=webhook.pk), ""
+        return buttons(deliveries, ("Delete", url("webhook_remove", webhook.pk), webhook.public_id))
 
 
 @admin.register(Delivery)
 class DeliveryAdmin(WebhookPages):
     list_display = ["event_id", "event", "webhook", "created", "state", "attempts", "links"]
-    list_display_links = None
-    fields = list_display
+    fields = ["event_id", "event", "created", "state", "attempts"]
     list_filter = ["status"]
     list_select_related = ["webhook"]
     search_fields = ["event_id__exact", "type__exact", "data"]
     search_help_text = "An event's id or type, or the id that it is about."
     show_full_result_count = False
 
-    created = column("created_at", "created", format_time)
+    created = column("created_at", "created", format_second)
 
     def get_queryset(self, request: HttpRequest) -> Any:
         return Delivery.objects.filter(webhook__in=webhooks.visible(caller_of(request))).order_by("-id")
@@ -99,17 +96,17 @@ class DeliveryAdmin(WebhookPages):
         if page := self.confirm(request, delivery.webhook, "Send again", lead, webhooks.resend, delivery):
             return page
         messages.success(request, f"{delivery} is queued to be sent again.")
-        return redirect("admin:requests_app_delivery_changelist")
+        return go_back(request, url("delivery_changelist"))
 
     def event(self, delivery: Delivery) -> str:
         return format_html('{}<div class="label">{}</div>', delivery.type, delivery.data["id"])
 
     @admin.display(description="status")
     def state(self, delivery: Delivery) -> str:
-        following = f"The next attempt is at {format_time(delivery.due_at)}." if delivery.due_at else ""
-        return format_html('{}<div class="label">{} {}</div>', delivery.status, delivery.outcome or "", following)
+        following = f"The next attempt is at {format_second(delivery.due_at)}." if delivery.due_at else ""
+        html = '<span class="status {0}">{0}</span><div class="label">{1} {2}</div>'
+        return format_html(html, delivery.status, delivery.outcome or "", following)
 
     @admin.display(description="actions")
     def links(self, delivery: Delivery) -> str:
-        address = reverse("admin:requests_app_delivery_resend", args=[delivery.pk])
-        return format_html('<a class="button" href="{}">Send again</a>', address)
+        return buttons(("Send again", url("delivery_resend", delivery.pk), delivery.event_id))

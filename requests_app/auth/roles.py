@@ -18,6 +18,12 @@ MEANINGS = {
     "add_apikey": "Create keys for any user",
     "change_apikey": "Change any user's keys",
     "revoke_apikey": "Revoke any user's keys",
+    "view_team": "List all teams",
+    "change_team": "Create, change and delete any team, with its limits",
+    "change_price": "Set and remove prices",
+    "view_webhook": "List everyone's webhooks and their deliveries",
+    "change_webhook": "Delete anyone's webhooks, and send their events again",
+    "erase": "Erase a person, and delete anyone's files",
     "view_auditentry": "Read the audit trail",
 }
 

@@ -75,5 +75,5 @@ class MoneyField(models.Field):
         return None if value is None else money.from_micros(value)
 
     def formfield(self, *args: Any, **options: Any) -> Any:
-        bounds = {"min_value": 0, "max_value": money.MOST_BUDGET, "decimal_places": money.PLACES}
-        return super().formfield(forms.DecimalField, **bounds | options)
+        bounds: dict[str, Any] = {"min_value": 0, "max_value": money.MOST_BUDGET, "decimal_places": money.PLACES}
+        return super().formfield(form_class=forms.DecimalField, **bounds | options)

@@ -85,7 +85,7 @@ def _gauges() -> Iterator[Metric]:
 
 
 def _backlogs(now: datetime) -> Iterator[Metric]:
-    oldest = {(model,): 0.0 for model in model_states()}
+    oldest: dict[tuple, float] = {(model,): 0.0 for model in model_states()}
     # A batch's lines wait on purpose, and a request that is queued again has not waited since its admission.
     for model, since, batch, attempts in Request.objects.queued().values_list(
         "model", "created_at", "batch", "attempts"

@@ -63,7 +63,8 @@ def present(reach: Sequence[Q] = EVERYTHING) -> dict[str, Any]:
         # An older request that is still live counts towards its user, and not towards the recent rates.
         older = Request.objects.filter(part, created_at__lt=since).among_live()
         older_sums = older.values(owner=owner, state=Cast("status", CharField())).annotate(live=Count("pk"))
-        for row in [*recent.annotate(**_SUMS, tokens=started), *older_sums.annotate(tokens=started)]:
+        rows: list[Any] = [*recent.annotate(**_SUMS, tokens=started), *older_sums.annotate(tokens=started)]
+        for row in rows:
             user, status = row.pop("owner"), row.pop("state")
             count = row.get("requests", 0) + row.pop("live", 0)
             total.update(row | {status if status in LIVE else "errors" if status in ERRORS else "ended": count})
@@ -91,7 +92,7 @@ def history(span: str, reach: Sequence[Q] = EVERYTHING, with_engines: bool = Tru
     for part in reach:
         requests = _since(datetime.fromtimestamp(60 * first * minutes, UTC), part)
         # Both databases write a time as ISO text, in UTC.
-        by_minute = requests.values(minute=Left(Cast("created_at", CharField()), len("2030-01-31 12:00")))
+        by_minute: Any = requests.values(minute=Left(Cast("created_at", CharField()), len("2030-01-31 12:00")))
         for row in by_minute.annotate(**_SUMS, **counts, output=Sum("completion_tokens")):
             minute = int(datetime.fromisoformat(row.pop("minute")).replace(tzinfo=UTC).timestamp()) // 60
             if (at := minute // minutes - first) < points:

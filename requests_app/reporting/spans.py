@@ -53,7 +53,7 @@ def read(pks: Sequence[int]) -> Iterator[tuple[str | None, Span, list[Span]]]:
         yield request.traceparent, root, list(_phases(request, events[request.pk]))
 
 
-def _attributes(request: Request, finish_reasons: list[str]) -> dict[str, Any]:
+def _attributes(request: Request, finish_reasons: Sequence[str | None]) -> dict[str, Any]:
     model = request.model if request.revision_id else None  # A rejected call may name anything as its model.
     first_token = request.first_token_at
     attributes = {
@@ -90,7 +90,7 @@ def _sampling(request: Request, params: Any) -> dict[str, Any]:
         return {}
     # An upstream has defaults of its own, so only what was sent to it is known.
     given = params.get("forwarded") or PARAMS | params
-    numbers = {name: given.get(name) for name in PARAMS}
+    numbers: dict[str, Any] = {name: given.get(name) for name in PARAMS}
     return {f"gen_ai.request.{name}": n for name, n in numbers.items() if type(n) in (int, float) and abs(n) < 2**63}
 
 

@@ -68,8 +68,7 @@ async def send(session: aiohttp.ClientSession, webhook: Webhook, delivery: Deliv
     except TimeoutError:
         return False, f"The receiver did not answer within {TIMEOUT_SECONDS} s."
     except aiohttp.ClientConnectorError as error:
-        return False, f"Cannot connect: {getattr(error.os_error, 'strerror', None) or first_line(error.os_error)}."[
-            :300
-        ]
+        cause = getattr(error.os_error, "strerror", None) or first_line(error.os_error)
+        return False, f"Cannot connect: {cause[:300]}."
     except (aiohttp.ClientError, OSError, ValueError) as error:
         return False, f"The call failed with {type(error).__name__}."

@@ -1,5 +1,6 @@
 // What every page does: live notices, confirmations in a dialog, copying, and forms that are sent only once.
 
+import {labelCells} from "./cells.js";
 import {Feed} from "./feed.js";
 
 const $ = (selector, within = document) => within.querySelector(selector);
@@ -88,9 +89,6 @@ for (const form of document.querySelectorAll("[data-filters]")) {
 if ($("[data-address]")) history.replaceState(null, "", $("[data-address]").dataset.address);
 
 $("#searchbar")?.setAttribute("aria-label", "Search");
-const columns = [...document.querySelectorAll("#result_list thead th")].map((heading) => $(".text", heading)?.textContent.trim());
-for (const cell of document.querySelectorAll("#result_list tbody td")) {
-  if (columns[cell.cellIndex]) cell.dataset.label = columns[cell.cellIndex];
-}
+labelCells();
 
-if ($("#notices[data-feed]") && !$("[data-live]")) new Feed({page: "notices"});
+if ($("#notices") && !$("[data-live]")) new Feed({page: "notices"});

@@ -1,5 +1,7 @@
-// A live request's page, or a session's. A request's output streams over the websocket, and the rest is reloaded.
+// Keeps the page of a live request, a session or the batches up to date. A request's output streams over the websocket,
+// and the rest is reloaded.
 
+import {labelCells} from "./cells.js";
 import {morph} from "./morph.js";
 import {Reins} from "./reins.js";
 
@@ -13,6 +15,7 @@ async function refresh() {
     const fresh = page.getElementById(part.id);
     if (fresh) morph(part, fresh);
   }
+  labelCells();
   return document.querySelector("[data-is-live]") !== null;
 }
 
