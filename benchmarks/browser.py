@@ -1,8 +1,9 @@
-"""The system's Chromium, under Playwright."""
+"""The system's Chromium under Playwright, and signing in to the console with it or without it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import httpx
 from playwright.sync_api import Browser, BrowserContext, Page, sync_playwright
 
 from benchmarks.services import TIMEOUT, program
@@ -23,3 +24,12 @@ def log_in(context: BrowserContext, password: str) -> Page:
     page.get_by_role("button", name="Log in").click()
     page.wait_for_url("**/admin/")
     return page
+
+
+def sign_in(client: httpx.Client, name: str, password: str) -> httpx.Client:
+    client.get("/admin/login/")
+    form = {"username": name, "password": password, "csrfmiddlewaretoken": client.cookies["reins_csrftoken"]}
+    client.post("/admin/login/?next=/admin/", data=form)
+    if "reins_session" not in client.cookies:
+        raise RuntimeError(f"{name} could not sign in")
+    return client

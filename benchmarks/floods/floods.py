@@ -9,11 +9,14 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache
+from io import BytesIO
 from typing import Any
 
 import aiohttp
 from yarl import URL
 
+from benchmarks.batches import client as batches
+from benchmarks.calls import ask
 from benchmarks.speed.workloads import Prompts
 
 LONG = {"max_tokens": 2000, "ignore_eos": True}
@@ -188,9 +191,39 @@ async def many_requests(flooder: Flooder) -> None:
 
 
 @flood
+async def uploads(flooder: Flooder) -> None:
+    """Four files at once of 50,000 short lines, each run as a batch, and four of 40 MB with no line break."""
+
+    async def run(data: bytes) -> None:
+        try:
+            await batches.start(flooder.http, flooder.url, BytesIO(data))
+            flooder.replies["200"] += 1
+        except aiohttp.ClientResponseError as error:
+            flooder.replies[str(error.status)] += 1
+
+    await asyncio.gather(*(run(data) for data in [_short_lines(), b"x" * 40 * MEGABYTE] * 4))
+
+
+@flood
+async def conversations(flooder: Flooder) -> None:
+    """A conversation that grows by 20 items of 10 kB at a time, while eight calls list it and four build on it."""
+    conversation = (await ask(flooder.http, f"{flooder.url}/v1/conversations", {}))["id"]
+    items, path = [{"role": "user", "content": "word " * 2000}] * 20, f"/v1/conversations/{conversation}/items"
+    while True:
+        await flooder.post(path, {"items": items}, times=4)
+        turns = flooder.post("/v1/responses", {"conversation": conversation, "input": "Hi"}, times=4)
+        await asyncio.gather(turns, *(flooder.send("GET", f"{path}?limit=100") for _ in range(8)))
+
+
+@flood
 async def stalled_downloads(flooder: Flooder) -> None:
     """32 downloads of a static file that are never read, with no login."""
     await flooder.stall(LARGEST_STATIC_FILE, times=32, signed_in=False)
+
+
+@cache
+def _short_lines() -> bytes:
+    return batches.write_lines(BytesIO(), [{"prompt": "Hello", "max_tokens": 1}] * 50_000).read()
 
 
 def _constrained(schema: dict[str, Any]) -> dict[str, Any]:

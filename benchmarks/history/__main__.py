@@ -4,9 +4,11 @@ import sys
 import time
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from itertools import pairwise
 from statistics import median
 from typing import Any
 
@@ -14,12 +16,15 @@ import httpx
 import psutil
 from websockets.sync.client import connect
 
+from benchmarks import fake
+from benchmarks.browser import sign_in
 from benchmarks.deployment import SETUPS, Deployment, temporary_deployment
-from benchmarks.models import save_tiny
 from benchmarks.services import until
 
 PASSWORD = "a password for a benchmark"
-LIST = "/admin/requests_app/request/"
+PAGES = "/admin/requests_app"
+LIST = f"{PAGES}/request/"
+LEADS = {"the largest team": "team-0", "a small team": "team-19"}
 
 
 def milliseconds(call: Callable[[], Any]) -> float:
@@ -35,7 +40,6 @@ class Bench:
         deployment.run(
             "createsuperuser", "--noinput", "--username=admin", "--email=", DJANGO_SUPERUSER_PASSWORD=PASSWORD
         )
-        self._model = save_tiny(deployment.folder / "tiny", max_position_embeddings=4096)
 
     def report(self, measured: str, **figures: Any) -> None:
         print(json.dumps({"setup": self._setup, "measured": measured, **figures}), flush=True)
@@ -44,20 +48,13 @@ class Bench:
     def serving(self) -> Iterator[None]:
         """Starts a web process and an engine. The engine is paused, so that its work is not timed."""
         self.web, url = self._deployment.start_web()
-        engine = self._deployment.start_engine(self._model)
-        client = partial(httpx.Client, base_url=url, trust_env=False, timeout=600, follow_redirects=True)
+        engine = self._deployment.start_engine("tiny")
+        self._client = client = partial(httpx.Client, base_url=url, trust_env=False, timeout=600, follow_redirects=True)
         self.user, self.operator = (client(headers={"Authorization": f"Bearer {key}"}) for key in self._keys.values())
-        self.admin = client()
-        self.admin.get("/admin/login/")
-        login = {
-            "username": "admin",
-            "password": PASSWORD,
-            "csrfmiddlewaretoken": self.admin.cookies["reins_csrftoken"],
-        }
-        self.admin.post("/admin/login/?next=/admin/", data=login)
+        self.admin = sign_in(client(), "admin", PASSWORD)
         until(lambda: self.operator.get("/v1/models").json()["data"])
-        [running] = self.operator.get("/api/engines/").json()["results"]
-        self.operator.post("/api/pause/", json={"engine": running["id"]}).raise_for_status()
+        self._engine = {"engine": self.operator.get("/api/engines/").json()["results"][0]["id"]}
+        self.operator.post("/api/pause/", json=self._engine).raise_for_status()
         yield
         for process in self.web, engine:
             process.terminate()
@@ -93,6 +90,13 @@ class Bench:
             *("user=bench&end_user=person-7", "status=aborted&abort_reason=timeout", "user=bench&status=running"),
         ]
         searches = [f"q={old['id']}", f"q={old['id'][:14]}", "q=nightly", "q=job-5000", "q=none", "stage=live", "p=90"]
+        searches += ["q=bench", "q=team-0", "status=aborted,failed", "last=24h", "o=-6", "o=10&user=bench"]
+        pages = [
+            *("/admin/", f"{LIST}{old['id']}/change/", f"{LIST}thread/?session=session-500", f"{LIST}abort-all/"),
+            *(f"{PAGES}/tally/?{month}&group_by={group}" for group in ("team", "user", "model")),
+            *(f"{PAGES}/{name}/" for name in ("apikey", "team", "auditentry", "engine", "batch", "delivery")),
+            *(f"{PAGES}/apikey/{old['key']}/change/", f"{PAGES}/auditentry/?q={old['id']}", "/admin/auth/user/"),
+        ]
         groups = ["", *(f"&group_by={each}" for each in ("day,user", "month,key,model,status")), "&end_user=person-7"]
         for kind, client, paths in [
             ("list", self.operator, [f"/api/requests/?{each}" for each in filters]),
@@ -106,13 +110,44 @@ class Bench:
                 [f"/api/usage/?created_after={ago(29.5)}&created_before={ago(0)}"],
             ),
             ("usage by end user", self.operator, [f"/api/usage/?{month}&group_by=end_user"]),
-            ("other pages", self.admin, ["/admin/", "/admin/requests_app/tally/", f"{LIST}{old['id']}/change/"]),
+            ("other pages", self.admin, pages),
             ("metrics", self.operator, ["/metrics"]),
+            *self._as_team_admins(filters),
         ]:
             times = {path: self._typical(partial(_get, client, path)) for path in paths}
             slow = {path: each for path, each in times.items() if each >= 300}
             self.report(kind, median=median(times.values()), slowest=max(times.values()), over_300=slow)
         self.report("dashboard's first frame", median=self._typical(self._dashboard))
+
+    def _as_team_admins(self, filters: list[str]) -> Iterator[tuple[str, httpx.Client, list[str]]]:
+        for size, team in LEADS.items():
+            name = f"lead-of-{team}"
+            self.operator.patch(f"/api/teams/{team}/", json={"admins": [name]}).raise_for_status()
+            key = self.operator.post("/api/keys/", json={"user": name}).json()["key"]
+            script = f"user = User.objects.get(username={name!r}); user.set_password({PASSWORD!r}); user.save()"
+            self._deployment.run("shell", "-c", script).check_returncode()
+            client, login = (
+                self._client(headers={"Authorization": f"Bearer {key}"}),
+                sign_in(self._client(), name, PASSWORD),
+            )
+            yield f"list, for the admin of {size}", client, [f"/api/requests/?{each}" for each in filters]
+            yield f"admin list, for the admin of {size}", login, [f"{LIST}?{each}" for each in filters]
+            yield f"other pages, for the admin of {size}", login, ["/admin/", f"{PAGES}/tally/", f"{PAGES}/apikey/"]
+
+    def erase(self) -> None:
+        """Erases an end user while a stream runs, and notes the stream's longest silence."""
+        self.operator.post("/api/resume/", json=self._engine).raise_for_status()
+        body = {"prompt": "Once upon a time", "max_tokens": -1, "ignore_eos": True, "stream": True}
+        with self.user.stream("POST", "/v1/completions", json=body) as stream, ThreadPoolExecutor() as pool:
+            events = filter(None, stream.raise_for_status().iter_lines())
+            next(events)
+            times = [time.perf_counter()]
+            erasing = pool.submit(self.operator.post, "/api/erase/", json={"end_user": "leaver"})
+            while not erasing.done():
+                next(events)
+                times.append(time.perf_counter())
+        reply, gap = erasing.result().raise_for_status(), max(after - before for before, after in pairwise(times))
+        self.report("erasure", ms=round(1000 * reply.elapsed.total_seconds()), gap=round(1000 * gap), **reply.json())
 
     def export(self) -> None:
         web, lines, sizes = psutil.Process(self.web.pid), 0, []
@@ -142,9 +177,10 @@ def main() -> None:
     parser = ArgumentParser("python -m benchmarks.history", description="Prints a JSON line, in ms, for each measure.")
     parser.add_argument("--setup", choices=SETUPS, nargs="+", default=SETUPS)
     parser.add_argument("--records", type=int, default=1_000_000)
+    parser.add_argument("--skip-export", action="store_true", help="leave out the export, which takes minutes")
     options = parser.parse_args()
     for setup in options.setup:
-        with temporary_deployment(setup, REINS_DRAIN_SECONDS="0", OMP_NUM_THREADS="1") as deployment:
+        with temporary_deployment(setup, REINS_DRAIN_SECONDS="0", **fake.variables()) as deployment:
             bench = Bench(setup, deployment)
             with bench.serving():
                 bench.writes(0)
@@ -153,7 +189,9 @@ def main() -> None:
             with bench.serving():
                 bench.writes(options.records)
                 bench.reads()
-                bench.export()
+                bench.erase()
+                if not options.skip_export:
+                    bench.export()
 
 
 if __name__ == "__main__":

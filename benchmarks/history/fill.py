@@ -1,6 +1,6 @@
 """Writes a month of ended requests straight into the database: `python -m benchmarks.history.fill COUNT`.
 
-A few users, models and labels are very common and most are rare, so that a filter meets both cases.
+A few users, teams, models and labels are very common and most are rare, so that a filter meets both cases.
 """
 
 import os
@@ -20,10 +20,11 @@ from django.db import connection, transaction  # noqa: E402
 
 from requests_app.auth import keys  # noqa: E402
 from requests_app.core import database  # noqa: E402
-from requests_app.models import Body, Choice, Chunk, Event, ModelRevision, Request  # noqa: E402
+from requests_app.models import AuditEntry, Body, Choice, Chunk, Event, Membership, ModelRevision, Request, Team  # noqa: E402
 from requests_app.reporting import counts, usage  # noqa: E402
 
-USERS, END_USERS, AT_ONCE = 200, 20_000, 5000
+USERS, TEAMS, END_USERS, AT_ONCE = 200, 20, 20_000, 5000
+TO_ERASE = 1000  # the requests of the end user `leaver`
 MONTH = timedelta(days=30)
 
 
@@ -31,17 +32,26 @@ def invent(count: int) -> Iterator[Request]:
     chance, start = random.Random(0), datetime.now(UTC) - MONTH
     users = [User.objects.get(username="bench"), *(User.objects.create(username=f"user-{n}") for n in range(1, USERS))]
     owners = [user.api_keys.first() or keys.issue(user, "benchmark")[0] for user in users]
+    teams = [Team.objects.create(name=f"team-{number}") for number in range(TEAMS)]
+    for number, key in enumerate(owners):
+        key.team = teams[number % TEAMS]
+        key.save()
+        Membership.objects.create(team=key.team, user=key.user)
     revision = ModelRevision.objects.get()
     for number in range(count):
         key, at = owners[(int(chance.paretovariate(1)) - 1) % USERS], start + MONTH * (number / count)
         status = chance.choices(["completed", "aborted", "failed"], [940, 59, 1])[0]
         reason = chance.choices(["disconnect", "requested", "timeout"], [90, 9, 1])[0] if status == "aborted" else None
+        end_user = f"person-{chance.randrange(END_USERS)}" if chance.random() < 0.5 else None
         yield Request(
             public_id=f"chatcmpl-{chance.getrandbits(96):024x}",
             label=chance.choices([None, "nightly", f"job-{number}"], [5, 2, 3])[0],
             user_id=key.user_id,
             key=key,
-            end_user=f"person-{chance.randrange(END_USERS)}" if chance.random() < 0.5 else None,
+            team=key.team,
+            end_user=end_user if number % max(1, count // TO_ERASE) else "leaver",
+            session=f"session-{number // 1000}" if key is owners[1] else None,
+            cost=chance.randrange(10**9),
             model=chance.choices([revision.name, "other", "rare"], [8000, 1999, 1])[0],
             revision=revision,
             endpoint="chat",
@@ -68,6 +78,19 @@ def store(requests: list[Request]) -> None:
     Request.objects.bulk_create(requests)
     usage.add(requests)
     counts.add(requests)
+    AuditEntry.objects.bulk_create(
+        AuditEntry(
+            public_id=request.public_id.replace("chatcmpl", "control"),
+            created_at=request.created_at,
+            action="abort",
+            actor="olga",
+            via="api",
+            selector={"req_ids": [request.public_id]},
+            result={"stopped": [{"id": request.public_id, "completion_tokens": request.completion_tokens}]},
+        )
+        for request in requests
+        if request.abort_reason == "requested"
+    )
 
 
 def add_children(after: int) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from django import forms
 from django.contrib import admin, messages
 from django.contrib.auth.admin import GroupAdmin, UserAdmin
 from django.contrib.auth.models import Group, Permission, User
@@ -35,7 +36,7 @@ class AuditedAdmin(admin.ModelAdmin):
         return RememberingForm if obj else base
 
     def formfield_for_manytomany(self, db_field: Any, request: Any = None, **kwargs: Any) -> Any:
-        field: Any = super().formfield_for_manytomany(db_field, request, **kwargs)
+        field: Any = db_field.formfield(widget=forms.CheckboxSelectMultiple({"class": "choices"}), **kwargs)
         if db_field.related_model is Permission:
             field.queryset = Permission.objects.exclude(content_type__app_label__in=UNUSED_APPS).order_by("codename")
             field.label_from_instance = lambda permission: f"{permission.codename}: {permission.name}"
@@ -108,7 +109,8 @@ admin.site.unregister([User, Group])
 
 @admin.register(User)
 class AuditedUserAdmin(AuditedAdmin, UserAdmin):
-    pass
+    list_display = ["username", "email", "is_active", "is_staff", "last_login"]
+    readonly_fields = ["last_login", "date_joined"]
 
 
 @admin.register(Group)

@@ -40,7 +40,10 @@ class IdentityAdmin(ReadOnlyAdmin):
         """A link opens an account as a new password would, so it needs the same permission."""
         return request.user.is_staff and request.user.has_perm("auth.change_user")
 
-    has_view_permission = has_module_permission = has_unlink_permission = _may_change_users
+    has_unlink_permission = _may_change_users
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return self._may_change_users(request) and (bool(settings.REINS_OIDC_ISSUER) or Identity.objects.exists())
 
     def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return bool(settings.REINS_OIDC_ISSUER) and self._may_change_users(request)

@@ -137,6 +137,11 @@ class ReadOnlyAdmin(admin.ModelAdmin):
         title = self.list_title or capfirst(self.opts.verbose_name_plural)
         return super().changelist_view(request, {"title": title} | (extra_context or {}))
 
+    def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Any:
+        if not object_id.isprintable() or (found := super().get_object(request, object_id, from_field)) is None:
+            raise Http404
+        return found
+
     def _never(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
 

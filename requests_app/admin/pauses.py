@@ -81,7 +81,7 @@ def _resume(selector: pauses.Selector, actor: Actor) -> tuple[bool, str]:
 
 @admin.register(Pause)
 class PauseAdmin(ReadOnlyAdmin):
-    list_display = ["what", "since", "by", "why", "resume_link"]
+    list_display = ["paused", "since", "by", "why", "resume_link"]
     list_display_links = None
     has_add_permission = granted_by("pause")
 
@@ -133,8 +133,7 @@ class PauseAdmin(ReadOnlyAdmin):
             *((public_id, f"engine of {model}") for public_id, model in engines),
         ]
 
-    @admin.display(description="paused")
-    def what(self, pause: Pause) -> str:
+    def paused(self, pause: Pause) -> str:
         return f"key {pause.key}" if pause.key else str(pause)
 
     @admin.display(description="action")

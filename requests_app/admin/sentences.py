@@ -152,6 +152,13 @@ def _plain(verb: str) -> Callable[[Values, Values], str]:
     return describe
 
 
+def _webhook_create(selector: Values, result: Values) -> str:
+    whose = {"own": "their own work", "team": "a team's work", "all": "everyone's work"}[result["scope"]]
+    return (
+        f"created the webhook {selector['webhook']}, to tell {result['host']} of {listed(result['events'])} in {whose}"
+    )
+
+
 def _erase(selector: Values, result: Values) -> str:
     """The entry cannot say whom it erased."""
     what = {"end_user": "an end user", "user": "a user", "req_ids": "the texts of some requests"}[selector["erased"]]
@@ -178,9 +185,9 @@ _DONE: dict[str, Callable[[Values, Values], str]] = {
     Action.PRUNE_START: lambda selector, result: f"started a prune{_with(selector)}",
     Action.PRUNE: _prune,
     Action.BATCH_CANCEL: _plain("cancelled the"),
-    Action.FILE_DELETE: _plain("deleted the"),
-    Action.WEBHOOK_CREATE: _plain("created the"),
-    Action.WEBHOOK_DELETE: _plain("deleted the"),
+    Action.FILE_DELETE: lambda selector, result: f"deleted the file {selector['file']} of {selector['user']}",
+    Action.WEBHOOK_CREATE: _webhook_create,
+    Action.WEBHOOK_DELETE: lambda selector, result: f"deleted the webhook {selector['webhook']} of {selector['user']}",
     Action.WEBHOOK_RESEND: lambda selector, result: (
         f"sent the event {selector['event']} again to {selector['webhook']}"
     ),

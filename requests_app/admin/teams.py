@@ -171,9 +171,12 @@ class PriceAdmin(EditedAdmin):
     ordering = ["model"]
     has_add_permission = granted_by("change_price")
 
-    prompt = column("input", "input, per million tokens", "{:f}".format)
+    prompt = column("input", "input", "{:f}".format)
     cached = column("cached_input", "cached input", "{:f}".format)
     generated = column("output", "output", "{:f}".format)
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        return super().changelist_view(request, {"title": "Prices, per million tokens"})
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return caller_of(request).can_somewhere("view_request") or self.has_add_permission(request)

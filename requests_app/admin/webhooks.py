@@ -73,8 +73,8 @@ class WebhookAdmin(WebhookPages):
 
 @admin.register(Delivery)
 class DeliveryAdmin(WebhookPages):
-    list_display = ["event_id", "event", "webhook", "created", "state", "attempts", "links"]
-    fields = ["event_id", "event", "created", "state", "attempts"]
+    list_display = ["event", "sent_to", "created", "state", "attempts", "links"]
+    fields = ["event", "sent_to", "created", "state", "attempts"]
     list_filter = ["status"]
     list_select_related = ["webhook"]
     search_fields = ["event_id__exact", "type__exact", "data"]
@@ -99,7 +99,11 @@ class DeliveryAdmin(WebhookPages):
         return go_back(request, url("delivery_changelist"))
 
     def event(self, delivery: Delivery) -> str:
-        return format_html('{}<div class="label">{}</div>', delivery.type, delivery.data["id"])
+        html = '{}<div class="label">{}</div><div class="label">{}</div>'
+        return format_html(html, delivery.type, delivery.data["id"], delivery.event_id)
+
+    def sent_to(self, delivery: Delivery) -> str:
+        return format_html('{}<div class="label">{}</div>', urlsplit(delivery.webhook.url).hostname, delivery.webhook)
 
     @admin.display(description="status")
     def state(self, delivery: Delivery) -> str:

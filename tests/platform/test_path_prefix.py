@@ -72,7 +72,7 @@ def test_a_browser_never_leaves_the_prefix(proxied, site):
         assert {cookie["path"] for cookie in context.cookies()} == {"/llm/"}
 
         page.goto(root)
-        page.locator(f"a[href*='{running}']").click()
+        page.locator(f"a.id[href*='{running}']").click()
         expect(page.locator("[data-output]")).not_to_be_empty()
         for name in ("Requests", "Usage", "Keys", "Playground"):
             note_links()
@@ -81,7 +81,7 @@ def test_a_browser_never_leaves_the_prefix(proxied, site):
         page.get_by_label("Max tokens").fill("3")
         page.get_by_label("Message").fill("Hello")
         page.keyboard.press("Enter")
-        expect(page.get_by_text("Completed after 3 tokens.")).to_be_visible()
+        expect(page.get_by_text("after 3 tokens.")).to_be_visible()
         note_links()
         oversized = """url => new Promise(resolve => {
             const socket = new WebSocket(url);

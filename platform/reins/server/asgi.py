@@ -24,6 +24,12 @@ from requests_app.core.errors import ApiError
 from requests_app.streaming.connection import ConnectionMiddleware
 from requests_app.streaming.runtime import WebRuntime
 
+WEBSOCKETS: dict[str, Any] = {
+    "^ws/v1/generate/?$": GenerateConsumer,
+    "^v1/responses/?$": ResponsesConsumer,
+    "^ws/dashboard$": FeedConsumer,
+    "": NoSuchRouteConsumer,
+}
 ANONYMOUS_FORM_BYTES = 2**16
 _HEALTH = re.compile("/health(/live)?/?")
 _PAGE_PATHS = "^/(account|admin|playground|static|ws)(/|$)"
@@ -38,12 +44,7 @@ class Application:
         self._has_standard_middleware = tuple(settings.MIDDLEWARE) == settings.STANDARD_MIDDLEWARE
         self._static_path = static.static_path()
         static.files()
-        routes = [
-            re_path(r"^ws/v1/generate/?$", GenerateConsumer.as_asgi()),
-            re_path(r"^v1/responses/?$", ResponsesConsumer.as_asgi()),
-            re_path(r"^ws/dashboard$", FeedConsumer.as_asgi()),
-            re_path("", NoSuchRouteConsumer.as_asgi()),
-        ]
+        routes = [re_path(pattern, consumer.as_asgi()) for pattern, consumer in WEBSOCKETS.items()]
         self._websockets = ConnectionMiddleware(URLRouter(routes), runtime)
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:

@@ -47,9 +47,11 @@ export class List {
   #draw() {
     if (performance.now() > this.#heldUntil && !document.querySelector("dialog[open]")) {
       const wanted = this.#order.map((key) => this.#rows.get(key));
-      [...this.#body.children].forEach((row, place) => {
-        if (row.querySelector(":checked") && !wanted.includes(row)) wanted.splice(place, 0, row);
-      });
+      let place = wanted.length; // A row that is kept stays above the row that was below it.
+      for (const row of [...this.#body.children].reverse()) {
+        if (wanted.includes(row)) place = wanted.indexOf(row);
+        else if (row.querySelector(":checked")) wanted.splice(place, 0, row);
+      }
       arrange(this.#body, wanted);
       this.#rows = new Map(wanted.map((row) => [row.dataset.key, row]));
     }
