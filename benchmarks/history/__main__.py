@@ -61,10 +61,14 @@ class Bench:
             process.wait()
 
     def writes(self, records: int) -> None:
-        """Times admission and aborts for the user who owns half of the records, with every quota set."""
+        """Times admission and aborts for the user who owns half of the records, with every quota set.
+
+        Once there are records, the key is in the largest team, which gets the same quotas.
+        """
         [key] = self.operator.get("/api/keys/?user=bench").json()["results"]
         quotas = {"max_live_requests": 10, "requests_per_minute": 10**6, "tokens_per_day": 10**12}
-        self.operator.patch(f"/api/keys/{key['id']}/", json=quotas).raise_for_status()
+        for path in f"/api/keys/{key['id']}/", *[f"/api/teams/{key['team']}/"] * bool(key["team"]):
+            self.operator.patch(path, json=quotas).raise_for_status()
 
         def post(client: httpx.Client, path: str, body: Any) -> float:
             return milliseconds(lambda: client.post(path, json=body).raise_for_status())
@@ -92,7 +96,7 @@ class Bench:
         searches = [f"q={old['id']}", f"q={old['id'][:14]}", "q=nightly", "q=job-5000", "q=none", "stage=live", "p=90"]
         searches += ["q=bench", "q=team-0", "status=aborted,failed", "last=24h", "o=-6", "o=10&user=bench"]
         pages = [
-            *("/admin/", f"{LIST}{old['id']}/change/", f"{LIST}thread/?session=session-500", f"{LIST}abort-all/"),
+            *("/admin/", f"{LIST}{old['id']}/change/", f"{LIST}thread/?session=session-1", f"{LIST}abort-all/"),
             *(f"{PAGES}/tally/?{month}&group_by={group}" for group in ("team", "user", "model")),
             *(f"{PAGES}/{name}/" for name in ("apikey", "team", "auditentry", "engine", "batch", "delivery")),
             *(f"{PAGES}/apikey/{old['key']}/change/", f"{PAGES}/auditentry/?q={old['id']}", "/admin/auth/user/"),

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from django.db.models import F
 from django.http import QueryDict
 from django.template.loader import get_template, render_to_string
 from django.utils import timezone
@@ -78,13 +77,12 @@ class Listing:
         if self.order == NEWEST_FIRST:
             return [pk for _, pk in pages.first(self._parts, end)[end - PAGE_SIZE :]]
         # No index has this order, so only as many are sorted as can be paged through.
-        column, newest = (
-            F(SORTED[self.order.removeprefix("-")]),
-            [pk for _, pk in pages.first(self._parts, MOST_COUNTED)],
-        )
-        by = (column.desc if self.order.startswith("-") else column.asc)(nulls_last=True)
-        found = Request.objects.filter(pk__in=newest).order_by(by, "-pk").values_list("pk", flat=True)
-        return list(found[end - PAGE_SIZE : end])
+        if not (newest := pages.first(self._parts, MOST_COUNTED)):
+            return []
+        column, parts = SORTED[self.order.removeprefix("-")], self._parts
+        rows = [row for part in parts for row in part.filter(created_at__gte=newest[-1][0]).values_list(column, "pk")]
+        found = sorted((row for row in rows if row[0] is not None), reverse=self.order.startswith("-"))
+        return [pk for _, pk in [*found, *(row for row in rows if row[0] is None)][end - PAGE_SIZE : end]]
 
     def link(self, **changes: Any) -> str:
         """This list with other parameters. None removes one."""

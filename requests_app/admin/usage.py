@@ -1,6 +1,5 @@
 """The usage page: charts by day, and a table of totals."""
 
-from collections import defaultdict
 from datetime import date, timedelta
 from decimal import Decimal
 from typing import Any
@@ -123,25 +122,33 @@ def _table(asked: UsageFilters, query: QueryDict, caller: Caller) -> dict[str, A
 def _charts(asked: UsageFilters, query: QueryDict, caller: Caller) -> dict[str, Any] | None:
     """The tokens and the cost of each day, split by the first group that has few values."""
     split = next((name for name in asked.groups if name in SPLITS), None)
-    if not (rows := list(usage.report(["day", split] if split else ["day"], asked.given, caller))):
+    if not (days := list(usage.report(["day"], asked.given, caller))):
         return None
-    last = date.fromisoformat(rows[-1]["day"])
-    count = min(CHARTED_DAYS, max(7, (last - date.fromisoformat(rows[0]["day"])).days + 1))
+    last = date.fromisoformat(days[-1]["day"])
+    count = min(CHARTED_DAYS, max(7, (last - date.fromisoformat(days[0]["day"])).days + 1))
     first = last - (count - 1) * usage.DAY
-    sizes: dict[str | None, int] = defaultdict(int)
-    for row in rows:
-        sizes[row.get(split or "")] += _tokens(row)
-    named = sorted(sizes, key=lambda name: -sizes[name])[:CHARTED_GROUPS]
-    keys = _key_names({name for name in named if name}) if split == "key" else {}
-    labels = [keys.get(name or "") or printable(name) or (f"no {split}" if split else "total") for name in named]
-    labels += ["others"] * (len(sizes) > len(named))
-    points: dict[str, list[list[float]]] = {name: [[0] * count for _ in labels] for name in ("tokens", "cost")}
-    for row in rows:
+    groups = [row[split] for row in sorted(usage.report([split], asked.given, caller), key=_tokens)] if split else []
+    named = [name for name in reversed(groups) if name][:CHARTED_GROUPS]
+    keys = _key_names(set(named)) if split == "key" else {}
+    labels = [keys.get(name) or printable(name) for name in named]
+    if rest := set(groups) - set(named):
+        labels.append(f"no {split}" if rest == {None} else "others")
+    labels = labels or ["total"]
+    # The last series starts as each day's total, and what the named ones have is taken from it.
+    series: list[Any] = [[{"tokens": 0, "cost": Decimal()} for _ in range(count)] for _ in range(len(named) + 1)]
+    for row in [
+        *days,
+        *(usage.report(["day", split], asked.given | {split: named}, caller) if split and named else ()),
+    ]:
         if (at := (date.fromisoformat(row["day"]) - first).days) >= 0:
-            name = row.get(split or "")
-            series = named.index(name) if name in named else -1
-            points["tokens"][series][at] += _tokens(row)
-            points["cost"][series][at] += float(row["cost"])
+            for name, amount in ("tokens", _tokens(row)), ("cost", Decimal(row["cost"])):
+                series[-1][at][name] += -amount if split in row else amount
+                if split in row:
+                    series[named.index(row[split])][at][name] = amount
+    points = {
+        name: [[max(0, float(day[name])) for day in each] for each in series[: len(labels)]]
+        for name in ("tokens", "cost")
+    }
     return points | {
         "split": split,
         "labels": labels,

@@ -134,6 +134,11 @@ def unindexed(number: str) -> ExpressionWrapper:
     return ExpressionWrapper(F(number) + 0, BigIntegerField())
 
 
+def indexed_by(index: str) -> str:
+    """SQL to put after a table's name. SQLite cannot tell that a partial index is smaller than one of all rows."""
+    return "" if is_postgresql() else f"INDEXED BY {index}"
+
+
 def placeholders(values: Sized) -> str:
     return ",".join(["%s"] * len(values))
 

@@ -112,7 +112,7 @@ def _require_quota(limited: ApiKey | Team, wanted: int, is_batch: bool, now: dat
     kind, subject = ("team", f"The team {limited}") if isinstance(limited, Team) else ("key", "This key")
     requests = Request.objects.filter(**{kind: limited}, **({} if is_batch else {"batch": None}))
     if (most := limited.max_live_requests) is not None:
-        live = requests.live().count()
+        live = _count_live(kind, limited.pk, is_batch)
         if live + wanted > most:
             allowed = f"{most} live request{'s' * (most != 1)}"
             message = f"{subject} may have {allowed}. It has {live}, and this call asks for {wanted} more."
@@ -125,3 +125,11 @@ def _require_quota(limited: ApiKey | Team, wanted: int, is_batch: bool, now: dat
         for blocking_time in recent.order_by("-created_at").values_list("created_at", flat=True)[most - wanted :][:1]:
             wait = min(MINUTE.seconds, math.ceil((blocking_time + MINUTE - now).total_seconds()))
             raise ApiError("rate_limit_exceeded", f"{message} Try again in {wait} s.", retry_after=wait)
+
+
+def _count_live(kind: str, pk: int, with_lines: bool) -> int:
+    index = database.indexed_by({"key": "request_live", "team": "request_team_live"}[kind])
+    live = f"{kind}_id IS NOT NULL AND {kind}_id = %s AND finished_at IS NULL"
+    live += "" if with_lines else " AND batch_id IS NULL"
+    with connection.cursor() as cursor:
+        return cursor.execute(f"SELECT count(*) FROM {_TABLE} {index} WHERE {live}", [pk]).fetchone()[0]

@@ -41,7 +41,7 @@ _SPENT = f"""
     WHERE "{{kind}}" = %s AND by_end_user = FALSE AND day >= %s AND day < %s
     UNION ALL
     SELECT sum(prompt_tokens + completion_tokens), sum(cost / {money.MILLION}), sum(cost %% {money.MILLION})
-    FROM {Request._meta.db_table}
+    FROM {Request._meta.db_table} {{index}}
     WHERE {{kind}}_id IS NOT NULL AND NOT settled AND started_at IS NOT NULL
     AND {{kind}}_id = %s AND created_at >= %s AND created_at < %s
 """
@@ -54,11 +54,18 @@ def add(requests: Iterable[Request]) -> None:
 
 def remove_end_users(settled: Sequence[Request]) -> None:
     """Counts these requests as if they had no end user. The caller must clear theirs in the same transaction."""
-    for key, sums in sorted(_totals(_share(request, True, request.end_user or "") for request in settled).items()):
-        row = Tally.objects.filter(**dict(zip(TALLY_KEYS, key, strict=True)))
-        if row.update(**{name: F(name) - amount for name, amount in zip(_STORED_SUMS, sums, strict=True)}):
-            row.filter(requests=0).delete()
-            _add([((True, "", *key[2:]), sums)])
+    shares = _totals(_share(request, True, request.end_user or "") for request in settled)
+    names, days = ({key[TALLY_KEYS.index(column)] for key in shares} for column in ("end_user", "day"))
+    near = Tally.objects.filter(by_end_user__in=[True], end_user__in=names, day__in=days)
+    found = {row[1:]: row[0] for row in near.values_list("pk", *TALLY_KEYS) if row[1:] in shares}
+    # Rows are locked in the order in which `add` locks them, so those with no end user come first.
+    _add(((True, "", *key[2:]), shares[key]) for key in found)
+    named, left = Tally.objects.filter(pk__in=found.values()), []
+    for tally in named.select_for_update().order_by(*TALLY_KEYS):
+        key = tuple(getattr(tally, name) for name in TALLY_KEYS)
+        left.append((key, [getattr(tally, name) - part for name, part in zip(_STORED_SUMS, shares[key], strict=True)]))
+    named.delete()
+    _add((key, sums) for key, sums in left if sums[0])
 
 
 def merge_end_users(tallies: Sequence[Tally]) -> int:
@@ -92,8 +99,9 @@ def spent(kind: str, pk: int, name: str, start: date, end: date) -> tuple[int, i
     runs it in each commit.
     """
     times = (connection.ops.adapt_datetimefield_value(midnight(day)) for day in (start, end))
+    index = database.indexed_by(f"request_{kind}_spending")
     with connection.cursor() as cursor:
-        rows = cursor.execute(_SPENT.format(kind=kind), [name, start, end, pk, *times]).fetchall()
+        rows = cursor.execute(_SPENT.format(kind=kind, index=index), [name, start, end, pk, *times]).fetchall()
     tokens, micros, picos = (sum(int(value or 0) for value in column) for column in zip(*rows, strict=True))
     return tokens, micros * money.MILLION + picos
 

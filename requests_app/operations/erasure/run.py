@@ -78,7 +78,9 @@ class Erasure:
         self._erase_requests()
         self._erase_lines()  # and again, for any result that was written meanwhile
         if user or end_user:
-            tallies = Tally.objects.filter(by_end_user=True, **({"user": user} if user else {"end_user": end_user}))
+            tallies = Tally.objects.filter(
+                by_end_user__in=[True], **({"user": user} if user else {"end_user": end_user})
+            )
             _repeat(steps.erase_tallies, tallies)
             _repeat(conversations.erase, Q(user=user) if user else Q(end_user=end_user))
         if user:

@@ -208,3 +208,22 @@ def test_an_abort_that_would_cancel_a_batch_says_so_first(site, ana, browser):
     question = browser.get(f"{LIST}abort/", params={"user": "ana"})
     assert f"This also cancels 1 unfinished batch : {batch}" in words(question)
     assert f"Cancelled 1 batch: {batch}" in send(browser, question).text
+
+
+@pytest.mark.both_databases
+def test_a_list_is_sorted_and_the_usage_chart_adds_up_to_the_table(site, browser):
+    name, ids = unique(), []
+    for number in range(8):
+        client = site.operator.new_key(f"{name}-{number}")
+        ids.append(client.ended(client.background(max_tokens=8 - number, user=name))["id"])
+    assert listed(browser.get(LIST, params={"end_user": name, "o": "-6"})) == ids
+    assert listed(browser.get(LIST, params={"end_user": name, "o": "6"})) == ids[::-1]
+    for group, labels, tokens in [
+        ("user", [*(f"{name}-{number}" for number in range(6)), "others"], [12, 11, 10, 9, 8, 7, 6 + 5]),
+        ("team", ["no team"], [68]),
+        ("day", ["total"], [68]),
+    ]:
+        page = browser.get(f"{PAGES}/tally/", params={"end_user": name, "group_by": group})
+        chart = json.loads(re.search('<script id="usage"[^>]*>(.*?)</script>', page.text)[1])
+        assert (chart["labels"], [sum(series) for series in chart["tokens"]]) == (labels, tokens)
+        assert "Total 8 32 36 " in words(page)

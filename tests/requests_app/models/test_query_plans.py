@@ -1,23 +1,25 @@
 """SQLite must answer these queries from the few live or unsettled requests, however many ended ones there are."""
 
-from datetime import timedelta
+from datetime import date, timedelta
 
 import pytest
 from django.contrib.auth.models import User
 from django.db import connection
+from django.db.models import Q
 from django.utils import timezone
 
-from requests_app.auth.callers import AbortScope, Actor
+from requests_app.auth.callers import AbortScope, Actor, Caller
 from requests_app.core import database
-from requests_app.lifecycle import settling
-from requests_app.models import Request
-from requests_app.operations import aborting
+from requests_app.lifecycle import gate, settling
+from requests_app.models import ApiKey, Request, Team
+from requests_app.operations import aborting, expiry
 from requests_app.operations.selectors import Selector
 from requests_app.reporting import counts, overview, usage
 
 pytestmark = pytest.mark.skipif(database.is_postgresql(), reason="PostgreSQL plans with statistics")
 
 ENDED = 1000
+MONTHS = date(2000, 1, 1), date(9000, 1, 1)
 
 
 def abort(**selector):
@@ -30,6 +32,12 @@ QUERIES = {
     "abort by user": lambda: abort(user="ana"),
     "abort by model": lambda: abort(model="m"),
     "abort by age": lambda: abort(older_than=60),
+    "abort by team": lambda: abort(team="red"),
+    "a key's spending": lambda: usage.spent("key", ApiKey.objects.get().pk, "key-1", *MONTHS),
+    "a team's spending": lambda: usage.spent("team", Team.objects.get().pk, "red", *MONTHS),
+    "quotas": lambda: gate.require_open(Caller(User.objects.get(), ApiKey.objects.get()), 1, timezone.now()),
+    "looking for texts to blank": expiry.due_writes,
+    "a team's dashboard": lambda: overview.present([Q(team_id=Team.objects.get().pk)]),
     "looking for requests to settle": lambda: settling.is_due(web=1),
     "settling": lambda: settling.settle(500),
     "metrics": counts.read,
@@ -52,7 +60,10 @@ def count_instructions(query):
 @pytest.mark.parametrize("name", QUERIES)
 def test_a_query_does_not_read_the_ended_requests(db, name):
     user, yesterday = User.objects.create(username="ana"), timezone.now() - timedelta(days=1)
+    limits = {"max_live_requests": 9, "requests_per_minute": 9, "keep_texts_seconds": 9}
+    key = ApiKey.objects.create(public_id="key-1", user=user, team=Team.objects.create(name="red", **limits), **limits)
     before = count_instructions(QUERIES[name])
     ended = {"status": "rejected", "error": {}, "settled": True, "created_at": yesterday, "finished_at": yesterday}
+    ended |= {"key": key, "team": key.team, "blanked_at": yesterday}
     Request.objects.bulk_create(Request(public_id=f"cmpl-{n}", user=user, model="m", **ended) for n in range(ENDED))
     assert count_instructions(QUERIES[name]) - before < ENDED
