@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import UTC, date, datetime, timedelta
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import product
 from typing import Any, Self
 
@@ -22,7 +22,7 @@ from requests_app.reporting.usage import GROUPS
 # The filters that have an index each. Usually the most selective is first.
 INDEXED = ("label", "session", "conversation", "end_user", "batch", "abort_reason", "key", "user", "team", "model")
 SEARCHED = tuple(name for name in INDEXED if name != "abort_reason")
-MOST_COUNTED = 50_000  # of one filter's matches, when the filters are compared
+COUNTED = (1000, 10_000, 50_000)  # To compare filters, their matches are counted up to each of these in turn.
 SHORTEST_ID_START = 4  # To search by the start of an id, give this many characters after a prefix such as `cmpl-`.
 PERIODS = {"15m": 15, "1h": 60, "24h": 24 * 60, "7d": 7 * 24 * 60, "30d": 30 * 24 * 60}  # in minutes
 
@@ -145,12 +145,17 @@ class RequestFilters(GroupFilters):
 
         A part that excludes another's rows comes after it, which `pages.first` relies on to stay quick.
         """
-        counts: dict[Q, int] = {}
 
-        def count(indexed: Q) -> int:
-            if indexed not in counts:
-                counts[indexed] = Request.objects.filter(indexed, self._period).values("pk")[:MOST_COUNTED].count()
-            return counts[indexed]
+        @cache
+        def count(indexed: Q, most: int) -> int:
+            return Request.objects.filter(indexed, self._period).values("pk")[:most].count()
+
+        def rarest(indexed: list[Q]) -> Q:
+            for most in COUNTED:
+                for each in indexed:
+                    if count(each, most) < most:
+                        return each
+            return indexed[0]
 
         parts = []
         for conditions in product(*self._alternatives, reversed(reach)):
@@ -158,7 +163,7 @@ class RequestFilters(GroupFilters):
             indexed = [_without_exclusions(each) for each in conditions if each]
             # SQLite cannot tell for itself which of the indexes has the fewest matches.
             if len(indexed) > 1 and not database.is_postgresql():
-                part = part.starting_from(Request.objects.filter(min(indexed, key=count), self._period))
+                part = part.starting_from(Request.objects.filter(rarest(indexed), self._period))
             parts.append(part)
         return parts
 
