@@ -19,6 +19,7 @@ from benchmarks.speed.workloads import WARM_UP, WORKLOADS, Prompts
 
 CROWD = WORKLOADS["crowd"]
 LINE_WORDS = 560  # so that 50,000 lines come to about 200 MB
+BATCH_LINES = 192  # In a shorter batch, the end at which few lines are left would weigh too much.
 FIRST_TOKENS = 30
 
 
@@ -71,7 +72,7 @@ async def first_tokens(http: aiohttp.ClientSession, url: str, prompts: Prompts, 
 
 
 async def measure_speed(url: str, key: str, prompts: Prompts, rounds: int) -> None:
-    server, count, ratios = Server(url, key), 2 * CROWD.calls, []
+    server, count, ratios = Server(url, key), BATCH_LINES, []
     await server.measure(WARM_UP, prompts.of(WARM_UP))
     async with session(key) as http:
         for _ in range(rounds):

@@ -45,7 +45,7 @@ class StepLimit:
     work: float = math.inf
     work_beside_streams: float = math.inf  # for a step with both prompts and streams
     doubling_context: int = CPU_DOUBLING_CONTEXT
-    spare_tokens: int | None = None  # for a step that has only spare work. By default, a share
+    spare_tokens: int = 0  # for a step that has only spare work, which always gets at least a share
 
     @property
     def share(self) -> int:
@@ -58,7 +58,9 @@ class StepLimit:
         Alone it takes short steps, since a new request must wait for the step under way. Beside streams it only fills
         up a step whose time goes mostly to reading the weights.
         """
-        tokens = min(self.tokens, self.share // SPARE_DIVISOR if streams else self.spare_tokens or self.share) - streams
+        tokens = (
+            min(self.tokens, self.share // SPARE_DIVISOR if streams else max(self.spare_tokens, self.share)) - streams
+        )
         return StepLimit(tokens, math.inf, math.inf, self.doubling_context)
 
     def token_work(self, context: int, is_scored: bool = False) -> float:
@@ -81,7 +83,7 @@ class StepSizer:
         tokens = min(step_tokens, self._ceiling or step_tokens)
         if not self._on_cpu:
             return StepLimit(tokens, doubling_context=GPU_DOUBLING_CONTEXT, spare_tokens=tokens // 4)
-        return StepLimit(tokens, step_tokens, STEP_SECONDS * self._work_per_second)
+        return StepLimit(tokens, step_tokens, STEP_SECONDS * self._work_per_second, spare_tokens=tokens // 8)
 
     def record(self, prompt_tokens: int, work: float, seconds: float) -> None:
         """Notes a step that succeeded. Only one with enough prompt tokens shows how quickly those are computed."""
