@@ -143,7 +143,7 @@ def _charts(asked: UsageFilters, query: QueryDict, caller: Caller) -> dict[str, 
         if (at := (date.fromisoformat(row["day"]) - first).days) >= 0:
             for name, amount in ("tokens", _tokens(row)), ("cost", Decimal(row["cost"])):
                 series[-1][at][name] += -amount if split in row else amount
-                if split in row:
+                if split and split in row:
                     series[named.index(row[split])][at][name] = amount
     points = {
         name: [[max(0, float(day[name])) for day in each] for each in series[: len(labels)]]

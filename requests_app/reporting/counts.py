@@ -53,7 +53,9 @@ def _count(requests: Iterable[Request]) -> Counts:
         if not request.is_live:
             counts["requests", model, f"{request.status} {request.abort_reason or ''}"] += 1
             if request.cost:
-                counts["cost", model, ""] += request.cost / money.MILLION**2
+                # Whole numbers add up exactly in any order. Prometheus would take the least decrease for a reset.
+                for part, amount in zip(("micros", "picos"), divmod(request.cost, money.MILLION), strict=True):
+                    counts["cost", model, part] += amount
         if request.started_at:
             for kind in TOKENS:
                 counts[kind, model, ""] += getattr(request, kind) or 0

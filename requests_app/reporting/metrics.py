@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from requests_app.auth import throttle
-from requests_app.core import database
+from requests_app.core import database, money
 from requests_app.models import Batch, Delivery, Pause, Process, Request, Team
 from requests_app.models.requests import LIVE
 from requests_app.reporting import counts, usage
@@ -49,6 +49,9 @@ def _totals() -> Iterator[Metric]:
         found[name][model][part] = value
     for model, gaps in Process.objects.engines().exclude(token_gaps=None).values_list("model", "token_gaps"):
         found["time_between_tokens"][model].update(gaps)
+
+    for cost in found["cost"].values():
+        cost[""] = (int(cost["micros"]) * money.MILLION + int(cost["picos"])) / money.MILLION**2
 
     # These start at 0, because Prometheus sees no increase in the first sample of a series.
     for model in model_states():

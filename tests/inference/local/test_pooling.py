@@ -179,7 +179,7 @@ def test_a_prompt_goes_before_the_text_and_is_left_out_of_the_pooling(wrapper, a
     model = ServedModel(
         "m", 1, None, "", card, [], InputEncoder(Tokenizer.from_buffer(encoder_of(wrapper).saved), card)
     )
-    context = RequestContext(SimpleNamespace(token=None, key=SimpleNamespace(min_priority=0)))
+    context = RequestContext(SimpleNamespace(token=None, team=None, key=SimpleNamespace(min_priority=0)))
     prepared = prepare_pooling(PoolingRequest(context, "embed", ["a pear"], "input", **asked), model, CallCosts(1))
     assert prepared.prompts == [wrapper.encode(f"{prompt}a pear")]
     assert prepared.params.unpooled_tokens == len(wrapper.encode(prompt)) - 1

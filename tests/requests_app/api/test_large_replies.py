@@ -6,11 +6,13 @@ import io
 import json
 
 import pytest
+from django.http import QueryDict
 from django.utils import timezone
 
 from requests_app.admin import record_page
 from requests_app.api import replies
 from requests_app.api.control import exports, stored_records
+from requests_app.api.control.filters import ExportFilters
 from requests_app.api.openai import shapes
 from requests_app.api.openai.responses.items import KEPT_LOGPROBS, OutputItems
 from requests_app.api.openai.stored_choices import GATHERED_WEIGHT
@@ -29,7 +31,9 @@ LOGPROB = ["a", -0.5, [["b", -1.0]] * 20]
 
 
 def export(world, build, *options):
-    return build(*options, Request.objects.all(), world.caller, True, Meter())
+    chosen = ExportFilters.read(QueryDict(), Request.objects.all())
+    matches = exports.Matches(chosen.parts(world.caller.reach("view_request")), chosen.qs, world.caller)
+    return build(*options, matches, True, Meter())
 
 
 def test_a_large_record_is_exported_exactly_and_its_input_is_never_parsed(world, monkeypatch):
@@ -51,7 +55,7 @@ def test_a_large_record_is_exported_exactly_and_its_input_is_never_parsed(world,
     assert compact_json(first | {"cut_tool_call": "{", "finish_reason": "abort"}) in lines[1]
 
     limit = csv.field_size_limit(2**30)
-    _, row, _ = csv.DictReader(io.StringIO("".join(export(world, exports._csv, False))))
+    _, row, _ = csv.DictReader(io.StringIO("".join(export(world, exports._csv, []))))
     csv.field_size_limit(limit)
     assert row["input"] == json.dumps(LARGE_INPUT, ensure_ascii=False).replace(";=", ";'=")
     assert row["output"] == '["=abst", ""]'
@@ -71,15 +75,14 @@ def test_an_export_skips_records_deleted_ahead_of_it_and_breaks_if_one_is_blanke
         list(parts)
 
 
-def test_the_admin_shows_only_the_start_of_a_huge_record_and_says_so(world, monkeypatch):
+def test_the_admin_shows_only_the_start_of_a_huge_record_and_says_so(world):
     claim = world.start(input=LARGE_INPUT)
-    assert not (page := record_page.describe(claim.request, world.caller))["is_cut"]
-    assert json.loads(page["input"]) == LARGE_INPUT
-    monkeypatch.setattr(record_page, "SHOWN_BYTES", 1000)
-    page = record_page.describe(claim.request, world.caller)
-    assert (page["is_cut"], len(page["input"])) == (True, 1000)
-    page = record_page.describe(world.admit(n=4096), world.caller)
-    assert (page["is_cut"], len(page["choices"])) == (True, record_page.SHOWN_CHOICES)
+    assert not (page := record_page.describe(claim.request, world.caller))["texts"].is_cut
+    assert json.loads(page["raw"]) == LARGE_INPUT
+    texts = record_page.read_texts(claim.request, world.caller, most_bytes=1000)
+    assert (texts.is_cut, len(texts.stored)) == (True, 1000)
+    texts = record_page.read_texts(world.admit(n=4096), world.caller)
+    assert (texts.is_cut, len(texts.choices)) == (True, record_page.SHOWN_CHOICES)
 
 
 def test_clients_that_do_not_read_hold_only_their_users_budget_and_give_it_back_as_they_leave(monkeypatch):

@@ -111,9 +111,9 @@ def test_names_are_looked_up_before_the_write_which_gets_only_live_requests(worl
     ended, live, written = world.admit(), world.admit(label="job"), []
 
     def abort(*names):
-        def write(stop, requests):
+        def write(stop, requests, batches):
             written.append([request.public_id for request in requests])
-            return stop(requests)
+            return stop(requests, batches)
 
         return aborting.abort(Selector(list(names)), world.caller.abort_scope(), world.caller.as_actor(), write)
 
