@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache
 from io import BytesIO
+from tempfile import TemporaryFile
 from typing import Any
 
 import aiohttp
@@ -196,12 +197,16 @@ async def uploads(flooder: Flooder) -> None:
 
     async def run(data: bytes) -> None:
         try:
-            await batches.start(flooder.http, flooder.url, BytesIO(data))
+            with TemporaryFile() as file:  # A file is sent in pieces, so it does not hold up the neighbours' clients.
+                await asyncio.to_thread(file.write, data)
+                file.seek(0)
+                await batches.start(flooder.http, flooder.url, file)
             flooder.replies["200"] += 1
         except aiohttp.ClientResponseError as error:
             flooder.replies[str(error.status)] += 1
 
-    await asyncio.gather(*(run(data) for data in [_short_lines(), b"x" * 40 * MEGABYTE] * 4))
+    lines = await asyncio.to_thread(_short_lines)
+    await asyncio.gather(*(run(data) for data in [lines, b"x" * 40 * MEGABYTE] * 4))
 
 
 @flood
