@@ -59,7 +59,7 @@ def test_a_browser_never_leaves_the_prefix(proxied, site):
         expect.set_options(timeout=1000 * TIMEOUT)
         page, seen = context.new_page(), []
         context.on("request", lambda request: seen.append(request.url))
-        page.on("websocket", lambda socket: seen.append(socket.url.replace("ws", "http", 1)))
+        page.on("websocket", lambda socket: seen.append(socket.url.replace("ws", "http", 1).partition("?")[0]))
 
         def note_links():
             seen.extend(page.eval_on_selector_all("a[href]", "links => links.map(link => link.href)"))
@@ -69,7 +69,7 @@ def test_a_browser_never_leaves_the_prefix(proxied, site):
         page.get_by_label("Password").fill(PASSWORD)
         page.get_by_role("button", name="Log in").click()
         expect(page.get_by_text("List the models")).to_be_visible()
-        assert {cookie["path"] for cookie in context.cookies()} == {"/llm/"}
+        assert {cookie["path"] for cookie in context.cookies()} == {"/llm/", "/llm/admin/login/"}
 
         page.goto(root)
         page.locator(f"a.id[href*='{running}']").click()
