@@ -82,6 +82,7 @@ def test_a_killed_engine_continues_its_request_and_the_others_go_on(site):
     site.operator.abort(stop_all=True)
 
 
+@pytest.mark.slow
 def test_a_request_that_waits_for_a_load_gets_the_cause_of_its_failure(own_site, tmp_path):
     (folder := tmp_path / "model").mkdir()
     own_site.environment |= fake.variables()

@@ -77,6 +77,7 @@ def run(engine, prompts, done=0, **params):
     return np.array(found)
 
 
+@pytest.mark.slow
 def test_e5_gives_the_vectors_of_sentence_transformers():
     loaded = load(E5)
     vectors = run(loaded.engine, [loaded.engine.tokenizer.encode(text).ids for text in TEXTS])

@@ -144,6 +144,7 @@ def test_a_teams_admin_is_told_of_the_pauses_that_stop_their_team_and_of_no_othe
     assert ("Paused: user ana." in page, "user ben" in page, "private" in page) == (True, False, False)
 
 
+@pytest.mark.slow
 def test_a_killed_engine_is_announced_and_cannot_be_paused(own_site):
     site = own_site.serve_fake()
     dead = site.engine()["id"]

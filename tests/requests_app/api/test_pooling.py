@@ -51,6 +51,7 @@ def test_the_openai_client_gets_the_models_vectors_and_only_the_inputs_are_kept(
         assert reply.id in browser.get("/admin/requests_app/request/", params={"q": reply.id}).text
 
 
+@pytest.mark.slow
 def test_the_cohere_clients_get_the_models_order(site):
     import cohere
 
@@ -130,6 +131,7 @@ def test_a_retry_is_computed_again_as_the_vectors_are_gone(site):
     assert replies[0].json()["data"] == replies[1].json()["data"]
 
 
+@pytest.mark.slow
 def test_a_crash_loses_no_vector(site, meanwhile):
     pid = next(engine["pid"] for engine in site.engines() if engine["model"] == MINILM)
     reply, request_id = start(site, meanwhile, [*MANY[:100], *TEXTS])
