@@ -109,7 +109,7 @@ def check_admin(url: str, credentials: dict[str, str], request_id: str) -> None:
 
     assert "/v1/responses" in json.load(browser.open(f"{url}/api/schema/"))["paths"]
     pages = "".join(browser.open(url + path).read().decode() for path in ("/admin/", "/playground/", "/api/docs/"))
-    scripts = re.findall(r'src="(/static/[^"]+)"', pages)
+    scripts = re.findall(r'<script [^>]*src="(/static/[^"]+)"', pages)
     assert {"dashboard.js", "playground.js", "swagger-ui-bundle.js"} <= {Path(script).name for script in scripts}
     assert all("javascript" in browser.open(url + script).headers.get_content_type() for script in scripts)
 
