@@ -10,6 +10,7 @@ from statistics import median
 from typing import Any
 
 import torch
+from inference.models.streaming import quantized_bytes
 
 from benchmarks.gpu.llamas import SHAPES, invented_tokenizer, random_llama
 from benchmarks.speed.bare import step
@@ -20,7 +21,6 @@ from inference.interface.params import SamplingParams
 from inference.local.engine import Engine
 from inference.local.loading import build_engine
 from inference.models.hardware import choose_device
-from inference.models.streaming import quantized_bytes
 
 PROMPT_TOKENS = OUTPUT_TOKENS = 128
 UNQUANTIZED = "bfloat16"

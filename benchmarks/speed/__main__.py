@@ -19,7 +19,7 @@ from benchmarks.speed.workloads import WARM_UP, WORKLOADS, Prompts
 from inference.interface.options import QUANTIZATIONS, EngineOptions
 from inference.local.engine import Engine
 from inference.local.loading import load_engine
-from inference.models.cpu import CpuModel
+from inference.runners.cpu import CpuModel
 
 OURS, BARE = "Reins", "bare engine"
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DTYPES = ("auto", "float32", "bfloat16", "float16")
-QUANTIZATIONS = ("int8", "int4")
+QUANTIZATIONS = ("int8", "int4", "fp8")
 
 
 @dataclass(frozen=True)

@@ -9,25 +9,43 @@ from torch import Tensor
 GROUP = 32  # the columns that share a scale, when a matrix is quantized as it loads
 SUPER_GROUP = 256  # the columns that share a super-scale
 CHUNK_WEIGHTS = 2**18  # converting a matrix in chunks of this size keeps the intermediate results in the cache
+FP8_MAX = 448.0
+_FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+# The value of each code, for the types whose values are not evenly spaced.
+LEVELS = {
+    "iq4": torch.tensor([-127.0, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]),
+    "fp4": torch.tensor([*_FP4, *(-value for value in _FP4)]),  # E2M1, as in MXFP4
+    "fp8": torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float(),
+}
 
 
 @dataclass(frozen=True)
 class QuantizedMatrix:
-    """A weight is `scale * code - minimum`, or `scale * (code - 2 ** (bits - 1))` if there are no minimums.
+    """A weight is `scale * code - minimum`. With no minimums it is `scale * (code - 2 ** (bits - 1))`, and with
+    `levels` it is `scale * LEVELS[levels][code]`.
 
     It takes a byte for each weight, so a matrix is in this form only while it is being packed.
 
-    Scales and minimums are exact in float16, unless there are super-scales, as in GGUF's K-quants. Those are then exact
-    in float16, and each scale is its super-scale times a whole number from -128 to 127. The same goes for minimums. A
-    device may use that to store them in fewer bytes, or may ignore it.
+    If there are super-scales, as in GGUF's K-quants, those are exact in float16, and each scale is its super-scale
+    times a whole number from -128 to 127. The same goes for minimums. A device may use that to store them in fewer
+    bytes, or may ignore it. The scales of `fp4` are powers of two.
     """
 
     bits: int  # 4, 5, 6 or 8
     codes: Tensor  # uint8 [rows, columns]
-    scales: Tensor  # float32 [rows, groups]. A group is 16 or 32 consecutive columns
+    scales: Tensor  # float32 [rows, groups]. A group is 16 consecutive columns, a multiple of 32, or a whole row
     minimums: Tensor | None = None  # like `scales`
     super_scales: Tensor | None = None  # float32 [rows, columns / SUPER_GROUP]
     super_minimums: Tensor | None = None  # like `super_scales`
+    levels: str | None = None
+    # int64 [experts or 1, columns]: the input that each column reads, if GPTQ has reordered them. The layer gathers its
+    # inputs in this order, so kernels never see it, and `dequantize` leaves the columns as they are stored.
+    order: Tensor | None = None
+
+    @property
+    def kind(self) -> tuple[int, int, bool, str | None]:
+        """Matrices of one kind can be joined."""
+        return self.bits, self.group, self.minimums is not None, self.levels
 
     @property
     def group(self) -> int:
@@ -39,7 +57,8 @@ class QuantizedMatrix:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        """Those that have a row for each of the matrix's."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor) and name != "order"}
 
     def __getitem__(self, rows: slice | Tensor) -> "QuantizedMatrix":
         return self.map(lambda tensor: tensor[rows])
@@ -49,13 +68,16 @@ class QuantizedMatrix:
         return replace(self, **{name: function(tensor) for name, tensor in self.tensors.items()})  # type: ignore[arg-type]
 
     def dequantize(self) -> Tensor:
-        codes, scales = self.codes.unflatten(1, (-1, self.group)).float(), self.scales[:, :, None]
+        codes, scales = self.codes.unflatten(1, (-1, self.group)), self.scales[:, :, None]
+        if self.levels:
+            return LEVELS[self.levels].to(codes.device)[codes.int()].mul_(scales).flatten(1)
         if self.minimums is None:
-            return codes.sub_(2 ** (self.bits - 1)).mul_(scales).flatten(1)
-        return codes.mul_(scales).sub_(self.minimums[:, :, None]).flatten(1)
+            return codes.float().sub_(2 ** (self.bits - 1)).mul_(scales).flatten(1)
+        return codes.float().mul_(scales).sub_(self.minimums[:, :, None]).flatten(1)
 
 
 Matrix = Tensor | QuantizedMatrix  # [outputs, inputs]
+Parts = tuple[Matrix, ...]  # matrices that read the same input, in the order of their outputs. Their types may differ
 
 
 def quantize(weight: Tensor, bits: int) -> QuantizedMatrix:
@@ -66,6 +88,12 @@ def quantize(weight: Tensor, bits: int) -> QuantizedMatrix:
     steps = (groups * inverses).round_().clamp_(-zero, zero - 1)
     scales = torch.linalg.vecdot(groups, steps) / torch.linalg.vecdot(steps, steps).clamp_(min=1)  # least squares
     return QuantizedMatrix(bits, steps.add_(zero).to(torch.uint8).flatten(1), scales.half().float())
+
+
+def quantize_to_fp8(weight: Tensor) -> QuantizedMatrix:
+    """Gives each row one scale."""
+    scales = weight.abs().amax(dim=1, keepdim=True).float().clamp_(min=1e-20) / FP8_MAX
+    return QuantizedMatrix(8, (weight / scales).to(torch.float8_e4m3fn).view(torch.uint8), scales, levels="fp8")
 
 
 def as_float32(matrix: Matrix) -> Tensor:

@@ -65,16 +65,19 @@ class Batch:
     sampled: Tensor
     query_tiles: Tensor
     blocks: Tensor
+    window_slots: Tensor
+    window_blocks: Tensor
+    rope_positions: Tensor
     decodes: int  # how many query tiles at the start have a single token
     memo: dict[Any, Any] = field(default_factory=dict)  # masks and slots that attention computes once for all layers
 
     @classmethod
     def upload(cls, metadata: BatchMetadata, device: torch.device, drawn: Tensor | None) -> "Batch":
-        tokens, positions, slots, sampled, query_tiles, blocks = unpack(upload(pack(metadata), device), metadata)
+        tokens, *others = unpack(upload(pack(metadata), device), metadata)
         if drawn is not None and metadata.tokens.min() < 0:
             tokens = fill_in(tokens, drawn)
         decodes = int((metadata.query_tiles[:, 1] == 1).cumprod().sum())
-        return cls(metadata, tokens, positions, slots, sampled, query_tiles, blocks, decodes)
+        return cls(metadata, tokens, *others, decodes=decodes)  # type: ignore[misc]
 
 
 def fill_in(tokens: Tensor, drawn: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from inference.interface.params import SamplingParams
 from inference.kernels import draws
 from inference.local.sampling import SampledStep, Sampler
 from inference.local.verification import verify_guesses
-from inference.models.runner import ModelRunner
+from inference.runners.runner import ModelRunner
 from inference.scheduler import speculation
 from inference.scheduler.backend import ScheduledBackend
 from inference.scheduler.budget import StepSizer

@@ -14,8 +14,8 @@ from inference.interface.backend import EngineRequest
 from inference.interface.card import ModelCard
 from inference.interface.fairness import Capacity, FairQueue, Owner
 from inference.interface.output import EngineFailure, EngineOutput, StepResult
-from inference.models.encoders import Encoder, Text
 from inference.models.sentence import Recipe
+from inference.runners.encoders import Encoder, Text
 
 STEP_SECONDS = 0.05  # a step aims at this, since an abort or a newcomer waits for it
 LEAST_STEP_TOKENS = 256

@@ -13,8 +13,11 @@ from inference.interface.card import RERANK
 from inference.interface.errors import ModelError, cause_of
 from inference.interface.options import EngineOptions
 from inference.local.pooling import PoolingEngine
-from inference.models import bert, checkpoint, formats, hardware, selection, sentence
-from inference.models.encoders import Encoder, PaddedEncoder, Text
+from inference.models import checkpoint, hardware, sentence
+from inference.runners import bert
+from inference.runners import checks as selection
+from inference.runners.encoders import Encoder, PaddedEncoder, Text
+from inference.weights import checks as formats
 
 REQUESTS = 32  # that an engine holds at once
 STEP_TOKENS = {"cpu": 2048, "cuda": 32768}  # at most

@@ -123,11 +123,15 @@ def read_tokenizer(folder: Path, options: EngineOptions) -> Any:
 
 
 def context_length(config: Any) -> int | None:
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        # Past this length the model switches to other frequencies, which would spoil the keys already cached.
-        return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
     return getattr(config, "max_position_embeddings", None)
+
+
+def rope_switch(config: Any) -> int | None:
+    """With longrope, a sequence that is longer than this has other angles at all of its positions."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope":
+        return None
+    return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
 
 
 def configured_window(config: Any, layer: int) -> int | None:

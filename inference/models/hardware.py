@@ -1,4 +1,4 @@
-"""Checks the machine, and chooses what the operator left open: the device, the threads, the dtype and the sizes."""
+"""Checks the machine, and chooses what the operator left open: the device, the threads and the dtype."""
 
 import logging
 import os
@@ -6,24 +6,18 @@ import sys
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import joblib
 import psutil
 import torch
-from transformers import AutoModelForCausalLM
 
 from inference.interface.errors import ModelError
-from inference.interface.options import EngineOptions
 from inference.kernels.cpu.target import HAS_BFLOAT16
-from inference.models.runner import ModelRunner, Sizes
-from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
 
 log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 GIB = 2**30
-IDLE_BYTES = 192 * 2**20  # how much of a CPU's KV cache may hold prefixes that no sequence is using
 COMPILER_BYTES = 256 * 2**20  # for compiling the kernels and warming up
 NO_FLOAT16 = ("gemma", "glm", "plamo")  # the families whose activations exceed its range
 ROOT = Path("/")  # of /proc, /sys and /dev
@@ -129,75 +123,26 @@ def choose_dtype(name: str, saved: torch.dtype | None, device: torch.device, mod
     return torch.float32 if overflows else torch.float16
 
 
-def check_weights_fit(config: Any, dtype: torch.dtype, device: torch.device, options: EngineOptions) -> None:
-    """Refuses a model that is too large for the free memory, since Linux would kill the process without a message."""
-    if getattr(config, "quantization_config", None):
-        return
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, trust_remote_code=options.trust_remote_code)
-    sizes = {device: dtype.itemsize}  # bytes for each parameter
-    # Weights in their saved dtype are only mapped from their files. Converted ones are held in the host's memory,
-    # for a while beside the CPU kernels' packed 16-bit copy.
-    if dtype != config.dtype:
-        sizes[CPU] = dtype.itemsize + (2 if device == CPU else 0)
-    for place, size in sizes.items():
-        require_memory(model.num_parameters() * size, place, "a smaller model or a 16-bit --dtype")
+def has_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
-def require_memory(weight_bytes: int, place: torch.device, choice: str) -> None:
-    """`choice` is what would take less."""
+def require_memory(weight_bytes: int, place: torch.device, advice: str) -> None:
+    """Raises if the weights do not fit, since Linux would kill the process without a message.
+
+    `advice` is the remedy that the error names.
+    """
     if sys.platform != "linux":  # macOS swaps as much as it needs
         return
-    needed, free = weight_bytes + COMPILER_BYTES, _free_memory(place, with_swap=True)
+    needed, free = weight_bytes + COMPILER_BYTES, free_memory(place, with_swap=True)
     if needed > free:
         raise ModelError(
             f"loading it takes {needed / GIB:.1f} GiB of {place} memory, but {free / GIB:.1f} GiB is free; "
-            f"free some, raise the container's limit, or choose {choice}"
+            f"free some, raise the container's limit, or choose {advice}"
         )
 
 
-def choose_length(options: EngineOptions, context: int | None) -> int:
-    length = options.max_model_len or context
-    if length is None:
-        raise ModelError("its config gives no context length; pass --max-model-len")
-    if context and length > context:
-        raise ModelError(f"--max-model-len is {length}, but the model's context is {context} tokens")
-    return length
-
-
-def choose_sizes(options: EngineOptions, model: ModelRunner, context: int | None) -> Sizes:
-    on_gpu, length = model.device.type == "cuda", choose_length(options, context)
-    max_sequences = options.max_sequences or (256 if on_gpu else 64)
-    step_tokens = options.step_tokens or (4096 if on_gpu else 256) + max_sequences
-
-    token_bytes = model.dtype.itemsize * sum(shape.elements_per_token for shape in model.layer_shapes)
-    free = _free_memory(model.device)
-    if options.kv_cache_tokens:
-        cache_tokens = options.kv_cache_tokens
-    else:
-        # A GPU's remaining memory is left for activations. A CPU shares its memory with the rest of the machine.
-        budget = free * 0.85 - GIB if on_gpu else min(free / 2, max(GIB, length * token_bytes))
-        if on_gpu and options.gpu_memory_share:
-            budget = min(budget, max(_left_of_share(model.device, options.gpu_memory_share), length * token_bytes))
-        cache_tokens = min(int(budget // token_bytes), max_sequences * blocks_for(length) * BLOCK_SIZE)
-    if cache_tokens < 2 or cache_tokens * token_bytes > free:
-        raise ModelError(
-            f"{free / GIB:.1f} GiB of memory is free, which is too little for the KV cache; lower --kv-cache-tokens"
-        )
-    cache_tokens = blocks_for(cache_tokens) * BLOCK_SIZE
-    if options.max_model_len and length > cache_tokens:
-        raise ModelError(f"--max-model-len is {length}, but the KV cache holds {cache_tokens} tokens")
-    # A CPU's cache takes memory only as it is used, so limit how much of it unused prefixes can fill.
-    idle_tokens = None if on_gpu or options.kv_cache_tokens else max(length, IDLE_BYTES // token_bytes)
-    return Sizes(min(length, cache_tokens), max_sequences, step_tokens, cache_tokens, idle_tokens)
-
-
-def _left_of_share(device: torch.device, share: float) -> float:
-    """What the KV cache may take beside the weights, which are all that this process has on the GPU so far."""
-    return 0.85 * share * torch.cuda.mem_get_info(device)[1] - torch.cuda.memory_reserved(device) - GIB
-
-
-def _free_memory(device: torch.device, with_swap: bool = False) -> int:
+def free_memory(device: torch.device, with_swap: bool = False) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]

@@ -18,6 +18,10 @@ class BatchMetadata(NamedTuple):
     sampled: ndarray  # the rows that need logits, in the plan's order: for sampling, prompt logprobs, then guesses
     query_tiles: ndarray  # [tiles, 3], for each run of tokens of one span: first row, length, start in `blocks`
     blocks: ndarray  # the spans' block tables end to end, each up to the span's last token
+    # The same two for layers with a window, which have blocks of their own. An entry before the window means nothing.
+    window_slots: ndarray
+    window_blocks: ndarray
+    rope_positions: ndarray  # what the model gets as positions. With longrope, a long sequence's are past the switch
 
 
 def build_metadata(plan: list[Span], tile_tokens: int | None) -> BatchMetadata:
@@ -48,9 +52,8 @@ def build_metadata(plan: list[Span], tile_tokens: int | None) -> BatchMetadata:
     sampled = [last_rows[span.sequence] for span in plan if span.samples]
     sampled += (last_rows[span.sequence] + at + 1 - span.end for span in plan for at in span.scored)
     sampled += (last_rows[span.sequence] + 1 + at for span in plan if span.guess for at in range(len(span.guess)))
-    return BatchMetadata(
-        *(np.array(each, np.int64) for each in (tokens, positions, slots, sampled, query_tiles, blocks))
-    )
+    arrays = [np.array(each, np.int64) for each in (tokens, positions, slots, sampled, query_tiles, blocks)]
+    return BatchMetadata(*arrays, arrays[2], arrays[5], arrays[1])
 
 
 def _cut(positions: range, size: int | None) -> Iterator[tuple[int, int]]:

@@ -66,7 +66,7 @@ def _download_checkpoint(options: EngineOptions) -> str:
 
 def _download_gguf(options: EngineOptions) -> str:
     """Reads the header too, so that the pin does not move to a file that no engine could start on."""
-    from inference.models.gguf import locating, model, tokenizer
+    from inference.weights.gguf import locating, model, tokenizer
 
     files = locating.locate(options.model, options.revision)
     tokenizer.read_tokenizer(model.GgufModel(files.paths).metadata)

@@ -10,13 +10,16 @@ from tokenizers.pre_tokenizers import WhitespaceSplit
 from transformers import PreTrainedTokenizerFast
 
 from benchmarks.models import tiny
-from inference.models.runner import Sizes
-from inference.models.selection import CHECK_TEXT
+from inference.interface.options import EngineOptions
+from inference.local.loading import build_engine
+from inference.runners.checks import CHECK_TEXT
+from inference.runners.runner import Sizes
 from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
 from inference.scheduler.plan import Span
+from inference.weights.source import ModelInMemory
 
 VOCABULARY = 203
-SIZES = Sizes(max_length=512, max_sequences=8, step_tokens=1024, cache_tokens=2048)
+SIZES = Sizes(max_length=512, max_sequences=8, step_tokens=1024, cache_tokens=2048, window_tokens=2048)
 
 
 class BareSequence(SimpleNamespace):
@@ -35,6 +38,13 @@ def word_tokenizer():
     tokenizer = Tokenizer(WordLevel({word: token for token, word in enumerate(words)}, unk_token=words[0]))
     tokenizer.pre_tokenizer = WhitespaceSplit()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+
+
+def engine_of(source, device="cpu", tokenizer=None, **options):
+    """Serves a transformers model."""
+    return build_engine(
+        ModelInMemory(source, tokenizer or word_tokenizer()), torch.device(device), EngineOptions(**options)
+    )
 
 
 def finish(engine, *requests):

@@ -10,12 +10,12 @@ import sys
 import numba
 import numpy as np
 import torch
+from inference.models.llama import weights_of
 from llvmlite import binding
 
 from inference.kernels.cpu import draws, thread_pool
 from inference.models import streaming
-from inference.models.cpu import CpuModel
-from inference.models.llama import weights_of
+from inference.runners.cpu import CpuModel
 from tests.inference.rigs import SIZES, small_source, two_steps
 
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import triton
+from inference.kernels.attention import AttentionParams, LayerCache
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
-from inference.kernels.attention import AttentionParams, LayerCache
 from inference.kernels.cuda import attention, draws, linear, pointwise
 from inference.kernels.cuda.inputs import Inputs
 from inference.kernels.quantized import QuantizedMatrix

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from inference.models.llama import weights_of
 from numba.core.codegen import get_host_cpu_features
 from transformers import AutoModelForCausalLM
 
@@ -23,9 +24,8 @@ from inference.kernels.cpu import target, thread_pool
 from inference.kernels.cpu.memory import as_tensor
 from inference.local.loading import load_engine
 from inference.models.checkpoint import locate
-from inference.models.cpu import CpuModel
 from inference.models.hardware import choose_dtype
-from inference.models.llama import weights_of
+from inference.runners.cpu import CpuModel
 from inference.scheduler.plan import Span
 from tests.inference.kernels.processors import COMPILE_SCRIPT, run_for_processor
 from tests.inference.rigs import SIZES, assert_close, small_source, spoil, two_steps

@@ -13,8 +13,8 @@ from numba.core.codegen import get_host_cpu_features
 from inference.kernels.cpu import integers, linear, strips, target
 from inference.kernels.cpu.thread_pool import ThreadPool
 from inference.kernels.quantized import GROUP, QuantizedMatrix, as_float32, quantize
-from inference.models.gguf.blocks import DECODERS
-from inference.models.gguf.file import FLOATS
+from inference.weights.gguf.blocks import DECODERS
+from inference.weights.gguf.file import FLOATS
 from tests.inference import gguf_files
 from tests.inference.kernels.processors import COMPILE_SCRIPT, run_for_processor
 

@@ -20,14 +20,14 @@ from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
 from inference.kernels import attention as plain
 from inference.kernels import draws as plain_draws
-from inference.kernels.attention import LayerCache
 from inference.kernels.cuda import attention, draws, linear, pointwise
 from inference.kernels.cuda.inputs import Inputs
+from inference.kernels.interface import LayerCache
 from inference.kernels.quantized import QuantizedMatrix, as_float32
 from inference.kernels.transfers import Batch
 from inference.local.loading import build_engine
 from inference.models import selection
-from inference.models.cuda import CudaModel
+from inference.runners.cuda import CudaModel
 from inference.scheduler.metadata import BatchMetadata, build_metadata
 from tests.inference.rigs import SIZES, assert_close, finish, small_source, spoil, two_steps, word_tokenizer
 

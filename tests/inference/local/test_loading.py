@@ -13,7 +13,7 @@ from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
 from inference.local.loading import load_engine
 from inference.models.checkpoint import fingerprint
-from inference.models.cpu import CpuModel
+from inference.runners.cpu import CpuModel
 from tests.inference.rigs import finish
 
 

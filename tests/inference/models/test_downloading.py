@@ -65,7 +65,7 @@ def test_a_gated_model_is_not_reported_as_missing(hub, token, cause):
 GGUF_NAMES = ["m-Q4_K_M.gguf", "m.bf16.gguf", "m-f16.gguf", "mmproj-f16.gguf", "m-IQ4_0.gguf", "m-q4_0.gguf"]
 GGUF_NAMES += ["m-Q6_K.gguf", "m-UD-Q6_K.gguf", *(f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2))]
 LOCATE = f"""
-from inference.models.gguf.locating import locate
+from inference.weights.gguf.locating import locate
 for wanted, revision in {{}}:
     try:
         files = locate("{MODEL}:" + wanted, revision)

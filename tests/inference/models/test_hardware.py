@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from inference.kernels.attention import LayerShape
 from transformers import LlamaConfig
 
 from inference.interface.errors import ModelError, cause_of
 from inference.interface.options import EngineOptions
-from inference.kernels.attention import LayerShape
 from inference.local.loading import load_engine
 from inference.models import hardware
 from inference.models.hardware import CPU, GIB, check_weights_fit, choose_device, choose_sizes

@@ -4,7 +4,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from inference.kernels.attention import LayerShape
+from inference.kernels.interface import CacheSpec
 from inference.scheduler.plan import Span
 
 
@@ -14,6 +14,7 @@ class Sizes:
     max_sequences: int
     step_tokens: int
     cache_tokens: int
+    window_tokens: int  # the size of the cache of each layer that has a window
     idle_tokens: int | None = None  # how much of the cache may hold prefixes that no sequence is using
 
 
@@ -23,7 +24,10 @@ class ModelRunner(Protocol):
     description: str
     dtype: torch.dtype
     device: torch.device
-    layer_shapes: list[LayerShape]
+    cache_specs: list[CacheSpec]  # of the layers that store keys and values
+
+    def check(self, plans: list[list[Span]], sizes: Sizes) -> None:
+        """Runs these steps in a cache of these sizes. Raises a ModelError if it disagrees with the model's modules."""
 
     def allocate(self, sizes: Sizes) -> None:
         """Allocates a new, empty KV cache, and any buffers that a step needs."""

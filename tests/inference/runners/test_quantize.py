@@ -14,7 +14,7 @@ from inference.kernels.cpu import thread_pool
 from inference.kernels.quantized import quantize
 from inference.local.loading import build_engine, load_engine
 from inference.models import streaming
-from inference.models.cpu import CpuModel
+from inference.runners.cpu import CpuModel
 from inference.scheduler.plan import Span
 from tests.inference.rigs import SIZES, VOCABULARY, logits_of, small_source, spread_between, two_steps, word_tokenizer
 

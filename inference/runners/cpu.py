@@ -7,15 +7,15 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from inference.kernels.attention import NO_WINDOW
 from inference.kernels.cpu import attention, linear, strips, target
 from inference.kernels.cpu.matmul import COLUMNS
 from inference.kernels.cpu.memory import STORAGE, round_up, zeros
 from inference.kernels.cpu.simd import LANES
 from inference.kernels.cpu.step import Buffers, Weights, count_phases, step
 from inference.kernels.cpu.thread_pool import shared_pool
+from inference.kernels.interface import NO_WINDOW
 from inference.models import llama
-from inference.models.runner import Sizes
+from inference.runners.runner import Sizes
 from inference.scheduler.blocks import BLOCK_SIZE
 from inference.scheduler.metadata import build_metadata
 from inference.scheduler.plan import Span

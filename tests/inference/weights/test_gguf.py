@@ -11,7 +11,7 @@ from benchmarks.models import tiny
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
 from inference.local.loading import load_engine
-from inference.models.gguf.tokenizer import read_tokenizer
+from inference.weights.gguf.tokenizer import read_tokenizer
 from tests.inference import gguf_files
 from tests.inference.gguf_files import TOKENS, save
 from tests.inference.rigs import logits_of, spread_between

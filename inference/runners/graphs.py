@@ -12,7 +12,7 @@ from torch import Tensor
 from inference.kernels.cuda.attention import Tiling
 from inference.kernels.cuda.inputs import Inputs
 from inference.kernels.transfers import fill_in, pack, unpack, upload
-from inference.models.runner import Sizes
+from inference.runners.runner import Sizes
 from inference.scheduler.blocks import blocks_for
 from inference.scheduler.metadata import BatchMetadata
 

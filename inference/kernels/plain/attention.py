@@ -7,22 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from inference.kernels.interface import NO_WINDOW, AttentionSpec, CacheSpec
 from inference.kernels.transfers import Batch
 from inference.scheduler.blocks import BLOCK_SIZE
 
-NO_WINDOW = 2**30
 GATHER_TOKENS = 32768  # the most cached tokens, padding included, that one group of decodes copies
-
-
-@dataclass(frozen=True)
-class LayerShape:
-    heads: int
-    key_size: int
-    value_size: int
-
-    @property
-    def elements_per_token(self) -> int:
-        return self.heads * (self.key_size + self.value_size)
 
 
 @dataclass(frozen=True)
@@ -36,7 +25,7 @@ class LayerCache:
     values: Tensor
 
     @classmethod
-    def allocate(cls, shape: LayerShape, slots: int, dtype: torch.dtype, device: torch.device) -> "LayerCache":
+    def allocate(cls, shape: CacheSpec, slots: int, dtype: torch.dtype, device: torch.device) -> "LayerCache":
         return cls(
             torch.empty(shape.heads, slots, shape.key_size, dtype=dtype, device=device),
             torch.empty(shape.heads, slots, shape.value_size, dtype=dtype, device=device),
@@ -48,25 +37,31 @@ class LayerCache:
         self.values.index_copy_(1, slots, values.transpose(0, 1).to(self.values.dtype))
 
 
-@dataclass(frozen=True)
-class AttentionParams:
-    scale: float
-    window: int | None = None  # a token sees this many tokens, itself included
-    softcap: float | None = None
+def allocate_caches(
+    specs: list[AttentionSpec], slots: int, window_slots: int, dtype: torch.dtype, device: torch.device
+) -> list[LayerCache]:
+    """One for each layer. A layer that shares another's keys and values gets that layer's."""
+    caches: list[LayerCache] = []
+    for spec in specs:
+        if spec.shares is None:
+            caches.append(LayerCache.allocate(spec.cache, window_slots if spec.cache.window else slots, dtype, device))
+        else:
+            caches.append(caches[spec.shares])
+    return caches
 
 
-def attend(queries: Tensor, cache: LayerCache, batch: Batch, params: AttentionParams) -> Tensor:
+def attend(queries: Tensor, cache: LayerCache, batch: Batch, spec: AttentionSpec) -> Tensor:
     """queries: [tokens, heads, size]. Each span must be one query tile, with its keys and values already cached."""
     out = queries.new_empty(*queries.shape[:2], cache.values.shape[2])
-    _attend_decodes(queries, cache, batch, params, out)
-    _attend_prefills(queries, cache, batch, params, out)
+    _attend_decodes(queries, cache, batch, spec, out)
+    _attend_prefills(queries, cache, batch, spec, out)
     return out
 
 
-def _attend_decodes(queries: Tensor, cache: LayerCache, batch: Batch, params: AttentionParams, out: Tensor) -> None:
-    key = ("decodes", params.window)
+def _attend_decodes(queries: Tensor, cache: LayerCache, batch: Batch, spec: AttentionSpec, out: Tensor) -> None:
+    key = ("decodes", spec.cache.window)
     if key not in batch.memo:
-        batch.memo[key] = _group_decodes(batch, params.window, queries.dtype)
+        batch.memo[key] = _group_decodes(batch, spec.cache.window, queries.dtype)
     for rows, slots, mask in batch.memo[key]:
         keys, values = (
             stored.index_select(1, slots.flatten()).unflatten(1, slots.shape).transpose(0, 1)
@@ -74,11 +69,11 @@ def _attend_decodes(queries: Tensor, cache: LayerCache, batch: Batch, params: At
         )
         # Treat the query heads that share a key head as its query tokens: [decodes, key heads, group, size].
         grouped = queries[rows].unflatten(1, (keys.shape[1], -1))
-        out[rows] = _attention(grouped, keys, values, mask, params).flatten(1, 2)
+        out[rows] = _attention(grouped, keys, values, mask, spec, (keys.shape[1], -1, 1)).flatten(1, 2)
 
 
-def _attend_prefills(queries: Tensor, cache: LayerCache, batch: Batch, params: AttentionParams, out: Tensor) -> None:
-    window = params.window or NO_WINDOW
+def _attend_prefills(queries: Tensor, cache: LayerCache, batch: Batch, spec: AttentionSpec, out: Tensor) -> None:
+    window = spec.cache.window or NO_WINDOW
     for first_row, length, table in batch.host.query_tiles[batch.decodes :].tolist():
         rows, key = slice(first_row, first_row + length), ("prefill", first_row, window)
         if key not in batch.memo:
@@ -87,10 +82,10 @@ def _attend_prefills(queries: Tensor, cache: LayerCache, batch: Batch, params: A
             # SDPA's own `is_causal` aligns top-left, which is wrong for a chunk that follows cached tokens.
             distance = seen[-length:, None] - seen
             visible = (distance >= 0) & (distance < window)
-            batch.memo[key] = _slots(batch, table, seen), _additive(visible, queries.dtype)
+            batch.memo[key] = _slots(batch, spec.cache.window, table, seen), _additive(visible, queries.dtype)
         slots, mask = batch.memo[key]
         keys, values = cache.keys.index_select(1, slots), cache.values.index_select(1, slots)
-        result = _attention(queries[rows].transpose(0, 1)[None], keys[None], values[None], mask, params)
+        result = _attention(queries[rows].transpose(0, 1)[None], keys[None], values[None], mask, spec, (-1, 1, 1))
         out[rows] = result[0].transpose(0, 1)
 
 
@@ -104,25 +99,32 @@ def _group_decodes(batch: Batch, window: int | None, dtype: torch.dtype) -> list
         newest = batch.positions[rows, None]
         positions = newest - torch.arange(max(spans[rows]), device=newest.device)
         visible = positions >= 0
-        slots = _slots(batch, batch.query_tiles[rows, 2:], positions.clamp(min=0))  # padding repeats a written slot
+        # Padding repeats a written slot.
+        slots = _slots(batch, window, batch.query_tiles[rows, 2:], positions.clamp(min=0))
         groups.append((rows, slots, _additive(visible, dtype)[:, None, None]))
     return groups
 
 
-def _slots(batch: Batch, table: Tensor | int, positions: Tensor) -> Tensor:
-    return batch.blocks[table + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+def _slots(batch: Batch, window: int | None, table: Tensor | int, positions: Tensor) -> Tensor:
+    blocks = batch.window_blocks if window else batch.blocks
+    return blocks[table + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
 
 
 def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -math.inf)
 
 
-def _attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, params: AttentionParams) -> Tensor:
-    """Queries, keys and values are [batch, heads, tokens, size]."""
-    group = queries.shape[1] // keys.shape[1]
-    if group > 1 and (params.softcap or not queries.is_cpu):  # CUDA's masked kernel wants equal head counts
+def _attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, spec: AttentionSpec, sinks_shape: tuple[int, ...]
+) -> Tensor:
+    """Queries, keys and values are [batch, heads, tokens, size]. `sinks_shape` lines the sinks up with the queries."""
+    group, is_usual = queries.shape[1] // keys.shape[1], not spec.softcap and spec.sinks is None
+    if group > 1 and not (is_usual and queries.is_cpu):  # CUDA's masked kernel wants equal head counts
         keys, values, group = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1), 1
-    if not params.softcap:
-        return F.scaled_dot_product_attention(queries, keys, values, mask, scale=params.scale, enable_gqa=group > 1)
-    scores = torch.tanh(queries @ keys.mT * (params.scale / params.softcap)) * params.softcap
-    return (scores + mask).softmax(dim=-1, dtype=torch.float32).to(values.dtype) @ values
+    if is_usual:
+        return F.scaled_dot_product_attention(queries, keys, values, mask, scale=spec.scale, enable_gqa=group > 1)
+    scores = queries.float() @ keys.mT.float() * spec.scale
+    scores = (torch.tanh(scores / spec.softcap) * spec.softcap if spec.softcap else scores) + mask
+    total = scores.logsumexp(dim=-1, keepdim=True)
+    total = total if spec.sinks is None else total.logaddexp(spec.sinks.view(sinks_shape))
+    return (scores - total).exp().to(values.dtype) @ values

@@ -14,8 +14,8 @@ from inference.kernels.cpu.matmul import COLUMNS
 from inference.kernels.cpu.memory import STORAGE
 from inference.kernels.cpu.simd import LANES
 from inference.kernels.cpu.thread_pool import shared_pool
-from inference.models.encoders import Text
 from inference.models.sentence import Recipe
+from inference.runners.encoders import Text
 
 FAMILIES = ("bert", "roberta", "xlm-roberta", "camembert")
 

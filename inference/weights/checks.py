@@ -12,8 +12,8 @@ from transformers.modeling_utils import load_state_dict
 
 from inference.interface.errors import ModelError, cause_of
 from inference.models.checkpoint import MERGE_ADAPTER, weight_files
-from inference.models.llama import FAMILIES
 
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 # Files and config.json keys in which other tools describe a quantization. transformers reads none of them.
 QUANTIZATION_FILES = (
     "hf_quant_config.json",

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from inference.kernels.attention import LayerCache
 from inference.kernels.cuda import attention, draws, linear, pointwise
 from inference.kernels.cuda.attention import Tiling
 from inference.kernels.cuda.inputs import Inputs
+from inference.kernels.interface import LayerCache
 from inference.models import llama
-from inference.models.graphs import StepGraphs
-from inference.models.runner import Sizes
+from inference.runners.graphs import StepGraphs
+from inference.runners.runner import Sizes
 from inference.scheduler.blocks import BLOCK_SIZE
 from inference.scheduler.metadata import build_metadata
 from inference.scheduler.plan import Span

@@ -12,8 +12,8 @@ from transformers import AutoConfig, GenerationConfig
 from inference.interface.errors import ModelError
 from inference.kernels.quantized import Matrix, as_float32
 from inference.models import streaming
-from inference.models.gguf.file import FLOATS, TensorEntry, read_header
-from inference.models.gguf.tokenizer import end_tokens
+from inference.weights.gguf.file import FLOATS, TensorEntry, read_header
+from inference.weights.gguf.tokenizer import end_tokens
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "smollm3")
 PERMUTED = ("llama", "smollm3")  # llama.cpp rotates neighbouring dimensions of these, and not the halves of a head

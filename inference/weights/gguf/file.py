@@ -17,7 +17,7 @@ from torch import Tensor
 
 from inference.interface.errors import ModelError
 from inference.kernels.quantized import Matrix, join_rows, row_chunks
-from inference.models.gguf.blocks import DECODERS
+from inference.weights.gguf.blocks import DECODERS
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # by GGUFValueType

@@ -1,0 +1,200 @@
+"""Streams weights into a skeleton, one layer at a time, so that a quantized model is never held in 16 bits."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from inference.interface.errors import ModelError
+from inference.kernels.interface import Kernels
+from inference.kernels.quantized import (
+    GROUP,
+    Matrix,
+    Parts,
+    as_float32,
+    join_rows,
+    quantize,
+    quantize_to_fp8,
+    row_chunks,
+)
+from inference.layers.experts import Experts, GroupedLinear, is_experts, matrix_names
+from inference.layers.linear import Linear, MergedLinear, MergedPart, swap_embedding
+from inference.weights.checks import require_finite
+from inference.weights.source import Tensors
+
+BITS = {"int8": 8, "int4": 4, "fp8": 8}
+HEAD_METHOD = "int8"  # an error in the head goes straight into the logits, so it keeps more bits
+# The linear layers of one module that usually read the same input.
+SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("query", "key", "value"))
+# A router is small, and rounding it would change which experts run. Models also read its weight directly.
+ROUTER = re.compile(r"(^|\.)(router|gate|shared_expert_gate)(\.|$)")
+
+
+def fill(model: Any, tensors: Tensors, kernels: Kernels, method: str | None = None) -> None:
+    """Swaps our layers into the skeleton. `method` is a key of BITS, or None to keep the weights as they are stored."""
+    _Filler(model, tensors, kernels, method).fill()
+
+
+def quantized_bytes(model: Any, method: str, dtype: torch.dtype) -> int:
+    """What the skeleton's weights take once they are quantized. Refuses a matrix that cannot be."""
+    head, total = getattr(model.get_output_embeddings(), "weight", None), model.num_parameters() * dtype.itemsize
+    for weight, (name, inputs) in {weight: (name, inputs) for name, weight, inputs in _matrices(model)}.items():
+        if inputs % GROUP:
+            raise ModelError(f"--quantize needs widths that {GROUP} divides, but {name} is {inputs} wide")
+        total += weight.numel() * (BITS[HEAD_METHOD if weight is head else method] / 8 + 2 / GROUP - dtype.itemsize)
+    return int(total)
+
+
+def working_bytes(model: Any) -> int:
+    """What loading holds for a while beside the packed weights: the largest matrix as it is read, and as it is cut."""
+    return 4 * max(map(Tensor.numel, model.parameters()))
+
+
+def _matrices(model: Any) -> Iterator[tuple[str, Tensor, int]]:
+    """The weights that kernels hold, each with its name and its number of inputs."""
+    for path, module in model.named_modules():
+        if is_experts(module):
+            for name in matrix_names(module):
+                weight = getattr(module, name)
+                yield f"{path}.{name}", weight, weight.shape[1 if module.is_transposed else 2]
+        elif _is_linear(path, module) or isinstance(module, nn.Embedding):
+            yield f"{path}.weight", module.weight, module.weight.shape[not isinstance(module, Conv1D)]
+
+
+def _is_linear(path: str, module: nn.Module | None) -> bool:
+    return type(module) in (nn.Linear, Conv1D) and not ROUTER.search(path)
+
+
+class _Filler:
+    def __init__(self, model: Any, tensors: Tensors, kernels: Kernels, method: str | None) -> None:
+        self._model, self._tensors, self._kernels, self._method = model, tensors, kernels, method
+        self._head = model.get_output_embeddings()
+        self._tables: dict[Tensor, Linear] = {}  # by the skeleton's parameter, which tied modules share
+        # Of the names of a tied parameter, only one need be stored.
+        self._stored_as = {each: name for name, each in model.state_dict(keep_vars=True).items() if name in tensors}
+        self._in_float32 = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+        if kernels.activations == torch.float16:
+            self._in_float32 += getattr(model, "_keep_in_fp32_modules", None) or ()
+
+    def fill(self) -> None:
+        modules = list(self._model.named_modules())
+        for path, module in modules:
+            if isinstance(module, nn.Embedding):
+                self._swap_embedding(path, module)
+        for path, module in modules:
+            if self._model.get_submodule(path) is not module or isinstance(module, nn.Embedding):
+                continue  # it has been swapped, or merged with a sibling
+            if _is_linear(path, module):
+                self._model.set_submodule(path, self._linear(path, module))
+                continue
+            self._merge_siblings(path, module)
+            if is_experts(module):
+                experts = Experts(module, *(self._grouped(path, module, name) for name in matrix_names(module)))
+                for inner, each in module.named_modules(prefix=path):
+                    self._fill_plain(inner, each)
+                for name, child in module.named_children():  # so that the paths in `modules` still lead somewhere
+                    experts.add_module(name, child)
+                self._model.set_submodule(path, experts)
+            else:
+                self._fill_plain(path, module)
+
+    def _swap_embedding(self, path: str, module: nn.Embedding) -> None:
+        name, weight = f"{path}.weight", module.weight
+        is_head = weight is getattr(self._head, "weight", None) and self._stored_as[weight] == name
+        method = self._method and (HEAD_METHOD if is_head or self._method == "fp8" else self._method)
+        parts = self._parts(name if name in self._tensors else self._stored_as[weight], method)
+        table = Linear(self._kernels, parts, None, torch.float32, is_table=True)
+        if is_head:
+            self._tables[weight] = table
+        swap_embedding(module, table)
+        self._fill_plain(path, module, skipped="weight")
+
+    def _linear(self, path: str, module: Any) -> Linear:
+        name, is_head = f"{path}.weight", module is self._head
+        if module.weight in self._tables and module.bias is None:
+            return self._tables[module.weight]
+        method = self._method and (HEAD_METHOD if is_head else self._method)
+        name = name if name in self._tensors else self._stored_as[module.weight]
+        parts = self._parts(name, method, isinstance(module, Conv1D))
+        return Linear(self._kernels, parts, self._bias(path, module), torch.float32 if is_head else None)
+
+    def _merge_siblings(self, path: str, module: nn.Module) -> None:
+        for names in SIBLINGS:
+            found = {f"{path}.{name}": getattr(module, name, None) for name in names}
+            own: dict[str, Any] = {
+                name: each for name, each in found.items() if type(each) is nn.Linear and _is_linear(name, each)
+            }
+            if len(own) < 2 or len({(each.in_features, each.bias is None) for each in own.values()}) > 1:
+                continue
+            parts = tuple(part for name in own for part in self._parts(f"{name}.weight", self._method))
+            biases = [bias for name, each in own.items() if (bias := self._bias(name, each)) is not None]
+            linear = Linear(self._kernels, parts, torch.cat(biases) if biases else None)
+            merged = MergedLinear(linear, [each.out_features for each in own.values()])
+            for index, name in enumerate(own):
+                self._model.set_submodule(name, MergedPart(merged, index))
+
+    def _grouped(self, path: str, module: Any, name: str) -> GroupedLinear:
+        experts, bias = len(getattr(module, name)), None
+        delattr(module, name)
+        if module.has_bias:
+            bias = self._plain(f"{path}.{name}_bias", self._kernels.activations)
+            delattr(module, f"{name}_bias")
+        parts = self._parts(f"{path}.{name}", self._method, module.is_transposed)
+        return GroupedLinear(self._kernels, parts, bias, experts)
+
+    def _bias(self, path: str, module: Any) -> Tensor | None:
+        if module.bias is None:
+            return None
+        name = f"{path}.bias"
+        return self._plain(name if name in self._tensors else self._stored_as[module.bias], self._kernels.activations)
+
+    def _fill_plain(self, path: str, module: nn.Module, skipped: str | None = None) -> None:
+        """Reads the parameters and buffers that stay in transformers' module."""
+        for own, empty in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            name = f"{path}.{own}".lstrip(".")
+            if own == skipped:
+                continue
+            if name in self._tensors or empty in self._stored_as:
+                is_exact = any(re.search(pattern, name) for pattern in self._in_float32)
+                stored_as = name if name in self._tensors else self._stored_as[empty]
+                value = self._plain(stored_as, torch.float32 if is_exact else empty.dtype).view(empty.shape)
+            else:
+                value = empty.to(self._kernels.device)
+            setattr(module, own, nn.Parameter(value, False) if isinstance(empty, nn.Parameter) else value)
+
+    def _plain(self, name: str, dtype: torch.dtype) -> Tensor:
+        stored = self._tensors[name].read(self._kernels.device)
+        value = (stored if isinstance(stored, Tensor) else torch.cat(list(map(_dequantized, stored)))).to(dtype)
+        if value.is_floating_point():
+            require_finite(name, value)
+        return value.contiguous()
+
+    def _parts(self, name: str, method: str | None, is_transposed: bool = False) -> Parts:
+        stored = self._tensors[name].read(self._kernels.device)
+        if isinstance(stored, Tensor):
+            stored = ((stored.mT if is_transposed else stored).flatten(0, -2),)
+        return tuple(self._prepared(name, part, method) for part in stored)
+
+    def _prepared(self, name: str, matrix: Matrix, method: str | None) -> Matrix:
+        if not isinstance(matrix, Tensor):
+            for tensor in filter(Tensor.is_floating_point, matrix.tensors.values()):
+                require_finite(name, tensor)
+            return matrix
+        matrix = matrix if method else matrix.to(self._kernels.dtype).contiguous()
+        require_finite(name, matrix)
+        if not method:
+            return matrix
+        chunks = (matrix[rows] for rows in row_chunks(matrix.shape, matrix.device))
+        rounded = map(quantize_to_fp8, chunks) if method == "fp8" else (quantize(c, BITS[method]) for c in chunks)
+        quantized = join_rows(rounded, len(matrix))
+        if not quantized.scales.isfinite().all():
+            raise ModelError(f"{name} has values that are too large to quantize; leave out --quantize")
+        return quantized
+
+
+def _dequantized(matrix: Matrix) -> Tensor:
+    order = getattr(matrix, "order", None)
+    return as_float32(matrix) if order is None else as_float32(matrix)[:, order[0].argsort()]

@@ -1,0 +1,75 @@
+"""A causal model of transformers with our layers in it, on the packed tokens of a step."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from inference.interface.errors import ModelError
+from inference.kernels.interface import AttentionSpec, CacheSpec, Kernels
+from inference.layers import attention, ops
+from inference.layers.rotary import swap_rotary
+from inference.layers.skeleton import refusal
+
+
+class Model:
+    """`module` is a skeleton that has been filled."""
+
+    def __init__(self, module: Any, kernels: Kernels) -> None:
+        self.config, self.kernels = module.config, kernels
+        module.set_attn_implementation(attention.IMPLEMENTATION)
+        swap_rotary(module, kernels.activations, kernels.device)
+        name, self.body = next(each for each in module.named_children() if isinstance(each[1], PreTrainedModel))
+        # What follows the body differs by family: a scale, a soft cap, a bias. So the model's own `forward` does that.
+        self._head = copy.copy(module)
+        self._head._modules = module._modules | {name: _NoBody()}
+        self.attention = self._probe(module)  # in the order in which the layers run
+
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        return [spec.cache for spec in self.attention if spec.shares is None]
+
+    def hidden_states(self, tokens: Tensor, rope_positions: Tensor, attend: ops.Attend) -> Tensor:
+        """Takes [tokens], and returns [tokens, hidden]."""
+        earlier = ops.ATTEND.set(attend)
+        try:
+            return self.body(input_ids=tokens[None], position_ids=rope_positions[None], use_cache=False)[0][0]
+        finally:
+            ops.ATTEND.reset(earlier)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Takes some rows of the hidden states, and returns float32 [rows, vocabulary]."""
+        return self._head(inputs_embeds=hidden[None]).logits[0].float()
+
+    @torch.inference_mode()
+    def _probe(self, module: Any) -> list[AttentionSpec]:
+        """Runs two tokens, to learn each layer's attention and to refuse the features that the kernels lack."""
+        name, probe = type(module).__name__, attention.Probe(module)
+        pair = torch.arange(2, device=self.kernels.device)[None]
+        try:
+            self.logits(self.body(input_ids=pair, position_ids=pair, use_cache=False, reins_probe=probe)[0][0])
+        except (ModelError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise refusal(name, f"it cannot run on packed tokens ({type(error).__name__}: {error})") from error
+        if len(probe.specs) < self.config.num_hidden_layers:
+            raise refusal(name, "some of its layers do not use attention")
+        return probe.specs
+
+
+class _NoBody(nn.Module):
+    """Gives the embeddings back as the hidden states."""
+
+    @property
+    def decoder(self) -> nn.Module:
+        return self
+
+    def forward(self, *arguments: Any, inputs_embeds: Tensor, **options: Any) -> "_States":
+        return _States([inputs_embeds])
+
+
+class _States(list[Tensor]):
+    def __getattr__(self, name: str) -> Tensor | None:
+        return self[0] if name == "last_hidden_state" else None

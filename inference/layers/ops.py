@@ -1,0 +1,63 @@
+"""The four operators through which layers reach kernels. To torch.compile and to a trace, each is one opaque step.
+
+An operator gets a handle in place of its weights. So layers that differ only in their weights, or in how those are
+packed, share one compiled function.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from itertools import count
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+# Computes the attention of the model's next layer. Queries, keys, values and the result are [tokens, heads, size].
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+ATTEND: ContextVar[Attend] = ContextVar("attend")
+
+_LIBRARY = torch.library.Library("reins", "DEF")
+_PRODUCTS: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_NUMBERS = count()
+
+
+def make_handle(product: Any) -> Tensor:
+    """The caller keeps the product alive. A handle is a tensor, since torch.compile would compile again for an int."""
+    _PRODUCTS[number := next(_NUMBERS)] = product
+    return torch.tensor([number], device="cpu")
+
+
+def product_of(handle: Tensor) -> Any:
+    return _PRODUCTS[int(handle.item())]
+
+
+def _define(schema: str, run: Callable[..., Tensor], allocate: Callable[..., Tensor]) -> Any:
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"reins::{name}", allocate, lib=_LIBRARY)
+    return getattr(torch.ops.reins, name).default
+
+
+linear = _define(
+    "linear(Tensor inputs, Tensor handle, int outputs, ScalarType dtype) -> Tensor",
+    lambda inputs, handle, outputs, dtype: product_of(handle).multiply(inputs.contiguous(), dtype),
+    lambda inputs, handle, outputs, dtype: inputs.new_empty(inputs.shape[0], outputs, dtype=dtype),
+)
+look_up = _define(
+    "look_up(Tensor rows, Tensor handle, int width, ScalarType dtype) -> Tensor",
+    lambda rows, handle, width, dtype: product_of(handle).look_up(rows.contiguous()).to(dtype),
+    lambda rows, handle, width, dtype: rows.new_empty(rows.shape[0], width, dtype=dtype),
+)
+grouped_linear = _define(
+    "grouped_linear(Tensor inputs, Tensor chosen, Tensor handle, int outputs, bool is_routed) -> Tensor",
+    lambda inputs, chosen, handle, outputs, is_routed: product_of(handle).multiply(
+        inputs.contiguous(), chosen.contiguous(), is_routed
+    ),
+    lambda inputs, chosen, handle, outputs, is_routed: inputs.new_empty(*chosen.shape, outputs),
+)
+attend = _define(
+    "attend(Tensor queries, Tensor keys, Tensor values) -> Tensor",
+    lambda queries, keys, values: ATTEND.get()(queries, keys, values),
+    lambda queries, keys, values: values.new_empty(*queries.shape[:2], values.shape[2]),
+)

@@ -1,0 +1,41 @@
+"""Calls a model's modules one by one, with attention in plain torch. The other runners are checked against it."""
+
+import torch
+from torch import Tensor
+
+from inference.kernels.plain.attention import allocate_caches, attend
+from inference.kernels.transfers import Batch
+from inference.layers.model import Model
+from inference.runners.checks import logits_of
+from inference.runners.runner import Sizes
+from inference.scheduler.metadata import build_metadata
+from inference.scheduler.plan import Span
+
+
+class EagerRunner:
+    def __init__(self, model: Model) -> None:
+        self.model, self.cache_specs, self.description = model, model.cache_specs, model.kernels.description
+        self.dtype, self.device = model.kernels.dtype, model.kernels.device
+
+    def check(self, plans: list[list[Span]], sizes: Sizes) -> None:
+        logits_of(self, plans, sizes)
+
+    def allocate(self, sizes: Sizes) -> None:
+        slots = sizes.cache_tokens, sizes.window_tokens
+        self.cache = allocate_caches(self.model.attention, *slots, self.dtype, self.device)
+
+    @torch.inference_mode()
+    def run(self, plan: list[Span], drawn: Tensor | None = None) -> Tensor:
+        batch = Batch.upload(build_metadata(plan, None), self.device, drawn)
+        layers = zip(self.cache, self.model.attention, strict=True)
+
+        def attend_layer(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            cache, spec = next(layers)
+            if spec.shares is None:
+                cache.store(batch.window_slots if spec.cache.window else batch.slots, keys, values)
+            return attend(queries.to(self.dtype), cache, batch, spec).to(queries.dtype)
+
+        hidden = self.model.hidden_states(batch.tokens, batch.rope_positions, attend_layer)
+        if not len(batch.sampled):
+            return hidden.new_empty(0, self.model.config.vocab_size, dtype=torch.float32)
+        return self.model.logits(hidden[batch.sampled])
