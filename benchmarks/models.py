@@ -3,6 +3,7 @@
 The functions import torch and transformers themselves, because that takes seconds and most importers need only a name.
 """
 
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,102 @@ TINY = {
     "eos_token_id": 2,
     "pad_token_id": 0,
 }
+WINDOW = 24
+ROPE_SWITCH = 80  # a longer sequence of `phi3` has other angles
+
+_WINDOWED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
+_SHORT_CONTEXT = {"rope_theta": 10000.0, "factor": 8.0, "original_max_position_embeddings": 64}
+
+# The arguments of `tiny` for each family, with the features that set it apart. 32 divides every width.
+FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {
+        "model_type": "llama",
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_SHORT_CONTEXT},
+    },
+    "mistral": {"model_type": "mistral", "sliding_window": WINDOW},  # every layer has the window
+    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True, "use_sliding_window": True, **_WINDOWED},
+    "qwen3": {"model_type": "qwen3"},
+    "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2},
+    "gemma2": {"model_type": "gemma2", "attn_logit_softcapping": 2.0, "tie_word_embeddings": False, **_WINDOWED},
+    "gemma3": {"model_type": "gemma3_text", "query_pre_attn_scalar": 48, "tie_word_embeddings": False, **_WINDOWED},
+    "gemma4": {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 4,
+        "sliding_window": WINDOW,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 32,
+        "global_head_dim": 64,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+        "final_logit_softcapping": 30.0,
+    },
+    "qwen3-moe": {"model_type": "qwen3_moe", "num_experts": 4, "norm_topk_prob": True, **_EXPERTS},
+    "glm4-moe": {"model_type": "glm4_moe", "n_routed_experts": 4, "attention_bias": True, **_EXPERTS},
+    "gpt-oss": {
+        "model_type": "gpt_oss",
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "rope_parameters": {"rope_type": "yarn", "truncate": False, **_SHORT_CONTEXT},
+        **_WINDOWED,
+    },
+    "granite": {
+        "model_type": "granitemoehybrid",
+        "hidden_size": 128,
+        "layer_types": ["attention"] * 2,
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 96,
+        "tie_word_embeddings": True,
+        **_MULTIPLIERS,
+    },
+    "granite-moe": {"model_type": "granitemoe", "num_local_experts": 4, "num_experts_per_tok": 2, **_MULTIPLIERS},
+    "phi3": {
+        "model_type": "phi3",
+        "hidden_size": 128,
+        "original_max_position_embeddings": ROPE_SWITCH,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "partial_rotary_factor": 0.75,
+            "short_factor": [1 + index / 50 for index in range(12)],
+            "long_factor": [1.5 + index / 2 for index in range(12)],
+        },
+    },
+    "ministral3": {
+        "model_type": "ministral3",
+        "rope_parameters": {"rope_type": "yarn", "llama_4_scaling_beta": 0.1, **_SHORT_CONTEXT},
+    },
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2},
+    "deepseek-v3": {
+        "model_type": "deepseek_v3",
+        "num_key_value_heads": 4,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 32,
+        "qk_rope_head_dim": 32,
+        "qk_nope_head_dim": 32,
+        "v_head_dim": 32,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        **_EXPERTS,
+    },
+}
 
 
 @cache
@@ -41,10 +138,14 @@ def tiny(model_type: str, seed: int = 0, **config: Any) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | config))
-    for name, parameter in model.named_parameters():
-        if "norm" in name or name.endswith("bias"):  # these start as ones and zeros, which would hide a mistake
-            parameter.data += 0.2 * torch.randn_like(parameter)
+    if "hidden_size_per_layer_input" in config and "vocab_size" in config:
+        config.setdefault("vocab_size_per_layer_input", config["vocab_size"])
+    # A config keeps and changes the dictionaries that it is given.
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **deepcopy(TINY | config)))
+    for name, tensor in model.state_dict().items():
+        # What starts as ones or zeros would hide a mistake.
+        if tensor.is_floating_point() and ("norm" in name or name.endswith("bias") or tensor.min() == tensor.max()):
+            tensor += 0.2 * torch.randn_like(tensor)
     return model
 
 
