@@ -66,10 +66,10 @@ def _download_checkpoint(options: EngineOptions) -> str:
 
 def _download_gguf(options: EngineOptions) -> str:
     """Reads the header too, so that the pin does not move to a file that no engine could start on."""
-    from inference.weights.gguf import locating, model, tokenizer
+    from inference.weights.gguf import locating, model
 
     files = locating.locate(options.model, options.revision)
-    tokenizer.read_tokenizer(model.GgufModel(files.paths).metadata)
+    model.GgufModel(files).read_tokenizer()
     return str(files.commit)
 
 

@@ -5,6 +5,7 @@ The `gguf` package's own reader makes NumPy arrays for every string, which takes
 
 import math
 import mmap
+import os
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,7 @@ _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 @dataclass(frozen=True)
 class TensorEntry:
     path: Path
+    version: tuple[int, ...]  # of the file, when its header was read
     offset: int
     kind: str  # as in "Q4_K"
     shape: tuple[int, ...]  # in torch's order
@@ -35,9 +37,13 @@ class TensorEntry:
         weights, size = GGML_QUANT_SIZES[GGMLQuantizationType[self.kind]]
         return math.prod(self.shape) // weights * size
 
-    def read(self) -> Matrix:
+    def read(self, device: torch.device) -> Matrix:
         """It reads and does not map the file, whose pages would otherwise count as this process's memory."""
-        data = torch.from_numpy(np.fromfile(self.path, np.uint8, self.size, offset=self.offset))
+        with self.path.open("rb") as file:
+            stored = np.fromfile(file, np.uint8, self.size, offset=self.offset)
+            if _version(os.fstat(file.fileno())) != self.version:
+                raise ModelError(f"{self.path.name} changed while it was being read. Start again once it is written")
+        data = torch.from_numpy(stored).to(device)
         if self.kind in FLOATS:
             return data.view(FLOATS[self.kind]).view(self.shape)
         blocks: Tensor = data.view(self.shape[0], -1, GGML_QUANT_SIZES[GGMLQuantizationType[self.kind]][1])
@@ -45,9 +51,14 @@ class TensorEntry:
         return join_rows(chunks, len(blocks))
 
 
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def read_header(path: Path) -> tuple[dict[str, Any], dict[str, TensorEntry]]:
     """Returns the metadata and the tensors. Refuses a file that is cut short, or has a type that cannot be decoded."""
-    size = path.stat().st_size
+    status = path.stat()
+    size, stamp = status.st_size, _version(status)
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":
             raise ModelError(f"{path.name} is not a GGUF file, since it does not start with those letters")
@@ -60,13 +71,15 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, TensorEntry]]:
             listed = [cursor.tensor() for _ in range(tensor_count)]
     alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
     start = -(-cursor.at // alignment) * alignment
-    entries = {name: _entry(path, name, shape, kind, start + offset) for name, shape, kind, offset in listed}
+    entries = {name: _entry(path, stamp, name, shape, kind, start + offset) for name, shape, kind, offset in listed}
     if (end := max((each.offset + each.size for each in entries.values()), default=0)) > size:
         raise ModelError(f"{path.name} is truncated: it has {size:,} of its {end:,} bytes. Download it again")
     return metadata, entries
 
 
-def _entry(path: Path, name: str, shape: tuple[int, ...], number: int, offset: int) -> TensorEntry:
+def _entry(
+    path: Path, stamp: tuple[int, ...], name: str, shape: tuple[int, ...], number: int, offset: int
+) -> TensorEntry:
     kind = next((each.name for each in GGMLQuantizationType if each == number), f"number {number}")
     if kind not in FLOATS and kind not in DECODERS:
         raise ModelError(
@@ -75,7 +88,7 @@ def _entry(path: Path, name: str, shape: tuple[int, ...], number: int, offset: i
         )
     if kind in DECODERS and (len(shape) != 2 or shape[1] % GGML_QUANT_SIZES[GGMLQuantizationType[kind]][0]):
         raise ModelError(f"its tensor {name} has the shape {list(shape)}, which the type {kind} cannot hold")
-    return TensorEntry(path, offset, kind, shape)
+    return TensorEntry(path, stamp, offset, kind, shape)
 
 
 class _Cursor:

@@ -1,8 +1,8 @@
 """Translates a GGUF model's metadata and tensors into the configuration and the weights of a transformers model."""
 
+import math
 import re
-from functools import partial
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -10,10 +10,13 @@ from gguf import LlamaFileType
 from transformers import AutoConfig, GenerationConfig
 
 from inference.interface.errors import ModelError
-from inference.kernels.quantized import Matrix, as_float32
-from inference.models import streaming
+from inference.kernels.quantized import Parts, as_float32
+from inference.models import checkpoint
+from inference.weights.checks import check_report
 from inference.weights.gguf.file import FLOATS, TensorEntry, read_header
-from inference.weights.gguf.tokenizer import end_tokens
+from inference.weights.gguf.locating import GgufFiles
+from inference.weights.gguf.tokenizer import end_tokens, read_tokenizer
+from inference.weights.source import Identity, StoredTensor, Tensors, WeightSource
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "smollm3")
 PERMUTED = ("llama", "smollm3")  # llama.cpp rotates neighbouring dimensions of these, and not the halves of a head
@@ -40,11 +43,11 @@ SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
 }
 
 
-class GgufModel:
+class GgufModel(WeightSource):
     """Reads only the headers. `paths` has several files if the model is split, and the first has the metadata."""
 
-    def __init__(self, paths: list[Path]) -> None:
-        headers = [read_header(path) for path in paths]
+    def __init__(self, files: GgufFiles) -> None:
+        self._files, headers = files, [read_header(path) for path in files.paths]
         self.metadata = headers[0][0]
         self._architecture = self.metadata.get("general.architecture")
         if self._architecture not in ARCHITECTURES:
@@ -57,33 +60,48 @@ class GgufModel:
         self._entries = {name: entry for _, entries in headers for name, entry in entries.items()}
         self._rope_factors = self._entries.pop(ROPE_FACTORS, None)
         self.config = self._read_config()
-        self.tensors = {_rename(name): self._stored(name, entry) for name, entry in self._entries.items()}
+        if any(entry.kind not in FLOATS for entry in self._entries.values()):
+            self.quantization = self._label()
 
-    @property
-    def is_quantized(self) -> bool:
-        return any(entry.kind not in FLOATS for entry in self._entries.values())
-
-    @property
-    def size(self) -> int:
-        return sum(entry.size for entry in self._entries.values())
-
-    @property
-    def kind(self) -> str:
-        """The name of its mix of types, as in "Q4_K_M"."""
-        if named := [each.name for each in LlamaFileType if each == self.metadata.get("general.file_type")]:
-            return named[0].partition("_")[2] or self._main_kind()
-        return self._main_kind()
-
-    def skeleton(self, device: torch.device) -> Any:
-        source = streaming.skeleton(self.config, device)
-        streaming.check_names(source, self.tensors, USE_UPSTREAM)
-        if self._rope_factors:
-            source.model.rotary_emb.inv_freq /= as_float32(self._rope_factors.read()).to(device)
-        source.generation_config = generation = GenerationConfig(eos_token_id=end_tokens(self.metadata))
+    @cached_property
+    def generation_config(self) -> Any:
+        generation = GenerationConfig(eos_token_id=end_tokens(self.metadata))
         for key, name in SAMPLING.items():
             if (value := self.metadata.get(f"general.sampling.{key}")) is not None:
                 setattr(generation, name, round(value, 6))  # it is stored in float32
-        return source
+        return generation
+
+    def read_tokenizer(self) -> Any:
+        return read_tokenizer(self.metadata)
+
+    def identify(self) -> Identity:
+        """A file's name is left out, because renaming it changes no answer."""
+        parts = {str(number): path for number, path in enumerate(self._files.paths)}
+        fingerprint = checkpoint.fingerprint_files(parts, ascii(self.metadata).encode())
+        return Identity(fingerprint, self._files.commit, self._label())
+
+    def tensors(self, skeleton: Any) -> Tensors:
+        found = {_rename(name): self._stored(name, entry) for name, entry in self._entries.items()}
+        wanted = {name: tuple(each.shape) for name, each in skeleton.named_parameters()}
+        both = ((name, found[name].shape, wanted[name]) for name in wanted.keys() & found.keys())
+        report = {
+            "unexpected_keys": found.keys() - wanted.keys(),
+            "missing_keys": wanted.keys() - found.keys(),
+            "mismatched_keys": [(name, stored, shape) for name, stored, shape in both if stored != shape],
+        }
+        check_report(skeleton, report, is_quantized=False, wrong_config=USE_UPSTREAM)
+        if self._rope_factors:
+            skeleton.model.rotary_emb.inv_freq /= as_float32(self._rope_factors.read(torch.device("cpu")))
+        return found
+
+    def count_bytes(self, skeleton: Any, dtype: torch.dtype) -> int:
+        sizes = (math.prod(e.shape) * dtype.itemsize if e.kind in FLOATS else e.size for e in self._entries.values())
+        return sum(sizes)
+
+    def _label(self) -> str:
+        """The name of its mix of types, as in "Q4_K_M"."""
+        named = (each.name for each in LlamaFileType if each == self.metadata.get("general.file_type"))
+        return self._files.label or next(named, "").partition("_")[2] or self._main_kind()
 
     def _main_kind(self) -> str:
         kinds = {entry.kind for entry in self._entries.values()}
@@ -144,10 +162,9 @@ class GgufModel:
             raise ModelError(f"its {key} differs from layer to layer. {USE_UPSTREAM}")
         return value
 
-    def _stored(self, name: str, entry: TensorEntry) -> streaming.StoredTensor:
-        if self._architecture in PERMUTED and re.search(r"\.attn_[qk]\.", name):
-            return streaming.StoredTensor(entry.shape, partial(_read_permuted, entry, self.config.head_dim))
-        return streaming.StoredTensor(entry.shape, entry.read)
+    def _stored(self, name: str, entry: TensorEntry) -> StoredTensor:
+        is_permuted = self._architecture in PERMUTED and re.search(r"\.attn_[qk]\.", name)
+        return StoredTensor(entry.shape, partial(_read, entry, self.config.head_dim if is_permuted else 0))
 
 
 def _rename(name: str) -> str:
@@ -158,6 +175,9 @@ def _rename(name: str) -> str:
     return f"{f'model.layers.{found[1]}.' if found[1] else ''}{MODULES[found[2]]}.{found[3]}"
 
 
-def _read_permuted(entry: TensorEntry, head_size: int) -> Matrix:
-    """Puts each head's even rows before its odd ones."""
-    return entry.read()[torch.arange(entry.shape[0]).view(-1, head_size // 2, 2).transpose(1, 2).flatten()]
+def _read(entry: TensorEntry, head_size: int, device: torch.device) -> torch.Tensor | Parts:
+    """With a `head_size`, it puts each head's even rows before its odd ones."""
+    matrix = entry.read(device)
+    if head_size:
+        matrix = matrix[torch.arange(entry.shape[0]).view(-1, head_size // 2, 2).transpose(1, 2).flatten()]
+    return matrix if isinstance(matrix, torch.Tensor) else (matrix,)
