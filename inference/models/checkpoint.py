@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ WEIGHT_FILES = ["*.safetensors", "pytorch_model*.bin"]  # the first kind that a 
 SAMPLE_BYTES = 4096
 SAMPLES_PER_FILE = 4096
 MERGE_ADAPTER = "Merge the adapter into its base model with peft's merge_and_unload(), and serve the result"
+USE_HF_FORMAT = "Serve a copy of the model in Hugging Face's format"
 # The generation_config values that become a request's defaults, and the range of each.
 DEFAULTS = {
     "temperature": (0, math.inf),
@@ -78,9 +80,10 @@ def commit_of(model: str, folder: Path) -> str | None:
     return None if Path(model).expanduser().is_dir() else folder.name
 
 
-def fingerprint(folder: Path, with_weights: bool = True) -> str:
-    """Hashes the weights, architecture and vocabulary."""
-    paths = [folder / "config.json", *folder.glob("tokenizer.json"), *weight_files(folder) * with_weights]
+def fingerprint(folder: Path, weights: Iterable[Path] | None = None) -> str:
+    """Hashes the architecture, the vocabulary and these files of weights, by default all in the folder."""
+    weights = weight_files(folder) if weights is None else weights
+    paths = [folder / "config.json", *folder.glob("tokenizer.json"), *weights]
     return fingerprint_files({path.name: path for path in paths})
 
 
@@ -112,8 +115,9 @@ def read_generation_config(folder: Path, config: Any) -> Any:
     return transformers.GenerationConfig.from_model_config(config)
 
 
-def read_tokenizer(folder: Path, options: EngineOptions) -> Any:
-    wrapper = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+def read_tokenizer(folder: Path, options: EngineOptions, **settings: Any) -> Any:
+    settings["trust_remote_code"] = options.trust_remote_code
+    wrapper = transformers.AutoTokenizer.from_pretrained(folder, **settings)
     if not hasattr(wrapper, "backend_tokenizer") or len(wrapper) <= len(wrapper.added_tokens_decoder):
         raise ModelError("it has no tokenizer that the tokenizers library can read")
     tokenizer: Tokenizer = wrapper.backend_tokenizer

@@ -42,7 +42,7 @@ def load_upstream(options: EngineOptions) -> Loaded:
     card = replace(card, features=served.features(card.features))
     max_sequences = options.max_sequences or served.slots or MAX_SEQUENCES
     engine = UpstreamEngine(loop, client, served, wrapper.backend_tokenizer, card, max_sequences)
-    named = checkpoint.fingerprint(folder, with_weights=False), served.kind, served.name
+    named = checkpoint.fingerprint(folder, weights=()), served.kind, served.name
     fingerprint = hashlib.sha256(ascii(named).encode()).hexdigest()
     details = f"{served.name} on {served.kind or 'an unknown server'}, context {card.max_length}"
     device = f"upstream {urlsplit(options.upstream or '').netloc}"

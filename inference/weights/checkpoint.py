@@ -1,47 +1,127 @@
-"""A folder of safetensors or PyTorch files, as transformers saves it."""
+"""A folder of safetensors or PyTorch files, as transformers and the quantizers save it."""
 
-from functools import partial
+import re
+from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
-from torch import Tensor
-from transformers.modeling_utils import load_state_dict
 
+from inference.interface.card import GENERATE
+from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
 from inference.models import checkpoint
-from inference.weights import checks
-from inference.weights.source import Identity, StoredTensor, Tensors, WeightSource
+from inference.weights import checks, layouts, wrappers
+from inference.weights.files import Entry, Reader, Stamps, read_entries
+from inference.weights.matching import Matcher
+from inference.weights.source import Identity, Tensors, WeightSource
+
+DESCRIBING_FILES = ("config.json", "tokenizer.json")  # the small files that the fingerprint covers
+
+
+class _Files(NamedTuple):
+    entries: list[Entry]
+    stamps: Stamps
+    fingerprint: str
 
 
 class Checkpoint(WeightSource):
-    def __init__(self, folder: Path, options: EngineOptions) -> None:
-        self._folder, self._options = folder, options
-        self.config = checkpoint.read_config(folder, options)
-        self.quantization = checks.check_description(folder, self.config, options.trust_remote_code)
-        self.generation_config = checkpoint.read_generation_config(folder, self.config)
+    def __init__(self, folder: Path, options: EngineOptions, task: str = GENERATE) -> None:
+        self._folder, self._options, self._task = folder, options, task
+        self._small_files = Stamps(folder / name for name in DESCRIBING_FILES)
+        self._whole = whole = checkpoint.read_config(folder, options)
+        wrappers.require_text(whole)
+        self._format = checks.check_description(folder, whole, options.trust_remote_code)
+        self.quantization = self._format.name if self._format else None
+        self.config, self.generation_config = whole, None
+        if task == GENERATE:
+            self.config = wrappers.find_text_config(whole, checks.read_index(folder))
+            self.generation_config = checkpoint.read_generation_config(folder, whole)
+        for config in (self.config, self.config.get_text_config()):
+            vars(config).pop("quantization_config", None)
 
-    def read_tokenizer(self) -> Any:
-        return checkpoint.read_tokenizer(self._folder, self._options)
+    def read_tokenizer(self, **settings: Any) -> Any:
+        tokenizer = checkpoint.read_tokenizer(self._folder, self._options, **settings)
+        self._small_files.check()
+        return tokenizer
 
     def identify(self) -> Identity:
-        checkpoint.fetch_weights(self._options.model, self._folder)
         commit = checkpoint.commit_of(self._options.model, self._folder)
-        return Identity(checkpoint.fingerprint(self._folder), commit, self.quantization)
+        return Identity(self._files.fingerprint, commit, self.quantization)
 
-    def tensors(self, skeleton: Any) -> Tensors:
-        checkpoint.fetch_weights(self._options.model, self._folder)
-        checks.check_files(self._folder, is_quantized=bool(self.quantization))
-        return {
-            name: StoredTensor(tuple(meta.shape), partial(_read, path, name))
-            for path in checks.loaded_files(self._folder)
-            for name, meta in load_state_dict(str(path), map_location="meta").items()
+    def count_bytes(self, skeleton: Any, dtype: torch.dtype) -> int:
+        return self._format.count_bytes(skeleton, dtype) if self._format else super().count_bytes(skeleton, dtype)
+
+    def tensors(self, skeleton: Any, needless: Iterable[str] = (), extra: Iterable[str] = ()) -> Tensors:
+        """The checkpoint may lack the weights that match `needless`, and may hold others that match `extra`."""
+        is_wrapped, reader = self.config is not self._whole, Reader(self._files.stamps)
+        entries = self._files.entries
+        weights = layouts.group_fields(entries) if self._format else {each.name: {"weight": each} for each in entries}
+        if is_wrapped:
+            weights = {wrappers.text_name(name): fields for name, fields in weights.items()}
+        matcher = Matcher(skeleton, weights, reader, self._format)
+        missing = matcher.find_missing(needless)
+        ignored = [*extra, *(skeleton._keys_to_ignore_on_load_unexpected or ())]
+        unused = [
+            name
+            for name, fields in matcher.unused.items()
+            if not any(re.search(pattern, name) for pattern in ignored)
+            and not (is_wrapped and _is_beside_text(name, next(iter(fields.values()))))
+            and not (self._format and _is_empty_bias(name, fields, reader))
+        ]
+        shapes = {name: tuple(each.shape) for name, each in skeleton.state_dict().items()}
+        found = ((name, each.shape, shapes.get(name, ())) for name, each in matcher.tensors.items())
+        report = {
+            "unexpected_keys": unused,
+            "missing_keys": missing,
+            "mismatched_keys": [(name, stored, wanted) for name, stored, wanted in found if stored != wanted],
         }
+        checks.check_report(skeleton, report, bool(self._format), self._cure(skeleton))
+        return matcher.tensors
+
+    @cached_property
+    def _files(self) -> _Files:
+        """Every later read checks the stamps, so the fingerprint is that of the weights which were read."""
+        folder = self._folder
+        checkpoint.fetch_weights(self._options.model, folder)
+        loaded = _loaded_files(folder, self._whole)
+        stamps = Stamps(paths := dict.fromkeys([*checkpoint.weight_files(folder), *loaded]))
+        entries = {path: read_entries(path) for path in paths}
+        checks.check_entries(folder, entries, loaded, bool(self._format))
+        fingerprint = checkpoint.fingerprint(folder, paths)
+        stamps.check()
+        self._small_files.check()
+        by_name = {entry.name: entry for path in loaded for entry in entries[path]}
+        return _Files(list(by_name.values()), stamps, fingerprint)
+
+    def _cure(self, skeleton: Any) -> str:
+        [saved, *_] = self._whole.architectures or ["ForCausalLM"]
+        if self._task != GENERATE or re.search("CausalLM|LMHead|ConditionalGeneration", saved):
+            return checks.WRONG_CONFIG
+        return f"It was saved as {saved}, which does not generate text. To embed with it, pass --task embed"
 
 
-def _read(path: Path, name: str, device: torch.device) -> Tensor:
-    if path.suffix == ".bin":
-        return torch.load(path, "cpu", mmap=True)[name].to(device, copy=True)
-    with safe_open(path, "pt") as file:
-        return file.get_tensor(name).to(device, copy=True)
+def _loaded_files(folder: Path, config: Any) -> list[Path]:
+    """The files that hold the model, chosen as transformers does. A folder may have others."""
+    own = getattr(config, "transformers_weights", None)
+    for name in filter(None, (own, "model.safetensors", "pytorch_model.bin")):
+        if (folder / name).is_file() and not name.endswith(".json"):
+            return [folder / name]
+        if shards := sorted(set(checks.read_index(folder, [name.removesuffix(".index.json")]).values())):
+            if lacking := [shard for shard in shards if not (folder / shard).is_file()]:
+                raise ModelError(f"it lacks {lacking[0]}, which its index names; download it again")
+            return [folder / shard for shard in shards]
+    found = checkpoint.weight_files(folder)[0].name
+    raise ModelError(f"it has {found}, but no model.safetensors and no index of shards. {checkpoint.USE_HF_FORMAT}")
+
+
+def _is_beside_text(name: str, entry: Entry) -> bool:
+    """Whether a wrapper's tensor belongs to one of its other models."""
+    is_text = wrappers.TEXT_MODEL.match(entry.name) or re.match(r"(model\.layers|lm_head)\.", name)
+    return not is_text and not checks.ADAPTER_TENSORS.search(name)
+
+
+def _is_empty_bias(name: str, fields: layouts.Fields, reader: Reader) -> bool:
+    """AutoGPTQ stored a bias of zeros for each layer that has none."""
+    return name.endswith(".bias") and not any(reader.read(entry).any() for entry in fields.values())

@@ -1,20 +1,20 @@
-"""Refuses the checkpoints that transformers would misread: it skips what it does not know, with a warning at most."""
+"""Refuses the checkpoints that would be misread, or read only in part."""
 
 import json
 import re
 from collections.abc import Iterable
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.modeling_utils import load_state_dict
 
-from inference.interface.errors import ModelError, cause_of
-from inference.models.checkpoint import MERGE_ADAPTER, weight_files
+from inference.interface.errors import ModelError
+from inference.models.checkpoint import MERGE_ADAPTER
+from inference.weights.files import Entry
+from inference.weights.quantization import Quantization, read_quantization
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
-# Files and config.json keys in which other tools describe a quantization. transformers reads none of them.
+# Files and config.json keys in which other tools describe a quantization. Reins reads none of them.
 QUANTIZATION_FILES = (
     "hf_quant_config.json",
     "quantize_config.json",
@@ -42,10 +42,12 @@ HARMLESS_TENSORS = re.compile(
     re.VERBOSE,
 )
 # A quantized checkpoint may have scales for activations and the KV cache, which stay unquantized here.
-ACTIVATION_SCALES = re.compile(r"\.(input|activation|q|k|v|kv|prob)_scale$")
+ACTIVATION_SCALES = re.compile(
+    r"[._](input|output|activation|q|k|v|kv|prob)_(scale|scale_ub|zero_point)$|\.qscale_act$"
+)
 
 
-def check_description(folder: Path, config: Any, trusts_code: bool) -> str | None:
+def check_description(folder: Path, config: Any, trusts_code: bool) -> Quantization | None:
     """Checks all that can be known before the weights are downloaded. Returns the quantization, if there is one."""
     _require_no_adapter(folder)
     own_class = (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM", "").rpartition(".")[2]
@@ -53,48 +55,33 @@ def check_description(folder: Path, config: Any, trusts_code: bool) -> str | Non
     if config.model_type in FAMILIES and not trusts_code and own_class.lower() not in ("", _usual_class(config)):
         raise ModelError(f"it needs its own code, {own_class}; set REINS_TRUST_REMOTE_CODE=1 if you trust that")
     if settings := _setting(config, "quantization_config"):
-        return _require_quantizer(settings)
+        return read_quantization(settings)
     signs = [name for name in QUANTIZATION_FILES if (folder / name).is_file()]
     signs += [f"`{key}` in config.json" for key in QUANTIZATION_KEYS if _setting(config, key)]
-    signs += [f"the tensor {name}" for name in _index(folder) if QUANTIZED_TENSORS.search(name)]
+    signs += [f"the tensor {name}" for name in read_index(folder) if QUANTIZED_TENSORS.search(name)]
     if signs:
         raise _undeclared(signs[0])
     return None
 
 
-def loaded_files(folder: Path) -> list[Path]:
-    """The files that transformers takes the weights from. A folder may hold others."""
-    names = {"model.safetensors", "pytorch_model.bin", *_index(folder).values()}
-    return [path for path in weight_files(folder) if path.name in names]
-
-
-def check_files(folder: Path, is_quantized: bool) -> None:
-    """Reads the names and types of the tensors, since loading would convert each one to a float without its scale."""
+def check_entries(folder: Path, entries: dict[Path, list[Entry]], loaded: list[Path], is_quantized: bool) -> None:
+    """`entries` has the tensors of every file of weights in the folder, and `loaded` the files that hold the model."""
     _require_no_adapter(folder)
-    loaded = {path.name for path in loaded_files(folder)}
-    for path in weight_files(folder):
-        try:
-            tensors = load_state_dict(str(path), map_location="meta")
-        except Exception as error:
-            raise ModelError(f"{path.name} is damaged or incomplete; download it again ({cause_of(error)})") from error
-        for name, tensor in tensors.items():
-            if ADAPTER_TENSORS.search(name) and path.name not in loaded:
-                raise ModelError(f"{path.name} holds a LoRA adapter, which would be ignored. {MERGE_ADAPTER}")
-            dtype = getattr(tensor, "dtype", torch.float32)
-            is_packed = dtype not in FLOATS and (dtype.is_floating_point or MATRICES.search(name))
-            if is_packed and not is_quantized and path.name in loaded and not HARMLESS_TENSORS.search(name):
-                raise _undeclared(f"{name}, which is stored as {dtype_name(dtype)}")
+    for path, own in entries.items():
+        if path not in loaded and any(ADAPTER_TENSORS.search(entry.name) for entry in own):
+            raise ModelError(f"{path.name} holds a LoRA adapter, which would be ignored. {MERGE_ADAPTER}")
+        for entry in own if path in loaded and not is_quantized else ():
+            if is_packed(entry) and not HARMLESS_TENSORS.search(entry.name):
+                raise _undeclared(f"{entry.name}, which is stored as {dtype_name(entry.dtype)}")
 
 
-def check_loaded(source: Any, report: dict[str, Any], is_quantized: bool) -> None:
-    check_report(source, report, is_quantized)
-    for name, weight in source.named_parameters():
-        if type(weight.data) is torch.Tensor and weight.dtype in FLOATS and not HARMLESS_TENSORS.search(name):
-            require_finite(name, weight)
+def is_packed(entry: Entry) -> bool:
+    """Whether its values mean nothing without scales."""
+    return entry.dtype not in FLOATS and (entry.dtype.is_floating_point or bool(MATRICES.search(entry.name)))
 
 
 def check_report(source: Any, report: dict[str, Any], is_quantized: bool, wrong_config: str = WRONG_CONFIG) -> None:
-    """`report` is transformers' loading info. Every weight must have been read, and every tensor used."""
+    """`report` has the form of transformers' loading info. Every weight must be there, and every tensor used."""
     kind = type(source).__name__
     unused = [name for name in report["unexpected_keys"] if not _is_harmless(name, source.config, is_quantized)]
     if adapters := [name for name in unused if ADAPTER_TENSORS.search(name)]:
@@ -119,23 +106,6 @@ def _require_no_adapter(folder: Path) -> None:
             f"it has a LoRA adapter's {found[0].name}, and Reins does not apply adapters. {MERGE_ADAPTER}; "
             "or, to serve the weights as they are, copy them to a folder without the adapter's files"
         )
-
-
-def _require_quantizer(settings: dict[str, Any]) -> str:
-    from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING, AutoHfQuantizer  # only few models need it
-
-    method = settings.get("quant_method")
-    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
-        method = f"bitsandbytes_{4 if settings.get('load_in_4bit') else 8}bit"
-    if method not in AUTO_QUANTIZER_MAPPING:
-        what = f"the quant_method {method!r}" if method else "no quant_method, as in MLX's format"
-        raise ModelError(f"its quantization_config has {what}, which transformers cannot read. {USE_UNQUANTIZED}")
-    try:
-        quantizer = AutoHfQuantizer.from_config(deepcopy(settings), pre_quantized=True)
-        quantizer.validate_environment(device_map=None, weights_only=True)
-    except Exception as error:
-        raise ModelError(f"its {method} quantization cannot run here. {USE_UNQUANTIZED} ({cause_of(error)})") from error
-    return f"{method} {settings['bits']}-bit" if settings.get("bits") else str(method)
 
 
 def require_finite(name: str, weight: torch.Tensor) -> None:
@@ -163,11 +133,10 @@ def _usual_class(config: Any) -> str:
     return f"{config.model_type}forcausallm"
 
 
-def _index(folder: Path) -> dict[str, str]:
+def read_index(folder: Path, names: Iterable[str] = ("model.safetensors", "pytorch_model.bin")) -> dict[str, str]:
     """The file of each tensor, if the checkpoint is split into several."""
-    paths = [folder / f"{name}.index.json" for name in ("model.safetensors", "pytorch_model.bin")]
-    indexes = [json.loads(path.read_bytes())["weight_map"] for path in paths if path.is_file()]
-    return indexes[0] if indexes else {}
+    paths = (path for name in names if (path := folder / f"{name}.index.json").is_file())
+    return next((json.loads(path.read_bytes())["weight_map"] for path in paths), {})
 
 
 def _undeclared(sign: str) -> ModelError:

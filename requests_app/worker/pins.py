@@ -56,9 +56,10 @@ def _download_checkpoint(options: EngineOptions) -> str:
     trusts_code = options.trust_remote_code
     folder = checkpoint.locate(options.model, revision=options.revision, with_code=trusts_code, with_weights=False)
     if not options.upstream:
-        from inference.models import formats, sentence
+        from inference.models import sentence
+        from inference.weights.checkpoint import Checkpoint
 
-        formats.check_description(folder, checkpoint.read_config(folder, options), trusts_code)
+        Checkpoint(folder, options, sentence.task_of(folder, options))  # it refuses what the small files show
         sentence.fetch_modules(options.model, folder)
         checkpoint.fetch_weights(options.model, folder)
     return folder.name

@@ -62,7 +62,7 @@ def model(tmp_path):
     ("file", "values", "cause"),
     [
         ("config.json", {"quantization_config": {"quant_method": "modelopt"}}, "quant_method 'modelopt'"),
-        ("config.json", {"quantization_config": {"quant_method": "awq", "bits": 4}}, "awq quantization cannot run"),
+        ("config.json", {"quantization_config": {"quant_method": "awq", "bits": 3}}, "has the bits 3"),
         ("config.json", {"quantization_config": {"bits": 4, "group_size": 64}}, "no quant_method"),
         ("config.json", {"quantization": {"bits": 4, "group_size": 64}}, "`quantization` in config.json"),
         ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, "see hf_quant_config.json"),
