@@ -35,10 +35,9 @@ lint: .venv/installed-dev
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
+# make bench-gpu ARGS="--stage steps --model gpt-oss-20B:int4 --kernels"
 bench-gpu: .venv/installed-dev
-	$(BIN)/pytest tests/inference/kernels/test_cuda.py
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
-	$(BIN)/python -m benchmarks.gpu.served
 
 # The last line checks that the largest libraries load, and caches their bytecode.
 define install

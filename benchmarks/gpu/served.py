@@ -1,57 +1,62 @@
-"""Measures the whole stack on a GPU: HTTP, SQLite and the engine. Flags that it does not know go to `reins serve`."""
+"""The whole stack: HTTP, SQLite and the engine, as `reins serve` starts them."""
 
 import asyncio
 import gc
+import os
 import time
-from argparse import ArgumentParser
+from pathlib import Path
 from statistics import median
 
 import torch
 
 from benchmarks.deployment import temporary_deployment
 from benchmarks.gpu.endings import end_streams
-from benchmarks.gpu.llamas import SHAPES, invented_tokenizer, random_llama
+from benchmarks.gpu.models import RandomWeights, Subject
 from benchmarks.speed.served import Server
 from benchmarks.speed.workloads import WARM_UP, WORKLOADS, Prompts, Workload
-from inference.models.hardware import choose_device
 
-GPU_WORKLOADS = WORKLOADS | {"throng": Workload(256, 512, 128, 128)}
-
-
-def main() -> None:
-    parser = ArgumentParser("python -m benchmarks.gpu.served", description=__doc__)
-    parser.add_argument("--model", choices=SHAPES, nargs="+", default=["1B", "8B"])
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--device", default="cuda:0")
-    options, flags = parser.parse_known_args()
-    for name in options.model:
-        measure(name, choose_device(options.device), options.rounds, flags)
+GPU_WORKLOADS = {
+    "solo": WORKLOADS["solo"],
+    "crowd": WORKLOADS["crowd"],
+    "sixty-four": Workload(64, 128, 128, 256),
+    "throng": Workload(256, 512, 128, 128),
+    "prefill": WORKLOADS["prefill"],
+}
+ENDED_STREAMS = 128
 
 
-def measure(name: str, device: torch.device, rounds: int, flags: list[str]) -> None:
-    with temporary_deployment("sqlite") as deployment:
-        source, folder = random_llama(name, device), deployment.folder / name
-        tokenizer = invented_tokenizer(source.config.vocab_size)
-        source.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        del source
-        gc.collect()
-        torch.cuda.empty_cache()
+def measure(subject: Subject, device: str, rounds: int, is_thorough: bool) -> tuple[list[float], float, str]:
+    """Returns each workload's rate, the seconds that starting took, and what else was seen.
 
-        key, prompts = deployment.new_key("bench", "--operator"), Prompts(tokenizer.backend_tokenizer)
-        started = time.perf_counter()
-        arguments = "--port=0", f"--model={folder}", f"--device={device}", "--speculate=off", *flags
-        _, found = deployment.start("serve", *arguments, ready=r"(?s)Engine ready on (.*?)\n.*curl (http://[^/]+)")
-        print(f"\n{name} was ready in {time.perf_counter() - started:.0f} s, on {found[1]}.", flush=True)
-        server = Server(found[2], key)
-        asyncio.run(server.measure(WARM_UP, prompts.of(WARM_UP)))
-        for label, workload in GPU_WORKLOADS.items():
-            rates = [asyncio.run(server.measure(workload, prompts.of(workload))) for _ in range(rounds)]
-            print(f"{label}: {median(rates):,.0f} tokens a second ({min(rates):,.0f} to {max(rates):,.0f})", flush=True)
-        print(f"Longest stall beside a long prompt: {1000 * asyncio.run(server.longest_stall(prompts)):.0f} ms.")
-        seconds = asyncio.run(end_streams(server, prompts, 128))
-        print(f"While 64 clients left, 64 others were aborted and told in {1000 * seconds:.0f} ms. All records agree.")
+    With `is_thorough`, the weights are read from files, and streams are also stalled, left and aborted.
+    """
+    source, hook = RandomWeights(subject.shape), str(Path(__file__).parents[1] / "sabotage")
+    path = os.pathsep.join(filter(None, [hook, os.environ.get("PYTHONPATH")]))
+    variables = {} if is_thorough else {"PYTHONPATH": path, "RANDOM_WEIGHTS": subject.shape}
+    with temporary_deployment("sqlite", **variables) as deployment:
+        folder = deployment.folder / subject.shape
+        source.config.save_pretrained(folder)
+        if is_thorough:
+            source.save(folder, torch.device(device))
+            gc.collect()
+            torch.cuda.empty_cache()
+        key, prompts = deployment.new_key("bench", "--operator"), Prompts(source.read_tokenizer().backend_tokenizer)
+        flags = "--port=0", f"--model={folder}", f"--device={device}", "--speculate=off"
+        started, quantize = time.perf_counter(), [f"--quantize={subject.quantize}"] * bool(subject.quantize)
+        _, found = deployment.start(
+            "serve", *flags, *quantize, ready=r"(?s)Engine ready on (.*?)\n.*curl (http://[^/]+)"
+        )
+        seconds, notes, server = time.perf_counter() - started, [found[1]], Server(found[2], key)
 
+        def rate(workload: Workload) -> float:
+            return asyncio.run(server.measure(workload, prompts.of(workload)))
 
-if __name__ == "__main__":
-    main()
+        rate(WARM_UP)
+        rates = [median(rate(workload) for _ in range(rounds)) for workload in GPU_WORKLOADS.values()]
+        if is_thorough:
+            notes.append(
+                f"Longest stall beside a long prompt: {1000 * asyncio.run(server.longest_stall(prompts)):.0f} ms."
+            )
+            told, half = asyncio.run(end_streams(server, prompts, ENDED_STREAMS)), ENDED_STREAMS // 2
+            notes.append(f"While {half} clients left, {half} were aborted and told in {1000 * told:.0f} ms.")
+    return rates, seconds, " ".join(notes)

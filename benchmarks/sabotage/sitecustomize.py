@@ -1,6 +1,7 @@
 """Changes a `reins engine` process that has this folder on its PYTHONPATH. Python imports this file when it starts.
 
 SABOTAGE names a fault to plant. FAKE_ENGINE replaces the model with the fake backend of `benchmarks.fake`.
+RANDOM_WEIGHTS names a shape of `benchmarks.gpu.models`, whose weights are then made up in place of being read.
 """
 
 import os
@@ -21,6 +22,13 @@ def use_fake_backend(tokenizer_folder: Path) -> None:
     loading = sys.modules["inference.local.loading"] = ModuleType("inference.local.loading")
     vars(loading)["load_local"] = partial(load_fake, tokenizer_folder)
     vars(loading)["describe_local"] = lambda options: load_fake(tokenizer_folder, options).description
+
+
+def use_random_weights(shape: str) -> None:
+    from benchmarks.gpu.models import RandomWeights
+    from inference.local import loading
+
+    vars(loading)["open_source"] = lambda options: RandomWeights(shape)
 
 
 def poison() -> None:
@@ -69,5 +77,7 @@ def unrecorded() -> None:
 if "engine" in sys.orig_argv:
     if folder := os.environ.get("FAKE_ENGINE"):
         use_fake_backend(Path(folder))
+    if shape := os.environ.get("RANDOM_WEIGHTS"):
+        use_random_weights(shape)
     if fault := os.environ.get("SABOTAGE"):
         {"poison": poison, "leak": leak, "unrecorded": unrecorded}[fault]()

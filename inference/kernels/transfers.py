@@ -23,7 +23,7 @@ def upload(array: ndarray, device: torch.device, into: Tensor | None = None) -> 
 
 def pack(arrays: Sequence[ndarray]) -> ndarray:
     """Joins int64 arrays for one upload. Each starts at a multiple of 16 bytes, or Triton would compile again."""
-    *starts, size = _starts(arrays)
+    *starts, size = starts_of(arrays)
     packed = np.zeros(size, np.int64)
     for start, part in zip(starts, arrays, strict=True):
         packed[start : start + part.size] = part.ravel()
@@ -32,10 +32,10 @@ def pack(arrays: Sequence[ndarray]) -> ndarray:
 
 def unpack(packed: Tensor, arrays: Sequence[ndarray]) -> list[Tensor]:
     """Views of the arrays that `pack` joined."""
-    return [packed[at : at + part.size].view(part.shape) for at, part in zip(_starts(arrays), arrays, strict=False)]
+    return [packed[at : at + part.size].view(part.shape) for at, part in zip(starts_of(arrays), arrays, strict=False)]
 
 
-def _starts(arrays: Sequence[ndarray]) -> Iterator[int]:
+def starts_of(arrays: Sequence[ndarray]) -> Iterator[int]:
     return accumulate((part.size + part.size % 2 for part in arrays), initial=0)
 
 

@@ -33,6 +33,11 @@ SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3
 ROUTER = re.compile(r"(^|\.)(router|gate|shared_expert_gate)(\.|$)")
 
 
+def keep(module: nn.Module) -> None:
+    """Marks a linear layer or a table to stay transformers' own, unquantized, as when the model reads its weight."""
+    module.is_kept = True  # type: ignore[assignment]
+
+
 def fill(model: Any, tensors: Tensors, kernels: Kernels, method: str | None = None) -> None:
     """Swaps our layers into the skeleton. `method` is a key of BITS, or None to keep the weights as they are stored."""
     _Filler(model, tensors, kernels, method).fill()
@@ -60,12 +65,16 @@ def _matrices(model: Any) -> Iterator[tuple[str, Tensor, int]]:
             for name in matrix_names(module):
                 weight = getattr(module, name)
                 yield f"{path}.{name}", weight, weight.shape[1 if module.is_transposed else 2]
-        elif _is_linear(path, module) or isinstance(module, nn.Embedding):
+        elif _is_linear(path, module) or _is_table(module):
             yield f"{path}.weight", module.weight, module.weight.shape[not isinstance(module, Conv1D)]
 
 
 def _is_linear(path: str, module: nn.Module | None) -> bool:
-    return type(module) in (nn.Linear, Conv1D) and not ROUTER.search(path)
+    return type(module) in (nn.Linear, Conv1D) and not ROUTER.search(path) and not hasattr(module, "is_kept")
+
+
+def _is_table(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding) and not hasattr(module, "is_kept")
 
 
 class _Filler:
@@ -82,10 +91,10 @@ class _Filler:
     def fill(self) -> None:
         modules = list(self._model.named_modules())
         for path, module in modules:
-            if isinstance(module, nn.Embedding):
+            if _is_table(module):
                 self._swap_embedding(path, module)
         for path, module in modules:
-            if self._model.get_submodule(path) is not module or isinstance(module, nn.Embedding):
+            if self._model.get_submodule(path) is not module or _is_table(module):
                 continue  # it has been swapped, or merged with a sibling
             if _is_linear(path, module):
                 self._model.set_submodule(path, self._linear(path, module))

@@ -20,6 +20,7 @@ class Model:
     def __init__(self, module: Any, kernels: Kernels) -> None:
         self.config, self.kernels = module.config, kernels
         module.set_attn_implementation(attention.IMPLEMENTATION)
+        module.config.pad_token_id = None  # some families would search each input for it, to warn about padding
         swap_rotary(module, kernels.activations, kernels.device)
         name, self.body = next(each for each in module.named_children() if isinstance(each[1], PreTrainedModel))
         # What follows the body differs by family: a scale, a soft cap, a bias. So the model's own `forward` does that.
@@ -41,6 +42,8 @@ class Model:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Takes some rows of the hidden states, and returns float32 [rows, vocabulary]."""
+        if not len(hidden):
+            return hidden.new_empty(0, self.config.vocab_size, dtype=torch.float32)
         return self._head(inputs_embeds=hidden[None]).logits[0].float()
 
     @torch.inference_mode()

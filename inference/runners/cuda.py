@@ -1,74 +1,129 @@
-"""The fused path on a GPU: cuBLAS for unquantized linear layers, Triton for the rest, and CUDA graphs."""
+"""Runs a model on a GPU: its layers are compiled, attention is a Triton kernel, and a step is one CUDA graph."""
+
+import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from inference.kernels.cuda import attention, draws, linear, pointwise
-from inference.kernels.cuda.attention import Tiling
+from inference.kernels.cuda import draws
+from inference.kernels.cuda.attention import Attention
 from inference.kernels.cuda.inputs import Inputs
-from inference.kernels.interface import LayerCache
-from inference.models import llama
+from inference.kernels.cuda.kernels import CudaKernels
+from inference.kernels.plain.attention import allocate_caches
+from inference.layers.model import Model
+from inference.runners import checks
+from inference.runners.compiling import TRACED_TOKENS, compile_layers, decoder_layers, hooked
+from inference.runners.eager import EagerRunner
 from inference.runners.graphs import StepGraphs
 from inference.runners.runner import Sizes
 from inference.scheduler.blocks import BLOCK_SIZE
 from inference.scheduler.metadata import build_metadata
 from inference.scheduler.plan import Span
 
-# The token counts that get a graph. A larger step keeps the GPU busy for longer than its launches take.
-GRAPH_TOKENS = (8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 896, 1024)
+# How far a layer's output may be from that of its own modules, as a share of what the layer adds to its input.
+TOLERANCE = {torch.float32: 0.01, torch.float16: 0.2, torch.bfloat16: 0.2}
+ROUNDING_SHARE = 0.05  # of the output counts as added too, since a small change is mostly lost in its rounding
 
 
-class CudaLayer:
-    def __init__(self, layer: llama.Layer, dtype: torch.dtype) -> None:
-        self.attention_norm, self.mlp_norm, self.head_norms = layer.attention_norm, layer.mlp_norm, layer.head_norms
-        self.rotates, self.params = layer.rotates, layer.params
-        self.qkv, self.output, self.gate_up, self.down = (
-            linear.pack(*each, dtype) for each in (layer.qkv, layer.output, layer.gate_up, layer.down)
-        )
-
-
-class CudaModel:
-    description = "fused path, Triton kernels"
+class CudaRunner:
     draw = staticmethod(draws.draw)
 
-    def __init__(self, weights: llama.Weights) -> None:
-        self.dtype, self.device, self.layer_shapes = weights.dtype, weights.device, weights.layer_shapes
-        self._config, self._rotary, self._norm = weights.config, weights.rotary, weights.norm
-        self._head = linear.pack(*weights.head, self.dtype)
-        self._embeddings = self._head if weights.is_tied else linear.pack((weights.embeddings,), None, self.dtype)
-        self._layers = [CudaLayer(layer, self.dtype) for layer in weights.layers]
+    @torch.inference_mode()
+    def __init__(self, model: Model) -> None:
+        kernels = model.kernels
+        assert isinstance(kernels, CudaKernels)
+        self.model, self._kernels, self.cache_specs = model, kernels, model.cache_specs
+        self.dtype, self.device = kernels.dtype, kernels.device
+        self._attention = [Attention(spec, self.dtype, kernels.card) for spec in model.attention]
+        self._tilings = list(dict.fromkeys(each.tiling for each in self._attention))
+        self._schedule_numbers = [self._tilings.index(each.tiling) for each in self._attention]
+        self._layers = decoder_layers(model)
+        self._allocate(Sizes(1, 1, TRACED_TOKENS, 0, 0))
+        self._can_capture = not self._waits_for_the_device()
+        self.description = kernels.description + ("" if self._can_capture else ", without graphs")
+        if self._can_capture:
+            compile_layers(self._layers, self._steps.run_blank, kernels.card.overlaps)
 
+    @torch.inference_mode()
+    def check(self, plans: list[list[Span]], sizes: Sizes) -> None:
+        """Gives each layer the same input both ways, since over many layers rounding alone can change the logits."""
+        recorded, distances = [], []
+
+        def record(layer: Any, arguments: Any, options: Any, output: Any) -> None:
+            recorded.append((arguments[0], _states(output)))
+
+        def replace_input(layer: Any, arguments: Any, options: Any) -> Any:
+            states, own = arguments[0].clone(), recorded[len(distances)][0]
+            states[:, : own.shape[1]] = own
+            return (states, *arguments[1:]), options
+
+        def compare(layer: Any, arguments: Any, options: Any, output: Any) -> None:
+            before, expected = (each[0].float() for each in recorded[len(distances)])
+            size = (expected - before).norm(dim=1) + ROUNDING_SHARE * expected.norm(dim=1)
+            distances.append((_states(output)[0, : len(expected)] - expected).norm(dim=1) / size.clamp(min=1e-12))
+
+        with torch.compiler.set_stance("force_eager"), hooked(self._layers, after=record):
+            checks.logits_of(EagerRunner(self.model), plans, sizes)
+        self._allocate(sizes)
+        with hooked(self._layers, replace_input, compare):
+            for plan in plans:
+                self.run(plan)
+        # A near tie may send a token to other experts, so the medians count: of each layer, and of each step.
+        count = len(self._layers)
+        steps = [torch.stack(distances[at : at + count]) for at in range(0, len(distances), count or 1)]
+        for index, distance in enumerate(torch.cat(steps, dim=1).quantile(0.5, dim=1).tolist() if steps else ()):
+            checks.require_agreement(f"the compiled layer {index}", distance, TOLERANCE[self.dtype])
+        for step in steps:
+            checks.require_agreement(f"a step of {step.shape[1]} tokens", step.median().item(), TOLERANCE[self.dtype])
+
+    @torch.inference_mode()
     def allocate(self, sizes: Sizes) -> None:
-        slots = sizes.cache_tokens + BLOCK_SIZE  # the last block takes what the graphs' padding rows write
-        self.cache = [LayerCache.allocate(shape, slots, self.dtype, self.device) for shape in self.layer_shapes]
-        self._angles = llama.angle_table(self._rotary, sizes.max_length, self.device)
-        key_heads, most = self.layer_shapes[0].heads, sizes.max_sequences
-        decoding = [*(count for count in (1, 2, 4, 8, *range(16, most, 16)) if count < most), most]
-        mixed = [count for count in GRAPH_TOKENS if count <= max(sizes.step_tokens, GRAPH_TOKENS[0])]
-        for_prompts = Tiling.for_prompts(self._config.num_attention_heads, key_heads)
-        self._mixed = StepGraphs(self._forward, for_prompts, mixed, sizes, self.device)
-        self._decoding = StepGraphs(self._forward, Tiling(key_heads, 1), decoding, sizes, self.device)
-        if self.device.type == "cuda":  # the head is in no graph, and compiling it later would stop every stream
-            for count in decoding:
-                self._head.apply(self._norm.new_zeros(count, len(self._norm), dtype=self.dtype), torch.float32)
+        self._allocate(sizes)
+        if self._can_capture:
+            self._steps.capture()
+        if self.device.type == "cuda":  # these are in no graph, and compiling them later would stop every stream
+            hidden = self._steps.run_blank(max(TRACED_TOKENS, sizes.step_tokens))
+            for count in range(sizes.max_sequences.bit_length() + 1):
+                self.model.logits(hidden[: 2**count])
 
+    @torch.inference_mode()
     def run(self, plan: list[Span], drawn: Tensor | None = None) -> Tensor:
-        metadata = build_metadata(plan, None)
-        hidden = (self._decoding if len(metadata.tokens) == len(plan) else self._mixed).run(metadata, drawn)
-        if not len(hidden):
-            return hidden.new_empty(0, self._config.vocab_size, dtype=torch.float32)
-        return self._head.apply(hidden, torch.float32)
+        return self.model.logits(self._steps.run(build_metadata(plan, None), drawn))
 
-    def _forward(self, inputs: Inputs, tiling: Tiling) -> Tensor:
+    def _allocate(self, sizes: Sizes) -> None:
+        slots = sizes.cache_tokens + BLOCK_SIZE, sizes.window_tokens + BLOCK_SIZE  # padding writes to the last block
+        self.cache = allocate_caches(self.model.attention, *slots, self.dtype, self.device)
+        self._steps = StepGraphs(self._forward, self._tilings, sizes, self.device)
+
+    def _forward(self, inputs: Inputs) -> Tensor:
         """CUDA graphs replay this, so it may depend on the sizes of the inputs, but not on their values."""
-        eps = self._config.rms_norm_eps
-        update = self._embeddings.look_up(inputs.tokens)  # [tokens, hidden]
-        residual = torch.zeros_like(update, dtype=torch.float32)
-        for layer, cache in zip(self._layers, self.cache, strict=True):
-            qkv = layer.qkv.apply(pointwise.add_and_norm(residual, update, layer.attention_norm, eps))
-            angles = self._angles if layer.rotates else None
-            queries = pointwise.rotate_and_store(qkv, layer.head_norms, eps, angles, cache, inputs)
-            update = layer.output.apply(attention.attend(queries, cache, inputs, tiling, layer.params).flatten(1))
-            gate_up = layer.gate_up.apply(pointwise.add_and_norm(residual, update, layer.mlp_norm, eps))
-            update = layer.down.apply(pointwise.gate(gate_up))
-        return pointwise.add_and_norm(residual, update, self._norm, eps)[inputs.sampled]
+        layers = zip(self._attention, self.cache, self._schedule_numbers, strict=True)
+
+        def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            attention, cache, number = next(layers)
+            return attention(queries, keys, values, cache, inputs, inputs.schedules[number])
+
+        self._kernels.router.length = inputs.length
+        try:
+            return self.model.hidden_states(inputs.tokens, inputs.rope_positions, attend)[inputs.sampled]
+        finally:
+            self._kernels.router.length = None
+
+    def _waits_for_the_device(self) -> bool:
+        """Whether the model's own code reads a tensor's values on the host, which no graph can hold."""
+        if self.device.type != "cuda":
+            return False
+        self._steps.run_blank(TRACED_TOKENS)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                self._steps.run_blank(TRACED_TOKENS)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return any("called a synchronizing CUDA operation" in str(each.message) for each in caught)
+
+
+def _states(output: Any) -> Tensor:
+    return output if isinstance(output, Tensor) else output[0]

@@ -36,6 +36,4 @@ class EagerRunner:
             return attend(queries.to(self.dtype), cache, batch, spec).to(queries.dtype)
 
         hidden = self.model.hidden_states(batch.tokens, batch.rope_positions, attend_layer)
-        if not len(batch.sampled):
-            return hidden.new_empty(0, self.model.config.vocab_size, dtype=torch.float32)
         return self.model.logits(hidden[batch.sampled])

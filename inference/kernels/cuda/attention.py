@@ -1,131 +1,140 @@
-"""Paged FlashAttention. A program is one key head of one query tile, so its queries share each read of the cache.
-
-A small batch has too few tiles to fill a GPU, and one long sequence would keep a large batch waiting. So, as in
-Flash-Decoding, a tile's keys can be split among several programs, and `_combine` merges their partial softmaxes.
-"""
+"""Paged FlashAttention, with windows, sinks and soft caps. `tiling` says how a step is divided among programs."""
 
 import math
-from dataclasses import dataclass
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
-from numpy import ndarray
 from torch import Tensor
 
-from inference.kernels.attention import NO_WINDOW, AttentionParams, LayerCache
-from inference.kernels.cuda.inputs import Inputs
+from inference.kernels.cuda.card import Card, wait_for_inputs
+from inference.kernels.cuda.inputs import Inputs, Schedule
+from inference.kernels.cuda.tiling import MAX_SPLITS, MERGED_AT_ONCE, PROGRAMS_PER_MULTIPROCESSOR, Tiling
+from inference.kernels.interface import NO_WINDOW, AttentionSpec
+from inference.kernels.plain.attention import LayerCache
 from inference.scheduler.blocks import BLOCK_SIZE
-from inference.scheduler.metadata import BatchMetadata
 
-PREFILL_ROWS = 64  # query rows (tokens * query heads for each key head) in one program
 MIN_DOT_SIZE = 16  # the smallest side of a matrix that tl.dot accepts
-TARGET_PROGRAMS = 512  # about four for each multiprocessor of a large GPU
-MAX_SPLITS = 64
-LEAST_SHARE = 128  # keys, for one program of a split tile
-MERGED_AT_ONCE = 64  # tokens
+MOST_ROWS, MOST_KEYS = 128, 64  # in a tile. A row is one query head of one token
 KEY_TILE_BYTES = 16384  # of keys in one iteration, which keeps a program within shared memory
-MOST_KEYS, WARPS, STAGES = 64, 4, 2
+
+_BLOCK, _LOG2_E = tl.constexpr(BLOCK_SIZE), tl.constexpr(math.log2(math.e))
 
 
-@dataclass(frozen=True)
-class Tiling:
-    """How a step's attention is divided among programs."""
+class Attention:
+    """The kernels' settings for one layer."""
 
-    key_heads: int
-    tokens: int  # in a tile
+    def __init__(self, spec: AttentionSpec, dtype: torch.dtype, card: Card) -> None:
+        self._spec, self._card, cache = spec, card, spec.cache
+        self._group = spec.heads // cache.heads
+        self._sizes = cache.key_size, _padded(cache.key_size), cache.value_size, _padded(cache.value_size)
+        row_bytes = max(self._sizes) * dtype.itemsize
+        self._keys = max(MIN_DOT_SIZE, min(MOST_KEYS, KEY_TILE_BYTES // row_bytes))
+        rows = min(MOST_ROWS, KEY_TILE_BYTES * (1 + card.is_large) // row_bytes)
+        target = max(1, PROGRAMS_PER_MULTIPROCESSOR * card.multiprocessors // cache.heads)
+        self.tiling = Tiling(target, max(2, rows // self._group), cache.window)
 
-    @classmethod
-    def for_prompts(cls, heads: int, key_heads: int) -> "Tiling":
-        return cls(key_heads, max(1, PREFILL_ROWS // (heads // key_heads)))
-
-    @property
-    def target(self) -> int:
-        """Splitting aims at this many tasks. A task has a program for each key head."""
-        return max(1, TARGET_PROGRAMS // self.key_heads)
-
-    @property
-    def most_partials(self) -> int:
-        return 2 * self.target * self.tokens  # rounding up at most doubles the tasks of the tiles that are split
-
-    def most_tasks(self, tokens: int, sequences: int) -> int:
-        return min(tokens, sequences + tokens // self.tokens) + self.target
-
-    def divide(self, metadata: BatchMetadata) -> tuple[ndarray, ndarray]:
-        """Returns the `tasks` and `merges` of Inputs. `metadata` has one query tile for each span."""
-        row, length, table = metadata.query_tiles.T
-        if len(metadata.tokens) > len(row):
-            span, place = _expand(-(-length // self.tokens))
-            skipped = place * self.tokens
-            row, length, table = row[span] + skipped, np.minimum(length[span] - skipped, self.tokens), table[span]
-        keys = metadata.positions[row] + length
-        share = max(LEAST_SHARE, -(-int(keys.sum()) // self.target))
-        splits = np.minimum(-(-keys // share), MAX_SPLITS)
-        partials = splits * length * (splits > 1)
-        first_partial = partials.cumsum() - partials
-        tile, split = _expand(splits)
-        tasks = np.array((row[tile], length[tile], table[tile], splits[tile], split, first_partial[tile] + split))
-        tile, token = _expand(length)
-        merges = np.array((first_partial[tile] + token * splits[tile], splits[tile]))
-        return tasks.T[::-1], merges.T  # a prompt's last tiles take the longest, so they start first
-
-
-def _expand(counts: ndarray) -> tuple[ndarray, ndarray]:
-    """Repeats each index `counts[index]` times. Returns the indices, and each one's place among its repeats."""
-    index = np.arange(len(counts)).repeat(counts)
-    return index, np.arange(len(index)) - (counts.cumsum() - counts)[index]
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, cache: LayerCache, inputs: Inputs, schedule: Schedule
+    ) -> Tensor:
+        """Stores the keys and values, and attends. All are [tokens, heads, size]. Padding rows are left unwritten."""
+        spec, launch, capacity = self._spec, self._card.launch, cache.keys.shape[1]
+        if spec.shares is None:
+            slots = inputs.window_slots if spec.cache.window else inputs.slots
+            new = keys, *keys.stride(), values, *values.stride()
+            _store[len(keys), spec.cache.heads](
+                *new, slots, cache.keys, cache.values, capacity, *self._sizes, num_warps=1, **launch
+            )
+        size, partials = spec.cache.value_size, self.tiling.most_partials(len(schedule.talls) > 0)
+        acc, stats = (queries.new_empty(partials, spec.heads, width, dtype=torch.float32) for width in (size, 2))
+        out = queries.new_empty(len(queries), spec.heads, size)
+        tensors = queries, cache.keys, cache.values, spec.sinks, inputs.positions, inputs.blocks, out, acc, stats
+        scalars = capacity, spec.scale, spec.softcap or None, spec.cache.window or NO_WINDOW
+        for tasks, tokens in (schedule.talls, self.tiling.tokens), (schedule.singles, 1):
+            if len(tasks):
+                shape = spec.heads, self._group, *self._sizes, _padded(tokens * self._group), self._keys
+                skips_masks, stages = tokens > 1 and not spec.cache.window, 2 + (tokens > 1 and self._card.is_large)
+                _attend[(len(tasks) * spec.cache.heads,)](
+                    tasks, *tensors, *scalars, *shape, skips_masks, num_stages=stages, **launch
+                )
+        grid = min(len(queries), MERGED_AT_ONCE), spec.heads
+        _combine[grid](acc, stats, schedule.merges, out, *self._sizes[2:], MAX_SPLITS, **launch)
+        return out
 
 
-def attend(queries: Tensor, cache: LayerCache, inputs: Inputs, tiling: Tiling, params: AttentionParams) -> Tensor:
-    """queries: [tokens, heads, size]. The step's keys and values are already in the cache."""
-    (tokens, heads, size), (key_heads, capacity, _) = queries.shape, cache.keys.shape
-    group, padded = heads // key_heads, max(MIN_DOT_SIZE, triton.next_power_of_2(size))
-    keys_at_once = max(MIN_DOT_SIZE, min(MOST_KEYS, KEY_TILE_BYTES // (padded * queries.itemsize)))
-    rows = max(MIN_DOT_SIZE, triton.next_power_of_2(tiling.tokens * group))
-    acc, stats = (queries.new_empty(tiling.most_partials, heads, width, dtype=torch.float32) for width in (size, 2))
-    out = torch.empty_like(queries)
-    tensors = queries, cache.keys, cache.values, inputs.positions, inputs.tasks, inputs.blocks, out, acc, stats
-    scalars = capacity, params.scale * math.log2(math.e), params.window or NO_WINDOW
-    shape = heads, group, size, padded, rows, keys_at_once, BLOCK_SIZE
-    _attend[(len(inputs.tasks) * key_heads,)](*tensors, *scalars, *shape, num_warps=WARPS, num_stages=STAGES)
-    _combine[min(tokens, MERGED_AT_ONCE), heads](acc, stats, inputs.merges, out, tokens, size, padded, MAX_SPLITS)
-    return out
+def _padded(size: int) -> int:
+    return max(MIN_DOT_SIZE, triton.next_power_of_2(size))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["capacity", "key_head_stride", "value_head_stride"])
+def _store(
+    new_keys: tl.tensor,
+    key_stride: tl.tensor,
+    key_head_stride: tl.tensor,
+    KEY_STEP: tl.constexpr,
+    new_values: tl.tensor,
+    value_stride: tl.tensor,
+    value_head_stride: tl.tensor,
+    VALUE_STEP: tl.constexpr,
+    slots: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    capacity: tl.tensor,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    VALUE_PADDED: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    wait_for_inputs(OVERLAPS)
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    slot, at, value_at = head * capacity + tl.load(slots + token), tl.arange(0, PADDED), tl.arange(0, VALUE_PADDED)
+    key = tl.load(new_keys + token * key_stride + head * key_head_stride + at * KEY_STEP, at < SIZE)
+    source = new_values + token * value_stride + head * value_head_stride
+    value = tl.load(source + value_at * VALUE_STEP, value_at < VALUE_SIZE)
+    tl.store(keys + slot * SIZE + at, key, at < SIZE)
+    tl.store(values + slot * VALUE_SIZE + value_at, value, value_at < VALUE_SIZE)
+
+
+@triton.jit(do_not_specialize=["capacity", "window"])
 def _attend(
+    tasks: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     positions: tl.tensor,
-    tasks: tl.tensor,
     blocks: tl.tensor,
     out: tl.tensor,
     split_acc: tl.tensor,
     split_stats: tl.tensor,
     capacity: tl.tensor,
     scale: tl.tensor,
+    softcap: tl.tensor,
     window: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    VALUE_PADDED: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    SKIPS_MASKS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
+    # The step's inputs were uploaded before its first kernel, so they can be read while the previous kernel runs.
     task, head = tasks + 6 * (tl.program_id(0) // (HEADS // GROUP)), (tl.program_id(0) % (HEADS // GROUP)).to(tl.int64)
     first_row, tokens, table = tl.load(task), tl.load(task + 1).to(tl.int32), blocks + tl.load(task + 2)
     splits, split, first_partial = tl.load(task + 3).to(tl.int32), tl.load(task + 4).to(tl.int32), tl.load(task + 5)
+    position = tl.load(positions + first_row).to(tl.int32)
+    wait_for_inputs(OVERLAPS)
     if tokens == 0:
         return
-    position = tl.load(positions + first_row).to(tl.int32)
     row, column = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
-    token = row // GROUP
-    query = (first_row + token) * HEADS + head * GROUP + row % GROUP
-    valid = (token < tokens)[:, None] & (column < SIZE)
-    q = tl.load(queries + query[:, None] * SIZE + column, valid, 0.0)
+    token, own_head = row // GROUP, head * GROUP + row % GROUP
+    query = (first_row + token) * HEADS + own_head
+    q = tl.load(queries + query[:, None] * SIZE + column, (token < tokens)[:, None] & (column < SIZE), 0.0)
 
     begin, end = tl.maximum(0, position + 1 - window), position + tokens
     share = tl.cdiv(tl.cdiv(end - begin, splits), KEYS) * KEYS
@@ -133,49 +142,89 @@ def _attend(
     end = tl.minimum(end, begin + share)
     row_max = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a fully masked row gives 0 and not NaN
     row_sum = tl.zeros([ROWS], tl.float32)
-    acc = tl.zeros([ROWS, PADDED], tl.float32)
-    keys, values = keys + head * capacity * SIZE, values + head * capacity * SIZE
-    for start in range(begin, end, KEYS):  # an online softmax, in base 2
-        at = (start + tl.arange(0, KEYS)).to(tl.uint32)  # unsigned, since that makes the divisions single shifts
-        slot = tl.load(table + at // BLOCK, at < end, 0).to(tl.uint32) * BLOCK + at % BLOCK
-        cached, written = slot.to(tl.int64)[:, None] * SIZE + column, (at < end)[:, None] & (column < SIZE)
-        scores = tl.dot(q, tl.trans(tl.load(keys + cached, written, 0.0)), input_precision="ieee") * scale
-        distance = (position + token).to(tl.uint32)[:, None] - at[None, :]  # it wraps around for a later key
-        scores = tl.where(distance < window, scores, float("-inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, axis=1))
-        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
-        v = tl.load(values + cached, written, 0.0)
-        acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
-        row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, axis=1)
+    if sinks is not None:  # a sink is a key with no value, which the first split counts
+        row_max = tl.where(split == 0, tl.load(sinks + own_head) * _LOG2_E, row_max)
+        row_sum += tl.where(split == 0, 1.0, 0.0)
+    state = tl.zeros([ROWS, VALUE_PADDED], tl.float32), row_max, row_sum
+    cache = keys + head * capacity * SIZE, values + head * capacity * VALUE_SIZE, table
+    last = (position + token).to(tl.uint32)
+    if SKIPS_MASKS:  # every query of the tile sees the keys before its first
+        seen = tl.maximum(begin, tl.minimum(end, position) // KEYS * KEYS)
+        state = _add_keys(state, q, cache, begin, seen, last, scale, softcap, None, SIZE, VALUE_SIZE, KEYS)
+        begin = seen
+    acc, row_max, row_sum = _add_keys(state, q, cache, begin, end, last, scale, softcap, window, SIZE, VALUE_SIZE, KEYS)
 
+    value_column = tl.arange(0, VALUE_PADDED)[None, :]
+    valid = (token < tokens)[:, None] & (value_column < VALUE_SIZE)
     if splits == 1:
-        tl.store(out + query[:, None] * SIZE + column, acc / tl.maximum(row_sum, 1.0)[:, None], valid)
+        tl.store(out + query[:, None] * VALUE_SIZE + value_column, acc / tl.maximum(row_sum, 1e-9)[:, None], valid)
     else:
-        part = (first_partial + token * splits) * HEADS + head * GROUP + row % GROUP
-        tl.store(split_acc + part[:, None] * SIZE + column, acc, valid)
+        part = (first_partial + token * splits) * HEADS + own_head
+        tl.store(split_acc + part[:, None] * VALUE_SIZE + value_column, acc, valid)
         tl.store(split_stats + 2 * part, row_max, token < tokens)
         tl.store(split_stats + 2 * part + 1, row_sum, token < tokens)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
+def _add_keys(
+    state: tl.tuple,
+    q: tl.tensor,
+    cache: tl.tuple,
+    begin: tl.tensor,
+    end: tl.tensor,
+    last: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    window: tl.tensor,
+    SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tuple:
+    """Continues an online softmax, in base 2. With no `window`, nothing is masked, and KEYS must divide the range."""
+    acc, row_max, row_sum = state
+    keys, values, table = cache
+    column, value_column = tl.arange(0, q.shape[1])[None, :], tl.arange(0, acc.shape[1])[None, :]
+    factor = (scale if softcap is None else softcap) * _LOG2_E
+    for start in range(begin, end, KEYS):
+        at = (start + tl.arange(0, KEYS)).to(tl.uint32)  # unsigned, since that makes the divisions single shifts
+        written = tl.full([KEYS], True, tl.int1) if window is None else at < end
+        slot = (tl.load(table + at // _BLOCK, written, 0).to(tl.uint32) * _BLOCK + at % _BLOCK).to(tl.int64)[:, None]
+        k = tl.load(keys + slot * SIZE + column, written[:, None] & (column < SIZE), 0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if softcap is not None:
+            scores = 2 * tl.sigmoid(scores * (2 * scale / softcap)) - 1  # tanh
+        if window is not None:  # the distance wraps around for a later key
+            scores = tl.where(last[:, None] - at[None, :] < window, scores, float("-inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, axis=1) * factor)
+        weights, rescale = tl.exp2(scores * factor - new_max[:, None]), tl.exp2(row_max - new_max)
+        v = tl.load(values + slot * VALUE_SIZE + value_column, written[:, None] & (value_column < VALUE_SIZE), 0.0)
+        acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, axis=1)
+    return acc, row_max, row_sum
+
+
+@triton.jit
 def _combine(
     acc: tl.tensor,
     stats: tl.tensor,
     merges: tl.tensor,
     out: tl.tensor,
-    tokens: tl.tensor,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     SPLITS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     head, heads, split, column = tl.program_id(1), tl.num_programs(1), tl.arange(0, SPLITS), tl.arange(0, PADDED)
-    for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
-        first, splits = tl.load(merges + 2 * token), tl.load(merges + 2 * token + 1)
-        if splits > 1:
-            part, used = (first + split) * heads + head, split < splits
-            row_max = tl.load(stats + 2 * part, used, float("-inf"))
-            rescale = tl.exp2(row_max - tl.max(row_max))
-            parts = tl.load(acc + part[:, None] * SIZE + column[None, :], used[:, None] & (column < SIZE)[None, :], 0.0)
-            row_sum = tl.sum(tl.load(stats + 2 * part + 1, used, 0.0) * rescale)
-            merged = tl.sum(parts * rescale[:, None], axis=0) / row_sum
-            tl.store(out + (token * heads + head) * SIZE + column, merged, column < SIZE)
+    merge = merges + 3 * tl.program_id(0)
+    token, first, splits = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2)
+    wait_for_inputs(OVERLAPS)
+    while splits > 0:
+        part, used = (first + split) * heads + head, split < splits
+        row_max = tl.load(stats + 2 * part, used, float("-inf"))
+        rescale = tl.exp2(row_max - tl.max(row_max))
+        parts = tl.load(acc + part[:, None] * SIZE + column[None, :], used[:, None] & (column < SIZE)[None, :], 0.0)
+        row_sum = tl.sum(tl.load(stats + 2 * part + 1, used, 0.0) * rescale)
+        merged = tl.sum(parts * rescale[:, None], axis=0) / row_sum
+        tl.store(out + (token * heads + head) * SIZE + column, merged, column < SIZE)
+        merge += 3 * tl.num_programs(0)
+        token, first, splits = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2)

@@ -1,56 +1,79 @@
-"""Launches each kernel on an 8B model's shapes, with a driver that has no device, and prints what Triton compiles."""
+"""compile_for_cuda.py ARCH KILOBYTES: launches each kernel on real models' shapes, with a driver that has no device.
 
+It prints the name and the shared memory of each kernel that Triton compiles.
+"""
+
+import sys
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 import triton
-from inference.kernels.attention import AttentionParams, LayerCache
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
-from inference.kernels.cuda import attention, draws, linear, pointwise
-from inference.kernels.cuda.inputs import Inputs
-from inference.kernels.quantized import QuantizedMatrix
+from inference.kernels.cuda import draws
+from inference.kernels.cuda.attention import Attention
+from inference.kernels.cuda.card import Card
+from inference.kernels.cuda.inputs import Inputs, Schedule
+from inference.kernels.cuda.kernels import CudaKernels
+from inference.kernels.cuda.routing import Router
+from inference.kernels.interface import AttentionSpec, CacheSpec
+from inference.kernels.plain.attention import LayerCache
+from inference.kernels.quantized import QuantizedMatrix, quantize_to_fp8
+
+ARCH, KILOBYTES = map(int, sys.argv[1:])
+CARD, DTYPE = Card(divmod(ARCH, 10), KILOBYTES * 1024, 132), torch.bfloat16 if ARCH >= 80 else torch.float16
+SPECS = [
+    AttentionSpec(32, CacheSpec(8, 128, 128), 0.1),  # Llama
+    AttentionSpec(64, CacheSpec(8, 64, 64, 128), 0.1, sinks=torch.zeros(64)),  # gpt-oss
+    *[
+        AttentionSpec(8, CacheSpec(4, 256, 256, 1024), 0.1, softcap=50.0),  # Gemma 2
+        AttentionSpec(32, CacheSpec(4, 512, 512), 0.1),  # Gemma 4, which cannot run in Turing's float16
+    ]
+    * (ARCH >= 80),
+]
 
 
 def only_compile(kernel, *arguments, run=JITFunction.run, **options):
     compiled = run(kernel, *arguments, **options | {"warmup": True})
     assert compiled.asm["cubin"]
     assert set(kernel.do_not_specialize) <= set(kernel.arg_names)  # Triton ignores a name that it does not know
-    print(kernel.__name__, compiled.metadata.target.arch, compiled.metadata.shared)
+    print(kernel.__name__, compiled.metadata.shared)
 
 
-def launch_all(dtype, tokens):
-    inputs = Inputs(*torch.zeros(7, tokens, dtype=torch.int64).repeat(1, 2))
-    cache = LayerCache(*torch.empty(2, 8, 32, 128, dtype=dtype))
+def empty(*shape):
+    return torch.empty(shape, dtype=DTYPE)
 
-    def rows(width):
-        return torch.empty(tokens, width, dtype=dtype)
 
-    pointwise.add_and_norm(rows(4096).float(), rows(4096), torch.empty(4096), 1e-5)
-    pointwise.gate(rows(2 * 14336))
-    extras = (torch.empty(40, 128), 1e-5, None) if tokens == 1 else (None, 1e-5, torch.empty(9, 128))
-    queries = pointwise.rotate_and_store(rows(48 * 128), *extras, cache, inputs)
-    tiling = attention.Tiling(8, 1) if tokens == 1 else attention.Tiling.for_prompts(32, 8)
-    attention.attend(queries, cache, inputs, tiling, AttentionParams(0.1))
-    draws.draw(torch.empty(1, 128256), np.zeros((1, 4), np.float32), np.zeros(1, np.int64))
-    # The widest panels and the most planes take the most shared memory.
-    for bits, group in [(4, 32), (6, 16)] if tokens == 1 else [(5, 32), (8, 32)]:
-        scales = torch.ones(128, 8192 // group)
-        matrix = QuantizedMatrix(bits, torch.zeros(128, 8192, dtype=torch.uint8), scales, scales if bits == 5 else None)
-        packed = linear.pack((matrix,), None, dtype)
-        packed.apply(rows(8192))
-        packed.look_up(inputs.tokens)
+def quantized(bits, group, levels=None):
+    scales, codes = torch.ones(256, 4096 // group), torch.zeros(256, 4096, dtype=torch.uint8)
+    return QuantizedMatrix(bits, codes, scales, scales if bits == 5 else None, levels=levels)
 
 
 JITFunction.run = only_compile
-for arch in (75, 80, 90, 120):
-    driver = SimpleNamespace(
-        get_current_target=lambda arch=arch: GPUTarget("cuda", arch, 32),
-        get_current_device=lambda arch=arch: arch,
-        get_current_stream=lambda device: 0,
-    )
-    triton.runtime.driver.set_active(driver)
-    for tokens in (1, linear.MOST_FUSED_TOKENS):
-        launch_all(torch.bfloat16 if arch >= 80 else torch.float16, tokens)
+target = GPUTarget("cuda", ARCH, 32)
+triton.runtime.driver.set_active(
+    SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
+)
+numbers, kernels = torch.zeros(2, dtype=torch.int64), CudaKernels(torch.device("cpu"), DTYPE)
+kernels.card, kernels.router = CARD, Router(CARD)
+for spec in SPECS:
+    keys, cache = empty(2, spec.cache.heads, spec.cache.key_size), LayerCache.allocate(spec.cache, 32, DTYPE, "cpu")
+    step = cache, Inputs(*[numbers] * 9), Schedule(*[numbers] * 3)
+    Attention(spec, DTYPE, CARD)(empty(2, spec.heads, spec.cache.key_size), keys, keys, *step)
+draws.draw(torch.empty(1, 128256), np.zeros((1, 4), np.float32), np.zeros(1, np.int64))
+kernels.pack((empty(4096, 2880),), None).multiply(empty(2, 2880), DTYPE)
+if CARD.overlaps:
+    kernels.pack((quantize_to_fp8(empty(4096, 1024)),), None).multiply(empty(2, 1024).to(torch.float8_e4m3fn), DTYPE)
+# The widest panels and the most planes take the most shared memory.
+for tokens, matrix in (1, quantized(6, 16)), (64, quantized(5, 32)), (64, quantized(8, 128, "fp8")):
+    packed = kernels.pack((matrix,), None)
+    packed.multiply(empty(tokens, 4096), DTYPE)
+    packed.look_up(numbers)
+for tokens, matrix in (
+    *((tokens, empty(256, 4096)) for tokens in (2, 40, 400)),
+    (2, quantized(4, 32, "fp4")),
+    (400, quantized(4, 32, "iq4")),
+):
+    kernels.pack_experts((matrix,), None, 4).multiply(empty(tokens, 1, 4096), numbers.repeat(tokens, 1), False)

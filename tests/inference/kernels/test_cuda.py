@@ -1,149 +1,214 @@
-"""The Triton kernels against plain torch: on a GPU if there is one, and otherwise in Triton's interpreter."""
+"""The GPU's kernels against plain torch: on a GPU if there is one, and otherwise in Triton's interpreter."""
 
-import copy
 import os
 import subprocess
 import sys
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 pytest.importorskip("triton")
 
-from inference.interface.backend import EngineRequest
-from inference.interface.options import EngineOptions
-from inference.interface.params import SamplingParams
-from inference.kernels import attention as plain
 from inference.kernels import draws as plain_draws
-from inference.kernels.cuda import attention, draws, linear, pointwise
-from inference.kernels.cuda.inputs import Inputs
-from inference.kernels.interface import LayerCache
-from inference.kernels.quantized import QuantizedMatrix, as_float32
+from inference.kernels.cuda import draws, planes, tiling
+from inference.kernels.cuda import kernels as choosing
+from inference.kernels.cuda.attention import Attention
+from inference.kernels.cuda.card import Card
+from inference.kernels.cuda.kernels import CudaKernels
+from inference.kernels.cuda.routing import Router
+from inference.kernels.interface import AttentionSpec, CacheSpec
+from inference.kernels.plain import attention as plain
+from inference.kernels.plain.linear import PlainKernels
+from inference.kernels.quantized import QuantizedMatrix, quantize_to_fp8
 from inference.kernels.transfers import Batch
-from inference.local.loading import build_engine
-from inference.models import selection
-from inference.runners.cuda import CudaModel
+from inference.layers.linear import Linear
+from inference.runners.graphs import StepGraphs
 from inference.scheduler.metadata import BatchMetadata, build_metadata
-from tests.inference.rigs import SIZES, assert_close, finish, small_source, spoil, two_steps, word_tokenizer
+from tests.inference.kernels.devices import DEVICE, ON_GPU, needs_a_gpu, slow_without_a_gpu
+from tests.inference.rigs import SIZES, assert_close, two_steps
 
-ON_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
-slow_without_a_gpu = pytest.mark.usefixtures("seeded") if ON_GPU else pytest.mark.slow  # the first does nothing
 # Triton's interpreter computes tl.dot wrongly in bfloat16, so that dtype is tested only on a GPU.
-DTYPES = [torch.float32, pytest.param(torch.float16, marks=slow_without_a_gpu), *[torch.bfloat16] * ON_GPU]
+DTYPES = [torch.bfloat16 if ON_GPU else torch.float32, pytest.param(torch.float16, marks=slow_without_a_gpu)]
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-needs_a_gpu = pytest.mark.skipif(not ON_GPU, reason="it needs a GPU")
+# The bits, the group, whether there are minimums, and the levels.
+KINDS = {
+    "int4": (4, 32, False, None),
+    "int4-128-minimums": (4, 128, True, None),
+    "int5-minimums": (5, 32, True, None),
+    "int6-16": (6, 16, False, None),
+    "int8": (8, 32, False, None),
+    "int8-row-minimums": (8, 640, True, None),
+    "iq4": (4, 32, False, "iq4"),
+    "fp4": (4, 32, False, "fp4"),
+    "fp8-128": (8, 128, False, "fp8"),
+}
+PLAIN = PlainKernels(DEVICE, torch.float32)
 
 
 @pytest.fixture(autouse=True)
 def seeded(monkeypatch):
     torch.manual_seed(0)
-    if not ON_GPU:  # the interpreter runs one program at a time
-        monkeypatch.setattr(attention, "TARGET_PROGRAMS", 12)
-        monkeypatch.setattr(linear, "TARGET_PROGRAMS", 4)
-    monkeypatch.setattr(attention, "LEAST_SHARE", 16)  # so that short sequences are split too
+    monkeypatch.setattr(tiling, "LEAST_SHARE", 16)  # so that short sequences are split too
+    monkeypatch.setattr(tiling, "LEAST_TALL_SHARE", 64)
 
 
 def randn(*shape, dtype=torch.float32):
     return torch.randn(shape, device=DEVICE).to(dtype)
 
 
-@every_dtype
-def test_norm_and_gate(dtype):
-    residual, update, weight = randn(3, 72), randn(3, 72, dtype=dtype), randn(72)
-    total = residual + update
-    assert_close(pointwise.add_and_norm(residual, update, weight, 1e-5), F.rms_norm(total, [72], weight, 1e-5), dtype)
-    assert torch.equal(residual, total)
-    gate_up = randn(2, 2200, dtype=dtype) * 4
-    gate, up = gate_up.float().chunk(2, dim=1)
-    assert_close(pointwise.gate(gate_up), F.silu(gate) * up, dtype)
+ATTENTION = {
+    "odd": AttentionSpec(6, CacheSpec(2, 24, 24), 0.2),
+    "window-sinks": AttentionSpec(2, CacheSpec(1, 64, 64, 20), 0.2, sinks=torch.tensor([3.0, -1.0], device=DEVICE)),
+    "softcap-narrow-values": AttentionSpec(2, CacheSpec(1, 48, 32), 0.2, softcap=1.5),
+} | {f"size-{size}": AttentionSpec(8, CacheSpec(2, size, size), size**-0.5) for size in (128, 256, 512) if ON_GPU}
 
 
 @every_dtype
-@pytest.mark.parametrize(("norms", "rotates"), [(False, True), (True, True), (False, False)])
-def test_rotating_and_storing(dtype, norms, rotates):
-    batch = Batch.upload(build_metadata(two_steps((15, 2), (40, 1))[1], None), DEVICE, None)
-    qkv, weights, angles = randn(3, 8, 24, dtype=dtype), randn(6, 24), randn(64, 24)
-    cache = LayerCache(*torch.zeros(2, 2, SIZES.cache_tokens, 24, dtype=dtype, device=DEVICE))
-    expected_cache, heads = copy.deepcopy(cache), qkv[:, :6].float()
-    queries = pointwise.rotate_and_store(
-        qkv.flatten(1), weights if norms else None, 1e-5, angles if rotates else None, cache, batch
-    )
-    if norms:
-        heads = F.rms_norm(heads, [24], eps=1e-5) * weights
-    if rotates:
-        (low, high), (cos, sin) = heads.chunk(2, dim=2), angles[batch.positions, None].chunk(2, dim=2)
-        heads = torch.cat((low * cos - high * sin, high * cos + low * sin), dim=2)
-    expected_cache.store(batch.slots, heads[:, 4:], qkv[:, 6:])
-    assert_close(queries, heads[:, :4], dtype)
-    assert_close(cache.keys, expected_cache.keys, dtype)
-    assert torch.equal(cache.values, expected_cache.values)
+@pytest.mark.parametrize("name", ATTENTION)
+def test_attention_over_scattered_blocks(dtype, name):
+    spec = ATTENTION[name]
+    attention, shape = Attention(spec, dtype, Card.of(DEVICE)), spec.cache
+    for spans in [(140, 1)], [(0, 1), (15, 1), (16, 1), (70, 1)], [(0, 23), (33, 1), (62, 70)], [(3, 1), (200, 5)]:
+        cache = plain.LayerCache.allocate(shape, SIZES.cache_tokens + 16, dtype, DEVICE)
+        cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
+
+        def forward(inputs, cache=cache):
+            sizes = (spec.heads, shape.key_size), (shape.heads, shape.key_size), (shape.heads, shape.value_size)
+            queries, keys, values = (randn(len(inputs.tokens), *each, dtype=dtype) for each in sizes)
+            seen.append((queries, keys, attention(queries, keys, values, cache, inputs, inputs.schedules[0])))
+            return queries
+
+        seen, steps = [], StepGraphs(forward, [attention.tiling], SIZES, DEVICE)
+        for plan in two_steps(*spans):
+            steps.run(metadata := build_metadata(plan, None), None)
+        batch, (queries, keys, found) = Batch.upload(metadata, DEVICE, None), seen[-1]
+        count, slots = len(batch.tokens), batch.window_slots if shape.window else batch.slots
+        assert torch.equal(cache.keys[:, slots].transpose(0, 1), keys[:count])
+        exact = plain.LayerCache(cache.keys.float(), cache.values.float())
+        assert_close(found[:count], plain.attend(queries[:count].float(), exact, batch, spec), dtype)
 
 
-@every_dtype
-@pytest.mark.parametrize(("group", "size", "window"), [(3, 24, None), (1, 64, 20)])
-@pytest.mark.parametrize(
-    "spans",
-    [[(140, 1)], [(0, 1), (15, 1), (16, 1), (70, 1)], [(0, 23), (33, 1), (62, 70)], [(3, 1), (200, 5)]],
-    ids=["split", "few", "mix", "guess"],
+@given(
+    st.lists(st.tuples(st.integers(0, 9000), st.integers(1, 70)), min_size=1, max_size=40),
+    st.builds(tiling.Tiling, st.integers(1, 200), st.integers(2, 32), st.none() | st.integers(1, 900)),
 )
-def test_attention_over_scattered_blocks(dtype, group, size, window, spans):
-    first, plan = two_steps(*spans)
-    cache = LayerCache(*torch.full((2, 2, SIZES.cache_tokens, size), torch.nan, dtype=dtype, device=DEVICE))
-    for step in (first, plan):
-        batch = Batch.upload(build_metadata(step, None), DEVICE, None)
-        cache.store(batch.slots, *randn(2, len(batch.slots), 2, size))
-    queries, params = randn(len(batch.slots), 2 * group, size, dtype=dtype), plain.AttentionParams(0.2, window)
-    expected = plain.attend(queries.float(), LayerCache(cache.keys.float(), cache.values.float()), batch, params)
-    tiling = attention.Tiling(2, 1) if len(queries) == len(plan) else attention.Tiling.for_prompts(2 * group, 2)
-    tasks, merges = (torch.tensor(each.copy(), device=DEVICE) for each in tiling.divide(batch.host))
-    inputs = Inputs(batch.tokens, batch.positions, batch.slots, batch.sampled, tasks, merges, batch.blocks)
-    assert_close(attention.attend(queries, cache, inputs, tiling, params), expected, dtype)
-
-
-@given(st.lists(st.tuples(st.integers(0, 9000), st.integers(1, 70)), min_size=1, max_size=40), st.integers(1, 32))
-@settings(settings.get_profile("seeded"), suppress_health_check=list(HealthCheck))
-def test_the_tasks_and_their_partial_results_fit_the_buffers_of_a_graph(spans, tile_tokens):
+@settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+def test_the_partial_results_of_a_step_never_overlap_and_fit_their_buffers(spans, rule):
+    spans.sort(key=lambda span: span[1] > 1)
     lengths = np.array([new for _, new in spans])
     positions = np.concatenate([np.arange(cached, cached + new) for cached, new in spans])
     tiles = np.stack((lengths.cumsum() - lengths, lengths, lengths), axis=1)
-    tiling = attention.Tiling(2, tile_tokens)
-    tasks, merges = tiling.divide(BatchMetadata(*[positions] * 4, tiles, lengths))
-    assert len(tasks) <= tiling.most_tasks(len(positions), len(spans)) and len(merges) == len(positions)
-    places = [first + split for first, splits in merges.tolist() if splits > 1 for split in range(splits)]
-    assert places == list(range(len(places))) and len(places) <= tiling.most_partials
+    singles, talls, merges = rule.divide(BatchMetadata(*[positions] * 4, tiles, *[lengths] * 4))
+    room = rule.most_rows(len(positions), len(spans), len(talls) > 0)
+    assert len(singles) <= room[0] and len(merges) + tiling.MERGED_AT_ONCE <= room[2]
+    assert len(talls) <= room[1] or len(spans) > 8
+    indexes = [first + split for _, first, splits in merges.tolist() for split in range(splits)]
+    assert len(set(indexes)) == len(indexes) and max(indexes, default=0) < rule.most_partials(len(talls) > 0)
 
 
-def random_matrix(rows, columns, bits, group=32, has_minimums=False):
-    scales = (randn(rows, columns // group) * 2**-bits).half().float()
+def random_matrix(rows, columns, bits, group=32, has_minimums=False, levels=None):
     codes = torch.randint(2**bits, (rows, columns), dtype=torch.uint8, device=DEVICE)
-    return QuantizedMatrix(bits, codes, scales, scales.abs() * 2 ** (bits - 1) if has_minimums else None)
+    scales = 2 ** torch.randint(-3, 0, (rows, columns // group), device=DEVICE).float()
+    if levels == "fp8":
+        codes[codes & 127 == 127] = 1  # the others are NaN
+    if levels != "fp4":
+        scales = (scales * (1 + torch.rand_like(scales)) * 2.0 ** -(7 if levels else bits)).bfloat16().float()
+    minimums = scales * torch.randint_like(scales, 2**bits) if has_minimums else None
+    return QuantizedMatrix(bits, codes, scales, minimums, levels=levels)
+
+
+def check_product(kind, dtype, rows, batches):
+    matrix, bias = random_matrix(rows, 640, *KINDS[kind]), randn(rows, dtype=dtype)
+    packed, reference = (each.pack((matrix[:50], matrix[50:]), bias) for each in (CudaKernels(DEVICE, dtype), PLAIN))
+    for tokens in batches:
+        inputs = randn(tokens, 640, dtype=dtype)
+        assert_close(packed.multiply(inputs, dtype), reference.multiply(inputs.float(), torch.float32), dtype)
+    return matrix, packed
+
+
+def check_experts(kind, dtype, rows, batches):
+    kernels, bias = CudaKernels(DEVICE, dtype), randn(5, 2 * rows, dtype=dtype)
+    parts = tuple(
+        random_matrix(5 * rows, 640, *KINDS[kind]) if kind else randn(5 * rows, 640, dtype=dtype) for _ in "ab"
+    )
+    packed, reference = (each.pack_experts(parts, bias, 5) for each in (kernels, PLAIN))
+    for tokens in batches:
+        chosen = torch.rand(tokens + 1, 5, device=DEVICE).topk(2).indices
+        kernels.router.length = torch.tensor([tokens], device=DEVICE)  # the last token is padding
+        for is_routed in False, True:
+            inputs = randn(tokens + 1, 1 + is_routed, 640, dtype=dtype)
+            expected = reference.multiply(inputs.float(), chosen, False)
+            assert_close(packed.multiply(inputs, chosen, is_routed)[:tokens], expected[:tokens], dtype)
+    return packed
 
 
 @every_dtype
-@pytest.mark.parametrize(
-    "kind", [(4, 32, False), (4, 32, True), (5, 32, True), (6, 16, False), (8, 32, False)], ids=str
-)
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_quantized_matrix_gives_the_products_and_rows_of_its_weights(monkeypatch, dtype, kind):
-    monkeypatch.setattr(linear, "MOST_FUSED_TOKENS", 3)
-    matrix, bias = random_matrix(70, 576, *kind), randn(70, dtype=dtype)
-    weight, packed = matrix.dequantize(), linear.pack((matrix[:50], matrix[50:]), bias, dtype)
-    for tokens in 3, 1, 4:
-        inputs = randn(tokens, 576, dtype=dtype)
-        assert_close(packed.apply(inputs), F.linear(inputs.float(), weight, bias.float()), dtype)
+    monkeypatch.setattr(planes, "MOST_FUSED_TOKENS", 3)
+    matrix, packed = check_product(kind, dtype, 70, (3, 4))
     rows = torch.tensor([69, 0, 69], device=DEVICE)
-    assert_close(packed.look_up(rows), weight[rows], dtype)
+    assert_close(packed.look_up(rows), matrix.dequantize()[rows], dtype)
+
+
+@pytest.mark.parametrize(
+    "kind", [None, "fp4", *(pytest.param(k, marks=slow_without_a_gpu) for k in ("iq4", "int6-16"))]
+)
+def test_each_token_reaches_its_own_experts(kind):
+    check_experts(kind, DTYPES[0], 20, (1, 40, 1500) if ON_GPU else (1, 19))
+
+
+@needs_a_gpu
+@pytest.mark.skipif(not find_spec("humming"), reason="it needs humming-kernels")
+@pytest.mark.parametrize("kind", ["int4", "int4-128-minimums", "int8", "int8-row-minimums", "fp4", "fp8-128"])
+@pytest.mark.parametrize("has_experts", [False, True])
+def test_humming_reads_each_type_as_we_do(monkeypatch, kind, has_experts):
+    from inference.kernels.cuda import humming
+
+    monkeypatch.setattr(choosing, "SMALL_MATRIX", 0)
+    monkeypatch.setattr(humming, "TOKENS", (16, 1024))
+    monkeypatch.setattr(humming, "TOKENS_OF_EXPERTS", (2, 48))
+    if has_experts:
+        assert isinstance(check_experts(kind, torch.bfloat16, 160, (1, 40, 1500)), humming.HummingExperts)
+    else:
+        assert isinstance(check_product(kind, torch.bfloat16, 330, (1, 17, 1500))[1], humming.HummingProduct)
+
+
+def test_routing_lists_every_real_pair_once_under_its_expert():
+    router, chosen = Router(Card.of(DEVICE)), torch.rand(1100, 7, device=DEVICE).topk(2).indices
+    chosen[chosen == 3] = 6  # an expert with no token
+    router.length = torch.tensor([1090], device=DEVICE)
+    pairs, experts, used = router.route(chosen, 7, 24, False)
+    blocks = pairs[: used.item()].view(-1, 24).long()
+    assert blocks[blocks < 2200].sort().values.tolist() == list(range(2180)) and blocks.max() == 2200
+    assert ((chosen.flatten()[blocks.clamp(max=2199)] == experts[: len(blocks), None]) | (blocks == 2200)).all()
 
 
 def test_parts_of_different_types_make_one_layer():
-    parts, bias, inputs = (random_matrix(9, 64, 4), randn(5, 64), random_matrix(7, 64, 6, 16)), randn(21), randn(2, 64)
-    expected = F.linear(inputs, torch.cat([as_float32(part) for part in parts]), bias)
-    assert_close(linear.pack(parts, bias, torch.float32).apply(inputs), expected, torch.float32)
+    dtype = DTYPES[0]
+    parts = random_matrix(9, 64, 4), randn(5, 64, dtype=dtype), random_matrix(7, 64, 6, 16)
+    bias, inputs = randn(21, dtype=dtype), randn(2, 64, dtype=dtype)
+    expected = PLAIN.pack(parts, bias).multiply(inputs.float(), torch.float32)
+    assert_close(CudaKernels(DEVICE, dtype).pack(parts, bias).multiply(inputs, dtype), expected, dtype)
+
+
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_fp8_scales_each_token_by_itself(tokens):
+    kernels, matrix, bias = CudaKernels(DEVICE, DTYPES[0]), quantize_to_fp8(randn(48, 96)), randn(48, dtype=DTYPES[0])
+    if ON_GPU and not kernels.card.has_fp8:
+        pytest.skip("this GPU has no FP8")
+    kernels.card = kernels.card if ON_GPU else replace(kernels.card, capability=(8, 9))
+    layer, inputs = Linear(kernels, (matrix,), bias), randn(tokens, 96, dtype=DTYPES[0])
+    inputs[0] *= 1e4
+    expected = quantize_to_fp8(inputs).dequantize() @ matrix.dequantize().T + bias
+    assert layer.runs[0].row_scales is not None
+    assert ((layer(inputs) - expected).norm(dim=1) < 0.01 * expected.norm(dim=1)).all()
 
 
 def test_the_kernel_draws_what_plain_torch_does(monkeypatch):
@@ -161,85 +226,15 @@ def test_the_kernel_draws_what_plain_torch_does(monkeypatch):
     assert (found != logits.argmax(dim=1))[4:].sum() > rows // 8
 
 
-def engine_of(monkeypatch, fused, dtype=torch.float32, quantize=None, **config):
-    monkeypatch.setattr(selection, "fused_path", lambda source, device: selection._on_cuda)
-    options = EngineOptions(
-        fused=fused, kv_cache_tokens=256, max_sequences=5, step_tokens=None if ON_GPU else 16, quantize=quantize
-    )
-    engine = build_engine(lambda: small_source(dtype=dtype, **config), word_tokenizer(), DEVICE, options)
-    assert isinstance(engine.model, CudaModel) == fused
-    engine.overlap = fused
-    return engine
-
-
-def test_the_whole_path_with_graphs_and_planning_ahead_gives_the_general_paths_tokens(monkeypatch):
-    def serve(fused):
-        engine = engine_of(monkeypatch, fused, model_type="qwen3", num_attention_heads=2, num_key_value_heads=1)
-        spoil(engine.model)
-        requests = [([5] * 14, 0, 6), ([6], 1, 4), ([7, 8], 0.7, 2)]
-        requests += [(list(range(number, 9 * number)), 0.7, 30) for number in range(1, 6)] * ON_GPU
-        for key, (prompt, temperature, length) in enumerate(requests):
-            params = SamplingParams(length, temperature, top_p=0.9, ignore_eos=True)
-            engine.add(EngineRequest(str(key), [prompt], params))
-        return {choice: output.tokens for choice, output in finish(engine).items()}
-
-    assert serve(fused=True) == serve(fused=False)
-
-
-@slow_without_a_gpu
-@pytest.mark.parametrize("quantize", ["int8", "int4"])
-def test_a_model_that_is_quantized_as_it_loads_passes_its_check_and_generates(monkeypatch, quantize):
-    engine = engine_of(monkeypatch, True, quantize=quantize, num_hidden_layers=1, tie_word_embeddings=True)
-    assert isinstance(engine.model._layers[0].down, linear.QuantizedLinear)
-    [output] = finish(engine, EngineRequest("a", [[5, 6]], SamplingParams(3, ignore_eos=True))).values()
-    assert output.token_count == 3
-
-
 @pytest.mark.slow
-def test_every_kernel_compiles_for_turing_to_blackwell(tmp_path):
+# The most shared memory that one program may use, on the smallest cards that run each architecture's code.
+@pytest.mark.parametrize(("arch", "kilobytes"), [(75, 64), (80, 163), (89, 99), (90, 227), (100, 227), (120, 99)])
+def test_every_kernel_compiles_for_turing_to_blackwell(tmp_path, arch, kilobytes):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    script = Path(__file__).with_name("compile_for_cuda.py")
-    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    command = [sys.executable, Path(__file__).with_name("compile_for_cuda.py"), str(arch), str(kilobytes)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     rows = [line.split() for line in done.stdout.splitlines()]
-    kernels = {
-        "_add_and_norm",
-        "_gate",
-        "_rotate_and_store",
-        "_attend",
-        "_combine",
-        "_multiply",
-        "_dequantize",
-        "_draw",
-    }
-    # The most shared memory that one program may use, on the smallest cards that run each architecture's code.
-    limits = {"75": 64 * 1024, "80": 99 * 1024, "90": 99 * 1024, "120": 99 * 1024}
-    assert {(name, arch) for name, arch, _ in rows} == {(name, arch) for name in kernels for arch in limits}
-    assert all(int(shared_bytes) <= limits[arch] for _, arch, shared_bytes in rows)
-
-
-@slow_without_a_gpu
-def test_guesses_are_verified_in_a_graph(monkeypatch):
-    engine = engine_of(monkeypatch, fused=True, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
-    spoil(engine.model)
-
-    def serve(prediction):
-        params = SamplingParams(9, seed=1, ignore_eos=True, prediction=prediction)
-        return finish(engine, EngineRequest("a", [[5] * 12], params))["a", 0]
-
-    tokens = serve([]).tokens
-    found = serve([*tokens[:5], tokens[5] ^ 1, *tokens[6:]])
-    assert (found.tokens, found.accepted_guesses > 0, found.rejected_guesses > 0) == (tokens, True, True)
-
-
-@needs_a_gpu
-def test_a_step_never_makes_torch_wait_for_the_device(monkeypatch):
-    engine = engine_of(monkeypatch, fused=True, dtype=torch.bfloat16)
-    biased = SamplingParams(9, top_k=5, top_p=0.9, logit_bias={3: 1.0}, ignore_eos=True)
-    engine.add(EngineRequest("a", [[5] * 20], biased))
-    engine.add(EngineRequest("b", [[6]], SamplingParams(4, temperature=0, repetition_penalty=1.2, ignore_eos=True)))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        assert sum(len(engine.step().outputs) for _ in range(12)) == 13
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    kernels = {"_store", "_attend", "_combine", "_route", "_project", "_multiply", "_dequantize", "_draw"}
+    assert {name for name, _ in rows} == kernels
+    assert [row for row in rows if int(row[1]) > kilobytes * 1024] == []

@@ -1,0 +1,116 @@
+"""The bare engine's steps: how long the GPU takes for one, and how long the host takes to plan and launch it."""
+
+import random
+import time
+from collections import Counter
+from collections.abc import Callable
+from itertools import count
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.gpu.models import RandomWeights, Subject
+from benchmarks.speed.bare import step
+from inference.interface.backend import EngineRequest
+from inference.interface.options import EngineOptions
+from inference.interface.params import SamplingParams
+from inference.layers.filling import quantized_bytes
+from inference.layers.skeleton import build_skeleton
+from inference.local.engine import Engine
+from inference.local.loading import build_engine
+from inference.models.hardware import has_fp8
+
+CONTEXT = 128  # of each sequence that decodes
+REPEATS = 9
+_KEYS = count()
+
+
+class StepTime(NamedTuple):
+    """In milliseconds."""
+
+    device: float
+    host: float
+    kernels: list[tuple[str, float]]  # those that take the most, if they were asked for
+
+
+def find_obstacle(subject: Subject, device: torch.device) -> str | None:
+    if subject.quantize == "fp8" and not has_fp8(device):
+        return "the device has no FP8"
+    skeleton = build_skeleton(RandomWeights(subject.shape).config, torch.bfloat16)
+    size = (
+        quantized_bytes(skeleton, subject.quantize, torch.bfloat16)
+        if subject.quantize
+        else 2 * skeleton.num_parameters()
+    )
+    if device.type == "cuda" and size > 0.8 * torch.cuda.mem_get_info(device)[1]:
+        return "it does not fit"
+    return None
+
+
+def load(subject: Subject, device: torch.device, most_layers: int | None = None) -> Engine:
+    options = EngineOptions(quantize=subject.quantize, speculate="off", kv_cache_tokens=4096 if most_layers else 49152)
+    return build_engine(RandomWeights(subject.shape, most_layers), device, options)
+
+
+def time_decoding(engine: Engine, sequences: int, with_kernels: bool = False) -> StepTime:
+    for _ in range(sequences):
+        _add(engine, CONTEXT, 200)
+    while len(step(engine)) < sequences:
+        pass
+    found = _time(engine, lambda: None, with_kernels)
+    _empty(engine)
+    return found
+
+
+def time_prompt(engine: Engine, tokens: int, with_kernels: bool = False) -> StepTime:
+    """A step that computes a whole prompt."""
+
+    def start_afresh() -> None:
+        _empty(engine)
+        _add(engine, tokens, 1)
+
+    found = _time(engine, start_afresh, with_kernels)
+    _empty(engine)
+    return found
+
+
+def _time(engine: Engine, prepare: Callable[[], Any], with_kernels: bool) -> StepTime:
+    """The GPU is first given other work, so that neither it nor the host ever waits for the other during the step."""
+    on_gpu, devices, hosts, kernels = engine.model.device.type == "cuda", [], [], Counter[str]()
+    for _ in range(REPEATS):
+        prepare()
+        if on_gpu:
+            torch.cuda.synchronize()
+            torch.cuda._sleep(int(3e6 * max(hosts[-1:], default=10)))  # cycles, for 1.5 times the host's last time
+            before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            before.record()
+        started = time.perf_counter()
+        step(engine)
+        hosts.append(1000 * (time.perf_counter() - started))
+        if on_gpu:
+            after.record()
+            after.synchronize()
+        devices.append(before.elapsed_time(after) if on_gpu else hosts[-1])
+    if with_kernels and on_gpu:
+        prepare()
+        with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+            step(engine)
+            torch.cuda.synchronize()
+        for event in recorded.key_averages():
+            kernels[f"{event.key[:60]} x{event.count}"] += event.self_device_time_total / 1000
+    return StepTime(median(devices), median(hosts), kernels.most_common(16))
+
+
+def _add(engine: Engine, prompt_tokens: int, output_tokens: int) -> None:
+    prompt = random.choices(range(engine.card.vocabulary_size), k=prompt_tokens)
+    params = SamplingParams(output_tokens, temperature=0, ignore_eos=True)
+    if failure := engine.add(EngineRequest(str(next(_KEYS)), [prompt], params)):
+        raise RuntimeError(failure.message)
+
+
+def _empty(engine: Engine) -> None:
+    for key in list(engine.scheduler.requests):
+        engine.abort(key)
+    step(engine)
