@@ -33,7 +33,15 @@ UNAPPLIED = (
     *("processing_kwargs", "query_length", "document_length", "query_expansion", "tokenizer_name_or_path"),
     *("config_args", "config_kwargs"),
 )
-_MODULES, _MODEL, _TRANSFORMER = "modules.json", "config_sentence_transformers.json", "sentence_bert_config.json"
+# Arguments of `from_pretrained` that say where a model is, and that sentence-transformers overrides.
+PLACE_ARGUMENTS = {"subfolder", "token", "cache_dir", "revision", "local_files_only", "trust_remote_code"}
+# Those that say only how to load or run it.
+HARMLESS_ARGUMENTS = {
+    *("dtype", "torch_dtype", "attn_implementation", "device_map", "low_cpu_mem_usage", "add_pooling_layer"),
+    *("use_safetensors", "safe_serialization"),
+}
+_MODULES, _MODEL = "modules.json", "config_sentence_transformers.json"
+_FAMILIES = "bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"  # early releases' file names
 
 
 @dataclass
@@ -90,30 +98,37 @@ def fetch_modules(model: str, folder: Path) -> None:
 
 
 def read_recipe(folder: Path, config: Any, task: str) -> Recipe:
-    settings, modules = _read(folder / _TRANSFORMER), _modules(folder)
+    settings, modules = _read(file := _settings_file(folder)), _modules(folder)
     unapplied = [name for name in UNAPPLIED if settings.get(name)]
+    unapplied += sorted(_arguments(settings, "model_args", "model_kwargs").keys() - HARMLESS_ARGUMENTS)
     if unapplied := unapplied + [name for name in settings.get("modality_config", {}) if name == "message"]:
-        raise ModelError(f"its {_TRANSFORMER} sets `{unapplied[0]}`, which Reins does not apply")
+        raise ModelError(f"its {file.name} sets `{unapplied[0]}`, which Reins does not apply")
     kinds = [kind for kind, _ in modules]
     start = ["Transformer"] if task == RERANK else ["Transformer", "Pooling"]
     later = set(kinds[len(start) :]) - ({"Dense", "Normalize", "Dropout"} if task == EMBED else set())
     if kinds and (kinds[: len(start)] != start or later):
         raise ModelError(f"Reins cannot {task} with its modules, which are {', '.join(kinds)}")
     recipe = _for_reranking(folder, config) if task == RERANK else _for_embedding(folder, config, modules)
-    recipe.files += [path for name in (_MODULES, _MODEL, _TRANSFORMER) if (path := folder / name).is_file()]
+    recipe.files += [path for name in (_MODULES, _MODEL, file.name) if (path := folder / name).is_file()]
     return recipe
+
+
+def tokenizer_settings(folder: Path) -> dict[str, Any]:
+    """The arguments with which sentence-transformers loads the tokenizer."""
+    return _arguments(_read(_settings_file(folder)), "tokenizer_args", "processor_kwargs")
 
 
 def describe(folder: Path, config: Any, wrapper: Any, recipe: Recipe, options: EngineOptions) -> ModelCard:
     """It also makes the tokenizer lower-case its texts, if the model asks for that."""
-    settings, model = _read(folder / _TRANSFORMER), _read(folder / _MODEL)
+    settings, model = _read(_settings_file(folder)), _read(folder / _MODEL)
     if settings.get("do_lower_case"):
         tokenizer = wrapper.backend_tokenizer
         tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [tokenizer.normalizer])])
     most = max(0, getattr(config, "max_position_embeddings", 0)) or wrapper.model_max_length
     if config.model_type in ("roberta", "xlm-roberta", "camembert", "mpnet"):  # their positions start after padding's
         most -= config.pad_token_id + 1
-    length = options.max_model_len or min(most, settings.get("max_seq_length") or wrapper.model_max_length)
+    own = tokenizer_settings(folder).get("model_max_length") or settings.get("max_seq_length")
+    length = options.max_model_len or min(most, own or wrapper.model_max_length)
     if length > min(most, 2**20):
         cause = f"--max-model-len is {length}, but the model has {most} positions"
         raise ModelError(cause if options.max_model_len else "it gives no length for its inputs; pass --max-model-len")
@@ -181,6 +196,17 @@ def _activation(path: str) -> Callable[[Tensor], Tensor]:
     if not path.startswith("torch.nn.") or (name := path.rpartition(".")[2]) not in ACTIVATIONS:
         raise ModelError(f"it has the activation {path}, and Reins has only {', '.join(ACTIVATIONS)}")
     return getattr(torch.nn, name)()
+
+
+def _settings_file(folder: Path) -> Path:
+    """That of the Transformer module, which need not exist."""
+    paths = [folder / f"sentence_{family}_config.json" for family in _FAMILIES]
+    return next(filter(_read, paths), paths[0])
+
+
+def _arguments(settings: dict[str, Any], older_key: str, key: str) -> dict[str, Any]:
+    found = settings.get(older_key, settings.get(key)) or {}
+    return {name: value for name, value in found.items() if name not in PLACE_ARGUMENTS}
 
 
 def _modules(folder: Path) -> list[tuple[str, str]]:

@@ -20,14 +20,12 @@ from inference.runners.encoders import Text
 FAMILIES = ("bert", "roberta", "xlm-roberta", "camembert")
 
 
-def is_supported(source: Any) -> bool:
-    config = source.config
+def is_supported(config: Any, device: torch.device, dtype: torch.dtype, trusts_code: bool) -> bool:
     return (
         config.model_type in FAMILIES
-        and type(source).__module__.startswith("transformers.models.")
-        and getattr(config, "quantization_config", None) is None
-        and (source.device.type, config.hidden_act, config.is_decoder) == ("cpu", "gelu", False)
-        and source.dtype in STORAGE
+        and not (trusts_code and getattr(config, "auto_map", None))
+        and (device.type, config.hidden_act, config.is_decoder) == ("cpu", "gelu", False)
+        and dtype in STORAGE
         and config.hidden_size % COLUMNS == config.hidden_size // config.num_attention_heads % LANES == 0
     )
 

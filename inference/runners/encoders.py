@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from inference.interface.card import RERANK
+from inference.kernels.interface import Kernels
 from inference.models.sentence import Recipe
 
 MOST_PADDING = 1 / 8  # of a padded batch's longest text
@@ -26,11 +27,10 @@ class Encoder(Protocol):
 
 
 class PaddedEncoder:
-    """The general path. It runs transformers' own model, on texts of similar lengths together."""
+    """Runs transformers' model, with its own attention, on texts of similar lengths together."""
 
-    description = "general path"
-
-    def __init__(self, source: Any, recipe: Recipe, takes_types: bool) -> None:
+    def __init__(self, source: Any, recipe: Recipe, takes_types: bool, kernels: Kernels) -> None:
+        self.description, self._device = kernels.description, kernels.device
         self._source, self._recipe, self._takes_types = source, recipe, takes_types
         self._padding = getattr(source.config, "pad_token_id", None)
 
@@ -52,7 +52,7 @@ class PaddedEncoder:
         yield group
 
     def _run_padded(self, texts: list[Text]) -> Sequence[Tensor]:
-        device, longest = self._source.device, len(texts[0].tokens)
+        device, longest = self._device, len(texts[0].tokens)
         padded = [text.tokens + [self._padding or 0] * (longest - len(text.tokens)) for text in texts]
         lengths, firsts = torch.tensor([(len(text.tokens), text.first_segment) for text in texts], device=device).T
         places = torch.arange(longest, device=device)

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks.models import E5, MINILM
 from inference.interface.backend import EngineRequest, OpenChoice
@@ -22,6 +22,7 @@ from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
 from inference.local.loading import describe_local, load_local
 from inference.models.checkpoint import locate
+from inference.runners import bert
 from inference.text.inputs import InputEncoder
 from requests_app.admission.catalog import ServedModel
 from requests_app.admission.costs import CallCosts
@@ -114,6 +115,62 @@ def test_a_reranker_reads_the_tokens_types_and_gives_a_sigmoid(save, tmp_path, m
     )
 
 
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        ("nomic_bert", {"auto_map": {"AutoModel": "nomic-ai/code--modeling_hf_nomic_bert.NomicBertModel"}}),
+        ("deberta-v2", {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]}),
+        ("modernbert", {}),
+        ("qwen3", {"num_key_value_heads": 2}),
+        ("mamba", {}),
+    ],
+)
+def test_other_families_give_the_states_of_transformers(save, tmp_path, model_type, config):
+    model = save(("Pooling", {}), model_type=model_type, **config)
+    expected = model(torch.tensor(PROMPTS[:1])).last_hidden_state.mean(dim=1)
+    np.testing.assert_allclose(run(load(tmp_path, max_model_len=99).engine, PROMPTS[:1]), expected, atol=2e-4)
+
+
+def test_a_checkpoint_needs_no_pooler_and_may_have_a_head_for_training(save, tmp_path):
+    model = save(("Pooling", {}), kind=AutoModelForMaskedLM)
+    expected = model.bert(torch.tensor(PROMPTS[:1])).last_hidden_state.mean(dim=1)
+    np.testing.assert_allclose(run(load(tmp_path, fused=False).engine, PROMPTS[:1]), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("model_type", ["bert", "mpnet"])
+def test_a_quantized_embedder_stays_close_and_has_its_own_fingerprint(save, tmp_path, model_type):
+    save(("Pooling", {}), ("Normalize", {}), model_type=model_type, initializer_range=0.05)
+    rounded, exact = load(tmp_path, quantize="int8"), load(tmp_path, fused=False)
+    difference = np.linalg.norm(run(rounded.engine, PROMPTS) - run(exact.engine, PROMPTS), axis=1)
+    assert 1e-4 < difference.min() <= difference.max() < 0.03
+    assert (rounded.quantization, rounded.fingerprint == exact.fingerprint) == ("int8", False)
+
+
+def test_a_fused_path_that_disagrees_stops_start_up(save, tmp_path, monkeypatch):
+    save(("Pooling", {}))
+    monkeypatch.setattr(bert.FusedEncoder, "run", lambda self, texts: torch.zeros(len(texts), 64))
+    with pytest.raises(ModelError, match="REINS_FUSED=0"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "key"), [("sentence_bert", "tokenizer_args"), ("sentence_roberta", "processor_kwargs")]
+)
+def test_the_tokenizer_gets_the_models_arguments_but_never_its_trust(save, tmp_path, file, key):
+    save(("Pooling", {}))
+    arguments = {"do_lower_case": False, "model_max_length": 33, "trust_remote_code": True, "subfolder": "other"}
+    (tmp_path / f"{file}_config.json").write_text(json.dumps({key: arguments, "max_seq_length": 77}))
+    card, tokenizer, *_ = describe_local(EngineOptions(str(tmp_path)))
+    assert (card.max_length, tokenizer.encode("Pear pear").tokens[1:-1]) == (33, ["[UNK]", "pear"])
+
+
+def test_an_argument_that_would_change_the_model_is_refused(save, tmp_path):
+    save(("Pooling", {}))
+    (tmp_path / "sentence_bert_config.json").write_text('{"model_args": {"dtype": "auto", "default_task": "a"}}')
+    with pytest.raises(ModelError, match="sets `default_task`"):
+        load(tmp_path)
+
+
 def test_bfloat16_stays_close_to_float32(save, tmp_path):
     save(("Pooling", {}), ("Normalize", {}), initializer_range=0.05)
     rounded, exact = load(tmp_path, dtype="bfloat16"), load(tmp_path)
@@ -142,9 +199,11 @@ def test_a_model_that_generates_is_described_as_it_is_loaded(tiny_model, quantiz
     [
         ([("Pooling", {}), ("LSTM", {})], {}, {}, "Transformer, Pooling, LSTM"),
         ([("Pooling", {"pooling_mode": "median"})], {}, {}, "'median'"),
-        ([("Pooling", {})], {}, {"quantize": "int8"}, "--quantize is only for a model that generates"),
+        ([("Pooling", {})], {}, {"kv_cache_tokens": 64}, "--kv-cache-tokens is only for a model that generates"),
         ([("Pooling", {})], {}, {"max_model_len": 513}, "has 512 positions"),
         ([], {"kind": AutoModelForSequenceClassification, "num_labels": 3}, {}, "3 classes"),
+        ([("Pooling", {})], {"auto_map": {"AutoModel": "own.AlibiBertModel"}}, {}, "own code, AlibiBertModel"),
+        ([("Pooling", {})], {"model_type": "qwen2", "auto_map": {"AutoModel": "own.Qwen2Model"}}, {}, "own code"),
         ([], {}, {"task": "rerank"}, "lack weights"),
     ],
 )
