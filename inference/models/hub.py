@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 from urllib.parse import urlsplit
 
 from huggingface_hub import (
+    HfFileSystem,
     constants,
     errors,
     hf_hub_download,
@@ -35,11 +37,12 @@ def download(model: str, revision: str | None, patterns: list[str], in_folders: 
 
 
 def download_chosen(
-    model: str, revision: str | None, choose: Callable[[list[str]], list[str]]
+    model: str, revision: str | None, choose: Callable[[list[str]], list[str]], check: Callable[[BinaryIO, str], None]
 ) -> tuple[str, list[Path]]:
     """Downloads the files that `choose` picks from a list of names. Returns their commit and their paths.
 
-    As with `download`, what the cache holds of a commit needs no hub, and a branch falls back on the cache.
+    As with `download`, what the cache holds of a commit needs no hub, and a branch falls back on the cache. Unless
+    the cache has them, `check` first gets a stream of each file, with its name, and may refuse it.
     """
     cached = _cached(model, revision, choose)
     if cached and cached[0] == revision:
@@ -53,6 +56,9 @@ def download_chosen(
         raise
     first, *others = choose(names)
     with _explained(model, revision):
+        for name in [] if cached else [first, *others]:
+            with HfFileSystem().open(f"{model}/{name}", revision=revision, block_size=0) as stream:
+                check(stream, name)
         path = Path(hf_hub_download(model, first, revision=revision))
         commit = path.parents[first.count("/")].name
         return commit, [path, *(Path(hf_hub_download(model, name, revision=commit)) for name in others)]
@@ -88,6 +94,8 @@ def cached_commit(model: str) -> str | None:
 def _explained(model: str, revision: str | None) -> Iterator[None]:
     try:
         yield
+    except ModelError:
+        raise
     except errors.HFValidationError as error:
         raise ModelError("it is neither a folder nor a Hugging Face model id") from error
     except errors.GatedRepoError as error:  # this is a kind of RepositoryNotFoundError

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import gguf_files
 from benchmarks.models import save_tiny, tiny
 from benchmarks.services import until
 from tests.harness.hub import FIRST, MODEL, SECOND, Hub
 from tests.harness.site import FAKE_MODEL, post_events
-from tests.inference import gguf_files
 
 LONG_PROMPT = {"prompt": [5] * 200, "max_tokens": 2}
 

@@ -43,13 +43,50 @@ def _q6_k(blocks: Tensor) -> QuantizedMatrix:
     return QuantizedMatrix(6, low | (high << 4), _times(blocks[..., 192:208].view(torch.int8), supers), None, supers)
 
 
+def _q2_k(blocks: Tensor) -> QuantizedMatrix:
+    """256 weights: 16 scales and minimums of four bits, 2-bit codes, and two super-scales."""
+    codes = _fields(blocks[..., 16:80].unflatten(2, (2, 32)), 2).flatten(1)
+    scales, minimums = _fields(blocks[..., :16], 4).unbind(2)
+    supers = _half(blocks, 80), _half(blocks, 82)
+    return QuantizedMatrix(4, codes, _times(scales, supers[0]), _times(minimums, supers[1]), *supers)
+
+
+def _q3_k(blocks: Tensor) -> QuantizedMatrix:
+    """256 weights: the codes' third bits, their low two, 16 scales of six bits, and a super-scale."""
+    low = _fields(blocks[..., 32:96].unflatten(2, (2, 32)), 2).flatten(1)
+    codes = (low | (_fields(blocks[..., :32], 1).flatten(1) << 2)) + 4  # its zero is 4, and that of four bits is 8
+    scales = _fields(blocks[..., 96:104], 4).flatten(2) | (_fields(blocks[..., 104:108], 2).flatten(2) << 4)
+    supers = _half(blocks, 108)
+    return QuantizedMatrix(4, codes, _times(scales.view(torch.int8) - 32, supers), None, supers)
+
+
+def _iq4_nl(blocks: Tensor) -> QuantizedMatrix:
+    """32 weights: a scale, and the codes of uneven levels."""
+    return QuantizedMatrix(4, _fields(blocks[..., 2:], 4).flatten(1), _half(blocks, 0), levels="iq4")
+
+
+def _iq4_xs(blocks: Tensor) -> QuantizedMatrix:
+    """256 weights: a super-scale, the high two bits of eight scales, their low four, and codes like IQ4_NL's."""
+    codes = _fields(blocks[..., 8:].unflatten(2, (8, 16)), 4).flatten(1)
+    high = _fields(blocks[..., :4], 2)[..., 2:].transpose(2, 3).flatten(2)
+    scales = _fields(blocks[..., 4:8], 4).transpose(2, 3).flatten(2) | (high << 4)
+    supers = _half(blocks, 0)
+    return QuantizedMatrix(4, codes, _times(scales.view(torch.int8) - 32, supers), None, supers, levels="iq4")
+
+
+def _mxfp4(blocks: Tensor) -> QuantizedMatrix:
+    """32 weights: an exponent that is biased by 127, and 4-bit floats."""
+    bits = (blocks[..., 0].int() << 23).clamp_(min=1 << 22)  # the least power is subnormal in float32
+    return QuantizedMatrix(4, _fields(blocks[..., 1:], 4).flatten(1), bits.view(torch.float32), levels="fp4")
+
+
 def _half(blocks: Tensor, offset: int) -> Tensor:
     return blocks[..., offset : offset + 2].contiguous().view(torch.float16)[..., 0].float()
 
 
 def _fields(data: Tensor, bits: int) -> Tensor:
     """Splits [..., bytes] into [..., 8 / bits, bytes], with the lowest bits first."""
-    words = data.contiguous().view(torch.int32)  # torch shifts these much faster than bytes
+    words = data.clone(memory_format=torch.contiguous_format).view(torch.int32)  # these shift much faster than bytes
     mask = (2**bits - 1) * 0x01010101
     return torch.stack([(words >> shift) & mask for shift in range(0, 8, bits)], dim=-2).view(torch.uint8)
 
@@ -64,7 +101,12 @@ DECODERS: dict[str, Callable[[Tensor], QuantizedMatrix]] = {
     "Q4_1": partial(_q4_or_q5, bits=4, has_offset=True),
     "Q5_0": partial(_q4_or_q5, bits=5, has_offset=False),
     "Q5_1": partial(_q4_or_q5, bits=5, has_offset=True),
+    "Q2_K": _q2_k,
+    "Q3_K": _q3_k,
     "Q4_K": partial(_q4_k_or_q5_k, bits=4),
     "Q5_K": partial(_q4_k_or_q5_k, bits=5),
     "Q6_K": _q6_k,
+    "IQ4_NL": _iq4_nl,
+    "IQ4_XS": _iq4_xs,
+    "MXFP4": _mxfp4,
 }

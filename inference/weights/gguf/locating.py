@@ -3,10 +3,13 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from inference.interface.errors import ModelError
 from inference.models import hub
+from inference.weights.gguf.architectures import architecture_of
+from inference.weights.gguf.file import parse_header
+from inference.weights.gguf.tokenizer import tokenizer_fields
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)  # in the names of a model that is split
 
@@ -29,8 +32,16 @@ def locate(model: str, revision: str | None) -> GgufFiles:
     repository, colon, wanted = model.partition(":")
     if not colon:
         raise ModelError("there is no such file. For a file on Hugging Face, write REPO:TYPE, as in team/model:Q4_K_M")
-    commit, paths = hub.download_chosen(repository, revision, lambda names: _choose(names, wanted))
+    commit, paths = hub.download_chosen(repository, revision, lambda names: _choose(names, wanted), _check_header)
     return GgufFiles(paths, commit, wanted if wanted.lower().endswith(".gguf") else wanted.upper())
+
+
+def _check_header(file: BinaryIO, name: str) -> None:
+    """Refuses a type, an architecture or a tokenizer before its weights are downloaded."""
+    metadata, _ = parse_header(file, name)
+    if not metadata.get("split.no"):  # only a model's first file describes it
+        architecture_of(metadata)
+        tokenizer_fields(metadata)
 
 
 def _choose(names: Iterable[str], wanted: str) -> list[str]:

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks import gguf_files
+from benchmarks.gguf_files import TOKENS, save
 from benchmarks.models import tiny
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
 from inference.local.loading import load_engine
 from inference.weights.gguf.tokenizer import read_tokenizer
-from tests.inference import gguf_files
-from tests.inference.gguf_files import TOKENS, save
 from tests.inference.rigs import logits_of, spread_between
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "num_key_value_heads": 1}
