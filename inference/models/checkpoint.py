@@ -1,6 +1,7 @@
 """Finds or downloads a model's files, fingerprints them, and reads its configuration and tokenizer."""
 
 import hashlib
+import json
 import logging
 import math
 from collections.abc import Iterable
@@ -57,6 +58,8 @@ def locate(model: str, *, revision: str | None = None, with_code: bool = False, 
     if not (folder / "config.json").is_file():
         if found := sorted(folder.glob("*.gguf")):
             raise ModelError(f"it has no config.json. To serve a GGUF file, name that file, as in {found[0]}")
+        if (folder / "params.json").is_file():
+            raise ModelError(f"it has only the params.json of Mistral's or Meta's own format. {USE_HF_FORMAT}")
         if (folder / "adapter_config.json").is_file():
             raise ModelError(f"it is a LoRA adapter, and not a whole model. {MERGE_ADAPTER}")
         raise ModelError("it has no config.json. For a repository of GGUF files, write REPO:TYPE, as in REPO:Q4_K_M")
@@ -117,13 +120,26 @@ def read_generation_config(folder: Path, config: Any) -> Any:
 
 def read_tokenizer(folder: Path, options: EngineOptions, **settings: Any) -> Any:
     settings["trust_remote_code"] = options.trust_remote_code
-    wrapper = transformers.AutoTokenizer.from_pretrained(folder, **settings)
+    wrapper = transformers.AutoTokenizer.from_pretrained(folder, **_mistral_settings(folder) | settings)
+    if not wrapper.chat_template and (path := folder / "chat_template.json").is_file():  # a multimodal model's
+        wrapper.chat_template = json.loads(path.read_bytes())["chat_template"]
     if not hasattr(wrapper, "backend_tokenizer") or len(wrapper) <= len(wrapper.added_tokens_decoder):
         raise ModelError("it has no tokenizer that the tokenizers library can read")
     tokenizer: Tokenizer = wrapper.backend_tokenizer
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return wrapper
+
+
+def _mistral_settings(folder: Path) -> dict[str, Any]:
+    """What makes transformers give the tokens of Mistral's own tokenizer, which is called tekken."""
+    has_tekken = (folder / "tekken.json").is_file()
+    if not has_tekken and json.loads((folder / "config.json").read_bytes()).get("model_type") != "mistral3":
+        return {}
+    settings = {"fix_mistral_regex": True}  # some of their tokenizer.json files split words at other places
+    if has_tekken and not (folder / "tokenizer.json").is_file():
+        return settings | {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
+    return settings
 
 
 def context_length(config: Any) -> int | None:

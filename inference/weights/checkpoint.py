@@ -78,7 +78,9 @@ class Checkpoint(WeightSource):
             "mismatched_keys": [(name, stored, wanted) for name, stored, wanted in found if stored != wanted],
         }
         checks.check_report(skeleton, report, bool(self._format), self._cure(skeleton))
-        return matcher.tensors
+        # The tensors refer to the matcher. With no cycle, a mapped file is let go as soon as they are.
+        tensors, matcher.tensors = matcher.tensors, {}
+        return tensors
 
     @cached_property
     def _files(self) -> _Files:

@@ -4,6 +4,7 @@ import json
 
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from inference.interface.options import EngineOptions
 from inference.kernels.quantized import as_float32
@@ -27,9 +28,9 @@ def rewrite(folder, rename=lambda name: name, extra=None):
     save_file(tensors | (extra or {}), folder / "model.safetensors", {"format": "pt"})
 
 
-def read_all(folder):
+def read_all(folder, kind=AutoModelForCausalLM):
     source = Checkpoint(folder, EngineOptions(str(folder)))
-    tensors = source.tensors(build_skeleton(source.config, torch.float32))
+    tensors = source.tensors(build_skeleton(source.config, torch.float32, kind=kind))
     return {name: each.read(torch.device("cpu")) for name, each in tensors.items()}
 
 
@@ -42,9 +43,9 @@ def joined(parts, experts=1):
     return torch.cat(matrices, dim=1)
 
 
-def assert_holds(folder, model):
+def assert_holds(folder, model, kind=AutoModelForCausalLM):
     """Every weight is exactly the model's. Returns them as they were read."""
-    found, state = read_all(folder), model.state_dict(keep_vars=True)
+    found, state = read_all(folder, kind), model.state_dict(keep_vars=True)
     assert {state[name] for name in found} == set(state.values())
     for name, stored in found.items():
         expected, module = state[name], model.get_submodule(name.rpartition(".")[0])

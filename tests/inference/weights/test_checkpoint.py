@@ -1,13 +1,16 @@
 """A checkpoint gives the weights that transformers would read, however they are named and stored."""
 
+import base64
 import json
 import os
 import re
 import shutil
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from benchmarks.models import FAMILIES, TINY
@@ -15,6 +18,7 @@ from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
 from inference.layers.skeleton import build_skeleton
 from inference.local.loading import describe_local, load_engine
+from inference.models.checkpoint import read_tokenizer
 from inference.weights import files
 from inference.weights.checkpoint import Checkpoint
 from tests.inference.rigs import VOCABULARY, logits_of, small_source, word_tokenizer
@@ -135,6 +139,26 @@ def test_mistrals_own_file_is_ignored_beside_the_shards_and_refused_alone(tmp_pa
         read_all(tmp_path)
 
 
+def test_a_tekken_file_alone_starts_each_text_with_its_token(tmp_path):
+    vocabulary = [{"token_bytes": base64.b64encode(bytes([byte])).decode()} for byte in range(256)]
+    special = [{"rank": rank, "token_str": text} for rank, text in enumerate(["<unk>", "<s>", "</s>"])]
+    tekken = {"config": {"pattern": "."}, "vocab": vocabulary, "special_tokens": special}
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken))
+    (tmp_path / "config.json").write_text('{"model_type": "mistral3"}')
+    wrapper = read_tokenizer(tmp_path, EngineOptions(str(tmp_path)))
+    assert (wrapper.backend_tokenizer.encode("a").ids, wrapper.eos_token_id) == ([1, 3 + ord("a")], 2)
+
+
+def test_mistral_small_gets_tekkens_splits_and_the_template_of_its_processor(tmp_path):
+    tokenizer = Tokenizer(models.WordLevel({str(number): number for number in range(131072)}, "0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Whitespace()])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text('{"model_type": "mistral3", "transformers_version": "4.50.0"}')
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "[INST]"}')
+    wrapper = read_tokenizer(tmp_path, EngineOptions(str(tmp_path)))
+    assert (wrapper.backend_tokenizer.encode("123").ids, wrapper.chat_template) == ([1, 2, 3], "[INST]")
+
+
 def test_a_shard_that_is_missing_or_cut_short_is_named(tmp_path):
     small_source().save_pretrained(tmp_path, max_shard_size="100KB")
     shard = max(tmp_path.glob("*.safetensors"))
@@ -157,6 +181,9 @@ def test_copying_over_a_file_changes_no_loaded_model_and_stops_one_that_is_loadi
     options = EngineOptions(str(folder), device="cpu", kv_cache_tokens=64, fused=False)
     (engine, identity), source = load_engine(options), Checkpoint(folder, options)
     before, tensors = logits_of(engine.model, PROMPT), source.tensors(build_skeleton(source.config, torch.float32))
+    other = Checkpoint(tmp_path / "1", EngineOptions(str(tmp_path / "1")))
+    other.tensors(build_skeleton(other.config, torch.float32))["model.norm.weight"].read(CPU)
+    assert not [each for each in psutil.Process().memory_maps() if each.path.startswith(str(tmp_path))]
 
     shutil.copyfile(tmp_path / "1" / file, folder / file)
     assert torch.equal(logits_of(engine.model, PROMPT), before)

@@ -5,9 +5,10 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModel
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from benchmarks.models import FAMILIES, tiny
+from benchmarks.models import FAMILIES, TINY, tiny
 from benchmarks.quantized_checkpoints import FORMATS, save
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
@@ -56,6 +57,16 @@ def test_a_quantized_checkpoint_gives_the_logits_of_transformers(tmp_path, famil
     if family not in ("gpt-oss", "granite-moe") or format_name == "mxfp4":
         assert matrices <= quantized_names(read_all(tmp_path))
     assert_serves(tmp_path, model)
+
+
+@pytest.mark.parametrize("format_name", [None, "gptq-act-order"])
+def test_a_stored_matrix_that_transformers_cuts_in_three_is_cut_alike(tmp_path, format_name):
+    config = AutoConfig.for_model("nomic_bert", vocab_size=VOCABULARY, **TINY)
+    model = AutoModel.from_config(config).requires_grad_(False)
+    save(tmp_path, model, format_name) if format_name else model.save_pretrained(tmp_path)
+    assert any("Wqkv" in name for name in load_file(tmp_path / "model.safetensors"))
+    found = assert_holds(tmp_path, model, AutoModel)
+    assert ("layers.0.self_attn.v_proj.weight" in quantized_names(found)) == bool(format_name)
 
 
 def test_gptq_of_gpt2s_transposed_layers_is_read(tmp_path):
