@@ -61,6 +61,7 @@ class ModelCard:
     features: list[str]  # the endpoints and options that the model can serve
     response_template: dict[str, Any] | None = None  # how transformers reads the model's replies
     pooling: PoolingCard | None = None
+    adds_bos: bool = False  # a chat's prompt starts with the BOS token, even if its template does not write it
 
     @property
     def tasks(self) -> list[str]:
@@ -82,5 +83,5 @@ class ModelCard:
         return Limits.of(self.max_length, self.features)
 
     def to_json(self) -> dict[str, Any]:
-        """The first release cannot read a card with another field, so `pooling` is there only if it is set."""
-        return {name: value for name, value in asdict(self).items() if value is not None or name != "pooling"}
+        """The first release cannot read a card with another field, so later ones are there only if they are set."""
+        return {name: value for name, value in asdict(self).items() if value or name not in ("pooling", "adds_bos")}

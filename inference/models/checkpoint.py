@@ -197,6 +197,7 @@ def describe(config: Any, generation: Any, tokenizer: Any, max_length: int, opti
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
         features=["completions", *FEATURES, *[SPECULATION] * options.speculates],
         response_template=getattr(tokenizer, "response_template", None),
+        adds_bos=getattr(tokenizer, "starts_chats_with_bos", False),
     )
     return set_up_chat(card, options)
 

@@ -85,12 +85,14 @@ class PromptEncoder:
         renderer()  # The import must not count as the template's time.
         try:
             with limited(TEMPLATE_SECONDS, self._longest_text):
-                return render_whole(self._template, messages, variables, list(tools), ending)
+                text = render_whole(self._template, messages, variables, list(tools), ending)
         except OverBudget as error:
             if not error.is_time:
                 raise self._too_much_text() from None
             message = f"The model's chat template may run for {TEMPLATE_SECONDS} s, and needs more for these messages."
             raise PromptError(f"{message} Send fewer.") from None
+        bos = self.card.special_tokens["bos_token"] if self.card.adds_bos else ""
+        return bos + text.removeprefix(bos)
 
     def text(self, text: str) -> list[int]:
         return self.ids(self.tokens(text, add_special_tokens=True) if text else [])

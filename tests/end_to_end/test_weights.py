@@ -94,5 +94,5 @@ def test_a_gguf_file_from_the_hub_is_pinned_served_and_named(own_site, hub, tmp_
     reply = client.post(
         "/v1/chat/completions", json={"messages": [{"role": "user", "content": "the"}], "max_tokens": 2}
     )
-    assert reply.json()["usage"]["prompt_tokens"] == len("[user]") + 2 + len("[assistant]")
+    assert reply.json()["usage"]["prompt_tokens"] == 1 + len("[user]") + 2 + len("[assistant]")
     assert client.record(reply.json()["id"])["weights"] == f"commit {FIRST}, Q4_0"

@@ -4,8 +4,11 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+from benchmarks.gguf_files import save
+from benchmarks.models import tiny
 from tests.harness.hub import FIRST, MODEL, SECOND, Hub
 
 FILES = {"config.json": b"{}", "model.safetensors": b"weights", "pytorch_model.bin": b"the same weights"}
@@ -69,14 +72,20 @@ from inference.weights.gguf.locating import locate
 for wanted, revision in {{}}:
     try:
         files = locate("{MODEL}:" + wanted, revision)
-        print(files.commit, files.label, *(path.read_text() for path in files.paths))
+        print(files.commit, files.label, *(path.read_bytes().rpartition(b"|")[2].decode() for path in files.paths))
     except Exception as error:
         print(error)
 """
 
 
-def test_a_gguf_file_is_chosen_by_its_type_and_then_needs_no_hub(hub):
-    hub.commits[FIRST] = hub.commits[SECOND] = {name: name.encode() for name in GGUF_NAMES}
+def gguf_bytes(folder, *changes):
+    return save(folder / "m.gguf", tiny("llama", vocab_size=64), "Q4_0", *changes).read_bytes()
+
+
+@pytest.mark.slow
+def test_a_gguf_file_is_chosen_by_its_type_and_then_needs_no_hub(hub, tmp_path):
+    data = gguf_bytes(tmp_path)
+    hub.commits[FIRST] = hub.commits[SECOND] = {name: data + f"|{name}".encode() for name in GGUF_NAMES}
     hub.refs["v2"] = SECOND
     choices = [("q4_k_m", "v2"), ("F16", None), ("Q4_0", None), ("Q8_0", None), ("m-Q6_K.gguf", None)]
     *found, several, missing = run(hub, LOCATE.format([*choices, ("Q6_K", None), ("K_M", None)])).splitlines()
@@ -92,3 +101,18 @@ def test_a_gguf_file_is_chosen_by_its_type_and_then_needs_no_hub(hub):
     hub.is_down = True
     assert run(hub, LOCATE.format([("Q4_K_M", SECOND), ("Q8_0", FIRST)])).splitlines() == [found[0], found[3]]
     assert run(hub, LOCATE.format([("F16", None)]), HF_HUB_OFFLINE="1") == found[1]
+
+
+@pytest.mark.slow
+def test_a_gguf_file_that_cannot_run_is_refused_before_it_is_downloaded(hub, tmp_path):
+    hub.commits[FIRST] = {
+        "m-IQ2_S.gguf": gguf_bytes(tmp_path, {}, {"output.weight": (np.zeros((4, 82), np.uint8), "IQ2_S")}),
+        "m-Q4_0.gguf": gguf_bytes(tmp_path, {"general.architecture": "mamba"}),
+        "m-Q4_1.gguf": gguf_bytes(tmp_path, {"tokenizer.ggml.pre": "new"}),
+    }
+    kind, architecture, tokenizer = run(hub, LOCATE.format([(k, None) for k in ("IQ2_S", "Q4_0", "Q4_1")])).splitlines()
+    assert kind.startswith("its tensor output.weight has the type IQ2_S")
+    assert architecture.startswith("its architecture is mamba") and tokenizer.startswith("its tokenizer splits text")
+    assert not list((tmp_path / "hub").rglob("blobs/*"))
+    hub.is_gated = True
+    assert run(hub, LOCATE.format([("Q4_0", None)])).startswith("it is gated")
