@@ -73,7 +73,7 @@ class FusedEncoder:
         return np.stack((tokens, config.vocab_size + positions, first_type + types), axis=1)
 
 
-def _pack(base: Any) -> encoder.Weights:
+def _pack(base: Any) -> "encoder.Weights":
     config, tables, layers = base.config, base.embeddings, base.encoder.layer
 
     def stack(*paths: str) -> linear.Matrices:
