@@ -19,6 +19,7 @@ from inference.interface.output import Logprob, StepResult
 from inference.scheduler.backend import ScheduledBackend
 from inference.scheduler.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from inference.scheduler.budget import StepLimit
+from inference.scheduler.cache import KVCache
 from inference.scheduler.scheduler import Scheduler
 from inference.scheduler.sequence import Sequence
 from inference.text.chat_setup import set_up_chat
@@ -47,7 +48,9 @@ def load_fake(folder: Path, options: EngineOptions) -> Loaded:
     if options.chat_template or options.response_format:  # this imports transformers
         card = set_up_chat(card, options)
     max_sequences = options.max_sequences or 64
-    scheduler = Scheduler(pool, max_sequences=max_sequences, step_tokens=(options.step_tokens or 256) + max_sequences)
+    scheduler = Scheduler(
+        KVCache(pool), max_sequences=max_sequences, step_tokens=(options.step_tokens or 256) + max_sequences
+    )
     engine = FakeEngine(scheduler, tokenizer, card)
     details = f"fake, context {card.max_length}, KV cache of {engine.cache_tokens_total} tokens"
     return Loaded(engine, hashlib.sha256(options.model.encode()).hexdigest(), "cpu", details)

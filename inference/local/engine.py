@@ -62,7 +62,7 @@ class Engine(ScheduledBackend):
     def warm_up(self) -> None:
         """Runs a prompt and one more token while nothing else runs, which compiles kernels and shows that they work."""
         serving = self.scheduler
-        self.scheduler = Scheduler(serving.pool, max_sequences=1, step_tokens=serving.step_tokens)
+        self.scheduler = Scheduler(serving.cache, max_sequences=1, step_tokens=serving.step_tokens)
         try:
             self.add(EngineRequest("warm-up", [[0] * min(4, self.card.max_length - 1)], WARM_UP))
             while len(self.scheduler):
@@ -127,7 +127,7 @@ class Engine(ScheduledBackend):
             failures = [EngineFailure(key, "final", message, "engine_error") for key in culprits]
         else:
             failures = [EngineFailure(key, "suspect", f"failed in a step, with {error}") for key in error.suspects]
-            self.scheduler.pool.reset_prefix_cache()  # on a GPU, the step before may be the one that broke off
+            self.scheduler.cache.reset_prefix_cache()  # on a GPU, the step before may be the one that broke off
         for failure in failures:
             self.abort(failure.key)
         self.warm_up()  # if this fails too, the device is broken, and the error ends the process

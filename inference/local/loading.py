@@ -1,6 +1,5 @@
 """Turns an operator's options into an engine that generates. Whatever the small files can show is checked first."""
 
-import hashlib
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,15 +12,14 @@ from inference.interface.backend import Description, Loaded
 from inference.interface.card import GENERATE
 from inference.interface.errors import ModelError, cause_of
 from inference.interface.options import EngineOptions
-from inference.layers import filling
 from inference.layers.skeleton import build_skeleton, check_config, check_skeleton
 from inference.local.engine import Engine
 from inference.local.pooling_loading import describe_pooling, load_pooling
+from inference.local.quantizing import check_fit, identify
 from inference.models import checkpoint, hardware, sentence
 from inference.runners import selection, sizing
 from inference.runners.checks import check_runner
 from inference.runners.runner import ModelRunner
-from inference.scheduler.blocks import BLOCK_SIZE, BlockPool
 from inference.scheduler.scheduler import Scheduler
 from inference.weights.checkpoint import Checkpoint
 from inference.weights.checks import dtype_name
@@ -55,14 +53,14 @@ def describe_local(options: EngineOptions) -> Description:
             sizing.choose_length(options, checkpoint.context_length(source.config)),
         )
         card = checkpoint.describe(source.config, source.generation_config, wrapper, length, options)
-        return Description(card, wrapper.backend_tokenizer, *_identify(source, options))
+        return Description(card, wrapper.backend_tokenizer, *identify(source, options))
 
 
 def load_engine(options: EngineOptions) -> tuple[Engine, Identity]:
     """Returns a warmed-up engine, and what it has loaded. Every failure is a ModelError."""
     with _explained(options):
         source = open_source(options)
-        return build_engine(source, hardware.choose_device(options.device), options), _identify(source, options)
+        return build_engine(source, hardware.choose_device(options.device), options), identify(source, options)
 
 
 def open_source(options: EngineOptions) -> WeightSource:
@@ -81,7 +79,7 @@ def build_engine(source: WeightSource, device: torch.device, options: EngineOpti
     kernels = selection.choose_kernels(device, dtype, options.fused)
     skeleton = build_skeleton(config, kernels.activations, options.trust_remote_code)
     check_skeleton(skeleton)
-    _check_fit(source, skeleton, dtype, device, options)
+    check_fit(source, skeleton, dtype, device, options)
     wrapper = source.read_tokenizer()
 
     tensors = source.tensors(skeleton)
@@ -100,15 +98,6 @@ def _explained(options: EngineOptions) -> Iterator[None]:
         raise ModelError(f"Cannot load {options.model}: {cause_of(error)}") from error
 
 
-def _identify(source: WeightSource, options: EngineOptions) -> Identity:
-    """Engines continue each other's requests only if their fingerprints are equal."""
-    stored = source.identify()
-    if not options.quantize:
-        return stored
-    fingerprint = hashlib.sha256(f"{stored.fingerprint} {options.quantize}".encode()).hexdigest()
-    return Identity(fingerprint, stored.commit, " as ".join(filter(None, [stored.quantization, options.quantize])))
-
-
 def _locate(options: EngineOptions) -> Path:
     revision = options.commit or options.revision
     return checkpoint.locate(options.model, revision=revision, with_code=options.trust_remote_code, with_weights=False)
@@ -124,27 +113,12 @@ def _find_pooling(options: EngineOptions) -> tuple[Path, str] | None:
     return None if task == GENERATE else (folder, task)
 
 
-def _check_fit(
-    source: WeightSource, skeleton: Any, dtype: torch.dtype, device: torch.device, options: EngineOptions
-) -> None:
-    if not options.quantize:
-        size = source.count_bytes(skeleton, dtype)
-    elif source.quantization:
-        raise ModelError(f"it is already quantized, as {source.quantization}; leave out --quantize")
-    elif options.quantize == "fp8" and not hardware.has_fp8(device):
-        raise ModelError("--quantize fp8 needs a GPU that has FP8, from Ada and Hopper on; pass --quantize int8")
-    else:
-        size = filling.quantized_bytes(skeleton, options.quantize, dtype)
-    advice = "a smaller model, a 16-bit --dtype or --quantize"
-    hardware.require_memory(size + filling.working_bytes(skeleton), device, advice)
-
-
 @torch.inference_mode()
 def _start(runner: ModelRunner, source: WeightSource, wrapper: Any, options: EngineOptions) -> Engine:
-    sizes = sizing.choose_sizes(options, runner, checkpoint.context_length(source.config))
+    sizes = sizing.choose_sizes(options, runner, source.config)
     runner.allocate(sizes)
-    pool = BlockPool(sizes.cache_tokens // BLOCK_SIZE, sizes.idle_tokens and sizes.idle_tokens // BLOCK_SIZE)
-    scheduler = Scheduler(pool, max_sequences=sizes.max_sequences, step_tokens=sizes.step_tokens)
+    cache = sizing.build_cache(sizes, runner, source.config)
+    scheduler = Scheduler(cache, max_sequences=sizes.max_sequences, step_tokens=sizes.step_tokens)
     card = checkpoint.describe(source.config, source.generation_config, wrapper, sizes.max_length, options)
     engine = Engine(runner, scheduler, wrapper.backend_tokenizer, card, options.speculates)
     engine.warm_up()

@@ -92,7 +92,8 @@ def check_runner(runner: ModelRunner, tokenizer: Tokenizer, context: int | None)
     tokens, length = list(islice(cycle(tokenizer.encode(CHECK_TEXT).ids), cuts[-1])), cuts[-1]
     factory = ProcessorFactory(tokenizer, ModelCard(length + 1, tokenizer.get_vocab_size(), [], {}, None, {}, []))
     sequence = Sequence(*factory.create(EngineRequest("check", [tokens], SamplingParams())))
-    sequence.blocks = list(reversed(range(blocks_for(length))))
+    sequence.blocks.extend(reversed(range(blocks_for(length))))
+    sequence.window_blocks.extend(range(blocks_for(length)))
     slots = len(sequence.blocks) * BLOCK_SIZE
     plans = [[Span(sequence, start, end, True)] for start, end in pairwise(cuts)]
     runner.check(plans, Sizes(length + 1, 1, length, slots, slots))

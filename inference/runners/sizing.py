@@ -1,14 +1,24 @@
 """Chooses the sizes that the operator left open: the context, the batch, the step and the KV cache."""
 
+from typing import Any
+
 import torch
 
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
+from inference.models.checkpoint import context_length, rope_switch
 from inference.models.hardware import GIB, free_memory
 from inference.runners.runner import ModelRunner, Sizes
-from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
+from inference.scheduler.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from inference.scheduler.cache import KVCache
+from inference.scheduler.managers import WindowManager
+from inference.scheduler.plan import SCORED_PER_STEP
 
 IDLE_BYTES = 192 * 2**20  # how much of a CPU's KV cache may hold prefixes that no sequence is using
+GRAPH_BYTES = GIB  # for CUDA graphs, and for the workspaces of libraries
+FLOAT32_COPIES = 4  # of its widest activations and of its logits, that a step and the graphs' pool hold at once
+USUAL_WINDOWS = 2  # the cache is divided among the kinds of layers to suit sequences that are this many windows long
+MOST_WINDOWS = 8  # if every layer has a window, sequences may be this many windows long on average
 
 
 def choose_length(options: EngineOptions, context: int | None) -> int:
@@ -20,33 +30,92 @@ def choose_length(options: EngineOptions, context: int | None) -> int:
     return length
 
 
-def choose_sizes(options: EngineOptions, model: ModelRunner, context: int | None) -> Sizes:
-    on_gpu, length = model.device.type == "cuda", choose_length(options, context)
+def choose_sizes(options: EngineOptions, model: ModelRunner, config: Any) -> Sizes:
+    on_gpu, length = model.device.type == "cuda", choose_length(options, context_length(config))
     max_sequences = options.max_sequences or (256 if on_gpu else 64)
     step_tokens = options.step_tokens or (4096 if on_gpu else 256) + max_sequences
+    layers, free = _Layers(model, length, max_sequences, step_tokens), free_memory(model.device)
 
-    token_bytes = model.dtype.itemsize * sum(shape.elements_per_token for shape in model.cache_specs)
-    free = free_memory(model.device)
     if options.kv_cache_tokens:
-        cache_tokens = options.kv_cache_tokens
+        cache_tokens, window_tokens = options.kv_cache_tokens, layers.most_window_tokens
     else:
-        # A GPU's remaining memory is left for activations. A CPU shares its memory with the rest of the machine.
-        budget = free * 0.85 - GIB if on_gpu else min(free / 2, max(GIB, length * token_bytes))
+        if on_gpu:
+            # A step that runs out of memory is tried again in smaller ones, so it gets at most a third.
+            budget = (
+                free - GRAPH_BYTES - max(0.15 * free, min(free / 3, step_bytes(config, step_tokens, max_sequences)))
+            )
+        else:  # a CPU shares its memory with the rest of the machine
+            budget = min(free / 2, max(GIB, length * layers.token_bytes))
         if on_gpu and options.gpu_memory_share:
-            budget = min(budget, max(_left_of_share(model.device, options.gpu_memory_share), length * token_bytes))
-        cache_tokens = min(int(budget // token_bytes), max_sequences * blocks_for(length) * BLOCK_SIZE)
-    if cache_tokens < 2 or cache_tokens * token_bytes > free:
+            left = _left_of_share(model.device, options.gpu_memory_share)
+            budget = min(budget, max(left, length * layers.token_bytes))
+        cache_tokens, window_tokens = layers.divide(budget, options.max_model_len or 0)
+        cache_tokens = min(cache_tokens, max_sequences * blocks_for(length) * BLOCK_SIZE)
+    window_tokens = min(window_tokens, cache_tokens) if layers.window else cache_tokens
+    if cache_tokens < 2 or cache_tokens * layers.full_bytes + window_tokens * layers.window_bytes > free:
         raise ModelError(
             f"{free / GIB:.1f} GiB of memory is free, which is too little for the KV cache; lower --kv-cache-tokens"
         )
-    cache_tokens = blocks_for(cache_tokens) * BLOCK_SIZE
+    cache_tokens, window_tokens = (blocks_for(tokens) * BLOCK_SIZE for tokens in (cache_tokens, window_tokens))
     if options.max_model_len and length > cache_tokens:
         raise ModelError(f"--max-model-len is {length}, but the KV cache holds {cache_tokens} tokens")
     # A CPU's cache takes memory only as it is used, so limit how much of it unused prefixes can fill.
-    idle_tokens = None if on_gpu or options.kv_cache_tokens else max(length, IDLE_BYTES // token_bytes)
-    return Sizes(min(length, cache_tokens), max_sequences, step_tokens, cache_tokens, cache_tokens, idle_tokens)
+    idle_tokens = None if on_gpu or options.kv_cache_tokens else max(length, IDLE_BYTES // layers.token_bytes)
+    return Sizes(min(length, cache_tokens), max_sequences, step_tokens, cache_tokens, window_tokens, idle_tokens)
+
+
+def build_cache(sizes: Sizes, model: ModelRunner, config: Any) -> KVCache:
+    """The scheduler's side of the KV cache that the model has allocated."""
+    most_idle, window = sizes.idle_tokens and sizes.idle_tokens // BLOCK_SIZE, _window_of(model, sizes.max_length)
+    windows = WindowManager(BlockPool(sizes.window_tokens // BLOCK_SIZE, most_idle), window) if window else None
+    return KVCache(BlockPool(sizes.cache_tokens // BLOCK_SIZE, most_idle), windows, rope_switch(config))
+
+
+def step_bytes(config: Any, step_tokens: int, max_sequences: int) -> int:
+    """An estimate of the memory that the largest step takes, for its activations and its logits."""
+    sizes = {name: size for name, size in config.to_dict().items() if isinstance(size, int)}
+    hidden, experts = config.hidden_size, sizes.get("num_experts_per_tok") or sizes.get("top_k_experts", 0)
+    inner = sizes.get("intermediate_size", 4 * hidden)
+    widest = max(hidden + inner, experts * (hidden + sizes.get("moe_intermediate_size", inner)))
+    rows = max_sequences + SCORED_PER_STEP
+    return int(FLOAT32_COPIES * 4 * (step_tokens * widest + rows * config.vocab_size))
+
+
+class _Layers:
+    """What a model's layers with a window, and those without, need of the cache."""
+
+    def __init__(self, model: ModelRunner, length: int, max_sequences: int, step_tokens: int) -> None:
+        self.window, self._length = _window_of(model, length), length
+        sizes = [(spec, model.dtype.itemsize * spec.elements_per_token) for spec in model.cache_specs]
+        self.token_bytes = sum(size for _, size in sizes)
+        self.window_bytes = sum(size for spec, size in sizes if spec.window and self.window)
+        self.full_bytes = self.token_bytes - self.window_bytes
+        self._least_window_tokens = WindowManager.most_tokens(self.window)
+        # A window for each sequence that runs, some more for the prefix cache, and the chunks of a step.
+        windows = max_sequences + max(8, max_sequences // 2)
+        self.most_window_tokens = windows * (self.window + 2 * BLOCK_SIZE) + max(step_tokens, self._least_window_tokens)
+
+    def divide(self, budget: float, context: int) -> tuple[int, int]:
+        """The tokens of the layers without a window, and of those with one. The first reach `context` if they can."""
+        even = int(budget // self.token_bytes)
+        if not self.window or even <= self._least_window_tokens:
+            return even, even
+        if not self.full_bytes:
+            tokens = min(even, self.most_window_tokens)
+            return max(self._length, MOST_WINDOWS * tokens), tokens
+        windows = min(USUAL_WINDOWS, self._length / self.window)
+        balanced = budget / (windows * self.full_bytes + self.window_bytes)
+        beside_context = (budget - context * self.full_bytes) / self.window_bytes
+        tokens = int(max(self._least_window_tokens, min(balanced, beside_context, self.most_window_tokens)))
+        return int((budget - tokens * self.window_bytes) // self.full_bytes), tokens
+
+
+def _window_of(model: ModelRunner, length: int) -> int:
+    """The largest window of its layers. It is 0 if there is none, or if no sequence gets beyond it."""
+    window = max(spec.window or 0 for spec in model.cache_specs)
+    return window if window < length else 0
 
 
 def _left_of_share(device: torch.device, share: float) -> float:
     """What the KV cache may take beside the weights, which are all that this process has on the GPU so far."""
-    return 0.85 * share * torch.cuda.mem_get_info(device)[1] - torch.cuda.memory_reserved(device) - GIB
+    return 0.85 * share * torch.cuda.mem_get_info(device)[1] - torch.cuda.memory_reserved(device) - GRAPH_BYTES

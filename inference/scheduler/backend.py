@@ -8,7 +8,6 @@ from inference.interface.card import ModelCard
 from inference.interface.errors import SequenceError
 from inference.interface.fairness import Capacity
 from inference.interface.output import EngineFailure, StepResult
-from inference.scheduler.blocks import BLOCK_SIZE
 from inference.scheduler.scheduler import Scheduler
 from inference.scheduler.sequence import Sequence
 from inference.text.checks import HeldOutputs
@@ -22,13 +21,13 @@ class ScheduledBackend(ABC):
 
     def __init__(self, scheduler: Scheduler, tokenizer: Tokenizer, card: ModelCard) -> None:
         self.scheduler, self.tokenizer, self.card = scheduler, tokenizer, card
-        self.cache_tokens_total = scheduler.pool.total * BLOCK_SIZE
+        self.cache_tokens_total = scheduler.cache.total_tokens
         self._factory = ProcessorFactory(tokenizer, card)
         self._unchecked = HeldOutputs()
 
     @property
     def cache_tokens_used(self) -> int:
-        return (self.scheduler.pool.total - self.scheduler.pool.free) * BLOCK_SIZE
+        return self.scheduler.cache.used_tokens
 
     def __len__(self) -> int:
         return len(self.scheduler) + len(self._unchecked)

@@ -1,11 +1,10 @@
-from collections.abc import Iterator
-from itertools import pairwise
+from array import array
 from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
+from inference.scheduler.blocks import BLOCK_SIZE
 from inference.scheduler.plan import Span
 
 
@@ -27,35 +26,45 @@ class BatchMetadata(NamedTuple):
 def build_metadata(plan: list[Span], tile_tokens: int | None) -> BatchMetadata:
     """Cuts spans into query tiles at the positions that are multiples of `tile_tokens`. None leaves them whole."""
     tokens: list[int] = []
-    positions: list[int] = []
-    slots: list[int] = []
-    query_tiles: list[tuple[int, int, int]] = []
-    blocks: list[int] = []
+    spans: list[int] = []  # for each: its first row, its length, its start in `blocks`, and its first position
+    blocks, window_blocks = array("q"), array("q")
     last_rows = {}
-    for span in sorted(plan, key=lambda span: span.tokens > 1):
-        sequence, start, end, first = span.sequence, span.start, span.end + len(span.guess), len(tokens)
-        tokens += sequence.tokens[start : span.end]
-        if span.end > len(sequence.tokens):
+    decodes = [span for span in plan if span.end - span.start == 1 and not span.guess]
+    others = [span for span in plan if span.tokens > 1] if len(decodes) < len(plan) else []
+    for sequence, start, end, _, _, _, guess in decodes + others:
+        first = len(tokens)
+        tokens += sequence.tokens[start:end]
+        if len(tokens) - first < end - start:
             tokens.append(-1 - sequence.pending_row)
         last_rows[sequence] = len(tokens) - 1
-        if end - start == 1:  # most spans are, and this is several times as quick
-            query_tiles.append((first, 1, len(blocks)))
-            positions.append(start)
-            slots.append(sequence.blocks[start // BLOCK_SIZE] * BLOCK_SIZE + start % BLOCK_SIZE)
-        else:
-            own = range(start, end)
-            query_tiles += ((first + low - start, high - low, len(blocks)) for low, high in _cut(own, tile_tokens))
-            tokens += span.guess
-            positions += own
-            slots += [sequence.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in own]
-        blocks += sequence.blocks[: blocks_for(end)]
+        if guess:
+            tokens += guess
+            end += len(guess)
+        spans += first, end - start, len(blocks), start
+        count = (end + BLOCK_SIZE - 1) // BLOCK_SIZE
+        blocks.extend(sequence.blocks[:count])
+        if sequence.window_blocks:
+            window_blocks.extend(sequence.window_blocks[:count])
     sampled = [last_rows[span.sequence] for span in plan if span.samples]
-    sampled += (last_rows[span.sequence] + at + 1 - span.end for span in plan for at in span.scored)
-    sampled += (last_rows[span.sequence] + 1 + at for span in plan if span.guess for at in range(len(span.guess)))
-    arrays = [np.array(each, np.int64) for each in (tokens, positions, slots, sampled, query_tiles, blocks)]
-    return BatchMetadata(*arrays, arrays[2], arrays[5], arrays[1])
+    sampled += (last_rows[span.sequence] + at + 1 - span.end for span in plan if span.scored for at in span.scored)
+    sampled += (last_rows[span.sequence] + 1 + at for span in others for at in range(len(span.guess)))
 
-
-def _cut(positions: range, size: int | None) -> Iterator[tuple[int, int]]:
-    cuts = range(positions.start + size - positions.start % size, positions.stop, size) if size else ()
-    return pairwise([positions.start, *cuts, positions.stop])
+    columns = np.array(spans, np.int64).reshape(-1, 4)
+    first_rows, lengths, tables, positions = columns.T.copy()
+    tiles = columns[:, :3].copy()
+    if others:
+        positions = (positions - first_rows).repeat(lengths) + np.arange(len(tokens))
+        tables = tables.repeat(lengths)
+        if tile_tokens:
+            rows = np.union1d(first_rows, np.flatnonzero(positions % tile_tokens == 0))
+            tiles = np.stack((rows, np.diff(rows, append=len(tokens)), tables[rows]), axis=1)
+    indices, offsets = np.divmod(positions, BLOCK_SIZE)
+    indices += tables
+    full = np.frombuffer(blocks, np.int64)
+    slots = full[indices] * BLOCK_SIZE + offsets
+    windowed = np.frombuffer(window_blocks, np.int64) if window_blocks else full
+    window_slots = windowed[indices] * BLOCK_SIZE + offsets if window_blocks else slots
+    rope_offsets = [sequence.rope_offset for sequence in last_rows]
+    rope_positions = positions + np.repeat(rope_offsets, lengths) if any(rope_offsets) else positions
+    ids, wanted = np.array(tokens, np.int64), np.array(sampled, np.int64)
+    return BatchMetadata(ids, positions, slots, wanted, tiles, full, window_slots, windowed, rope_positions)

@@ -8,8 +8,8 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from inference.interface.fairness import Owner
-from inference.scheduler.blocks import BlockPool
 from inference.scheduler.budget import LEAST_CHUNK, Budget, StepLimit
+from inference.scheduler.cache import KVCache
 from inference.scheduler.sequence import Sequence
 
 SCORED_PER_STEP = 256  # each prompt position with a logprob takes a row of logits
@@ -45,9 +45,9 @@ class Planner:
     share if that is more. A user who is alone gets the whole step.
     """
 
-    def __init__(self, pool: BlockPool, limit: StepLimit, start_next: Callable[[Owner], Sequence | None]) -> None:
+    def __init__(self, cache: KVCache, limit: StepLimit, start_next: Callable[[Owner], Sequence | None]) -> None:
         """`start_next` starts one more of a user's sequences, if one can start."""
-        self._pool, self._limit, self._start_next = pool, limit, start_next
+        self._cache, self._limit, self._start_next = cache, limit, start_next
         self._budget = Budget(limit.tokens, limit.work, SCORED_PER_STEP)
         self._spans: list[Span] = []
 
@@ -110,13 +110,14 @@ class Planner:
     def _chunk_length(self, sequence: Sequence, part: Budget) -> int:
         is_scored = bool(sequence.unscored)
         length = min(sequence.uncomputed - (not sequence.is_ready), part.tokens, part.scored if is_scored else math.inf)
-        return int(min(length, max(1, part.work / self._limit.token_work(sequence.computed, is_scored))))
+        length = int(min(length, max(1, part.work / self._limit.token_work(sequence.computed, is_scored))))
+        return self._cache.reach(sequence, sequence.computed + length) - sequence.computed
 
     def _add(self, sequence: Sequence, length: int, part: Budget) -> float:
         start, end, unscored = sequence.computed, sequence.computed + length, sequence.unscored
         # Each layer stores the whole step's keys before it attends, so a block can be shared within the step
         # that fills it: prompts that arrive together, and the `n` choices of one, compute their prefix once.
-        self._pool.cache(sequence, start, end)
+        self._cache.cache(sequence, start, end)
         scored = range(max(unscored.start, start), min(unscored.stop, end))
         work = self._limit.span_work(start, end, bool(scored))
         self._spans.append(Span(sequence, start, end, end == sequence.length, scored, work))

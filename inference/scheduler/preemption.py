@@ -4,6 +4,7 @@ from collections import Counter
 
 from inference.interface.fairness import SPARE, Owner, must_yield
 from inference.scheduler.blocks import BlockPool
+from inference.scheduler.managers import CacheManager
 from inference.scheduler.sequence import Sequence
 
 LEAST_SLICE = 256
@@ -22,15 +23,15 @@ def for_a_place(newcomer: Sequence, running: list[Sequence]) -> Sequence | None:
     return max(victims, key=lambda each: (places[each.owner], each.rank), default=None)
 
 
-def for_blocks(newcomer: Sequence, running: list[Sequence], pool: BlockPool) -> list[Sequence]:
+def for_blocks(newcomer: Sequence, running: list[Sequence], manager: CacheManager, wanted: int) -> list[Sequence]:
     """The sequences by which users hold more blocks than the newcomer's would, with the heaviest user's last first."""
-    wanted = pool.held_with(newcomer)
+    pool = manager.pool
     yielding = {each for each in _yielding_to(newcomer, running) if must_yield(pool.held_by(each.owner), wanted)}
     blocks: dict[Owner, set[int]] = {each.owner: set() for each in yielding}
     held = {}  # for each sequence, what its user would still hold just before it is preempted
     for each in sorted(running, key=yielding.__contains__):
         if each.owner in blocks:
-            blocks[each.owner].update(each.blocks)
+            blocks[each.owner].update(manager.held(each))
             held[each] = len(blocks[each.owner])
     victims = (each for each in yielding if held[each] > wanted)
     return sorted(victims, key=lambda each: (held[each], each.rank), reverse=True)

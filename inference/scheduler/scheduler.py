@@ -11,8 +11,8 @@ from inference.interface.errors import SequenceError
 from inference.interface.fairness import MAX_WAITING_SPARE, SPARE, Capacity, FairQueue, Owner, by_rank
 from inference.interface.output import StepResult
 from inference.scheduler import preemption
-from inference.scheduler.blocks import BLOCK_SIZE, BlockPool
 from inference.scheduler.budget import StepLimit
+from inference.scheduler.cache import KVCache
 from inference.scheduler.plan import Planner, Span
 from inference.scheduler.sequence import Sequence
 from inference.scheduler.speculation import LEAST_GAIN, LONGEST_GUESS, GuessLimit
@@ -25,8 +25,8 @@ LINGERING_STEPS = 32  # steps stay short for this long after a user has left, si
 class Scheduler:
     """A step is `plan`, then the model's run, then `record`, and `accept` once the sampled tokens are known."""
 
-    def __init__(self, pool: BlockPool, *, max_sequences: int, step_tokens: int) -> None:
-        self.pool = pool
+    def __init__(self, cache: KVCache, *, max_sequences: int, step_tokens: int) -> None:
+        self.cache = cache
         self.max_sequences = max_sequences
         self.step_tokens = step_tokens
         self.running: list[Sequence] = []  # by rank
@@ -54,7 +54,7 @@ class Scheduler:
         sequence.pending = 0
         if sequence in self.running:
             self.running.remove(sequence)
-            self.pool.release(sequence)
+            self.cache.release(sequence)
         else:
             self.waiting.discard(sequence)
 
@@ -76,10 +76,10 @@ class Scheduler:
         live = [sequences for sequences in users.values() if sequences[0].priority != SPARE]
         if len(live) > 1:
             self._shared_until = self._step + LINGERING_STEPS
-        plan = Planner(self.pool, limit, self._start_next).plan(live, self._step <= self._shared_until)
+        plan = Planner(self.cache, limit, self._start_next).plan(live, self._step <= self._shared_until)
         spare = [sequences for sequences in users.values() if sequences[0].priority == SPARE]
         if spare and all(span.tokens == 1 for span in plan) and (left := limit.for_spare_work(len(plan))).tokens > 0:
-            plan += Planner(self.pool, left, self._start_next).plan(spare, is_shared=False)
+            plan += Planner(self.cache, left, self._start_next).plan(spare, is_shared=False)
         return plan
 
     def with_guesses(self, plan: list[Span], limit: GuessLimit, step_tokens: int) -> list[Span]:
@@ -91,14 +91,14 @@ class Scheduler:
         for span in plan:
             sequence = span.sequence
             sequence.guesser.follow(sequence.tokens, sequence.prompt_length)
-            room = min(most, sequence.max_length - 1 - span.end) if span.samples else 0
+            room = min(most, self.cache.longest(sequence) - span.end) if span.samples else 0
             guess, expected = sequence.guesser.guess(sequence.pending, room, least_chance)
             guesses.append(tuple(guess))
             gain += expected
         if gain < LEAST_GAIN * len(plan):
             return plan
         return [
-            span._replace(guess=guess) if guess and self.pool.grow(span.sequence, len(guess)) else span
+            span._replace(guess=guess) if guess and self.cache.grow(span.sequence, len(guess)) else span
             for span, guess in zip(plan, guesses, strict=True)
         ]
 
@@ -109,7 +109,7 @@ class Scheduler:
         self._prepare(sequence, 0)
         if not sequence.is_ready:
             return None
-        self.pool.cache(sequence, sequence.computed, sequence.length)
+        self.cache.cache(sequence, sequence.computed, sequence.length)
         return Span(sequence, sequence.computed, sequence.length, True)
 
     def record(self, plan: list[Span]) -> None:
@@ -144,7 +144,7 @@ class Scheduler:
     def undo(self, plan: list[Span]) -> None:
         """Preempts everything after a step that broke off. The blocks that it half wrote must not be reused."""
         for span in plan:
-            self.pool.uncache(span.sequence, span.start)
+            self.cache.uncache(span.sequence, span.start)
             span.sequence.forget_logprobs(span.scored)
         while self.running:
             self._preempt(self.running[-1])
@@ -156,13 +156,13 @@ class Scheduler:
         free_places = self.max_sequences - count
         # With no free place, their tokens make no difference.
         waiting = (sequence for sequence in self.waiting if sequence.priority != SPARE) if free_places > 0 else ()
-        yielded = sum(map(self.pool.held_by, {each.owner for each in self.running if each.priority == SPARE}))
-        unallocated = sum(sequence.prompt_length + sequence.processor.token_count for sequence in waiting)
-        backlog = unallocated + sum(sequence.uncomputed for sequence in running)
+        yielding = {each.owner for each in self.running if each.priority == SPARE}
+        unallocated = [sequence.prompt_length + sequence.processor.token_count for sequence in waiting]
+        backlog = sum(unallocated) + sum(sequence.uncomputed for sequence in running)
         capacity = self.waiting.capacity(
             sequences=free_places,
             step_tokens=self.step_tokens - max(0, backlog - self.step_tokens),
-            cache_tokens=(self.pool.free + yielded) * BLOCK_SIZE - unallocated,
+            cache_tokens=self.cache.room(unallocated, yielding),
             idle=not count,
             running=(sequence.owner for sequence in running),
         )
@@ -178,8 +178,10 @@ class Scheduler:
 
     def _allocate_slots(self) -> None:
         """Gives each running sequence a cache slot for its newest token, preempting as needed."""
-        while not all(map(self.pool.grow, self.running)):
-            self._preempt(preemption.when_the_cache_is_full(self.running, self.pool))
+        for sequence in self.cache.outgrown(self.running):
+            self._preempt(sequence)
+        while full := self.cache.make_room(self.running):
+            self._preempt(preemption.when_the_cache_is_full(self.running, full.pool))
 
     def _free_places(self) -> None:
         """Preempts as much spare work as it takes for every other sequence to have a place."""
@@ -205,8 +207,8 @@ class Scheduler:
 
     def _make_room(self, newcomer: Sequence) -> list[Sequence]:
         """Preempts other users' sequences, but only if the newcomer can then start. Returns them."""
-        running, pool, preempted = self.running, self.pool, []
-        while newcomer.priority != SPARE and running and running[-1].priority == SPARE and not pool.fits(newcomer):
+        running, cache, preempted = self.running, self.cache, []
+        while newcomer.priority != SPARE and running and running[-1].priority == SPARE and not cache.fits(newcomer):
             preempted.append(running[-1])
             self._preempt(running[-1])
         is_full = len(running) >= self.max_sequences
@@ -214,23 +216,26 @@ class Scheduler:
         if is_full and not for_a_place:
             return preempted
         victims = [for_a_place] if for_a_place else []
-        if not pool.fits(newcomer, without=victims):
+        if not cache.fits(newcomer, without=victims):
             victims = self._victims_for_blocks(newcomer)
         for victim in victims:
-            if len(running) >= self.max_sequences or not pool.fits(newcomer):
+            if len(running) >= self.max_sequences or not cache.fits(newcomer):
                 self._preempt(victim)
                 preempted.append(victim)
         return preempted
 
     def _victims_for_blocks(self, newcomer: Sequence) -> list[Sequence]:
-        if not self.pool.held_by(newcomer.owner):
+        if not self.cache.is_used_by(newcomer.owner):
             newcomer.blocked_since = min(newcomer.blocked_since, self._step)
         if self._step - newcomer.preempted_at < COOLDOWN_STEPS:
             return []
-        victims = preemption.for_blocks(newcomer, self.running, self.pool)
-        if not self.pool.fits(newcomer, without=victims) and preemption.is_overdue(newcomer, self._step):
+        victims: list[Sequence] = []
+        for manager, wanted in self.cache.lacking(newcomer).items():  # shares count only where blocks are scarce
+            victims += preemption.for_blocks(newcomer, self.running, manager, wanted)
+        victims = list(dict.fromkeys(victims))
+        if not self.cache.fits(newcomer, without=victims) and preemption.is_overdue(newcomer, self._step):
             victims = preemption.for_an_overdue(newcomer, self.running)
-        return victims if self.pool.fits(newcomer, without=victims) else []
+        return victims if self.cache.fits(newcomer, without=victims) else []
 
     def _start_next(self, owner: Owner) -> Sequence | None:
         sequence = self.waiting.first_of(owner) if len(self.running) < self.max_sequences else None
@@ -240,7 +245,7 @@ class Scheduler:
         return sequence
 
     def _start(self, sequence: Sequence) -> bool:
-        if len(self.running) >= self.max_sequences or not self.pool.allocate(sequence):
+        if len(self.running) >= self.max_sequences or not self.cache.allocate(sequence):
             return False
         self.waiting.take(sequence)
         insort(self.running, sequence, key=by_rank)
@@ -265,7 +270,7 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self.pool.release(sequence)
+        self.cache.release(sequence)
         self.waiting.put_back(sequence)
         sequence.preempted_at = self._step
         self.preemptions += 1

@@ -1,7 +1,10 @@
+import hashlib
 import math
+from array import array
 from functools import cached_property
 
 from inference.interface.errors import SequenceError
+from inference.scheduler.blocks import BLOCK_SIZE
 from inference.scheduler.speculation import Guesser
 from inference.text.processor import OutputProcessor
 
@@ -26,7 +29,11 @@ class Sequence:
         self.computed = 0
         self.pending = 0  # how many tokens have been sampled for it, and are still on the device
         self.pending_row = 0  # the newest one's row in its step's logits
-        self.blocks: list[int] = []
+        self.blocks = array("q")
+        self.window_blocks = array("q")  # for layers with a window. If it is empty, they use `blocks`
+        self.window_start = 0  # the entries of `window_blocks` before this one have been released
+        self.fork = 0  # how many blocks it had in common with an earlier sequence when it started
+        self.rope_offset = 0  # what is added to its positions to find their angles
         self.block_hashes: list[bytes] = []
         self.started_at = self.ran_at = 0  # the steps in which it last got a place, and last sampled
         self.preempted_at = -math.inf
@@ -56,6 +63,18 @@ class Sequence:
         if not self.params.echoes or self.params.top_logprobs is None or self.processor.pieces:
             return range(0)
         return range(max(0, len(self.processor.logprobs) - 1), self.prompt_length - 1)
+
+    def block_hash(self, index: int) -> bytes:
+        """Identifies a full block by the cache scope, the angles, and every token up to the block's end."""
+        hashes = self.block_hashes
+        while len(hashes) <= index:
+            before = (
+                hashes[-1] if hashes else hashlib.sha256(f"{self.rope_offset} {self.cache_scope}".encode()).digest()
+            )
+            start = len(hashes) * BLOCK_SIZE
+            tokens = array("i", self.tokens[start : start + BLOCK_SIZE])
+            hashes.append(hashlib.sha256(before + tokens.tobytes()).digest())
+        return hashes[index]
 
     def forget_logprobs(self, scored: range) -> None:
         """Drops any that a step which broke off has left, for these prompt positions or for the next token."""

@@ -26,6 +26,7 @@ class BareSequence(SimpleNamespace):
     """Has only what a model reads of a Sequence: `tokens` and `blocks`."""
 
     __hash__ = object.__hash__
+    window_blocks, rope_offset = (), 0
 
 
 def small_source(model_type="llama", dtype=torch.float32, **config):

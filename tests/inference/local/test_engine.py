@@ -27,7 +27,7 @@ def engine(tiny_model):
 
 def serve(engine, overlap):
     engine.overlap = overlap
-    engine.scheduler.pool.reset_prefix_cache()
+    engine.scheduler.cache.reset_prefix_cache()
     outputs = finish(engine, *(EngineRequest(str(n), [prompt], params) for n, (prompt, params) in enumerate(REQUESTS)))
     assert (engine.step(), engine.cache_tokens_used) == (([], []), 0)
     return sorted((output.key, output.tokens, output.finish_reason) for output in outputs.values())

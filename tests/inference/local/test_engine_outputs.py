@@ -10,14 +10,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.models import SMOL, smol_tokenizer, tiny
 from inference.interface.backend import EngineRequest, OpenChoice
-from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
-from inference.local.loading import build_engine
 from inference.models.checkpoint import locate
 from inference.scheduler import plan
 from inference.text.processor import ProcessorFactory
 from requests_app.lifecycle.outputs import OutputDelta
-from tests.inference.rigs import finish
+from tests.inference.rigs import engine_of, finish
 
 SCHEMA = {
     "type": "object",
@@ -25,7 +23,7 @@ SCHEMA = {
     "required": ["word", "ok"],
     "additionalProperties": False,
 }
-OPTIONS = EngineOptions(kv_cache_tokens=4096, step_tokens=48, fused=False)
+OPTIONS = {"kv_cache_tokens": 4096, "step_tokens": 48}
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +31,7 @@ def thinker():
     """A tiny random model whose think tags are special tokens."""
     wrapper = AutoTokenizer.from_pretrained(locate(SMOL))
     wrapper.add_tokens(["<think>", "</think>"], special_tokens=True)
-    return build_engine(
-        lambda: tiny("llama", vocab_size=len(wrapper) + 5).eval(), wrapper, torch.device("cpu"), OPTIONS
-    )
+    return engine_of(tiny("llama", vocab_size=len(wrapper) + 5).eval(), tokenizer=wrapper, fused=False, **OPTIONS)
 
 
 def run(engine, *requests):
@@ -114,19 +110,17 @@ def test_stop_token_ids_end_an_output_but_not_before_min_tokens(thinker):
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("model", ["tiny", pytest.param(SMOL, marks=pytest.mark.slow)])
 def test_logprobs_equal_those_of_transformers_in_float32(fused, model, tiny_model, monkeypatch):
-    def read_weights():
-        folder = tiny_model if model == "tiny" else locate(model)
-        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
-
+    folder = tiny_model if model == "tiny" else locate(model)
+    source = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
     monkeypatch.setattr(plan, "SCORED_PER_STEP", 20)
-    engine = build_engine(read_weights, smol_tokenizer(), torch.device("cpu"), replace(OPTIONS, fused=fused))
+    engine = engine_of(source, tokenizer=smol_tokenizer(), fused=fused, **OPTIONS)
     prompt = engine.tokenizer.encode("The flamingo 🦩 stood on one leg, as flamingos do. " * 3).ids
     params = SamplingParams(max_tokens=4, top_logprobs=3, echoes=[""], temperature=1.5, frequency_penalty=2, seed=1)
     run(engine, (prompt, SamplingParams(max_tokens=1)))  # now its prefix is in the cache
     outputs, only_prompt = run(engine, (prompt, params), (prompt, replace(params, max_tokens=0)))
 
     tokens = prompt + outputs.tokens
-    expected = read_weights()(torch.tensor([tokens])).logits[0, :-1].log_softmax(1)
+    expected = source(torch.tensor([tokens])).logits[0, :-1].log_softmax(1)
     first, *scores = delta(outputs).logprobs
     assert (first[1], len(delta(only_prompt).logprobs), only_prompt.token_count) == (None, len(prompt), 0)
     assert [score[1] for score in scores] == pytest.approx(

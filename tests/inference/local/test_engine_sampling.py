@@ -5,11 +5,9 @@ import torch
 
 from benchmarks.models import smol_tokenizer, tiny
 from inference.interface.backend import EngineRequest, OpenChoice
-from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
 from inference.local import adjustments
-from inference.local.loading import build_engine
-from tests.inference.rigs import finish
+from tests.inference.rigs import engine_of, finish
 
 OVERFLOWS = 666  # the token whose embedding is infinite
 TIED = dict.fromkeys(range(500, 504), 30.0)  # among so few tokens, the penalties decide
@@ -17,12 +15,12 @@ TIED = dict.fromkeys(range(500, 504), 30.0)  # among so few tokens, the penaltie
 
 @pytest.fixture(scope="module")
 def built():
-    def source():
-        model = tiny("llama", vocab_size=len(smol_tokenizer()), tie_word_embeddings=False).eval()
-        model.model.embed_tokens.weight.data[OVERFLOWS] = torch.inf
-        return model
-
-    return build_engine(source, smol_tokenizer(), torch.device("cpu"), EngineOptions(kv_cache_tokens=1024, fused=False))
+    model = tiny("llama", vocab_size=len(smol_tokenizer()), tie_word_embeddings=False).eval()
+    engine = engine_of(model, tokenizer=smol_tokenizer(), kv_cache_tokens=1024, fused=False)
+    overflow = torch.where(torch.arange(len(smol_tokenizer())) == OVERFLOWS, torch.inf, 0.0)[:, None]
+    embeddings = engine.model.model.body.embed_tokens  # loading refuses weights that are infinite
+    embeddings.register_forward_hook(lambda module, arguments, rows: rows + overflow[arguments[0]])
+    return engine
 
 
 @pytest.fixture(params=[False, True], ids=["step by step", "planning ahead"])

@@ -6,14 +6,13 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.models import save_tiny
+from benchmarks.models import FAMILIES, ROPE_SWITCH, save_tiny
 from inference.interface.backend import EngineRequest
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
 from inference.local.loading import load_engine
 from inference.models.checkpoint import fingerprint
-from inference.runners.cpu import CpuModel
 from tests.inference.rigs import finish
 
 
@@ -50,23 +49,6 @@ def test_the_context_is_cut_to_what_the_cache_holds_and_output_to_the_context(fo
     assert (engine.card.max_length, output.token_count, output.finish_reason) == (32, 2, "length")
 
 
-@pytest.mark.parametrize(
-    ("fault", "cause"), [(lambda logits: logits.roll(1, 1), "differ"), (lambda logits: 1 / 0, "ZeroDivisionError")]
-)
-def test_a_fused_path_that_is_wrong_or_fails_gives_way_to_the_general_one(
-    tiny_model, monkeypatch, caplog, fault, cause
-):
-    def serve():
-        engine, _ = load_engine(EngineOptions(tiny_model, kv_cache_tokens=64, device="cpu"))
-        [output] = finish(engine, EngineRequest("a", [[5, 6]], SamplingParams(5, temperature=0))).values()
-        return engine.model.description.split()[0], output.tokens
-
-    path, tokens = serve()
-    monkeypatch.setattr(CpuModel, "run", lambda *arguments, run=CpuModel.run: fault(run(*arguments)))
-    assert (path, serve()) == ("fused", ("general", tokens))
-    assert cause in caplog.text
-
-
 def test_the_fingerprint_follows_the_weights_and_not_the_folder(folder, tiny_model, tmp_path):
     other = save_tiny(tmp_path / "other", seed=1, max_position_embeddings=2**17)
     assert fingerprint(folder) == fingerprint(Path(tiny_model)) != fingerprint(Path(other))
@@ -98,25 +80,22 @@ def test_a_models_own_code_is_not_run_unasked(folder):
 
 @pytest.mark.parametrize(
     ("model_type", "config", "cause"),
-    [("mamba", {}, "MambaForCausalLM is not supported"), ("gpt_oss", {"num_local_experts": 4}, "is not supported")],
+    [("mamba", {}, "MambaForCausalLM is not supported"), ("bloom", {}, "BloomForCausalLM is not supported")],
 )
 def test_an_architecture_that_needs_more_than_attention_is_refused_by_name(tmp_path, model_type, config, cause):
     message = refusal(save_tiny(tmp_path, model_type, **config))
     assert cause in message and "--upstream" in message
 
 
-@pytest.mark.parametrize("model_type", ["llama4", "qwen3_5", "qwen3_5_moe", "mistral3"])
+@pytest.mark.parametrize("model_type", ["llama4", "qwen3_5", "qwen3_5_moe"])
 def test_a_family_that_the_engine_lacks_is_refused_from_its_configuration(tmp_path, model_type):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     assert "--upstream" in refusal(tmp_path)
 
 
-def test_a_longrope_model_keeps_its_short_context_and_says_so(tmp_path, caplog):
-    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
-    config = {"max_position_embeddings": 512, "original_max_position_embeddings": 64, "pad_token_id": 0, "head_dim": 16}
-    engine, _ = load_engine(EngineOptions(save_tiny(tmp_path, "phi3", rope_parameters=rope, **config)))
-    assert engine.card.max_length == 64
-    assert "For all 512, run it on another server, and pass --upstream" in caplog.text
+def test_a_longrope_model_has_its_whole_context(tmp_path):
+    engine, _ = load_engine(EngineOptions(save_tiny(tmp_path, **FAMILIES["phi3"]), fused=False))
+    assert engine.card.max_length == 512 > ROPE_SWITCH
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
 from inference.local.loading import load_engine
 from inference.scheduler.blocks import BlockPool
+from inference.scheduler.cache import KVCache
 from inference.scheduler.scheduler import Scheduler
 from tests.inference.rigs import finish, spoil
 
@@ -35,7 +36,7 @@ def loaded(tiny_model, request):
 @pytest.fixture
 def engine(loaded, monkeypatch):
     monkeypatch.setattr("inference.text.matchers._Queue.wait_briefly", lambda queue, cursor: queue.wait(cursor, None))
-    loaded.scheduler = Scheduler(BlockPool(64), max_sequences=64, step_tokens=256)
+    loaded.scheduler = Scheduler(KVCache(BlockPool(64)), max_sequences=64, step_tokens=256)
     spoil(loaded.model)
     return loaded
 
@@ -48,7 +49,7 @@ def unguessed(engine, request):
     engine.speculates = False
     [output] = finish(engine, request).values()
     engine.speculates = True
-    engine.scheduler.pool.reset_prefix_cache()
+    engine.scheduler.cache.reset_prefix_cache()
     assert output.accepted_guesses == output.rejected_guesses == 0
     return output
 
@@ -111,7 +112,7 @@ def test_guessing_goes_on_after_preemption_and_after_a_crash(engine):
     requests = [request_of(str(seed), [seed] * 9, seed=seed) for seed in (1, 2)]
     expected = [unguessed(engine, each).tokens for each in requests]
     requests = [predicting(*pair) for pair in zip(requests, expected, strict=True)]
-    engine.scheduler = Scheduler(BlockPool(6), max_sequences=8, step_tokens=256)
+    engine.scheduler = Scheduler(KVCache(BlockPool(6)), max_sequences=8, step_tokens=256)
     found = finish(engine, *requests)
     assert [found[key, 0].tokens for key in "12"] == expected and engine.scheduler.preemptions
     [resumed] = finish(engine, replace(requests[0], choices=[OpenChoice(0, expected[0][:25], 25)])).values()

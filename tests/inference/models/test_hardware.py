@@ -6,14 +6,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from inference.kernels.attention import LayerShape
 from transformers import LlamaConfig
 
 from inference.interface.errors import ModelError, cause_of
 from inference.interface.options import EngineOptions
+from inference.kernels.interface import CacheSpec
 from inference.local.loading import load_engine
 from inference.models import hardware
-from inference.models.hardware import CPU, GIB, check_weights_fit, choose_device, choose_sizes
+from inference.models.hardware import CPU, GIB, choose_device, require_memory
+from inference.runners.sizing import choose_sizes
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it checks a limit that only Linux has")
 
@@ -199,20 +200,19 @@ def cgroup_v1(limit):
 )
 def test_the_kv_cache_takes_at_most_half_of_what_the_cgroup_allows(machine, listing, files, free):
     machine(files | ({"proc/self/cgroup": listing} if listing else {}))
-    megabyte_a_token = SimpleNamespace(device=CPU, dtype=torch.float32, layer_shapes=[LayerShape(1024, 128, 128)])
-    assert choose_sizes(EngineOptions(), megabyte_a_token, 2**20).cache_tokens == free * 1024 // 2
+    megabyte_a_token = SimpleNamespace(device=CPU, dtype=torch.float32, cache_specs=[CacheSpec(1024, 128, 128)])
+    config = LlamaConfig(max_position_embeddings=2**20)
+    assert choose_sizes(EngineOptions(), megabyte_a_token, config).cache_tokens == free * 1024 // 2
 
 
 @linux_only
-def test_a_model_must_fit_in_each_memory_that_it_passes_through(machine, monkeypatch):
+def test_a_model_must_fit_in_the_memory_of_its_device(machine, monkeypatch):
     machine({"proc/self/cgroup": "0::/"} | cgroup_v2("", 21 * GIB))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (8 * GIB, 8 * GIB))
-    config, options = LlamaConfig(dtype=torch.bfloat16), EngineOptions()  # 6.74 billion parameters
-    check_weights_fit(config, torch.bfloat16, CPU, options)
-    on_cpu = refusal(check_weights_fit, config, torch.float32, CPU, options)
-    assert "37.9 GiB of cpu memory, but 20.0 GiB is free" in on_cpu
-    on_gpu = refusal(check_weights_fit, config, torch.bfloat16, torch.device("cuda:0"), options)
-    assert "12.8 GiB of cuda:0 memory, but 8.0 GiB is free" in on_gpu
+    require_memory(13 * GIB, CPU, "less")
+    assert "26.2 GiB of cpu memory, but 20.0 GiB is free" in refusal(require_memory, 26 * GIB, CPU, "less")
+    on_gpu = refusal(require_memory, 13 * GIB, torch.device("cuda:0"), "less")
+    assert "13.2 GiB of cuda:0 memory, but 8.0 GiB is free" in on_gpu
 
 
 @linux_only

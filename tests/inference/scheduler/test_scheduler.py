@@ -10,6 +10,7 @@ from inference.interface.card import ModelCard
 from inference.interface.params import SamplingParams
 from inference.scheduler.blocks import BLOCK_SIZE, BlockPool
 from inference.scheduler.budget import LEAST_CHUNK, RECOVERY_STEPS, STEP_SECONDS, StepSizer
+from inference.scheduler.cache import KVCache
 from inference.scheduler.scheduler import Scheduler
 from inference.scheduler.sequence import Sequence
 from inference.text.processor import ProcessorFactory
@@ -18,8 +19,8 @@ FACTORY = ProcessorFactory(Tokenizer(WordLevel({"a": 0}, "a")), ModelCard(9999, 
 KEYS = map(str, itertools.count())
 
 
-def scheduler_with(blocks=100, max_sequences=8, step_tokens=64):
-    return Scheduler(BlockPool(blocks), max_sequences=max_sequences, step_tokens=step_tokens)
+def scheduler_with(blocks=100, max_sequences=8, step_tokens=64, **cache):
+    return Scheduler(KVCache(BlockPool(blocks), **cache), max_sequences=max_sequences, step_tokens=step_tokens)
 
 
 def add(scheduler, prompt, max_tokens=100, **fields):
@@ -55,7 +56,7 @@ def test_a_sequence_aborted_in_its_prefill_gets_no_further_chunk():
     step(scheduler)
     scheduler.abort(long.key)
     assert step(scheduler) == {}
-    assert scheduler.pool.free == scheduler.pool.total
+    assert scheduler.cache.used_tokens == 0
 
 
 def test_the_lower_priority_number_starts_first():
@@ -85,7 +86,7 @@ def test_a_prefix_is_reused_only_within_its_scope(scope, cached):
 
 
 def test_old_prefixes_give_way_before_more_of_the_cache_is_touched():
-    scheduler, touched = Scheduler(BlockPool(100, most_idle=4), max_sequences=1, step_tokens=64), set()
+    scheduler, touched = Scheduler(KVCache(BlockPool(100, most_idle=4)), max_sequences=1, step_tokens=64), set()
     for token in [*range(30), 29]:
         sequence = add(scheduler, [token] * 33, max_tokens=2)
         step(scheduler)
@@ -129,7 +130,7 @@ def test_under_random_load_every_sequence_reads_its_own_tokens_and_no_block_leak
             assert all(cache[slot(span.sequence, at)] == span.sequence.tokens[: at + 1] for at in range(span.end))
         complete(scheduler, plan, lambda sequence: rng.randrange(2))
     assert all(sequence.processor.finish_reason == "length" for sequence in sequences)
-    assert scheduler.pool.free == 12
+    assert scheduler.cache.used_tokens == 0
     assert scheduler.preemptions > 0
 
 

@@ -129,10 +129,11 @@ def test_a_newcomer_with_a_long_prompt_takes_blocks_up_to_an_even_share():
     scheduler = engine_sized(blocks=1000)
     add_choices(scheduler, different(64, 900), "ana")
     run(scheduler, 150)
-    assert scheduler.pool.free < 100
+    pool = scheduler.cache.managers[0].pool
+    assert pool.free < 100
     [long] = add_choices(scheduler, [[99] * 6000], "ben")
     assert long in step(scheduler, LIMIT)
-    assert scheduler.pool.held_by("ana") > 550
+    assert pool.held_by("ana") > 550
 
 
 def test_when_the_cache_runs_out_the_heaviest_user_is_preempted_and_not_the_newest():
@@ -189,7 +190,7 @@ def test_choices_that_wait_are_never_visited(monkeypatch):
     assert sum("tokens" in vars(sequence) for sequence in sequences) <= 65
     assert sum("parser" in vars(sequence.processor) for sequence in sequences) == 64
     scheduler.abort(sequences[0].key)
-    assert (len(scheduler), scheduler.pool.free) == (0, 3000)
+    assert (len(scheduler), scheduler.cache.used_tokens) == (0, 0)
 
 
 def test_stored_pieces_are_replayed_a_few_in_each_step_and_before_anything_is_sampled(monkeypatch):
