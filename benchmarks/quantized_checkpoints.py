@@ -34,7 +34,7 @@ def save(folder: Path, model: Any, format_name: str, with_head: bool = False) ->
     folder, path = Path(folder), Path(folder) / "model.safetensors"
     model.save_pretrained(folder)
     exact = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    stored, matrices = dict(exact), {}
+    stored, matrices = dict(exact), dict[str, Tensor]()
     for name, tensor in exact.items():
         if own := _matrices(model, name, tensor, format_name, with_head):
             matrices |= own

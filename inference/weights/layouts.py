@@ -6,7 +6,7 @@ A stored weight is several tensors, its fields. Below, N is its outputs, K its i
 import math
 import re
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -67,7 +67,8 @@ def group_fields(entries: Iterable[Entry]) -> dict[str, Fields]:
 def find_layout(fields: Fields, quantization: Quantization, reader: Reader) -> Layout:
     main = fields.get("weight") or fields.get("packed") or fields.get("blocks")
     names, method = fields.keys() - {"scales"}, quantization.method
-    match main and "scales" in fields and (main.dtype, *main.shape):
+    form: Any = (main.dtype, *main.shape) if main and "scales" in fields else None
+    match form:
         case (torch.float8_e4m3fn, *shape) if names <= {"weight", "zeros"} and len(shape) in (2, 3):
             return Layout(tuple(shape), _unpack_fp8, has_own_axes=False)
         case (torch.int8, rows, columns) if names <= {"weight", "zeros", "groups"} and method == "compressed-tensors":

@@ -85,8 +85,9 @@ def _read_compressed(settings: dict[str, Any]) -> Quantization:
         raise _refusal("a transform_config")
     if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise _refusal(f"the sparsity format {settings['sparsity_config']['format']!r}")
-    schemes = list((settings.get("config_groups") or {}).values())
-    if not schemes or not all(isinstance(scheme, dict) and scheme.get("weights") for scheme in schemes):
+    # A scheme with no weights is for activations alone.
+    schemes = [each for each in (settings.get("config_groups") or {}).values() if "weights" in each and each["weights"]]
+    if not schemes:
         raise _refusal("config_groups that do not describe its weights")
     for scheme in schemes:
         _require(scheme, format=COMPRESSED_FORMATS)
@@ -114,6 +115,7 @@ def _groups(sizes: Iterable[int | None]) -> tuple[int, ...]:
 def _skipped(settings: dict[str, Any]) -> tuple[str, ...]:
     """A wrapper's names are longer than its text model's, so a plain name counts from `layers` on."""
     names = [name for key in ("modules_to_not_convert", "ignored_layers", "ignore") for name in settings.get(key) or ()]
+    names += [f"re:{pattern[2:]}" for pattern in settings.get("dynamic") or () if pattern.startswith("-:")]
     own = [name for name in names if not re.search("vis(ion|ual)|audio|mtp", name)]
     plain = [re.sub(r"^.*\.(?=layers\.)", "", name) for name in own if not name.startswith("re:")]
     patterns = [r"(^|\.)" + re.escape(name).replace(r"\*", ".*") + r"(\.|$)" for name in plain]

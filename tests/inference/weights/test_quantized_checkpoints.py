@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from benchmarks.models import FAMILIES, TINY, tiny
@@ -95,6 +96,13 @@ def test_mxfp4_means_what_transformers_reads(tmp_path):
     name, stored = "model.layers.0.mlp.experts.gate_up_proj", load_file(tmp_path / "model.safetensors")
     expected = convert_moe_packed_tensors(stored[f"{name}_blocks"], stored[f"{name}_scales"], dtype=torch.float32)
     assert torch.equal(joined(read_all(tmp_path)[name], 4).mT, expected)
+
+
+def test_fp8_blocks_mean_what_transformers_reads(tmp_path):
+    saved(tmp_path, "fp8-block", hidden_size=256, intermediate_size=384)
+    stored = load_file(tmp_path / "model.safetensors")
+    expected = Fp8Dequantize(None)._dequantize_one(stored[f"{UP}.weight"], stored[f"{UP}.weight_scale_inv"])
+    assert torch.equal(joined(read_all(tmp_path)[f"{UP}.weight"])[0], expected)
 
 
 def test_scales_for_the_cache_and_autogptqs_empty_biases_are_harmless_but_another_bias_is_not(tmp_path):
