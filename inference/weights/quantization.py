@@ -86,7 +86,8 @@ def _read_compressed(settings: dict[str, Any]) -> Quantization:
     if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise _refusal(f"the sparsity format {settings['sparsity_config']['format']!r}")
     # A scheme with no weights is for activations alone.
-    schemes = [each for each in (settings.get("config_groups") or {}).values() if "weights" in each and each["weights"]]
+    listed = (settings.get("config_groups") or {}).values()
+    schemes = [each for each in listed if isinstance(each, dict) and each.get("weights")]
     if not schemes:
         raise _refusal("config_groups that do not describe its weights")
     for scheme in schemes:
