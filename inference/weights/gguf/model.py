@@ -75,8 +75,8 @@ class GgufModel(WeightSource):
         }
         check_report(skeleton, report, is_quantized=False, wrong_config=USE_UPSTREAM)
         if factors := self._entries.get(ROPE_FACTORS):
-            buffers = dict(skeleton.model.rotary_emb.named_buffers())
-            buffers.get("full_attention_inv_freq", buffers.get("inv_freq")).div_(factors.read(CPU))
+            rotary = skeleton.model.rotary_emb  # Gemma's has other frequencies for the layers with a window
+            (rotary.inv_freq if hasattr(rotary, "inv_freq") else rotary.full_attention_inv_freq).div_(factors.read(CPU))
         return found
 
     def count_bytes(self, skeleton: Any, dtype: torch.dtype) -> int:

@@ -148,11 +148,11 @@ def _sentencepiece(fields: dict[str, Any], vocabulary: dict[str, int]) -> Tokeni
     return tokenizer
 
 
-def _listed_merges(fields: dict[str, Any]) -> list[tuple[str, ...]]:
-    return [tuple(merge.split(" ")) for merge in fields["merges"]]
+def _listed_merges(fields: dict[str, Any]) -> list[tuple[str, str]]:
+    return [merge.partition(" ")[::2] for merge in fields["merges"]]
 
 
-def _scored_merges(fields: dict[str, Any], vocabulary: dict[str, int]) -> list[tuple[str, ...]]:
+def _scored_merges(fields: dict[str, Any], vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     """SentencePiece joins the neighbours whose joined token has the best score, so any cut of a token is a merge."""
     ranked = sorted(vocabulary, key=lambda token: -fields["scores"][vocabulary[token]])
     normal = (token for token in ranked if fields["token_type"][vocabulary[token]] == TokenType.NORMAL)
