@@ -1,5 +1,6 @@
 """Takes over a model's attention through transformers' AttentionInterface, and learns what each layer needs of it."""
 
+import sys
 from typing import Any
 
 import torch
@@ -9,7 +10,6 @@ from transformers import AttentionInterface
 from inference.kernels.interface import AttentionSpec, CacheSpec
 from inference.layers import ops
 from inference.layers.skeleton import refusal
-from inference.models.checkpoint import configured_window
 
 IMPLEMENTATION = "reins_paged"
 # The tensors that a model may hand to its attention function: the sinks, and some that attention has no use for.
@@ -45,7 +45,7 @@ class Probe:
         if False in (options.get("is_causal"), getattr(module, "is_causal", None), getattr(config, "is_causal", None)):
             raise refusal(name, "its attention is not causal")
         layer = getattr(module, "layer_idx", None)
-        window = options.get("sliding_window") or configured_window(config, len(self.specs) if layer is None else layer)
+        window = options.get("sliding_window") or self._masked_window(len(self.specs) if layer is None else layer)
         cache, sinks = CacheSpec(keys.shape[1], keys.shape[3], values.shape[3], window), options.get("s_aux")
         earlier = zip(self._inputs, self.specs, strict=True)
         same = [own[0] is keys and own[1] is values and spec.cache == cache for own, spec in earlier]
@@ -61,3 +61,14 @@ class Probe:
             )
         )
         return values.new_zeros(1, queries.shape[2], queries.shape[1], values.shape[3])
+
+    def _masked_window(self, layer: int) -> int | None:
+        """The window that the model would build into this layer's attention mask."""
+        config, source = self._model.config, sys.modules[type(self._model).__module__]
+        # Some checkpoints carry a window that their architecture ignores.
+        if source.__name__.startswith("transformers.") and not hasattr(source, "create_sliding_window_causal_mask"):
+            return None
+        kinds = getattr(config, "layer_types", None)
+        if kinds and kinds[layer] != "sliding_attention":
+            return None
+        return getattr(config, "sliding_window", None) or None

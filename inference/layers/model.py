@@ -20,7 +20,8 @@ class Model:
     def __init__(self, module: Any, kernels: Kernels) -> None:
         self.config, self.kernels = module.config, kernels
         module.set_attn_implementation(attention.IMPLEMENTATION)
-        module.config.pad_token_id = None  # some families would search each input for it, to warn about padding
+        # Some families would search each input for it, to warn about padding. Some configs refuse None if it is set.
+        vars(module.config)["pad_token_id"] = None
         swap_rotary(module, kernels.activations, kernels.device)
         name, self.body = next(each for each in module.named_children() if isinstance(each[1], PreTrainedModel))
         # What follows the body differs by family: a scale, a soft cap, a bias. So the model's own `forward` does that.

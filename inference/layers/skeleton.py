@@ -22,6 +22,11 @@ def check_config(config: Any) -> None:
     name = (config.architectures or [config.model_type])[0]
     if other := set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES:
         raise refusal(name, f"it has layers of type {', '.join(sorted(other))}")
+    if getattr(config, "attn_temperature_tuning", False):
+        raise refusal(name, "it scales its queries by their place in the batch")
+    by_layer_type = (getattr(config, "rope_parameters", None) or {}).values()
+    if any(isinstance(each, dict) and each.get("rope_type") == "longrope" for each in by_layer_type):
+        raise refusal(name, "it sets longrope for one type of layer")
     has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not has_own_code:
         raise refusal(name, "transformers does not load it as a model of text alone")
@@ -41,6 +46,8 @@ def build_skeleton(config: Any, dtype: torch.dtype, trusts_code: bool = False, k
 def check_skeleton(model: Any) -> None:
     if not model.is_backend_compatible():
         raise refusal(type(model).__name__, "its attention does not go through transformers' AttentionInterface")
+    if any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules()):
+        raise refusal(type(model).__name__, "it counts positions from its padding token")
     # A hybrid's class says that it has a state even if this model's layers are all attention.
     if getattr(model, "_is_stateful", False) and not getattr(model.config, "layer_types", None):
         raise refusal(type(model).__name__, "it keeps a recurrent state")

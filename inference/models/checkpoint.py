@@ -15,7 +15,7 @@ from inference.interface.card import FEATURES, SPECULATION, ModelCard
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
 from inference.models import hub
-from inference.text.chat_setup import set_up_chat
+from inference.text.chat_setup import one_template, set_up_chat, with_turn_ends
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 WEIGHT_FILES = ["*.safetensors", "pytorch_model*.bin"]  # the first kind that a model has is used
@@ -154,16 +154,6 @@ def rope_switch(config: Any) -> int | None:
     return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
 
 
-def configured_window(config: Any, layer: int) -> int | None:
-    """The sliding window that transformers would build into this layer's attention mask."""
-    if config.model_type == "llama":  # some checkpoints carry a window that the architecture ignores
-        return None
-    kinds = getattr(config, "layer_types", None)
-    if kinds and kinds[layer] != "sliding_attention":
-        return None
-    return getattr(config, "sliding_window", None) or None
-
-
 def sampling_defaults(generation: Any) -> dict[str, Any]:
     """They skip the checks that a request's own values get, so one out of range would spoil every request."""
     defaults = {}
@@ -183,9 +173,6 @@ def describe(config: Any, generation: Any, tokenizer: Any, max_length: int, opti
         log.warning("The model's generation_config sets %s, which Reins does not apply.", ", ".join(unapplied))
     size = config.get_text_config().vocab_size
     ends = [generation.eos_token_id] if isinstance(generation.eos_token_id, int) else generation.eos_token_id or []
-    template = tokenizer.chat_template
-    if isinstance(template, dict):
-        template = template.get("default")
     # A chat model's generation_config often has only its base model's end token, and not the one that ends a turn.
     ends = dict.fromkeys([*ends, tokenizer.eos_token_id])
     card = ModelCard(
@@ -193,13 +180,13 @@ def describe(config: Any, generation: Any, tokenizer: Any, max_length: int, opti
         vocabulary_size=size,
         end_tokens=[token for token in ends if token is not None and 0 <= token < size],
         defaults=sampling_defaults(generation),
-        chat_template=template,
+        chat_template=one_template(tokenizer.chat_template),
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
         features=["completions", *FEATURES, *[SPECULATION] * options.speculates],
         response_template=getattr(tokenizer, "response_template", None),
         adds_bos=getattr(tokenizer, "starts_chats_with_bos", False),
     )
-    return set_up_chat(card, options)
+    return with_turn_ends(set_up_chat(card, options), tokenizer.backend_tokenizer)
 
 
 def weight_files(folder: Path) -> list[Path]:
