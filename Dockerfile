@@ -21,7 +21,8 @@ COPY pyproject.toml constraints.txt ./
 COPY scripts scripts
 RUN python scripts/prepare_venv.py /opt/reins --torch="$TORCH"
 RUN touch README.md && mkdir templates \
-    && /opt/reins/bin/pip install --constraint constraints.txt --only-deps '.[sign-on,tracing]'
+    && /opt/reins/bin/pip install --constraint constraints.txt --only-deps \
+    ".[sign-on,tracing$(echo ",$TORCH" | grep cuda)]"
 
 COPY README.md ./
 COPY platform platform
@@ -37,6 +38,7 @@ ENV PATH=/opt/reins/bin:$PATH \
     REINS_DATA_DIR=/data/reins \
     HF_HOME=/data/huggingface \
     NUMBA_CACHE_DIR=/data/numba \
+    TORCHINDUCTOR_CACHE_DIR=/data/inductor \
     TRITON_CACHE_DIR=/data/triton
 USER 10001
 WORKDIR /data

@@ -43,6 +43,8 @@ bench-gpu: .venv/installed-dev
 define install
 $(PYTHON) scripts/prepare_venv.py .venv --torch=$(or $(TORCH),auto)
 $(BIN)/python -m pip install --constraint constraints.txt --editable '$(1)'
+if $(BIN)/python -c 'import torch; exit(not torch.version.cuda)'; then \
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[cuda]'; fi
 $(BIN)/python -c 'import numba, transformers.modeling_utils'
 endef
 

@@ -1,5 +1,6 @@
 """The bare engine's steps: how long the GPU takes for one, and how long the host takes to plan and launch it."""
 
+import gc
 import random
 import time
 from collections import Counter
@@ -14,15 +15,18 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.gpu.models import RandomWeights, Subject
 from benchmarks.speed.bare import step
 from inference.interface.backend import EngineRequest
+from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
 from inference.layers.filling import quantized_bytes
 from inference.layers.skeleton import build_skeleton
 from inference.local.engine import Engine
 from inference.local.loading import build_engine
-from inference.models.hardware import has_fp8
+from inference.models.hardware import choose_device, has_fp8
 
 CONTEXT = 128  # of each sequence that decodes
+PROMPT_TOKENS = 1024
+WARM_UP_LAYERS = 6  # enough for each kind of layer that these models have
 REPEATS = 9
 _KEYS = count()
 
@@ -35,7 +39,12 @@ class StepTime(NamedTuple):
     kernels: list[tuple[str, float]]  # those that take the most, if they were asked for
 
 
-def find_obstacle(subject: Subject, device: torch.device) -> str | None:
+def warm_up(subject: Subject, device_name: str) -> str | None:
+    """Compiles the model's kernels. Returns the reason if the machine cannot run the model."""
+    try:
+        device = choose_device(device_name)
+    except ModelError as error:
+        return str(error)
     if subject.quantize == "fp8" and not has_fp8(device):
         return "the device has no FP8"
     skeleton = build_skeleton(RandomWeights(subject.shape).config, torch.bfloat16)
@@ -46,10 +55,19 @@ def find_obstacle(subject: Subject, device: torch.device) -> str | None:
     )
     if device.type == "cuda" and size > 0.8 * torch.cuda.mem_get_info(device)[1]:
         return "it does not fit"
+    _load(subject, device, WARM_UP_LAYERS)
+    gc.collect()
+    torch.cuda.empty_cache()
     return None
 
 
-def load(subject: Subject, device: torch.device, most_layers: int | None = None) -> Engine:
+def measure(subject: Subject, device_name: str, batches: list[int], with_kernels: bool) -> list[StepTime]:
+    engine = _load(subject, choose_device(device_name))
+    times = [time_decoding(engine, batch, with_kernels) for batch in batches]
+    return [*times, time_prompt(engine, PROMPT_TOKENS, with_kernels)]
+
+
+def _load(subject: Subject, device: torch.device, most_layers: int | None = None) -> Engine:
     options = EngineOptions(quantize=subject.quantize, speculate="off", kv_cache_tokens=4096 if most_layers else 49152)
     return build_engine(RandomWeights(subject.shape, most_layers), device, options)
 

@@ -114,7 +114,7 @@ def _project(
     PREFETCHED: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """A program computes some outputs for one block of Routes, or for all tokens. REPEATS rows of `out` share an input."""
+    """A program has some outputs of one block of Routes, or of all tokens. REPEATS rows of `out` share an input."""
     output, column = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, DEPTH)
     row, target = (output % HEIGHT).to(tl.int64), tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     if PREFETCHED:

@@ -73,7 +73,7 @@ ATTENTION = {
 @pytest.mark.parametrize("name", ATTENTION)
 def test_attention_over_scattered_blocks(dtype, name):
     spec = ATTENTION[name]
-    attention, shape = Attention(spec, dtype, Card.of(DEVICE)), spec.cache
+    attention, shape, seen = Attention(spec, dtype, Card.of(DEVICE)), spec.cache, []
     for spans in [(140, 1)], [(0, 1), (15, 1), (16, 1), (70, 1)], [(0, 23), (33, 1), (62, 70)], [(3, 1), (200, 5)]:
         cache = plain.LayerCache.allocate(shape, SIZES.cache_tokens + 16, dtype, DEVICE)
         cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
@@ -84,7 +84,7 @@ def test_attention_over_scattered_blocks(dtype, name):
             seen.append((queries, keys, attention(queries, keys, values, cache, inputs, inputs.schedules[0])))
             return queries
 
-        seen, steps = [], StepGraphs(forward, [attention.tiling], SIZES, DEVICE)
+        steps = StepGraphs(forward, [attention.tiling], SIZES, DEVICE)
         for plan in two_steps(*spans):
             steps.run(metadata := build_metadata(plan, None), None)
         batch, (queries, keys, found) = Batch.upload(metadata, DEVICE, None), seen[-1]

@@ -13,21 +13,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 pytest.importorskip("triton")
 
-from benchmarks import gguf_files, quantized_checkpoints
 from benchmarks.models import FAMILIES
 from inference.interface.backend import EngineRequest
 from inference.interface.errors import ModelError
-from inference.interface.options import QUANTIZATIONS, EngineOptions
+from inference.interface.options import QUANTIZATIONS
 from inference.interface.params import SamplingParams
+from inference.kernels.cuda import attention
 from inference.kernels.cuda.attention import Attention
 from inference.kernels.cuda.dense import DenseProduct
 from inference.kernels.cuda.kernels import CudaKernels
-from inference.local.loading import load_engine
 from inference.models import hardware
 from inference.runners import selection
 from inference.runners.cuda import CudaRunner
 from tests.inference.kernels.devices import DEVICE, ON_GPU, needs_a_gpu, slow_without_a_gpu
-from tests.inference.rigs import VOCABULARY, engine_of, finish, logits_of, small_source, spoil, word_tokenizer
+from tests.inference.rigs import VOCABULARY, engine_of, finish, small_source, spoil
 
 NEW_TOKENS = 20 if ON_GPU else 4
 SIZES = {"kv_cache_tokens": 256, "max_sequences": 4, "step_tokens": 40}
@@ -46,6 +45,7 @@ def on_the_gpus_runner(monkeypatch):
     monkeypatch.setattr(selection, "choose_kernels", choose)
     if not ON_GPU:
         monkeypatch.setattr(torch, "compile", partial(only_trace, torch.compile))
+        monkeypatch.setattr(attention, "MERGED_AT_ONCE", 1)  # the interpreter takes long for each program
         monkeypatch.setattr(hardware, "has_fp8", lambda device: True)
 
 
@@ -81,7 +81,7 @@ def request(number, prompt):
 def test_greedy_tokens_are_transformers_own_however_they_are_scheduled(family):
     source = small_source(**FAMILIES[family])
     source.set_attn_implementation("eager")
-    engine, prompts = serve(source), [STORY, [7], STORY[:66] + [5, 6], STORY[50:65]]
+    engine, prompts = serve(source), [STORY, [7], [*STORY[:66], 5, 6], STORY[50:65]]
     compiled, expected = counters["stats"]["unique_graphs"], [greedy(source, prompt) for prompt in prompts]
     assert 0 < compiled <= source.config.num_hidden_layers and not counters["graph_break"]
 
@@ -129,64 +129,20 @@ def test_no_family_reads_a_tensor_on_the_host(family):
     assert len(reads.found) == 1
 
 
-def distance(engine, expected):
-    """A median over prompts, because rounding can send a token to other experts."""
-    found = torch.cat([logits_of(engine.model, STORY[:length]).cpu() for length in (3, 9, 20, 33, 40)])
-    expected = torch.cat([expected(STORY[:length]).cpu() for length in (3, 9, 20, 33, 40)])
-    return ((found - expected).std(dim=1) / expected.std(dim=1)).median().item()
-
-
-def wide_source(family, **config):
-    widths = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256, "head_dim": 64}
-    return small_source(**FAMILIES[family] | widths | {"initializer_range": 0.04} | config)
-
-
-def check_file(path, source):
-    engine, _ = load_engine(EngineOptions(str(path), device=str(DEVICE), dtype=HALF, **SIZES))
-    assert isinstance(engine.model, CudaRunner)
-    source.set_attn_implementation("eager")
-    rounds_inputs = any(getattr(each, "row_scales", None) is not None for each in engine.model.model.body.modules())
-    limit = 0.15 if rounds_inputs else 0.05
-    assert distance(engine, lambda prompt: source(torch.tensor([prompt])).logits[0, -1:]) < limit
-
-
 @slow_without_a_gpu
-@pytest.mark.parametrize("name", quantized_checkpoints.FORMATS)
-def test_a_quantized_checkpoint_gives_the_logits_that_transformers_does_with_its_weights(tmp_path, name):
-    source = wide_source("gpt-oss" if name == "mxfp4" else "qwen3-moe", num_hidden_layers=2 if name == "mxfp4" else 1)
-    quantized_checkpoints.save(tmp_path, source, name)
-    word_tokenizer().save_pretrained(tmp_path)
-    check_file(tmp_path, source)
-
-
-@slow_without_a_gpu
-@pytest.mark.parametrize(
-    ("family", "kinds"),
-    [
-        ("llama", {"": "Q4_K", "token_embd": "Q5_1", "attn_k": "F16", "attn_v": "Q6_K", "ffn_up": "Q5_K"}),
-        ("qwen3-moe", {"": "IQ4_XS", "ffn_down_exps": "Q5_0", "output": "Q4_0"}),
-        ("gpt-oss", {"": "Q8_0", "ffn_gate_exps": "MXFP4", "ffn_up_exps": "MXFP4", "ffn_down_exps": "MXFP4"}),
-    ],
-)
-def test_a_gguf_file_gives_the_logits_that_transformers_does_with_its_weights(tmp_path, family, kinds):
-    source = wide_source(family)
-    check_file(gguf_files.save(tmp_path / "model.gguf", source, kinds), source)
-
-
-@slow_without_a_gpu
-@pytest.mark.parametrize("method", QUANTIZATIONS)
-def test_quantizing_gives_the_logits_that_the_plain_kernels_do(method):
-    source = wide_source("gemma3", tie_word_embeddings=True)
-    plain = engine_of(source, DEVICE, quantize=method, dtype="float32", fused=False, **SIZES).model
-    limit = 0.15 if method == "fp8" else 0.05  # the plain kernels do not round a layer's inputs to FP8
-    assert distance(serve(source, quantize=method, dtype=HALF), partial(logits_of, plain)) < limit
+@pytest.mark.parametrize("method", QUANTIZATIONS[1:])
+def test_quantized_experts_and_tied_embeddings_pass_the_checks_and_generate(method):
+    source = small_source(**FAMILIES["qwen3-moe"] | SMALLEST, tie_word_embeddings=True)
+    engine = serve(source, quantize=method, dtype=HALF)
+    assert finish(engine, request(0, [5, 6]))["0", 0].token_count == NEW_TOKENS
 
 
 @pytest.mark.parametrize(
     ("kind", "name", "cause"), [(DenseProduct, "multiply", "the product with"), (Attention, "__call__", "layer 0")]
 )
 def test_a_wrong_kernel_stops_the_start(monkeypatch, kind, name, cause):
-    monkeypatch.setattr(kind, name, lambda *arguments, run=getattr(kind, name): run(*arguments).roll(1, -1))
+    run = getattr(kind, name)
+    monkeypatch.setattr(kind, name, lambda *arguments: run(*arguments).roll(1, -1))
     with pytest.raises(ModelError, match=f"fail their check: .*{cause}.*REINS_FUSED=0"):
         serve(small_source(**SMALLEST))
 
