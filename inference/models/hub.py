@@ -23,7 +23,8 @@ from inference.interface.errors import ModelError
 
 def download(model: str, revision: str | None, patterns: list[str], in_folders: bool = False) -> Path:
     """Returns the folder of the files, whose name is their commit. What the cache holds of a commit needs no hub."""
-    ignored = ["consolidated*"] if in_folders else ["*/*", "consolidated*"]
+    # A model's other chat templates are in a folder.
+    ignored = ["consolidated*", *(f"*/{each}" for each in patterns if not in_folders and each != "*.jinja")]
     fetch = partial(snapshot_download, model, allow_patterns=patterns, ignore_patterns=ignored)
     with _explained(model, revision):
         try:

@@ -10,6 +10,7 @@ from llguidance import LLTokenizer
 
 from inference.text import arguments
 from inference.text.arguments import Schema
+from inference.text.call_readers import GEMMA_QUOTE
 
 # A JSON schema, or a list of two: the name of a call syntax, and each tool's schema. A tool with none takes any.
 Source = Schema | list[Any]
@@ -18,6 +19,9 @@ Source = Schema | list[Any]
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _MAY_BE_SPECIAL = re.compile(r"(｜DSML｜|<(?!/?｜DSML)[^<>\s]+>|\[[A-Z_]+\])")
 _LINE = '"\\n"?'
+_DEEPEST = 6  # a schema may refer to itself, so Gemma's values are JSON below this depth
+_OBJECT_RULES = {"properties", "required", "additionalProperties"}
+_BARE_KEY = re.compile(r"[\w.$@-]+")
 
 
 def rules_for(source: Source, tokenizer: LLTokenizer) -> str:
@@ -97,15 +101,22 @@ def _value(writer: _Writer, tags: _Tags, schema: Any, root: Schema) -> str:
     alternatives, closer = arguments.branches(schema, root), writer.text(tags.closer)
     if not arguments.is_text(alternatives) or arguments.has_syntax(alternatives):
         own = schema if isinstance(schema, dict) else {"allOf": [schema]}
-        whole = own | {"$defs": root["$defs"]} if '"$ref"' in json.dumps(own) else own
-        return f"{tags.before_json} {writer.rule(_json(whole))} {closer}"
+        return f"{tags.before_json} {writer.rule(_json(_with_definitions(own, root)))} {closer}"
     choices = [f'{tags.before_json} "null" {closer}'] if "null" in (arguments.types_of(alternatives) or ()) else []
-    for each in alternatives:
-        if values := [each["const"]] if "const" in each else each.get("enum"):
-            choices += [f"{tags.before_text} {writer.text(v + tags.closer)}" for v in values if isinstance(v, str)]
-        elif each.get("type") != "null":
-            choices.append(f"{tags.before_text} {writer.any_text(tags.closer, each)}")
-    return " | ".join(choices)
+    return " | ".join(
+        choices + [text for each in alternatives for text in _texts(writer, tags.before_text, tags.closer, each)]
+    )
+
+
+def _texts(writer: _Writer, before: str, closer: str, schema: Schema) -> list[str]:
+    """The choices for a string that is written bare. `before` is Lark."""
+    if values := [schema["const"]] if "const" in schema else schema.get("enum"):
+        return [f"{before} {writer.text(value + closer)}" for value in values if isinstance(value, str)]
+    return [] if schema.get("type") == "null" else [f"{before} {writer.any_text(closer, schema)}"]
+
+
+def _with_definitions(schema: Schema, root: Schema) -> Schema:
+    return schema | {"$defs": root["$defs"]} if '"$ref"' in json.dumps(schema) else schema
 
 
 def _object(writer: _Writer, name: str, schema: Schema | None) -> str:
@@ -167,6 +178,53 @@ def _harmony(writer: _Writer, name: str, schema: Schema | None) -> str:
     return f"{writer.text(name)} {header} {writer.text('<|message|>')} {writer.json(schema)}"
 
 
+class _GemmaValues:
+    """Writes a schema's values as Gemma 4 does. One with rules that only JSON can be held to is written as JSON."""
+
+    _PLAIN = frozenset({"type", "title", "description", "default", "$defs", "$schema"})
+
+    def __init__(self, writer: _Writer, root: Schema) -> None:
+        self._writer, self._root, self._quote = writer, root, writer.text(GEMMA_QUOTE)
+        self._rules: dict[int, str] = {}  # by the identity of a schema, since many references may lead to one
+
+    def rule(self, schema: Any, depth: int = 0) -> str:
+        alternatives = arguments.branches(schema, self._root)
+        for each in alternatives:
+            if not each or id(each) not in self._rules:
+                self._rules[id(each)] = self._writer.rule(self._body(each, depth))
+        return f"({' | '.join(self._rules[id(each)] for each in alternatives)})"
+
+    def _body(self, schema: Schema, depth: int) -> str:
+        kind, rules = schema.get("type"), schema.keys() - self._PLAIN
+        if arguments.is_text([schema]) and not arguments.has_syntax([schema]):
+            null = ['"null"'] if "null" in (arguments.types_of([schema]) or ()) else []
+            return " | ".join(null + _texts(self._writer, self._quote, GEMMA_QUOTE, schema))
+        if depth < _DEEPEST and kind == "array" and rules == {"items"}:
+            item = self.rule(schema["items"], depth + 1)
+            return f'"[" ({item} ("," {item})*)? "]"'
+        is_closed = schema.get("properties") and not schema.get("additionalProperties")
+        is_plain = is_closed and rules <= _OBJECT_RULES and all(map(_BARE_KEY.fullmatch, schema["properties"]))
+        if depth < _DEEPEST and kind == "object" and is_plain:
+            return self._object(schema, depth)
+        return _json(_with_definitions(schema, self._root))
+
+    def _object(self, schema: Schema, depth: int) -> str:
+        """Its keys are sorted, as the template sorts them. `start` and `rest` are the members from one on."""
+        start = rest = ""
+        for name in sorted(schema["properties"], key=str.lower, reverse=True):
+            member = f"{json.dumps(name + ':', ensure_ascii=False)} {self.rule(schema['properties'][name], depth + 1)}"
+            is_required = name in schema.get("required", ())
+            start = self._writer.rule(f"{member} {rest}" + ("" if is_required or not start else f" | {start}"))
+            rest = self._writer.rule(f'("," {member}){"" if is_required else "?"} {rest}')
+        return f'"{{" {start}{"" if schema.get("required") else "?"} "}}"'
+
+
+def _gemma(writer: _Writer, name: str, schema: Schema | None) -> str:
+    anything = f'"{{" (/[^<]+/ | {writer.text(GEMMA_QUOTE)} {writer.any_text(GEMMA_QUOTE, {})})*'
+    given = _GemmaValues(writer, schema).rule(schema) if schema else anything
+    return f"{writer.text(f'call:{name}')} {given} {writer.text('<tool_call|>')}"
+
+
 _CALLS: dict[str, Callable[[_Writer, str, Schema | None], str]] = {
     "hermes": _hermes,
     "bare": _bare,
@@ -178,4 +236,5 @@ _CALLS: dict[str, Callable[[_Writer, str, Schema | None], str]] = {
     "dsml": partial(_dsml, ""),
     "dsml_spaced": partial(_dsml, " "),
     "harmony": _harmony,
+    "gemma": _gemma,
 }

@@ -17,6 +17,12 @@ _NAME = r"(?P<name>[\w.:/-]++)"
 _ARGUMENTS = re.compile(r'"(?:arguments|parameters)"\s*:\s*')
 _QWEN_VALUE = r"\s*+<parameter=(?P<key>[^>\n]++)>\n?+(?P<value>.*?)\n?"
 _QWEN_END = r"</parameter>\s*+(?=<parameter=|\Z)"
+GEMMA_QUOTE = '<|"|>'
+_GEMMA_PART = re.compile(
+    r'<\|"\|>(?P<text>.*?)<\|"\|>|"(?:[^"\\]|\\.)*+"|'
+    r'(?P<word>[^\s{}\[\],:"<][^{}\[\],:"<]*+)(?P<colon>:?)|(?P<stray>["<].*)',
+    re.DOTALL,
+)
 
 
 def read_json(text: str, as_json: AsJson) -> list[Call]:
@@ -89,6 +95,20 @@ def _name_then_tags(call_pattern: str, argument_pattern: str) -> Reader:
     return read
 
 
+def read_gemma(text: str, as_json: AsJson) -> list[Call]:
+    """Gemma 4 writes JSON with bare keys, and with strings that stand between special tokens and have no escapes."""
+
+    def to_json(part: re.Match[str]) -> str:
+        if part["text"] is not None:
+            return json.dumps(part["text"], ensure_ascii=False)
+        if part["colon"]:
+            return f"{json.dumps(part['word'].rstrip(), ensure_ascii=False)}:"
+        return "null" if part[0] == "None" else part[0]
+
+    name, brace, rest = text.strip().removeprefix("call:").partition("{")
+    return _read_name_and_object(name + _GEMMA_PART.sub(to_json, brace + rest), as_json)
+
+
 def _first_of(*readers: Reader) -> Reader:
     return lambda text, as_json: next((calls for read in readers if (calls := read(text, as_json))), [])
 
@@ -118,4 +138,5 @@ read_dsml = _name_then_tags(
     r'\s*+<｜DSML｜ ?parameter name="(?P<key>[^"]*+)" string="(?P<is_text>true|false)">(?P<value>.*?)'
     r"</｜DSML｜ ?parameter>\s*+(?=<｜DSML｜|\Z)",
 )
+_read_name_and_object = _name_then_json(rf"{_NAME}(?P<arguments>\{{.*)")
 read_harmony = _name_then_json(rf"{_NAME}[^{{]{{0,100}}<\|message\|>(?P<arguments>.*)")

@@ -3,13 +3,36 @@
 import logging
 from dataclasses import replace
 
+from tokenizers import Tokenizer
+
 from inference.interface.card import FORMAT_PREFIX, ModelCard
 from inference.interface.errors import ModelError, PromptError
 from inference.interface.options import EngineOptions
+from inference.text.formats import format_of
 from inference.text.prompts import render_whole
 from inference.text.templates import ChatTemplate
 
 log = logging.getLogger(__name__)
+
+
+def one_template(templates: str | dict[str, str] | None) -> str | None:
+    """Joins a model's named templates into one that uses `tool_use` when there are tools, as transformers does."""
+    if not isinstance(templates, dict):
+        return templates
+    default, for_tools = templates.get("default"), templates.get("tool_use")
+    if not default or not for_tools or default == for_tools:
+        return default or for_tools
+    # Jinja drops the newline that ends a template. The plus signs keep the white space beside these tags.
+    default, for_tools = (each.removesuffix("\n") for each in (default, for_tools))
+    return "{% if tools +%}" + for_tools + "{%+ else +%}" + default + "{%+ endif %}"
+
+
+def with_turn_ends(card: ModelCard, tokenizer: Tokenizer) -> ModelCard:
+    """Makes every token that ends a reply in the card's format an end token, and none that stands inside one."""
+    known = format_of(card)
+    inside = set(map(tokenizer.token_to_id, known.inner_markers))
+    ends = [*(token for token in card.end_tokens if token not in inside), *map(tokenizer.token_to_id, known.turn_ends)]
+    return replace(card, end_tokens=[t for t in dict.fromkeys(ends) if t is not None and t < card.vocabulary_size])
 
 
 def set_up_chat(card: ModelCard, options: EngineOptions) -> ModelCard:

@@ -26,6 +26,7 @@ class ReplyFormat:
     skipped: tuple[str, ...] = ()  # markers that stand around calls, and say nothing
     inner_markers: tuple[str, ...] = ()
     answer_prefix: str = ""  # what must come between the prompt and an answer that a schema constrains
+    turn_ends: tuple[str, ...] = ()  # tokens that end a reply, although a model's configuration may leave some out
 
     @property
     def markers(self) -> list[str]:
@@ -69,6 +70,13 @@ FORMATS = {
         (HARMONY, HERMES),
         inner_markers=tuple(f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "call")),
         answer_prefix="<|channel|>final<|message|>",
+        turn_ends=("<|return|>", "<|call|>"),
+    ),
+    "gemma4": ReplyFormat(
+        (CallSyntax("gemma", "<|tool_call>", "<tool_call|>", call_readers.read_gemma),),
+        think_tags=("<|channel>thought", "<channel|>"),
+        inner_markers=(call_readers.GEMMA_QUOTE,),
+        turn_ends=("<turn|>", "<|tool_response>"),
     ),
 }
 

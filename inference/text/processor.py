@@ -138,7 +138,7 @@ class OutputProcessor:
                 self.grammar.accept(piece)
             text = self._decode(piece) if isinstance(piece, int) else piece
             if self._stops:
-                text, _ = self._stops.push(text, is_last=False)
+                text, _ = self._stops.push(text, False, self._unwritten(piece))
             self._parse(text, None)
         self._unreplayed -= count
         return count
@@ -146,6 +146,12 @@ class OutputProcessor:
     def _decode(self, token: int) -> str:
         text = self._detokenizer.push(token)
         return text + self._factory.markers.get(token, "") if self.parser else text
+
+    def _unwritten(self, piece: int | str) -> str:
+        """The name of a special token that adds no text, and that does not itself end the output."""
+        if isinstance(piece, str) or piece in self.end_tokens or (self.parser and piece in self._factory.markers):
+            return ""
+        return self._factory.special_tokens.get(piece, "")
 
     def _parse(self, text: str, reason: str | None) -> tuple[str, Marks, str | None]:
         marks: Marks = {}
@@ -173,7 +179,7 @@ class OutputProcessor:
     def _output(self, token: int | str, text: str, reason: str | None, count: int = 1) -> EngineOutput:
         stop_string, held, held_part = None, "", "content"
         if self._stops:
-            text, stop_string = self._stops.push(text, is_last=bool(reason))
+            text, stop_string = self._stops.push(text, bool(reason), self._unwritten(token))
             reason, held = "stop" if stop_string else reason, self._stops.held
         was_thinking = self.parser is not None and self.parser.part == "reasoning"
         text, marks, reason = self._parse(text, reason)
@@ -222,9 +228,8 @@ class ProcessorFactory:
         self._format = replace(format_of(card), think_tags=think_tags_of(card))
         known = "".join([*self._format.markers, json.dumps(card.response_template or "", ensure_ascii=False)])
         added = tokenizer.get_added_tokens_decoder().items()
-        self.markers = {
-            i: token.content for i, token in added if token.special and token.content in known.replace("\\", "")
-        }
+        self.special_tokens = {i: token.content for i, token in added if token.special}
+        self.markers = {i: text for i, text in self.special_tokens.items() if text in known.replace("\\", "")}
 
     @fails_alone
     def create(self, request: EngineRequest) -> list[OutputProcessor]:

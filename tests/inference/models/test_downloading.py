@@ -40,6 +40,13 @@ def test_a_mirror_gives_the_commit_that_it_holds_which_then_loads_offline(hub):
         assert found == [[FIRST, "config.json"], [FIRST, "model.safetensors"]]
 
 
+def test_of_the_files_in_folders_only_chat_templates_are_downloaded(tmp_path):
+    files = FILES | dict.fromkeys(["additional_chat_templates/tool_use.jinja", "onnx/config.json"], b"{}")
+    with Hub(tmp_path, {FIRST: files}) as hub:
+        code = f"from inference.models.checkpoint import locate; print(*locate({MODEL!r}).glob('*/*'))"
+        assert run(hub, code).split("/")[-3:] == [FIRST, "additional_chat_templates", "tool_use.jinja"]
+
+
 def test_a_tag_is_resolved_and_its_commit_then_needs_no_hub(hub):
     hub.refs["v2"] = SECOND
     assert download(hub, "v2") == SECOND

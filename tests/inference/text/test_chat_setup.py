@@ -1,14 +1,20 @@
 """`--chat-template` and `--response-format`."""
 
+import json
 from argparse import ArgumentParser
 
 import pytest
+from transformers import AutoTokenizer, GenerationConfig, LlamaConfig
 
 from inference.interface.card import ModelCard
 from inference.interface.errors import ModelError
+from inference.interface.options import EngineOptions
+from inference.models import checkpoint
 from inference.text.chat_setup import set_up_chat
+from inference.text.prompts import PromptEncoder
 from requests_app.management import engine_flags
 from tests.harness import templates
+from tests.inference.rigs import word_tokenizer
 
 CARD = ModelCard(999, 999, [0], {}, None, templates.SPECIAL_TOKENS, ["completions"])
 
@@ -49,5 +55,40 @@ def test_a_template_that_cannot_be_used_stops_start_up_with_the_cause(tmp_path, 
 
 
 def test_calls_that_no_format_reads_get_a_warning(caplog):
-    assert card_with("--chat-template", templates.path_of("gemma4")).response_format is None
+    assert card_with("--chat-template", templates.path_of("lfm2_v2")).response_format is None
     assert "cannot read" in caplog.text
+
+
+def described(tokenizer, ends=()):
+    generation = GenerationConfig(eos_token_id=list(ends) or None)
+    return checkpoint.describe(LlamaConfig(), generation, tokenizer, 999, EngineOptions())
+
+
+@pytest.mark.parametrize("in_files_of_their_own", [True, False])
+def test_the_template_for_tools_is_used_when_there_are_tools(tmp_path, in_files_of_their_own):
+    saved = word_tokenizer()
+    plain = "\n{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}\n  \n"
+    saved.chat_template = {"default": plain, "tool_use": templates.path_of("qwen3_coder").read_text()}
+    saved.save_pretrained(tmp_path, save_jinja_files=in_files_of_their_own)
+    assert ("chat_template" in json.loads((tmp_path / "tokenizer_config.json").read_text())) != in_files_of_their_own
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    encoder, messages = (
+        PromptEncoder(tokenizer.backend_tokenizer, described(tokenizer)),
+        [{"role": "user", "content": "Hi"}],
+    )
+    assert encoder.card.response_format == "qwen3_coder"
+    for tools in None, [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {}}}]:
+        expected = tokenizer.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=True)
+        assert encoder.render(messages, {}, tools or []) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "configured", "ends"),
+    [("gptoss", "<|return|> <|end|>", "<|return|> <|call|>"), ("gemma4", "<eos>", "<eos> <turn|> <|tool_response>")],
+)
+def test_a_reply_ends_where_its_format_says_whatever_the_configuration_has(name, configured, ends):
+    tokenizer = word_tokenizer()
+    tokenizer.add_tokens(f"{configured} {ends}".split(), special_tokens=True)
+    tokenizer.chat_template = templates.path_of(name).read_text()
+    card = described(tokenizer, tokenizer.convert_tokens_to_ids(configured.split()))
+    assert tokenizer.convert_ids_to_tokens(card.end_tokens) == ends.split()

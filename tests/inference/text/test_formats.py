@@ -31,6 +31,7 @@ FAMILIES = {
     "mistral": "mistral_medium_3_5 mistral_large_4",
     "deepseek": "deepseek_r1_distill deepseekv3 deepseekv3_v5 deepseekv4_1_flash",
     "llama": "llama3_1 llama3_2",
+    "gemma4": "gemma4 gemma4_v3 gemma4_v5 gemma4_v10",
 }
 PARAMETERS = {
     "type": "object",
@@ -60,6 +61,8 @@ CALLS = [
     ("qwen3_coder", "<function=add>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"),
     ("qwen3_coder", "<tool_call>\n<function=add>\n<parameter=a>\n1\n</function>\n</tool_call>"),
     ("qwen3_coder", '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'),
+    ("gemma4", '<|tool_call>call:add{ <|"|>a<|"|>: 1 }<tool_call|>'),
+    ("gemma4", '<|tool_call>call:add{"a": 1}'),
     ("glm", "<tool_call>add<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>"),
     ("mistral", '[TOOL_CALLS] [{"name": "add", "arguments": {"a": 1}, "id": "abcdefghi"}]'),
     ("mistral", '[TOOL_CALLS]add[CALL_ID]abcdefghi[ARGS]{"a": 1}'),
@@ -113,7 +116,7 @@ def reply_written_by(name, arguments):
     reply_format = FORMATS[template(name).response_format]
     openers = [*(syntax.opener for syntax in reply_format.syntaxes), *reply_format.skipped, '{"name"']
     reply = rendered[min(rendered.index(opener) for opener in openers if opener in rendered) :]
-    for end in "<|im_end|>", "<|eot_id|>", "</s>", "<｜end▁of▁sentence｜>":
+    for end in "<|im_end|>", "<|eot_id|>", "</s>", "<｜end▁of▁sentence｜>", "<turn|>", "<|tool_response>":
         reply = reply.partition(end)[0]
     return reply
 
@@ -128,7 +131,7 @@ def test_calls_are_read_back_as_their_template_wrote_them(family, name, has_spec
     assert (merged(outputs), outputs[-1].finish_reason) == (("", "", [("run", ARGUMENTS)] * 2), "tool_calls")
 
 
-@pytest.mark.parametrize("name", ["smollm2", "gemma3", "gemma4", "lfm2_v2", "olmo3_instruct", "inkling"])
+@pytest.mark.parametrize("name", ["smollm2", "gemma3", "lfm2_v2", "olmo3_instruct", "inkling"])
 def test_a_template_with_no_calls_or_with_a_syntax_of_its_own_has_no_format(name):
     assert name in templates.NAMES and template(name).response_format is None
 
@@ -143,6 +146,7 @@ def test_other_ways_to_write_a_call_are_read_too(family, text):
     ("family", "text"),
     [
         ("qwen3_coder", "<think>\nHm.\n</think>\n\nYes."),
+        ("gemma4", "<|channel>thought\nHm.\n<channel|>Yes."),
         ("mistral", "[THINK]Hm.[/THINK]Yes."),
         ("harmony", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes."),
     ],
@@ -187,6 +191,15 @@ def test_a_strict_tools_grammar_allows_what_the_template_writes(name, has_specia
     outputs = [*follow(processor, made, reply_written_by(name, arguments)), processor.append(END)]
     assert merged(outputs) == ("", "", [("run", arguments)])
     assert [json.loads(check.text) for output in outputs for check in output.checks] == [arguments]
+
+
+def test_gemmas_grammar_takes_a_schema_that_refers_to_itself_and_a_tool_that_has_none():
+    node = {"type": "object", "properties": {"below": {"type": "array", "items": {"$ref": "#/$defs/Node"}}}}
+    tools = [Tool("run", "", node | {"$defs": {"Node": node}}, is_strict=True), Tool("other", "", {})]
+    text = '<|tool_call>call:run{below:[{},{below:[]}]}<tool_call|><|tool_call>call:other{a:<|"|><b<|"|>}<tool_call|>'
+    for made in factory("gemma4"), factory("gemma4", True):
+        calls = merged(follow(start(made, tools), made, text))[2]
+        assert calls == [("run", {"below": [{}, {"below": []}]}), ("other", {"a": "<b"})]
 
 
 SMALL = strict(

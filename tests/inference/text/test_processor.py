@@ -62,3 +62,18 @@ def test_held_text_is_released_when_it_turns_out_not_to_be_a_stop_or_the_output_
 
 def test_a_stop_string_completed_by_the_last_allowed_token_is_a_stop(tokenizer):
     assert run(tokenizer, ids(tokenizer, "one", " two"), ["two"])[-1].finish_reason == "stop"
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "is_found"),
+    [
+        ("<|im_start|>", "One", True),
+        ("\n<|im_start|>user", "One two", True),
+        ("<|im_start|>system", "One two\nuser three", False),
+        ("start", "One two\nuser three", False),
+    ],
+)
+def test_a_stop_string_may_name_a_special_token_which_is_never_sent(tokenizer, stop, text, is_found):
+    outputs = run(tokenizer, ids(tokenizer, "One<|im_start|> two\n<|im_start|>user three"), [stop])
+    assert ("".join(texts(outputs)), outputs[-1].stop_string) == (text, stop if is_found else None)
+    assert not any("<" in output.held for output in outputs)
