@@ -6,7 +6,10 @@ from functools import cache
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from benchmarks.models import FAMILIES, GPT2, SMOL
 from inference.interface.backend import EngineRequest, OpenChoice
@@ -18,7 +21,7 @@ from inference.scheduler.blocks import BLOCK_SIZE, BlockPool
 from inference.scheduler.cache import KVCache
 from inference.scheduler.managers import WindowManager
 from inference.scheduler.scheduler import Scheduler
-from tests.inference.rigs import VOCABULARY, finish, small_source, spoil, word_tokenizer
+from tests.inference.rigs import VOCABULARY, finish, small_source, spoil
 
 NEW_TOKENS = 20
 STORY = (
@@ -74,6 +77,12 @@ class Case:
         return [sequence.tokens[sequence.prompt_length :] for sequence in sequences]
 
 
+def letter_tokenizer():
+    """Some families rebuild a saved tokenizer as a BPE, so it cannot be one of words."""
+    letters = sorted(ByteLevel.alphabet())[:VOCABULARY]
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(BPE({each: at for at, each in enumerate(letters)}, [])))
+
+
 def generate(source, prompt):
     """Returns the tokens and their logprobs."""
     output = source.generate(
@@ -97,7 +106,7 @@ def reference(tmp_path_factory):
             prompts = list(map(AutoTokenizer.from_pretrained(locate(model)).encode, TEXTS))
         else:
             small_source(**model).save_pretrained(model := str(tmp_path_factory.mktemp(name)))
-            word_tokenizer().save_pretrained(model)
+            letter_tokenizer().save_pretrained(model)
             story = random.Random(0).choices(range(3, VOCABULARY), k=150)
             # The first outgrows ROPE_SWITCH. The last is beyond it from the start, and six windows long.
             prompts = [story[:70], [7], story[-16:], [*story[:66], 5, 6], story]
@@ -130,7 +139,7 @@ def test_alone_in_the_cache_that_loading_has_made(case):
         sequence = case.start(index, top_logprobs=0)
         [output] = finish(case.engine).values()
         assert sequence.tokens[sequence.prompt_length :] == case.expected[index]
-        assert [each.logprob for each in output.logprobs] == pytest.approx(case.logprobs[index], abs=1e-3)
+        assert [marks["logprobs"][0][1] for marks in output.marks] == pytest.approx(case.logprobs[index], abs=1e-3)
 
 
 def test_in_a_batch_that_mixes_prompts_with_decoding(case):
