@@ -5,7 +5,7 @@ services:
       context: .
       args:
         TORCH: cuda
-    command: [engine, --device, cuda, --model, "${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}"]
+    command: [engine, --device, cuda, --model, "${MODEL:-ibm-granite/granite-4.0-350m}"]
     deploy:
       resources:
         reservations:

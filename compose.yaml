@@ -51,7 +51,7 @@ services:
   engine:
     <<: *reins
     # With --device auto, the engine would stop on a host that has a GPU, since this container is not given it.
-    command: [engine, --device, cpu, --model, "${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}"]
+    command: [engine, --device, cpu, --model, "${MODEL:-ibm-granite/granite-4.0-350m}"]
     healthcheck:
       disable: true # an engine serves no HTTP; it exits when its model hangs, and is then restarted
     depends_on:

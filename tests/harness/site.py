@@ -74,7 +74,8 @@ class Site(Deployment):
         self._sessions = {}
 
     def serve(self, model, *flags):
-        return self._serve("--model", model, *flags)
+        """None is the default model."""
+        return self._serve(*(("--model", model) if model else ()), *flags)
 
     def serve_config(self, *models):
         """Each model is the keys of one entry."""
