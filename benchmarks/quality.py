@@ -52,7 +52,7 @@ def log_probabilities(engine: Engine, chunks: list[list[int]]) -> Iterator[Tenso
     factory = ProcessorFactory(engine.tokenizer, engine.card)
     for tokens in chunks:
         sequence = Sequence(*factory.create(EngineRequest("quality", [tokens[: SCORED.stop]], SamplingParams())))
-        sequence.blocks = list(range(blocks_for(CHUNK)))
+        sequence.blocks.extend(range(blocks_for(CHUNK)))
         yield engine.model.run([Span(sequence, 0, SCORED.stop, False, SCORED)]).log_softmax(dim=1).cpu()
 
 
