@@ -126,7 +126,8 @@ def reference(tmp_path_factory):
 def case(request, reference):
     name, path = request.param
     model, *expected = reference(name)
-    engine, _ = load_engine(EngineOptions(model, dtype="float32", kv_cache_tokens=1024, fused=path == "fused"))
+    sizes = {"kv_cache_tokens": 2048, "max_sequences": 8}  # layers with a window then get a smaller cache
+    engine, _ = load_engine(EngineOptions(model, dtype="float32", fused=path == "fused", **sizes))
     engine.overlap = engine.overlap or path == "general"  # as on a GPU
     spoil(engine.model)
     return Case(engine, engine.scheduler, *expected)
