@@ -12,6 +12,7 @@ from inference.interface.backend import Description, Loaded
 from inference.interface.card import RERANK, ModelCard
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
+from inference.kernels.cpu.kernels import CpuKernels
 from inference.kernels.interface import Kernels
 from inference.kernels.plain.linear import PlainKernels
 from inference.layers import filling
@@ -109,8 +110,8 @@ def _load_encoder(
     source, wrapper, recipe, card = found
     is_exact = not (source.quantization or options.quantize)
     is_fused = options.fused and is_exact and bert.is_supported(source.config, device, dtype, options.trust_remote_code)
-    kernels = selection.choose_kernels(device, dtype, options.fused and not is_fused)
-    model = _load_model(source, recipe.task, kernels, is_fused, options)
+    kernels = selection.choose_kernels(device, dtype, options.fused)
+    model = _load_model(source, recipe.task, kernels, options)
     takes_types = "token_type_ids" in wrapper.model_input_names and getattr(model.config, "type_vocab_size", 0) > 1
     padded = PaddedEncoder(model, recipe, takes_types, kernels)
     tokens = wrapper.backend_tokenizer.encode(CHECK_TEXT).ids[: min(36, card.max_length)]
@@ -119,17 +120,16 @@ def _load_encoder(
         expected = padded.run(texts).float()
         if not recipe.finish(expected).isfinite().all():
             raise ModelError(f"it computes NaN or infinity in {dtype_name(dtype)}; pass --dtype float32")
-        if not is_fused:
+        if not (is_fused and isinstance(kernels, CpuKernels)):
             return padded
-        fused = bert.FusedEncoder(model, recipe, takes_types, step_tokens, card.max_length)
+        fused = bert.FusedEncoder(model, kernels, recipe, takes_types, step_tokens, card.max_length)
         distance = (fused.run(texts).float() - expected).norm() / expected.norm().clamp(min=1)
     if not distance <= TOLERANCE[dtype]:
         raise ModelError(f"the fused path's results differ from transformers' by {distance:.1%}; set REINS_FUSED=0")
     return fused
 
 
-def _load_model(source: Checkpoint, task: str, kernels: Kernels, keeps_all: bool, options: EngineOptions) -> Any:
-    """With `keeps_all`, every module stays transformers' own."""
+def _load_model(source: Checkpoint, task: str, kernels: Kernels, options: EngineOptions) -> Any:
     model = build_skeleton(
         source.config, kernels.activations, options.trust_remote_code, _auto_class(source.config, task)
     )
@@ -138,7 +138,7 @@ def _load_model(source: Checkpoint, task: str, kernels: Kernels, keeps_all: bool
     for path, module in model.named_modules():
         # The tables of positions and types are small, and many families read their weights.
         is_small_table = isinstance(module, nn.Embedding) and module.num_embeddings != words
-        if keeps_all or is_small_table or KEPT.search(f"{path}.") or path.rpartition(".")[2] in (in_float32 or ()):
+        if is_small_table or KEPT.search(f"{path}.") or path.rpartition(".")[2] in (in_float32 or ()):
             filling.keep(module)
     check_fit(source, model, kernels.dtype, kernels.device, options)
     tensors = source.tensors(model, needless=[HEADS] * (task != RERANK), extra=[HEADS])

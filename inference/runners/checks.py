@@ -104,8 +104,11 @@ def logits_of(runner: ModelRunner, plans: list[list[Span]], sizes: Sizes) -> Ten
     """Runs the steps in a new cache, and refuses logits that are not numbers."""
     runner.allocate(sizes)
     logits = torch.cat([runner.run(plan).to("cpu", copy=True) for plan in plans])
+    require_finite_logits(logits, runner.dtype)
+    return logits
+
+
+def require_finite_logits(logits: Tensor, dtype: torch.dtype) -> None:
     if not logits.amax(dim=1).isfinite().all():  # a model may rule a token out with minus infinity
-        dtype = runner.dtype
         cure = "pass --dtype bfloat16 or float32" if dtype == torch.float16 else "its weights or config are damaged"
         raise ModelError(f"its logits overflow in {dtype_name(dtype)}, or are not numbers; {cure}")
-    return logits

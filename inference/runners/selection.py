@@ -4,11 +4,14 @@ from typing import Any
 
 import torch
 
+from inference.kernels.cpu.kernels import CpuKernels
+from inference.kernels.cpu.memory import STORAGE
 from inference.kernels.interface import Kernels
 from inference.kernels.plain.linear import PlainKernels
 from inference.layers.filling import fill
 from inference.layers.model import Model
 from inference.runners.checks import CheckedKernels
+from inference.runners.cpu.runner import choose_runner
 from inference.runners.eager import EagerRunner
 from inference.runners.runner import ModelRunner
 from inference.weights.source import Tensors
@@ -19,6 +22,8 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, fused: bool) -> Ker
         from inference.kernels.cuda.kernels import CudaKernels  # Triton comes only with torch's CUDA builds
 
         return CudaKernels(device, dtype)
+    if fused and device.type == "cpu" and dtype in STORAGE:
+        return CpuKernels(dtype)
     return PlainKernels(device, dtype)
 
 
@@ -29,6 +34,8 @@ def load_runner(skeleton: Any, tensors: Tensors, kernels: Kernels, method: str |
     model = Model(skeleton, kernels)
     if is_plain:
         return EagerRunner(model)
+    if isinstance(kernels, CpuKernels):
+        return choose_runner(model, kernels)
     from inference.runners.cuda import CudaRunner
 
     return CudaRunner(model)

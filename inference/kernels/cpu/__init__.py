@@ -1,8 +1,8 @@
-"""A whole step of a Llama-like model as one call, which Numba compiles for this machine's processor.
+"""Kernels that Numba compiles for this machine's processor.
 
-Start at `step`. Its phases, from `linear` and `attention`, run on `thread_pool` and are built on `matmul` and `simd`.
-A quantized model's linear layers are built on `strips`, `strip_matmul` and `integers` instead.
-`encoder` is the same for BERT.
+A whole step of a model is one call, which runs a table of ops on `thread_pool`. Start at `program`. The ops are in
+`rows`, `linear` and `attention`, and BERT's are in `encoder`. They are built on `simd`, and on two matrix products:
+`matmul` for floats, and `strip_matmul` for quantized weights. `kernels` packs weights for those.
 
 An int16 array holds bfloat16. No index is checked. A token's result never depends on the rest of its batch.
 Constants are passed as NumPy scalars, because Numba would compile a function again for each literal.

@@ -1,51 +1,48 @@
-"""BERT's forward pass over texts that lie end to end. Every thread of the pool runs `encode`.
+"""The ops that BERT needs beside the linear layers. Its texts lie end to end, and their number is the sampled rows'.
 
 The hidden size must be a multiple of COLUMNS, and a head's size a multiple of LANES.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from inference.kernels.cpu import linear
-from inference.kernels.cpu.linear import Matrices, project, project_with_gelu
 from inference.kernels.cpu.matmul import COLUMNS, PANELS, multiply
 from inference.kernels.cpu.memory import round_up, zeros
 from inference.kernels.cpu.simd import LANES, LOG2_E, exp2, load, maximum, reduce_max, reduce_sum, splat, store
-from inference.kernels.cpu.target import entry, inner
+from inference.kernels.cpu.target import inner
 from inference.kernels.cpu.thread_pool import TASK, ThreadState, next_exclusive_task
+from inference.scheduler.metadata import BatchMetadata
 
 NORM_ROWS = 16  # in one task
 QUERY_ROWS = 24  # that are scored at once
 
 
-class Weights(NamedTuple):
-    heads: int
+class Norm(NamedTuple):
+    weight: ndarray
+    bias: ndarray
     eps: float
-    embeddings: ndarray  # [words + positions + token types, hidden]
-    norms: ndarray  # [2 * layers + 1, 2, hidden]: each weight and bias, in the order in which they are used
-    qkv: Matrices
-    output: Matrices
-    up: Matrices
-    down: Matrices
-
-
-class Batch(NamedTuple):
-    rows: ndarray  # [tokens, 3]: each token's rows of the embeddings
-    starts: ndarray  # [texts + 1]
-    only_first: bool  # whether nothing reads the last states of a text's other tokens
-
-
-class Buffers(NamedTuple):
-    """The activations have a row for each token. The first index of attention's arrays is the thread."""
-
     states: ndarray
-    normed: ndarray  # the same, as the linear layers read them
+    normed: ndarray  # the same, as the next linear layer reads them
+    table: ndarray  # the embeddings of positions and token types
+    rows: ndarray  # [tokens, rows of `table` that are first added to the token's state]
+
+
+class Gather(NamedTuple):
+    starts: ndarray
+    states: ndarray
+    attended: ndarray
+
+
+class Attend(NamedTuple):
+    """The first index of the arrays from `keys` on is the thread."""
+
+    heads: int
+    hidden: int
+    starts: ndarray  # [texts + 1]
     qkv: ndarray
     attended: ndarray
-    activated: ndarray
-    linear: linear.Scratch
     keys: ndarray  # one head's, as a panel for every LANES tokens
     values: ndarray  # one head's, as a panel for every LANES dimensions
     panels: ndarray  # those to multiply by
@@ -53,18 +50,15 @@ class Buffers(NamedTuple):
     sums: ndarray
 
 
-def allocate(weights: Weights, threads: int, tokens: int, longest: int, input_dtype: type) -> Buffers:
-    hidden, inner_size = weights.norms.shape[2], weights.up.biases.shape[1]
-    size, longest = hidden // weights.heads, round_up(longest, COLUMNS)
-    # The padding keeps rows from lying a power of two apart, where they would evict each other from the L1 cache.
-    normed, attended, activated = (zeros((tokens, n + 2 * LANES), input_dtype) for n in (hidden, hidden, inner_size))
-    return Buffers(
-        zeros((tokens, hidden), np.float32),
-        normed,
-        zeros((tokens, 3 * hidden + LANES), np.float32),
-        attended,
-        activated,
-        linear.allocate_scratch(threads, 1, inner_size),
+def allocate_attention(threads: int, heads: int, hidden: int, longest: int, attended: ndarray) -> Attend:
+    size, longest, tokens = hidden // heads, round_up(longest, COLUMNS), len(attended)
+    return Attend(
+        heads,
+        hidden,
+        starts=zeros((tokens + 1,), np.int64),
+        # The padding keeps rows from lying a power of two apart, where they would evict each other from the L1 cache.
+        qkv=zeros((tokens, 3 * hidden + LANES), np.float32),
+        attended=attended,
         keys=zeros((threads, longest * size), np.float32),
         values=zeros((threads, longest * size), np.float32),
         panels=zeros((threads, 1, PANELS), np.int64),
@@ -73,69 +67,44 @@ def allocate(weights: Weights, threads: int, tokens: int, longest: int, input_dt
     )
 
 
-def count_phases(layers: int) -> int:
-    """Must match `encode`: the embedding and its norm, seven for each layer, and gathering the first tokens."""
-    return 7 * layers + 3
-
-
-@entry
-def encode(thread: ThreadState, batch: Batch, weights: Weights, work: Buffers) -> None:
-    """Leaves each token's last state in `work.states`, or with `only_first` each text's first token's."""
-    tokens, layers, replace, add = len(batch.rows), len(weights.qkv.panels), np.bool_(False), np.bool_(True)
+def normalize(thread: ThreadState, batch: BatchMetadata, tokens: int, pointer: Any) -> None:
+    """Applies a layer norm to the states in place, and copies them to `normed`."""
+    op = pointer[0]
+    hidden = len(op.weight)
     while next_exclusive_task(thread, -(-tokens // NORM_ROWS)):
         for row in range(thread.state[TASK] * NORM_ROWS, min(tokens, (thread.state[TASK] + 1) * NORM_ROWS)):
-            table, own = weights.embeddings, batch.rows[row]
-            for at in range(0, table.shape[1], LANES):
-                store(work.states[row], at, load(table[own[0]], at) + load(table[own[1]], at) + load(table[own[2]], at))
-    _norm(thread, weights, np.int64(0), tokens, work)
-    for layer in range(layers):
-        project(thread, work.normed[:tokens], weights.qkv, layer, work.qkv, replace, work.linear)
-        _attend(thread, batch.starts, weights.heads, work)
-        if batch.only_first and layer == layers - 1:
-            tokens = len(batch.starts) - 1
-            _gather(thread, batch.starts[:tokens], work)
-        project(thread, work.attended[:tokens], weights.output, layer, work.states, add, work.linear)
-        _norm(thread, weights, 2 * layer + 1, tokens, work)
-        project_with_gelu(thread, work.normed[:tokens], weights.up, layer, work.activated, work.linear)
-        project(thread, work.activated[:tokens], weights.down, layer, work.states, add, work.linear)
-        _norm(thread, weights, 2 * layer + 2, tokens, work)
-
-
-@inner
-def _norm(thread: ThreadState, weights: Weights, number: int, tokens: int, work: Buffers) -> None:
-    """One phase: applies a layer norm to the states in place, and copies them to `normed`."""
-    weight, bias, hidden = weights.norms[number, 0], weights.norms[number, 1], weights.norms.shape[2]
-    while next_exclusive_task(thread, -(-tokens // NORM_ROWS)):
-        for row in range(thread.state[TASK] * NORM_ROWS, min(tokens, (thread.state[TASK] + 1) * NORM_ROWS)):
-            state, total, squares = work.states[row], splat(0), splat(0)
+            state, total, squares = op.states[row], splat(0), splat(0)
+            for index in range(op.rows.shape[1]):
+                for at in range(0, hidden, LANES):
+                    store(state, at, load(state, at) + load(op.table[op.rows[row, index]], at))
             for at in range(0, hidden, LANES):
                 total += load(state, at)
             mean = splat(reduce_sum(total) / hidden)
             for at in range(0, hidden, LANES):
                 squares += (load(state, at) - mean) * (load(state, at) - mean)
-            scale = splat(1 / np.sqrt(reduce_sum(squares) / hidden + weights.eps))
+            scale = splat(1 / np.sqrt(reduce_sum(squares) / hidden + op.eps))
             for at in range(0, hidden, LANES):
-                value = (load(state, at) - mean) * scale * load(weight, at) + load(bias, at)
+                value = (load(state, at) - mean) * scale * load(op.weight, at) + load(op.bias, at)
                 store(state, at, value)
-                store(work.normed[row], at, value)
+                store(op.normed[row], at, value)
 
 
-@inner
-def _gather(thread: ThreadState, rows: ndarray, work: Buffers) -> None:
-    """One phase of one task: moves these rows, which are in order, to the front."""
+def gather(thread: ThreadState, batch: BatchMetadata, texts: int, pointer: Any) -> None:
+    """One task, which moves each text's first row to the front."""
+    starts, states, attended = pointer[0]
     while next_exclusive_task(thread, np.int64(1)):
-        for place in range(len(rows)):
-            for at in range(0, work.states.shape[1], LANES):
-                store(work.states[place], at, load(work.states[rows[place]], at))
-                store(work.attended[place], at, load(work.attended[rows[place]], at))
+        for place in range(texts):
+            for at in range(0, states.shape[1], LANES):
+                store(states[place], at, load(states[starts[place]], at))
+                store(attended[place], at, load(attended[starts[place]], at))
 
 
-@inner
-def _attend(thread: ThreadState, starts: ndarray, heads: int, work: Buffers) -> None:
-    """One phase. A task is one head of one text, and it computes in float32."""
-    hidden, me, replace = work.states.shape[1], thread.number, np.bool_(False)
+def attend(thread: ThreadState, batch: BatchMetadata, texts: int, pointer: Any) -> None:
+    """A task is one head of one text, and it computes in float32."""
+    work, me, replace = pointer[0], thread.number, np.bool_(False)
+    heads, hidden, starts = work.heads, work.hidden, work.starts
     size, keys, values, panels = hidden // heads, work.keys[me], work.values[me], work.panels[me]
-    while next_exclusive_task(thread, heads * (len(starts) - 1)):
+    while next_exclusive_task(thread, heads * texts):
         text, head = divmod(thread.state[TASK], heads)
         first, length, column = starts[text], starts[text + 1] - starts[text], head * size
         for token in range(length):

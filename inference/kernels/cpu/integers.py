@@ -31,6 +31,7 @@ RECORD_BYTES = GROUP + 16
 
 INT8, INT16, INT32, FLOAT = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
 _MULTIPLY_BYTES = "llvm.x86.avx512.pmaddubs.w.512" if WIDTH == 16 else "llvm.x86.avx2.pmadd.ub.sw"
+_SHUFFLE_BYTES = "llvm.x86.avx512.pshuf.b.512" if WIDTH == 16 else "llvm.x86.avx2.pshuf.b"
 _MULTIPLY_WORDS = "llvm.x86.avx512.pmaddw.d.512" if WIDTH == 16 else "llvm.x86.avx2.pmadd.wd"
 
 
@@ -58,6 +59,20 @@ def dot(builder: Any, weights: list[Any], inputs: list[Any], bits: int) -> Any:
     return reduce(builder.add, [call(builder, _MULTIPLY_WORDS, words, each, factor) for each in sums])
 
 
+def translate(builder: Any, codes: Any, table: list[int]) -> Any:
+    """Replaces each byte of a vector of 32-bit lanes, which must be less than 16, by that entry of the table."""
+    lanes = 4 * codes.type.count
+    as_bytes = builder.bitcast(codes, ir.VectorType(INT8, lanes))
+    if HAS_AVX2 and lanes == 4 * WIDTH:
+        found = call(builder, _SHUFFLE_BYTES, as_bytes.type, as_bytes.type(table * (lanes // 16)), as_bytes)
+        return builder.bitcast(found, codes.type)
+    choices = [filled(INT8, lanes, entry) for entry in table]
+    for bit in 1, 2, 4, 8:
+        is_set = builder.icmp_unsigned("!=", builder.and_(as_bytes, filled(INT8, lanes, bit)), as_bytes.type(None))
+        choices = [builder.select(is_set, odd, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
+    return builder.bitcast(choices[0], codes.type)
+
+
 def _vnni(builder: Any, total: Any, weights: Any, inputs: Any) -> Any:
     return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * WIDTH}", total.type, total, weights, inputs)
 
@@ -74,13 +89,13 @@ def _portable(builder: Any, total: Any, weights: Any, inputs: Any) -> Any:
 
 
 @intrinsic
-def round_group(typing: Any, row: Any, column: Any, records: Any, offset: Any) -> Any:
-    """Rounds GROUP floats of a row to a record. If one of them is not finite, neither is the record's scale."""
+def round_group(typing: Any, low: Any, high: Any, records: Any, offset: Any) -> Any:
+    """Rounds two vectors, or GROUP floats, to a record. If one of them is not finite, neither is the record's scale."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        source, target = (context.make_array(signature.args[i])(context, builder, arguments[i]).data for i in (0, 2))
+        target = context.make_array(signature.args[2])(context, builder, arguments[2]).data
         floats, words = ir.VectorType(FLOAT, GROUP), ir.VectorType(INT32, GROUP)
-        x = builder.load(builder.bitcast(builder.gep(source, [arguments[1]]), floats.as_pointer()), align=4)
+        x = builder.shuffle_vector(*arguments[:2], words(list(range(GROUP))))
 
         def select(vector: Any, lanes: list[int]) -> Any:
             return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(INT32, len(lanes)), lanes))
@@ -116,4 +131,4 @@ def round_group(typing: Any, row: Any, column: Any, records: Any, offset: Any) -
         scales = select(builder.insert_element(floats(None), scale, INT32(0)), [0] * 4)
         put(builder.fmul(builder.sitofp(factors, scales.type), scales), SCALE)
 
-    return types.void(row, types.intp, records, types.intp), emit
+    return types.void(low, high, records, types.intp), emit

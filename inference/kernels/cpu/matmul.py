@@ -12,12 +12,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy import ndarray
 
+from inference.kernels.cpu.memory import LINE_BYTES
 from inference.kernels.cpu.simd import FLOATS, LANES, WORDS, BFloat, broadcast, call, constant, multiply_add
 from inference.kernels.cpu.target import HAS_AVX512, inner
 
 PANELS = 4  # in one product
 COLUMNS = PANELS * LANES
-LINE_BYTES = 64
 # A tile is the part of the output that stays in registers. On x86 it fills three quarters of the vector registers.
 TILE_ROWS = 6
 TILE_PANELS = PANELS if HAS_AVX512 else 1
@@ -40,6 +40,12 @@ def multiply(x: ndarray, right: ndarray, starts: ndarray, depth: int, out: ndarr
             row, end = tile * rows // tiles, (tile + 1) * rows // tiles
             fetch = ahead * right.itemsize + tile * panel_bytes // tiles
             _tile(x, right, starts, out, add, (row, end - row, panel, depth, fetch, LINE_BYTES // tiles))
+
+
+@inner
+def panel_index(row: int, column: int, shift: int) -> int:
+    """The flat index of an element in a panel. `shift` is 1 for bfloat16 and 0 for float32."""
+    return (((row >> shift) * LANES + column) << shift) + (row & shift)
 
 
 @intrinsic

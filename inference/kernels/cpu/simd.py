@@ -59,8 +59,33 @@ def multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
-    element = builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
+    is_pointer = isinstance(array_type, types.CPointer)
+    element = builder.gep(
+        array if is_pointer else context.make_array(array_type)(context, builder, array).data, [index]
+    )
     return builder.bitcast(element, (_HALVES if array_type.dtype == types.int16 else FLOATS).as_pointer())
+
+
+@intrinsic
+def floats_at(typing: Any, address: Any) -> Any:
+    """A pointer that can be indexed, and passed to `load` and `store`, like an array."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], FLOATS.element.as_pointer())
+
+    return types.CPointer(types.float32)(types.intp), emit
+
+
+@intrinsic
+def call_address(typing: Any, address: Any, values: Any) -> Any:
+    """Calls a function from `target.compile_callable` with a tuple of arguments."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        values = cgutils.unpack_tuple(builder, arguments[1])
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        builder.call(builder.inttoptr(arguments[0], kind.as_pointer()), values)
+
+    return types.void(types.intp, values), emit
 
 
 @intrinsic
@@ -111,6 +136,33 @@ def splat(typing: Any, value: Any) -> Any:
 
 
 @intrinsic
+def keep_first(typing: Any, value: Any, count: Any, other: Any) -> Any:
+    """Sets the lanes from `count` on to `other`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kept = builder.icmp_signed("<", WORDS(list(range(LANES))), broadcast(builder, arguments[1]))
+        return builder.select(kept, arguments[0], broadcast(builder, arguments[2]))
+
+    return vector(vector, types.int32, types.float32), emit
+
+
+@intrinsic
+def lane(typing: Any, value: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.extract_element(*arguments)
+
+    return types.float32(vector, types.intp), emit
+
+
+@intrinsic
+def if_equal(typing: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("==", *arguments[:2]), *arguments[2:])
+
+    return vector(vector, vector, vector, vector), emit
+
+
+@intrinsic
 def reduce_sum(typing: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         start = ir.FloatType()(-0.0)
@@ -129,6 +181,8 @@ def reduce_max(typing: Any, value: Any) -> Any:
 
 @intrinsic
 def maximum(typing: Any, left: Any, right: Any) -> Any:
+    """Gives `right` if either is NaN."""
+
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.select(builder.fcmp_ordered(">", *arguments), *arguments)
 

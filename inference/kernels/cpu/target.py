@@ -2,11 +2,13 @@
 
 import hashlib
 import logging
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
-from numba import config, njit
+from numba import cfunc, config, njit, types
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import overload
 
@@ -46,14 +48,29 @@ def by_type(kernels: dict[type, Any]) -> Any:
 
 
 def entry(function: Any, nogil: bool = True) -> Any:
-    """Compiles a kernel that Python calls, and caches it on disk if that is possible."""
+    """Compiles a kernel that Python calls."""
+    return _cached(function, "", partial(njit, **_SHARED, nogil=nogil))
+
+
+def compile_callable(function: Any, arguments: tuple[Any, ...], variant: Any = None) -> Any:
+    """Compiles a function that kernels call by its `address`, so that they need not be compiled together.
+
+    arguments: their Numba types. `variant` tells apart the closures of one function.
+    """
+    options = _SHARED | {"no_cfunc_wrapper": False}
+    return _cached(function, repr((arguments, variant)), partial(cfunc, types.void(*arguments), **options))
+
+
+def _cached(function: Any, variant: str, compiler: Callable[..., Any]) -> Any:
+    """Keeps the compiled function on disk, if that is possible."""
     # Numba notices a change only in the function's own file, so the cache file's name includes a hash of all of them.
-    function.__qualname__ += f"_{SOURCES[:16]}"
+    renamed = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
+    renamed.__qualname__ += f"_{hashlib.sha256((SOURCES + variant).encode()).hexdigest()[:16]}"
     try:
-        return njit(**_SHARED, nogil=nogil, cache=True)(function)
+        return compiler(cache=True)(renamed)
     except RuntimeError as error:  # Numba can write neither beside this file nor in the user's cache folder
         log.warning("A kernel is compiled at each start; set NUMBA_CACHE_DIR to a writable folder (%s)", error)
-        return njit(**_SHARED, nogil=nogil)(function)
+        return compiler()(renamed)
 
 
 # A kernel of microseconds keeps the GIL, because getting it back from another thread can take milliseconds.
