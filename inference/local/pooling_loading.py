@@ -110,7 +110,9 @@ def _load_encoder(
     source, wrapper, recipe, card = found
     is_exact = not (source.quantization or options.quantize)
     is_fused = options.fused and is_exact and bert.is_supported(source.config, device, dtype, options.trust_remote_code)
-    kernels = selection.choose_kernels(device, dtype, options.fused)
+    # Between torch's own operators on a CPU, torch multiplies unquantized matrices faster than our kernels do.
+    prefers_torch = device.type == "cpu" and is_exact and not is_fused
+    kernels = selection.choose_kernels(device, dtype, options.fused and not prefers_torch)
     model = _load_model(source, recipe.task, kernels, options)
     takes_types = "token_type_ids" in wrapper.model_input_names and getattr(model.config, "type_vocab_size", 0) > 1
     padded = PaddedEncoder(model, recipe, takes_types, kernels)
