@@ -19,8 +19,10 @@ TOKENS_OF_EXPERTS = (0.125, 2, 12, 48, 256)
 ROW_MULTIPLE, COLUMN_MULTIPLE = 256, 128
 
 
-def weight_config(matrix: QuantizedMatrix) -> dict[str, Any] | None:
-    """Humming's name for the matrix's type, if it has one."""
+def weight_config(matrix: QuantizedMatrix, experts: int = 1) -> dict[str, Any] | None:
+    """Humming's name for the matrix's type, if it can take the matrix."""
+    if matrix.shape[0] // experts % 8 or matrix.shape[1] % 32:
+        return None
     if matrix.levels == "fp4":
         return {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}
     group = 0 if matrix.scales.shape[1] == 1 else matrix.group

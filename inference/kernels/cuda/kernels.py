@@ -56,18 +56,18 @@ class CudaKernels:
     def _pack_experts(self, matrix: Matrix, bias: Tensor | None, experts: int) -> GroupedProduct:
         if isinstance(matrix, Tensor):
             return DenseExperts(matrix, bias, experts, self.router, self.card)
-        if config := self._humming_config(matrix):
+        if config := self._humming_config(matrix, experts):
             from inference.kernels.cuda.humming import HummingExperts
 
             return HummingExperts(matrix, config, bias, self.dtype, experts, self.router)
         return PlaneExperts(matrix, bias, self.dtype, self.card, experts, self.router)
 
-    def _humming_config(self, matrix: QuantizedMatrix) -> dict[str, Any] | None:
+    def _humming_config(self, matrix: QuantizedMatrix, experts: int = 1) -> dict[str, Any] | None:
         if not self._has_humming or matrix.codes.numel() < SMALL_MATRIX:
             return None
         from inference.kernels.cuda.humming import weight_config  # it is an extra, and takes a while to import
 
-        if config := weight_config(matrix):
+        if config := weight_config(matrix, experts):
             self._names.add("Humming")
         return config
 

@@ -177,7 +177,7 @@ def test_humming_reads_each_type_as_we_do(monkeypatch, kind, has_experts):
     if has_experts:
         assert isinstance(check_experts(kind, torch.bfloat16, 160, (1, 40, 1500)), humming.HummingExperts)
     else:
-        assert isinstance(check_product(kind, torch.bfloat16, 330, (1, 17, 1500))[1], humming.HummingProduct)
+        assert isinstance(check_product(kind, torch.bfloat16, 328, (1, 17, 1500))[1], humming.HummingProduct)
 
 
 def test_routing_lists_every_real_pair_once_under_its_expert():
