@@ -8,6 +8,9 @@ from torch import Tensor
 
 from inference.kernels.quantized import QuantizedMatrix
 
+# The bits that a weight takes in memory, with its share of the scales, for the types whose codes are widened to four.
+WIDENED = {"Q2_K": 5.125, "Q3_K": 4.5625}
+
 
 def _q8_0(blocks: Tensor) -> QuantizedMatrix:
     """32 weights: a scale, and signed codes."""

@@ -12,6 +12,7 @@ from inference.models import checkpoint
 from inference.weights.checks import check_report
 from inference.weights.files import CPU, Reader, Stamps
 from inference.weights.gguf.architectures import architecture_of
+from inference.weights.gguf.blocks import WIDENED
 from inference.weights.gguf.end_tokens import end_tokens
 from inference.weights.gguf.file import FLOATS, read_header
 from inference.weights.gguf.layout import Layout
@@ -81,7 +82,8 @@ class GgufModel(WeightSource):
 
     def count_bytes(self, skeleton: Any, dtype: torch.dtype) -> int:
         entries = (entry for name, entry in self._entries.items() if not self._layout.is_spare(name))
-        return sum(math.prod(each.shape) * dtype.itemsize if each.kind in FLOATS else each.size for each in entries)
+        bits = WIDENED | dict.fromkeys(FLOATS, 8 * dtype.itemsize)
+        return int(sum(math.prod(e.shape) * bits[e.kind] / 8 if e.kind in bits else e.size for e in entries))
 
     def _label(self) -> str:
         """The name of its mix of types, as in "Q4_K_M"."""

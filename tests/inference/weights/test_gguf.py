@@ -107,6 +107,15 @@ def test_the_default_kernels_take_any_mix_of_types(tmp_path, kinds, config):
     assert distance(load(save(tmp_path / "m.gguf", source, kinds))[0], source) < 0.06
 
 
+@pytest.mark.parametrize("kind", [*gguf_files.QUANTIZED, {"": "Q4_0", "ffn_up": "F16", "attn_q": "BF16"}], ids=str)
+def test_the_weights_take_little_more_memory_than_in_the_file(tmp_path, kind):
+    path = save(tmp_path / "m.gguf", model(tie_word_embeddings=True, **WIDE), kind)
+    size = path.stat().st_size
+    if kind in ("Q2_K", "Q3_K"):  # their codes are widened, which the check for room must know
+        size = GgufModel(GgufFiles([path])).count_bytes(None, torch.bfloat16)
+    assert 0.95 < load(path)[0].model.count_step_bytes() / size < 1.05
+
+
 @pytest.mark.parametrize("kind", ["F32", "F16", "BF16"])
 def test_an_unquantized_file_runs_like_a_checkpoint(tmp_path, kind):
     source = model(tie_word_embeddings=kind == "F32")
