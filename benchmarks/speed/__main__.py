@@ -19,7 +19,7 @@ from benchmarks.speed.workloads import WARM_UP, WORKLOADS, Prompts
 from inference.interface.options import QUANTIZATIONS, EngineOptions
 from inference.local.engine import Engine
 from inference.local.loading import load_engine
-from inference.runners.cpu import CpuModel
+from inference.runners.cpu.runner import CpuRunner
 
 OURS, BARE = "Reins", "bare engine"
 
@@ -50,7 +50,7 @@ def main() -> None:
     print(f"\n{engine.model.description}. Ready in {start_seconds:.1f} s. All processes hold {memory / 1e9:.2f} GB.")
     if stalls:
         print(f"Longest stall beside a long prompt: {1000 * max(stalls):.0f} ms.")
-    if "solo" in rates and isinstance(engine.model, CpuModel):
+    if "solo" in rates and isinstance(engine.model, CpuRunner):
         read, most = median(rates["solo"][OURS]) * engine.model.count_step_bytes(), read_bandwidth()
         print(
             f"`solo` reads weights at {read / 1e9:.1f} GB/s, which is {read / most:.0%} of what a sum over 1 GiB reads."

@@ -23,7 +23,7 @@ def zeros(shape: tuple[int, ...], dtype: Any, sparse: bool = False) -> ndarray:
 
 
 class Slabs:
-    """Lays arrays end to end in large mappings, so that small ones get huge pages too, and can be prefetched in turn."""
+    """Lays arrays end to end in large mappings, so that small ones get huge pages too, and are prefetched in turn."""
 
     def __init__(self) -> None:
         self._free = np.empty(0, np.uint8)

@@ -119,9 +119,10 @@ class Tracer(TorchDispatchMode):
             raise UntraceableError(f"activations in {tensor.dtype}")
         if not self.is_traced(tensor):
             storage = tensor.untyped_storage()
-            if storage.nbytes() != tensor.nbytes or not tensor.nbytes:
-                raise UntraceableError("an empty result, or a write to a part of a constant")
-            self._shadows[storage.data_ptr()] = tensor, np.empty(tensor.numel(), np.int64)
+            if not storage.nbytes():
+                raise UntraceableError("an empty tensor")
+            # An element that is never written keeps an id that `_refs` refuses.
+            self._shadows[storage.data_ptr()] = tensor, np.full(storage.nbytes() // tensor.itemsize, -1)
         self.ids(tensor)[...] = ids.reshape(tensor.shape)
 
 

@@ -230,6 +230,7 @@ TRANSLATIONS: dict[str, Translation] = {
     "masked_fill": _elementwise(lambda graph, x, mask, value: graph.map(Code.IF_ZERO, mask, x, value)),
     "clone": _convert,
     "_to_copy": _convert,
+    "copy": lambda tracer, target, x: np.broadcast_to(_convert(tracer, x, target.dtype), target.shape),
     "sum": _sum,
     "mean": _mean,
     "_softmax": _softmax,

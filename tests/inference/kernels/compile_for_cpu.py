@@ -7,40 +7,37 @@ code for. With no argument, the assembly is for Numba's own target. QUANTIZE cho
 import os
 import sys
 
-import numba
 import numpy as np
 import torch
-from inference.models.llama import weights_of
 from llvmlite import binding
 
-from inference.kernels.cpu import draws, thread_pool
-from inference.models import streaming
-from inference.runners.cpu import CpuModel
-from tests.inference.rigs import SIZES, small_source, two_steps
+from inference.kernels.cpu import draws, program, target, thread_pool
+from inference.layers.skeleton import build_skeleton
+from inference.runners import selection
+from inference.weights.source import ModelInMemory
+from tests.inference.rigs import SIZES, small_source
+
+compiled = []
 
 
-def only_compile(pool, kernel, phases, *arguments):
-    thread = thread_pool.ThreadState(0, np.zeros((1, 1, 1), np.int32), np.zeros(1, np.int64))
-    signature = tuple(map(numba.typeof, (thread, *arguments)))
-    kernel.compile(signature)
-    if not sys.argv[1:]:
-        print(kernel.inspect_asm(signature))
-    for triple in sys.argv[1:]:
-        machine = binding.Target.from_triple(triple).create_target_machine(codemodel="small")
-        module = binding.parse_assembly(kernel.inspect_llvm(signature))
-        module.triple, module.data_layout = triple, str(machine.target_data)
-        print(machine.emit_assembly(module))
+def recorded(*arguments, cached=target._cached):
+    compiled.append(cached(*arguments))
+    return compiled[-1]
 
 
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
-thread_pool.ThreadPool.run = only_compile
-source = small_source(dtype=torch.bfloat16)
-if method := os.environ.get("QUANTIZE"):
-    empty, tensors = streaming.skeleton(source.config, source.device), streaming.tensors_in_model(source)
-    model = CpuModel(streaming.LayerStream(empty, tensors, method, source.dtype, source.device).weights([0], [0]))
-else:
-    model = CpuModel(weights_of(source))
-model.allocate(SIZES)
-model.run(two_steps((0, 1))[1])
+target._cached, thread_pool.ThreadPool.run, selection.CheckedKernels = recorded, lambda *_: None, lambda same: same
+source, kernels = small_source(), selection.choose_kernels(torch.device("cpu"), torch.bfloat16, True)
+skeleton = build_skeleton(source.config, torch.float32)
+tensors = ModelInMemory(source, None).tensors(skeleton)
+selection.load_runner(skeleton, tensors, kernels, os.environ.get("QUANTIZE")).allocate(SIZES)
+assert len(compiled) >= len(program._COMPILED) > 0
+own = binding.get_process_triple(), os.environ["NUMBA_CPU_NAME"], os.environ["NUMBA_CPU_FEATURES"]
+for triple, name, features in [(triple, "", "") for triple in sys.argv[1:]] or [own]:
+    machine = binding.Target.from_triple(triple).create_target_machine(name, features, codemodel="small")
+    for function in compiled:
+        module = binding.parse_assembly(function.inspect_llvm())
+        module.triple, module.data_layout = triple, str(machine.target_data)
+        print(machine.emit_assembly(module))
 draws.draw(np.zeros((1, 16), np.float32), np.ones((1, 4), np.float32), np.zeros(1, np.int64))

@@ -1,6 +1,5 @@
-"""The CPU kernels against plain torch. A step of one layer leaves each kernel's result in the runner's buffers."""
+"""The CPU's traced programs and their kernels, against transformers."""
 
-import copy
 import os
 import platform
 import tempfile
@@ -11,79 +10,81 @@ import numba
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
-from inference.models.llama import weights_of
 from numba.core.codegen import get_host_cpu_features
 from transformers import AutoModelForCausalLM
+from transformers.models.llama.modeling_llama import LlamaMLP
 
-from benchmarks.models import SMOL
+from benchmarks.models import FAMILIES, SMOL
 from inference.interface.backend import EngineRequest
+from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
 from inference.kernels.cpu import target, thread_pool
-from inference.kernels.cpu.memory import as_tensor
 from inference.local.loading import load_engine
 from inference.models.checkpoint import locate
 from inference.models.hardware import choose_dtype
-from inference.runners.cpu import CpuModel
+from inference.runners.cpu.runner import CpuRunner
+from inference.runners.cpu.translations import TRANSLATIONS
 from inference.scheduler.plan import Span
 from tests.inference.kernels.processors import COMPILE_SCRIPT, run_for_processor
-from tests.inference.rigs import SIZES, assert_close, small_source, spoil, two_steps
+from tests.inference.rigs import SIZES, assert_close, engine_of, small_source, spoil, two_steps
 
-ODD = {"hidden_size": 72, "intermediate_size": 100, "head_dim": 96, "num_attention_heads": 6}
+ODD = {"hidden_size": 72, "intermediate_size": 100, "head_dim": 72, "num_attention_heads": 6}
 SHAPES = {
     "biased": {"attention_bias": True, "mlp_bias": True, **ODD},
     "normed": {"model_type": "qwen3", "num_key_value_heads": 4},
     "windowed": {"model_type": "mistral", "sliding_window": 20, "num_key_value_heads": 1},
+    "capped": FAMILIES["gemma2"],
+    "experts with sinks": FAMILIES["gpt-oss"] | ODD,
 }
+# Beside the usual families: layer norms and learned positions, two kinds of interleaved RoPE, and groups of experts.
+TRACED = FAMILIES | {name: {"model_type": name} for name in ("gpt2", "glm4", "cohere")}
+TRACED["groups"] = FAMILIES["glm4-moe"] | {"n_routed_experts": 8, "n_group": 2}
 # The dtypes that the model is converted to, in order. "widened" computes in float32, with weights stored as bfloat16.
 DTYPES = {"float32": [torch.float32], "widened": [torch.bfloat16, torch.float32], "bfloat16": [torch.bfloat16]}
 
 
-def prepare(source):
-    model = CpuModel(weights_of(copy.deepcopy(source)))
+def prepare(source, dtype=torch.float32):
+    model = engine_of(source, dtype=str(dtype).removeprefix("torch."), kv_cache_tokens=64).model
+    assert isinstance(model, CpuRunner)
     model.allocate(SIZES)
     spoil(model)
     return model
 
 
-def in_torch(source, tokens):
-    """What the runner's buffers should hold for a sequence's tokens."""
-    layer, found = source.model.layers[0], {}
-    for name, module in {"attended": layer.self_attn.o_proj, "gated": layer.mlp.down_proj}.items():
-        module.register_forward_hook(lambda _, inputs, __, name=name: found.update({name: inputs[0][0]}))
-    layer.register_forward_hook(lambda _, __, output: found.update(residual=output[0]))
-    found["logits"] = source(torch.tensor([tokens])).logits[0]
-    normed = layer.input_layernorm(F.embedding(torch.tensor(tokens), source.model.embed_tokens.weight))
-    found["values"] = layer.self_attn.v_proj(normed)
-    return found
+def in_transformers(source, span):
+    source.set_attn_implementation("eager")
+    return source(torch.tensor([span.sequence.tokens])).logits[0, -1:]
+
+
+@pytest.mark.parametrize("family", TRACED)
+def test_a_familys_program_gives_transformers_logits(family):
+    source, (first, second) = small_source(**TRACED[family]), two_steps((40, 1), (0, 60), (17, 20))
+    model = prepare(source)
+    model.run(first)
+    assert_close(model.run(second), torch.cat([in_transformers(source, span) for span in second]), torch.float32)
 
 
 @pytest.mark.parametrize("dtypes", DTYPES)
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", ["biased", "normed", "windowed"])
 def test_each_kernel_matches_torch_at_the_edges_of_tiles_and_blocks(shape, dtypes):
-    source = small_source(num_hidden_layers=1, initializer_range=0.1, **SHAPES[shape])
+    source = small_source(initializer_range=0.05, **SHAPES[shape])
     for dtype in DTYPES[dtypes]:
-        source.to(dtype)
-    model = prepare(source)
-    assert (model._weights.qkv.panels.itemsize == 4) == (dtypes == "float32")
+        for parameter in source.parameters():
+            parameter.copy_(parameter.to(dtype))
+    model = prepare(source, dtype)
+    assert (model.model.body.embed_tokens.table.product.packed.weights.data.itemsize == 4) == (dtypes == "float32")
     for cached, new in [*((0, rows) for rows in range(1, 8)), (15, 1), (16, 1), (9, 49), (250, 30), (300, 1)]:
         first, (span,) = two_steps((cached, new))
         for plan in filter(None, (first, [span])):
             logits = model.run(plan)
-        expected = in_torch(copy.deepcopy(source).float(), span.sequence.tokens)
-        assert_close(logits, expected.pop("logits")[-1:], dtype)
-        values = expected.pop("values")[cached:]
-        width = (source.config.num_attention_heads + 2 * source.config.num_key_value_heads) * source.config.head_dim
-        assert_close(as_tensor(model._buffers.qkv)[:new, width - values.shape[1] : width], values, dtype)
-        for name, rows in expected.items():
-            assert_close(as_tensor(getattr(model._buffers, name))[:new, : rows.shape[1]], rows[cached:], dtype)
+        assert_close(logits, in_transformers(source, span), dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_no_bit_of_a_result_depends_on_chunking_batching_or_threads(shape, dtype):
-    model = prepare(small_source(dtype=dtype, **SHAPES[shape]))
+    model = prepare(small_source(**SHAPES[shape]), dtype)
     first, second = two_steps((299, 1), (5, 270), (0, 1), (31, 2))
     alone = [model.run([Span(span.sequence, 0, span.end, True)]).clone() for span in second]
     model._pool = thread_pool.ThreadPool(5)
@@ -92,12 +93,54 @@ def test_no_bit_of_a_result_depends_on_chunking_batching_or_threads(shape, dtype
     assert torch.equal(model.run(second), torch.cat(alone))
 
 
+def test_a_window_has_its_own_blocks_and_reads_none_from_before_it():
+    source, (first, (span,)) = small_source(**FAMILIES["gemma3"]), two_steps((100, 3))
+    model, sequence = prepare(source), span.sequence
+    sequence.window_blocks = list(range(len(sequence.blocks)))
+    model.run(first)
+    sequence.window_blocks[:4] = [100] * 4  # a block that holds NaN
+    assert_close(model.run([span]), in_transformers(source, span), torch.float32)
+
+
+def test_a_model_with_an_operator_that_programs_lack_runs_its_modules_on_the_same_products():
+    source, (_, (span,)) = small_source(hidden_act="mish"), two_steps((0, 20))
+    model = engine_of(source, dtype="float32", kv_cache_tokens=64).model
+    assert model.description == f"general path, {target.NAME} kernels"
+    model.allocate(SIZES)
+    assert_close(model.run([span]), in_transformers(source, span), torch.float32)
+
+
+def test_a_model_that_mixes_tokens_outside_attention_is_not_traced(monkeypatch):
+    monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: x + x.flip(1))
+    assert engine_of(small_source(), kv_cache_tokens=64).model.description.startswith("general path")
+
+
+def test_a_wrong_program_stops_the_start(monkeypatch):
+    monkeypatch.setitem(TRANSLATIONS, "silu", TRANSLATIONS["tanh"])
+    with pytest.raises(ModelError, match="fail their check"):
+        prepare(small_source(initializer_range=0.1))
+
+
+def test_the_check_accepts_either_side_of_a_tie_between_experts_but_not_a_worse_expert(monkeypatch):
+    source = small_source(**FAMILIES["mixtral"] | {"num_local_experts": 8, "initializer_range": 0.1})
+    with monkeypatch.context() as patch:
+        top = TRANSLATIONS["topk"]
+        patch.setitem(TRANSLATIONS, "topk", lambda *arguments: [each[:, [0, 0]] for each in top(*arguments)])
+        with pytest.raises(ModelError, match="fail their check"):
+            prepare(source)
+    for layer in source.model.layers:
+        layer.mlp.gate.weight.zero_()
+    assert torch.zeros(8).topk(2).indices.sort().values.tolist() != [0, 1]  # which the kernels choose
+    prepare(source)
+
+
 def test_a_stalled_threads_task_is_computed_by_another_thread():
     class Stalled(thread_pool.ThreadPool):
         def run(self, kernel, phases, *arguments):
             progress = np.zeros((phases, 2, thread_pool.LINE_WORDS), np.int32)
-            # Thread 1 has taken the sixth of the first phase's ten tasks, and never finishes it.
-            progress[0, 1, [thread_pool.TAKEN, thread_pool.RUNNING]] = 1, 5 + 1
+            # Thread 1 has taken the sixth of the second phase's ten tasks, which look up embeddings, and never
+            # finishes it.
+            progress[1, 1, [thread_pool.TAKEN, thread_pool.RUNNING]] = 1, 5 + 1
             kernel(thread_pool.ThreadState(0, progress, np.zeros(thread_pool.LINE_WORDS, np.int64)), *arguments)
 
     source, (_, plan) = small_source(), two_steps((0, 10))

@@ -7,38 +7,34 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from numba import njit
+import torch.nn.functional as F
 from numba.core.codegen import get_host_cpu_features
 
-from inference.kernels.cpu import integers, linear, strips, target
+from benchmarks import gguf_files
+from inference.kernels.cpu import integers, staging, target
+from inference.kernels.cpu.kernels import CpuKernels, Workspace
+from inference.kernels.cpu.memory import zeros
+from inference.kernels.cpu.program import Program
 from inference.kernels.cpu.thread_pool import ThreadPool
 from inference.kernels.quantized import GROUP, QuantizedMatrix, as_float32, quantize
 from inference.weights.gguf.blocks import DECODERS
 from inference.weights.gguf.file import FLOATS
-from tests.inference import gguf_files
 from tests.inference.kernels.processors import COMPILE_SCRIPT, run_for_processor
 
 INPUTS = 768
 
 
-@njit(_nrt=False, nogil=True)
-def project(thread, x, matrices, out, scratch, embeddings):
-    linear.project(thread, x, matrices, np.int64(0), out, np.bool_(False), scratch)
-    for output in range(len(embeddings) if thread.number == 0 else 0):
-        linear.look_up(matrices, output, embeddings[output])
-
-
 def run(parts, x, threads=1):
     """Returns the product, the weights as they are looked up, and x as the kernel has rounded it."""
-    packer, outputs = strips.Packer(), sum(part.shape[0] for part in parts)
-    matrices = packer.allocate(1, parts, is_gated=False)
-    packer.pack(matrices, 0, parts, None)
-    scratch = linear.allocate_scratch(threads, len(x), x.shape[1])
-    out, weights = torch.zeros(len(x), matrices.biases.shape[1]), torch.zeros(outputs, x.shape[1])
-    ThreadPool(threads).run(project, 2, x.numpy(), matrices, out.numpy(), scratch, weights.numpy())
-    records = torch.from_numpy(scratch.rounded).view(-1, len(x), integers.RECORD_BYTES).transpose(0, 1)
-    rounded = records[..., :GROUP].view(torch.int8) * records[..., integers.SCALE : integers.SUM].view(torch.float32)
-    return out[:, :outputs], weights, rounded.flatten(1)  # the last is right only if the rows are one band
+    product, width = CpuKernels(torch.float32).pack(parts, None, is_table=True), x.shape[1]
+    packed, work, padded = product.packed, Workspace(threads, len(x), zeros), F.pad(x, (0, GROUP), value=torch.nan)
+    out = zeros((len(x), packed.padded_outputs), np.float32)
+    Program([*work.stage(packed, padded.numpy()), work.multiply(packed, out)]).run(ThreadPool(threads), len(x))
+    if "records" in packed.forms:  # this is right only if the rows are one band
+        records = torch.from_numpy(work.staged(packed).records).view(-1, len(x), integers.RECORD_BYTES).transpose(0, 1)
+        x = records[..., :GROUP].view(torch.int8) * records[..., integers.SCALE : integers.SUM].view(torch.float32)
+    weights = product.look_up(torch.arange(parts[0].shape[0]))
+    return torch.from_numpy(out[:, packed.columns]), weights, x.flatten(1)[:, :width]
 
 
 def random_matrix(kind, outputs):
@@ -47,7 +43,9 @@ def random_matrix(kind, outputs):
     weights = gguf_files.decode(data, kind)
     if kind in FLOATS:
         return weights, weights
-    return DECODERS[kind](torch.from_numpy(data).view(outputs, INPUTS // (256 if "K" in kind else 32), -1)), weights
+    return DECODERS[kind](
+        torch.from_numpy(data).view(outputs, INPUTS // (256 if "K" in kind or "XS" in kind else 32), -1)
+    ), weights
 
 
 def assert_is_product(found, x, weights):
@@ -85,6 +83,42 @@ def test_the_largest_codes_and_activations_do_not_saturate(kind):
     )
 
 
+@pytest.mark.parametrize(
+    ("bits", "inputs", "group", "has_minimums", "levels"),
+    [
+        (4, 256, 32, True, None),
+        (4, 256, 64, False, None),
+        (4, 256, 128, True, None),
+        (8, 72, 72, True, None),
+        (8, 256, 128, False, "fp8"),
+        (8, 40, 40, False, "fp8"),
+        (4, 256, 32, False, "fp4"),
+    ],
+)
+def test_factors_that_float16_cannot_hold_lose_nothing(bits, inputs, group, has_minimums, levels):
+    codes, shape = torch.randint(2**bits, (45, inputs), dtype=torch.uint8), (45, inputs // group)
+    codes[codes % 128 == 127] = 0  # FP8's NaN
+    scales = 2.0 ** torch.randint(-40, -20, shape) if levels == "fp4" else 1e-7 * torch.rand(shape)
+    minimums = scales * torch.randint(2**bits, shape) if has_minimums else None
+    matrix = QuantizedMatrix(bits, codes, scales, minimums, levels=levels)
+    found, looked_up, rounded = run((matrix,), torch.randn(5, inputs))
+    assert torch.equal(looked_up, matrix.dequantize())
+    assert_is_product(found, rounded, matrix.dequantize())
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "F32"])
+@pytest.mark.parametrize("choices", [1, 2])
+def test_an_experts_result_is_that_of_its_matrix_alone(kind, choices):
+    experts, outputs, kernels = 5, 40, CpuKernels(torch.float32)
+    parts, bias = [random_matrix(kind, experts * outputs)[0] for _ in range(2)], torch.randn(experts, 2 * outputs)
+    # Expert 0 gets no token, and expert 4 more than a band.
+    x, chosen = torch.randn(60, choices, INPUTS), torch.stack((torch.randint(1, 4, (60,)), torch.full((60,), 4)), 1)
+    found = kernels.pack_experts(tuple(parts), bias, experts).multiply(x, chosen, False)
+    for expert in range(1, experts):
+        alone = kernels.pack(tuple(part[expert * outputs : (expert + 1) * outputs] for part in parts), bias[expert])
+        assert torch.equal(found[chosen == expert], alone.multiply(x.expand(-1, 2, -1)[chosen == expert], x.dtype))
+
+
 def test_scales_at_the_ends_of_float16_are_read_exactly():
     scales = torch.tensor([0, 2**-24, -(2**-15), 2**-14, 65504, -65504]).repeat(32, 4)
     matrix = QuantizedMatrix(8, torch.randint(256, (32, INPUTS), dtype=torch.uint8), scales)
@@ -100,11 +134,13 @@ def test_an_activation_that_is_not_finite_spoils_its_own_row_and_no_other(value)
 
 
 def test_no_bit_of_a_mixed_layers_result_depends_on_the_batch_or_the_threads():
-    parts = tuple(random_matrix(kind, 32)[0] for kind in [*gguf_files.QUANTIZED, *FLOATS])
-    x = torch.randn(2 * linear.TASK_ROWS + 5, INPUTS)
+    parts = tuple(random_matrix(kind, 20)[0] for kind in [*gguf_files.QUANTIZED, *FLOATS])
+    x = torch.randn(2 * staging.BAND_ROWS + 5, INPUTS)
     together = run(parts, x, threads=3)[0]
     for rows in slice(0, 1), slice(40, 56), slice(len(x) - 1, None):
-        assert torch.equal(together[rows], torch.cat([run((part,), x[rows])[0] for part in parts], dim=1))
+        # Unquantized parts have other kernels when they are alone.
+        alone = [run((part, parts[0]), x[rows])[0][:, :20] for part in parts]
+        assert torch.equal(together[rows], torch.cat(alone, dim=1))
 
 
 @pytest.mark.parametrize(("bits", "peer"), [(8, "Q8_0"), (4, "Q4_0")])
