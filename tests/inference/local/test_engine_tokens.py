@@ -128,6 +128,7 @@ def case(request, reference):
     model, *expected = reference(name)
     sizes = {"kv_cache_tokens": 2048, "max_sequences": 8}  # layers with a window then get a smaller cache
     engine, _ = load_engine(EngineOptions(model, dtype="float32", fused=path == "fused", **sizes))
+    assert engine.model.description.startswith(path) or name not in FAMILIES
     engine.overlap = engine.overlap or path == "general"  # as on a GPU
     spoil(engine.model)
     return Case(engine, engine.scheduler, *expected)
