@@ -50,7 +50,7 @@ class Multiply(NamedTuple):
 class LookUp(NamedTuple):
     weights: Panels | Strips
     ids: ndarray  # float32 [tokens, 1 and padding]
-    count: int  # of the table's rows
+    length: int  # of the table
     out: ndarray
 
 
@@ -110,7 +110,7 @@ def look_up(thread: ThreadState, batch: BatchMetadata, tokens: int, pointer: Any
     op = pointer[0]
     while next_exclusive_task(thread, tokens):
         token = thread.state[TASK]
-        _look_up(op.weights, max(0, min(np.int64(op.ids[token, 0]), op.count - 1)), op.out[token])
+        _look_up(op.weights, max(0, min(np.int64(op.ids[token, 0]), op.length - 1)), op.out[token])
 
 
 def _look_up_in_panels(panels: Panels, output: int, row: ndarray) -> None:

@@ -25,7 +25,7 @@ from inference.kernels.cpu.simd import (
     store,
 )
 from inference.kernels.cpu.staging import Staged, band_around, stage_row
-from inference.kernels.cpu.target import inner
+from inference.kernels.cpu.target import inlined, inner
 from inference.kernels.cpu.thread_pool import TASK, ThreadState, next_exclusive_task
 from inference.scheduler.metadata import BatchMetadata
 
@@ -87,15 +87,13 @@ def run_rows(thread: ThreadState, batch: BatchMetadata, rows: int, pointer: Any)
                 to = _address(own[1], row, me)
                 starts = _address(own[2], source, me), _address(own[3], source, me), _address(own[4], source, me)
                 steps = own[2, STEP], own[3, STEP], own[4, STEP]
+                strides = own[1, PER_CHUNK], own[2, PER_CHUNK], own[3, PER_CHUNK], own[4, PER_CHUNK]
+                if code < Code.RSQRT:
+                    _map_vectors(code, (width, own[0, CHUNKS], (to, *starts), strides, steps))
+                    continue
                 for chunk in range(own[0, CHUNKS]):
-                    out, a = floats_at(to + chunk * own[1, PER_CHUNK]), floats_at(starts[0] + chunk * own[2, PER_CHUNK])
-                    b, c = (
-                        floats_at(starts[1] + chunk * own[3, PER_CHUNK]),
-                        floats_at(starts[2] + chunk * own[4, PER_CHUNK]),
-                    )
-                    if code < Code.RSQRT:
-                        _map_vectors(code, width, out, a, b, c, steps)
-                    elif code < Code.TOKEN:
+                    out, a, b, c = _chunk((to, *starts), strides, chunk)
+                    if code < Code.TOKEN:
                         _map_numbers(code, width, detail, out, a, b, c, steps)
                     elif code < Code.DOT:
                         out[0] = batch.tokens[row] if code == Code.TOKEN else batch.rope_positions[row]
@@ -119,36 +117,66 @@ def _read(operand: Any, at: int, step: int) -> Any:
 
 
 @inner
-def _map_vectors(code: int, width: int, out: Any, a: Any, b: Any, c: Any, steps: tuple[int, int, int]) -> None:
-    for at in range(0, width, LANES):
-        x, y, z = _read(a, at, steps[0]), _read(b, at, steps[1]), _read(c, at, steps[2])
-        if code == Code.MULTIPLY:
-            value = x * y * z
-        elif code == Code.MULTIPLY_ADD:
-            value = x * y + z
-        elif code == Code.SILU:
-            value = times_sigmoid(x * y, x)
-        elif code == Code.GELU_TANH:
-            value = gelu_tanh(x) * y
-        elif code == Code.GELU:
-            value = gelu(x) * y
-        elif code == Code.SIGMOID:
-            value = times_sigmoid(y, x)
-        elif code == Code.TANH:
-            value = tanh(x) * y
-        elif code == Code.EXP:
-            value = if_equal(x, splat(-np.inf), splat(0), exp_minus(y - x))
-        elif code == Code.DIVIDE:
-            value = x / y
-        elif code == Code.CLAMP:
-            value = splat(0) - maximum(splat(0) - z, splat(0) - maximum(y, x))
-        else:
-            value = if_equal(x, splat(0), y, z)
-        if at + LANES <= width:
-            store(out, at, value)
-        else:
-            for index in range(width - at):
-                out[at + index] = lane(value, index)
+def _chunk(starts: tuple[int, ...], strides: tuple[int, ...], chunk: int) -> tuple[Any, Any, Any, Any]:
+    out, a = floats_at(starts[0] + chunk * strides[0]), floats_at(starts[1] + chunk * strides[1])
+    return out, a, floats_at(starts[2] + chunk * strides[2]), floats_at(starts[3] + chunk * strides[3])
+
+
+@inner
+def _map_vectors(code: int, layout: Any) -> None:
+    """The codes that see most of the numbers get a copy of the loop, in which the code is a constant."""
+    if code == Code.MULTIPLY:
+        _loop(np.int64(Code.MULTIPLY.value), layout)
+    elif code == Code.MULTIPLY_ADD:
+        _loop(np.int64(Code.MULTIPLY_ADD.value), layout)
+    elif code == Code.SILU:
+        _loop(np.int64(Code.SILU.value), layout)
+    elif code == Code.GELU_TANH:
+        _loop(np.int64(Code.GELU_TANH.value), layout)
+    else:
+        _loop(code, layout)
+
+
+@inlined
+def _loop(code: int, layout: Any) -> None:
+    width, chunks, starts, strides, steps = layout
+    whole = width - width % LANES
+    for chunk in range(chunks):
+        out, a, b, c = _chunk(starts, strides, chunk)
+        for at in range(0, whole, LANES):
+            store(out, at, _apply(code, _read(a, at, steps[0]), _read(b, at, steps[1]), _read(c, at, steps[2])))
+        if (at := whole) < width:
+            value = _apply(code, _read(a, at, steps[0]), _read(b, at, steps[1]), _read(c, at, steps[2]))
+            out[whole] = lane(value, 0)  # a chunk is often one number
+            for index in range(1, width - whole):
+                out[whole + index] = lane(value, index)
+
+
+@inlined
+def _apply(code: int, x: Any, y: Any, z: Any) -> Any:
+    if code == Code.MULTIPLY:
+        value = x * y * z
+    elif code == Code.MULTIPLY_ADD:
+        value = x * y + z
+    elif code == Code.SILU:
+        value = times_sigmoid(x * y, x)
+    elif code == Code.GELU_TANH:
+        value = gelu_tanh(x) * y
+    elif code == Code.GELU:
+        value = gelu(x) * y
+    elif code == Code.SIGMOID:
+        value = times_sigmoid(y, x)
+    elif code == Code.TANH:
+        value = tanh(x) * y
+    elif code == Code.EXP:
+        value = if_equal(x, splat(-np.inf), splat(0), exp_minus(y - x))
+    elif code == Code.DIVIDE:
+        value = x / y
+    elif code == Code.CLAMP:
+        value = splat(0) - maximum(splat(0) - z, splat(0) - maximum(y, x))
+    else:
+        value = if_equal(x, splat(0), y, z)
+    return value
 
 
 @inner
@@ -168,18 +196,20 @@ def _map_numbers(
         elif code == Code.FLOOR:
             out[at] = np.floor(x)
         else:
-            out[at] = a[at * steps[0] + detail * max(0, min(np.int64(b[at * steps[1]]), np.int64(c[0])))]
+            out[at] = a[at * steps[0] + detail * max(0, min(int(b[at * steps[1]]), int(c[0])))]
 
 
 @inner
 def _reduce(code: int, width: int, a: Any, b: Any, step: int) -> Any:
-    total = splat(0 if code == Code.DOT else -np.inf)
-    for at in range(0, width, LANES):
-        if code == Code.DOT:
-            total += keep_first(load(a, at) * _read(b, at, step), width - at, 0)
-        else:
-            total = maximum(keep_first(load(a, at), width - at, -np.inf), total)
-    return reduce_sum(total) if code == Code.DOT else reduce_max(total)
+    if code == Code.MAX:
+        top = splat(-np.inf)
+        for at in range(0, width, LANES):
+            top = maximum(keep_first(load(a, at), width - at, -np.inf), top)
+        return reduce_max(top)
+    whole, total = width - width % LANES, splat(0)
+    for at in range(0, whole, LANES):
+        total += load(a, at) * _read(b, at, step)
+    return reduce_sum(total + keep_first(load(a, whole) * _read(b, whole, step), width - whole, 0))
 
 
 @inner

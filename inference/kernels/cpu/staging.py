@@ -127,7 +127,7 @@ def route(thread: ThreadState, batch: BatchMetadata, tokens: int, pointer: Any) 
 
 @inner
 def _expert_of(chosen: ndarray, pair: int, top: int, experts: int) -> int:
-    return max(0, min(np.int64(chosen[pair // top, pair % top]), experts - 1))
+    return max(0, min(int(chosen[pair // top, pair % top]), experts - 1))
 
 
 def stage(thread: ThreadState, batch: BatchMetadata, tokens: int, pointer: Any) -> None:

@@ -31,6 +31,7 @@ SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).par
 # Numba's runtime is off, so that threads do not contend for reference counts. A kernel therefore cannot allocate.
 _SHARED = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 inner = njit(**_SHARED, no_cpython_wrapper=True)  # for a function that only other kernels call
+inlined = njit(**_SHARED, no_cpython_wrapper=True, forceinline=True)
 reordered = njit(**_SHARED, no_cpython_wrapper=True, fastmath={"reassoc"})  # lets LLVM vectorize a sum
 
 

@@ -73,7 +73,7 @@ class Schedule:
         )
 
     def lower(self, threads: int, tokens: int, attention_ops: AttentionOps) -> Lowered:
-        slabs, work, ops = Slabs(), Workspace(threads, tokens, zeros), []
+        slabs, work, ops = Slabs(), Workspace(threads, tokens, zeros), list[Op]()
         memory, places = self._allocate(threads, tokens, slabs)
         for phase in self._phases:
             last = self._nodes[phase.nodes[-1]]
@@ -89,7 +89,10 @@ class Schedule:
                     own = [look_up_op(last.detail, inputs[0], out)]
                 elif top := _top_of(last):
                     stride = last.detail.inputs * (len(last.operands[0]) > last.detail.inputs)
-                    own = [*work.stage(last.detail, *inputs, top, stride), work.multiply(last.detail, out, top)]
+                    own = [
+                        *work.stage(last.detail, inputs[0], inputs[1], top, stride),
+                        work.multiply(last.detail, out, top),
+                    ]
                 else:
                     own = [work.multiply(last.detail, out)]
             ops += (op._replace(is_sampled=phase.is_sampled) for op in own)

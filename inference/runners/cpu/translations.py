@@ -23,7 +23,7 @@ from inference.runners.cpu.tracing import TOKENS, Tracer, Translation
 def trace(model: Model) -> tuple[Graph, ndarray]:
     """Returns the graph, and the refs of the logits."""
     routers = CpuKernels(torch.float32)  # packs the matrices that stay in transformers' modules
-    products = {
+    products: dict[str, Translation] = {
         "mm": lambda tracer, x, weight: _constant_product(tracer, routers, None, x, weight),
         "addmm": lambda tracer, bias, x, weight: _constant_product(tracer, routers, bias, x, weight),
     }
