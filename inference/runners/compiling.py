@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._inductor.choices import InductorChoices
+from torch._inductor.runtime.hints import ReductionHint
 
 from inference.layers.model import Model
 
@@ -13,7 +15,25 @@ from inference.layers.model import Model
 # has as a width, so a dimension of this size is that of the tokens.
 TRACED_TOKENS = 67
 RECOMPILE_LIMIT = 256  # all kinds of layers of a family count as recompilations of one function
-OPTIONS = {
+LONGEST_ROW = 16384  # that one program holds in its registers
+
+
+class Choices(InductorChoices):
+    """Reads a norm's row once, where torch would loop over it twice. With few tokens, those loads are all its time."""
+
+    @staticmethod
+    def should_use_persistent_reduction(features: Any, cooperative_reduction: bool) -> bool:
+        if features.get_reduction_hint() == ReductionHint.INNER and features.reduction_numel.is_number:
+            return bool(features.reduction_numel <= LONGEST_ROW)
+        return InductorChoices.should_use_persistent_reduction(features, cooperative_reduction)
+
+    def uuid(self) -> str:
+        """Names these choices in the keys of torch's cache."""
+        return f"reins-{LONGEST_ROW}"
+
+
+OPTIONS: dict[str, Any] = {
+    "inductor_choices_class": Choices,
     "compile_threads": 1,  # a layer has few kernels, and a pool of workers would outlive a killed engine
     "split_reductions": False,  # a norm's sum is short, whatever the token count is
     "size_asserts": False,
@@ -25,12 +45,11 @@ def decoder_layers(model: Model) -> list[nn.Module]:
     return list(next((each for each in lists if len(each) == model.config.num_hidden_layers), ()))
 
 
-def compile_layers(layers: list[nn.Module], run: Callable[[int], Any], overlaps: bool) -> None:
-    """`run` runs the model on this many tokens. With `overlaps`, kernels start before the previous one has ended."""
+def compile_layers(layers: list[nn.Module], run: Callable[[int], Any]) -> None:
+    """`run` runs the model on this many tokens."""
     torch._dynamo.config.recompile_limit = RECOMPILE_LIMIT
-    options = OPTIONS | {"triton.enable_pdl": overlaps}
     for layer in layers:
-        layer.forward = torch.compile(layer.forward, dynamic=False, options=options)  # type: ignore[method-assign,arg-type]
+        layer.forward = torch.compile(layer.forward, dynamic=False, options=OPTIONS)  # type: ignore[method-assign,arg-type]
     with hooked(layers, before=_mark_tokens):
         run(TRACED_TOKENS)
 

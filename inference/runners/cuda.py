@@ -43,7 +43,7 @@ class CudaRunner:
         self._can_capture = not self._waits_for_the_device()
         self.description = kernels.description + ("" if self._can_capture else ", without graphs")
         if self._can_capture:
-            compile_layers(self._layers, self._steps.run_blank, kernels.card.overlaps)
+            compile_layers(self._layers, self._steps.run_blank)
 
     @torch.inference_mode()
     def check(self, plans: list[list[Span]], sizes: Sizes) -> None:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from inference.kernels.cuda.card import Card, wait_for_inputs
+from inference.kernels.cuda.card import Card
 from inference.kernels.cuda.inputs import Inputs, Schedule
 from inference.kernels.cuda.tiling import MAX_SPLITS, MERGED_AT_ONCE, PROGRAMS_PER_MULTIPROCESSOR, Tiling
 from inference.kernels.interface import NO_WINDOW, AttentionSpec
@@ -38,12 +38,12 @@ class Attention:
         self, queries: Tensor, keys: Tensor, values: Tensor, cache: LayerCache, inputs: Inputs, schedule: Schedule
     ) -> Tensor:
         """Stores the keys and values, and attends. All are [tokens, heads, size]. Padding rows are left unwritten."""
-        spec, launch, capacity = self._spec, self._card.launch, cache.keys.shape[1]
+        spec, capacity = self._spec, cache.keys.shape[1]
         if spec.shares is None:
             slots = inputs.window_slots if spec.cache.window else inputs.slots
             new = keys, *keys.stride(), values, *values.stride()
             _store[len(keys), spec.cache.heads](
-                *new, slots, cache.keys, cache.values, capacity, *self._sizes, num_warps=1, **launch
+                *new, slots, cache.keys, cache.values, capacity, *self._sizes, num_warps=1
             )
         size, partials = spec.cache.value_size, self.tiling.most_partials(len(schedule.talls) > 0)
         acc, stats = (queries.new_empty(partials, spec.heads, width, dtype=torch.float32) for width in (size, 2))
@@ -55,10 +55,10 @@ class Attention:
                 shape = spec.heads, self._group, *self._sizes, _padded(tokens * self._group), self._keys
                 skips_masks, stages = tokens > 1 and not spec.cache.window, 2 + (tokens > 1 and self._card.is_large)
                 _attend[(len(tasks) * spec.cache.heads,)](
-                    tasks, *tensors, *scalars, *shape, skips_masks, num_stages=stages, **launch
+                    tasks, *tensors, *scalars, *shape, skips_masks, num_stages=stages
                 )
         grid = min(len(queries), MERGED_AT_ONCE), spec.heads
-        _combine[grid](acc, stats, schedule.merges, out, *self._sizes[2:], MAX_SPLITS, **launch)
+        _combine[grid](acc, stats, schedule.merges, out, *self._sizes[2:], MAX_SPLITS)
         return out
 
 
@@ -84,9 +84,7 @@ def _store(
     PADDED: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     VALUE_PADDED: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ) -> None:
-    wait_for_inputs(OVERLAPS)
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     slot, at, value_at = head * capacity + tl.load(slots + token), tl.arange(0, PADDED), tl.arange(0, VALUE_PADDED)
     key = tl.load(new_keys + token * key_stride + head * key_head_stride + at * KEY_STEP, at < SIZE)
@@ -121,14 +119,11 @@ def _attend(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     SKIPS_MASKS: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ) -> None:
-    # The step's inputs were uploaded before its first kernel, so they can be read while the previous kernel runs.
     task, head = tasks + 6 * (tl.program_id(0) // (HEADS // GROUP)), (tl.program_id(0) % (HEADS // GROUP)).to(tl.int64)
     first_row, tokens, table = tl.load(task), tl.load(task + 1).to(tl.int32), blocks + tl.load(task + 2)
     splits, split, first_partial = tl.load(task + 3).to(tl.int32), tl.load(task + 4).to(tl.int32), tl.load(task + 5)
     position = tl.load(positions + first_row).to(tl.int32)
-    wait_for_inputs(OVERLAPS)
     if tokens == 0:
         return
     row, column = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
@@ -212,12 +207,10 @@ def _combine(
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     SPLITS: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ) -> None:
     head, heads, split, column = tl.program_id(1), tl.num_programs(1), tl.arange(0, SPLITS), tl.arange(0, PADDED)
     merge = merges + 3 * tl.program_id(0)
     token, first, splits = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2)
-    wait_for_inputs(OVERLAPS)
     while splits > 0:
         part, used = (first + split) * heads + head, split < splits
         row_max = tl.load(stats + 2 * part, used, float("-inf"))

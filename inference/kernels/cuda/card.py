@@ -1,12 +1,8 @@
-"""What the kernels need to know of the GPU, and how they overlap their launches."""
+"""What the kernels need to know of the GPU."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-import triton
-import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 LARGE_SHARED_BYTES = 160 * 1024
 
@@ -34,21 +30,3 @@ class Card:
     def is_large(self) -> bool:
         """Whether it is a data centre's card, with shared memory for larger tiles."""
         return self.shared_bytes >= LARGE_SHARED_BYTES
-
-    @property
-    def overlaps(self) -> bool:
-        """Whether a kernel can start before the previous one has ended (programmatic dependent launch)."""
-        return self.capability >= (9, 0)
-
-    @property
-    def launch(self) -> dict[str, Any]:
-        """The arguments for a kernel that calls `wait_for_inputs`."""
-        return {"OVERLAPS": self.overlaps, "launch_pdl": self.overlaps}
-
-
-@triton.jit
-def wait_for_inputs(OVERLAPS: tl.constexpr) -> None:
-    """Every program calls this before it returns, writes anything, or reads what an earlier kernel wrote."""
-    if OVERLAPS:
-        gdc_wait()
-        gdc_launch_dependents()

@@ -23,7 +23,7 @@ class CudaKernels:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype, self.activations = device, dtype, dtype
         self.card = Card.of(device)
-        self.router = Router(self.card)
+        self.router = Router()
         self._has_humming = device.type == "cuda" and dtype.itemsize == 2 and bool(find_spec("humming"))
         self._names = {"Triton"}
 
@@ -42,11 +42,11 @@ class CudaKernels:
 
     def _pack(self, matrix: Matrix, bias: Tensor | None, is_table: bool, is_whole: bool) -> Product:
         if isinstance(matrix, Tensor):
-            return DenseProduct(matrix, bias, self.card)
+            return DenseProduct(matrix, bias)
         is_scaled_by_row = matrix.levels == "fp8" and matrix.scales.shape[1] == 1
         is_aligned = not any(size % 16 for size in matrix.shape)
         if is_scaled_by_row and is_aligned and is_whole and self.card.has_fp8 and not is_table:
-            return Fp8Product(matrix, self.card)
+            return Fp8Product(matrix)
         if not is_table and (config := self._humming_config(matrix)):
             from inference.kernels.cuda.humming import HummingProduct
 

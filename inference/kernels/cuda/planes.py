@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from inference.kernels.cuda.card import Card, wait_for_inputs
+from inference.kernels.cuda.card import Card
 from inference.kernels.cuda.dense import DenseProduct
 from inference.kernels.cuda.routing import Router, Routes
 from inference.kernels.quantized import GROUP, LEVELS, QuantizedMatrix, row_chunks
@@ -79,14 +79,14 @@ class _Planes:
         panel_bytes = self._panel_columns * (ROWS * self._bits // 8 + tokens * inputs.itemsize)
         stages = max(1, min(MOST_STAGES, SHARED_BYTES // panel_bytes))
         _multiply[self._height // ROWS, len(routes.experts) if routes else splits](
-            *tensors, len(out), self._layout, *shape, num_warps=ROWS // 16, num_stages=stages, **self._card.launch
+            *tensors, len(out), self._layout, *shape, num_warps=ROWS // 16, num_stages=stages
         )
 
 
 class PlaneProduct(_Planes):
     def multiply(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
         if len(inputs) > MOST_FUSED_TOKENS:
-            return DenseProduct(self.look_up(None), self._bias, self._card).multiply(inputs, dtype)
+            return DenseProduct(self.look_up(None), self._bias).multiply(inputs, dtype)
         out = inputs.new_empty(len(inputs), self._outputs, dtype=dtype)
         splits = triton.cdiv(PROGRAMS_PER_MULTIPROCESSOR * self._card.multiprocessors, self._height // ROWS)
         self._launch(inputs, out, None, max(8, triton.next_power_of_2(len(inputs))), min(MAX_SPLITS, splits))
@@ -215,13 +215,11 @@ def _multiply(
     SPLITS: tl.constexpr,
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ) -> None:
     """A program multiplies ROWS rows of SHARE panels, by one block of Routes or by all tokens.
 
     Of the programs that share rows, the last to end adds up. REPEATS rows of `out` share an input.
     """
-    wait_for_inputs(OVERLAPS)
     output, token = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, TOKENS)[None, :]
     if pairs is None:
         expert, first = 0, tl.program_id(1) * SHARE

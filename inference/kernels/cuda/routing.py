@@ -10,8 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from inference.kernels.cuda.card import Card, wait_for_inputs
-
 FEW_PAIRS, MANY_PAIRS = 128, 2048  # that a program reads at once
 
 
@@ -22,8 +20,7 @@ class Routes(NamedTuple):
 
 
 class Router:
-    def __init__(self, card: Card) -> None:
-        self._card = card
+    def __init__(self) -> None:
         self.length: Tensor | None = None  # the step's tokens that are not padding. The others reach no expert
         self._latest: dict[int, Routes] = {}
 
@@ -37,9 +34,7 @@ class Router:
             routes = Routes(*(chosen.new_empty(count, dtype=torch.int32) for count in (blocks * size, blocks, 1)))
             at_once, warps = (FEW_PAIRS, 4) if pairs <= FEW_PAIRS else (MANY_PAIRS, 16)
             shape = chosen.shape[1], max(32, triton.next_power_of_2(experts + 1)), size, triton.next_power_of_2(size)
-            _route[(experts,)](
-                chosen, self.length, *routes, pairs, *shape, at_once, num_warps=warps, **self._card.launch
-            )
+            _route[(experts,)](chosen, self.length, *routes, pairs, *shape, at_once, num_warps=warps)
             self._latest[size] = routes
         return self._latest[size]
 
@@ -57,11 +52,9 @@ def _route(
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     AT_ONCE: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ) -> None:
     """A program writes one expert's blocks. It counts every expert's pairs, to know where its own start."""
     real = count if length is None else tl.load(length).to(tl.int32) * TOP
-    wait_for_inputs(OVERLAPS)
     expert, bins, counts = tl.program_id(0), tl.arange(0, BINS), tl.zeros([BINS], tl.int32)
     for start in range(0, real, AT_ONCE):
         pair = start + tl.arange(0, AT_ONCE)

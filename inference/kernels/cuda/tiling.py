@@ -13,7 +13,8 @@ from inference.scheduler.metadata import BatchMetadata
 
 PROGRAMS_PER_MULTIPROCESSOR = 4  # for tiles of one token. Tall tiles aim at half as many
 MAX_SPLITS = 64
-LEAST_SHARE, LEAST_TALL_SHARE = 128, 512  # keys, for one program of a split tile
+LEAST_SHARE = 112  # keys, for one program of a split tile
+SHARE_PER_TOKEN = 16  # more keys for each token of a tile, since each has partial results to merge
 MERGED_AT_ONCE = 64  # tokens
 
 _NO_TASKS, _NO_MERGES = np.zeros((0, 6), np.int64), np.zeros((0, 3), np.int64)
@@ -31,7 +32,7 @@ class Tiling:
         return self.target // 4
 
     def most_partials(self, has_talls: bool) -> int:
-        # Rounding up at most doubles the tasks of the tiles that are split.
+        # Rounding at most doubles the tasks of the tiles that are split.
         return 2 * self.target + has_talls * 4 * self.few_talls * self.tokens
 
     def most_rows(self, tokens: int, sequences: int, has_talls: bool) -> tuple[int, int, int]:
@@ -43,23 +44,24 @@ class Tiling:
         """Returns the arrays of a Schedule. `metadata` has one query tile for each span, with the decodes first."""
         row, length, table = metadata.query_tiles.T
         table, count = table + len(metadata.blocks) * bool(self.window), np.count_nonzero(length == 1)
-        singles, merges = self._split(metadata, row[:count], length[:count], table[:count], self.target, LEAST_SHARE, 0)
+        singles, merges = self._split(metadata, row[:count], length[:count], table[:count], self.target, 0)
         if count == len(row):
             return singles, _NO_TASKS, merges
         span, index = _expand(-(-length[count:] // self.tokens))
         span, skipped = span + count, index * self.tokens
         tiles = row[span] + skipped, np.minimum(length[span] - skipped, self.tokens), table[span]
         target = 2 * self.few_talls if len(span) <= self.few_talls else 1
-        talls, more = self._split(metadata, *tiles, target, LEAST_TALL_SHARE, 2 * self.target)
+        talls, more = self._split(metadata, *tiles, target, 2 * self.target)
         return singles, talls[::-1], np.concatenate((merges, more))  # a prompt's last tiles take longest, so go first
 
     def _split(
-        self, metadata: BatchMetadata, row: ndarray, length: ndarray, table: ndarray, target: int, least: int, base: int
+        self, metadata: BatchMetadata, row: ndarray, length: ndarray, table: ndarray, target: int, base: int
     ) -> tuple[ndarray, ndarray]:
         """Returns the tiles' tasks and merges. Their partial results start at the index `base`."""
         keys = metadata.positions[row] + length
         keys = np.minimum(keys, self.window + length - 1) if self.window else keys
-        splits = np.minimum(-(-keys // max(least, -(-int(keys.sum()) // target))), MAX_SPLITS)
+        share = max(LEAST_SHARE + SHARE_PER_TOKEN * int(length.max(initial=0)), -(-int(keys.sum()) // target))
+        splits = np.minimum(np.maximum((keys + share // 2) // share, 1), MAX_SPLITS)
         if splits.sum() == len(splits):
             return np.array((row, length, table, splits, splits - 1, splits - 1)).T, _NO_MERGES
         merged = length * (splits > 1)

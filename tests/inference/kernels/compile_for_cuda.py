@@ -17,10 +17,9 @@ from inference.kernels.cuda.attention import Attention
 from inference.kernels.cuda.card import Card
 from inference.kernels.cuda.inputs import Inputs, Schedule
 from inference.kernels.cuda.kernels import CudaKernels
-from inference.kernels.cuda.routing import Router
 from inference.kernels.interface import AttentionSpec, CacheSpec
 from inference.kernels.plain.attention import LayerCache
-from inference.kernels.quantized import QuantizedMatrix, quantize_to_fp8
+from inference.kernels.quantized import QuantizedMatrix
 
 ARCH, KILOBYTES = map(int, sys.argv[1:])
 CARD, DTYPE = Card(divmod(ARCH, 10), KILOBYTES * 1024, 132), torch.bfloat16 if ARCH >= 80 else torch.float16
@@ -57,15 +56,12 @@ triton.runtime.driver.set_active(
     SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
 )
 numbers, kernels = torch.zeros(2, dtype=torch.int64), CudaKernels(torch.device("cpu"), DTYPE)
-kernels.card, kernels.router = CARD, Router(CARD)
+kernels.card = CARD
 for spec in SPECS:
     keys, cache = empty(2, spec.cache.heads, spec.cache.key_size), LayerCache.allocate(spec.cache, 32, DTYPE, "cpu")
     step = cache, Inputs(*[numbers] * 9), Schedule(*[numbers] * 3)
     Attention(spec, DTYPE, CARD)(empty(2, spec.heads, spec.cache.key_size), keys, keys, *step)
 draws.draw(torch.empty(1, 128256), np.zeros((1, 4), np.float32), np.zeros(1, np.int64))
-kernels.pack((empty(4096, 2880),), None).multiply(empty(2, 2880), DTYPE)
-if CARD.overlaps:
-    kernels.pack((quantize_to_fp8(empty(4096, 1024)),), None).multiply(empty(2, 1024).to(torch.float8_e4m3fn), DTYPE)
 # The widest panels and the most planes take the most shared memory.
 for tokens, matrix in (1, quantized(6, 16)), (64, quantized(5, 32)), (64, quantized(8, 128, "fp8")):
     packed = kernels.pack((matrix,), None)

@@ -55,7 +55,7 @@ PLAIN = PlainKernels(DEVICE, torch.float32)
 def seeded(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(tiling, "LEAST_SHARE", 16)  # so that short sequences are split too
-    monkeypatch.setattr(tiling, "LEAST_TALL_SHARE", 64)
+    monkeypatch.setattr(tiling, "SHARE_PER_TOKEN", 0)
 
 
 def randn(*shape, dtype=torch.float32):
@@ -181,7 +181,7 @@ def test_humming_reads_each_type_as_we_do(monkeypatch, kind, has_experts):
 
 
 def test_routing_lists_every_real_pair_once_under_its_expert():
-    router, chosen = Router(Card.of(DEVICE)), torch.rand(1100, 7, device=DEVICE).topk(2).indices
+    router, chosen = Router(), torch.rand(1100, 7, device=DEVICE).topk(2).indices
     chosen[chosen == 3] = 6  # an expert with no token
     router.length = torch.tensor([1090], device=DEVICE)
     pairs, experts, used = router.route(chosen, 7, 24, False)

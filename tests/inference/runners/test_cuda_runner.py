@@ -4,7 +4,6 @@ Without a GPU, the kernels run in Triton's interpreter, the layers are traced bu
 """
 
 import random
-from functools import partial
 
 import pytest
 import torch
@@ -28,6 +27,7 @@ from inference.runners.cuda import CudaRunner
 from tests.inference.kernels.devices import DEVICE, ON_GPU, needs_a_gpu, slow_without_a_gpu
 from tests.inference.rigs import VOCABULARY, engine_of, finish, small_source, spoil
 
+COMPILE = torch.compile
 NEW_TOKENS = 20 if ON_GPU else 4
 SIZES = {"kv_cache_tokens": 256, "max_sequences": 4, "step_tokens": 40}
 STORY = random.Random(0).choices(range(3, VOCABULARY), k=70)
@@ -44,13 +44,13 @@ def on_the_gpus_runner(monkeypatch):
     counters.clear()
     monkeypatch.setattr(selection, "choose_kernels", choose)
     if not ON_GPU:
-        monkeypatch.setattr(torch, "compile", partial(only_trace, torch.compile))
+        monkeypatch.setattr(torch, "compile", only_trace)
         monkeypatch.setattr(attention, "MERGED_AT_ONCE", 1)  # the interpreter takes long for each program
         monkeypatch.setattr(hardware, "has_fp8", lambda device: True)
 
 
-def only_trace(original, function, dynamic, options):
-    return original(function, dynamic=dynamic, backend="eager")
+def only_trace(function, dynamic, options):
+    return COMPILE(function, dynamic=dynamic, backend="eager")
 
 
 def serve(source, **options):
@@ -95,6 +95,15 @@ def test_greedy_tokens_are_transformers_own_however_they_are_scheduled(family):
     assert [each.tokens[each.prompt_length :] for each in sequences] == expected[1:]
     assert sequences[1].processor.cached_tokens >= 48 and engine.scheduler.preemptions
     assert counters["stats"]["unique_graphs"] == compiled
+
+
+@pytest.mark.slow
+@pytest.mark.needs("g++")
+def test_layers_that_are_really_compiled_pass_the_checks(monkeypatch):
+    monkeypatch.setattr(torch, "compile", COMPILE)
+    source = small_source(**FAMILIES["qwen3-moe"] | SMALLEST)
+    assert finish(serve(source), request(0, [5, 6]))["0", 0].tokens == greedy(source, [5, 6])
+    assert counters["inductor"]
 
 
 class HostReads(TorchDispatchMode):

@@ -1,22 +1,32 @@
 """`--quantize`, and the check at start-up that every quantized model has to pass."""
 
 import gc
+import re
 import weakref
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.models import SMOL
+from benchmarks.models import FAMILIES, SMOL
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
 from inference.kernels.cpu import thread_pool
 from inference.kernels.quantized import quantize
-from inference.local.loading import build_engine, load_engine
-from inference.models import streaming
-from inference.runners.cpu import CpuModel
+from inference.layers import filling
+from inference.local.loading import load_engine
+from inference.runners.cpu.runner import CpuRunner
 from inference.scheduler.plan import Span
-from tests.inference.rigs import SIZES, VOCABULARY, logits_of, small_source, spread_between, two_steps, word_tokenizer
+from tests.inference.rigs import (
+    SIZES,
+    VOCABULARY,
+    engine_of,
+    logits_of,
+    small_source,
+    spread_between,
+    two_steps,
+    word_tokenizer,
+)
 
 PROMPT = list(range(3, 53))
 
@@ -44,16 +54,27 @@ def refusal(folder, **options):
         ("int8", {"model_type": "mistral", "sliding_window": 20}),
         ("int4", {"attention_bias": True}),
         ("int4", {"model_type": "qwen3", "tie_word_embeddings": True}),
+        ("int8", FAMILIES["gemma3"]),
+        ("int4", FAMILIES["qwen3-moe"]),
+        ("int8", FAMILIES["gpt-oss"]),
     ],
 )
 def test_a_checkpoint_gives_the_logits_that_transformers_does_with_its_quantized_weights(tmp_path, method, config):
     source = small_source(initializer_range=0.1, **config)
     engine, _ = load(saved(tmp_path, source), method)
-    for weight in source.parameters():
-        if weight.dim() == 2:
-            weight.copy_(quantize(weight, 8 if weight is source.lm_head.weight else int(method[-1])).dequantize())
+    for name, weight in source.named_parameters():
+        if weight.dim() > 1 and not re.search(r"\.(gate|router)\.|bias", name):
+            is_transposed = source.config.model_type == "gpt_oss" and weight.dim() == 3
+            matrix, bits = (
+                weight.mT if is_transposed else weight,
+                8 if weight is source.lm_head.weight else int(method[-1]),
+            )
+            matrix.copy_(quantize(matrix.flatten(0, -2), bits).dequantize().view(matrix.shape))
+    source.set_attn_implementation("eager")
     assert spread_between(logits_of(engine.model, PROMPT), source(torch.tensor([PROMPT])).logits[0, -1:]) < 0.06
-    assert (engine.model._weights.embeddings is engine.model._weights.head) == source.config.tie_word_embeddings
+    model = engine.model.model
+    is_held_once = model.body.embed_tokens.table is model._head.lm_head.runs[0]
+    assert is_held_once == source.config.tie_word_embeddings
 
 
 def test_shards_and_pytorch_files_give_the_same_model(tmp_path):
@@ -75,8 +96,7 @@ def test_each_quantization_has_its_own_name_and_fingerprint(tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)], ids=str)
 def test_no_bit_of_a_result_depends_on_chunking_batching_or_threads(dtype):
-    options = EngineOptions(quantize="int4", kv_cache_tokens=64)
-    model = build_engine(lambda: small_source(dtype=dtype), word_tokenizer(), CpuModel.device, options).model
+    model = engine_of(small_source(dtype=dtype), quantize="int4", kv_cache_tokens=64).model
     model.allocate(SIZES)
     first, second = two_steps((299, 1), (5, 270), (0, 1), (31, 2))
     alone = [model.run([Span(span.sequence, 0, span.end, True)]).clone() for span in second]
@@ -87,36 +107,29 @@ def test_no_bit_of_a_result_depends_on_chunking_batching_or_threads(dtype):
 
 
 def test_loading_holds_few_matrices_unpacked_and_keeps_none(tmp_path, monkeypatch):
-    def watched(*arguments, join=streaming.join_rows):
+    def watched(*arguments, join=filling.join_rows):
         matrix = join(*arguments)
         made.append(weakref.ref(matrix.codes))
         alive.append(sum(each() is not None for each in made))
         return matrix
 
     made, alive = [], []
-    monkeypatch.setattr(streaming, "join_rows", watched)
+    monkeypatch.setattr(filling, "join_rows", watched)
     engine, _ = load(saved(tmp_path, small_source(num_hidden_layers=6)))
-    assert len(made) == 2 + 6 * 7 and max(alive) <= 2 + 2 * 7
+    assert len(made) == 2 + 6 * 7 and max(alive) <= 3
     gc.collect()
     assert engine.model and not any(each() is not None for each in made)
 
 
 def test_kernels_that_are_wrong_stop_the_start(tmp_path, monkeypatch):
-    monkeypatch.setattr(CpuModel, "run", lambda *arguments, run=CpuModel.run: run(*arguments).roll(1, 1))
-    assert "the quantized kernels fail their check" in refusal(saved(tmp_path, small_source()))
+    monkeypatch.setattr(CpuRunner, "run", lambda *arguments, run=CpuRunner.run: run(*arguments).roll(1, 1))
+    assert "the kernels fail their check" in refusal(saved(tmp_path, small_source()))
 
 
-@pytest.mark.parametrize(
-    ("config", "cause"),
-    [
-        ({"model_type": "gemma2"}, "this is a gemma2"),
-        ({"intermediate_size": 100}, "down_proj.weight is 100 wide"),
-        ({"head_dim": 16}, "head size is a multiple of 32"),
-    ],
-)
-def test_a_model_that_cannot_be_quantized_is_refused_before_its_weights_are_needed(tmp_path, config, cause):
-    small_source(**config).config.save_pretrained(tmp_path)
-    assert cause in refusal(tmp_path)
+def test_a_model_that_cannot_be_quantized_is_refused_before_its_weights_are_needed(tmp_path):
+    small_source(intermediate_size=100).config.save_pretrained(tmp_path)
+    assert "down_proj.weight is 100 wide" in refusal(tmp_path)
+    assert "fp8 needs a GPU" in refusal(tmp_path, method="fp8")
 
 
 @pytest.mark.parametrize(
