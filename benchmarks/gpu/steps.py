@@ -3,7 +3,6 @@
 import gc
 import random
 import time
-from collections import Counter
 from collections.abc import Callable
 from itertools import count
 from statistics import median
@@ -28,6 +27,7 @@ CONTEXT = 128  # of each sequence that decodes
 PROMPT_TOKENS = 1024
 WARM_UP_LAYERS = 6  # enough for each kind of layer that these models have
 REPEATS = 9
+LISTED_KERNELS = 16
 _KEYS = count()
 
 
@@ -96,7 +96,8 @@ def time_prompt(engine: Engine, tokens: int, with_kernels: bool = False) -> Step
 
 def _time(engine: Engine, prepare: Callable[[], Any], with_kernels: bool) -> StepTime:
     """The GPU is first given other work, so that neither it nor the host ever waits for the other during the step."""
-    on_gpu, devices, hosts, kernels = engine.model.device.type == "cuda", [], [], Counter[str]()
+    on_gpu, devices, kernels = engine.model.device.type == "cuda", [], []
+    hosts: list[float] = []
     for _ in range(REPEATS):
         prepare()
         if on_gpu:
@@ -116,9 +117,9 @@ def _time(engine: Engine, prepare: Callable[[], Any], with_kernels: bool) -> Ste
         with profile(activities=[ProfilerActivity.CUDA]) as recorded:
             step(engine)
             torch.cuda.synchronize()
-        for event in recorded.key_averages():
-            kernels[f"{event.key[:60]} x{event.count}"] += event.self_device_time_total / 1000
-    return StepTime(median(devices), median(hosts), kernels.most_common(16))
+        events = sorted(recorded.key_averages(), key=lambda each: -each.self_device_time_total)[:LISTED_KERNELS]
+        kernels = [(f"{each.key[:60]} x{each.count}", each.self_device_time_total / 1000) for each in events]
+    return StepTime(median(devices), median(hosts), kernels)
 
 
 def _add(engine: Engine, prompt_tokens: int, output_tokens: int) -> None:

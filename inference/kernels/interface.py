@@ -61,10 +61,19 @@ class GroupedProduct(Protocol):
 class Kernels(Protocol):
     """Packs weights. The parts and biases are on `device`, and no part has an `order`."""
 
-    description: str
-    device: torch.device
-    dtype: torch.dtype  # of the KV cache and of unquantized matrices
-    activations: torch.dtype  # of the tensors that pass between modules
+    @property
+    def description(self) -> str: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the KV cache and of unquantized matrices."""
+
+    @property
+    def activations(self) -> torch.dtype:
+        """The dtype of the tensors that pass between modules."""
 
     def pack(self, parts: Parts, bias: Tensor | None, is_table: bool = False) -> Product:
         """`is_table` means that it is used as embeddings, and perhaps as the head too."""

@@ -59,6 +59,7 @@ class Batch:
     """A step's BatchMetadata, as tensors on a device."""
 
     host: BatchMetadata
+    decodes: int  # how many query tiles at the start have a single token
     tokens: Tensor
     positions: Tensor
     slots: Tensor
@@ -68,8 +69,8 @@ class Batch:
     window_slots: Tensor
     window_blocks: Tensor
     rope_positions: Tensor
-    decodes: int  # how many query tiles at the start have a single token
-    memo: dict[Any, Any] = field(default_factory=dict)  # masks and slots that attention computes once for all layers
+    # The masks and slots that attention computes once for all layers.
+    memo: dict[Any, Any] = field(default_factory=dict, init=False)
 
     @classmethod
     def upload(cls, metadata: BatchMetadata, device: torch.device, drawn: Tensor | None) -> "Batch":
@@ -77,7 +78,7 @@ class Batch:
         if drawn is not None and metadata.tokens.min() < 0:
             tokens = fill_in(tokens, drawn)
         decodes = int((metadata.query_tiles[:, 1] == 1).cumprod().sum())
-        return cls(metadata, tokens, *others, decodes=decodes)  # type: ignore[misc]
+        return cls(metadata, decodes, tokens, *others)
 
 
 def fill_in(tokens: Tensor, drawn: Tensor) -> Tensor:

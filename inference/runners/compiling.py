@@ -49,7 +49,7 @@ def compile_layers(layers: list[nn.Module], run: Callable[[int], Any]) -> None:
     """`run` runs the model on this many tokens."""
     torch._dynamo.config.recompile_limit = RECOMPILE_LIMIT
     for layer in layers:
-        layer.forward = torch.compile(layer.forward, dynamic=False, options=OPTIONS)  # type: ignore[method-assign,arg-type]
+        layer.forward = torch.compile(layer.forward, dynamic=False, options=OPTIONS)
     with hooked(layers, before=_mark_tokens):
         run(TRACED_TOKENS)
 

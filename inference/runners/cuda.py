@@ -48,7 +48,8 @@ class CudaRunner:
     @torch.inference_mode()
     def check(self, plans: list[list[Span]], sizes: Sizes) -> None:
         """Gives each layer the same input both ways, since over many layers rounding alone can change the logits."""
-        recorded, distances = [], []
+        recorded: list[tuple[Tensor, Tensor]] = []  # each layer's input and output, step after step
+        distances: list[Tensor] = []
 
         def record(layer: Any, arguments: Any, options: Any, output: Any) -> None:
             recorded.append((arguments[0], _states(output)))

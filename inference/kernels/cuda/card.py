@@ -1,6 +1,7 @@
 """What the kernels need to know of the GPU."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -19,7 +20,7 @@ class Card:
     def of(cls, device: torch.device) -> "Card":
         if device.type != "cuda":
             return cls()
-        found = torch.cuda.get_device_properties(device)
+        found: Any = torch.cuda.get_device_properties(device)
         return cls((found.major, found.minor), found.shared_memory_per_block_optin, found.multi_processor_count)
 
     @property

@@ -5,7 +5,7 @@ a group. Word j of a plane holds bits from column j of several groups, so a grou
 whole planes, with no exchange between threads.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -61,7 +61,7 @@ class _Planes:
         missing = triton.cdiv(panels * group * groups, scale_columns) - matrix.scales.shape[1]
         kind = torch.float32 if matrix.levels == "fp8" else dtype  # its scales can be too small for float16
         factors = matrix.scales, matrix.minimums
-        self._tensors = (
+        self._tensors: tuple[Any, ...] = (
             planes,
             *(None if each is None else F.pad(each, (0, missing)).to(kind).T.contiguous() for each in factors),
         )
