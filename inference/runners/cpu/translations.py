@@ -109,6 +109,13 @@ def _negate(tracer: Tracer, x: Tensor) -> ndarray:
     return _instruction(Code.IF_ZERO)(tracer, x, 1, 0)
 
 
+def _outer_product(tracer: Tracer, left: Tensor, right: Tensor) -> ndarray:
+    """Some releases of transformers multiply RoPE's frequencies by the positions in this way."""
+    if left.shape[2] != 1:
+        raise UntraceableError("a batch of matrix products")
+    return TRANSLATIONS["mul"](tracer, left, right)
+
+
 def _only_dim(dims: list[int] | None) -> int:
     if not dims or len(dims) > 1:
         raise UntraceableError("a sum over several dimensions")
@@ -231,6 +238,7 @@ TRANSLATIONS: dict[str, Translation] = {
     "clone": _convert,
     "_to_copy": _convert,
     "copy": lambda tracer, target, x: np.broadcast_to(_convert(tracer, x, target.dtype), target.shape),
+    "bmm": _outer_product,
     "sum": _sum,
     "mean": _mean,
     "_softmax": _softmax,
