@@ -9,7 +9,7 @@ from django.db import transaction
 from django.http import HttpRequest, HttpResponse
 
 from requests_app.admin import filter_bar
-from requests_app.admin.formats import counted, listed, short_model
+from requests_app.admin.formats import counted, listed
 from requests_app.admin.forms import NoteForm
 from requests_app.admin.listing import LIST_PARAMETERS, Listing
 from requests_app.admin.pages import caller_of, go_back, render
@@ -25,6 +25,7 @@ from requests_app.models.fields import printable
 from requests_app.models.requests import LIVE, RequestQuerySet
 from requests_app.operations import aborting, pauses
 from requests_app.operations.selectors import LOOKUPS, Selector
+from requests_app.reporting.models import short_model
 
 LISTED = 20
 NAMED_IN_REPORT = 5

@@ -6,7 +6,7 @@ from django.http import HttpRequest, HttpResponse
 from django.template.loader import render_to_string
 
 from requests_app.admin import listing, notices
-from requests_app.admin.formats import format_seconds, format_share, short_model
+from requests_app.admin.formats import format_seconds, format_share
 from requests_app.admin.pages import caller_of, render, url
 from requests_app.api.control import pages
 from requests_app.auth.callers import Caller
@@ -15,6 +15,7 @@ from requests_app.models import Process, Request
 from requests_app.models.fields import printable
 from requests_app.models.requests import LIVE
 from requests_app.reporting import overview
+from requests_app.reporting.models import short_model
 
 LISTED_REQUESTS = 20
 NO_VALUE = "\N{EN DASH}"

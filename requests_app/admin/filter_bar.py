@@ -12,12 +12,12 @@ from django.shortcuts import redirect
 from django.utils import timezone
 from django.utils.html import format_html_join
 
-from requests_app.admin.formats import listed, short_model
+from requests_app.admin.formats import listed
 from requests_app.admin.pages import caller_of
 from requests_app.auth.callers import Caller
 from requests_app.models import ApiKey, ModelRevision, Tally, Team
 from requests_app.models.fields import printable
-from requests_app.reporting.models import unaliased
+from requests_app.reporting.models import ModelNames
 
 MOST_CHOICES = 500  # A name that is not offered can still be typed.
 FREE_TEXT = ("end_user", "label", "session", "conversation")  # A client may really have put spaces around these.
@@ -78,7 +78,7 @@ def _meant(name: str, value: str, caller: Caller) -> str:
 
 def _full_names(name: str, caller: Caller) -> list[str]:
     models = _models(caller)
-    return [name] if name in models else [each for each in models if name == short_model(each)] or [unaliased(name)]
+    return [name] if name in models else [each for each in ModelNames().meanings(name) if each in models] or [name]
 
 
 def _field(form: Form, name: str, caller: Caller) -> dict[str, Any]:

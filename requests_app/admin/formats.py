@@ -48,7 +48,3 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
 
 def listed(items: Sequence[str]) -> str:
     return f"{', '.join(items[:-1])} and {items[-1]}" if len(items) > 1 else "".join(items)
-
-
-def short_model(name: str) -> str:
-    return name.rstrip("/").rpartition("/")[2] or name

@@ -10,7 +10,7 @@ from django.template.loader import get_template, render_to_string
 from django.utils import timezone
 
 from requests_app.admin import previews
-from requests_app.admin.formats import counted, format_cost, format_interval, short_model
+from requests_app.admin.formats import counted, format_cost, format_interval
 from requests_app.admin.pages import url
 from requests_app.api.control import pages
 from requests_app.api.control.filters import RequestFilters
@@ -18,6 +18,7 @@ from requests_app.auth.callers import Caller
 from requests_app.core.errors import invalid
 from requests_app.models import Request
 from requests_app.models.fields import printable
+from requests_app.reporting.models import short_model
 
 PAGE_SIZE = 50
 MOST_COUNTED = 10_000

@@ -9,12 +9,13 @@ from django.db.models import Q
 from django.template.loader import render_to_string
 from django.utils import timezone
 
-from requests_app.admin.formats import counted, format_second, short_model
+from requests_app.admin.formats import counted, format_second
 from requests_app.admin.pages import url
 from requests_app.auth.callers import Caller
 from requests_app.models import Pause, Process
 from requests_app.models.fields import printable
 from requests_app.reporting import overview
+from requests_app.reporting.models import short_model
 
 SHOWN_PAUSES = 3
 SHOWN_AFTER_RECOVERY = timedelta(hours=1)

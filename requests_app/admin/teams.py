@@ -172,7 +172,7 @@ class PriceAdmin(EditedAdmin):
     has_add_permission = granted_by("change_price")
 
     prompt = column("input", "input", "{:f}".format)
-    cached = column("cached_input", "cached input", "{:f}".format)
+    cached = column("for_cached_input", "cached input", "{:f}".format)
     generated = column("output", "output", "{:f}".format)
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
@@ -200,7 +200,7 @@ class PriceAdmin(EditedAdmin):
         if form.is_valid():
             form.attempt(request, teams.set_price, price.model, None)
             return self.done(request, f"{price} has no price now.")
-        lead = f"New requests for {price} will cost nothing, and no budget will stop them."
+        lead = f"New requests for {price} will have no cost, and keys and teams with a budget will be refused."
         return self.page(request, form, "Remove this price", lead, "Remove")
 
     def _edit(self, request: HttpRequest, price: Price | None) -> HttpResponse:
@@ -210,7 +210,9 @@ class PriceAdmin(EditedAdmin):
         fields: dict[str, Any] = {} if price else {"model": name}
         bounds: dict[str, Any] = {"min_value": 0, "max_value": money.MOST_PRICE, "decimal_places": money.PLACES}
         fields |= {each: forms.DecimalField(required=each != "cached_input", **bounds) for each in teams.PRICES}
-        fields["cached_input"].help_text = "For prompt tokens that come from the cache. By default, the input's price."
+        fields[
+            "cached_input"
+        ].help_text = "For prompt tokens that come from the cache. Empty follows the input's price."
         form = EditForm(request, fields, {each: getattr(price, each) for each in teams.PRICES} if price else {})
         if form.is_valid():
             model = price.model if price else filter_bar.full_name(form.cleaned_data["model"], caller)

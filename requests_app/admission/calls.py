@@ -13,7 +13,7 @@ from requests_app.admission.requests import AnyRequest, GenerationRequest, Reque
 from requests_app.core import limits
 from requests_app.core.errors import ApiError
 from requests_app.core.writer import writer
-from requests_app.lifecycle import transitions
+from requests_app.lifecycle import spending, transitions
 from requests_app.lifecycle.changes import Lease, PreparedRequest
 from requests_app.models import Request
 
@@ -90,6 +90,7 @@ def prepare_all(call: Call) -> Call:
 def _prepare(request: AnyRequest, model: catalog.ServedModel, costs: CallCosts) -> PreparedRequest:
     catalog.require_allowed(request.context.caller, model.name)
     model.require_task(request.task)
+    spending.require_price(request.context.caller, model.name)
     if model.card.forwards:
         return prepare_forwarded(request, model, costs)
     if isinstance(request, GenerationRequest):

@@ -1,7 +1,9 @@
 """Database access that the ORM lacks: the shared clock, snapshots, bulk writes, and recovery from an outage."""
 
 import logging
+import math
 import select
+import shutil
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
@@ -45,6 +47,17 @@ def is_postgresql() -> bool:
 
 def describe() -> str:
     return " on ".join(str(part) for name in ("NAME", "HOST") if (part := connection.settings_dict[name]))
+
+
+def free_bytes() -> float:
+    """How much more SQLite could store: its disk's free space, and its own free pages. PostgreSQL does not tell."""
+    if is_postgresql():
+        return math.inf
+    with connection.cursor() as cursor:
+        [reusable] = cursor.execute(
+            "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
+        ).fetchone()
+    return shutil.disk_usage(connection.settings_dict["NAME"]).free + reusable
 
 
 def now() -> datetime:

@@ -28,6 +28,7 @@ CODES = {
     "already_attached": (400, "invalid_request_error"),
     "invalid_api_key": (401, "authentication_error"),
     "permission_denied": (403, "permission_error"),
+    "model_not_priced": (403, "permission_error"),
     "not_found": (404, "invalid_request_error"),
     "model_not_found": (404, "invalid_request_error"),
     "method_not_allowed": (405, "invalid_request_error"),

@@ -2,7 +2,7 @@
 
 A notice only saves time. Any of them may be lost, so the receivers also poll the database.
 
-To ENGINES:          {"type": "queued"}, with "models": […] if they are known, and {"type": "ended", "ids": […]}
+To ENGINES:          {"type": "queued"}, with "models" and "lines" if they are known, and {"type": "ended", "ids": […]}
 To WATCHES:          {"type": "watch", "web": pk, "ids": […]}
 To one web process:  {"type": "progress", "runs": […], "completed": […], "ended": […]}
 To SUBSCRIBERS:      {"type": "progress", "runs": [], "ended": […]}

@@ -128,6 +128,13 @@ def expire(batch: Batch) -> None:
 
 
 @transaction.atomic(savepoint=False)
+def give_up(batch: Batch, fault: dict[str, Any]) -> None:
+    """Cancels a batch whose key no longer works. Its lines run on, except those that were waiting for money."""
+    stop(Batch.objects.filter(pk=batch.pk), errors=[fault])
+    transitions.abort(Request.objects.filter(batch=batch).parked().among_live(), AbortCause(Request.Reason.BUDGET))
+
+
+@transaction.atomic(savepoint=False)
 def finish(batch: Batch) -> None:
     """Shows its files, if all of its lines have ended."""
     row = Batch.objects.filter(pk=batch.pk)

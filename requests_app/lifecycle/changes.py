@@ -42,6 +42,11 @@ class PreparedRequest:
     omitted_tools: tuple[str, ...] = ()
     estimated_tokens: int | None = None  # of a prompt that is forwarded as text
 
+    @property
+    def output_limit(self) -> int | None:
+        most = self.params.max_tokens
+        return None if most is None else min(most, 2**31) * self.params.choice_count(len(self.prompts))
+
     @cached_property
     def stored_body(self) -> list[str | None]:
         """The columns of its Body, as JSON. Admission reads this before it writes, to keep the transaction short."""

@@ -18,6 +18,7 @@ from requests_app.core import database, limits
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle.changes import PreparedRequest
 from requests_app.models import ApiKey, Pause, Request, Team
+from requests_app.models.requests import IS_QUEUED
 
 MINUTE = timedelta(seconds=60)
 RESERVE_DIVISOR = 100  # each user may have this fraction of a full queue, so that a flood cannot shut others out
@@ -30,7 +31,7 @@ _BLOCKS = f"""
 _PAUSED = {"all": "all calls", "user": "this user's calls", "key": "this key's calls"}
 
 _TABLE = Request._meta.db_table
-_QUEUED = f"FROM {_TABLE} WHERE finished_at IS NULL AND engine_id IS NULL AND revision_id = %s AND priority = %s"
+_QUEUED = f"FROM {_TABLE} WHERE {IS_QUEUED} AND revision_id = %s AND priority = %s"
 _QUEUE_STATE = f"""SELECT
     (SELECT coalesce(max(id), 0) FROM {_TABLE}),
     (SELECT coalesce(min(turn), 0) {_QUEUED} AND losses = 0),

@@ -7,19 +7,19 @@ from django.db import connection
 from inference.interface.fairness import Capacity
 from requests_app.core import database
 from requests_app.models import Request
-from requests_app.models.requests import RequestQuerySet
+from requests_app.models.requests import IS_QUEUED, RequestQuerySet
 
 EXTRA_CANDIDATES = 32  # a full engine claims requests too, for which its users will yield
 ORDER = ("-losses", "priority", "turn", "pk")
 
-_QUEUED = f"{Request._meta.db_table} WHERE finished_at IS NULL AND engine_id IS NULL"
+_QUEUED = f"{Request._meta.db_table} WHERE {IS_QUEUED}"
 _POSITION = f"""
     SELECT id, (
         SELECT count(*) FROM {_QUEUED} AND revision_id = own.revision_id AND losses > own.losses
     ) + (
         SELECT count(*) FROM {_QUEUED} AND revision_id = own.revision_id AND losses = own.losses
         AND (priority, turn, id) <= (own.priority, own.turn, own.id)
-    ) FROM {Request._meta.db_table} AS own WHERE id = %s AND status = 'queued'
+    ) FROM {Request._meta.db_table} AS own WHERE id = %s AND status = 'queued' AND parked_at IS NULL
 """
 _POSITIONS = f"""
     SELECT id, place FROM (

@@ -17,7 +17,7 @@ LEFT_TO_ITS_PROCESS = timedelta(seconds=5)
 _COUNTED = (
     *("user", "key__public_id", "team__name", "cost", "end_user", "model", "revision", "status", "abort_reason"),
     *counts.TOKENS,
-    *("created_at", "started_at", "first_token_at", "finished_at"),
+    *("created_at", "carried_at", "started_at", "first_token_at", "finished_at"),
 )
 
 

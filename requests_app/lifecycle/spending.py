@@ -15,6 +15,7 @@ from typing import NamedTuple
 from django.db import connection
 
 from inference.interface.output import EngineOutput
+from requests_app.auth.callers import Caller
 from requests_app.core import database, money
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle import outbox
@@ -35,10 +36,13 @@ class Amount(NamedTuple):
     tokens: int
     picos: int
 
+    def plus(self, other: "Amount") -> "Amount":
+        return Amount(self.tokens + other.tokens, self.picos + other.picos)
+
 
 @dataclass
 class Allowance:
-    """One limit of a key or a team, in one day or month. A request counts in the period in which it was created."""
+    """One limit of a key or a team, in one day or month. A request counts in the period of its `counted_on`."""
 
     kind: str  # "key" or "team"
     pk: int
@@ -48,6 +52,11 @@ class Allowance:
     start: date
     end: date
     left: int
+
+    @property
+    def owner(self) -> dict[str, int]:
+        """A filter for the requests of its key or team."""
+        return {self.kind: self.pk}
 
     def share_of(self, amount: Amount) -> int:
         return amount.tokens if self.limit == TOKENS else amount.picos
@@ -92,13 +101,22 @@ class Ledger:
 
         Otherwise it charges nothing, and returns the allowance that is short.
         """
-        tokens = 0 if request.started_at else request.prompt_tokens
-        prompt = Amount(tokens, tokens * (request.input_price or 0))
-        first = Amount(0, 0) if request.has_vectors else Amount(1, request.output_price or 0)
-        if short := self._short_of(request, Amount(prompt.tokens + first.tokens, prompt.picos + first.picos)):
+        prompt = uncharged_prompt(request)
+        if short := self._short_of(request, prompt.plus(output_of(request, 1))):
             return short
         self._charge(request, prompt)
         return None
+
+    def allowances(self, request: Request, day: date) -> list[Allowance]:
+        """Those that would pay for the request, if it counted on this day."""
+        found = []
+        for kind, pk in filter(self._limits.__contains__, _owners(request)):
+            name, tokens, micros = self._limits[kind, pk]
+            if tokens is not None:
+                found.append(self._load(kind, pk, name, TOKENS, tokens, day, day + usage.DAY))
+            if micros is not None and request.input_price is not None:
+                found.append(self._load(kind, pk, name, BUDGET, micros * money.MILLION, *usage.month_of(day)))
+        return found
 
     def pay(self, progress: Progress, stored: Amount) -> tuple[Progress | None, Allowance | None]:
         """Charges for as much of the output as can be paid for. Returns that, and the allowance that cut it short."""
@@ -127,14 +145,7 @@ class Ledger:
             allowance.left -= allowance.share_of(amount)
 
     def _of(self, request: Request) -> list[Allowance]:
-        found, day = [], request.created_at.date()
-        for kind, pk in filter(self._limits.__contains__, _owners(request)):
-            name, tokens, micros = self._limits[kind, pk]
-            if tokens is not None:
-                found.append(self._load(kind, pk, name, TOKENS, tokens, day, day + usage.DAY))
-            if micros is not None and request.input_price is not None:
-                found.append(self._load(kind, pk, name, BUDGET, micros * money.MILLION, *usage.month_of(day)))
-        return found
+        return self.allowances(request, request.counted_on)
 
     def _load(self, kind: str, pk: int, name: str, limit: str, most: int, start: date, end: date) -> Allowance:
         if (key := (kind, pk, limit, start)) not in self._allowances:
@@ -144,10 +155,26 @@ class Ledger:
         return self._allowances[key]
 
 
+def uncharged_prompt(request: Request) -> Amount:
+    tokens = 0 if request.started_at else request.prompt_tokens
+    return Amount(tokens, tokens * (request.input_price or 0))
+
+
+def output_of(request: Request, tokens: int) -> Amount:
+    return Amount(0, 0) if request.has_vectors else Amount(tokens, tokens * (request.output_price or 0))
+
+
+def require_price(caller: Caller, model: str) -> None:
+    """A budget could not limit calls to a model that has no price."""
+    if any(each.budget_per_month is not None for each in caller.limited) and not prices_of(model):
+        message = f"{model} has no price, so a key or a team with a budget may not call it."
+        raise ApiError("model_not_priced", f"{message} An operator can set one, and 0 says that it is free.", "model")
+
+
 def prices_of(model: str) -> dict[str, int]:
     """The fields that a new request for the model gets. There are none if it has no price."""
     with connection.cursor() as cursor:
-        select = f"SELECT input, cached_input, output FROM {Price._meta.db_table} WHERE model = %s"
+        select = f"SELECT input, coalesce(cached_input, input), output FROM {Price._meta.db_table} WHERE model = %s"
         row = cursor.execute(select, [Price._meta.get_field("model").get_prep_value(model)]).fetchone()
     return dict(zip(("input_price", "cached_price", "output_price", "cost"), (*row, 0), strict=True)) if row else {}
 

@@ -21,7 +21,7 @@ from requests_app.core import database, notices
 from requests_app.core.errors import ApiError
 from requests_app.core.inserts import insert_all
 from requests_app.core.redaction import without_quotes
-from requests_app.lifecycle import gate, outbox, outputs, queue, spending, vectors
+from requests_app.lifecycle import funding, gate, outbox, outputs, queue, spending, vectors
 from requests_app.lifecycle.announcing import Watchers, announce
 from requests_app.lifecycle.changes import AbortCause, Claim, EndedRequest, Lease, PreparedRequest, Progress
 from requests_app.models import Body, Choice, Event, Pause, Process, Request
@@ -41,11 +41,13 @@ log = logging.getLogger(__name__)
 @transaction.atomic(savepoint=False)
 def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | None) -> list[Request]:
     """Queues all of the requests, or none."""
-    now = gate.lock_shared()
-    gate.require_open(caller, len(prepared), now, is_batch=prepared[0].batch is not None)
+    now, is_batch = gate.lock_shared(), prepared[0].batch is not None
+    gate.require_open(caller, len(prepared), now, is_batch)
     turns = gate.assign_turns(prepared, caller.user.pk)
     call = uuid.uuid4() if len(prepared) > 1 else None
     prices = {model: spending.prices_of(model) for model in {each.model for each in prepared}}
+    for model in [model for model in prices if not prices[model]]:
+        spending.require_price(caller, model)
     requests = [
         Request(
             public_id=each.public_id,
@@ -77,6 +79,7 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
             hold=lease.token if lease else None,
             choice_count=each.params.choice_count(len(each.prompts)),
             prompt_tokens=each.estimated_tokens or sum(map(len, each.prompts)),
+            output_limit=each.output_limit if each.batch else None,
             counts_estimated=each.estimated_tokens is not None,
             created_at=now,
             deadline=now + timedelta(seconds=each.timeout) if each.timeout else None,
@@ -99,7 +102,7 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
         [(request.pk, index, 0, 0, "", "content") for request in requests for index in range(request.choice_count)],
     )
     _add_events([request.pk for request in requests], Status.QUEUED, now)
-    notices.send_on_commit(notices.ENGINES, {"type": "queued", "models": list({each.model for each in prepared})})
+    notices.send_on_commit(notices.ENGINES, {"type": "queued", "models": list(prices), "lines": is_batch})
     return requests
 
 
@@ -153,17 +156,42 @@ def claim(engine: Process, capacity: Capacity, among: RequestQuerySet | None = N
 
 @transaction.atomic(savepoint=False)
 def claim_lines(engine: Process, places: int, among: RequestQuerySet) -> list[Claim]:
-    """Takes lines of batches for the engine's spare places. Those that their budget cannot cover stay queued."""
+    """Takes lines of batches for the engine's spare places. It parks the batches that have run out of money."""
     now = gate.lock_shared()
     if Pause.objects.filter(engine=engine).exists():
         return []
     lines = among.queued().filter(engine.can_serve, batch__isnull=False).exclude(deadline__lte=now)
     while chosen := queue.choose_lines(lines, places):
-        ledger = spending.Ledger(chosen)
-        if affordable := [request for request in chosen if not ledger.start(request)]:
-            return _start(engine, affordable, now)
-        lines = lines.exclude(batch__in={request.batch_id for request in chosen})
+        found = funding.fund(chosen, now.date())
+        if found.funded or found.short:
+            return _start_lines(engine, found, lines, now)
+        for allowance in found.crowded:
+            lines = lines.exclude(**allowance.owner)
     return []
+
+
+def _start_lines(engine: Process, found: funding.Funding, queued: RequestQuerySet, now: datetime) -> list[Claim]:
+    if found.carried:
+        _with_pks([line.pk for line in found.carried]).update(carried_at=now)
+        for line in found.carried:
+            line.carried_at = now
+    claims = _start(engine, found.funded, now)
+    for line, allowance in {line.batch_id: (line, each) for line, each in found.short.items()}.values():
+        allowance.announce(line.user_id, line.team_id)
+        _set_parked(queued.filter(batch=line.batch_id), now)
+    return claims
+
+
+@transaction.atomic(savepoint=False)
+def unpark(lines: RequestQuerySet) -> None:
+    _set_parked(lines, None)
+
+
+def _set_parked(lines: RequestQuerySet, at: datetime | None) -> None:
+    """It skips locked rows, so that it cannot deadlock. The next claim, or the batch's next step, finds them again."""
+    if pks := list(lines.select_for_update(no_key=True, of=("self",), skip_locked=True).values_list("pk", flat=True)):
+        _with_pks(pks).update(parked_at=at)
+        notices.send_on_commit(notices.ENGINES, {"type": "queued"})
 
 
 def _start(engine: Process, requests: list[Request], now: datetime) -> list[Claim]:
@@ -248,12 +276,13 @@ def _store(new: list[Progress], stored: Mapping[int, "_Attempt"], watchers: Watc
 
 
 def _stop_at_limit(stopped: Mapping[Request, spending.Allowance]) -> None:
-    """Aborts locked requests that have reached a budget or a quota. A line of a batch waits in the queue instead."""
+    """Aborts locked requests that have reached a budget or a quota. A line of a batch is parked instead."""
     for request, allowance in stopped.items():
         error, row = spending.OverLimitError(allowance), _with_pks([request.pk])
         allowance.announce(request.user_id, request.team_id)
         if request.batch_id:
             requeue(row, error.message)
+            row.update(parked_at=database.now())
         else:
             cause = {"abort_reason": Request.Reason.BUDGET, "abort_via": Request.Via.SYSTEM, "error": error.to_json()}
             _end(row, Status.ABORTED, "abort", **cause)

@@ -1,5 +1,6 @@
 """Requests, with their inputs, outputs and events. Only `requests_app.lifecycle` changes a request's state."""
 
+from datetime import date
 from typing import Self
 
 from django.conf import settings
@@ -14,6 +15,7 @@ from requests_app.models.processes import ModelRevision, Process
 from requests_app.models.teams import Team
 
 LIVE = ("queued", "running")
+IS_QUEUED = "finished_at IS NULL AND engine_id IS NULL AND parked_at IS NULL"  # `RequestQuerySet.queued`, as SQL
 
 
 class RequestQuerySet(models.QuerySet["Request"]):
@@ -42,7 +44,10 @@ class RequestQuerySet(models.QuerySet["Request"]):
         return self.filter(settled=False, finished_at__isnull=False)
 
     def queued(self) -> Self:
-        return self.live().filter(engine=None)
+        return self.live().filter(engine=None, parked_at=None)
+
+    def parked(self) -> Self:
+        return self.live().filter(parked_at__isnull=False)
 
     def running_on(self, engine: Process) -> Self:
         return self.live().filter(engine=engine)
@@ -137,6 +142,7 @@ class Request(models.Model):
     accepted_prediction_tokens = models.PositiveBigIntegerField(null=True)
     rejected_prediction_tokens = models.PositiveBigIntegerField(null=True)
     pieces = models.PositiveBigIntegerField(default=0)  # the stored pieces of all its choices together
+    output_limit = models.PositiveBigIntegerField(null=True)  # of a line of a batch: `max_tokens`, for all its choices
     counts_estimated = models.BooleanField(default=False)
 
     # In picos, which `core/money.py` describes. All are null if the model had no price when the request was admitted.
@@ -151,6 +157,9 @@ class Request(models.Model):
     first_token_at = models.DateTimeField(null=True)
     finished_at = models.DateTimeField(null=True)
     blanked_at = models.DateTimeField(null=True)  # when its texts and token ids were removed
+    # A line that its budget cannot cover is parked. Its status stays `queued`, but it is in no engine's queue.
+    parked_at = models.DateTimeField(null=True)
+    carried_at = models.DateTimeField(null=True)  # when such a line was taken up on a later day, which then pays for it
 
     abort_reason = models.CharField(max_length=16, choices=Reason, null=True)
     abort_via = models.CharField(max_length=16, choices=Via, null=True)
@@ -200,12 +209,12 @@ class Request(models.Model):
         indexes = [
             Index(
                 fields=["revision", "-losses", "priority", "turn", "id"],
-                condition=Q(finished_at=None, engine=None),
+                condition=Q(finished_at=None, engine=None, parked_at=None),
                 name="request_queued",
             ),
             Index(
                 fields=["user", "revision", "priority", "turn"],
-                condition=Q(finished_at=None, engine=None),
+                condition=Q(finished_at=None, engine=None, parked_at=None),
                 name="request_queued_by_user",
             ),
             Index(fields=["engine"], condition=Q(finished_at=None, engine__isnull=False), name="request_running"),
@@ -234,6 +243,7 @@ class Request(models.Model):
                 )
             ),
             Index(fields=["team"], condition=Q(finished_at=None, team__isnull=False), name="request_team_live"),
+            Index(fields=["carried_at"], condition=Q(carried_at__isnull=False), name="request_carried"),
             Index(fields=["aborter"], condition=Q(aborter__isnull=False), name="request_aborter"),
             # Lists are sorted newest first, so the index for each filter ends with that order.
             Index(fields=["created_at", "id"], name="request_created"),
@@ -260,6 +270,11 @@ class Request(models.Model):
     def rank_in_engine(self) -> tuple[int, int]:
         """The priority and the owner by which an engine shares. A user's batches count as another owner."""
         return (SPARE, -self.user_id) if self.batch_id else (self.priority, self.user_id)
+
+    @property
+    def counted_on(self) -> date:
+        """The day whose usage, quota and budget it counts in."""
+        return (self.carried_at or self.created_at).date()
 
     @property
     def is_live(self) -> bool:

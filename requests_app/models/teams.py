@@ -1,5 +1,7 @@
 """Teams, prices, and the limits that both a team and a key can have."""
 
+from decimal import Decimal
+
 from django.conf import settings
 from django.db import models
 
@@ -55,10 +57,14 @@ class Price(models.Model):
     model = AnyTextField(unique=True)
     input = MoneyField()
     output = MoneyField()
-    cached_input = MoneyField()
+    cached_input = MoneyField(null=True)  # null follows `input`
 
     class Meta:
         default_permissions = ("change",)
 
     def __str__(self) -> str:
         return self.model
+
+    @property
+    def for_cached_input(self) -> Decimal:
+        return self.input if self.cached_input is None else self.cached_input

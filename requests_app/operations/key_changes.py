@@ -17,12 +17,14 @@ from requests_app.lifecycle.changes import AbortCause, EndedRequest
 from requests_app.models import ApiKey, Batch, Membership, Request, Team
 from requests_app.models.teams import LIMITS
 from requests_app.operations import aborting, audit
+from requests_app.reporting.models import with_known_models
 
 
 @transaction.atomic(savepoint=False)
 def create(username: str, values: Mapping[str, Any], actor: Actor, operator: bool = False) -> tuple[ApiKey, str]:
     """Returns a new key and its secret. `values` has its name, expiry, team and limits. A new user gets no password."""
     known, team = User.objects.filter(username=username).first(), values.get("team")
+    values = with_known_models(values, team and team.models)
     if team:
         values = {"min_priority": max(0, team.min_priority or 0)} | dict(values)
         _require_no_new_priority(team, values, actor)
@@ -52,6 +54,7 @@ def audit_creation(key: ApiKey, values: Mapping[str, Any], actor: Actor) -> None
 def change(key: ApiKey, values: Mapping[str, Any], actor: Actor) -> None:
     row = ApiKey.objects.filter(pk=key.pk)
     stored = row.select_for_update(no_key=True).get()
+    values = with_known_models(values, stored.models)
     before = {name: getattr(stored, name) for name in values}
     if changed := {name: value for name, value in values.items() if value != before[name]}:
         team = changed.get("team", stored.team)

@@ -65,11 +65,11 @@ def blank(pks: Sequence[int]) -> int:
 @transaction.atomic(savepoint=False)
 def delete_batch(cutoff: datetime) -> int:
     """Returns how many requests it deleted."""
-    created = dict(to_delete(cutoff).select_for_update(skip_locked=True).values_list("pk", "created_at")[:BATCH])
-    days = sorted({created_at.date() for created_at in created.values()})
-    PrunedDay.objects.bulk_create(map(PrunedDay, days), ignore_conflicts=True)
-    Request.objects.filter(pk__in=created).only("pk").delete()
-    return len(created)
+    due = to_delete(cutoff).select_for_update(skip_locked=True).only("created_at", "carried_at")
+    days = {request.pk: request.counted_on for request in due[:BATCH]}
+    PrunedDay.objects.bulk_create(map(PrunedDay, sorted(set(days.values()))), ignore_conflicts=True)
+    Request.objects.filter(pk__in=days).only("pk").delete()
+    return len(days)
 
 
 def count(age: timedelta, delete: bool) -> int:

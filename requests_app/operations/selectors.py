@@ -12,7 +12,7 @@ from requests_app.core import database
 from requests_app.core.errors import ApiError, invalid
 from requests_app.models import ApiKey, Batch, ModelRevision, Team
 from requests_app.models.requests import RequestQuerySet
-from requests_app.reporting.models import unaliased
+from requests_app.reporting.models import ModelNames
 
 LOOKUPS = {
     "user": "user__username",
@@ -58,7 +58,7 @@ class Selector:
 
     def narrow(self, requests: RequestQuerySet) -> RequestQuerySet:
         """Filters the requests by every field except `req_ids`."""
-        wanted = self.to_json() | ({"model": unaliased(self.model)} if self.model else {})
+        wanted = self.to_json() | ({"model": ModelNames().full(self.model)} if self.model else {})
         requests = requests.filter(**{LOOKUPS[name]: value for name, value in wanted.items() if name in LOOKUPS})
         if self.older_than is not None:
             requests = requests.filter(created_at__lte=database.now() - timedelta(seconds=self.older_than))
@@ -66,7 +66,7 @@ class Selector:
 
     def whole_batches(self, batches: QuerySet[Batch]) -> QuerySet[Batch]:
         """The batches of which it selects every line, even those that have no request yet."""
-        wanted = self.to_json() | ({"model": unaliased(self.model)} if self.model else {})
+        wanted = self.to_json() | ({"model": ModelNames().full(self.model)} if self.model else {})
         if wanted.keys() - {*_BATCH_LOOKUPS, "stop_all", "older_than"}:
             return batches.none()
         batches = batches.filter(**{lookup: wanted[name] for name, lookup in _BATCH_LOOKUPS.items() if name in wanted})
@@ -89,7 +89,7 @@ class Selector:
             "key": lambda name: keys.filter(public_id=name),
             "team": lambda name: teams.filter(name=name),
             "batch": lambda name: batches.filter(public_id=name),
-            "model": lambda name: ModelRevision.objects.filter(name=unaliased(name)),
+            "model": lambda name: ModelRevision.objects.filter(name=ModelNames().full(name)),
         }
         given = {field: name for field in named if (name := getattr(self, field)) is not None}
         return {field: name for field, name in given.items() if not named[field](name).exists()}

@@ -1,7 +1,6 @@
 """Creating, changing and deleting teams, and setting prices."""
 
 from collections.abc import Collection, Mapping
-from decimal import Decimal
 from typing import Any
 
 from django.contrib.auth.models import User
@@ -15,7 +14,7 @@ from requests_app.lifecycle import gate
 from requests_app.models import Membership, Price, Team
 from requests_app.models.teams import LIMITS
 from requests_app.operations import audit, key_changes
-from requests_app.reporting.models import unaliased
+from requests_app.reporting.models import ModelNames, with_known_models
 
 PRICES = ("input", "output", "cached_input")
 
@@ -23,6 +22,7 @@ PRICES = ("input", "output", "cached_input")
 @transaction.atomic(savepoint=False)
 def create(name: str, values: Mapping[str, Any], actor: Actor) -> Team:
     """`values` may have its limits, and lists of the names of its `members` and `admins`."""
+    values = with_known_models(values)
     team, is_new = Team.objects.get_or_create({key: values[key] for key in LIMITS if key in values}, name=name)
     if not is_new:
         raise ApiError("conflict", f"There is a team {quoted(name)} already.", "name")
@@ -42,7 +42,7 @@ def change(team: Team, values: Mapping[str, Any], actor: Actor) -> list[str]:
     team = Team.objects.select_for_update(no_key=True).get(pk=team.pk)
     roles = dict(team.memberships.values_list("user__username", "is_admin"))
     before = {name: getattr(team, name) for name in LIMITS} | people(roles)
-    after = before | dict(values)
+    after = before | with_known_models(values, team.models)
     after |= {"admins": sorted(set(after["admins"])), "members": sorted({*after["members"], *after["admins"]})}
     changed = [name for name in before if after[name] != before[name]]
     if limits := {name: after[name] for name in changed if name in LIMITS}:
@@ -80,21 +80,26 @@ def delete(team: Team, actor: Actor) -> None:
 
 
 @transaction.atomic(savepoint=False)
-def set_price(model: str, prices: Mapping[str, Decimal] | None, actor: Actor) -> Price | None:
+def set_price(model: str, prices: Mapping[str, Any] | None, actor: Actor) -> Price | None:
     """Sets or removes the price of the requests that are admitted from now on."""
-    model, price = unaliased(model), None
+    model, price = priced_name(model) if prices is None else ModelNames().known(model), None
     before = Price.objects.select_for_update().filter(model=model).values(*PRICES).first()
     if prices is None:
         Price.objects.filter(model=model).delete()
     else:
-        prices = {"cached_input": prices["input"]} | dict(prices)
-        if prices["cached_input"] > prices["input"]:  # a prompt is charged before it is known how much is cached
+        prices = {"cached_input": None} | dict(prices)
+        if (prices["cached_input"] or 0) > prices["input"]:  # a prompt is charged before it is known how much is cached
             raise invalid("cached_input", "cannot be more than `input`")
         price, _ = Price.objects.update_or_create(prices, model=model)
     if before != prices:
         result = {"before": before and audit.as_json(before), "after": prices and audit.as_json(prices)}
         audit.record(actor, audit.Action.PRICE_CHANGE, {"model": model}, result)
     return price
+
+
+def priced_name(model: str) -> str:
+    """The name under which the model's price is stored. A price may have outlived the name's meaning."""
+    return model if Price.objects.filter(model=model).exists() else ModelNames().full(model)
 
 
 def _set_people(team: Team, roles: Mapping[str, bool], members: Collection[str], admins: Collection[str]) -> None:

@@ -1,11 +1,13 @@
-"""The state of each model, which is that of its engine that is nearest to serving."""
+"""The names of models, and the state of each, which is that of its engine that is nearest to serving."""
 
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from django.db.models import BooleanField, ExpressionWrapper
 from django.db.models.functions import Now
 
-from requests_app.models import Process
+from requests_app.core.errors import invalid, quoted
+from requests_app.models import ModelRevision, Process
 from requests_app.models.processes import LIVING, RESTART_TIME
 
 STATES = ("ready", "unloaded", "loading", "paused", "unavailable", "stopping", "failed", "stopped")
@@ -33,7 +35,46 @@ def model_states() -> dict[str, ModelState]:
     return {name: found[name][1] for name in sorted(found)}
 
 
-def unaliased(model: str) -> str:
-    """A record has its model's own name, whichever alias it was called by."""
-    states = {name: each for name, each in model_states().items() if each.state != "stopped"}
-    return next((name for name, each in states.items() if model in (each.aliases or ()) and model not in states), model)
+def short_model(name: str) -> str:
+    """The name that the console shows."""
+    return name.rstrip("/").rpartition("/")[2] or name
+
+
+class ModelNames:
+    """Tells which model an operator means by a name: its own, an alias, or its short name."""
+
+    def __init__(self) -> None:
+        states = model_states()
+        self._known = {*states, *ModelRevision.objects.values_list("name", flat=True)}
+        living = {name: each for name, each in states.items() if each.state != "stopped"}
+        self._aliases = {alias: name for name in living for alias in living[name].aliases or () if alias not in living}
+
+    def unaliased(self, name: str) -> str:
+        return self._aliases.get(name, name)
+
+    def meanings(self, name: str) -> list[str]:
+        if name in self._aliases or name in self._known:
+            return [self.unaliased(name)]
+        return sorted(each for each in self._known if short_model(each) == name)
+
+    def full(self, name: str, param: str = "model") -> str:
+        """A name that stands for no model is returned as it is."""
+        if len(found := self.meanings(name)) > 1:
+            raise invalid(param, f"has {quoted(name)}, which is short for several models. Give the whole name")
+        return found[0] if found else name
+
+    def known(self, name: str, param: str = "model") -> str:
+        if not self.meanings(name):
+            raise invalid(param, f"has {quoted(name)}, which is no model that has been served here. See /v1/models")
+        return self.full(name, param)
+
+    def for_list(self, names: Iterable[str], listed: Collection[str] | None) -> list[str]:
+        """Checks what is new in a list of `models`. An alias stays one, so that the list follows it when it moves."""
+        kept = {*self._aliases, *(listed or ())}
+        return [name if name in kept else self.known(name, "models") for name in names]
+
+
+def with_known_models(values: Mapping[str, Any], listed: Collection[str] | None = None) -> dict[str, Any]:
+    """The limits of a key or a team, with their `models` checked. `listed` is what that list has had so far."""
+    names = values.get("models")
+    return {**values, "models": ModelNames().for_list(names, listed)} if names else dict(values)

@@ -8,7 +8,7 @@ from typing import Any
 
 from django.db import connection
 from django.db.models import BigIntegerField, CharField, Count, F, Q, QuerySet, Sum
-from django.db.models.functions import Cast, Left
+from django.db.models.functions import Cast, Coalesce, Left
 
 from requests_app.auth.callers import Caller
 from requests_app.core import database, money
@@ -29,6 +29,7 @@ TALLY_KEYS = ("by_end_user", "end_user", "day", "key", "user_id", "model", "stat
 Share = tuple[tuple[Any, ...], list[int]]  # the values of TALLY_KEYS, and what to add to that row
 _TALLY_COLUMNS = {name: name for name in ("team", "key", "end_user", "model", "status")} | {"user": "user__username"}
 _RECORD_COLUMNS = _TALLY_COLUMNS | {"key": "key__public_id", "team": "team__name"}
+_COUNTED_AT = Coalesce("carried_at", "created_at")
 _RECORD_SUMS = [
     Count("pk"),
     Sum("prompt_tokens", filter=Q(started_at__isnull=False), default=0),
@@ -43,7 +44,7 @@ _SPENT = f"""
     SELECT sum(prompt_tokens + completion_tokens), sum(cost / {money.MILLION}), sum(cost %% {money.MILLION})
     FROM {Request._meta.db_table} {{index}}
     WHERE {{kind}}_id IS NOT NULL AND NOT settled AND started_at IS NOT NULL
-    AND {{kind}}_id = %s AND created_at >= %s AND created_at < %s
+    AND {{kind}}_id = %s AND coalesce(carried_at, created_at) >= %s AND coalesce(carried_at, created_at) < %s
 """
 
 
@@ -77,7 +78,7 @@ def merge_end_users(tallies: Sequence[Tally]) -> int:
 
 def _share(r: Request, by_end_user: bool, end_user: str) -> Share:
     owner = r.key.public_id if r.key else "", r.user_id
-    key = by_end_user, end_user, r.created_at.date(), *owner, r.model or "", r.status, r.team.name if r.team else ""
+    key = by_end_user, end_user, r.counted_on, *owner, r.model or "", r.status, r.team.name if r.team else ""
     return key, [1, r.prompt_tokens if r.started_at else 0, r.completion_tokens, *divmod(r.cost or 0, money.MILLION)]
 
 
@@ -130,7 +131,7 @@ def report(
     by_end_user = "end_user" in {*groups, *filters} or bool(caller and caller.token)
     tallies = Tally.objects.filter(_visible_tallies(caller), by_end_user__in=[by_end_user])
     tallies = tallies.filter(**{f"{_TALLY_COLUMNS[name]}__in": values for name, values in matching.items()})
-    records = caller.visible() if caller else Request.objects.all()
+    records = (caller.visible() if caller else Request.objects.all()).alias(counted_at=_COUNTED_AT)
     records = records.filter(**{f"{_RECORD_COLUMNS[name]}__in": values for name, values in matching.items()})
 
     first_day, end_day = (start - timedelta.resolution).date() + DAY, end.date()  # the period's whole days
@@ -139,12 +140,14 @@ def report(
     record_columns = {name: Cast(column, AnyTextField()) for name, column in _RECORD_COLUMNS.items()}
 
     with database.read_snapshot():
-        remaining = [records.filter(created_at__gte=start, created_at__lt=end).unsettled()]
+        remaining = [records.filter(counted_at__gte=start, counted_at__lt=end).unsettled()]
         for since, until in _partial_days(start, midnight(first_day), midnight(end_day), end):
-            remaining.append(records.filter(settled=True, created_at__gte=since, created_at__lt=until))
+            settled, carried = records.filter(settled=True), Q(carried_at__gte=since, carried_at__lt=until)
+            remaining.append(settled.filter(carried_at=None, created_at__gte=since, created_at__lt=until))
+            remaining.append(settled.starting_from(Request.objects.filter(carried)))
         totals = _sum(tallies, groups, _TALLY_COLUMNS, "day", [Sum(name, default=0) for name in _STORED_SUMS], meter)
         for some in remaining:
-            for group, amounts in _sum(some, groups, record_columns, "created_at", _RECORD_SUMS, meter).items():
+            for group, amounts in _sum(some, groups, record_columns, _COUNTED_AT, _RECORD_SUMS, meter).items():
                 totals[group] = tuple(map(sum, zip(totals.get(group, [0] * len(amounts)), amounts, strict=True)))
     rows = ([value or None for value in group] + _with_cost(*totals[group]) for group in sorted(totals))
     return (dict(zip((*groups, *SUMS, "cost"), row, strict=True)) for row in rows)
@@ -189,7 +192,7 @@ def _partial_days(start: datetime, first: datetime, last: datetime, end: datetim
 
 
 def _sum(
-    rows: QuerySet[Any], groups: Sequence[str], columns: Mapping[str, Any], when: str, sums: Sequence[Any], meter: Meter
+    rows: QuerySet[Any], groups: Sequence[str], columns: Mapping[str, Any], when: Any, sums: Sequence[Any], meter: Meter
 ) -> dict[tuple[str, ...], tuple[int, ...]]:
     """Returns the sums for each combination of the groups' values. A missing value is given as ""."""
     named = {f"sum_{index}": each for index, each in enumerate(sums)}

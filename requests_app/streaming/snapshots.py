@@ -20,6 +20,7 @@ _FIELDS = (
     *("accepted_prediction_tokens", "rejected_prediction_tokens"),
 )
 _ABORT_REASONS: dict[str, str] = {
+    Request.Reason.BUDGET: "while it waited for money",
     Request.Reason.REQUESTED: "by an operator",
     Request.Reason.DISCONNECT: "because its client was taken to have gone",
     Request.Reason.TIMEOUT: "because it reached its `timeout`",

@@ -87,7 +87,8 @@ class Worker:
         if notice["type"] == "queued":
             if self.row.model not in notice.get("models", [self.row.model]):
                 return
-            self._maybe_queued = self._maybe_lines = True
+            self._maybe_queued = True
+            self._maybe_lines |= notice.get("lines", True)
         else:
             self._ended_ids.extend(notice["ids"])
         self._mailbox.worker_wake.set()
@@ -380,8 +381,9 @@ class Worker:
             self._drop(key)
 
     def _drop(self, key: str) -> None:
-        if self._jobs.pop(key, None):
+        if job := self._jobs.pop(key, None):
             self._mailbox.abort(key)
+            self._maybe_lines |= job.claim.request.batch_id is not None  # another line may have waited for its money
 
 
 def _internal_failure(key: str, action: str) -> EngineFailure:

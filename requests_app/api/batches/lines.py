@@ -23,7 +23,7 @@ from requests_app.core.reply_memory import Meter
 from requests_app.lifecycle.batches import Result
 from requests_app.lifecycle.changes import PreparedRequest, Refusal
 from requests_app.lifecycle.files import Line
-from requests_app.models import Batch, Request
+from requests_app.models import Batch, ModelRevision, Request
 from requests_app.models.fields import compact_json
 from requests_app.streaming.snapshots import final_state
 
@@ -39,8 +39,15 @@ _STOPPED: dict[str, tuple[str, str]] = {
 }
 
 
-def must_wait(error: ApiError) -> bool:
+def route_of(url: Any) -> Any:
+    """Files and clients that were written for Azure leave out the `/v1`."""
+    return f"/v1{url}" if isinstance(url, str) and f"/v1{url}" in PROTOCOLS else url
+
+
+def must_wait(error: ApiError, batch: Batch) -> bool:
     """Whether the same line may be admitted later, as after a pause, a rate limit or a model's restart."""
+    if error.code == "model_not_found":  # the alias by which the batch called its model has gone
+        return ModelRevision.objects.filter(name=batch.model or "").exists()
     return error.status in (429, 503)
 
 
@@ -99,9 +106,9 @@ def never_started(batch: Batch, names: Iterable[tuple[int, str | None]]) -> list
 def _check_envelope(sent: dict[str, Any], batch: Batch) -> None:
     if sent.get("erased") is True:
         raise ApiError("texts_blanked", "This line was erased before it could run.")
-    if sent.get("method", "POST") != "POST":
+    if str(sent.get("method", "POST")).upper() != "POST":
         raise invalid("method", f"must be POST, not {quoted(sent['method'])}")
-    if sent.get("url", batch.endpoint) != batch.endpoint:
+    if route_of(sent.get("url", batch.endpoint)) != batch.endpoint:
         raise invalid("url", f"must be the batch's endpoint, {batch.endpoint}, not {quoted(sent['url'])}")
     if not isinstance(sent.get("body"), dict):
         raise invalid("body", f"must be an object, not {quoted(sent.get('body'))}")

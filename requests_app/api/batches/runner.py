@@ -1,35 +1,37 @@
 """Runs batches in a web process: it keeps a few lines of each in the queue, and writes the results of those that end.
 
 One web process has each batch, and another takes it over when that one is gone. Two may overlap, which is harmless.
+A batch with nothing to do sleeps until `circumstances.py` shows a change, so waiting costs next to nothing.
 """
 
 import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 from django.db import DatabaseError
-from django.db.models import Exists, OuterRef, Q
 
-from requests_app.api.batches import lines
+from requests_app.api.batches import circumstances, lines
 from requests_app.auth.callers import Caller, invalid_key
 from requests_app.core import database, threads
 from requests_app.core.errors import ApiError
 from requests_app.core.fair_queue import owner
 from requests_app.core.writer import writer
-from requests_app.lifecycle import batches, files
+from requests_app.lifecycle import batches, files, funding, queue, transitions
 from requests_app.lifecycle.changes import PreparedRequest, Refusal
 from requests_app.lifecycle.spending import OverLimitError
 from requests_app.models import ApiKey, Batch, FileLine, PendingLine, Process, Request
+from requests_app.models.requests import RequestQuerySet
+from requests_app.reporting.models import model_states
 
 QUEUED_LINES = 128  # of one user, in all of their batches
 LEAST_QUEUED_LINES = 4  # of one batch
 LINES_AT_ONCE = 32  # in one commit, since a live call may be waiting for the database
 SLICE_SECONDS = 0.05
 LOOK_SECONDS = 1
-SHORTEST_REST, LONGEST_REST = 0.2, 1.0
+SHORTEST_REST, BUSY_REST, LONGEST_REST = 0.2, 1.0, 60.0
+_PASSING = ("too_many_requests", "rate_limit_exceeded")  # These obstacles pass with no change of circumstances.
 
 
 class BatchRunner:
@@ -43,10 +45,12 @@ class BatchRunner:
             while True:
                 self._wake.clear()
                 with suppress(DatabaseError):  # the heartbeat reports an outage
-                    for pk, user in await threads.streaming.run(_ours_or_free(web.pk).run):
-                        if pk not in self._running:
-                            self._running[pk] = BatchRun(pk, user, web, self._count)
-                            group.create_task(self._keep(self._running[pk]))
+                    found = await threads.streaming.run(circumstances.of_batches, web.pk)
+                    for pk in found.keys() - self._running.keys():
+                        self._running[pk] = BatchRun(pk, found[pk].user, web, self._count)
+                        group.create_task(self._keep(self._running[pk]))
+                    for pk, run in self._running.items():
+                        run.notice(found.get(pk))
                 await _rest(self._wake, LOOK_SECONDS)
 
     def wake(self, batch: Batch) -> None:
@@ -61,7 +65,7 @@ class BatchRunner:
         owner.set(f"{run.user}, batches")  # so that the user's live calls do not wait for this work
         while not run.is_over:
             run.wake.clear()
-            rest = LONGEST_REST
+            rest = BUSY_REST
             with suppress(DatabaseError), database.tolerating("Running a batch"):
                 rest = await threads.batches.run(run.step)
             await _rest(run.wake, rest)
@@ -78,6 +82,13 @@ class BatchRun:
         self._at_once = LINES_AT_ONCE  # it falls to one at a limit, so that the batch can use all that the limit leaves
         self._rest = SHORTEST_REST
         self._is_filling = False
+        self._seen: circumstances.Circumstances | None = None
+
+    def notice(self, seen: circumstances.Circumstances | None) -> None:
+        """`seen` is None once the batch has ended, or another process has it."""
+        if seen != self._seen:
+            self._seen = seen
+            self.wake.set()
 
     def step(self) -> float:
         """Does a little work. Returns how long to wait before the next step."""
@@ -91,20 +102,67 @@ class BatchRun:
         has_results, has_more = self._collect(batch)
         if has_more or (has_results and batch.taken == batch.total and not self._pending().exists()):
             return 0
+        obstacle = None
         if batch.status != Batch.Status.IN_PROGRESS:
             has_more = self._skip(batch)
+            if self._parked().exists():  # a line ran out of money after its key had stopped working
+                _write(batches.give_up, batch, _as_fault(invalid_key()))
         elif has_more := batch.expires_at <= database.now():
             _write(batches.expire, batch)
         else:
-            has_more = batch.taken < batch.total and self._feed(batch)
-        self._rest = SHORTEST_REST if has_results or has_more else min(LONGEST_REST, 1.5 * self._rest)
+            has_more, obstacle = self._advance(batch)
+        if has_results or has_more:
+            self._rest = SHORTEST_REST
+        elif obstacle and obstacle.code in _PASSING:
+            self._rest = min(obstacle.retry_after, 1.5 * self._rest)
+        else:
+            self._rest = LONGEST_REST if obstacle else min(LONGEST_REST, 1.5 * self._rest)
         return 0 if has_more else self._rest
 
+    def _advance(self, batch: Batch) -> tuple[bool, ApiError | None]:
+        """Gets lines into the queue. Returns whether to go on at once, and what the batch is waiting for."""
+        has_more, obstacle = False, None
+        try:
+            if first := self._parked().order_by(*queue.ORDER).first():
+                self._resume(batch, first)
+            else:
+                has_more = batch.taken < batch.total and self._feed(batch)
+            if not has_more:
+                self._require_engine()
+        except ApiError as error:
+            obstacle = error
+        if not has_more and batch.waiting != (obstacle and obstacle.message):
+            _write(_note_waiting, batch, obstacle)
+        return has_more, obstacle
+
+    def _resume(self, batch: Batch, first: Request) -> None:
+        """Puts the parked lines back in the queue, if there is money for the first."""
+        if _caller_of(batch) is None:
+            _write(batches.give_up, batch, _as_fault(invalid_key()))
+        elif short := funding.fund([first], database.now().date(), lock=False).short:
+            raise OverLimitError(short[first])
+        else:
+            _write(transitions.unpark, self._parked())
+
+    def _require_engine(self) -> None:
+        """Raises if no line is running, and a queued one has no engine that would take it."""
+        live = self._pending().filter(request__finished_at=None)
+        found = set(live.values_list("request__status", "request__model").distinct())
+        if found and all(status == Request.Status.QUEUED for status, _ in found):
+            states = model_states()
+            for model in sorted(model for _, model in found):
+                state = states[model].state if model in states else "stopped"
+                if state not in (Process.State.READY, Process.State.UNLOADED):
+                    raise ApiError("model_unavailable", f"No engine is serving {model}: its state is `{state}`.")
+
     def _adopt(self) -> bool:
-        return _free(self._web.pk).filter(pk=self.pk).update(web=self._web) > 0
+        return circumstances.runnable_by(self._web.pk).filter(pk=self.pk).update(web=self._web) > 0
 
     def _pending(self) -> Any:
         return PendingLine.objects.filter(batch=self.pk)
+
+    def _parked(self) -> RequestQuerySet:
+        return Request.objects.parked().starting_from(Request.objects.filter(pk__in=self._pending().values("request")))
 
     def _collect(self, batch: Batch) -> tuple[bool, bool]:
         """Writes the results of ended requests. Returns whether there were any, and whether there may be more."""
@@ -135,16 +193,15 @@ class BatchRun:
         if not self._is_filling:
             return False
         if (caller := _caller_of(batch)) is None:
-            error = invalid_key()
-            _write(lambda: batches.stop(Batch.objects.filter(pk=batch.pk), errors=[_as_fault(error)]))
+            _write(batches.give_up, batch, _as_fault(invalid_key()))
             return True
         try:
             _write(batches.take, batch, caller, self._prepare(batch, caller, min(wanted, self._at_once)))
-        except ApiError as error:
-            was_one, self._at_once = self._at_once == 1, 1
-            if was_one and error.message != batch.waiting:
-                _write(_note_waiting, batch, error)
-            return not was_one
+        except ApiError:
+            if self._at_once == 1:
+                raise
+            self._at_once = 1
+            return True
         self._at_once = min(LINES_AT_ONCE, 2 * self._at_once)
         return True
 
@@ -153,7 +210,7 @@ class BatchRun:
         until, choices = time.thread_time() + SLICE_SECONDS, 0
         for line in files.read_some(batch.input_file_id, batch.taken, min(count, batch.total - batch.taken)):
             each = lines.prepare(batch, caller, line)
-            if isinstance(each, Refusal) and lines.must_wait(each.error):
+            if isinstance(each, Refusal) and lines.must_wait(each.error, batch):
                 if not prepared:
                     raise each.error
                 break
@@ -171,24 +228,14 @@ def _caller_of(batch: Batch) -> Caller | None:
     return Caller(batch.user, batch.key) if ApiKey.objects.working().filter(pk=batch.key.pk).exists() else None
 
 
-def _note_waiting(batch: Batch, error: ApiError) -> None:
-    batches.in_progress(Batch.objects.filter(pk=batch.pk)).update(waiting=error.message)
+def _note_waiting(batch: Batch, error: ApiError | None) -> None:
+    batches.in_progress(Batch.objects.filter(pk=batch.pk)).update(waiting=error and error.message)
     if isinstance(error, OverLimitError):
         error.allowance.announce(batch.user_id, batch.team_id)
 
 
 def _as_fault(error: ApiError) -> dict[str, Any]:
     return {"code": error.code, "line": None, "message": error.message, "param": None}
-
-
-def _free(web: int) -> Any:
-    has_runner = Exists(Process.objects.living().filter(pk=OuterRef("web")))
-    return Batch.objects.filter(Q(web=web) | ~Q(has_runner), finished_at=None)
-
-
-@cache
-def _ours_or_free(web: int) -> database.CompiledQuery:
-    return database.CompiledQuery(_free(web).values_list("pk", "user"))
 
 
 def _write(write: Callable[..., Any], *args: Any) -> Any:

@@ -15,11 +15,12 @@ from requests_app.core.writer import writer
 from requests_app.lifecycle import files
 from requests_app.lifecycle.files import Line
 from requests_app.models import File
-from requests_app.reporting.models import unaliased
+from requests_app.reporting.models import ModelNames
 
 MOST_FAULTS = 100
 MOST_EMPTY_LINES = 10 * limits.BATCH_LINES
-UPLOAD_TIME = timedelta(hours=1)  # what a crash leaves of an upload is removed after this long
+UPLOAD_LEASE = timedelta(minutes=2)  # What an outage or a crash leaves of an upload is removed after this long.
+SPARE_BYTES = 2**23  # No upload takes the last of a disk, since the database needs room even to delete it again.
 _BLANK = "\ufeff \t\r\n"
 
 
@@ -41,7 +42,7 @@ class LineReader:
         before = bytearray()
         for number, data in enumerate(iter(partial(file.readline, limits.BODY_BYTES + 1), b""), 1):
             is_empty = not data.removeprefix(b"\xef\xbb\xbf").strip(b" \t\r\n")
-            if self._is_past_a_limit(number, data, is_empty, len(before)):
+            if self._is_an_array(number, data) or self._is_past_a_limit(number, data, is_empty, len(before)):
                 before += data
                 break
             if is_empty:
@@ -56,6 +57,13 @@ class LineReader:
         while rest := bytes(before) or file.read(files.SLICE_BYTES):
             yield Line(position, None, None, rest)
             before, position = bytearray(), position + 1
+
+    def _is_an_array(self, number: int, data: bytes) -> bool:
+        if self.count or not data.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"["):
+            return False
+        message = "The file is one JSON array, and must be JSON Lines: each request on a line of its own."
+        self._add_fault(number, "invalid_json_line", f"{message} `jq -c '.[]' FILE` converts it.")
+        return True
 
     def _is_past_a_limit(self, number: int, data: bytes, is_empty: bool, empty_bytes: int) -> bool:
         if len(data) > limits.BODY_BYTES:
@@ -106,10 +114,14 @@ def store(caller: Caller, upload: IO[bytes], name: str, size: int, keep_seconds:
         for line in reader.read(upload):
             lines.append(line)
             if (room := room - len(line.data)) <= 0 or len(lines) == files.SLICE_LINES:
-                writer.submit(files.write, file.pk, lines).result()
+                writer.submit(_write, file, lines).result()
                 lines, room = [], files.SLICE_BYTES
         model = reader.models.pop() if len(reader.models) == 1 else None
-        fields = {"lines": reader.count, "faults": reader.faults or None, "model": model and unaliased(model)}
+        fields = {
+            "lines": reader.count,
+            "faults": reader.faults or None,
+            "model": model and ModelNames().unaliased(model),
+        }
         return writer.submit(_end, file, lines, keep_seconds, fields).result()
     except Exception:
         writer.submit(lambda: File.objects.filter(pk=file.pk).update(expires_at=database.now()))
@@ -122,16 +134,31 @@ def _begin(caller: Caller, name: str, size: int) -> File:
     if kept["sum"] + size > limits.FILES_BYTES:
         message = f"One user may keep {limits.FILES_BYTES} bytes of files, and you have {kept['sum']}. Delete some."
         raise ApiError("body_too_large", message, "file")
+    _require_room(size)
     owner = {"user": caller.user, "key": caller.key, "team_id": caller.team_id}
-    return files.create(**owner, filename=name, purpose="batch", bytes=size, expires_at=now + UPLOAD_TIME)
+    return files.create(**owner, filename=name, purpose="batch", bytes=size, expires_at=now + UPLOAD_LEASE)
+
+
+def _write(file: File, lines: list[Line]) -> None:
+    """Stores a slice, and renews the upload's lease."""
+    _require_room(sum(len(line.data) for line in lines))
+    now = database.now()
+    unchanged = File.objects.filter(pk=file.pk, expires_at=file.expires_at, expires_at__gt=now)
+    if not unchanged.update(expires_at=now + UPLOAD_LEASE):
+        raise ApiError("conflict", "The file was removed while it was being stored. Send it again.")
+    file.expires_at = now + UPLOAD_LEASE
+    files.write(file.pk, lines)
+
+
+def _require_room(size: int) -> None:
+    if size + SPARE_BYTES > database.free_bytes():
+        raise ApiError("database_unavailable", "The database's disk has too little room for this file.", "file")
 
 
 def _end(file: File, lines: list[Line], keep_seconds: int | None, fields: dict[str, Any]) -> File:
-    files.write(file.pk, lines)
+    _write(file, lines)
     expires_at = file.created_at + timedelta(seconds=keep_seconds) if keep_seconds else None
-    unchanged = File.objects.filter(pk=file.pk, expires_at=file.expires_at, expires_at__gt=database.now())
-    if not unchanged.update(is_whole=True, expires_at=expires_at, **fields):
-        raise ApiError("conflict", "The file was removed while it was being stored. Send it again.")
+    File.objects.filter(pk=file.pk).update(is_whole=True, expires_at=expires_at, **fields)
     return File.objects.get(pk=file.pk)
 
 

@@ -6,12 +6,13 @@ from functools import partial
 from typing import Annotated, Any, Literal
 
 from django.db.models import QuerySet
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator
 from rest_framework.response import Response
 
 from requests_app.api.aborts import NoteBody
 from requests_app.api.base import ApiView
 from requests_app.api.batches import files, listing
+from requests_app.api.batches.lines import route_of
 from requests_app.api.batches.listing import timestamp
 from requests_app.api.schemas import INTEGER, OBJECT, TEXT, literal, nullable, obj, operation
 from requests_app.api.validation import Body, Length, ShortText, require_short
@@ -47,7 +48,9 @@ def _window(text: str) -> timedelta:
 
 class BatchBody(Body):
     input_file_id: ShortText
-    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings"]
+    endpoint: Annotated[
+        Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings"], BeforeValidator(route_of)
+    ]
     completion_window: Annotated[str, Length(16), AfterValidator(lambda text: _window(text) and text)] = "24h"
     metadata: dict[str, Any] | None = None
     output_expires_after: dict[str, Any] | None = None

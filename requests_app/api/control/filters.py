@@ -17,6 +17,7 @@ from requests_app.core import database
 from requests_app.core.errors import ApiError, invalid, quoted
 from requests_app.models import ApiKey, AuditEntry, Batch, ModelRevision, Request, Team
 from requests_app.models.requests import LIVE, RequestQuerySet
+from requests_app.reporting.models import ModelNames
 from requests_app.reporting.usage import GROUPS
 
 # The filters that have an index each. Usually the most selective is first.
@@ -110,7 +111,7 @@ class StrictFilters(filters.FilterSet):
         validate_query(query, chosen.form, others)
         return chosen
 
-    @property
+    @cached_property
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in self.form.cleaned_data.items() if name in self.data}
 
@@ -123,7 +124,12 @@ class GroupFilters(StrictFilters):
     key = NameFilter(ApiKey, "public_id")
     team = NameFilter(Team, "name")
     end_user = filters.CharFilter(strip=False)
-    model = filters.CharFilter(strip=False)
+    model = filters.CharFilter(strip=False, help_text="Its name, its short name or an alias.")
+
+    @cached_property
+    def given(self) -> dict[str, Any]:
+        given = super().given
+        return given | {"model": ModelNames().full(given["model"])} if given.get("model") else given
 
 
 class RequestFilters(GroupFilters):

@@ -51,7 +51,7 @@ class SummarySerializer(serializers.ModelSerializer):
                 "accepted_prediction_tokens",
                 "rejected_prediction_tokens",
             ),
-            *("team", "cost", "batch", "custom_id", "conversation", "queue_position"),
+            *("team", "cost", "batch", "custom_id", "conversation", "queue_position", "carried_at"),
         ]
 
 

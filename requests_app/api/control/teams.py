@@ -25,7 +25,6 @@ from requests_app.models import Price, Team
 from requests_app.models.teams import LIMITS
 from requests_app.operations import teams
 from requests_app.reporting import usage
-from requests_app.reporting.models import unaliased
 
 UserName = Annotated[str, Length(150, least=1), PRINTABLE]
 _DELETED = obj(id=TEXT, deleted=BOOLEAN)
@@ -76,7 +75,7 @@ class TeamSerializer(LimitsSerializer):
 class PriceSerializer(serializers.ModelSerializer):
     input = AmountField()
     output = AmountField()
-    cached_input = AmountField()
+    cached_input = AmountField(source="for_cached_input")
 
     class Meta:
         model = Price
@@ -137,7 +136,7 @@ class PriceView(ApiView):
     @operation("delete_price", "Remove a model's price", _DELETED)
     def delete(self, request: Any, name: str) -> Response:
         self.caller.require("change_price")
-        if not Price.objects.filter(model=unaliased(name)).exists():
+        if not Price.objects.filter(model=teams.priced_name(name)).exists():
             raise ApiError("not_found", f"The model {quoted(name)} has no price.")
         actor = self.caller.as_actor(NoteBody.read(self.read_body(empty={})).note)
         writer.submit(teams.set_price, name, None, actor).result()

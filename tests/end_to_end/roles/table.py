@@ -6,6 +6,8 @@ A role that ends in "login" has a session, and the others have a key. `boss` is 
 
 from typing import Any, NamedTuple
 
+from tests.harness.site import FAKE_MODEL
+
 KEYS = {"stranger", "teammate", "owner", "rival", "boss", "auditor", "operator"}
 STAFF = {"clerk login", "auditor login", "operator login"}
 CONSOLE = STAFF | {"rival login", "boss login"}
@@ -110,7 +112,7 @@ API = [
     Row("PATCH", "/api/teams/{empty_team}/", OPERATOR, {"budget_per_month": "5"}),
     Row("DELETE", "/api/teams/{empty_team}/", OPERATOR),
     Row("GET", "/api/prices/", ACCOUNTS),
-    Row("POST", "/api/prices/", OPERATOR, {"model": "{new_name}", "input": "1", "output": "1"}),
+    Row("POST", "/api/prices/", OPERATOR, {"model": FAKE_MODEL, "input": "1", "output": "1"}),
     Row("DELETE", "/api/prices/{price}/", OPERATOR),
     Row("POST", "/api/erase/", OPERATOR, {"user": "owner", "dry_run": True}),
 ]
@@ -198,7 +200,7 @@ PAGES = [
         "{price_pk}",
         VIEWERS,
         VIEWERS,
-        add=both(OPERATOR, model="{new_name}", input="1", output="1"),
+        add=both(OPERATOR, model=FAKE_MODEL, input="1", output="1"),
         change=both(OPERATOR, input="2", output="2"),
         delete=both(OPERATOR),
     ),

@@ -31,7 +31,7 @@ class Things:
         self._world, self._site, self._owner, self._made = world, world.site, world.clients["owner"], {}
 
     def __getitem__(self, name):
-        if name not in self._made:
+        if name not in self._made or name.startswith("price"):  # The one model has one price, which rows delete.
             self._made[name] = self._pk(name.removesuffix("_pk")) if name.endswith("_pk") else getattr(self, name)()
         return self._made[name]
 
@@ -111,7 +111,7 @@ class Things:
         return self._post("/api/teams/", self._site.operator, name=unique(), admins=["boss"])["id"]
 
     def price(self):
-        return self._post("/api/prices/", self._site.operator, model=unique(), input="1", output="1")["model"]
+        return self._post("/api/prices/", self._site.operator, model=FAKE_MODEL, input="1", output="1")["model"]
 
 
 class World:

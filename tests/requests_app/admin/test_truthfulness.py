@@ -79,7 +79,7 @@ def test_a_models_short_name_selects_its_requests_and_a_bad_date_is_marked(site,
 def test_a_form_saves_only_the_fields_that_were_edited(site, browser):
     key = site.operator.new_key("ana", name="old", tokens_per_day=5, models=[FAKE_MODEL], expires_at="2999-01-01")
     page = browser.get(f"{PAGES}/apikey/{key.id}/change/")
-    meanwhile = {"tokens_per_day": 9, "expires_at": "2998-01-01T00:00:00Z", "models": ["other"]}
+    meanwhile = {"tokens_per_day": 9, "expires_at": "2998-01-01T00:00:00Z", "models": []}
     site.operator.patch(f"/api/keys/{key.id}/", json=meanwhile)
     saved = words(send(browser, page, name="new"))
     assert site.operator.get(f"/api/keys/{key.id}/").json().items() >= (meanwhile | {"name": "new"}).items()

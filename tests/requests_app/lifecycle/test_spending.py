@@ -78,12 +78,13 @@ def test_cached_tokens_are_refunded_and_a_request_keeps_the_price_of_its_admissi
     )
 
 
-def test_a_budget_renews_each_month_and_does_not_limit_a_model_with_no_price(world, limit):
+def test_a_budget_renews_each_month_and_refuses_a_model_with_no_price(world, limit):
     limit(budget_per_month=Decimal(5))
     append(world, world.start(), "a", complete=True, finish_reason="stop")
     with pytest.raises(ApiError):
         world.admit()
-    world.admit(model="free")
+    with pytest.raises(ApiError, match="other has no price"):
+        world.admit(model="other")
     Request.objects.update(created_at=F("created_at") - timedelta(days=32))
     world.admit()
 

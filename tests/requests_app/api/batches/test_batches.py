@@ -92,6 +92,35 @@ def test_a_broken_file_fails_its_batch_and_names_the_line(ana, last, code):
     assert ana.get(f"/v1/files/{batch['input_file_id']}/content").content == data
 
 
+def test_lines_that_were_written_for_azure_run_and_an_array_is_named_as_one(ana):
+    line = {"custom_id": "a", "method": "post", "url": "/completions", "body": SHORT}
+    batch, output, _ = batches.results(ana, batches.start(ana, json.dumps(line).encode(), "/completions"))
+    assert (batch["endpoint"], list(output)) == ("/v1/completions", ["a"])
+    for indent in None, 2:
+        [fault] = batches.ended(ana, batches.start(ana, json.dumps([line], indent=indent).encode()))["errors"]["data"]
+        assert "one JSON array" in fault["message"]
+
+
+def test_a_quota_is_spent_on_whole_lines_and_the_others_wait_with_the_reason(site):
+    client = site.operator.new_key("ana", tokens_per_day=20 * 40)
+    batch_id = batches.start(client, [{"prompt": [5] * 20, "max_tokens": 20}] * 30)
+    until(lambda: batches.state(client, batch_id)["request_counts"]["completed"] == 20)
+    until(lambda: "has 0 left of its quota of 800 tokens" in (batches.state(client, batch_id)["waiting"] or ""))
+    assert not any(row["started_at"] for row in client.rows(batch=batch_id, status="queued"))
+    with site.admin() as browser:
+        assert "Waiting. The key" in browser.get("/admin/requests_app/batch/").text
+    site.operator.patch(f"/api/keys/{client.id}/", json={"tokens_per_day": 30 * 40})
+    assert len(batches.results(client, batch_id)[1]) == 30
+
+
+def test_a_batch_says_that_its_engine_is_paused(site, ana):
+    site.operator.pause(engine=site.engine()["id"])
+    batch_id = batches.start(ana, [SHORT])
+    assert "`paused`" in until(lambda: batches.state(ana, batch_id)["waiting"])
+    site.operator.resume(engine=site.engine()["id"])
+    assert batches.ended(ana, batch_id)["status"] == "completed"
+
+
 def test_a_bad_line_goes_to_the_error_file_and_the_others_run(ana):
     other_route = json.dumps({"custom_id": "route", "url": "/v1/embeddings", "body": SHORT}).encode()
     data = batches.jsonl([SHORT, SHORT | {"temperature": 9}, SHORT | {"model": "nope"}, None, SHORT]) + other_route

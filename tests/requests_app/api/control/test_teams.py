@@ -6,11 +6,13 @@ import pytest
 from benchmarks.receiver import Receiver
 from benchmarks.services import until
 from tests.harness import batches
+from tests.harness.forms import send
 from tests.harness.site import ENDLESS, FAKE_MODEL, post_events, text_of, unique
 
 pytestmark = pytest.mark.both_databases
 
 SHORT = {"prompt": "Once upon a time", "max_tokens": 2}
+SHORT_NAME = FAKE_MODEL.partition("/")[2]
 
 
 @pytest.fixture
@@ -74,14 +76,14 @@ def test_a_key_that_a_teams_admin_makes_for_an_operator_has_none_of_their_powers
     [
         {"budget_per_month": "5.01"},
         {"tokens_per_day": 101},
-        {"models": ["other"]},
+        {"models": [FAKE_MODEL]},
         {"min_priority": -1},
         {"keep_texts_seconds": 61},
     ],
     ids=str,
 )
 def test_a_teams_admin_cannot_give_more_than_the_team_has(team, more):
-    boss, [name] = team(budget_per_month="5", tokens_per_day=100, models=[FAKE_MODEL], keep_texts_seconds=60), more
+    boss, [name] = team(budget_per_month="5", tokens_per_day=100, models=[], keep_texts_seconds=60), more
     assert refusal(boss.post("/api/keys/", json={"user": "ana", "team": boss.name} | more)) == (400, name)
     key = boss.new_key("ana", team=boss.name, budget_per_month="5.00")
     assert refusal(boss.patch(f"/api/keys/{key.id}/", json=more)) == (400, name)
@@ -94,7 +96,7 @@ def test_a_teams_quotas_and_models_hold_for_all_of_its_keys(site, team):
     first, second = (boss.new_key("ana", team=boss.name) for _ in range(2))
     first.start_endless()
     assert f"The team {boss.name} may have 1 live request" in second.post("/v1/completions", json=SHORT).text
-    site.operator.patch(boss.path, json={"max_live_requests": None, "models": ["other"]})
+    site.operator.patch(boss.path, json={"max_live_requests": None, "models": []})
     for client in second, site.operator.new_key("ana", models=[]):
         assert client.get("/v1/models").json()["data"] == []
         assert (
@@ -155,7 +157,7 @@ def test_a_key_or_a_team_can_keep_its_texts_for_less_time(site, team):
     assert site.ana.record(kept)["input"]
 
 
-def test_the_admin_saves_only_what_was_edited_of_a_team_or_a_price(site):
+def test_the_admin_saves_only_what_was_edited_of_a_team(site):
     name = unique()
     with site.admin() as browser:
         made = browser.submit("/admin/requests_app/team/add/", name=name, admins="ben\r\n\r\n", budget_per_month="2.50")
@@ -168,12 +170,55 @@ def test_the_admin_saves_only_what_was_edited_of_a_team_or_a_price(site):
         team = site.operator.get(f"/api/teams/{name}/").json()
         assert (team["budget_per_month"], team["tokens_per_day"], team["admins"]) == ("9", 7, ["ben"])
         assert "Deleted the team" in browser.submit(f"/admin/requests_app/team/{pk}/delete/").text
-        assert (
-            "Set the price"
-            in browser.submit("/admin/requests_app/price/add/", model=name, input="0", output="1.5").text
-        )
-    assert {"model": name, "input": "0", "output": "1.5", "cached_input": "0"} in site.ana.get("/api/prices/").json()[
-        "results"
+    assert [entry["action"] for entry in site.operator.audit()[:4]] == [
+        "team_delete",
+        *["team_change"] * 2,
+        "team_create",
     ]
-    actions = [entry["action"] for entry in site.operator.audit()[:5]]
-    assert actions == ["price_change", "team_delete", "team_change", "team_change", "team_create"]
+
+
+def test_a_cached_price_that_was_never_set_follows_the_input(site):
+    def listed():
+        return [(each["model"], each["cached_input"]) for each in site.ana.get("/api/prices/").json()["results"]]
+
+    with site.admin() as browser:
+        added = browser.submit("/admin/requests_app/price/add/", model=SHORT_NAME, input="10", output="1.5")
+        assert ("Set the price" in added.text, listed()) == (True, [(FAKE_MODEL, "10")])
+        [(pk,)] = site.query("SELECT id FROM requests_app_price")
+        send(browser, browser.get(f"/admin/requests_app/price/{pk}/change/"), input="100")
+    assert (listed(), site.operator.audit()[0]["action"]) == ([(FAKE_MODEL, "100")], "price_change")
+    site.ana.post("/v1/completions", json={"prompt": [7] * 99, "max_tokens": 1})
+    record = site.ana.ended(site.ana.background(prompt=[7] * 100, max_tokens=1))
+    assert (record["cached_tokens"] > 0, Decimal(record["cost"])) == (True, Decimal("10001.5") / 10**6)
+    assert site.operator.delete(f"/api/prices/{SHORT_NAME}/").status_code == 200
+
+
+def test_a_budget_refuses_a_model_with_no_price_until_it_is_said_to_be_free(site, team):
+    boss = team(budget_per_month="5")
+    clients = boss.new_key("ana", team=boss.name), site.operator.new_key("ana", budget_per_month="5")
+    for client in clients:
+        reply = client.post("/v1/completions", json=SHORT)
+        assert (reply.status_code, reply.json()["error"]["code"]) == (403, "model_not_priced")
+    _, _, errors = batches.results(clients[0], batches.start(clients[0], [SHORT]))
+    assert errors["line-0"]["error"]["code"] == "model_not_priced"
+    site.operator.post("/api/prices/", json={"model": FAKE_MODEL, "input": "0", "output": "0"})
+    assert [client.post("/v1/completions", json=SHORT).status_code for client in clients] == [200, 200]
+    site.operator.delete(f"/api/prices/{FAKE_MODEL}/")
+
+
+def test_a_name_that_is_no_model_is_refused_and_a_short_name_means_its_model(site, team):
+    operator, boss, wrong = site.operator, team(), {"models": ["fake-modle"]}
+    key = operator.new_key("ana", models=[SHORT_NAME])
+    assert refusal(operator.post("/api/prices/", json={"model": "x", "input": "1", "output": "1"})) == (400, "model")
+    for reply in (
+        operator.post("/api/keys/", json={"user": "ana"} | wrong),
+        operator.patch(f"/api/keys/{key.id}/", json=wrong),
+        operator.post("/api/teams/", json={"name": unique()} | wrong),
+        operator.patch(boss.path, json=wrong),
+    ):
+        assert refusal(reply) == (400, "models")
+    assert operator.patch(boss.path, json={"models": [SHORT_NAME]}).json()["models"] == [FAKE_MODEL]
+    request_id = key.start_endless()
+    assert [row["id"] for row in operator.rows(key=key.id, model=SHORT_NAME)] == [request_id]
+    assert operator.usage(key=key.id, model=SHORT_NAME)[0]["requests"] == 1
+    assert [each["request_id"] for each in operator.abort(model=SHORT_NAME)["aborted"]] == [f"{request_id}_0"]
