@@ -8,6 +8,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from benchmarks.models import tiny
+from benchmarks.receiver import Receiver
 from benchmarks.services import Postgres, Redis
 from tests.end_to_end.compatibility import public_names, snapshots
 from tests.end_to_end.compatibility.scenario import Scenario
@@ -58,8 +59,9 @@ def record_names(source):
 
 def record_database(source, folder, **variables):
     # With a long expiry the web process leaves the requests of the killed engines as they are: running.
-    with site_of(source, REINS_EXPIRY_SECONDS="3600", **variables) as site, ScriptedUpstream() as upstream:
-        facts = Scenario(site, upstream).run()
+    variables |= {"REINS_EXPIRY_SECONDS": "3600", "REINS_WEBHOOK_NETWORKS": "127.0.0.1/32"}
+    with site_of(source, **variables) as site, ScriptedUpstream() as upstream, Receiver() as receiver:
+        facts = Scenario(site, upstream, receiver).run()
         upstream.shutdown()
         assert "Traceback" not in site.log, site.log
     snapshots.save(site, folder, facts)

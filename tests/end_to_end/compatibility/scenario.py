@@ -8,6 +8,7 @@ import itertools
 
 from benchmarks.services import until
 from tests.end_to_end.compatibility.snapshots import ask, start_local_engine, start_upstream_engine
+from tests.end_to_end.compatibility.team_scenario import TeamScenario
 from tests.harness.schemas import CITY, WEATHER, digits, schema_format, tool
 from tests.harness.scripted_upstream import KEY, WAIT, finish, text
 from tests.harness.site import ENDLESS, HELLO, Client, events
@@ -31,8 +32,9 @@ QUEUED = GREEDY | {"prompt": "Later", "max_tokens": 20}
 
 
 class Scenario:
-    def __init__(self, site, upstream):
-        self.site, self.upstream = site, upstream
+    def __init__(self, site, upstream, receiver):
+        self.site, self.upstream, self.receiver = site, upstream, receiver
+        self.teams = None  # unless the release has teams
         self.facts = {"calls": []}
         self.repeatable = []
 
@@ -44,7 +46,12 @@ class Scenario:
         self.make_responses()
         self.make_upstream_requests()
         self.change_keys_and_pause()
+        if self.admin.get("/api/teams/").is_success:
+            self.teams = TeamScenario(self.site, self.receiver)
+            self.teams.prepare()
         with self.interrupt_requests():
+            if self.teams:
+                self.facts["teams"] = self.teams.record()
             self.record_replies()
             self.web.kill()
             self.web.wait()
@@ -153,6 +160,8 @@ class Scenario:
         remote = ben.background(prompt=None, max_tokens=50, **REMOTE)
         until(lambda: ben.record(remote)["completion_tokens"] == 4)
 
+        if self.teams:
+            self.teams.start_batch()
         # The engine is paused while the requests are admitted, so that they all start together.
         engine = next(engine["id"] for engine in self.site.engines() if engine["model"] == "local")
         self.admin.pause(engine=engine)

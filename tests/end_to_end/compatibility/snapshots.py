@@ -67,11 +67,11 @@ def save(site, folder, facts):
     (folder / f"{setup}.json.gz").write_bytes(gzip.compress(json.dumps(facts, indent=1).encode()))
 
 
-def restore(site, folder):
+def restore(site, folder, receiver):
     """Loads a snapshot into a site on which nothing has run, and returns its facts.
 
-    Sessions, browser tokens and idempotency keys expire, so their three time columns are moved forward. Every other
-    value stays as the release wrote it.
+    Sessions, browser tokens, idempotency keys and unfinished batches expire, so their times are moved forward, and
+    webhooks are pointed at the receiver. Every other value stays as the release wrote it.
     """
     url = site.environment.get("DATABASE_URL")
     setup = "postgresql" if url else "sqlite"
@@ -82,6 +82,11 @@ def restore(site, folder):
         UPDATE requests_app_browsertoken SET expires_at = '2999-01-01 00:00:00';
         UPDATE requests_app_idempotencykey SET used_at = '{datetime.now(UTC):%Y-%m-%d %H:%M:%S}';
     """
+    if "teams" in facts:
+        renewal += f"""
+            UPDATE requests_app_batch SET expires_at = '2999-01-01 00:00:00' WHERE finished_at IS NULL;
+            UPDATE requests_app_webhook SET url = '{receiver.url}';
+        """
     if url:
         with psycopg.connect(url) as database:
             database.execute(f"{sql}; SET search_path = public; SET timezone = 'UTC'; {renewal}")

@@ -9,9 +9,12 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.receiver import Receiver
 from benchmarks.services import TIMEOUT, until
 from tests.end_to_end.compatibility import snapshots
 from tests.end_to_end.compatibility.scenario import COMPLETIONS, LENGTH, RESPONSES, SHORT
+from tests.end_to_end.compatibility.team_scenario import SIGN_ON
+from tests.harness import batches
 from tests.harness.scripted_upstream import KEY, ScriptedUpstream, finish, text
 from tests.harness.site import Client, Site, events
 
@@ -19,8 +22,10 @@ from tests.harness.site import Client, Site, events
 @pytest.fixture(scope="module", params=sorted(snapshots.RELEASES.glob("*/")), ids=lambda folder: folder.name)
 def upgraded(request, tmp_path_factory):
     """Replies that later tests would change are read here, before any engine has started."""
-    with Site(tmp_path_factory.mktemp("upgrade")) as site, ScriptedUpstream() as upstream:
-        facts = snapshots.restore(site, request.param)
+    site = Site(tmp_path_factory.mktemp("upgrade"), REINS_WEBHOOK_NETWORKS="127.0.0.1/32")
+    with site, ScriptedUpstream() as upstream, Receiver() as receiver:
+        facts = snapshots.restore(site, request.param, receiver)
+        teams = facts.get("teams", {"keys": {}, "calls": []})
         migrated = site.run("migrate")
         assert migrated.returncode == 0, migrated.stderr
         _, site.url = site.start_web()
@@ -30,6 +35,8 @@ def upgraded(request, tmp_path_factory):
         with httpx.Client(base_url=site.url, cookies=cookies, timeout=TIMEOUT, trust_env=False) as browser:
             listed_keys = browser.get("/api/keys/").json()  # first, since using a key changes its `last_used_at`
             metrics = site.operator.get("/metrics").text
+            members = {name: Client(site, key) for name, key in teams["keys"].items()}
+            team_replies = [snapshots.ask(members[each["by"]], *each["call"]) for each in teams["calls"]]
             # The calls are repeated last to first, because one of the first is refused, which adds a record.
             replies = [snapshots.ask(clients[each["by"]], *each["call"]) for each in facts["calls"][::-1]][::-1]
 
@@ -46,9 +53,17 @@ def upgraded(request, tmp_path_factory):
                 listed_keys=listed_keys,
                 replies=replies,
                 metrics=metrics,
+                teams=SimpleNamespace(facts=teams, replies=team_replies, receiver=receiver, **members),
             )
         upstream.shutdown()
         assert "Traceback" not in site.log
+
+
+@pytest.fixture
+def teams(upgraded):
+    if "teams" not in upgraded.facts:
+        pytest.skip("this release had no teams")
+    return upgraded.teams
 
 
 def comparable(new, old):
@@ -93,9 +108,9 @@ def test_counters_go_on_from_where_they_were(upgraded):
     for series, value in old.items():
         # The foreground request lost its client in the upgrade, so it may have been counted since.
         if series[0] == "reins_requests_total" and ("abort_reason", "disconnect") not in series:
-            assert new[series] == value, series
+            assert new.get(series, 0) == value, series  # A series of 0 is listed only while its model is served.
         else:
-            assert new[series] >= value, series
+            assert new.get(series, 0) >= value, series
 
 
 def test_the_old_session_is_still_signed_in_and_the_old_password_works(upgraded):
@@ -128,9 +143,10 @@ def test_keys_tokens_quotas_and_pauses_still_apply(upgraded):
     assert outcome("paused user") == "served"
 
 
-def test_an_old_key_may_still_jump_the_queue_and_a_new_one_may_not(upgraded):
+def test_only_a_key_of_the_first_release_may_still_jump_the_queue(upgraded):
     old, new = upgraded.clients["ana"], upgraded.site.operator.new_key("ana")
-    assert [each.post(COMPLETIONS, json=SHORT | {"priority": -1}).status_code for each in (old, new)] == [200, 400]
+    statuses = [each.post(COMPLETIONS, json=SHORT | {"priority": -1}).status_code for each in (old, new)]
+    assert statuses == [400 if "teams" in upgraded.facts else 200, 400]
 
 
 def test_the_audit_trail_is_still_append_only(upgraded):
@@ -200,3 +216,46 @@ def test_a_new_response_builds_on_an_old_chain(upgraded):
     old, new = follow_up["reply"], upgraded.clients["ana"].post(RESPONSES, json=follow_up["body"]).json()
     assert new["usage"]["input_tokens"] == old["usage"]["input_tokens"]
     assert new["output"][0]["content"][0]["text"] == old["output"][0]["content"][0]["text"]
+
+
+def test_prices_usage_conversations_and_ended_batches_give_the_same_replies(teams):
+    for old, reply in zip(teams.facts["calls"], teams.replies, strict=True):
+        assert comparable(reply, old["reply"]) == old["reply"], old["call"]
+    assert {path: teams.gus.get(f"{path}/content").text for path in teams.facts["files"]} == teams.facts["files"]
+
+
+def test_a_team_keeps_its_people_and_limits_and_only_an_unset_cached_price_follows_the_input(upgraded, teams):
+    old = {name: value for name, value in teams.facts["team"].items() if name != "spent_this_month"}
+    assert comparable(teams.fay.get("/api/teams/red/").json(), old) == old
+    assert teams.gus.post(COMPLETIONS, json=SHORT | {"model": "remote"}).status_code == 403
+    cached = upgraded.site.query("SELECT model, cached_input FROM requests_app_price ORDER BY model")
+    assert cached == [("local", None), ("remote", 500_000)]
+
+
+def test_a_running_batch_ends_as_an_undisturbed_one_does_and_its_webhook_hears_with_the_old_secret(teams):
+    def choices(lines):
+        return {name: line["response"]["body"]["choices"] for name, line in lines.items()}
+
+    batch, output, errors = batches.results(teams.gus, teams.facts["running"])
+    assert (choices(output), errors) == (choices(teams.facts["undisturbed"]), {})
+    until(lambda: ("batch.completed", batch["id"]) in teams.receiver.heard())
+    _, headers, body = teams.receiver.calls[0]
+    assert teams.gus.openai().webhooks.unwrap(body, headers, secret=teams.facts["webhook"]["secret"]).data.id
+
+
+def test_a_batch_that_waited_at_its_quota_goes_on_when_that_is_lifted(upgraded, teams):
+    upgraded.site.operator.patch(f"/api/keys/{teams.facts['poor_key']}/", json={"tokens_per_day": None})
+    batch, output, _ = batches.results(teams.poor, teams.facts["waiting"])
+    assert (len(output), batch["usage"]["output_tokens"]) == (3, 60)
+
+
+def test_an_old_conversation_and_a_chain_from_one_of_its_turns_go_on(teams):
+    for each in teams.facts["follow_ups"]:
+        old, new = each["reply"], teams.gus.post(RESPONSES, json=each["body"]).json()
+        assert new["usage"]["input_tokens"] == old["usage"]["input_tokens"]
+        assert new["output"][0]["content"][0]["text"] == old["output"][0]["content"][0]["text"]
+
+
+def test_a_sign_on_link_is_kept(upgraded, teams):
+    removed = upgraded.site.run("link", "gus", "--remove", **SIGN_ON)
+    assert removed.stdout == "gus-at-work at https://id.example no longer signs in as gus.\n"
