@@ -3,25 +3,27 @@
 from typing import Any
 
 from django.contrib.auth.backends import ModelBackend
-from django.db import connection
+from django.utils import timezone
 
-_GRANTED = """
-    SELECT type.app_label || '.' || permission.codename
-    FROM auth_permission AS permission JOIN django_content_type AS type ON type.id = permission.content_type_id
-    WHERE permission.id IN (
-        SELECT permission_id FROM auth_user_user_permissions WHERE user_id = %s
-        UNION ALL
-        SELECT permission_id FROM auth_group_permissions JOIN auth_user_groups USING (group_id) WHERE user_id = %s
-    )
-"""
+from requests_app.auth.grants import granted
+from requests_app.models import Identity
 
 
 class PermissionBackend(ModelBackend):
-    """Django's permissions, read with plain SQL: building ModelBackend's two queries would slow an abort by a fifth."""
+    """Django's users and permissions, less whatever came from a single sign-on that has expired or was refused."""
 
     def get_all_permissions(self, user_obj: Any, obj: Any = None) -> set[str]:
         if user_obj.is_active and not user_obj.is_superuser and not hasattr(user_obj, "_perm_cache"):
-            with connection.cursor() as cursor:
-                cursor.execute(_GRANTED, [user_obj.pk] * 2)
-                user_obj._perm_cache = {name for (name,) in cursor.fetchall()}
+            user_obj._perm_cache = granted(user_obj.pk)
         return super().get_all_permissions(user_obj, obj)
+
+    def user_can_authenticate(self, user: Any) -> bool:
+        return super().user_can_authenticate(user) and not Identity.objects.refused().filter(user=user).exists()
+
+    def get_user(self, user_id: Any) -> Any:
+        """A linked user may come back with a password. They are then no longer staff by a claim that has expired."""
+        user = super().get_user(user_id)
+        if user and user.is_staff and not user.is_superuser and not self.get_all_permissions(user):
+            expired = user.identities.filter(expires_at__lte=timezone.now())
+            user.is_staff = not any(expired.values_list("groups", flat=True))
+        return user

@@ -28,7 +28,7 @@ class LinkForm(NoteForm):
 
 @admin.register(Identity)
 class IdentityAdmin(ReadOnlyAdmin):
-    list_display = ["user", "subject", "issuer", "created_at"]
+    list_display = ["user", "subject", "issuer", "created_at", "expires_at", "refused_at"]
     list_display_links = None
     list_select_related = ["user"]
     fields = ["user", "subject", "issuer"]
@@ -58,7 +58,7 @@ class IdentityAdmin(ReadOnlyAdmin):
             raise ApiError("permission_denied", "This needs the permission `auth.change_user`.")
         form = LinkForm(request.POST if request.method == "POST" else None)
         if not form.is_valid():
-            lead = "The person will sign in as this user. Anyone who has one of the user's keys can still use it."
+            lead = "The person will sign in as this user. The user's keys go on working."
             return render(request, "form", title="Link a user", opts=self.opts, form=form, lead=lead)
         given = form.cleaned_data
         actor = caller_of(request).as_actor(given["note"])

@@ -44,7 +44,7 @@ class StateFilter(admin.SimpleListFilter):
     title = parameter_name = "state"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return [("working", "Working"), ("dead", "Revoked, expired or disabled")]
+        return [("working", "Working"), ("dead", "Revoked, expired, disabled or suspended")]
 
     def queryset(self, request: HttpRequest, queryset: Any) -> Any:
         if self.value() not in (None, "working", "dead"):
@@ -139,6 +139,7 @@ class ApiKeyAdmin(ReadOnlyAdmin):
             limits=self.quotas(key),
             times={
                 "Created": format_second(key.created_at),
+                "Made by": ", ".join(key.made_by) or "its user, or the shell",
                 "Last used": format_second(key.last_used_at) or "never",
                 "Expires": format_second(key.expires_at) or "never",
             },
@@ -195,7 +196,9 @@ class ApiKeyAdmin(ReadOnlyAdmin):
         return format_html('{}<div class="label">{}</div>', key.name, key.public_id)
 
     def state(self, key: Any) -> str:
-        ended = "revoked" if key.revoked_at else "expired" if key.user.is_active else "disabled"
+        has_expired = key.expires_at and key.expires_at <= timezone.now()
+        stopped = "disabled" if not key.user.is_active else "expired" if has_expired else "suspended"
+        ended = "revoked" if key.revoked_at else stopped
         return format_html('<span class="status {0}">{0}</span>', "working" if key.works else ended)
 
     @admin.display(description="limits")

@@ -59,7 +59,7 @@ def read_texts(record: Request, caller: Caller, most_bytes: int = SHOWN_BYTES) -
     withheld = None
     if record.blanked_at:
         withheld = f"The texts were blanked at {format_time(record.blanked_at)}."
-    elif not caller.may_read(record.user_id):
+    elif not caller.may_read(record.user_id, record.key_id):
         withheld = "Reading another user's prompts and outputs needs the permission view_text."
     stored, is_cut = ("", False) if withheld else _input(record, most_bytes)
     body = json_text.loads(stored) if stored and not is_cut else None

@@ -169,6 +169,8 @@ def _erase(selector: Values, result: Values) -> str:
 
 def _sign_in(selector: Values, result: Values) -> str:
     done = f"signed in by single sign-on{' for the first time' * bool(result.get('created'))}"
+    if result.get("suspended"):
+        done = "was refused by single sign-on"
     rights = _without(result, "created")
     return f"{done}, which changed their access: {_fields(rights)}" if rights else done
 

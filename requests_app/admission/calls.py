@@ -15,6 +15,7 @@ from requests_app.core.errors import ApiError
 from requests_app.core.writer import writer
 from requests_app.lifecycle import spending, transitions
 from requests_app.lifecycle.changes import Lease, PreparedRequest
+from requests_app.lifecycle.housekeeping import LoadError
 from requests_app.models import Request
 
 
@@ -81,7 +82,8 @@ def prepare_all(call: Call) -> Call:
         try:
             prepared.append(_prepare(request, resolve_model(request.context.model, request.task), costs))
         except ApiError as error:
-            call.error = error.within(index) if call.is_list else error.detached()
+            seen = error.as_seen_by(call.context.caller) if isinstance(error, LoadError) else error
+            call.error = seen.within(index) if call.is_list else seen.detached()
             break
     call.prepared = prepared
     return call

@@ -26,7 +26,7 @@ from inference.text.prompts import PromptEncoder
 from requests_app.auth.callers import Caller
 from requests_app.core.database import CompiledQuery
 from requests_app.core.errors import ApiError, first_line, quoted
-from requests_app.lifecycle.housekeeping import failed_to_load, no_engine
+from requests_app.lifecycle.housekeeping import LoadError, no_engine
 from requests_app.models import ModelRevision, Process
 from requests_app.models.processes import LIVING, describe_weights
 
@@ -198,7 +198,7 @@ def _choose(name: str, engines: list[_Engine]) -> _Source:
     own = [engine for engine in engines if engine.model == name]
     latest = [engine for engine in own if engine.living] or [max(own)]
     if all(engine.state == Process.State.FAILED for engine in latest):
-        raise failed_to_load(latest[0].error or "")
+        raise LoadError(name, latest[0].error or "")
     loaded = [engine for engine in own if engine.published_at and engine.state != Process.State.FAILED]
     living = [engine for engine in loaded if engine.living]
     chosen = [engine for engine in living if engine.state != Process.State.STOPPING] or living or loaded

@@ -8,7 +8,7 @@ from typing import Any
 
 from django.db import transaction
 
-from requests_app.auth.callers import Caller
+from requests_app.auth.callers import Caller, digest
 from requests_app.core import json_text, limits
 from requests_app.core.errors import ApiError, texts_blanked, too_long
 from requests_app.lifecycle import gate, transitions
@@ -18,7 +18,7 @@ from requests_app.models import IdempotencyKey, Request
 
 @dataclass(frozen=True)
 class Retry:
-    """A call's Idempotency-Key, and a hash of its route and body."""
+    """The hashes of a call's Idempotency-Key, and of its route and body."""
 
     key: str
     fingerprint: str
@@ -27,10 +27,10 @@ class Retry:
     def of(cls, key: str, route: str | None, body: Any) -> "Retry":
         if len(key) > limits.NAME_LENGTH:
             raise too_long("Idempotency-Key", key, limits.NAME_LENGTH)
-        digest = hashlib.sha256()
+        fingerprint = hashlib.sha256()
         for piece in json_text.pieces([route, body], json.JSONEncoder(sort_keys=True)):
-            digest.update(piece.encode())
-        return cls(key, digest.hexdigest())
+            fingerprint.update(piece.encode())
+        return cls(digest(key), fingerprint.hexdigest())
 
 
 @transaction.atomic(savepoint=False)
@@ -39,14 +39,20 @@ def admit_or_join(
 ) -> list[Request]:
     """Returns a request for each of the call's bodies. `prepared` is called only if some have to be admitted."""
     now = gate.lock_shared()
-    unused = {"fingerprint": retry.fingerprint, "requests": [], "used_at": now}
-    owner = {"user": caller.user, "end_user": caller.token.end_user if caller.token else ""}
-    key = f"{retry.key}\n{caller.team_id}" if caller.team_id else retry.key  # no header has a line break
-    known, _ = IdempotencyKey.objects.select_for_update().get_or_create(unused, key=key, **owner)
+    unused = {"fingerprint": retry.fingerprint, "requests": [], "used_at": now, "api_key": caller.key}
+    owner = {
+        "user": caller.user,
+        "end_user": caller.token.end_user if caller.token else "",
+        "team": caller.team_id or 0,
+    }
+    known, _ = IdempotencyKey.objects.select_for_update().get_or_create(unused, key=retry.key, **owner)
     if known.used_at <= now - limits.IDEMPOTENCY_KEY_LIFETIME:
         known.requests = []
     elif known.fingerprint != retry.fingerprint:
         message = "This Idempotency-Key was used in the last 24 hours with another body or route. Use a new key."
+        raise ApiError("idempotency_key_reused", message, "Idempotency-Key")
+    elif known.api_key_id != (caller.key and caller.key.pk) and caller.sees_only_its_key:
+        message = "This Idempotency-Key was used in the last 24 hours with another API key. Use a new one."
         raise ApiError("idempotency_key_reused", message, "Idempotency-Key")
 
     earlier = transitions.transfer_lease(Request.objects.filter(pk__in=known.requests), lease)
@@ -62,6 +68,7 @@ def admit_or_join(
     found = joined | dict(zip(new, transitions.admit(list(new.values()), caller, lease), strict=True))
     requests = [found[item] for item in sorted(found)]
     known.fingerprint, known.requests, known.used_at = retry.fingerprint, [request.pk for request in requests], now
+    known.api_key = caller.key
     known.save()
     return requests
 

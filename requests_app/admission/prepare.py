@@ -91,6 +91,7 @@ def assemble(
         custom_id=context.custom_id,
         omitted_tools=tuple(generation.chat.tools.omitted) if generation and generation.chat else (),
         end_user=context.end_user,
+        blank_after=context.blank_after,
         model=model.name,
         revision_id=model.revision_id,
         priority=_priority(request),

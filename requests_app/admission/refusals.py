@@ -3,18 +3,26 @@
 import asyncio
 import json
 import logging
+import re
+import secrets
 import time
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
-from requests_app.admission.requests import RequestContext
+from requests_app.admission.requests import RequestContext, is_stored
+from requests_app.auth.callers import Caller
 from requests_app.core import json_text, limits, threads
 from requests_app.core.errors import ApiError, first_line
 from requests_app.core.writer import writer
 from requests_app.lifecycle import transitions
 from requests_app.lifecycle.changes import Refusal
+
+MOST_END_USERS = 20  # of one refused list that get a record. Nothing is stored of the others' items.
+
+_ITEM = re.compile(r"\[([0-9]+)\]")
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +52,9 @@ async def record(context: RequestContext, error: ApiError) -> None:
         return
     try:
         # The admission pool would make this wait for the user's other calls, which may take seconds each.
-        refusal = await threads.encoding.run(describe, context, error)
-        write = writer.submit(partial(transitions.reject, context.caller, error, refusal.sent, **refusal.columns))
-        await asyncio.shield(asyncio.wrap_future(write))
+        first, *others = await threads.encoding.run(_describe_each, context, error)
+        refusals = [first, *(each for each in others if cap.allows(context.caller.user.pk))]
+        await asyncio.shield(asyncio.wrap_future(writer.submit(_write, context.caller, refusals)))
         error.request_id = context.public_id
     except Exception as failure:
         log.error("Could not record a rejected call: %s", first_line(failure))
@@ -59,8 +67,41 @@ def describe(context: RequestContext, error: ApiError) -> Refusal:
     # These may be too long, as the body has not passed validation.
     for name in ("label", "session", "end_user", "model"):
         columns[name] = (getattr(context, name) or "")[: limits.NAME_LENGTH] or None
+    bodies = context.body[: limits.PROMPTS_PER_CALL] if isinstance(context.body, list) else [context.body]
+    columns["blank_after"] = None if all(map(is_stored, bodies)) else 0
     line = {"batch_id": context.batch, "custom_id": context.custom_id}
     return Refusal(error, _truncated(context.body), columns | line)
+
+
+def _describe_each(context: RequestContext, error: ApiError) -> list[Refusal]:
+    """A list gets a record for each of its end users, so that each can be erased whole and alone.
+
+    The item at fault comes first. Only its record has the error's message, which may quote it.
+    """
+    if not isinstance(context.body, list) or context.caller.token:
+        return [describe(context, error)]
+    at_fault = int(found[1]) if (found := _ITEM.match(error.param or "")) else 0
+    items: dict[str | None, list[Any]] = {_end_user(item): [] for item in context.body[at_fault : at_fault + 1]}
+    for item in context.body[: max(at_fault + 1, limits.PROMPTS_PER_CALL + 1)]:
+        items.setdefault(_end_user(item), []).append(item)
+    if items.keys() <= {context.end_user} and len(context.body) <= limits.PROMPTS_PER_CALL:
+        return [describe(context, error)]
+    refusals, public_id = [], context.public_id
+    for own in islice(items.values(), MOST_END_USERS):
+        named = replace(context, label=context.label if own[0] is context.body[0] else None)
+        refusals.append(describe(replace(named.with_body(own[0], public_id, context.endpoint), body=own), error))
+        error = ApiError(error.code, f"Its list was refused, as {context.public_id} records.")
+        public_id = public_id[:-24] + secrets.token_hex(12)
+    return refusals
+
+
+def _end_user(item: Any) -> str | None:
+    return name or None if isinstance(item, dict) and isinstance(name := item.get("user"), str) else None
+
+
+def _write(caller: Caller, refusals: list[Refusal]) -> None:
+    for each in refusals:
+        transitions.reject(caller, each.error, each.sent, **each.columns)
 
 
 def _truncated(body: Any) -> Any:

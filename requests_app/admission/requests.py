@@ -3,11 +3,21 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from django.conf import settings
+
 from inference.interface.card import GENERATE
 from inference.text.templates import Ending
 from requests_app.admission.tools import ToolChoice, ToolSet
 from requests_app.auth.callers import Caller
 from requests_app.models import Request
+
+POLLING_SECONDS = 600  # for which a background request with `store: false` can be read after it has ended
+
+
+def is_stored(body: Any) -> bool:
+    """Whether a body's texts outlast its reply. A conversation's turns do, since they are its items."""
+    declines = isinstance(body, dict) and body.get("store") is False and not body.get("conversation")
+    return settings.REINS_ALWAYS_STORE or not declines
 
 
 @dataclass(frozen=True)
@@ -50,6 +60,12 @@ class RequestContext:
     def end_user(self) -> str | None:
         """A browser token always acts for its own end user, whatever the body says."""
         return self.caller.token.end_user if self.caller.token else self.claimed_end_user
+
+    @property
+    def blank_after(self) -> int | None:
+        if is_stored(self.body):
+            return None
+        return POLLING_SECONDS if self.background and not self.batch else 0
 
 
 @dataclass(frozen=True)

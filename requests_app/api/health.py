@@ -2,14 +2,18 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from typing import Any
 
 from django.db import DatabaseError
 from django.http import HttpRequest, JsonResponse
 from django.views.decorators.http import require_safe
 
-from requests_app.core import database
-from requests_app.core.errors import first_line
+from requests_app.api.base import Protocol
+from requests_app.auth.callers import Caller
+from requests_app.core import database, threads
+from requests_app.core.errors import ApiError, first_line
+from requests_app.core.fair_queue import owner
 from requests_app.core.threads import Threads
 from requests_app.models import Process
 from requests_app.reporting.models import model_states
@@ -42,15 +46,24 @@ _engines = _EngineCheck()
 @require_safe
 async def ready(request: Any) -> JsonResponse:
     cause = await _find_fault(request.scope["runtime"])
-    models = {"models": _engines.models} if _engines.models else {}
-    if cause:
-        return JsonResponse({"status": "unavailable", "detail": cause} | models, status=503)
-    return JsonResponse({"status": "ok"} | models)
+    reply: dict[str, Any] = {"status": "unavailable" if cause else "ok"}
+    if await _is_operator(request):
+        reply |= ({"detail": cause} if cause else {}) | ({"models": _engines.models} if _engines.models else {})
+    return JsonResponse(reply, status=503 if cause else 200)
 
 
 @require_safe
 async def live(request: HttpRequest) -> JsonResponse:
     return JsonResponse({"status": "ok"})
+
+
+async def _is_operator(request: HttpRequest) -> bool:
+    """A key that is wrong, or that cannot be checked just now, counts as none, since the status must always come."""
+    with suppress(ApiError, DatabaseError):
+        if secret := Protocol.read_credentials(request):
+            owner.set("health")  # so that it takes turns with a flood of wrong keys on other routes
+            return await threads.authentication.run(lambda: Caller.with_key(secret).can("view_engine"))
+    return False
 
 
 async def _find_fault(runtime: Any) -> str | None:

@@ -14,23 +14,26 @@ from django.db import connection
 from django.db.models import Q, QuerySet
 from django.utils import timezone
 
+from requests_app.auth.makers import Makers
 from requests_app.core.errors import ApiError, texts_blanked
 from requests_app.core.writer import writer
-from requests_app.models import ApiKey, Batch, BrowserToken, Membership, Request, Team
+from requests_app.models import ApiKey, Batch, BrowserToken, Identity, Membership, Request, Team
 from requests_app.models.requests import RequestQuerySet
 from requests_app.models.teams import LIMITS
 
 OPERATORS = "Operators"
 TOKEN_PREFIX = "reinstoken_"
 USE_PRECISION_SECONDS = 60
+MOST_PARTS = 20  # An admin of more teams than this gets one query for all of them, in place of one for each.
 
 _KEY_FIELDS = [  # in the model's order
-    each for each in ApiKey._meta.concrete_fields if each.name in ("id", "public_id", "user", "team", *LIMITS)
+    each for each in ApiKey._meta.concrete_fields if each.name in ("id", "public_id", "user", "team", "makers", *LIMITS)
 ]
 _FIND_KEY = f"""
     SELECT is_superuser, username, {", ".join(f"api_key.{each.column}" for each in _KEY_FIELDS)}
     FROM {ApiKey._meta.db_table} AS api_key JOIN auth_user ON auth_user.id = user_id
     WHERE digest = %s AND revoked_at IS NULL AND is_active AND (expires_at IS NULL OR expires_at > %s)
+    AND NOT EXISTS (SELECT 1 FROM {Identity._meta.db_table} WHERE user_id = auth_user.id AND refused_at IS NOT NULL)
 """
 _ADMINISTERED = f"""
     SELECT team.id, name FROM {Membership._meta.db_table} JOIN {Team._meta.db_table} AS team ON team.id = team_id
@@ -93,7 +96,16 @@ class Caller:
     def can(self, permission: str) -> bool:
         """A team's key has no permissions, since the team's admins can make one for any member."""
         is_limited = self.token or self.team_id or not self.may_generate
-        return not is_limited and self.user.has_perm(f"requests_app.{permission}")
+        return not is_limited and self.user.has_perm(f"requests_app.{permission}") and self._makers.can(permission)
+
+    @cached_property
+    def _makers(self) -> Makers:
+        return Makers((self.key and self.key.makers) or ())
+
+    @property
+    def sees_only_its_key(self) -> bool:
+        """Whether someone may know the key's secret who may not read the rest of its user's work."""
+        return not self._makers.may_read_everything
 
     def can_in(self, team: int | None, permission: str) -> bool:
         """Whether the caller has the permission, or is an admin of this team."""
@@ -126,7 +138,8 @@ class Caller:
             return {}
         with connection.cursor() as cursor:
             cursor.execute(_ADMINISTERED, [self.user.pk])
-            return {pk: name for pk, name in cursor.fetchall() if self.team_id in (None, pk)}
+            teams = {pk: name for pk, name in cursor.fetchall() if self.team_id in (None, pk)}
+        return {pk: teams[pk] for pk in self._makers.may_manage(teams)}
 
     def require(self, permission: str) -> None:
         if not self.can(permission):
@@ -138,10 +151,18 @@ class Caller:
             self.user.get_username(), via, note, self.user, self.key, self.can_somewhere("abort_request"), self
         )
 
-    def scope(self) -> dict[str, Any]:
-        """The filter for what is the caller's own, in any table that has a `user` and a `team`."""
-        own: dict[str, Any] = {"user_id": self.user.pk} | ({"team_id": self.team_id} if self.team_id else {})
-        return own | ({"end_user": self.token.end_user} if self.token else {})
+    def scope(self) -> Q:
+        """The filter for what is the caller's own, in any table that has a `user`, a `key` and a `team`."""
+        return reduce(or_, self._own_parts())
+
+    def _own_parts(self) -> list[Q]:
+        if self.sees_only_its_key:
+            parts = [Q(key=self.key)]
+        elif self.team_id:  # A key that was moved into its team keeps what it had done before.
+            parts = [Q(user_id=self.user.pk, team_id=self.team_id), Q(key=self.key) & ~Q(team_id=self.team_id)]
+        else:
+            parts = [Q(user_id=self.user.pk)]
+        return [part & Q(end_user=self.token.end_user) for part in parts] if self.token else parts
 
     def reach(self, permission: str) -> list[Q]:
         """Filters that do not overlap, for the rows that the caller may use a permission on.
@@ -151,17 +172,19 @@ class Caller:
         """
         if self.can(permission):
             return [Q()]
-        teams = [Q(team_id=team) for team in self.teams]
-        if self.team_id and teams:
-            return teams
-        return [Q(**self.scope()) & ~Q(team_id__in=self.teams) if teams else Q(**self.scope()), *teams]
+        if not self.teams:
+            return self._own_parts()
+        in_teams = Q(team_id__in=tuple(self.teams))
+        own = Q(key=self.key) if self.team_id else self.scope()
+        teams = [in_teams] if len(self.teams) > MOST_PARTS else [Q(team_id=team) for team in self.teams]
+        return [own & ~in_teams, *teams]
 
     def within(self, permission: str) -> Q:
         """All of `reach` as one filter."""
         return reduce(or_, self.reach(permission))
 
     def own(self) -> RequestQuerySet:
-        return Request.objects.filter(**self.scope())
+        return Request.objects.filter(self.scope())
 
     def visible(self) -> RequestQuerySet:
         return Request.objects.filter(self.within("view_request"))
@@ -183,19 +206,22 @@ class Caller:
         within = self.within("abort_request")
         return AbortScope(Request.objects.filter(within), self.own(), self.batches("abort_request"))
 
-    def may_read(self, owner: int) -> bool:
-        """Whether the caller may read the texts of a request that they can see, and that belongs to `owner`."""
-        return owner == self.user.pk or self.can("view_text")
+    def may_read(self, user: int, key: int | None) -> bool:
+        """Whether the caller may read the texts of something that they can see, which has this user and this key."""
+        is_own = user == self.user.pk and ((self.key and self.key.pk == key) or not self.sees_only_its_key)
+        return is_own or self.can("view_text")
 
     def require_texts(self, request: Request) -> None:
-        if not self.may_read(request.user_id):
+        if not self.may_read(request.user_id, request.key_id):
             self.require("view_text")
         if request.blanked_at:
             raise texts_blanked(request.public_id)
 
 
 def invalid_key(kind: str = "API key") -> ApiError:
-    return ApiError("invalid_api_key", f"The {kind} is unknown, expired or revoked, or its user is disabled.")
+    return ApiError(
+        "invalid_api_key", f"The {kind} is unknown, expired or revoked, or its user is disabled or suspended."
+    )
 
 
 def no_credentials() -> ApiError:
@@ -248,7 +274,8 @@ def _record_use(key: ApiKey) -> None:
 
 
 def _find_token(secret: str) -> BrowserToken | None:
-    has_working_issuer = Q(key=None, user__is_active=True, user__is_staff=True) | Q(key__in=ApiKey.objects.working())
+    is_staff = Q(user__is_active=True, user__is_staff=True) & ~Q(user__in=Identity.objects.refused().values("user"))
+    has_working_issuer = (Q(key=None) & is_staff) | Q(key__in=ApiKey.objects.working())
     tokens = BrowserToken.objects.filter(has_working_issuer, digest=digest(secret), expires_at__gt=timezone.now())
     return tokens.select_related("user", "key").first()
 

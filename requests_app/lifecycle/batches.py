@@ -155,8 +155,8 @@ def in_progress(batches: QuerySet[Batch]) -> QuerySet[Batch]:
 
 def _announce(batch: Batch) -> None:
     File.objects.filter(pk=batch.input_file_id).update(used_at=database.now())
-    event = outbox.WebhookEvent(f"batch.{batch.status}", {"id": batch.public_id}, [batch.user_id], batch.team_id)
-    outbox.publish([event])
+    kind, data = f"batch.{batch.status}", {"id": batch.public_id}
+    outbox.publish([outbox.WebhookEvent(kind, data, [batch.user_id], batch.team_id, key=batch.key_id)])
 
 
 def _append(file: int | None, lines: Sequence[Line]) -> None:

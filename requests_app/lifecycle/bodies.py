@@ -68,9 +68,9 @@ def read(claim: Claim, vocabulary: int = ANY_VOCABULARY) -> Generator[None, None
     if not (has_all_prompts and len(params.echoes) in (0, len(prompts)) and all(prompts) and choices):
         raise _damaged("Its prompts do not match its choices.")
 
-    # A cache hit reveals what was sent before, so only one user, or one end user of browser tokens, shares a scope.
-    sender: tuple[object, ...] = request.user_id, request.end_user if request.by_token else None
-    sender += (request.team_id,) if request.team_id else ()  # a team's admins can make keys for its members
+    # A cache hit reveals what was sent before. Whoever made a key may not be allowed to know what its user sends with
+    # another, so only one key, or one end user of its browser tokens, shares a scope.
+    sender = request.user_id, request.key_id, request.end_user if request.by_token else None
     scope = "" if settings.REINS_SHARE_PREFIXES and not params.cache_salt else ascii((sender, params.cache_salt))
     return EngineRequest(claim.key, prompts, params, choices, *request.rank_in_engine, scope)
 

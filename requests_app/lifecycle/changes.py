@@ -39,6 +39,7 @@ class PreparedRequest:
     traceparent: str | None = None
     batch: int | None = None
     custom_id: str | None = None
+    blank_after: int | None = None
     omitted_tools: tuple[str, ...] = ()
     estimated_tokens: int | None = None  # of a prompt that is forwarded as text
 

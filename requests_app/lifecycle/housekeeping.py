@@ -5,16 +5,18 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+from django.contrib.auth.models import User
 from django.db import transaction
 from django.db.models import QuerySet
 from django.db.models.functions import Now
 
 from requests_app.auth import throttle
+from requests_app.auth.callers import Caller
 from requests_app.core import database, limits
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle import outbox, transitions
 from requests_app.lifecycle.changes import AbortCause, EndedRequest
-from requests_app.models import BrowserToken, Delivery, IdempotencyKey, ModelRevision, Process, Reading, Request
+from requests_app.models import ApiKey, BrowserToken, Delivery, IdempotencyKey, ModelRevision, Process, Reading, Request
 from requests_app.models.processes import RESTART_TIME, ProcessQuerySet
 from requests_app.models.requests import RequestQuerySet
 from requests_app.reporting import counts
@@ -84,7 +86,11 @@ def fail_for_failed_engine(engine: Process, cause: str) -> None:
     waiting = Request.objects.filter(model=engine.model).foreground().starting_from(Request.objects.queued())
     others = Process.objects.engines().living().filter(model=engine.model).exclude(state=Process.State.FAILED)
     if waiting.exists() and not others.exclude(pk=engine.pk).exists():
-        _fail(waiting, failed_to_load(cause))
+        error = LoadError(engine.model, cause)
+        for user, key in set(waiting.values_list("user", "key")):
+            caller = Caller(User.objects.get(pk=user), ApiKey.objects.filter(pk=key).first())
+            _fail(waiting.filter(user=user, key=key, by_token=False), error.as_seen_by(caller))
+        _fail(waiting, error)
 
 
 def forget_what_has_expired(most: int = 500) -> None:
@@ -101,8 +107,15 @@ def forget_what_has_expired(most: int = 500) -> None:
             rows.filter(pk__in=pks).delete()
 
 
-def failed_to_load(cause: str) -> ApiError:
-    return ApiError("model_unavailable", cause, "model")
+class LoadError(ApiError):
+    """A model has failed to load. The cause may name paths on the server, so only operators are told it."""
+
+    def __init__(self, model: str, cause: str) -> None:
+        super().__init__("model_unavailable", f"{model} could not be loaded. An operator can see why.", "model")
+        self._cause = cause
+
+    def as_seen_by(self, caller: Caller) -> ApiError:
+        return ApiError(self.code, self._cause, self.param) if caller.can("view_engine") else self
 
 
 def no_engine(model: str) -> ApiError:

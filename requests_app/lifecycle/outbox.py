@@ -21,9 +21,9 @@ TYPES = (
 )
 CUT_SHORT = ("length", "content_filter")  # the finish reasons that leave a response incomplete
 
-_HOOKS = f"SELECT id, user_id, team_id, scope, events FROM {Webhook._meta.db_table}"
+_HOOKS = f"SELECT id, user_id, team_id, scope, key_id, key_only, events FROM {Webhook._meta.db_table}"
 _ENDED = f"""
-    SELECT public_id, user_id, team_id, status, endpoint, finish_reason
+    SELECT public_id, user_id, team_id, key_id, status, endpoint, finish_reason
     FROM {Request._meta.db_table} AS request
     JOIN {Choice._meta.db_table} ON request_id = request.id AND "index" = 0 WHERE request.id IN ({{ids}})
 """
@@ -40,6 +40,7 @@ class WebhookEvent:
     users: Collection[int] | None  # whose work it is about. None if it is about the server
     team: int | None = None
     id: str = field(default_factory=lambda: f"evt_{secrets.token_hex(12)}")  # a webhook gets each id only once
+    key: int | None = None  # the key whose work it is about
 
 
 def publish(events: Sequence[WebhookEvent]) -> None:
@@ -49,9 +50,9 @@ def publish(events: Sequence[WebhookEvent]) -> None:
     listeners = defaultdict(list)
     with connection.cursor() as cursor:
         cursor.execute(*([_HOOKS] if is_for_anyone else [narrowed, users]))
-        for pk, user, team, scope, wanted in cursor.fetchall():
+        for *hook, wanted in cursor.fetchall():
             for name in expand(json.loads(wanted)):
-                listeners[name].append((pk, user, team, scope))
+                listeners[name].append(hook)
     heard = [(pk, event) for event in events for pk, *owner in listeners[event.type] if _hears(event, *owner)]
     if heard:
         now = connection.ops.adapt_datetimefield_value(database.now())
@@ -66,12 +67,12 @@ def publish_endings(requests: Sequence[int]) -> None:
             return
         ended = cursor.execute(_ENDED.format(ids=database.placeholders(requests)), list(requests)).fetchall()
     events = []
-    for public_id, user, team, status, endpoint, finish_reason in ended:
+    for public_id, user, team, key, status, endpoint, finish_reason in ended:
         types = [f"request.{status}"]
         if endpoint == Request.Endpoint.RESPONSES:
             is_cut = status == Request.Status.COMPLETED and finish_reason in CUT_SHORT
             types.append(f"response.{'incomplete' if is_cut else status.replace('aborted', 'cancelled')}")
-        events += [WebhookEvent(name, {"id": public_id}, [user], team) for name in types]
+        events += [WebhookEvent(name, {"id": public_id}, [user], team, key=key) for name in types]
     publish(events)
 
 
@@ -80,9 +81,11 @@ def expand(patterns: Collection[str]) -> list[str]:
     return [name for name in TYPES if name in patterns or f"{name.partition('.')[0]}.*" in patterns]
 
 
-def _hears(event: WebhookEvent, user: int, team: int | None, scope: str) -> bool:
+def _hears(event: WebhookEvent, user: int, team: int | None, scope: str, key: int | None, key_only: bool) -> bool:
     if event.users is None or scope == Webhook.Scope.ALL:
         return True
     if scope == Webhook.Scope.TEAM:
         return team == event.team
-    return user in event.users and team in (None, event.team)
+    if key and key == event.key:
+        return True
+    return not key_only and user in event.users and team in (None, event.team)

@@ -66,7 +66,8 @@ class Allowance:
         identity = hashlib.sha256(repr((self.kind, self.pk, self.limit, self.most, self.start)).encode()).hexdigest()
         admins = Membership.objects.filter(team=team, is_admin=True).values_list("user", flat=True) if team else []
         data = {"id": self.name, "kind": self.kind, "limit": self.limit, "renews_on": self.end.isoformat()}
-        outbox.publish([outbox.WebhookEvent("budget.exhausted", data, {user, *admins}, team, f"evt_{identity[:24]}")])
+        event_id, key = f"evt_{identity[:24]}", self.pk if self.kind == "key" else None
+        outbox.publish([outbox.WebhookEvent("budget.exhausted", data, {user, *admins}, team, event_id, key)])
 
 
 class OverLimitError(ApiError):

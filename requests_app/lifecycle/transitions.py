@@ -64,6 +64,7 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
             custom_id=each.custom_id,
             conversation=each.conversation_id,
             traceparent=each.traceparent,
+            blank_after=each.blank_after,
             model=each.model,
             revision_id=each.revision_id,
             weights=each.weights,

@@ -1,16 +1,20 @@
 from typing import Self
 
 from django.conf import settings
+from django.contrib.auth import get_user_model
 from django.db import models
 from django.utils import timezone
 
-from requests_app.models.fields import AnyTextField
+from requests_app.models.fields import AnyTextField, JsonTextField
+from requests_app.models.sign_ins import Identity
 from requests_app.models.teams import Limited, Team
 
 
 class ApiKeyQuerySet(models.QuerySet["ApiKey"]):
     def working(self) -> Self:
-        return self.filter(revoked_at=None, user__is_active=True).exclude(expires_at__lte=timezone.now())
+        is_suspended = models.Exists(Identity.objects.refused().filter(user=models.OuterRef("user")))
+        working = self.filter(~is_suspended, revoked_at=None, user__is_active=True)
+        return working.exclude(expires_at__lte=timezone.now())
 
 
 class ApiKey(Limited):
@@ -25,6 +29,9 @@ class ApiKey(Limited):
     expires_at = models.DateTimeField(null=True, blank=True, help_text="In UTC, as 2030-01-31 or 2030-01-31 18:00.")
     last_used_at = models.DateTimeField(null=True, editable=False)
     revoked_at = models.DateTimeField(null=True, editable=False)
+    # The primary keys of the other users who may know its secret: whoever made it, and the makers of the key that they
+    # used for that. It never has a right that one of them lacks.
+    makers = JsonTextField(null=True, editable=False)
 
     objects = ApiKeyQuerySet.as_manager()
 
@@ -35,6 +42,11 @@ class ApiKey(Limited):
 
     def __str__(self) -> str:
         return f"{self.name} ({self.public_id})"
+
+    @property
+    def made_by(self) -> list[str]:
+        makers = get_user_model().objects.filter(pk__in=self.makers or ())
+        return sorted(makers.values_list("username", flat=True))
 
 
 class BrowserToken(models.Model):

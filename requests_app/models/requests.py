@@ -156,6 +156,7 @@ class Request(models.Model):
     started_at = models.DateTimeField(null=True)
     first_token_at = models.DateTimeField(null=True)
     finished_at = models.DateTimeField(null=True)
+    blank_after = models.PositiveIntegerField(null=True)  # seconds from its end, if it was sent with `store: false`
     blanked_at = models.DateTimeField(null=True)  # when its texts and token ids were removed
     # A line that its budget cannot cover is parked. Its status stays `queued`, but it is in no engine's queue.
     parked_at = models.DateTimeField(null=True)
@@ -224,6 +225,9 @@ class Request(models.Model):
             Index(fields=["finished_at"], condition=Q(settled=False), name="request_to_settle"),
             Index(fields=["key", "created_at"], condition=Q(settled=False), name="request_unsettled"),
             Index(fields=["finished_at"], condition=Q(blanked_at=None, settled=True), name="request_to_blank"),
+            Index(
+                fields=["finished_at"], condition=Q(blanked_at=None, blank_after__isnull=False), name="request_unstored"
+            ),
             # Budgets add up the started requests that are not settled, and a key or a team may have its own retention.
             *(
                 index
@@ -354,11 +358,15 @@ class Event(models.Model):
 class IdempotencyKey(models.Model):
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="+", db_index=False)
     end_user = AnyTextField(default="")  # set for a browser token, so that end users do not share keys
-    key = AnyTextField()
+    team = models.BigIntegerField(default=0)  # its primary key, or 0, since a constraint never takes nulls as equal
+    api_key = models.ForeignKey(ApiKey, models.CASCADE, null=True, related_name="+", db_index=False)
+    key = AnyTextField()  # a hash of the header, which may have a person's name in it
     fingerprint = models.CharField(max_length=64)  # of the route and the body
     requests = JsonTextField()  # the primary key of the request that each of the call's bodies started
     used_at = models.DateTimeField(db_index=True)  # when it last started a request
 
     class Meta:
         default_permissions = ()
-        constraints = [models.UniqueConstraint(fields=["user", "end_user", "key"], name="idempotency_key_is_unique")]
+        constraints = [
+            models.UniqueConstraint(fields=["user", "end_user", "key", "team"], name="idempotency_key_is_unique")
+        ]

@@ -1,9 +1,17 @@
 """Who a user is at an identity provider, and the passwords that were recently guessed wrong."""
 
+from typing import Self
+
 from django.conf import settings
 from django.db import models
 
 from requests_app.models.fields import JsonTextField
+
+
+class IdentityQuerySet(models.QuerySet["Identity"]):
+    def refused(self) -> Self:
+        """Those whose last sign-in was refused. Their users' sessions, passwords, keys and webhooks do not work."""
+        return self.filter(refused_at__isnull=False)
 
 
 class Identity(models.Model):
@@ -13,7 +21,11 @@ class Identity(models.Model):
     issuer = models.TextField()
     subject = models.CharField(max_length=255)
     groups = JsonTextField(null=True)  # the primary keys of the groups that the last sign-in gave
+    expires_at = models.DateTimeField("groups count until", null=True)  # when the last sign-in ends
+    refused_at = models.DateTimeField(null=True)  # set while the last sign-in is one that was refused
     created_at = models.DateTimeField(auto_now_add=True)
+
+    objects = IdentityQuerySet.as_manager()
 
     class Meta:
         verbose_name = "sign-on identity"

@@ -17,6 +17,7 @@ class Webhook(Owned):
     url = AnyTextField("URL")
     events = JsonTextField()  # a list of types, each written out or as `batch.*`
     scope = models.CharField(max_length=8, choices=Scope, db_index=True)
+    key_only = models.BooleanField(default=False)  # its key sees only its own work, so that is all that it hears of
     secret = models.CharField(max_length=64)  # signing needs the secret itself, so it cannot be hashed
 
     class Meta:

@@ -1,6 +1,9 @@
-"""Removes texts by itself, when the server's, a key's or a team's time for keeping them is over."""
+"""Removes texts by itself, when the server's, a key's or a team's time for keeping them is over.
 
-from collections.abc import Callable, Iterator
+So it does for requests that were sent with `store: false`.
+"""
+
+from collections.abc import Callable, Collection, Iterator
 from datetime import datetime, timedelta
 from functools import cache, partial
 from typing import Any
@@ -10,7 +13,7 @@ from django.db.models import OuterRef, Q, Subquery, Value
 
 from requests_app.core import database
 from requests_app.lifecycle import files
-from requests_app.models import ApiKey, Team
+from requests_app.models import ApiKey, Process, Request, Team
 from requests_app.operations import conversations, retention
 
 LEAST_SECONDS = 1  # so that a client can read the end of its reply
@@ -31,6 +34,22 @@ def due_writes() -> list[Callable[[], Any]]:
     for kind, seconds in {(kind, seconds) for kind, _, seconds, _ in limits}:
         writes += _other_texts(Q(**{f"{kind}__keep_texts_seconds": seconds}), _cutoff(now, seconds))
     return writes + ([files.remove_some] if files.expired().exists() else [])
+
+
+def unstored(web: Process, leases: Collection[str]) -> list[int]:
+    """The requests with `store: false` whose clients are done with them. `leases` is this process's changing set."""
+    if not (ended := _unstored().run()):
+        return []
+    now = database.now()
+    due = [(pk, holder, token) for pk, at, seconds, holder, token in ended if at <= _cutoff(now, seconds)]
+    living = set(Process.objects.living().filter(pk__in={holder for _, holder, _ in due}).values_list("pk", flat=True))
+    return [pk for pk, holder, token in due if (token not in leases if holder == web.pk else holder not in living)]
+
+
+@cache
+def _unstored() -> database.CompiledQuery:
+    ended = retention.with_texts().starting_from(Request.objects.filter(blanked_at=None, blank_after__isnull=False))
+    return database.CompiledQuery(ended.values_list("pk", "finished_at", "blank_after", "web", "hold"))
 
 
 def _cutoff(now: datetime, seconds: float) -> datetime:

@@ -5,12 +5,14 @@ import re
 import zlib
 from collections.abc import Collection
 from dataclasses import dataclass
+from datetime import timedelta
 from itertools import count
 from typing import Any
 
 from django.conf import settings
 from django.contrib.auth.models import Group, Permission, User
 from django.db import connection, transaction
+from django.utils import timezone
 
 from requests_app.auth import throttle
 from requests_app.auth.callers import Actor
@@ -40,7 +42,10 @@ class Person:
 
 @transaction.atomic(savepoint=False)
 def sign_in(person: Person) -> User | None:
-    """Returns the person's user, who is created if new. Whoever is not allowed gets None, and loses their groups."""
+    """Returns the person's user, who is created if new.
+
+    Whoever is not allowed gets None. They lose their groups and sessions, and are suspended until they are let in.
+    """
     require_subject(person.subject)
     _lock()
     identity = _find(person.subject)
@@ -53,7 +58,7 @@ def sign_in(person: Person) -> User | None:
         identity = Identity.objects.create(user=user, issuer=settings.REINS_OIDC_ISSUER, subject=person.subject)
         result["created"] = True
     user, mapped = identity.user, [name for names in settings.REINS_OIDC_GROUPS.values() for name in names]
-    if result := result | _set_groups(identity, wanted, mapped):
+    if result := result | _set_groups(identity, wanted, mapped) | _set_standing(identity, person.is_allowed):
         actor = Actor(user.get_username(), Request.Via.ADMIN, user=user)
         audit.record(actor, audit.Action.SIGN_IN, {"user": user.get_username()}, result)
     return user if person.is_allowed else None
@@ -122,10 +127,24 @@ def _find(subject: str) -> Identity | None:
 def _remove(identity: Identity) -> dict[str, Any]:
     changes, user = _set_groups(identity, []), identity.user
     identity.delete()
+    _end_sessions(user)
+    return changes
+
+
+def _set_standing(identity: Identity, is_allowed: bool) -> dict[str, Any]:
+    now, row = timezone.now(), Identity.objects.filter(pk=identity.pk)
+    if is_allowed:
+        row.update(expires_at=now + timedelta(seconds=settings.REINS_OIDC_SESSION_SECONDS), refused_at=None)
+    else:
+        row.update(expires_at=now, refused_at=identity.refused_at or now)
+        _end_sessions(identity.user)
+    return {"suspended": not is_allowed} if is_allowed == bool(identity.refused_at) else {}
+
+
+def _end_sessions(user: User) -> None:
     if not user.has_usable_password():
         user.set_unusable_password()  # The new value is random, and a session ends when its user's password changes.
         user.save(update_fields=["password"])
-    return changes
 
 
 def _free_name(person: Person) -> str:

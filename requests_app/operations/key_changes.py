@@ -1,12 +1,15 @@
 """Creating, changing and revoking keys."""
 
 from collections.abc import Mapping
+from datetime import datetime, timedelta
 from typing import Any
 
+from django.conf import settings
 from django.contrib.auth.hashers import make_password
 from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
 from django.db import transaction
+from django.db.models import Min
 from django.utils import timezone
 
 from requests_app.auth import callers, keys
@@ -14,7 +17,7 @@ from requests_app.auth.callers import Actor
 from requests_app.core.errors import ApiError, invalid, quoted
 from requests_app.lifecycle import gate
 from requests_app.lifecycle.changes import AbortCause, EndedRequest
-from requests_app.models import ApiKey, Batch, Membership, Request, Team
+from requests_app.models import ApiKey, Batch, IdempotencyKey, Membership, Request, Team
 from requests_app.models.teams import LIMITS
 from requests_app.operations import aborting, audit
 from requests_app.reporting.models import with_known_models
@@ -41,7 +44,9 @@ def create(username: str, values: Mapping[str, Any], actor: Actor, operator: boo
         callers.make_operator(user)
     if team:
         Membership.objects.get_or_create(team=team, user=user)
-    key, secret = keys.issue(user, **values)
+    if latest := _latest_expiry(actor):
+        values = {**values, "expires_at": _checked_expiry(values.get("expires_at") or latest, latest)}
+    key, secret = keys.issue(user, makers=sorted(_makers(actor) - {user.pk}) or None, **values)
     audit_creation(key, {**values, "new_user": not known} | ({"made_operator": True} if operator else {}), actor)
     return key, secret
 
@@ -60,6 +65,9 @@ def change(key: ApiKey, values: Mapping[str, Any], actor: Actor) -> None:
         team = changed.get("team", stored.team)
         if "team" in changed:
             _require_may_move(stored, actor)
+            _move_retries(stored, team)
+        if "expires_at" in changed and stored.expires_at and (latest := _latest_expiry(actor)):
+            _checked_expiry(changed["expires_at"], max(latest, stored.expires_at))
         if team:
             moved = {name: value for name in LIMITS if "team" in changed and (value := getattr(stored, name))}
             _require_within(team, moved | changed)
@@ -97,6 +105,33 @@ def save_user(user: User, param: str) -> User:
         raise ApiError("invalid_value", message, param) from None
     user.save()
     return user
+
+
+def _makers(actor: Actor) -> set[int]:
+    """Everyone who may be behind this actor. The shell is nobody."""
+    return {actor.user.pk, *((actor.key and actor.key.makers) or ())} if actor.user else set()
+
+
+def _latest_expiry(actor: Actor) -> datetime | None:
+    """Reins is not told when someone leaves the identity provider, so their keys last only so long after a sign-in."""
+    signed_on = User.objects.filter(pk__in=_makers(actor), identities__isnull=False, is_superuser=False)
+    last_login = signed_on.aggregate(at=Min("last_login"))["at"]
+    return last_login and last_login + timedelta(settings.REINS_OWN_KEY_DAYS, settings.REINS_OIDC_SESSION_SECONDS)
+
+
+def _checked_expiry(wanted: datetime | None, latest: datetime) -> datetime:
+    if wanted is None or wanted > latest or latest <= timezone.now():
+        rule = f"a key lasts at most {settings.REINS_OWN_KEY_DAYS} days from its maker's last single sign-on"
+        cure = "Sign in again, or use `reins createkey`"
+        raise invalid("expires_at", f"cannot be later than {latest:%Y-%m-%d %H:%M} UTC, because {rule}. {cure}")
+    return wanted
+
+
+def _move_retries(key: ApiKey, team: Team) -> None:
+    """A team's idempotency keys are apart from its members' own, and a retry must still find its call after a move."""
+    personal = IdempotencyKey.objects.filter(user=key.user_id, api_key=key, team=0)
+    taken = IdempotencyKey.objects.filter(user=key.user_id, team=team.pk).values("key")
+    personal.exclude(key__in=taken).update(team=team.pk)
 
 
 def _require_may_join(team: Team, user: User | None, username: str, actor: Actor) -> None:

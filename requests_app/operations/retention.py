@@ -48,6 +48,11 @@ def blank_batch(cutoff: datetime, **owner: int) -> int:
     return blank(_lock_some(to_blank(cutoff, **owner)))
 
 
+@transaction.atomic(savepoint=False)
+def blank_these(pks: Sequence[int]) -> int:
+    return blank(_lock_some(with_texts().starting_from(Request.objects.filter(pk__in=pks))))
+
+
 def blank(pks: Sequence[int]) -> int:
     """Removes the texts of ended requests, which the caller must have locked."""
     Vectors.objects.filter(request__in=pks).delete()

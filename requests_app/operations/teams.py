@@ -1,6 +1,6 @@
 """Creating, changing and deleting teams, and setting prices."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from django.contrib.auth.models import User
@@ -51,6 +51,7 @@ def change(team: Team, values: Mapping[str, Any], actor: Actor) -> list[str]:
             raise ApiError("permission_denied", message, next(iter(limits)))
         Team.objects.filter(pk=team.pk).update(**limits)
     if changed:
+        _require_may_add([name for name in after["members"] if name not in roles], after["admins"], actor)
         _set_people(team, roles, after["members"], after["admins"])
         result = {
             when: audit.as_json({n: state[n] for n in changed})
@@ -100,6 +101,15 @@ def set_price(model: str, prices: Mapping[str, Any] | None, actor: Actor) -> Pri
 def priced_name(model: str) -> str:
     """The name under which the model's price is stored. A price may have outlived the name's meaning."""
     return model if Price.objects.filter(model=model).exists() else ModelNames().full(model)
+
+
+def _require_may_add(names: Sequence[str], admins: Collection[str], actor: Actor) -> None:
+    """A team's admins can make keys in a member's name, so they may add only the users whom they thereby create."""
+    if actor.caller and not actor.caller.can("change_team"):
+        for some in database.in_batches(names):
+            if known := User.objects.filter(username__in=some).values_list("username", flat=True).first():
+                message = f"{known} has an account already, so only an operator with `change_team` may add them."
+                raise ApiError("permission_denied", message, "admins" if known in admins else "members")
 
 
 def _set_people(team: Team, roles: Mapping[str, bool], members: Collection[str], admins: Collection[str]) -> None:

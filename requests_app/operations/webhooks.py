@@ -42,7 +42,9 @@ def create(caller: Caller, actor: Actor, url: str, events: Sequence[str], scope:
     for name in outbox.expand(events):
         if lacking := missing_permission(caller, webhook, name):
             caller.require(lacking)
-    if Webhook.objects.filter(user=caller.user).count() >= limits.WEBHOOKS:
+    webhook.key_only = scope == Webhook.Scope.OWN and caller.sees_only_its_key
+    # Those made with a team's keys are counted apart, so that its admins cannot use up a member's own.
+    if Webhook.objects.filter(user=caller.user, key__team=caller.team_id).count() >= limits.WEBHOOKS:
         raise ApiError("conflict", f"One user may have {limits.WEBHOOKS} webhooks. Delete one.")
     webhook.public_id, webhook.secret, webhook.created_at = f"wh_{secrets.token_hex(12)}", secret, database.now()
     webhook.save()

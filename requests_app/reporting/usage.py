@@ -161,10 +161,12 @@ def _with_cost(*sums: int) -> list[Any]:
 def _visible_tallies(caller: Caller | None) -> Q:
     if caller is None or caller.can("view_request"):
         return Q()
-    own = caller.scope()
-    if own.pop("team_id", None):
-        own["team"] = str(caller.team)
-    return Q(**own) | Q(team__in=caller.teams.values())
+    own = Q(key=caller.key.public_id) if caller.key else Q()
+    if not caller.sees_only_its_key:
+        own = own | Q(user=caller.user, team=str(caller.team)) if caller.team_id else Q(user=caller.user)
+    if caller.token:
+        own &= Q(end_user=caller.token.end_user)
+    return own | Q(team__in=caller.teams.values())
 
 
 def midnight(day: date) -> datetime:

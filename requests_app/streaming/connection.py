@@ -20,6 +20,7 @@ from requests_app.core.writer import writer
 from requests_app.lifecycle import transitions, vectors
 from requests_app.lifecycle.changes import AbortCause, EndedRequest, Lease
 from requests_app.models import Process, Request
+from requests_app.operations import expiry
 from requests_app.streaming.broker import StreamBroker, Subscription
 
 LEASES_PER_ABORT = 2000
@@ -62,6 +63,9 @@ class Clients:
     def unwanted_vectors(self) -> list[int]:
         return vectors.unwanted(self._web, self._tokens)
 
+    def unwanted_texts(self) -> list[int]:
+        return expiry.unstored(self._web, self._tokens)
+
     def _abort(self, token: str) -> None:
         """Clients that leave together share one write, so that an operator's abort never waits behind a thousand."""
         with self._lock:
@@ -94,6 +98,7 @@ class ClientConnection:
         self._clients, self._broker, self._is_http = clients, clients.broker, is_http
         self._subscriptions: dict[Subscription, Lease | None] = {}
         self._admitting: set[Lease] = set()
+        self._kept: list[Lease] = []  # of ended requests, whose texts must stay until it closes
         clients.connections.add(self)
 
     @property
@@ -138,7 +143,14 @@ class ClientConnection:
         if lease := self._subscriptions.pop(subscription, None):
             self._clients.release_lease(lease, abort=subscription.final is None)
 
+    def keep_texts(self, subscription: Subscription) -> None:
+        """Keeps the lease of an ended request, so that `store: false` does not blank it while the client is here."""
+        if subscription.final and (lease := self._subscriptions.pop(subscription, None)):
+            self._kept.append(lease)
+
     def close(self) -> None:
+        while self._kept:
+            self._clients.release_lease(self._kept.pop(), abort=False)
         for subscription in list(self._subscriptions):
             self.release(subscription)
 

@@ -20,7 +20,7 @@ from requests_app.auth.callers import Caller
 from requests_app.core import database, threads
 from requests_app.core.fair_queue import owner
 from requests_app.core.writer import writer
-from requests_app.models import Delivery, Webhook
+from requests_app.models import ApiKey, Delivery, Identity, Webhook
 from requests_app.operations.webhooks import missing_permission
 
 POLL_SECONDS = 0.5
@@ -83,14 +83,21 @@ def _take(pk: int) -> list[tuple[Delivery, str | None]]:
     taken = list(due.select_for_update(skip_locked=True)[:AT_ONCE])
     Delivery.objects.filter(pk__in=[each.pk for each in taken]).update(due_at=now + UNDER_WAY)
     caller = Caller(webhook.user, webhook.key)
+    silenced = _why_silenced(webhook)
     for each in taken:
         each.webhook, each.due_at = webhook, now + UNDER_WAY
-    return [(each, _refusal(caller, webhook, each.type)) for each in taken]
+    return [(each, silenced or _refusal(caller, webhook, each.type)) for each in taken]
+
+
+def _why_silenced(webhook: Webhook) -> str | None:
+    if not webhook.user.is_active or Identity.objects.refused().filter(user=webhook.user).exists():
+        return "It was not sent, because the webhook's owner is disabled or suspended."
+    if webhook.key_id and not ApiKey.objects.working().filter(pk=webhook.key_id).exists():
+        return "It was not sent, because the key that made the webhook has expired or been revoked."
+    return None
 
 
 def _refusal(caller: Caller, webhook: Webhook, event: str) -> str | None:
-    if not caller.user.is_active:
-        return "It was not sent, because the webhook's owner is disabled."
     lacking = missing_permission(caller, webhook, event)
     return lacking and f"It was not sent, because the webhook's owner no longer has `{lacking}` for it."
 

@@ -17,7 +17,7 @@ from requests_app.lifecycle import settling, transitions, vectors
 from requests_app.lifecycle.changes import AbortCause
 from requests_app.lifecycle.heartbeat import BEAT_SECONDS, Heartbeat
 from requests_app.models import Process, Request
-from requests_app.operations import expiry
+from requests_app.operations import expiry, retention
 from requests_app.streaming.broker import StreamBroker
 from requests_app.streaming.connection import Clients
 from requests_app.streaming.deliveries import WebhookSender
@@ -125,7 +125,7 @@ class WebRuntime:
             has_more = False
             with suppress(DatabaseError), database.tolerating("Cleaning up"):
                 has_more = await _settle(self._heartbeat.row.pk) | await _remove_old_texts()
-                has_more |= await self._delete_vectors()
+                has_more |= await self._delete_vectors() | await self._blank_unstored()
             # Even with more to do it pauses, since other processes need the database's lock too.
             await asyncio.sleep(0.02 if has_more else CLEANUP_SECONDS)
 
@@ -133,6 +133,11 @@ class WebRuntime:
         if unwanted := await threads.streaming.run(self.clients.unwanted_vectors):
             await _write(vectors.delete, unwanted[:VECTORS_AT_ONCE])
         return len(unwanted) > VECTORS_AT_ONCE
+
+    async def _blank_unstored(self) -> bool:
+        if unwanted := await threads.streaming.run(self.clients.unwanted_texts):
+            await _write(retention.blank_these, unwanted[: retention.BATCH])
+        return len(unwanted) > retention.BATCH
 
 
 async def _settle(web: int) -> bool:

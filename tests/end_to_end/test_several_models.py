@@ -42,6 +42,12 @@ def test_each_models_state_is_shown_and_a_failed_one_gives_its_cause_until_it_lo
     refused = chat(client, "broken")
     assert (refused.status_code, refused.json()["error"]["message"]) == (503, listed["broken"].error)
     assert client.record(refused.headers["X-Request-Id"])["status"] == "rejected"
+    ana = client.new_key("ana")
+    told = chat(ana, "broken"), ana.get("/v1/models"), ana.get("/api/requests/")
+    assert (told[0].status_code, "could not be loaded" in told[0].text) == (503, True)
+    assert not any(str(site.missing) in reply.text or "no such folder" in reply.text for reply in told)
+    for credentials in ana.headers["Authorization"], "Bearer wrong", "":
+        assert ana.get("/health", headers={"Authorization": credentials}).json() == {"status": "ok"}
     site.missing.mkdir()
     until(lambda: chat(client, "broken").status_code == 200)
 

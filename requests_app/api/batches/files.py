@@ -79,7 +79,7 @@ class FileContentView(ApiView):
     @operation("download_file", "Download a file", streams=("application/octet-stream",))
     def get(self, request: Any, public_id: str) -> StreamingHttpResponse:
         file = find(_visible(self.caller), public_id)
-        if not self.caller.may_read(file.user_id):
+        if not self.caller.may_read(file.user_id, file.key_id):
             self.caller.require("view_text")
 
         def build(meter: Meter) -> Iterator[bytes]:
@@ -104,7 +104,7 @@ def find(among: QuerySet[File], public_id: str, param: str | None = None) -> Fil
 def _visible(caller: Caller) -> QuerySet[File]:
     """A team's admins see its batches, but only operators see other people's files."""
     caller.require_no_token()
-    return File.objects.available().filter(**({} if caller.can("view_request") else caller.scope()))
+    return File.objects.available() if caller.can("view_request") else File.objects.available().filter(caller.scope())
 
 
 def _read_form(http: Any) -> tuple[Any, Any]:

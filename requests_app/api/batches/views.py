@@ -71,7 +71,7 @@ class BatchesView(ApiView):
         keep = body.output_expires_after and body.output_expires_after.get("seconds")
         if body.output_expires_after is not None and not (type(keep) is int and 0 < keep < 10**9):
             raise invalid("output_expires_after.seconds", f"must be a whole number from 1 up, not {quoted(keep)}")
-        file = files.find(File.objects.available().filter(**caller.scope()), body.input_file_id, "input_file_id")
+        file = files.find(File.objects.available().filter(caller.scope()), body.input_file_id, "input_file_id")
         if file.purpose != "batch":
             raise invalid("input_file_id", "names a batch's results. Upload a file of requests")
         fields = {name: getattr(body, name) for name in ("endpoint", "completion_window", "metadata")}
@@ -142,7 +142,7 @@ def _describe(caller: Caller, batch: Batch) -> dict[str, Any]:
             "output_tokens_details": {"reasoning_tokens": batch.reasoning_tokens},
             "total_tokens": batch.prompt_tokens + batch.completion_tokens,
         },
-        "metadata": batch.metadata if caller.may_read(batch.user_id) else None,
+        "metadata": batch.metadata if caller.may_read(batch.user_id, batch.key_id) else None,
         "user": batch.user.get_username(),
         "team": batch.team and batch.team.name,
         "waiting": batch.waiting,

@@ -91,10 +91,12 @@ class KeySerializer(LimitsSerializer):
     id = serializers.CharField(source="public_id")
     user = serializers.CharField(source="user.username")
     team = serializers.CharField(source="team.name", allow_null=True)
+    made_by = serializers.ListField(child=serializers.CharField())
 
     class Meta:
         model = ApiKey
-        fields = ["id", "name", "user", "created_at", "expires_at", "last_used_at", "revoked_at", *LIMITS, "team"]
+        fields = ["id", "name", "user", "created_at", "expires_at", "last_used_at", "revoked_at", *LIMITS]
+        fields += ["team", "made_by"]
 
 
 class TokenSerializer(serializers.Serializer):
@@ -138,9 +140,9 @@ class Summary(NamedTuple):
 def summaries(requests: QuerySet[Request], caller: Caller) -> list[Summary]:
     columns, times = _summary_columns()
     found = []
-    for pk, owner, *values in requests.values_list("pk", "user", *columns.values()):
+    for pk, user, key, *values in requests.values_list("pk", "user", "key", *columns.values()):
         row = dict(zip(columns, values, strict=True))
-        shows_texts = not row["blanked_at"] and caller.may_read(owner)
+        shows_texts = not row["blanked_at"] and caller.may_read(user, key)
         if row["cost"] is not None:
             row["cost"] = money.as_text(row["cost"])
         if not shows_texts:

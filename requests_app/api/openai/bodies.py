@@ -173,6 +173,7 @@ class GenerationBody(OpenAIBody):
     model: ShortText = ""
     request_id: ShortText = ""
     user: ShortText = ""
+    store: bool = True
     timeout: float | None = Field(None, ge=0.001, le=limits.TIMEOUT_SECONDS)
     priority: int | None = Field(None, ge=-INT32, le=INT32)
     cache_salt: ShortText = ""

@@ -147,7 +147,7 @@ def _describe(request: Any, caller: Caller) -> list[dict[str, Any]]:
         created_at = model.created_at if model else timezone.now()
         entry = {"id": name, "object": "model", "created": int(created_at.timestamp()), "owned_by": "reins"}
         entry |= {"max_model_len": length, "root": name, "state": own.state, "tasks": model.card.tasks if model else []}
-        entry |= {"error": own.error} if own.error else {}
+        entry |= {"error": own.error} if own.error and caller.can("view_engine") else {}
         if ANTHROPIC in request.headers:
             entry |= {"type": "model", "display_name": name, "created_at": created_at, "lifecycle": "active"}
             entry["max_input_tokens"] = length

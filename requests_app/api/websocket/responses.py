@@ -126,6 +126,8 @@ class ResponsesConsumer(RequestSocket[CreateProtocol]):
                 total += (size := size_of(updates))
                 await self._send_events(await build(size, protocol.encode, subscription, updates))
             await self._send_events(await build(total, protocol.finish, subscription))
+            if request.blank_after is not None:  # The next frame may continue it, as OpenAI's clients do.
+                self._connection.keep_texts(subscription)
             log.info("%s websocket %s", subscription.result().status, request.public_id)
         finally:
             self._connection.release(subscription)

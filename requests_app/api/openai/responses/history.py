@@ -38,7 +38,7 @@ class Entry(NamedTuple):
 
 def find_conversation(caller: Caller, public_id: str, param: str | None = None) -> Conversation:
     """It must be the caller's own, even for an operator."""
-    own = Conversation.objects.filter(**caller.scope())
+    own = Conversation.objects.filter(caller.scope())
     if not CONVERSATION_ID.fullmatch(public_id) or (found := own.filter(public_id=public_id).first()) is None:
         raise no_such_conversation(public_id, param)
     return found

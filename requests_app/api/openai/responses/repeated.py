@@ -6,6 +6,7 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
+from requests_app.admission.requests import is_stored
 from requests_app.api.openai.tools import is_hosted
 from requests_app.core import json_text, limits
 
@@ -33,6 +34,7 @@ def repeated_in(body: Json, sampling: Json) -> Json:
     if conversation := conversation_in(body):
         fields["conversation"] = {"id": conversation}
     return fields | {
+        "store": is_stored(body),
         "tools": [_tool(tool) for tool in tools[: limits.TOOLS] if isinstance(tool, dict) and not is_hosted(tool)],
         "tool_choice": _choice(fields["tool_choice"]),
         "text": {name: value for name, value in text.items() if value is not None} | {"format": _format(text)},

@@ -146,7 +146,7 @@ class ResponseView(ApiView):
     )
     def delete(self, request: Any, public_id: str) -> Response:
         responses = Request.objects.filter(public_id=public_id, endpoint=Request.Endpoint.RESPONSES)
-        if (row := responses.filter(**self.caller.scope()).first()) is None:
+        if (row := responses.filter(self.caller.scope()).first()) is None:
             if responses.filter(self.caller.within("view_request")).exists():
                 raise ApiError("permission_denied", "You may see this response, but only its owner may delete it.")
             raise ApiError("not_found", f"There is no response {quoted(public_id)}.")

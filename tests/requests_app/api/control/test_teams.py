@@ -62,13 +62,80 @@ def test_a_teams_admin_sees_and_aborts_its_requests_and_no_others(site, team):
 def test_a_key_that_a_teams_admin_makes_for_an_operator_has_none_of_their_powers_or_texts(site, team):
     boss, private = team(), site.operator.background(max_tokens=1)
     assert refusal(boss.post("/api/keys/", json={"user": "admin", "team": boss.name})) == (403, "user")
-    boss.patch(boss.path, json={"members": ["admin"]})
+    assert refusal(boss.patch(boss.path, json={"members": ["admin"]})) == (403, "members")
+    assert refusal(boss.patch(boss.path, json={"admins": [f"boss-{boss.name}", "ben"]})) == (403, "admins")
+    assert boss.patch(boss.path, json={"members": ["ana", unique()]}).status_code == 200
+    site.operator.patch(boss.path, json={"members": ["admin"]})
     key, file = boss.new_key("admin", team=boss.name), batches.upload(site.operator, b"{}")
     paths = "/api/engines/", "/api/keys/", "/api/teams/", f"/api/requests/{private}/", f"/v1/files/{file}"
     assert ([key.get(path).status_code for path in paths], key.rows()) == ([403, 403, 403, 404, 404], [])
     assert refusal(site.operator.patch(f"/api/keys/{key.id}/", json={"team": team().name})) == (400, "team")
     assert boss.patch(boss.path, json={"members": []}).json()["members"] == [f"boss-{boss.name}"]
     assert key.get("/v1/models").status_code == 401
+
+
+def test_a_key_that_a_teams_admin_makes_sees_only_its_own_work(site, team):
+    boss, secret = team(), unique()
+    own, retry = site.operator.new_key("ana", team=boss.name), {"Idempotency-Key": unique()}
+    body = {"input": f"{secret} " * 8, "max_output_tokens": 1}
+    response = own.post("/v1/responses", json=body, headers=retry).json()["id"]
+    conversation, batch = own.post("/v1/conversations", json={}).json()["id"], batches.start(own, [SHORT])
+    made, batch = boss.new_key("ana", team=boss.name), batches.ended(own, batch)
+    paths = f"/api/requests/{response}/", f"/v1/responses/{response}", f"/v1/conversations/{conversation}"
+    paths += f"/v1/batches/{batch['id']}", f"/v1/files/{batch['input_file_id']}/content"
+    assert [made.get(path).status_code for path in paths] == [404] * 5
+    assert (made.rows(), made.usage()[0]["requests"]) == ([], 0)
+    assert made.post("/v1/responses", json=body, headers=retry).status_code == 422
+    assert made.post("/v1/responses", json=body | {"previous_response_id": response}).status_code == 404
+
+    with Receiver() as receiver:
+        hook = made.post("/api/webhooks/", json={"url": receiver.url, "events": ["response.*"]}).json()["id"]
+        assert own.post("/v1/responses", json=body).json()["usage"]["input_tokens_details"]["cached_tokens"]
+        same = made.post("/v1/responses", json=body).json()
+        assert same["usage"]["input_tokens_details"]["cached_tokens"] == 0
+        until(lambda: receiver.heard() == {("response.incomplete", same["id"])})
+        assert len(made.get(f"/api/webhooks/{hook}/deliveries/").json()["results"]) == 1
+        made.delete(f"/api/webhooks/{hook}/")
+    assert made.record(same["id"])["input"] == own.record(same["id"])["input"] == body
+    assert boss.get(f"/api/keys/{made.id}/").json()["made_by"] == ["admin", f"boss-{boss.name}"]
+
+
+def test_a_key_in_another_admins_name_reads_none_of_their_texts_and_manages_only_while_its_maker_does(site, team):
+    boss, other = team(), unique()
+    site.operator.patch(boss.path, json={"admins": [f"boss-{boss.name}", other]})
+    theirs = site.operator.new_key(other, team=boss.name).background(max_tokens=1)
+    made = boss.new_key(other, team=boss.name)
+    assert (made.record(theirs)["input"], made.get(boss.path).status_code) == (None, 200)
+    site.operator.patch(boss.path, json={"admins": [other], "members": []})
+    assert (made.rows(), made.get(boss.path).status_code) == ([], 403)
+
+
+def test_a_webhook_goes_silent_when_the_key_that_made_it_is_revoked(site):
+    old, new = (site.operator.new_key(name) for name in [unique()] * 2)
+    with Receiver() as receiver:
+        hook = old.post("/api/webhooks/", json={"url": receiver.url, "events": ["request.*"]}).json()["id"]
+        site.operator.delete(f"/api/keys/{old.id}/")
+        new.background(max_tokens=1)
+        path = f"/api/webhooks/{hook}/deliveries/"
+        until(lambda: [each for each in new.get(path).json()["results"] if "revoked" in (each["outcome"] or "")])
+        assert receiver.heard() == set()
+    new.delete(f"/api/webhooks/{hook}/")
+
+
+def test_a_key_that_is_moved_into_a_team_keeps_its_own_work_and_no_other(site, team):
+    boss, name, retry = team(), unique(), {"Idempotency-Key": "once"}
+    moved, other = site.operator.new_key(name), site.operator.new_key(name)
+    first, private = moved.post("/v1/completions", json=SHORT, headers=retry).json()["id"], other.background()
+    conversation = moved.post("/v1/conversations", json={}).json()["id"]
+    site.operator.pause(key=moved.id)
+    batch = batches.start(moved, [SHORT])
+    site.operator.patch(f"/api/keys/{moved.id}/", json={"team": boss.name})
+    site.operator.resume(key=moved.id)
+    assert batches.results(moved, batch)[1]["line-0"]["response"]["status_code"] == 200
+    assert moved.get(f"/v1/conversations/{conversation}").status_code == 200
+    assert moved.post("/v1/completions", json=SHORT, headers=retry).json()["id"] == first
+    assert (len(moved.rows()), moved.usage()[0]["requests"], len(boss.rows())) == (2, 2, 1)
+    assert moved.get(f"/api/requests/{private}/").status_code == 404
 
 
 @pytest.mark.parametrize(
