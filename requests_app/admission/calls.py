@@ -91,8 +91,12 @@ def prepare_all(call: Call) -> Call:
 
 def _prepare(request: AnyRequest, model: catalog.ServedModel, costs: CallCosts) -> PreparedRequest:
     catalog.require_allowed(request.context.caller, model.name)
-    model.require_task(request.task)
     spending.require_price(request.context.caller, model.name)
+    return prepare(request, model, costs)
+
+
+def prepare(request: AnyRequest, model: catalog.ServedModel, costs: CallCosts) -> PreparedRequest:
+    model.require_task(request.task)
     if model.card.forwards:
         return prepare_forwarded(request, model, costs)
     if isinstance(request, GenerationRequest):

@@ -100,11 +100,13 @@ def assemble(
         params=params,
         prompts=prompts,
         conversation=generation.conversation if generation else None,
+        passage=generation.passage if generation else None,
         weights=model.weights,
         needs=needs,
         estimated_tokens=estimated_tokens,
     )
     costs.add(STORED_BYTES, sum(len(column or "") for column in prepared.stored_body), None)
+    costs.add(STORED_BYTES, len(prepared.passage.text) if prepared.passage else 0, None)
     return prepared
 
 

@@ -9,6 +9,7 @@ from inference.interface.card import GENERATE
 from inference.text.templates import Ending
 from requests_app.admission.tools import ToolChoice, ToolSet
 from requests_app.auth.callers import Caller
+from requests_app.lifecycle.passages import NewPassage
 from requests_app.models import Request
 
 POLLING_SECONDS = 600  # for which a background request with `store: false` can be read after it has ended
@@ -98,6 +99,7 @@ class GenerationRequest:
     priority: int | None = None
     timeout: float | None = None
     conversation: list[dict[str, Any]] | None = None  # stored, so that a later request can continue it
+    passage: NewPassage | None = None  # the start of that, if it has messages of earlier requests
     task = GENERATE
 
     @property

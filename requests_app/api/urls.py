@@ -83,6 +83,7 @@ def _route(path: str, view: Any) -> URLPattern:
 
 
 urlpatterns = [
+    _route("v1/responses/(?P<name>compact|input_tokens)", responses.UnsupportedView.as_view()),
     *(_route(path, view.as_view()) for views in ROUTES.values() for path, view in views.items()),
     _route("v2/rerank", pooling.RerankView.as_view()),
     _route("rerank", pooling.RerankView.as_view()),

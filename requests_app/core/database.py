@@ -6,6 +6,7 @@ import select
 import shutil
 import time
 import traceback
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from datetime import datetime
@@ -86,6 +87,13 @@ def read_snapshot() -> Iterator[None]:
             yield
         finally:
             cursor.execute("ROLLBACK")
+
+
+def advisory_lock(name: str, is_shared: bool = False) -> None:
+    """Takes a lock until the transaction ends. SQLite needs none, as it has one writer at a time."""
+    if is_postgresql():
+        with connection.cursor() as cursor:
+            cursor.execute(f"SELECT pg_advisory_xact_lock{'_shared' * is_shared}(%s)", [zlib.crc32(name.encode())])
 
 
 def in_batches(items: Sequence[T], size: int = 2000) -> Iterator[Sequence[T]]:

@@ -2,14 +2,14 @@
 
 A notice only saves time. Any of them may be lost, so the receivers also poll the database.
 
-To ENGINES:          {"type": "queued"}, with "models" and "lines" if they are known, and {"type": "ended", "ids": […]}
-To WATCHES:          {"type": "watch", "web": pk, "ids": […]}
-To one web process:  {"type": "progress", "runs": […], "completed": […], "ended": […]}
-To SUBSCRIBERS:      {"type": "progress", "runs": [], "ended": […]}
+To ENGINES:          {"type": "queued"}, with "models" and "lines" if they are known
+                     {"type": "watch", "web": pk, "ids": […]}
+To both groups:      {"type": "ended", "ids": […]}, for aborts and failures
+To one web process:  {"type": "progress", "started": […], "runs": […], "completed": […], "ids": […]}
 
-A run is [id, index, first, texts, marks, finish_reason]. An item of `completed` is [id, prompt_tokens, cached_tokens,
-completion_tokens, reasoning_tokens, accepted guesses, rejected guesses, finished_at]. The requests in `ended` must be
-read from the database.
+An item of `started` is [id, weights], and a run is [id, index, first, texts, marks, finish_reason]. An item of
+`completed` is [id, prompt_tokens, cached_tokens, completion_tokens, reasoning_tokens, accepted guesses, rejected
+guesses, finished_at]. A web process must read the requests in `ids` from the database.
 """
 
 import asyncio
@@ -24,9 +24,7 @@ from channels.layers import get_channel_layer
 from django.db import transaction
 
 ENGINES = "engines"
-WATCHES = "watches"  # Engines listen here too. One of an earlier release would take a watch in ENGINES for an abort.
-# Every web process listens here, for aborts and failures. Engines of earlier releases send all of their output here.
-SUBSCRIBERS = "followers"
+SUBSCRIBERS = "subscribers"  # every web process
 POLL_SECONDS = 0.5  # how often a web process reads the database, in case a notice was lost
 WATCH_SECONDS = 2  # how often a web process renews its watches
 RELISTEN_SECONDS = 10

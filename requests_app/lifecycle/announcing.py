@@ -56,12 +56,14 @@ def announce(
 
 def _notice(batch: Sequence[Progress], finished_at: str | None) -> dict[str, Any]:
     runs: list[list[Any]] = []
-    completed, to_read = [], []
+    started, completed, to_read = [], [], []
     for progress in batch:
         request = progress.claim.request
         if progress.is_large:
             to_read.append(request.public_id)
             continue
+        if any(output.position == 0 for output in progress.outputs):
+            started.append([request.public_id, request.weights])
         runs += (
             [request.public_id, o.index, o.position, o.texts, o.marks if any(o.marks) else None, o.finish_reason]
             for o in progress.outputs
@@ -69,4 +71,4 @@ def _notice(batch: Sequence[Progress], finished_at: str | None) -> dict[str, Any
         if progress.complete:
             counts = progress.prompt_tokens or request.prompt_tokens, progress.cached_tokens, progress.completion_tokens
             completed.append([request.public_id, *counts, progress.reasoning_tokens, *progress.guesses, finished_at])
-    return {"type": "progress", "runs": runs, "completed": completed, "ended": to_read}
+    return {"type": "progress", "started": started, "runs": runs, "completed": completed, "ids": to_read}

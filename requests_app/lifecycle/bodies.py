@@ -4,6 +4,7 @@ import json
 import re
 from array import array
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 
 from django.conf import settings
 from django.db import connection
@@ -47,6 +48,8 @@ def read(claim: Claim, vocabulary: int = ANY_VOCABULARY) -> Generator[None, None
         _require_within(vocabulary, params.bias_arrays[0])
         _require_within(vocabulary, params.stop_token_ids)
         _require_within(vocabulary, params.prediction)
+        if stored_prompts.startswith("{"):
+            params, stored_prompts = replace(params, forwarded=json.loads(stored_prompts)), "[]"
         prompts = []
         for found in _PROMPT.finditer(stored_prompts, 1):
             yield from pause

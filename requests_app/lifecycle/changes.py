@@ -1,6 +1,6 @@
 """The plain data that goes into the lifecycle's transitions, and comes out."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from requests_app.auth.callers import Actor
 from requests_app.core import json_text
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle.outputs import StoredChoice
+from requests_app.lifecycle.passages import NewPassage
 from requests_app.models import Process, Request
 
 
@@ -32,6 +33,7 @@ class PreparedRequest:
     params: SamplingParams
     prompts: list[list[int]]
     conversation: list[dict[str, Any]] | None = None
+    passage: NewPassage | None = None
     weights: str | None = None
     needs: Limits | None = None  # what an engine must offer to claim it
     session: str | None = None
@@ -44,14 +46,24 @@ class PreparedRequest:
     estimated_tokens: int | None = None  # of a prompt that is forwarded as text
 
     @property
-    def output_limit(self) -> int | None:
+    def model_columns(self) -> dict[str, Any]:
+        """The columns of its row that depend on the weights that it was prepared for."""
         most = self.params.max_tokens
-        return None if most is None else min(most, 2**31) * self.params.choice_count(len(self.prompts))
+        return {
+            "revision_id": self.revision_id,
+            "weights": self.weights,
+            "context_needed": self.needs and self.needs.context,
+            "features_needed": self.needs and self.needs.features,
+            "prompt_tokens": self.estimated_tokens or sum(map(len, self.prompts)),
+            "counts_estimated": self.estimated_tokens is not None,
+            "output_limit": most and min(most, 2**31) * self.params.choice_count(len(self.prompts)),
+        }
 
     @cached_property
     def stored_body(self) -> list[str | None]:
         """The columns of its Body, as JSON. Admission reads this before it writes, to keep the transaction short."""
-        columns = self.input, self.params.to_json(), self.prompts, self.conversation
+        params = replace(self.params, forwarded=None).to_json()
+        columns = self.input, params, self.params.forwarded or self.prompts, self.conversation
         return [None if value is None else json_text.dumps(value) for value in columns]
 
 

@@ -68,7 +68,7 @@ def release_lost() -> None:
 
 
 def fail_unservable() -> None:
-    """Fails the queued requests whose model has no engine to wait for."""
+    """Fails the queued requests whose model has no engine to wait for. Those with no output move to new weights."""
     engines = Process.objects.engines()
     waited_for = Request.objects.queued().values("revision").distinct()
     for revision in ModelRevision.objects.filter(pk__in=waited_for).only("name"):
@@ -76,7 +76,7 @@ def fail_unservable() -> None:
         living = set(engines.living().filter(model=revision.name).values_list("revision", flat=True))
         if living and living.isdisjoint({revision.pk, None}):  # None: it is loading, perhaps these very weights
             message = f"Other weights are now served as {revision.name}, so this request cannot go on. Send it again."
-            _fail(queued, ApiError("model_unavailable", message, "model"))
+            _fail(queued.filter(pieces__gt=0), ApiError("model_unavailable", message, "model"))
         elif not engines.recent().filter(model=revision.name).exists() and queued.foreground().exists():
             _fail(queued.foreground(), no_engine(revision.name))
 

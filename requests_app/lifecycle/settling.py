@@ -9,7 +9,7 @@ from django.db.models.functions import Now
 
 from requests_app.core import database
 from requests_app.lifecycle import outputs
-from requests_app.models import Request
+from requests_app.models import Body, Request
 from requests_app.reporting import counts, tracing, usage
 
 LEFT_TO_ITS_PROCESS = timedelta(seconds=5)
@@ -17,7 +17,7 @@ LEFT_TO_ITS_PROCESS = timedelta(seconds=5)
 _COUNTED = (
     *("user", "key__public_id", "team__name", "cost", "end_user", "model", "revision", "status", "abort_reason"),
     *counts.TOKENS,
-    *("created_at", "carried_at", "started_at", "first_token_at", "finished_at"),
+    *("endpoint", "created_at", "carried_at", "started_at", "first_token_at", "finished_at"),
 )
 
 
@@ -35,6 +35,8 @@ def settle(tokens: int, requests: int = 100) -> bool:
         counted = list(Request.objects.filter(pk__in=done).select_related("key", "team").only(*_COUNTED))
         usage.add(counted)
         counts.add(counted)
+        if responses := [request.pk for request in counted if request.endpoint == Request.Endpoint.RESPONSES]:
+            Body.objects.filter(request__in=responses, passage__isnull=False).update(prompts=None)
         mark = f"UPDATE {Request._meta.db_table} SET settled = TRUE FROM ({{values}}) AS given WHERE id = column1"
         database.write_rows(mark, [[pk] for pk in done])
         tracing.export_on_commit(done)

@@ -6,7 +6,6 @@ committed. So nothing that a limit cannot cover is ever started or stored, which
 """
 
 import hashlib
-import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
@@ -92,10 +91,8 @@ class Ledger:
         owners = {owner for request in requests for owner in _owners(request)}
         self._limits = {(kind, pk): rest for kind, pk, *rest in _limits_of(owners)}
         self._allowances: dict[tuple[str, int, str, date], Allowance] = {}
-        if lock and self._limits and database.is_postgresql():
-            with connection.cursor() as cursor:
-                for number in sorted(zlib.crc32(f"reins {kind} {pk}".encode()) for kind, pk in self._limits):
-                    cursor.execute("SELECT pg_advisory_xact_lock(%s)", [number])
+        for kind, pk in sorted(self._limits) if lock else ():
+            database.advisory_lock(f"reins {kind} {pk}")
 
     def start(self, request: Request) -> Allowance | None:
         """Charges for a prompt that has not been charged yet, if that leaves room for a token of output.

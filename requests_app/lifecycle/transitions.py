@@ -21,11 +21,10 @@ from requests_app.core import database, notices
 from requests_app.core.errors import ApiError
 from requests_app.core.inserts import insert_all
 from requests_app.core.redaction import without_quotes
-from requests_app.lifecycle import funding, gate, outbox, outputs, queue, spending, vectors
+from requests_app.lifecycle import funding, gate, outbox, outputs, passages, queue, spending, vectors
 from requests_app.lifecycle.announcing import Watchers, announce
 from requests_app.lifecycle.changes import AbortCause, Claim, EndedRequest, Lease, PreparedRequest, Progress
 from requests_app.models import Body, Choice, Event, Pause, Process, Request
-from requests_app.models.processes import UPSTREAM
 from requests_app.models.requests import RequestQuerySet
 
 Status = Request.Status
@@ -66,10 +65,6 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
             traceparent=each.traceparent,
             blank_after=each.blank_after,
             model=each.model,
-            revision_id=each.revision_id,
-            weights=each.weights,
-            context_needed=each.needs and each.needs.context,
-            features_needed=each.needs and each.needs.features,
             endpoint=each.endpoint,
             transport=each.transport,
             background=each.background,
@@ -79,9 +74,7 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
             web=lease.web if lease else None,
             hold=lease.token if lease else None,
             choice_count=each.params.choice_count(len(each.prompts)),
-            prompt_tokens=each.estimated_tokens or sum(map(len, each.prompts)),
-            output_limit=each.output_limit if each.batch else None,
-            counts_estimated=each.estimated_tokens is not None,
+            **each.model_columns,
             created_at=now,
             deadline=now + timedelta(seconds=each.timeout) if each.timeout else None,
             **prices[each.model],
@@ -94,8 +87,11 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
             raise spending.OverLimitError(short)
     insert_all(requests)
     database.write_rows(
-        f"INSERT INTO {Body._meta.db_table} (request_id, input, params, prompts, conversation) {{values}}",
-        [(request.pk, *each.stored_body) for request, each in zip(requests, prepared, strict=True)],
+        f"INSERT INTO {Body._meta.db_table} (request_id, input, params, prompts, conversation, passage_id) {{values}}",
+        [
+            (request.pk, *each.stored_body, each.passage and passages.store(each.passage))
+            for request, each in zip(requests, prepared, strict=True)
+        ],
     )
     database.write_rows(
         f"INSERT INTO {Choice._meta.db_table}"
@@ -105,6 +101,25 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
     _add_events([request.pk for request in requests], Status.QUEUED, now)
     notices.send_on_commit(notices.ENGINES, {"type": "queued", "models": list(prices), "lines": is_batch})
     return requests
+
+
+@transaction.atomic(savepoint=False)
+def readmit(outcomes: Mapping[Request, PreparedRequest | ApiError]) -> None:
+    """Gives queued requests with no output to other weights, or fails them. A prompt is charged anew."""
+    rows = _locked(_with_pks([request.pk for request in outcomes]).live().filter(engine=None, pieces=0))
+    revisions = dict(rows.values_list("pk", "revision"))
+    for request, outcome in outcomes.items():
+        if revisions.get(request.pk) != request.revision_id:
+            continue
+        if isinstance(outcome, ApiError):
+            fail(_with_pks([request.pk]), outcome)
+            continue
+        unstarted = {"started_at": None, "cost": None if request.cost is None else 0, "losses": 0}
+        _with_pks([request.pk]).update(**outcome.model_columns, **unstarted)
+        with connection.cursor() as cursor:
+            update = f"UPDATE {Body._meta.db_table} SET params = %s, prompts = %s WHERE request_id = %s"
+            cursor.execute(update, [*outcome.stored_body[1:3], request.pk])
+    notices.send_on_commit(notices.ENGINES, {"type": "queued"})
 
 
 @transaction.atomic(savepoint=False)
@@ -205,9 +220,11 @@ def _start(engine: Process, requests: list[Request], now: datetime) -> list[Clai
     Request.objects.filter(pk__in=[request.pk for request in requests]).update(
         status=Status.RUNNING, engine=engine, attempts=F("attempts") + 1, started_at=Coalesce("started_at", Value(now))
     )
-    is_upstream = (engine.weights or "").startswith(UPSTREAM)
-    if is_upstream and (renamed := [request.pk for request in requests if request.weights != engine.weights]):
-        Request.objects.filter(pk__in=renamed).update(weights=engine.weights)  # upstreams of one name may differ
+    # Engines of one revision may name it differently, and the upstreams of one model may be different models.
+    if renamed := [request for request in requests if not request.pieces and request.weights != engine.weights]:
+        _with_pks([request.pk for request in renamed]).update(weights=engine.weights)
+        for request in renamed:
+            request.weights = engine.weights
     _add_events([request.pk for request in requests], Status.RUNNING, now, engine)
 
     choices = outputs.stored_choices([request.pk for request in requests])
@@ -367,8 +384,8 @@ def _end(requests: RequestQuerySet, status: str, finish_reason: str, **fields: A
         _add_events(ended, status, now)
         outbox.publish_endings(list(ended))
         ids = [request.public_id for request in ended.values()]
-        notices.send_on_commit(notices.ENGINES, {"type": "ended", "ids": ids})
-        notices.send_on_commit(notices.SUBSCRIBERS, {"type": "progress", "runs": [], "ended": ids})
+        for group in notices.ENGINES, notices.SUBSCRIBERS:
+            notices.send_on_commit(group, {"type": "ended", "ids": ids})
         all_ended += ended.values()
     return all_ended
 

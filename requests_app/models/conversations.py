@@ -41,3 +41,18 @@ class ConversationItem(models.Model):
         default_permissions = ()
         constraints = [models.UniqueConstraint(fields=["conversation", "public_id"], name="item_is_unique")]
         indexes = [Index(fields=["created_at"], condition=Q(size__isnull=False), name="item_to_blank")]
+
+
+class Passage(models.Model):
+    """Messages that follow those of its parent. Responses that continue one another share their earlier passages.
+
+    A passage never changes, and is deleted with the last body or passage that has it.
+    """
+
+    parent = models.ForeignKey("self", models.DO_NOTHING, null=True, related_name="+")
+    messages = JsonTextField()
+    length = models.PositiveIntegerField()  # how many messages it has, with those of its ancestors
+    history = models.CharField(max_length=64, null=True)  # the `History.digest` of the items before its turn's input
+
+    class Meta:
+        default_permissions = ()

@@ -9,6 +9,7 @@ from django.db.models import Exists, Index, OuterRef, Q
 
 from inference.interface.fairness import SPARE
 from requests_app.models.batches import Batch
+from requests_app.models.conversations import Passage
 from requests_app.models.fields import AnyTextField, JsonTextField
 from requests_app.models.keys import ApiKey
 from requests_app.models.processes import ModelRevision, Process
@@ -114,7 +115,7 @@ class Request(models.Model):
     traceparent = models.CharField(max_length=55, null=True)  # the caller's W3C trace context, if tracing is on
     model = AnyTextField(null=True)
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="+", db_index=False)
-    weights = AnyTextField(null=True)  # as its engine named them at admission. If null, its revision's fingerprint
+    weights = AnyTextField(null=True)  # as the engine that answers names them. If null, its revision's fingerprint
     # What an engine must offer to claim it: see `Limits` in inference/interface/card.py.
     context_needed = models.PositiveBigIntegerField(null=True)
     features_needed = models.PositiveBigIntegerField(null=True)
@@ -142,7 +143,7 @@ class Request(models.Model):
     accepted_prediction_tokens = models.PositiveBigIntegerField(null=True)
     rejected_prediction_tokens = models.PositiveBigIntegerField(null=True)
     pieces = models.PositiveBigIntegerField(default=0)  # the stored pieces of all its choices together
-    output_limit = models.PositiveBigIntegerField(null=True)  # of a line of a batch: `max_tokens`, for all its choices
+    output_limit = models.PositiveBigIntegerField(null=True)  # its `max_tokens`, for all its choices together
     counts_estimated = models.BooleanField(default=False)
 
     # In picos, which `core/money.py` describes. All are null if the model had no price when the request was admitted.
@@ -291,11 +292,15 @@ class Body(models.Model):
     request = models.OneToOneField(Request, models.CASCADE, primary_key=True, related_name="body")
     input = JsonTextField(null=True)
     params = JsonTextField(null=True)  # a SamplingParams
-    prompts = JsonTextField(null=True)  # token ids, a list for each prompt
-    conversation = JsonTextField(null=True)  # the messages so far, for a later `previous_response_id`
+    # Token ids, a list for each prompt, or the body for a chat upstream. A body with a passage loses them on settling.
+    prompts = JsonTextField(null=True)
+    # A response's messages, for a later one to continue, are those of its passage and then those of `conversation`.
+    passage = models.ForeignKey(Passage, models.DO_NOTHING, null=True, related_name="+", db_index=False)
+    conversation = JsonTextField(null=True)
 
     class Meta:
         default_permissions = ()
+        indexes = [Index(fields=["passage"], condition=Q(passage__isnull=False), name="body_passage")]
 
 
 class Choice(models.Model):

@@ -98,6 +98,15 @@ class StreamBroker:
                         await self._find_behind(some)
 
     def _handle(self, notice: dict[str, Any]) -> None:
+        if notice["type"] == "progress":
+            self._apply_progress(notice)
+        for public_id in notice["ids"]:
+            self.catch_up(public_id)
+
+    def _apply_progress(self, notice: dict[str, Any]) -> None:
+        for public_id, weights in notice["started"]:
+            for subscription in islice(self._subscriptions.get(public_id, ()), NOTIFIED_PER_REQUEST):
+                subscription.weights = weights
         for public_id, index, first, texts, marks, finish_reason in notice["runs"]:
             if subscriptions := self._subscriptions.get(public_id):
                 self._mark_started(public_id)
@@ -107,13 +116,11 @@ class StreamBroker:
                     self.catch_up(public_id)
                 else:
                     self._notified.add(public_id)
-        for public_id, *counts, finished_at in notice.get("completed", ()):  # earlier releases list these as `ended`
+        for public_id, *counts, finished_at in notice["completed"]:
             if subscriptions := self._subscriptions.get(public_id):
                 notified = islice(subscriptions, NOTIFIED_PER_REQUEST)
                 if sum(each.apply_completion(counts, finished_at) for each in notified) < len(subscriptions):
                     self.catch_up(public_id)
-        for public_id in notice["ended"]:
-            self.catch_up(public_id)
 
     def _next_waiting(self) -> list[str]:
         ids = list(islice(self._waiting, WAITING_PER_POLL))
@@ -156,4 +163,4 @@ class StreamBroker:
     async def _watch(self, ids: list[str]) -> None:
         if ids:
             notice = {"type": "watch", "web": self._web, "ids": ids}
-            await threads.streaming.run_unchecked(notices.send, notices.WATCHES, notice)
+            await threads.streaming.run_unchecked(notices.send, notices.ENGINES, notice)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
@@ -23,6 +23,7 @@ from requests_app.streaming.connection import Clients
 from requests_app.streaming.deliveries import WebhookSender
 
 T = TypeVar("T")
+Loop = Callable[[], Coroutine[Any, Any, None]]
 
 CLEANUP_SECONDS = 2
 SETTLE_TOKENS = 500  # this keeps each write short, as an abort may be waiting for the writer
@@ -36,9 +37,14 @@ log = logging.getLogger(__name__)
 class WebRuntime:
     """A web process's heartbeat, its stream broker, its clients' connections, and its background tasks."""
 
-    def __init__(self, prepare: Callable[[], None] = lambda: None, batches: Any = None) -> None:
-        """`batches` is the BatchRunner. `prepare` is whatever else must succeed before the process can serve."""
-        self.batches, self._prepare = batches, prepare
+    def __init__(
+        self, prepare: Callable[[], None] = lambda: None, batches: Any = None, loops: Sequence[Loop] = ()
+    ) -> None:
+        """`batches` is the BatchRunner, and `loops` are the other tasks of the layers above.
+
+        `prepare` is whatever else must succeed before the process can serve.
+        """
+        self.batches, self._prepare, self._loops = batches, prepare, loops
         self.watcher = CredentialWatcher()
         self.has_started = False
         self.write_error: Exception | None = None  # why the last heartbeat or start failed, if it did
@@ -66,7 +72,7 @@ class WebRuntime:
                 raise self.write_error
         async with asyncio.TaskGroup() as group:
             loops = self.broker.listen, self.broker.poll, self.watcher.run, self._beat, self._reconcile, self._clean_up
-            tasks = [group.create_task(loop()) for loop in loops]
+            tasks = [group.create_task(loop()) for loop in (*loops, *self._loops)]
             tasks.append(group.create_task(WebhookSender().run()))
             if self.batches:
                 tasks.append(group.create_task(self.batches.run(self._heartbeat.row)))

@@ -17,7 +17,7 @@ READ_BYTES = 2**17  # of stored output, in one read for all of its requests toge
 _FIELDS = (
     *("pk", "public_id", "user_id", "status", "finished_at", "blanked_at", "abort_reason", "aborter_id", "error"),
     *("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens"),
-    *("accepted_prediction_tokens", "rejected_prediction_tokens"),
+    *("accepted_prediction_tokens", "rejected_prediction_tokens", "weights"),
 )
 _ABORT_REASONS: dict[str, str] = {
     Request.Reason.BUDGET: "while it waited for money",
@@ -58,6 +58,7 @@ class Snapshot:
     final: FinalState | None  # set if the request has ended, and nothing is left to read
     is_partial: bool = False  # more was stored than could be read at once
     size: int = 0  # of its pieces, in stored bytes
+    weights: str | None = None
 
 
 def read_snapshots(offsets: Mapping[str, Sequence[int] | None], most: int = READ_BYTES) -> dict[str, Snapshot]:
@@ -71,7 +72,7 @@ def read_snapshots(offsets: Mapping[str, Sequence[int] | None], most: int = READ
     snapshots = {}
     for public_id, starts in offsets.items():
         if request := requests.get(public_id):
-            snapshots[public_id] = _read(request, choices[request.pk], starts, most)
+            snapshots[public_id] = replace(_read(request, choices[request.pk], starts, most), weights=request.weights)
             most -= snapshots[public_id].size
     return snapshots
 

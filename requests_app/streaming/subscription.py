@@ -35,6 +35,7 @@ class Subscription:
         self.offsets = array("I", offsets)
         self.piece_count = sum(offsets)  # over all choices
         self.final: FinalState | None = None  # set as the last updates are yielded
+        self.weights: str | None = None  # What answers may not be what admitted. It is set before the first piece.
         self.has_ended = False  # nothing is left to read, though some updates may be left to yield
         self.wants_output = True
         self.is_waiting = False  # its client has been sent everything, and asks for more
@@ -97,6 +98,8 @@ class Subscription:
         return True
 
     def apply_snapshot(self, snapshot: Snapshot) -> None:
+        if snapshot.choices or snapshot.final:
+            self.weights = snapshot.weights or self.weights
         for index, choice in snapshot.choices.items() if self.wants_output else ():
             # Notices may have delivered some of these pieces while the snapshot was being read.
             self._add(index, choice.pieces[self.offsets[index] - choice.first :], choice.finish_reason)

@@ -77,7 +77,7 @@ class Worker:
         self._mailbox.worker_wake.set()
 
     async def listen(self) -> None:
-        async for notice in notices.listen(notices.ENGINES, notices.WATCHES):
+        async for notice in notices.listen(notices.ENGINES):
             self.on_notice(notice)
 
     def on_notice(self, notice: dict[str, Any]) -> None:

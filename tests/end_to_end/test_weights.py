@@ -1,13 +1,16 @@
 """What answered a request, across restarts and beside other engines."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 
+from benchmarks import fake
 from benchmarks.models import save_tiny, tiny
 from benchmarks.services import until
+from tests.harness import batches
 from tests.harness.hub import FIRST, MODEL, SECOND, Hub
-from tests.harness.site import FAKE_MODEL, post_events
+from tests.harness.site import FAKE_MODEL, HELLO, post_events, text_of
 from tests.inference import gguf_files
 
 LONG_PROMPT = {"prompt": [5] * 200, "max_tokens": 2}
@@ -28,6 +31,56 @@ def test_a_record_its_engine_and_its_replies_name_the_same_weights(site, ana):
     assert reply["system_fingerprint"].startswith("fp_")
     assert ana.record(reply["id"])["weights"] == site.engine()["weights"]
     assert site.engine()["weights"].startswith("fingerprint ")
+
+
+@pytest.mark.both_databases
+def test_work_with_no_output_runs_on_the_new_weights_with_their_tokenizer_and_template(own_site, tmp_path, meanwhile):
+    shutil.copytree(fake.tokenizer_folder(), other := tmp_path / "other")
+    for name in "tokenizer.json", "tokenizer_config.json":  # The template gets longer, and two tokens change places.
+        text = (other / name).read_text().replace("You are a helpful", "You are a very, very helpful")
+        (other / name).write_text(
+            text.replace('"sea":', '"\0":').replace('"the":', '"sea":').replace('"\0":', '"the":')
+        )
+    own_site.environment |= fake.variables()
+    own_site.run("migrate")
+    own_site.url = own_site.start_web()[1]
+    client = own_site.operator = own_site.new_user("olga", "--operator")
+    own_site.start_engine("old", "--served-model-name=m")
+    until(lambda: [engine["state"] for engine in own_site.engines()] == ["ready"])
+    short = {"max_tokens": 3, "temperature": 0}
+    first = client.post("/v1/responses", json={"input": "Hi", "max_output_tokens": 3}).json()
+    bodies = {
+        "/v1/completions": short | {"prompt": "the"},
+        "/v1/chat/completions": short | {"messages": HELLO},
+        "/v1/messages": short | {"messages": HELLO},
+        "/v1/responses": {
+            "input": "More",
+            "previous_response_id": first["id"],
+            "max_output_tokens": 3,
+            "temperature": 0,
+        },
+    }
+    client.pause(engine=(old := own_site.engine())["id"])
+    calls = {path: meanwhile(client.post, path, json=body) for path, body in bodies.items()}
+    stream = meanwhile(post_events, client, "/v1/completions", bodies["/v1/completions"])
+    by_ids, batch = client.background(**LONG_PROMPT), batches.start(client, [bodies["/v1/completions"]] * 140)
+    until(lambda: len(client.rows(status="queued", page_size=1000)) == 6 + 128)
+
+    own_site.start_engine("new", "--served-model-name=m", FAKE_ENGINE=str(other))
+    for path, call in calls.items():
+        moved, fresh = call.result().json(), client.post(path, json=bodies[path]).json()
+        assert moved.get("system_fingerprint") == fresh.get("system_fingerprint")
+        moved, fresh = (client.record(reply["id"]) for reply in (moved, fresh))
+        assert all(moved[name] == fresh[name] for name in ("choices", "prompt_tokens", "weights")), path
+        assert moved["weights"] != old["weights"]
+    reply = complete(client, bodies["/v1/completions"])
+    assert {chunk["system_fingerprint"] for chunk in stream.result()[:-1] if text_of([chunk])} == {
+        reply["system_fingerprint"]
+    }
+    assert [line["response"]["body"]["choices"] for line in batches.results(client, batch)[1].values()] == [
+        reply["choices"]
+    ] * 140
+    assert "It has token ids" in client.ended(by_ids)["error"]["message"]
 
 
 @pytest.mark.slow

@@ -105,11 +105,13 @@ def world(transactional_db):
 @pytest.fixture
 def sent_notices(monkeypatch):
     """The notices sent, which nobody receives."""
-    sent = SimpleNamespace(engines=[], subscribers=[], by_group=defaultdict(list))
+    sent = SimpleNamespace(engines=[], subscribers=[], watches=[], by_group=defaultdict(list))
 
     def send(group, notice):
         sent.by_group[group].append(notice)
-        if group != notices.WATCHES:
+        if notice["type"] == "watch":
+            sent.watches.append(notice)
+        else:
             (sent.engines if group == notices.ENGINES else sent.subscribers).append(notice)
 
     monkeypatch.setattr(notices, "send", send)

@@ -15,6 +15,7 @@ from reins.server.asgi import Application, without_prefix
 from reins.server.connections import Connections
 from reins.server.http import Channel
 from reins.server.websocket import WebSocket
+from requests_app.api import readmission
 from requests_app.api.batches.runner import BatchRunner
 from requests_app.core import database, supervision
 from requests_app.core.masking import mask_secrets
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 class WebServer(Server):
     def __init__(self, listener: socket.socket, prepare: Callable[[], None]) -> None:
         self._listener = listener
-        self._runtime = WebRuntime(prepare, BatchRunner())
+        self._runtime = WebRuntime(prepare, BatchRunner(), [readmission.run])
         self._open = Connections()
         self._stop = Shutdown().supervised()
         super().__init__(

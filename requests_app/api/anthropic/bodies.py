@@ -6,6 +6,7 @@ from pydantic import AfterValidator, Field, PlainValidator
 
 from requests_app.admission import schemas
 from requests_app.admission.requests import Chat, GenerationRequest, RequestContext
+from requests_app.admission.warm_ups import as_warm_up
 from requests_app.api.anthropic.conversation import read_messages, read_system
 from requests_app.api.anthropic.tools import read_choice, read_tools
 from requests_app.api.openai.bodies import (
@@ -88,14 +89,14 @@ class MessageOptions(Body):
 class MessageBody(MessageOptions, CountTokensBody, GenerationBody):
     harmless = CountTokensBody.harmless | HARMLESS_TO_GENERATE
 
-    max_tokens: Annotated[int, Field(ge=1), AfterValidator(lambda limit: min(limit, INT32))]
+    max_tokens: Annotated[int, Field(ge=0), AfterValidator(lambda limit: min(limit, INT32))]
     stop_sequences: StopList = []
     metadata: dict[str, Any] = {}
 
     def translate(self, context: RequestContext) -> GenerationRequest:
         request = self.request(
             context,
-            "max_tokens",
+            "max_tokens" if self.max_tokens else "",
             None,
             chat=self.chat(),
             schema=self.answer_schema(),
@@ -104,4 +105,4 @@ class MessageBody(MessageOptions, CountTokensBody, GenerationBody):
         )
         if self.stop_sequences:
             request.sampling["stop"] = self.stop_sequences
-        return request
+        return request if self.max_tokens else as_warm_up(request)

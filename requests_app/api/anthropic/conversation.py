@@ -1,5 +1,6 @@
 """Turns Anthropic's messages and content blocks into the messages that chat templates expect."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ Block = tuple[dict[str, Any], str]  # with the name for an error about it
 
 # Claude Code sends this as a block of the system prompt. It can change on every call, which would spoil the cache.
 BILLING_HEADER = "x-anthropic-billing-header:"
+_SERVER_CALLS = "server_tool_use", "mcp_tool_use"
 
 
 def read_system(sent: Any) -> list[Message]:
@@ -38,7 +40,7 @@ def read_messages(sent: list[Any], tools: ToolSet) -> list[Message]:
         if role != "system" and sent[index + 1 : index + 2] and sent[index + 1]["role"] == role:
             continue  # The API takes consecutive turns of one role as one turn.
         if role == "assistant":
-            messages.append(_assistant_turn(blocks))
+            messages += _assistant_turns(blocks)
         elif role == "user":
             messages += _user_turn(blocks)
         else:
@@ -76,6 +78,37 @@ def _part(block: dict[str, Any], param: str) -> Part:
         return image(source.get("url"), None, param)
     kind, data = (_string(source, name, f"{param}.source") for name in ("media_type", "data"))
     return image(f"data:{kind};base64,{data}", None, param)
+
+
+def _assistant_turns(blocks: list[Block]) -> Iterator[Message]:
+    """Anthropic runs its own tools within a turn. Each becomes an ordinary call, whose result ends that part of it."""
+    results = {_string(block, "tool_use_id", param) for block, param in blocks if _is_server_result(block)}
+    part: list[Block] = []
+    for block, param in blocks:
+        if _is_server_result(block):
+            yield from [_assistant_turn(part)] if part else []
+            require_short(result := _readable(block.get("content")), limits.PASSED_ON_BYTES, f"{param}.content")
+            content = json.dumps(result, ensure_ascii=False)
+            yield {"role": "tool", "tool_call_id": block["tool_use_id"], "content": content}
+            part = []
+        elif block["type"] not in _SERVER_CALLS:
+            part.append((block, param))
+        elif _string(block, "id", param) in results:  # A paused turn has a call that nobody here will run.
+            part.append((block | {"type": "tool_use"}, param))
+    if part or not results:
+        yield _assistant_turn(part)
+
+
+def _is_server_result(block: dict[str, Any]) -> bool:
+    return block["type"].endswith("_tool_result")
+
+
+def _readable(sent: Any) -> Any:
+    """Leaves out what only Anthropic can read, and the bytes of files."""
+    if isinstance(sent, dict):
+        hidden = ("data",) if sent.get("type") == "base64" else ()
+        return {name: _readable(sent[name]) for name in sent if not name.startswith(("encrypted_", *hidden))}
+    return list(map(_readable, sent)) if isinstance(sent, list) else sent
 
 
 def _assistant_turn(blocks: list[Block]) -> Message:

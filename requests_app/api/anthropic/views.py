@@ -63,7 +63,7 @@ class MessagesProtocol(Protocol):
         return _frames([{"type": "message_start", "message": _message(request)}, {"type": "ping"}])
 
     def encode(self, subscription: Subscription, updates: list[ChoiceUpdate]) -> list[str]:
-        return _frames(event for piece in _pieces(updates) for event in self._blocks.add(piece))
+        return _frames(self._events(updates))
 
     def keep_alive(self) -> list[str]:
         return _frames([{"type": "ping"}])
@@ -82,10 +82,14 @@ class MessagesProtocol(Protocol):
                 gathered.add(event)
 
         async for updates in subscription.updates():
-            await build(size_of(updates), gather, (e for piece in _pieces(updates) for e in self._blocks.add(piece)))
+            await build(size_of(updates), gather, self._events(updates))
         gather(self._blocks.close())
         final = subscription.result()
         return _message(request) | self._ending(final) | {"content": gathered.content, "usage": _usage(final)}
+
+    def _events(self, updates: list[ChoiceUpdate]) -> Iterable[Json]:
+        """A warm-up has no content, even from a chat upstream."""
+        return (event for piece in _pieces(updates) if self._max_tokens for event in self._blocks.add(piece))
 
     def _ending(self, final: FinalState) -> Json:
         """An error has no stop reason, so that no client takes the message for a whole one."""

@@ -70,6 +70,7 @@ class ChoicesProtocol(OpenAIProtocol):
         return [_event(self._chunk(choice)) for index in range(request.choice_count) for choice in self._opening(index)]
 
     def encode(self, subscription: Subscription, updates: list[ChoiceUpdate]) -> list[str]:
+        self._note_weights(subscription)
         if not subscription.final and (text := _plain_text(updates)):
             return [compact_json(text).join(self._around_text)]
         chunks: list[Json] = []
@@ -110,6 +111,7 @@ class ChoicesProtocol(OpenAIProtocol):
                 subscription.skip_output()
                 pieces.clear()
         final = subscription.result()
+        self._note_weights(subscription)
         choices: Any = StoredChoices(request.pk, self._whole, self._logprobs)
         if room >= 0 or (final.error and final.error["code"] == "texts_blanked"):
             choices = [self._whole(i, OutputDelta.of(pieces[i]), why) for i, why in enumerate(final.finish_reasons)]
@@ -149,9 +151,14 @@ class ChoicesProtocol(OpenAIProtocol):
 
     def _adopt(self, request: Request) -> None:
         """Keeps what every object of the reply repeats."""
-        self._public_id = request.public_id
+        self._public_id, self._weights = request.public_id, request.weights
         self._head: Json = {"id": request.public_id, "created": int(request.created_at.timestamp())}
         self._head |= {"model": request.model, "system_fingerprint": system_fingerprint(request.weights)}
+
+    def _note_weights(self, subscription: Subscription) -> None:
+        if subscription.weights not in (None, self._weights):
+            self._weights = subscription.weights
+            self._head["system_fingerprint"] = system_fingerprint(self._weights)
 
 
 class ChatProtocol(ChoicesProtocol):

@@ -56,6 +56,7 @@ API = [
     *(Row("GET", path, CALLERS) for path in ("/v1/models", "/v1/models/{model}", "/tokenizer_info")),
     *(Row("GET", path, CALLERS) for path in ("/api/schema/", "/api/docs/")),
     *(Row("GET", path, ANYONE) for path in ("/health", "/health/live")),
+    Row("POST", "/v1/responses/compact", CALLERS),
     Row("GET", "/v1/responses/{response}", OWNER | OPERATOR),
     Row("POST", "/v1/responses/{response}/cancel", OWNER | OPERATOR),  # Its reply has the texts.
     Row("DELETE", "/v1/responses/{response}", OWNER),

@@ -6,7 +6,7 @@ from django.utils import timezone
 
 from requests_app.admission import catalog
 from requests_app.core.errors import ApiError
-from requests_app.lifecycle import heartbeat, housekeeping
+from requests_app.lifecycle import heartbeat, housekeeping, transitions
 from requests_app.models import Process, Request
 
 
@@ -71,15 +71,20 @@ def test_calls_wait_a_minute_for_an_engine_and_background_ones_longer(world):
     assert (refused.value.status, refused.value.code) == (503, "model_unavailable")
 
 
-def test_background_requests_fail_once_other_weights_have_taken_the_name(world):
+def test_only_requests_with_output_fail_once_other_weights_have_taken_the_name(world):
+    world.append(world.start(background=True), "a")
+    transitions.requeue(Request.objects.all())
     world.admit(background=True)
     silence(world.engine, 90)
     successor = world.add_process("engine", model="m")
     housekeeping.fail_unservable()
-    assert states() == ["queued"]
+    assert states() == ["queued", "queued"]
     Process.objects.filter(pk=successor.pk).update(revision=world.add_revision("new"))
     housekeeping.fail_unservable()
-    assert "Other weights" in Request.objects.get().error["message"]
+    assert (states(), "Other weights" in Request.objects.earliest("pk").error["message"]) == (
+        ["failed", "queued"],
+        True,
+    )
 
 
 def test_a_request_past_its_timeout_is_never_claimed_and_is_aborted(world):

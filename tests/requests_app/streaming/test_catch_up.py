@@ -124,7 +124,7 @@ def test_a_notice_goes_to_a_few_of_a_requests_subscriptions_and_the_rest_are_fed
 
     async def scenario(broker):
         many = [broker.subscribe(public_id, [0]) for _ in range(20)]
-        broker._handle({"runs": [[public_id, 0, 0, ["a"], None, "stop"]], "ended": []})
+        broker._apply_progress({"started": [], "runs": [[public_id, 0, 0, ["a"], None, "stop"]], "completed": []})
         assert sum(each.piece_count for each in many) == NOTIFIED_PER_REQUEST
         assert await asyncio.gather(*map(texts, many)) == [["a"]] * 20
 

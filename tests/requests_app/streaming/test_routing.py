@@ -62,7 +62,7 @@ def test_a_process_watches_the_live_requests_whose_lease_it_lacks_while_it_has_c
     own, moved, background, ended = (world.admit(background=flag).public_id for flag in (False, False, True, True))
     transitions.transfer_lease(Request.objects.filter(public_id=moved), Lease(world.add_process("web"), "other"))
     transitions.abort(Request.objects.filter(public_id=ended), AbortCause("timeout"))
-    watches = sent_notices.by_group[notices.WATCHES]
+    watches = sent_notices.watches
 
     async def follow():
         broker = StreamBroker(world.web.pk)

@@ -125,7 +125,7 @@ class ItemsView(ApiView):
     @operation("add_items", "Add items to a conversation", _LIST, ConversationItemsBody)
     def post(self, request: Any, public_id: str) -> HttpResponseBase:
         conversation, body = find_conversation(self.caller, public_id), ConversationItemsBody.read(self.read_body())
-        added = [as_listed(item) for item in checked_items(body.items, self.caller)]
+        added = [as_listed(item) for item in checked_items(body.items, self.caller, conversation)]
         writer.submit(conversations.add_items, conversation, _as_stored(added)).result()
         return replies.json_reply(self.caller.user.pk, lambda meter: json_text.pieces(_listed(added, False)))
 

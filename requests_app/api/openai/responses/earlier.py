@@ -1,16 +1,29 @@
 """The earlier responses or the conversation that a body names. A few bytes can name a lot, so that is bounded."""
 
-import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Any
 
-from requests_app.api.decoding import decode
 from requests_app.api.openai.responses import items
-from requests_app.api.openai.responses.builder import find_stored, stored_output, stored_texts
+from requests_app.api.openai.responses.builder import find_stored, stored_output
 from requests_app.api.openai.responses.history import History, find_conversation
+from requests_app.api.openai.responses.items import Item
+from requests_app.api.openai.responses.transcripts import StoredTranscript, Transcript
 from requests_app.auth.callers import Caller
 from requests_app.core import database, json_text, limits
 from requests_app.core.errors import ApiError, invalid, quoted
 from requests_app.models import Request
+
+
+@dataclass(frozen=True)
+class Past:
+    """What comes before a response's input: the messages of `start`, and then `items`."""
+
+    start: Transcript = field(default_factory=Transcript)
+    items: list[Item] = field(default_factory=list)
+    stored: Transcript | None = None  # of the response before it, whose passages it may share
+    ids: Collection[str] = ()  # of items that it is known to have
+    history: str | None = None
 
 
 class EarlierResponses:
@@ -18,24 +31,31 @@ class EarlierResponses:
 
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
-        self._outputs: dict[str, dict[str, items.Item]] = {}  # by the response's id, and then the item's
+        self._outputs: dict[str, dict[str, Item]] = {}  # by the response's id, and then the item's
         self._size = 0
 
-    def continued(self, public_id: str, param: str) -> tuple[list[dict[str, Any]], list[items.Item]]:
-        """A response's conversation, and its output."""
+    def continued(self, public_id: str, param: str) -> Past:
         with database.read_snapshot():
             request = self._find(public_id, param)
-            [text], output = stored_texts(request, "conversation"), self._read_output(request, param)
-        self._add(len(text), param)
-        return decode(text, depth=math.inf) or [], output
+            stored, output = StoredTranscript(request.pk), self._read_output(request, param)
+        self._add(stored.size, param)
+        transcript = stored.parse()
+        return Past(transcript, output, transcript, {item["id"] for item in output})
 
-    def conversation(self, public_id: str, param: str) -> list[items.Item]:
+    def conversation(self, public_id: str, param: str, ids: Collection[str]) -> Past:
+        """`ids` are those to look for in it. While nothing has been removed, only the last turn's items are read."""
         with database.read_snapshot():
             history = History(find_conversation(self._caller, public_id, param), lambda size: self._add(size, param))
             history.require_room(param)
-            return list(history.items())
+            found, last, transcript = history.among(ids), history.last_turn(), Transcript()
+            if last:
+                transcript = (stored := StoredTranscript(last.pk)).parse()
+                if transcript.history and transcript.history == history.digest(last):
+                    self._add(stored.size, param)
+                    return Past(transcript, list(history.since_input(last)), transcript, found, history.digest())
+            return Past(Transcript(), list(history.items()), transcript, found, history.digest())
 
-    def item(self, item_id: Any, param: str) -> items.Item:
+    def item(self, item_id: Any, param: str) -> Item:
         source = items.response_of(item_id)
         if source and source not in self._outputs:
             if len(self._outputs) == limits.REFERRED_RESPONSES:
@@ -54,7 +74,7 @@ class EarlierResponses:
             raise invalid(param, f"names {public_id}, which has not ended yet")
         return request
 
-    def _read_output(self, request: Request, param: str) -> list[items.Item]:
+    def _read_output(self, request: Request, param: str) -> list[Item]:
         self._add(4 * request.pieces, param)  # a token has about four characters
         return stored_output(request)
 

@@ -4,9 +4,10 @@ Nothing is written when a turn ends. The commit that ends a response is what put
 there exactly once, whichever process dies.
 """
 
+import hashlib
 import re
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -99,6 +100,34 @@ class History:
             if item["id"] == item_id:
                 return item
         raise self._no_such_item(item_id)
+
+    def among(self, ids: Collection[str]) -> set[str]:
+        """Those of the ids that its items have."""
+        if not (ours := set(filter(_ITEM_ID.fullmatch, ids))):
+            return set()
+        added = self._conversation.items.filter(size__isnull=False).values_list("public_id", flat=True)
+        turns = Request.objects.filter(conversation=self._conversation.public_id).values_list("pk", "public_id")
+        named = set(map(turn_of, ours))
+        pks = {pk for pk, public_id in turns if public_id in named}
+        found = self._read([entry for entry in self._entries if entry.is_turn and entry.pk in pks])
+        return ours & {*added, *(item["id"] for some in found for item in self._visible(some))}
+
+    def last_turn(self) -> Entry | None:
+        return next((entry for entry in reversed(self._entries) if entry.is_turn), None)
+
+    def since_input(self, turn: Entry) -> Iterator[Item]:
+        """The turn's output, and all items after it."""
+        yield from self._visible(self._output(Request.objects.get(pk=turn.pk)))
+        for found in self._read([entry for entry in self._entries if entry > turn]):
+            yield from self._visible(found)
+
+    def digest(self, before: Entry | None = None) -> str | None:
+        """It stays the same for as long as the items before this entry do, and no item at all is removed.
+
+        There is none once a reference has been read, since that item can go without a change to the conversation.
+        """
+        entries = [(entry.is_turn, entry.pk) for entry in self._entries if before is None or entry < before]
+        return None if self._referred else hashlib.sha256(repr((entries, sorted(self._removed))).encode()).hexdigest()
 
     @cached_property
     def _entries(self) -> list[Entry]:

@@ -1,32 +1,36 @@
 """The body of a call to /v1/responses. It is translated into a chat, with the earlier responses that it names."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Iterator
 from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
 
-from requests_app.admission import catalog
 from requests_app.admission.requests import GenerationRequest, RequestContext
 from requests_app.admission.tools import ToolSet
+from requests_app.admission.warm_ups import as_warm_up
 from requests_app.api.openai.bodies import ChatFields, GenerationBody, TokenLimit
 from requests_app.api.openai.formats import TextOptions, in_chat_form
 from requests_app.api.openai.messages import read_content, read_message, read_parts
 from requests_app.api.openai.responses import items
-from requests_app.api.openai.responses.earlier import EarlierResponses
+from requests_app.api.openai.responses.earlier import EarlierResponses, Past
+from requests_app.api.openai.responses.history import History
 from requests_app.api.openai.responses.repeated import conversation_in
+from requests_app.api.openai.responses.transcripts import Message, Transcript, tools_message
 from requests_app.api.openai.tools import SEARCH, add_tools, flat_name
 from requests_app.api.validation import Body, ShortText, require_short
 from requests_app.auth.callers import Caller
-from requests_app.core import limits
+from requests_app.core import database, limits
 from requests_app.core.errors import ApiError, invalid, quoted
+from requests_app.core.reply_memory import Meter
+from requests_app.models import Conversation
 
-Message = dict[str, Any]
+Named = tuple[items.Item, str]  # an item, with the name for an error about it
 
 LOGPROBS = "message.output_text.logprobs"  # as `include` names them
 
 # Each kind of call, and the strings that it must have.
 _CALLS = {"function_call": ("name", "arguments"), "custom_tool_call": ("name", "input"), "tool_search_call": ()}
+_OUTPUTS = "function_call_output", "custom_tool_call_output"
 
 
 def _read_input(sent: Any) -> list[Any]:
@@ -60,17 +64,20 @@ class ResponseBody(ResponseOptions, ChatFields, GenerationBody):
     reasoning: dict[str, Any] = {}
     metadata: dict[str, Any] = {}
 
-    def translate(self, context: RequestContext) -> GenerationRequest:
+    def translate(self, context: RequestContext, stored: Transcript | None = None) -> GenerationRequest:
+        """To translate a recorded body again, give its transcript. What it continued may have changed since."""
         if context.body.get("prompt") is not None:
             raise ApiError("unsupported_feature", "Stored prompts are not supported. Send `input`.", "prompt")
         for name in ("metadata", "reasoning", "text", "tool_choice"):  # every reply repeats them as they were sent
             require_short(context.body.get(name), 2 * limits.SCHEMA_BYTES, name)
+        earlier = EarlierResponses(context.caller)
+        past = Past(stored) if stored else self._past(earlier)
         # The conversation is stored without the instructions, because a later response does not inherit them.
-        conversation, brought = self._conversation(context.caller)
+        conversation, brought = self._conversation(past, [] if stored else _resolved(self.input, earlier, "input"))
         instructions = [{"role": "system", "content": self.instructions}] if self.instructions else []
         messages = instructions + conversation
-        if brought:  # These are stored as one more message, which no template is given.
-            conversation.append({"role": "system", "content": "", "tools": brought})
+        history = None if any(map(items.is_reference, self.input)) else past.history
+        passage = past.stored and past.stored.passage_for(conversation, history)
         if not self.generate and not any(message["role"] == "user" for message in messages):
             messages.append({"role": "user", "content": ""})  # Many templates refuse a chat that has no user's message.
         if not messages:
@@ -85,43 +92,66 @@ class ResponseBody(ResponseOptions, ChatFields, GenerationBody):
             schema=self.text,
             sent_format=None if self.text is None else in_chat_form(context.body["text"]["format"]),
             schema_param="text.format",
-            conversation=conversation,
+            conversation=([] if passage else conversation) + tools_message(brought),
+            passage=passage,
         )
-        return request if self.generate else _as_warm_up(request)
+        return request if self.generate else as_warm_up(request)
 
-    def _conversation(self, caller: Caller) -> tuple[list[Message], list[Any]]:
-        """Returns the messages, and the lists of tools that items have brought. Those join the body's own."""
-        earlier, messages, brought = EarlierResponses(caller), list[Message](), list[Any]()
-        before: list[items.Item] = []
-        param = "conversation" if self.conversation else "previous_response_id"
+    def _past(self, earlier: EarlierResponses) -> Past:
         if self.conversation and self.previous_response_id:
             raise invalid("conversation", "cannot be sent with `previous_response_id`")
         if self.conversation:
-            before = earlier.conversation(self.conversation, param)
+            past = earlier.conversation(self.conversation, "conversation", _ids_of(self.input))
         elif self.previous_response_id:
-            messages, before = earlier.continued(self.previous_response_id, param)
-            if messages and "tools" in messages[-1]:
-                before[:0] = [{"type": "additional_tools", "tools": each} for each in messages.pop()["tools"]]
-        for given in ((item, param) for item in before), _resolved(self.input, earlier, "input"):
-            _extended(messages, _with_tools_added(given, self.tools, brought))
+            past = earlier.continued(self.previous_response_id, "previous_response_id")
+        else:
+            return Past()
+        _require_new(self.input, past.ids, "input")
+        return past
+
+    def _conversation(self, past: Past, own: Iterable[Named]) -> tuple[list[Message], list[Any]]:
+        """Returns the messages, and the lists of tools that items have brought. Those join the body's own."""
+        messages, brought = past.start.to_extend(), list[Any]()
+        param = "conversation" if self.conversation else "previous_response_id"
+        before = [*({"type": "additional_tools", "tools": each} for each in past.start.tools), *past.items]
+        _extended(messages, _with_tools_added(((item, param) for item in before), self.tools, brought))
+        _extended(messages, _answering_calls(_with_tools_added(own, self.tools, brought), messages))
         return messages, brought
 
 
-def checked_items(given: list[Any], caller: Caller) -> list[items.Item]:
+def checked_items(given: list[Any], caller: Caller, conversation: Conversation | None = None) -> list[items.Item]:
     """Checks the items that are to join a conversation, as a response would. It replaces references by their items."""
+    if conversation:
+        with database.read_snapshot():
+            _require_new(given, History(conversation, Meter().count).among(_ids_of(given)), "items")
     found = list(_resolved(given, EarlierResponses(caller), "items"))
-    _extended([], _with_tools_added(iter(found), ToolSet(), []))
+    _extended([], _with_tools_added(found, ToolSet(), []))
     return [item for item, _ in found]
 
 
-def _as_warm_up(request: GenerationRequest) -> GenerationRequest:
-    """An engine reads the prompt into its cache, and stops. A chat upstream must be asked for at least one token."""
-    limit = 1 if catalog.resolve(request.context.model).card.forwards else 0
-    sampling = {name: value for name, value in request.sampling.items() if name != "min_tokens"}
-    return replace(request, sampling=sampling | {"max_tokens": limit, "top_logprobs": None})
+def _ids_of(given: list[Any]) -> dict[str, int]:
+    """The place of each item that has an id."""
+    return {item["id"]: at for at, item in enumerate(given) if isinstance(item, dict) and type(item.get("id")) is str}
 
 
-def _resolved(given: list[Any], earlier: EarlierResponses, field: str) -> Iterator[tuple[items.Item, str]]:
+def _require_new(given: list[Any], known: Collection[str], field: str) -> None:
+    for item_id, at in _ids_of(given).items():
+        if item_id in known:
+            raise invalid(f"{field}[{at}]", f"is the item {item_id}, which the conversation has. Send only new items")
+
+
+def _answering_calls(given: Iterable[Named], before: list[Message]) -> Iterator[Named]:
+    """Passes the items on, and raises at a tool's output that has no call before it."""
+    calls = {call.get("id") for message in before for call in message.get("tool_calls", ())}
+    for item, param in given:
+        if isinstance(call_id := item.get("call_id"), str):
+            if item.get("type") in _OUTPUTS and call_id not in calls:
+                raise invalid(f"{param}.call_id", f"is {quoted(call_id)}, and no tool call before it has that id")
+            calls.add(call_id)
+        yield item, param
+
+
+def _resolved(given: list[Any], earlier: EarlierResponses, field: str) -> Iterator[Named]:
     """Each item, with the name for an error about it. A reference is replaced by the item that it names."""
     for index, item in enumerate(given):
         param = f"{field}[{index}]"
@@ -130,9 +160,7 @@ def _resolved(given: list[Any], earlier: EarlierResponses, field: str) -> Iterat
         yield earlier.item(item.get("id"), param) if items.is_reference(item) else item, param
 
 
-def _with_tools_added(
-    given: Iterator[tuple[items.Item, str]], tools: ToolSet, brought: list[Any]
-) -> Iterator[tuple[items.Item, str]]:
+def _with_tools_added(given: Iterable[Named], tools: ToolSet, brought: list[Any]) -> Iterator[Named]:
     """Two kinds of item bring tools, which join `tools`. Each item's list is also appended to `brought`."""
     for item, param in given:
         if item.get("type") not in ("additional_tools", "tool_search_output"):
@@ -146,7 +174,7 @@ def _with_tools_added(
             yield item | {"type": "function_call_output", "output": output}, param
 
 
-def _extended(messages: list[Message], more: Iterator[tuple[items.Item, str]]) -> list[Message]:
+def _extended(messages: list[Message], more: Iterator[Named]) -> list[Message]:
     """Appends the items as messages. An assistant's reasoning, message and call items are merged into one."""
     for item, param in more:
         new, last = _message(item, param), messages[-1] if messages else {}
@@ -168,7 +196,7 @@ def _message(item: items.Item, param: str) -> Message:
     if kind == "reasoning":
         thinking = read_content(item.get("content") or item.get("summary"), f"{param}.content")
         return {"role": "assistant", "content": "", "reasoning_content": thinking}
-    if kind not in (*_CALLS, "function_call_output", "custom_tool_call_output"):
+    if kind not in (*_CALLS, *_OUTPUTS):
         raise ApiError("unsupported_feature", f"`{param}` has type {quoted(kind)}, which is not supported.", param)
     for name in ("call_id", *_CALLS.get(kind, ())):
         if not isinstance(item.get(name), str):

@@ -164,6 +164,14 @@ class CancelView(ApiView):
         return _reply(self, public_id)
 
 
+class UnsupportedView(ApiView):
+    """The routes of OpenAI's that would otherwise be taken for a response's id."""
+
+    def post(self, request: Any, name: str) -> Response:
+        advice = "Send a summary as the next `input`" if name == "compact" else "A warm-up's `usage` has the count"
+        raise ApiError("unsupported_feature", f"Reins does not support /v1/responses/{name}. {advice}.")
+
+
 def encode_event(event: Json) -> str:
     """Any event but a delta can hold the whole output, or the fields that the response repeats."""
     return compact_json(event) if "delta" in event else json_text.dumps(event)

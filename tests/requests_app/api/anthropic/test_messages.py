@@ -230,3 +230,26 @@ def test_blocks_become_turns_in_their_order_and_the_billing_header_is_left_out()
         {"role": "system", "content": "The tool weather is now available."},
     ]
     assert list(tools.by_name) == ["weather"]
+
+
+def test_a_history_with_anthropics_own_tools_becomes_ordinary_calls(client):
+    call = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "sea"}}
+    found = {"type": "web_search_result", "title": "Sea", "url": "https://example.org", "encrypted_content": "x" * 99}
+    result = {"type": "web_search_tool_result", "tool_use_id": "s", "content": [found]}
+    turn = [call, result, {"type": "text", "text": "It is wet."}, call | {"id": "paused"}]
+    history = [*HELLO, {"role": "assistant", "content": turn}]
+    _, asked, answer, said = read_messages(history, ToolSet())
+    assert (asked["tool_calls"][0]["function"]["name"], said) == (
+        "web_search",
+        {"role": "assistant", "content": "It is wet."},
+    )
+    assert (answer["tool_call_id"], "Sea" in answer["content"], "xxx" in answer["content"]) == ("s", True, False)
+    reply = client.messages.create(**asking("Yes.") | {"messages": history + asking("Yes.")["messages"]})
+    assert reply.content[0].text == "Yes."
+
+
+def test_max_tokens_of_0_warms_the_cache(client):
+    asked = asking("Hello", system=f"{unique()} " * 10)
+    warm = client.messages.create(**asked | {"max_tokens": 0})
+    assert (warm.content, warm.stop_reason, warm.usage.output_tokens) == ([], "max_tokens", 0)
+    assert client.messages.create(**asked).usage.cache_read_input_tokens > warm.usage.input_tokens // 2

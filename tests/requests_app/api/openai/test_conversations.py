@@ -70,11 +70,12 @@ def test_a_response_gets_the_prompt_that_the_same_items_would_make(ana, client):
     conversation = client.conversations.create(items=[said("Be brief.", "developer")])
     first = client.responses.create(conversation=conversation.id, input="One", instructions="Not kept.", **SHORT)
     client.conversations.items.create(conversation.id, items=[said("Two")])
-    reference = {"type": "item_reference", "id": first.output[0].id}
+    outside = client.responses.create(input="Elsewhere", **SHORT)
+    reference = {"type": "item_reference", "id": outside.output[0].id}
     second = client.responses.create(conversation={"id": conversation.id}, input=[reference, said("Three")], **SHORT)
     *before, last = items = listed(client, conversation)
     one, two = first.output_text, second.output_text
-    assert texts(client, conversation) == ["Be brief.", "One", one, "Two", one, "Three", two]
+    assert texts(client, conversation) == ["Be brief.", "One", one, "Two", outside.output_text, "Three", two]
     assert (len({item.id for item in items}), last.id, last.status) == (7, second.output[0].id, "incomplete")
 
     whole = client.responses.create(input=[item.to_dict() for item in before], **SHORT)
@@ -84,6 +85,7 @@ def test_a_response_gets_the_prompt_that_the_same_items_would_make(ana, client):
 
     client.conversations.items.delete(items[5].id, conversation_id=conversation.id)
     client.responses.delete(first.id)
+    client.responses.delete(outside.id)
     assert texts(client, conversation) == ["Be brief.", "Two", two]
     left = client.responses.create(input=[item.to_dict() for item in listed(client, conversation)], **SHORT)
     assert client.responses.create(conversation=conversation.id, **SHORT).usage.input_tokens == left.usage.input_tokens

@@ -30,7 +30,7 @@ def test_the_token_that_an_upstream_gives_a_warm_up_is_counted_and_not_shown(wor
     request = ended(world, "length", WARM_UP + ID)
     response = build_stored(request, {}, Meter())
     assert (response["status"], response["output"], response["usage"]["output_tokens"]) == ("completed", [], 1)
-    assert EarlierResponses(world.caller).continued(request.public_id, "previous_response_id") == ([], [])
+    assert EarlierResponses(world.caller).continued(request.public_id, "previous_response_id").items == []
 
 
 def test_a_line_of_a_batch_is_not_deleted_before_its_result_is_stored(world):
