@@ -13,7 +13,8 @@ from requests_app.admin.pages import ReadOnlyAdmin, caller_of, granted_by, in_wo
 from requests_app.core import limits
 from requests_app.core.errors import ApiError
 from requests_app.models import ErasureUnderWay
-from requests_app.operations.erasure.run import Erasure, Subject, describe
+from requests_app.operations.erasure.run import Erasure, describe, list_changes
+from requests_app.operations.erasure.subjects import Subject
 
 KINDS = [("end_user", "An end user"), ("user", "A user, with their account"), ("req_ids", "Requests, by their ids")]
 
@@ -21,13 +22,17 @@ KINDS = [("end_user", "An end user"), ("user", "A user, with their account"), ("
 class SubjectForm(forms.Form):
     kind = forms.ChoiceField(choices=KINDS, label="What")
     name = forms.CharField(label="Name or ids", help_text="Put spaces or commas between ids.")
+    sent_by = forms.CharField(
+        required=False, max_length=150, help_text="For an end user: only the one whom this account has sent."
+    )
 
     def subject(self) -> Subject:
         kind, name = self.cleaned_data["kind"], self.cleaned_data["name"]
         ids = name.replace(",", " ").split()
         if len(ids) > limits.ABORT_NAMES if kind == "req_ids" else len(name) > limits.NAME_LENGTH:
             raise ApiError("invalid_value", "That is too long.")
-        return Subject(req_ids=ids) if kind == "req_ids" else Subject(**{kind: name})
+        named: Any = ids if kind == "req_ids" else name
+        return Subject(**{kind: named}, sent_by=self.cleaned_data["sent_by"] or None)
 
 
 @admin.register(ErasureUnderWay)
@@ -65,6 +70,7 @@ class ErasureAdmin(ReadOnlyAdmin):
             raise ApiError("not_found", f"No request has the id {', '.join(unknown[:20])}.")
         page: dict[str, Any] = {"lead": f"{describe(found)} It cannot be undone.", "verb": "Erase"}
         page |= {"carried": [*chosen.cleaned_data.items(), ("counted", "yes")], "button_class": "danger"}
+        page["points"] = list_changes(found)
         return render(
             request, "form", title=f"Erase {chosen.cleaned_data['name'][:80]}", form=form, opts=self.opts, **page
         )

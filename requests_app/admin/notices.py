@@ -62,7 +62,7 @@ def html(caller: Caller, state: State | None = None) -> str:
 
 
 def _pause(pause: Pause, caller: Caller) -> dict[str, Any]:
-    reason = f", by {pause.actor}{': ' * bool(pause.note)}{pause.note}" if sees_pauses(caller) else "."
+    reason = f", by {pause.by}{': ' * bool(pause.note)}{pause.note}" if sees_pauses(caller) else "."
     return {
         "id": f"pause-{pause.pk}",
         "kind": "warning",

@@ -86,7 +86,7 @@ class PauseAdmin(ReadOnlyAdmin):
     has_add_permission = granted_by("pause")
 
     since = column("created_at", "since", format_second)
-    by = column("actor", "by")
+    by = column("by", "by")
     why = column("note", "note")
 
     def get_queryset(self, request: HttpRequest) -> Any:

@@ -143,7 +143,7 @@ def _facts(record: Request, caller: Caller) -> list[tuple[str, Any, str | None]]
         "Total time": format_interval(record.created_at, record.finished_at),
         "Attempts": record.attempts if record.attempts > 1 else None,
         "Abort reason": record.abort_reason,
-        "Aborted by": record.aborted_by,
+        "Aborted by": record.aborter_name,
         "Aborted via": record.abort_via and record.get_abort_via_display(),
         "Abort note": record.abort_note or None,
     }
@@ -173,7 +173,7 @@ def _timeline(record: Request, caller: Caller, shows_texts: bool) -> list[dict[s
             phase = "computing" if record.has_vectors else "decoding" if first and first <= event.at else "prefill"
             steps.append((event.at, phase, sees_engines and event.engine and f"on {event.engine}"))
         else:
-            by = record.aborted_by and f"by {record.aborted_by}"
+            by = record.aborter_name and f"by {record.aborter_name}"
             steps.append((event.at, event.kind, printable(by or record.abort_reason or cause)))
     if first and (prefills := [place for place, (_, phase, _) in enumerate(steps) if phase == "prefill"]):
         steps.insert(prefills[-1] + 1, (first, "decoding", None))

@@ -86,6 +86,7 @@ def assemble(
         label=context.label,
         session=context.session,
         conversation_id=context.conversation,
+        continues=context.continues,
         traceparent=context.traceparent,
         batch=context.batch,
         custom_id=context.custom_id,

@@ -31,6 +31,7 @@ class RequestContext:
     label: str | None = None
     session: str | None = None
     conversation: str | None = None  # its id
+    continues: str | None = None  # the id of the previous response
     traceparent: str | None = None
     batch: int | None = None  # the primary key of the batch that it is a line of
     custom_id: str | None = None

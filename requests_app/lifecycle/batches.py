@@ -2,7 +2,7 @@
 
 A line is *taken* when it gets a request, and has ended when its result is in one of the batch's two files. Each of
 those steps is one transaction under the batch's lock, so a line can neither be lost nor repeated, whichever process
-does it. Locks are taken in this order: the gate, batches, requests.
+does it. Locks are taken in this order: the gate, batches, requests, files.
 """
 
 import secrets
@@ -64,9 +64,8 @@ def take(batch: Batch, caller: Caller, lines: Sequence[tuple[Line, PreparedReque
     now, end = gate.lock_shared(), batch.taken + len(lines)
     if not _locked(Batch.objects.filter(pk=batch.pk, status=Status.IN_PROGRESS, taken=batch.taken)):
         return
-    named = [line.position for line, _ in lines if line.end_user is not None]
-    if named and FileLine.objects.filter(file=batch.input_file_id, position__in=named, end_user=None).exists():
-        return  # a line has been erased since it was read
+    if _has_been_erased(batch, [line for line, _ in lines]):
+        return
     admitted = {line.position: each for line, each in lines if isinstance(each, PreparedRequest)}
     if admitted:
         requests = dict(zip(admitted, transitions.admit(list(admitted.values()), caller, None), strict=True))
@@ -107,7 +106,8 @@ def write_results(batch: Batch, results: Sequence[Result]) -> None:
 @transaction.atomic(savepoint=False)
 def skip(batch: Batch, lines: Sequence[Line]) -> None:
     """Ends the next lines of a stopped batch, with these results and no requests."""
-    if _locked(Batch.objects.filter(pk=batch.pk, taken=batch.taken)):
+    gate.lock_shared()
+    if _locked(Batch.objects.filter(pk=batch.pk, taken=batch.taken)) and not _has_been_erased(batch, lines):
         _append(batch.error_file_id, lines)
         Batch.objects.filter(pk=batch.pk).update(taken=F("taken") + len(lines), failed=F("failed") + len(lines))
 
@@ -140,6 +140,7 @@ def finish(batch: Batch) -> None:
     row = Batch.objects.filter(pk=batch.pk)
     if not _locked(row.filter(finished_at=None, total=F("completed") + F("failed"))):
         return
+    files.lock(File.objects.filter(pk__in=[batch.input_file_id, batch.output_file_id, batch.error_file_id]))
     batch, now = row.get(), database.now()
     batch.status = ENDINGS[batch.status]
     row.update(status=batch.status, finished_at=now, waiting=None)
@@ -151,6 +152,12 @@ def finish(batch: Batch) -> None:
 
 def in_progress(batches: QuerySet[Batch]) -> QuerySet[Batch]:
     return batches.filter(finished_at=None, status=Status.IN_PROGRESS)
+
+
+def _has_been_erased(batch: Batch, lines: Sequence[Line]) -> bool:
+    """Whether one of these input lines has been, since it was read."""
+    named = [line.position for line in lines if line.end_user is not None]
+    return FileLine.objects.filter(file=batch.input_file_id, position__in=named, end_user=None).exists()
 
 
 def _announce(batch: Batch) -> None:

@@ -38,6 +38,7 @@ class PreparedRequest:
     needs: Limits | None = None  # what an engine must offer to claim it
     session: str | None = None
     conversation_id: str | None = None
+    continues: str | None = None
     traceparent: str | None = None
     batch: int | None = None
     custom_id: str | None = None

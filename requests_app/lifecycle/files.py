@@ -55,6 +55,13 @@ def content(file: File, meter: Meter) -> Iterator[bytes]:
         raise ApiError("not_found", f"{file} was deleted while it was being read.")
 
 
+def lock(chosen: QuerySet[File]) -> QuerySet[File, int]:
+    """Whoever changes several files, or a file and its lines, first locks the files in this one order."""
+    pks = chosen.order_by(database.unindexed("pk")).values_list("pk", flat=True)
+    list(pks.select_for_update(no_key=True, of=("self",)))
+    return pks
+
+
 def not_in_use() -> QuerySet[File]:
     needs = Q(input_file=OuterRef("pk")) | Q(output_file=OuterRef("pk")) | Q(error_file=OuterRef("pk"))
     return File.objects.filter(~Exists(Batch.objects.filter(needs, finished_at=None)))

@@ -62,6 +62,7 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
             batch_id=each.batch,
             custom_id=each.custom_id,
             conversation=each.conversation_id,
+            continues=each.continues,
             traceparent=each.traceparent,
             blank_after=each.blank_after,
             model=each.model,
@@ -310,7 +311,8 @@ def abort(requests: RequestQuerySet, cause: AbortCause) -> list[EndedRequest]:
     """Ends the live requests. It does not wait for their engines, whose later writes are refused."""
     who: dict[str, Any] = {"abort_via": Request.Via.SYSTEM}
     if actor := cause.actor:
-        who = {"abort_via": actor.via, "aborted_by": actor.name, "aborter": actor.user, "abort_note": actor.note}
+        who = {"abort_via": actor.via, "abort_note": actor.note}
+        who |= {"aborter": actor.user} if actor.user else {"aborted_by": actor.name}
     return _end(requests, Status.ABORTED, "abort", abort_reason=cause.reason, audit_id=cause.audit_id, **who)
 
 

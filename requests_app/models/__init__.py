@@ -3,6 +3,7 @@ from requests_app.models.aggregates import Count, PrunedDay, Reading, Tally
 from requests_app.models.batches import Batch, File, FileLine, PendingLine
 from requests_app.models.conversations import Conversation, ConversationItem, Passage
 from requests_app.models.keys import ApiKey, BrowserToken, Secret
+from requests_app.models.mentions import Mention
 from requests_app.models.operations import AuditEntry, ErasureUnderWay, Pause
 from requests_app.models.processes import Engine, ModelRevision, Pin, Process
 from requests_app.models.requests import Body, Choice, Chunk, Event, IdempotencyKey, Request, Vectors

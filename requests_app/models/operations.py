@@ -23,7 +23,8 @@ class Pause(models.Model):
     key = models.OneToOneField(ApiKey, models.CASCADE, null=True, related_name="+")
     engine = models.OneToOneField(Process, models.CASCADE, null=True, related_name="pause")
     created_at = models.DateTimeField()
-    actor = AnyTextField()
+    author = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, null=True, related_name="+")
+    actor = AnyTextField()  # the system account that ran a command, if there is no author
     note = AnyTextField(default="")
 
     class Meta:
@@ -36,13 +37,17 @@ class Pause(models.Model):
 
     @classmethod
     def in_force(cls) -> models.QuerySet["Pause"]:
-        return cls.objects.select_related("user", "key", "engine").order_by("pk")
+        return cls.objects.select_related("user", "key", "engine", "author").order_by("pk")
 
     @property
     def name(self) -> str | None:
         """The name of the paused user, or the public id of the paused key or engine."""
         named = self.key or self.engine
         return self.user.get_username() if self.user else named.public_id if named else None
+
+    @property
+    def by(self) -> str:
+        return self.author.get_username() if self.author else self.actor
 
     @property
     def selector(self) -> dict[str, str | bool]:

@@ -112,6 +112,7 @@ class Request(models.Model):
     batch = models.ForeignKey(Batch, models.PROTECT, null=True, related_name="+", db_index=False)
     custom_id = AnyTextField(null=True)  # of its line in that batch
     conversation = models.CharField(max_length=64, null=True)  # the id of the conversation that it is a turn of
+    continues = models.CharField(max_length=64, null=True)  # the id of the response that it was given before its input
     traceparent = models.CharField(max_length=55, null=True)  # the caller's W3C trace context, if tracing is on
     model = AnyTextField(null=True)
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="+", db_index=False)
@@ -165,7 +166,7 @@ class Request(models.Model):
 
     abort_reason = models.CharField(max_length=16, choices=Reason, null=True)
     abort_via = models.CharField(max_length=16, choices=Via, null=True)
-    aborted_by = AnyTextField(null=True)  # the user's name at the time, or the system account that ran a command
+    aborted_by = AnyTextField(null=True)  # the system account that ran a command, if there is no aborter
     aborter = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, null=True, related_name="+", db_index=False)
     abort_note = AnyTextField(default="")
     audit_id = models.CharField(max_length=40, null=True)  # the audit entry, if an operator aborted it
@@ -249,6 +250,7 @@ class Request(models.Model):
             ),
             Index(fields=["team"], condition=Q(finished_at=None, team__isnull=False), name="request_team_live"),
             Index(fields=["carried_at"], condition=Q(carried_at__isnull=False), name="request_carried"),
+            Index(fields=["continues"], condition=Q(continues__isnull=False), name="request_continues"),
             Index(fields=["aborter"], condition=Q(aborter__isnull=False), name="request_aborter"),
             # Lists are sorted newest first, so the index for each filter ends with that order.
             Index(fields=["created_at", "id"], name="request_created"),
@@ -280,6 +282,10 @@ class Request(models.Model):
     def counted_on(self) -> date:
         """The day whose usage, quota and budget it counts in."""
         return (self.carried_at or self.created_at).date()
+
+    @property
+    def aborter_name(self) -> str | None:
+        return self.aborter.get_username() if self.aborter else self.aborted_by
 
     @property
     def is_live(self) -> bool:

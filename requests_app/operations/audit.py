@@ -6,10 +6,13 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
+from django.db import transaction
+
 from requests_app.auth.callers import Actor
 from requests_app.core import database
 from requests_app.lifecycle.changes import EndedRequest
 from requests_app.models import AuditEntry, Team
+from requests_app.operations import mentions
 
 Action = AuditEntry.Action
 
@@ -18,10 +21,11 @@ def new_id() -> str:
     return f"control-{secrets.token_hex(12)}"
 
 
+@transaction.atomic(savepoint=False)
 def record(
     actor: Actor, action: str, selector: Mapping[str, Any], result: Mapping[str, Any], public_id: str | None = None
 ) -> AuditEntry:
-    return AuditEntry.objects.create(
+    entry = AuditEntry.objects.create(
         public_id=public_id or new_id(),
         created_at=database.now(),
         action=action,
@@ -33,6 +37,8 @@ def record(
         note=actor.note,
         result=result,
     )
+    mentions.add(entry)
+    return entry
 
 
 def stopped_result(stopped: Sequence[EndedRequest]) -> dict[str, Any]:

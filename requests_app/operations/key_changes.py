@@ -45,7 +45,8 @@ def create(username: str, values: Mapping[str, Any], actor: Actor, operator: boo
     if team:
         Membership.objects.get_or_create(team=team, user=user)
     if latest := _latest_expiry(actor):
-        values = {**values, "expires_at": _checked_expiry(values.get("expires_at") or latest, latest)}
+        wanted: Any = values.get("expires_at")
+        values = {**values, "expires_at": _checked_expiry(wanted or latest, latest)}
     key, secret = keys.issue(user, makers=sorted(_makers(actor) - {user.pk}) or None, **values)
     audit_creation(key, {**values, "new_user": not known} | ({"made_operator": True} if operator else {}), actor)
     return key, secret
@@ -65,7 +66,7 @@ def change(key: ApiKey, values: Mapping[str, Any], actor: Actor) -> None:
         team = changed.get("team", stored.team)
         if "team" in changed:
             _require_may_move(stored, actor)
-            _move_retries(stored, team)
+            _move_retries(stored, changed["team"])
         if "expires_at" in changed and stored.expires_at and (latest := _latest_expiry(actor)):
             _checked_expiry(changed["expires_at"], max(latest, stored.expires_at))
         if team:

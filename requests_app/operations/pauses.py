@@ -26,7 +26,7 @@ def pause(selector: Selector, actor: Actor) -> bool:
     if (engine := target.get("engine")) and not Process.objects.living().filter(pk=engine.pk).exists():
         raise invalid("engine", f"is {quoted(engine.public_id)}, which is not running, so it cannot be paused")
     gate.lock_exclusive()
-    details = {"actor": actor.name, "note": actor.note}
+    details = {"author": actor.user, "actor": "" if actor.user else actor.name, "note": actor.note}
     found, changed = Pause.objects.get_or_create(details | {"created_at": database.now()}, **target)
     result = {"changed": changed}
     if actor.note and actor.note != found.note:

@@ -14,7 +14,7 @@ from requests_app.core.redaction import redacted_error, without_quotes
 from requests_app.lifecycle import files, passages, settling
 from requests_app.models import Body, Choice, Chunk, Event, File, PendingLine, PrunedDay, Request, Vectors
 from requests_app.models.requests import RequestQuerySet
-from requests_app.operations import audit, conversations
+from requests_app.operations import audit, conversations, mentions
 
 BATCH = 100  # requests in one transaction; kept small, because on SQLite an abort must wait for it
 
@@ -30,7 +30,7 @@ def kept_files() -> QuerySet[File]:
 @transaction.atomic(savepoint=False)
 def expire_files(chosen: QuerySet[File]) -> int:
     """Returns how many there were. `files.remove_some` then removes their lines."""
-    return chosen.update(is_whole=False, expires_at=database.now())
+    return File.objects.filter(pk__in=files.lock(chosen)).update(is_whole=False, expires_at=database.now())
 
 
 def to_blank(cutoff: datetime, **owner: int) -> RequestQuerySet:
@@ -75,6 +75,7 @@ def delete_batch(cutoff: datetime) -> int:
     days = {request.pk: request.counted_on for request in due[:BATCH]}
     PrunedDay.objects.bulk_create(map(PrunedDay, sorted(set(days.values()))), ignore_conflicts=True)
     passages.detach(days)
+    mentions.outlive(days)
     Request.objects.filter(pk__in=days).only("pk").delete()
     return len(days)
 

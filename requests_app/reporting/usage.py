@@ -55,25 +55,42 @@ def add(requests: Iterable[Request]) -> None:
 
 def remove_end_users(settled: Sequence[Request]) -> None:
     """Counts these requests as if they had no end user. The caller must clear theirs in the same transaction."""
-    shares = _totals(_share(request, True, request.end_user or "") for request in settled)
+    _move_to_nobody(_totals(_share(request, True, request.end_user or "") for request in settled))
+
+
+def remove_deleted_end_users(tallies: QuerySet[Tally]) -> None:
+    """Does the same for all that these tallies hold beyond their records, which is what a prune has deleted.
+
+    The share of a request that has come meanwhile stays, since its own erasure will look for it here.
+    """
+
+    def read() -> dict[tuple[Any, ...], tuple[int, ...]]:
+        rows = tallies.values_list(*TALLY_KEYS, *_STORED_SUMS)
+        return {row[: len(TALLY_KEYS)]: row[len(TALLY_KEYS) :] for row in rows}
+
+    stored, before = read(), None
+    while stored != before:  # If a request was settled between the two reads, they do not describe one moment.
+        named = Request.objects.filter(end_user__in={key[1] for key in stored}).select_related("key", "team")
+        recorded = _totals(_share(each, True, each.end_user or "") for each in named if each.settled)
+        stored, before = read(), stored
+    beyond = {key: [whole - part for whole, part in zip(stored[key], recorded[key], strict=True)] for key in stored}
+    _move_to_nobody({key: sums for key, sums in beyond.items() if any(sums)})
+
+
+def _move_to_nobody(shares: Mapping[tuple[Any, ...], list[int]]) -> None:
+    """Takes these amounts from the tallies of end users. Only one transaction at a time may do so."""
     names, days = ({key[TALLY_KEYS.index(column)] for key in shares} for column in ("end_user", "day"))
     near = Tally.objects.filter(by_end_user__in=[True], end_user__in=names, day__in=days)
     found = {row[1:]: row[0] for row in near.values_list("pk", *TALLY_KEYS) if row[1:] in shares}
     # Rows are locked in the order in which `add` locks them, so those with no end user come first.
     _add(((True, "", *key[2:]), shares[key]) for key in found)
+    _add((key, [0] * len(_STORED_SUMS)) for key in found)  # ORDER BY could sort otherwise, by the database's collation.
     named, left = Tally.objects.filter(pk__in=found.values()), []
-    for tally in named.select_for_update().order_by(*TALLY_KEYS):
+    for tally in named:
         key = tuple(getattr(tally, name) for name in TALLY_KEYS)
         left.append((key, [getattr(tally, name) - part for name, part in zip(_STORED_SUMS, shares[key], strict=True)]))
     named.delete()
-    _add((key, sums) for key, sums in left if sums[0])
-
-
-def merge_end_users(tallies: Sequence[Tally]) -> int:
-    """Adds these locked tallies to those that have no end user, and deletes them."""
-    keys = ((True, "", *(getattr(tally, name) for name in TALLY_KEYS[2:])) for tally in tallies)
-    _add(zip(keys, ([getattr(tally, name) for name in _STORED_SUMS] for tally in tallies), strict=True))
-    return Tally.objects.filter(pk__in=[tally.pk for tally in tallies]).delete()[0]
+    _add((key, sums) for key, sums in left if any(sums))
 
 
 def _share(r: Request, by_end_user: bool, end_user: str) -> Share:

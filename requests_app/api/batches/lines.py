@@ -92,14 +92,14 @@ def result(batch: Batch, request: Request, position: int) -> Result:
     return Result(request, line(f"{text}\n".encode()), is_success=False)
 
 
-def never_started(batch: Batch, names: Iterable[tuple[int, str | None]]) -> list[Line]:
-    """The results for lines of a stopped batch, each given as its position and custom_id. They differ only in those."""
+def never_started(batch: Batch, names: Iterable[tuple[int, str | None, str | None]]) -> list[Line]:
+    """The results for lines of a stopped batch, each given as its position, custom_id and end user."""
     code, message = _STOPPED[batch.status]
     end = compact_json({"response": None, "error": {"code": code, "message": message}}).removeprefix("{")
     start = f'{{"id":"{_line_id(batch)}'
     return [
-        Line(position, name, None, f'{start}{position}","custom_id":{json.dumps(name)},{end}\n'.encode())
-        for position, name in names
+        Line(position, name, end_user, f'{start}{position}","custom_id":{json.dumps(name)},{end}\n'.encode())
+        for position, name, end_user in names
     ]
 
 

@@ -180,7 +180,7 @@ class BatchRun:
     def _skip(self, batch: Batch) -> bool:
         """Ends some of the lines that a stopped batch never took. Returns whether there were any."""
         left = FileLine.objects.filter(file=batch.input_file_id, position__gte=batch.taken, position__lt=batch.total)
-        names = left.order_by("position").values_list("position", "custom_id")[: 2 * files.SLICE_LINES]
+        names = left.order_by("position").values_list("position", "custom_id", "end_user")[: 2 * files.SLICE_LINES]
         if skipped := lines.never_started(batch, names):
             _write(batches.skip, batch, skipped)
         return bool(skipped)

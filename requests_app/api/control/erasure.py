@@ -10,21 +10,24 @@ from requests_app.api.base import ApiView
 from requests_app.api.schemas import BOOLEAN, INTEGER, TEXT, array, obj, operation
 from requests_app.api.validation import ShortText
 from requests_app.core import limits, threads
-from requests_app.operations.erasure.run import Erasure, Subject
+from requests_app.operations.erasure.run import Erasure
+from requests_app.operations.erasure.subjects import Subject
 
 _ERASED = obj(
-    {"not_found": array(TEXT), "overwritten": BOOLEAN},
+    {"not_found": array(TEXT), "sent_by": array(TEXT), "overwritten": BOOLEAN},
+    changes={"type": "object", "additionalProperties": obj(count=INTEGER, ids=array(TEXT))},
     dry_run=BOOLEAN,
     **dict.fromkeys(["requests", "live_requests", "files", "file_lines"], INTEGER),
 )
 
 
 class EraseBody(NoteBody):
-    refuses_null = ("end_user", "user", "req_ids", "dry_run")
+    refuses_null = ("end_user", "user", "req_ids", "sent_by", "dry_run")
 
     end_user: ShortText | None = None
     user: Name | None = None
     req_ids: list[ShortText] | None = Field(None, max_length=limits.ABORT_NAMES, fail_fast=True)
+    sent_by: Name | None = None
     dry_run: bool = False
 
 
@@ -35,5 +38,7 @@ class EraseView(ApiView):
     def post(self, request: Any) -> Response:
         self.caller.require("erase")
         body = EraseBody.read(self.read_body())
-        erasure = Erasure(Subject(body.end_user, body.user, body.req_ids), self.caller.as_actor(body.note))
+        erasure = Erasure(
+            Subject(body.end_user, body.user, body.req_ids, body.sent_by), self.caller.as_actor(body.note)
+        )
         return Response({"dry_run": body.dry_run} | (erasure.count() if body.dry_run else erasure.run()))

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from django.db.models import IntegerField, QuerySet, Value
+from django.db.models.functions import Coalesce
 from rest_framework import serializers
 
 from requests_app.auth.callers import Caller
@@ -12,6 +13,7 @@ from requests_app.core import money
 from requests_app.core.redaction import redacted_error
 from requests_app.lifecycle import queue
 from requests_app.models import ApiKey, AuditEntry, Event, Pause, Process, Request
+from requests_app.models.fields import AnyTextField
 from requests_app.models.processes import shown_weights
 from requests_app.models.teams import LIMITS
 
@@ -107,6 +109,7 @@ class TokenSerializer(serializers.Serializer):
 class PauseSerializer(serializers.ModelSerializer):
     selector = serializers.DictField()
     at = serializers.DateTimeField(source="created_at")
+    actor = serializers.CharField(source="by")
 
     class Meta:
         model = Pause
@@ -166,5 +169,6 @@ def _summary_columns() -> tuple[dict[str, Any], list[str]]:
     fields = SummarySerializer().fields
     columns: dict[str, Any] = {name: "__".join(field.source_attrs) for name, field in fields.items()}
     columns["weights"] = shown_weights()
+    columns["aborted_by"] = Coalesce("aborter__username", "aborted_by", output_field=AnyTextField())
     columns["queue_position"] = Value(None, IntegerField())
     return columns, [name for name, field in fields.items() if isinstance(field, serializers.DateTimeField)]

@@ -1,127 +1,124 @@
-"""Finds what there is of a person, and runs the steps that erase it. Streams go on meanwhile."""
+"""Runs the steps that erase a subject. Streams go on meanwhile."""
 
+import re
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-from django.contrib.auth.models import User
 from django.db import connection
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
 from requests_app.auth.callers import Actor
 from requests_app.core import database, wiping
-from requests_app.core.errors import ApiError, invalid, quoted
+from requests_app.core.errors import ApiError, quoted
 from requests_app.core.writer import writer
 from requests_app.lifecycle import files
-from requests_app.models import Batch, File, FileLine, Request, Tally
-from requests_app.models.requests import RequestQuerySet
-from requests_app.operations import conversations, retention
-from requests_app.operations.erasure import steps
-from requests_app.operations.erasure.mentions import Mentions
+from requests_app.operations import conversations
+from requests_app.operations.erasure import footprints, steps, trail
+from requests_app.operations.erasure.subjects import Subject
 
-AT_ONCE = 50  # requests, lines or entries in one transaction
+AT_ONCE = 50  # requests or lines in one transaction
 BATCH_WAIT_SECONDS = 30
+SHOWN_IDS = 20  # of each kind, in a description
 
-
-@dataclass(frozen=True)
-class Subject:
-    """Whom or what to erase. Exactly one field is given."""
-
-    end_user: str | None = None
-    user: str | None = None
-    req_ids: list[str] | None = None
-
-    def __post_init__(self) -> None:
-        given = [name for name, value in vars(self).items() if value is not None]
-        if not given:
-            raise ApiError("missing_field", "Send one of `end_user`, `user` and `req_ids`.", "end_user")
-        if len(given) > 1:
-            raise invalid(given[1], f"cannot be sent with `{given[0]}`")
-        if not getattr(self, given[0]):
-            raise invalid(given[0], "is empty")
-
-    @property
-    def kind(self) -> str:
-        return "user" if self.user else "end_user" if self.end_user else "req_ids"
+_BUSY = "The database was too busy for all of the deleted bytes to be overwritten. Run the erasure again."
 
 
 class Erasure:
     def __init__(self, subject: Subject, actor: Actor) -> None:
-        self._subject, self._user = subject, _find_user(subject.user, actor) if subject.user else None
-        user, names = self._user, [subject.end_user or ""]
-        if user:
-            names = [user.get_username(), user.email, user.get_full_name()]
-        self._mentions = Mentions(names, user)
-        self._actor = replace(actor, note=self._mentions.without(actor.note))
+        self._subject, names = subject, [subject.end_user or ""]
+        if user := subject.find_user(actor):
+            self._footprint = footprints.of_user(user)
+            names = [user.get_username(), user.email, user.first_name, user.last_name]
+        elif subject.end_user:
+            self._footprint = footprints.of_end_user(subject.end_user, subject.find_sender())
+        else:
+            self._footprint = footprints.of_requests(subject.req_ids or [])
+        self._actor = replace(actor, note=_without(names, actor.note))
 
     def count(self) -> dict[str, Any]:
         """What there is to erase now."""
-        requests, user, end_user = self._requests(), self._user, self._subject.end_user
+        footprint = self._footprint
         found: dict[str, Any] = {
-            "requests": requests.count(),
-            "live_requests": requests.among_live().count(),
-            "files": File.objects.available().filter(user=user).count() if user else 0,
-            "file_lines": FileLine.objects.filter(end_user=end_user).count() if end_user else 0,
+            "requests": footprint.requests.count(),
+            "live_requests": footprint.requests.among_live().count(),
+            "files": footprint.files.count(),
+            "file_lines": footprint.lines.count(),
+            "changes": footprint.changes(),
         }
         if ids := self._subject.req_ids:
-            known = set(requests.values_list("public_id", flat=True))
+            known = set(footprint.requests.values_list("public_id", flat=True))
             found["not_found"] = [name for name in dict.fromkeys(ids) if name not in known]
+        elif end_user := self._subject.end_user:
+            if not found["changes"]:
+                raise NoSuchEndUserError(f"No such end user: nothing is stored under the name {quoted(end_user)}.")
+            senders = (
+                rows.values_list("user__username", flat=True) for rows in (footprint.requests, footprint.tallies)
+            )
+            found["sent_by"] = sorted({name for names in senders for name in names.distinct()})
         return found
 
     def run(self) -> dict[str, Any]:
         """Do not call it on the writer's thread. If it is interrupted, run it again."""
-        found, user, end_user = self.count(), self._user, self._subject.end_user
-        entry = {"erased": self._subject.kind}, {name: found[name] for name in ("requests", "files", "file_lines")}
-        found["live_requests"] = _write(steps.begin, self._requests(), user, end_user, self._actor, entry)
+        try:
+            found = self.count()
+        except NoSuchEndUserError as error:
+            # This may repeat an erasure that had only the overwriting left to do.
+            if database.is_postgresql() or _wipe():
+                raise
+            raise NoSuchEndUserError(f"{error.message} {_BUSY}") from None
+        footprint, kind = self._footprint, self._subject.kind
+        counts = {name: found[name] for name in ("requests", "files", "file_lines")}
+        found["live_requests"] = _write(steps.begin, footprint, self._actor, {"erased": kind}, counts)
+        _repeat(trail.erase_some, footprint.mentions)  # while the requests still say whose end users these are
         self._erase_lines()  # before the requests, so that no batch admits more of them
-        self._erase_requests()
+        pks = sorted(footprint.requests.values_list("pk", flat=True))
+        self._erase_copies(pks)  # first, since after an interruption nothing would lead to them
+        for some in database.in_batches(pks, AT_ONCE):
+            _write(steps.erase_requests, some, self._actor, kind)
         self._erase_lines()  # and again, for any result that was written meanwhile
-        if user or end_user:
-            tallies = Tally.objects.filter(
-                by_end_user__in=[True], **({"user": user} if user else {"end_user": end_user})
-            )
-            _repeat(steps.erase_tallies, tallies)
-            _repeat(conversations.erase, Q(user=user) if user else Q(end_user=end_user))
-        if user:
-            _write(steps.remove_belongings, user)
-            _repeat(steps.rename_aborter, user)
-        elif end_user and (unreadable := steps.unreadable_files_with(end_user)):
-            found["files"] = _write(retention.expire_files, File.objects.filter(pk__in=unreadable))
-        is_whole = self._remove_files() if user or found["files"] else True
-        _write(self._mentions.remove_elsewhere)
-        if user:
-            _write(steps.rename, user)
-        is_wiped = not database.is_postgresql() and wiping.wipe(connection.settings_dict["NAME"])
-        return found | {"overwritten": is_wiped and is_whole}
-
-    def _requests(self) -> RequestQuerySet:
-        subject = self._subject
-        if subject.req_ids:
-            return Request.objects.filter(public_id__in=subject.req_ids)
-        return Request.objects.filter(**({"user": self._user} if self._user else {"end_user": subject.end_user}))
+        for some in _in_slices(footprint.tallies):
+            _write(steps.erase_tallies, some)
+        self._erase_conversations(pks)
+        is_whole = self._remove_files() if footprint.user or found["files"] else True
+        if user := footprint.user:
+            _repeat(trail.erase_actor, user)
+            _repeat(steps.erase_abort_notes, user)
+            _write(steps.erase_account, user)
+        return found | {"overwritten": not database.is_postgresql() and _wipe() and is_whole}
 
     def _erase_lines(self) -> None:
-        if end_user := self._subject.end_user:
-            _repeat(lambda: steps.erase_lines(FileLine.objects.filter(end_user=end_user)[:AT_ONCE]))
+        if self._subject.end_user:
+            _repeat(steps.erase_lines, self._footprint.lines[:AT_ONCE])
 
-    def _erase_requests(self) -> None:
-        rows = list(self._requests().values_list("pk", "label", "session"))
-        labels = {name for _, *names in rows for name in names if name}
-        # The trail comes first, since the labels that it may have are known only until the requests are erased.
-        for some in database.in_batches(self._mentions.entries(labels), AT_ONCE):
-            _write(self._mentions.remove_from_entries, some, labels)
-        for some in database.in_batches([pk for pk, _, _ in rows], AT_ONCE):
-            _write(steps.erase_requests, some, self._actor)
+    def _erase_copies(self, requests: list[int]) -> None:
+        for some in database.in_batches(self._footprint.copies(requests), AT_ONCE):
+            _write(steps.erase_copies, some, self._actor)
+
+    def _erase_conversations(self, requests: list[int]) -> None:
+        shared = list(_in_slices(self._footprint.turns_in))
+        for some in shared:
+            _repeat(conversations.blank_texts, Q(pk__in=some), database.now())
+        self._erase_copies(requests)  # those that were made meanwhile
+        for some in _in_slices(self._footprint.conversations):
+            _repeat(conversations.erase, Q(pk__in=some))
+        for some in shared:
+            _write(steps.forget_turns, some, self._subject.end_user)
 
     def _remove_files(self) -> bool:
         """A cancelled batch keeps its files until a web process has ended it. Returns False if none did in time."""
-        unfinished = Batch.objects.filter(user=self._user, finished_at=None) if self._user else Batch.objects.none()
-        deadline = time.monotonic() + BATCH_WAIT_SECONDS
+        _write(steps.remove_files, self._footprint)
+        unfinished, deadline = self._footprint.batches.filter(finished_at=None), time.monotonic() + BATCH_WAIT_SECONDS
         while (is_waiting := unfinished.exists()) and time.monotonic() < deadline:
             time.sleep(0.1)
         _repeat(files.remove_some)
         return not is_waiting
+
+
+class NoSuchEndUserError(ApiError):
+    def __init__(self, message: str) -> None:
+        super().__init__("invalid_value", message, "end_user")
 
 
 def describe(found: dict[str, Any]) -> str:
@@ -130,26 +127,36 @@ def describe(found: dict[str, Any]) -> str:
     requests, whole, lines = (f"{found[name]} {noun}{'s' * (found[name] != 1)}" for name, noun in nouns.items())
     erased = f"{requests} ({found['live_requests']} live), {whole}, and {lines} in other files."
     if "overwritten" not in found:
-        return f"This would erase {erased}"
+        senders = found.get("sent_by")
+        return f"This would erase {erased}" + (f" The end user was sent by {', '.join(senders)}." if senders else "")
     if found["overwritten"]:
         return f"Erased {erased} The bytes have left the database's files."
     if database.is_postgresql():
         return f"Erased {erased} PostgreSQL keeps deleted bytes on its disk until it reuses their space."
-    return f"Erased {erased} The database was too busy for all of the bytes to be overwritten. Run an erasure again."
+    return f"Erased {erased} {_BUSY}"
 
 
-def _find_user(name: str, actor: Actor) -> User:
-    if not name.isprintable() or (user := User.objects.filter(username=name).first()) is None:
-        raise invalid("user", f"is {quoted(name)}, and there is no such user")
-    if user == actor.user:
-        raise invalid("user", "is you. Ask another operator, or use `reins erase`")
-    if (
-        actor.user
-        and not actor.user.is_superuser
-        and (user.is_superuser or not actor.user.has_perms(user.get_all_permissions()))
-    ):
-        raise ApiError("permission_denied", f"{user} has permissions that you lack, so you may not erase them.", "user")
-    return user
+def list_changes(found: dict[str, Any]) -> list[str]:
+    """A line for each kind of thing that would change."""
+    return [
+        f"{kind.replace('_', ' ').capitalize()} ({each['count']:,}): {', '.join(each['ids'][:SHOWN_IDS])}"
+        + (", and more" if each["count"] > SHOWN_IDS else "")
+        for kind, each in found["changes"].items()
+    ]
+
+
+def _without(names: list[str], note: str) -> str:
+    """The erasure's own note is not stored yet, and would otherwise put the name back into the trail."""
+    any_name = "|".join(re.escape(name) for name in sorted(names, key=len, reverse=True) if name.strip()) or "(?!)"
+    return re.sub(rf"(?<![^\W_])(?:{any_name})(?![^\W_])", trail.ERASED, note, flags=re.IGNORECASE)
+
+
+def _in_slices(rows: QuerySet[Any]) -> Iterator[Sequence[int]]:
+    return database.in_batches(sorted(rows.values_list("pk", flat=True)), AT_ONCE)
+
+
+def _wipe() -> bool:
+    return wiping.wipe(connection.settings_dict["NAME"])
 
 
 def _write(write: Callable[..., Any], *args: Any) -> Any:

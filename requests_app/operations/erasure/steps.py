@@ -1,7 +1,8 @@
-"""The writes of an erasure. Each is one short transaction, and is safe to repeat."""
+"""The writes of an erasure. Each is one short transaction, and is safe to repeat.
 
-import json
-from collections import defaultdict
+Each takes the gate's lock first. So no batch is in the middle of a step, and two erasures take turns.
+"""
+
 from collections.abc import Sequence
 
 from django.contrib.admin.models import LogEntry
@@ -11,119 +12,130 @@ from django.db.models import F, Q, QuerySet
 
 from requests_app.auth.callers import Actor
 from requests_app.core import database
-from requests_app.lifecycle import files, gate
+from requests_app.core.redaction import without_quotes
+from requests_app.lifecycle import files, gate, passages
 from requests_app.lifecycle.changes import AbortCause
 from requests_app.models import (
     ApiKey,
     Batch,
-    BrowserToken,
+    Body,
     Delivery,
     File,
     FileLine,
-    IdempotencyKey,
     Membership,
-    Pause,
+    Mention,
     Request,
     Tally,
     Webhook,
 )
 from requests_app.models.fields import compact_json
-from requests_app.models.requests import RequestQuerySet
-from requests_app.operations import aborting, audit, identities, retention
-from requests_app.operations.erasure.mentions import ERASED, pseudonym
+from requests_app.operations import aborting, audit, identities, mentions, retention
+from requests_app.operations.erasure import footprints, trail
+from requests_app.operations.erasure.footprints import Footprint
+from requests_app.operations.erasure.trail import ERASED, pseudonym
 from requests_app.reporting import usage
 
 _ERASED_LINE = {"erased": True, "response": None, "error": {"code": "texts_blanked", "message": "It was erased."}}
 
 
-def begin(
-    requests: RequestQuerySet, user: User | None, end_user: str | None, actor: Actor, entry: tuple[dict, dict]
-) -> int:
+def begin(footprint: Footprint, actor: Actor, selector: dict[str, str], counts: dict[str, int]) -> int:
     """Stops the person's credentials and work, and writes the audit entry. Returns how many requests it aborted."""
     gate.lock_exclusive()
-    batches = Batch.objects.filter(user=user) if user else Batch.objects.none()
-    if user:
+    if user := footprint.user:
         User.objects.filter(pk=user.pk).update(is_active=False)
         ApiKey.objects.filter(user=user, revoked_at=None).update(revoked_at=database.now())
-    if user or end_user:
-        for model in (BrowserToken, IdempotencyKey):
-            model.objects.filter(Q(user=user) if user else Q(end_user=end_user)).delete()
+    footprint.tokens.delete()
+    footprint.retries.delete()
     cause = AbortCause(Request.Reason.REQUESTED, actor, audit.new_id())
-    outcome = aborting.stop_with_batches(requests.among_live(), batches, cause)
-    audit.record(actor, audit.Action.ERASE, entry[0], entry[1] | aborting.audit_result(outcome), cause.audit_id)
+    outcome = aborting.stop_with_batches(footprint.requests.among_live(), footprint.batches, cause)
+    audit.record(actor, audit.Action.ERASE, selector, counts | aborting.audit_result(outcome), cause.audit_id)
     return len(outcome.stopped)
 
 
-def erase_requests(pks: Sequence[int], actor: Actor) -> None:
-    gate.lock_exclusive()  # so that no batch is writing a result that it built from these texts
+def erase_requests(pks: Sequence[int], actor: Actor, kind: str) -> None:
+    """`kind` is the subject's. What only these rows lead to is erased with them, or tied to their end user."""
+    gate.lock_exclusive()
     rows = Request.objects.filter(pk__in=pks)
     locked = list(rows.select_for_update(no_key=True, of=("self",)).select_related("key", "team").order_by("pk"))
     # One may have been admitted while the erasure was starting.
     aborting.stop_with_batches(rows, Batch.objects.none(), AbortCause(Request.Reason.REQUESTED, actor))
     retention.blank(pks)
+    trail.erase(trail.of_requests(pks))
+    if kind == "end_user":
+        mentions.keep_conversations(pks)
+    elif kind == "req_ids":
+        erase_lines(FileLine.objects.filter(pk__in=footprints.lines_of(rows)))
     usage.remove_end_users([request for request in locked if request.settled and request.end_user])
     rows.update(end_user=None, label=None, session=None, abort_note="")
-    lines = defaultdict(list)
-    for request in locked:
-        if request.batch_id:
-            lines[request.batch_id].append(request.custom_id)
-    for batch in Batch.objects.filter(pk__in=lines):
-        own_files = [batch.input_file_id, batch.output_file_id, batch.error_file_id]
-        erase_lines(FileLine.objects.filter(file__in=own_files, custom_id__in=lines[batch.pk]))
     rows.exclude(batch=None).update(custom_id=ERASED)
+
+
+def erase_copies(pks: Sequence[int], actor: Actor) -> None:
+    """These responses keep their own input and output, and lose the earlier messages that they were given."""
+    gate.lock_exclusive()
+    rows = Request.objects.filter(pk__in=pks)
+    list(rows.select_for_update(no_key=True).order_by("pk").values_list("pk"))
+    aborting.stop_with_batches(rows, Batch.objects.none(), AbortCause(Request.Reason.REQUESTED, actor))
+    passages.detach(pks)
+    Body.objects.filter(request__in=pks).update(prompts=None, conversation=None)
 
 
 def erase_lines(lines: QuerySet[FileLine]) -> int:
     """Puts a line that says so in the place of each. The other lines of their files stay as they are."""
-    gate.lock_exclusive()  # so that no batch is admitting one of them
-    found = list(lines.values_list("pk", "file", "position", "size"))
+    gate.lock_exclusive()
+    found = list(lines.all().values_list("pk", "file", "position", "size"))
+    files.lock(File.objects.filter(pk__in={file for _, file, _, _ in found}))
     for pk, file, position, size in found:
         name = f"erased-{position + 1}"
         data = f"{compact_json({'custom_id': name} | _ERASED_LINE)}\n".encode()
-        FileLine.objects.filter(pk=pk).update(data=data, size=len(data), custom_id=name, end_user=None)
-        File.objects.filter(pk=file, bytes__gte=size).update(bytes=F("bytes") + len(data) - size)
+        if FileLine.objects.filter(pk=pk).update(data=data, size=len(data), custom_id=name, end_user=None):
+            File.objects.filter(pk=file, bytes__gte=size).update(bytes=F("bytes") + len(data) - size)
     return len(found)
 
 
-def unreadable_files_with(name: str) -> list[int]:
-    """The files that have the name in a part that could not be read as lines, and so cannot be edited."""
-    forms = {json.dumps(name, ensure_ascii=escaped).encode(errors="ignore") for escaped in (True, False)}
-    found = []
-    for file in File.objects.filter(faults__isnull=False).values_list("pk", flat=True):
-        start, before = 0, b""
-        while (lines := files.read_some(file, start)) and file not in found:
-            data = before + b"".join(line.data for line in lines if line.custom_id is None)
-            found += [file] * any(form in data for form in forms)
-            start, before = lines[-1].position + 1, data[-max(map(len, forms)) :]
-    return found
+def erase_tallies(pks: Sequence[int]) -> None:
+    gate.lock_exclusive()
+    usage.remove_deleted_end_users(Tally.objects.filter(pk__in=pks))
 
 
-def erase_tallies(tallies: QuerySet[Tally]) -> int:
-    """For the end users of requests that have been deleted, whose totals are all that is left."""
-    return usage.merge_end_users(list(tallies.exclude(end_user="").select_for_update().order_by("pk")[:500]))
+def forget_turns(conversations: Sequence[int], end_user: str) -> None:
+    Mention.objects.filter(conversation__in=conversations, end_user=end_user).delete()
 
 
-def remove_belongings(user: User) -> None:
-    Delivery.objects.filter(webhook__in=Webhook.objects.filter(user=user)).delete()
-    for model in (Webhook, Membership, Pause):
-        model.objects.filter(user=user).delete()
-    ApiKey.objects.filter(user=user).update(name=ERASED)
-    Batch.objects.filter(user=user).update(metadata=None, errors=None, waiting=None)
-    File.objects.filter(user=user).update(filename="", faults=None, is_whole=False, expires_at=database.now())
+def remove_files(footprint: Footprint) -> None:
+    """The errors of a broken file's batches may quote its lines."""
+    gate.lock_exclusive()
+    for pk, errors in footprint.batches.filter(errors__isnull=False).values_list("pk", "errors"):
+        redacted = [error | {"message": without_quotes(error["message"])} for error in errors or ()]
+        Batch.objects.filter(pk=pk).update(errors=redacted)
+    if footprint.user:
+        footprint.batches.update(metadata=None, waiting=None)
+    doomed = File.objects.filter(pk__in=files.lock(footprint.files))
+    doomed.update(filename="", is_whole=False, expires_at=database.now())
 
 
-def rename_aborter(user: User) -> int:
-    aborted = Request.objects.filter(aborter=user).exclude(aborted_by=pseudonym(user))
-    pks = list(aborted.values_list("pk", flat=True)[:1000])
-    return Request.objects.filter(pk__in=pks).update(aborted_by=pseudonym(user), abort_note="")
+def erase_abort_notes(user: User) -> int:
+    gate.lock_exclusive()
+    some = footprints.abort_notes_of(user).select_for_update(no_key=True).order_by(database.unindexed("pk"))
+    return Request.objects.filter(pk__in=list(some.values_list("pk", flat=True)[:1000])).update(abort_note="")
 
 
-def rename(user: User) -> None:
+def erase_account(user: User) -> None:
     """It comes last, so that an erasure that was interrupted can be run again under the same name."""
-    Pause.objects.filter(actor=user.get_username()).update(actor=pseudonym(user))
-    LogEntry.objects.filter(content_type__model="user", object_id=str(user.pk)).update(object_repr=pseudonym(user))
+    gate.lock_exclusive()
+    Delivery.objects.filter(webhook__in=Webhook.objects.filter(user=user)).delete()
+    for model in (Webhook, Membership):
+        model.objects.filter(user=user).delete()
+    footprints.pauses_of(user).delete()
+    footprints.pause_notes_of(user).update(note="")
+    keys = ApiKey.objects.filter(user=user)
+    keys.update(name=ERASED)
+    # Django's admin keeps a log of its own, with the name that each object had.
+    of_keys = Q(content_type__model="apikey", object_id__in=[str(pk) for pk in keys.values_list("pk", flat=True)])
+    logged = LogEntry.objects.filter(Q(content_type__model="user", object_id=str(user.pk)) | of_keys)
+    logged.update(object_repr=pseudonym(user.pk))
     identities.forget(user)
     user.groups.clear()
     user.user_permissions.clear()
     nothing = {"first_name": "", "last_name": "", "email": "", "last_login": None, "password": make_password(None)}
-    User.objects.filter(pk=user.pk).update(username=pseudonym(user), is_staff=False, is_superuser=False, **nothing)
+    User.objects.filter(pk=user.pk).update(username=pseudonym(user.pk), is_staff=False, is_superuser=False, **nothing)

@@ -259,3 +259,15 @@ def test_an_old_conversation_and_a_chain_from_one_of_its_turns_go_on(teams):
 def test_a_sign_on_link_is_kept(upgraded, teams):
     removed = upgraded.site.run("link", "gus", "--remove", **SIGN_ON)
     assert removed.stdout == "gus-at-work at https://id.example no longer signs in as gus.\n"
+
+
+def test_an_old_account_is_erased_from_the_old_trail_and_no_other_entry_changes(upgraded):
+    def trail():
+        entries = upgraded.site.operator.get("/api/audit/?page_size=1000").json()["results"]
+        return {entry["id"]: str(entry) for entry in entries}
+
+    before = trail()
+    listed = upgraded.site.operator.post("/api/erase/", json={"user": "dee"}).json()["changes"]["audit_entries"]["ids"]
+    after, naming = trail(), sorted(name for name in before if "'dee'" in before[name])
+    assert sorted(name for name in before if after[name] != before[name]) == naming == listed
+    assert len(naming) > 1 and not any("'dee'" in entry for entry in after.values())

@@ -34,7 +34,7 @@ def by_admin(site, request_id, everything):
                 1
             ]
             page = browser.submit(LIST, action="abort_selected", _selected_action=row, confirmed="yes", note="why")
-    return int(re.search(rf"Aborted 1 request: {request_id} \((\d+) tokens\)", page.text)[1])
+    return int(re.search(rf"Aborted 1 request: {request_id} \((\d+) tokens?\)", page.text)[1])
 
 
 def by_shell(site, *arguments):

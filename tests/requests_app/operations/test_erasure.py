@@ -38,7 +38,7 @@ def erase(site, **body):
 
 
 def leave_traces(site, client, name, secret):
-    """Puts a name and a text in every place that takes one. Returns a live request, and a batch."""
+    """Puts a name and a text in every place that is tied to an end user. Returns a live request, and a batch."""
     body = {"prompt": secret, "max_tokens": 3, "user": name, "echo": True}
     client.post("/v1/completions", json=body, headers={"Idempotency-Key": name, "X-Session-Id": f"s-{secret}"})
     client.post("/v1/completions", json=body | {"temperature": secret})
@@ -46,15 +46,22 @@ def leave_traces(site, client, name, secret):
     token = {"Authorization": f"Bearer {client.post('/api/tokens/', json={'end_user': name}).json()['token']}"}
     items = {"items": [{"role": "user", "content": secret}], "metadata": {"about": name}}
     assert client.post("/v1/conversations", json=items, headers=token).status_code == 200
+    shared = client.post("/v1/conversations", json=items).json()["id"]
+    client.post("/v1/responses", json={"input": secret, "user": name, "max_output_tokens": 1, "conversation": shared})
+    client.post("/api/requests/", json=[{"prompt": "Someone else", "n": 0}, body])
     client.start_endless(**body | ENDLESS, request_id=f"label-{secret}")
     site.operator.abort(f"label-{secret}", note=f"It said {secret}")
     site.operator.abort(end_user=name, note=f"{name} asked")
     site.operator.get("/api/requests/export.csv", params={"end_user": name})
-    site.operator.pause(user="ben", note=f"He wrote to {name}.")
+    site.operator.get("/api/requests/export.csv", params={"q": f"s-{secret}"})
     lines = batches.jsonl([body, {"prompt": "Someone else", "max_tokens": 1}]).replace(b"line-0", name.encode())
-    batch = batches.ended(client, batches.start(client, lines, metadata={"for": name}))
-    batches.upload(client, lines, f"{name}.jsonl")
+    batch = batches.ended(client, batches.start(client, lines))
+    site.operator.pause(key=client.id)
+    client.post(f"/v1/batches/{(cancelled := batches.start(client, lines))}/cancel")
+    assert name in batches.results(client, cancelled)[2]
+    site.operator.resume(key=client.id)
     batches.upload(client, json.dumps({"body": body}).encode())
+    batches.start(client, lines + lines)  # Its errors quote the repeated custom_id.
     return client.start_endless(**body | ENDLESS), batch
 
 
@@ -62,7 +69,7 @@ def leave_traces(site, client, name, secret):
 def test_erasing_leaves_no_trace_and_keeps_the_counts_and_costs(site, kind):
     name, secret = unique(), unique()
     site.operator.post("/api/prices/", json={"model": FAKE_MODEL, "input": "1", "output": "2"})
-    client = site.operator.new_key(name if kind == "user" else unique(), name=f"for {name}")
+    client = site.operator.new_key(name, name=f"for {name}") if kind == "user" else site.operator.new_key(unique())
     neighbour = site.ana.start_endless(user=f"x{secret[:9]}")
     live, batch = leave_traces(site, client, name, secret)
     if kind == "user":
@@ -70,6 +77,8 @@ def test_erasing_leaves_no_trace_and_keeps_the_counts_and_costs(site, kind):
             client.post("/api/webhooks/", json={"url": f"{receiver.url}?{secret}", "events": ["batch.failed"]})
         site.operator.post("/api/teams/", json={"name": unique(), "admins": [name]})
         client.abort(client.start_endless(), note=secret)
+        batches.ended(client, batches.start(client, [{"prompt": "Hi", "max_tokens": 1}], metadata={"for": name}))
+        batches.upload(client, b"{}", f"{name}.jsonl")
     counted = erase(site, **{kind: name}, dry_run=True)
     assert (counted["live_requests"], bool(traces(site, name)), bool(traces(site, secret))) == (1, True, True)
 
@@ -90,6 +99,47 @@ def test_erasing_leaves_no_trace_and_keeps_the_counts_and_costs(site, kind):
         assert (output["erased-1"]["response"], output["line-1"]["response"]["status_code"]) == (None, 200)
 
 
+@pytest.mark.parametrize("link", ["conversation", "previous_response_id"])
+def test_later_responses_lose_their_copies_of_an_erased_turn_and_keep_their_own_texts(site, ana, link):
+    name, secret, replies = unique(), unique(), []
+    before = ana.post("/v1/conversations", json={}).json()["id"] if link == "conversation" else None
+    for turn in {"input": "First"}, {"input": secret, "user": name}, {"input": "Third"}, {"input": "Fourth"}:
+        replies.append(ana.post("/v1/responses", json=turn | {"max_output_tokens": 2, link: before}).json()["id"])
+        before = before if link == "conversation" else replies[-1]
+    records = [ana.record(each) for each in replies]
+    listed = erase(site, end_user=name)["changes"]["later_responses"]["ids"]
+    assert set(replies[2:]) <= set(listed) and (replies[0] in listed) == (link == "conversation")
+    assert traces(site, name, secret) == set()
+    assert [ana.record(each["id"]) == each for each in records] == [True, False, True, True]
+    reply = ana.post("/v1/responses", json={"input": "Fifth", "max_output_tokens": 1, link: before})
+    assert reply.status_code == (200 if link == "conversation" else 410)
+
+
+@pytest.mark.slow
+def test_erasures_succeed_while_their_end_user_calls_and_batches_end(site, meanwhile):
+    name, client, is_over = unique(), site.operator.new_key(unique()), threading.Event()
+    body = {"prompt": "Hi", "max_tokens": 1, "user": name}
+
+    def keep(calling):
+        while not is_over.is_set():
+            calling()
+
+    callers = [meanwhile(keep, lambda: client.post("/v1/completions", json=body)) for _ in range(2)]
+    callers += [meanwhile(keep, lambda: batches.ended(client, batches.start(client, [body] * 3))) for _ in range(3)]
+    try:
+        for _ in range(25):
+            until(lambda: client.rows(end_user=name))
+            erase(site, end_user=name)
+    finally:
+        is_over.set()
+    for caller in callers:
+        caller.result()
+    client.post("/v1/completions", json=body)
+    erase(site, end_user=name)
+    [total], rows = client.usage(group_by="end_user"), client.get("/api/requests/export.jsonl").text.splitlines()
+    assert (total["end_user"], total["requests"], traces(site, name)) == (None, len(rows), set())
+
+
 def test_the_shell_and_the_admin_erase_requests_by_id_and_end_users(site, ana):
     name, secrets = unique(), [unique() for _ in range(2)]
     ids = [ana.post("/v1/completions", json={"prompt": each, "user": name}).json()["id"] for each in secrets]
@@ -100,14 +150,25 @@ def test_the_shell_and_the_admin_erase_requests_by_id_and_end_users(site, ana):
     assert (traces(site, secrets[0]), ana.usage(end_user=name)[0]["requests"]) == (set(), 1)
     with site.admin() as browser:
         form = {"path": "/admin/requests_app/erasureunderway/", "kind": "end_user", "name": name}
-        assert "This would erase 1 request" in browser.submit(**form).text and traces(site, secrets[1])
+        page = browser.submit(**form).text
+        assert "This would erase 1 request" in page and ids[1] in page and traces(site, secrets[1])
         assert "Erased 1 request" in browser.submit(**form, counted="yes").text
+        assert "No such end user" in browser.submit(**form, counted="yes").text
     assert traces(site, name, *secrets) == set()
 
 
 @pytest.mark.parametrize(
     "body",
-    [{}, {"user": "admin"}, {"user": "nobody"}, {"end_user": ""}, {"req_ids": []}, {"user": "ana", "end_user": "a"}],
+    [
+        {},
+        {"end_user": "nobody"},
+        {"user": "ana", "sent_by": "ben"},
+        {"user": "admin"},
+        {"user": "nobody"},
+        {"end_user": ""},
+        {"req_ids": []},
+        {"user": "ana", "end_user": "a"},
+    ],
 )
 def test_an_erasure_that_names_nobody_or_oneself_is_refused(site, body):
     assert site.operator.post("/api/erase/", json=body).status_code == 400

@@ -38,6 +38,9 @@ class EarlierResponses:
         with database.read_snapshot():
             request = self._find(public_id, param)
             stored, output = StoredTranscript(request.pk), self._read_output(request, param)
+        if stored.is_erased:
+            message = f"{public_id} was given texts that have been erased, so it cannot be continued."
+            raise ApiError("texts_blanked", message, param)
         self._add(stored.size, param)
         transcript = stored.parse()
         return Past(transcript, output, transcript, {item["id"] for item in output})

@@ -50,6 +50,7 @@ class StoredTranscript:
     def __init__(self, request: int) -> None:
         body = Body.objects.filter(request=request).values_list("passage", Cast("conversation", TextField()))
         passage, rest = body.first() or (None, None)
+        self.is_erased = passage is None and rest is None
         self._chain = passages.read(passage) if passage else []
         self._texts = [*(each.text for each in self._chain), rest or "[]"]
         self.size = sum(map(len, self._texts))

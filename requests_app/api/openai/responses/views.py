@@ -46,7 +46,8 @@ class ResponsesProtocol(OpenAIProtocol):
         conversation = named_id if CONVERSATION_ID.fullmatch(named_id) else None  # `parse` checks whose it is
         self.id_prefix = WARM_UP if fields.get("generate") is False else ResponsesProtocol.id_prefix
         context = replace(context, background=fields.get("background") is True, conversation=conversation)
-        return super().identify(context, body)
+        previous = fields.get("previous_response_id") or None  # `parse` checks this too, before it is stored
+        return super().identify(replace(context, continues=previous), body)
 
     def parse(self, context: RequestContext) -> GenerationRequest:
         self._caller = context.caller
