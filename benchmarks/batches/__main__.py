@@ -10,7 +10,7 @@ import psutil
 from tokenizers import Tokenizer
 
 from benchmarks import fake
-from benchmarks.batches import client
+from benchmarks.batches import client, waiting
 from benchmarks.calls import ask, events, eventually, session
 from benchmarks.deployment import SETUPS, temporary_deployment
 from benchmarks.models import SMOL
@@ -100,12 +100,18 @@ async def measure_speed(url: str, key: str, prompts: Prompts, rounds: int) -> No
 
 def main() -> None:
     parser = ArgumentParser("python -m benchmarks.batches", description="Measures batches.")
-    parser.add_argument("what", choices=["size", "speed"], help="`size` uses the fake engine, and `speed` a real model")
+    parser.add_argument("what", choices=["size", "speed", "waiting"], help="only `speed` uses a real model")
     parser.add_argument("--setup", choices=SETUPS, default="sqlite")
     parser.add_argument("--lines", type=int, nargs="+", default=[5000, 50_000])
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    if options.what == "waiting":
+        with temporary_deployment(options.setup, **fake.variables()) as deployment:
+            key, engine = deployment.new_key("bench", "--operator"), deployment.start_engine("fake")
+            web, url = deployment.start_web()
+            asyncio.run(waiting.measure(url, key, "fake", [psutil.Process(each.pid) for each in (web, engine)]))
+        return
     prompts = Prompts(Tokenizer.from_file(str(fake.tokenizer_folder() / "tokenizer.json")))
     if options.what == "size":
         print("| lines | file | accepted | stopped | files ready | web process |\n" + "| --- " * 6 + "|")

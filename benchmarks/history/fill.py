@@ -54,6 +54,7 @@ def invent(count: int) -> Iterator[Request]:
             cost=chance.randrange(10**9),
             model=chance.choices([revision.name, "other", "rare"], [8000, 1999, 1])[0],
             revision=revision,
+            weights=f"fingerprint {revision.fingerprint}",
             endpoint="chat",
             transport="sse",
             status=status,

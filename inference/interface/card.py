@@ -4,11 +4,10 @@ from typing import Any, NamedTuple
 
 THINK_TAGS = ("<think>", "</think>")
 REASONING_FIELDS = ("thinking", "reasoning_content", "reasoning")
+PENALTIES = ("presence_penalty", "frequency_with_repetition_penalty", "repetition_penalty_above_2")
 # A feature's place in this list is stored, in `Limits.features`, so a new one goes at the end.
-FEATURES = ("prompt_logprobs", "min_tokens", "stop_token_ids", "return_token_ids", "thinking_before_schema")
+FEATURES = ("prompt_logprobs", "min_tokens", "stop_token_ids", "return_token_ids", "thinking_before_schema", *PENALTIES)
 SPECULATION = "speculation"  # a feature that no request needs. With it, a prediction is worth passing on
-# The reply format is stored among the features, because the first release cannot read a card with another field.
-FORMAT_PREFIX = "response_format="
 # What a request asks of a model. A card has the last two among its features, if the model can do them.
 GENERATE, EMBED, RERANK = TASKS = ("generate", "embed", "rerank")
 FORWARDS = "forwards"  # the feature of an upstream that takes texts, so that Reins has no tokenizer for it
@@ -60,6 +59,7 @@ class ModelCard:
     special_tokens: dict[str, str]
     features: list[str]  # the endpoints and options that the model can serve
     response_template: dict[str, Any] | None = None  # how transformers reads the model's replies
+    response_format: str | None = None  # the name of the format of its replies, if that is known
     pooling: PoolingCard | None = None
 
     @property
@@ -71,16 +71,8 @@ class ModelCard:
         return FORWARDS in self.features
 
     @property
-    def response_format(self) -> str | None:
-        """The name of the format of the model's replies, if it is known."""
-        return next(
-            (each.removeprefix(FORMAT_PREFIX) for each in self.features if each.startswith(FORMAT_PREFIX)), None
-        )
-
-    @property
     def limits(self) -> Limits:
         return Limits.of(self.max_length, self.features)
 
     def to_json(self) -> dict[str, Any]:
-        """The first release cannot read a card with another field, so `pooling` is there only if it is set."""
-        return {name: value for name, value in asdict(self).items() if value is not None or name != "pooling"}
+        return asdict(self)

@@ -1,27 +1,29 @@
-"""The sampling settings that an upstream cannot honour, as names among a card's `features`.
-
-Each names something that is lacking, so that a card from an engine that does not know the name refuses nothing.
-"""
-
-from collections.abc import Collection
+"""Which of a card's FEATURES a request's settings need, and what to tell a caller whose model lacks one."""
 
 from inference.interface.params import SamplingParams
 
-NO_PRESENCE_PENALTY = "no_presence_penalty"
-NO_FREQUENCY_WITH_REPETITION_PENALTY = "no_frequency_with_repetition_penalty"
-NO_REPETITION_PENALTY_ABOVE_2 = "no_repetition_penalty_above_2"
+# For each feature: the field that asks for it, and why an upstream that lacks the feature cannot honour that.
+REFUSALS = {
+    **{name: (name, "has no such setting") for name in ("min_tokens", "stop_token_ids", "return_token_ids")},
+    "prompt_logprobs": ("echo", "gives no logprobs for a prompt"),
+    "presence_penalty": ("presence_penalty", "would also apply it to the prompt's words. Use `frequency_penalty`"),
+    "frequency_with_repetition_penalty": (
+        "frequency_penalty",
+        "cannot combine it with a `repetition_penalty`. Set that to 1",
+    ),
+    "repetition_penalty_above_2": ("repetition_penalty", "takes no value above 2"),
+}
 
 
-def unsupported_setting(params: SamplingParams, features: Collection[str]) -> tuple[str, str] | None:
-    """The first field that cannot be honoured, and a message for the caller."""
-    if params.presence_penalty and NO_PRESENCE_PENALTY in features:
-        field, cause = "presence_penalty", "would also apply it to the prompt's words. Use `frequency_penalty`"
-    elif (
-        params.frequency_penalty and params.repetition_penalty != 1 and NO_FREQUENCY_WITH_REPETITION_PENALTY in features
-    ):
-        field, cause = "frequency_penalty", "cannot combine it with a `repetition_penalty`. Set that to 1"
-    elif params.repetition_penalty > 2 and NO_REPETITION_PENALTY_ABOVE_2 in features:
-        field, cause = "repetition_penalty", "takes no value above 2"
-    else:
-        return None
-    return field, f"`{field}` is not supported here, because this model's upstream {cause}."
+def features_used(params: SamplingParams) -> list[str]:
+    used = {
+        "min_tokens": params.min_tokens,
+        "stop_token_ids": params.stop_token_ids,
+        "return_token_ids": params.return_token_ids,
+        "prompt_logprobs": params.echoes and params.top_logprobs is not None,
+        "thinking_before_schema": params.thinking and params.schema is not None,
+        "presence_penalty": params.presence_penalty,
+        "frequency_with_repetition_penalty": params.frequency_penalty and params.repetition_penalty != 1,
+        "repetition_penalty_above_2": params.repetition_penalty > 2,
+    }
+    return [name for name, is_used in used.items() if is_used]

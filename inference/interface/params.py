@@ -6,7 +6,6 @@ from typing import Any, Literal
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from inference.interface.card import GENERATE
-from inference.interface.errors import SequenceError
 
 ANSWER = ""  # the key in `checked_schemas` that is no tool's name
 
@@ -77,22 +76,14 @@ class SamplingParams:
         return array("i", list(self.logit_bias)), array("f", list(self.logit_bias.values()))
 
     def to_json(self) -> dict[str, Any]:
-        """Leaves out what has its default, so that a new field troubles an older engine only if a request uses it.
-
-        A default must therefore never change. Every release needs `logit_bias`. The values are shared, not copied.
-        """
-        values, defaults = {each.name: getattr(self, each.name) for each in fields(self)}, vars(type(self)())
-        return {name: value for name, value in values.items() if name == "logit_bias" or value != defaults[name]}
+        """Every field, so that a queued request means the same after an upgrade. The values are shared, not copied."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     @classmethod
     def from_json(cls, data: Any) -> "SamplingParams":
-        """Raises SequenceError for a parameter that a later release added, and ValueError if the data is damaged."""
-        if not isinstance(data, dict) or "logit_bias" not in data:
+        """Raises ValueError if the data is damaged."""
+        if not isinstance(data, dict) or data.keys() - {each.name for each in fields(cls)}:
             raise ValueError("they are not sampling parameters")
-        if unknown := sorted(data.keys() - {each.name for each in fields(cls)}):
-            names = ", ".join(f"`{name}`" for name in unknown)[:200]
-            message = f"This engine does not know the parameter {names}. Send the request again once it is upgraded."
-            raise SequenceError("unsupported_feature", message)
         try:
             params = _ADAPTER.validate_python(data)
         except ValidationError as error:

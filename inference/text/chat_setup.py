@@ -2,8 +2,9 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
-from inference.interface.card import FORMAT_PREFIX, ModelCard
+from inference.interface.card import ModelCard
 from inference.interface.errors import ModelError, PromptError
 from inference.interface.options import EngineOptions
 from inference.text.prompts import render_whole
@@ -31,5 +32,5 @@ def set_up_chat(card: ModelCard, options: EngineOptions) -> ModelCard:
             "The chat template writes tool calls in a format that Reins cannot read, so they will come as content, "
             "unless `tool_choice` requires them. See --response-format."
         )
-    features = list(dict.fromkeys([*card.features, "chat", *([FORMAT_PREFIX + name] if name else [])]))
-    return replace(card, chat_template=source, response_template=response_template, features=features)
+    chat: dict[str, Any] = {"chat_template": source, "response_template": response_template, "response_format": name}
+    return replace(card, features=list(dict.fromkeys([*card.features, "chat"])), **chat)

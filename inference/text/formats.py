@@ -74,8 +74,7 @@ FORMATS = {
 
 
 def format_of(card: ModelCard) -> ReplyFormat:
-    """A name that only a later release knows counts as none."""
-    return FORMATS.get(card.response_format or "", FORMATS["hermes"])
+    return FORMATS[card.response_format or "hermes"]
 
 
 def think_tags_of(card: ModelCard) -> tuple[str, str]:

@@ -8,7 +8,6 @@ from tokenizers import Tokenizer
 from inference.interface.backend import EngineRequest
 from inference.interface.card import ModelCard
 from inference.interface.errors import SequenceError
-from inference.interface.features import unsupported_setting
 from inference.interface.output import EngineFailure
 from inference.text.processor import ProcessorFactory
 from inference.upstream import wire
@@ -45,8 +44,6 @@ class UpstreamEngine(RelayingEngine[Relay]):
         self._checker, self._reader = OutputChecker(), ThreadPoolExecutor(1, "logprobs")
 
     def add(self, request: EngineRequest) -> EngineFailure | None:
-        if unsupported := unsupported_setting(request.params, self.card.features):  # an older release admits these
-            return EngineFailure(request.key, "final", unsupported[1], "unsupported_feature")
         try:
             processors = self._factory.create(request)
         except SequenceError as error:

@@ -6,8 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from inference.interface import features
-from inference.interface.card import FEATURES
+from inference.interface.card import FEATURES, PENALTIES
 from inference.interface.params import SamplingParams
 from inference.text import validation
 from inference.text.processor import OutputProcessor
@@ -17,9 +16,9 @@ LLAMA_CPP, SGLANG, VLLM, REINS = "llamacpp", "sglang", "vllm", "reins"
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature can overflow
 MOST_BIAS = 100
 
-_LIMITATIONS = {
-    LLAMA_CPP: [features.NO_PRESENCE_PENALTY, features.NO_FREQUENCY_WITH_REPETITION_PENALTY],
-    SGLANG: [features.NO_REPETITION_PENALTY_ABOVE_2],
+_LACKING_PENALTIES = {
+    LLAMA_CPP: ["presence_penalty", "frequency_with_repetition_penalty"],
+    SGLANG: ["repetition_penalty_above_2"],
 }
 _CHARACTER_CLASSES = {"d": "0-9", "w": "0-9A-Za-z_", "s": r" \t\n\r"}
 
@@ -34,8 +33,9 @@ class UpstreamModel:
     slots: int | None
 
     def features(self, of_model: list[str]) -> list[str]:
-        lacking = ["thinking_before_schema"] if self.kind in (VLLM, SGLANG, REINS) else FEATURES
-        return [feature for feature in of_model if feature not in lacking] + _LIMITATIONS.get(self.kind, [])
+        others = [feature for feature in FEATURES if feature not in PENALTIES]
+        lacking = ["thinking_before_schema"] if self.kind in (VLLM, SGLANG, REINS) else others
+        return [feature for feature in of_model if feature not in lacking + _LACKING_PENALTIES.get(self.kind, [])]
 
     def can_continue(self, params: SamplingParams) -> bool:
         """Whether a second call, with the output so far in its prompt, would sample as the first would have."""

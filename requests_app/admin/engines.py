@@ -27,7 +27,7 @@ class EngineAdmin(ReadOnlyAdmin):
 
     def get_queryset(self, request: HttpRequest) -> Any:
         living = Exists(Process.objects.living().filter(pk=OuterRef("pk")))
-        return Engine.objects.engines().with_pause().with_weights().annotate(is_living=living)
+        return Engine.objects.engines().with_pause().annotate(is_living=living)
 
     @admin.display(description="state")
     def condition(self, engine: Any) -> str:
@@ -42,7 +42,7 @@ class EngineAdmin(ReadOnlyAdmin):
 
     @admin.display(description="weights")
     def weights_served(self, engine: Any) -> str | None:
-        return engine.shown_weights
+        return engine.weights
 
     @admin.display(description="KV tokens in use")
     def kv_cache(self, engine: Engine) -> str:

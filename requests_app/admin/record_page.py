@@ -18,7 +18,6 @@ from requests_app.lifecycle import outputs, queue
 from requests_app.lifecycle.outputs import OutputDelta, Piece
 from requests_app.models import Request
 from requests_app.models.fields import printable
-from requests_app.models.processes import shown_weights
 
 SHOWN_BYTES = 2**21  # of the stored input, and again of the stored output. The page links to the rest
 SHOWN_CHOICES = 128
@@ -131,7 +130,7 @@ def _facts(record: Request, caller: Caller) -> list[tuple[str, Any, str | None]]
     plain = {
         "Custom id": record.custom_id,
         "Tools left out": record.omitted_tools and ", ".join(record.omitted_tools),
-        "Weights": Request.objects.values_list(shown_weights(), flat=True).get(pk=record.pk),
+        "Weights": record.weights,
         "Route": route,
         "Priority": record.priority or None,
         "Queue position": queue.positions([record.pk]).get(record.pk) if record.status == "queued" else None,

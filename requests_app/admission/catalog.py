@@ -9,17 +9,17 @@ import logging
 import threading
 import zlib
 from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache
 from typing import NamedTuple
 
-from django.db.models import BooleanField, ExpressionWrapper, Q, TextField
-from django.db.models.functions import Cast
+from django.db.models import BooleanField, ExpressionWrapper, Q
 from pydantic import TypeAdapter
 from tokenizers import Tokenizer
 
 from inference.interface.card import GENERATE, Limits, ModelCard
+from inference.interface.features import REFUSALS, features_used
 from inference.interface.params import SamplingParams
 from inference.text.inputs import InputEncoder
 from inference.text.prompts import PromptEncoder
@@ -28,7 +28,7 @@ from requests_app.core.database import CompiledQuery
 from requests_app.core.errors import ApiError, first_line, quoted
 from requests_app.lifecycle.housekeeping import LoadError, no_engine
 from requests_app.models import ModelRevision, Process
-from requests_app.models.processes import LIVING, describe_weights
+from requests_app.models.processes import LIVING
 
 DEFAULT_ALIAS = "default"
 _CARD = TypeAdapter(ModelCard)
@@ -61,11 +61,10 @@ class ServedModel:
 
     def needs(self, params: SamplingParams, prompts: list[list[int]]) -> Limits:
         """What an engine must offer, so that it cuts no output short that another would finish."""
-        used = {
-            "prompt_logprobs": params.echoes and params.top_logprobs is not None,
-            "thinking_before_schema": params.thinking and params.schema is not None,
-        } | {name: getattr(params, name) for name in ("min_tokens", "stop_token_ids", "return_token_ids")}
-        names, longest = [name for name, is_used in used.items() if is_used], max(map(len, prompts))
+        names, longest = features_used(params), max(map(len, prompts))
+        for field_name, cause in (REFUSALS[name] for name in names if name not in self.card.features):
+            message = f"`{field_name}` is not supported here, because this model's upstream {cause}."
+            raise ApiError("unsupported_feature", message, field_name)
         features = Limits.of(0, names).features
         context = max((engine.context for engine in self.engines if engine.has_features(features)), default=0)
         if longest >= context:
@@ -212,13 +211,12 @@ def _choose(name: str, engines: list[_Engine]) -> _Source:
 
 
 def _load(name: str, source: _Source) -> ServedModel | None:
-    revisions = ModelRevision.objects.defer("card").annotate(card_text=Cast("card", TextField()))
-    revision = revisions.get(pk=source.revision_id)
+    revision = ModelRevision.objects.get(pk=source.revision_id)
     engines = Process.objects.filter(pk__in=source.engines).order_by("-pk").values_list("public_id", "card", "weights")
     cards = []
     for engine, text, weights in engines:
         try:
-            cards.append((_read_card(text or revision.card_text), weights))
+            cards.append((_CARD.validate_python(json.loads(text or "")), weights))
         except ValueError as error:
             log.error("The card of %s, which serves %s, cannot be read: %s", engine, name, first_line(error))
     if not cards:
@@ -235,14 +233,6 @@ def _load(name: str, source: _Source) -> ServedModel | None:
     except Exception as error:  # the tokenizers library raises plain Exceptions
         log.error("The tokenizer of %s cannot be read: %s", name, first_line(error))
         return None
-    weights = weights or describe_weights(revision.fingerprint, None, None)
     return ServedModel(
-        name, revision.pk, revision.created_at, weights, card, [each.limits for each, _ in cards], encoder
+        name, revision.pk, revision.created_at, weights or "", card, [each.limits for each, _ in cards], encoder
     )
-
-
-def _read_card(text: str) -> ModelCard:
-    """Leaves out the fields and the defaults that only a later version knows."""
-    card = _CARD.validate_python(json.loads(text))
-    known = {each.name for each in fields(SamplingParams)}
-    return replace(card, defaults={name: value for name, value in card.defaults.items() if name in known})

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from inference.interface.card import EMBED, Limits
+from inference.interface.card import EMBED
 from inference.interface.params import ANSWER, SamplingParams
 from requests_app.admission import schemas
 from requests_app.admission.catalog import ServedModel
@@ -18,7 +18,7 @@ from requests_app.admission.requests import AnyRequest, Chat, GenerationRequest,
 from requests_app.admission.tools import Tool, allowed_tools
 from requests_app.core import json_text
 from requests_app.core.errors import ApiError
-from requests_app.lifecycle.changes import PreparedRequest
+from requests_app.lifecycle.changes import ANY_ENGINE, PreparedRequest
 
 Json = dict[str, Any]
 
@@ -38,7 +38,7 @@ def prepare_forwarded(request: AnyRequest, model: ServedModel, costs: CallCosts)
         costs.add(FORWARDED_BYTES, params.n * len(json_text.dumps(params.forwarded)), "n")
         schema_param = "tools" if request.schema is None else request.schema_param
         costs.compiling.require_checkable(list(params.checked_schemas.values()), schema_param)
-    return assemble(request, model, costs, params, [], Limits(1, 0), max(1, tokens))
+    return assemble(request, model, costs, params, [], ANY_ENGINE, max(1, tokens))
 
 
 def _for_pooling(request: PoolingRequest) -> tuple[SamplingParams, int]:

@@ -11,7 +11,6 @@ from typing import Any
 
 from inference.interface.card import SPECULATION, Limits, ModelCard
 from inference.interface.errors import PromptError, PromptTooLongError
-from inference.interface.features import unsupported_setting
 from inference.interface.params import ANSWER, SamplingParams
 from inference.text.formats import format_of
 from inference.text.prompts import PromptEncoder
@@ -140,15 +139,6 @@ def _resolve_params(request: GenerationRequest, answer: dict[str, Any] | None, c
 
     if params.max_tokens is not None and params.min_tokens > params.max_tokens:
         raise invalid("min_tokens", f"is {params.min_tokens}, and the output may have only {params.max_tokens} tokens")
-    needed = {name: name for name in ("min_tokens", "stop_token_ids", "return_token_ids") if getattr(params, name)}
-    if request.echo and params.top_logprobs is not None:
-        needed["prompt_logprobs"] = "echo"
-    for feature, param in needed.items():
-        if feature not in card.features:
-            message = f"`{param}` is not supported here: this model's upstream has no {feature}."
-            raise ApiError("unsupported_feature", message, param)
-    if unsupported := unsupported_setting(params, card.features):
-        raise ApiError("unsupported_feature", unsupported[1], unsupported[0])
     return params
 
 

@@ -29,7 +29,7 @@ _PROMPT = re.compile(r"\[[^\[\]]*\]")
 def read(claim: Claim, vocabulary: int = ANY_VOCABULARY) -> Generator[None, None, EngineRequest]:
     """Yields between the parts of a large request, so that the caller can do other work.
 
-    Raises SequenceError if the request is damaged, or has a parameter that this release does not know.
+    Raises SequenceError if the request is damaged.
     """
     request = claim.request
     with connection.cursor() as cursor:

@@ -14,6 +14,8 @@ from requests_app.lifecycle.outputs import StoredChoice
 from requests_app.lifecycle.passages import NewPassage
 from requests_app.models import Process, Request
 
+ANY_ENGINE = Limits(context=1, features=0)
+
 
 @dataclass(frozen=True)
 class PreparedRequest:
@@ -35,7 +37,7 @@ class PreparedRequest:
     conversation: list[dict[str, Any]] | None = None
     passage: NewPassage | None = None
     weights: str | None = None
-    needs: Limits | None = None  # what an engine must offer to claim it
+    needs: Limits = ANY_ENGINE  # what an engine must offer to claim it
     session: str | None = None
     conversation_id: str | None = None
     continues: str | None = None
@@ -53,8 +55,8 @@ class PreparedRequest:
         return {
             "revision_id": self.revision_id,
             "weights": self.weights,
-            "context_needed": self.needs and self.needs.context,
-            "features_needed": self.needs and self.needs.features,
+            "context_needed": self.needs.context,
+            "features_needed": self.needs.features,
             "prompt_tokens": self.estimated_tokens or sum(map(len, self.prompts)),
             "counts_estimated": self.estimated_tokens is not None,
             "output_limit": most and min(most, 2**31) * self.params.choice_count(len(self.prompts)),

@@ -1,8 +1,7 @@
 """Matches queued requests with engines, which may have the same weights but other limits."""
 
 from django.db import transaction
-from django.db.models import BigIntegerField, F, Max, Q
-from django.db.models.functions import Coalesce
+from django.db.models import Max, Q
 
 from inference.interface.card import Limits
 from requests_app.core.errors import ApiError
@@ -16,8 +15,7 @@ def lower_unmet_needs() -> None:
     An output then ends at their context, and a request that already fills it fails when it is claimed.
     """
     queued = Request.objects.queued()
-    context = Coalesce("context_needed", F("prompt_tokens") + 1, output_field=BigIntegerField())
-    groups = queued.values_list("revision", "model", "features_needed").annotate(most=Max(context)).order_by()
+    groups = queued.values_list("revision", "model", "features_needed").annotate(most=Max("context_needed")).order_by()
     for revision, model, features, most in groups:
         engines = _expected_engines(revision, model)
         if not engines:
@@ -30,7 +28,7 @@ def lower_unmet_needs() -> None:
         elif most > longest:
             with transaction.atomic():
                 # Skipping locked rows avoids a deadlock with a transition. The next sweep sees them again.
-                unmet = group.alias(needed=context).filter(needed__gt=longest).only("pk")
+                unmet = group.filter(context_needed__gt=longest).only("pk")
                 locked = unmet.select_for_update(no_key=True, of=("self",), skip_locked=True)
                 Request.objects.filter(pk__in=locked.values("pk")).update(context_needed=longest)
 

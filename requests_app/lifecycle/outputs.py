@@ -135,14 +135,9 @@ def read_some(choice: StoredChoice, start: int, meter: Meter) -> list[Piece]:
     """The next pieces from `start`, up to the given row's count even if more is stored. None are left once blanked."""
     found: list[Piece] = []
     for first, count, text in _chunks(choice.pk, start, min(choice.pieces, start + CHUNK_PIECES)):
-        # An earlier release stored a whole choice as one chunk. Each read parses it from its beginning, so it takes a
-        # fixed share, and the reads together cost a few times as much as one.
-        skip = max(0, start - first)
-        stop = min(count, choice.pieces - first, skip + max(2 * CHUNK_PIECES, count // 8))
+        skip, stop = max(0, start - first), min(count, choice.pieces - first)
         meter.count(ROW_BYTES + len(text) * (stop - skip) // count)
         found += (piece for _, piece in islice(chunks.pieces(text), skip, stop))
-        if stop < count:
-            break
     return found
 
 

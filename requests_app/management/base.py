@@ -76,16 +76,25 @@ def migrate(then: Callable[[], None] = lambda: None) -> None:
             with connection.cursor() as cursor:
                 cursor.execute("SET idle_in_transaction_session_timeout = 0")
                 cursor.execute("SELECT pg_advisory_lock(%s)", [zlib.crc32(b"reins migrate")])
+        _require_not_newer(MigrationExecutor(connection))
         call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
         then()
     connection.close()  # This releases the advisory lock and resets the timeout.
 
 
 def require_migrated() -> None:
-    executor = MigrationExecutor(connection)
+    """A process runs only on its own schema, so no code has to allow for another release's rows or processes."""
+    _require_not_newer(executor := MigrationExecutor(connection))
     if executor.migration_plan(executor.loader.graph.leaf_nodes()):
         message = f"The database {database.describe()} needs migrating. Run `reins migrate`."
         raise CommandError(message, returncode=EXPLAINED_EXIT)
+
+
+def _require_not_newer(executor: MigrationExecutor) -> None:
+    unknown = executor.loader.applied_migrations.keys() - executor.loader.disk_migrations.keys()
+    if names := sorted(name for app, name in unknown if app == "requests_app"):
+        message = f"The database {database.describe()} has been migrated by a later release of Reins, to {names[-1]}."
+        raise CommandError(f"{message} Install that release, or restore a backup.", returncode=EXPLAINED_EXIT)
 
 
 def duration(text: str, needs_unit: bool = False) -> timedelta:

@@ -5,7 +5,7 @@ from typing import Self
 from django.conf import settings
 from django.db import models
 from django.db.models.expressions import RawSQL
-from django.db.models.functions import Coalesce, Concat, Now
+from django.db.models.functions import Now
 
 from requests_app.models.fields import AnyTextField, JsonTextField
 
@@ -20,23 +20,15 @@ def describe_weights(fingerprint: str, commit: str | None, quantization: str | N
     return ", ".join(filter(None, [f"commit {commit}" if commit else f"fingerprint {fingerprint}", quantization]))
 
 
-def shown_weights() -> models.Func:
-    """The weights of a Request or a Process. A row that has stored none is described by its revision."""
-    described = Concat(models.Value("fingerprint "), "revision__fingerprint")
-    fallback = models.Case(models.When(revision__isnull=False, then=described), output_field=AnyTextField())
-    return Coalesce("weights", fallback)
-
-
 def system_fingerprint(weights: str | None) -> str | None:
     return weights and f"fp_{hashlib.sha256(weights.encode()).hexdigest()[:12]}"
 
 
 class ModelRevision(models.Model):
-    """One set of weights under one name, with all that a web process needs to admit requests for it."""
+    """One set of weights under one name, with its tokenizer. Each of its engines has a card."""
 
     name = AnyTextField()
     fingerprint = models.CharField(max_length=64)
-    card = JsonTextField()  # a ModelCard, for the engines that have none of their own
     tokenizer = models.BinaryField()  # tokenizer.json, compressed with zlib
     created_at = models.DateTimeField(auto_now_add=True)
     published_at = models.DateTimeField()
@@ -74,9 +66,6 @@ class ProcessQuerySet(models.QuerySet["Process"]):
     def with_pause(self) -> Self:
         """Also loads each process's pause, which `shown_state` reads."""
         return self.select_related("pause")
-
-    def with_weights(self) -> Self:
-        return self.annotate(shown_weights=shown_weights())
 
     def serving(self) -> Self:
         """The engines that would take a request now, if need be by loading their model first."""
@@ -139,13 +128,11 @@ class Process(models.Model):
 
     @property
     def can_serve(self) -> models.Q:
-        """A filter for the requests that this engine may claim. An earlier release's requests state no needs."""
-        same_weights = models.Q(revision=self.revision_id)
-        if self.context is None or self.features is None:
-            return same_weights
+        """A filter for the requests that this engine may claim."""
         # Raw SQL, because the ORM would add a millisecond to every claim.
-        fits = "COALESCE(context_needed, prompt_tokens + 1) <= %s AND (COALESCE(features_needed, 0) & %s) = 0"
-        return same_weights & models.Q(RawSQL(fits, [self.context, ~self.features], models.BooleanField()))
+        fits = "context_needed <= %s AND (features_needed & %s) = 0"
+        limits = [self.context, ~(self.features or 0)]
+        return models.Q(RawSQL(fits, limits, models.BooleanField()), revision=self.revision_id)
 
     @property
     def shown_state(self) -> str:

@@ -108,7 +108,7 @@ class Request(models.Model):
     )  # its key's, at admission
     end_user = AnyTextField(null=True)
     by_token = models.BooleanField(default=False)  # whether it was sent with a browser token
-    call = models.UUIDField(null=True, db_column="batch")  # shared by the requests that one call sent as a list
+    call = models.UUIDField(null=True)  # shared by the requests that one call sent as a list
     batch = models.ForeignKey(Batch, models.PROTECT, null=True, related_name="+", db_index=False)
     custom_id = AnyTextField(null=True)  # of its line in that batch
     conversation = models.CharField(max_length=64, null=True)  # the id of the conversation that it is a turn of
@@ -116,7 +116,7 @@ class Request(models.Model):
     traceparent = models.CharField(max_length=55, null=True)  # the caller's W3C trace context, if tracing is on
     model = AnyTextField(null=True)
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="+", db_index=False)
-    weights = AnyTextField(null=True)  # as the engine that answers names them. If null, its revision's fingerprint
+    weights = AnyTextField(null=True)  # as the engine that answers names them
     # What an engine must offer to claim it: see `Limits` in inference/interface/card.py.
     context_needed = models.PositiveBigIntegerField(null=True)
     features_needed = models.PositiveBigIntegerField(null=True)

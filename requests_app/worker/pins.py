@@ -6,7 +6,7 @@ from typing import Any
 
 from inference.interface.errors import ModelError, cause_of
 from inference.interface.options import EngineOptions
-from requests_app.models import ModelRevision, Pin
+from requests_app.models import Pin
 
 log = logging.getLogger(__name__)
 
@@ -16,10 +16,6 @@ def applied(options: EngineOptions) -> EngineOptions:
     if options.is_local or options.forwards:
         return options
     commit = _pinned(options)
-    if commit is None and _was_served_unpinned(options):
-        from inference.models import hub  # its imports take time, and most starts do not come here
-
-        commit = hub.cached_commit(options.model)
     if commit and commit != options.revision:
         log.info("Keeping %s at commit %s. To move it, run `reins pull`.", options.revision or "main", commit)
     return replace(options, commit=commit)
@@ -32,7 +28,7 @@ def remember(options: EngineOptions, commit: str) -> None:
 
 def pull(options: EngineOptions) -> tuple[str | None, str]:
     """Downloads the commit that the revision names on the hub now, and pins it. Returns the old pin and the new."""
-    from inference.models import hub  # as in `applied`
+    from inference.models import hub  # Its imports take time, and an engine's start does not need them.
 
     try:
         if options.forwards:
@@ -79,10 +75,3 @@ def _pinned(options: EngineOptions) -> str | None:
 
 def _key(options: EngineOptions) -> dict[str, Any]:
     return {"model": options.model, "revision": options.revision or "main"}
-
-
-def _was_served_unpinned(options: EngineOptions) -> bool:
-    """Whether an earlier release, which kept no pins, has served the model. It took `main` into the hub's cache."""
-    if options.revision or options.is_gguf or Pin.objects.filter(model=options.model).exists():
-        return False
-    return ModelRevision.objects.filter(name=options.name).exists()

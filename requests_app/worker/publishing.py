@@ -19,15 +19,7 @@ def publish(engine: Process, options: EngineOptions, model: Description) -> Mode
     card, tokenizer = model.card, model.tokenizer.to_str() if model.tokenizer else ""
     shared = {"tokenizer": zlib.compress(tokenizer.encode()), "published_at": timezone.now()}
     with transaction.atomic():
-        revisions = ModelRevision.objects.only("name", "fingerprint")  # the stored card may be unreadable
-        revision, _ = revisions.get_or_create(
-            name=options.name, fingerprint=model.fingerprint, defaults=shared | {"card": card.to_json()}
-        )
-        # Earlier releases know only the revision's card, so it must stay true of their engines, and of the largest.
-        others = Process.objects.living().filter(revision=revision).exclude(pk=engine.pk)
-        if not others.exclude(context__lte=card.max_length).exists():
-            shared["card"] = card.to_json()
-        revisions.filter(pk=revision.pk).update(**shared)
+        revision, _ = ModelRevision.objects.update_or_create(shared, name=options.name, fingerprint=model.fingerprint)
 
         commit = None if options.upstream else model.commit  # an upstream does not say which commit it has loaded
         engine.revision, engine.card = revision, compact_json(card.to_json())

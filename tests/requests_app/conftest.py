@@ -43,9 +43,10 @@ class World:
         self.engine = self.add_process("engine", model="m", revision=self.revision)
 
     def add_revision(self, fingerprint):
-        return ModelRevision.objects.create(name="m", fingerprint=fingerprint, card={}, published_at=timezone.now())
+        return ModelRevision.objects.create(name="m", fingerprint=fingerprint, published_at=timezone.now())
 
     def add_process(self, kind, **fields):
+        fields = {"context": 2**31, "features": 0} | fields if "revision" in fields else fields
         return Process.objects.create(
             public_id=f"{kind}-{next(self._numbers)}", kind=kind, state="ready", pid=1, **fields
         )

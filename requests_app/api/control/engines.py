@@ -14,5 +14,5 @@ class EnginesView(ApiView):
     @operation("list_engines", "List the living engines", results(named("Engine")))
     def get(self, request: Any) -> Response:
         self.caller.require("view_engine")
-        engines = Process.objects.engines().living().with_pause().with_weights().order_by("pk")
+        engines = Process.objects.engines().living().with_pause().order_by("pk")
         return Response({"results": EngineSerializer(engines, many=True).data})

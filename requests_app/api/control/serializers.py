@@ -14,7 +14,6 @@ from requests_app.core.redaction import redacted_error
 from requests_app.lifecycle import queue
 from requests_app.models import ApiKey, AuditEntry, Event, Pause, Process, Request
 from requests_app.models.fields import AnyTextField
-from requests_app.models.processes import shown_weights
 from requests_app.models.teams import LIMITS
 
 
@@ -69,7 +68,7 @@ class RecordSerializer(SummarySerializer):
 class EngineSerializer(serializers.ModelSerializer):
     id = serializers.CharField(source="public_id")
     state = serializers.CharField(source="shown_state")
-    weights = serializers.CharField(source="shown_weights", allow_null=True)
+    weights = serializers.CharField(allow_null=True)
 
     class Meta:
         model = Process
@@ -168,7 +167,6 @@ def _summary_columns() -> tuple[dict[str, Any], list[str]]:
     """Each field's column, and the names of those that are times."""
     fields = SummarySerializer().fields
     columns: dict[str, Any] = {name: "__".join(field.source_attrs) for name, field in fields.items()}
-    columns["weights"] = shown_weights()
     columns["aborted_by"] = Coalesce("aborter__username", "aborted_by", output_field=AnyTextField())
     columns["queue_position"] = Value(None, IntegerField())
     return columns, [name for name, field in fields.items() if isinstance(field, serializers.DateTimeField)]

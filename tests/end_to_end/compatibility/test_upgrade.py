@@ -271,3 +271,12 @@ def test_an_old_account_is_erased_from_the_old_trail_and_no_other_entry_changes(
     after, naming = trail(), sorted(name for name in before if "'dee'" in before[name])
     assert sorted(name for name in before if after[name] != before[name]) == naming == listed
     assert len(naming) > 1 and not any("'dee'" in entry for entry in after.values())
+
+
+@pytest.mark.slow
+def test_no_process_starts_on_the_schema_of_a_later_release(own_site):
+    own_site.run("migrate")
+    recorder = "from django.db import connection; from django.db.migrations.recorder import MigrationRecorder"
+    own_site.run("shell", "-c", f"{recorder}; MigrationRecorder(connection).record_applied('requests_app', '9999_x')")
+    runs = [own_site.run(*command) for command in (["web", "--port=0"], ["engine"], ["serve", "--port=0"])]
+    assert all(run.returncode and "a later release of Reins, to 9999_x" in run.stderr for run in runs), runs

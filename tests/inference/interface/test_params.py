@@ -1,10 +1,9 @@
 import json
-from dataclasses import dataclass, fields
+from dataclasses import fields
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inference.interface.errors import SequenceError
 from inference.interface.params import SamplingParams
 
 VALUES = st.recursive(
@@ -30,21 +29,16 @@ def test_parameters_come_back_from_json_as_they_were():
     assert SamplingParams.from_json(json.loads(json.dumps(params.to_json()))) == params
 
 
-def test_a_field_that_a_later_release_adds_is_stored_only_when_it_is_used():
-    @dataclass(frozen=True)
-    class Later(SamplingParams):
-        top_a: float = 0.0
-
-    assert Later(seed=1).to_json() == {"logit_bias": {}, "seed": 1}
-    assert Later(top_a=0.5).to_json() == {"logit_bias": {}, "top_a": 0.5}
+def test_a_stored_request_keeps_its_meaning_when_a_default_changes():
+    assert SamplingParams().to_json().keys() == {each.name for each in fields(SamplingParams)}
 
 
 @settings(derandomize=True, deadline=None, max_examples=150)
-@given(VALUES | st.dictionaries(NAMES, VALUES, max_size=2).map(lambda data: {"logit_bias": {}} | data))
+@given(VALUES | st.dictionaries(NAMES, VALUES, max_size=2))
 def test_any_stored_value_gives_parameters_or_a_clear_error(data):
     try:
         params = SamplingParams.from_json(data)
-    except (SequenceError, ValueError) as error:
+    except ValueError as error:
         assert 0 < len(str(error)) < 120
     else:
         assert SamplingParams.from_json(json.loads(json.dumps(params.to_json(), allow_nan=False))) == params

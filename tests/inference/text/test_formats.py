@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from inference.interface.backend import EngineRequest, OpenChoice
-from inference.interface.card import FORMAT_PREFIX, ModelCard
+from inference.interface.card import ModelCard
 from inference.interface.errors import SequenceError
 from inference.interface.params import SamplingParams
 from inference.text.arguments import as_json
@@ -82,7 +82,7 @@ def factory(name, has_special_markers=False):
     tokenizer = Tokenizer.from_str(BYTES.to_str())
     if has_special_markers:
         tokenizer.add_special_tokens([m for m in FORMATS[name].markers if m[-1] in ">]" and "DSML" not in m])
-    card = ModelCard(9999, tokenizer.get_vocab_size(), [END], {}, None, {}, [FORMAT_PREFIX + name])
+    card = ModelCard(9999, tokenizer.get_vocab_size(), [END], {}, None, {}, [], response_format=name)
     return ProcessorFactory(tokenizer, card)
 
 

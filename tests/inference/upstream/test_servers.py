@@ -27,22 +27,6 @@ def test_llama_cpp_gets_patterns_with_their_classes_spelled_out(rig_for):
     }
 
 
-@pytest.mark.parametrize(
-    ("kind", "params"),
-    [
-        ("llamacpp", {"presence_penalty": 0.5}),
-        ("llamacpp", {"frequency_penalty": 0.5, "repetition_penalty": 1.1}),
-        ("sglang", {"repetition_penalty": 2.5}),
-    ],
-)
-def test_a_setting_that_an_upstream_cannot_honour_is_refused_with_its_name(rig_for, kind, params):
-    failure = rig_for(kind).run(**params)
-    assert (failure.code, f"`{next(iter(params))}`" in failure.message) == ("unsupported_feature", True)
-    other = rig_for("vllm")
-    other.upstream.play(finish(1))
-    assert other.run(**params).finish_reason == "stop"
-
-
 def sglang(limit, names_figures=True):
     """Samples as SGLang does: by the seed and the position, with penalties that count only the call's own output."""
 

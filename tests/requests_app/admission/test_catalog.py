@@ -18,12 +18,11 @@ from inference.interface.backend import Loaded
 from inference.interface.card import FEATURES, ModelCard
 from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
-from inference.models import hub
+from inference.upstream.servers import UpstreamModel
 from requests_app.admission import catalog
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle import housekeeping, matching
 from requests_app.models import ModelRevision, Process, Request
-from requests_app.models.processes import shown_weights
 from requests_app.worker import pins
 from requests_app.worker.publishing import publish
 
@@ -70,7 +69,6 @@ def test_admission_follows_the_engines_that_are_alive(start):
     assert card() == (1000, "second", True)
     stop(second)
     assert card() == (1000, "first", True)
-    assert ModelRevision.objects.get().card == CARD.to_json()  # for a web process of an earlier release
     start(max_length=64, chat_template=None, features=["completions"])
     assert card() == (1000, "first", True)
     stop(first)
@@ -80,7 +78,11 @@ def test_admission_follows_the_engines_that_are_alive(start):
 def test_an_engine_claims_only_what_it_can_finish(world, start):
     large, small = start(), start(max_length=64, features=["completions"])
     too_much = [admit(world, 200, max_tokens=1), admit(world, 5, max_tokens=60), admit(world, 5)]
-    too_much += [admit(world, 5, max_tokens=9, min_tokens=2), world.admit(prompts=[[0] * 64]).pk]
+    too_much += [
+        admit(world, 5, max_tokens=9, min_tokens=2),
+        admit(world, 64, max_tokens=1),
+        admit(world, 5, presence_penalty=1),
+    ]
     fitting = [admit(world, 5, max_tokens=59), world.admit().pk]
     matching.lower_unmet_needs()
     assert (claimed(world, small), claimed(world, large)) == (fitting, too_much)
@@ -111,19 +113,12 @@ def test_a_restart_with_a_shorter_context_resumes_at_once(world, start):
     assert claimed(world, start(max_length=64)) == [request]
 
 
-def test_what_only_a_later_version_knows_is_left_out_of_a_card(start):
-    start()
-    card = CARD.to_json() | {"future": 1, "defaults": {"top_p": 0.5, "future": 1}}
-    Process.objects.update(card=json.dumps(card))
-    assert catalog.resolve("m").encoder.card == replace(CARD, defaults={"top_p": 0.5})
-
-
 @pytest.mark.parametrize("column", ["card = '{'", "card = '[]'", "card = '{\"max_length\": 1}'", "tokenizer = 'x'"])
 def test_an_unreadable_model_fails_alone_until_its_engine_restarts(start, column):
-    broken, _ = start(), start("other")
-    Process.objects.filter(pk=broken.pk).update(card=None, context=None)  # as an earlier release leaves them
+    start(), start("other")
+    table, name = (Process, "model") if column.startswith("card") else (ModelRevision, "name")
     blob = column.replace("'x'", "%s"), [b"x"] * column.count("'x'")
-    connection.cursor().execute(f"UPDATE {ModelRevision._meta.db_table} SET {blob[0]} WHERE name = 'm'", blob[1])
+    connection.cursor().execute(f"UPDATE {table._meta.db_table} SET {blob[0]} WHERE {name} = 'm'", blob[1])
     assert [model.name for model in catalog.served()] == ["other"]
     with pytest.raises(ApiError, match="cannot be read") as refused:
         catalog.resolve("m")
@@ -142,7 +137,7 @@ def test_an_unreadable_model_fails_alone_until_its_engine_restarts(start, column
 )
 def test_any_stored_card_is_read_or_refused(changes):
     try:
-        card = catalog._read_card(json.dumps(CARD.to_json() | changes))
+        card = catalog._CARD.validate_python(json.loads(json.dumps(CARD.to_json() | changes)))
     except ValueError:
         return
     assert isinstance(card.limits.context, int)
@@ -173,18 +168,39 @@ def test_loading_one_tokenizer_keeps_no_other_model_waiting(start, monkeypatch, 
     assert slow.result() == "m"
 
 
-def test_a_record_keeps_the_weights_that_it_was_admitted_for(world, start):
-    world.admit()  # as an earlier release does
-    for commit in "aaa", "bbb":
-        start(commit=commit, quantization="fp8")
-        admit(world, 5)
-    shown = Request.objects.order_by("pk").values_list(shown_weights(), flat=True)
-    assert list(shown) == ["fingerprint weights", "commit aaa, fp8", "commit bbb, fp8"]
+def test_a_record_names_the_weights_of_the_engine_that_answers_it(world, start):
+    first = start(commit="aaa", quantization="fp8")
+    admit(world, 5), claimed(world, first), admit(world, 5)
+    assert Request.objects.latest("pk").weights == "commit aaa, fp8"
+    claimed(world, start(commit="bbb", quantization="fp8"))
+    assert list(Request.objects.order_by("pk").values_list("weights", flat=True)) == [
+        "commit aaa, fp8",
+        "commit bbb, fp8",
+    ]
 
 
-def test_the_first_commit_that_loads_is_pinned_for_its_revision_alone(start, monkeypatch):
-    monkeypatch.setattr(hub, "cached_commit", lambda model: "cached")
-    assert pins.applied(EngineOptions("never/served")).commit is None
-    assert pins.applied(EngineOptions("m")).commit == "cached"  # it was served, and has no pin
+@pytest.mark.parametrize(
+    ("kind", "params"),
+    [
+        ("llamacpp", {"presence_penalty": 0.5}),
+        ("llamacpp", {"frequency_penalty": 0.5, "repetition_penalty": 1.1}),
+        ("llamacpp", {"min_tokens": 2}),
+        ("sglang", {"repetition_penalty": 2.5}),
+    ],
+)
+def test_a_setting_that_an_upstream_cannot_honour_is_refused_unless_another_engine_can(world, start, kind, params):
+    def engine_of(kind):
+        return start(features=UpstreamModel("m", kind, None, None).features(CARD.features))
+
+    unable = engine_of(kind)
+    with pytest.raises(ApiError) as refused:
+        admit(world, 5, **params)
+    assert (refused.value.code, refused.value.param) == ("unsupported_feature", next(iter(params)))
+    able, request = engine_of("vllm"), admit(world, 5, **params)
+    assert (claimed(world, unable), claimed(world, able)) == ([], [request])
+
+
+def test_the_first_commit_that_loads_is_pinned_for_its_revision_alone(start):
+    assert pins.applied(EngineOptions("m")).commit is None
     start(commit="aaa"), start(commit="bbb")
     assert [pins.applied(EngineOptions("m", revision=r)).commit for r in (None, "main", "v2")] == ["aaa", "aaa", None]

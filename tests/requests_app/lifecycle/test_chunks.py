@@ -1,7 +1,8 @@
 import json
+from importlib import import_module
 from unittest import mock
 
-import pytest
+from django.apps import apps
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -63,10 +64,13 @@ def test_one_long_choice_is_settled_in_short_writes_and_a_small_request_does_not
     assert output.text.split() == list(map(str, range(2050)))
 
 
-@pytest.mark.parametrize("start", [0, 7001])
-def test_a_choice_that_an_earlier_release_stored_as_one_chunk_is_read_in_shares(world, start):
-    claim = world.start()
-    world.append(claim, list(map(str, range(16_000))), marks=[{"token_ids": [1]}] * 16_000)
-    [choice] = outputs.stored_choices([claim.request.pk])[claim.request.pk]
-    some = outputs.read_some(choice, start, Meter())
-    assert some == [(str(number), {"token_ids": [1]}) for number in range(start, start + 2000)]
+def test_what_the_first_release_stored_as_one_chunk_is_split_and_its_thinking_counted(world):
+    claim, marks = world.start(endpoint="responses"), [{"reasoning": "Hm"}] * 600 + [None] * 600
+    world.append(claim, list(map(str, range(1200))), marks=marks)
+    Request.objects.update(reasoning_tokens=None)
+    before = outputs.read_choices(claim.request)
+    conversion = import_module("requests_app.migrations.0020_convert_stored_forms")
+    conversion.count_reasoning(apps, None), conversion.split_long_chunks(apps, None)
+    assert sorted(Chunk.objects.values_list("count", flat=True)) == [200, 500, 500]
+    assert (outputs.read_choices(claim.request), Request.objects.get().reasoning_tokens) == (before, 600)
+    assert outputs.read_some(before[0][0], 1100, Meter()) == [(str(number), None) for number in range(1100, 1200)]

@@ -27,6 +27,7 @@ class Rig:
         self.engine = fake_engine.load_fake(fake.tokenizer_folder(), options).engine
         mailbox, self.shutdown = EngineMailbox(), Shutdown()
         self.worker = Worker(mailbox, "m", self.shutdown)
+        self.worker.row.context, self.worker.row.features = self.engine.card.limits
         self.worker.mark_ready(world.revision)
         self.loop = ModelLoop(self.engine, mailbox)
 

@@ -55,7 +55,7 @@ def refusing_events(condition):
 
 def test_a_damaged_row_fails_alone_with_the_cause(world, engine):
     damage = [
-        ("params", '{"logit_bias": {}, "top_a": 0.5}', "does not know the parameter `top_a`"),
+        ("params", '{"logit_bias": {}, "top_a": 0.5}', "not sampling parameters"),
         ("params", '{"logit_bias": {}, "temperature": "hot"}', "`temperature` has a wrong value"),
         ("params", '{"logit_bias": {}, "temperature": NaN}', "`temperature` has a wrong value"),
         ("params", '{"logit_bias": {}, "n": 0}', "out of its range"),

@@ -90,8 +90,7 @@ class ResponseBuilder:
                 "input_tokens": final.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": final.cached_tokens, "cache_write_tokens": 0},
                 "output_tokens": final.completion_tokens,
-                # An engine of the first release did not count them.
-                "output_tokens_details": {"reasoning_tokens": final.reasoning_tokens or self._items.reasoning_tokens},
+                "output_tokens_details": {"reasoning_tokens": final.reasoning_tokens},
                 "total_tokens": final.prompt_tokens + final.completion_tokens,
             },
         }

@@ -38,7 +38,6 @@ class OutputItems:
     """Builds the items one piece at a time, so that the events are the same however the pieces were batched."""
 
     def __init__(self, public_id: str) -> None:
-        self.reasoning_tokens = 0
         self._public_id = public_id
         self._done: list[Item] = []
         self._open: str | None = None  # the type of the item that is being written: "message" or "reasoning"
@@ -56,7 +55,6 @@ class OutputItems:
         if not (output.reasoning or output.calls or output.call_text):
             self._unsent += output.logprobs
         if output.reasoning:
-            self.reasoning_tokens += 1
             yield from self._write("reasoning", output.reasoning)
         if output.text:
             yield from self._write("message", output.text)
