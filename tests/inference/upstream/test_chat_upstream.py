@@ -64,7 +64,7 @@ def test_only_what_the_caller_set_is_sent_and_the_counts_are_the_upstreams(site)
 
 
 def test_an_upstream_is_not_sent_the_key_of_another(site):
-    assert "needs a key" in site.ana.get("/v1/models/keyless").json()["error"]
+    assert "needs a key" in site.operator.get("/v1/models/keyless").json()["error"]
 
 
 def test_images_tools_and_reasoning_pass_through_from_each_api(site):
