@@ -352,7 +352,7 @@ def separately(change: Callable[[RequestQuerySet], list[T]], requests: RequestQu
 def lose(running: RequestQuerySet, loss: str) -> list[str]:
     """Requeues requests whose engine broke down, and fails those with no retries left. Returns the ids requeued."""
     losses = dict(_locked(running.filter(status=Status.RUNNING)).values_list("pk", "losses"))
-    loss = loss.rstrip(".")
+    loss = loss.partition(":")[0].rstrip(".")  # An exception's words may name a path, or quote another user's text.
     message = f"This request brought an engine down {MAX_RETRIES + 1} times running. The last time, the engine {loss}."
     exhausted = [pk for pk, count in losses.items() if count >= MAX_RETRIES]
     fail(Request.objects.filter(pk__in=exhausted), ApiError("engine_error", message))

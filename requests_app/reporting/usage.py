@@ -70,8 +70,11 @@ def remove_deleted_end_users(tallies: QuerySet[Tally]) -> None:
 
     stored, before = read(), None
     while stored != before:  # If a request was settled between the two reads, they do not describe one moment.
-        named = Request.objects.filter(end_user__in={key[1] for key in stored}).select_related("key", "team")
-        recorded = _totals(_share(each, True, each.end_user or "") for each in named if each.settled)
+        names, users = ({key[TALLY_KEYS.index(column)] for key in stored} for column in ("end_user", "user_id"))
+        named = Request.objects.alias(sender=database.unindexed("user")).filter(end_user__in=names, sender__in=users)
+        recorded = _totals(
+            _share(each, True, each.end_user or "") for each in named.select_related("key", "team") if each.settled
+        )
         stored, before = read(), stored
     beyond = {key: [whole - part for whole, part in zip(stored[key], recorded[key], strict=True)] for key in stored}
     _move_to_nobody({key: sums for key, sums in beyond.items() if any(sums)})

@@ -1,7 +1,7 @@
 """Which request is blamed when engines are lost."""
 
-from requests_app.lifecycle import transitions
-from requests_app.models import Request
+from requests_app.lifecycle import housekeeping, transitions
+from requests_app.models import Process, Request
 
 
 def lose_engine():
@@ -50,3 +50,10 @@ def test_an_engine_that_hands_its_requests_back_blames_nobody(world):
     for _ in range(5):
         assert len(world.claim()) == 2
         transitions.requeue(Request.objects.all())
+
+
+def test_what_crashed_an_engine_is_kept_for_operators_and_not_told_to_its_requests(world, sent_notices):
+    request = world.start().request
+    housekeeping.release(Process.objects.filter(pk=world.engine.pk), "crashed: /srv/models is gone")
+    assert request.events.last().cause == "The engine crashed."
+    assert Process.objects.get(pk=world.engine.pk).loss == "crashed: /srv/models is gone"
