@@ -159,7 +159,7 @@ class Caller:
         if self.sees_only_its_key:
             parts = [Q(key=self.key)]
         elif self.team_id:  # A key that was moved into its team keeps what it had done before.
-            parts = [Q(user_id=self.user.pk, team_id=self.team_id), Q(key=self.key) & ~Q(team_id=self.team_id)]
+            parts = [Q(key=self.key) & ~Q(team_id=self.team_id), Q(user_id=self.user.pk, team_id=self.team_id)]
         else:
             parts = [Q(user_id=self.user.pk)]
         return [part & Q(end_user=self.token.end_user) for part in parts] if self.token else parts
@@ -169,6 +169,7 @@ class Caller:
 
         Those are all rows for an operator. For others they are their own, and those of the teams that they are an admin
         of. A sorted list should query each part and merge, since one query for all of them could not follow an index.
+        A part that excludes another's rows comes before it, which `RequestFilters.parts` relies on.
         """
         if self.can(permission):
             return [Q()]

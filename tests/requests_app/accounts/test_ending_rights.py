@@ -1,8 +1,10 @@
 """Rights end with whatever gave them: a claim, a sign-in, or the maker of a key."""
 
 from datetime import timedelta
+from importlib import import_module
 
 import pytest
+from django.apps import apps
 from django.contrib.auth.models import Permission, User
 from django.http import QueryDict
 from django.urls import reverse
@@ -102,6 +104,21 @@ def test_a_key_sees_its_users_other_work_only_while_its_maker_may(world):
     olga.groups.clear()
     assert list(Caller.with_key(made).visible()) == []
     assert list(Caller.with_key(make_key("ana")).visible()) == [request]
+
+
+def test_keys_and_sign_ins_from_a_release_get_their_makers_and_their_ends(world):
+    eve, migration = sign_in("admins"), import_module("requests_app.migrations.0016_rights_that_end")
+    make_operator(bot := User.objects.create(username="bot"))
+    for_bot = make_key("bot", make_key("eve"))
+    make_key("ana", for_bot)
+    ApiKey.objects.update(makers=None)
+    Identity.objects.update(expires_at=None)
+    User.objects.filter(pk=eve.pk).update(last_login=timezone.now() - timedelta(hours=13))
+    assert reads_texts(for_bot) == [True]
+    migration.find_makers(apps, None)
+    migration.date_sign_ins(apps, None)
+    assert [key.makers for key in ApiKey.objects.order_by("pk")] == [None, [eve.pk], [eve.pk, bot.pk]]
+    assert reads_texts(for_bot) == [False]
 
 
 def test_an_admin_of_very_many_teams_gets_their_requests_and_no_others(world):

@@ -6,8 +6,11 @@ import pytest
 from django.contrib.auth.models import User
 from django.db import connection
 from django.db.models import Q
+from django.http import QueryDict
 from django.utils import timezone
 
+from requests_app.api.control import pages
+from requests_app.api.control.filters import RequestFilters
 from requests_app.auth.callers import AbortScope, Actor, Caller
 from requests_app.core import database
 from requests_app.lifecycle import gate, settling
@@ -67,3 +70,22 @@ def test_a_query_does_not_read_the_ended_requests(db, name):
     ended |= {"key": key, "team": key.team, "blanked_at": yesterday}
     Request.objects.bulk_create(Request(public_id=f"cmpl-{n}", user=user, model="m", **ended) for n in range(ENDED))
     assert count_instructions(QUERIES[name]) - before < ENDED
+
+
+def test_a_team_keys_list_and_the_search_for_unstored_texts_do_not_read_every_record(world):
+    key = ApiKey.objects.create(public_id="key-1", user=world.caller.user, team=Team.objects.create(name="red"))
+    caller, now = Caller(key.user, key), timezone.now()
+    ended = {"status": "rejected", "error": {}, "settled": True, "finished_at": now, "user": key.user, "key": key}
+
+    def add(numbers):
+        rows = (Request(public_id=n, team=key.team, created_at=now - timedelta(seconds=n), **ended) for n in numbers)
+        Request.objects.bulk_create(rows)
+
+    def query():
+        pages.first(RequestFilters.read(QueryDict(), caller.visible()).parts(caller.reach("view_request")), 10)
+        expiry.unstored(world.web, set())
+
+    add(range(20))
+    before = count_instructions(query)
+    add(range(20, ENDED))
+    assert count_instructions(query) - before < ENDED

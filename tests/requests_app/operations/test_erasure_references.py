@@ -7,8 +7,10 @@ import pytest
 from django.apps import apps
 from django.contrib.auth.models import User
 from django.core.management import CommandError, call_command
+from django.db import connection, transaction
 from django.db.models import F
 
+from benchmarks.services import until
 from requests_app.admission import idempotency
 from requests_app.auth.callers import Actor, Caller
 from requests_app.core import database
@@ -159,6 +161,28 @@ def test_a_line_that_is_erased_while_its_cancelled_batch_ends_it_gets_no_result_
     erase(end_user="eve")
     batches.skip(batch, [line])
     assert tables.holding("for-eve") == set()
+
+
+@pytest.mark.postgresql
+def test_a_batch_that_ends_while_its_lines_are_being_erased_waits_and_does_not_deadlock(world, meanwhile):
+    file = files.create(user=world.caller.user, is_whole=True, lines=1)
+    files.write(file.pk, [line := files.Line(0, "for-eve", "eve", b"{}")])
+    batch = batches.create(world.caller, file, timedelta(1), endpoint="/v1/completions")
+    batches.skip(batch, [line])
+
+    def finish():
+        try:
+            batches.finish(batch)
+        finally:
+            connection.close()
+
+    with transaction.atomic(), connection.cursor() as cursor:
+        steps.erase_lines(FileLine.objects.filter(file=file))
+        finishing = meanwhile(finish)
+        until(lambda: cursor.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchone())
+        steps.erase_lines(FileLine.objects.filter(file=batch.error_file))
+    finishing.result()
+    assert (Batch.objects.get().status, tables.holding("for-eve")) == ("completed", set())
 
 
 def test_the_migration_mends_what_earlier_erasures_left(world):
