@@ -12,7 +12,7 @@ ID = "0123456789abcdef01234567"
 
 
 def ended(world, finish_reason, public_id=f"resp_{ID}"):
-    claim = world.start(public_id=public_id, endpoint="responses")
+    claim = world.start(public_id=public_id, endpoint="responses", conversation=[])
     world.append(claim, ["Hi"], complete=True, finish_reason=finish_reason)
     return Request.objects.get(public_id=public_id)
 
