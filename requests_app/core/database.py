@@ -1,9 +1,12 @@
 """Database access that the ORM lacks: the shared clock, snapshots, bulk writes, and recovery from an outage."""
 
 import logging
+import math
 import select
+import shutil
 import time
 import traceback
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from datetime import datetime
@@ -47,6 +50,17 @@ def describe() -> str:
     return " on ".join(str(part) for name in ("NAME", "HOST") if (part := connection.settings_dict[name]))
 
 
+def free_bytes() -> float:
+    """How much more SQLite could store: its disk's free space, and its own free pages. PostgreSQL does not tell."""
+    if is_postgresql():
+        return math.inf
+    with connection.cursor() as cursor:
+        [reusable] = cursor.execute(
+            "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
+        ).fetchone()
+    return shutil.disk_usage(connection.settings_dict["NAME"]).free + reusable
+
+
 def now() -> datetime:
     """The time by the clock that all processes share: PostgreSQL's, or with SQLite that of their one machine."""
     if not is_postgresql():
@@ -73,6 +87,13 @@ def read_snapshot() -> Iterator[None]:
             yield
         finally:
             cursor.execute("ROLLBACK")
+
+
+def advisory_lock(name: str, is_shared: bool = False) -> None:
+    """Takes a lock until the transaction ends. SQLite needs none, as it has one writer at a time."""
+    if is_postgresql():
+        with connection.cursor() as cursor:
+            cursor.execute(f"SELECT pg_advisory_xact_lock{'_shared' * is_shared}(%s)", [zlib.crc32(name.encode())])
 
 
 def in_batches(items: Sequence[T], size: int = 2000) -> Iterator[Sequence[T]]:

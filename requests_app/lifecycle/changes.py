@@ -1,6 +1,6 @@
 """The plain data that goes into the lifecycle's transitions, and comes out."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,10 @@ from requests_app.auth.callers import Actor
 from requests_app.core import json_text
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle.outputs import StoredChoice
+from requests_app.lifecycle.passages import NewPassage
 from requests_app.models import Process, Request
+
+ANY_ENGINE = Limits(context=1, features=0)
 
 
 @dataclass(frozen=True)
@@ -32,20 +35,38 @@ class PreparedRequest:
     params: SamplingParams
     prompts: list[list[int]]
     conversation: list[dict[str, Any]] | None = None
+    passage: NewPassage | None = None
     weights: str | None = None
-    needs: Limits | None = None  # what an engine must offer to claim it
+    needs: Limits = ANY_ENGINE  # what an engine must offer to claim it
     session: str | None = None
     conversation_id: str | None = None
+    continues: str | None = None
     traceparent: str | None = None
     batch: int | None = None
     custom_id: str | None = None
+    blank_after: int | None = None
     omitted_tools: tuple[str, ...] = ()
     estimated_tokens: int | None = None  # of a prompt that is forwarded as text
+
+    @property
+    def model_columns(self) -> dict[str, Any]:
+        """The columns of its row that depend on the weights that it was prepared for."""
+        most = self.params.max_tokens
+        return {
+            "revision_id": self.revision_id,
+            "weights": self.weights,
+            "context_needed": self.needs.context,
+            "features_needed": self.needs.features,
+            "prompt_tokens": self.estimated_tokens or sum(map(len, self.prompts)),
+            "counts_estimated": self.estimated_tokens is not None,
+            "output_limit": most and min(most, 2**31) * self.params.choice_count(len(self.prompts)),
+        }
 
     @cached_property
     def stored_body(self) -> list[str | None]:
         """The columns of its Body, as JSON. Admission reads this before it writes, to keep the transaction short."""
-        columns = self.input, self.params.to_json(), self.prompts, self.conversation
+        params = replace(self.params, forwarded=None).to_json()
+        columns = self.input, params, self.params.forwarded or self.prompts, self.conversation
         return [None if value is None else json_text.dumps(value) for value in columns]
 
 

@@ -21,11 +21,10 @@ from requests_app.core import database, notices
 from requests_app.core.errors import ApiError
 from requests_app.core.inserts import insert_all
 from requests_app.core.redaction import without_quotes
-from requests_app.lifecycle import gate, outbox, outputs, queue, spending, vectors
+from requests_app.lifecycle import funding, gate, outbox, outputs, passages, queue, spending, vectors
 from requests_app.lifecycle.announcing import Watchers, announce
 from requests_app.lifecycle.changes import AbortCause, Claim, EndedRequest, Lease, PreparedRequest, Progress
 from requests_app.models import Body, Choice, Event, Pause, Process, Request
-from requests_app.models.processes import UPSTREAM
 from requests_app.models.requests import RequestQuerySet
 
 Status = Request.Status
@@ -41,11 +40,13 @@ log = logging.getLogger(__name__)
 @transaction.atomic(savepoint=False)
 def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | None) -> list[Request]:
     """Queues all of the requests, or none."""
-    now = gate.lock_shared()
-    gate.require_open(caller, len(prepared), now, is_batch=prepared[0].batch is not None)
+    now, is_batch = gate.lock_shared(), prepared[0].batch is not None
+    gate.require_open(caller, len(prepared), now, is_batch)
     turns = gate.assign_turns(prepared, caller.user.pk)
     call = uuid.uuid4() if len(prepared) > 1 else None
     prices = {model: spending.prices_of(model) for model in {each.model for each in prepared}}
+    for model in [model for model in prices if not prices[model]]:
+        spending.require_price(caller, model)
     requests = [
         Request(
             public_id=each.public_id,
@@ -61,12 +62,10 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
             batch_id=each.batch,
             custom_id=each.custom_id,
             conversation=each.conversation_id,
+            continues=each.continues,
             traceparent=each.traceparent,
+            blank_after=each.blank_after,
             model=each.model,
-            revision_id=each.revision_id,
-            weights=each.weights,
-            context_needed=each.needs and each.needs.context,
-            features_needed=each.needs and each.needs.features,
             endpoint=each.endpoint,
             transport=each.transport,
             background=each.background,
@@ -76,8 +75,7 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
             web=lease.web if lease else None,
             hold=lease.token if lease else None,
             choice_count=each.params.choice_count(len(each.prompts)),
-            prompt_tokens=each.estimated_tokens or sum(map(len, each.prompts)),
-            counts_estimated=each.estimated_tokens is not None,
+            **each.model_columns,
             created_at=now,
             deadline=now + timedelta(seconds=each.timeout) if each.timeout else None,
             **prices[each.model],
@@ -90,8 +88,11 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
             raise spending.OverLimitError(short)
     insert_all(requests)
     database.write_rows(
-        f"INSERT INTO {Body._meta.db_table} (request_id, input, params, prompts, conversation) {{values}}",
-        [(request.pk, *each.stored_body) for request, each in zip(requests, prepared, strict=True)],
+        f"INSERT INTO {Body._meta.db_table} (request_id, input, params, prompts, conversation, passage_id) {{values}}",
+        [
+            (request.pk, *each.stored_body, each.passage and passages.store(each.passage))
+            for request, each in zip(requests, prepared, strict=True)
+        ],
     )
     database.write_rows(
         f"INSERT INTO {Choice._meta.db_table}"
@@ -99,8 +100,27 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
         [(request.pk, index, 0, 0, "", "content") for request in requests for index in range(request.choice_count)],
     )
     _add_events([request.pk for request in requests], Status.QUEUED, now)
-    notices.send_on_commit(notices.ENGINES, {"type": "queued", "models": list({each.model for each in prepared})})
+    notices.send_on_commit(notices.ENGINES, {"type": "queued", "models": list(prices), "lines": is_batch})
     return requests
+
+
+@transaction.atomic(savepoint=False)
+def readmit(outcomes: Mapping[Request, PreparedRequest | ApiError]) -> None:
+    """Gives queued requests with no output to other weights, or fails them. A prompt is charged anew."""
+    rows = _locked(_with_pks([request.pk for request in outcomes]).live().filter(engine=None, pieces=0))
+    revisions = dict(rows.values_list("pk", "revision"))
+    for request, outcome in outcomes.items():
+        if revisions.get(request.pk) != request.revision_id:
+            continue
+        if isinstance(outcome, ApiError):
+            fail(_with_pks([request.pk]), outcome)
+            continue
+        unstarted = {"started_at": None, "cost": None if request.cost is None else 0, "losses": 0}
+        _with_pks([request.pk]).update(**outcome.model_columns, **unstarted)
+        with connection.cursor() as cursor:
+            update = f"UPDATE {Body._meta.db_table} SET params = %s, prompts = %s WHERE request_id = %s"
+            cursor.execute(update, [*outcome.stored_body[1:3], request.pk])
+    notices.send_on_commit(notices.ENGINES, {"type": "queued"})
 
 
 @transaction.atomic(savepoint=False)
@@ -153,17 +173,42 @@ def claim(engine: Process, capacity: Capacity, among: RequestQuerySet | None = N
 
 @transaction.atomic(savepoint=False)
 def claim_lines(engine: Process, places: int, among: RequestQuerySet) -> list[Claim]:
-    """Takes lines of batches for the engine's spare places. Those that their budget cannot cover stay queued."""
+    """Takes lines of batches for the engine's spare places. It parks the batches that have run out of money."""
     now = gate.lock_shared()
     if Pause.objects.filter(engine=engine).exists():
         return []
     lines = among.queued().filter(engine.can_serve, batch__isnull=False).exclude(deadline__lte=now)
     while chosen := queue.choose_lines(lines, places):
-        ledger = spending.Ledger(chosen)
-        if affordable := [request for request in chosen if not ledger.start(request)]:
-            return _start(engine, affordable, now)
-        lines = lines.exclude(batch__in={request.batch_id for request in chosen})
+        found = funding.fund(chosen, now.date())
+        if found.funded or found.short:
+            return _start_lines(engine, found, lines, now)
+        for allowance in found.crowded:
+            lines = lines.exclude(**allowance.owner)
     return []
+
+
+def _start_lines(engine: Process, found: funding.Funding, queued: RequestQuerySet, now: datetime) -> list[Claim]:
+    if found.carried:
+        _with_pks([line.pk for line in found.carried]).update(carried_at=now)
+        for line in found.carried:
+            line.carried_at = now
+    claims = _start(engine, found.funded, now)
+    for line, allowance in {line.batch_id: (line, each) for line, each in found.short.items()}.values():
+        allowance.announce(line.user_id, line.team_id)
+        _set_parked(queued.filter(batch=line.batch_id), now)
+    return claims
+
+
+@transaction.atomic(savepoint=False)
+def unpark(lines: RequestQuerySet) -> None:
+    _set_parked(lines, None)
+
+
+def _set_parked(lines: RequestQuerySet, at: datetime | None) -> None:
+    """It skips locked rows, so that it cannot deadlock. The next claim, or the batch's next step, finds them again."""
+    if pks := list(lines.select_for_update(no_key=True, of=("self",), skip_locked=True).values_list("pk", flat=True)):
+        _with_pks(pks).update(parked_at=at)
+        notices.send_on_commit(notices.ENGINES, {"type": "queued"})
 
 
 def _start(engine: Process, requests: list[Request], now: datetime) -> list[Claim]:
@@ -176,9 +221,11 @@ def _start(engine: Process, requests: list[Request], now: datetime) -> list[Clai
     Request.objects.filter(pk__in=[request.pk for request in requests]).update(
         status=Status.RUNNING, engine=engine, attempts=F("attempts") + 1, started_at=Coalesce("started_at", Value(now))
     )
-    is_upstream = (engine.weights or "").startswith(UPSTREAM)
-    if is_upstream and (renamed := [request.pk for request in requests if request.weights != engine.weights]):
-        Request.objects.filter(pk__in=renamed).update(weights=engine.weights)  # upstreams of one name may differ
+    # Engines of one revision may name it differently, and the upstreams of one model may be different models.
+    if renamed := [request for request in requests if not request.pieces and request.weights != engine.weights]:
+        _with_pks([request.pk for request in renamed]).update(weights=engine.weights)
+        for request in renamed:
+            request.weights = engine.weights
     _add_events([request.pk for request in requests], Status.RUNNING, now, engine)
 
     choices = outputs.stored_choices([request.pk for request in requests])
@@ -248,12 +295,13 @@ def _store(new: list[Progress], stored: Mapping[int, "_Attempt"], watchers: Watc
 
 
 def _stop_at_limit(stopped: Mapping[Request, spending.Allowance]) -> None:
-    """Aborts locked requests that have reached a budget or a quota. A line of a batch waits in the queue instead."""
+    """Aborts locked requests that have reached a budget or a quota. A line of a batch is parked instead."""
     for request, allowance in stopped.items():
         error, row = spending.OverLimitError(allowance), _with_pks([request.pk])
         allowance.announce(request.user_id, request.team_id)
         if request.batch_id:
             requeue(row, error.message)
+            row.update(parked_at=database.now())
         else:
             cause = {"abort_reason": Request.Reason.BUDGET, "abort_via": Request.Via.SYSTEM, "error": error.to_json()}
             _end(row, Status.ABORTED, "abort", **cause)
@@ -263,7 +311,8 @@ def abort(requests: RequestQuerySet, cause: AbortCause) -> list[EndedRequest]:
     """Ends the live requests. It does not wait for their engines, whose later writes are refused."""
     who: dict[str, Any] = {"abort_via": Request.Via.SYSTEM}
     if actor := cause.actor:
-        who = {"abort_via": actor.via, "aborted_by": actor.name, "aborter": actor.user, "abort_note": actor.note}
+        who = {"abort_via": actor.via, "abort_note": actor.note}
+        who |= {"aborter": actor.user} if actor.user else {"aborted_by": actor.name}
     return _end(requests, Status.ABORTED, "abort", abort_reason=cause.reason, audit_id=cause.audit_id, **who)
 
 
@@ -303,7 +352,7 @@ def separately(change: Callable[[RequestQuerySet], list[T]], requests: RequestQu
 def lose(running: RequestQuerySet, loss: str) -> list[str]:
     """Requeues requests whose engine broke down, and fails those with no retries left. Returns the ids requeued."""
     losses = dict(_locked(running.filter(status=Status.RUNNING)).values_list("pk", "losses"))
-    loss = loss.rstrip(".")
+    loss = loss.partition(":")[0].rstrip(".")  # An exception's words may name a path, or quote another user's text.
     message = f"This request brought an engine down {MAX_RETRIES + 1} times running. The last time, the engine {loss}."
     exhausted = [pk for pk, count in losses.items() if count >= MAX_RETRIES]
     fail(Request.objects.filter(pk__in=exhausted), ApiError("engine_error", message))
@@ -337,8 +386,8 @@ def _end(requests: RequestQuerySet, status: str, finish_reason: str, **fields: A
         _add_events(ended, status, now)
         outbox.publish_endings(list(ended))
         ids = [request.public_id for request in ended.values()]
-        notices.send_on_commit(notices.ENGINES, {"type": "ended", "ids": ids})
-        notices.send_on_commit(notices.SUBSCRIBERS, {"type": "progress", "runs": [], "ended": ids})
+        for group in notices.ENGINES, notices.SUBSCRIBERS:
+            notices.send_on_commit(group, {"type": "ended", "ids": ids})
         all_ended += ended.values()
     return all_ended
 

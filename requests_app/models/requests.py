@@ -1,5 +1,6 @@
 """Requests, with their inputs, outputs and events. Only `requests_app.lifecycle` changes a request's state."""
 
+from datetime import date
 from typing import Self
 
 from django.conf import settings
@@ -8,12 +9,14 @@ from django.db.models import Exists, Index, OuterRef, Q
 
 from inference.interface.fairness import SPARE
 from requests_app.models.batches import Batch
+from requests_app.models.conversations import Passage
 from requests_app.models.fields import AnyTextField, JsonTextField
 from requests_app.models.keys import ApiKey
 from requests_app.models.processes import ModelRevision, Process
 from requests_app.models.teams import Team
 
 LIVE = ("queued", "running")
+IS_QUEUED = "finished_at IS NULL AND engine_id IS NULL AND parked_at IS NULL"  # `RequestQuerySet.queued`, as SQL
 
 
 class RequestQuerySet(models.QuerySet["Request"]):
@@ -42,7 +45,10 @@ class RequestQuerySet(models.QuerySet["Request"]):
         return self.filter(settled=False, finished_at__isnull=False)
 
     def queued(self) -> Self:
-        return self.live().filter(engine=None)
+        return self.live().filter(engine=None, parked_at=None)
+
+    def parked(self) -> Self:
+        return self.live().filter(parked_at__isnull=False)
 
     def running_on(self, engine: Process) -> Self:
         return self.live().filter(engine=engine)
@@ -102,14 +108,15 @@ class Request(models.Model):
     )  # its key's, at admission
     end_user = AnyTextField(null=True)
     by_token = models.BooleanField(default=False)  # whether it was sent with a browser token
-    call = models.UUIDField(null=True, db_column="batch")  # shared by the requests that one call sent as a list
+    call = models.UUIDField(null=True)  # shared by the requests that one call sent as a list
     batch = models.ForeignKey(Batch, models.PROTECT, null=True, related_name="+", db_index=False)
     custom_id = AnyTextField(null=True)  # of its line in that batch
     conversation = models.CharField(max_length=64, null=True)  # the id of the conversation that it is a turn of
+    continues = models.CharField(max_length=64, null=True)  # the id of the response that it was given before its input
     traceparent = models.CharField(max_length=55, null=True)  # the caller's W3C trace context, if tracing is on
     model = AnyTextField(null=True)
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="+", db_index=False)
-    weights = AnyTextField(null=True)  # as its engine named them at admission. If null, its revision's fingerprint
+    weights = AnyTextField(null=True)  # as the engine that answers names them
     # What an engine must offer to claim it: see `Limits` in inference/interface/card.py.
     context_needed = models.PositiveBigIntegerField(null=True)
     features_needed = models.PositiveBigIntegerField(null=True)
@@ -137,6 +144,7 @@ class Request(models.Model):
     accepted_prediction_tokens = models.PositiveBigIntegerField(null=True)
     rejected_prediction_tokens = models.PositiveBigIntegerField(null=True)
     pieces = models.PositiveBigIntegerField(default=0)  # the stored pieces of all its choices together
+    output_limit = models.PositiveBigIntegerField(null=True)  # its `max_tokens`, for all its choices together
     counts_estimated = models.BooleanField(default=False)
 
     # In picos, which `core/money.py` describes. All are null if the model had no price when the request was admitted.
@@ -150,11 +158,15 @@ class Request(models.Model):
     started_at = models.DateTimeField(null=True)
     first_token_at = models.DateTimeField(null=True)
     finished_at = models.DateTimeField(null=True)
+    blank_after = models.PositiveIntegerField(null=True)  # seconds from its end, if it was sent with `store: false`
     blanked_at = models.DateTimeField(null=True)  # when its texts and token ids were removed
+    # A line that its budget cannot cover is parked. Its status stays `queued`, but it is in no engine's queue.
+    parked_at = models.DateTimeField(null=True)
+    carried_at = models.DateTimeField(null=True)  # when such a line was taken up on a later day, which then pays for it
 
     abort_reason = models.CharField(max_length=16, choices=Reason, null=True)
     abort_via = models.CharField(max_length=16, choices=Via, null=True)
-    aborted_by = AnyTextField(null=True)  # the user's name at the time, or the system account that ran a command
+    aborted_by = AnyTextField(null=True)  # the system account that ran a command, if there is no aborter
     aborter = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, null=True, related_name="+", db_index=False)
     abort_note = AnyTextField(default="")
     audit_id = models.CharField(max_length=40, null=True)  # the audit entry, if an operator aborted it
@@ -200,12 +212,12 @@ class Request(models.Model):
         indexes = [
             Index(
                 fields=["revision", "-losses", "priority", "turn", "id"],
-                condition=Q(finished_at=None, engine=None),
+                condition=Q(finished_at=None, engine=None, parked_at=None),
                 name="request_queued",
             ),
             Index(
                 fields=["user", "revision", "priority", "turn"],
-                condition=Q(finished_at=None, engine=None),
+                condition=Q(finished_at=None, engine=None, parked_at=None),
                 name="request_queued_by_user",
             ),
             Index(fields=["engine"], condition=Q(finished_at=None, engine__isnull=False), name="request_running"),
@@ -215,6 +227,9 @@ class Request(models.Model):
             Index(fields=["finished_at"], condition=Q(settled=False), name="request_to_settle"),
             Index(fields=["key", "created_at"], condition=Q(settled=False), name="request_unsettled"),
             Index(fields=["finished_at"], condition=Q(blanked_at=None, settled=True), name="request_to_blank"),
+            Index(
+                fields=["finished_at"], condition=Q(blanked_at=None, blank_after__isnull=False), name="request_unstored"
+            ),
             # Budgets add up the started requests that are not settled, and a key or a team may have its own retention.
             *(
                 index
@@ -234,6 +249,8 @@ class Request(models.Model):
                 )
             ),
             Index(fields=["team"], condition=Q(finished_at=None, team__isnull=False), name="request_team_live"),
+            Index(fields=["carried_at"], condition=Q(carried_at__isnull=False), name="request_carried"),
+            Index(fields=["continues"], condition=Q(continues__isnull=False), name="request_continues"),
             Index(fields=["aborter"], condition=Q(aborter__isnull=False), name="request_aborter"),
             # Lists are sorted newest first, so the index for each filter ends with that order.
             Index(fields=["created_at", "id"], name="request_created"),
@@ -262,6 +279,15 @@ class Request(models.Model):
         return (SPARE, -self.user_id) if self.batch_id else (self.priority, self.user_id)
 
     @property
+    def counted_on(self) -> date:
+        """The day whose usage, quota and budget it counts in."""
+        return (self.carried_at or self.created_at).date()
+
+    @property
+    def aborter_name(self) -> str | None:
+        return self.aborter.get_username() if self.aborter else self.aborted_by
+
+    @property
     def is_live(self) -> bool:
         return self.finished_at is None
 
@@ -272,11 +298,15 @@ class Body(models.Model):
     request = models.OneToOneField(Request, models.CASCADE, primary_key=True, related_name="body")
     input = JsonTextField(null=True)
     params = JsonTextField(null=True)  # a SamplingParams
-    prompts = JsonTextField(null=True)  # token ids, a list for each prompt
-    conversation = JsonTextField(null=True)  # the messages so far, for a later `previous_response_id`
+    # Token ids, a list for each prompt, or the body for a chat upstream. A body with a passage loses them on settling.
+    prompts = JsonTextField(null=True)
+    # A response's messages, for a later one to continue, are those of its passage and then those of `conversation`.
+    passage = models.ForeignKey(Passage, models.DO_NOTHING, null=True, related_name="+", db_index=False)
+    conversation = JsonTextField(null=True)
 
     class Meta:
         default_permissions = ()
+        indexes = [Index(fields=["passage"], condition=Q(passage__isnull=False), name="body_passage")]
 
 
 class Choice(models.Model):
@@ -339,11 +369,15 @@ class Event(models.Model):
 class IdempotencyKey(models.Model):
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="+", db_index=False)
     end_user = AnyTextField(default="")  # set for a browser token, so that end users do not share keys
-    key = AnyTextField()
+    team = models.BigIntegerField(default=0)  # its primary key, or 0, since a constraint never takes nulls as equal
+    api_key = models.ForeignKey(ApiKey, models.CASCADE, null=True, related_name="+", db_index=False)
+    key = AnyTextField()  # a hash of the header, which may have a person's name in it
     fingerprint = models.CharField(max_length=64)  # of the route and the body
     requests = JsonTextField()  # the primary key of the request that each of the call's bodies started
     used_at = models.DateTimeField(db_index=True)  # when it last started a request
 
     class Meta:
         default_permissions = ()
-        constraints = [models.UniqueConstraint(fields=["user", "end_user", "key"], name="idempotency_key_is_unique")]
+        constraints = [
+            models.UniqueConstraint(fields=["user", "end_user", "key", "team"], name="idempotency_key_is_unique")
+        ]

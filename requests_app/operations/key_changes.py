@@ -1,12 +1,15 @@
 """Creating, changing and revoking keys."""
 
 from collections.abc import Mapping
+from datetime import datetime, timedelta
 from typing import Any
 
+from django.conf import settings
 from django.contrib.auth.hashers import make_password
 from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
 from django.db import transaction
+from django.db.models import Min
 from django.utils import timezone
 
 from requests_app.auth import callers, keys
@@ -14,15 +17,17 @@ from requests_app.auth.callers import Actor
 from requests_app.core.errors import ApiError, invalid, quoted
 from requests_app.lifecycle import gate
 from requests_app.lifecycle.changes import AbortCause, EndedRequest
-from requests_app.models import ApiKey, Batch, Membership, Request, Team
+from requests_app.models import ApiKey, Batch, IdempotencyKey, Membership, Request, Team
 from requests_app.models.teams import LIMITS
 from requests_app.operations import aborting, audit
+from requests_app.reporting.models import with_known_models
 
 
 @transaction.atomic(savepoint=False)
 def create(username: str, values: Mapping[str, Any], actor: Actor, operator: bool = False) -> tuple[ApiKey, str]:
     """Returns a new key and its secret. `values` has its name, expiry, team and limits. A new user gets no password."""
     known, team = User.objects.filter(username=username).first(), values.get("team")
+    values = with_known_models(values, team and team.models)
     if team:
         values = {"min_priority": max(0, team.min_priority or 0)} | dict(values)
         _require_no_new_priority(team, values, actor)
@@ -39,7 +44,10 @@ def create(username: str, values: Mapping[str, Any], actor: Actor, operator: boo
         callers.make_operator(user)
     if team:
         Membership.objects.get_or_create(team=team, user=user)
-    key, secret = keys.issue(user, **values)
+    if latest := _latest_expiry(actor):
+        wanted: Any = values.get("expires_at")
+        values = {**values, "expires_at": _checked_expiry(wanted or latest, latest)}
+    key, secret = keys.issue(user, makers=sorted(_makers(actor) - {user.pk}) or None, **values)
     audit_creation(key, {**values, "new_user": not known} | ({"made_operator": True} if operator else {}), actor)
     return key, secret
 
@@ -52,11 +60,15 @@ def audit_creation(key: ApiKey, values: Mapping[str, Any], actor: Actor) -> None
 def change(key: ApiKey, values: Mapping[str, Any], actor: Actor) -> None:
     row = ApiKey.objects.filter(pk=key.pk)
     stored = row.select_for_update(no_key=True).get()
+    values = with_known_models(values, stored.models)
     before = {name: getattr(stored, name) for name in values}
     if changed := {name: value for name, value in values.items() if value != before[name]}:
         team = changed.get("team", stored.team)
         if "team" in changed:
             _require_may_move(stored, actor)
+            _move_retries(stored, changed["team"])
+        if "expires_at" in changed and stored.expires_at and (latest := _latest_expiry(actor)):
+            _checked_expiry(changed["expires_at"], max(latest, stored.expires_at))
         if team:
             moved = {name: value for name in LIMITS if "team" in changed and (value := getattr(stored, name))}
             _require_within(team, moved | changed)
@@ -94,6 +106,33 @@ def save_user(user: User, param: str) -> User:
         raise ApiError("invalid_value", message, param) from None
     user.save()
     return user
+
+
+def _makers(actor: Actor) -> set[int]:
+    """Everyone who may be behind this actor. The shell is nobody."""
+    return {actor.user.pk, *((actor.key and actor.key.makers) or ())} if actor.user else set()
+
+
+def _latest_expiry(actor: Actor) -> datetime | None:
+    """Reins is not told when someone leaves the identity provider, so their keys last only so long after a sign-in."""
+    signed_on = User.objects.filter(pk__in=_makers(actor), identities__isnull=False, is_superuser=False)
+    last_login = signed_on.aggregate(at=Min("last_login"))["at"]
+    return last_login and last_login + timedelta(settings.REINS_OWN_KEY_DAYS, settings.REINS_OIDC_SESSION_SECONDS)
+
+
+def _checked_expiry(wanted: datetime | None, latest: datetime) -> datetime:
+    if wanted is None or wanted > latest or latest <= timezone.now():
+        rule = f"a key lasts at most {settings.REINS_OWN_KEY_DAYS} days from its maker's last single sign-on"
+        cure = "Sign in again, or use `reins createkey`"
+        raise invalid("expires_at", f"cannot be later than {latest:%Y-%m-%d %H:%M} UTC, because {rule}. {cure}")
+    return wanted
+
+
+def _move_retries(key: ApiKey, team: Team) -> None:
+    """A team's idempotency keys are apart from its members' own, and a retry must still find its call after a move."""
+    personal = IdempotencyKey.objects.filter(user=key.user_id, api_key=key, team=0)
+    taken = IdempotencyKey.objects.filter(user=key.user_id, team=team.pk).values("key")
+    personal.exclude(key__in=taken).update(team=team.pk)
 
 
 def _require_may_join(team: Team, user: User | None, username: str, actor: Actor) -> None:

@@ -11,10 +11,10 @@ from requests_app.auth.callers import Actor
 from requests_app.core import database
 from requests_app.core.notices import POLL_SECONDS
 from requests_app.core.redaction import redacted_error, without_quotes
-from requests_app.lifecycle import files, settling
+from requests_app.lifecycle import files, passages, settling
 from requests_app.models import Body, Choice, Chunk, Event, File, PendingLine, PrunedDay, Request, Vectors
 from requests_app.models.requests import RequestQuerySet
-from requests_app.operations import audit, conversations
+from requests_app.operations import audit, conversations, mentions
 
 BATCH = 100  # requests in one transaction; kept small, because on SQLite an abort must wait for it
 
@@ -30,7 +30,7 @@ def kept_files() -> QuerySet[File]:
 @transaction.atomic(savepoint=False)
 def expire_files(chosen: QuerySet[File]) -> int:
     """Returns how many there were. `files.remove_some` then removes their lines."""
-    return chosen.update(is_whole=False, expires_at=database.now())
+    return File.objects.filter(pk__in=files.lock(chosen)).update(is_whole=False, expires_at=database.now())
 
 
 def to_blank(cutoff: datetime, **owner: int) -> RequestQuerySet:
@@ -48,11 +48,17 @@ def blank_batch(cutoff: datetime, **owner: int) -> int:
     return blank(_lock_some(to_blank(cutoff, **owner)))
 
 
+@transaction.atomic(savepoint=False)
+def blank_these(pks: Sequence[int]) -> int:
+    return blank(_lock_some(with_texts().starting_from(Request.objects.filter(pk__in=pks))))
+
+
 def blank(pks: Sequence[int]) -> int:
     """Removes the texts of ended requests, which the caller must have locked."""
     Vectors.objects.filter(request__in=pks).delete()
     Chunk.objects.filter(choice__in=Choice.objects.filter(request__in=pks)).delete()
     Choice.objects.filter(request__in=pks).exclude(held="").update(held="")
+    passages.detach(pks)
     Body.objects.filter(request__in=pks).update(input=None, params=None, prompts=None, conversation=None)
     errors = Request.objects.filter(pk__in=pks, error__isnull=False).values_list("pk", "status", "error")
     for pk, status, error in errors:
@@ -65,11 +71,13 @@ def blank(pks: Sequence[int]) -> int:
 @transaction.atomic(savepoint=False)
 def delete_batch(cutoff: datetime) -> int:
     """Returns how many requests it deleted."""
-    created = dict(to_delete(cutoff).select_for_update(skip_locked=True).values_list("pk", "created_at")[:BATCH])
-    days = sorted({created_at.date() for created_at in created.values()})
-    PrunedDay.objects.bulk_create(map(PrunedDay, days), ignore_conflicts=True)
-    Request.objects.filter(pk__in=created).only("pk").delete()
-    return len(created)
+    due = to_delete(cutoff).select_for_update(skip_locked=True).only("created_at", "carried_at")
+    days = {request.pk: request.counted_on for request in due[:BATCH]}
+    PrunedDay.objects.bulk_create(map(PrunedDay, sorted(set(days.values()))), ignore_conflicts=True)
+    passages.detach(days)
+    mentions.outlive(days)
+    Request.objects.filter(pk__in=days).only("pk").delete()
+    return len(days)
 
 
 def count(age: timedelta, delete: bool) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from django.db import connection
 from django.db.models import BigIntegerField, CharField, Count, F, Q, QuerySet, Sum
-from django.db.models.functions import Cast, Left
+from django.db.models.functions import Cast, Coalesce, Left
 
 from requests_app.auth.callers import Caller
 from requests_app.core import database, money
@@ -29,6 +29,7 @@ TALLY_KEYS = ("by_end_user", "end_user", "day", "key", "user_id", "model", "stat
 Share = tuple[tuple[Any, ...], list[int]]  # the values of TALLY_KEYS, and what to add to that row
 _TALLY_COLUMNS = {name: name for name in ("team", "key", "end_user", "model", "status")} | {"user": "user__username"}
 _RECORD_COLUMNS = _TALLY_COLUMNS | {"key": "key__public_id", "team": "team__name"}
+_COUNTED_AT = Coalesce("carried_at", "created_at")
 _RECORD_SUMS = [
     Count("pk"),
     Sum("prompt_tokens", filter=Q(started_at__isnull=False), default=0),
@@ -43,7 +44,7 @@ _SPENT = f"""
     SELECT sum(prompt_tokens + completion_tokens), sum(cost / {money.MILLION}), sum(cost %% {money.MILLION})
     FROM {Request._meta.db_table} {{index}}
     WHERE {{kind}}_id IS NOT NULL AND NOT settled AND started_at IS NOT NULL
-    AND {{kind}}_id = %s AND created_at >= %s AND created_at < %s
+    AND {{kind}}_id = %s AND coalesce(carried_at, created_at) >= %s AND coalesce(carried_at, created_at) < %s
 """
 
 
@@ -54,30 +55,50 @@ def add(requests: Iterable[Request]) -> None:
 
 def remove_end_users(settled: Sequence[Request]) -> None:
     """Counts these requests as if they had no end user. The caller must clear theirs in the same transaction."""
-    shares = _totals(_share(request, True, request.end_user or "") for request in settled)
+    _move_to_nobody(_totals(_share(request, True, request.end_user or "") for request in settled))
+
+
+def remove_deleted_end_users(tallies: QuerySet[Tally]) -> None:
+    """Does the same for all that these tallies hold beyond their records, which is what a prune has deleted.
+
+    The share of a request that has come meanwhile stays, since its own erasure will look for it here.
+    """
+
+    def read() -> dict[tuple[Any, ...], tuple[int, ...]]:
+        rows = tallies.values_list(*TALLY_KEYS, *_STORED_SUMS)
+        return {row[: len(TALLY_KEYS)]: row[len(TALLY_KEYS) :] for row in rows}
+
+    stored, before = read(), None
+    while stored != before:  # If a request was settled between the two reads, they do not describe one moment.
+        names, users = ({key[TALLY_KEYS.index(column)] for key in stored} for column in ("end_user", "user_id"))
+        named = Request.objects.alias(sender=database.unindexed("user")).filter(end_user__in=names, sender__in=users)
+        recorded = _totals(
+            _share(each, True, each.end_user or "") for each in named.select_related("key", "team") if each.settled
+        )
+        stored, before = read(), stored
+    beyond = {key: [whole - part for whole, part in zip(stored[key], recorded[key], strict=True)] for key in stored}
+    _move_to_nobody({key: sums for key, sums in beyond.items() if any(sums)})
+
+
+def _move_to_nobody(shares: Mapping[tuple[Any, ...], list[int]]) -> None:
+    """Takes these amounts from the tallies of end users. Only one transaction at a time may do so."""
     names, days = ({key[TALLY_KEYS.index(column)] for key in shares} for column in ("end_user", "day"))
     near = Tally.objects.filter(by_end_user__in=[True], end_user__in=names, day__in=days)
     found = {row[1:]: row[0] for row in near.values_list("pk", *TALLY_KEYS) if row[1:] in shares}
     # Rows are locked in the order in which `add` locks them, so those with no end user come first.
     _add(((True, "", *key[2:]), shares[key]) for key in found)
+    _add((key, [0] * len(_STORED_SUMS)) for key in found)  # ORDER BY could sort otherwise, by the database's collation.
     named, left = Tally.objects.filter(pk__in=found.values()), []
-    for tally in named.select_for_update().order_by(*TALLY_KEYS):
+    for tally in named:
         key = tuple(getattr(tally, name) for name in TALLY_KEYS)
         left.append((key, [getattr(tally, name) - part for name, part in zip(_STORED_SUMS, shares[key], strict=True)]))
     named.delete()
-    _add((key, sums) for key, sums in left if sums[0])
-
-
-def merge_end_users(tallies: Sequence[Tally]) -> int:
-    """Adds these locked tallies to those that have no end user, and deletes them."""
-    keys = ((True, "", *(getattr(tally, name) for name in TALLY_KEYS[2:])) for tally in tallies)
-    _add(zip(keys, ([getattr(tally, name) for name in _STORED_SUMS] for tally in tallies), strict=True))
-    return Tally.objects.filter(pk__in=[tally.pk for tally in tallies]).delete()[0]
+    _add((key, sums) for key, sums in left if any(sums))
 
 
 def _share(r: Request, by_end_user: bool, end_user: str) -> Share:
     owner = r.key.public_id if r.key else "", r.user_id
-    key = by_end_user, end_user, r.created_at.date(), *owner, r.model or "", r.status, r.team.name if r.team else ""
+    key = by_end_user, end_user, r.counted_on, *owner, r.model or "", r.status, r.team.name if r.team else ""
     return key, [1, r.prompt_tokens if r.started_at else 0, r.completion_tokens, *divmod(r.cost or 0, money.MILLION)]
 
 
@@ -130,7 +151,7 @@ def report(
     by_end_user = "end_user" in {*groups, *filters} or bool(caller and caller.token)
     tallies = Tally.objects.filter(_visible_tallies(caller), by_end_user__in=[by_end_user])
     tallies = tallies.filter(**{f"{_TALLY_COLUMNS[name]}__in": values for name, values in matching.items()})
-    records = caller.visible() if caller else Request.objects.all()
+    records = (caller.visible() if caller else Request.objects.all()).alias(counted_at=_COUNTED_AT)
     records = records.filter(**{f"{_RECORD_COLUMNS[name]}__in": values for name, values in matching.items()})
 
     first_day, end_day = (start - timedelta.resolution).date() + DAY, end.date()  # the period's whole days
@@ -139,12 +160,14 @@ def report(
     record_columns = {name: Cast(column, AnyTextField()) for name, column in _RECORD_COLUMNS.items()}
 
     with database.read_snapshot():
-        remaining = [records.filter(created_at__gte=start, created_at__lt=end).unsettled()]
+        remaining = [records.filter(counted_at__gte=start, counted_at__lt=end).unsettled()]
         for since, until in _partial_days(start, midnight(first_day), midnight(end_day), end):
-            remaining.append(records.filter(settled=True, created_at__gte=since, created_at__lt=until))
+            settled, carried = records.filter(settled=True), Q(carried_at__gte=since, carried_at__lt=until)
+            remaining.append(settled.filter(carried_at=None, created_at__gte=since, created_at__lt=until))
+            remaining.append(settled.starting_from(Request.objects.filter(carried)))
         totals = _sum(tallies, groups, _TALLY_COLUMNS, "day", [Sum(name, default=0) for name in _STORED_SUMS], meter)
         for some in remaining:
-            for group, amounts in _sum(some, groups, record_columns, "created_at", _RECORD_SUMS, meter).items():
+            for group, amounts in _sum(some, groups, record_columns, _COUNTED_AT, _RECORD_SUMS, meter).items():
                 totals[group] = tuple(map(sum, zip(totals.get(group, [0] * len(amounts)), amounts, strict=True)))
     rows = ([value or None for value in group] + _with_cost(*totals[group]) for group in sorted(totals))
     return (dict(zip((*groups, *SUMS, "cost"), row, strict=True)) for row in rows)
@@ -158,10 +181,12 @@ def _with_cost(*sums: int) -> list[Any]:
 def _visible_tallies(caller: Caller | None) -> Q:
     if caller is None or caller.can("view_request"):
         return Q()
-    own = caller.scope()
-    if own.pop("team_id", None):
-        own["team"] = str(caller.team)
-    return Q(**own) | Q(team__in=caller.teams.values())
+    own = Q(key=caller.key.public_id) if caller.key else Q()
+    if not caller.sees_only_its_key:
+        own = own | Q(user=caller.user, team=str(caller.team)) if caller.team_id else Q(user=caller.user)
+    if caller.token:
+        own &= Q(end_user=caller.token.end_user)
+    return own | Q(team__in=caller.teams.values())
 
 
 def midnight(day: date) -> datetime:
@@ -189,7 +214,7 @@ def _partial_days(start: datetime, first: datetime, last: datetime, end: datetim
 
 
 def _sum(
-    rows: QuerySet[Any], groups: Sequence[str], columns: Mapping[str, Any], when: str, sums: Sequence[Any], meter: Meter
+    rows: QuerySet[Any], groups: Sequence[str], columns: Mapping[str, Any], when: Any, sums: Sequence[Any], meter: Meter
 ) -> dict[tuple[str, ...], tuple[int, ...]]:
     """Returns the sums for each combination of the groups' values. A missing value is given as ""."""
     named = {f"sum_{index}": each for index, each in enumerate(sums)}

@@ -6,12 +6,13 @@ from functools import partial
 from typing import Annotated, Any, Literal
 
 from django.db.models import QuerySet
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator
 from rest_framework.response import Response
 
 from requests_app.api.aborts import NoteBody
 from requests_app.api.base import ApiView
 from requests_app.api.batches import files, listing
+from requests_app.api.batches.lines import route_of
 from requests_app.api.batches.listing import timestamp
 from requests_app.api.schemas import INTEGER, OBJECT, TEXT, literal, nullable, obj, operation
 from requests_app.api.validation import Body, Length, ShortText, require_short
@@ -47,7 +48,9 @@ def _window(text: str) -> timedelta:
 
 class BatchBody(Body):
     input_file_id: ShortText
-    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings"]
+    endpoint: Annotated[
+        Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings"], BeforeValidator(route_of)
+    ]
     completion_window: Annotated[str, Length(16), AfterValidator(lambda text: _window(text) and text)] = "24h"
     metadata: dict[str, Any] | None = None
     output_expires_after: dict[str, Any] | None = None
@@ -68,7 +71,7 @@ class BatchesView(ApiView):
         keep = body.output_expires_after and body.output_expires_after.get("seconds")
         if body.output_expires_after is not None and not (type(keep) is int and 0 < keep < 10**9):
             raise invalid("output_expires_after.seconds", f"must be a whole number from 1 up, not {quoted(keep)}")
-        file = files.find(File.objects.available().filter(**caller.scope()), body.input_file_id, "input_file_id")
+        file = files.find(File.objects.available().filter(caller.scope()), body.input_file_id, "input_file_id")
         if file.purpose != "batch":
             raise invalid("input_file_id", "names a batch's results. Upload a file of requests")
         fields = {name: getattr(body, name) for name in ("endpoint", "completion_window", "metadata")}
@@ -139,7 +142,7 @@ def _describe(caller: Caller, batch: Batch) -> dict[str, Any]:
             "output_tokens_details": {"reasoning_tokens": batch.reasoning_tokens},
             "total_tokens": batch.prompt_tokens + batch.completion_tokens,
         },
-        "metadata": batch.metadata if caller.may_read(batch.user_id) else None,
+        "metadata": batch.metadata if caller.may_read(batch.user_id, batch.key_id) else None,
         "user": batch.user.get_username(),
         "team": batch.team and batch.team.name,
         "waiting": batch.waiting,

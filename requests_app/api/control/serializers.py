@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from django.db.models import IntegerField, QuerySet, Value
+from django.db.models.functions import Coalesce
 from rest_framework import serializers
 
 from requests_app.auth.callers import Caller
@@ -12,7 +13,7 @@ from requests_app.core import money
 from requests_app.core.redaction import redacted_error
 from requests_app.lifecycle import queue
 from requests_app.models import ApiKey, AuditEntry, Event, Pause, Process, Request
-from requests_app.models.processes import shown_weights
+from requests_app.models.fields import AnyTextField
 from requests_app.models.teams import LIMITS
 
 
@@ -51,7 +52,7 @@ class SummarySerializer(serializers.ModelSerializer):
                 "accepted_prediction_tokens",
                 "rejected_prediction_tokens",
             ),
-            *("team", "cost", "batch", "custom_id", "conversation", "queue_position"),
+            *("team", "cost", "batch", "custom_id", "conversation", "queue_position", "carried_at"),
         ]
 
 
@@ -67,7 +68,7 @@ class RecordSerializer(SummarySerializer):
 class EngineSerializer(serializers.ModelSerializer):
     id = serializers.CharField(source="public_id")
     state = serializers.CharField(source="shown_state")
-    weights = serializers.CharField(source="shown_weights", allow_null=True)
+    weights = serializers.CharField(allow_null=True)
 
     class Meta:
         model = Process
@@ -91,10 +92,12 @@ class KeySerializer(LimitsSerializer):
     id = serializers.CharField(source="public_id")
     user = serializers.CharField(source="user.username")
     team = serializers.CharField(source="team.name", allow_null=True)
+    made_by = serializers.ListField(child=serializers.CharField())
 
     class Meta:
         model = ApiKey
-        fields = ["id", "name", "user", "created_at", "expires_at", "last_used_at", "revoked_at", *LIMITS, "team"]
+        fields = ["id", "name", "user", "created_at", "expires_at", "last_used_at", "revoked_at", *LIMITS]
+        fields += ["team", "made_by"]
 
 
 class TokenSerializer(serializers.Serializer):
@@ -105,6 +108,7 @@ class TokenSerializer(serializers.Serializer):
 class PauseSerializer(serializers.ModelSerializer):
     selector = serializers.DictField()
     at = serializers.DateTimeField(source="created_at")
+    actor = serializers.CharField(source="by")
 
     class Meta:
         model = Pause
@@ -138,9 +142,9 @@ class Summary(NamedTuple):
 def summaries(requests: QuerySet[Request], caller: Caller) -> list[Summary]:
     columns, times = _summary_columns()
     found = []
-    for pk, owner, *values in requests.values_list("pk", "user", *columns.values()):
+    for pk, user, key, *values in requests.values_list("pk", "user", "key", *columns.values()):
         row = dict(zip(columns, values, strict=True))
-        shows_texts = not row["blanked_at"] and caller.may_read(owner)
+        shows_texts = not row["blanked_at"] and caller.may_read(user, key)
         if row["cost"] is not None:
             row["cost"] = money.as_text(row["cost"])
         if not shows_texts:
@@ -163,6 +167,6 @@ def _summary_columns() -> tuple[dict[str, Any], list[str]]:
     """Each field's column, and the names of those that are times."""
     fields = SummarySerializer().fields
     columns: dict[str, Any] = {name: "__".join(field.source_attrs) for name, field in fields.items()}
-    columns["weights"] = shown_weights()
+    columns["aborted_by"] = Coalesce("aborter__username", "aborted_by", output_field=AnyTextField())
     columns["queue_position"] = Value(None, IntegerField())
     return columns, [name for name, field in fields.items() if isinstance(field, serializers.DateTimeField)]

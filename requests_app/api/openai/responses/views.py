@@ -46,7 +46,8 @@ class ResponsesProtocol(OpenAIProtocol):
         conversation = named_id if CONVERSATION_ID.fullmatch(named_id) else None  # `parse` checks whose it is
         self.id_prefix = WARM_UP if fields.get("generate") is False else ResponsesProtocol.id_prefix
         context = replace(context, background=fields.get("background") is True, conversation=conversation)
-        return super().identify(context, body)
+        previous = fields.get("previous_response_id") or None  # `parse` checks this too, before it is stored
+        return super().identify(replace(context, continues=previous), body)
 
     def parse(self, context: RequestContext) -> GenerationRequest:
         self._caller = context.caller
@@ -146,7 +147,7 @@ class ResponseView(ApiView):
     )
     def delete(self, request: Any, public_id: str) -> Response:
         responses = Request.objects.filter(public_id=public_id, endpoint=Request.Endpoint.RESPONSES)
-        if (row := responses.filter(**self.caller.scope()).first()) is None:
+        if (row := responses.filter(self.caller.scope()).first()) is None:
             if responses.filter(self.caller.within("view_request")).exists():
                 raise ApiError("permission_denied", "You may see this response, but only its owner may delete it.")
             raise ApiError("not_found", f"There is no response {quoted(public_id)}.")
@@ -162,6 +163,14 @@ class CancelView(ApiView):
         find_stored(self.caller.visible(), self.caller, public_id)
         abort_one(self, public_id)
         return _reply(self, public_id)
+
+
+class UnsupportedView(ApiView):
+    """The routes of OpenAI's that would otherwise be taken for a response's id."""
+
+    def post(self, request: Any, name: str) -> Response:
+        advice = "Send a summary as the next `input`" if name == "compact" else "A warm-up's `usage` has the count"
+        raise ApiError("unsupported_feature", f"Reins does not support /v1/responses/{name}. {advice}.")
 
 
 def encode_event(event: Json) -> str:
