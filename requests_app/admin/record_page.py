@@ -18,7 +18,6 @@ from requests_app.lifecycle import outputs, queue
 from requests_app.lifecycle.outputs import OutputDelta, Piece
 from requests_app.models import Request
 from requests_app.models.fields import printable
-from requests_app.models.processes import shown_weights
 
 SHOWN_BYTES = 2**21  # of the stored input, and again of the stored output. The page links to the rest
 SHOWN_CHOICES = 128
@@ -59,7 +58,7 @@ def read_texts(record: Request, caller: Caller, most_bytes: int = SHOWN_BYTES) -
     withheld = None
     if record.blanked_at:
         withheld = f"The texts were blanked at {format_time(record.blanked_at)}."
-    elif not caller.may_read(record.user_id):
+    elif not caller.may_read(record.user_id, record.key_id):
         withheld = "Reading another user's prompts and outputs needs the permission view_text."
     stored, is_cut = ("", False) if withheld else _input(record, most_bytes)
     body = json_text.loads(stored) if stored and not is_cut else None
@@ -131,7 +130,7 @@ def _facts(record: Request, caller: Caller) -> list[tuple[str, Any, str | None]]
     plain = {
         "Custom id": record.custom_id,
         "Tools left out": record.omitted_tools and ", ".join(record.omitted_tools),
-        "Weights": Request.objects.values_list(shown_weights(), flat=True).get(pk=record.pk),
+        "Weights": record.weights,
         "Route": route,
         "Priority": record.priority or None,
         "Queue position": queue.positions([record.pk]).get(record.pk) if record.status == "queued" else None,
@@ -143,7 +142,7 @@ def _facts(record: Request, caller: Caller) -> list[tuple[str, Any, str | None]]
         "Total time": format_interval(record.created_at, record.finished_at),
         "Attempts": record.attempts if record.attempts > 1 else None,
         "Abort reason": record.abort_reason,
-        "Aborted by": record.aborted_by,
+        "Aborted by": record.aborter_name,
         "Aborted via": record.abort_via and record.get_abort_via_display(),
         "Abort note": record.abort_note or None,
     }
@@ -173,7 +172,7 @@ def _timeline(record: Request, caller: Caller, shows_texts: bool) -> list[dict[s
             phase = "computing" if record.has_vectors else "decoding" if first and first <= event.at else "prefill"
             steps.append((event.at, phase, sees_engines and event.engine and f"on {event.engine}"))
         else:
-            by = record.aborted_by and f"by {record.aborted_by}"
+            by = record.aborter_name and f"by {record.aborter_name}"
             steps.append((event.at, event.kind, printable(by or record.abort_reason or cause)))
     if first and (prefills := [place for place, (_, phase, _) in enumerate(steps) if phase == "prefill"]):
         steps.insert(prefills[-1] + 1, (first, "decoding", None))

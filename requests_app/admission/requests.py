@@ -3,11 +3,22 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from django.conf import settings
+
 from inference.interface.card import GENERATE
 from inference.text.templates import Ending
 from requests_app.admission.tools import ToolChoice, ToolSet
 from requests_app.auth.callers import Caller
+from requests_app.lifecycle.passages import NewPassage
 from requests_app.models import Request
+
+POLLING_SECONDS = 600  # for which a background request with `store: false` can be read after it has ended
+
+
+def is_stored(body: Any) -> bool:
+    """Whether a body's texts outlast its reply. A conversation's turns do, since they are its items."""
+    declines = isinstance(body, dict) and body.get("store") is False and not body.get("conversation")
+    return settings.REINS_ALWAYS_STORE or not declines
 
 
 @dataclass(frozen=True)
@@ -20,6 +31,7 @@ class RequestContext:
     label: str | None = None
     session: str | None = None
     conversation: str | None = None  # its id
+    continues: str | None = None  # the id of the previous response
     traceparent: str | None = None
     batch: int | None = None  # the primary key of the batch that it is a line of
     custom_id: str | None = None
@@ -50,6 +62,12 @@ class RequestContext:
     def end_user(self) -> str | None:
         """A browser token always acts for its own end user, whatever the body says."""
         return self.caller.token.end_user if self.caller.token else self.claimed_end_user
+
+    @property
+    def blank_after(self) -> int | None:
+        if is_stored(self.body):
+            return None
+        return POLLING_SECONDS if self.background and not self.batch else 0
 
 
 @dataclass(frozen=True)
@@ -82,6 +100,7 @@ class GenerationRequest:
     priority: int | None = None
     timeout: float | None = None
     conversation: list[dict[str, Any]] | None = None  # stored, so that a later request can continue it
+    passage: NewPassage | None = None  # the start of that, if it has messages of earlier requests
     task = GENERATE
 
     @property

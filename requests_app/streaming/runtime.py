@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
@@ -17,12 +17,13 @@ from requests_app.lifecycle import settling, transitions, vectors
 from requests_app.lifecycle.changes import AbortCause
 from requests_app.lifecycle.heartbeat import BEAT_SECONDS, Heartbeat
 from requests_app.models import Process, Request
-from requests_app.operations import expiry
+from requests_app.operations import expiry, retention
 from requests_app.streaming.broker import StreamBroker
 from requests_app.streaming.connection import Clients
 from requests_app.streaming.deliveries import WebhookSender
 
 T = TypeVar("T")
+Loop = Callable[[], Coroutine[Any, Any, None]]
 
 CLEANUP_SECONDS = 2
 SETTLE_TOKENS = 500  # this keeps each write short, as an abort may be waiting for the writer
@@ -36,9 +37,14 @@ log = logging.getLogger(__name__)
 class WebRuntime:
     """A web process's heartbeat, its stream broker, its clients' connections, and its background tasks."""
 
-    def __init__(self, prepare: Callable[[], None] = lambda: None, batches: Any = None) -> None:
-        """`batches` is the BatchRunner. `prepare` is whatever else must succeed before the process can serve."""
-        self.batches, self._prepare = batches, prepare
+    def __init__(
+        self, prepare: Callable[[], None] = lambda: None, batches: Any = None, loops: Sequence[Loop] = ()
+    ) -> None:
+        """`batches` is the BatchRunner, and `loops` are the other tasks of the layers above.
+
+        `prepare` is whatever else must succeed before the process can serve.
+        """
+        self.batches, self._prepare, self._loops = batches, prepare, loops
         self.watcher = CredentialWatcher()
         self.has_started = False
         self.write_error: Exception | None = None  # why the last heartbeat or start failed, if it did
@@ -66,7 +72,7 @@ class WebRuntime:
                 raise self.write_error
         async with asyncio.TaskGroup() as group:
             loops = self.broker.listen, self.broker.poll, self.watcher.run, self._beat, self._reconcile, self._clean_up
-            tasks = [group.create_task(loop()) for loop in loops]
+            tasks = [group.create_task(loop()) for loop in (*loops, *self._loops)]
             tasks.append(group.create_task(WebhookSender().run()))
             if self.batches:
                 tasks.append(group.create_task(self.batches.run(self._heartbeat.row)))
@@ -125,7 +131,7 @@ class WebRuntime:
             has_more = False
             with suppress(DatabaseError), database.tolerating("Cleaning up"):
                 has_more = await _settle(self._heartbeat.row.pk) | await _remove_old_texts()
-                has_more |= await self._delete_vectors()
+                has_more |= await self._delete_vectors() | await self._blank_unstored()
             # Even with more to do it pauses, since other processes need the database's lock too.
             await asyncio.sleep(0.02 if has_more else CLEANUP_SECONDS)
 
@@ -133,6 +139,11 @@ class WebRuntime:
         if unwanted := await threads.streaming.run(self.clients.unwanted_vectors):
             await _write(vectors.delete, unwanted[:VECTORS_AT_ONCE])
         return len(unwanted) > VECTORS_AT_ONCE
+
+    async def _blank_unstored(self) -> bool:
+        if unwanted := await threads.streaming.run(self.clients.unwanted_texts):
+            await _write(retention.blank_these, unwanted[: retention.BATCH])
+        return len(unwanted) > retention.BATCH
 
 
 async def _settle(web: int) -> bool:

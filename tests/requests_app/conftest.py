@@ -43,9 +43,10 @@ class World:
         self.engine = self.add_process("engine", model="m", revision=self.revision)
 
     def add_revision(self, fingerprint):
-        return ModelRevision.objects.create(name="m", fingerprint=fingerprint, card={}, published_at=timezone.now())
+        return ModelRevision.objects.create(name="m", fingerprint=fingerprint, published_at=timezone.now())
 
     def add_process(self, kind, **fields):
+        fields = {"context": 2**31, "features": 0} | fields if "revision" in fields else fields
         return Process.objects.create(
             public_id=f"{kind}-{next(self._numbers)}", kind=kind, state="ready", pid=1, **fields
         )
@@ -105,11 +106,13 @@ def world(transactional_db):
 @pytest.fixture
 def sent_notices(monkeypatch):
     """The notices sent, which nobody receives."""
-    sent = SimpleNamespace(engines=[], subscribers=[], by_group=defaultdict(list))
+    sent = SimpleNamespace(engines=[], subscribers=[], watches=[], by_group=defaultdict(list))
 
     def send(group, notice):
         sent.by_group[group].append(notice)
-        if group != notices.WATCHES:
+        if notice["type"] == "watch":
+            sent.watches.append(notice)
+        else:
             (sent.engines if group == notices.ENGINES else sent.subscribers).append(notice)
 
     monkeypatch.setattr(notices, "send", send)
