@@ -30,7 +30,7 @@ def stored_bytes(database: sqlite3.Connection) -> int:
 async def measure(url: str, key: str, web: psutil.Process, path: Path, last: int) -> list[float]:
     """Each figure is the mean of the turns that end with the one named."""
     sizes, done = [], 0
-    async with session(key) as http:
+    async with session(key, reuse=False) as http:
         body = TURN | {"conversation": (await ask(http, f"{url}/v1/conversations", {}))["id"]}
 
         async def add_turns(count: int) -> tuple[int, float, int]:

@@ -77,7 +77,7 @@ def fail_unservable() -> None:
         if living and living.isdisjoint({revision.pk, None}):  # None: it is loading, perhaps these very weights
             message = f"Other weights are now served as {revision.name}, so this request cannot go on. Send it again."
             _fail(queued.filter(pieces__gt=0), ApiError("model_unavailable", message, "model"))
-        elif not engines.recent().filter(model=revision.name).exists() and queued.foreground().exists():
+        if not engines.recent().filter(model=revision.name).exists() and queued.foreground().exists():
             _fail(queued.foreground(), no_engine(revision.name))
 
 

@@ -88,7 +88,7 @@ def set_price(model: str, prices: Mapping[str, Any] | None, actor: Actor) -> Pri
     if prices is None:
         Price.objects.filter(model=model).delete()
     else:
-        prices = {"cached_input": None} | dict(prices)
+        prices = {**prices, "cached_input": prices.get("cached_input")}
         if (prices["cached_input"] or 0) > prices["input"]:  # a prompt is charged before it is known how much is cached
             raise invalid("cached_input", "cannot be more than `input`")
         price, _ = Price.objects.update_or_create(prices, model=model)

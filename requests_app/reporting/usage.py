@@ -151,7 +151,7 @@ def report(
     by_end_user = "end_user" in {*groups, *filters} or bool(caller and caller.token)
     tallies = Tally.objects.filter(_visible_tallies(caller), by_end_user__in=[by_end_user])
     tallies = tallies.filter(**{f"{_TALLY_COLUMNS[name]}__in": values for name, values in matching.items()})
-    records = (caller.visible() if caller else Request.objects.all()).alias(counted_at=_COUNTED_AT)
+    records: Any = (caller.visible() if caller else Request.objects.all()).alias(counted_at=_COUNTED_AT)
     records = records.filter(**{f"{_RECORD_COLUMNS[name]}__in": values for name, values in matching.items()})
 
     first_day, end_day = (start - timedelta.resolution).date() + DAY, end.date()  # the period's whole days

@@ -3,16 +3,19 @@
 from dataclasses import replace
 from datetime import timedelta
 from decimal import Decimal
+from importlib import import_module
 
 import pytest
+from django.apps import apps
 from django.db.models import F
 
 from requests_app.auth import keys
 from requests_app.auth.callers import Caller
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle import settling, transitions
-from requests_app.models import Price, Request, Team
+from requests_app.models import ModelRevision, Price, Request, Team
 from requests_app.reporting import usage
+from requests_app.reporting.models import ModelNames
 from tests.requests_app.conftest import with_texts
 
 ONE = 10**12  # in picos
@@ -95,3 +98,15 @@ def test_an_upstreams_late_count_is_recorded_even_past_the_limit(world, limit):
     assert append(world, claim, "a", changes={"is_estimate": True})
     assert append(world, claim, "b", 1, {"prompt_tokens": 8}, complete=True, finish_reason="stop")
     assert (Request.objects.get().status, spent()) == ("completed", 12)
+
+
+def test_the_migration_expands_a_stored_short_name_only_if_it_means_one_model(world):
+    for name in "org/one", "org/two", "other/two":
+        ModelRevision.objects.create(name=name, published_at=world.revision.published_at)
+    Price.objects.bulk_create(Price(model=name, input=1, output=1) for name in ("one", "two"))
+    Team.objects.create(name="red", models=["one", "two", "gone"])
+    import_module("requests_app.migrations.0015_prices_and_short_names").expand_short_names(apps, None)
+    assert sorted(Price.objects.values_list("model", flat=True)) == ["org/one", "two"]
+    assert Team.objects.get().models == ["org/one", "two", "gone"]
+    with pytest.raises(ApiError, match="short for several models"):
+        ModelNames().full("two")
