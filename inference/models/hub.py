@@ -15,7 +15,6 @@ from huggingface_hub import (
     list_repo_files,
     model_info,
     snapshot_download,
-    try_to_load_from_cache,
 )
 
 from inference.interface.errors import ModelError
@@ -80,15 +79,6 @@ def require_reachable(model: str, revision: str | None) -> None:
     """When the hub does not answer, `download` quietly takes a branch to be where the cache last saw it."""
     with _explained(model, revision):
         model_info(model, revision=revision)
-
-
-def cached_commit(model: str) -> str | None:
-    """Where the cache last saw `main`."""
-    try:
-        found = try_to_load_from_cache(model, "config.json")
-    except errors.HFValidationError:
-        return None
-    return Path(found).parent.name if isinstance(found, str) else None
 
 
 @contextmanager
