@@ -48,11 +48,12 @@ def admit_or_join(
     known, _ = IdempotencyKey.objects.select_for_update().get_or_create(unused, key=retry.key, **owner)
     if known.used_at <= now - limits.IDEMPOTENCY_KEY_LIFETIME:
         known.requests = []
+    elif known.api_key_id != (caller.key and caller.key.pk) and caller.sees_only_its_key:
+        # This comes before the bodies are compared, so that the error cannot confirm a guess at the other's prompt.
+        message = "This Idempotency-Key was used in the last 24 hours with another API key. Use a new one."
+        raise ApiError("idempotency_key_reused", message, "Idempotency-Key")
     elif known.fingerprint != retry.fingerprint:
         message = "This Idempotency-Key was used in the last 24 hours with another body or route. Use a new key."
-        raise ApiError("idempotency_key_reused", message, "Idempotency-Key")
-    elif known.api_key_id != (caller.key and caller.key.pk) and caller.sees_only_its_key:
-        message = "This Idempotency-Key was used in the last 24 hours with another API key. Use a new one."
         raise ApiError("idempotency_key_reused", message, "Idempotency-Key")
 
     earlier = transitions.transfer_lease(Request.objects.filter(pk__in=known.requests), lease)

@@ -85,7 +85,8 @@ def test_a_key_that_a_teams_admin_makes_sees_only_its_own_work(site, team):
     paths += f"/v1/batches/{batch['id']}", f"/v1/files/{batch['input_file_id']}/content"
     assert [made.get(path).status_code for path in paths] == [404] * 5
     assert (made.rows(), made.usage()[0]["requests"]) == ([], 0)
-    assert made.post("/v1/responses", json=body, headers=retry).status_code == 422
+    right, wrong = (made.post("/v1/responses", json=guess, headers=retry) for guess in (body, body | {"input": "No"}))
+    assert (right.status_code, right.json()) == (422, wrong.json())
     assert made.post("/v1/responses", json=body | {"previous_response_id": response}).status_code == 404
 
     with Receiver() as receiver:
