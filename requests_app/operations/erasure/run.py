@@ -52,7 +52,9 @@ class Erasure:
             found["not_found"] = [name for name in dict.fromkeys(ids) if name not in known]
         elif end_user := self._subject.end_user:
             if not found["changes"]:
-                raise NoSuchEndUserError(f"No such end user: nothing is stored under the name {quoted(end_user)}.")
+                sent = f" that {quoted(sender)} sent" if (sender := self._subject.sent_by) else ""
+                message = f"No such end user: nothing{sent} is stored under the name {quoted(end_user)}."
+                raise NoSuchEndUserError(message)
             senders = (
                 rows.values_list("user__username", flat=True) for rows in (footprint.requests, footprint.tallies)
             )

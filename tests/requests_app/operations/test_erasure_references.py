@@ -92,6 +92,8 @@ def test_one_applications_end_user_can_be_erased_without_anothers_of_the_same_na
     assert Erasure(Subject("7"), SHELL).count()["sent_by"] == ["ana", "shop"]
     erase(end_user="7", sent_by="ana")
     assert (list(Request.objects.filter(end_user="7")), totals()) == ([theirs], {None: 1, "7": 1})
+    with pytest.raises(CommandError, match="nothing that 'ana' sent is stored"):
+        call_command("erase", "--end-user=7", "--sent-by=ana")
 
 
 def test_a_call_that_is_settled_during_an_erasure_can_be_erased_by_the_next(world, monkeypatch):
