@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from requests_app.admission.requests import RequestContext, is_stored
+from requests_app.admission.requests import RequestContext, end_user_in, is_stored
 from requests_app.auth.callers import Caller
 from requests_app.core import json_text, limits, threads
 from requests_app.core.errors import ApiError, first_line
@@ -81,9 +81,9 @@ def _describe_each(context: RequestContext, error: ApiError) -> list[Refusal]:
     if not isinstance(context.body, list) or context.caller.token:
         return [describe(context, error)]
     at_fault = int(found[1]) if (found := _ITEM.match(error.param or "")) else 0
-    items: dict[str | None, list[Any]] = {_end_user(item): [] for item in context.body[at_fault : at_fault + 1]}
+    items: dict[str | None, list[Any]] = {end_user_in(item): [] for item in context.body[at_fault : at_fault + 1]}
     for item in context.body[: max(at_fault + 1, limits.PROMPTS_PER_CALL + 1)]:
-        items.setdefault(_end_user(item), []).append(item)
+        items.setdefault(end_user_in(item), []).append(item)
     if items.keys() <= {context.end_user} and len(context.body) <= limits.PROMPTS_PER_CALL:
         return [describe(context, error)]
     refusals, public_id = [], context.public_id
@@ -93,10 +93,6 @@ def _describe_each(context: RequestContext, error: ApiError) -> list[Refusal]:
         error = ApiError(error.code, f"Its list was refused, as {context.public_id} records.")
         public_id = public_id[:-24] + secrets.token_hex(12)
     return refusals
-
-
-def _end_user(item: Any) -> str | None:
-    return name or None if isinstance(item, dict) and isinstance(name := item.get("user"), str) else None
 
 
 def _write(caller: Caller, refusals: list[Refusal]) -> None:

@@ -9,6 +9,7 @@ from inference.interface.card import GENERATE
 from inference.text.templates import Ending
 from requests_app.admission.tools import ToolChoice, ToolSet
 from requests_app.auth.callers import Caller
+from requests_app.core import limits
 from requests_app.lifecycle.passages import NewPassage
 from requests_app.models import Request
 
@@ -19,6 +20,15 @@ def is_stored(body: Any) -> bool:
     """Whether a body's texts outlast its reply. A conversation's turns do, since they are its items."""
     declines = isinstance(body, dict) and body.get("store") is False and not body.get("conversation")
     return settings.REINS_ALWAYS_STORE or not declines
+
+
+def end_user_in(body: Any) -> str | None:
+    """OpenAI is replacing `user` with `safety_identifier`. The body may not have been validated."""
+    fields = body if isinstance(body, dict) else {}
+    user, identifier = (
+        value if isinstance(value := fields.get(name), str) else "" for name in ("user", "safety_identifier")
+    )
+    return user or identifier[: limits.NAME_LENGTH] or None
 
 
 @dataclass(frozen=True)
@@ -45,7 +55,7 @@ class RequestContext:
 
     def with_body(self, body: Any, public_id: str, endpoint: str) -> "RequestContext":
         fields = body if isinstance(body, dict) else {}
-        names = {name: value for name in ("model", "request_id", "user") if isinstance(value := fields.get(name), str)}
+        names = {name: value for name in ("model", "request_id") if isinstance(value := fields.get(name), str)}
         is_sse = self.transport == Request.Transport.HTTP and not self.background and fields.get("stream") is True
         return replace(
             self,
@@ -55,7 +65,7 @@ class RequestContext:
             transport=Request.Transport.SSE if is_sse else self.transport,
             label=names.get("request_id") or self.label,
             model=names.get("model") or None,
-            claimed_end_user=names.get("user") or None,
+            claimed_end_user=end_user_in(body),
         )
 
     @property

@@ -7,6 +7,7 @@ from typing import IO, Any
 
 from django.db.models import Sum
 
+from requests_app.admission.requests import end_user_in
 from requests_app.api.decoding import decode, one_call
 from requests_app.auth.callers import Caller
 from requests_app.core import database, limits
@@ -95,7 +96,7 @@ class LineReader:
             message = f"Line {number} has the `custom_id` {quoted(name)}, which line {first} has too."
             return self._add_fault(number, "duplicate_custom_id", message, "custom_id")
         body = line["body"] if isinstance(line.get("body"), dict) else {}
-        model, end_user = (_short_text(body.get(field)) for field in ("model", "user"))
+        model, end_user = _short_text(body.get("model")), _short_text(end_user_in(body))
         if len(self.models) < 2:
             self.models.add(model)
         return name, end_user

@@ -207,9 +207,9 @@ def _public_ids(model: Any, pks: list[int]) -> Iterator[str]:
 
 
 def _unreadable_files_with(name: str, sent: Q) -> list[int]:
-    """The files that have this very `user` field in a part that could not be read as lines, and so cannot be edited."""
+    """The files that name this very end user in a part that could not be read as lines, and so cannot be edited."""
     forms = (re.escape(json.dumps(name, ensure_ascii=escaped).encode(errors="ignore")) for escaped in (True, False))
-    user_field, found = re.compile(rb'"user"\s*:\s*(?:%b)' % b"|".join(forms)), []
+    user_field, found = re.compile(rb'"(?:user|safety_identifier)"\s*:\s*(?:%b)' % b"|".join(forms)), []
     for file in File.objects.filter(sent, faults__isnull=False).values_list("pk", flat=True):
         start, before = 0, b""
         while file not in found and (lines := files.read_some(file, start)):

@@ -65,6 +65,21 @@ def leave_traces(site, client, name, secret):
     return client.start_endless(**body | ENDLESS), batch
 
 
+def test_a_safety_identifier_names_the_end_user_when_there_is_no_user(site):
+    name, secret, client = unique(), unique(), site.operator.new_key(unique())
+    body = {"prompt": secret, "max_tokens": 1, "safety_identifier": name}
+    sent = body, {"prompt": "Once", "max_tokens": 1, "user": "ida", "safety_identifier": "other"}
+    ids = [client.post("/v1/completions", json=each).json()["id"] for each in sent]
+    assert [client.record(each)["end_user"] for each in ids] == [name, "ida"]
+    reply = client.post("/v1/responses", json={"input": secret, "max_output_tokens": 1, "safety_identifier": name})
+    assert reply.json()["safety_identifier"] == name
+    client.post("/api/requests/", json=[{"prompt": "Someone else", "n": 0}, body])
+    batches.upload(client, batches.jsonl([body]))
+    batches.upload(client, json.dumps({"body": body}).encode())
+    assert erase(site, end_user=name)["requests"] == 3
+    assert traces(site, name, secret) == set()
+
+
 @pytest.mark.parametrize("kind", ["end_user", "user"])
 def test_erasing_leaves_no_trace_and_keeps_the_counts_and_costs(site, kind):
     name, secret = unique(), unique()
