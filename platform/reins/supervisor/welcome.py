@@ -26,7 +26,10 @@ NEW_CREDENTIALS = "credentials.new"  # new credentials wait in this file until a
 LOOK_SECONDS = 0.25
 # A route and a body to try, by the model's feature.
 EXAMPLES: dict[str, tuple[str, dict[str, Any]]] = {
-    "chat": ("chat/completions", {"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 40}),
+    "chat": (
+        "chat/completions",
+        {"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 40},
+    ),
     "completions": ("completions", {"prompt": "Once upon a time"}),
     "embed": ("embeddings", {"input": "Hello"}),
     "rerank": ("rerank", {"query": "What is a pear?", "documents": ["A fruit.", "A river."]}),
