@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._inductor.choices import InductorChoices
-from torch._inductor.runtime.hints import ReductionHint
 
 from inference.layers.model import Model
 
@@ -15,25 +13,7 @@ from inference.layers.model import Model
 # has as a width, so a dimension of this size is that of the tokens.
 TRACED_TOKENS = 67
 RECOMPILE_LIMIT = 256  # all kinds of layers of a family count as recompilations of one function
-LONGEST_ROW = 16384  # that one program holds in its registers
-
-
-class Choices(InductorChoices):
-    """Reads a norm's row once, where torch would loop over it twice. With few tokens, those loads are all its time."""
-
-    @staticmethod
-    def should_use_persistent_reduction(features: Any, cooperative_reduction: bool) -> bool:
-        if features.get_reduction_hint() == ReductionHint.INNER and features.reduction_numel.is_number:
-            return bool(features.reduction_numel <= LONGEST_ROW)
-        return InductorChoices.should_use_persistent_reduction(features, cooperative_reduction)
-
-    def uuid(self) -> str:
-        """Names these choices in the keys of torch's cache."""
-        return f"reins-{LONGEST_ROW}"
-
-
 OPTIONS: dict[str, Any] = {
-    "inductor_choices_class": Choices,
     "compile_threads": 1,  # a layer has few kernels, and a pool of workers would outlive a killed engine
     "split_reductions": False,  # a norm's sum is short, whatever the token count is
     "size_asserts": False,

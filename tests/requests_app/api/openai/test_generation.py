@@ -41,6 +41,7 @@ def test_the_openai_client_gets_a_real_answer_and_the_record_has_it(ana):
     assert record.pop("cached_tokens") == reply.usage.prompt_tokens_details.cached_tokens
     assert record == {
         "blanked_at": None,
+        "carried_at": None,
         "counts_estimated": False,
         "id": reply.id,
         "label": "mine",
