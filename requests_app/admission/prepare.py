@@ -101,6 +101,7 @@ def assemble(
         prompts=prompts,
         conversation=generation.conversation if generation else None,
         passage=generation.passage if generation else None,
+        sources=generation.sources if generation else (),
         weights=model.weights,
         needs=needs,
         estimated_tokens=estimated_tokens,

@@ -111,6 +111,7 @@ class GenerationRequest:
     timeout: float | None = None
     conversation: list[dict[str, Any]] | None = None  # stored, so that a later request can continue it
     passage: NewPassage | None = None  # the start of that, if it has messages of earlier requests
+    sources: tuple[int, ...] = ()  # the primary keys of the responses whose output items it refers to
     task = GENERATE
 
     @property

@@ -41,6 +41,7 @@ class PreparedRequest:
     session: str | None = None
     conversation_id: str | None = None
     continues: str | None = None
+    sources: tuple[int, ...] = ()  # the responses whose output items it refers to
     traceparent: str | None = None
     batch: int | None = None
     custom_id: str | None = None

@@ -24,7 +24,7 @@ from requests_app.core.redaction import without_quotes
 from requests_app.lifecycle import funding, gate, outbox, outputs, passages, queue, spending, vectors
 from requests_app.lifecycle.announcing import Watchers, announce
 from requests_app.lifecycle.changes import AbortCause, Claim, EndedRequest, Lease, PreparedRequest, Progress
-from requests_app.models import Body, Choice, Event, Pause, Process, Request
+from requests_app.models import Body, Choice, Event, Pause, Process, Reference, Request
 from requests_app.models.requests import RequestQuerySet
 
 Status = Request.Status
@@ -98,6 +98,11 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
         f"INSERT INTO {Choice._meta.db_table}"
         ' (request_id, "index", completion_tokens, pieces, held, held_part) {values}',
         [(request.pk, index, 0, 0, "", "content") for request in requests for index in range(request.choice_count)],
+    )
+    insert_all(
+        Reference(source_id=source, request=request, created_at=now)
+        for request, each in zip(requests, prepared, strict=True)
+        for source in each.sources
     )
     _add_events([request.pk for request in requests], Status.QUEUED, now)
     notices.send_on_commit(notices.ENGINES, {"type": "queued", "models": list(prices), "lines": is_batch})

@@ -6,7 +6,7 @@ from requests_app.models.keys import ApiKey, BrowserToken, Secret
 from requests_app.models.mentions import Mention
 from requests_app.models.operations import AuditEntry, ErasureUnderWay, Pause
 from requests_app.models.processes import Engine, ModelRevision, Pin, Process
-from requests_app.models.requests import Body, Choice, Chunk, Event, IdempotencyKey, Request, Vectors
+from requests_app.models.requests import Body, Choice, Chunk, Event, IdempotencyKey, Reference, Request, Vectors
 from requests_app.models.sign_ins import Identity, SignInFailure
 from requests_app.models.teams import Membership, Price, Team
 from requests_app.models.webhooks import Delivery, Webhook

@@ -381,3 +381,20 @@ class IdempotencyKey(models.Model):
         constraints = [
             models.UniqueConstraint(fields=["user", "end_user", "key", "team"], name="idempotency_key_is_unique")
         ]
+
+
+class Reference(models.Model):
+    """Says that an `item_reference` has copied a response's output, so that an erasure can find the copy.
+
+    The copy is in a request's messages, or in an added item. That tie outlasts the conversation, as its turns do.
+    """
+
+    # There is no constraint, since the source may be pruned while the call that has read it is being admitted.
+    source = models.ForeignKey(Request, models.CASCADE, related_name="+", db_constraint=False)
+    request = models.ForeignKey(Request, models.CASCADE, null=True, related_name="+")
+    conversation = models.CharField(max_length=64, null=True)
+    item = models.CharField(max_length=64, null=True)
+    created_at = models.DateTimeField()
+
+    class Meta:
+        default_permissions = ()

@@ -10,7 +10,7 @@ from django.db.models import Count, Q, QuerySet, Sum
 from requests_app.auth.callers import Caller
 from requests_app.core import database, limits
 from requests_app.core.errors import ApiError, invalid, quoted
-from requests_app.models import Conversation, ConversationItem
+from requests_app.models import Conversation, ConversationItem, Reference
 
 MOST_ENTRIES = 10_000  # of added items in one conversation, and of its turns
 BATCH = 500  # rows in one transaction of retention or erasure
@@ -22,8 +22,10 @@ def no_such_conversation(public_id: str, param: str | None = None) -> ApiError:
 
 
 @transaction.atomic(savepoint=False)
-def create(caller: Caller, metadata: dict[str, str], items: Mapping[str, str]) -> Conversation:
-    """`items` has each item's JSON, by its id."""
+def create(
+    caller: Caller, metadata: dict[str, str], items: Mapping[str, str], sources: Mapping[str, int] | None = None
+) -> Conversation:
+    """By each item's id, `items` has its JSON, and `sources` the response that it was copied from, if any."""
     now = database.now()
     conversation = Conversation.objects.create(
         public_id=f"conv_{secrets.token_hex(12)}",
@@ -35,7 +37,7 @@ def create(caller: Caller, metadata: dict[str, str], items: Mapping[str, str]) -
         metadata=metadata or None,
         metadata_at=now if metadata else None,
     )
-    add_items(conversation, items)
+    add_items(conversation, items, sources)
     return conversation
 
 
@@ -47,7 +49,7 @@ def set_metadata(conversation: Conversation, metadata: dict[str, str]) -> None:
 
 
 @transaction.atomic(savepoint=False)
-def add_items(conversation: Conversation, items: Mapping[str, str]) -> None:
+def add_items(conversation: Conversation, items: Mapping[str, str], sources: Mapping[str, int] | None = None) -> None:
     """Adds all of the items, or none."""
     _lock(conversation)
     kept = conversation.items.filter(size__isnull=False).aggregate(count=Count("pk"), size=Sum("size", default=0))
@@ -58,6 +60,10 @@ def add_items(conversation: Conversation, items: Mapping[str, str]) -> None:
     ConversationItem.objects.bulk_create(
         ConversationItem(conversation=conversation, public_id=public_id, created_at=now, size=len(text), data=text)
         for public_id, text in items.items()
+    )
+    Reference.objects.bulk_create(
+        Reference(source_id=source, conversation=conversation.public_id, item=item, created_at=now)
+        for item, source in (sources or {}).items()
     )
 
 

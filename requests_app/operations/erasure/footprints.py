@@ -19,6 +19,7 @@ from requests_app.models import (
     Body,
     BrowserToken,
     Conversation,
+    ConversationItem,
     File,
     FileLine,
     IdempotencyKey,
@@ -26,6 +27,7 @@ from requests_app.models import (
     Membership,
     Mention,
     Pause,
+    Reference,
     Request,
     Tally,
     Webhook,
@@ -57,7 +59,8 @@ class Footprint:
     def copies(self, pks: Collection[int]) -> list[int]:
         """The other responses that were given texts of these requests, or of `turns_in`, and still have them.
 
-        Those are the later turns of their conversations, and whatever continues any of them.
+        Those refer to their output items, or are later turns of a conversation that has such texts, or continue any of
+        these.
         """
         if self.user:  # Only its owner can continue a response.
             return []
@@ -65,6 +68,9 @@ class Footprint:
         for some in database.in_batches(list(pks)):
             responses = Request.objects.filter(pk__in=some).values_list("pk", "public_id", "endpoint")
             ids |= {pk: public_id for pk, public_id, endpoint in responses if endpoint == Request.Endpoint.RESPONSES}
+        references = _references_to(list(ids))
+        for some in database.in_batches([each.request_id for each in references if each.request_id]):
+            ids |= dict(Request.objects.filter(pk__in=some).values_list("pk", "public_id"))
         since = dict.fromkeys([*_ids(self.turns_in.all()), *_ids(self.conversations.all())], 0)
         for some in database.in_batches(sorted(ids)):
             for conversation, pk in (
@@ -74,6 +80,10 @@ class Footprint:
         for conversation in filter(None, since):
             turns = Request.objects.filter(conversation=conversation).values_list("pk", "public_id")
             ids |= {pk: public_id for pk, public_id in turns if pk > since[conversation]}
+        # The earliest reference of each conversation comes last, and so is the one that stays.
+        for conversation, at in {each.conversation: each.created_at for each in references if each.item}.items():
+            later = Request.objects.filter(conversation=conversation, created_at__gte=at)
+            ids |= dict(later.values_list("pk", "public_id"))
         newest = list(ids.values())
         while newest:
             children = (Request.objects.filter(continues__in=some) for some in database.in_batches(newest))
@@ -83,6 +93,15 @@ class Footprint:
         bodies = Body.objects.exclude(passage=None, conversation=None).values_list("pk", flat=True)
         others = database.in_batches(sorted(ids.keys() - pks))
         return sorted(pk for some in others for pk in bodies.filter(pk__in=some))
+
+    def copied_items(self, pks: Collection[int]) -> dict[int, str]:
+        """The ids, by primary key, of the added items that are copies of these requests' outputs."""
+        found: dict[int, str] = {}
+        for each in _references_to(list(pks)):
+            if each.item:
+                copy = ConversationItem.objects.filter(conversation__public_id=each.conversation, public_id=each.item)
+                found |= dict(copy.exclude(size=None).values_list("pk", "public_id"))
+        return found
 
     def changes(self) -> dict[str, dict[str, Any]]:
         """For each kind of thing that an erasure would change, how many there are, and the ids of the first."""
@@ -97,6 +116,7 @@ class Footprint:
             "files": _ids(self.files),
             "edited_files": _ids(File.objects.filter(pk__in=self.lines.values("file"))),
             "conversations": {*_ids(self.conversations.all()), *_ids(self.turns_in.all())},
+            "conversation_items": self.copied_items(pks).values(),
             "batches": _ids(self.batches),
             "audit_entries": _public_ids(AuditEntry, list(filter(None, entries))),
             "usage_days": {day.isoformat() for day in self.tallies.values_list("day", flat=True)},
@@ -195,6 +215,12 @@ def _of_end_users_sent_only_by(user: User) -> QuerySet[Mention]:
     mentions = Mention.objects.filter(end_user__isnull=False, entry__isnull=False)
     own = mentions.filter(Exists(requests.filter(sender=user.pk)) | Exists(tallies.filter(sender=user.pk)))
     return own.filter(~Exists(requests.exclude(sender=user.pk)), ~Exists(tallies.exclude(sender=user.pk)))
+
+
+def _references_to(pks: list[int]) -> list[Reference]:
+    """Newest first."""
+    found = (each for some in database.in_batches(pks) for each in Reference.objects.filter(source__in=some))
+    return sorted(found, key=lambda each: each.created_at, reverse=True)
 
 
 def _ids(rows: QuerySet[Any], column: str = "public_id") -> Iterable[Any]:

@@ -95,6 +95,8 @@ class Erasure:
             _repeat(steps.erase_lines, self._footprint.lines[:AT_ONCE])
 
     def _erase_copies(self, requests: list[int]) -> None:
+        for some in database.in_batches(sorted(self._footprint.copied_items(requests)), AT_ONCE):
+            _write(steps.erase_items, some)  # first, so that no new turn is given them
         for some in database.in_batches(self._footprint.copies(requests), AT_ONCE):
             _write(steps.erase_copies, some, self._actor)
 

@@ -19,6 +19,7 @@ from requests_app.models import (
     ApiKey,
     Batch,
     Body,
+    ConversationItem,
     Delivery,
     File,
     FileLine,
@@ -78,6 +79,11 @@ def erase_copies(pks: Sequence[int], actor: Actor) -> None:
     aborting.stop_with_batches(rows, Batch.objects.none(), AbortCause(Request.Reason.REQUESTED, actor))
     passages.detach(pks)
     Body.objects.filter(request__in=pks).update(prompts=None, conversation=None)
+
+
+def erase_items(pks: Sequence[int]) -> None:
+    gate.lock_exclusive()
+    ConversationItem.objects.filter(pk__in=pks).update(size=None, data=None)
 
 
 def erase_lines(lines: QuerySet[FileLine]) -> int:

@@ -233,3 +233,37 @@ def test_wiping_clears_what_secure_delete_leaves_while_another_connection_writes
         assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         assert connection.execute("SELECT * FROM people WHERE rowid < 9900").fetchall() == kept
     assert [file.name for file in tmp_path.iterdir() if b"SECRET" in file.read_bytes()] == []
+
+
+@pytest.mark.parametrize("place", ["input", "turn", "added", "first", "deleted"])
+def test_the_copies_that_an_item_reference_made_go_with_their_source(site, ana, place):
+    def respond(**body):
+        reply = ana.post("/v1/responses", json={"input": "Hi", "max_output_tokens": 1} | body)
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
+    name, secret = unique(), unique()
+    answer = {"format": {"type": "json_schema", "name": "a", "schema": {"const": secret}}}
+    [output] = respond(user=name, text=answer, max_output_tokens=99)["output"]
+    given = [{"type": "item_reference", "id": output["id"]}, {"role": "user", "content": "Kept"}]
+    conversation = ana.post("/v1/conversations", json={"items": given * (place == "first")}).json()["id"]
+    route, copies = f"/v1/conversations/{conversation}", []
+    if place != "first":
+        respond(conversation=conversation)  # It comes before the reference, and so has no copy.
+    if place in ("input", "turn"):
+        copies.append(respond(input=given, conversation=conversation if place == "turn" else None)["id"])
+    elif place != "first":
+        ana.post(f"{route}/items", json={"items": given})
+    if place != "input":
+        copies.append(respond(conversation=conversation)["id"])
+    copies.append(respond(previous_response_id=copies[-1])["id"])
+    if place == "deleted":
+        ana.delete(route)
+    added = [item["id"] for item in ana.get(f"{route}/items").json().get("data", ()) if secret in str(item)]
+
+    listed = erase(site, end_user=name, dry_run=True)["changes"]
+    assert (listed["later_responses"]["ids"], secret in str(output)) == (sorted(copies), True)
+    assert listed.get("conversation_items", {}).get("ids") == (added if place in ("added", "first") else None)
+    erase(site, end_user=name)
+    assert traces(site, name, secret) == set()
+    assert ("Kept" in ana.get(f"{route}/items").text) == (place in ("turn", "added", "first"))

@@ -16,7 +16,7 @@ from requests_app.auth.callers import Actor, Caller
 from requests_app.core import database
 from requests_app.lifecycle import batches, files, settling, transitions
 from requests_app.lifecycle.changes import AbortCause
-from requests_app.models import AuditEntry, Batch, FileLine, Mention, Pause, Request, Tally
+from requests_app.models import AuditEntry, Batch, FileLine, Mention, Pause, Reference, Request, Tally
 from requests_app.operations import aborting, conversations, key_changes, pauses, retention, teams
 from requests_app.operations.erasure import steps
 from requests_app.operations.erasure.run import Erasure
@@ -202,3 +202,11 @@ def test_the_migration_mends_what_earlier_erasures_left(world):
     migration.return_shares(apps, None)
     assert (tables.holding("for-ada"), totals()) == (set(), {None: 1, "eve": 2})
     assert (FileLine.objects.filter(end_user="eve").count(), erase(end_user="eve")["requests"]) == (2, 2)
+
+
+def test_the_migration_finds_the_item_references_of_stored_responses(world):
+    source, item = world.admit(public_id=f"resp_{'a' * 24}", endpoint="responses"), {"id": f"msg_{'a' * 24}_0"}
+    inputs = [item | {"type": "item_reference"}], [item], [item | {"role": "assistant", "content": "Sent whole"}], "Hi"
+    typed, bare, *_ = (world.admit(endpoint="responses", input={"id": 1, "input": each}) for each in inputs)
+    import_module("requests_app.migrations.0023_references_in_stored_bodies").find_references(apps, None)
+    assert set(Reference.objects.values_list("source", "request")) == {(source.pk, typed.pk), (source.pk, bare.pk)}

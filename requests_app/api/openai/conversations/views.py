@@ -10,7 +10,7 @@ from rest_framework.response import Response
 from requests_app.api import replies
 from requests_app.api.base import ApiView, Json
 from requests_app.api.openai.responses import stored_logprobs
-from requests_app.api.openai.responses.history import History, as_listed, find_conversation, turn_of
+from requests_app.api.openai.responses.history import History, find_conversation, turn_of
 from requests_app.api.openai.responses.input import LOGPROBS, checked_items
 from requests_app.api.openai.responses.items import Item
 from requests_app.api.schemas import BOOLEAN, INTEGER, OBJECT, TEXT, array, literal, nullable, obj, operation
@@ -76,8 +76,9 @@ class ConversationsView(ApiView):
     @operation("create_conversation", "Create a conversation", _CONVERSATION, ConversationBody, {})
     def post(self, request: Any) -> Response:
         body = ConversationBody.read(self.read_body(empty={}))
-        stored = _as_stored([as_listed(item) for item in checked_items(body.items, self.caller)])
-        return Response(_described(writer.submit(conversations.create, self.caller, body.metadata, stored).result()))
+        added, sources = checked_items(body.items, self.caller)
+        write = writer.submit(conversations.create, self.caller, body.metadata, _as_stored(added), sources)
+        return Response(_described(write.result()))
 
 
 class ConversationView(ApiView):
@@ -125,8 +126,8 @@ class ItemsView(ApiView):
     @operation("add_items", "Add items to a conversation", _LIST, ConversationItemsBody)
     def post(self, request: Any, public_id: str) -> HttpResponseBase:
         conversation, body = find_conversation(self.caller, public_id), ConversationItemsBody.read(self.read_body())
-        added = [as_listed(item) for item in checked_items(body.items, self.caller, conversation)]
-        writer.submit(conversations.add_items, conversation, _as_stored(added)).result()
+        added, sources = checked_items(body.items, self.caller, conversation)
+        writer.submit(conversations.add_items, conversation, _as_stored(added), sources).result()
         return replies.json_reply(self.caller.user.pk, lambda meter: json_text.pieces(_listed(added, False)))
 
 

@@ -33,6 +33,7 @@ class EarlierResponses:
         self._caller = caller
         self._outputs: dict[str, dict[str, Item]] = {}  # by the response's id, and then the item's
         self._size = 0
+        self.sources: dict[str, int] = {}  # the primary key of each response whose items were named, by its id
 
     def continued(self, public_id: str, param: str) -> Past:
         with database.read_snapshot():
@@ -64,7 +65,8 @@ class EarlierResponses:
             if len(self._outputs) == limits.REFERRED_RESPONSES:
                 raise invalid("input", f"may refer to the items of at most {limits.REFERRED_RESPONSES} responses")
             with database.read_snapshot():
-                output = self._read_output(self._find(source, param), param)
+                output = self._read_output(request := self._find(source, param), param)
+            self.sources[source] = request.pk
             self._outputs[source] = {item["id"]: item for item in output}
         if not source or not (item := self._outputs[source].get(item_id)):
             raise ApiError("not_found", f"There is no item {quoted(item_id)}.", param)

@@ -13,7 +13,7 @@ from requests_app.api.openai.formats import TextOptions, in_chat_form
 from requests_app.api.openai.messages import read_content, read_message, read_parts
 from requests_app.api.openai.responses import items
 from requests_app.api.openai.responses.earlier import EarlierResponses, Past
-from requests_app.api.openai.responses.history import History
+from requests_app.api.openai.responses.history import History, as_listed
 from requests_app.api.openai.responses.repeated import conversation_in
 from requests_app.api.openai.responses.transcripts import Message, Transcript, tools_message
 from requests_app.api.openai.tools import SEARCH, add_tools, flat_name
@@ -94,6 +94,7 @@ class ResponseBody(ResponseOptions, ChatFields, GenerationBody):
             schema_param="text.format",
             conversation=([] if passage else conversation) + tools_message(brought),
             passage=passage,
+            sources=tuple(earlier.sources.values()),
         )
         return request if self.generate else as_warm_up(request)
 
@@ -119,14 +120,22 @@ class ResponseBody(ResponseOptions, ChatFields, GenerationBody):
         return messages, brought
 
 
-def checked_items(given: list[Any], caller: Caller, conversation: Conversation | None = None) -> list[items.Item]:
-    """Checks the items that are to join a conversation, as a response would. It replaces references by their items."""
+def checked_items(
+    given: list[Any], caller: Caller, conversation: Conversation | None = None
+) -> tuple[list[items.Item], dict[str, int]]:
+    """Checks the items that are to join a conversation, as a response would, and gives each a new id.
+
+    It replaces references by their items. It also returns the response that each of those is from, by the new id.
+    """
+    earlier = EarlierResponses(caller)
     if conversation:
         with database.read_snapshot():
             _require_new(given, History(conversation, Meter().count).among(_ids_of(given)), "items")
-    found = list(_resolved(given, EarlierResponses(caller), "items"))
+    found = list(_resolved(given, earlier, "items"))
     _extended([], _with_tools_added(found, ToolSet(), []))
-    return [item for item, _ in found]
+    listed = [as_listed(item) for item, _ in found]
+    copies = ((new["id"], sent["id"]) for new, sent in zip(listed, given, strict=True) if items.is_reference(sent))
+    return listed, {new: earlier.sources[items.response_of(old) or ""] for new, old in copies}
 
 
 def _ids_of(given: list[Any]) -> dict[str, int]:
