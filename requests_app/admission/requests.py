@@ -1,5 +1,6 @@
 """The requests that every protocol translates a body into."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -42,6 +43,7 @@ class RequestContext:
     session: str | None = None
     conversation: str | None = None  # its id
     continues: str | None = None  # the id of the previous response
+    held: Container[str] = ()  # the ids of the responses with `store: false` that its websocket has created
     traceparent: str | None = None
     batch: int | None = None  # the primary key of the batch that it is a line of
     custom_id: str | None = None

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -48,12 +49,12 @@ class CreateProtocol(ResponsesProtocol):
         self.type = CREATE if envelope.type == CREATE else quoted(envelope.type)
         self.lane, self.is_background, self.text = envelope.stream_id, frame.get("background") is True, text
 
-    def read_create(self, context: RequestContext, session: str | None) -> Call:
+    def read_create(self, context: RequestContext, session: str | None, held: Container[str]) -> Call:
         def read_body() -> Json:
             text, self.text = self.text, ""
             return {name: value for name, value in decode(text).items() if name not in ENVELOPE}
 
-        return self.read_call(replace(context, session=session), read_body)
+        return self.read_call(replace(context, session=session, held=held), read_body)
 
     def finish(self, subscription: Subscription) -> list[str]:
         return self._frames(self._builder.end(subscription.result()))
@@ -81,6 +82,7 @@ class ResponsesConsumer(RequestSocket[CreateProtocol]):
         opened = handshake(self.scope)
         self._session, self._follows_specification = session_of(opened), open_responses.HEADER in opened.headers
         self._lanes: dict[str | None, asyncio.Task[None]] = {}  # the last task of each lane that is busy
+        self._held: set[str] = set()
         await super().connect()
 
     def read_frame(self, text: str) -> CreateProtocol:
@@ -106,7 +108,7 @@ class ResponsesConsumer(RequestSocket[CreateProtocol]):
             if before:
                 await asyncio.wait([before])
             request, subscription = await self._admit(
-                len(frame.text), lambda context: frame.read_create(context, self._session)
+                len(frame.text), lambda context: frame.read_create(context, self._session, self._held)
             )
             waiting.release()
             if not self._closed:
@@ -120,6 +122,8 @@ class ResponsesConsumer(RequestSocket[CreateProtocol]):
     async def _relay(self, protocol: CreateProtocol, request: Request, subscription: Subscription) -> None:
         self._end_with_client()
         total = protocol.repeated_size
+        if request.blank_after is not None:
+            self._held.add(request.public_id)
         try:
             await self._send(await build(total, protocol.begin, request))
             async for updates in subscription.updates():

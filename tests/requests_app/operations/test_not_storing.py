@@ -41,6 +41,39 @@ def test_texts_go_when_the_client_is_done_with_them_and_stay_where_they_are_need
     assert [ana.get(f"/v1/responses/{each['id']}").status_code for each in (response, turn, polled)] == [410, 200, 200]
 
 
+def uses(client, response, **more):
+    """The statuses of reading a response, continuing it, referring to its output, and adding that to a conversation."""
+    reference = [{"type": "item_reference", "id": response["output"][0]["id"]}]
+    replies = [
+        client.get(f"/v1/responses/{response['id']}"),
+        client.post("/v1/responses", json=UNSTORED | more | {"previous_response_id": response["id"]}),
+        client.post("/v1/responses", json=UNSTORED | more | {"input": reference}),
+        client.post("/v1/conversations", json={"items": reference}),
+    ]
+    return [reply.status_code for reply in replies]
+
+
+def test_a_response_is_refused_from_its_end_although_it_has_not_been_blanked(ana):
+    assert uses(ana, ana.post("/v1/responses", json=UNSTORED).json()) == [410] * 4
+    with ana.openai().responses.connect() as socket:  # An open socket holds off the blanking.
+        socket.response.create(**UNSTORED)
+        held = next(event for event in socket if event.type == "response.incomplete").response.to_dict()
+        assert (uses(ana, held), ana.record(held["id"])["blanked_at"]) == ([410] * 4, None)
+        socket.response.create(**UNSTORED | {"store": True}, previous_response_id=held["id"])
+        assert "which has `store: false`" in socket.recv().error.message
+
+
+def test_a_polled_response_gives_its_texts_only_to_those_that_do_not_store_them(ana):
+    ana.ended(polled := ana.post("/v1/responses", json=UNSTORED | {"background": True}).json()["id"])
+    response = ana.get(f"/v1/responses/{polled}").json()
+    assert (uses(ana, response), uses(ana, response, store=True)) == ([200, 200, 200, 400], [200, 400, 400, 400])
+
+
+def test_cancelling_a_response_that_is_not_stored_returns_it(ana):
+    with ana.openai().responses.create(input="Hi", store=False, stream=True, extra_body={"ignore_eos": True}) as stream:
+        assert ana.post(f"/v1/responses/{next(stream).response.id}/cancel").json()["status"] == "cancelled"
+
+
 def test_only_the_process_that_has_the_client_blanks_its_texts_while_it_lives(world, monkeypatch):
     monkeypatch.setattr(expiry, "LEAST_SECONDS", 0)
     request, other = world.admit(blank_after=0), world.add_process("web")

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from typing import Any
 
 from django.db.models import TextField
@@ -10,7 +11,8 @@ from django.db.models.functions import Cast
 from requests_app.api.openai.responses.items import Event, Item, OutputItems
 from requests_app.api.openai.responses.repeated import FIELDS, MODEL_DEFAULTS, repeated_in
 from requests_app.auth.callers import Caller
-from requests_app.core.errors import ApiError, quoted
+from requests_app.core import database
+from requests_app.core.errors import ApiError, quoted, texts_blanked
 from requests_app.core.json_members import members
 from requests_app.core.reply_memory import Meter
 from requests_app.lifecycle import outputs
@@ -105,12 +107,18 @@ class ResponseBuilder:
         return [event | {"sequence_number": next(self._numbers)} for event in events]
 
 
-def find_stored(requests: RequestQuerySet, caller: Caller, public_id: str, param: str | None = None) -> Request:
+def find_stored(
+    requests: RequestQuerySet, caller: Caller, public_id: str, param: str | None = None, is_held: bool = False
+) -> Request:
+    """One with `store: false` is gone when its time is over, blanked or not, unless this client still holds it."""
     responses = requests.filter(public_id=public_id, endpoint=Request.Endpoint.RESPONSES, choice_count=1)
     request = responses.first()
     if request is None:
         raise ApiError("not_found", f"There is no response {quoted(public_id)}.", param)
     caller.require_texts(request)
+    ended, seconds = request.finished_at, None if is_held else request.blank_after
+    if ended and seconds is not None and (not seconds or ended + timedelta(seconds=seconds) <= database.now()):
+        raise texts_blanked(public_id)
     return request
 
 

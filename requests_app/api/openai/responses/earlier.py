@@ -1,6 +1,6 @@
 """The earlier responses or the conversation that a body names. A few bytes can name a lot, so that is bounded."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,8 +29,9 @@ class Past:
 class EarlierResponses:
     """They must be the caller's own, even for an operator."""
 
-    def __init__(self, caller: Caller) -> None:
-        self._caller = caller
+    def __init__(self, caller: Caller, is_stored: bool = True, held: Container[str] = ()) -> None:
+        """`is_stored` is whether what takes their texts will keep them. `held` is as in `RequestContext`."""
+        self._caller, self._is_stored, self._held = caller, is_stored, held
         self._outputs: dict[str, dict[str, Item]] = {}  # by the response's id, and then the item's
         self._size = 0
         self.sources: dict[str, int] = {}  # the primary key of each response whose items were named, by its id
@@ -74,9 +75,12 @@ class EarlierResponses:
         return item
 
     def _find(self, public_id: str, param: str) -> Request:
-        request = find_stored(self._caller.own(), self._caller, public_id, param)
+        request = find_stored(self._caller.own(), self._caller, public_id, param, public_id in self._held)
         if request.is_live:
             raise invalid(param, f"names {public_id}, which has not ended yet")
+        if request.blank_after is not None and self._is_stored:
+            rule = "so only a response that has `store: false` too, and no conversation, may take its texts"
+            raise invalid(param, f"names {public_id}, which has `store: false`, {rule}")
         return request
 
     def _read_output(self, request: Request, param: str) -> list[Item]:

@@ -70,7 +70,7 @@ class ResponseBody(ResponseOptions, ChatFields, GenerationBody):
             raise ApiError("unsupported_feature", "Stored prompts are not supported. Send `input`.", "prompt")
         for name in ("metadata", "reasoning", "text", "tool_choice"):  # every reply repeats them as they were sent
             require_short(context.body.get(name), 2 * limits.SCHEMA_BYTES, name)
-        earlier = EarlierResponses(context.caller)
+        earlier = EarlierResponses(context.caller, context.blank_after is None, context.held)
         past = Past(stored) if stored else self._past(earlier)
         # The conversation is stored without the instructions, because a later response does not inherit them.
         conversation, brought = self._conversation(past, [] if stored else _resolved(self.input, earlier, "input"))

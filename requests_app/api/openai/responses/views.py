@@ -162,7 +162,7 @@ class CancelView(ApiView):
     def post(self, request: Any, public_id: str) -> HttpResponseBase:
         find_stored(self.caller.visible(), self.caller, public_id)
         abort_one(self, public_id)
-        return _reply(self, public_id)
+        return _reply(self, public_id, is_held=True)  # With `store: false`, this is its last reply.
 
 
 class UnsupportedView(ApiView):
@@ -178,18 +178,18 @@ def encode_event(event: Json) -> str:
     return compact_json(event) if "delta" in event else json_text.dumps(event)
 
 
-def _reply(view: ApiView, public_id: str) -> HttpResponseBase:
+def _reply(view: ApiView, public_id: str, is_held: bool = False) -> HttpResponseBase:
     caller, follows_specification = view.caller, open_responses.HEADER in view.request.headers
 
     def text(meter: Meter) -> Iterator[str]:
-        response = _read(caller, public_id, meter)
+        response = _read(caller, public_id, meter, is_held)
         response = open_responses.response(response) if follows_specification else response
         return stored_logprobs.fill(json_text.pieces(response), meter)
 
     return replies.json_reply(caller.user.pk, text)
 
 
-def _read(caller: Caller, public_id: str, meter: Meter) -> Json:
+def _read(caller: Caller, public_id: str, meter: Meter, is_held: bool = False) -> Json:
     with database.read_snapshot():
-        request = find_stored(caller.visible(), caller, public_id)
+        request = find_stored(caller.visible(), caller, public_id, is_held=is_held)
         return build_stored(request, stored_fields(request, meter), meter)
