@@ -69,6 +69,7 @@ def describe(context: RequestContext, error: ApiError) -> Refusal:
         columns[name] = (getattr(context, name) or "")[: limits.NAME_LENGTH] or None
     bodies = context.body[: limits.PROMPTS_PER_CALL] if isinstance(context.body, list) else [context.body]
     columns["blank_after"] = None if all(map(is_stored, bodies)) else 0
+    columns["conversation"] = context.conversation
     line = {"batch_id": context.batch, "custom_id": context.custom_id}
     return Refusal(error, _truncated(context.body), columns | line)
 

@@ -24,7 +24,7 @@ from requests_app.core.redaction import without_quotes
 from requests_app.lifecycle import funding, gate, outbox, outputs, passages, queue, spending, vectors
 from requests_app.lifecycle.announcing import Watchers, announce
 from requests_app.lifecycle.changes import AbortCause, Claim, EndedRequest, Lease, PreparedRequest, Progress
-from requests_app.models import Body, Choice, Event, Pause, Process, Reference, Request
+from requests_app.models import Body, Choice, Conversation, Event, Pause, Process, Reference, Request
 from requests_app.models.requests import RequestQuerySet
 
 Status = Request.Status
@@ -141,6 +141,9 @@ def transfer_lease(requests: RequestQuerySet, lease: Lease | None) -> list[Reque
 def reject(caller: Caller, error: ApiError, sent: Any, **known: Any) -> Request:
     """Records a call that was refused. `known` has those of the row's fields that could be read from it."""
     now = database.now()
+    # Erasing a turn's end user empties its conversation, so nobody may tie a call to one that is not their own.
+    if (named := known.get("conversation")) and not Conversation.objects.filter(caller.scope(), public_id=named):
+        known["conversation"] = None
     request = Request.objects.create(
         user=caller.user,
         key=caller.key,

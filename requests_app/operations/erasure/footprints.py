@@ -66,7 +66,8 @@ class Footprint:
             return []
         ids: dict[int, str] = {}
         for some in database.in_batches(list(pks)):
-            responses = Request.objects.filter(pk__in=some).values_list("pk", "public_id", "endpoint")
+            admitted = Request.objects.filter(pk__in=some).exclude(status=Request.Status.REJECTED)
+            responses = admitted.values_list("pk", "public_id", "endpoint")
             ids |= {pk: public_id for pk, public_id, endpoint in responses if endpoint == Request.Endpoint.RESPONSES}
         references = _references_to(list(ids))
         for some in database.in_batches([each.request_id for each in references if each.request_id]):

@@ -267,3 +267,19 @@ def test_the_copies_that_an_item_reference_made_go_with_their_source(site, ana, 
     erase(site, end_user=name)
     assert traces(site, name, secret) == set()
     assert ("Kept" in ana.get(f"{route}/items").text) == (place in ("turn", "added", "first"))
+
+
+def test_a_refused_turn_ties_only_its_callers_own_conversation_to_its_end_user(site, ana):
+    name, secret, other = unique(), unique(), site.operator.new_key(unique())
+    token = {"Authorization": f"Bearer {ana.post('/api/tokens/', json={'end_user': name}).json()['token']}"}
+    own, kept = (
+        ana.post("/v1/conversations", json={"items": [{"role": "user", "content": text}], "metadata": {"a": text}})
+        for text in (secret, "Kept")
+    )
+    for client, made, headers in (ana, own, {}), (other, kept, {}), (ana, kept, token):
+        body = {"input": "Hi", "user": name, "temperature": -1, "conversation": made.json()["id"]}
+        assert client.post("/v1/responses", json=body, headers=headers).status_code == 400
+    assert erase(site, end_user=name)["changes"]["conversations"]["ids"] == [own.json()["id"]]
+    assert traces(site, name, secret) == set()
+    route = f"/v1/conversations/{kept.json()['id']}"
+    assert "Kept" in ana.get(route).text and "Kept" in ana.get(f"{route}/items").text
