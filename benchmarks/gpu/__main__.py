@@ -1,6 +1,7 @@
 """Checks every family and format on a GPU, and then measures each step and the whole stack. It downloads nothing."""
 
 import multiprocessing
+import os
 import subprocess
 import sys
 import time
@@ -63,10 +64,12 @@ def main() -> None:
 
 
 def check() -> bool:
-    """The project's fixtures are left out, because they need packages that these tests do not."""
+    """The project's fixtures and their options are left out, because they need packages that these tests do not."""
     flags = "--noconftest", "-m", "not slow", "-q", "--tb=short", "--disable-warnings"
     command = [sys.executable, "-m", "pytest", *flags, f"--numprocesses={min(16, joblib.cpu_count())}", *TESTS]
-    return subprocess.run(command, cwd=Path(__file__).parents[2]).returncode == 0
+    return (
+        subprocess.run(command, cwd=Path(__file__).parents[2], env=os.environ | {"PYTEST_ADDOPTS": ""}).returncode == 0
+    )
 
 
 def print_steps(subject: Subject, times: list[steps.StepTime]) -> None:

@@ -89,7 +89,7 @@ class CheckedKernels:
 def check_runner(runner: ModelRunner, tokenizer: Tokenizer, context: int | None) -> None:
     cuts = [cut for cut in CHECK_CUTS if context is None or cut <= context]
     cuts = cuts if len(cuts) > 1 else [0, 1]
-    tokens, length = list(islice(cycle(tokenizer.encode(CHECK_TEXT).ids), cuts[-1])), cuts[-1]
+    tokens, length = list(islice(cycle(tokenizer.encode(CHECK_TEXT).ids or [0]), cuts[-1])), cuts[-1]
     factory = ProcessorFactory(tokenizer, ModelCard(length + 1, tokenizer.get_vocab_size(), [], {}, None, {}, []))
     sequence = Sequence(*factory.create(EngineRequest("check", [tokens], SamplingParams())))
     sequence.blocks.extend(reversed(range(blocks_for(length))))
