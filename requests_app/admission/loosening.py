@@ -20,6 +20,17 @@ def loosened(schema: Schema) -> Schema:
     return rewritten(schema, partial(_loosen, schema))
 
 
+def needs_check(schema: Schema) -> bool:
+    """Whether an output that the grammar allows can still break the schema."""
+    return rewritten(loosened(schema), _without_open_objects) != schema
+
+
+def _without_open_objects(schema: Schema) -> Schema:
+    """A grammar compares keys as they are written, so an additional key can spell a listed one with an escape."""
+    is_open = schema.get("additionalProperties") is not False and schema.keys() & {"properties", "patternProperties"}
+    return {} if is_open or "minProperties" in schema else schema
+
+
 def _loosen(root: Schema, schema: Schema) -> Schema:
     if schema.get("not") in ({}, True):  # This is how zod writes `undefined`.
         return {"allOf": [False]} | ({"$defs": schema["$defs"]} if "$defs" in schema else {})

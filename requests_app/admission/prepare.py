@@ -17,7 +17,7 @@ from inference.text.prompts import PromptEncoder
 from requests_app.admission.catalog import ServedModel
 from requests_app.admission.costs import PROMPT_TOKENS, STORED_BYTES, CallCosts
 from requests_app.admission.images import require_no_images
-from requests_app.admission.loosening import loosened
+from requests_app.admission.loosening import loosened, needs_check
 from requests_app.admission.requests import AnyRequest, Chat, GenerationRequest
 from requests_app.admission.tools import params_for
 from requests_app.core import limits
@@ -131,7 +131,7 @@ def _resolve_params(request: GenerationRequest, answer: dict[str, Any] | None, c
     if chat := request.chat:
         values |= {"is_reply": True} | params_for(chat.tools, chat.tool_choice, request.schema)
         _require_continuable(chat, values["schema"])
-    if answer != request.schema:
+    if request.schema and needs_check(request.schema):
         values["checked_schemas"] = values.get("checked_schemas", {}) | {ANSWER: request.schema}
     values["top_k"] = min(values.get("top_k", 0), 2**31 - 1)
     if values.get("seed", -1) == -1:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from requests_app.admission import schemas
-from requests_app.admission.loosening import loosened
+from requests_app.admission.loosening import loosened, needs_check
 from requests_app.admission.schemas import Schema
 from requests_app.core import limits
 from requests_app.core.errors import invalid, quoted
@@ -98,11 +98,10 @@ def params_for(tools: ToolSet, choice: ToolChoice, answer: Schema | None) -> dic
         offered, most = [tool.for_template for tool in allowed], 1 if choice.is_single else None
         joined = schemas.for_tool_calls(offered, most, answer if choice.mode == "auto" else None)
         calls = schemas.checked(joined, "tools")
-        loose = loosened(calls)
         # If a grammar holds the schema of all the calls, no tool needs a check of its own.
-        whole = {tool.name: schemas.for_arguments(tool.parameters) for tool in allowed} if loose != calls else {}
-        checked = {name: schema for name, schema in whole.items() if loosened(schema) != schema}
-        return params | {"schema": loose, "checked_schemas": checked}
+        whole = {tool.name: schemas.for_arguments(tool.parameters) for tool in allowed} if needs_check(calls) else {}
+        checked = {name: schema for name, schema in whole.items() if needs_check(schema)}
+        return params | {"schema": loosened(calls), "checked_schemas": checked}
     # A model can write a call in a way that starts no grammar, so every call to a strict tool is checked too.
     strict = {tool.name: schemas.for_arguments(tool.parameters) for tool in allowed if tool.is_strict}
     if not strict and len(allowed) == len(tools.by_name):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from inference.text.validation import find_mismatch
 from requests_app.admission import schemas
-from requests_app.admission.loosening import _without_assertions, loosened
+from requests_app.admission.loosening import _without_assertions, loosened, needs_check
 from tests.inference.text.test_grammar import SHARED, follow, generate, start
 
 
@@ -52,6 +52,12 @@ def test_an_output_that_passes_is_one_that_pydantic_takes(annotation):
     assert len(passed) >= 3
     for text in passed:
         adapter.validate_json(text)
+
+
+def test_an_open_object_is_checked_since_an_escaped_key_can_repeat_a_listed_one():
+    pet = {"type": "object", "properties": {"a": {"type": "integer"}}}
+    assert needs_check({"type": "array", "items": pet}) and find_mismatch(pet, r'{"a": 1, "\u0061": "x"}', False)
+    assert not needs_check(pet | {"additionalProperties": False}) and not needs_check({"type": "object"})
 
 
 ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"

@@ -116,7 +116,8 @@ class ResponseBody(ResponseOptions, ChatFields, GenerationBody):
         param = "conversation" if self.conversation else "previous_response_id"
         before = [*({"type": "additional_tools", "tools": each} for each in past.start.tools), *past.items]
         _extended(messages, _with_tools_added(((item, param) for item in before), self.tools, brought))
-        _extended(messages, _answering_calls(_with_tools_added(own, self.tools, brought), messages))
+        calls = [call.get("id") for message in messages for call in message.get("tool_calls", ())]
+        _extended(messages, _answering_calls(_with_tools_added(own, self.tools, brought), reversed(calls)))
         return messages, brought
 
 
@@ -128,11 +129,12 @@ def checked_items(
     It replaces references by their items. It also returns the response that each of those is from, by the new id.
     """
     earlier = EarlierResponses(caller)
-    if conversation:
-        with database.read_snapshot():
-            _require_new(given, History(conversation, Meter().count).among(_ids_of(given)), "items")
     found = list(_resolved(given, earlier, "items"))
-    _extended([], _with_tools_added(found, ToolSet(), []))
+    with database.read_snapshot():
+        history = conversation and History(conversation, Meter().count)
+        _require_new(given, history.among(_ids_of(given)) if history else (), "items")
+        before = (item.get("call_id") for item in (history.items(newest_first=True) if history else ()))
+        _extended([], _answering_calls(_with_tools_added(found, ToolSet(), []), before))
     listed = [as_listed(item) for item, _ in found]
     copies = ((new["id"], sent["id"]) for new, sent in zip(listed, given, strict=True) if items.is_reference(sent))
     return listed, {new: earlier.sources[items.response_of(old) or ""] for new, old in copies}
@@ -144,18 +146,29 @@ def _ids_of(given: list[Any]) -> dict[str, int]:
 
 
 def _require_new(given: list[Any], known: Collection[str], field: str) -> None:
-    for item_id, at in _ids_of(given).items():
-        if item_id in known:
-            raise invalid(f"{field}[{at}]", f"is the item {item_id}, which the conversation has. Send only new items")
+    last_places = _ids_of(given)
+    for at, item in enumerate(given):
+        for item_id in _ids_of([item]):
+            if item_id in known:
+                raise invalid(
+                    f"{field}[{at}]", f"is the item {item_id}, which the conversation has. Send only new items"
+                )
+            if last_places[item_id] != at:
+                raise invalid(f"{field}[{last_places[item_id]}]", f"has the same id as `{field}[{at}]`")
 
 
-def _answering_calls(given: Iterable[Named], before: list[Message]) -> Iterator[Named]:
-    """Passes the items on, and raises at a tool's output that has no call before it."""
-    calls = {call.get("id") for message in before for call in message.get("tool_calls", ())}
+def _answering_calls(given: Iterable[Named], before: Iterator[Any]) -> Iterator[Named]:
+    """Passes the items on, and raises at a tool's output that has no call before it.
+
+    `before` has the ids of the earlier calls, and is read only as far as is needed.
+    """
+    calls: set[str] = set()
     for item, param in given:
         if isinstance(call_id := item.get("call_id"), str):
-            if item.get("type") in _OUTPUTS and call_id not in calls:
-                raise invalid(f"{param}.call_id", f"is {quoted(call_id)}, and no tool call before it has that id")
+            while item.get("type") in _OUTPUTS and call_id not in calls:
+                if (earlier := next((each for each in before if isinstance(each, str)), None)) is None:
+                    raise invalid(f"{param}.call_id", f"is {quoted(call_id)}, and no tool call before it has that id")
+                calls.add(earlier)
             calls.add(call_id)
         yield item, param
 

@@ -194,6 +194,18 @@ def test_bad_input_is_named_and_adds_nothing(ana, client):
     assert listed(client, conversation) == []
 
 
+def test_an_added_output_must_answer_a_call_and_an_id_is_sent_once(client):
+    call = {"type": "function_call", "call_id": "c1", "name": "look", "arguments": "{}"}
+    output = {"type": "function_call_output", "call_id": "c1", "output": "seen"}
+    conversation, add = client.conversations.create(items=[call]), client.conversations.items.create
+    with pytest.raises(openai.BadRequestError, match="no tool call before it"):
+        add(conversation.id, items=[output | {"call_id": "c2"}])
+    with pytest.raises(openai.BadRequestError, match="has the same id"):
+        add(conversation.id, items=[said("twice") | {"id": "msg_1"}] * 2)
+    add(conversation.id, items=[output])
+    assert len(client.conversations.items.list(conversation.id).data) == 2
+
+
 def test_large_items_end_a_page_early_and_fill_a_conversation(client):
     large, conversation = said("x" * 5 * 2**20), client.conversations.create()
     client.conversations.items.create(conversation.id, items=[large] * 3)
