@@ -75,9 +75,8 @@ def request(number, prompt):
     return EngineRequest(str(number), [prompt], SamplingParams(NEW_TOKENS, temperature=0, ignore_eos=True))
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=() if name == "gpt-oss" else slow_without_a_gpu) for name in FAMILIES]
-)
+@slow_without_a_gpu
+@pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_tokens_are_transformers_own_however_they_are_scheduled(family):
     source = small_source(**FAMILIES[family])
     source.set_attn_implementation("eager")

@@ -130,6 +130,7 @@ def test_a_key_that_is_moved_into_a_team_keeps_its_own_work_and_no_other(site, t
     conversation = moved.post("/v1/conversations", json={}).json()["id"]
     site.operator.pause(key=moved.id)
     batch = batches.start(moved, [SHORT])
+    until(lambda: moved.get(f"/v1/batches/{batch}").json()["waiting"])  # so that no admission is under way
     site.operator.patch(f"/api/keys/{moved.id}/", json={"team": boss.name})
     site.operator.resume(key=moved.id)
     assert batches.results(moved, batch)[1]["line-0"]["response"]["status_code"] == 200

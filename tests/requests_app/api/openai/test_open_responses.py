@@ -59,13 +59,14 @@ def test_objects_and_events_validate(site, body):
 
 
 def test_a_response_has_the_values_that_were_used(site):
-    sent = {"store": False, "top_p": 0.5, "prompt_cache_key": "k", "safety_identifier": "s", "presence_penalty": 1}
+    sent = {"store": True, "top_p": 0.5, "prompt_cache_key": "k", "safety_identifier": "s", "presence_penalty": 1}
     response = site.ana.post(PATH, json=CALLING | PLAIN | sent).json()
     assert response.items() >= (sent | {"temperature": 1, "frequency_penalty": 0, "max_tool_calls": None}).items()
     assert response["completed_at"] >= response["created_at"]
     assert response["tools"] == [WEATHER | {"description": None, "strict": False}]
     assert site.ana.get(f"{PATH}/{response['id']}").json() == response
     assert site.ana.record(response["id"])["omitted_tools"] == ["web_search"]
+    assert site.ana.post(PATH, json=CALLING | PLAIN | {"store": False}).json()["store"] is False
 
 
 def test_where_the_specification_differs_from_openai_a_header_chooses_it(site, meanwhile):
