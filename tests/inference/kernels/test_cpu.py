@@ -25,7 +25,7 @@ from inference.models.checkpoint import locate
 from inference.models.hardware import choose_dtype
 from inference.runners.cpu.runner import CpuRunner
 from inference.runners.cpu.translations import TRANSLATIONS
-from inference.scheduler.plan import Span
+from tests.inference.kernels.invariance import assert_batching_changes_no_bit
 from tests.inference.kernels.processors import COMPILE_SCRIPT, run_for_processor
 from tests.inference.rigs import SIZES, assert_close, engine_of, small_source, spoil, two_steps
 
@@ -85,12 +85,7 @@ def test_each_kernel_matches_torch_at_the_edges_of_tiles_and_blocks(shape, dtype
 @pytest.mark.parametrize("shape", SHAPES)
 def test_no_bit_of_a_result_depends_on_chunking_batching_or_threads(shape, dtype):
     model = prepare(small_source(**SHAPES[shape]), dtype)
-    first, second = two_steps((299, 1), (5, 270), (0, 1), (31, 2))
-    alone = [model.run([Span(span.sequence, 0, span.end, True)]).clone() for span in second]
-    model._pool = thread_pool.ThreadPool(5)
-    model.allocate(SIZES)
-    model.run(first)
-    assert torch.equal(model.run(second), torch.cat(alone))
+    assert_batching_changes_no_bit(model)
 
 
 def test_a_window_has_its_own_blocks_and_reads_none_from_before_it():

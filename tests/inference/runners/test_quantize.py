@@ -11,12 +11,11 @@ from safetensors.torch import load_file, save_file
 from benchmarks.models import FAMILIES, SMOL
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
-from inference.kernels.cpu import thread_pool
 from inference.kernels.quantized import quantize
 from inference.layers import filling
 from inference.local.loading import load_engine
 from inference.runners.cpu.runner import CpuRunner
-from inference.scheduler.plan import Span
+from tests.inference.kernels.invariance import assert_batching_changes_no_bit
 from tests.inference.rigs import (
     SIZES,
     VOCABULARY,
@@ -24,7 +23,6 @@ from tests.inference.rigs import (
     logits_of,
     small_source,
     spread_between,
-    two_steps,
     word_tokenizer,
 )
 
@@ -98,12 +96,7 @@ def test_each_quantization_has_its_own_name_and_fingerprint(tmp_path):
 def test_no_bit_of_a_result_depends_on_chunking_batching_or_threads(dtype):
     model = engine_of(small_source(dtype=dtype), quantize="int4", kv_cache_tokens=64).model
     model.allocate(SIZES)
-    first, second = two_steps((299, 1), (5, 270), (0, 1), (31, 2))
-    alone = [model.run([Span(span.sequence, 0, span.end, True)]).clone() for span in second]
-    model._pool = thread_pool.ThreadPool(5)
-    model.allocate(SIZES)
-    model.run(first)
-    assert torch.equal(model.run(second), torch.cat(alone))
+    assert_batching_changes_no_bit(model)
 
 
 def test_loading_holds_few_matrices_unpacked_and_keeps_none(tmp_path, monkeypatch):
