@@ -38,15 +38,13 @@ class Job:
         self._is_estimate: dict[int, bool] = {}  # for each choice that has had output in this attempt
         self._cached: dict[int, int] = {}  # the cached tokens of each prompt's first choice to run, by choice
         self._first_choices: dict[int, int] = {}  # those choices, by prompt
-        self._output_at: dict[int, float] = {}
+        self._started: set[int] = set()  # the choices that have had output in this attempt
         self._unflushed: dict[int, EngineOutput] = {}
 
-    def add(self, output: EngineOutput) -> float | None:
-        """Returns the seconds since the choice's previous output in this attempt."""
-        before, self._output_at[output.index] = self._output_at.get(output.index), output.at
+    def add(self, output: EngineOutput) -> None:
+        self._started.add(output.index)
         if (earlier := self._unflushed.setdefault(output.index, output)) is not output:
             earlier.extend(output)
-        return before and output.at - before
 
     def take_progress(self) -> Progress | None:
         """Takes the output of choice after choice, until there is no more or it has become large."""
@@ -77,7 +75,7 @@ class Job:
             self._tokens,
             cached_tokens=request.cached_tokens if request.pieces else sum(self._cached.values()),
             complete=not self._unfinished,
-            clears_failures=self.isolated and len(self._output_at) >= self._choices_to_clear,
+            clears_failures=self.isolated and len(self._started) >= self._choices_to_clear,
             is_estimate=self._was_estimate or any(self._is_estimate.values()),
             reasoning_tokens=self._reasoning_tokens,
             guesses=(self._accepted, self._rejected),

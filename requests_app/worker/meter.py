@@ -7,7 +7,6 @@ from typing import Any
 from requests_app.core import database
 from requests_app.lifecycle.changes import Progress
 from requests_app.models import Process, Reading, Request
-from requests_app.reporting.counts import observation
 
 RATE_BEATS = 8  # tokens per second is an average over this many heartbeats
 READING_SECONDS = 5
@@ -16,8 +15,7 @@ _MEASURED = ["tokens", "first_tokens", "first_token_seconds", "most_queued", "mo
 
 class Meter:
     def __init__(self, engine: Process) -> None:
-        # The worker appends to these two, and each beat adds them up, so that no flush waits for that.
-        self.gaps: list[float] = []  # the seconds between two outputs of a choice
+        # The worker appends to this, and each beat adds it up, so that no flush waits for that.
         self.commits: list[tuple[float, Progress]] = []  # each with its monotonic time
         self._engine = engine
         self._gap_histogram: Counter[str] = Counter(engine.token_gaps)  # a row may outlive a process
@@ -27,8 +25,9 @@ class Meter:
         self._read_at = 0.0
         self._clock_offset = time.time() - time.monotonic()  # the database's clock, less this process's monotonic one
 
-    def beat(self, kv_share: float) -> dict[str, Any]:
+    def beat(self, kv_share: float, gaps: Counter[str]) -> dict[str, Any]:
         """Returns fields for the engine's row. Every few seconds it also stores the current minute's reading."""
+        self._gap_histogram.update(gaps)
         self._add_up()
         self._reading.most_kv_share = max(self._reading.most_kv_share, kv_share)
         self._samples.append((time.monotonic(), self._tokens))
@@ -39,8 +38,6 @@ class Meter:
         return {"tokens_per_second": rate, "token_gaps": dict(self._gap_histogram) or None}
 
     def _add_up(self) -> None:
-        for seconds in self.gaps:
-            self._gap_histogram.update(observation(seconds))
         for at, progress in self.commits:
             self._tokens += progress.new_tokens
             self._reading.tokens += max(0, progress.new_tokens)
@@ -48,7 +45,7 @@ class Meter:
                 created_at = progress.claim.request.created_at.timestamp()
                 self._reading.first_tokens += 1
                 self._reading.first_token_seconds += at + self._clock_offset - created_at
-        self.gaps, self.commits = [], []
+        self.commits = []
 
     def _now(self) -> float:
         return time.monotonic() + self._clock_offset

@@ -1,12 +1,14 @@
 """The thread that steps the engine, and the mailbox through which it talks to the worker's thread."""
 
 import threading
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from inference.interface.backend import EngineBackend, EngineRequest
 from inference.interface.fairness import Capacity
-from inference.interface.output import StepResult
+from inference.interface.output import EngineFailure, EngineOutput, StepResult
+from requests_app.reporting.counts import observation
 from requests_app.worker.cores import CoreTurns
 
 STEPS_AHEAD = 100  # how far the model may run ahead of a worker that cannot write
@@ -20,11 +22,6 @@ class EngineStats:
     is_healthy: bool = True
 
 
-def is_urgent(result: StepResult) -> bool:
-    """A first token, a last token and a failure are committed at once."""
-    return bool(result.failures) or any(output.position == 0 or output.finish_reason for output in result.outputs)
-
-
 class EngineMailbox:
     """All that the model loop and the worker share. The worker never waits for the loop."""
 
@@ -35,26 +32,45 @@ class EngineMailbox:
         self.untaken_steps = 0  # the steps whose results the worker has yet to take
         self.stopping = False
         self.worker_wake = threading.Event()
-        self.worker_is_due = False  # it will wake by itself soon, and waking it sooner would take a core from the model
         self.interrupt_step: Callable[[], None] = lambda: None
         self._changed = threading.Condition()
         self._adds: list[EngineRequest] = []
         self._aborts: list[str] = []
-        self._results = StepResult([], [])
+        self._pending: dict[str, dict[int, EngineOutput]] = {}  # by key and choice
+        self._failures: list[EngineFailure] = []
+        self._urgent: set[str] = set()
+        self._output_at: dict[str, dict[int, float]] = {}
+        self._gaps: Counter[str] = Counter()
 
     # The worker calls these.
 
-    def add(self, request: EngineRequest, tokens: int) -> None:
+    @property
+    def has_output(self) -> bool:
+        return bool(self._pending or self._failures)
+
+    @property
+    def has_urgent(self) -> bool:
+        """Whether a first token, a last token or a failure is pending, or the model would soon have to pause."""
+        return bool(self._urgent or self._failures) or self.untaken_steps > STEPS_AHEAD // 2
+
+    def submit(self, requests: list[tuple[EngineRequest, int]]) -> None:
+        """Each request comes with the number of tokens that it needs to start."""
         with self._changed:
-            if self.capacity:
-                self.capacity = self.capacity.after(request.priority, len(request.choices), tokens, request.owner)
-            self._adds.append(request)
+            for request, tokens in requests:
+                if self.capacity:
+                    self.capacity = self.capacity.after(request.priority, len(request.choices), tokens, request.owner)
+                self._adds.append(request)
+                self._output_at[request.key] = {}
             self._changed.notify()
         self.interrupt_step()
 
-    def abort(self, key: str) -> None:
+    def drop(self, keys: Iterable[str]) -> None:
         with self._changed:
-            self._aborts.append(key)
+            for key in keys:
+                self._aborts.append(key)
+                self._output_at.pop(key, None)
+                self._pending.pop(key, None)
+                self._urgent.discard(key)
             self._changed.notify()
         self.interrupt_step()
 
@@ -63,12 +79,23 @@ class EngineMailbox:
             self.stopping = True
             self._changed.notify()
 
-    def take_results(self) -> StepResult:
+    def take_results(self, everything: bool) -> StepResult:
+        """One output for each choice that has any. Without `everything`, it takes only the urgent requests."""
         with self._changed:
-            if self.untaken_steps >= STEPS_AHEAD:
+            everything |= self.untaken_steps > STEPS_AHEAD // 2
+            keys = [key for key in self._pending if everything or key in self._urgent]
+            outputs = [output for key in keys for output in self._pending.pop(key).values()]
+            failures, self._failures, self._urgent = self._failures, [], set()
+            if not self._pending:
+                self.untaken_steps = 0
                 self._changed.notify()
-            results, self._results, self.untaken_steps = self._results, StepResult([], []), 0
-        return results
+        return StepResult(outputs, failures)
+
+    def take_gaps(self) -> Counter[str]:
+        """A histogram of the times between two tokens of a choice, since the last call."""
+        with self._changed:
+            gaps, self._gaps = self._gaps, Counter()
+        return gaps
 
     # The model loop calls these.
 
@@ -84,21 +111,29 @@ class EngineMailbox:
 
     def report(self, result: StepResult, steps: int, capacity: Capacity, stats: EngineStats) -> None:
         with self._changed:
-            self._results.outputs.extend(result.outputs)
-            self._results.failures.extend(result.failures)
-            self.untaken_steps += steps
-            is_news = bool(result.outputs or result.failures) or (stats, capacity) != (self.stats, self.capacity)
+            had_output = self.has_output
+            for output in result.outputs:
+                self._keep(output)
+            self._failures += result.failures
+            self._urgent.update(failure.key for failure in result.failures)
+            self.untaken_steps += steps if self._pending else 0
             may_claim = self.capacity is None or capacity.refused != self.capacity.refused
             self.stats = stats
             if not self._adds:  # otherwise this capacity leaves out requests that are on their way to the engine
                 self.capacity = capacity
-        if (
-            (is_news and not self.worker_is_due)
-            or may_claim
-            or is_urgent(result)
-            or self.untaken_steps > STEPS_AHEAD // 2
-        ):
+        if may_claim or self.has_urgent or (self.has_output and not had_output):
             self.worker_wake.set()
+
+    def _keep(self, output: EngineOutput) -> None:
+        if (output_at := self._output_at.get(output.key)) is None:
+            return
+        if output.finish_reason or output.index not in output_at:
+            self._urgent.add(output.key)
+        if output.index in output_at:
+            self._gaps.update(observation(output.at - output_at[output.index]))
+        output_at[output.index] = output.at
+        if (earlier := self._pending.setdefault(output.key, {}).setdefault(output.index, output)) is not output:
+            earlier.extend(output)
 
 
 class ModelLoop:

@@ -27,7 +27,7 @@ from requests_app.models import ModelRevision, Process, Request
 from requests_app.models.requests import RequestQuerySet
 from requests_app.worker.job import Job
 from requests_app.worker.meter import Meter
-from requests_app.worker.model_loop import EngineMailbox, is_urgent
+from requests_app.worker.model_loop import EngineMailbox
 from requests_app.worker.residency import Residency
 
 FLUSH_SECONDS = 0.05  # how long a token may wait to share a commit, unless it is a first or a last one
@@ -108,17 +108,17 @@ class Worker:
             wake_at = min(self._beat_at, self._flush_at or slice_at, slice_at, *self._avoided.values())
             self._mailbox.worker_wake.wait(wake_at - time.monotonic())
             self._mailbox.worker_wake.clear()
-            self._mailbox.worker_is_due = False
             database.retry_until_available(self.run_once)
-            self._mailbox.worker_is_due = self._flush_at is not None and not self._maybe_queued
         self._mailbox.stop()
 
     def run_once(self) -> None:
         if self._ended_ids:
             self._drop_requests({self._ended_ids.popleft() for _ in range(len(self._ended_ids))})
         self._write()  # before collecting, so that while commits fail the results pile up and the model loop pauses
-        self._collect()
-        if self._flush_at is not None and time.monotonic() >= self._flush_at:
+        if self._mailbox.has_output and self._flush_at is None:
+            self._flush_at = self._flushed_at + FLUSH_SECONDS
+        if self._mailbox.has_urgent or (self._flush_at is not None and time.monotonic() >= self._flush_at):
+            self._collect()
             self._flush()
         if time.monotonic() >= self._beat_at:
             self._beat()
@@ -154,19 +154,12 @@ class Worker:
                 self._shutdown.ask(0)
 
     def _collect(self) -> None:
-        results = self._mailbox.take_results()
-        urgent = is_urgent(results)
+        results = self._mailbox.take_results(everything=True)
         for failure in results.failures:
             self._failures[failure.key] = failure
         for output in results.outputs:
             if job := self._jobs.get(output.key):
-                if (gap := job.add(output)) is not None:
-                    self._meter.gaps.append(gap)
-                urgent = urgent or job.isolated
-        if urgent:
-            self._flush_at = time.monotonic()
-        elif results.outputs and self._flush_at is None:
-            self._flush_at = self._flushed_at + FLUSH_SECONDS
+                job.add(output)
 
     def _flush(self) -> None:
         self._flushed_at, expects_more = time.monotonic(), False
@@ -336,7 +329,7 @@ class Worker:
             job.task = self._read(job)  # after an outage, it starts again
             raise
         job.params = work.params
-        self._mailbox.add(work, job.claim.tokens)
+        self._mailbox.submit([(work, job.claim.tokens)])
 
     def _serialize(self, progress: Progress) -> Iterator[None]:
         serialized = {}
@@ -351,8 +344,9 @@ class Worker:
     def _beat(self) -> None:
         stats, fields = self._mailbox.stats, dict(self._loaded_fields)
         if "kv_tokens_total" in fields:
+            kv_share = stats.kv_tokens_used / (fields["kv_tokens_total"] or 1)
             with database.tolerating("Storing a reading"):
-                fields |= self._meter.beat(stats.kv_tokens_used / (fields["kv_tokens_total"] or 1))
+                fields |= self._meter.beat(kv_share, self._mailbox.take_gaps())
         fields |= {"sequences": stats.sequences, "kv_tokens_used": stats.kv_tokens_used, "unable_since": None}
         fields |= self.residency.fields if self.residency else {}
         if not stats.is_healthy:
@@ -382,7 +376,7 @@ class Worker:
 
     def _drop(self, key: str) -> None:
         if job := self._jobs.pop(key, None):
-            self._mailbox.abort(key)
+            self._mailbox.drop([key])
             self._maybe_lines |= job.claim.request.batch_id is not None  # another line may have waited for its money
 
 
