@@ -30,6 +30,7 @@ class EngineRequest:
     priority: int = 0
     owner: int | None = None  # the user, for fair queueing
     cache_scope: str = ""  # only requests with the same scope share cached prefixes
+    may_be_billed: bool = False  # an earlier attempt was lost or stopped, and an upstream may have billed for it
 
 
 class EngineBackend(Protocol):

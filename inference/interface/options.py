@@ -33,6 +33,7 @@ class EngineOptions:
     gpu_memory_share: float | None = None
     upstream_api: str = "completions"  # or "chat"
     upstream_model: str | None = None
+    upstream_rank: int = 0  # it stands by while an upstream of the model with a lower rank is well
 
     @property
     def forwards(self) -> bool:

@@ -7,11 +7,14 @@ from typing import Any, Literal, NamedTuple
 # What a piece has besides its content, as JSON. It can have any of these keys:
 #   reasoning   text
 #   calls       the tool calls that it completes, as {"index", "name", "arguments"}, with "origin" if the tool has one.
+#               A chat upstream adds its own "id", and "extra" for the fields that Reins does not read.
 #               Even if empty, it ends call_text
 #   call_text   the text of a call that is not complete yet, which is never sent to a client
 #   logprobs    a Logprob for each of its tokens, after those of an echoed prompt
 #   token_ids   if the request asked for them
 #   stop        the stop string that ended an assistant's turn
+#   refusal     text with which a chat upstream declines to answer
+#   extra       what Reins does not read of a chat upstream's chunk, under "message", "choice" and "reply"
 Marks = dict[str, Any]
 
 # A token's bytes as Latin-1 text, its log probability, and the likeliest tokens as pairs of the same.
@@ -51,7 +54,9 @@ class EngineOutput:
     reasoning_tokens: int = 0  # of these pieces
     accepted_guesses: int = 0  # guessed tokens that proved right while these pieces were generated
     rejected_guesses: int = 0
-    prompt_tokens: int | None = None  # of the whole request, if an upstream has counted them
+    # What a chat upstream has billed for this choice. With it, `cached_tokens` too is for this choice alone.
+    prompt_tokens: int | None = None
+    hides_cached: bool = False  # other callers' prompts may have filled the cache, so only operators see that count
     vectors: list[bytes] = field(default_factory=list)  # for each piece of an embedding or a rerank, as float32
     checks: list[Check] = field(default_factory=list)  # The backend runs them before it returns the output.
     at: float = field(default_factory=time.monotonic, compare=False)
@@ -62,7 +67,7 @@ class EngineOutput:
         self.texts += later.texts
         self.marks += later.marks
         self.vectors += later.vectors
-        self.prompt_tokens = later.prompt_tokens
+        self.prompt_tokens, self.hides_cached = later.prompt_tokens, later.hides_cached
         self.reasoning_tokens += later.reasoning_tokens
         self.accepted_guesses += later.accepted_guesses
         self.rejected_guesses += later.rejected_guesses
@@ -79,13 +84,15 @@ class EngineFailure:
     final       Another attempt would fail too. `code` and `message` are for the caller.
     suspect     Another attempt may work, but the request may be the cause. `message` continues "The engine …".
     blameless   Another attempt may work, and the request cannot be the cause. `message` is a sentence.
+    declined    This engine's upstream will not answer it, and another's may. If there is no other, it is final.
     """
 
     key: str
-    kind: Literal["final", "suspect", "blameless"]
+    kind: Literal["final", "suspect", "blameless", "declined"]
     message: str
     code: str = ""
-    retry_after: float = 0  # for this many seconds, only other engines should claim a blameless request
+    retry_after: float = 0  # for this many seconds, only other engines should claim the request
+    is_unbilled: bool = False  # the request has no output, and no upstream can have billed for it
 
 
 class StepResult(NamedTuple):

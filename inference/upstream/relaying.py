@@ -37,6 +37,11 @@ class RelayingEngine(ABC, Generic[R]):
     def __len__(self) -> int:
         return len(self._waiting) + len(self._calls) + len(self._backoff)
 
+    @property
+    def fault(self) -> str | None:
+        """What is wrong with the upstream, as a sentence for operators that quotes no request."""
+        return self._health.problem and f"The upstream {self._health.problem}."
+
     def capacity(self) -> Capacity:
         if self._health.problem:
             return Capacity(0, 0, 0, idle=False)

@@ -105,6 +105,9 @@ class ChatUpstreamEngine(RelayingEngine[ChatRelay]):
     async def _stream(self, relay: ChatRelay) -> ChatReply:
         params, relay.limit_field = relay.request.params, self._limit_field
         body: dict[str, Any] = (params.forwarded or {}) | {"stream": True, "stream_options": {"include_usage": True}}
+        thinking = body.pop("reins_thinking", {"enabled": True})
+        if effort := thinking.get("effort") if thinking["enabled"] else "none":
+            body["reasoning_effort"] = effort
         body |= {relay.limit_field: params.max_tokens} if params.max_tokens else {}
         body |= {"seed": body["seed"] ^ relay.index} if "seed" in body else {}  # or all choices would be the same
         reply = relay.reply = ChatReply(relay.request, relay.index)
