@@ -12,7 +12,11 @@ from benchmarks.services import TIMEOUT, program
 @contextmanager
 def chromium() -> Iterator[Browser]:
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"), args=["--disable-gpu", "--disable-quic"])
+        yield playwright.chromium.launch(
+            executable_path=program("chromium"),
+            args=["--disable-gpu", "--disable-quic"],
+            ignore_default_args=["--disable-back-forward-cache"],  # People's browsers have that cache.
+        )
 
 
 def log_in(context: BrowserContext, password: str) -> Page:

@@ -10,7 +10,8 @@ from playwright.sync_api import expect
 from benchmarks.browser import chromium
 from benchmarks.services import TIMEOUT, free_port, program
 from reins.server.asgi import without_prefix
-from tests.harness.site import PASSWORD, Client, until
+from tests.harness.people import log_in, write
+from tests.harness.site import Client, until
 
 PAGE = (Path(__file__).parents[2] / "docs/deploying.md").read_text()
 
@@ -65,9 +66,7 @@ def test_a_browser_never_leaves_the_prefix(proxied, site):
             seen.extend(page.eval_on_selector_all("a[href]", "links => links.map(link => link.href)"))
 
         page.goto(f"{root}api/docs/")
-        page.get_by_label("Username").fill("admin")
-        page.get_by_label("Password").fill(PASSWORD)
-        page.get_by_role("button", name="Log in").click()
+        log_in(page, "admin")
         expect(page.get_by_text("List the models")).to_be_visible()
         assert {cookie["path"] for cookie in context.cookies()} == {"/llm/", "/llm/admin/login/"}
 
@@ -78,8 +77,8 @@ def test_a_browser_never_leaves_the_prefix(proxied, site):
             note_links()
             page.get_by_label("Pages").get_by_role("link", name=name).click()
             expect(page.get_by_label("Pages").get_by_role("link", name=name)).to_have_attribute("aria-current", "page")
-        page.get_by_label("Max tokens").fill("3")
-        page.get_by_label("Message").fill("Hello")
+        write(page.get_by_label("Max tokens"), "3")
+        write(page.get_by_label("Message"), "Hello")
         page.keyboard.press("Enter")
         expect(page.get_by_text("after 3 tokens.")).to_be_visible()
         note_links()

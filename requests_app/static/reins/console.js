@@ -80,9 +80,8 @@ addEventListener("pageshow", () => [...document.forms].forEach((form) => delete 
 // A click on a box or a choice applies it. With the keyboard, one goes on to the form's button.
 for (const form of document.querySelectorAll("[data-filters]")) {
   let byPointer = false;
-  form.onpointerdown = () => (byPointer = true);
-  form.onkeydown = () => (byPointer = false);
-  form.onchange = ({target}) => byPointer && target.matches("select, [type=checkbox]") && form.requestSubmit();
+  for (const type of ["pointerdown", "keydown"]) form.addEventListener(type, () => (byPointer = type === "pointerdown"));
+  form.addEventListener("change", ({target}) => byPointer && target.matches("select, [type=checkbox]") && form.requestSubmit());
 }
 
 // A page that answered a POST takes another address, so that a reload sends nothing again.

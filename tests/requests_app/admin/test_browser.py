@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from benchmarks.services import until
 from tests.harness import batches
+from tests.harness.people import write
 from tests.harness.site import ENDLESS, examples, unique
 
 pytestmark = pytest.mark.needs("chromium")
@@ -17,14 +18,14 @@ MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>bold
 @pytest.mark.slow
 def test_the_playground_chats_stops_and_links_to_the_record(site, page):
     page.get_by_role("link", name="Playground").click()
-    page.get_by_label("Temperature").fill("0")
-    page.get_by_label("Max tokens").fill("3")
-    page.get_by_label("Message").fill("Hello")
+    write(page.get_by_label("Temperature"), "0")
+    write(page.get_by_label("Max tokens"), "3")
+    write(page.get_by_label("Message"), "Hello")
     page.keyboard.press("Enter")
     expect(page.get_by_text("Cut off at the token limit, after 3 tokens.")).to_be_visible()
 
-    page.get_by_label("Max tokens").fill("")
-    page.get_by_label("Message").fill("Write a story of two thousand words about the sea.")
+    write(page.get_by_label("Max tokens"), "")
+    write(page.get_by_label("Message"), "Write a story of two thousand words about the sea.")
     page.get_by_role("button", name="Send").click()
     answer = page.locator(".assistant .text").nth(1)
     expect(answer).not_to_be_empty()
@@ -41,8 +42,8 @@ def test_the_playground_chats_stops_and_links_to_the_record(site, page):
 
 def test_the_playground_survives_a_double_click_and_a_reload(site, page):
     page.goto("/playground/")
-    page.get_by_label("Max tokens").fill("40")
-    page.get_by_label("Message").fill("Hello")
+    write(page.get_by_label("Max tokens"), "40")
+    write(page.get_by_label("Message"), "Hello")
     page.get_by_role("button", name="Send").dblclick()
     expect(page.get_by_text("Cut off at the token limit, after 40 tokens.")).to_be_visible()
     page.reload()
@@ -100,7 +101,7 @@ def test_abort_all_stops_every_page_of_the_filter_and_nothing_else(site, page):
     site.ana.post("/api/requests/", json=[{"prompt": "Hi", "user": end_user} | ENDLESS] * 130)
     page.get_by_role("link", name="Requests", exact=True).click()
     page.get_by_role("button", name="More").click()
-    page.get_by_label("End user").fill(end_user)
+    write(page.get_by_label("End user"), end_user)
     page.get_by_role("button", name="Filter").click()
     page.get_by_role("link", name="Next").click()
     page.get_by_role("button", name="Abort all that match").click()
@@ -145,7 +146,7 @@ def test_on_a_phone_a_request_is_found_and_aborted_and_everyone_is_paused(site, 
 
     tap(page.get_by_role("button", name="Menu"))
     tap(page.get_by_label("Pages").get_by_role("link", name="Requests"))
-    page.get_by_placeholder("An id, or any name").fill(label)
+    write(page.get_by_placeholder("An id, or any name"), label)
     tap(page.get_by_role("button", name="Filter"))
     expect(page.locator("#count")).to_have_text("1 request")
     for verb, name, report in ("Abort", f"Abort {live}", "Aborted 1 request"), ("Pause", "Pause", "Paused everyone."):
@@ -193,7 +194,7 @@ def test_markup_stays_text_on_every_page_and_a_requests_page_streams(site, page)
         page.goto(f"/admin/requests_app/{path}")
         shows_it_as_text("#content")
     page.goto("/playground/")
-    page.get_by_label("Message").fill(MARKUP)
+    write(page.get_by_label("Message"), MARKUP)
     page.keyboard.press("Enter")
     shows_it_as_text("#turns")
 
