@@ -1,91 +1,114 @@
 import asyncio
-import re
+import json
 import resource
-import sys
+import tempfile
 from argparse import ArgumentParser, Namespace
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
+from pathlib import Path
+from typing import Any
 
 from benchmarks import fake
-from benchmarks.calls import ask, eventually, session
-from benchmarks.capacity.gauges import Gauges
+from benchmarks.calls import session
+from benchmarks.capacity import costs
+from benchmarks.capacity.crash import crash
+from benchmarks.capacity.gauges import Figures
+from benchmarks.capacity.profiling import profiling
+from benchmarks.capacity.serving import STAND_IN_FLAGS, Checkout, Server, serving, stand_in_variables
 from benchmarks.capacity.workloads import Bench
-from benchmarks.deployment import SETUPS, sabotage, temporary_deployment
+from benchmarks.deployment import SETUPS, sabotage
 from benchmarks.models import SMOL, save_tiny
 
-
-@asynccontextmanager
-async def serving(
-    setup: str, model: str | None, *flags: str, other_webs: int = 0, **variables: str
-) -> AsyncIterator[Bench]:
-    """Starts a web process and an engine. The default model is a tiny random one, which uses little of the CPU."""
-    with temporary_deployment(setup, REINS_DRAIN_SECONDS="0", **variables) as deployment:
-        key = deployment.new_key("bench", "--operator")
-        web, url = deployment.start_web()
-        other_urls = [deployment.start_web()[1] for _ in range(other_webs)]
-        engine = deployment.start_engine(
-            model or save_tiny(deployment.folder / "tiny", max_position_embeddings=4096), *flags
-        )
-        async with session(key) as http:
-
-            async def is_ready() -> bool:
-                return bool((await ask(http, f"{url}/v1/models"))["data"])
-
-            await eventually(is_ready, 60)
-            await ask(http, f"{url}/v1/completions", {"prompt": "Hello"})
-            try:
-                yield Bench(setup, http, url, Gauges(deployment, web.pid, engine.pid), other_urls)
-            finally:
-                for line in re.findall(r"(?:WARNING|ERROR) .{,200}", deployment.log)[:20]:
-                    print(line, file=sys.stderr)
+ON_THE_STAND_IN = ("first_token", "chats", "tokens", "steps")  # they share one deployment
+DEFAULT_WORKLOADS = (*ON_THE_STAND_IN, "abort_all", "crash")
+OTHER_WORKLOADS = ("aborts", "stalled", "requests", "bystander")
 
 
-async def streams(setup: str, options: Namespace) -> None:
-    # The fake engine leaves the cores free to open the streams. Nearly all of them are queued, whatever the engine.
-    async with serving(setup, "fake", "--max-sequences=2", other_webs=0, **fake.variables()) as bench:
-        for count in options.streams:
-            await bench.streams(count)
+class Run:
+    """Measures one checkout on one kind of database. A workload that needs a deployment of its own is a method."""
+
+    def __init__(self, setup: str, options: Namespace) -> None:
+        self._setup, self._options, self._scale = setup, options, options.scale
+        self._checkout = Checkout(options.checkout.resolve(), options.stand_in.resolve())
+
+    async def measure(self, workloads: list[str]) -> None:
+        if shared := [name for name in workloads if name in ON_THE_STAND_IN]:
+            variables: dict[str, Any] = stand_in_variables(self._checkout)
+            async with serving(self._setup, self._checkout, "stand-in", *STAND_IN_FLAGS, **variables) as server:
+                await costs.warm_up(server)
+                for name in shared:
+                    self._report(name, await self._cost(name, server))
+        for name in workloads:
+            if name not in shared:
+                self._report(name, await getattr(self, name)())
+
+    async def abort_all(self) -> Figures:
+        # The fake engine leaves the cores free to open the streams.
+        variables: dict[str, Any] = fake.variables() | {"PYTHONPATH": f"{self._checkout.root}/benchmarks/sabotage"}
+        async with serving(self._setup, self._checkout, "fake", "--max-sequences=2", **variables) as server:
+            return await self._cost("abort_all", server)
+
+    async def crash(self) -> Figures:
+        return await crash(self._setup, self._checkout, kills=max(1, round(self._scale)))
+
+    async def aborts(self) -> Figures:
+        async with self._bench(SMOL) as bench:
+            return await bench.aborts_in_a_crowd(round(400 * self._scale))
+
+    async def stalled(self) -> Figures:
+        count = round(400 * self._scale)
+        async with self._bench(SMOL, f"--max-sequences={count + 1}", **sabotage("poison")) as bench:
+            return await bench.aborts_while_stalled(count)
+
+    async def requests(self) -> Figures:
+        # A small KV cache, since the engine's memory grows until cached prefixes have filled it.
+        async with self._bench(None, "--kv-cache-tokens=8192", OMP_NUM_THREADS="1") as bench:
+            return await bench.many_requests(round(20_000 * self._scale))
+
+    async def bystander(self) -> Figures:
+        async with self._bench(None, other_webs=3, OMP_NUM_THREADS="1") as bench:
+            return await bench.bystander(streams=63, length=250, seconds=15 * self._scale)
+
+    @asynccontextmanager
+    async def _bench(self, model: str | None, *flags: str, **others: Any) -> AsyncIterator[Bench]:
+        """The default model is a tiny random one, which uses little of the CPU."""
+        with tempfile.TemporaryDirectory() as folder:
+            model = model or save_tiny(Path(folder, "tiny"), max_position_embeddings=4096)
+            async with (
+                serving(self._setup, self._checkout, model, *flags, **others) as server,
+                session(server.operator_key) as http,
+            ):
+                yield Bench(http, server.url, server.gauges, server.other_urls)
+
+    async def _cost(self, workload: str, server: Server) -> Figures:
+        folder = self._options.profile
+        with profiling(server.gauges, folder / f"{self._setup}-{workload}") if folder else nullcontext():
+            return await getattr(costs, workload)(server, self._scale)
+
+    def _report(self, workload: str, figures: Figures) -> None:
+        line = {"checkout": self._checkout.root.name, "setup": self._setup, "workload": workload} | figures
+        print(json.dumps(_rounded(line)), flush=True)
 
 
-async def aborts(setup: str, options: Namespace) -> None:
-    async with serving(setup, SMOL) as bench:
-        await bench.aborts_in_a_crowd(400)
-
-
-async def stalled(setup: str, options: Namespace) -> None:
-    async with serving(setup, SMOL, "--max-sequences=401", other_webs=0, **sabotage("poison")) as bench:
-        await bench.aborts_while_stalled(400)
-
-
-async def requests(setup: str, options: Namespace) -> None:
-    # A small KV cache, since the engine's memory grows until cached prefixes have filled it.
-    async with serving(setup, None, "--kv-cache-tokens=8192", OMP_NUM_THREADS="1") as bench:
-        await bench.many_requests(options.requests)
-
-
-async def tokens(setup: str, options: Namespace) -> None:
-    async with serving(setup, None, OMP_NUM_THREADS="1") as bench:
-        await bench.many_tokens(streams=64, length=1000)
-
-
-async def bystander(setup: str, options: Namespace) -> None:
-    async with serving(setup, None, other_webs=3, OMP_NUM_THREADS="1") as bench:
-        await bench.bystander(streams=63, length=250, seconds=15)
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _rounded(each) for name, each in value.items()}
+    return round(value, 2) if isinstance(value, float) else value
 
 
 def main() -> None:
-    workloads = {each.__name__: each for each in (streams, aborts, stalled, requests, tokens, bystander)}
     parser = ArgumentParser("python -m benchmarks.capacity", description="Prints a JSON line for each measurement.")
     parser.add_argument("--setup", choices=SETUPS, nargs="+", default=SETUPS)
-    parser.add_argument("--workload", choices=workloads, nargs="+", default=list(workloads))
-    parser.add_argument("--streams", type=int, nargs="+", default=[100, 1000, 10_000], help="how many `streams` opens")
-    parser.add_argument("--requests", type=int, default=20_000, help="how many calls `requests` makes")
+    parser.add_argument("--workload", choices=DEFAULT_WORKLOADS + OTHER_WORKLOADS, nargs="+", default=DEFAULT_WORKLOADS)
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the number of calls, tokens or steps")
+    parser.add_argument("--checkout", type=Path, default=Checkout.root, help="the source that the servers run")
+    parser.add_argument("--stand-in", type=Path, default=Checkout.stand_in, help="a stand_in.py that fits its engine")
+    parser.add_argument("--profile", type=Path, metavar="FOLDER", help="where py-spy writes each process's stacks")
     options = parser.parse_args()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    for name in options.workload:
-        for setup in options.setup:
-            asyncio.run(workloads[name](setup, options))
+    for setup in options.setup:
+        asyncio.run(Run(setup, options).measure(options.workload))
 
 
 main()

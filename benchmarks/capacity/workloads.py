@@ -1,7 +1,6 @@
-"""Each workload prints its figures, and raises if a reply is not what it should be."""
+"""Single aborts, memory and idle web processes, with real models. A reply that is not what it should be raises."""
 
 import asyncio
-import json
 import random
 import statistics
 import time
@@ -11,7 +10,7 @@ from typing import Any
 import aiohttp
 
 from benchmarks.calls import ask, events, eventually, run_concurrently
-from benchmarks.capacity.gauges import Gauges
+from benchmarks.capacity.gauges import Figures, Gauges
 
 ENDLESS = {"max_tokens": -1, "ignore_eos": True}
 CROWD = 16
@@ -20,29 +19,12 @@ STEADY_SECONDS = 11  # a process does all of its housekeeping only once it has r
 
 @dataclass
 class Bench:
-    setup: str
     http: aiohttp.ClientSession
     url: str
     gauges: Gauges
     other_urls: list[str] = field(default_factory=list)  # of web processes that the gauges do not read
 
-    async def streams(self, count: int) -> None:
-        """Hold this many open streams, then abort them all."""
-        started = time.perf_counter()
-        responses = await run_concurrently(32, count, lambda _: self._open({"prompt": _prompt(8)} | ENDLESS))
-        opening = time.perf_counter() - started
-        readers = asyncio.gather(*map(_last_event, responses))
-        await asyncio.sleep(2)
-        held = {"web_mb": self.gauges.megabytes()["web"], "threads": self.gauges.web.num_threads()}
-        held["connections"] = self.gauges.web_connections()
-        started = time.perf_counter()
-        aborted, seconds = await self._abort({"stop_all": True})
-        reasons = {event["choices"][0]["finish_reason"] for event in await readers}
-        told = time.perf_counter() - started
-        _require(aborted == count and reasons == {"abort"}, f"{aborted} of {count} were aborted, with {reasons}")
-        self._report("streams", streams=count, open_s=opening, **held, abort_all_s=seconds, all_told_s=told)
-
-    async def aborts_in_a_crowd(self, count: int) -> None:
+    async def aborts_in_a_crowd(self, count: int) -> Figures:
         """Beside 16 clients that each send 128 tokens and take 128, abort streams that have had a first token."""
 
         async def crowd_call(number: int) -> None:
@@ -55,11 +37,12 @@ class Bench:
                 return await self._abort_one(response)
 
         crowd = asyncio.create_task(run_concurrently(CROWD, 10**6, crowd_call))
-        self._report_latencies("abort in a crowd", await run_concurrently(1, count, probe))
+        seconds = await run_concurrently(1, count, probe)
         crowd.cancel()
         await self._abort({"stop_all": True})
+        return _latencies(seconds)
 
-    async def aborts_while_stalled(self, count: int) -> None:
+    async def aborts_while_stalled(self, count: int) -> Figures:
         """Abort running streams while the model loop is hung. The engine is of no use afterwards."""
 
         async def running(number: int) -> aiohttp.ClientResponse:
@@ -70,17 +53,15 @@ class Bench:
         responses = await run_concurrently(count, count, running)
         await ask(self.http, f"{self.url}/api/requests/", {"prompt": [777]})
         _require(await eventually(self._is_stalled, 60), "the engine did not stall")
-        self._report_latencies(
-            "abort while stalled", await run_concurrently(1, count, lambda n: self._abort_one(responses[n]))
-        )
+        return _latencies(await run_concurrently(1, count, lambda n: self._abort_one(responses[n])))
 
-    async def many_requests(self, count: int) -> None:
+    async def many_requests(self, count: int) -> Figures:
         """One-token calls over both kinds of reply, in ten equal parts."""
 
         async def call(number: int) -> None:
             await _last_event(await self._open({"prompt": _prompt(32), "max_tokens": 1}, stream=number % 2 == 0))
 
-        before, stored = self.gauges.cpu_seconds(), self.gauges.stored_bytes()
+        before, stored = self.gauges.cpu_seconds(), self.gauges.records.stored_bytes()
         seconds, megabytes = [], []
         for _ in range(10):
             started = time.perf_counter()
@@ -88,24 +69,13 @@ class Bench:
             seconds.append(round(time.perf_counter() - started, 1))
             megabytes.append(self.gauges.megabytes())
         memory = {f"{name}_mb": [each[name] for each in megabytes] for name in megabytes[0]}
-        cost = {
+        cost: Figures = {
             "cpu_ms_each": self._cost(before, count / 1e3),
-            "bytes_each": (self.gauges.stored_bytes() - stored) // count,
+            "bytes_each": (self.gauges.records.stored_bytes() - stored) // count,
         }
-        self._report("requests", requests=count, seconds=seconds, **memory, **cost)
+        return {"requests": count, "seconds": seconds} | memory | cost
 
-    async def many_tokens(self, streams: int, length: int) -> None:
-        async def call(number: int) -> None:
-            body = {"prompt": _prompt(1), "max_tokens": length, "ignore_eos": True}
-            await _last_event(await self._open(body))
-
-        before, started = self.gauges.cpu_seconds(), time.perf_counter()
-        await run_concurrently(streams, streams, call)
-        rate = streams * length / (time.perf_counter() - started)
-        await asyncio.sleep(8)  # merging the chunks is part of the cost
-        self._report("tokens", streams=streams, per_second=rate, cpu_us_each=self._cost(before, streams * length / 1e6))
-
-    async def bystander(self, streams: int, length: int, seconds: float) -> None:
+    async def bystander(self, streams: int, length: int, seconds: float) -> Figures:
         """The web process's share of a core while nothing runs, and while the other ones serve all the streams."""
         others, finished = [replace(self, url=url) for url in self.other_urls], 0
 
@@ -134,7 +104,7 @@ class Bench:
         if load.done():
             load.result()
         load.cancel()
-        self._report("bystander", streams=streams, per_second=rate, idle_percent=idle, beside_percent=beside)
+        return {"streams": streams, "per_second": rate, "idle_percent": idle, "beside_percent": beside}
 
     async def _tokens_made(self) -> int:
         return (await ask(self.http, f"{self.other_urls[0]}/api/usage/"))["results"][0]["completion_tokens"]
@@ -162,13 +132,10 @@ class Bench:
     def _cost(self, before: dict[str, float], units: float) -> dict[str, float]:
         return {name: round((now - before[name]) / units, 1) for name, now in self.gauges.cpu_seconds().items()}
 
-    def _report_latencies(self, name: str, seconds: list[float]) -> None:
-        cuts = statistics.quantiles([1000 * each for each in seconds], n=100, method="inclusive")
-        self._report(name, aborts=len(seconds), p50_ms=cuts[49], p99_ms=cuts[98], max_ms=1000 * max(seconds))
 
-    def _report(self, workload: str, **figures: Any) -> None:
-        rounded = {name: round(value, 2) if isinstance(value, float) else value for name, value in figures.items()}
-        print(json.dumps({"setup": self.setup, "workload": workload} | rounded), flush=True)
+def _latencies(seconds: list[float]) -> Figures:
+    cuts = statistics.quantiles([1000 * each for each in seconds], n=100, method="inclusive")
+    return {"aborts": len(seconds), "p50_ms": cuts[49], "p99_ms": cuts[98], "max_ms": 1000 * max(seconds)}
 
 
 def _prompt(tokens: int) -> list[int]:
