@@ -18,11 +18,12 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_http_methods, require_POST
 
 from requests_app.auth.callers import Caller
+from requests_app.auth.grants import granted
 from requests_app.core.errors import ApiError, quoted
 from requests_app.core.writer import write_urgent, writer
 from requests_app.models import ApiKey, Team
 from requests_app.models.fields import printable
-from requests_app.operations import key_changes, own_keys
+from requests_app.operations import key_changes, key_states, own_keys
 from requests_app.reporting import usage
 
 LISTED_ROWS = 100
@@ -63,7 +64,7 @@ def refuse(http: HttpRequest, error: ApiError, title: str) -> HttpResponse:
 @require_http_methods(["GET", "HEAD", "POST"])
 @signed_in
 def account(http: HttpRequest) -> HttpResponse:
-    caller = _caller(http)
+    caller = own_caller(http)
     if http.method != "POST":
         return _show(http, KeyForm(caller.user))
     if not (form := KeyForm(caller.user, http.POST)).is_valid():
@@ -82,7 +83,7 @@ def account(http: HttpRequest) -> HttpResponse:
 @require_POST
 def revoke(http: HttpRequest) -> HttpResponse:
     if http.user.is_authenticated:
-        caller, public_id = _caller(http), http.POST.get("key", "")
+        caller, public_id = own_caller(http), http.POST.get("key", "")
         key = caller.user.api_keys.filter(public_id=printable(public_id)).first()
         if key is None:
             return refuse(http, ApiError("not_found", f"You have no key {quoted(public_id)}."), "No key was revoked")
@@ -92,20 +93,22 @@ def revoke(http: HttpRequest) -> HttpResponse:
     return redirect(reverse("account"))
 
 
-def _caller(http: HttpRequest) -> Caller:
+def own_caller(http: HttpRequest) -> Caller:
     """Here even an operator acts only on what is their own, so the caller has none of its user's permissions."""
     user: Any = http.user
     return Caller(getattr(user, "_wrapped", user), may_generate=False)
 
 
 def _show(http: HttpRequest, form: KeyForm, status: int = 200, **page: Any) -> HttpResponse:
-    caller, chosen = _caller(http), MonthForm(http.GET)
+    caller, chosen = own_caller(http), MonthForm(http.GET)
     if not chosen.is_valid() or ((month := chosen.cleaned_data["month"]) and not 1970 <= month.year < 9999):
         page, status, month = {"refusal": "The month must be written as in 2030-01."} | page, 400, None
     month = month or timezone.now().date().replace(day=1)
     keys = caller.user.api_keys.select_related("team").order_by("-pk")
     working = list(keys.filter(pk__in=ApiKey.objects.working().filter(user=caller.user)))
     dead = keys.exclude(pk__in=[key.pk for key in working]).order_by(F("revoked_at").desc(nulls_last=True), "-pk")
+    listed = [*working, *dead[:LISTED_DEAD_KEYS]]
+    states = key_states.states_of(listed)
     filters = {"user": caller.user.get_username(), "month": month}
     rows = list(islice(usage.report(["key", "team", "model"], filters, caller), LISTED_ROWS + 1))
     names = dict(keys.filter(public_id__in=[row["key"] for row in rows if row["key"]]).values_list("public_id", "name"))
@@ -115,8 +118,9 @@ def _show(http: HttpRequest, form: KeyForm, status: int = 200, **page: Any) -> H
         status,
         title="Your account",
         form=form,
-        working=working,
-        dead=dead[:LISTED_DEAD_KEYS],
+        keys=[(key, states[key.pk], key in working) for key in listed],
+        has_working_key=bool(working),
+        lacks_staff=not caller.user.is_staff and (caller.user.is_superuser or bool(granted(caller.user.pk))),
         days=settings.REINS_OWN_KEY_DAYS,
         month=month,
         rows=[row | {"name": names.get(row["key"]), "model": printable(row["model"])} for row in rows[:LISTED_ROWS]],

@@ -2,11 +2,12 @@ from django.conf import settings
 from django.contrib.auth.views import LogoutView
 from django.urls import path
 
-from requests_app.accounts import pages
+from requests_app.accounts import pages, passwords
 
 urlpatterns = [
     path("", pages.account, name="account"),
     path("revoke/", pages.revoke, name="account-revoke"),
+    path("password/", passwords.change, name="account-password"),
     path("sign-out/", LogoutView.as_view(next_page="admin:login"), name="sign-out"),
 ]
 

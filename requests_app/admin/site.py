@@ -5,16 +5,15 @@ from functools import partial
 from typing import Any
 
 from django.contrib import admin
-from django.contrib.admin.forms import AdminAuthenticationForm
+from django.contrib.auth.forms import AuthenticationForm
 from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
 from django.urls import NoReverseMatch, reverse
 from django.utils.text import capfirst
 
 from requests_app.admin import dashboard, notices
 from requests_app.admin.pages import caller_of, showing_refusals
 from requests_app.auth.callers import Caller
-from requests_app.core.writer import writer
-from requests_app.operations import audit
 
 # The navigation's sections, with the pages in each by their models' names. Any other page goes under "More".
 SECTIONS = {
@@ -24,12 +23,6 @@ SECTIONS = {
     "Records": ("auditentry", "erasureunderway"),
     "More": ("playground", "api"),
 }
-
-
-class LoginForm(AdminAuthenticationForm):
-    def confirm_login_allowed(self, user: Any) -> None:
-        if Caller.with_login(user) is None:
-            super().confirm_login_allowed(user)
 
 
 class Permissions:
@@ -46,7 +39,7 @@ class ConsoleSite(admin.AdminSite):
     site_header = site_title = "Reins"
     site_url = None
     enable_nav_sidebar = False
-    login_form = LoginForm
+    login_form = AuthenticationForm  # Every active user may sign in, if only to their own page.
 
     def has_permission(self, request: Any) -> bool:
         if not request.user.is_active:
@@ -79,13 +72,17 @@ class ConsoleSite(admin.AdminSite):
     def index(self, request: HttpRequest, extra_context: Any = None) -> Any:
         return dashboard.page(request)
 
+    def login(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        """Sends whoever may not use the console to their own page."""
+        response, console = super().login(request, extra_context), reverse("admin:index")
+        if not request.user.is_active or Caller.with_login(request.user):
+            return response
+        is_sent_on = response.status_code == 302 and response["Location"].startswith(console)
+        only_wants_a_start = request.method == "GET" and request.GET.get("next", console) == console
+        return redirect("account") if is_sent_on or only_wants_a_start else response
+
     def password_change(self, request: HttpRequest, extra_context: Any = None) -> Any:
-        response: HttpResponse = super().password_change(request, extra_context)
-        if request.method == "POST" and response.status_code == 302:
-            caller = caller_of(request)
-            change = {"user": caller.user.get_username()}, {"changed": ["password"]}
-            writer.submit(audit.record, caller.as_actor(), audit.Action.ACCOUNT_CHANGE, *change).result()
-        return response
+        return redirect("account-password")
 
     def _navigation(self, request: HttpRequest) -> list[tuple[str, list[dict[str, Any]]]]:
         pages = {}

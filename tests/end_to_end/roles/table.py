@@ -156,6 +156,7 @@ PAGES = [
     *(Row("GET", path, ANYONE) for path in ("/admin/logout/", "/account/sign-out/")),
     Row("GET", "/admin/playground/", STAFF),
     Row("GET", "/account/", LOGINS),
+    Row("GET", "/account/password/", LOGINS),
     Row("POST", "/account/revoke/", {"owner login"}, {"key": "{spare_key}"}),
     # Accounts are for superusers, and for those who are given Django's own permissions.
     *pages("auth/user", "1", NO_ONE, NO_ONE),

@@ -1,0 +1,73 @@
+"""Whether a key's next call would be let in, and if not, why."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from django.db.models import Q
+from django.utils import timezone
+
+from requests_app.lifecycle import spending
+from requests_app.lifecycle.spending import Allowance
+from requests_app.models import ApiKey, Pause, Price, Request
+
+WORKING = "working"
+
+
+class KeyState(NamedTuple):
+    name: str
+    reason: str = ""
+
+
+def states_of(keys: Sequence[ApiKey]) -> dict[int, KeyState]:
+    """By primary key. Limits that free up within moments, such as that on live requests, do not count."""
+    working = set(ApiKey.objects.working().filter(pk__in=[key.pk for key in keys]).values_list("pk", flat=True))
+    calls = {key.pk: Request(key_id=key.pk, team_id=key.team_id, input_price=0) for key in keys if key.pk in working}
+    ledger, today = spending.Ledger(calls.values(), lock=False), timezone.now().date()
+    covering = Q(scope=Pause.Scope.ALL) | Q(key__in=working) | Q(user__in={key.user_id for key in keys})
+    pauses, prices = list(Pause.in_force().filter(covering)), list(Price.objects.all())
+
+    def state(key: ApiKey) -> KeyState:
+        if key.pk not in working:
+            return _ended(key)
+        for pause in pauses:
+            if pause.scope == Pause.Scope.ALL or pause.key_id == key.pk or pause.user_id == key.user_id:
+                return KeyState("paused", f"An operator has paused {pause}.")
+        reason = next(_refusals(key, ledger.allowances(calls[key.pk], today), prices), None)
+        return KeyState("refused", reason) if reason else KeyState(WORKING)
+
+    return {key.pk: state(key) for key in keys}
+
+
+def _ended(key: ApiKey) -> KeyState:
+    if key.revoked_at:
+        return KeyState("revoked")
+    if not key.user.is_active:
+        return KeyState("disabled", "Its user is not active.")
+    if key.expires_at and key.expires_at <= timezone.now():
+        return KeyState("expired")
+    return KeyState("suspended", "Single sign-on has refused its user.")
+
+
+def _refusals(key: ApiKey, allowances: list[Allowance], prices: list[Price]) -> Iterator[str]:
+    owners = {"key": "The key", "team": f"The team {key.team}"}
+    for kind, limited in ("key", key), ("team", key.team):
+        if limited and (limited.models == [] or 0 in (limited.max_live_requests, limited.requests_per_minute)):
+            yield f"{owners[kind]} has a limit that allows no call."
+    for allowance in allowances:
+        if allowance.limit == spending.TOKENS:
+            limit, least = "its tokens for today", 2
+        elif prices:
+            # A price is for a million tokens, so its millionths are the picos that one token costs.
+            limit, least = "its budget for this month", min(int((p.input + p.output) * 10**6) for p in prices)
+        else:
+            yield f"{owners[allowance.kind]} has a budget, and no model has a price."
+            continue
+        if allowance.left < least or _has_just_refused(allowance):
+            yield f"{owners[allowance.kind]} has used up {limit}. That renews on {allowance.end}."
+
+
+def _has_just_refused(allowance: Allowance) -> bool:
+    """A little may be left, and be too little for the prompts in use. The message has what was left, and the limit."""
+    newest = Request.objects.filter(**allowance.owner).order_by("-created_at", "-pk")
+    error = newest.values_list("error", flat=True).first()
+    return bool(error) and error.get("message") == spending.OverLimitError(allowance).message
