@@ -1,11 +1,9 @@
 """Turns texts and conversations into token ids. A web process does this, before it admits a request."""
 
-import inspect
 import re
 import threading
 from collections.abc import Collection, Sequence
-from contextlib import nullcontext
-from functools import cache
+from contextlib import nullcontext, suppress
 from typing import Any, Literal
 
 from tokenizers import Encoding, Tokenizer
@@ -14,8 +12,8 @@ from inference.interface.card import ModelCard
 from inference.interface.errors import PromptError, PromptTooLongError
 from inference.text.conversations import adapt
 from inference.text.formats import format_of, think_tags_of
-from inference.text.template_limits import OverBudget, limited
-from inference.text.templates import ChatTemplate, Ending, renderer
+from inference.text.template_limits import OverLimit, RenderLimits
+from inference.text.templates import ChatTemplate, Ending, compiled
 from inference.text.tool_prompts import Message, Tool
 
 TEMPLATE_SECONDS = 10  # of processor time, for one chat
@@ -26,19 +24,22 @@ _tokenizing_huge = threading.Lock()  # One such text can take 500 MB, so all use
 _HALF_PAIR = re.compile("[\ud800-\udfff]")
 
 
-@cache
 def reserved_variables() -> frozenset[str]:
-    """A caller's variable with one of these names would control the renderer, or replace the template itself."""
-    return frozenset(inspect.signature(renderer()).parameters) | {"messages", "self"}
+    """A caller's variable with one of these names would take the place of what the renderer gives a template."""
+    ours = "messages", "tools", "documents", "add_generation_prompt", "self"
+    # These control transformers' renderer. Here they would do nothing, and the caller would not know.
+    return frozenset(
+        [*ours, "conversations", "chat_template", "continue_final_message", "return_assistant_tokens_mask"]
+    )
 
 
 def whole_pairs(text: str) -> str:
     """JSON can hold half a surrogate pair, which a tokenizer cannot take."""
-    return _HALF_PAIR.sub("\ufffd", text)
+    return text if text.isascii() else _HALF_PAIR.sub("\ufffd", text)
 
 
 def _size(text: str) -> int:
-    return len(text.encode(errors="surrogatepass"))
+    return len(text if text.isascii() else text.encode(errors="surrogatepass"))
 
 
 def render_whole(
@@ -48,7 +49,7 @@ def render_whole(
     if "reasoning_effort" in variables:
         variables = variables | {"reasoning_effort": template.nearest_effort(variables["reasoning_effort"])}
     refusal = None
-    for abilities in template.abilities.and_plainer():
+    for abilities in template.abilities_to_try:
         try:
             rendered = template.render(*adapt(messages, tools, abilities), variables, ending)
         except Exception as error:  # a template is the model's own program, and can fail in any way
@@ -69,6 +70,8 @@ class PromptEncoder:
         self._longest_text = max(LONGEST_TEXT, 16 * card.max_length)
         self._bos = tokenizer.token_to_id(card.special_tokens.get("bos_token", ""))
         self._template = ChatTemplate(card.chat_template, card.special_tokens) if card.chat_template else None
+        closer = think_tags_of(card)[1]
+        self._can_think = closer in (card.chat_template or "") or tokenizer.token_to_id(closer) is not None
 
     def chat(
         self, messages: list[Message], variables: dict[str, Any], tools: Sequence[Tool] = (), ending: Ending = "reply"
@@ -82,11 +85,12 @@ class PromptEncoder:
         """The text that asks the model for the assistant's turn."""
         if self._template is None:
             raise PromptError("This model has no chat template. Send a `prompt` to /v1/completions instead.")
-        renderer()  # The import must not count as the template's time.
+        with suppress(Exception):  # Rendering reports a template that cannot be compiled.
+            compiled(self._template.source)  # The import that this needs must not count as the template's time.
         try:
-            with limited(TEMPLATE_SECONDS, self._longest_text):
+            with RenderLimits(TEMPLATE_SECONDS, self._longest_text):
                 text = render_whole(self._template, messages, variables, list(tools), ending)
-        except OverBudget as error:
+        except OverLimit as error:
             if not error.is_time:
                 raise self._too_much_text() from None
             message = f"The model's chat template may run for {TEMPLATE_SECONDS} s, and needs more for these messages."
@@ -115,9 +119,9 @@ class PromptEncoder:
 
     def thinking_after(self, prompt: list[int]) -> Literal["open", "possible"] | None:
         """Whether the reply to a chat prompt starts inside the model's thinking, or may start with it."""
-        opener, closer = think_tags_of(self.card)
-        if closer not in (self.card.chat_template or "") and self._tokenizer.token_to_id(closer) is None:
+        if not self._can_think:
             return None
+        opener, closer = think_tags_of(self.card)
         end = self.decode(prompt[-16:]).rstrip()
         return "open" if end.endswith(opener) else None if end.endswith(closer) else "possible"
 

@@ -1,43 +1,86 @@
 """Stops a chat template that runs too long or writes too much.
 
 A template is the model's own program. Its loops may be quadratic, and it may repeat a caller's value for each message.
+Jinja has no limits of its own, so a look at the clock is compiled into every loop and every macro.
 """
 
-import sys
+import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import FrameType
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
-_EVENTS_PER_CHECK = 256
+from jinja2 import Environment, Template, nodes, pass_context
+
+_TIMED, _CHECKED = "reins timed", "reins checked"  # The names have a space, so that no template can write them.
 
 
-class OverBudget(BaseException):
+class OverLimit(BaseException):
     """It is no Exception, because Jinja takes some of those to mean that a value is undefined, and goes on."""
 
     def __init__(self, is_time: bool) -> None:
         self.is_time = is_time
 
 
-@contextmanager
-def limited(seconds: float, characters: int) -> Iterator[None]:
-    """Jinja has no limits of its own, so this watches the calls that the current thread makes, as a profiler does."""
-    deadline, events, written = time.thread_time() + seconds, 0, 0
+class RenderLimits:
+    """Within its block, all renderings together get `seconds` of processor time, and each may write `characters`."""
 
-    def watch(frame: FrameType, event: str, value: Any) -> None:
-        nonlocal events, written
-        # A compiled template is a generator named `root`, and each part of the text is a value that it yields.
-        if type(value) is str and frame.f_code.co_name == "root" and (written := written + len(value)) > characters:
-            raise OverBudget(is_time=False)
-        if event == "call" and frame.f_code.co_name == "render_jinja_template":  # The limit is on each rendering.
-            written = 0
-        if (events := events + 1) % _EVENTS_PER_CHECK == 0 and time.thread_time() > deadline:
-            raise OverBudget(is_time=True)
+    def __init__(self, seconds: float, characters: float) -> None:
+        self.characters = characters
+        self._deadline = time.thread_time() + seconds
+        # The wall clock is cheaper to read, and a thread cannot use more time than has passed.
+        self.check_at = time.monotonic() + seconds
 
-    before = sys.getprofile()
-    sys.setprofile(watch)
-    try:
-        yield
-    finally:
-        sys.setprofile(before)
+    def __enter__(self) -> None:
+        self._token = _limits.set(self)
+
+    def __exit__(self, *error: Any) -> None:
+        _limits.reset(self._token)
+
+    def check(self) -> None:
+        if (left := self._deadline - time.thread_time()) < 0:
+            raise OverLimit(is_time=True)
+        self.check_at = time.monotonic() + left
+
+
+_limits = ContextVar("limits", default=RenderLimits(math.inf, math.inf))  # noqa: B039
+
+
+def compile_limited(environment: Environment, source: str) -> Template:
+    environment.filters |= {_TIMED: _timed, _CHECKED: _checked}
+    tree = environment.parse(source)
+    for node in list(tree.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block))):
+        if isinstance(node, nodes.For):
+            node.iter = _filter(node.iter, _TIMED)
+        if not isinstance(node, nodes.For) or node.recursive:  # It can call itself without passing a loop's start.
+            node.body.insert(0, nodes.ExprStmt(_filter(nodes.Const(None), _CHECKED)))  # type: ignore[attr-defined]
+    tree.set_lineno(1).set_environment(environment)
+    return environment.from_string(tree)
+
+
+def render_limited(template: Template, variables: dict[str, Any]) -> str:
+    parts, room = [], _limits.get().characters
+    for part in template.generate(variables):
+        parts.append(part)
+        if (room := room - len(part)) < 0:
+            raise OverLimit(is_time=False)
+    return "".join(parts)
+
+
+def _filter(value: Any, name: str) -> nodes.Filter:
+    return nodes.Filter(value, name, [], [], None, None)
+
+
+@pass_context  # This keeps Jinja from running the filter while it compiles.
+def _timed(context: Any, items: Iterable[Any]) -> Iterator[Any]:
+    limits = _limits.get()
+    for item in items:
+        if time.monotonic() > limits.check_at:
+            limits.check()
+        yield item
+
+
+@pass_context
+def _checked(context: Any, nothing: None) -> None:
+    if time.monotonic() > (limits := _limits.get()).check_at:
+        limits.check()

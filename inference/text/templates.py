@@ -6,18 +6,24 @@ error, and every marker is in what it writes.
 
 import re
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import product
 from typing import Any, Literal
 
+from jinja2 import Template
+
 from inference.text.conversations import Abilities, adapt
 from inference.text.formats import BARE, FORMATS
+from inference.text.template_limits import compile_limited, render_limited
 from inference.text.tool_prompts import Message, Tool
 
 Ending = Literal["reply", "continue", "closed"]  # a new turn is opened, the last one goes on, or nothing is added
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
+_END = "CONTINUE_FINAL_MESSAGE_TAG "  # It follows a text to continue, and the rendering is cut where it stands.
+_ROLES = {role[0]: role for role in ("system", "developer", "user", "assistant", "tool")}
+_REMEMBERED_TURNS = 1000
 _MARKER = re.compile(r"probe[0-9]+x")
 _STRING = {"type": "string", "description": "A text."}
 _TOOL: Tool = {
@@ -30,14 +36,15 @@ _TOOL: Tool = {
 }
 
 
-def renderer() -> Any:
-    """Importing transformers takes about a second, so a process does it only when it first renders a chat."""
-    from transformers.utils.chat_template_utils import render_jinja_template
+@lru_cache
+def compiled(source: str) -> Template:
+    """Templates are written for transformers' sandbox and its filters. Importing that takes about a second."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
 
-    return render_jinja_template
+    return compile_limited(_compile_jinja_template(source).environment, source)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ChatTemplate:
     source: str
     special_tokens: dict[str, str]
@@ -45,19 +52,29 @@ class ChatTemplate:
     def render(
         self, messages: list[Message], tools: list[Tool], variables: dict[str, Any], ending: Ending = "reply"
     ) -> str:
-        """Raises whatever the template does."""
-        rendered, _ = renderer()(
-            conversations=[messages],
-            tools=tools or None,
-            chat_template=self.source,
-            add_generation_prompt=ending == "reply",
-            continue_final_message=ending == "continue",
-            **self.special_tokens | variables,
-        )
-        return str(rendered[0])
+        """Gives what transformers' `apply_chat_template` gives. Raises whatever the template does."""
+        # Some templates read an earlier turn's thinking under another name.
+        messages = [m | {"thinking": m["reasoning_content"]} if "reasoning_content" in m else m for m in messages]
+        given = {"tools": tools or None, "documents": None, "add_generation_prompt": ending == "reply"}
+        given |= self.special_tokens | variables
+        if ending != "continue":
+            return render_limited(compiled(self.source), given | {"messages": messages})
+        content = messages[-1]["content"]
+        text = content if isinstance(content, str) else content[-1]["text"]
+        marked = text + _END if isinstance(content, str) else [*content[:-1], content[-1] | {"text": text + _END}]
+        given["messages"] = [*messages[:-1], messages[-1] | {"content": marked}]
+        before, end, after = render_limited(compiled(self.source), given).rpartition(_END.strip())
+        if not end or text.strip() not in before:
+            raise ValueError("it leaves out the last message, which is to be continued")
+        return before if after.startswith(" ") else before.rstrip()  # A template that trims the text trims `_END` too.
 
     def keeps(self, messages: list[Message], has_tools: bool, abilities: Abilities, ending: Ending = "reply") -> bool:
         """Whether a conversation of this shape keeps all of its texts. It is rendered with markers in their place."""
+        if len(messages) <= _REMEMBERED_TURNS and all(len(m) == 2 and m["content"].strip() for m in messages):
+            return _keeps_turns(self, "".join([each["role"][0] for each in messages]), has_tools, abilities, ending)
+        return self._keeps(messages, has_tools, abilities, ending)
+
+    def _keeps(self, messages: list[Message], has_tools: bool, abilities: Abilities, ending: Ending) -> bool:
         markers, rendered = self._probe(messages, has_tools, abilities, ending)
         return rendered is not None and set(markers) <= set(_MARKER.findall(rendered))
 
@@ -98,6 +115,10 @@ class ChatTemplate:
                 learn("uctu", True, user_after_result=True)
                 break
         return found
+
+    @cached_property
+    def abilities_to_try(self) -> list[Abilities]:
+        return self.abilities.and_plainer()
 
     @cached_property
     def response_format(self) -> str | None:
@@ -152,16 +173,23 @@ class ChatTemplate:
             return None
 
 
+@lru_cache(maxsize=4096)
+def _keeps_turns(template: ChatTemplate, roles: str, has_tools: bool, abilities: Abilities, ending: Ending) -> bool:
+    """Most conversations have only roles and texts, so the first letters of the roles are their whole shape."""
+    return template._keeps(
+        [{"role": _ROLES[each], "content": "A text."} for each in roles], has_tools, abilities, ending
+    )
+
+
 def _ends(text: str, closer: str | None) -> list[re.Match[str]]:
     return list(re.finditer(re.escape(closer) if closer else r"[}\]]", text))
 
 
 def _conversation(shape: str) -> list[Message]:
     """A letter is a role's first. `c` is a call, `C` one with a text, `p` two calls, and `e` an empty turn."""
-    roles = {role[0]: role for role in ("system", "developer", "user", "assistant", "tool")}
     messages, waiting = [], list[str]()
     for place, letter in enumerate(shape):
-        message: Message = {"role": roles.get(letter, "assistant"), "content": "" if letter in "cpe" else "A text."}
+        message: Message = {"role": _ROLES.get(letter, "assistant"), "content": "" if letter in "cpe" else "A text."}
         if letter in "cCp":
             waiting = [f"call_of_a_probe_{place}_{number}" for number in range(1 + (letter == "p"))]
             message["tool_calls"] = [{"id": each} for each in waiting]

@@ -73,11 +73,21 @@ def test_a_template_that_repeats_a_callers_value_is_stopped_early(encoder_for):
         encoder.chat(TURNS * 50, {"eos_token": "x" * 100_000})
 
 
-def test_a_template_that_runs_too_long_is_stopped(encoder_for, monkeypatch):
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for a in messages %}{% for b in messages if b.role == 'x' %}{% endfor %}{% endfor %}",
+        "{% for a in messages %}{% set _ = messages | tojson %}{% endfor %}",
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{% for n in [60] recursive %}{% if n %}{{ loop([n - 1, n - 1]) }}{% endif %}{% endfor %}",
+    ],
+    ids=["loops", "a slow body", "constants", "a macro", "a recursive loop"],
+)
+def test_a_template_that_runs_too_long_is_stopped(encoder_for, monkeypatch, source):
     monkeypatch.setattr("inference.text.prompts.TEMPLATE_SECONDS", 0.05)
-    encoder = encoder_for("{% for a in messages %}{% for b in messages if b.role == 'x' %}{% endfor %}{% endfor %}")
     with pytest.raises(PromptError, match=r"may run for 0\.05 s"):
-        encoder.chat(TURNS * 25_000, {})
+        encoder_for(source).chat(TURNS * 5000, {})
 
 
 def test_results_that_follow_each_other_make_one_turn(encoder_for):

@@ -4,6 +4,7 @@ import re
 from functools import cache
 
 import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from inference.interface.errors import PromptError
 from inference.text.conversations import adapt
@@ -92,6 +93,24 @@ def test_nothing_that_a_caller_sent_vanishes(name):
             assert messages == conversation(shape)
     prompt = render_whole(template(name), conversation("u"), {}, [tool("kept94", ODD_SCHEMA)], "reply")
     assert words(ODD_SCHEMA) <= words(prompt)
+
+
+@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("ending", ["reply", "continue", "closed"])
+def test_a_template_renders_as_it_does_in_transformers(name, ending):
+    for shape, given in [("sura", []), ("suRtua", TOOLS)]:
+        sent = conversation(shape)
+        sent[-1]["content"] += " "
+        messages, tools = adapt(sent, given, template(name).abilities)
+        [expected], _ = render_jinja_template(
+            [messages],
+            tools or None,
+            chat_template=template(name).source,
+            add_generation_prompt=ending == "reply",
+            continue_final_message=ending == "continue",
+            **templates.SPECIAL_TOKENS,
+        )
+        assert template(name).render(messages, tools, {}, ending) == expected
 
 
 @pytest.mark.parametrize("name", EVERY)
