@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from benchmarks.services import TIMEOUT, Postgres, Redis, Service, until
 
@@ -52,8 +52,12 @@ class Deployment:
         return self._log.read_text()
 
     def run(self, *arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
-        environment = self.environment | variables
-        return subprocess.run(_reins(arguments), env=environment, capture_output=True, text=True, timeout=TIMEOUT)
+        with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+            self._started.append(self._launch(arguments, self.environment | variables, output, errors))
+            status = self._started[-1].wait(TIMEOUT)
+            output.seek(0)
+            errors.seek(0)
+            return subprocess.CompletedProcess(arguments, status, output.read(), errors.read())
 
     def new_key(self, name: str, *flags: str) -> str:
         made = self.run("createkey", name, *flags)
@@ -66,7 +70,7 @@ class Deployment:
         if "REDIS_URL" in environment and arguments[0] != "serve":
             environment["REINS_DATA_DIR"] = str(self.folder / f"machine-{next(self._machines)}")
         with self._log.open("a") as log:
-            self._started.append(subprocess.Popen(_reins(arguments), env=environment, stdout=log, stderr=log))
+            self._started.append(self._launch(arguments, environment, log, log))
         return self._started[-1]
 
     def start(self, *arguments: str, ready: str, **variables: str) -> tuple[subprocess.Popen[bytes], re.Match[str]]:
@@ -85,6 +89,11 @@ class Deployment:
 
     def start_engine(self, model: str, *flags: str, **variables: str) -> subprocess.Popen[bytes]:
         return self.start("engine", f"--model={model}", *flags, ready=ENGINE_READY, **variables)[0]
+
+    def _launch(
+        self, arguments: tuple[str, ...], environment: dict[str, str], output: IO[str], errors: IO[str]
+    ) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(_reins(arguments), env=environment, stdout=output, stderr=errors)
 
 
 @contextmanager

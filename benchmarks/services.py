@@ -89,11 +89,17 @@ class Service(ABC):
 
 
 class Postgres(Service):
-    def __init__(self) -> None:
+    def __init__(self, copy_of: Path | None = None, **parameters: str) -> None:
+        """`copy_of` is the data folder of a stopped server, which is quicker to copy than a new one is to make."""
         super().__init__()
-        self._numbers = itertools.count()
-        command = [program("initdb"), "--no-sync", "--auth=trust", "--username=reins", "--encoding=UTF8", "data"]
-        subprocess.run(command, cwd=self.folder, check=True, capture_output=True, **self._account)
+        self._numbers, self._parameters = itertools.count(), parameters
+        if copy_of:
+            shutil.copytree(copy_of, self.folder / "data")
+            for path in self.folder.rglob("*") if self._account else ():
+                os.chown(path, self.folder.stat().st_uid, -1)
+        else:
+            command = [program("initdb"), "--no-sync", "--auth=trust", "--username=reins", "--encoding=UTF8", "data"]
+            subprocess.run(command, cwd=self.folder, check=True, capture_output=True, **self._account)
 
     def url(self, database: str = "postgres") -> str:
         return f"postgresql://reins@127.0.0.1:{self.port}/{database}"
@@ -109,7 +115,8 @@ class Postgres(Service):
         self.process.wait()
 
     def _command(self) -> list[str]:
-        return [program("postgres"), "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        parameters = [f"--{name}={value}" for name, value in self._parameters.items()]
+        return [program("postgres"), "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", "", *parameters]
 
     def _answers(self) -> bool:
         try:

@@ -1,6 +1,7 @@
 """Options, markers and fixtures for every test. pyproject.toml describes the markers."""
 
 import os
+import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -9,6 +10,7 @@ from tokenizers import Tokenizer
 from benchmarks import fake
 from benchmarks.models import save_tiny
 from benchmarks.services import find_program
+from tests.harness import databases
 
 pytest_plugins = ["tests.harness.fixtures"]
 
@@ -49,6 +51,15 @@ def pytest_runtest_setup(item):
     if missing := [name for mark in item.iter_markers("needs") for name in mark.args if not find_program(name)]:
         stop = pytest.fail if item.config.getoption("require_programs") else pytest.skip
         stop(f"it needs {' and '.join(missing)}")
+
+
+@pytest.fixture(scope="session")
+def django_db_modify_db_settings(django_db_modify_db_settings):
+    """The ORM's tests start from a migrated database. On PostgreSQL, the settings see to that."""
+    from django.conf import settings
+
+    if "DATABASE_URL" not in os.environ:
+        shutil.copy(databases.migrated_sqlite(), settings.DATABASES["default"]["TEST"]["NAME"])
 
 
 @pytest.fixture(scope="session")

@@ -4,16 +4,17 @@ import atexit
 import os
 from contextlib import ExitStack
 
-from benchmarks.services import Postgres, Redis
+from benchmarks.services import Redis
 from reins.backends import config
+from tests.harness import databases
 from tests.settings import *  # noqa: F403
 from tests.settings import REINS_DATA_DIR
 
 _running = ExitStack()
 atexit.register(_running.close)
-POSTGRES = _running.enter_context(Postgres())
+POSTGRES = _running.enter_context(databases.postgres())
 os.environ["DATABASE_URL"] = POSTGRES.new_database()
 os.environ["REDIS_URL"] = _running.enter_context(Redis()).url()
 
-DATABASES = {"default": config.database(REINS_DATA_DIR)}
+DATABASES = {"default": config.database(REINS_DATA_DIR) | {"TEST": {"TEMPLATE": databases.MIGRATED}}}
 CHANNEL_LAYERS = {"default": config.channel_layer(REINS_DATA_DIR)}

@@ -22,6 +22,8 @@ def use_fake_backend(tokenizer_folder: Path) -> None:
     loading = sys.modules["inference.local.loading"] = ModuleType("inference.local.loading")
     vars(loading)["load_local"] = partial(load_fake, tokenizer_folder)
     vars(loading)["describe_local"] = lambda options: load_fake(tokenizer_folder, options).description
+    preloading = sys.modules["inference.local.preloading"] = ModuleType("inference.local.preloading")
+    vars(preloading)["preload"] = lambda: None
 
 
 def use_random_weights(shape: str) -> None:
@@ -74,7 +76,7 @@ def unrecorded() -> None:
     outputs.write = write  # type: ignore[assignment]
 
 
-if "engine" in sys.orig_argv:
+if {"engine", "reins.supervisor.warm_parent"} & set(sys.orig_argv):  # `reins serve` forks its engines from the second
     if folder := os.environ.get("FAKE_ENGINE"):
         use_fake_backend(Path(folder))
     if shape := os.environ.get("RANDOM_WEIGHTS"):

@@ -16,7 +16,7 @@ from requests_app.core.errors import first_line
 USAGE = """\
 usage: reins COMMAND [options]
 
-  serve      migrate, then run one web process, and an engine for each model
+  serve      migrate, then run web processes, and an engine for each model
   web        run one web process
   engine     run one engine
   pull       download a model's newest commit, for engines to use from their next start

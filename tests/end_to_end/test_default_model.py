@@ -18,7 +18,7 @@ MOST_TOKENS = 40
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    with Site(tmp_path_factory.mktemp("default")) as site:
+    with Site(tmp_path_factory.mktemp("default"), cold=True) as site:
         yield site.serve(None, "--dtype=float32")
 
 

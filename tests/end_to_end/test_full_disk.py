@@ -33,7 +33,7 @@ def small_disk(tmp_path):
 def small_site(tmp_path, small_disk, monkeypatch):
     enter = ["nsenter", f"--target={small_disk}", "--user", "--mount", "--preserve-credentials", f"--wd={Path.cwd()}"]
     monkeypatch.setattr("benchmarks.deployment._reins", lambda given: [*enter, sys.executable, "-m", "reins", *given])
-    with Site(tmp_path) as site:
+    with Site(tmp_path, cold=True) as site:
         site.folder = Path(f"/proc/{small_disk}/root{tmp_path}")
         yield site.serve_fake()
 

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from benchmarks.services import Postgres, Redis
+from benchmarks.services import Redis
+from tests.harness import databases
 from tests.harness.site import ENDLESS, Site, text_of, unique, until
 
 pytestmark = pytest.mark.postgresql
@@ -15,8 +16,8 @@ ONCE = {"prompt": "Once"}
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    with Postgres() as postgres, Redis() as redis:
-        addresses = {"DATABASE_URL": postgres.url(), "REDIS_URL": redis.url()}
+    with databases.postgres() as postgres, Redis() as redis:
+        addresses = {"DATABASE_URL": postgres.new_database(), "REDIS_URL": redis.url()}
         with Site(tmp_path_factory.mktemp("outages"), REINS_EXPIRY_SECONDS="5", **addresses) as site:
             site.postgres, site.redis = postgres, redis
             yield site.serve_fake()

@@ -23,6 +23,7 @@ from benchmarks.deployment import Deployment
 from benchmarks.models import SMOL
 from benchmarks.services import TIMEOUT, until
 from inference.interface.options import DEFAULT_MODEL
+from tests.harness import databases, warm_starts
 
 FAKE_MODEL = "tests/fake-model"
 PASSWORD = "a password for tests"
@@ -63,15 +64,25 @@ def calls_in(chunks):
 
 
 class Site(Deployment):
-    """A Reins installation. It gets a new database of the kind that the tests run on, unless `variables` name one."""
+    """A Reins installation. It gets a new database of the kind that the tests run on, unless `variables` name one.
 
-    def __init__(self, folder, **variables):
+    Its processes are forks of a warm parent, and `serve` finds its database migrated, unless `cold` is set.
+    """
+
+    def __init__(self, folder, cold=False, **variables):
         defaults = {"DJANGO_SUPERUSER_PASSWORD": PASSWORD, "REINS_DRAIN_SECONDS": "0"}
         if "DATABASE_URL" in os.environ:
             defaults |= {"DATABASE_URL": settings.POSTGRES.new_database(), "REDIS_URL": os.environ["REDIS_URL"]}
         super().__init__(folder, **defaults | variables)
-        self.url = None
+        self.url, self.cold = None, cold
         self._sessions = {}
+
+    def _launch(self, arguments, environment, output, errors):
+        if self.cold or not warm_starts.suit(environment):
+            return super()._launch(arguments, environment, output, errors)
+        if arguments[0] in ("serve", "migrate", "createkey"):
+            databases.fill_if_empty(self.environment)
+        return warm_starts.fork(arguments, environment, output, errors)
 
     def serve(self, model, *flags):
         """None is the default model."""

@@ -12,7 +12,8 @@ from daphne.server import Server, reactor, twisted_loop
 from django.conf import settings
 
 from reins.server.asgi import Application, without_prefix
-from reins.server.connections import Connections
+from reins.server.balancing import Balancer
+from reins.server.connections import MAX_CONNECTIONS, Connections
 from reins.server.http import Channel
 from reins.server.websocket import WebSocket
 from requests_app.api import readmission
@@ -30,8 +31,8 @@ log = logging.getLogger(__name__)
 
 
 class WebServer(Server):
-    def __init__(self, listener: socket.socket, prepare: Callable[[], None]) -> None:
-        self._listener = listener
+    def __init__(self, listener: socket.socket, prepare: Callable[[], None], balancer: Balancer | None = None) -> None:
+        self._listener, self._balancer = listener, balancer
         self._runtime = WebRuntime(prepare, BatchRunner(), [readmission.run])
         self._open = Connections()
         self._stop = Shutdown().supervised()
@@ -108,8 +109,14 @@ class WebServer(Server):
         with self._listener:  # Twisted makes its own copy
             self._listener.setblocking(False)
             port = reactor.adoptStreamPort(self._listener.fileno(), self._listener.family, self.http_factory)
+        if self._balancer:
+            self._balancer.guard(port, self._load)
         self._open.accept_from(port)
         return port
+
+    def _load(self) -> int:
+        """A process that can only refuse calls counts as full, so that it gets clients only if no other is well."""
+        return len(self._open.all) + (0 if self._runtime.has_started else MAX_CONNECTIONS)
 
     async def _close_connections(self) -> None:
         for protocol in self.connections:

@@ -16,7 +16,7 @@ from django.db import DatabaseError, connection, transaction
 
 from reins import custom_settings
 from reins.environment import private_file
-from reins.supervisor.processes import Child
+from reins.supervisor.children import Child
 from requests_app.auth import keys
 from requests_app.management.base import shell_actor
 from requests_app.models import ApiKey, Process
@@ -66,13 +66,13 @@ def _create_admin(password: str) -> User:
 
 
 class Welcome:
-    def __init__(self, url: str, web: Child, engines: Sequence[Child]) -> None:
-        self._url, self._web, self._engines = url, web, engines
+    def __init__(self, url: str, webs: Sequence[Child], engines: Sequence[Child]) -> None:
+        self._url, self._webs, self._engines = url, webs, engines
         self._look_at = 0.0
 
     def show_if_ready(self) -> bool:
         """Prints the text once no model is loading any more."""
-        if not self._web.is_ready or not all(each.is_ready or each.fails_alone for each in self._engines):
+        if not all(each.is_ready or each.fails_alone for each in (*self._webs, *self._engines)):
             return False
         if time.monotonic() < self._look_at:
             return False

@@ -42,7 +42,7 @@ def site_of(source, **variables):
     """A site whose processes run the code in the folder `source`."""
     # PYTHONSAFEPATH keeps the working directory, which holds today's code, off `sys.path`.
     variables |= {"PYTHONPATH": f"{source}:{source}/platform", "PYTHONSAFEPATH": "1"}
-    site = Site(Path(tempfile.mkdtemp(dir=source)), **variables)
+    site = Site(Path(tempfile.mkdtemp(dir=source)), cold=True, **variables)
     script = "import inference, reins, requests_app; print(inference.__file__, reins.__file__, requests_app.__file__)"
     paths = site.run("shell", "--verbosity=0", "--command", script).stdout.split()
     assert [Path(path).is_relative_to(source) for path in paths] == [True] * 3, paths

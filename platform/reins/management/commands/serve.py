@@ -1,5 +1,6 @@
 import logging
-from argparse import ArgumentParser
+import socket
+from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
 from typing import Any
 
@@ -7,46 +8,94 @@ from channels.layers import get_channel_layer
 from django.conf import settings
 from django.core.management import CommandError
 
+from inference.interface.errors import ModelError
+from inference.interface.options import EngineOptions
 from reins.environment import data_folder_errors
+from reins.server import balancing
 from reins.server.listening import add_address_flags, listen, url_of
-from reins.supervisor import config, welcome
-from reins.supervisor.processes import AssignedEngine, Child, Supervisor
+from reins.supervisor import config, launching, web_count, welcome
+from reins.supervisor.children import AssignedEngine, Child, Engine, WarmParent
+from reins.supervisor.processes import Supervisor
 from requests_app.core import database
 from requests_app.management import base
-from requests_app.management.engine_flags import add_engine_flags, engine_arguments, given_flags
+from requests_app.management.engine_flags import add_engine_flags, engine_arguments, engine_options, given_flags
 
 log = logging.getLogger(__name__)
 
 
 class Command(base.Command):
-    help = "Migrate, then run and supervise one web process and an engine for each model."
+    help = "Migrate, then run and supervise web processes, and an engine for each model."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         add_address_flags(parser)
+        parser.add_argument(
+            "--web-processes",
+            type=_web_processes,
+            metavar="N",
+            help="how many serve clients, on the one address (default: by the cores that the engines leave)",
+        )
         parser.add_argument("--config", type=Path, metavar="FILE", help="several models, in place of the flags below")
         add_engine_flags(parser)
 
     def handle(self, *args: Any, **options: Any) -> None:
-        engines = _configured(options) if options["config"] else [Child("engine", engine_arguments(options))]
+        engines, models = _configured(options) if options["config"] else _from_flags(options)
         listener = listen(options["host"], options["port"])
         log.info("Keeping records in %s", database.describe())
         get_channel_layer()  # it fails here, with a clear message, if the data folder cannot store its sockets
+        for warm_parent in {each.warm_parent for each in engines if each.warm_parent}:
+            warm_parent.start()  # it imports while this process migrates
         with data_folder_errors(f"lock a file in {settings.REINS_DATA_DIR}"):
             base.migrate(then=welcome.create_first_credentials)
-        web = Child("web", [f"--socket={listener.fileno()}"], sockets=[listener])
+        webs = _webs(listener, web_count.choose(options["web_processes"], models))
         url = url_of(listener) + settings.REINS_PATH_PREFIX
-        with Supervisor(web, *engines) as supervisor:
-            supervisor.run(until=welcome.Welcome(url, web, engines).show_if_ready)
+        with Supervisor(listener, webs, engines) as supervisor:
+            supervisor.run(until=welcome.Welcome(url, webs, engines).show_if_ready)
             supervisor.run()
 
 
-def _configured(options: dict[str, Any]) -> list[Child]:
+def _from_flags(options: dict[str, Any]) -> tuple[list[Engine], list[EngineOptions]]:
+    try:
+        model = engine_options(options)
+    except ModelError as error:
+        raise CommandError(str(error)) from None
+    warm_parent = WarmParent() if _is_forked(model) else None
+    return [Engine(model.name, engine_arguments(options), warm_parent)], [model]
+
+
+def _configured(options: dict[str, Any]) -> tuple[list[Engine], list[EngineOptions]]:
     if flags := given_flags(options):
         raise CommandError(
             f"--{flags[0].replace('_', '-')} cannot be used with --config. Set `{flags[0]}` in the file."
         )
     try:
-        engines = config.read(options["config"].expanduser())
+        entries = config.read(options["config"].expanduser())
     except config.ConfigError as error:
         raise CommandError(str(error)) from None
-    return [AssignedEngine(each.options.name, each.arguments, each.assignment, each.variables) for each in engines]
+    engines: list[Engine] = []
+    shared = WarmParent()
+    for each in entries:
+        warm_parent = shared if _is_forked(each.options) else None
+        engines.append(AssignedEngine(each.options.name, each.arguments, warm_parent, each.assignment, each.variables))
+    return engines, [each.options for each in entries]
+
+
+def _is_forked(model: EngineOptions) -> bool:
+    """An upstream's engine needs no torch, so it gains nothing from a warm parent."""
+    return launching.CAN_FORK and not model.upstream
+
+
+def _webs(listener: socket.socket, count: int) -> list[Child]:
+    flag = f"--socket={listener.fileno()}"
+    if count == 1:
+        return [Child("web", [flag], [listener.fileno()])]
+    log.info("Starting %d web processes", count)
+    table = balancing.new_table(count)
+    return [
+        Child("web", [flag, "--balance", str(table), str(slot)], [listener.fileno(), table]) for slot in range(count)
+    ]
+
+
+def _web_processes(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= web_count.MOST:
+        raise ArgumentTypeError(f"must be a number from 1 to {web_count.MOST}, not {text!r}")
+    return int(text)

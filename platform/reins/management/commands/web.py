@@ -14,6 +14,7 @@ from django.core.management import CommandError
 from django.db import OperationalError, connection
 
 from reins.environment import is_generated_key
+from reins.server.balancing import Balancer
 from reins.server.listening import add_address_flags, listen, url_of
 from requests_app.core import database
 from requests_app.management import base
@@ -31,6 +32,7 @@ class Command(base.Command):
     def add_arguments(self, parser: ArgumentParser) -> None:
         add_address_flags(parser)
         parser.add_argument("--socket", type=int, help=SUPPRESS)  # `serve` opens the socket, and passes it down
+        parser.add_argument("--balance", type=int, nargs=2, help=SUPPRESS)  # and these, the arguments of a Balancer
 
     def handle(self, *args: Any, **options: Any) -> None:
         _raise_open_file_limit()
@@ -47,8 +49,9 @@ class Command(base.Command):
 
         from reins.server.web_server import WebServer  # importing Daphne installs its reactor
 
+        balancer = Balancer(*options["balance"]) if options["balance"] else None
         # The supervisor keeps the socket open, so if this process exited, its clients would wait with no answer.
-        WebServer(listener, _prepare_again if is_supervised else lambda: None).run()
+        WebServer(listener, _prepare_again if is_supervised else lambda: None, balancer).run()
 
 
 def _prepare() -> None:

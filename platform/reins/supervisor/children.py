@@ -1,0 +1,175 @@
+"""The processes that `reins serve` keeps running: how each is started, watched and stopped."""
+
+import os
+import signal
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from django.conf import settings
+
+from reins.supervisor import launching
+from reins.supervisor.launching import ChildProcess, Launch
+from requests_app.core.supervision import DRAIN, HANDOVER_EXIT, READY, SUPERVISED, Assignment, SilenceTimer
+from requests_app.lifecycle.heartbeat import new_id
+
+STARTING_SECONDS = 60  # how long a starting child may be silent, since loading a model can block all of its threads
+STEADY_SECONDS = 1  # a child that was ready for this long is restarted at once; one that was ready at all, within it
+FIRST_DELAY_SECONDS = 0.5
+MAX_DELAY_SECONDS = 30
+_SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
+
+
+class Child:
+    """A command that should always be running. It is watched through a socket, as it may have the database locked."""
+
+    fails_alone = False  # otherwise a child that cannot start ends the supervisor
+    module = "reins"
+
+    def __init__(self, kind: str, arguments: Sequence[str], descriptors: Sequence[int] = ()) -> None:
+        self.title, self.public_id = f"The {kind} process", new_id(kind)
+        self.is_running = self.is_ready = self.was_ever_ready = False
+        self.start_at = self._next_delay = 0.0
+        self._kind, self._arguments, self._descriptors = kind, [kind, *arguments], descriptors
+
+    def start(self) -> None:
+        self.is_running, self._went_silent, self._silence = True, False, SilenceTimer()
+        # The pair closes when the supervisor dies, however that happens.
+        self._socket, child_socket = socket.socketpair()
+        self._socket.setblocking(False)
+        environment = {**os.environ, **self._variables()}
+        with child_socket:
+            streams = child_socket.fileno(), 1, 2
+            self.process = self._launch(Launch(self.module, self._arguments, environment, streams, self._descriptors))
+
+    def poll(self) -> int | None:
+        """Kills the process if it has been silent for too long. Returns its exit status, once it has one."""
+        with suppress(OSError):
+            if received := self._socket.recv(4096):
+                self._silence.end()
+                if READY in received and not self.is_ready:
+                    self.is_ready = self.was_ever_ready = True
+                    self._ready_at = time.monotonic()
+        if self._has_hung():
+            self._went_silent = True
+            self.process.kill()
+        return self.process.poll()
+
+    def describe_exit(self) -> str:
+        status = self.process.returncode
+        if self._went_silent:
+            return "went silent, and was killed"
+        if status and status < 0:
+            return f"was killed by {_SIGNAL_NAMES.get(-status, f'signal {-status}')}"
+        return f"exited with status {status}"
+
+    def schedule_restart(self) -> float:
+        """Cleans up after an exit, and returns the delay until the next start. It doubles while starts keep failing."""
+        delay = self._next_delay
+        if self.is_ready:
+            delay = 0 if time.monotonic() - self._ready_at > STEADY_SECONDS else min(delay, STEADY_SECONDS)
+        self._next_delay = min(2 * delay or FIRST_DELAY_SECONDS, MAX_DELAY_SECONDS)
+        self.start_at = time.monotonic() + delay
+        self.is_running = self.is_ready = False
+        self.public_id = self._next_id()
+        self._socket.close()
+        return delay
+
+    def stop(self, drain: bool) -> None:
+        with suppress(OSError):
+            if not self.is_ready:  # it may not be reading its socket yet, and it has no requests to finish
+                self.process.terminate()
+            elif drain:
+                self._socket.send(DRAIN)
+            else:
+                self._socket.shutdown(socket.SHUT_WR)
+
+    def _launch(self, launch: Launch) -> ChildProcess:
+        return launching.spawn(launch)
+
+    def _variables(self) -> Mapping[str, str]:
+        return {SUPERVISED: self.public_id}
+
+    def _next_id(self) -> str:
+        return new_id(self._kind)
+
+    def _has_hung(self) -> bool:
+        return self._silence.exceeds(settings.REINS_EXPIRY_SECONDS if self.is_ready else STARTING_SECONDS)
+
+
+class WarmParent(Child):
+    """The process of `warm_parent.py`. Engines do without it while it is down, so its failure only slows them."""
+
+    fails_alone = True
+    module = "reins.supervisor.warm_parent"
+
+    def __init__(self) -> None:
+        super().__init__("warm", [])
+        self.title, self._arguments = "The engines' warm parent", []
+
+    @property
+    def is_importing(self) -> bool:
+        return self.is_running and not self.is_ready
+
+    def fork_or_spawn(self, launch: Launch) -> ChildProcess:
+        if self.is_ready:
+            try:
+                return launching.fork(self._socket, launch)
+            except OSError:
+                self.process.kill()  # it has died or frozen, and the supervisor starts another
+        return launching.spawn(launch)
+
+    def stop(self, drain: bool) -> None:
+        self.process.kill()  # it has nothing to finish, and may be frozen
+
+    def _variables(self) -> Mapping[str, str]:
+        return {}
+
+    def _has_hung(self) -> bool:
+        """Once it is ready, it sleeps until it is asked to fork."""
+        return not self.is_ready and super()._has_hung()
+
+
+class Engine(Child):
+    aliases: list[str] | None = None
+
+    def __init__(self, model: str, arguments: Sequence[str], warm_parent: WarmParent | None) -> None:
+        super().__init__("engine", arguments)
+        self.model, self.warm_parent = model, warm_parent
+
+    def _launch(self, launch: Launch) -> ChildProcess:
+        return self.warm_parent.fork_or_spawn(launch) if self.warm_parent else launching.spawn(launch)
+
+
+class AssignedEngine(Engine):
+    """An engine of a config file. Its processes share one id and one row, so it stays listed while none is loaded."""
+
+    fails_alone = True
+
+    def __init__(
+        self,
+        model: str,
+        arguments: Sequence[str],
+        warm_parent: WarmParent | None,
+        assignment: Assignment,
+        variables: dict[str, str],
+    ) -> None:
+        super().__init__(model, arguments, warm_parent)
+        self.title, self.aliases = f"The engine of {model}", assignment.aliases
+        self._assignment, self._own_variables = assignment, variables
+
+    def schedule_restart(self) -> float:
+        """A process that has handed over is followed at once. The next one waits, if a load has failed."""
+        crash = None if self.process.returncode == HANDOVER_EXIT else self.describe_exit()
+        starts = 0 if self.is_ready else self._assignment.unready_starts + 1
+        self._assignment = replace(self._assignment, last_crash=crash, unready_starts=starts)
+        self._next_delay = self._next_delay if crash else 0
+        return super().schedule_restart()
+
+    def _variables(self) -> Mapping[str, str]:
+        return {**self._own_variables, **self._assignment.as_variables(), **super()._variables()}
+
+    def _next_id(self) -> str:
+        return self.public_id
