@@ -22,7 +22,6 @@ COLUMNS = ("public_id", "state", "progress", "user", "team", "created", "links")
 
 @admin.register(Batch)
 class BatchAdmin(ReadOnlyAdmin):
-    change_list_template = "reins/refreshed_list.html"
     list_display = COLUMNS
     list_per_page = 50
     fields = [*COLUMNS, "endpoint", "model_name", "expires", "ended", "tokens", "faults"]

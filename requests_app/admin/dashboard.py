@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, QueryDict
 from django.template.loader import render_to_string
 
 from requests_app.admin import listing, notices
@@ -28,7 +28,12 @@ def page(http: HttpRequest) -> HttpResponse:
     with database.read_snapshot():
         shown = {name.replace("-", "_"): html for name, html in parts(caller, notices.State.read(caller)).items()}
         rows = listing.first_rows(live(caller), caller)
-    return render(http, "dashboard", title="Dashboard", parts=shown, rows=rows)
+    return render(http, "dashboard", title="Dashboard", parts=shown, rows=rows, span=span_of(http.GET))
+
+
+def span_of(query: QueryDict) -> str:
+    """The charts' range. It is in the page's address, so that Back and a reload keep it."""
+    return "day" if query.get("span") == "day" else "hour"
 
 
 def live(caller: Caller) -> list[int]:

@@ -1,6 +1,8 @@
 """/ws/dashboard, which keeps an open page of the console up to date. Its frames are not part of the public API.
 
-The socket's query names the `page`. A frame has the HTML that has changed since the last frame.
+A frame has the HTML that has changed since the last frame. The socket's query names the kind of `page`: the `dashboard`
+and the list of `requests` are made row by row, any other page gets the live `parts` of the view at its `path`, and a
+page that has none gets only the `notices`. `list` is the page's own query.
 """
 
 import asyncio
@@ -12,49 +14,72 @@ from typing import Any
 
 from channels.generic.websocket import AsyncWebsocketConsumer
 from django.conf import settings
-from django.http import QueryDict
+from django.http import HttpRequest, QueryDict
 from django.urls import set_script_prefix
 
-from requests_app.admin import dashboard, listing, notices
+from requests_app.admin import dashboard, listing, live_parts, notices
 from requests_app.admin.pages import in_words
-from requests_app.api.websocket.credentials import UNAUTHORIZED, authenticate, identify
+from requests_app.api.websocket.credentials import UNAUTHORIZED, handshake, signed_in
+from requests_app.api.websocket.frames import WebSocketProtocol
+from requests_app.auth import owners
 from requests_app.auth.callers import Caller
 from requests_app.core import database, fair_queue, threads
-from requests_app.core.errors import as_api_error, invalid
+from requests_app.core.errors import ApiError, as_api_error, invalid
 from requests_app.models.fields import compact_json
 from requests_app.reporting import overview
 
-FRAME_SECONDS = {"dashboard": 1, "requests": 1, "notices": 2}  # the least time between frames, by page
+FRAME_SECONDS = {"dashboard": 1, "requests": 1, "parts": 2, "notices": 2}  # the least time between frames, by page
 HISTORY_SECONDS = {"hour": 10, "day": 60}
 PROCESSOR_SHARE = 0.02  # All of a process's feeds together use about this much of a core, and slow down to keep to it.
 LONGEST_WAIT = 30
 MOST_KEPT = 1000
 
-_open: Counter[fair_queue.Owner] = Counter()  # each user's feeds of a list or a dashboard
+_open: Counter[fair_queue.Owner] = Counter()  # each user's feeds that have more than notices
 
 
 class Feed:
     """What one page has been sent."""
 
     def __init__(self, query: QueryDict) -> None:
-        self.page, self._span = query.get("page", "dashboard"), query.get("span", "hour")
+        self.page, self._query = query.get("page", "dashboard"), query
         self.kept: list[int] = []
         self._list_query = QueryDict(query.get("list", ""))
-        self._rows = listing.Rows()
-        self._sent: dict[str, str] = {}
-        self._history_at = 0.0
+        self._is_fresh = "fresh" in query and self.page == "parts"
+        self.forget()
 
-    def frame(self, caller: Caller) -> dict[str, Any]:
-        if self.page not in FRAME_SECONDS or self._span not in HISTORY_SECONDS:
+    def viewer(self, http: Any) -> Caller:
+        """It is asked again for each frame, so that a sign-out or a revoked key ends the feed at once."""
+        if (secret := WebSocketProtocol.read_credentials(http)) is not None:
+            return Caller.with_key(secret)
+        http.user = user = signed_in(http)
+        if not user.is_active:
+            raise ApiError("invalid_api_key", "You are signed out, so this page may be out of date.")
+        if self._query.get("viewer", str(user.pk)) != str(user.pk):
+            raise ApiError("permission_denied", f"{user} has signed in since this page was opened. Reload it.")
+        if (caller := Caller.with_login(user)) is None and self.page != "parts":
+            raise ApiError("invalid_api_key", "Your account may no longer use the console.")
+        return caller or Caller(user, may_generate=False)
+
+    def frame(self, http: HttpRequest) -> dict[str, Any]:
+        caller = self.viewer(http)
+        if self.page not in FRAME_SECONDS:
             raise invalid("page", "is not one that has a feed")
         is_login = not (caller.key or caller.token)
-        if not (caller.can_somewhere("view_request") or (is_login and self.page == "notices")):
+        if self.page == "parts" and not is_login:
+            raise ApiError("permission_denied", "The console's pages need a login, and not a key.")
+        if not (caller.can_somewhere("view_request") or (is_login and self.page in ("parts", "notices"))):
             caller.require("view_request")
+        if self._is_fresh:  # The page was rendered a moment ago, and doing it twice would double the cost of a visit.
+            self._is_fresh = False
+            return {"parts": {}}
         set_script_prefix(f"{settings.REINS_PATH_PREFIX}/")  # Django keeps it for each thread
         frame: dict[str, Any] = {"now": database.now().timestamp()}
+        parts = {}
+        if self.page == "parts":
+            parts = live_parts.read(http, self._query.get("path", ""), self._query.get("list", ""))
         with database.read_snapshot():
             state = notices.State.read(caller)
-            parts = {"notices": notices.html(caller, state)}
+            parts["notices"] = notices.html(caller, state)
             if self.page == "requests":
                 shown = listing.Listing(self._list_query, caller)
                 parts |= shown.parts()
@@ -69,13 +94,15 @@ class Feed:
 
     def forget(self) -> None:
         """Makes the next frame a whole one."""
-        self._rows, self._sent, self._history_at = listing.Rows(), {}, 0.0
+        self._rows, self._history_at = listing.Rows(), 0.0
+        self._sent: dict[str, str] = {}
 
     def _history(self, caller: Caller) -> dict[str, Any]:
-        if time.time() < self._history_at + HISTORY_SECONDS[self._span]:
+        span = dashboard.span_of(self._list_query)
+        if time.time() < self._history_at + HISTORY_SECONDS[span]:
             return {}
         self._history_at = time.time()
-        return {"history": overview.history(self._span, caller.reach("view_request"), caller.can("view_request"))}
+        return {"history": overview.history(span, caller.reach("view_request"), caller.can("view_request"))}
 
 
 class FeedConsumer(AsyncWebsocketConsumer):
@@ -101,7 +128,7 @@ class FeedConsumer(AsyncWebsocketConsumer):
         try:
             while True:
                 try:
-                    await identify(self.scope)
+                    await self._identify()
                     if not counted and self._feed.page != "notices":
                         _open.update(counted := Counter([fair_queue.owner.get()]))
                     frame, busy, lasted = await threads.reports.run(self._frame)
@@ -121,13 +148,19 @@ class FeedConsumer(AsyncWebsocketConsumer):
                 if not _open[user]:
                     del _open[user]
 
+    async def _identify(self) -> None:
+        """Charges the rest of this task to the viewer."""
+        http = handshake(self.scope)
+        credential = WebSocketProtocol.read_credentials(http) or http.COOKIES.get(settings.SESSION_COOKIE_NAME, "")
+        await owners.identify(f"feed {credential}", lambda: self._feed.viewer(http))
+
     def _frame(self) -> tuple[dict[str, Any], float, float]:
         """Also returns the processor time that it took, and the time in all, which includes PostgreSQL's work."""
         busy, started = time.thread_time(), time.monotonic()
-        frame = self._feed.frame(authenticate(self.scope))
+        frame = self._feed.frame(handshake(self.scope))
         return frame, time.thread_time() - busy, time.monotonic() - started
 
     def _pace(self, busy: float, lasted: float) -> float:
         """Users get equal parts of the share, so that one who opens many pages slows only their own."""
         feeds = max(1, len(_open) * _open[fair_queue.owner.get()])
-        return min(LONGEST_WAIT, max(FRAME_SECONDS[self._feed.page], busy * feeds / PROCESSOR_SHARE, 5 * lasted))
+        return max(FRAME_SECONDS[self._feed.page], min(LONGEST_WAIT, busy * feeds / PROCESSOR_SHARE), 5 * lasted)

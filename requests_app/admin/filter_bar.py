@@ -1,7 +1,7 @@
 """The row of filters above a list: its fields, their choices, and the tidying of what was typed into them."""
 
 from collections.abc import Iterable
-from datetime import UTC, datetime, time, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from django.contrib.auth.models import User
@@ -26,11 +26,13 @@ LABELS = {
     "last": "Created",
     "created_after": "From (UTC)",
     "created_before": "Before (UTC)",
+    "ended_after": "Still live at (UTC)",
     "older_than": "Older than (s)",
 }
 PERIODS = {
     "15m": "Last 15 minutes",
     "1h": "Last hour",
+    "today": "Today (UTC)",
     "24h": "Last 24 hours",
     "7d": "Last 7 days",
     "30d": "Last 30 days",
@@ -83,16 +85,13 @@ def _full_names(name: str, caller: Caller) -> list[str]:
 
 def _field(form: Form, name: str, caller: Caller) -> dict[str, Any]:
     value, errors = form.data.get(name, ""), list(form.errors.get(name, ()))
-    field: dict[str, Any] = {
-        "name": name,
-        "label": LABELS.get(name, name.replace("_", " ").capitalize()),
-        "type": "text",
-    }
-    if name.startswith("created_"):
+    field: dict[str, Any] = {"name": name, "label": LABELS.get(name, name.replace("_", " ").capitalize())}
+    if name.endswith(("_after", "_before")):
+        field["is_time"] = True
         if errors and form.has_error(name, "invalid"):
             errors = ["Give a date as 2030-01-31, or a time as 2030-01-31 18:00."]
         elif not errors:
-            field["type"], value = "datetime-local", _for_picker(form.cleaned_data.get(name))
+            value = _written(form.cleaned_data.get(name))
     elif name == "last":
         field["choices"] = [("", "Any time"), *PERIODS.items()]
     elif choices := getattr(form.fields[name], "choices", None):
@@ -104,11 +103,11 @@ def _field(form: Form, name: str, caller: Caller) -> dict[str, Any]:
     return field | {"value": printable(value), "errors": [printable(str(error)) for error in errors]}
 
 
-def _for_picker(at: datetime | None) -> str:
+def _written(at: datetime | None) -> str:
+    """A time in UTC, without the parts at its end that are zero."""
     if at is None:
         return ""
-    at = at.astimezone(UTC).replace(tzinfo=None)
-    return at.isoformat(timespec="minutes" if at.time() == time(at.hour, at.minute) else "milliseconds")
+    return at.astimezone(UTC).replace(tzinfo=None).isoformat(" ").removesuffix(" 00:00:00").removesuffix(":00")
 
 
 def offers(name: str, caller: Caller) -> list[tuple[str, str]]:

@@ -8,6 +8,7 @@ from django.contrib.auth.models import User
 from django.db.models import Q
 from django.template.loader import render_to_string
 from django.utils import timezone
+from django.utils.text import Truncator
 
 from requests_app.admin.formats import counted, format_second
 from requests_app.admin.pages import url
@@ -18,6 +19,7 @@ from requests_app.reporting import overview
 from requests_app.reporting.models import short_model
 
 SHOWN_PAUSES = 3
+SHOWN_CHARACTERS = 160  # of a note or a cause. The pages of pauses and engines have all of it.
 SHOWN_AFTER_RECOVERY = timedelta(hours=1)
 
 
@@ -62,7 +64,11 @@ def html(caller: Caller, state: State | None = None) -> str:
 
 
 def _pause(pause: Pause, caller: Caller) -> dict[str, Any]:
-    reason = f", by {pause.by}{': ' * bool(pause.note)}{pause.note}" if sees_pauses(caller) else "."
+    reason = (
+        f", by {pause.by}{': ' * bool(pause.note)}{Truncator(pause.note).chars(SHOWN_CHARACTERS)}"
+        if sees_pauses(caller)
+        else "."
+    )
     return {
         "id": f"pause-{pause.pk}",
         "kind": "warning",
@@ -78,9 +84,9 @@ def _loss(loss: overview.Loss) -> dict[str, Any]:
     return {
         "id": f"loss-{loss.engine.pk}",
         "kind": "warning" if loss.is_replaced else "danger",
-        "title": printable(f"An engine of {short_model(loss.engine.model)} was lost."),
+        "title": printable(f"An engine of {short_model(loss.engine.model)} was lost. {outcome}"),
         "text": printable(
-            f"{loss.engine} {loss.cause.rstrip('.')} at {format_second(loss.at)}. "
-            f"That makes {counted(loss.count, 'failure')} in 24 hours. {outcome}"
+            f"{loss.engine} {Truncator(loss.cause.rstrip('.')).chars(SHOWN_CHARACTERS)} at {format_second(loss.at)}. "
+            f"That makes {counted(loss.count, 'failure')} in 24 hours."
         ),
     }

@@ -38,13 +38,13 @@ class Texts:
 
 def describe(record: Request, caller: Caller) -> dict[str, Any]:
     texts = read_texts(record, caller)
-    error = redacted_error(record.status, record.error) if texts.withheld else record.error
     return {
         "record": record,
         "texts": texts,
         "raw": printable(_indented(texts)),
         "settings": turns.settings(texts.body),
-        "error": error and printable(f"{error['code']}: {error['message']}"),
+        "error": error_of(record, texts),
+        "is_streamed": record.is_live and not (texts.withheld or texts.is_cut or record.has_vectors),
         "facts": [
             (name, printable(str(value)), link) for name, value, link in _facts(record, caller) if value is not None
         ],
@@ -52,6 +52,11 @@ def describe(record: Request, caller: Caller) -> dict[str, Any]:
         "may_abort": record.is_live and caller.abort_scope().requests.filter(pk=record.pk).exists(),
         "threads": [(kind, _thread(record, kind)) for kind in ("session", "conversation") if getattr(record, kind)],
     }
+
+
+def error_of(record: Request, texts: Texts) -> str | None:
+    error = redacted_error(record.status, record.error) if texts.withheld else record.error
+    return error and printable(f"{error['code']}: {error['message']}")
 
 
 def read_texts(record: Request, caller: Caller, most_bytes: int = SHOWN_BYTES) -> Texts:

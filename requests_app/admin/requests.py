@@ -5,6 +5,7 @@ from typing import Any
 from django.contrib import admin
 from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
 from django.urls import URLPattern, path
 
 from requests_app.admin import aborts, filter_bar, listing, record_page, thread_page
@@ -15,11 +16,12 @@ from requests_app.core.errors import ApiError
 from requests_app.models import Request
 from requests_app.models.requests import LIVE
 from requests_app.operations.selectors import Selector
+from requests_app.reporting import overview
 
 ENDED = [status for status in Request.Status.values if status not in LIVE]
 USUAL_FILTERS = ("last", "model", "team", "user", "key")
 OTHER_FILTERS = (
-    *("created_after", "created_before", "end_user", "label"),
+    *("created_after", "created_before", "ended_after", "end_user", "label"),
     *("session", "conversation", "batch", "abort_reason"),
 )
 
@@ -36,6 +38,7 @@ class RequestAdmin(ReadOnlyAdmin):
         return [
             path("abort/", abort, name="requests_app_request_abort_some"),
             path("abort-all/", abort, {"stop_all": True}, name="requests_app_request_abort_all"),
+            path("then/", self.admin_site.admin_view(self.live_then_view), name="requests_app_request_live_then"),
             path("thread/", self.admin_site.admin_view(self.thread_view), name="requests_app_request_thread"),
             path("<str:object_id>/abort/", abort, name="requests_app_request_abort"),
             *super().get_urls(),
@@ -98,6 +101,14 @@ class RequestAdmin(ReadOnlyAdmin):
     def thread_view(self, request: HttpRequest) -> HttpResponse:
         require_somewhere(request, "view_request")
         return thread_page.page(request)
+
+    def live_then_view(self, request: HttpRequest) -> HttpResponse:
+        """Leads to the requests that were live in a period. It adds where they start, so that the list has an index."""
+        caller_of(request).require("view_request")
+        if not (since := RequestFilters.read(request.GET, Request.objects.none()).given.get("ended_after")):
+            raise ApiError("missing_field", "Give `ended_after`.")
+        start = f"{overview.earliest_live_at(since):%Y-%m-%dT%H:%M}"
+        return redirect(url("request_changelist", **request.GET.dict() | {"created_after": start}))
 
     def abort_view(self, request: HttpRequest, object_id: str | None = None, stop_all: bool = False) -> HttpResponse:
         for permission in ("abort_request", "view_request"):

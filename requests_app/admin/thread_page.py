@@ -6,7 +6,7 @@ from django.db.models import BigIntegerField, Count, F, Q, Sum
 from django.http import HttpRequest, HttpResponse
 
 from requests_app.admin import filter_bar, record_page
-from requests_app.admin.formats import format_cost, format_interval, format_second
+from requests_app.admin.formats import counted, format_cost, format_interval, format_second
 from requests_app.admin.listing import Listing
 from requests_app.admin.pages import caller_of, render, url
 from requests_app.admin.turns import Turn
@@ -40,7 +40,9 @@ def page(http: HttpRequest) -> HttpResponse:
         last = -(-count // PAGE_SIZE)
         number = min(last, max(1, int(asked))) if asked.isdecimal() and len(asked) < 19 else 1
         pks = [pk for _, pk in pages.first(parts, number * PAGE_SIZE)[(number - 1) * PAGE_SIZE :]]
-        records = list(Request.objects.filter(pk__in=pks).select_related("user").order_by("created_at", "pk"))
+        records = list(
+            Request.objects.filter(pk__in=pks).select_related("user", "aborter").order_by("created_at", "pk")
+        )
         exchanges = [_exchange(each, caller, number == last and each is records[0]) for each in records]
     return render(
         http,
@@ -54,7 +56,6 @@ def page(http: HttpRequest) -> HttpResponse:
             "Tokens out": f"{totals['tokens_out']:,}",
             "Total cost": money.as_text(totals["cost"]) if totals["priced"] else "no price",
         },
-        is_live=totals["live"] > 0,
         exchanges=exchanges,
         earlier=number < last and listing.link(p=number + 1),
         later=number > 1 and listing.link(p=number - 1),
@@ -80,17 +81,31 @@ def _totals(parts: pages.Parts) -> dict[str, int]:
 
 def _exchange(record: Request, caller: Caller, is_first: bool) -> dict[str, Any]:
     texts = record_page.read_texts(record, caller, SHOWN_BYTES)
+    turns = texts.turns if is_first else _new_turns(texts.turns)
+    left_out = len(texts.turns) - len(turns)
     return {
         "record": record,
         "texts": texts,
-        "turns": texts.turns if is_first else _new_turns(texts.turns),
+        "turns": turns,
+        "left_out": left_out and counted(left_out, "earlier turn"),
+        "abort": record.abort_reason and _abort(record),
+        "error": record_page.error_of(record, texts),
         "at": format_second(record.created_at),
         "took": format_interval(record.created_at, record.finished_at),
         "cost": format_cost(record.cost),
     }
 
 
+def _abort(record: Request) -> str | None:
+    cause = f"by {record.aborter_name}" if record.aborter_name else f"({record.abort_reason})"
+    return printable(f"Aborted {cause}{': ' if record.abort_note else '.'}{record.abort_note}")
+
+
 def _new_turns(turns: list[Turn]) -> list[Turn]:
-    """A client sends the whole conversation each time. What follows the last answer in it is new."""
-    answered = max((place for place, turn in enumerate(turns) if turn.role == "assistant"), default=-1)
+    """A client sends the whole conversation each time. What follows the last answer in it is new.
+
+    An assistant's turn at the very end is no answer. It is the start of one, which the model is to go on with.
+    """
+    asked = max((place for place, turn in enumerate(turns) if turn.role != "assistant"), default=0)
+    answered = max((place for place, turn in enumerate(turns[:asked]) if turn.role == "assistant"), default=-1)
     return turns[answered + 1 :]

@@ -39,9 +39,11 @@ class UsageAdmin(ReadOnlyAdmin):
         caller = require_somewhere(request, "view_request")
         if not request.META.get("QUERY_STRING"):
             return redirect(f"{request.path}?group_by=user&created_after={timezone.now():%Y-%m}-01")
-        if redirection := filter_bar.tidied(request):
+        # A query of empty fields asks for all time. It is left in the address, because no query means this month.
+        is_blank = not any(value.strip() for _, values in request.GET.lists() for value in values)
+        if not is_blank and (redirection := filter_bar.tidied(request)):
             return redirection
-        query: QueryDict = request.GET.copy()
+        query = QueryDict(mutable=True) if is_blank else request.GET.copy()
         if "group_by" in query:
             query["group_by"] = ",".join(query.getlist("group_by"))  # The form has a checkbox for each group.
         form, results = UsageFilters(query, Request.objects.none()).form, {}
@@ -50,7 +52,10 @@ class UsageAdmin(ReadOnlyAdmin):
         if form.is_valid():
             asked = UsageFilters.read(query, Request.objects.none())
             try:
-                results = _table(asked, query, caller) | {"charts": _charts(asked, query, caller)}
+                results = _table(asked, query, caller) | {
+                    "charts": _charts(asked, query, caller),
+                    "split": _split(asked),
+                }
             except ApiError as error:
                 add_error(form, error)
         bar = filter_bar.fields(form, [*FILTERS, *(name for name in ("day", "month") if name in query)], caller)
@@ -89,7 +94,7 @@ def _periods(query: QueryDict) -> list[tuple[str, str, bool]]:
     others = {name: values for name, values in query.lists() if name not in (*names, "day", "month")}
     for title, days in presets.items():
         bounds = {name: str(day) for name, day in zip(names, days, strict=True) if day}
-        link = url("tally_changelist", **({"group_by": "user"} if not (others or bounds) else others), **bounds)
+        link = url("tally_changelist", **({"group_by": ""} if not (others or bounds) else others), **bounds)
         found.append((title, link, chosen == [str(day or "") for day in days]))
     return found
 
@@ -119,9 +124,13 @@ def _table(asked: UsageFilters, query: QueryDict, caller: Caller) -> dict[str, A
     }
 
 
+def _split(asked: UsageFilters) -> str | None:
+    return next((name for name in asked.groups if name in SPLITS), None)
+
+
 def _charts(asked: UsageFilters, query: QueryDict, caller: Caller) -> dict[str, Any] | None:
     """The tokens and the cost of each day, split by the first group that has few values."""
-    split = next((name for name in asked.groups if name in SPLITS), None)
+    split = _split(asked)
     if not (days := list(usage.report(["day"], asked.given, caller))):
         return None
     last = date.fromisoformat(days[-1]["day"])
@@ -150,7 +159,6 @@ def _charts(asked: UsageFilters, query: QueryDict, caller: Caller) -> dict[str, 
         for name in ("tokens", "cost")
     }
     return points | {
-        "split": split,
         "labels": labels,
         "start": usage.midnight(first).timestamp(),
         "step": usage.DAY.total_seconds(),

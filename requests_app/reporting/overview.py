@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from django.contrib.auth.models import User
-from django.db.models import CharField, Count, F, FloatField, Func, Max, Q, Sum
-from django.db.models.functions import Cast, Left
+from django.db.models import CharField, Count, F, FloatField, Func, Max, Min, Q, Sum
+from django.db.models.functions import Cast, Coalesce, Left
 
 from requests_app.core import database
 from requests_app.models import Process, Reading, Request
@@ -20,6 +20,7 @@ LISTED_USERS = 5
 ERRORS = ("failed", "rejected")
 TOKENS = F("prompt_tokens") + F("completion_tokens")
 SPANS = {"hour": (60, 1), "day": (96, 15)}  # how many points a chart has, and the minutes in each point
+BLANKED_LIFE = timedelta(hours=1)  # how long a request whose texts are gone is taken to have been live, at most
 EVERYTHING = (Q(),)
 
 
@@ -102,6 +103,20 @@ def history(span: str, reach: Sequence[Q] = EVERYTHING, with_engines: bool = Tru
     if with_engines:
         series |= _readings(first, points, minutes, now)
     return {"span": span, "start": 60 * first * minutes, "step": 60 * minutes, "series": series}
+
+
+def earliest_live_at(at: datetime) -> datetime:
+    """A time before which no request was created that was still live at `at`.
+
+    Only the requests that have their texts are indexed by their end, so it allows BLANKED_LIFE for the others.
+    """
+    at = at.astimezone(UTC)
+    unsettled = Request.objects.filter(settled=False).exclude(finished_at__lt=at)
+    settled = Request.objects.filter(settled=True, blanked_at=None, finished_at__gte=at)
+    # With the column itself, SQLite would walk its index from the oldest request.
+    start = Min(Coalesce("created_at", "finished_at"))
+    found = [each.aggregate(start=start)["start"] for each in (unsettled, settled)]
+    return min([at - BLANKED_LIFE, *filter(None, found)])
 
 
 def engines() -> tuple[list[Process], list[Loss]]:

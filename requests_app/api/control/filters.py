@@ -18,7 +18,7 @@ from requests_app.core.errors import ApiError, invalid, quoted
 from requests_app.models import ApiKey, AuditEntry, Batch, ModelRevision, Request, Team
 from requests_app.models.requests import LIVE, RequestQuerySet
 from requests_app.reporting.models import ModelNames
-from requests_app.reporting.usage import GROUPS
+from requests_app.reporting.usage import GROUPS, midnight
 
 # The filters that have an index each. Usually the most selective is first.
 INDEXED = ("label", "session", "conversation", "end_user", "batch", "abort_reason", "key", "user", "team", "model")
@@ -139,8 +139,9 @@ class RequestFilters(GroupFilters):
     conversation = filters.CharFilter(strip=False)
     batch = NameFilter(Batch, "public_id")
     stage = _choice("live", "ended", help_text="Live is queued or running.")
-    last = _choice(*PERIODS, help_text="Created at most this long ago.")
-    q = filters.CharFilter(strip=False, help_text="An id or its start, or a whole name of any kind.")
+    last = _choice(*PERIODS, "today", help_text="Created at most this long ago, or since midnight in UTC.")
+    ended_after = filters.IsoDateTimeFilter(validators=[_validate_year], help_text="Ended then or later, or is live.")
+    q = filters.CharFilter(strip=False, help_text="An id or its start, a choice's id, or a whole name of any kind.")
 
     def filter_queryset(self, visible: RequestQuerySet) -> RequestQuerySet:
         """All matches as one query. It suits a few rows, such as the live ones. To sort or count, use `parts`."""
@@ -177,14 +178,19 @@ class RequestFilters(GroupFilters):
     def _period(self) -> Q:
         """Every index covers it."""
         starts = [self.given["created_after"]] if "created_after" in self.given else []
-        if "last" in self.given:
+        if self.given.get("last") == "today":
+            starts.append(midnight(database.now().date()))
+        elif "last" in self.given:
             starts.append(database.now() - timedelta(minutes=PERIODS[self.given["last"]]))
         bounds = {"created_at__gte": max(starts, default=None), "created_at__lt": self.given.get("created_before")}
         return Q(**{lookup: at.astimezone(UTC) for lookup, at in bounds.items() if at})
 
     @property
     def _ended(self) -> Q:
-        return ~Q(finished_at=None) if self.given.get("stage") == "ended" else Q()
+        ended = ~Q(finished_at=None) if self.given.get("stage") == "ended" else Q()
+        if at := self.given.get("ended_after"):
+            ended &= ~Q(finished_at__lt=at.astimezone(UTC))
+        return ended
 
     @cached_property
     def _alternatives(self) -> list[list[Q]]:
@@ -206,6 +212,9 @@ class RequestFilters(GroupFilters):
         if len(term.replace("_", "-").partition("-")[2]) >= SHORTEST_ID_START:
             # LIKE would not use the index.
             kinds.append(Q(pk__in=Request.objects.filter(public_id__gte=term, public_id__lt=f"{term}z").values("pk")))
+        stem, _, index = term.rpartition("_")  # An abort names each choice as ID_0, ID_1 and so on.
+        if stem and index.isdecimal() and len(index) < 10:
+            kinds.append(Q(pk__in=Request.objects.filter(public_id=stem, choice_count__gt=int(index)).values("pk")))
         kinds += [each for name in {text, term} for kind in SEARCHED for each in self._named(kind, name)]
         if keys := list(ApiKey.objects.filter(name=term).values_list("pk", flat=True) if term.isprintable() else []):
             kinds.append(Q(key__in=keys))

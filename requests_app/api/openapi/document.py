@@ -160,7 +160,7 @@ def _parameters(address: str, operation: operation) -> Iterator[OpenApiParameter
     yield from (OpenApiParameter(name, schema) for name, schema in operation.query.items())
     for name, each in operation.filters.base_filters.items() if operation.filters else ():
         choices = {"enum": [str(value) for value, _ in each.extra["choices"]]} if "choices" in each.extra else {}
-        hint = {"format": "date-time"} if name.startswith("created_") else {"minLength": 1}
+        hint = {"format": "date-time"} if name.endswith(("_after", "_before")) else {"minLength": 1}
         yield OpenApiParameter(name, TEXT | (choices or hint), description=each.extra.get("help_text", ""))
     for name, meaning in HEADERS.items() if operation.admits else ():
         yield OpenApiParameter(name, TEXT | {"maxLength": limits.NAME_LENGTH}, "header", description=meaning)

@@ -32,17 +32,23 @@ def authenticate(scope: dict[str, Any]) -> Caller:
     if (secret := WebSocketProtocol.read_credentials(request)) is not None:
         return Caller.with_key(secret)
 
-    request.session = SessionStore(request.COOKIES.get(settings.SESSION_COOKIE_NAME))
-    if (caller := Caller.with_login(auth.get_user(request))) is None:
+    if (caller := Caller.with_login(signed_in(request))) is None:
         raise ApiError(
             "invalid_api_key",
             f"Send an API key, as the header `Authorization: Bearer KEY` or the subprotocols `{SUBPROTOCOL}` and "
             f"`{KEY_PREFIX}KEY`.",
         )
-    # A login counts only from our own pages, because a browser sends its cookies whichever site opens the socket.
-    if not _is_own_origin(request.headers.get("Origin", ""), request.headers.get("Host")):
-        raise ApiError("invalid_api_key", "A login counts only on this server's own pages. Send an API key.")
     return caller
+
+
+def signed_in(request: ASGIRequest) -> Any:
+    """The user of a handshake's session, who may be anonymous."""
+    request.session = SessionStore(request.COOKIES.get(settings.SESSION_COOKIE_NAME))
+    user = auth.get_user(request)
+    # A login counts only from our own pages, because a browser sends its cookies whichever site opens the socket.
+    if user.is_active and not _is_own_origin(request.headers.get("Origin", ""), request.headers.get("Host")):
+        raise ApiError("invalid_api_key", "A login counts only on this server's own pages. Send an API key.")
+    return user
 
 
 def handshake(scope: dict[str, Any]) -> ASGIRequest:

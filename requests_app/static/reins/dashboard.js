@@ -1,7 +1,7 @@
 import {Chart} from "./chart.js";
-import {Feed} from "./feed.js";
+import {feed} from "./feed.js";
 import {compact, duration, minute, percent, whole} from "./formats.js";
-import {List} from "./list.js";
+import "./list.js";
 
 const counts = {format: whole, axis: compact, counts: true};
 const one = (name, label, colour) => ({series: [{label, colour}], points: (history) => [history[name]]});
@@ -24,27 +24,26 @@ const CHARTS = {
   },
   "first-token": {...one("first_token", "mean", "teal"), format: duration, axis: (value) => (value ? duration(value) : "0")},
   output: {...one("output", "tokens out", "green"), ...counts, bars: true},
-  tokens: {...one("tokens", "tokens a second", "green"), ...counts},
-  queued: {...one("queued", "longest queue", "amber"), ...counts},
-  kv: {...one("kv", "fullest engine", "purple"), format: percent},
+  tokens: {...one("tokens", "tokens a second", "green"), ...counts, ofEngines: true},
+  queued: {...one("queued", "longest queue", "amber"), ...counts, ofEngines: true},
+  kv: {...one("kv", "fullest engine", "purple"), format: percent, ofEngines: true},
 };
 
 const charts = [...document.querySelectorAll("[data-chart]")].map((box) => {
   const options = CHARTS[box.dataset.chart];
-  const open = (from, to) => {
-    const query = new URLSearchParams({created_after: minute(from), created_before: minute(to), ...options.filters});
-    return `${document.querySelector("#dashboard").dataset.requests}?${query}`;
-  };
+  const {requests, liveThen} = document.querySelector("#dashboard").dataset;
+  // An engine's figures come from the requests that ran or waited then, whenever those were created.
+  const open = (from, to) =>
+    options.ofEngines
+      ? `${liveThen}?${new URLSearchParams({ended_after: minute(from), created_before: minute(to)})}`
+      : `${requests}?${new URLSearchParams({created_after: minute(from), created_before: minute(to), ...options.filters})}`;
   return [new Chart(box, {...options, open}), options.points];
 });
 
-const span = () => document.querySelector("#span :checked").value;
-const list = new List((rows) => feed.keep(rows));
-const feed = new Feed({page: "dashboard", span: span()}, (frame) => {
-  list.update(frame);
-  for (const [chart, points] of frame.history ? charts : []) chart.draw({...frame.history, points: points(frame.history.series)});
+feed.addEventListener("frame", ({detail: {history}}) => {
+  for (const [chart, points] of history ? charts : []) chart.draw({...history, points: points(history.series)});
 });
-document.querySelector("#span").onchange = () => {
-  feed.query.span = span();
+document.querySelector("#span").addEventListener("change", ({target}) => {
+  history.replaceState(history.state, "", `?span=${target.value}`);
   feed.restart();
-};
+});

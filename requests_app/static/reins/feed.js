@@ -1,61 +1,97 @@
-// The page's connection to the server's feed. It replaces the parts of the page that a frame names.
+// The page's one connection to the server. It keeps every `[data-live]` part up to date, and says so when it cannot.
 
 import {morphChildren, parse} from "./morph.js";
 
-const UNAUTHORIZED = 4401;
 const GRACE_MS = 8000;
+const RETRY_MS = {lost: 1000, refused: 3000};
+const banner = document.querySelector("#connection");
+const csrfCookie = () => document.cookie.match(/(?:^|; )reins_csrftoken=([^;]*)/)?.[1];
 
-export class Feed {
+/** It fires a `frame` event after each frame's parts are in place. A hidden tab has no connection, and costs nothing. */
+class Feed extends EventTarget {
   #socket = null;
   #timer = null;
-  #said = null;
+  #kept = null;
+  #csrf = csrfCookie();
+  /** What is wrong, as "lost", "signed-out" or "refused", or null. */
+  problem = null;
 
-  /** `onFrame` gets each frame after its parts are in place. A hidden tab has no connection, and so costs nothing. */
-  constructor(query, onFrame = () => {}) {
-    Object.assign(this, {query, onFrame});
-    document.addEventListener("visibilitychange", () => this.restart());
-    this.restart();
+  start() {
+    if (!banner) return;
+    const catchUp = () => {
+      document.body.classList.add("stale");
+      this.restart();
+    };
+    document.addEventListener("visibilitychange", catchUp);
+    addEventListener("pageshow", (event) => event.persisted && catchUp());
+    addEventListener("pagehide", () => this.#close());
+    addEventListener("offline", () => this.lose());
+    this.restart({fresh: 1});
   }
 
-  restart() {
+  /** The server sends every part again, but it waits a moment if the page is `fresh` from loading. */
+  restart(options = {}) {
     this.#close();
     if (document.hidden) return;
-    const path = document.querySelector("#notices").dataset.socket;
-    const socket = new WebSocket(`${location.origin.replace(/^http/, "ws")}${path}?${new URLSearchParams(this.query)}`);
-    this.#socket = socket;
+    const page = document.querySelector("[data-feed]")?.dataset.feed ?? (document.querySelector("[data-live]") ? "parts" : "notices");
+    const query = new URLSearchParams({page, path: location.pathname, list: location.search.slice(1), viewer: banner.dataset.viewer, ...options});
+    const socket = (this.#socket = new WebSocket(`${location.origin.replace(/^http/, "ws")}${banner.dataset.socket}?${query}`));
     this.#expectWithin(0);
-    socket.onopen = () => this.#said && socket.send(this.#said);
-    socket.onclose = ({code}) => this.#lost(code);
+    socket.onopen = () => this.#kept && socket.send(this.#kept);
+    socket.onclose = () => this.lose();
     socket.onmessage = ({data}) => this.#show(JSON.parse(data));
   }
 
-  /** Tells the server which rows are selected, now and after each reconnection. */
+  /** Tells the server which requests are selected, now and after each reconnection. */
   keep(rows) {
-    this.#said = JSON.stringify(rows);
-    if (this.#socket?.readyState === WebSocket.OPEN) this.#socket.send(this.#said);
+    this.#kept = JSON.stringify(rows);
+    if (this.#socket?.readyState === WebSocket.OPEN) this.#socket.send(this.#kept);
+  }
+
+  lose() {
+    this.#report("lost", "The connection was lost, so this page may be out of date. Trying again…");
+    this.#retry(RETRY_MS.lost);
   }
 
   #show(frame) {
-    this.#expectWithin(frame.wait ?? 1);
-    report(frame.error?.message, frame.wait);
-    if (frame.error) return;
+    if (frame.error) {
+      this.#report(frame.error.code === "invalid_api_key" ? "signed-out" : "refused", frame.error.message);
+      return this.#retry(RETRY_MS.refused);
+    }
+    this.#expectWithin(frame.wait);
     for (const [id, html] of Object.entries(frame.parts)) {
       const part = document.getElementById(id);
       if (part) morphChildren(part, parse(html));
     }
-    this.onFrame(frame);
+    this.#report(null, "", frame.wait > 5 ? "Updating slowly" : "Updating live");
+    this.#renewTokens();
+    this.dispatchEvent(new CustomEvent("frame", {detail: frame}));
+  }
+
+  /** Signing in again in another tab changes the CSRF secret, and this page's forms would be refused. */
+  #renewTokens() {
+    if (this.#csrf === (this.#csrf = csrfCookie())) return;
+    for (const token of document.querySelectorAll("[name=csrfmiddlewaretoken]")) token.value = this.#csrf;
+  }
+
+  /** While there is a problem the live parts are dimmed, so that nobody takes them as current. */
+  #report(problem, message, state = "Not updating") {
+    this.problem = problem;
+    for (const [element, text] of [[banner.querySelector("span"), message], [document.querySelector("#link"), state]]) {
+      if (element && element.textContent !== text) element.textContent = text;
+    }
+    banner.dataset.problem = problem ?? "";
+    document.body.classList.toggle("stale", Boolean(problem));
   }
 
   #expectWithin(seconds) {
     clearTimeout(this.#timer);
-    this.#timer = setTimeout(() => this.#lost(), 1000 * seconds + GRACE_MS);
+    this.#timer = setTimeout(() => this.lose(), 1000 * seconds + GRACE_MS);
   }
 
-  #lost(code) {
+  #retry(delay) {
     this.#close();
-    if (code === UNAUTHORIZED) return report("Signed out. Reload the page.");
-    report("The connection was lost. Trying again…");
-    this.#timer = setTimeout(() => this.restart(), 1000);
+    this.#timer = setTimeout(() => this.restart(), delay);
   }
 
   #close() {
@@ -66,11 +102,4 @@ export class Feed {
   }
 }
 
-/** While the connection has a problem the figures are dimmed, so that nobody takes them as current. */
-function report(problem, wait) {
-  const link = document.querySelector("#link");
-  const text = problem ?? (wait > 5 ? "Updating slowly, to spare the server" : "Updating live");
-  if (link && link.textContent !== text) link.textContent = text;
-  link?.classList.toggle("down", Boolean(problem));
-  document.querySelector("[data-live]")?.classList.toggle("stale", Boolean(problem));
-}
+export const feed = new Feed();

@@ -1,10 +1,11 @@
+import {feed} from "./feed.js";
 import {Reins} from "./reins.js";
 
 const reins = new Reins();
 const form = document.querySelector("#playground");
 const [turns, send, stop] = ["#turns", "#send", "#stop"].map((id) => form.querySelector(id));
 const fields = form.elements;
-const SETTINGS = ["model", "system", "temperature", "max_tokens"];
+const SETTINGS = ["model", "system", "temperature", "max_tokens", "message"];
 const storageKey = `reins-playground-${form.dataset.user}`;
 let chat = []; // each turn's role, text, thinking, record and what became of it
 let controller = null;
@@ -82,7 +83,10 @@ async function reply(messages, signal) {
     }
     change(describe(await generation.done));
   } catch (error) {
-    change({about: error.message.replace(/`(\w+)`/g, (_, name) => `“${name.replaceAll("_", " ")}”`), outcome: "failed"});
+    const said = error.message.replace(/`(\w+)`/g, (_, name) => `“${name.replaceAll("_", " ")}”`);
+    const isSignedOut = error.code === "invalid_api_key"; // This page sends no key, so it is the login that has ended.
+    change({about: isSignedOut ? "You are signed out. Sign in again, and this chat will still be here." : said, outcome: "failed"});
+    if (isSignedOut) feed.restart();
   }
   return change({isOpen: false}).text;
 }

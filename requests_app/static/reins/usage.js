@@ -1,9 +1,11 @@
 import {Chart} from "./chart.js";
+import {feed} from "./feed.js";
 import {amount, compact, minute, whole} from "./formats.js";
 
 const COLOURS = ["blue", "green", "amber", "purple", "teal", "red", "grey"];
-const usage = JSON.parse(document.querySelector("#usage").textContent);
-const series = usage.labels.map((label, index) => ({label, colour: COLOURS[index]}));
+const FIGURES = {tokens: {format: whole, axis: compact, counts: true}, cost: {format: amount}};
+let usage = null;
+const charts = {};
 
 /** The requests of one day, but only those inside the report's own period. */
 function open(from, to) {
@@ -15,7 +17,23 @@ function open(from, to) {
   return address;
 }
 
-for (const [name, options] of Object.entries({tokens: {format: whole, axis: compact, counts: true}, cost: {format: amount}})) {
-  const chart = new Chart(document.querySelector(`[data-chart=${name}]`), {...options, series, bars: true, legend: true, open});
-  chart.draw({...usage, points: usage[name]});
+/** A chart is made again only when its series change, so that it keeps the point that is being looked at. */
+function draw() {
+  const before = usage;
+  usage = JSON.parse(document.querySelector("#usage").textContent);
+  document.querySelector("#charts").hidden = !usage;
+  if (!usage) return;
+  if (JSON.stringify(usage.labels) !== JSON.stringify(before?.labels)) {
+    const series = usage.labels.map((label, index) => ({label, colour: COLOURS[index]}));
+    for (const [name, options] of Object.entries(FIGURES)) {
+      const old = document.querySelector(`[data-chart=${name}]`);
+      const box = old.cloneNode();
+      old.replaceWith(box);
+      charts[name] = new Chart(box, {...options, series, bars: true, legend: true, open});
+    }
+  }
+  for (const name in charts) charts[name].draw({...usage, points: usage[name]});
 }
+
+draw();
+feed.addEventListener("frame", ({detail}) => "report" in detail.parts && draw());

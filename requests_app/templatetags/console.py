@@ -1,0 +1,41 @@
+"""The console's template tags: a page's live parts, and the rows of Django's lists."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from django import template
+from django.utils.html import format_html, strip_tags
+from django.utils.safestring import mark_safe
+from django.utils.text import capfirst
+
+register = template.Library()
+
+
+@register.simple_block_tag(takes_context=True)
+def live(context: template.Context, content: str, name: str) -> str:
+    """Marks a part that the feed keeps up to date. The feed renders the page again, and collects `live_parts`."""
+    if "live_parts" in context:
+        context["live_parts"][name] = content
+    return format_html('<div id="{}" data-live>{}</div>', name, content)
+
+
+@dataclass(frozen=True)
+class Row:
+    key: str
+    record: Any
+    cells: list[str]
+    errors: Any
+
+
+@register.simple_tag
+def list_rows(changes: Any, results: list[Any], headers: list[dict[str, Any]]) -> Iterator[Row]:
+    """Gives each cell its column's name, which a phone shows in place of the headings. The tick box is left out."""
+    labels = [format_html('<td data-label="{}"', capfirst(strip_tags(header["text"]))) for header in headers]
+    for record, result in zip(changes.result_list, results, strict=True):
+        cells = [
+            mark_safe(label + cell.removeprefix("<td")) if cell.startswith("<td") else cell
+            for name, label, cell in zip(changes.list_display, labels, result, strict=False)
+            if name != "action_checkbox"
+        ]
+        yield Row(str(record.pk), record, cells, result.form and result.form.non_field_errors())
