@@ -4,13 +4,13 @@ import asyncio
 from dataclasses import dataclass, field
 from functools import cache
 
-from requests_app.admission import catalog, idempotency, refusals
+from requests_app.admission import catalog, fetching, idempotency, refusals
 from requests_app.admission.costs import CallCosts
 from requests_app.admission.forwarding import prepare_forwarded
 from requests_app.admission.pooling import prepare_pooling
 from requests_app.admission.prepare import prepare_generation
 from requests_app.admission.requests import AnyRequest, GenerationRequest, RequestContext
-from requests_app.core import limits
+from requests_app.core import limits, threads
 from requests_app.core.errors import ApiError
 from requests_app.core.writer import writer
 from requests_app.lifecycle import spending, transitions
@@ -29,6 +29,7 @@ class Call:
     # An error waits here until `admit`, because a retry may join an earlier request even if its body is now refused.
     error: ApiError | None = None
     prepared: list[PreparedRequest] = field(init=False)  # `prepare_all` sets it
+    wanted: dict[str, fetching.Wanted] = field(default_factory=dict)  # the URLs to fetch before it can be prepared
     _prompts: int = 0
     _choices: int = 0
 
@@ -60,6 +61,8 @@ async def admit(call: Call, lease: Lease | None = None) -> list[Request]:
     what the lease covers, and miss nothing.
     """
     try:
+        if call.wanted:
+            await _fetch_and_prepare(call)
         if call.error and not call.retry:  # a retry may still join an earlier request
             raise call.error
         write = writer.submit(_commit, call, lease)
@@ -74,31 +77,54 @@ async def admit(call: Call, lease: Lease | None = None) -> list[Request]:
         raise
 
 
-def prepare_all(call: Call) -> Call:
+async def _fetch_and_prepare(call: Call) -> None:
+    """It goes round again only if a model of the call has meanwhile become a chat upstream."""
+    fetched: dict[str, str] = {}
+    while wanted := call.wanted:
+        call.wanted = {}
+        try:
+            fetched |= await fetching.fetch(wanted)
+        except ApiError as error:
+            call.error = error.detached()
+        else:
+            await threads.admission.run(prepare_all, call, fetched)
+
+
+def prepare_all(call: Call, fetched: fetching.Fetched | None = None) -> Call:
     """Call it on the admission thread that has read the call. It leaves a refusal in the call's `error`."""
     prepared, resolve_model = [], cache(catalog.resolve)
     costs = CallCosts(call.context.caller.user.pk)
     for index, request in enumerate(call.requests):
         try:
-            prepared.append(_prepare(request, resolve_model(request.context.model, request.task), costs))
+            prepared.append(_prepare(request, resolve_model(request.context.model, request.task), costs, fetched))
+        except fetching.Unfetched as error:
+            place = f"[{index}]." * call.is_list
+            for url, each in error.wanted.items():
+                call.wanted.setdefault(url, each._replace(param=place + each.param))
         except ApiError as error:
             seen = error.as_seen_by(call.context.caller) if isinstance(error, LoadError) else error
             call.error = seen.within(index) if call.is_list else seen.detached()
             break
+    if call.error:
+        call.wanted = {}
     call.prepared = prepared
     return call
 
 
-def _prepare(request: AnyRequest, model: catalog.ServedModel, costs: CallCosts) -> PreparedRequest:
+def _prepare(
+    request: AnyRequest, model: catalog.ServedModel, costs: CallCosts, fetched: fetching.Fetched | None
+) -> PreparedRequest:
     catalog.require_allowed(request.context.caller, model.name)
     spending.require_price(request.context.caller, model.name)
-    return prepare(request, model, costs)
+    return prepare(request, model, costs, fetched)
 
 
-def prepare(request: AnyRequest, model: catalog.ServedModel, costs: CallCosts) -> PreparedRequest:
+def prepare(
+    request: AnyRequest, model: catalog.ServedModel, costs: CallCosts, fetched: fetching.Fetched | None = None
+) -> PreparedRequest:
     model.require_task(request.task)
     if model.card.forwards:
-        return prepare_forwarded(request, model, costs)
+        return prepare_forwarded(request, model, costs, fetched or {})
     if isinstance(request, GenerationRequest):
         return prepare_generation(request, model, costs)
     return prepare_pooling(request, model, costs)

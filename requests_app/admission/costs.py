@@ -22,6 +22,9 @@ SCHEMA_BYTES = Cost(
     max(2**25, limits.SCHEMA_BYTES), "bytes of schema, counted once for each choice (prompts times `n`)"
 )
 FORWARDED_BYTES = Cost(4 * limits.BODY_BYTES, "bytes to forward, counted once for each choice")
+FETCHED_BYTES = Cost(
+    limits.BODY_BYTES, "bytes of data URLs made from URLs, counted once for each use", "body_too_large"
+)
 BIASES = Cost(2**23, "`logit_bias` entries, counted once for each choice (prompts times `n`)")
 STOP_CHARACTERS = Cost(2**23, "characters of `stop`, counted once for each choice (prompts times `n`)")
 ECHO_CHARACTERS = Cost(limits.BODY_BYTES, "echoed characters (the prompts' length times `n`)")

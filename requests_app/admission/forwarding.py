@@ -1,49 +1,76 @@
 """Prepares a request for a chat upstream: whichever API it came by, it becomes a body of OpenAI's.
 
-The body has only what the caller set, because hosted APIs refuse fields that they do not know.
+The body has all that the caller set and nothing else, because hosted APIs refuse fields that they do not know.
 """
 
-import json
-from collections.abc import Iterator
 from typing import Any
 
 from inference.interface.card import EMBED
 from inference.interface.params import ANSWER, SamplingParams
-from requests_app.admission import schemas
+from requests_app.admission import schemas, thinking
 from requests_app.admission.catalog import ServedModel
 from requests_app.admission.costs import FORWARDED_BYTES, CallCosts
-from requests_app.admission.images import Part
+from requests_app.admission.fetching import Fetched, put_inline
+from requests_app.admission.forwarded_messages import ForwardedMessages
 from requests_app.admission.prepare import assemble
 from requests_app.admission.requests import AnyRequest, Chat, GenerationRequest, PoolingRequest
 from requests_app.admission.tools import Tool, allowed_tools
+from requests_app.admission.unknown_fields import passed_on, require_no_addresses, unknown
 from requests_app.core import json_text
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle.changes import ANY_ENGINE, PreparedRequest
+from requests_app.models import Request
 
 Json = dict[str, Any]
 
 TOKEN_CHARACTERS = 4  # for the estimate that stands until the upstream has counted
-IMAGE_TOKENS = 1000
+MEDIA_TOKENS = 1000  # of an image, or any other part that is not text
 PASSED_ON = (
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"),
     *("logit_bias", "stop", "stop_token_ids", "min_tokens", "ignore_eos", "seed", "cache_salt"),
 )
+_ALSO_THE_UPSTREAMS = ("store", "user", "chat_template_kwargs")  # Reins reads these, and passes them on too
+_READ_ELSEWHERE = frozenset({"background", "reasoning_effort"})  # whichever route has them
+# These would change how many results come back, or their form.
+_POOLING_RESERVED = ("top_k", "output_dtype", "embedding_types", "embedding_type")
+_TOOL_FIELDS = frozenset(  # that are read, in any API
+    {"type", "function", "custom", "name", "description", "parameters", "input_schema", "strict"}
+    | {"format", "execution", "input_examples", "defer_loading"}
+)
 
 
-def prepare_forwarded(request: AnyRequest, model: ServedModel, costs: CallCosts) -> PreparedRequest:
+def prepare_forwarded(request: AnyRequest, model: ServedModel, costs: CallCosts, fetched: Fetched) -> PreparedRequest:
+    """Raises Unfetched if the request names a URL that `fetched` lacks."""
     if isinstance(request, PoolingRequest):
         params, tokens = _for_pooling(request)
     else:
-        params, tokens = _for_chat(request, model)
-        costs.add(FORWARDED_BYTES, params.n * len(json_text.dumps(params.forwarded)), "n")
+        params, messages = _for_chat(request, model)
         schema_param = "tools" if request.schema is None else request.schema_param
         costs.compiling.require_checkable(list(params.checked_schemas.values()), schema_param)
+        costs.add(FORWARDED_BYTES, params.n * len(json_text.dumps(params.forwarded)), "n")
+        put_inline(messages.media, fetched, costs, params.n)
+        tokens = params.n * _estimate(params.forwarded or {})  # Each choice is a call of its own.
     return assemble(request, model, costs, params, [], ANY_ENGINE, max(1, tokens))
 
 
+def estimate_tokens(chat: Chat) -> int:
+    """Reins has no tokenizer for the upstream, and the chat route has no way to count."""
+    messages, tools = ForwardedMessages(chat.messages, chat.param), allowed_tools(chat.tools, chat.tool_choice)
+    return _estimate({"messages": messages.messages} | (_offer(tools, chat) if tools else {}))
+
+
 def _for_pooling(request: PoolingRequest) -> tuple[SamplingParams, int]:
-    body: Json = {request.param: request.inputs} | ({} if request.task == EMBED else {"query": request.query})
-    wanted = {"dimensions": request.dimensions, "prompt_name": request.prompt_name, "input_type": request.input_type}
+    sent = request.context.body
+    body = passed_on(sent, request.understood, _POOLING_RESERVED)
+    if request.task == EMBED:
+        body["input"] = request.inputs
+    else:
+        documents = sent[request.param]
+        has_more = any(isinstance(each, dict) and len(each) > 1 for each in documents)
+        require_no_addresses(documents if has_more else [], request.param)
+        body |= {"documents": documents if has_more else request.inputs, "query": request.query}
+    wanted = {name: sent.get(name) for name in ("user", "input_type")}
+    wanted |= {"dimensions": request.dimensions, "prompt_name": request.prompt_name}
     wanted["max_tokens_per_doc"] = request.document_tokens
     if request.most_tokens or (request.truncates and not request.document_tokens):
         wanted["truncate_prompt_tokens"] = request.most_tokens or -1
@@ -52,7 +79,7 @@ def _for_pooling(request: PoolingRequest) -> tuple[SamplingParams, int]:
     return SamplingParams(task=request.task, forwarded=body | {k: v for k, v in wanted.items() if v}), tokens
 
 
-def _for_chat(request: GenerationRequest, model: ServedModel) -> tuple[SamplingParams, int]:
+def _for_chat(request: GenerationRequest, model: ServedModel) -> tuple[SamplingParams, ForwardedMessages]:
     chat, sampling = request.chat, request.sampling
     if chat is None:
         raise _unsupported("prompt", model, "takes only conversations. Send `messages` to /v1/chat/completions")
@@ -60,7 +87,10 @@ def _for_chat(request: GenerationRequest, model: ServedModel) -> tuple[SamplingP
         raise _unsupported(chat.param, model, "can only start a new turn, and cannot continue the last message")
     if sampling.get("return_token_ids"):
         raise _unsupported("return_token_ids", model, "gives no token ids")
-    body = {"messages": list(_messages(chat.messages)), **chat.sent_options}
+    if chat.tools.omitted and request.context.endpoint == Request.Endpoint.CHAT:
+        raise _unsupported("tools", model, f"is offered only functions, and not {chat.tools.omitted[0]}")
+    messages = ForwardedMessages(chat.messages, chat.param)
+    body = {"messages": messages.messages, **_other_fields(request)}
     body |= {name: sampling[name] for name in PASSED_ON if sampling.get(name) not in (None, "", [], {})}
     if body.get("seed") == -1:
         del body["seed"]
@@ -83,61 +113,47 @@ def _for_chat(request: GenerationRequest, model: ServedModel) -> tuple[SamplingP
         tool_origins={tool.name: tool.origin for tool in tools if tool.origin},
         forwarded=body,
     )
-    return params, _estimate(body)
+    return params, messages
+
+
+def _other_fields(request: GenerationRequest) -> Json:
+    """Those that have no place in SamplingParams."""
+    sent = request.context.body
+    fields = passed_on(sent, request.understood | _READ_ELSEWHERE, [thinking.FIELD])
+    fields |= {name: sent.get(name) for name in _ALSO_THE_UPSTREAMS} | request.sent_fields
+    fields[thinking.FIELD] = thinking.wanted_in(sent)
+    return {name: value for name, value in fields.items() if value not in (None, "", {})}
 
 
 def _offer(tools: list[Tool], chat: Chat) -> Json:
     """Not every server can be told which tool to call, so it is offered only those that it may call."""
-    offered = [tool.for_template for tool in tools]
-    for tool, sent in zip(tools, offered, strict=True):
-        sent["function"] |= {"strict": True} if tool.is_strict else {}
     choice = {"tool_choice": "required"} if chat.tool_choice.mode == "required" else {}
-    return {"tools": offered, **choice} | ({"parallel_tool_calls": False} if chat.tool_choice.is_single else {})
+    offer = {"tools": list(map(_tool, tools)), **choice}
+    return offer | ({"parallel_tool_calls": False} if chat.tool_choice.is_single else {})
 
 
-def _messages(messages: list[Json]) -> Iterator[Json]:
-    """A tool's result can hold only text, so its images follow the results in a message from the user."""
-    images: list[Json] = []
-    call_id = ""
-    for index, message in enumerate(messages):
-        sent = message | {"role": "system" if message["role"] == "developer" else message["role"]}
-        if isinstance(parts := message["content"], list):
-            sent["content"] = [_part(part) for part in parts if part]
-        if message["role"] == "tool":
-            sent.setdefault("tool_call_id", call_id)  # a legacy function call has no id
-            if isinstance(parts, list):
-                images += [_part(part) for part in parts if isinstance(part, dict)]
-                sent["content"] = "\n".join(part if isinstance(part, str) else "[image]" for part in parts)
-        if calls := message.get("tool_calls"):
-            calls = [_call(call, f"call_{index}_{number}") for number, call in enumerate(calls)]
-            sent, call_id = sent | {"content": sent["content"] or None, "tool_calls": calls}, calls[-1]["id"]
-        yield sent
-        if images and [each["role"] for each in messages[index + 1 : index + 2]] != ["tool"]:
-            yield {"role": "user", "content": images}
-            images = []
-
-
-def _part(part: Part) -> Json:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    return {"type": "image_url", "image_url": part["image_url"]}
-
-
-def _call(call: Json, spare_id: str) -> Json:
-    name, arguments = call["function"]["name"], call["function"]["arguments"]
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return {"id": call.get("id") or spare_id, "type": "function", "function": {"name": name, "arguments": text}}
+def _tool(tool: Tool) -> Json:
+    function = tool.for_template["function"] | ({"strict": True} if tool.is_strict else {})
+    if isinstance(inner := tool.sent.get("function") or tool.sent.get("custom"), dict):
+        function |= unknown(inner, _TOOL_FIELDS)
+    return {"type": "function", "function": function} | unknown(tool.sent, _TOOL_FIELDS)
 
 
 def _estimate(body: Json) -> int:
     length = len(json_text.dumps(body["tools"])) if "tools" in body else 0
     for message in body["messages"]:
         content = message["content"] or ""
-        parts: list[Json] = [{"text": content}] if isinstance(content, str) else content
-        for part in parts:
-            length += len(part["text"]) if "text" in part else IMAGE_TOKENS * TOKEN_CHARACTERS
-        length += sum(len(call["function"]["arguments"]) for call in message.get("tool_calls", ()))
+        for part in [{"text": content}] if isinstance(content, str) else content:
+            text = part.get("text") if isinstance(part, dict) else None
+            length += _length(text) if isinstance(text, str) else MEDIA_TOKENS * TOKEN_CHARACTERS
+        length += _length(message.get("reasoning_content", ""))
+        length += sum(_length(call["function"]["arguments"]) for call in message.get("tool_calls", ()))
     return length // TOKEN_CHARACTERS + 4 * len(body["messages"])
+
+
+def _length(text: str) -> int:
+    """It counts bytes, since a character of most other scripts takes more tokens than a Latin letter."""
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))
 
 
 def _unsupported(param: str, model: ServedModel, cause: str) -> ApiError:

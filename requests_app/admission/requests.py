@@ -92,7 +92,6 @@ class Chat:
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     ending: Ending = "reply"
     param: str = "messages"  # the field that an error about the messages names
-    sent_options: dict[str, Any] = field(default_factory=dict)  # the effort and the variables that the caller set
 
 
 @dataclass(frozen=True)
@@ -114,6 +113,8 @@ class GenerationRequest:
     conversation: list[dict[str, Any]] | None = None  # stored, so that a later request can continue it
     passage: NewPassage | None = None  # the start of that, if it has messages of earlier requests
     sources: tuple[int, ...] = ()  # the primary keys of the responses whose output items it refers to
+    understood: frozenset[str] = frozenset()  # the body's other fields go to a chat upstream as they are
+    sent_fields: dict[str, Any] = field(default_factory=dict)  # more for that upstream, as its chat route names them
     task = GENERATE
 
     @property
@@ -142,6 +143,7 @@ class PoolingRequest:
     document_tokens: int | None = None  # to cut each document to
     priority: int | None = None
     timeout: float | None = None
+    understood: frozenset[str] = frozenset()
     prompt_count = choice_count = 1  # one choice has all of the results
 
 

@@ -22,6 +22,7 @@ class Tool:
     parameters: Schema
     is_strict: bool = False
     origin: dict[str, str] | None = None  # the `type`, `name` and `namespace` that it was declared with, if they differ
+    sent: dict[str, Any] = field(default_factory=dict, compare=False)  # A chat upstream gets the rest of its fields.
 
     @property
     def for_template(self) -> dict[str, Any]:

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 
+from requests_app.admission.fetching import shared_place
 from requests_app.core.budgets import Budget
 from requests_app.core.fair_queue import owner
 
@@ -23,5 +24,8 @@ async def turn(size: int) -> AsyncIterator[None]:
         claim = await (_small if size <= SMALL_BYTES else _large).claim(owner.get()).wait()
         held.callback(claim.release)
         if size > HUGE_BYTES:
-            await held.enter_async_context(_huge)
+            await _huge.acquire()
+            place = held.enter_context(ExitStack())
+            place.callback(_huge.release)
+            shared_place.set(place.close)
         yield

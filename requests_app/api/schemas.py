@@ -72,7 +72,9 @@ CALL = obj({"index": INTEGER, "function": FUNCTION, "custom": obj(name=TEXT, inp
 BESIDE_TEXT = {"reasoning": TEXT, "tool_calls": array(named("ToolCall"))}
 STOPPED = array(obj(id=TEXT, completion_tokens=INTEGER))
 RECORDED_CHOICE = obj(
-    BESIDE_TEXT | {"logprobs": array(named("Logprob")), "token_ids": array(INTEGER), "cut_tool_call": TEXT},
+    BESIDE_TEXT
+    | {"logprobs": array(named("Logprob")), "token_ids": array(INTEGER), "cut_tool_call": TEXT}
+    | {"refusal": TEXT, "extra": {"type": "object"}},
     index=INTEGER,
     text=nullable(TEXT),
     completion_tokens=INTEGER,
@@ -105,7 +107,7 @@ COMPONENTS: dict[str, Schema] = {
         "chat.completion",
         obj(content=array(named("Logprob"))),
         message=obj(
-            BESIDE_TEXT | {"reasoning_content": TEXT, "function_call": FUNCTION},
+            BESIDE_TEXT | {"reasoning_content": TEXT, "function_call": FUNCTION, "refusal": nullable(TEXT)},
             role=literal("assistant"),
             content=nullable(TEXT),
         ),
@@ -129,8 +131,8 @@ COMPONENTS: dict[str, Schema] = {
         background=BOOLEAN,
         output=array(
             obj(
-                {"content": array(obj(type=TEXT, text=TEXT))}
-                | dict.fromkeys(["call_id", "name", "namespace", "input"], TEXT)
+                {"content": array(obj({"text": TEXT, "refusal": TEXT}, type=TEXT))}
+                | dict.fromkeys(["call_id", "name", "namespace", "input", "encrypted_content"], TEXT)
                 | {"arguments": {"anyOf": [TEXT, OBJECT]}},
                 id=TEXT,
                 type=TEXT,
@@ -147,7 +149,11 @@ COMPONENTS: dict[str, Schema] = {
         role=literal("assistant"),
         model=TEXT,
         content=array(
-            obj(dict.fromkeys(["text", "thinking", "signature", "id", "name"], TEXT) | {"input": OBJECT}, type=TEXT)
+            obj(
+                dict.fromkeys(["text", "thinking", "signature", "data", "id", "name"], TEXT)
+                | {"input": OBJECT, "citations": array(OBJECT)},
+                type=TEXT,
+            )
         ),
         stop_reason=nullable(TEXT),
         stop_sequence=nullable(TEXT),
@@ -177,6 +183,7 @@ COMPONENTS: dict[str, Schema] = {
         results=array(obj({"document": obj(text=TEXT)}, index=INTEGER, relevance_score=NUMBER)),
         usage=obj(total_tokens=INTEGER),
     ),
+    "TeiRanking": array(obj({"text": TEXT}, index=INTEGER, score=NUMBER)),
     "AbortReply": obj(
         request_id=TEXT,
         status=literal("success"),

@@ -1,4 +1,4 @@
-"""The rule for where a webhook may be sent, which keeps users from reaching the server's own network through it."""
+"""The rule for where Reins connects at a user's word, which keeps users from reaching the server's own network."""
 
 import socket
 from contextlib import suppress
@@ -9,17 +9,19 @@ from django.conf import settings
 
 from requests_app.core import limits
 
-RULE = "must be a public address, or one in a network that an operator has listed in REINS_WEBHOOK_NETWORKS"
+# The settings that list the private networks which are allowed for each purpose.
+WEBHOOKS, IMAGES = "REINS_WEBHOOK_NETWORKS", "REINS_IMAGE_NETWORKS"
+RULE = "must be a public address, or one in a network that an operator has listed in {}"
 _NAT64 = ip_network("64:ff9b::/96")
 _GLOBAL_UNICAST = ip_network("2000::/3")
 
 
-def is_allowed(text: str) -> bool:
+def is_allowed(text: str, setting: str = WEBHOOKS) -> bool:
     address = ip_address(text)
     if isinstance(address, IPv6Address):  # Some of these are only a way to write an IPv4 address.
         translated = IPv4Address(int(address) % 2**32) if address in _NAT64 else None
         address = address.ipv4_mapped or address.sixtofour or translated or address
-    if any(address in ip_network(network) for network in settings.REINS_WEBHOOK_NETWORKS):
+    if any(address in ip_network(network) for network in getattr(settings, setting)):
         return True
     return address.is_global and not address.is_multicast and (address.version == 4 or address in _GLOBAL_UNICAST)
 
@@ -37,5 +39,5 @@ def check_url(url: str) -> str:
     with suppress(socket.gaierror):  # it is a name
         host = "127.0.0.1" if f".{host}".endswith(".localhost") else host
         if not is_allowed(str(socket.getaddrinfo(host, None, flags=socket.AI_NUMERICHOST)[0][4][0])):
-            raise ValueError(RULE)
+            raise ValueError(RULE.format(WEBHOOKS))
     return url

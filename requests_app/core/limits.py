@@ -33,6 +33,9 @@ STOP_TOKENS = 1000
 TOKENIZED_LENGTH = 2**20
 DETOKENIZED_LENGTH = 2**24
 REFERRED_RESPONSES = 1000
+FETCHED_URLS = 100  # of images and the like, in one call
+FETCH_SECONDS = 30  # for all of them
+FETCHED_URL_LENGTH = 8000  # A signed URL is long.
 
 NAME_LENGTH = 255  # of a label, an end user, a model or an idempotency key
 NOTE_LENGTH = 2000

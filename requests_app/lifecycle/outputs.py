@@ -60,11 +60,14 @@ class OutputDelta:
     call_text: str = ""  # the text of a tool call that is not complete
     logprobs: list[Logprob] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
+    refusal: str = ""
+    extras: list[dict[str, Any]] = field(default_factory=list)  # each piece's mark `extra`
 
     @classmethod
     def of(cls, pieces: Iterable[Piece]) -> "OutputDelta":
         output, texts, reasoning = cls(), [], []
         call_text: list[str] = []
+        refusal: list[str] = []
         for text, marks in pieces:
             texts.append(text)
             if marks:
@@ -74,7 +77,11 @@ class OutputDelta:
                 call_text.append(marks.get("call_text", ""))
                 output.logprobs += marks.get("logprobs", ())
                 output.token_ids += marks.get("token_ids", ())
+                refusal.append(marks.get("refusal", ""))
+                if "extra" in marks:
+                    output.extras.append(marks["extra"])
         output.text, output.reasoning, output.call_text = "".join(texts), "".join(reasoning), "".join(call_text)
+        output.refusal = "".join(refusal)
         return output
 
 

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, Field, PlainValidator
 
 from requests_app.admission import schemas
 from requests_app.admission.requests import Chat, GenerationRequest, RequestContext
+from requests_app.admission.unknown_fields import unknown
 from requests_app.admission.warm_ups import as_warm_up
 from requests_app.api.anthropic.conversation import read_messages, read_system
 from requests_app.api.anthropic.tools import read_choice, read_tools
@@ -16,7 +17,6 @@ from requests_app.api.openai.bodies import (
     OpenAIBody,
     StopList,
     TemplateVariables,
-    sent_options,
     template_variables,
 )
 from requests_app.api.openai.formats import in_chat_form
@@ -64,9 +64,7 @@ class CountTokensBody(OpenAIBody):
         if not messages:
             raise invalid("messages", "has no content")
         ending: Any = "continue" if messages[-1]["role"] == "assistant" else "reply"
-        asked = effort if THINKING[kind] or "thinking" not in self.model_fields_set else "none"
-        options = sent_options(asked, self.chat_template_kwargs)
-        return Chat(messages, variables, tools, read_choice(self.tool_choice), ending=ending, sent_options=options)
+        return Chat(messages, variables, tools, read_choice(self.tool_choice), ending=ending)
 
     @property
     def _format(self) -> Any:
@@ -94,6 +92,7 @@ class MessageBody(MessageOptions, CountTokensBody, GenerationBody):
     metadata: dict[str, Any] = {}
 
     def translate(self, context: RequestContext) -> GenerationRequest:
+        tier = context.body.get("service_tier")
         request = self.request(
             context,
             "max_tokens" if self.max_tokens else "",
@@ -102,6 +101,11 @@ class MessageBody(MessageOptions, CountTokensBody, GenerationBody):
             schema=self.answer_schema(),
             sent_format=self._format and in_chat_form({"type": "json_schema", "schema": self._format["schema"]}),
             schema_param="output_config.format",
+            sent_fields={
+                "output_config": unknown(self.output_config, frozenset({"effort", "format"})),
+                "metadata": unknown(self.metadata, frozenset({"user_id"})),
+                "service_tier": "default" if tier == "standard_only" else tier,
+            },
         )
         if self.stop_sequences:
             request.sampling["stop"] = self.stop_sequences

@@ -38,7 +38,7 @@ def add_tool(tools: ToolSet, sent: Any, param: str, replaces: bool = False) -> s
         raise invalid(f"{param}.input_schema", "must be a JSON schema")
     if examples := sent.get("input_examples"):
         description += f"\n\nExamples of its input: {json.dumps(examples, ensure_ascii=False)}"
-    tools.add(Tool(name, description, sent["input_schema"], sent.get("strict") is True), param, replaces)
+    tools.add(Tool(name, description, sent["input_schema"], sent.get("strict") is True, sent=sent), param, replaces)
     return name
 
 

@@ -9,13 +9,14 @@ from typing import Any
 from rest_framework.response import Response
 
 from requests_app.admission import catalog
+from requests_app.admission.forwarding import estimate_tokens
 from requests_app.admission.images import require_no_images
 from requests_app.admission.prepare import prompt_errors
 from requests_app.admission.requests import GenerationRequest, RequestContext
 from requests_app.api.anthropic.blocks import ContentBlocks, GatheredBlocks
 from requests_app.api.anthropic.bodies import CountTokensBody, MessageBody, MessageOptions
 from requests_app.api.base import ApiView, GenerationView, Json, Protocol, build, size_of
-from requests_app.api.schemas import EVENTS, HELLO, INTEGER, named, obj, operation
+from requests_app.api.schemas import BOOLEAN, EVENTS, HELLO, INTEGER, named, obj, operation
 from requests_app.core import limits
 from requests_app.core.errors import CODES, too_long
 from requests_app.lifecycle.outputs import Piece
@@ -70,7 +71,8 @@ class MessagesProtocol(Protocol):
 
     def finish(self, subscription: Subscription) -> list[str]:
         final = subscription.result()
-        ending = {"type": "message_delta", "delta": self._ending(final), "usage": _usage(final)}
+        delta = self._blocks.carrier.shown() | self._ending(final)
+        ending = {"type": "message_delta", "delta": delta, "usage": _usage(final)}
         last = self.encode_error(final.error) if final.error else {"type": "message_stop"}
         return _frames([*self._blocks.close(), ending, last])
 
@@ -85,7 +87,8 @@ class MessagesProtocol(Protocol):
             await build(size_of(updates), gather, self._events(updates))
         gather(self._blocks.close())
         final = subscription.result()
-        return _message(request) | self._ending(final) | {"content": gathered.content, "usage": _usage(final)}
+        message = self._blocks.carrier.shown() | _message(request) | self._ending(final)
+        return message | {"content": gathered.content, "usage": _usage(final)}
 
     def _events(self, updates: list[ChoiceUpdate]) -> Iterable[Json]:
         """A warm-up has no content, even from a chat upstream."""
@@ -97,6 +100,8 @@ class MessagesProtocol(Protocol):
         reason = None if final.error else _STOP_REASONS.get(reason or "", reason)
         if reason == "max_tokens" and type(self._max_tokens) is int and final.completion_tokens < self._max_tokens:
             reason = "model_context_window_exceeded"
+        if reason == "end_turn" and self._blocks.has_refused:
+            reason = "refusal"
         if reason == "end_turn" and self._blocks.stop_sequence:
             return {"stop_reason": "stop_sequence", "stop_sequence": self._blocks.stop_sequence}
         return {"stop_reason": reason, "stop_sequence": None}
@@ -111,10 +116,19 @@ class CountTokensView(ApiView):
     protocol = MessagesProtocol
     ends_with_client = True
 
-    @operation("count_tokens", "Count a message's prompt tokens", obj(input_tokens=INTEGER), CountTokensBody, HELLO)
+    @operation(
+        "count_tokens",
+        "Count a message's prompt tokens",
+        obj({"counts_estimated": BOOLEAN}, input_tokens=INTEGER),
+        CountTokensBody,
+        HELLO,
+    )
     def post(self, request: Any) -> Response:
         body = CountTokensBody.read(self.read_body())
-        chat, encoder = body.chat(), catalog.resolve(body.model or None).encoder
+        chat, model = body.chat(), catalog.resolve(body.model or None)
+        if model.card.forwards:
+            return Response({"input_tokens": estimate_tokens(chat), "counts_estimated": True})
+        encoder = model.encoder
         require_no_images(chat.messages)
         tools = [] if chat.tool_choice.mode == "none" else chat.tools.for_template
         with prompt_errors("messages"):

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from requests_app.admission import calls, refusals
+from requests_app.admission.fetching import Fetched, Unfetched
 from requests_app.admission.requests import RequestContext
 from requests_app.api import replies
 from requests_app.api.batches.uploads import parse
@@ -51,7 +52,10 @@ def must_wait(error: ApiError, batch: Batch) -> bool:
     return error.status in (429, 503)
 
 
-def prepare(batch: Batch, caller: Caller, line: Line) -> PreparedRequest | Refusal:
+def prepare(
+    batch: Batch, caller: Caller, line: Line, fetched: Fetched | ApiError | None
+) -> PreparedRequest | Refusal | Unfetched:
+    """`fetched` is what came of fetching the line's URLs, once that has been tried."""
     protocol = PROTOCOLS[batch.endpoint]()
     blank = RequestContext(caller, batch=batch.pk, custom_id=line.custom_id)
     context = protocol.identify(blank, None)
@@ -62,13 +66,13 @@ def prepare(batch: Batch, caller: Caller, line: Line) -> PreparedRequest | Refus
             call = calls.Call(context := replace(context, background=True, transport=Request.Transport.HTTP))
             _check_envelope(sent, batch)
             call.add(protocol.parse(context))
-        if error := calls.prepare_all(call).error:
+        if error := fetched if isinstance(fetched, ApiError) else calls.prepare_all(call, fetched).error:
             raise error
     except Exception as error:
         if database.is_outage(error):
             raise
         return refusals.describe(context, as_api_error(error))
-    return call.prepared[0]
+    return Unfetched(call.wanted) if call.wanted else call.prepared[0]
 
 
 def result(batch: Batch, request: Request, position: int) -> Result:

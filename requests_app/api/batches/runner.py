@@ -8,10 +8,13 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import starmap
 from typing import Any
 
 from django.db import DatabaseError
 
+from requests_app.admission import fetching
+from requests_app.admission.fetching import Fetched, Unfetched
 from requests_app.api.batches import circumstances, lines
 from requests_app.auth.callers import Caller, invalid_key
 from requests_app.core import database, threads
@@ -28,6 +31,7 @@ from requests_app.reporting.models import model_states
 QUEUED_LINES = 128  # of one user, in all of their batches
 LEAST_QUEUED_LINES = 4  # of one batch
 LINES_AT_ONCE = 32  # in one commit, since a live call may be waiting for the database
+LINES_FETCHING = 8  # of one user, whose URLs are fetched ahead, and held in memory
 SLICE_SECONDS = 0.05
 LOOK_SECONDS = 1
 SHORTEST_REST, BUSY_REST, LONGEST_REST = 0.2, 1.0, 60.0
@@ -68,7 +72,7 @@ class BatchRunner:
             rest = BUSY_REST
             with suppress(DatabaseError), database.tolerating("Running a batch"):
                 rest = await threads.batches.run(run.step)
-            await _rest(run.wake, rest)
+            await (run.fetch() if run.wanted else _rest(run.wake, rest))
         del self._running[run.pk]
 
 
@@ -82,6 +86,8 @@ class BatchRun:
         self._at_once = LINES_AT_ONCE  # it falls to one at a limit, so that the batch can use all that the limit leaves
         self._rest = SHORTEST_REST
         self._is_filling = False
+        self.wanted: dict[int, Unfetched] = {}  # by a line's position
+        self._fetched: dict[int, Fetched | ApiError] = {}  # likewise
         self._seen: circumstances.Circumstances | None = None
 
     def notice(self, seen: circumstances.Circumstances | None) -> None:
@@ -89,6 +95,18 @@ class BatchRun:
         if seen != self._seen:
             self._seen = seen
             self.wake.set()
+
+    async def fetch(self) -> None:
+        """Fetches the URLs of the next lines between two steps, so that it holds no thread."""
+
+        async def for_line(position: int, unfetched: Unfetched) -> None:
+            try:
+                self._fetched[position] = await fetching.fetch(unfetched.wanted)
+            except ApiError as error:
+                self._fetched[position] = error.detached()
+
+        wanted, self.wanted = self.wanted, {}
+        await asyncio.gather(*starmap(for_line, wanted.items()))
 
     def step(self) -> float:
         """Does a little work. Returns how long to wait before the next step."""
@@ -131,6 +149,8 @@ class BatchRun:
                 self._require_engine()
         except ApiError as error:
             obstacle = error
+            if error.code not in _PASSING:  # The wait may be long.
+                self._fetched = {}
         if not has_more and batch.waiting != (obstacle and obstacle.message):
             _write(_note_waiting, batch, obstacle)
         return has_more, obstacle
@@ -196,7 +216,9 @@ class BatchRun:
             _write(batches.give_up, batch, _as_fault(invalid_key()))
             return True
         try:
-            _write(batches.take, batch, caller, self._prepare(batch, caller, min(wanted, self._at_once)))
+            if prepared := self._prepare(batch, caller, min(wanted, self._at_once)):
+                _write(batches.take, batch, caller, prepared)
+                self._fetched = {at: each for at, each in self._fetched.items() if at > prepared[-1][0].position}
         except ApiError:
             if self._at_once == 1:
                 raise
@@ -208,8 +230,16 @@ class BatchRun:
     def _prepare(self, batch: Batch, caller: Caller, count: int) -> list[tuple[files.Line, PreparedRequest | Refusal]]:
         prepared: list[tuple[files.Line, PreparedRequest | Refusal]] = []
         until, choices = time.thread_time() + SLICE_SECONDS, 0
+        ahead = LINES_FETCHING // self._count_batches(self.user)
         for line in files.read_some(batch.input_file_id, batch.taken, min(count, batch.total - batch.taken)):
-            each = lines.prepare(batch, caller, line)
+            each = lines.prepare(batch, caller, line, self._fetched.get(line.position))
+            if isinstance(each, Unfetched):
+                self.wanted[line.position] = each
+                if len(self.wanted) + len(self._fetched) < ahead and time.thread_time() < until:
+                    continue
+                break
+            if self.wanted:  # Lines are taken in their order.
+                break
             if isinstance(each, Refusal) and lines.must_wait(each.error, batch):
                 if not prepared:
                     raise each.error

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import fields, replace
+from functools import cache
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
@@ -152,9 +153,15 @@ def _is_same(sent: Any, value: Any) -> bool:
 
 
 class OpenAIBody(Body):
-    """A body that ignores unknown fields, except those in `harmless`."""
+    """A body whose unknown fields, except those in `harmless`, go to a chat upstream. Other models ignore them."""
 
     harmless: ClassVar[dict[str, list[Any]]] = HARMLESS
+    without_effect: ClassVar[tuple[str, ...]] = ()  # fields of its API that an upstream's chat route has no use for
+
+    @classmethod
+    @cache
+    def understood(cls) -> frozenset[str]:
+        return frozenset({*cls.model_fields, *cls.harmless, *cls.without_effect})
 
     @classmethod
     def read(cls, body: Any) -> Self:
@@ -202,16 +209,13 @@ class GenerationBody(OpenAIBody):
             sampling["max_tokens"] = given[limit_field]
             if given[limit_field] == 0 and not parts.get("echo"):
                 raise invalid(limit_field, "must be at least 1, or -1 for no limit. It may be 0 only with `echo`")
-        return GenerationRequest(context, sampling, priority=self.priority, timeout=self.timeout, **parts)
+        parts |= {"priority": self.priority, "timeout": self.timeout, "understood": self.understood()}
+        return GenerationRequest(context, sampling, **parts)
 
 
 def template_variables(effort: Any, given: dict[str, Any]) -> dict[str, Any]:
     variables: dict[str, Any] = {"reasoning_effort": effort} if effort else {}
     return variables | ({"enable_thinking": False, "thinking": False} if effort == "none" else {}) | given
-
-
-def sent_options(effort: Any, variables: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in (("reasoning_effort", effort), ("chat_template_kwargs", variables)) if value}
 
 
 class ChatFields(Body):
@@ -226,9 +230,7 @@ class ChatFields(Body):
     def chat(self, messages: list[dict[str, Any]], param: str, effort: Any, ending: Ending = "reply") -> Chat:
         variables = template_variables(effort, self.chat_template_kwargs)
         choice = self.tool_choice if self.parallel_tool_calls else replace(self.tool_choice, is_single=True)
-        return Chat(
-            messages, variables, self.tools, choice, ending, param, sent_options(effort, self.chat_template_kwargs)
-        )
+        return Chat(messages, variables, self.tools, choice, ending, param)
 
 
 class EndingFields(Body):
@@ -298,6 +300,7 @@ class ChatBody(ChatOptions, ChatFields, EndingFields, ChoicesBody):
             schema=self.response_format,
             sent_format=None if self.response_format is None else in_chat_form(context.body["response_format"]),
             prediction=self.prediction,
+            sent_fields={"prediction": context.body.get("prediction")},
         )
 
 

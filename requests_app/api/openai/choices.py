@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from requests_app.admission.requests import GenerationRequest, RequestContext
-from requests_app.api import replies
+from requests_app.api import opaque, replies
 from requests_app.api.base import GenerationView, Json, Protocol
 from requests_app.api.openai import shapes
 from requests_app.api.openai.bodies import ChatBody, ChatOptions, CompletionBody, CompletionOptions
@@ -168,14 +168,19 @@ class ChatProtocol(ChoicesProtocol):
 
     def _read_options(self, body: Any) -> None:
         self._is_legacy = isinstance(body, dict) and bool(body.get("functions"))
+        self._extras: dict[int, list[Json]] = {}  # by choice, the opaque parts that a stream has not sent yet
         super()._read_options(body)
 
     def _choice(self, index: int, output: OutputDelta, finish_reason: str | None, **content: Any) -> Json:
         reason = "function_call" if self._is_legacy and finish_reason == "tool_calls" else finish_reason
-        return super()._choice(index, output, reason, **content)
+        choice = super()._choice(index, output, reason, **content)
+        if output.extras:
+            self._head = opaque.of_reply(output.extras) | self._head
+            return opaque.of_choice(output.extras) | choice
+        return choice
 
     def _whole(self, index: int, output: OutputDelta, finish_reason: str | None) -> Json:
-        content = None if output.calls and not output.text else output.text
+        content = None if (output.calls or output.refusal) and not output.text else output.text
         message: Json = {"role": "assistant", "content": content, "refusal": None} | self._beside_content(index, output)
         for call in message.get("tool_calls", ()):
             del call["index"]
@@ -187,7 +192,13 @@ class ChatProtocol(ChoicesProtocol):
         ]
 
     def _deltas(self, index: int, output: OutputDelta, finish_reason: str | None) -> list[Json]:
-        """Each tool call gets its own chunk, and so does the finish after one. OpenAI's stream helpers rely on that."""
+        """Each tool call gets its own chunk, and so does the finish after one. OpenAI's stream helpers rely on that.
+
+        Opaque parts wait for the finish, and come whole, since clients cannot tell how to put them together.
+        """
+        if output.extras or self._extras:
+            self._extras.setdefault(index, []).extend(output.extras)
+            output = replace(output, extras=self._extras.pop(index) if finish_reason else [])
         if not output.calls:
             return [self._delta(index, output, finish_reason)]
         parts = [replace(output, calls=output.calls[:1]), *(OutputDelta(calls=[call]) for call in output.calls[1:])]
@@ -200,11 +211,14 @@ class ChatProtocol(ChoicesProtocol):
         return self._choice(index, output, finish_reason, delta=content | others)
 
     def _beside_content(self, index: int, output: OutputDelta) -> Json:
-        fields: Json = {}
+        fields: Json = opaque.of_message(output.extras) if output.extras else {}
+        if output.refusal:
+            fields["refusal"] = output.refusal
         if output.reasoning:  # some clients read it under one name, and some under the other
             fields["reasoning"] = fields["reasoning_content"] = output.reasoning
         if output.calls and self._is_legacy:
-            fields["function_call"] = {name: output.calls[0][name] for name in ("name", "arguments")}
+            call = output.calls[0]
+            fields["function_call"] = call.get("extra", {}) | {name: call[name] for name in ("name", "arguments")}
         elif output.calls:
             fields["tool_calls"] = shapes.tool_calls(output, self._public_id, index)
         return fields

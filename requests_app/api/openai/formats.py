@@ -42,7 +42,7 @@ def in_chat_form(sent: dict[str, Any]) -> dict[str, Any]:
     holder = sent.get("json_schema") or sent
     if sent["type"] == "json_object" and holder is sent and not sent.get("schema"):
         return {"type": "json_object"}
-    named = {name: holder[name] for name in ("name", "description", "strict") if holder.get(name) is not None}
+    named = {name: value for name, value in holder.items() if name not in ("type", "json_schema") and value is not None}
     schema = holder.get("schema", sent.get("schema"))
     return {"type": "json_schema", "json_schema": {"name": "output", **named, "schema": schema}}
 

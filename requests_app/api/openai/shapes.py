@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from inference.interface.output import Logprob
+from requests_app.api import opaque
 from requests_app.api.openai.tools import custom_input
 from requests_app.lifecycle.outputs import OutputDelta
 from requests_app.streaming.broker import FinalState
@@ -25,23 +26,23 @@ def usage(final: FinalState) -> dict[str, Any]:
     }
 
 
-def call_id(public_id: str, choice: int, ordinal: int) -> str:
+def call_id(public_id: str, choice: int, call: dict[str, Any]) -> str:
     """It is derived, and not stored, so every reading of a request gives the same id."""
-    return f"call_{hashlib.sha256(f'{public_id}/{choice}/{ordinal}'.encode()).hexdigest()[:24]}"
+    digest = hashlib.sha256(f"{public_id}/{choice}/{call['index']}".encode()).hexdigest()
+    return f"call_{digest[:24]}{opaque.call_suffix(call)}"
 
 
 def tool_calls(output: OutputDelta, public_id: str, choice: int) -> list[dict[str, Any]]:
     """They have an `index`, as in a stream."""
-    return [
-        {"index": call["index"], "id": call_id(public_id, choice, call["index"])} | _called(call)
-        for call in output.calls
-    ]
+    return [{"index": call["index"], "id": call_id(public_id, choice, call)} | _called(call) for call in output.calls]
 
 
 def _called(call: dict[str, Any]) -> dict[str, Any]:
+    extra = dict(call.get("extra", ()))
+    function = extra.pop("function", {}) | {"name": call["name"], "arguments": call["arguments"]}
     if call.get("origin", {}).get("type") == "custom":
-        return {"type": "custom", "custom": {"name": call["name"], "input": custom_input(call["arguments"])}}
-    return {"type": "function", "function": {"name": call["name"], "arguments": call["arguments"]}}
+        return extra | {"type": "custom", "custom": {"name": call["name"], "input": custom_input(call["arguments"])}}
+    return extra | {"type": "function", "function": function}
 
 
 def parsed(arguments: str) -> dict[str, Any]:
@@ -59,7 +60,14 @@ def logprobs(entries: list[Logprob]) -> list[dict[str, Any]]:
 def extras(output: OutputDelta, public_id: str, choice: int) -> dict[str, Any]:
     """Whatever the output has besides its text. Empty fields are left out."""
     fields: dict[str, Any] = {"reasoning": output.reasoning, "tool_calls": tool_calls(output, public_id, choice)}
-    fields |= {"logprobs": logprobs(output.logprobs), "token_ids": output.token_ids}
+    fields |= {"logprobs": logprobs(output.logprobs), "token_ids": output.token_ids, "refusal": output.refusal}
+    if found := output.extras:
+        parts = {
+            "message": opaque.of_message(found),
+            "choice": opaque.of_choice(found),
+            "reply": opaque.of_reply(found),
+        }
+        fields["extra"] = {name: part for name, part in parts.items() if part}
     return {name: value for name, value in fields.items() if value}
 
 

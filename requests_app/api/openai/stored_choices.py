@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from requests_app.api import replies
+from requests_app.api import opaque, replies
 from requests_app.core.reply_memory import Meter
 from requests_app.lifecycle import outputs
 from requests_app.lifecycle.outputs import OutputDelta, Piece, StoredChoice
@@ -23,7 +23,10 @@ def weight(pieces: list[Piece]) -> int:
 
 @dataclass
 class StoredChoices:
-    """The `choices` of an ended request, in the shapes that a protocol's two functions give."""
+    """The `choices` of an ended request, in the shapes that a protocol's two functions give.
+
+    The list is followed by the fields that a chat upstream put beside it.
+    """
 
     request: int
     whole: Callable[[int, OutputDelta, str | None], Json]
@@ -32,10 +35,14 @@ class StoredChoices:
     def __call__(self, meter: Meter) -> Iterator[str]:
         choices = outputs.stored_choices([self.request])[self.request]
         meter.count(outputs.ROW_BYTES * len(choices))
-        return replies.joined(self._choice(choice, meter) for choice in choices)
+        beside: Json = {}
+        yield from replies.joined(self._choice(choice, beside, meter) for choice in choices)
+        if beside:
+            yield f",{compact_json(beside)[1:-1]}"
 
-    def _choice(self, choice: StoredChoice, meter: Meter) -> Iterator[str]:
+    def _choice(self, choice: StoredChoice, beside: Json, meter: Meter) -> Iterator[str]:
         output, has_logprobs = outputs.without_logprobs(outputs.each_piece(choice, True, meter))
+        beside |= opaque.of_reply(output.extras)
         fields = self.whole(choice.number, output, choice.finish_reason)
         if not (has_logprobs and fields["logprobs"]):
             yield compact_json(fields)

@@ -83,7 +83,7 @@ def _tool(sent: Any, param: str) -> Tool:
         raise invalid(param, f"must be an object, not {quoted(sent)}")
     kind = sent.get("type")
     if kind == "custom":
-        return _custom(sent.get("custom") or sent, param)
+        return replace(_custom(sent.get("custom") or sent, param), sent=sent)
     if kind == SEARCH:
         return replace(_function(sent | {"name": SEARCH}, param), origin={"type": SEARCH, "name": SEARCH})
     if kind not in ("function", None):
@@ -102,7 +102,7 @@ def _function(sent: dict[str, Any], param: str) -> Tool:
             if holder.get(field):
                 raise invalid(param, f"has a schema as `{field}`, and it must be the function's `parameters`")
     parameters = function.get("parameters") or {"type": "object", "properties": {}}
-    return Tool(name, description, parameters, function.get("strict", sent.get("strict")) is True)
+    return Tool(name, description, parameters, function.get("strict", sent.get("strict")) is True, sent=sent)
 
 
 def _custom(sent: Any, param: str) -> Tool:

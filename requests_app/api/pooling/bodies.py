@@ -9,7 +9,7 @@ from requests_app.admission.requests import PoolingRequest, RequestContext
 from requests_app.api.openai.bodies import OpenAIBody
 from requests_app.api.validation import INT32, Body, ShortText
 from requests_app.core import limits
-from requests_app.core.errors import invalid, quoted
+from requests_app.core.errors import ApiError, invalid, quoted
 
 INPUT_TYPES = {"search_query": "query", "search_document": "document", "passage": "document"}
 
@@ -35,12 +35,12 @@ def _read_input(sent: Any) -> list[Any]:
     return inputs
 
 
-def _read_documents(sent: Any) -> list[str]:
+def _read_documents(sent: Any, param: str = "documents") -> list[str]:
     _require_some(sent, "a list of at least one document")
     texts: list[Any] = [item.get("text") if isinstance(item, dict) else item for item in sent]
     for index, text in enumerate(texts):
         if not isinstance(text, str):
-            raise invalid(f"documents[{index}]", f"must be a string, or have one as `text`, not {quoted(sent[index])}")
+            raise invalid(f"{param}[{index}]", f"must be a string, or have one as `text`, not {quoted(sent[index])}")
     return texts
 
 
@@ -59,7 +59,8 @@ class PoolingBody(OpenAIBody):
         if (most := self.truncate_prompt_tokens) == 0:
             raise invalid("truncate_prompt_tokens", "must be at least 1, or -1 for the model's own limit")
         parts |= {"truncates": truncates or self.truncate or bool(most), "most_tokens": None if most == -1 else most}
-        return PoolingRequest(context, task, priority=self.priority, timeout=self.timeout, **parts)
+        parts |= {"priority": self.priority, "timeout": self.timeout, "understood": self.understood()}
+        return PoolingRequest(context, task, **parts)
 
 
 class EmbeddingOptions(Body):
@@ -94,13 +95,27 @@ class EmbeddingBody(EmbeddingOptions, PoolingBody):
 class RerankOptions(Body):
     """The fields that shape a reply."""
 
-    documents: Annotated[Any, PlainValidator(_read_documents, list[str | dict[str, Any]])]
+    documents: Annotated[Any, PlainValidator(lambda sent: _read_documents(sent), list[str | dict[str, Any]])] = None
     top_n: int = Field(0, ge=0, le=INT32)  # 0 is all of them
     return_documents: bool = True
+    # Text Embeddings Inference's names. A body that has `texts` gets its reply in that server's form.
+    texts: Annotated[Any, PlainValidator(lambda sent: _read_documents(sent, "texts"), list[str])] = None
+    return_text: bool = False
+
+    @property
+    def inputs(self) -> list[str]:
+        if self.documents and self.texts:
+            raise invalid("texts", "cannot be sent with `documents`")
+        if not (self.documents or self.texts):
+            raise ApiError("missing_field", "`documents` is required.", "documents")
+        return self.documents or self.texts
 
 
 class RerankBody(RerankOptions, PoolingBody):
-    harmless = PoolingBody.harmless | {"rank_fields": [[], ["text"]], "max_chunks_per_doc": [1], "instruction": [""]}
+    harmless = PoolingBody.harmless | {
+        **{"rank_fields": [[], ["text"]], "max_chunks_per_doc": [1], "instruction": [""]},
+        **{"raw_scores": [False], "truncation_direction": ["right", "Right"]},  # TEI's defaults
+    }
 
     query: str
     max_tokens_per_doc: int | None = Field(None, ge=1, le=INT32)  # Cohere's way to ask for truncation
@@ -111,8 +126,8 @@ class RerankBody(RerankOptions, PoolingBody):
             context,
             RERANK,
             bool(most),
-            inputs=self.documents,
-            param="documents",
+            inputs=self.inputs,
+            param="texts" if self.texts else "documents",
             query=self.query,
             document_tokens=most,
         )

@@ -77,28 +77,34 @@ class RerankProtocol(PoolingProtocol):
 
     def parse(self, context: RequestContext) -> PoolingRequest:
         options = RerankOptions.read(context.body)
-        self._count, self._top_n, self._returns_documents = (
-            len(options.documents),
-            options.top_n,
-            options.return_documents,
-        )
-        self._documents = options.documents if sum(map(len, options.documents)) <= KEPT_CHARACTERS else None
+        documents, self._is_tei = options.inputs, bool(options.texts)
+        self._count, self._top_n = len(documents), options.top_n
+        self._returns_documents = options.return_text if self._is_tei else options.return_documents
+        self._documents = documents if sum(map(len, documents)) <= KEPT_CHARACTERS else None
         return RerankBody.read(context.body).translate(context)
 
     def head(self, tokens: int) -> Json:
         return {"usage": {"total_tokens": tokens}}
 
+    def whole(self, request: Request, tokens: int, meter: Meter) -> Iterator[str]:
+        if self._is_tei:
+            return replies.joined([text] for text in self.results(request, meter))
+        return super().whole(request, tokens, meter)
+
     def results(self, request: Request, meter: Meter) -> Iterator[str]:
         scores = np.concatenate(list(vectors.read(request, self._count)))[:, 0]
         documents = self._returns_documents and (self._documents or _stored_documents(request, meter))
         for index in np.argsort(-scores, kind="stable")[: self._top_n or None].tolist():
-            document = {"document": {"text": documents[index]}} if documents else {}
-            yield json_text.dumps({"index": index, "relevance_score": float(scores[index])} | document)
+            score, text = float(scores[index]), {"text": documents[index]} if documents else {}
+            if self._is_tei:
+                yield json_text.dumps({"index": index, "score": score} | text)
+            else:
+                yield json_text.dumps({"index": index, "relevance_score": score} | (text and {"document": text}))
 
 
 def _stored_documents(request: Request, meter: Meter) -> list[str]:
     text = "".join(stored_input(request.pk, request.public_id, meter))
-    return RerankOptions.read(json_text.loads(text)).documents
+    return RerankOptions.read(json_text.loads(text)).inputs
 
 
 class PoolingView(ApiView):
@@ -128,6 +134,13 @@ class EmbeddingsView(PoolingView):
     protocol = EmbeddingProtocol
 
 
-@operation("rerank", "Rank documents", named("Ranking"), RerankBody, {"query": "Hi", "documents": ["Hi"]}, admits=True)
+@operation(
+    "rerank",
+    "Rank documents",
+    {"anyOf": [named("Ranking"), named("TeiRanking")]},
+    RerankBody,
+    {"query": "Hi", "documents": ["Hi"]},
+    admits=True,
+)
 class RerankView(PoolingView):
     protocol = RerankProtocol

@@ -107,7 +107,7 @@ def test_images_tools_and_reasoning_pass_through_from_each_api(site):
 
 def test_a_tools_image_follows_its_result(site):
     site.upstream.play(FINE)
-    picture = {"type": "image", "source": {"type": "url", "url": "https://example.com/a.png"}}
+    picture = {"type": "image", "source": {"type": "url", "url": PICTURE}}
     messages = [
         {"role": "user", "content": "Look."},
         {"role": "assistant", "content": [{"type": "tool_use", "id": "t", "name": "look", "input": {"at": "é"}}]},
@@ -117,7 +117,7 @@ def test_a_tools_image_follows_its_result(site):
     [body] = site.upstream.bodies
     _, asked, result, shown = body["messages"]
     assert asked["tool_calls"][0]["function"]["arguments"] == '{"at": "é"}' and "reasoning_effort" not in body
-    assert (result["content"], shown["content"][0]["image_url"]["url"]) == ("[image]", "https://example.com/a.png")
+    assert (result["content"], shown["content"][0]["image_url"]["url"]) == ("[image]", PICTURE)
 
 
 def test_a_schema_is_sent_as_written_and_the_answer_is_checked(site):

@@ -63,8 +63,8 @@ class ResponseBuilder:
         return self._numbered(events)
 
     def live(self, status: str) -> dict[str, Any]:
-        request = self._request
-        return {
+        request, shown = self._request, self._items.carrier.shown()
+        fields = {
             "id": request.public_id,
             "object": "response",
             "created_at": int(request.created_at.timestamp()),
@@ -74,9 +74,9 @@ class ResponseBuilder:
             "output": self._items.so_far(),
             **dict.fromkeys(["completed_at", "error", "incomplete_details", "usage"]),
             **self._repeated(),
-            "service_tier": "default",
             "truncation": "disabled",
         }
+        return {"service_tier": "default"} | shown | fields
 
     def ended(self, final: FinalState) -> dict[str, Any]:
         """Call it after `end`."""

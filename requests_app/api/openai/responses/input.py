@@ -7,16 +7,17 @@ from pydantic import Field, PlainValidator
 
 from requests_app.admission.requests import GenerationRequest, RequestContext
 from requests_app.admission.tools import ToolSet
+from requests_app.admission.unknown_fields import unknown
 from requests_app.admission.warm_ups import as_warm_up
 from requests_app.api.openai.bodies import ChatFields, GenerationBody, TokenLimit
 from requests_app.api.openai.formats import TextOptions, in_chat_form
-from requests_app.api.openai.messages import read_content, read_message, read_parts
 from requests_app.api.openai.responses import items
 from requests_app.api.openai.responses.earlier import EarlierResponses, Past
 from requests_app.api.openai.responses.history import History, as_listed
+from requests_app.api.openai.responses.item_messages import OUTPUTS, Named, extend
 from requests_app.api.openai.responses.repeated import conversation_in
 from requests_app.api.openai.responses.transcripts import Message, Transcript, tools_message
-from requests_app.api.openai.tools import SEARCH, add_tools, flat_name
+from requests_app.api.openai.tools import add_tools
 from requests_app.api.validation import Body, ShortText, require_short
 from requests_app.auth.callers import Caller
 from requests_app.core import database, limits
@@ -24,13 +25,7 @@ from requests_app.core.errors import ApiError, invalid, quoted
 from requests_app.core.reply_memory import Meter
 from requests_app.models import Conversation
 
-Named = tuple[items.Item, str]  # an item, with the name for an error about it
-
 LOGPROBS = "message.output_text.logprobs"  # as `include` names them
-
-# Each kind of call, and the strings that it must have.
-_CALLS = {"function_call": ("name", "arguments"), "custom_tool_call": ("name", "input"), "tool_search_call": ()}
-_OUTPUTS = "function_call_output", "custom_tool_call_output"
 
 
 def _read_input(sent: Any) -> list[Any]:
@@ -53,6 +48,8 @@ class ResponseOptions(Body):
 
 
 class ResponseBody(ResponseOptions, ChatFields, GenerationBody):
+    without_effect = ("truncation", "max_tool_calls", "stream_options")
+
     input: Annotated[Any, PlainValidator(_read_input, str | list[dict[str, Any]])] = []
     instructions: str = ""
     previous_response_id: ShortText = ""
@@ -83,6 +80,7 @@ class ResponseBody(ResponseOptions, ChatFields, GenerationBody):
         if not messages:
             raise ApiError("missing_field", "`input` is required.", "input")
 
+        text = context.body.get("text") or {}
         has_logprobs = self.top_logprobs or LOGPROBS in self.include
         request = self.request(
             context,
@@ -95,6 +93,11 @@ class ResponseBody(ResponseOptions, ChatFields, GenerationBody):
             conversation=([] if passage else conversation) + tools_message(brought),
             passage=passage,
             sources=tuple(earlier.sources.values()),
+            sent_fields={
+                "verbosity": text.get("verbosity"),
+                "text": unknown(text, frozenset({"format", "verbosity"})),
+                "reasoning": unknown(self.reasoning, frozenset({"effort", "summary", "generate_summary"})),
+            },
         )
         return request if self.generate else as_warm_up(request)
 
@@ -115,9 +118,9 @@ class ResponseBody(ResponseOptions, ChatFields, GenerationBody):
         messages, brought = past.start.to_extend(), list[Any]()
         param = "conversation" if self.conversation else "previous_response_id"
         before = [*({"type": "additional_tools", "tools": each} for each in past.start.tools), *past.items]
-        _extended(messages, _with_tools_added(((item, param) for item in before), self.tools, brought))
+        extend(messages, _with_tools_added(((item, param) for item in before), self.tools, brought))
         calls = [call.get("id") for message in messages for call in message.get("tool_calls", ())]
-        _extended(messages, _answering_calls(_with_tools_added(own, self.tools, brought), reversed(calls)))
+        extend(messages, _answering_calls(_with_tools_added(own, self.tools, brought), reversed(calls)))
         return messages, brought
 
 
@@ -134,7 +137,7 @@ def checked_items(
         history = conversation and History(conversation, Meter().count)
         _require_new(given, history.among(_ids_of(given)) if history else (), "items")
         before = (item.get("call_id") for item in (history.items(newest_first=True) if history else ()))
-        _extended([], _answering_calls(_with_tools_added(found, ToolSet(), []), before))
+        extend([], _answering_calls(_with_tools_added(found, ToolSet(), []), before))
     listed = [as_listed(item) for item, _ in found]
     copies = ((new["id"], sent["id"]) for new, sent in zip(listed, given, strict=True) if items.is_reference(sent))
     return listed, {new: earlier.sources[items.response_of(old) or ""] for new, old in copies}
@@ -165,7 +168,7 @@ def _answering_calls(given: Iterable[Named], before: Iterator[Any]) -> Iterator[
     calls: set[str] = set()
     for item, param in given:
         if isinstance(call_id := item.get("call_id"), str):
-            while item.get("type") in _OUTPUTS and call_id not in calls:
+            while item.get("type") in OUTPUTS and call_id not in calls:
                 if (earlier := next((each for each in before if isinstance(each, str)), None)) is None:
                     raise invalid(f"{param}.call_id", f"is {quoted(call_id)}, and no tool call before it has that id")
                 calls.add(earlier)
@@ -193,42 +196,4 @@ def _with_tools_added(given: Iterable[Named], tools: ToolSet, brought: list[Any]
         tools.update(found, f"{param}.tools")
         if item["type"] == "tool_search_output":
             output = f"These tools are now available: {', '.join(found.by_name) or 'none'}."
-            yield item | {"type": "function_call_output", "output": output}, param
-
-
-def _extended(messages: list[Message], more: Iterator[Named]) -> list[Message]:
-    """Appends the items as messages. An assistant's reasoning, message and call items are merged into one."""
-    for item, param in more:
-        new, last = _message(item, param), messages[-1] if messages else {}
-        follows_on = "tool_calls" in new or "tool_calls" in last or (new["content"] and not last.get("content"))
-        if new["role"] == last.get("role") == "assistant" and follows_on:
-            for name in new.keys() & {"content", "reasoning_content"}:
-                last[name] = "\n".join(filter(None, [last.get(name), new[name]]))
-            if "tool_calls" in new:
-                last.setdefault("tool_calls", []).extend(new["tool_calls"])
-        else:
-            messages.append(new)
-    return messages
-
-
-def _message(item: items.Item, param: str) -> Message:
-    kind = item.get("type") or "message"
-    if kind == "message":
-        return read_message({name: item.get(name) for name in ("role", "content")}, param)
-    if kind == "reasoning":
-        thinking = read_content(item.get("content") or item.get("summary"), f"{param}.content")
-        return {"role": "assistant", "content": "", "reasoning_content": thinking}
-    if kind not in (*_CALLS, *_OUTPUTS):
-        raise ApiError("unsupported_feature", f"`{param}` has type {quoted(kind)}, which is not supported.", param)
-    for name in ("call_id", *_CALLS.get(kind, ())):
-        if not isinstance(item.get(name), str):
-            raise invalid(f"{param}.{name}", "must be a string")
-    if kind not in _CALLS:
-        output = read_parts(item.get("output"), f"{param}.output")
-        return {"role": "tool", "tool_call_id": item["call_id"], "content": output}
-    function = {
-        "name": SEARCH if kind == "tool_search_call" else flat_name(item["name"], item.get("namespace")),
-        "arguments": {"input": item["input"]} if kind == "custom_tool_call" else item.get("arguments"),
-    }
-    call = {"id": item["call_id"], "type": "function", "function": function}
-    return read_message({"role": "assistant", "tool_calls": [call]}, param)
+            yield {"type": "function_call_output", "call_id": item.get("call_id"), "output": output}, param

@@ -1,0 +1,69 @@
+"""Fetches the images and files that a call names by URL, so that no upstream is made to reach into its own network.
+
+Preparing a request runs on a shared thread, so it only says which URLs it lacks. They are fetched on the event loop,
+and the request is then prepared again.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from requests_app.admission.costs import FETCHED_BYTES, FORWARDED_BYTES, CallCosts
+from requests_app.admission.images import KINDS
+from requests_app.core import limits
+from requests_app.core.budgets import Budget
+from requests_app.core.errors import ApiError
+from requests_app.core.fair_queue import owner
+
+Fetched = Mapping[str, str]  # a data URL for each URL
+
+_calls = Budget(4)  # that one user has fetching, each of which may hold as much as a body
+# Gives up a place that the current call holds and other users wait for, since a slow server could keep it for long.
+shared_place: ContextVar[Callable[[], None] | None] = ContextVar("shared_place", default=None)
+
+
+class Wanted(NamedTuple):
+    kind: str  # of the part
+    param: str
+
+
+class Unfetched(ApiError):
+    def __init__(self, wanted: dict[str, Wanted]) -> None:
+        param = next(iter(wanted.values())).param
+        super().__init__("unsupported_feature", f"`{param}` names a URL that has not been fetched.", param)
+        self.wanted = wanted
+
+
+def put_inline(media: list[tuple[str, dict[str, Any], str]], fetched: Fetched, costs: CallCosts, choices: int) -> None:
+    """Replaces each URL in these parts, which are given as in `ForwardedMessages`, with its data."""
+    wanted: dict[str, Wanted] = {}
+    for kind, source, param in media:
+        field = KINDS[kind][1]
+        if not (url := source[field])[:8].lower().startswith(("http://", "https://")):
+            continue
+        if url not in fetched:
+            wanted.setdefault(url, Wanted(kind, param))
+            continue
+        costs.add(FETCHED_BYTES, len(fetched[url]), param)
+        costs.add(FORWARDED_BYTES, choices * len(fetched[url]), "n")
+        source[field] = fetched[url].partition(",")[2] if kind == "input_audio" else fetched[url]
+    if wanted:
+        raise Unfetched(wanted)
+
+
+async def fetch(wanted: dict[str, Wanted]) -> Fetched:
+    """Raises an ApiError that names the first part to fail."""
+    if len(wanted) > limits.FETCHED_URLS:
+        message = f"One call may name at most {limits.FETCHED_URLS} URLs to fetch, and this one has {len(wanted)}."
+        raise ApiError("invalid_value", message, next(reversed(wanted.values())).param)
+    if give_up_place := shared_place.get():
+        give_up_place()
+    claim = await _calls.claim(owner.get()).wait()
+    try:
+        # aiohttp is slow to import, and most web processes never need it.
+        downloads = await asyncio.to_thread(import_module, f"{__package__}.downloads")
+        return await downloads.download(wanted)
+    finally:
+        claim.release()
