@@ -72,10 +72,17 @@ class BatchAdmin(ReadOnlyAdmin):
         return format_html(html, batch.status, batch.get_status_display().lower(), waiting)
 
     def progress(self, batch: Batch) -> str:
-        ended = batch.completed + batch.failed
-        words = f"{ended:,} of {batch.total:,}" + f", {batch.failed:,} failed" * bool(batch.failed)
-        bar = '<progress max="{}" value="{}" aria-label="Lines ended"></progress><div class="label">{}</div>'
-        return format_html(bar, batch.total or 1, ended, words)
+        """A line that was stopped counts as failed, so the bar's green part is what has results."""
+        was_cut = batch.status not in (Batch.Status.IN_PROGRESS, Batch.Status.COMPLETED)
+        rest = f", {batch.failed:,} {'failed or stopped' if was_cut else 'failed'}" if batch.failed else ""
+        completed, failed = (f"{100 * count / (batch.total or 1):.1f}" for count in (batch.completed, batch.failed))
+        return format_html(
+            '<div class="bar"><span class="completed" style="width: {}%"></span>'
+            '<span class="failed" style="width: {}%"></span></div><div class="label">{}</div>',
+            completed,
+            0 if was_cut else failed,
+            f"{batch.completed:,} of {batch.total:,} completed{rest}",
+        )
 
     @admin.display(description="actions")
     def links(self, batch: Batch) -> str:

@@ -33,7 +33,7 @@ def read(http: HttpRequest, path: str, query: str) -> dict[str, str]:
     if response.status_code != 200 or not isinstance(response, TemplateResponse):
         raise ApiError(*REFUSALS.get(response.status_code, CHANGED))
     parts: dict[str, str] = {}
-    # The frame around the page is left out. A real CSRF token would differ each time, and the page keeps its own.
+    # The frame around the page is left out. A real CSRF token would differ each time, so feed.js puts one in.
     response.context_data = (response.context_data or {}) | {"live_parts": parts, "navigation": None, "csrf_token": "-"}
     response.render()
     return parts

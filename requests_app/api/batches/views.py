@@ -61,7 +61,13 @@ class BatchesView(ApiView):
     def get(self, request: Any) -> Response:
         return listing.page(_visible(self.caller), request.query_params, partial(_describe, self.caller), 20)
 
-    @operation("create_batch", "Start a batch", _BATCH, BatchBody)
+    @operation(
+        "create_batch",
+        "Start a batch",
+        _BATCH,
+        BatchBody,
+        {"input_file_id": "FILE_ID", "endpoint": "/v1/chat/completions"},
+    )
     def post(self, request: Any) -> Response:
         caller = self.caller
         caller.require_no_token()

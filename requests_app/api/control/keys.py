@@ -70,7 +70,14 @@ class KeysView(ApiView):
         chosen = KeyFilters.read(request.query_params, visible, pages.PARAMETERS)
         return pages.page(chosen.qs, request, pages.serialized(chosen.qs, KeySerializer))
 
-    @operation("create_key", "Make a key", {"allOf": [named("Key"), obj(key=TEXT)]}, NewKeyBody, status=201)
+    @operation(
+        "create_key",
+        "Make a key",
+        {"allOf": [named("Key"), obj(key=TEXT)]},
+        NewKeyBody,
+        {"user": "NAME", "name": "laptop"},
+        status=201,
+    )
     def post(self, request: Any) -> Response:
         if not self.caller.teams:
             self.caller.require("add_apikey")
@@ -89,7 +96,7 @@ class KeysView(ApiView):
 class KeyRevokeView(ApiView):
     post_threads = threads.aborts
 
-    @operation("revoke_key", "Revoke a key, and abort its work", _REVOKED, RevokeBody)
+    @operation("revoke_key", "Revoke a key, and abort its work", _REVOKED, RevokeBody, {"abort": False})
     def post(self, request: Any, public_id: str) -> Response:
         return _revoke(self, public_id)
 
@@ -101,7 +108,9 @@ class KeyView(ApiView):
     def get(self, request: Any, public_id: str) -> Response:
         return Response(KeySerializer(_find(self.caller, public_id, "view_apikey")).data)
 
-    @operation("change_key", "Change a key; null lifts a limit", named("Key"), KeyChangeBody)
+    @operation(
+        "change_key", "Change a key; null lifts a limit", named("Key"), KeyChangeBody, {"tokens_per_day": 1_000_000}
+    )
     def patch(self, request: Any, public_id: str) -> Response:
         key = _find(self.caller, public_id, "change_apikey")
         terms = KeyChangeBody.read(body := self.read_body()).given()
@@ -118,7 +127,7 @@ class KeyView(ApiView):
 
 
 class TokensView(ApiView):
-    @operation("create_token", "Make a browser token", TokenSerializer, TokenBody, status=201)
+    @operation("create_token", "Make a browser token", TokenSerializer, TokenBody, {"end_user": "NAME"}, status=201)
     def post(self, request: Any) -> Response:
         caller = self.caller
         if caller.token:

@@ -101,7 +101,9 @@ class TeamView(ApiView):
     def get(self, request: Any, public_id: str) -> Response:
         return Response(TeamSerializer(find_team(self.caller, public_id, "view_team")).data)
 
-    @operation("change_team", "Change a team; null lifts a limit", named("Team"), TeamChangeBody)
+    @operation(
+        "change_team", "Change a team; null lifts a limit", named("Team"), TeamChangeBody, {"budget_per_month": "50"}
+    )
     def patch(self, request: Any, public_id: str) -> Response:
         team = find_team(self.caller, public_id, "change_team")
         values = TeamChangeBody.read(body := self.read_body()).given()
@@ -124,7 +126,14 @@ class PricesView(ApiView):
         self.caller.require_no_token()
         return Response({"results": PriceSerializer(Price.objects.order_by("model"), many=True).data})
 
-    @operation("set_price", "Set a model's price", named("Price"), PriceBody, status=201)
+    @operation(
+        "set_price",
+        "Set a model's price",
+        named("Price"),
+        PriceBody,
+        {"model": "MODEL", "input": "0.15", "output": "0.60"},
+        status=201,
+    )
     def post(self, request: Any) -> Response:
         self.caller.require("change_price")
         values = PriceBody.read(self.read_body()).given()

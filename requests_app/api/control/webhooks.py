@@ -55,7 +55,12 @@ class WebhooksView(ApiView):
         return pages.page(rows, request, pages.serialized(rows, WebhookSerializer))
 
     @operation(
-        "create_webhook", "Add a webhook", {"allOf": [named("Webhook"), obj(secret=TEXT)]}, WebhookBody, status=201
+        "create_webhook",
+        "Add a webhook",
+        {"allOf": [named("Webhook"), obj(secret=TEXT)]},
+        WebhookBody,
+        {"url": "https://your-server.invalid/reins", "events": ["batch.*"]},
+        status=201,
     )
     def post(self, request: Any) -> Response:
         caller = self.caller

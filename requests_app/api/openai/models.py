@@ -98,7 +98,7 @@ class TokenizeView(ApiView):
 class DetokenizeView(ApiView):
     ends_with_client = True
 
-    @operation("detokenize", "Decode token ids", obj(prompt=TEXT), DetokenizeBody)
+    @operation("detokenize", "Decode token ids", obj(prompt=TEXT), DetokenizeBody, {"tokens": [100, 200]})
     def post(self, request: Any) -> HttpResponseBase:
         body = DetokenizeBody.read(self.read_body())
         encoder = _resolve(self.caller, body.model).encoder

@@ -16,6 +16,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from rest_framework.parsers import JSONParser
 from rest_framework.views import APIView
 
+from requests_app.api.aborts import NoteBody
 from requests_app.api.control import serializers, teams, webhooks
 from requests_app.api.schemas import COMPONENTS, EVENT, EVENTS, RECORDED_CHOICE, TEXT, Schema, array, named, operation
 from requests_app.api.validation import Body
@@ -130,6 +131,8 @@ def _body_schema(body: type[Body]) -> Schema:
 def _pattern(tag: str, address: str, method: str, operation: operation) -> Any:
     """Makes a stand-in view with drf-spectacular's annotations, so that a web process starts without that library."""
     body = named(operation.body.__name__) if isinstance(operation.body, type) else operation.body
+    # Without one, the viewer makes up a body that has every field, and most routes refuse that.
+    example = {"note": "Why, for the audit trail"} if operation.body is NoteBody else operation.example
     responses: dict[Any, Any] = {(operation.status, m): EVENT if m in EVENTS else TEXT for m in operation.streams}
     if operation.reply:
         responses = {(operation.status, "application/json"): operation.reply} | responses
@@ -146,7 +149,7 @@ def _pattern(tag: str, address: str, method: str, operation: operation) -> Any:
         parameters=list(_parameters(address, operation)),
         request=body and {operation.body_type: body},
         responses=responses,
-        examples=[OpenApiExample("Example", operation.example, request_only=True)] if operation.example else [],
+        examples=[OpenApiExample("Example", example, request_only=True)] if example else [],
     )
     handler: Any = lambda *given: None  # noqa: E731
     handler.schema = _RouteSchema

@@ -1,9 +1,9 @@
 // A second click would replace the reply to the first, which is the only one that has the new key's secret.
-for (const form of document.querySelectorAll(".account form[method=post]")) {
-  const button = form.querySelector("button");
-  form.addEventListener("submit", (event) => {
-    if (form.dataset.confirm && !confirm(form.dataset.confirm)) event.preventDefault();
-    else button.disabled = true;
-  });
-  addEventListener("pageshow", () => (button.disabled = false));
-}
+// It listens on the document, because the feed adds the forms of new keys.
+document.addEventListener("submit", (event) => {
+  const form = event.target;
+  if (!form.matches(".account form[method=post]")) return;
+  if (form.dataset.confirm && !confirm(form.dataset.confirm)) return event.preventDefault();
+  event.submitter.disabled = true;
+  addEventListener("pageshow", () => (event.submitter.disabled = false), {once: true});
+}, {capture: true});

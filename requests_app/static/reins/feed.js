@@ -68,10 +68,12 @@ class Feed extends EventTarget {
     this.dispatchEvent(new CustomEvent("frame", {detail: frame}));
   }
 
-  /** Signing in again in another tab changes the CSRF secret, and this page's forms would be refused. */
+  /** The feed's own forms have no CSRF token. And signing in again in another tab changes the secret of all of them. */
   #renewTokens() {
-    if (this.#csrf === (this.#csrf = csrfCookie())) return;
-    for (const token of document.querySelectorAll("[name=csrfmiddlewaretoken]")) token.value = this.#csrf;
+    const [before, secret] = [this.#csrf, (this.#csrf = csrfCookie())];
+    for (const token of document.querySelectorAll("[name=csrfmiddlewaretoken]")) {
+      if (secret !== before || token.value === "-") token.value = secret;
+    }
   }
 
   /** While there is a problem the live parts are dimmed, so that nobody takes them as current. */

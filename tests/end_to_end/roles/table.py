@@ -174,6 +174,7 @@ PAGES = [
     Row("POST", f"{REQUESTS}?team=red", MANAGERS, {"action": "abort_selected", "select_across": "1"}),
     Row("GET", f"{REQUESTS}abort/?user=owner", MANAGERS),
     Row("GET", f"{REQUESTS}abort-all/", MANAGERS),
+    Row("GET", f"{REQUESTS}then/?ended_after=2030-01-31", OVERSEERS),
     Row("GET", f"{REQUESTS}thread/?session=errand", RED_VIEWERS),
     Row("GET", "/admin/requests_app/tally/?group_by=key,end_user", VIEWERS),
     *pages("requests_app/batch", "{batch_pk}", VIEWERS, RED_VIEWERS, cancel=both(RED_MANAGERS)),

@@ -35,6 +35,7 @@ _ITEM = obj(id=TEXT, type=TEXT, status=TEXT)
 _LIST = obj(
     object=literal("list"), data=array(_ITEM), first_id=nullable(TEXT), last_id=nullable(TEXT), has_more=BOOLEAN
 )
+_TOPIC = {"metadata": {"topic": "travel"}}
 _INCLUDE = {"include[]": array(TEXT)}
 _PAGING = {
     "after": TEXT,
@@ -73,7 +74,7 @@ class ConversationItemsBody(Body):
 
 
 class ConversationsView(ApiView):
-    @operation("create_conversation", "Create a conversation", _CONVERSATION, ConversationBody, {})
+    @operation("create_conversation", "Create a conversation", _CONVERSATION, ConversationBody, _TOPIC)
     def post(self, request: Any) -> Response:
         body = ConversationBody.read(self.read_body(empty={}))
         added, sources = checked_items(body.items, self.caller)
@@ -86,7 +87,9 @@ class ConversationView(ApiView):
     def get(self, request: Any, public_id: str) -> Response:
         return Response(_described(find_conversation(self.caller, public_id)))
 
-    @operation("change_conversation", "Replace a conversation's metadata", _CONVERSATION, ConversationChangeBody)
+    @operation(
+        "change_conversation", "Replace a conversation's metadata", _CONVERSATION, ConversationChangeBody, _TOPIC
+    )
     def post(self, request: Any, public_id: str) -> Response:
         conversation, sent = find_conversation(self.caller, public_id), self.read_body()
         metadata = ConversationChangeBody.read(sent).metadata
@@ -123,7 +126,13 @@ class ItemsView(ApiView):
 
         return replies.json_reply(self.caller.user.pk, text)
 
-    @operation("add_items", "Add items to a conversation", _LIST, ConversationItemsBody)
+    @operation(
+        "add_items",
+        "Add items to a conversation",
+        _LIST,
+        ConversationItemsBody,
+        {"items": [{"role": "user", "content": "Hello"}]},
+    )
     def post(self, request: Any, public_id: str) -> HttpResponseBase:
         conversation, body = find_conversation(self.caller, public_id), ConversationItemsBody.read(self.read_body())
         added, sources = checked_items(body.items, self.caller, conversation)
