@@ -6,25 +6,32 @@ Neither CUDA nor OpenMP's threads survive a fork, so nothing here may compute wi
 import ctypes
 import importlib
 import os
+from importlib.util import find_spec
 
 from inference.interface.errors import ModelError
 
 MODULES = (
     "inference.local.loading",
+    "numpy.random",
     "transformers.models.llama.modeling_llama",  # it imports nearly all that any other family does
     "transformers.models.auto.tokenization_auto",
 )
+GPU_MODULES = "triton.compiler", "torch._inductor.compile_fx", "torch._inductor.codegen.triton"
 
 
 def preload() -> None:
     """Raises ModelError if a library has started CUDA all the same."""
     # Libraries ask whether there is a GPU as they are imported. This makes torch answer without starting CUDA.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    for name in MODULES:
-        importlib.import_module(name)
+    import torch
     from numba.core.registry import cpu_target
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
+    for name in MODULES + (GPU_MODULES if torch.cuda.is_available() and find_spec("triton") else ()):
+        importlib.import_module(name)
+    get_checkpoint_conversion_mapping("llama")  # the first call compiles the patterns of every family
     cpu_target.target_context.refresh()  # Numba would import its implementations as it loads the first kernel
+    del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
     if _has_started_cuda():
         raise ModelError("a library has started CUDA as it was imported, and a fork could not use the GPU")
 

@@ -106,7 +106,11 @@ class Site(Deployment):
 
     def child(self, command):
         """Returns the `web` or the `engine` process that `reins serve` has started."""
-        return next(child for child in psutil.Process(self.process.pid).children() if command in child.cmdline())
+        return self.children(command)[0]
+
+    def children(self, command):
+        living = [each for each in psutil.Process(self.process.pid).children() if not is_gone(each)]
+        return [each for each in living if command in " ".join(each.cmdline()).split()]  # a fork's is one string
 
     def new_user(self, name, *flags):
         return Client(self, self.new_key(name, *flags))

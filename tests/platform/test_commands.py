@@ -84,6 +84,7 @@ def test_a_port_in_use_is_one_clear_line(own_site):
         (["runserver", "8000"], {}, "Run `reins serve`"),
         (["serve", "--max-sequences=0"], {}, "--max-sequences"),
         (["serve", "--port=70000"], {}, "--port"),
+        (["serve", "--web-processes=0"], {}, "--web-processes: must be a number from 1 to 64"),
         (["createkey", "no spaces"], {}, "cannot be a user's name"),
         (["serve"], {"REINS_CORS_ORIGINS": "app.example"}, "REINS_CORS_ORIGINS"),
         (["serve"], {"REINS_KEEPALIVE_SECONDS": "soon"}, "REINS_KEEPALIVE_SECONDS"),

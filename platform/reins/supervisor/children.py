@@ -1,5 +1,6 @@
 """The processes that `reins serve` keeps running: how each is started, watched and stopped."""
 
+import math
 import os
 import signal
 import socket
@@ -111,7 +112,14 @@ class WarmParent(Child):
 
     @property
     def is_importing(self) -> bool:
-        return self.is_running and not self.is_ready
+        """Whether engines should wait for it. They give up on one that takes very long."""
+        return self.is_running and not self.is_ready and not self._silence.exceeds(STARTING_SECONDS)
+
+    def schedule_restart(self) -> float:
+        """If its imports have failed, they would fail again."""
+        has_failed = not self.is_ready and (self.process.returncode or 0) > 0
+        self._next_delay = math.inf if has_failed else self._next_delay
+        return super().schedule_restart()
 
     def fork_or_spawn(self, launch: Launch) -> ChildProcess:
         if self.is_ready:
@@ -128,8 +136,7 @@ class WarmParent(Child):
         return {}
 
     def _has_hung(self) -> bool:
-        """Once it is ready, it sleeps until it is asked to fork."""
-        return not self.is_ready and super()._has_hung()
+        return False  # it sends nothing while it imports or sleeps, so a frozen one shows only when it is to fork
 
 
 class Engine(Child):

@@ -1,6 +1,7 @@
 """Keeps the child processes of `reins serve` running, and lets none of them outlive it."""
 
 import logging
+import math
 import socket
 import threading
 import time
@@ -88,8 +89,10 @@ class Supervisor:
                     continue
                 if status == EXPLAINED_EXIT and not (child.was_ever_ready or child.fails_alone):
                     raise SystemExit(1)  # the child has printed why it cannot start, and trying again would not help
-                when = f"in {delay:g} s" if delay else "now"
-                log.warning("%s %s; starting another %s", child.title, cause, when)
+                if delay == math.inf:
+                    log.warning("%s %s; going on without it", child.title, cause)
+                else:
+                    log.warning("%s %s; starting another %s", child.title, cause, f"in {delay:g} s" if delay else "now")
 
     def _write(self, public_id: str, write: Callable[[], None]) -> None:
         """It runs on a thread, because the database may be down, or locked by a child. Each row's writes keep order."""

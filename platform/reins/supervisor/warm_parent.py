@@ -4,12 +4,14 @@ It reads no settings, opens no database and uses no device, so a fork has nothin
 environment, and runs its command from the top. Standard input is a socket, on which `launching.fork` sends requests.
 """
 
+import ctypes
 import fcntl
 import gc
 import importlib
 import json
 import os
 import runpy
+import signal
 import socket
 import sys
 import time
@@ -18,18 +20,23 @@ from typing import Any
 
 from setproctitle import setproctitle
 
+from inference.interface.errors import cause_of
 from requests_app.worker.preloading import preload
 
 READY = b"r"  # as in supervision.py, which cannot be imported here: it reads the environment as it is imported
 MOST_DESCRIPTORS = 16
+_PR_SET_PDEATHSIG = 1
 # What every command imports. None of these reads the settings when it is imported.
 LIBRARIES = (
     "channels.layers",
     "django.contrib.admin",
     "django.core.management.commands.migrate",
     "django.utils.log",
+    "platformdirs",
+    "psycopg",
     "pydantic.main",
     "reins.cli",
+    "rest_framework.compat",
 )
 
 _inherited = dict(os.environ)
@@ -97,8 +104,12 @@ def _become(request: dict[str, Any], descriptors: list[int]) -> str:
 
 
 def main() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # even while it imports; a fork does not inherit this
     import_libraries()
-    preload()
+    try:
+        preload()
+    except Exception as error:
+        sys.exit(f"reins: Engines will restart slowly, as their libraries cannot be kept imported: {cause_of(error)}")
     runpy.run_module(wait_to_fork(), run_name="__main__", alter_sys=True)
 
 

@@ -69,7 +69,6 @@ def _free_connections() -> int:
                     - (SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()),
                 (SELECT nullif(rolconnlimit, -1) FROM pg_roles WHERE rolname = session_user)
                     - (SELECT count(datid) FROM pg_stat_activity WHERE usename = session_user)
-            ) + 1""")  # this connection is about to close
+            ) + 1""")  # this connection is closed before any child starts
         [free] = cursor.fetchone()
-    connection.close()
     return free

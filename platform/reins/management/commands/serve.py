@@ -7,6 +7,7 @@ from typing import Any
 from channels.layers import get_channel_layer
 from django.conf import settings
 from django.core.management import CommandError
+from django.db import connection
 
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
@@ -47,6 +48,7 @@ class Command(base.Command):
         with data_folder_errors(f"lock a file in {settings.REINS_DATA_DIR}"):
             base.migrate(then=welcome.create_first_credentials)
         webs = _webs(listener, web_count.choose(options["web_processes"], models))
+        connection.close()
         url = url_of(listener) + settings.REINS_PATH_PREFIX
         with Supervisor(listener, webs, engines) as supervisor:
             supervisor.run(until=welcome.Welcome(url, webs, engines).show_if_ready)
