@@ -57,8 +57,8 @@ class _Downloads:
             cause = outbound.cause_of(error)
         except aiohttp.TooManyRedirects:
             cause = f"It redirects more than {REDIRECTS} times"
-        except ValueError:
-            cause = "It is not a valid URL, or redirects to one that is not"
+        except (ValueError, aiohttp.RedirectClientError):
+            cause = "It is not a valid http or https URL, or redirects to one that is not"
         except (aiohttp.ClientError, OSError) as error:
             cause = f"The call failed with {type(error).__name__}"
         raise ApiError("invalid_value", f"`{param}`: cannot fetch {quoted(url)}. {cause}.", param)
