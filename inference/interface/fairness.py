@@ -1,22 +1,22 @@
 """The fair queueing policy, which orders both the requests in the database and the choices inside an engine.
 
 1. A lower priority number goes first.
-2. Within a priority, users take turns: each has one entry in each turn, and a newcomer joins the turn being served.
+2. Within a priority, each user has one entry in each round, and a newcomer joins the round that is being served.
    Inside an engine, the user with the fewest running choices goes before the others.
 3. An engine claims what it has room to start. Without room, it still claims a few requests of a user for whom other
    users would have to yield, and any request that outranks all that waits in it.
 4. Spare work is claimed apart from all that, for the places that are left.
 """
 
-import itertools
 import math
-from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
+
+from inference.interface.fair_queue import FairQueue
 
 # The bounds of rule 3, which keep a flood in the database and out of an engine's memory.
 MAX_WAITING_OWNERS = 8  # users who have nothing running
@@ -122,72 +122,72 @@ class Capacity:
 
 class Ranked(Protocol):
     owner: Owner
-    rank: tuple[int, int, int]  # priority, turn and order of arrival. The lowest starts first
+    rank: tuple[int, int, int]  # its priority, the round in which it first started, and its ticket in the queue
 
 
 T = TypeVar("T", bound=Ranked)
 
 
-class FairQueue(Generic[T]):
-    """The choices that wait to start in an engine. Only iterating over it visits them all."""
+class WaitingQueue(Generic[T]):
+    """The choices that wait to start in an engine: a FairQueue for each priority, where a start costs its owner 1."""
 
     def __init__(self) -> None:
-        self._queues: dict[Owner, dict[int, list[T]]] = {}  # by owner and priority, in rank order, and never empty
-        self._length = 0
-        self._arrivals = itertools.count()
-        self._being_served = 0
+        self._queues: dict[int, FairQueue[T]] = {}  # by priority, and never empty
+        self._round = 1  # the latest in which an entry has started. An entry's is 0 until it starts
 
     def __len__(self) -> int:
-        return self._length
+        return sum(map(len, self._queues.values()))
 
     def __iter__(self) -> Iterator[T]:
-        return (entry for queues in self._queues.values() for queue in queues.values() for entry in queue)
+        return (entry for queue in self._queues.values() for entry in queue)
 
     def count(self, priority: int) -> int:
-        return sum(len(queues.get(priority, ())) for queues in self._queues.values())
+        return len(self._queues.get(priority, ()))
 
     def add(self, entry: T, priority: int) -> None:
-        queue = self._queues.get(entry.owner, {}).get(priority)
-        entry.rank = priority, next_turn(self._being_served, queue[-1].rank[1] if queue else None), next(self._arrivals)
-        self.put_back(entry)
+        entry.rank = priority, 0, self._queue_of(priority).push(entry.owner, entry)
 
     def put_back(self, entry: T) -> None:
-        """The entry keeps the rank that it had."""
-        insort(self._queues.setdefault(entry.owner, {}).setdefault(entry.rank[0], []), entry, key=by_rank)
-        self._length += 1
+        """Undoes `take`. The entry keeps its rank, and its owner is not charged twice for it."""
+        priority, _, ticket = entry.rank
+        queue = self._queue_of(priority)
+        queue.charge(entry.owner, -1)
+        queue.push(entry.owner, entry, ticket)
 
     def firsts(self, running: Iterable[Owner] = ()) -> list[T]:
         """Each user's first entry at the lowest priority number that waits, in the order in which they should start.
 
-        `running` has the owner of each running choice.
+        `running` has the owner of each running choice, or is a Counter of them.
         """
         if not self._queues:
             return []
-        priority, counts = min(map(min, self._queues.values())), Counter(running)
-        firsts = [queues[priority][0] for queues in self._queues.values() if priority in queues]
-        return sorted(firsts, key=lambda entry: (counts[entry.owner], entry.rank))
+        counts = Counter(running)
+        return sorted(self._queues[min(self._queues)].firsts(), key=lambda entry: counts[entry.owner])
 
     def first_of(self, owner: Owner) -> T | None:
         """The user's first entry, unless a lower priority number waits."""
-        return next((entry for entry in self.firsts() if entry.owner == owner), None) if owner in self._queues else None
+        return self._queues[min(self._queues)].first_of(owner) if self._queues else None
 
     def take(self, entry: T) -> None:
         """Removes an entry that starts."""
-        self._being_served = max(self._being_served, entry.rank[1])
+        self.charge(entry, 1)
+        priority, first_round, ticket = entry.rank
+        entry.rank = priority, first_round or self._round, ticket
         self.discard(entry)
 
+    def charge(self, entry: T, cost: int) -> None:
+        """Notes that a waiting entry has been served at this cost. It stays in the queue."""
+        queue = self._queues[entry.rank[0]]
+        queue.serve(entry.owner)
+        queue.charge(entry.owner, cost)
+        self._round = max(self._round, int(queue.clock))
+
     def discard(self, entry: T) -> None:
-        queues = self._queues.get(entry.owner, {})
-        queue = queues.get(entry.rank[0], [])
-        at = bisect_left(queue, entry.rank, key=by_rank)
-        if at == len(queue) or queue[at] is not entry:
-            return
-        del queue[at]
-        self._length -= 1
-        if not queue:
-            del queues[entry.rank[0]]
-        if not queues:
-            del self._queues[entry.owner]
+        priority, _, ticket = entry.rank
+        if queue := self._queues.get(priority):
+            queue.remove(entry.owner, ticket)
+            if not queue:
+                del self._queues[priority]
 
     def capacity(
         self, sequences: int, step_tokens: int, cache_tokens: int, idle: bool, running: Iterable[Owner] = ()
@@ -198,7 +198,18 @@ class FairQueue(Generic[T]):
         """
         counts = Counter(running)
         spare = min(sequences - (sequences + counts.total() + len(self)) // 4, MAX_WAITING_SPARE - len(self))
-        users = {owner: Load(count) for owner, count in counts.items()}
-        for owner, queues in self._queues.items():
-            users[owner] = Load(counts[owner], {priority: len(queue) for priority, queue in queues.items()})
+        waiting: dict[Owner, dict[int, int]] = {}
+        for priority, queue in self._queues.items():
+            for owner, count in queue.counts().items():
+                waiting.setdefault(owner, {})[priority] = count
+        users = {owner: _only_running(count) for owner, count in counts.items()}
+        users |= {owner: Load(counts[owner], by_priority) for owner, by_priority in waiting.items()}
         return Capacity(sequences, step_tokens, cache_tokens, idle, users, spare=spare)
+
+    def _queue_of(self, priority: int) -> FairQueue[T]:
+        if priority not in self._queues:
+            self._queues[priority] = FairQueue(self._round)
+        return self._queues[priority]
+
+
+_only_running = cache(Load)  # an engine reports its capacity after every step, and most users have nothing waiting

@@ -1,8 +1,7 @@
-"""The EngineBackend that embeds or reranks. Each step takes texts from many requests, and users take turns."""
+"""The EngineBackend that embeds or reranks. Each step takes texts from many requests, and users share its tokens."""
 
 import logging
 import time
-from collections import Counter
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from inference.interface.backend import EngineRequest
 from inference.interface.card import ModelCard
-from inference.interface.fairness import Capacity, FairQueue, Owner
+from inference.interface.fairness import Capacity, Owner, WaitingQueue
 from inference.interface.output import EngineFailure, EngineOutput, StepResult
 from inference.models.sentence import Recipe
 from inference.runners.encoders import Encoder, Text
@@ -50,8 +49,7 @@ class PoolingEngine:
         self._most_requests, self._most_tokens = requests, step_tokens
         self._step_tokens = min(step_tokens, LEAST_STEP_TOKENS)
         self._jobs: dict[str, Job] = {}
-        self._queue: FairQueue[Job] = FairQueue()
-        self._served: Counter[Owner] = Counter()  # tokens, for the users who have requests here
+        self._queue: WaitingQueue[Job] = WaitingQueue()
 
     def __len__(self) -> int:
         return len(self._jobs)
@@ -96,20 +94,17 @@ class PoolingEngine:
     def _plan(self) -> dict[Job, range]:
         """Each text goes to the user who has been served the fewest tokens. A newcomer starts level with that user."""
         plan: dict[Job, range] = {}
-        room, firsts = self._step_tokens, self._queue.firsts()
-        least = min((self._served[job.owner] for job in firsts if job.owner in self._served), default=0)
-        self._served = Counter({job.owner: max(0, self._served[job.owner] - least) for job in firsts})
-        while firsts:
-            job = min(firsts, key=lambda job: self._served[job.owner])
+        room = self._step_tokens
+        while firsts := self._queue.firsts():
+            job = firsts[0]
             if (length := len(job.request.prompts[job.planned])) > room and plan:
                 break
             room -= length
-            self._served[job.owner] += length
+            self._queue.charge(job, length)
             plan[job] = range(plan[job].start if job in plan else job.planned, job.planned + 1)
             job.planned += 1
             if job.planned == len(job.request.prompts):
-                self._queue.take(job)
-                firsts = self._queue.firsts()
+                self._queue.discard(job)
         return plan
 
     @torch.inference_mode()

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import chain
 
 from inference.interface.errors import SequenceError
-from inference.interface.fairness import MAX_WAITING_SPARE, SPARE, Capacity, FairQueue, Owner, by_rank
+from inference.interface.fairness import MAX_WAITING_SPARE, SPARE, Capacity, Owner, WaitingQueue, by_rank
 from inference.interface.output import StepResult
 from inference.scheduler import preemption
 from inference.scheduler.budget import StepLimit
@@ -30,7 +30,7 @@ class Scheduler:
         self.max_sequences = max_sequences
         self.step_tokens = step_tokens
         self.running: list[Sequence] = []  # by rank
-        self.waiting: FairQueue[Sequence] = FairQueue()
+        self.waiting: WaitingQueue[Sequence] = WaitingQueue()
         self.requests: dict[str, list[Sequence]] = {}  # each request's unfinished sequences, by key
         self.preemptions = 0
         self._step = self._shared_until = 0

@@ -15,6 +15,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
 
 import psutil
+
+from inference.interface.fair_queue import FairQueue
 
 T = TypeVar("T")
 
@@ -50,7 +53,7 @@ def run(function: Callable[..., T], *args: Any, seconds: float, owner: Hashable 
     time, so a busy machine fails no call. An OSError means that no process could run it, and says nothing of the call.
     """
     call = pickle.dumps((function, args, seconds))
-    with _pool.turn(owner):
+    with _pool.reserved_for(owner):
         try:
             answer = _pool.send(call)
         except OSError:  # The server may have been killed since its last call.
@@ -80,29 +83,38 @@ class _Server:
 
 
 class _Pool:
-    """Owners get a server in the order in which they asked, and an owner's next call asks only once its last ends."""
+    """Owners share the servers' time fairly, and each has one call running at a time."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._owners: list[Hashable] = []  # the first CALLS_AT_ONCE are running
+        self._lock = threading.Lock()
+        self._waiting: FairQueue[threading.Event] = FairQueue()
+        self._running: set[Hashable] = set()
         self._idle: list[_Server] = []
 
     @contextmanager
-    def turn(self, owner: Hashable) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(lambda: owner not in self._owners)
-            self._owners.append(owner)
+    def reserved_for(self, owner: Hashable) -> Iterator[None]:
+        may_start = threading.Event()
+        with self._lock:
+            self._waiting.push(owner, may_start)
+            self._start_next()
+        may_start.wait()
+        started = time.monotonic()
         try:
-            with self._changed:
-                self._changed.wait_for(lambda: owner in self._owners[:CALLS_AT_ONCE])
             yield
         finally:
-            with self._changed:
-                self._owners.remove(owner)
-                self._changed.notify_all()
+            with self._lock:
+                self._running.remove(owner)
+                self._waiting.charge(owner, time.monotonic() - started)
+                self._start_next()
+
+    def _start_next(self) -> None:
+        if len(self._running) < CALLS_AT_ONCE and (found := self._waiting.pop(lambda each: each not in self._running)):
+            owner, may_start = found
+            self._running.add(owner)
+            may_start.set()
 
     def send(self, call: bytes, on_new_server: bool = False) -> Any:
-        with self._changed:
+        with self._lock:
             idle = self._idle.pop() if self._idle and not on_new_server else None
         server = idle or _Server()
         try:
@@ -113,12 +125,12 @@ class _Pool:
             if isinstance(error, EOFError):
                 raise ChildProcessError("The sandbox's server ended.") from None
             raise
-        with self._changed:
+        with self._lock:
             self._idle.append(server)
         return answer
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             while self._idle:
                 self._idle.pop().close()
 

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from typing import Generic
 
-from inference.interface.fairness import Capacity, FairQueue, Owner, must_yield
+from inference.interface.fairness import Capacity, Owner, WaitingQueue, must_yield
 from inference.interface.output import EngineFailure, EngineOutput, StepResult
 from inference.upstream.backoff import Backoff, R
 from inference.upstream.health import Health
@@ -28,7 +28,7 @@ class RelayingEngine(ABC, Generic[R]):
 
     def __init__(self, loop: asyncio.AbstractEventLoop, health: Health, max_sequences: int) -> None:
         self._loop, self._health, self._max_sequences = loop, health, max_sequences
-        self._waiting: FairQueue[R] = FairQueue()
+        self._waiting: WaitingQueue[R] = WaitingQueue()
         self._calls: dict[R, asyncio.Task[None]] = {}
         self._backoff: Backoff[R] = Backoff()
         self._outputs: list[EngineOutput] = []

@@ -2,8 +2,10 @@
 
 import asyncio
 import math
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Hashable
+
+from inference.interface.fair_queue import FairQueue
 
 
 class Budget:
@@ -16,24 +18,22 @@ class Budget:
         self.share, self._total = share, total
         self._held: Counter[Hashable] = Counter()
         self._held_by_all = 0
-        self._waiting: dict[Hashable, OrderedDict[Claim, None]] = {}
+        self._waiting: FairQueue[Claim] = FairQueue()
 
     def claim(self, owner: Hashable, size: int = 1) -> "Claim":
         claim = Claim(self, owner, size)
-        self._waiting.setdefault(owner, OrderedDict())[claim] = None
-        self._grant(owner)
+        if self._waiting.first_of(owner) is None and self._fits(claim):
+            self._grant(claim)
+        else:
+            claim.ticket = self._waiting.push(owner, claim)
         return claim
 
-    def _grant(self, owner: Hashable) -> None:
-        waiting = self._waiting[owner]
-        while waiting and self._fits(claim := next(iter(waiting))):
-            del waiting[claim]
-            self._add(owner, claim.size)
-            claim.granted.set()
-        if not waiting:
-            del self._waiting[owner]
+    def _grant(self, claim: "Claim") -> None:
+        self._add(claim.owner, claim.size)
+        claim.granted.set()
 
-    def _fits(self, claim: "Claim") -> bool:
+    def _fits(self, claim: "Claim | None") -> bool:
+        assert claim
         held = self._held[claim.owner]
         return not held or (held + claim.size <= self.share and self._held_by_all + claim.size <= self._total)
 
@@ -47,16 +47,19 @@ class Budget:
         if claim.granted.is_set():
             self._add(claim.owner, size - claim.size)
         elif not size:
-            del self._waiting[claim.owner][claim]
+            self._waiting.remove(claim.owner, claim.ticket)
         claim.size = size
-        for owner in list(self._waiting):
-            self._grant(owner)
+        while found := self._waiting.pop(lambda owner: self._fits(self._waiting.first_of(owner))):
+            owner, waiting = found
+            self._waiting.charge(owner, waiting.size)
+            self._grant(waiting)
 
 
 class Claim:
     def __init__(self, budget: Budget, owner: Hashable, size: int) -> None:
         self._budget, self.owner, self.size = budget, owner, size
         self.granted = asyncio.Event()
+        self.ticket = 0  # in the queue, if it has had to wait
 
     def shrink(self, size: int) -> None:
         if size < self.size:

@@ -1,6 +1,6 @@
 from dataclasses import dataclass, replace
 
-from inference.interface.fairness import MAX_WAITING_CHOICES, MAX_WAITING_OWNERS, MAX_WAITING_PRIORITIES, FairQueue
+from inference.interface.fairness import MAX_WAITING_CHOICES, MAX_WAITING_OWNERS, MAX_WAITING_PRIORITIES, WaitingQueue
 
 
 @dataclass(eq=False)
@@ -33,12 +33,12 @@ def claimed(capacity, requests):
 
 
 def test_a_full_engine_claims_nothing_that_all_its_running_choices_outrank():
-    capacity = replace(when_full(FairQueue(), running=["ana"] * 8), last_running=0)
+    capacity = replace(when_full(WaitingQueue(), running=["ana"] * 8), last_running=0)
     assert [capacity.admits(priority, 5, "ben") for priority in (-1, 0, 1)] == [True, True, False]
 
 
 def test_users_take_turns_within_a_priority_and_a_newcomer_joins_the_turn_being_served():
-    queue = FairQueue()
+    queue = WaitingQueue()
     join(queue, "ana", 6)
     assert [pop(queue).owner for _ in range(3)] == ["ana"] * 3
     join(queue, "late", priority=1)
@@ -48,28 +48,28 @@ def test_users_take_turns_within_a_priority_and_a_newcomer_joins_the_turn_being_
 
 
 def test_the_user_with_the_fewest_running_choices_starts_first():
-    queue = FairQueue()
+    queue = WaitingQueue()
     join(queue, "ana", 2)
     join(queue, "ben", 2)
     assert [pop(queue, running=["ana", "ana", "ben"]).owner for _ in range(3)] == ["ben", "ben", "ana"]
 
 
 def test_a_full_engine_claims_for_a_newcomer_only_if_somebody_has_a_place_to_yield():
-    capacity = when_full(FairQueue(), running=["ana"] * 2)
+    capacity = when_full(WaitingQueue(), running=["ana"] * 2)
     assert capacity.admits(0, 1, "ben") and not capacity.admits(0, 1, "ana") and not capacity.is_closed
-    capacity = when_full(FairQueue(), running=["ana", "cy"])
+    capacity = when_full(WaitingQueue(), running=["ana", "cy"])
     assert not capacity.admits(0, 1, "ben") and capacity.is_closed
 
 
 def test_a_newcomer_is_claimed_beside_a_long_prompt_but_not_before_a_lower_priority_number():
-    assert FairQueue().capacity(9, -999, 0, False, running=["ana"]).admits(0, 50, "ben")
-    queue = FairQueue()
+    assert WaitingQueue().capacity(9, -999, 0, False, running=["ana"]).admits(0, 50, "ben")
+    queue = WaitingQueue()
     join(queue, "ana", 9)
     assert [when_full(queue, ["ana"]).admits(priority, 1, "ben") for priority in (-1, 0, 1)] == [True, True, False]
 
 
 def test_no_flood_gets_more_than_a_few_requests_into_a_full_engine():
-    queue = FairQueue()
+    queue = WaitingQueue()
     join(queue, "ana", 500, priority=999)
     capacity = when_full(queue, running=["ana"] * 64)
     assert claimed(capacity, [(999, "ana")] * 99) == 0

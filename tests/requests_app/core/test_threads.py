@@ -1,7 +1,7 @@
 import asyncio
 import threading
 
-from requests_app.core.fair_queue import FairQueue, owner
+from requests_app.core.fair_queue import owner
 from requests_app.core.threads import Threads
 
 
@@ -39,30 +39,3 @@ def test_a_job_that_is_cancelled_while_it_waits_never_runs():
         return ran
 
     assert asyncio.run(scenario()) == ["kept"]
-
-
-def serve(queue, count):
-    served = []
-    for _ in range(count):
-        user, seconds = queue.pop()
-        queue.charge(user, seconds)
-        served.append(user)
-    return served
-
-
-def test_users_share_time_and_not_turns():
-    queue = FairQueue()
-    for _ in range(20):
-        queue.push("slow", 4)
-        queue.push("quick", 1)
-    assert serve(queue, 15).count("slow") == 3
-
-
-def test_a_user_who_was_idle_has_saved_up_no_time():
-    queue = FairQueue()
-    for _ in range(100):
-        queue.push("busy", 1)
-    serve(queue, 50)
-    for _ in range(50):
-        queue.push("new", 1)
-    assert serve(queue, 10).count("busy") in (4, 5)
