@@ -1,18 +1,22 @@
-"""Aborting from the admin: a page lists what would be stopped, asks for confirmation, and reports the result."""
+"""Aborting from the admin: a page lists what would be stopped, and only that is stopped once it is confirmed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from django import forms
 from django.contrib import messages
 from django.db import transaction
+from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
+from django.utils.html import format_html
 
-from requests_app.admin import filter_bar
+from requests_app.admin import filter_bar, questions
 from requests_app.admin.formats import counted, listed
 from requests_app.admin.forms import NoteForm
 from requests_app.admin.listing import LIST_PARAMETERS, Listing
-from requests_app.admin.pages import caller_of, go_back, render
+from requests_app.admin.live_work import LiveWork
+from requests_app.admin.pages import caller_of, go_back, render, url
 from requests_app.admin.pauses import describe_pause
 from requests_app.api.control.filters import validate_query
 from requests_app.auth.callers import Actor
@@ -20,14 +24,14 @@ from requests_app.core import database, limits
 from requests_app.core.errors import ApiError
 from requests_app.core.writer import write_urgent
 from requests_app.lifecycle.changes import EndedRequest
-from requests_app.models import Request
+from requests_app.models import Batch, Request
 from requests_app.models.fields import printable
 from requests_app.models.requests import LIVE, RequestQuerySet
 from requests_app.operations import aborting, pauses
 from requests_app.operations.selectors import LOOKUPS, Selector
 from requests_app.reporting.models import short_model
 
-LISTED = 20
+LISTED = 50
 NAMED_IN_REPORT = 5
 
 
@@ -47,6 +51,17 @@ class PauseFirstForm(NoteForm):
     pause = forms.BooleanField(required=False, label="Pause first, so that retries are refused", label_suffix="")
 
 
+@dataclass(frozen=True)
+class Matches:
+    """What a page's inputs select just now."""
+
+    requests: RequestQuerySet
+    described: Mapping[str, Any]  # for the audit trail
+    batches: QuerySet[Batch] = field(default_factory=Batch.objects.none)
+    pausable: pauses.Selector = field(default_factory=dict)
+    address: str | None = None  # of a page that would list them again
+
+
 def by_form(http: HttpRequest, back: str) -> HttpResponse:
     if redirection := filter_bar.tidied(http):
         return redirection
@@ -61,7 +76,12 @@ def by_form(http: HttpRequest, back: str) -> HttpResponse:
         return render(http, "confirm_abort", status, title=title, bar=bar)
     validate_query(http.GET, form)
     selector = Selector(**{name: form.cleaned_data[name] for name in http.GET})
-    return by_selector(http, selector, title, back, bar=bar)
+    given = selector.to_json()
+    for kind in {"session", "conversation"} & given.keys():
+        if given.keys() <= {kind, "user"}:
+            title = printable(f"Stop the {kind} {given[kind]}") or title
+    chosen = listed([f"{name.replace('_', ' ')} “{value}”" for name, value in given.items()])
+    return by_selector(http, selector, title, back, bar=bar, chosen=printable(chosen))
 
 
 def by_selector(http: HttpRequest, selector: Selector, title: str, back: str, **page: Any) -> HttpResponse:
@@ -69,19 +89,15 @@ def by_selector(http: HttpRequest, selector: Selector, title: str, back: str, **
     scope, unknown = caller.abort_scope(), selector.unknown_names(caller)
     matching = selector.narrow(scope.requests)
     if selector.req_ids:
-        matching = matching.filter(public_id__in=selector.req_ids)
-    pausable = {"all": True} if selector.stop_all else given if list(given) in (["user"], ["key"]) else {}
-
-    @transaction.atomic(savepoint=False)
-    def stop(actor: Actor, pause: bool) -> tuple[aborting.Outcome, str]:
-        paused = describe_pause(pausable, pauses.pause(pausable, actor), actor.note) if pause else ""
-        return aborting.abort(selector, scope, actor), paused
-
-    if not selector.req_ids and "confirmed" not in http.POST:
-        page["batches"] = aborting.dry_run(selector, scope).cancelled
-    form = PauseFirstForm if pausable and not unknown and caller.can("pause") else NoteForm
-    page |= {"title": title, "back": back, "includes_new": not selector.req_ids}
-    return _confirm(http, matching, stop, form, unknown={k: printable(v) for k, v in unknown.items()}, **page)
+        matches = Matches(matching.filter(public_id__in=selector.req_ids), given)
+    else:
+        pausable = {"all": True} if selector.stop_all else given if list(given) in (["user"], ["key"]) else {}
+        address = url("request_abort_all") if selector.stop_all else url("request_abort_some", **given)
+        offered = pausable if not unknown and caller.can("pause") else {}
+        matches = Matches(matching, given, selector.whole_batches(scope.batches), offered, address)
+    return _confirm(
+        http, matches, title=title, back=back, unknown={k: printable(v) for k, v in unknown.items()}, **page
+    )
 
 
 def by_list(http: HttpRequest) -> HttpResponse:
@@ -103,53 +119,75 @@ def by_list(http: HttpRequest) -> HttpResponse:
             return by_selector(http, Selector(stop_all=True), "Abort all live requests", back)
         if names.keys() <= LOOKUPS.keys() and "model" not in names:  # A selector would take a model's alias too.
             return by_selector(http, Selector(**names), "Abort all that match", back)
-    matching = chosen.qs & allowed
     filters = {name: ",".join(values) for name, values in http.GET.lists() if name not in LIST_PARAMETERS}
-
-    def stop(actor: Actor, pause: bool) -> tuple[aborting.Outcome, str]:
-        return aborting.abort_listed(matching, {"filters": filters}, actor), ""
-
-    page = {"title": "Abort all that match", "back": back, "includes_new": True}
-    return _confirm(http, matching, stop, NoteForm, **page)
+    return _confirm(http, Matches(chosen.qs & allowed, {"filters": filters}), title="Abort all that match", back=back)
 
 
-def _confirm(
-    http: HttpRequest,
-    requests: RequestQuerySet,
-    stop: Callable[[Actor, bool], tuple[aborting.Outcome, str]],
-    form_class: type[NoteForm],
-    **page: Any,
-) -> HttpResponse:
-    form = form_class(http.POST if "confirmed" in http.POST else None)
+def _confirm(http: HttpRequest, matches: Matches, **page: Any) -> HttpResponse:
+    shown = questions.agreed(http)
+    # Ids select no request that was not on the page, so their answer needs no list.
+    is_named = "req_ids" in matches.described
+    is_sent = questions.is_answer(http) if is_named else shown is not None
+    form = (PauseFirstForm if matches.pausable else NoteForm)(http.POST if is_sent else None)
     if form.is_valid():
         if "pause" in http.POST and "pause" not in form.fields:
             raise ApiError("permission_denied", "That cannot be paused from here, so nothing was aborted either.")
-        actor = caller_of(http).as_actor(form.cleaned_data["note"])
-        outcome, paused = write_urgent(stop, actor, form.cleaned_data.get("pause", False))
+        caller = caller_of(http)
+        requests, batches = (matches.requests, matches.batches) if is_named else LiveWork(*shown).rows()
+        allowed = caller.within("abort_request")
+        pause = matches.pausable if form.cleaned_data.get("pause") else {}
+        actor = caller.as_actor(form.cleaned_data["note"])
+        outcome, paused = write_urgent(_stop, requests.filter(allowed), batches.filter(allowed), matches, pause, actor)
         level = messages.SUCCESS if outcome.stopped or outcome.cancelled else messages.WARNING
         messages.add_message(http, level, f"{paused} {report(outcome.stopped, outcome.cancelled)}".strip())
+        if not is_named:
+            report_the_rest(http, matches.requests, matches.batches, matches.address)
         return go_back(http, page["back"])
 
-    live = requests.among_live()
-    count = live.count()
-    fields = ("public_id", "status", "user__username", "label", "end_user", "model", "completion_tokens")
-    rows = live.order_by(database.unindexed("pk").desc()).values(*fields)[:LISTED]
-    carried = ("action", "select_across", "_selected_action", "next")  # The list's form must be sent again.
-    return render(
+    with database.read_snapshot():
+        work = LiveWork.find(matches.requests, matches.batches)
+        fields = ("public_id", "status", "user__username", "label", "end_user", "model", "completion_tokens")
+        rows = list(Request.objects.filter(pk__in=work.requests[-LISTED:]).order_by("-pk").values(*fields))
+        whose, batches_shown = work.summary("Whose they are", "These batches are cancelled, with all of their lines")
+        spares_batches = work.rows()[0].filter(batch__isnull=False).exclude(batch__in=work.batches).exists()
+    return questions.ask(
         http,
+        [whose, batches_shown] if len(work.requests) > 1 else [batches_shown],
+        work,
         "confirm_abort",
         form=form,
-        count=count,
+        has_changed=False,
+        count=len(work.requests),
         listed=[
             {name: printable(str(value)) if value is not None else "" for name, value in row.items()}
             | {"model": printable(short_model(row["model"] or ""))}
             for row in rows
         ],
-        unlisted=max(0, count - LISTED),
-        spares_batches=not page.get("batches") and live.filter(batch__isnull=False).exists(),
-        carried=[(name, value) for name in carried for value in http.POST.getlist(name)],
+        unlisted=len(work.requests) - len(rows),
+        is_named=is_named,
+        spares_batches=spares_batches,
+        carried=questions.selection(http),
         **page,
     )
+
+
+@transaction.atomic(savepoint=False)
+def _stop(
+    requests: RequestQuerySet, batches: QuerySet[Batch], matches: Matches, pause: pauses.Selector, actor: Actor
+) -> tuple[aborting.Outcome, str]:
+    paused = describe_pause(pause, pauses.pause(pause, actor), actor.note) if pause else ""
+    return aborting.abort_listed(requests, matches.described, actor, batches), paused
+
+
+def report_the_rest(http: HttpRequest, requests: RequestQuerySet, batches: QuerySet[Batch], address: Any) -> None:
+    """Says what still matches after an abort, because it came after the page was shown."""
+    rest = LiveWork.find(requests, batches)
+    left = [counted(len(rest.requests), "request")] * bool(rest.requests)
+    left += [counted(len(rest.batches), "batch", "batches")] * bool(rest.batches)
+    if left:
+        link = format_html(' <a data-dialog href="{}">See and abort the rest</a>', address) if address else ""
+        said = "Still live: {} that came after the list was shown.{}"
+        messages.warning(http, format_html(said, listed(left), link))
 
 
 def report(stopped: Sequence[EndedRequest], cancelled: Sequence[str] = ()) -> str:

@@ -1,34 +1,32 @@
 """The audit trail's pages."""
 
 import json
-from functools import reduce
-from operator import or_
+from collections.abc import Sequence
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import Q
 from django.http import HttpRequest
 from django.utils.html import format_html, format_html_join
 
-from requests_app.admin import sentences
+from requests_app.admin import audit_search, sentences
+from requests_app.admin.actions import ActionsAdmin
 from requests_app.admin.formats import counted, format_second, format_time
-from requests_app.admin.pages import ReadOnlyAdmin, column, url
-from requests_app.models import AuditEntry
+from requests_app.admin.pages import column, url
+from requests_app.models import ApiKey, AuditEntry
 from requests_app.models.fields import printable
 
-MOST_WORDS = 8  # of a search
 LISTED_REQUESTS = 500
 
 
 @admin.register(AuditEntry)
-class AuditAdmin(ReadOnlyAdmin):
+class AuditAdmin(ActionsAdmin):
     list_title = "Audit trail"
     list_display = ["when", "what", "via"]
     list_per_page = 50
     fields = ["what", "at", "via", "key", "stopped", "public_id", "raw"]
     list_filter = ["action", "via", "created_at"]
     search_fields = ["public_id"]  # It only makes the box appear.
-    search_help_text = "A name, a word of a note, or the id of a request or a key."
+    search_help_text = "Words of a sentence or a note, such as “revoked”, or any name or id."
     ordering = ["-id"]
 
     when = column("created_at", "when", format_second)
@@ -44,21 +42,22 @@ class AuditAdmin(ReadOnlyAdmin):
         )
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
-        """JSON is stored with escapes, and a database folds the case only of ASCII, so each spelling is looked for."""
-        for word in search_term.split()[:MOST_WORDS]:
-            spellings = {word, word.lower(), word.upper(), word.capitalize()}
-            found = [Q(**{f"{name}__icontains": each}) for each in spellings for name in ("public_id", "actor", "note")]
-            escaped = {json.dumps(each)[1:-1] for each in spellings}
-            found += [Q(**{f"{name}__icontains": each}) for each in escaped for name in ("selector", "result")]
-            queryset = queryset.filter(reduce(or_, found))
-        return queryset, False
+        return audit_search.narrow(queryset, search_term), False
+
+    def prepare_rows(self, request: HttpRequest, rows: Sequence[Any]) -> None:
+        super().prepare_rows(request, rows)
+        ids = {entry: str(entry.selector.get("key")) for entry in rows}
+        known = ApiKey.objects.filter(public_id__in=filter(str.isprintable, ids.values()))
+        names = dict(known.values_list("public_id", "name"))
+        for entry in rows:
+            entry.key_name = names.get(ids[entry])
 
     @admin.display(description="what happened")
-    def what(self, entry: AuditEntry) -> str:
-        return sentences.html(entry)
+    def what(self, entry: Any) -> str:
+        return sentences.html(entry, entry.key_name)
 
     @admin.display(description="stopped requests")
-    def stopped(self, entry: AuditEntry) -> str | None:
+    def stopped(self, entry: Any) -> str | None:
         stopped = entry.result.get("stopped")
         if not stopped or not isinstance(stopped, list):
             return None
@@ -67,7 +66,12 @@ class AuditAdmin(ReadOnlyAdmin):
             for each in stopped[:LISTED_REQUESTS]
         ]
         more = f"and {len(stopped) - len(rows):,} more" if len(stopped) > len(rows) else ""
-        return format_html("{}{}", format_html_join("", '<div><a href="{}">{}</a> after {}</div>', rows), more)
+        line = (
+            '<div><a href="{0}">{1}</a> after {2}</div>'
+            if entry.viewer.can("view_request")
+            else "<div>{1} after {2}</div>"
+        )
+        return format_html("{}{}", format_html_join("", line, rows), more)
 
     @admin.display(description="as JSON")
     def raw(self, entry: AuditEntry) -> str:

@@ -8,8 +8,10 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern, path
 
+from requests_app.admin import questions
 from requests_app.admin.forms import NoteForm
 from requests_app.admin.pages import ReadOnlyAdmin, caller_of, granted_by, in_words, render
+from requests_app.admin.questions import Touched
 from requests_app.core import limits
 from requests_app.core.errors import ApiError
 from requests_app.models import ErasureUnderWay
@@ -17,6 +19,15 @@ from requests_app.operations.erasure.run import Erasure, describe, list_changes
 from requests_app.operations.erasure.subjects import Subject
 
 KINDS = [("end_user", "An end user"), ("user", "A user, with their account"), ("req_ids", "Requests, by their ids")]
+
+# Housekeeping changes the other kinds by itself, so they cannot show that the person has been active.
+OWN_KINDS = ("requests", "later_responses", "files", "edited_files", "conversations", "batches", "keys", "webhooks")
+
+
+class EraseForm(NoteForm):
+    field_order = ["meanwhile"]
+
+    meanwhile = forms.BooleanField(required=False, label="Also erase what they send until I press", label_suffix="")
 
 
 class SubjectForm(forms.Form):
@@ -56,21 +67,33 @@ class ErasureAdmin(ReadOnlyAdmin):
             form.add_error("name", in_words(error))
         lead = "This removes a person's texts and name for good, and keeps counts and costs. You will be asked first."
         page: dict[str, Any] = {"title": "Erase a person", "lead": lead, "verb": "See what there is"}
-        return render(request, "form", 400 if form.errors else 200, form=form, opts=self.opts, **page)
+        return render(request, "form", 400 if form.errors else 200, form=form, **page)
 
     def _confirm(self, request: HttpRequest, chosen: SubjectForm) -> HttpResponse:
-        form = NoteForm(request.POST if "counted" in request.POST else None)
-        note = form.cleaned_data["note"] if form.is_valid() else ""
-        erasure = Erasure(chosen.subject(), caller_of(request).as_actor(note))
-        if form.is_valid():
+        subject, shown = chosen.subject(), questions.agreed(request)
+        form = (NoteForm if subject.req_ids else EraseForm)(request.POST if shown else None)
+        given = form.cleaned_data if form.is_valid() else {}
+        erasure = Erasure(subject, caller_of(request).as_actor(given.get("note", "")))
+        found = erasure.count()
+        # A name may pass to another account, and another application may begin to use an end user's name.
+        whom = [*chosen.cleaned_data.values(), erasure.account and erasure.account.pk, found.get("sent_by")]
+        what = [
+            Touched(kind, [each["count"], *each["ids"]]) for kind, each in found["changes"].items() if kind in OWN_KINDS
+        ]
+        now = {"whom": questions.digest([Touched("", whom)]), "what": questions.digest(what)}
+        if given and shown["whom"] == now["whom"] and (given.get("meanwhile") or shown == now):
             messages.success(request, describe(erasure.run()))
             return redirect(request.path)
-        found = erasure.count()
         if unknown := found.get("not_found"):
             raise ApiError("not_found", f"No request has the id {', '.join(unknown[:20])}.")
-        page: dict[str, Any] = {"lead": f"{describe(found)} It cannot be undone.", "verb": "Erase"}
-        page |= {"carried": [*chosen.cleaned_data.items(), ("counted", "yes")], "button_class": "danger"}
-        page["points"] = list_changes(found)
-        return render(
-            request, "form", title=f"Erase {chosen.cleaned_data['name'][:80]}", form=form, opts=self.opts, **page
+        return questions.ask(
+            request,
+            [Touched("What changes", list_changes(found))],
+            now,
+            title=f"Erase {chosen.cleaned_data['name'][:80]}",
+            lead=f"{describe(found)} It cannot be undone.",
+            form=form,
+            verb="Erase",
+            carried=chosen.cleaned_data.items(),
+            back=request.path,
         )

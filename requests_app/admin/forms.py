@@ -1,4 +1,4 @@
-"""What the console's forms share. They save only what was edited, and sending one twice does nothing twice."""
+"""The fields that the console's forms share, and what keeps a form that is sent twice from acting twice."""
 
 import hashlib
 from typing import Any
@@ -23,7 +23,7 @@ class NoteForm(forms.Form):
 
 
 class NamesField(forms.CharField):
-    """A list, typed with one name on each line. An empty box gives None."""
+    """A list, typed with one name on each line."""
 
     widget = forms.Textarea({"rows": 3})
 
@@ -40,28 +40,31 @@ class NamesField(forms.CharField):
         if len(names) > self._most or not all(n.isprintable() and len(n) <= limits.NAME_LENGTH for n in names):
             message = f"Enter up to {self._most:,} names of up to {limits.NAME_LENGTH} characters, one on each line."
             raise forms.ValidationError(message)
-        return names or None
+        return names
 
     def has_changed(self, initial: Any, data: Any) -> bool:
         return not self.disabled and self.to_python(initial) != self.to_python(data)
 
 
-def models_field() -> NamesField:
-    return NamesField(limits.LISTED_MODELS, "The models that it may call, one on each line. Empty means all.")
+class ModelsField(NamesField):
+    """An empty box gives None, which is every model. The operation that saves it checks the names."""
+
+    NOTHING = "(none)"
+
+    def __init__(self) -> None:
+        rule = f"The models that it may call, one on each line. Empty means all, and {self.NOTHING} means none."
+        super().__init__(limits.LISTED_MODELS, rule)
+
+    def prepare_value(self, value: Any) -> Any:
+        return self.NOTHING if value == [] else super().prepare_value(value)
+
+    def to_python(self, value: Any) -> Any:
+        names = super().to_python(self.prepare_value(value))
+        return [name for name in names if name != self.NOTHING] if names else None
 
 
 def add_error(form: forms.BaseForm, error: ApiError) -> None:
     form.add_error(error.param if error.param in form.fields else None, in_words(error, form))
-
-
-def remember_shown_values(form: forms.BaseForm) -> None:
-    """Makes `changed_data` compare with what the page showed, and not with what is stored by now.
-
-    Saving only those fields then keeps a change that someone else made while the form was open.
-    """
-    if not form.is_bound or any(name.startswith("initial-") for name in form.data):
-        for field in form.fields.values():
-            field.show_hidden_initial = not field.disabled
 
 
 def is_first_submission(http: HttpRequest) -> bool:
@@ -69,6 +72,6 @@ def is_first_submission(http: HttpRequest) -> bool:
 
     Each page that is shown has a CSRF token of its own, so only a reload or a second click sends the same data.
     """
-    digest = hashlib.sha256(f"{http.path} {http.POST.urlencode()}".encode()).hexdigest()
+    digest = hashlib.sha256(f"{http.path} {http.POST.urlencode()} {http.FILES.get('file')}".encode()).hexdigest()
     details = {"fingerprint": digest, "requests": [], "used_at": timezone.now()}
     return IdempotencyKey.objects.get_or_create(details, user=caller_of(http).user, key=f"console-{digest}")[1]

@@ -7,27 +7,20 @@ from django.conf import settings
 from django.contrib import admin
 from django.contrib.auth.models import User
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
 
-from requests_app.admin.forms import NoteForm
-from requests_app.admin.pages import ReadOnlyAdmin, caller_of, render
+from requests_app.admin import questions
+from requests_app.admin.actions import ActionsAdmin
+from requests_app.admin.edits import EditForm
+from requests_app.admin.pages import go_back
+from requests_app.admin.questions import Touched
+from requests_app.auth.callers import Actor
 from requests_app.core.errors import ApiError
-from requests_app.core.writer import writer
 from requests_app.models import Identity
 from requests_app.operations import identities
 
 
-class LinkForm(NoteForm):
-    field_order = ["user", "subject"]
-
-    user = forms.ModelChoiceField(User.objects.order_by("username"), to_field_name="username")
-    subject = forms.CharField(
-        max_length=identities.SUBJECT_LENGTH, help_text="The provider's id for the person, which is its claim `sub`."
-    )
-
-
 @admin.register(Identity)
-class IdentityAdmin(ReadOnlyAdmin):
+class IdentityAdmin(ActionsAdmin):
     list_display = ["user", "subject", "issuer", "created_at", "expires_at", "refused_at"]
     list_display_links = None
     list_select_related = ["user"]
@@ -48,26 +41,44 @@ class IdentityAdmin(ReadOnlyAdmin):
     def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return bool(settings.REINS_OIDC_ISSUER) and self._may_change_users(request)
 
-    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        """Django asks this before it deletes a user. On these pages, `unlink_selected` takes the place of deleting."""
-        page = request.resolver_match
-        return bool(page and (page.url_name or "").startswith("auth_user_"))
-
     def add_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         if not self._may_change_users(request):
             raise ApiError("permission_denied", "This needs the permission `auth.change_user`.")
-        form = LinkForm(request.POST if request.method == "POST" else None)
-        if not form.is_valid():
-            lead = "The person will sign in as this user. The user's keys go on working."
-            return render(request, "form", title="Link a user", opts=self.opts, form=form, lead=lead)
-        given = form.cleaned_data
-        actor = caller_of(request).as_actor(given["note"])
-        writer.submit(identities.link, given["user"], given["subject"], actor).result()
-        self.message_user(request, f"Linked {given['user']}.")
-        return redirect("admin:requests_app_identity_changelist")
+        subject_help = "The provider's id for the person, which is its claim `sub`."
+        fields = {
+            "user": forms.ModelChoiceField(User.objects.order_by("username"), to_field_name="username"),
+            "subject": forms.CharField(max_length=identities.SUBJECT_LENGTH, help_text=subject_help),
+        }
+        form = EditForm(request, fields, {})
+
+        def link(actor: Actor) -> tuple[Identity, list[Touched]]:
+            user, subject = form.cleaned_data["user"], form.cleaned_data["subject"]
+            others = Identity.objects.filter(issuer=settings.REINS_OIDC_ISSUER, subject=subject).exclude(user=user)
+            touched = _unlinked(others)
+            return identities.link(user, subject, actor), touched
+
+        if form.is_valid() and (identity := form.attempt(link)):
+            return self.done(request, f"Linked {identity.user}.")
+        lead = "The person will sign in as this user. The user's keys go on working."
+        return form.page(title="Link a user", lead=lead, back=self.list_url(request))
 
     @admin.action(description="Unlink selected", permissions=["unlink"])
-    def unlink_selected(self, request: HttpRequest, queryset: Any) -> None:
-        for identity in (chosen := list(queryset)):
-            writer.submit(identities.unlink, identity, caller_of(request).as_actor()).result()
-        self.message_user(request, f"Unlinked {', '.join(str(identity.user) for identity in chosen)}.")
+    def unlink_selected(self, request: HttpRequest, queryset: Any) -> HttpResponse:
+        form, back = EditForm(request, {}, {}, is_sent=questions.is_answer(request)), request.get_full_path()
+
+        def unlink(actor: Actor) -> tuple[list[str], list[Touched]]:
+            chosen, touched = list(queryset.all()), _unlinked(queryset)
+            for identity in chosen:
+                identities.unlink(identity, actor)
+            return [str(identity.user) for identity in chosen], touched
+
+        if form.is_valid() and (names := form.attempt(unlink)) is not None:
+            self.message_user(request, f"Unlinked {', '.join(names) or 'nobody'}.")
+            return go_back(request, back)
+        page = {"title": "Unlink", "carried": questions.selection(request), "back": back}
+        return questions.ask(request, _unlinked(queryset), form=form, **page)
+
+
+def _unlinked(chosen: Any) -> list[Touched]:
+    lines = [f"{each.user}, who is {each.subject}" for each in chosen.select_related("user").order_by("pk")]
+    return [Touched("These users lose their single sign-on, and the groups that it gave", lines)]

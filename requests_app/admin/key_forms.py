@@ -1,17 +1,20 @@
-"""The forms that create, change and revoke a key."""
+"""The forms that create, change and revoke a key, and make a browser token."""
 
 from datetime import UTC, datetime
 from typing import Any
 
 from django import forms
+from django.contrib.auth.forms import UsernameField
 from django.contrib.auth.models import User
 from django.http import HttpRequest
 from django.utils import timezone
 
+from requests_app.admin.edits import EditForm
 from requests_app.admin.formats import counted
-from requests_app.admin.forms import NoteForm, models_field, remember_shown_values
+from requests_app.admin.forms import ModelsField, NoteForm
 from requests_app.admin.pages import caller_of
 from requests_app.api.validation import INT32
+from requests_app.core import limits
 from requests_app.models import ApiKey, Team
 from requests_app.models.teams import LIMITS
 
@@ -27,7 +30,7 @@ def limit_fields() -> dict[str, Any]:
         "min_priority": _field("min_priority", label="Lowest priority number", min_value=-INT32, max_value=INT32),
         "budget_per_month": _field("budget_per_month"),
         "keep_texts_seconds": _field("keep_texts_seconds", label="Keep texts (seconds)", max_value=INT32),
-        "models": models_field(),
+        "models": ModelsField(),
     }
 
 
@@ -49,36 +52,26 @@ def _field(name: str, **options: Any) -> Any:
     return ApiKey._meta.get_field(name).formfield(**options)  # type: ignore[union-attr]
 
 
-class KeyForm(forms.Form):
-    name = _field("name")
+def key_fields() -> dict[str, Any]:
     team = forms.ModelChoiceField(
-        Team.objects.none(), required=False, empty_label="No team", help_text="A key stays in its team for good."
+        Team.objects.order_by("name"),
+        required=False,
+        empty_label="No team",
+        help_text="A key stays in its team for good.",
     )
-    expires_at = _field(
-        "expires_at",
-        label="Expires (UTC)",
-        help_text="Empty means never.",
-        widget=forms.DateTimeInput({"type": "datetime-local", "step": "any"}, "%Y-%m-%dT%H:%M:%S"),
-    )
+    widget = forms.DateTimeInput({"type": "datetime-local", "step": "any"}, "%Y-%m-%dT%H:%M:%S")
+    expiry = _field("expires_at", label="Expires (UTC)", help_text="Empty means never.", widget=widget)
+    return {"name": _field("name"), "team": team, "expires_at": expiry} | limit_fields()
 
-    def __init__(self, http: HttpRequest, initial: dict[str, Any]) -> None:
-        super().__init__(http.POST if http.method == "POST" else None, initial=initial, label_suffix="")
-        self.fields |= limit_fields() | NoteForm().fields
 
+class KeyForm(EditForm):
     @classmethod
     def for_key(cls, http: HttpRequest, key: ApiKey) -> "KeyForm":
-        expiry = key.expires_at and key.expires_at.astimezone(UTC).replace(microsecond=0)
-        form = cls(http, {name: getattr(key, name) for name in EDITABLE} | {"expires_at": expiry, "team": key.team_id})
-        if key.team_id:
-            del form.fields["team"]
-        else:
-            form.offer("team", Team.objects.order_by("name"))
-        remember_shown_values(form)
-        return form
-
-    def offer(self, name: str, rows: Any) -> None:
-        field: Any = self.fields[name]
-        field.queryset = rows
+        fields, expiry = key_fields(), key.expires_at and key.expires_at.astimezone(UTC).replace(microsecond=0)
+        if key.team_id and "team" not in http.POST:  # A page from before the key's move still has the field.
+            del fields["team"]
+        initial = {name: getattr(key, name) for name in EDITABLE} | {"expires_at": expiry, "team": key.team_id}
+        return cls(http, fields, initial)
 
     def clean_expires_at(self) -> datetime | None:
         expiry = self.cleaned_data["expires_at"]
@@ -88,25 +81,37 @@ class KeyForm(forms.Form):
 
 
 class NewKeyForm(KeyForm):
-    field_order = ["user"]
-
-    user = forms.ModelChoiceField(User.objects.none())
-
     def __init__(self, http: HttpRequest) -> None:
-        super().__init__(http, {"min_priority": 0})
-        caller, users, teams = caller_of(http), User.objects.filter(is_active=True), Team.objects.all()
-        if not caller.can("add_apikey"):
-            users, teams = (
-                users.filter(memberships__team__in=caller.teams).distinct(),
-                teams.filter(pk__in=caller.teams),
+        caller, users, fields = caller_of(http), User.objects.filter(is_active=True).order_by("username"), key_fields()
+        if caller.can("add_apikey"):
+            new_user = UsernameField(required=False, max_length=150, label="Or a new user", help_text="Their name.")
+            whose = {"user": forms.ModelChoiceField(users, required=False), "new_user": new_user}
+            super().__init__(http, whose | fields, {"min_priority": 0})
+        else:
+            whose = {"user": forms.ModelChoiceField(users.filter(memberships__team__in=caller.teams).distinct())}
+            fields["team"] = forms.ModelChoiceField(
+                fields["team"].queryset.filter(pk__in=caller.teams), empty_label=None
             )
-            self.fields["team"] = forms.ModelChoiceField(teams, empty_label=None)
-            self.initial = {}  # The key then gets the lowest priority number that its team allows.
-        self.offer("user", users.order_by("username"))
-        self.offer("team", teams.order_by("name"))
+            super().__init__(http, whose | fields, {})  # The key gets the lowest priority number that its team allows.
+
+    def clean(self) -> None:
+        user, name = self.cleaned_data.get("user"), self.cleaned_data.get("new_user")
+        if self.has_error("user") or self.has_error("new_user"):
+            return
+        if bool(user) == bool(name):
+            self.add_error("user", "Choose a user, or name a new one, but not both.")
+        elif name and (known := User.objects.filter(username__iexact=name).first()):
+            self.add_error("new_user", f"There is a user {known} already. Choose them above.")
 
 
 class RevokeForm(NoteForm):
     field_order = ["abort"]
 
-    abort = forms.BooleanField(required=False, label="Also abort the queued and running requests", label_suffix="")
+    abort = forms.BooleanField(required=False, label="Also abort the work that is listed", label_suffix="")
+
+
+class TokenForm(forms.Form):
+    end_user = forms.CharField(max_length=limits.NAME_LENGTH, help_text="The token sees only this end user's requests.")
+    expires_in = forms.IntegerField(
+        label="Expires in (seconds)", min_value=1, max_value=limits.TOKEN_SECONDS, initial=600
+    )

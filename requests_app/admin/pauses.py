@@ -7,10 +7,10 @@ from django.db import transaction
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 
+from requests_app.admin.actions import ActionsAdmin
 from requests_app.admin.formats import format_second, listed
 from requests_app.admin.forms import NoteForm
 from requests_app.admin.pages import (
-    ReadOnlyAdmin,
     buttons,
     caller_of,
     column,
@@ -80,9 +80,10 @@ def _resume(selector: pauses.Selector, actor: Actor) -> tuple[bool, str]:
 
 
 @admin.register(Pause)
-class PauseAdmin(ReadOnlyAdmin):
+class PauseAdmin(ActionsAdmin):
     list_display = ["paused", "since", "by", "why", "resume_link"]
     list_display_links = None
+    empty_text = "Nothing is paused."
     has_add_permission = granted_by("pause")
 
     since = column("created_at", "since", format_second)
@@ -117,9 +118,9 @@ class PauseAdmin(ReadOnlyAdmin):
                 form.add_error("name", in_words(error))
             else:
                 self.message_user(http, report, messages.SUCCESS if as_wanted else messages.WARNING)
-                return go_back(http, url("pause_changelist") if caller.can("view_pause") else "admin:index")
+                return go_back(http, self.list_url(http))
         page = {"title": verb, "verb": verb, "lead": lead, "form": form, "offers": self._offers(http)}
-        return render(http, "form", 400 if form.errors else 200, opts=self.opts, **page)
+        return render(http, "form", 400 if form.errors else 200, back=self.list_url(http), **page)
 
     def _offers(self, http: HttpRequest) -> list[tuple[str, str]]:
         if not caller_of(http).can("view_request"):

@@ -2,24 +2,33 @@
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any
 
 from django.utils.html import format_html, format_html_join
 from django.utils.text import Truncator
 
-from requests_app.admin.formats import counted, listed
+from requests_app.admin.formats import counted, format_second, listed
 from requests_app.models import AuditEntry
 from requests_app.models.fields import printable
+from requests_app.models.teams import LIMITS
 
 Action = AuditEntry.Action
 Values = Mapping[str, Any]
 LONGEST_VALUE = 200
+TIMES = ("expires_at", "created_after", "created_before", "before")
+# What null stands for in each field. In any other, it is "none".
+NULLS = dict.fromkeys(LIMITS, "no limit") | {"models": "all models", "min_priority": "any", "expires_at": "never"}
 
 
-def sentence(entry: AuditEntry) -> str:
+def sentence(entry: AuditEntry, key_name: str | None = None) -> str:
     """An entry of an unknown kind, or one that an erasure has emptied, is described by its fields."""
     try:
-        done = _DONE[entry.action](entry.selector, entry.result)
+        selector = entry.selector
+        if key_name and "name" not in entry.result:
+            selector = selector | {"key": f"“{key_name}”, {selector['key']}"}
+        done = _DONE[entry.action](selector, entry.result)
     except (LookupError, TypeError, ValueError, AttributeError):
         details = _fields({**(entry.selector or {}), **_without(entry.result or {}, "before", "after")})
         done = f"acted ({entry.get_action_display().lower()}){': ' * bool(details)}{details}"
@@ -32,15 +41,15 @@ def changes(entry: AuditEntry) -> list[tuple[str, str, str]]:
         found if isinstance(found := (entry.result or {}).get(when), dict) else {} for when in ("before", "after")
     )
     names = [name for name in {**before, **after} if before.get(name) != after.get(name)]
-    return [(_words(name), _value(before.get(name)), _value(after.get(name))) for name in names]
+    return [(_words(name), _value(before.get(name), name), _value(after.get(name), name)) for name in names]
 
 
-def html(entry: AuditEntry) -> str:
-    """The sentence, the changes and the note."""
+def html(entry: AuditEntry, key_name: str | None = None) -> str:
+    """The sentence, the changes and the note. `key_name` is the present name of the key that it is about."""
     changed = format_html_join("", "<li>{}: <del>{}</del> → <ins>{}</ins></li>", changes(entry))
     return format_html(
         '<span class="sentence">{}</span>{}{}',
-        sentence(entry),
+        sentence(entry, key_name),
         changed and format_html('<ul class="changes">{}</ul>', changed),
         entry.note and format_html('<div class="note">“{}”</div>', printable(entry.note)),
     )
@@ -50,7 +59,13 @@ def _words(name: str) -> str:
     return printable(name.replace("_", " ")) or ""
 
 
-def _value(value: Any) -> str:
+def _value(value: Any, name: str = "") -> str:
+    if value is None:
+        return NULLS.get(name, "none")
+    if name in TIMES and isinstance(value, str) and len(value) > len("2030-01-31"):
+        with suppress(ValueError, OverflowError):
+            at = datetime.fromisoformat(value)
+            return format_second(at.astimezone(UTC) if at.tzinfo else at) or ""
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, list):
@@ -59,11 +74,11 @@ def _value(value: Any) -> str:
         text = _fields(value)
     else:
         text = f"{value:,}" if isinstance(value, int) else value if isinstance(value, str) else json.dumps(value)
-    return "none" if value is None or not text else printable(Truncator(text).chars(LONGEST_VALUE)) or ""
+    return "none" if not text else printable(Truncator(text).chars(LONGEST_VALUE)) or ""
 
 
 def _fields(values: Values) -> str:
-    return listed([f"{_words(name)} {_value(value)}" for name, value in values.items()])
+    return listed([f"{_words(name)} {_value(value, name)}" for name, value in values.items()])
 
 
 def _without(values: Values, *names: str) -> dict[str, Any]:
@@ -124,6 +139,14 @@ def _key_revoke(selector: Values, result: Values) -> str:
 
 def _account(selector: Values, result: Values) -> str:
     account = f"the {_fields(selector)}"
+    if "linked" in result:
+        return f"linked {account} to single sign-on at {result['linked']}"
+    if "unlinked" in result:
+        return f"unlinked {account} from single sign-on{_with(_without(result, 'unlinked'))}"
+    if "unlocked" in result:
+        return f"unlocked {account}, forgetting {counted(result['unlocked'], 'failed sign-in')}"
+    if result.get("password_disabled"):
+        return f"disabled the password of {account}"
     if result.get("created") or result.get("deleted"):
         rights = {name: value for name, value in _without(result, "created", "deleted", "is_active").items() if value}
         return f"{'created' if result.get('created') else 'deleted'} {account}{_with(rights)}"
@@ -131,7 +154,11 @@ def _account(selector: Values, result: Values) -> str:
 
 
 def _export(selector: Values, result: Values) -> str:
-    texts = ", including their texts," if selector.get("texts") == "true" else ""
+    included = {"all": ", including their texts,", "own": ", with only the texts of their own,"}
+    # An entry without the field does not know what its actor was allowed to read.
+    texts = (
+        included.get(result.get("texts", ""), ", asking for their texts,") if selector.get("texts") == "true" else ""
+    )
     filters = _without(selector, "texts", "excel", "columns")
     return f"exported {result.get('report', 'requests')}{texts} as {result['format'].upper()}{_with(filters, 'for')}"
 
@@ -150,6 +177,11 @@ def _plain(verb: str) -> Callable[[Values, Values], str]:
         return f"{done}, and aborted {_stopped(result)}" if result.get("stopped") else done
 
     return describe
+
+
+def _price(selector: Values, result: Values) -> str:
+    verb = "removed" if not result["after"] else "changed" if result["before"] else "set"
+    return f"{verb} the price of the {_fields(selector)}"
 
 
 def _webhook_create(selector: Values, result: Values) -> str:
@@ -196,7 +228,7 @@ _DONE: dict[str, Callable[[Values, Values], str]] = {
     Action.TEAM_CREATE: _plain("created the"),
     Action.TEAM_CHANGE: _plain("changed the"),
     Action.TEAM_DELETE: _plain("deleted the"),
-    Action.PRICE_CHANGE: _plain("changed the price of the"),
+    Action.PRICE_CHANGE: _price,
     Action.ERASE: _erase,
     Action.SIGN_IN: _sign_in,
 }

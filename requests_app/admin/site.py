@@ -17,7 +17,7 @@ from requests_app.auth.callers import Caller
 
 # The navigation's sections, with the pages in each by their models' names. Any other page goes under "More".
 SECTIONS = {
-    "Traffic": ("dashboard", "request", "batch", "tally"),
+    "Traffic": ("dashboard", "request", "batch", "file", "tally"),
     "Serving": ("engine", "pause", "price", "webhook", "delivery"),
     "Access": ("apikey", "team", "user", "group", "identity"),
     "Records": ("auditentry", "erasureunderway"),

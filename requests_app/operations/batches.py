@@ -1,8 +1,9 @@
-"""Cancelling a batch and deleting a file. An operator's action leaves an audit entry."""
+"""Cancelling a batch, and seeing and deleting files. An operator's action leaves an audit entry."""
 
 from django.db import transaction
+from django.db.models import QuerySet
 
-from requests_app.auth.callers import Actor
+from requests_app.auth.callers import Actor, Caller
 from requests_app.core import database
 from requests_app.lifecycle.changes import AbortCause
 from requests_app.models import Batch, File, Request
@@ -19,6 +20,16 @@ def cancel(batch: Batch, actor: Actor) -> aborting.Outcome:
         result = {"changed": bool(outcome.cancelled)} | audit.stopped_result(outcome.stopped)
         audit.record(actor, audit.Action.BATCH_CANCEL, {"batch": batch.public_id}, result, cause.audit_id)
     return outcome
+
+
+def visible_files(caller: Caller) -> QuerySet[File]:
+    """A team's admins see its batches, but only operators see other people's files."""
+    caller.require_no_token()
+    return File.objects.available() if caller.can("view_request") else File.objects.available().filter(caller.scope())
+
+
+def may_delete_file(caller: Caller, file: File) -> bool:
+    return file.user_id == caller.user.pk or caller.can("erase")
 
 
 @transaction.atomic(savepoint=False)

@@ -19,7 +19,7 @@ from requests_app.auth.callers import Actor
 from requests_app.core import database
 from requests_app.core.errors import ApiError, invalid, quoted
 from requests_app.models import Identity, Request
-from requests_app.operations import audit, key_changes
+from requests_app.operations import accounts, audit, key_changes
 
 SUBJECT_LENGTH = 255  # the most that OpenID Connect allows
 NAME_LENGTH = 140  # Django allows 150, and a name that is taken gets a suffix
@@ -87,6 +87,8 @@ def unlink(identity: Identity, actor: Actor) -> None:
     """Also takes away the groups that the identity gave."""
     _lock()
     if current := Identity.objects.filter(pk=identity.pk).first():
+        if not current.user.has_usable_password():
+            accounts.require_another_superuser(current.user)
         result = {"unlinked": current.issuer} | _remove(current)
         audit.record(actor, audit.Action.ACCOUNT_CHANGE, {"user": current.user.get_username()}, result)
 

@@ -9,15 +9,16 @@ from django.contrib.auth.hashers import make_password
 from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
 from django.db import transaction
-from django.db.models import Min
+from django.db.models import Min, QuerySet
 from django.utils import timezone
 
 from requests_app.auth import callers, keys
 from requests_app.auth.callers import Actor
 from requests_app.core.errors import ApiError, invalid, quoted
 from requests_app.lifecycle import gate
-from requests_app.lifecycle.changes import AbortCause, EndedRequest
+from requests_app.lifecycle.changes import AbortCause
 from requests_app.models import ApiKey, Batch, IdempotencyKey, Membership, Request, Team
+from requests_app.models.requests import RequestQuerySet
 from requests_app.models.teams import LIMITS
 from requests_app.operations import aborting, audit
 from requests_app.reporting.models import with_known_models
@@ -57,7 +58,8 @@ def audit_creation(key: ApiKey, values: Mapping[str, Any], actor: Actor) -> None
 
 
 @transaction.atomic(savepoint=False)
-def change(key: ApiKey, values: Mapping[str, Any], actor: Actor) -> None:
+def change(key: ApiKey, values: Mapping[str, Any], actor: Actor) -> list[str]:
+    """Returns the fields that changed."""
     row = ApiKey.objects.filter(pk=key.pk)
     stored = row.select_for_update(no_key=True).get()
     values = with_known_models(values, stored.models)
@@ -77,20 +79,27 @@ def change(key: ApiKey, values: Mapping[str, Any], actor: Actor) -> None:
         row.update(**changed)
         result = {"before": audit.as_json({name: before[name] for name in changed}), "after": audit.as_json(changed)}
         audit.record(actor, audit.Action.KEY_CHANGE, _selector(key), result)
+    return list(changed)
 
 
 @transaction.atomic(savepoint=False)
-def revoke(key: ApiKey, abort: bool, actor: Actor) -> list[EndedRequest]:
-    """Revokes a key, after which web processes close its sockets. It may be repeated, to abort its requests later."""
+def revoke(
+    key: ApiKey, abort: bool, actor: Actor, among: tuple[RequestQuerySet, QuerySet[Batch]] | None = None
+) -> aborting.Outcome:
+    """Revokes a key, after which web processes close its sockets. It may be repeated, to abort its requests later.
+
+    With `among`, only those of the key's requests and batches are stopped.
+    """
     gate.lock_exclusive()
     changed = ApiKey.objects.filter(pk=key.pk, revoked_at=None).update(revoked_at=timezone.now()) > 0
     cause = AbortCause(Request.Reason.REQUESTED, actor, audit.new_id())
     outcome = aborting.Outcome([])
     if abort:
-        outcome = aborting.stop_with_batches(Request.objects.filter(key=key), Batch.objects.filter(key=key), cause)
+        requests, batches = among or (Request.objects.all(), Batch.objects.all())
+        outcome = aborting.stop_with_batches(requests.filter(key=key), batches.filter(key=key), cause)
     result = {"changed": changed} | aborting.audit_result(outcome)
     audit.record(actor, audit.Action.KEY_REVOKE, _selector(key) | {"abort": abort}, result, cause.audit_id)
-    return outcome.stopped
+    return outcome
 
 
 def new_user(username: str, param: str) -> User:

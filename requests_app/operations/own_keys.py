@@ -39,6 +39,14 @@ def create(user: User, name: str, team: Team | None, seen: int, actor: Actor) ->
     return key_changes.create(user.get_username(), values | ({"team": team} if team else {}), actor)
 
 
+def lifted_limits(key: ApiKey) -> dict[str, int | None]:
+    """For each limit of the key that a self-made key would not have, the value that lifts it."""
+    lifted: dict[str, int | None] = {name: None for name in LIMITS if getattr(key, name) is not None}
+    lifted.pop("min_priority", None)
+    usual = max(0, (key.team and key.team.min_priority) or 0)
+    return lifted | ({"min_priority": usual} if (key.min_priority or 0) > usual else {})
+
+
 def _require_team(user: User, team: Team | None) -> None:
     teams = list(teams_of(user))
     if team not in teams and (team or teams):
@@ -52,12 +60,11 @@ def _require_no_limits(user: User, team: Team | None) -> None:
     """A second key would double a limit of the first. Revoked keys count too, since users revoke their own."""
     if Pause.objects.filter(Q(user=user) | Q(key__user=user)).exists():
         raise _refusal("An operator has paused you or one of your keys, so you cannot make a key just now.")
-    is_limited = Q(min_priority__gt=max(0, (team and team.min_priority) or 0))
-    for limit in set(LIMITS) - {"min_priority"}:
-        is_limited |= Q(**{f"{limit}__isnull": False})
-    if limited := user.api_keys.filter(is_limited, team=team).first():
-        who = f"an admin of {team}" if team else "an operator"
-        raise _refusal(f"Your key {limited} has limits of its own, which a new key would escape. Ask {who} for a key.")
+    for key in user.api_keys.filter(team=team).select_related("team"):
+        if lifted_limits(key):
+            who = f"an admin of {team}" if team else "an operator"
+            cure = f"Ask {who} for a key, or to clear those limits."
+            raise _refusal(f"Your key {key} has limits of its own, which a new key would escape. {cure}")
 
 
 def _require_room(user: User) -> None:

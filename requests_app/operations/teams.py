@@ -39,7 +39,7 @@ def change(team: Team, values: Mapping[str, Any], actor: Actor) -> list[str]:
     """
     if "members" in values or "admins" in values:
         gate.lock_exclusive()  # as for any revocation
-    team = Team.objects.select_for_update(no_key=True).get(pk=team.pk)
+    team = locked(team)
     roles = dict(team.memberships.values_list("user__username", "is_admin"))
     before = {name: getattr(team, name) for name in LIMITS} | people(roles)
     after = before | with_known_models(values, team.models)
@@ -61,6 +61,13 @@ def change(team: Team, values: Mapping[str, Any], actor: Actor) -> list[str]:
         for key in team.keys.filter(revoked_at=None).exclude(user__memberships__team=team).select_related("user"):
             key_changes.revoke(key, False, actor)
     return changed
+
+
+def locked(team: Team) -> Team:
+    """The team as it is now."""
+    if (stored := Team.objects.select_for_update(no_key=True).filter(pk=team.pk).first()) is None:
+        raise ApiError("not_found", f"The team {team} has been deleted.")
+    return stored
 
 
 def people(roles: Mapping[str, bool]) -> dict[str, list[str]]:

@@ -74,6 +74,7 @@ def resend(delivery: Delivery, actor: Actor) -> None:
     """Sends the event again now, with the same id. One that had been given up gets all of its retries again."""
     row = Delivery.objects.filter(pk=delivery.pk)
     row.filter(status=Delivery.Status.FAILED).update(attempts=0)
+    row.filter(status=Delivery.Status.DELIVERED).update(outcome=None)  # A pending event's outcome is a failure.
     row.update(status=Delivery.Status.PENDING, due_at=database.now())
     selector = _selector(delivery.webhook) | {"event": delivery.event_id}
     audit.record(actor, audit.Action.WEBHOOK_RESEND, selector, {"type": delivery.type})

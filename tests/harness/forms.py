@@ -32,9 +32,11 @@ class _Fields(HTMLParser):
 
 
 def send(browser, page, **edits):
-    """Sends the page's last form that posts, with what it showed and these edits."""
+    """Sends the page's last form that posts, with what it showed and these edits. Django's client will do too."""
     fields = _Fields()
     fields.feed(re.findall(r'<form[^>]* method="post".*?</form>', page.text, re.DOTALL)[-1])
+    if hasattr(page, "wsgi_request"):
+        return browser.post(page.wsgi_request.get_full_path(), fields.values | edits, follow=True)
     return browser.post(str(page.url), data=fields.values | edits)
 
 

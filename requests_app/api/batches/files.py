@@ -14,7 +14,6 @@ from requests_app.api.base import ApiView, body_size
 from requests_app.api.batches import listing, uploads
 from requests_app.api.batches.listing import timestamp
 from requests_app.api.schemas import BOOLEAN, INTEGER, TEXT, literal, nullable, obj, operation
-from requests_app.auth.callers import Caller
 from requests_app.core import database, limits, threads
 from requests_app.core.errors import ApiError, invalid, malformed, quoted
 from requests_app.core.reply_memory import Meter
@@ -39,7 +38,7 @@ class FilesView(ApiView):
 
     @operation("list_files", "List files", listing.page_of(_FILE), query=listing.QUERY | {"purpose": TEXT})
     def get(self, request: Any) -> Response:
-        visible, purpose = _visible(self.caller), request.query_params.get("purpose")
+        visible, purpose = batches.visible_files(self.caller), request.query_params.get("purpose")
         if purpose:
             visible = visible.filter(purpose=purpose) if purpose.isprintable() else visible.none()
         return listing.page(visible, request.query_params, _describe, limits.PAGE_SIZE)
@@ -51,7 +50,7 @@ class FilesView(ApiView):
         form, upload = _read_form(request._request)
         with upload:
             if upload.size > limits.FILE_BYTES:
-                raise _too_large()
+                raise uploads.too_large()
             if form.get("purpose") != "batch":
                 raise invalid("purpose", f"must be `batch`, not {quoted(form.get('purpose'))}")
             seconds = form.get("expires_after[seconds]")
@@ -64,12 +63,12 @@ class FilesView(ApiView):
 class FileView(ApiView):
     @operation("read_file", "Describe a file", _FILE)
     def get(self, request: Any, public_id: str) -> Response:
-        return Response(_describe(find(_visible(self.caller), public_id)))
+        return Response(_describe(find(batches.visible_files(self.caller), public_id)))
 
     @operation("delete_file", "Delete a file", obj(id=TEXT, object=literal("file"), deleted=BOOLEAN))
     def delete(self, request: Any, public_id: str) -> Response:
-        file = find(_visible(self.caller), public_id)
-        if file.user_id != self.caller.user.pk:
+        file = find(batches.visible_files(self.caller), public_id)
+        if not batches.may_delete_file(self.caller, file):
             self.caller.require("erase")
         writer.submit(batches.delete_file, file, self.caller.as_actor()).result()
         return Response({"id": file.public_id, "object": "file", "deleted": True})
@@ -78,7 +77,7 @@ class FileView(ApiView):
 class FileContentView(ApiView):
     @operation("download_file", "Download a file", streams=("application/octet-stream",))
     def get(self, request: Any, public_id: str) -> StreamingHttpResponse:
-        file = find(_visible(self.caller), public_id)
+        file = find(batches.visible_files(self.caller), public_id)
         if not self.caller.may_read(file.user_id, file.key_id):
             self.caller.require("view_text")
 
@@ -101,15 +100,9 @@ def find(among: QuerySet[File], public_id: str, param: str | None = None) -> Fil
     return file
 
 
-def _visible(caller: Caller) -> QuerySet[File]:
-    """A team's admins see its batches, but only operators see other people's files."""
-    caller.require_no_token()
-    return File.objects.available() if caller.can("view_request") else File.objects.available().filter(caller.scope())
-
-
 def _read_form(http: Any) -> tuple[Any, Any]:
     if int(http.META.get("CONTENT_LENGTH") or 0) > limits.UPLOAD_BYTES:
-        raise _too_large()
+        raise uploads.too_large()
     if http.content_type == "multipart/form-data":
         http.META.setdefault("CONTENT_LENGTH", body_size(http))  # Django reads no form that was sent in chunks
         try:
@@ -121,10 +114,6 @@ def _read_form(http: Any) -> tuple[Any, Any]:
             raise ApiError("database_unavailable", f"The file cannot be stored just now: {error.strerror}.") from None
     message = "Send the file as the field `file` of a multipart form, as `curl -F purpose=batch -F file=@FILE` does."
     raise ApiError("missing_field", message, "file")
-
-
-def _too_large() -> ApiError:
-    return ApiError("body_too_large", f"A file may have at most {limits.FILE_BYTES} bytes. Split it.", "file")
 
 
 def _describe(file: File) -> dict[str, Any]:

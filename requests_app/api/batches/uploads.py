@@ -129,6 +129,10 @@ def store(caller: Caller, upload: IO[bytes], name: str, size: int, keep_seconds:
         raise
 
 
+def too_large() -> ApiError:
+    return ApiError("body_too_large", f"A file may have at most {limits.FILE_BYTES} bytes. Split it.", "file")
+
+
 def _begin(caller: Caller, name: str, size: int) -> File:
     now = database.now()
     kept = File.objects.filter(user=caller.user).exclude(expires_at__lte=now).aggregate(sum=Sum("bytes", default=0))

@@ -55,6 +55,22 @@ class BatchBody(Body):
     metadata: dict[str, Any] | None = None
     output_expires_after: dict[str, Any] | None = None
 
+    def model_post_init(self, context: Any) -> None:
+        require_short(self.metadata, METADATA_BYTES, "metadata")
+        keep = self.output_expires_after and self.output_expires_after.get("seconds")
+        if self.output_expires_after is not None and not (type(keep) is int and 0 < keep < 10**9):
+            raise invalid("output_expires_after.seconds", f"must be a whole number from 1 up, not {quoted(keep)}")
+
+
+def start(caller: Caller, body: BatchBody) -> Batch:
+    """Call it on the writer."""
+    file = files.find(File.objects.available().filter(caller.scope()), body.input_file_id, "input_file_id")
+    if file.purpose != "batch":
+        raise invalid("input_file_id", "names a batch's results. Upload a file of requests")
+    fields = {name: getattr(body, name) for name in ("endpoint", "completion_window", "metadata")}
+    keep = body.output_expires_after and body.output_expires_after["seconds"]
+    return batches.create(caller, file, _window(body.completion_window), keep_output_seconds=keep, **fields)
+
 
 class BatchesView(ApiView):
     @operation("list_batches", "List batches", listing.page_of(_BATCH), query=listing.QUERY)
@@ -72,17 +88,7 @@ class BatchesView(ApiView):
         caller = self.caller
         caller.require_no_token()
         caller.require_generation()
-        body = BatchBody.read(self.read_body())
-        require_short(body.metadata, METADATA_BYTES, "metadata")
-        keep = body.output_expires_after and body.output_expires_after.get("seconds")
-        if body.output_expires_after is not None and not (type(keep) is int and 0 < keep < 10**9):
-            raise invalid("output_expires_after.seconds", f"must be a whole number from 1 up, not {quoted(keep)}")
-        file = files.find(File.objects.available().filter(caller.scope()), body.input_file_id, "input_file_id")
-        if file.purpose != "batch":
-            raise invalid("input_file_id", "names a batch's results. Upload a file of requests")
-        fields = {name: getattr(body, name) for name in ("endpoint", "completion_window", "metadata")}
-        create = partial(batches.create, caller, file, _window(body.completion_window), keep_output_seconds=keep)
-        batch = writer.submit(partial(create, **fields)).result()
+        batch = writer.submit(start, caller, BatchBody.read(self.read_body())).result()
         request.scope["runtime"].batches.wake(batch)
         return Response(_describe(caller, batch))
 

@@ -92,6 +92,8 @@ def _download(
     if caller.can_somewhere("view_request"):
         query = {parameter: ",".join(values) for parameter, values in chosen.data.lists()} if chosen.data else {}
         result = {"format": kind} | ({"report": name} if name == "usage" else {})
+        if query.get("texts") == "true":
+            result["texts"] = "all" if caller.can("view_text") else "own"
         writer.submit(audit.record, caller.as_actor(), audit.Action.EXPORT, query, result).result()
 
     def marked(meter: Meter) -> Iterator[str]:

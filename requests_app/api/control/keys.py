@@ -145,7 +145,7 @@ def _revoke(view: ApiView, public_id: str) -> Response:
     body = RevokeBody.read(view.read_body(empty={}))
     if body.abort and key.team_id not in view.caller.teams:
         view.caller.require("abort_request")
-    stopped = write_urgent(key_changes.revoke, key, body.abort, view.caller.as_actor(body.note))
+    stopped = write_urgent(key_changes.revoke, key, body.abort, view.caller.as_actor(body.note)).stopped
     key.refresh_from_db()
     return Response(KeySerializer(key).data | audit.stopped_result(stopped))
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from django.contrib.auth.models import User
 from django.db import connection
 from django.db.models import Q, QuerySet
 
@@ -36,6 +37,10 @@ class Erasure:
         else:
             self._footprint = footprints.of_requests(subject.req_ids or [])
         self._actor = replace(actor, note=_without(names, actor.note))
+
+    @property
+    def account(self) -> User | None:
+        return self._footprint.user
 
     def count(self) -> dict[str, Any]:
         """What there is to erase now."""

@@ -177,8 +177,10 @@ PAGES = [
     Row("GET", f"{REQUESTS}then/?ended_after=2030-01-31", OVERSEERS),
     Row("GET", f"{REQUESTS}thread/?session=errand", RED_VIEWERS),
     Row("GET", "/admin/requests_app/tally/?group_by=key,end_user", VIEWERS),
-    *pages("requests_app/batch", "{batch_pk}", VIEWERS, RED_VIEWERS, cancel=both(RED_MANAGERS)),
-    *pages("requests_app/webhook", "{webhook_pk}", VIEWERS, RED_VIEWERS, remove=both(RED_MANAGERS)),
+    *pages("requests_app/batch", "{batch_pk}", VIEWERS, RED_VIEWERS, add=both(VIEWERS), cancel=both(RED_MANAGERS)),
+    *pages("requests_app/file", "{file_pk}", VIEWERS, OVERSEERS, add=both(VIEWERS), delete=both(OPERATOR)),
+    Row("POST", "/admin/requests_app/apikey/token/", STAFF, {"end_user": "someone", "expires_in": 5}),
+    *pages("requests_app/webhook", "{webhook_pk}", VIEWERS, RED_VIEWERS, add=both(VIEWERS), remove=both(RED_MANAGERS)),
     *pages("requests_app/delivery", "{delivery_pk}", VIEWERS, RED_VIEWERS, resend=both(RED_MANAGERS)),
     *pages(
         "requests_app/apikey",
@@ -188,6 +190,7 @@ PAGES = [
         add=both(MANAGERS),
         change=(RED_VIEWERS, RED_MANAGERS, {"name": "renamed"}),
         revoke=both(RED_MANAGERS, **YES, abort="on"),
+        clear=both(RED_MANAGERS),
     ),
     *pages(
         "requests_app/team",

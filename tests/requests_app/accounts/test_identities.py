@@ -11,6 +11,7 @@ from requests_app.auth import throttle
 from requests_app.core.errors import ApiError
 from requests_app.models import AuditEntry, Identity, SignInFailure
 from requests_app.operations import identities
+from tests.harness.forms import send
 
 
 @pytest.fixture(autouse=True)
@@ -102,8 +103,10 @@ def test_in_the_console_linking_needs_the_right_to_change_users(world, client):
     assert sign_in("two") == world.caller.user
     linked = Identity.objects.get(subject="two").pk
     assert client.post(f"{page}{linked}/delete/", {"post": "yes"}).status_code == 403
-    assert "Are you sure" in client.get(f"/admin/auth/user/{world.caller.user.pk}/delete/").text
-    client.post(page, {"action": "unlink_selected", "_selected_action": linked})
+    assert "with their link to single sign-on" in client.get(f"/admin/auth/user/{world.caller.user.pk}/delete/").text
+    question = client.post(page, {"action": "unlink_selected", "_selected_action": linked})
+    assert world.caller.user.identities.exists()
+    send(client, question)
     assert not world.caller.user.identities.exists()
 
 

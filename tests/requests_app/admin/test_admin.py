@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.harness.forms import send
 from tests.harness.site import ENDLESS, PASSWORD, Client, unique
 
 LIST, KEYS = "/admin/requests_app/request/", "/admin/requests_app/apikey/"
@@ -129,7 +130,7 @@ def test_a_key_is_shown_once_stored_hashed_and_can_be_revoked(site):
             running = socket.generate(prompt="Once", **ENDLESS)
             assert (
                 "Revoked 1 key."
-                in browser.submit(KEYS, action="revoke_selected", _selected_action=row, confirmed="yes").text
+                in confirm(browser, browser.submit(KEYS, action="revoke_selected", _selected_action=row)).text
             )
             assert client.get("/v1/models").status_code == 401
             socket.expect_refusal()
@@ -154,7 +155,7 @@ def test_a_keys_quota_is_changed_and_its_work_aborted_with_its_revocation(site):
         assert client.post("/api/requests/", json={"prompt": "Hi"}).status_code == 429
         question = browser.submit(KEYS, action="revoke_selected", _selected_action=row, index=0)
         assert client.id in question.text and client.get("/v1/models").status_code == 200
-        report = browser.submit(KEYS, action="revoke_selected", _selected_action=row, confirmed="yes", abort="on")
+        report = send(browser, question, abort="on")
     assert f"Aborted 1 request: {running}" in report.text
     change = site.operator.audit()[1]
     assert (change["note"], change["result"]["after"]) == (

@@ -97,7 +97,7 @@ def test_a_stale_form_of_a_team_or_an_account_keeps_what_others_changed(site, br
     site.operator.post("/api/teams/", json={"name": name, "members": ["ana", name]})
     [(team,)] = site.query(f"SELECT id FROM requests_app_team WHERE name = '{name}'")
     page, key = browser.get(f"{PAGES}/team/{team}/change/"), site.operator.new_key("ben", team=name)
-    assert "Changed “Members”" in send(browser, page, members=name).text
+    assert "Changed “Members”" in send(browser, send(browser, page, members=name)).text
     assert site.operator.get(f"/api/teams/{name}/").json()["members"] == sorted(["ben", name])
     assert key.get("/v1/models").status_code == 200
 
@@ -207,7 +207,7 @@ def test_an_abort_that_would_cancel_a_batch_says_so_first(site, ana, browser):
     batch = batches.start(ana, [{"prompt": "Hi"} | ENDLESS])
     until(lambda: ana.rows(batch=batch))
     question = browser.get(f"{LIST}abort/", params={"user": "ana"})
-    assert f"This also cancels 1 unfinished batch : {batch}" in words(question)
+    assert f"These batches are cancelled, with all of their lines {batch}, of ana" in words(question)
     assert f"Cancelled 1 batch: {batch}" in send(browser, question).text
 
 

@@ -4,6 +4,7 @@ import re
 import openai
 import pytest
 
+from tests.harness.forms import send
 from tests.harness.site import ENDLESS, FAKE_MODEL, HELLO, events, text_of, unique, until
 
 LIST = "/admin/requests_app/request/"
@@ -28,7 +29,7 @@ def by_websocket(client, name, request_id):
 def by_admin(site, request_id, everything):
     with site.admin() as browser:
         if everything:
-            page = browser.submit(f"{LIST}abort-all/", confirmed="yes", note="why")
+            page = send(browser, browser.get(f"{LIST}abort-all/"), note="why")
         else:
             row = re.search(r'name="_selected_action" value="(\d+)"', browser.get(LIST, params={"q": request_id}).text)[
                 1

@@ -14,6 +14,7 @@ from requests_app.core import wiping
 from requests_app.models import AuditEntry, ErasureUnderWay
 from requests_app.operations import audit
 from tests.harness import batches
+from tests.harness.forms import send
 from tests.harness.site import ENDLESS, FAKE_MODEL, unique
 
 pytestmark = pytest.mark.both_databases
@@ -165,9 +166,9 @@ def test_the_shell_and_the_admin_erase_requests_by_id_and_end_users(site, ana):
     assert (traces(site, secrets[0]), ana.usage(end_user=name)[0]["requests"]) == (set(), 1)
     with site.admin() as browser:
         form = {"path": "/admin/requests_app/erasureunderway/", "kind": "end_user", "name": name}
-        page = browser.submit(**form).text
+        page = (question := browser.submit(**form)).text
         assert "This would erase 1 request" in page and ids[1] in page and traces(site, secrets[1])
-        assert "Erased 1 request" in browser.submit(**form, counted="yes").text
+        assert "Erased 1 request" in send(browser, question).text
         assert "No such end user" in browser.submit(**form, counted="yes").text
     assert traces(site, name, *secrets) == set()
 

@@ -24,6 +24,7 @@ from requests_app.operations.erasure.subjects import Subject
 from requests_app.operations.selectors import Selector
 from requests_app.reporting import usage
 from tests.harness import tables
+from tests.harness.forms import send
 
 SHELL = Actor("shell", "cli")
 migration = import_module("requests_app.migrations.0019_references_of_stored_data")
@@ -150,7 +151,7 @@ def test_a_renamed_account_loses_every_name_and_whoever_took_one_keeps_it(root, 
 
 def test_an_account_that_was_deleted_can_be_erased_from_the_trail(root, client):
     teams.change(teams.create("red", {"members": ["gone"]}, root.as_actor()), {"members": []}, root.as_actor())
-    client.post(f"/admin/auth/user/{User.objects.get(username='gone').pk}/delete/", {"post": "yes"})
+    send(client, client.get(f"/admin/auth/user/{User.objects.get(username='gone').pk}/delete/"))
     assert tables.holding("gone") == {"AuditEntry", "LogEntry"}
     erase(user="gone")
     assert tables.holding("gone") == set()

@@ -2,6 +2,7 @@ import pytest
 
 from requests_app.operations import aborting
 from requests_app.operations.selectors import Selector
+from tests.harness.forms import send
 from tests.harness.site import ENDLESS, unique
 
 ABORT = "/admin/requests_app/request/abort/"
@@ -88,7 +89,7 @@ def test_the_admin_shows_what_matches_and_can_pause_before_it_aborts(site, live)
     with site.admin() as browser:
         shown = browser.get(ABORT, params={"user": "ana", "key": ""}).text
         assert [each in shown for each in live] == [True, True, False]
-        assert "Aborted 2 requests" in browser.submit(f"{ABORT}?user=ana", confirmed="y", pause="on", note=note).text
+        assert "Aborted 2 requests" in send(browser, browser.get(f"{ABORT}?user=ana"), pause="on", note=note).text
     assert site.ana.post("/v1/completions", json={"prompt": "Again"}).status_code == 503
     assert statuses(site, live) == [True, True, False]
     entries = site.operator.audit()[:2]

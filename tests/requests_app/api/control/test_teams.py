@@ -238,7 +238,7 @@ def test_the_admin_saves_only_what_was_edited_of_a_team(site):
         browser.submit(f"/admin/requests_app/team/{pk}/change/", **stale, tokens_per_day="7")
         team = site.operator.get(f"/api/teams/{name}/").json()
         assert (team["budget_per_month"], team["tokens_per_day"], team["admins"]) == ("9", 7, ["ben"])
-        assert "Deleted the team" in browser.submit(f"/admin/requests_app/team/{pk}/delete/").text
+        assert "Deleted the team" in send(browser, browser.get(f"/admin/requests_app/team/{pk}/delete/")).text
     assert [entry["action"] for entry in site.operator.audit()[:4]] == [
         "team_delete",
         *["team_change"] * 2,

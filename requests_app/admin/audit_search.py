@@ -1,0 +1,94 @@
+"""Searches the audit trail for the words that its pages show. Sentences are not stored, so each word is translated."""
+
+import json
+import re
+from functools import reduce
+from operator import or_
+
+from django.db.models import Q, QuerySet, Value
+from django.db.models.functions import StrIndex, Substr
+from django.db.models.lookups import In
+
+from requests_app.models import ApiKey, AuditEntry
+
+Action = AuditEntry.Action
+MOST_WORDS = 16
+SHORTEST_STEM = 4  # A word of a sentence is also found by its start, if that is this long.
+KEY_FIELD, KEY_ID_LENGTH = '"key":"', len("key-0123456789ab")
+
+# Most sentences have some of these, so they are ignored beside other words.
+FILLERS = re.compile("a|an|and|as|at|but|by|for|in|it|no|of|on|only|that|the|their|them|there|to|was|were|which|with")
+
+
+def _is(*actions: str, having: str | None = None) -> Q:
+    return Q(action__in=actions) & (Q(result__contains=having) if having else Q())
+
+
+_REPEATED = Q(result__contains='"changed":false')
+# The words that sentences.py adds to what an entry stores, with the entries whose sentences have them.
+WORDS = {
+    "aborted requests": _is(Action.ABORT) | Q(result__contains='"stopped":[{') | Q(selector__contains='"abort":true'),
+    "choosing all live naming": _is(Action.ABORT),
+    "cancelled batch batches": _is(Action.BATCH_CANCEL) | Q(result__contains='"cancelled":'),
+    "paused": _is(Action.PAUSE),
+    "resumed": _is(Action.RESUME),
+    "everyone": _is(Action.PAUSE, Action.RESUME) & Q(selector__contains='"all":true'),
+    "again nothing such": _REPEATED | _is(Action.WEBHOOK_RESEND),
+    "created": _is(Action.KEY_CREATE, Action.TEAM_CREATE, Action.WEBHOOK_CREATE),
+    "changed": _is(Action.KEY_CHANGE, Action.TEAM_CHANGE, Action.PRICE_CHANGE, Action.SIGN_IN),
+    "revoked": _is(Action.KEY_REVOKE),
+    "deleted": _is(Action.FILE_DELETE, Action.WEBHOOK_DELETE, Action.TEAM_DELETE),
+    "exported including asking requests": _is(Action.EXPORT),
+    "started": _is(Action.PRUNE_START),
+    "prune pruned requests": _is(Action.PRUNE_START, Action.PRUNE),
+    "early": _is(Action.PRUNE, having='"complete":false'),
+    "tell work everyone's team's": _is(Action.WEBHOOK_CREATE),
+    "sent resent": _is(Action.WEBHOOK_RESEND),
+    "price": _is(Action.PRICE_CHANGE),
+    "set": _is(Action.PRICE_CHANGE, having='"before":null'),
+    "removed": _is(Action.PRICE_CHANGE, having='"after":null'),
+    "erased erasure covering texts some": _is(Action.ERASE),
+    "signed first time access": _is(Action.SIGN_IN),
+    "refused": _is(Action.SIGN_IN, having='"suspended":true'),
+    "single sign-on": _is(Action.SIGN_IN) | _is(Action.ACCOUNT_CHANGE, having='linked":'),
+    "forgetting failed sign-ins": _is(Action.ACCOUNT_CHANGE, having='"unlocked":'),
+    "all": Q(result__contains='"models":null'),
+    "never": Q(result__contains='"expires_at":null'),
+}
+
+
+def narrow(entries: QuerySet[AuditEntry], query: str) -> QuerySet[AuditEntry]:
+    words = [word.strip('“”",.:') or word for word in query.split()]
+    for word in ([each for each in words if not FILLERS.fullmatch(each.lower())] or words)[:MOST_WORDS]:
+        entries = entries.filter(reduce(or_, [*_stored(word), *_said(word.lower()), *_of_keys_named(word)]))
+    return entries
+
+
+def _spellings(word: str) -> set[str]:
+    """A database folds the case only of ASCII."""
+    return {word} if word.isascii() else {word, word.lower(), word.upper(), word.capitalize()}
+
+
+def _stored(word: str) -> list[Q]:
+    plain = _spellings(word)
+    escaped = {json.dumps(each)[1:-1] for each in plain}  # JSON is stored with escapes.
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", word):
+        escaped.add(word.replace(",", ""))
+    found = [Q(**{f"{name}__icontains": each}) for each in plain for name in ("public_id", "actor", "note")]
+    return found + [Q(**{f"{name}__icontains": each}) for each in escaped for name in ("selector", "result")]
+
+
+def _said(word: str) -> list[Q]:
+    def has(words: str) -> bool:
+        return any(each == word or (len(word) >= SHORTEST_STEM and each.startswith(word)) for each in words.split())
+
+    return [entries for words, entries in WORDS.items() if has(words)]
+
+
+def _of_keys_named(word: str) -> list[Q]:
+    """The entries about a key that has this word in its name now."""
+    keys = ApiKey.objects.filter(reduce(or_, [Q(name__icontains=each) for each in _spellings(word)]))
+    if not keys.exists():
+        return []
+    named = Substr("selector", StrIndex("selector", Value(KEY_FIELD)) + len(KEY_FIELD), KEY_ID_LENGTH)
+    return [Q(In(named, keys.values("public_id")))]
