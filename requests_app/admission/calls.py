@@ -92,7 +92,7 @@ async def _fetch_and_prepare(call: Call) -> None:
 
 def prepare_all(call: Call, fetched: fetching.Fetched | None = None) -> Call:
     """Call it on the admission thread that has read the call. It leaves a refusal in the call's `error`."""
-    prepared, resolve_model = [], cache(catalog.resolve)
+    prepared, resolve_model = [], cache(catalog.resolve) if call.is_list else catalog.resolve
     costs = CallCosts(call.context.caller.user.pk)
     for index, request in enumerate(call.requests):
         try:
@@ -115,7 +115,8 @@ def _prepare(
     request: AnyRequest, model: catalog.ServedModel, costs: CallCosts, fetched: fetching.Fetched | None
 ) -> PreparedRequest:
     catalog.require_allowed(request.context.caller, model.name)
-    spending.require_price(request.context.caller, model.name)
+    if request.context.batch:  # A line is refused by itself. For a call, the check in its commit is enough.
+        spending.require_price(request.context.caller, model.name)
     return prepare(request, model, costs, fetched)
 
 

@@ -26,6 +26,7 @@ from inference.text.prompts import PromptEncoder
 from requests_app.auth.callers import Caller
 from requests_app.core.database import CompiledQuery
 from requests_app.core.errors import ApiError, first_line, quoted
+from requests_app.core.shared_reads import shared
 from requests_app.lifecycle.housekeeping import LoadError, no_engine
 from requests_app.models import ModelRevision, Process
 from requests_app.models.processes import LIVING
@@ -86,6 +87,10 @@ def served() -> list[ServedModel]:
 
 def resolve(name: str | None, task: str = GENERATE) -> ServedModel:
     """`name` may be an alias. None stands for the only model that can do the task, or for the one called `default`."""
+    return shared(_resolve, name, task)
+
+
+def _resolve(name: str | None, task: str) -> ServedModel:
     engines = _recent_engines()
     name = _only_name(engines, task) if name is None else _unaliased(name, engines)
     names = sorted({engine.model for engine in engines})
@@ -142,6 +147,10 @@ _cache: dict[str, _Cached] = {}
 
 
 def _recent_engines() -> list[_Engine]:
+    return shared(_read_engines)
+
+
+def _read_engines() -> list[_Engine]:
     return [_Engine(*row) for row in _recent_engines_query().run()]
 
 

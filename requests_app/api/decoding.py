@@ -40,7 +40,7 @@ def one_call() -> Iterator[None]:
 
 
 def decode(data: bytes | str, charset: str | None = None, depth: float = limits.JSON_DEPTH) -> Any:
-    """Parses JSON in any Unicode encoding, with or without a byte-order mark. NaN and deep nesting are refused."""
+    """Parses JSON in the `charset`, or else in Unicode as `json.loads` does. NaN and deep nesting are refused."""
     try:
         text = (data if isinstance(data, str) else _text(data, charset)).removeprefix("\ufeff")
         _check_size(text, depth)
@@ -81,13 +81,13 @@ def _add(counts: _Counts, objects: int, keys: int = 0, values: int = 0) -> None:
 
 
 def _text(data: bytes, charset: str | None) -> str:
-    slices = [memoryview(data)[start : start + _SLICE] for start in range(0, len(data), _SLICE)]
-    try:
-        return "".join(codecs.iterdecode(map(bytes, slices), json.detect_encoding(data), "surrogatepass"))
-    except UnicodeDecodeError:
-        if not charset or codecs.lookup(charset).name in ("punycode", "idna"):  # these two take quadratic time
-            raise
-        return data.decode(charset)  # the declared charset comes second, as some clients send UTF-8 and call it Latin-1
+    """It decodes in slices, so that other threads can run."""
+    encoding = charset or json.detect_encoding(data)
+    "".encode(encoding)  # This raises for a codec that is not for text, such as `zlib`.
+    if codecs.lookup(encoding).name in ("punycode", "idna"):  # These two take quadratic time.
+        raise LookupError(f"the charset {encoding} is not supported")
+    slices = (data[start : start + _SLICE] for start in range(0, len(data), _SLICE))
+    return "".join(codecs.iterdecode(slices, encoding, "surrogatepass"))
 
 
 def _finite(text: str) -> float:

@@ -9,7 +9,7 @@ from django.db import DatabaseError
 from django.http import HttpRequest, JsonResponse
 from django.views.decorators.http import require_safe
 
-from requests_app.api.base import Protocol
+from requests_app.api.protocol import Protocol
 from requests_app.auth.callers import Caller
 from requests_app.core import database, threads
 from requests_app.core.errors import ApiError, first_line

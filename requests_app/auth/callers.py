@@ -10,11 +10,12 @@ from typing import Any
 from django.apps import AppConfig
 from django.contrib.auth.management import create_permissions
 from django.contrib.auth.models import Group, Permission, User
-from django.db import connection
+from django.db import DEFAULT_DB_ALIAS, connection
 from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from requests_app.auth.makers import Makers
+from requests_app.core import database, shared_reads
 from requests_app.core.errors import ApiError, texts_blanked
 from requests_app.core.writer import writer
 from requests_app.models import ApiKey, Batch, BrowserToken, Identity, Membership, Request, Team
@@ -29,10 +30,13 @@ MOST_PARTS = 20  # An admin of more teams than this gets one query for all of th
 _KEY_FIELDS = [  # in the model's order
     each for each in ApiKey._meta.concrete_fields if each.name in ("id", "public_id", "user", "team", "makers", *LIMITS)
 ]
-_FIND_KEY = f"""
-    SELECT is_superuser, username, {", ".join(f"api_key.{each.column}" for each in _KEY_FIELDS)}
+_TEAM_FIELDS = [each for each in Team._meta.concrete_fields if each.name in ("id", "name", *LIMITS)]
+_FIND_KEYS = f"""
+    SELECT digest, is_superuser, username, {", ".join(f"api_key.{each.column}" for each in _KEY_FIELDS)},
+    {", ".join(f"team.{each.column}" for each in _TEAM_FIELDS)}
     FROM {ApiKey._meta.db_table} AS api_key JOIN auth_user ON auth_user.id = user_id
-    WHERE digest = %s AND revoked_at IS NULL AND is_active AND (expires_at IS NULL OR expires_at > %s)
+    LEFT JOIN {Team._meta.db_table} AS team ON team.id = team_id
+    WHERE digest IN ({{digests}}) AND revoked_at IS NULL AND is_active AND (expires_at IS NULL OR expires_at > %s)
     AND NOT EXISTS (SELECT 1 FROM {Identity._meta.db_table} WHERE user_id = auth_user.id AND refused_at IS NOT NULL)
 """
 _ADMINISTERED = f"""
@@ -82,7 +86,7 @@ class Caller:
     @classmethod
     def with_key(cls, secret: str) -> "Caller":
         if secret.startswith(TOKEN_PREFIX):
-            if (token := _find_token(secret)) is None:
+            if (token := shared_reads.shared(_find_token, secret)) is None:
                 raise invalid_key("browser token")
             caller = cls(token.user, token.key, token)
         elif key := _find_key(secret):
@@ -120,7 +124,7 @@ class Caller:
 
     @property
     def team(self) -> Team | None:
-        return self.key.team if self.key else None
+        return self.key.team if self.key and self.key.team_id else None
 
     @property
     def limited(self) -> list[ApiKey | Team]:
@@ -250,20 +254,33 @@ def create_operators_group(app_config: AppConfig, using: str, apps: Any = None, 
 
 
 def _find_key(secret: str) -> ApiKey | None:
-    """Every call does this, so it is plain SQL. The key and its user load their other fields when asked for them."""
+    """The first call of a batch reads the keys of all."""
+    batch = shared_reads.current.get()
+    secrets = batch.credentials if batch and secret in batch.credentials else frozenset([secret])
+    return shared_reads.shared(_find_keys, secrets).get(secret)
+
+
+def _find_keys(secrets: frozenset[str]) -> dict[str, ApiKey]:
+    """Those that work, by their secrets. A key, its user and its team load their other fields when asked for them."""
+    by_digest, keys = {digest(each): each for each in secrets}, {}
     with connection.cursor() as cursor:
-        cursor.execute(_FIND_KEY, [digest(secret), connection.ops.adapt_datetimefield_value(timezone.now())])
-        if (row := cursor.fetchone()) is None:
-            return None
-    is_superuser, name, *values = row
+        now = connection.ops.adapt_datetimefield_value(timezone.now())
+        rows = cursor.execute(_FIND_KEYS.format(digests=database.placeholders(by_digest)), [*by_digest, now]).fetchall()
+    for found, is_superuser, name, *values in rows:
+        key = keys[by_digest[found]] = _instance(ApiKey, _KEY_FIELDS, values[: len(_KEY_FIELDS)])
+        known = {"id": key.user_id, "is_superuser": bool(is_superuser), "username": name, "is_active": True}
+        key.user = User.from_db(DEFAULT_DB_ALIAS, list(known), list(known.values()))
+        if key.team_id:
+            key.team = _instance(Team, _TEAM_FIELDS, values[len(_KEY_FIELDS) :])
+    return keys
+
+
+def _instance(model: Any, fields: list[Any], stored: list[Any]) -> Any:
     values = [
-        each.from_db_value(value) if hasattr(each, "from_db_value") else value
-        for each, value in zip(_KEY_FIELDS, values, strict=True)
+        each.from_db_value(value) if value is not None and hasattr(each, "from_db_value") else value
+        for each, value in zip(fields, stored, strict=True)
     ]
-    key = ApiKey.from_db(connection.alias, [each.attname for each in _KEY_FIELDS], values)
-    known = {"id": key.user_id, "is_superuser": bool(is_superuser), "username": name, "is_active": True}
-    key.user = User.from_db(connection.alias, list(known), list(known.values()))
-    return key
+    return model.from_db(DEFAULT_DB_ALIAS, [each.attname for each in fields], values)
 
 
 def _record_use(key: ApiKey) -> None:

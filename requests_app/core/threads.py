@@ -7,10 +7,10 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from requests_app.core import database
 from requests_app.core.fair_queue import FairQueue, Owner, owner
@@ -22,15 +22,22 @@ TRIM_AFTER_SECONDS = 0.2  # of processor time in one job
 _trim_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda keep: None)
 
 
+class Job(NamedTuple):
+    owner: Owner
+    work: Callable[[], Any]
+    future: Future[Any]
+
+
 class Threads:
     """A pool that users share fairly. A job is charged to the `owner` of the task that runs it."""
 
     def __init__(self, name: str, size: int, per_owner: int = 1) -> None:
         self._executor = ThreadPoolExecutor(size, thread_name_prefix=name)
         self._size, self._per_owner = size, per_owner
-        self._queue: FairQueue[tuple[Callable[[], Any], Future[Any]]] = FairQueue()
+        self._queue: FairQueue[Job] = FairQueue()
         self._running: Counter[Owner] = Counter()
         self._lock = threading.Lock()
+        self._spread_at = 0.0  # Until then, a thread that ends a job starts no other thread.
 
     async def run(self, call: Callable[..., T], *args: Any) -> T:
         database.circuit_breaker.require()
@@ -39,37 +46,70 @@ class Threads:
     async def run_unchecked(self, call: Callable[..., T], *args: Any) -> T:
         """Like `run`, but it does not refuse the work while the database has stopped answering."""
         future: Future[T] = Future()
+        job = Job(owner.get(), partial(contextvars.copy_context().run, call, *args), future)
         with self._lock:
-            self._queue.push(owner.get(), (partial(contextvars.copy_context().run, call, *args), future))
-            self._start_jobs()
+            self._queue.push(job.owner, job)
+            self._start_threads()
+        del job
         return await asyncio.wrap_future(future)
 
-    def _start_jobs(self) -> None:
+    def submit_together(self, jobs: Iterable[Job], seconds: float) -> None:
+        """Starts one thread for them all, since short jobs on several would only pass the GIL back and forth.
+
+        Call `start_waiting` once `seconds` have passed, in case one of them is not short.
+        """
+        with self._lock:
+            for job in jobs:
+                self._queue.push(job.owner, job)
+            self._spread_at = time.monotonic() + seconds
+            if first := self._take():
+                self._executor.submit(self._work, [first])
+
+    def start_waiting(self) -> None:
+        with self._lock:
+            self._start_threads()
+
+    def _start_threads(self) -> None:
+        while job := self._take():
+            self._executor.submit(self._work, [job])
+
+    def _take(self) -> Job | None:
         while found := self._queue.pop(self._may_start):
-            whose, (job, future) = found
-            if future.set_running_or_notify_cancel():
-                self._running[whose] += 1
-                self._executor.submit(self._work, whose, job, future)
+            if (job := found[1]).future.set_running_or_notify_cancel():
+                self._running[job.owner] += 1
+                return job
+        return None
 
     def _may_start(self, whose: Owner) -> bool:
         """The last free thread goes only to an owner who has none."""
         return self._running[whose] < min(self._per_owner, self._size - self._running.total())
 
-    def _work(self, whose: Owner, job: Callable[[], T], future: Future[T]) -> None:
-        started, busy_before = time.monotonic(), time.thread_time()
-        try:
-            database.refresh()
-            future.set_result(job())
-        except BaseException as error:
-            future.set_exception(error)
-        finally:
-            del job, future  # An exception refers to this frame, and the cycle would keep the job's arguments.
-            if time.thread_time() - busy_before > TRIM_AFTER_SECONDS:
-                _trim_memory(0)
+    def _work(self, next_job: list[Job]) -> None:
+        """Runs jobs for as long as one may start. The first comes in a list, so that the executor does not keep it."""
+        while next_job:
+            whose, started = next_job[0].owner, time.monotonic()
+            _run(next_job.pop())
             with self._lock:
-                self._running -= Counter([whose])
+                self._running[whose] -= 1
+                if not self._running[whose]:
+                    del self._running[whose]
                 self._queue.charge(whose, time.monotonic() - started)
-                self._start_jobs()
+                next_job += filter(None, [self._take()])
+                if next_job and time.monotonic() >= self._spread_at:
+                    self._start_threads()
+
+
+def _run(job: Job) -> None:
+    busy_before = time.thread_time()
+    try:
+        database.refresh()
+        job.future.set_result(job.work())
+    except BaseException as error:
+        job.future.set_exception(error)
+    finally:
+        del job  # An exception refers to this frame, and the cycle would keep the job's arguments.
+        if time.thread_time() - busy_before > TRIM_AFTER_SECONDS:
+            _trim_memory(0)
 
 
 # Each kind of work has its own pool, so that nothing urgent waits behind a long prompt or a big listing.

@@ -16,6 +16,7 @@ from requests_app.core import money
 _ESCAPE = "\uffff"  # Unicode reserves this character for a program's internal use.
 _UNSTORABLE = re.compile(f"[\0\ud800-\udfff{_ESCAPE}]")
 _ESCAPED = re.compile(f"{_ESCAPE}([0-9a-f]{{4}})")
+_COMPACT = json.JSONEncoder(separators=(",", ":"))
 _UNPRINTABLE = re.compile("[\0\ud800-\udfff]")
 
 
@@ -25,7 +26,7 @@ def printable(text: str | None) -> str | None:
 
 
 def compact_json(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"))
+    return _COMPACT.encode(value)
 
 
 def unescaped(stored: str) -> str:

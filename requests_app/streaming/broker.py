@@ -107,20 +107,35 @@ class StreamBroker:
         for public_id, weights in notice["started"]:
             for subscription in islice(self._subscriptions.get(public_id, ()), NOTIFIED_PER_REQUEST):
                 subscription.weights = weights
+        changed: dict[Subscription, None] = {}
         for public_id, index, first, texts, marks, finish_reason in notice["runs"]:
-            if subscriptions := self._subscriptions.get(public_id):
+            if not (subscriptions := self._subscriptions.get(public_id)):
+                continue
+            if public_id in self._waiting:
                 self._mark_started(public_id)
-                pieces, notified = list(zip_longest(texts, marks or ())), islice(subscriptions, NOTIFIED_PER_REQUEST)
-                applied = sum([each.apply_notice(index, first, pieces, finish_reason) for each in notified])
-                if applied < len(subscriptions):
-                    self.catch_up(public_id)
-                else:
-                    self._notified.add(public_id)
+            is_plain, room, is_behind = not (index or marks or finish_reason), NOTIFIED_PER_REQUEST, False
+            for each in subscriptions:
+                if (room := room - 1) < 0:
+                    is_behind = True
+                    break
+                if not (is_plain and each.relay_text(first, texts)):
+                    is_behind |= not each.apply_notice(
+                        index, first, list(zip_longest(texts, marks or ())), finish_reason
+                    )
+                    changed[each] = None
+            if is_behind:
+                self.catch_up(public_id)
+            else:
+                self._notified.add(public_id)
         for public_id, *counts, finished_at in notice["completed"]:
             if subscriptions := self._subscriptions.get(public_id):
-                notified = islice(subscriptions, NOTIFIED_PER_REQUEST)
-                if sum(each.apply_completion(counts, finished_at) for each in notified) < len(subscriptions):
+                notified = list(islice(subscriptions, NOTIFIED_PER_REQUEST))
+                changed |= dict.fromkeys(notified)
+                if sum([each.apply_completion(counts, finished_at) for each in notified]) < len(subscriptions):
                     self.catch_up(public_id)
+        for each in changed:  # So each client gets one write for all that the commit has for it.
+            if each.deliver():
+                each.wake()
 
     def _next_waiting(self) -> list[str]:
         ids = list(islice(self._waiting, WAITING_PER_POLL))

@@ -9,7 +9,7 @@ import secrets
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Self
 
 from django.db import DatabaseError
 
@@ -101,6 +101,15 @@ class ClientConnection:
         self._kept: list[Lease] = []  # of ended requests, whose texts must stay until it closes
         clients.connections.add(self)
 
+    def __enter__(self) -> Self:
+        """Enter it outside Django, so that it closes wherever a disconnect lands: in middleware, a view or a stream."""
+        owner.set(ANONYMOUS)  # Each call has a task of its own, and so a context of its own.
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._clients.connections.discard(self)
+        self.close()
+
     @property
     def is_waiting(self) -> bool:
         """Whether its client waits for a reply, so that a server that is stopping should wait too."""
@@ -161,20 +170,12 @@ class ClientConnection:
 
 
 class ConnectionMiddleware:
-    """Gives each ASGI call a ClientConnection, as `scope["connection"]`, and closes it when the call returns.
-
-    It sits outside Django, so it works wherever a disconnect lands: in middleware, in a view, or in a stream.
-    """
+    """Gives each websocket a ClientConnection, as `scope["connection"]`, and closes it when the consumer returns."""
 
     def __init__(self, inner: Callable[..., Awaitable[None]], runtime: Any) -> None:
         self._inner = inner
         self._runtime = runtime  # the process's WebRuntime
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        owner.set(ANONYMOUS)  # Each call has a task of its own, and so a context of its own.
-        connection = ClientConnection(self._runtime.clients, is_http=scope["type"] == "http")
-        try:
-            await self._inner(scope | {"connection": connection, "runtime": self._runtime}, receive, send)
-        finally:
-            self._runtime.clients.connections.discard(connection)
-            connection.close()
+        with ClientConnection(self._runtime.clients, is_http=False) as connection:
+            await self._inner(scope | {"connection": connection}, receive, send)

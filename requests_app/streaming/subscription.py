@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import typing
 from array import array
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +28,16 @@ class ChoiceUpdate:
         return any(map(is_visible, self.pieces))
 
 
+class Relay(typing.Protocol):
+    """Sends output to a client that is waiting for it, without waking the client's task. False asks for that task."""
+
+    def send_text(self, text: str) -> bool:
+        """Sends more plain text for the first choice."""
+
+    def send_updates(self) -> bool:
+        """Takes the subscription's updates, and sends them."""
+
+
 class Subscription:
     """Gives every piece once and in order, and then the final state."""
 
@@ -40,34 +51,65 @@ class Subscription:
         self.wants_output = True
         self.is_waiting = False  # its client has been sent everything, and asks for more
         self.on_waiting: Callable[[Subscription], None] | None = None
+        self.relay: Relay | None = None
         self._final: FinalState | None = None
         self._finish_reasons: list[str | None] = [None] * len(offsets)
         self._undelivered: dict[int, ChoiceUpdate] = {}
         self._undelivered_pieces = 0
-        self._changed = asyncio.Event()
+        self._waiter: asyncio.Future[None] | None = None
+        self._can_relay = False  # Its task waits, and has been left nothing to do.
         self._is_interrupted = False
         self._timer: asyncio.TimerHandle | None = None
 
-    async def updates(self, timeout: float | None = None) -> AsyncIterator[list[ChoiceUpdate]]:  # noqa: ASYNC109
-        """Yields what is new until the request ends, or an empty list after `timeout` seconds with nothing new."""
-        while self._undelivered or not self.has_ended:
-            if not self._undelivered:
-                if not await self._wait(timeout):
-                    yield []
-                continue
-            updates = self._take()
-            if has_more := bool(self._undelivered):
+    async def updates(self) -> AsyncIterator[list[ChoiceUpdate]]:
+        """Yields what is new until the request ends."""
+        while not self.final:
+            await self.wait()
+            if (updates := self.take()) or not self.final:
+                yield updates
+            if self._undelivered:
                 await asyncio.sleep(0)
-            self.final = None if has_more else self._final
-            yield updates
-        self.final = self._final
+
+    async def wait(self, until: float | None = None) -> None:
+        """Returns when there is something to take, and at the latest at the event loop's time `until`."""
+        if self._undelivered or self.has_ended or self._is_interrupted:
+            self._is_interrupted = False
+            return
+        loop = asyncio.get_running_loop()
+        if until is not None and not self._timer:  # A timer costs more than a token, so an earlier one is left to run.
+            self._timer = loop.call_at(until, self._on_timer)
+        self._waiter, self.is_waiting, self._can_relay = loop.create_future(), True, True
+        try:
+            if self.on_waiting:
+                self.on_waiting(self)
+            await self._waiter
+        finally:
+            self._waiter = None
+            self.is_waiting = self._can_relay = self._is_interrupted = False
+
+    def take(self) -> list[ChoiceUpdate]:
+        """Returns a bounded part of what is new. With the last of it, it sets `final`."""
+        taken, room = [], PIECES_AT_ONCE
+        while self._undelivered and room > 0:
+            update = next(iter(self._undelivered.values()))
+            if len(update.pieces) <= room:
+                del self._undelivered[update.index]
+            else:
+                pieces, update.pieces = update.pieces[:room], update.pieces[room:]
+                update = replace(update, pieces=pieces, offset=update.offset - len(update.pieces), finish_reason=None)
+            taken.append(update)
+            room -= len(update.pieces) or 1
+            self._undelivered_pieces -= len(update.pieces)
+        self.final = None if self._undelivered else self._final
+        return taken
 
     def interrupt(self) -> None:
         """Makes `updates` yield an empty list when it would next wait, so that its reader can do something else."""
         self._is_interrupted = True
-        self._changed.set()
+        self.wake()
 
     def close(self) -> None:
+        self.relay = None
         if self._timer:
             self._timer.cancel()
 
@@ -81,6 +123,32 @@ class Subscription:
         """From now on it only waits for the final state."""
         self.wants_output = False
         self._undelivered.clear()
+
+    def relay_text(self, first: int, texts: list[str]) -> bool:
+        """The short way for a notice of plain text for the first choice. If it returns False, apply the notice."""
+        is_next = self._can_relay and first == self.offsets[0] and not (self._undelivered or self.has_ended)
+        if not (is_next and self.relay and self.relay.send_text("".join(texts))):
+            return False
+        self.offsets[0] += len(texts)
+        self.piece_count += len(texts)
+        return True
+
+    def deliver(self) -> bool:
+        """Passes on what notices have brought. Returns True if that ended the reply, and only `wake` is left to do."""
+        if self._undelivered or self.has_ended:
+            try:
+                if self._can_relay and self.relay and self.relay.send_updates():
+                    self._can_relay = self.final is None
+                    return not self._can_relay
+            except Exception as error:  # It must end this client's stream, and not the broker.
+                self.wake(error)
+            self.wake()
+        return False
+
+    def wake(self, error: Exception | None = None) -> None:
+        self._can_relay = False
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_exception(error) if error else self._waiter.set_result(None)
 
     def apply_notice(self, index: int, first: int, pieces: list[Piece], finish_reason: str | None) -> bool:
         """Returns False if the database must be read, as an earlier notice was lost or this one could not be kept."""
@@ -105,40 +173,25 @@ class Subscription:
             self._add(index, choice.pieces[self.offsets[index] - choice.first :], choice.finish_reason)
         if snapshot.final:
             self._end(snapshot.final)
+        if self._undelivered or self.has_ended:
+            self.wake()
+
+    def apply_ending(self, finish_reason: str, final: FinalState) -> None:
+        """Ends a request of one choice, all of whose pieces the subscription has had."""
+        if self.wants_output:
+            self._add(0, [], finish_reason)
+        self._end(final)
 
     @property
     def has_updates(self) -> bool:
         return bool(self._undelivered)
 
-    async def _wait(self, seconds: float | None) -> bool:
-        """A timer costs more than a token, so an earlier wait's timer is left to run, and is then set again."""
-        loop = asyncio.get_running_loop()
-        until = None if seconds is None else loop.time() + seconds
-        self.is_waiting = True
-        if self.on_waiting:
-            self.on_waiting(self)
-        try:
-            while not (self._undelivered or self.has_ended):
-                if self._is_interrupted:
-                    self._is_interrupted = False
-                    return False
-                if until is not None and not self._timer:
-                    if loop.time() >= until:
-                        return False
-                    self._timer = loop.call_at(until, self._on_timer)
-                self._changed.clear()
-                await self._changed.wait()
-            return True
-        finally:
-            self.is_waiting = False
-
     def _on_timer(self) -> None:
         self._timer = None
-        self._changed.set()
+        self.wake()
 
     def _end(self, final: FinalState) -> None:
         self._final, self.has_ended = final, True
-        self._changed.set()
 
     def _add(self, index: int, pieces: list[Piece], finish_reason: str | None) -> None:
         if self._finish_reasons[index] or not (pieces or finish_reason):
@@ -147,21 +200,8 @@ class Subscription:
         self.piece_count += len(pieces)
         self._undelivered_pieces += len(pieces)
         self._finish_reasons[index] = finish_reason and sys.intern(finish_reason)  # thousands of choices share it
-        update = self._undelivered.setdefault(index, ChoiceUpdate(index, [], 0, None))
-        update.pieces += pieces
-        update.offset, update.finish_reason = self.offsets[index], finish_reason
-        self._changed.set()
-
-    def _take(self) -> list[ChoiceUpdate]:
-        taken, room = [], PIECES_AT_ONCE
-        while self._undelivered and room > 0:
-            update = next(iter(self._undelivered.values()))
-            if len(update.pieces) <= room:
-                del self._undelivered[update.index]
-            else:
-                pieces, update.pieces = update.pieces[:room], update.pieces[room:]
-                update = replace(update, pieces=pieces, offset=update.offset - len(update.pieces), finish_reason=None)
-            taken.append(update)
-            room -= len(update.pieces) or 1
-            self._undelivered_pieces -= len(update.pieces)
-        return taken
+        if update := self._undelivered.get(index):
+            update.pieces += pieces
+            update.offset, update.finish_reason = self.offsets[index], finish_reason
+        else:
+            self._undelivered[index] = ChoiceUpdate(index, list(pieces), self.offsets[index], finish_reason)

@@ -1,11 +1,12 @@
 """A client's TCP connection: when it is read, how much may wait to be sent on it, and when it is dropped.
 
-This file, `http.py` and `websocket.py` are the only ones that use private attributes of Twisted, Daphne and Autobahn.
+Only this file, `http.py`, `exchange.py` and `websocket.py` rely on the insides of Twisted, Daphne and Autobahn.
 Their tests notice when one of those changes.
 """
 
 import asyncio
 import logging
+import math
 import resource
 import socket
 import struct
@@ -13,7 +14,7 @@ import sys
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from django.conf import settings
@@ -31,6 +32,7 @@ CONGESTED_BYTES = 2**16  # a connection is congested while more than this is uns
 SHARED_UNSENT_BYTES = 16 * MEGABYTE  # the congested connections divide this among them
 READ_BYTES = 2**12  # of unknown content, which may be 700 chunks or frames
 LARGE_READ_BYTES = 2**18
+DIRECT_BYTES = 2**14  # A larger write waits for the event loop, so that a long reply cannot keep it.
 MANY_PIECES = 64  # a connection whose last read had more chunks or frames than this is read slowly
 READ_SECONDS = 0.005  # how long the event loop reads and parses before it does its other work
 _TCP_INFO = struct.Struct("2xB53xI")  # two fields of Linux's tcp_info: retransmits, and milliseconds since the last ACK
@@ -111,11 +113,12 @@ class Connection(tcp.Server):
         self.owner = ANONYMOUS  # it outlasts a call, since the next one is read before its owner is known
         self.pieces = 0  # how many chunks or frames the last read had
         self.backlog: Callable[[], None] | None = None  # parses what was read earlier, in place of the next read
+        self.is_writing = False  # whether a write is scheduled, or waits for the socket to take more
+        self.times_out_at = math.inf  # when its protocol will have waited too long for a call
         self._connections = connections
         self._holds: set[str] = set()  # the reasons not to read
         self._has_turn = False
         self._is_wanted = False  # whether Twisted would read
-        self._is_writing = False  # whether a write is scheduled, or waits for the socket to take more
         self._has_sent = asyncio.Event()
         self._sent_at = time.monotonic()
         connections.make_space()
@@ -126,6 +129,10 @@ class Connection(tcp.Server):
     @property
     def is_open(self) -> bool:
         return bool(self.connected and not self._aborting)
+
+    @cached_property
+    def own_address(self) -> tuple[str, int]:
+        return self.socket.getsockname()[:2]
 
     def assign(self, owner: Owner) -> None:
         if self.is_open:
@@ -202,6 +209,16 @@ class Connection(tcp.Server):
         share = SHARED_UNSENT_BYTES // (len(self._connections.congested) or 1)
         return unsent > settings.REINS_MAX_UNSENT_BYTES or unsent > max(share, CONGESTED_BYTES)
 
+    def write_now(self, data: bytes) -> None:
+        """Sends at once what the socket takes. Twisted keeps the rest, and finds out about any error."""
+        if not self.is_writing and len(data) <= DIRECT_BYTES and self.connected and not self._aborting:
+            try:  # noqa: SIM105 (`suppress` would take a tenth as long as the send)
+                data = data[self.socket.send(data) :]
+            except OSError:
+                pass
+        if data:
+            self.write(data)
+
     async def wait_until_writable(self) -> None:
         """Daphne has no back-pressure of its own."""
         while self.is_full:
@@ -214,19 +231,19 @@ class Connection(tcp.Server):
             congested[self] = None
             if len(congested) > MAX_CONGESTED:
                 next(iter(congested)).drop(f"was the furthest behind of {MAX_CONGESTED} slow readers")
-        if not self._is_writing:
-            self._is_writing = True
+        if not self.is_writing:
+            self.is_writing = True
             asyncio.get_running_loop().call_soon(self._write_now)
 
     def stopWriting(self) -> None:
-        self._is_writing = False
+        self.is_writing = False
         super().stopWriting()
 
     def _write_now(self) -> None:
         """A socket nearly always has room. Twisted would ask the selector first, which costs more than the write."""
-        if self._is_writing and self.is_open:
+        if self.is_writing and self.is_open:
             self.reactor._readOrWrite(self, False)
-        if self._is_writing and self.is_open:
+        if self.is_writing and self.is_open:
             super().startWriting()
 
     def doWrite(self) -> Any:
@@ -249,6 +266,9 @@ class Connection(tcp.Server):
             self.drop(f"stopped reading, with {self.unsent_bytes} bytes unsent")
         elif self._has_vanished():
             self.drop("no longer answers")
+        elif time.monotonic() > self.times_out_at:
+            self.times_out_at = math.inf
+            self.protocol.timeoutConnection()
 
     def drop(self, cause: str) -> None:
         log.info("Dropped a client that %s", cause)

@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from corsheaders import middleware
 from django.core.exceptions import RequestDataTooBig
-from django.core.handlers.asgi import ASGIHandler, get_script_prefix
+from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.exception import convert_exception_to_response
 from django.db import close_old_connections
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
@@ -50,14 +50,14 @@ class QuickHandler(Handler):
     """
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        body = await self.read_body(receive)
-        set_script_prefix(get_script_prefix(scope))
-        request, response = self.create_request(scope, body)
-        listening = asyncio.create_task(_cancel_at_disconnect(receive, asyncio.current_task()))
-        try:
-            await self.send_response(response or await self.run_get_response(request), send)
-        finally:
-            listening.cancel()
+        call = scope["outlet"] = scope["protocol"]
+        call.end_with_client()
+        set_script_prefix(scope["root_path"])
+        request, response = self.create_request(scope, call.body)
+        await self.send_response(response or await self.run_get_response(request), send)
+
+    async def _respond(self, request: Any) -> HttpResponseBase:
+        return await self._middleware_chain(request)
 
     def load_middleware(self, is_async: bool = False) -> None:
         self._view_middleware: list[Any] = []
@@ -120,17 +120,16 @@ class CorsMiddleware(middleware.CorsMiddleware):
     """Allows whatever headers a preflight asks for, since each client library adds its own."""
 
     def add_response_headers(self, request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
+        if "HTTP_ORIGIN" not in request.META and request._cors_enabled:  # type: ignore[attr-defined]
+            # That is all that the library would do, after parsing every header.
+            patch_vary_headers(response, ["origin"])
+            return response
         super().add_response_headers(request, response)
         requested = request.headers.get("Access-Control-Request-Headers")
         if requested and "Access-Control-Allow-Headers" in response:
             response["Access-Control-Allow-Headers"] = requested
             patch_vary_headers(response, ["Access-Control-Request-Headers"])
         return response
-
-
-async def _cancel_at_disconnect(receive: Any, task: Any) -> None:
-    await receive()  # after the body, the only message is the disconnect
-    task.cancel()
 
 
 async def _within_budget(request: Any, response: HttpResponse) -> HttpResponseBase:

@@ -1,103 +1,25 @@
 """HTTP on one connection: it keeps a body in memory, within its owner's budget, and hands it on without a copy."""
 
 import asyncio
-import re
+import math
+import time
 from contextlib import suppress
-from functools import partial
-from http import HTTPStatus
-from io import BytesIO
-from tempfile import SpooledTemporaryFile
 from typing import Any
 
-from daphne.http_protocol import WebRequest
 from django.conf import settings
 from twisted.web import http
 
-from reins.server import budgets, owners
+from reins.server import budgets, owners, paths
+from reins.server.bodies import Body
 from reins.server.budgets import SMALL_BYTES
-from reins.server.connections import LARGE_READ_BYTES, Connection
+from reins.server.connections import LARGE_READ_BYTES
+from reins.server.exchange import Exchange
 from requests_app.core import limits
-from requests_app.core.budgets import Budget, Claim
+from requests_app.core.budgets import Budget
 from requests_app.core.errors import ApiError
 
 LINGER_SECONDS = 10
 PIPELINED_BYTES = 2**16
-_UPLOAD_PATH = re.compile(rf"({re.escape(settings.REINS_PATH_PREFIX)})?/v1/files/?(\?.*)?".encode())
-
-
-class Claimed:
-    """Any thread may close it, which frees its space and releases its claim."""
-
-    claim: Claim | None = None
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._loop = asyncio.get_running_loop()
-
-    def close(self) -> None:
-        claim, self.claim = self.claim, None
-        if claim:
-            with suppress(RuntimeError):  # the event loop has ended
-                self._loop.call_soon_threadsafe(claim.release)
-        super().close()  # type: ignore[misc]
-
-
-class Body(Claimed, BytesIO):
-    pass
-
-
-class Upload(Claimed, SpooledTemporaryFile):
-    """The body of a call that sends a file. It waits in a temporary file, and not in memory."""
-
-    def __exit__(self, *error: Any) -> None:
-        self.close()
-
-
-class Request(WebRequest):
-    transport: Any
-    body: Any  # a Body or an Upload
-    is_upload = False
-    refusal: ApiError | None = None  # why its body was not read
-
-    def gotLength(self, length: int | None) -> None:
-        # Twisted would use a temporary file for any large body, and nothing would bound those.
-        self.content: Any = Upload(SMALL_BYTES) if self.is_upload else Body()
-
-    def handleContentChunk(self, data: bytes) -> None:
-        self.transport.pieces += 1
-        try:
-            self.content.write(data)
-            self.content.flush()
-        except OSError as error:
-            self.refusal = ApiError("database_unavailable", f"The file cannot be stored just now: {error.strerror}.")
-
-    def process(self) -> Any:
-        """Daphne would copy the body twice, so it sees an empty one. The application gets `body` itself."""
-        self.body, self.content = self.content, BytesIO()
-        self.connection: Connection = self.transport
-        processing = super().process()
-        if self.application_queue is None:  # it was a websocket's handshake, or Daphne refused it
-            self.body.close()
-        return processing
-
-    def setResponseCode(self, code: int, message: bytes | None = None) -> None:
-        with suppress(ValueError):  # Twisted knows no phrase for 422 or 429
-            message = message or HTTPStatus(code).phrase.encode()
-        super().setResponseCode(code, message)
-
-    def handle_reply(self, message: dict[str, Any]) -> None:
-        """A stream's events go straight to Twisted, since Daphne's checks would cost as much as writing them."""
-        if message.get("more_body") and self._response_started and self.channel and not self.finished:
-            self.write(message.get("body", b""))
-        else:
-            super().handle_reply(message)
-
-    def handle_exception(self, exception: Exception) -> None:
-        """Aborts the connection if the reply has started. Daphne would leave the client waiting for ever."""
-        if not self._response_started:
-            super().handle_exception(exception)
-        elif self.channel and not self.finished:
-            self.channel.transport.abortConnection()
 
 
 class Channel(http.HTTPChannel):
@@ -107,26 +29,35 @@ class Channel(http.HTTPChannel):
     """
 
     transport: Any
+    requests: list[Any]
     length: int | None
     _dataBuffer: list[bytes]
     _discarding = False  # nothing more is parsed, and the connection closes after the reply
     _claiming: asyncio.Task[None] | None = None
 
     def connectionMade(self) -> None:
-        # Twisted must not parse forms: curl labels JSON as a form by default, and parsing would block the event loop.
-        self.requestFactory: Any = partial(Request, parsePOSTFormSubmission=False)
+        self.requestFactory: Any = Exchange
         super().connectionMade()
 
     def connectionLost(self, reason: Any) -> None:
         self._stop_claiming()
         super().connectionLost(reason)
 
+    def setTimeout(self, period: float | None) -> float | None:
+        """The server looks for silent connections every few seconds, since a timer for each would cost more."""
+        before, self.timeOut = self.timeOut, period
+        self.resetTimeout()
+        return before
+
+    def resetTimeout(self) -> None:
+        self.transport.times_out_at = time.monotonic() + self.timeOut if self.timeOut else math.inf
+
     def dataReceived(self, data: bytes) -> None:
         if not self._discarding:
             super().dataReceived(data)
 
     def allHeadersReceived(self) -> None:
-        is_upload = self._command == b"POST" and _UPLOAD_PATH.fullmatch(self._path) is not None
+        is_upload = self._command == b"POST" and paths.UPLOAD.fullmatch(self._path) is not None
         self.requests[-1].is_upload = is_upload
         self._most = limits.UPLOAD_BYTES if is_upload else settings.REINS_MAX_BODY_BYTES
         if self.length and self.length > self._most:
@@ -175,10 +106,10 @@ class Channel(http.HTTPChannel):
         self._dataBuffer = [b"".join([*self._dataBuffer, data])]
         if len(self._dataBuffer[0]) > PIPELINED_BYTES:
             self._dataBuffer, self._discarding = [], True
-            self.requests[-1].setHeader(b"Connection", b"close")
+            self.requests[-1].responseHeaders.setRawHeaders(b"Connection", [b"close"])
             self.transport.expect(LARGE_READ_BYTES)
 
-    async def _claim(self, request: Request) -> None:
+    async def _claim(self, request: Exchange) -> None:
         owner = await owners.identify({n.lower(): v[-1] for n, v in request.requestHeaders.getAllRawHeaders()})
         self.transport.assign(owner)
         if request.is_upload and owner == owners.ANONYMOUS:  # it will be refused, so it gets no space on the disk
@@ -212,7 +143,7 @@ class Channel(http.HTTPChannel):
     def _discard(self, length: int) -> None:
         self._discarding = True
         self.requests[-1].requestHeaders.setRawHeaders(b"Content-Length", [b"%d" % length])
-        self.requests[-1].setHeader(b"Connection", b"close")
+        self.requests[-1].responseHeaders.setRawHeaders(b"Connection", [b"close"])
 
 
 def too_much_input(budget: Budget = budgets.unread_input) -> ApiError:

@@ -11,7 +11,7 @@ from typing import Any
 from daphne.server import Server, reactor, twisted_loop
 from django.conf import settings
 
-from reins.server.asgi import Application, without_prefix
+from reins.server.asgi import Application
 from reins.server.balancing import Balancer
 from reins.server.connections import MAX_CONNECTIONS, Connections
 from reins.server.http import Channel
@@ -19,12 +19,10 @@ from reins.server.websocket import WebSocket
 from requests_app.api import readmission
 from requests_app.api.batches.runner import BatchRunner
 from requests_app.core import database, supervision
-from requests_app.core.masking import mask_secrets
 from requests_app.core.supervision import Shutdown
 from requests_app.streaming.runtime import WebRuntime
 
 GOING_AWAY = 1001  # the websocket close code
-LOGGED_PATH_LENGTH = 500
 _WRITABLE = (WebSocket.STATE_CONNECTING, WebSocket.STATE_OPEN)
 
 log = logging.getLogger(__name__)
@@ -57,13 +55,10 @@ class WebServer(Server):
     def create_application(self, protocol: Any, scope: dict[str, Any]) -> Any:
         return super().create_application(protocol, scope | {"protocol": protocol})
 
-    async def handle_reply(self, protocol: Any, message: dict[str, Any]) -> None:
+    async def handle_reply(self, protocol: WebSocket, message: dict[str, Any]) -> None:
         await protocol.connection.wait_until_writable()
-        if isinstance(protocol, WebSocket) and protocol.state not in _WRITABLE:
-            return
-        await super().handle_reply(protocol, message)
-        if message["type"] == "http.response.body" and not message.get("more_body") and protocol.finished:
-            _log_reply(protocol)
+        if protocol.state in _WRITABLE:
+            await super().handle_reply(protocol, message)
 
     def timeout_checker(self) -> None:
         self._open.drop_dead()
@@ -133,11 +128,3 @@ async def _notify_alive() -> None:
     while True:
         supervision.notify_alive()
         await asyncio.sleep(supervision.NOTIFY_SECONDS)
-
-
-def _log_reply(reply: Any) -> None:
-    path = reply.path.decode()
-    if not without_prefix(path).startswith(("/health", "/static/")):
-        path = mask_secrets(path)[:LOGGED_PATH_LENGTH]
-        request_id = "".join(f" {value}" for value in reply.responseHeaders.getRawHeaders("X-Request-Id", []))
-        log.info("%d %s %s %.0f ms%s", reply.code, reply.method.decode(), path, 1000 * reply.duration(), request_id)

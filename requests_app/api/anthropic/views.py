@@ -15,7 +15,9 @@ from requests_app.admission.prepare import prompt_errors
 from requests_app.admission.requests import GenerationRequest, RequestContext
 from requests_app.api.anthropic.blocks import ContentBlocks, GatheredBlocks
 from requests_app.api.anthropic.bodies import CountTokensBody, MessageBody, MessageOptions
-from requests_app.api.base import ApiView, GenerationView, Json, Protocol, build, size_of
+from requests_app.api.base import ApiView, GenerationView
+from requests_app.api.event_streams import build, size_of
+from requests_app.api.protocol import Json, Protocol
 from requests_app.api.schemas import BOOLEAN, EVENTS, HELLO, INTEGER, named, obj, operation
 from requests_app.core import limits
 from requests_app.core.errors import CODES, too_long

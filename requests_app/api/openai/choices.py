@@ -5,15 +5,15 @@ from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from requests_app.admission.requests import GenerationRequest, RequestContext
 from requests_app.api import opaque, replies
-from requests_app.api.base import GenerationView, Json, Protocol
+from requests_app.api.base import GenerationView
 from requests_app.api.openai import shapes
 from requests_app.api.openai.bodies import ChatBody, ChatOptions, CompletionBody, CompletionOptions
 from requests_app.api.openai.stored_choices import GATHERED_WEIGHT, StoredChoices, weight
+from requests_app.api.protocol import Json, Protocol
 from requests_app.api.schemas import EVENTS, HELLO, named, operation
 from requests_app.core import json_text
 from requests_app.core.errors import ApiError, invalid
@@ -71,8 +71,8 @@ class ChoicesProtocol(OpenAIProtocol):
 
     def encode(self, subscription: Subscription, updates: list[ChoiceUpdate]) -> list[str]:
         self._note_weights(subscription)
-        if not subscription.final and (text := _plain_text(updates)):
-            return [compact_json(text).join(self._around_text)]
+        if not (self.around_text or subscription.final):
+            self.around_text = self._parts_around_text()
         chunks: list[Json] = []
         for update in updates:
             if update.finish_reason:
@@ -136,12 +136,10 @@ class ChoicesProtocol(OpenAIProtocol):
         choice = {"index": index, **content, "logprobs": logprobs, "finish_reason": finish_reason}
         return choice | {"token_ids": output.token_ids} if self._has_token_ids else choice
 
-    @cached_property
-    def _around_text(self) -> tuple[str, str]:
-        """Most events differ only in their text. These are the parts of one before and after it."""
+    def _parts_around_text(self) -> tuple[bytes, bytes]:
         [choice] = self._deltas(0, OutputDelta(_ANY_TEXT), None)
         before, _, after = _event(self._chunk(choice)).rpartition(compact_json(_ANY_TEXT))
-        return before, after
+        return before.encode(), after.encode()
 
     def _chunk(self, choice: Json) -> Json:
         return self._object(self.chunk_object, [choice], **({"usage": None} if self._include_usage else {}))
@@ -157,7 +155,7 @@ class ChoicesProtocol(OpenAIProtocol):
 
     def _note_weights(self, subscription: Subscription) -> None:
         if subscription.weights not in (None, self._weights):
-            self._weights = subscription.weights
+            self._weights, self.around_text = subscription.weights, None
             self._head["system_fingerprint"] = system_fingerprint(self._weights)
 
 
@@ -284,14 +282,6 @@ class ChatView(GenerationView):
 )
 class CompletionView(GenerationView):
     protocol = CompletionProtocol
-
-
-def _plain_text(updates: list[ChoiceUpdate]) -> str:
-    """Their text, if they have nothing but more text for the first choice."""
-    if len(updates) != 1 or updates[0].index or updates[0].finish_reason:
-        return ""
-    texts = [text for text, marks in updates[0].pieces if not marks]
-    return "".join(texts) if len(texts) == len(updates[0].pieces) else ""
 
 
 def _event(data: Json, dumps: Callable[[Any], str] = compact_json) -> str:

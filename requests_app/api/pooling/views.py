@@ -11,10 +11,11 @@ from django.http import HttpResponseBase, JsonResponse
 
 from requests_app.admission.requests import PoolingRequest, RequestContext
 from requests_app.api import replies
-from requests_app.api.base import ApiView, Json
+from requests_app.api.base import ApiView
 from requests_app.api.control.stored_records import stored_input
 from requests_app.api.openai.choices import OpenAIProtocol
 from requests_app.api.pooling.bodies import EmbeddingBody, EmbeddingOptions, RerankBody, RerankOptions
+from requests_app.api.protocol import Json
 from requests_app.api.schemas import named, operation
 from requests_app.core import json_text, threads
 from requests_app.core.errors import CODES, ApiError

@@ -6,7 +6,7 @@ from typing import Any
 
 from channels.generic.websocket import AsyncWebsocketConsumer
 
-from requests_app.api.base import build, size_of
+from requests_app.api.event_streams import build, size_of
 from requests_app.api.websocket.frames import WebSocketProtocol
 from requests_app.api.websocket.refs import Refs
 from requests_app.api.websocket.sockets import TASK_BYTES, RequestSocket, claim_frame, waiting_frames

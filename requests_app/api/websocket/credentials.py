@@ -9,7 +9,6 @@ from django.contrib import auth
 from django.contrib.sessions.backends.db import SessionStore
 from django.core.handlers.asgi import ASGIRequest
 
-from requests_app.api.base import SESSION_HEADERS
 from requests_app.api.websocket.frames import KEY_PREFIX, WebSocketProtocol
 from requests_app.auth import owners
 from requests_app.auth.callers import Caller
@@ -21,9 +20,7 @@ UNAUTHORIZED = 4401
 
 async def identify(scope: dict[str, Any]) -> None:
     """Charges the rest of this task, and the tasks that it starts, to the socket's user."""
-    request = handshake(scope)
-    credential = WebSocketProtocol.read_credentials(request) or request.COOKIES.get(settings.SESSION_COOKIE_NAME, "")
-    await owners.identify(credential, lambda: authenticate(scope))
+    await owners.identify(credential_of(scope), lambda: authenticate(scope))
 
 
 def authenticate(scope: dict[str, Any]) -> Caller:
@@ -51,17 +48,13 @@ def signed_in(request: ASGIRequest) -> Any:
     return user
 
 
+def credential_of(scope: dict[str, Any]) -> str:
+    request = handshake(scope)
+    return WebSocketProtocol.read_credentials(request) or request.COOKIES.get(settings.SESSION_COOKIE_NAME, "")
+
+
 def handshake(scope: dict[str, Any]) -> ASGIRequest:
     return ASGIRequest(scope | {"method": "GET"}, BytesIO())
-
-
-def session_of(request: ASGIRequest) -> str | None:
-    """The session that a handshake's headers name."""
-    value = next(filter(None, map(request.headers.get, SESSION_HEADERS)), None)
-    try:
-        return value and value.encode("latin-1").decode()  # Django reads headers as Latin-1, and clients send UTF-8
-    except UnicodeError:
-        return value
 
 
 def _is_own_origin(origin: str, host: str | None) -> bool:

@@ -7,10 +7,10 @@ from pydantic import Field
 
 from requests_app.admission.calls import Call
 from requests_app.admission.requests import GenerationRequest, RequestContext
-from requests_app.api.base import Json, Protocol
 from requests_app.api.decoding import decode
 from requests_app.api.openai import shapes
 from requests_app.api.openai.choices import ChatOrCompletionProtocol
+from requests_app.api.protocol import Json, Protocol
 from requests_app.api.validation import Body, Note, ShortText, require_short
 from requests_app.auth.callers import Caller
 from requests_app.core import json_text, limits

@@ -8,12 +8,14 @@ from typing import Any
 
 from requests_app.admission.calls import Call
 from requests_app.admission.requests import RequestContext
-from requests_app.api.base import Json, build, size_of
+from requests_app.api.base import session_of
 from requests_app.api.decoding import decode
+from requests_app.api.event_streams import build, size_of
 from requests_app.api.openai.responses import open_responses, stored_logprobs
 from requests_app.api.openai.responses.views import ResponsesProtocol, encode_event
+from requests_app.api.protocol import Json
 from requests_app.api.validation import Body, ShortText
-from requests_app.api.websocket.credentials import handshake, session_of
+from requests_app.api.websocket.credentials import handshake
 from requests_app.api.websocket.sockets import RequestSocket, claim_frame, waiting_frames
 from requests_app.core import threads
 from requests_app.core.budgets import Budget, Claim

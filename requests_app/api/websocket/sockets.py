@@ -12,7 +12,7 @@ from channels.generic.websocket import AsyncWebsocketConsumer
 from requests_app.admission.calls import Call, prepare_all
 from requests_app.admission.requests import RequestContext
 from requests_app.api import intake
-from requests_app.api.websocket.credentials import SUBPROTOCOL, UNAUTHORIZED, authenticate, identify
+from requests_app.api.websocket.credentials import SUBPROTOCOL, UNAUTHORIZED, authenticate, credential_of, identify
 from requests_app.auth.watcher import WatchedSocket
 from requests_app.core import limits, threads
 from requests_app.core.budgets import Budget, Claim
@@ -58,6 +58,7 @@ class RequestSocket(AsyncWebsocketConsumer, ABC, Generic[Frame]):
         await self.accept(SUBPROTOCOL if SUBPROTOCOL in self.scope["subprotocols"] else None)
         try:
             await identify(self.scope)
+            self._credential = credential_of(self.scope)
             caller = await threads.authentication.run(self._authenticate)
         except Exception as error:
             await self._refuse(as_api_error(error))
@@ -108,7 +109,9 @@ class RequestSocket(AsyncWebsocketConsumer, ABC, Generic[Frame]):
         parent = tracing.parent_of_socket(self.scope)
         new_context = partial(RequestContext, transport=Request.Transport.WEBSOCKET, traceparent=parent)
         async with intake.turn(size):
-            call = await threads.admission.run(lambda: prepare_all(read(new_context(self._authenticate()))))
+            call = await intake.prepare(
+                size, self._credential, lambda: prepare_all(read(new_context(self._authenticate())))
+            )
             return await self._connection.start(call)
 
     async def _refuse(self, error: ApiError, frame: Frame | None = None) -> None:

@@ -15,7 +15,7 @@ import pytest
 from twisted.internet import protocol
 from twisted.internet.testing import MemoryReactorClock
 
-from reins.server import connections, http
+from reins.server import connections
 from reins.server.connections import Connection, Connections
 from reins.server.owners import Owner
 
@@ -170,24 +170,3 @@ def test_tcp_info_is_not_read_on_another_system(transport, monkeypatch):
     transport.socket = Mock()
     transport.drop_if_dead()
     assert not transport.socket.getsockopt.called
-
-
-@pytest.fixture
-def request_():
-    request = http.Request(Mock(**{"factory.server.server_name": "reins"}))
-    request.method, request.uri, request.clientproto = b"GET", b"/", b"HTTP/1.1"
-    return request
-
-
-@pytest.mark.parametrize("has_started", [False, True])
-def test_a_failing_reply_is_a_500_before_it_has_started_and_a_broken_connection_afterwards(request_, has_started):
-    channel = request_.channel
-    if has_started:
-        request_.handle_reply({"type": "http.response.start", "status": 200, "headers": []})
-    request_.handle_exception(RuntimeError())
-    assert (request_.code, channel.transport.abortConnection.called) == ((200, True) if has_started else (500, False))
-
-
-def test_the_status_line_has_the_standard_phrase(request_):
-    request_.setResponseCode(429)
-    assert request_.code_message == b"Too Many Requests"

@@ -8,11 +8,12 @@ from pydantic import Field, PlainValidator
 from rest_framework.response import Response
 
 from requests_app.api import replies
-from requests_app.api.base import ApiView, Json
+from requests_app.api.base import ApiView
 from requests_app.api.openai.responses import stored_logprobs
 from requests_app.api.openai.responses.history import History, find_conversation, turn_of
 from requests_app.api.openai.responses.input import LOGPROBS, checked_items
 from requests_app.api.openai.responses.items import Item
+from requests_app.api.protocol import Json
 from requests_app.api.schemas import BOOLEAN, INTEGER, OBJECT, TEXT, array, literal, nullable, obj, operation
 from requests_app.api.validation import Body
 from requests_app.core import database, json_text

@@ -12,13 +12,16 @@ from requests_app.admission import catalog
 from requests_app.admission.requests import GenerationRequest, RequestContext
 from requests_app.api import replies
 from requests_app.api.aborts import NoteBody, abort_one
-from requests_app.api.base import ApiView, GenerationView, Json, build, encode_stream, event_stream, size_of
+from requests_app.api.base import ApiView, GenerationView
+from requests_app.api.event_streams import build, encode_stream, event_stream, size_of
 from requests_app.api.openai.choices import OpenAIProtocol
 from requests_app.api.openai.responses import open_responses, stored_logprobs
 from requests_app.api.openai.responses.builder import WARM_UP, ResponseBuilder, build_stored, find_stored, stored_fields
 from requests_app.api.openai.responses.history import CONVERSATION_ID
 from requests_app.api.openai.responses.input import ResponseBody, ResponseOptions
+from requests_app.api.openai.responses.items import PLACEHOLDER
 from requests_app.api.openai.responses.repeated import KeptFields, conversation_in, repeated_in
+from requests_app.api.protocol import Json
 from requests_app.api.schemas import BOOLEAN, EVENTS, INTEGER, TEXT, literal, named, obj, operation
 from requests_app.auth.callers import Caller
 from requests_app.core import database, json_text, threads
@@ -32,6 +35,7 @@ from requests_app.streaming.broker import ChoiceUpdate, Subscription
 
 class ResponsesProtocol(OpenAIProtocol):
     endpoint, id_prefix = Request.Endpoint.RESPONSES, "resp_"
+    placeholder, repeats_output = PLACEHOLDER, True
 
     def __init__(self, follows_specification: bool = False, starting_after: int = -1) -> None:
         """To resume a stream, give the number of the last event that the client has, and call `repeat`."""
