@@ -20,7 +20,7 @@ from django.db import connection, transaction  # noqa: E402
 
 from requests_app.auth import keys  # noqa: E402
 from requests_app.core import database  # noqa: E402
-from requests_app.models import AuditEntry, Body, Choice, Chunk, Event, Membership, ModelRevision, Request, Team  # noqa: E402
+from requests_app.models import AuditEntry, Body, Choice, Chunk, Membership, ModelRevision, Request, Team  # noqa: E402
 from requests_app.reporting import counts, usage  # noqa: E402
 
 USERS, TEAMS, END_USERS, AT_ONCE = 200, 20, 20_000, 5000
@@ -95,7 +95,7 @@ def store(requests: list[Request]) -> None:
 
 
 def add_children(after: int) -> None:
-    """Gives each new request a body, a choice, a chunk and three events."""
+    """Gives each new request a body, a choice and a chunk."""
     new = f"FROM {Request._meta.db_table} WHERE id > {after}"
     statements: list[tuple[Any, str]] = [
         (Body, f"""(request_id, input) SELECT id, '{{"prompt":"{"word " * 40}"}}' {new}"""),
@@ -108,10 +108,6 @@ def add_children(after: int) -> None:
             Chunk,
             """(choice_id, "first", "count", data) SELECT id, 0, 1, '{"ids":[1],"content":["word"]}'"""
             f" FROM {Choice._meta.db_table} WHERE request_id > {after}",
-        ),
-        *(
-            (Event, f"(request_id, at, kind) SELECT id, {at}, {kind} {new}")
-            for at, kind in (("created_at", "'queued'"), ("started_at", "'running'"), ("finished_at", "status"))
         ),
     ]
     with connection.cursor() as cursor:

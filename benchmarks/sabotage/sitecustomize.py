@@ -69,9 +69,9 @@ def unrecorded() -> None:
     django.setup()
     from requests_app.lifecycle import outputs
 
-    def write(new: Any, serialized: Any, original: Any = outputs.write) -> None:
+    def write(new: Any, serialized: Any, original: Any = outputs.write) -> Any:
         changed = {pk: o if o.tokens[0] % 100 else replace(o, texts=["", *o.texts[1:]]) for pk, o in new.items()}
-        original(changed, serialized)
+        return original(changed, serialized)
 
     outputs.write = write  # type: ignore[assignment]
 

@@ -18,6 +18,7 @@ from requests_app.lifecycle import outputs, queue
 from requests_app.lifecycle.outputs import OutputDelta, Piece
 from requests_app.models import Request
 from requests_app.models.fields import printable
+from requests_app.reporting import events
 
 SHOWN_BYTES = 2**21  # of the stored input, and again of the stored output. The page links to the rest
 SHOWN_CHOICES = 128
@@ -169,7 +170,7 @@ def _timeline(record: Request, caller: Caller, shows_texts: bool) -> list[dict[s
     """Returns each phase, with how long it lasted, and that time as a percentage of the total."""
     sees_engines, first = caller.can("view_request"), record.first_token_at
     steps: list[tuple[datetime, str, Any]] = []
-    for event in record.events.select_related("engine"):
+    for event in events.read([record.pk]).get(record.pk, ()):
         cause = event.cause if shows_texts else event.cause and without_quotes(event.cause)
         if event.kind == Request.Status.QUEUED:
             steps.append((event.at, "recovery" if steps else "queue", printable(cause)))

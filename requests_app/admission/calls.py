@@ -14,7 +14,7 @@ from requests_app.core import limits, threads
 from requests_app.core.errors import ApiError
 from requests_app.core.writer import writer
 from requests_app.lifecycle import spending, transitions
-from requests_app.lifecycle.changes import Lease, PreparedRequest
+from requests_app.lifecycle.changes import Admission, Lease, PreparedRequest
 from requests_app.lifecycle.housekeeping import LoadError
 from requests_app.models import Request
 
@@ -65,7 +65,10 @@ async def admit(call: Call, lease: Lease | None = None) -> list[Request]:
             await _fetch_and_prepare(call)
         if call.error and not call.retry:  # a retry may still join an earlier request
             raise call.error
-        write = writer.submit(_commit, call, lease)
+        if not call.retry:
+            admission = Admission(call.prepared, call.context.caller, lease)
+            return await writer.write_together(transitions.admit_all, admission, admission.size)
+        write = writer.submit(_admit_or_join, call, call.retry, lease)
         try:
             return await asyncio.wrap_future(write)
         except asyncio.CancelledError:
@@ -131,12 +134,10 @@ def prepare(
     return prepare_pooling(request, model, costs)
 
 
-def _commit(call: Call, lease: Lease | None) -> list[Request]:
+def _admit_or_join(call: Call, retry: idempotency.Retry, lease: Lease | None) -> list[Request]:
     def unless_refused() -> list[PreparedRequest]:
         if call.error:
             raise call.error
         return call.prepared
 
-    if call.retry:
-        return idempotency.admit_or_join(call.retry, unless_refused, call.context.caller, lease)
-    return transitions.admit(call.prepared, call.context.caller, lease)
+    return idempotency.admit_or_join(retry, unless_refused, call.context.caller, lease)

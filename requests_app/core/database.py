@@ -89,6 +89,11 @@ def read_snapshot() -> Iterator[None]:
             cursor.execute("ROLLBACK")
 
 
+def commit_interval(live_requests: int) -> float:
+    """The least time between two commits of one kind, so that requests share them. A lone request never waits."""
+    return min(0.01, 0.00025 * max(0, live_requests - 1))
+
+
 def advisory_lock(name: str, is_shared: bool = False) -> None:
     """Takes a lock until the transaction ends. SQLite needs none, as it has one writer at a time."""
     if is_postgresql():
@@ -104,8 +109,8 @@ def in_batches(items: Sequence[T], size: int = 2000) -> Iterator[Sequence[T]]:
 def write_rows(statement: str, rows: Sequence[Sequence[Any]]) -> None:
     """Runs a statement whose `{values}` is a table of the rows, with the columns `column1`, `column2` and so on.
 
-    It stores output and aborts, where the ORM would cost more than the commit. Do not use psycopg's `executemany`
-    for those: PostgreSQL never times out a client that freezes in the middle of a pipeline.
+    Unlike `statements.Insert`, it passes bytes and long texts as they are. Do not use psycopg's `executemany` for
+    that: PostgreSQL never times out a client that freezes in the middle of a pipeline.
     """
     with connection.cursor() as cursor:
         for some in in_batches(rows):

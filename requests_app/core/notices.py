@@ -13,7 +13,6 @@ guesses, finished_at]. A web process must read the requests in `ids` from the da
 """
 
 import asyncio
-import json
 import logging
 import threading
 from collections.abc import AsyncIterator
@@ -28,8 +27,7 @@ SUBSCRIBERS = "subscribers"  # every web process
 POLL_SECONDS = 0.5  # how often a web process reads the database, in case a notice was lost
 WATCH_SECONDS = 2  # how often a web process renews its watches
 RELISTEN_SECONDS = 10
-NOTICE_BYTES = 128 * 1024  # as JSON
-MAX_PARTS = 8  # of one notice; by default, Linux queues ten for a socket
+NOTICE_BYTES = 128 * 1024  # Its sender keeps a notice within this, as JSON.
 
 log = logging.getLogger(__name__)
 _sending = threading.Lock()
@@ -64,31 +62,10 @@ async def listen(*groups: str) -> AsyncIterator[dict[str, Any]]:
             await layer.group_discard(group, channel)
 
 
-def split(notice: dict[str, Any]) -> list[dict[str, Any]]:
-    """Spreads a large notice's lists over several. What still does not fit is left out, and that is the largest."""
-    if len(json.dumps(notice)) <= NOTICE_BYTES:
-        return [notice]
-    lists = [name for name, value in notice.items() if isinstance(value, list)]
-    empty = json.dumps(notice | {name: [] for name in lists})
-    items = [(len(json.dumps(item)) + len(", "), name, item) for name in lists for item in notice[name]]
-    parts: list[dict[str, Any]] = []
-    space = 0
-    for size, name, item in sorted(items, key=lambda each: each[0]):
-        if size > space:
-            space = NOTICE_BYTES - len(empty)
-            if size > space or len(parts) == MAX_PARTS:
-                break
-            parts.append(json.loads(empty))
-        parts[-1][name].append(item)
-        space -= size
-    return parts
-
-
 def send(group: str, notice: dict[str, Any]) -> None:
     """Do not call it on an event loop."""
     try:
         with _sending:
-            for part in split(notice):
-                _loop.run_until_complete(get_channel_layer().group_send(group, part))
+            _loop.run_until_complete(get_channel_layer().group_send(group, notice))
     except Exception as error:
         log.warning("Could not send a notice to the group %r, which will find out by polling: %s", group, error)

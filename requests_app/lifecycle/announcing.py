@@ -9,10 +9,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from requests_app.core import notices
+from requests_app.core import database, notices
 from requests_app.lifecycle.changes import Progress
 
 GENERATION_SECONDS = 2.5 * notices.WATCH_SECONDS  # so that a watch outlasts one lost renewal
+MOST_NOTICES = 7  # with the output of one commit. By default, Linux queues ten for a socket
+REQUEST_BYTES, RUN_BYTES = 250, 60  # at least what a notice takes for each, besides the texts
 
 
 class Watchers:
@@ -25,6 +27,9 @@ class Watchers:
         self._newer: dict[str, set[int]] = {}
         self._older: dict[str, set[int]] = {}
         self._newer_since = time.monotonic()
+
+    def __bool__(self) -> bool:
+        return bool(self._newer or self._older)
 
     def add(self, web: int, public_ids: Iterable[str]) -> None:
         self._expire()
@@ -41,34 +46,51 @@ class Watchers:
 
 
 def announce(
-    batch: Sequence[Progress], lease_holders: Mapping[int, int | None], watchers: Watchers | None, now: datetime | None
+    batch: Sequence[tuple[Progress, int | None]], sizes: Mapping[int, int], watchers: Watchers | None, now: datetime
 ) -> None:
-    """`lease_holders` is by the request's primary key, and `now` is when the requests that are complete ended."""
-    by_web: defaultdict[int, list[Progress]] = defaultdict(list)
-    for progress in batch:
-        request = progress.claim.request
-        for web in {lease_holders[request.pk], *(watchers.of(request.public_id) if watchers else ())}:
-            if web is not None:
-                by_web[web].append(progress)
+    """Each progress comes with the web process that has its lease. `sizes` has the bytes of each choice's chunk."""
+    by_web: defaultdict[int | None, list[Progress]] = defaultdict(list)
+    watchers = watchers or None
+    for progress, lease_holder in batch:
+        by_web[lease_holder].append(progress)
+        for web in watchers.of(progress.claim.request.public_id) - {lease_holder} if watchers else ():
+            by_web[web].append(progress)
     for web, served in by_web.items():
-        notices.send_on_commit(notices.group_of(web), _notice(served, now.isoformat() if now else None))
+        for notice in _notices(served, sizes, now.isoformat()) if web else ():
+            notices.send_on_commit(notices.group_of(web or 0), notice)
 
 
-def _notice(batch: Sequence[Progress], finished_at: str | None) -> dict[str, Any]:
-    runs: list[list[Any]] = []
-    started, completed, to_read = [], [], []
+def _notices(batch: Sequence[Progress], sizes: Mapping[int, int], now: str) -> list[dict[str, Any]]:
+    """The output that does not fit in a few notices is left out, and its request is named as one to read."""
+    found: list[dict[str, Any]] = []
+    room, to_read = 0, []
     for progress in batch:
-        request = progress.claim.request
-        if progress.is_large:
+        request, size = progress.claim.request, REQUEST_BYTES
+        for output in progress.outputs:
+            size += RUN_BYTES + sizes[progress.claim.choice_pks[output.index]]
+        if progress.is_large or size > notices.NOTICE_BYTES or (size > room and len(found) == MOST_NOTICES):
             to_read.append(request.public_id)
             continue
-        if any(output.position == 0 for output in progress.outputs):
-            started.append([request.public_id, request.weights])
-        runs += (
-            [request.public_id, o.index, o.position, o.texts, o.marks if any(o.marks) else None, o.finish_reason]
-            for o in progress.outputs
-        )
-        if progress.complete:
-            counts = progress.prompt_tokens or request.prompt_tokens, progress.cached_tokens, progress.completion_tokens
-            completed.append([request.public_id, *counts, progress.reasoning_tokens, *progress.guesses, finished_at])
-    return {"type": "progress", "started": started, "runs": runs, "completed": completed, "ids": to_read}
+        if size > room:
+            found.append(_notice())
+            room = notices.NOTICE_BYTES
+        room -= size
+        _add(found[-1], progress, now)
+    return found + [_notice(some) for some in database.in_batches(to_read)]
+
+
+def _notice(to_read: Sequence[str] = ()) -> dict[str, Any]:
+    return {"type": "progress", "started": [], "runs": [], "completed": [], "ids": list(to_read)}
+
+
+def _add(notice: dict[str, Any], progress: Progress, now: str) -> None:
+    request, has_started = progress.claim.request, False
+    for o in progress.outputs:
+        has_started |= not o.position
+        marks = o.marks if any(o.marks) else None
+        notice["runs"].append([request.public_id, o.index, o.position, o.texts, marks, o.finish_reason])
+    if has_started:
+        notice["started"].append([request.public_id, request.weights])
+    if progress.complete:
+        counts = progress.prompt_tokens or request.prompt_tokens, progress.cached_tokens, progress.completion_tokens
+        notice["completed"].append([request.public_id, *counts, progress.reasoning_tokens, *progress.guesses, now])

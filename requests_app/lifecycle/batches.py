@@ -71,7 +71,7 @@ def take(batch: Batch, caller: Caller, lines: Sequence[tuple[Line, PreparedReque
         requests = dict(zip(admitted, transitions.admit(list(admitted.values()), caller, None), strict=True))
     else:
         requests = {}
-        gate.require_open(caller, 0, now, is_batch=True)
+        gate.require_open(caller, now)
     for line, each in lines:
         if isinstance(each, Refusal):
             requests[line.position] = transitions.reject(caller, each.error, each.sent, **each.columns)

@@ -32,9 +32,7 @@ def read(claim: Claim, vocabulary: int = ANY_VOCABULARY) -> Generator[None, None
     Raises SequenceError if the request is damaged.
     """
     request = claim.request
-    with connection.cursor() as cursor:
-        cursor.execute(f"SELECT params, prompts FROM {Body._meta.db_table} WHERE request_id = %s", [request.pk])
-        stored_params, stored_prompts = cursor.fetchone() or (None, None)
+    stored_params, stored_prompts = claim.body or _stored_body(request.pk)
     if stored_params is None or stored_prompts is None:
         raise _damaged("Its body is missing.")
     is_large = len(stored_params) + len(stored_prompts) > SMALL or request.pieces > outputs.CHUNK_PIECES
@@ -76,6 +74,12 @@ def read(claim: Claim, vocabulary: int = ANY_VOCABULARY) -> Generator[None, None
     sender = request.user_id, request.key_id, request.end_user if request.by_token else None
     scope = "" if settings.REINS_SHARE_PREFIXES and not params.cache_salt else ascii((sender, params.cache_salt))
     return EngineRequest(claim.key, prompts, params, choices, *request.rank_in_engine, scope)
+
+
+def _stored_body(request: int) -> Sequence[str | None]:
+    with connection.cursor() as cursor:
+        cursor.execute(f"SELECT params, prompts FROM {Body._meta.db_table} WHERE request_id = %s", [request])
+        return cursor.fetchone() or (None, None)
 
 
 def _next_ids(choice: int, start: int) -> list[int | str]:

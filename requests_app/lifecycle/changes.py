@@ -1,13 +1,14 @@
 """The plain data that goes into the lifecycle's transitions, and comes out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from inference.interface.card import Limits
 from inference.interface.output import EngineOutput
 from inference.interface.params import SamplingParams
-from requests_app.auth.callers import Actor
+from requests_app.auth.callers import Actor, Caller
 from requests_app.core import json_text
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle.outputs import StoredChoice
@@ -15,6 +16,7 @@ from requests_app.lifecycle.passages import NewPassage
 from requests_app.models import Process, Request
 
 ANY_ENGINE = Limits(context=1, features=0)
+CHOICE_SIZE = 1000
 
 
 @dataclass(frozen=True)
@@ -88,29 +90,47 @@ class Lease:
     token: str
 
 
-@dataclass(frozen=True)
+class Admission(NamedTuple):
+    """The requests of one call, which are admitted together or not at all."""
+
+    prepared: Sequence[PreparedRequest]
+    caller: Caller
+    lease: Lease | None
+
+    @property
+    def is_batch(self) -> bool:
+        return not self.prepared or self.prepared[0].batch is not None
+
+    @property
+    def size(self) -> int:
+        """About how long it takes to store, counted in bytes of a body."""
+        return sum(
+            sum(len(column or "") for column in each.stored_body) + CHOICE_SIZE * each.params.n * len(each.prompts)
+            for each in self.prepared
+        )
+
+
 class Claim:
     """One attempt at a request."""
 
-    request: Request  # as it was when it was claimed
-    choices: list[StoredChoice]  # those that were still open
-
-    @cached_property
-    def key(self) -> str:
-        """The attempt's name in the engine."""
-        return f"{self.request.public_id}/{self.request.attempts}"
-
-    @cached_property
-    def choice_pks(self) -> dict[int, int]:
-        """By index."""
-        return {choice.number: choice.pk for choice in self.choices}
+    def __init__(self, request: Request, choices: list[StoredChoice], body: Sequence[str] | None = None) -> None:
+        self.request = request  # as it was when it was claimed, but for its `attempts` and `weights`
+        self.choices = choices  # those that were still open
+        self.body = body  # its stored parameters and prompts, unless they are large
+        self.key = f"{request.public_id}/{request.attempts}"  # the attempt's name in the engine
+        self.choice_pks = {choice.number: choice.pk for choice in choices}
 
     @property
     def tokens(self) -> int:
         return self.request.prompt_tokens + self.request.completion_tokens
 
 
-@dataclass(frozen=True, eq=False)
+class Claimed(NamedTuple):
+    claims: list[Claim]
+    has_more: bool  # whether requests that the engine could serve may still be queued
+
+
+@dataclass(slots=True, eq=False)
 class Progress:
     """New output of one attempt. The counts are the request's totals, with that output included."""
 
@@ -139,8 +159,7 @@ class AbortCause:
     audit_id: str | None = None
 
 
-@dataclass(frozen=True)
-class EndedRequest:
+class EndedRequest(NamedTuple):
     """A request that an abort ended."""
 
     public_id: str

@@ -32,8 +32,10 @@ def merge(chunks: Sequence[tuple[int, str]]) -> str:
         own_ids, _, own_content = before.partition(_CONTENT)
         ids.append(own_ids)
         content.append(own_content)
-        marks.append(own_marks or ",".join(["null"] * count))
-    last = _MARKS + ",".join(marks) if any(_MARKS in text for _, text in chunks) else ""
+        marks.append((count, own_marks))
+    last = ""
+    if any(own for _, own in marks):
+        last = _MARKS + ",".join(own or ",".join(["null"] * count) for count, own in marks)
     return f"{_IDS}{','.join(ids)}{_CONTENT}{','.join(content)}{last}{_END}"
 
 

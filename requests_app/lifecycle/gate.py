@@ -3,40 +3,29 @@
 All of it is checked inside the transaction that admits them, so no request gets past a change that has committed.
 """
 
-import math
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from datetime import datetime, timedelta
-from itertools import count
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
 
 from django.db import connection
 
 from inference.interface.fairness import next_turn
 from requests_app.auth.callers import Caller, invalid_key
-from requests_app.core import database, limits
+from requests_app.core import database, limits, statements
 from requests_app.core.errors import ApiError
-from requests_app.lifecycle.changes import PreparedRequest
-from requests_app.models import ApiKey, Pause, Request, Team
-from requests_app.models.requests import IS_QUEUED
+from requests_app.lifecycle import spending, sql
+from requests_app.lifecycle.changes import Admission, PreparedRequest
+from requests_app.lifecycle.quotas import Quotas
+from requests_app.models import Request
+from requests_app.models.fields import escaped, unescaped
 
-MINUTE = timedelta(seconds=60)
 RESERVE_DIVISOR = 100  # each user may have this fraction of a full queue, so that a flood cannot shut others out
 
 _LOCK = zlib.crc32(b"reins gate")
-_BLOCKS = f"""
-    SELECT scope FROM {Pause._meta.db_table} WHERE scope = 'all' OR user_id = %s OR key_id = %s
-    UNION ALL SELECT 'revoked' FROM {ApiKey._meta.db_table} WHERE id = %s AND revoked_at IS NOT NULL
-"""
 _PAUSED = {"all": "all calls", "user": "this user's calls", "key": "this key's calls"}
-
-_TABLE = Request._meta.db_table
-_QUEUED = f"FROM {_TABLE} WHERE {IS_QUEUED} AND revision_id = %s AND priority = %s"
-_QUEUE_STATE = f"""SELECT
-    (SELECT coalesce(max(id), 0) FROM {_TABLE}),
-    (SELECT coalesce(min(turn), 0) {_QUEUED} AND losses = 0),
-    (SELECT max(turn) {_QUEUED} AND user_id = %s)
-"""
+_NO_PRICE = dict.fromkeys(("input_price", "cached_price", "output_price", "cost"))
 
 # For each revision: the newest request's id when its queue was last counted, and that count. Each later request adds
 # at most one, so the queue needs counting again only when it may be nearly full.
@@ -50,9 +39,7 @@ def lock_shared() -> datetime:
     """
     if not database.is_postgresql():  # SQLite has one writer at a time
         return database.now()
-    with connection.cursor() as cursor:
-        cursor.execute("SELECT pg_advisory_xact_lock_shared(%s), clock_timestamp()", [_LOCK])
-        return cursor.fetchone()[1]
+    return statements.execute(f"SELECT pg_advisory_xact_lock_shared({_LOCK}), clock_timestamp()")[0][1]
 
 
 def lock_exclusive() -> None:
@@ -62,75 +49,83 @@ def lock_exclusive() -> None:
             cursor.execute("SELECT pg_advisory_xact_lock(%s)", [_LOCK])
 
 
-def require_open(caller: Caller, wanted: int, now: datetime, is_batch: bool = False) -> None:
-    """Raises ApiError unless the caller may start `wanted` new requests."""
-    caller.require_generation()
-    key = caller.key
-    with connection.cursor() as cursor:
-        cursor.execute(_BLOCKS, [caller.user.pk, *[key.pk if key else None] * 2])
-        blocks = sorted(scope for (scope,) in cursor.fetchall())
-    if "revoked" in blocks:
-        raise invalid_key()
-    if blocks:
-        raise ApiError("paused", f"An operator has paused {_PAUSED[blocks[0]]}. Try again later.")
-    for limited in caller.limited:
-        _require_quota(limited, wanted, is_batch, now)
+def require_open(caller: Caller, now: datetime) -> None:
+    """Raises ApiError unless the caller's batches may go on."""
+    admission = Admission([], caller, None)
+    Gate([admission], now).check(admission)
 
 
-def assign_turns(requests: Sequence[PreparedRequest], user: int) -> list[int]:
-    """Returns each request's turn in the fair queue of its model and priority. Raises ApiError if a queue is full."""
-    turns: dict[tuple[int, int], Iterator[int]] = {}
-    with connection.cursor() as cursor:
-        for queue in {(request.revision_id, request.priority) for request in requests}:
-            cursor.execute(_QUEUE_STATE, [*queue, *queue, user])
-            newest_id, being_served, users_last = cursor.fetchone()
-            turns[queue] = count(next_turn(being_served, users_last))
-    _require_queue_space([request for request in requests if not request.batch], user, newest_id)
-    return [next(turns[request.revision_id, request.priority]) for request in requests]
+class Gate:
+    """The state that some calls meet. One statement reads it for all of them, and it counts those that enter."""
 
+    def __init__(self, admissions: Sequence[Admission], now: datetime) -> None:
+        self._quotas = Quotas([each.caller for each in admissions], now)
+        self._blocks: dict[tuple[int, int | None], str | None] = {}  # by user and key: "revoked", or a pause's scope
+        self._prices: dict[str, dict[str, Any]] = {}
+        self._turns: dict[tuple[int, int, int], int] = {}  # the next one, by user, revision and priority
+        self._entered: Counter[int] = Counter()  # calls' requests, by revision
+        self._entered_by: Counter[tuple[int, int]] = Counter()  # by revision and user
+        senders = {
+            (*_sender(admission.caller), *queue)
+            for admission in admissions
+            for queue in [(each.model, each.revision_id, each.priority) for each in admission.prepared] or [("", 0, 0)]
+        }
+        asked = [(user, key, escaped(model), *queue) for user, key, model, *queue in senders]
+        rows, [newest_id] = sql.GATE.fetch(statements.listed(asked))
+        self._newest_id = int(newest_id or 0)
+        for pause, is_revoked, being_served, users_last, *prices, user, key, model, revision, priority in rows:
+            self._blocks[user, key] = "revoked" if is_revoked else pause
+            self._turns[user, revision, priority] = next_turn(being_served, users_last)
+            if prices[0] is not None:
+                self._prices[unescaped(model)] = dict(zip(_NO_PRICE, [*prices, 0], strict=True))
 
-def _require_queue_space(requests: Sequence[PreparedRequest], user: int, newest_id: int) -> None:
-    for (revision, model), wanted in Counter((request.revision_id, request.model) for request in requests).items():
-        if wanted > limits.QUEUED:
-            raise ApiError("invalid_value", f"The queue holds at most {limits.QUEUED} requests. Split the list.")
-        counted_id, length = queue_counts.get(revision, (0, 0))
-        if newest_id < counted_id or length + newest_id - counted_id + wanted > limits.QUEUED:
+    def check(self, admission: Admission) -> None:
+        """Raises ApiError unless all of the call's requests may enter."""
+        caller = admission.caller
+        caller.require_generation()
+        if (block := self._blocks[_sender(caller)]) == "revoked":
+            raise invalid_key()
+        if block:
+            raise ApiError("paused", f"An operator has paused {_PAUSED[block]}. Try again later.")
+        self._quotas.check(admission)
+        if not admission.is_batch:
+            self._require_queue_space(admission.prepared, caller.user.pk)
+        for each in admission.prepared:
+            if each.model not in self._prices:
+                spending.require_no_budget(caller, each.model)
+
+    def prices(self, model: str) -> dict[str, Any]:
+        """The fields that a new request for the model gets."""
+        return self._prices.get(model, _NO_PRICE)
+
+    def enter(self, admission: Admission, requests: Sequence[Request]) -> None:
+        """Gives the call's requests their turns, and counts them against the calls that follow."""
+        self._quotas.count(admission)
+        for request in requests:
+            revision = request.revision_id or 0
+            request.turn = self._turns[queue := (request.user_id, revision, request.priority)]
+            self._turns[queue] += 1
+            if not admission.is_batch:
+                self._entered[revision] += 1
+                self._entered_by[revision, request.user_id] += 1
+
+    def _require_queue_space(self, requests: Sequence[PreparedRequest], user: int) -> None:
+        queues = [(request.revision_id, request.model) for request in requests]
+        for revision, model in dict.fromkeys(queues):
+            if (wanted := queues.count((revision, model))) > limits.QUEUED:
+                raise ApiError("invalid_value", f"The queue holds at most {limits.QUEUED} requests. Split the list.")
+            room = limits.QUEUED - self._entered[revision] - wanted
+            counted_id, length = queue_counts.get(revision, (0, 0))
+            if self._newest_id >= counted_id and length + self._newest_id - counted_id <= room:
+                continue
             queue = Request.objects.queued().filter(revision=revision, batch=None)
-            length = queue.count()
-            queue_counts[revision] = newest_id, length
+            queue_counts[revision] = self._newest_id, (length := queue.count())
             reserve = max(1, limits.QUEUED // RESERVE_DIVISOR)
-            if length + wanted > limits.QUEUED and queue.filter(user=user)[:reserve].count() + wanted > reserve:
+            own = self._entered_by[revision, user] + wanted
+            if length > room and queue.filter(user=user)[:reserve].count() + own > reserve:
                 message = f"The queue for {model} is full: it holds at most {limits.QUEUED} requests. Try again soon."
                 raise ApiError("queue_full", message)
 
 
-def _require_quota(limited: ApiKey | Team, wanted: int, is_batch: bool, now: datetime) -> None:
-    """Lines of batches get what live calls leave of a quota, and live calls do not count them."""
-    if limited.max_live_requests is None and limited.requests_per_minute is None:
-        return
-    if database.is_postgresql():  # lock it, so that web processes count and insert one after the other
-        list(type(limited).objects.filter(pk=limited.pk).select_for_update(no_key=True).values_list("pk"))
-    kind, subject = ("team", f"The team {limited}") if isinstance(limited, Team) else ("key", "This key")
-    requests = Request.objects.filter(**{kind: limited}, **({} if is_batch else {"batch": None}))
-    if (most := limited.max_live_requests) is not None:
-        live = _count_live(kind, limited.pk, is_batch)
-        if live + wanted > most:
-            allowed = f"{most} live request{'s' * (most != 1)}"
-            message = f"{subject} may have {allowed}. It has {live}, and this call asks for {wanted} more."
-            raise ApiError("too_many_requests", message, is_final=wanted > most)
-    if (most := limited.requests_per_minute) is not None:
-        message = f"{subject} may start {most} request{'s' * (most != 1)} in a minute."
-        if wanted > most:
-            raise ApiError("rate_limit_exceeded", f"{message} This call asks for {wanted}.", is_final=True)
-        recent = requests.filter(created_at__gt=now - MINUTE).exclude(status=Request.Status.REJECTED)
-        for blocking_time in recent.order_by("-created_at").values_list("created_at", flat=True)[most - wanted :][:1]:
-            wait = min(MINUTE.seconds, math.ceil((blocking_time + MINUTE - now).total_seconds()))
-            raise ApiError("rate_limit_exceeded", f"{message} Try again in {wait} s.", retry_after=wait)
-
-
-def _count_live(kind: str, pk: int, with_lines: bool) -> int:
-    index = database.indexed_by({"key": "request_live", "team": "request_team_live"}[kind])
-    live = f"{kind}_id IS NOT NULL AND {kind}_id = %s AND finished_at IS NULL"
-    live += "" if with_lines else " AND batch_id IS NULL"
-    with connection.cursor() as cursor:
-        return cursor.execute(f"SELECT count(*) FROM {_TABLE} {index} WHERE {live}", [pk]).fetchone()[0]
+def _sender(caller: Caller) -> tuple[int, int | None]:
+    return caller.user.pk, caller.key.pk if caller.key else None

@@ -11,32 +11,21 @@ from typing import Any, NamedTuple
 from django.db import connection
 
 from inference.interface.output import EngineOutput, Logprob
-from requests_app.core import database
+from requests_app.core import database, statements
 from requests_app.core.errors import ApiError
 from requests_app.core.reply_memory import Meter
-from requests_app.lifecycle import chunks
+from requests_app.lifecycle import chunks, sql
 from requests_app.lifecycle.chunks import Piece, chunk_data
-from requests_app.models import Choice, Chunk, Request
-from requests_app.models.fields import compact_json, unescaped
+from requests_app.models import Chunk, Request
+from requests_app.models.fields import compact_json, escaped, unescaped
 
 CHUNK_PIECES = 500  # about as many as are merged into one chunk, and as are read at once
 ROW_BYTES = 200  # what reading a row is counted as, besides its text
 
-_INSERT = f'INSERT INTO {Chunk._meta.db_table} (choice_id, "first", "count", data) {{values}}'
 _SELECT = f"""
     SELECT "first", "count", data FROM {Chunk._meta.db_table} WHERE choice_id = %s AND "first" < %s
     AND "first" >= (SELECT max("first") FROM {Chunk._meta.db_table} WHERE choice_id = %s AND "first" <= %s)
     ORDER BY "first"
-"""
-_DELETE = f'DELETE FROM {Chunk._meta.db_table} WHERE choice_id = %s AND "first" >= %s AND "first" < %s'
-# A request's first chunk that is short, and is not the last of its choice.
-_SHORT_CHUNK = f"""
-    SELECT "index", choice.id, "first"
-    FROM {Choice._meta.db_table} AS choice JOIN {Chunk._meta.db_table} AS chunk ON choice_id = choice.id
-    WHERE request_id = %s AND "index" >= %s AND "count" < {CHUNK_PIECES} AND EXISTS (
-        SELECT 1 FROM {Chunk._meta.db_table} WHERE choice_id = choice.id AND "first" = chunk."first" + chunk."count"
-    )
-    ORDER BY "index", "first" LIMIT 1
 """
 
 
@@ -91,50 +80,41 @@ def is_visible(piece: Piece) -> bool:
     return bool(text) or any(value for name, value in (marks or {}).items() if name != "call_text")
 
 
-def write(outputs: Mapping[int, EngineOutput], serialized: Mapping[int, str] | None = None) -> None:
-    """Stores new pieces, given by their choice's primary key. The caller must have locked the requests.
+def write(outputs: Mapping[int, EngineOutput], serialized: Mapping[int, str]) -> dict[int, int]:
+    """Stores new pieces, given by their choice's primary key, and returns the bytes of each choice's new chunk.
 
-    `serialized` has the compact JSON of any chunks that the caller has prepared.
+    The caller must have locked the requests. `serialized` has the compact JSON of the chunks that are large.
     """
-    stored_text = Choice._meta.get_field("held").get_prep_value
-    rows, choices = [], []
+    small, large, choices, sizes = [], [], [], {}
     for pk, new in outputs.items():
-        count, held = len(new.tokens), stored_text(new.held)
-        text = (serialized or {}).get(pk) or compact_json(chunk_data(new.tokens, new.texts, new.marks))
-        rows.append((pk, new.position, count, text))
-        choices.append((pk, new.position + count, new.token_count, held, new.held_part, new.finish_reason))
-    database.write_rows(_INSERT, rows)
-    database.write_rows(
-        f"UPDATE {Choice._meta.db_table} SET pieces = column2, completion_tokens = column3, held = column4,"
-        " held_part = column5, finish_reason = column6 FROM ({values}) AS given WHERE id = column1",
-        choices,
-    )
+        count = len(new.tokens)
+        if text := serialized.get(pk):
+            large.append((pk, new.position, count, text))
+        else:
+            text = compact_json(chunk_data(new.tokens, new.texts, new.marks))
+            small.append((pk, new.position, count, text))
+        sizes[pk] = len(text)
+        choices.append((pk, new.position + count, new.token_count, escaped(new.held), new.held_part, new.finish_reason))
+    sql.ADD_CHUNKS.run(small)
+    if large:
+        database.write_rows(sql.ADD_LARGE_CHUNKS, large)
+    sql.ADVANCE_CHOICES.run(choices)
+    return sizes
 
 
-def finish_open_choices(requests: Sequence[int], finish_reason: str) -> list[tuple[int, int, int]]:
+def finish_open_choices(requests: Sequence[int], finish_reason: str) -> list[list[int]]:
     """The caller must have locked the requests. Returns the request, index and token count of each choice."""
-    with connection.cursor() as cursor:
-        cursor.execute(
-            f"UPDATE {Choice._meta.db_table} SET finish_reason = %s"
-            f" WHERE request_id IN ({database.placeholders(requests)}) AND finish_reason IS NULL"
-            ' RETURNING request_id, "index", completion_tokens',
-            [finish_reason, *requests],
-        )
-        return sorted(cursor.fetchall())
+    pks = statements.listed(requests)
+    found = sql.OPEN_CHOICES.run(pks)
+    statements.execute(sql.FINISH_CHOICES, finish_reason, pks)
+    return sorted(found)
 
 
 def stored_choices(requests: Sequence[int]) -> dict[int, list[StoredChoice]]:
-    """The choices of each request, in order. It is plain SQL, as making thousands of model instances is slow."""
+    """The choices of each request, in order."""
     found: dict[int, list[StoredChoice]] = {pk: [] for pk in requests}
-    with connection.cursor() as cursor:
-        cursor.execute(
-            'SELECT request_id, id, "index", pieces, completion_tokens, finish_reason, held, held_part'
-            f" FROM {Choice._meta.db_table} WHERE request_id IN ({database.placeholders(requests)})"
-            ' ORDER BY request_id, "index"',
-            list(requests),
-        )
-        for request, *values, held, held_part in cursor.fetchall():
-            found[request].append(StoredChoice._make([*values, unescaped(held), held_part]))
+    for request, *values, held, held_part in sql.CHOICES.run(statements.listed(list(found))) if found else ():
+        found[request].append(StoredChoice._make([*values, unescaped(held), held_part]))
     return found
 
 
@@ -191,23 +171,6 @@ def read_choices(request: Request) -> list[tuple[StoredChoice, OutputDelta]]:
     """Each choice with its whole output. It has no bound on memory, so a reply must use `each_piece`."""
     choices = stored_choices([request.pk])[request.pk]
     return [(choice, OutputDelta.of(each_piece(choice, not request.is_live, Meter()))) for choice in choices]
-
-
-def compact(pks: list[int], pieces: int) -> list[int]:
-    """Merges about this many pieces of these ended, locked requests, in their order. Returns those it finished."""
-    with connection.cursor() as cursor:
-        for done, pk in enumerate(pks):
-            index = 0
-            while short := cursor.execute(_SHORT_CHUNK, [pk, index]).fetchone():
-                if pieces <= 0:
-                    return pks[:done]
-                index, choice, start = short
-                rows = _chunks(choice, start, start + CHUNK_PIECES)
-                count, text = sum(row[1] for row in rows), chunks.merge([row[1:] for row in rows])
-                cursor.execute(_DELETE, [choice, start, start + count])
-                database.write_rows(_INSERT, [(choice, start, count, text)])
-                pieces -= max(count, len(text) // 1024)
-    return pks
 
 
 def _chunks(choice: int, start: int, end: int) -> list[tuple[int, int, str]]:

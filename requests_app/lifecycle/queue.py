@@ -1,14 +1,19 @@
 """The order of the queue: which requests an engine claims, by `inference.interface.fairness`, and where each stands."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
 
 from django.db import connection
 
-from inference.interface.fairness import Capacity
-from requests_app.core import database
-from requests_app.models import Request
+from inference.interface.fairness import SPARE, Capacity
+from requests_app.core import database, statements
+from requests_app.lifecycle import sql
+from requests_app.models import Process, Request
 from requests_app.models.requests import IS_QUEUED, RequestQuerySet
 
+MOST_CANDIDATES = 128  # that one claim reads for free places
 EXTRA_CANDIDATES = 32  # a full engine claims requests too, for which its users will yield
 ORDER = ("-losses", "priority", "turn", "pk")
 
@@ -39,48 +44,61 @@ def positions(pks: Sequence[int]) -> dict[int, int]:
     return found
 
 
-def claimable(queue: RequestQuerySet, capacity: Capacity) -> RequestQuerySet:
-    """Leaves out the requests of users who have their share of the engine, so that they hide nobody behind them."""
-    if not capacity.refused:
-        return queue
-    first = queue.filter(losses=0).order_by("priority").values_list("priority", flat=True).first()
-    if first is None:
-        return queue
-    refused = [user for user, priority in capacity.refused.items() if priority <= first]
-    return queue.filter(priority__lte=first).exclude(user__in=refused)
+@dataclass(frozen=True)
+class Eligible:
+    """The queued calls that an engine may claim."""
 
+    engine: Process
+    passed_over: Collection[int] = ()
+    only: int | None = None  # a request's primary key
 
-def choose(queue: RequestQuerySet, capacity: Capacity) -> list[Request]:
-    """Locks and returns the first requests that the engine admits.
+    def first(self, capacity: Capacity, count: int) -> list[int]:
+        """The primary keys of the first ones. It takes no lock."""
+        now = database.now()
+        return [pk for (pk,) in sql.CLAIMABLE.run(*self._params(now), *self._share(capacity, now), count)]
 
-    Requests whose last engine was lost come first, and one at a time, so that another loss can be blamed on one.
-    """
-    unlocked = claimable(queue, capacity).select_for_update(no_key=True, of=("self",), skip_locked=True)
-    ordered = unlocked.order_by(*ORDER)
-    chosen: list[Request] = []
-    passed_over: dict[int, int] = {}  # for each user, the priority of their first request that stays queued
+    def choose(self, capacity: Capacity, now: datetime) -> tuple[list[Request], bool]:
+        """Locks and returns the first requests that the engine admits, and whether there may be others.
 
-    def candidates(places: int) -> Iterator[Request]:
-        """Other engines skip every row that is read here, so it reads past the free places only if it must."""
-        first = list(ordered[:places])
-        yield from first
-        if not places or (passed_over and len(first) == places):
-            yield from ordered.exclude(pk__in=[request.pk for request in first])[:EXTRA_CANDIDATES]
+        Requests whose last engine was lost come first, and one at a time, so that another loss can be blamed on one.
+        """
+        share, places = self._share(capacity, now), min(max(0, capacity.sequences), MOST_CANDIDATES)
+        seen: list[int] = []
+        chosen: list[Request] = []
+        passed_over: dict[int, int] = {}  # for each user, the priority of their first request that stays queued
 
-    for request in candidates(max(0, capacity.sequences)):
-        if request.user_id in passed_over:
-            continue
-        if any(priority < request.priority for priority in passed_over.values()):
-            break
-        tokens = request.prompt_tokens + request.completion_tokens
-        if not capacity.admits(request.priority, tokens // request.choice_count, request.user_id):
-            passed_over[request.user_id] = request.priority
-            continue
-        capacity = capacity.after(request.priority, request.choice_count, tokens, request.user_id)
-        chosen.append(request)
-        if request.losses:
-            break
-    return chosen
+        def candidates() -> Iterator[Request]:
+            """Other engines skip every row that is read here, so it reads past the free places only if it must."""
+            yield from sql.CANDIDATES.run(*self._params(now), *share, places) if places else ()
+            if not places or (passed_over and len(seen) == places):
+                yield from sql.CANDIDATES.run(*self._params(now, seen), *share, EXTRA_CANDIDATES)
+
+        for request in candidates():
+            seen.append(request.id)
+            if request.user_id in passed_over:
+                continue
+            if any(priority < request.priority for priority in passed_over.values()):
+                break
+            tokens = request.prompt_tokens + request.completion_tokens
+            if not capacity.admits(request.priority, tokens // request.choice_count, request.user_id):
+                passed_over[request.user_id] = request.priority
+                continue
+            capacity = capacity.after(request.priority, request.choice_count, tokens, request.user_id)
+            chosen.append(request)
+            if request.losses:
+                return chosen, True
+        return chosen, len(chosen) < len(seen) or len(seen) >= max(1, places)
+
+    def _params(self, now: datetime, seen: Sequence[int] = ()) -> tuple[Any, ...]:
+        engine, left_out = self.engine, statements.listed([*self.passed_over, *seen])
+        limits = engine.revision_id, engine.context, ~(engine.features or 0)
+        return *limits, statements.stored_time(now), engine.pk, left_out, self.only
+
+    def _share(self, capacity: Capacity, now: datetime) -> tuple[int, str]:
+        """The last priority to claim, and the users who have their share of the engine and must hide nobody."""
+        for (first,) in sql.FIRST_PRIORITY.run(*self._params(now)) if capacity.refused else ():
+            return first, statements.listed([user for user, priority in capacity.refused.items() if priority <= first])
+        return SPARE, "[]"
 
 
 def choose_lines(queue: RequestQuerySet, places: int) -> list[Request]:

@@ -99,11 +99,22 @@ class Ledger:
 
         Otherwise it charges nothing, and returns the allowance that is short.
         """
+        if not self._limits:
+            return None
         prompt = uncharged_prompt(request)
         if short := self._short_of(request, prompt.plus(output_of(request, 1))):
             return short
         self._charge(request, prompt)
         return None
+
+    def shortfall(self, requests: Sequence[Request]) -> Allowance | None:
+        """What would be short if all of these requests started. It charges nothing."""
+        before = [(each, each.left) for request in requests for each in self._of(request)]
+        short = next(filter(None, map(self.start, requests)), None)
+        short = short and replace(short)
+        for allowance, left in before:
+            allowance.left = left
+        return short
 
     def allowances(self, request: Request, day: date) -> list[Allowance]:
         """Those that would pay for the request, if it counted on this day."""
@@ -163,18 +174,19 @@ def output_of(request: Request, tokens: int) -> Amount:
 
 
 def require_price(caller: Caller, model: str) -> None:
+    if _has_budget(caller) and not Price.objects.filter(model=model).exists():
+        require_no_budget(caller, model)
+
+
+def require_no_budget(caller: Caller, unpriced: str) -> None:
     """A budget could not limit calls to a model that has no price."""
-    if any(each.budget_per_month is not None for each in caller.limited) and not prices_of(model):
-        message = f"{model} has no price, so a key or a team with a budget may not call it."
+    if _has_budget(caller):
+        message = f"{unpriced} has no price, so a key or a team with a budget may not call it."
         raise ApiError("model_not_priced", f"{message} An operator can set one, and 0 says that it is free.", "model")
 
 
-def prices_of(model: str) -> dict[str, int]:
-    """The fields that a new request for the model gets. There are none if it has no price."""
-    with connection.cursor() as cursor:
-        select = f"SELECT input, coalesce(cached_input, input), output FROM {Price._meta.db_table} WHERE model = %s"
-        row = cursor.execute(select, [Price._meta.get_field("model").get_prep_value(model)]).fetchone()
-    return dict(zip(("input_price", "cached_price", "output_price", "cost"), (*row, 0), strict=True)) if row else {}
+def is_limited(caller: Caller) -> bool:
+    return _has_budget(caller) or any(each.tokens_per_day is not None for each in caller.limited)
 
 
 def cost_of(progress: Progress) -> int | None:
@@ -186,6 +198,10 @@ def cost_of(progress: Progress) -> int | None:
     cached = min(prompt, progress.cached_tokens)
     prompt_cost = (prompt - cached) * request.input_price + cached * request.cached_price
     return prompt_cost + progress.completion_tokens * request.output_price
+
+
+def _has_budget(caller: Caller) -> bool:
+    return any(each.budget_per_month is not None for each in caller.limited)
 
 
 def _owners(request: Request) -> list[tuple[str, int]]:

@@ -5,108 +5,92 @@ counts after the lock, and sends notices to other processes after the commit.
 """
 
 import logging
-import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import datetime, timedelta
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, TypeVar
 
 from django.db import connection, transaction
-from django.db.models import F, Value
-from django.db.models.expressions import RawSQL
-from django.db.models.functions import Coalesce
+from django.db.models import F
 
 from inference.interface.fairness import Capacity
 from requests_app.auth.callers import Caller
-from requests_app.core import database, notices
+from requests_app.core import database, notices, statements
 from requests_app.core.errors import ApiError
-from requests_app.core.inserts import insert_all
 from requests_app.core.redaction import without_quotes
-from requests_app.lifecycle import funding, gate, outbox, outputs, passages, queue, spending, vectors
+from requests_app.lifecycle import (
+    funding,
+    gate,
+    new_rows,
+    outbox,
+    outputs,
+    queue,
+    spending,
+    sql,
+    stored_events,
+    vectors,
+)
 from requests_app.lifecycle.announcing import Watchers, announce
-from requests_app.lifecycle.changes import AbortCause, Claim, EndedRequest, Lease, PreparedRequest, Progress
-from requests_app.models import Body, Choice, Conversation, Event, Pause, Process, Reference, Request
+from requests_app.lifecycle.changes import (
+    AbortCause,
+    Admission,
+    Claim,
+    Claimed,
+    EndedRequest,
+    Lease,
+    PreparedRequest,
+    Progress,
+)
+from requests_app.lifecycle.outputs import StoredChoice
+from requests_app.models import Body, Conversation, Pause, Process, Request
+from requests_app.models.fields import escaped
 from requests_app.models.requests import RequestQuerySet
 
 Status = Request.Status
 MAX_RETRIES = 3  # a request fails when it loses an engine once more than this, with no progress in between
 BATCH_ROWS = 8000  # of choices, that `separately` changes in one transaction
-REQUEST_ROWS = 15  # with its indexes and its event, a request takes about as long to change as this many choices
+REQUEST_ROWS = 15  # with its indexes, a request takes about as long to change as this many choices
 
 T = TypeVar("T")
+_NO_ATTEMPT: list[Any] = [None] * 7
 
 log = logging.getLogger(__name__)
 
 
-@transaction.atomic(savepoint=False)
 def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | None) -> list[Request]:
     """Queues all of the requests, or none."""
-    now, is_batch = gate.lock_shared(), prepared[0].batch is not None
-    gate.require_open(caller, len(prepared), now, is_batch)
-    turns = gate.assign_turns(prepared, caller.user.pk)
-    call = uuid.uuid4() if len(prepared) > 1 else None
-    prices = {model: spending.prices_of(model) for model in {each.model for each in prepared}}
-    for model in [model for model in prices if not prices[model]]:
-        spending.require_price(caller, model)
-    requests = [
-        Request(
-            public_id=each.public_id,
-            label=each.label,
-            session=each.session,
-            omitted_tools=each.omitted_tools or None,
-            user=caller.user,
-            key=caller.key,
-            team_id=caller.team_id,
-            end_user=each.end_user,
-            by_token=caller.token is not None,
-            call=call,
-            batch_id=each.batch,
-            custom_id=each.custom_id,
-            conversation=each.conversation_id,
-            continues=each.continues,
-            traceparent=each.traceparent,
-            blank_after=each.blank_after,
-            model=each.model,
-            endpoint=each.endpoint,
-            transport=each.transport,
-            background=each.background,
-            priority=each.priority,
-            turn=turn,
-            status=Status.QUEUED,
-            web=lease.web if lease else None,
-            hold=lease.token if lease else None,
-            choice_count=each.params.choice_count(len(each.prompts)),
-            **each.model_columns,
-            created_at=now,
-            deadline=now + timedelta(seconds=each.timeout) if each.timeout else None,
-            **prices[each.model],
-        )
-        for each, turn in zip(prepared, turns, strict=True)
-    ]
-    if any(each.tokens_per_day is not None or each.budget_per_month is not None for each in caller.limited):
-        ledger = spending.Ledger(requests, lock=False)  # This only refuses early. Claims and commits keep the limit.
-        if short := next(filter(None, map(ledger.start, requests)), None):
-            raise spending.OverLimitError(short)
-    insert_all(requests)
-    database.write_rows(
-        f"INSERT INTO {Body._meta.db_table} (request_id, input, params, prompts, conversation, passage_id) {{values}}",
-        [
-            (request.pk, *each.stored_body, each.passage and passages.store(each.passage))
-            for request, each in zip(requests, prepared, strict=True)
-        ],
-    )
-    database.write_rows(
-        f"INSERT INTO {Choice._meta.db_table}"
-        ' (request_id, "index", completion_tokens, pieces, held, held_part) {values}',
-        [(request.pk, index, 0, 0, "", "content") for request in requests for index in range(request.choice_count)],
-    )
-    insert_all(
-        Reference(source_id=source, request=request, created_at=now)
-        for request, each in zip(requests, prepared, strict=True)
-        for source in each.sources
-    )
-    _add_events([request.pk for request in requests], Status.QUEUED, now)
-    notices.send_on_commit(notices.ENGINES, {"type": "queued", "models": list(prices), "lines": is_batch})
-    return requests
+    [outcome] = admit_all([Admission(prepared, caller, lease)])
+    if isinstance(outcome, ApiError):
+        raise outcome
+    return outcome
+
+
+@transaction.atomic(savepoint=False)
+def admit_all(admissions: Sequence[Admission]) -> list[list[Request] | ApiError]:
+    """Returns the requests of each call, or why it was refused. The calls meet the gate in their order."""
+    now = gate.lock_shared()
+    entrance = gate.Gate(admissions, now)
+    built = [new_rows.build(admission, entrance, now) for admission in admissions]
+    limited = [rows if spending.is_limited(each.caller) else [] for each, rows in zip(admissions, built, strict=True)]
+    # This only refuses early. Claims and commits keep the limits.
+    ledger = spending.Ledger((request for requests in limited for request in requests), lock=False)
+    outcomes: list[list[Request] | ApiError] = []
+    new: list[tuple[Request, PreparedRequest]] = []
+    for admission, requests, to_fund in zip(admissions, built, limited, strict=True):
+        try:
+            entrance.check(admission)
+            if to_fund and (short := ledger.shortfall(to_fund)):
+                raise spending.OverLimitError(short)
+        except ApiError as error:
+            outcomes.append(error.with_traceback(None))
+            continue
+        entrance.enter(admission, requests)
+        outcomes.append(requests)
+        new += zip(requests, admission.prepared, strict=True)
+    if new:
+        new_rows.insert(new)
+        models, has_lines = {each.model for _, each in new}, any(each.batch for _, each in new)
+        notices.send_on_commit(notices.ENGINES, {"type": "queued", "models": list(models), "lines": has_lines})
+    return outcomes
 
 
 @transaction.atomic(savepoint=False)
@@ -155,28 +139,24 @@ def reject(caller: Caller, error: ApiError, sent: Any, **known: Any) -> Request:
         **known,
     )
     Body.objects.create(request=request, input=sent)
-    _add_events([request.pk], Status.REJECTED, now)
     if isinstance(error, spending.OverLimitError):
         error.allowance.announce(caller.user.pk, caller.team_id)
     return request
 
 
 @transaction.atomic(savepoint=False)
-def claim(engine: Process, capacity: Capacity, among: RequestQuerySet | None = None) -> list[Claim]:
-    """Takes the first requests in the queue for the engine's revision, as many as it can start in its next step.
+def claim(eligible: queue.Eligible, capacity: Capacity) -> Claimed:
+    """Takes the first requests in the queue for an engine, as many as it can start in its next step.
 
-    It reads no bodies, since it holds the write lock. `bodies.read` does that afterwards.
+    It reads no large bodies, since it holds the write lock. `bodies.read` does that afterwards.
     """
     now = gate.lock_shared()
-    if Pause.objects.filter(engine=engine).exists():
-        return []
-    among = Request.objects.all() if among is None else among
-    chosen = queue.choose(among.queued().filter(engine.can_serve, batch=None).exclude(deadline__lte=now), capacity)
-    ledger = spending.Ledger(chosen)
+    chosen, has_more = eligible.choose(capacity, now)
+    ledger = spending.Ledger(request for request in chosen if vars(request)["is_limited"])
     stopped = {request: short for request in chosen if (short := ledger.start(request))}
-    claims = _start(engine, [request for request in chosen if request not in stopped], now)
+    claims = _start(eligible.engine, [each for each in chosen if each not in stopped] if stopped else chosen, now)
     _stop_at_limit(stopped)
-    return claims
+    return Claimed(claims, has_more)
 
 
 @transaction.atomic(savepoint=False)
@@ -222,84 +202,74 @@ def _set_parked(lines: RequestQuerySet, at: datetime | None) -> None:
 def _start(engine: Process, requests: list[Request], now: datetime) -> list[Claim]:
     if not requests:
         return []
+    weights, pks = engine.weights and escaped(engine.weights), statements.listed([each.id for each in requests])
+    started = statements.execute(sql.START, engine.pk, statements.stored_time(now), weights, pks)
+    bodies = {pk: body for pk, *body in started if None not in body}
+    stored_events.add([request.id for request in requests if request.attempts], Status.RUNNING, now, engine.pk)
+    stored = outputs.stored_choices([request.id for request in requests if not _has_one_new_choice(request)])
+    claims = []
     for request in requests:
         request.attempts += 1
-    if priced := [request.pk for request in requests if request.input_price and not request.started_at]:
-        _with_pks(priced).update(cost=F("prompt_tokens") * F("input_price"))
-    Request.objects.filter(pk__in=[request.pk for request in requests]).update(
-        status=Status.RUNNING, engine=engine, attempts=F("attempts") + 1, started_at=Coalesce("started_at", Value(now))
-    )
-    # Engines of one revision may name it differently, and the upstreams of one model may be different models.
-    if renamed := [request for request in requests if not request.pieces and request.weights != engine.weights]:
-        _with_pks([request.pk for request in renamed]).update(weights=engine.weights)
-        for request in renamed:
-            request.weights = engine.weights
-    _add_events([request.pk for request in requests], Status.RUNNING, now, engine)
+        request.weights = request.weights if request.pieces else engine.weights
+        choices = stored.get(request.id) or [StoredChoice(vars(request)["first_choice"], 0, 0, 0, None, "", "content")]
+        claims.append(Claim(request, [each for each in choices if each.finish_reason is None], bodies.get(request.id)))
+    return claims
 
-    choices = outputs.stored_choices([request.pk for request in requests])
-    return [Claim(r, [choice for choice in choices[r.pk] if choice.finish_reason is None]) for r in requests]
+
+def _has_one_new_choice(request: Request) -> bool:
+    """Whether all that there is to know of its choices was read with it."""
+    return request.choice_count == 1 and not request.pieces and bool(vars(request).get("first_choice"))
 
 
 @transaction.atomic(savepoint=False)
 def append(engine: Process, batch: Sequence[Progress], watchers: Watchers | None = None) -> list[Progress]:
     """Stores new output. Returns the progress whose attempt is over, or has now reached a limit. Safe to repeat."""
-    stored = _lock_attempts(engine, [progress.claim.request.pk for progress in batch])
-    ledger = spending.Ledger(progress.claim.request for progress in batch)
-    refused, new, stopped = [], [], {}
-    for progress in batch:
-        request = progress.claim.request
-        if (row := stored.get(request.pk)) is None or row.attempts != request.attempts or request in stopped:
+    pks = [progress.claim.request.id for progress in batch]
+    rows, (now, any_webhook) = sql.ATTEMPTS.fetch(statements.listed(pks), engine.pk)
+    stored, limited = {row[0]: row for row in rows}, {row[0] for row in rows if row[-1]}
+    ledger = spending.Ledger(each.claim.request for pk, each in zip(pks, batch, strict=True) if pk in limited)
+    refused: list[Progress] = []
+    new: list[tuple[Progress, int | None]] = []  # each with the web process that has its lease
+    stopped: dict[Request, spending.Allowance] = {}
+    for pk, progress in zip(pks, batch, strict=True):
+        _, attempt, pieces, web, tokens, picos, is_limited = stored.get(pk, _NO_ATTEMPT)
+        if attempt != progress.claim.request.attempts:
             refused.append(progress)
-        elif row.pieces < progress.pieces:
-            paid, short = ledger.pay(progress, row.charged)
+        elif pieces < progress.pieces:
+            paid, short = ledger.pay(progress, spending.Amount(tokens, picos)) if is_limited else (progress, None)
             if paid:
-                new.append(paid)
+                new.append((paid, web))
             if short:
-                stopped[request] = short
+                stopped[progress.claim.request] = short
                 refused.append(progress)
+                del stored[pk]
     if new:
-        _store(new, stored, watchers)
+        at = statements.time_of(now)
+        announce(new, _store([progress for progress, _ in new], at, bool(any_webhook)), watchers, at)
     _stop_at_limit(stopped)
     return refused
 
 
-def _store(new: list[Progress], stored: Mapping[int, "_Attempt"], watchers: Watchers | None) -> None:
-    started = [progress.claim.request.pk for progress in new if not stored[progress.claim.request.pk].pieces]
-
-    serialized = {pk: text for p in new for pk, text in p.serialized.items()}
-    outputs.write({p.claim.choice_pks[output.index]: output for p in new for output in p.outputs}, serialized)
+def _store(new: list[Progress], now: datetime, has_webhooks: bool) -> dict[int, int]:
+    """Returns the bytes of each choice's new chunk."""
+    serialized = {pk: text for p in new if p.serialized for pk, text in p.serialized.items()}
+    sizes = outputs.write({p.claim.choice_pks[output.index]: output for p in new for output in p.outputs}, serialized)
     vectors.write(new)
-    database.write_rows(
-        f"UPDATE {Request._meta.db_table} SET pieces = column2, completion_tokens = column3, cached_tokens = column4,"
-        " counts_estimated = column5, reasoning_tokens = column6, accepted_prediction_tokens = column7,"
-        " rejected_prediction_tokens = column8, prompt_tokens = column9, cost = CAST(column10 AS BIGINT)"
-        " FROM ({values}) AS given WHERE id = column1",
-        [
-            (
-                p.claim.request.pk,
-                p.pieces,
-                p.completion_tokens,
-                p.cached_tokens,
-                p.is_estimate,
-                p.reasoning_tokens,
-                *p.guesses,
-                p.prompt_tokens or p.claim.request.prompt_tokens,
-                spending.cost_of(p),
-            )
-            for p in new
-        ],
-    )
-    completed = [progress.claim.request.pk for progress in new if progress.complete]
-    now = database.now() if started or completed else None
-    if started:
-        Request.objects.filter(pk__in=started).update(first_token_at=now)
-    if cleared := [progress.claim.request.pk for progress in new if progress.clears_failures]:
-        Request.objects.filter(pk__in=cleared).update(losses=0)
-    if completed and now:
-        Request.objects.filter(pk__in=completed).update(status=Status.COMPLETED, finished_at=now)
-        _add_events(completed, Status.COMPLETED, now)
-        outbox.publish_endings(completed)
-    announce(new, {pk: row.web for pk, row in stored.items()}, watchers, now)
+    going_on: list[tuple[Any, ...]] = []
+    completed: list[tuple[Any, ...]] = []
+    for p in new:
+        request = p.claim.request
+        counts = p.pieces, p.completion_tokens, p.cached_tokens, p.is_estimate, p.reasoning_tokens, *p.guesses
+        row = request.id, *counts, p.prompt_tokens or request.prompt_tokens, spending.cost_of(p)
+        (completed if p.complete else going_on).append(row)
+    at = statements.stored_time(now)
+    sql.ADVANCE.run(going_on, at)
+    sql.COMPLETE.run(completed, at, at)
+    if cleared := [progress.claim.request.id for progress in new if progress.clears_failures]:
+        _with_pks(cleared).update(losses=0)
+    if completed and has_webhooks:
+        outbox.publish_endings([row[0] for row in completed])
+    return sizes
 
 
 def _stop_at_limit(stopped: Mapping[Request, spending.Allowance]) -> None:
@@ -374,9 +344,10 @@ def requeue(running: RequestQuerySet, cause: str | None = None) -> list[str]:
     """Puts running requests back at the front of the queue, with the tokens that they have. Returns their ids."""
     ids = dict(_locked(running.filter(status=Status.RUNNING)).values_list("pk", "public_id"))
     for pks in database.in_batches(list(ids)):
+        stored_events.add_first_attempts(pks)
         _with_pks(pks).update(status=Status.QUEUED, engine=None, turn=0)
     if ids:
-        _add_events(ids, Status.QUEUED, database.now(), cause=cause)
+        stored_events.add(ids, Status.QUEUED, database.now(), cause=cause)
         notices.send_on_commit(notices.ENGINES, {"type": "queued"})
     return list(ids.values())
 
@@ -391,7 +362,6 @@ def _end(requests: RequestQuerySet, status: str, finish_reason: str, **fields: A
         _with_pks(list(ended)).update(status=status, finished_at=now, **fields)
         for pk, index, count in outputs.finish_open_choices(list(ended), finish_reason):
             ended[pk].choices[index] = count
-        _add_events(ended, status, now)
         outbox.publish_endings(list(ended))
         ids = [request.public_id for request in ended.values()]
         for group in notices.ENGINES, notices.SUBSCRIBERS:
@@ -414,41 +384,8 @@ def _change_or_split(
 
 
 def _with_pks(pks: Sequence[int]) -> RequestQuerySet:
-    """Given the list itself, the ORM would take longer over thousands of values than the database does."""
-    return Request.objects.filter(pk__in=RawSQL(database.placeholders(pks), pks))
+    return Request.objects.with_pks(pks)
 
 
 def _locked(requests: RequestQuerySet) -> RequestQuerySet:
     return requests.select_related(None).select_for_update(no_key=True, of=("self",)).order_by(database.unindexed("pk"))
-
-
-class _Attempt(NamedTuple):
-    attempts: int
-    pieces: int
-    web: int | None  # the process that has its lease
-    charged: spending.Amount
-
-
-def _lock_attempts(engine: Process, pks: list[int]) -> dict[int, _Attempt]:
-    """Locks those that run on the engine, and returns what is stored of each. Raw SQL for speed."""
-    with connection.cursor() as cursor:
-        cursor.execute(
-            f"SELECT id, attempts, pieces, web_id, prompt_tokens + completion_tokens, coalesce(cost, 0)"
-            f" FROM {Request._meta.db_table}"
-            f" WHERE id IN ({database.placeholders(pks)}) AND engine_id = %s AND status = %s ORDER BY id"
-            + (" FOR NO KEY UPDATE" if database.is_postgresql() else ""),
-            [*pks, engine.pk, Status.RUNNING.value],
-        )
-        rows = cursor.fetchall()
-    return {pk: _Attempt(attempt, pieces, web, spending.Amount(*paid)) for pk, attempt, pieces, web, *paid in rows}
-
-
-def _add_events(
-    requests: Iterable[int], kind: str, at: datetime, engine: Process | None = None, cause: str | None = None
-) -> None:
-    cause = Event._meta.get_field("cause").get_prep_value(cause)
-    event = str(kind), connection.ops.adapt_datetimefield_value(at), engine and engine.pk, cause
-    database.write_rows(
-        f"INSERT INTO {Event._meta.db_table} (request_id, kind, at, engine_id, cause) {{values}}",
-        [(pk, *event) for pk in requests],
-    )

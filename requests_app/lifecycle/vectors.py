@@ -18,7 +18,7 @@ def write(batch: Sequence[Progress]) -> None:
     """The caller must have locked the requests."""
     rows = []
     for progress in batch:
-        for output in filter(lambda each: each.vectors, progress.outputs):
+        for output in progress.outputs if progress.outputs[0].vectors else ():
             count = max(1, ROW_BYTES // len(output.vectors[0]))
             for start in range(0, len(output.vectors), count):
                 some = output.vectors[start : start + count]

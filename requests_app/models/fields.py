@@ -16,8 +16,9 @@ from requests_app.core import money
 _ESCAPE = "\uffff"  # Unicode reserves this character for a program's internal use.
 _UNSTORABLE = re.compile(f"[\0\ud800-\udfff{_ESCAPE}]")
 _ESCAPED = re.compile(f"{_ESCAPE}([0-9a-f]{{4}})")
-_COMPACT = json.JSONEncoder(separators=(",", ":"))
 _UNPRINTABLE = re.compile("[\0\ud800-\udfff]")
+
+compact_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def printable(text: str | None) -> str | None:
@@ -25,8 +26,11 @@ def printable(text: str | None) -> str | None:
     return text and _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def compact_json(value: Any) -> str:
-    return _COMPACT.encode(value)
+def escaped(text: str) -> str:
+    """The text that an AnyTextField stores for a value."""
+    if text.isascii() and "\0" not in text:
+        return text
+    return _UNSTORABLE.sub(lambda found: f"{_ESCAPE}{ord(found[0]):04x}", text)
 
 
 def unescaped(stored: str) -> str:
@@ -38,7 +42,7 @@ class AnyTextField(models.TextField):
     """Escapes only the characters that cannot be stored, so SQL can still read and index ordinary text."""
 
     def get_prep_value(self, value: Any) -> str | None:
-        return None if value is None else _UNSTORABLE.sub(lambda found: f"{_ESCAPE}{ord(found[0]):04x}", str(value))
+        return None if value is None else escaped(str(value))
 
     def from_db_value(self, value: str | None, *context: Any) -> str | None:
         return value and unescaped(value)

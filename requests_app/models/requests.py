@@ -1,11 +1,14 @@
 """Requests, with their inputs, outputs and events. Only `requests_app.lifecycle` changes a request's state."""
 
+from collections.abc import Collection
 from datetime import date
+from functools import cached_property
 from typing import Self
 
 from django.conf import settings
 from django.db import models
 from django.db.models import Exists, Index, OuterRef, Q
+from django.db.models.expressions import RawSQL
 
 from inference.interface.fairness import SPARE
 from requests_app.models.batches import Batch
@@ -24,6 +27,10 @@ class RequestQuerySet(models.QuerySet["Request"]):
         # A constraint makes this equal to a filter on the status. That filter would have parameters, and SQLite would
         # then not use the partial indexes of live requests.
         return self.filter(finished_at=None)
+
+    def with_pks(self, pks: Collection[int]) -> Self:
+        """Given the list itself, the ORM would take longer over thousands of values than the database does."""
+        return self.filter(pk__in=RawSQL(",".join(f"{pk:d}" for pk in pks), ())) if pks else self.none()
 
     def starting_from(self, few: Self) -> Self:
         """The intersection with `few`, written so that the database scans `few`. Add no filter to the result.
@@ -222,10 +229,9 @@ class Request(models.Model):
             ),
             Index(fields=["engine"], condition=Q(finished_at=None, engine__isnull=False), name="request_running"),
             Index(fields=["web", "hold"], condition=Q(finished_at=None, web__isnull=False), name="request_held"),
-            Index(fields=["deadline"], condition=Q(finished_at=None), name="request_deadline"),
+            Index(fields=["deadline"], condition=Q(finished_at=None, deadline__isnull=False), name="request_deadline"),
             Index(fields=["key"], condition=Q(finished_at=None), name="request_live"),
             Index(fields=["finished_at"], condition=Q(settled=False), name="request_to_settle"),
-            Index(fields=["key", "created_at"], condition=Q(settled=False), name="request_unsettled"),
             Index(fields=["finished_at"], condition=Q(blanked_at=None, settled=True), name="request_to_blank"),
             Index(
                 fields=["finished_at"], condition=Q(blanked_at=None, blank_after__isnull=False), name="request_unstored"
@@ -282,6 +288,15 @@ class Request(models.Model):
     def counted_on(self) -> date:
         """The day whose usage, quota and budget it counts in."""
         return (self.carried_at or self.created_at).date()
+
+    @cached_property
+    def key_name(self) -> str:
+        """Its key, as a tally names it."""
+        return self.key.public_id if self.key else ""
+
+    @cached_property
+    def team_name(self) -> str:
+        return self.team.name if self.team else ""
 
     @property
     def aborter_name(self) -> str | None:
@@ -353,9 +368,9 @@ class Vectors(models.Model):
 
 
 class Event(models.Model):
-    """A change of status."""
+    """A return to the queue, or an attempt of a request that has had one. `reporting/events.py` derives the rest."""
 
-    request = models.ForeignKey(Request, models.CASCADE, related_name="events")
+    request = models.ForeignKey(Request, models.CASCADE, related_name="+")
     at = models.DateTimeField()
     kind = models.CharField(max_length=32)
     cause = AnyTextField(null=True)  # why the request went back to the queue

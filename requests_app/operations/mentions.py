@@ -8,7 +8,7 @@ from typing import Any
 from django.contrib.auth.models import User
 
 from requests_app.core import database
-from requests_app.core.inserts import insert_all
+from requests_app.core.statements import Insert
 from requests_app.core.trail_names import Name, names_in
 from requests_app.models import ApiKey, AuditEntry, Batch, Conversation, Mention, Request
 
@@ -29,7 +29,7 @@ def add(entry: AuditEntry) -> None:
     for name in names_in(entry.selector, entry.result, bool(entry.note)):
         for kind in _kinds_of(name):
             by_kind[kind].append(name._replace(name=name.name.strip()) if name.kind == "search" else name)
-    insert_all(
+    Insert(Mention).save(
         Mention(entry=entry, path=name.path and tuple(name.path), is_subject=name.is_subject, **whom)
         for kind, names in by_kind.items()
         for name, whom in _resolved(kind, names)

@@ -1,8 +1,9 @@
 """The counters and histograms of /metrics. They are stored, so all web processes agree and a prune lowers none."""
 
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
 
 from requests_app.core import database, money
 from requests_app.models import Count, Request
@@ -47,20 +48,29 @@ def read() -> Counts:
 
 
 def _count(requests: Iterable[Request]) -> Counts:
+    by_model = defaultdict(list)
+    for request in requests:  # A rejected call may name any model at all.
+        by_model[(request.revision_id and request.model) or ""].append(request)
     counts: Counts = defaultdict(float)
-    for request in requests:
-        model = (request.revision_id and request.model) or ""  # A rejected call may name any model at all.
-        if not request.is_live:
-            counts["requests", model, f"{request.status} {request.abort_reason or ''}"] += 1
-            if request.cost:
-                # Whole numbers add up exactly in any order. Prometheus would take the least decrease for a reset.
-                for part, amount in zip(("micros", "picos"), divmod(request.cost, money.MILLION), strict=True):
-                    counts["cost", model, part] += amount
-        if request.started_at:
-            for kind in TOKENS:
-                counts[kind, model, ""] += getattr(request, kind) or 0
-        for name, at in (("queue_wait", request.started_at), ("time_to_first_token", request.first_token_at)):
-            if at:
-                for part, value in observation((at - request.created_at).total_seconds()).items():
-                    counts[name, model, part] += value
+    for model, own in by_model.items():
+        counts.update(((name, model, part), value) for name, part, value in _of_one_model(own))
     return counts
+
+
+def _of_one_model(requests: list[Request]) -> Iterator[tuple[str, str, float]]:
+    ended = [request for request in requests if request.finished_at]
+    for (status, reason), count in Counter((request.status, request.abort_reason) for request in ended).items():
+        yield "requests", f"{status} {reason or ''}", count
+    if costs := [divmod(request.cost, money.MILLION) for request in ended if request.cost]:
+        # Whole numbers add up exactly in any order. Prometheus would take the least decrease for a reset.
+        for part, amounts in zip(("micros", "picos"), zip(*costs, strict=True), strict=True):
+            yield "cost", part, sum(amounts)
+    started = [request for request in requests if request.started_at]
+    for kind in TOKENS if started else ():
+        yield kind, "", sum(filter(None, map(attrgetter(kind), started)))
+    for name, end in ("queue_wait", "started_at"), ("time_to_first_token", "first_token_at"):
+        times = [(at - each.created_at).total_seconds() for each in requests if (at := getattr(each, end))]
+        for bucket, count in Counter(bisect_left(BOUNDS, seconds) for seconds in times).items():
+            yield name, BUCKETS[bucket], count
+        if times:
+            yield name, SUM, sum(seconds for seconds in times if seconds > 0)

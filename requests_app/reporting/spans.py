@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from django.db.models.functions import Length
 
 from requests_app.core import database, money
-from requests_app.models import Body, Choice, Event, Request
+from requests_app.models import Body, Choice, Request
+from requests_app.reporting import events
 
 PARAMS_LENGTH = 2**16  # Longer parameters are left out, because parsing them would stall the process.
 FINISH_REASONS = 128  # of one request's choices
@@ -21,7 +22,6 @@ OPERATIONS = {"completions": "text_completion", "responses": "chat", "messages":
 PARAMS = {"temperature": 1.0, "top_p": 1.0} | dict.fromkeys(
     ("max_tokens", "top_k", "frequency_penalty", "presence_penalty")
 )
-_EVENT_FIELDS = "request", "at", "kind", "cause", "engine__public_id"
 
 Status = Request.Status
 
@@ -35,11 +35,10 @@ class Span(NamedTuple):
 
 def read(pks: Sequence[int]) -> Iterator[tuple[str | None, Span, list[Span]]]:
     """Yields each request's `traceparent`, its own span, and the spans of its phases."""
-    events, reasons = defaultdict(list), defaultdict(list)
+    reasons = defaultdict(list)
     with database.read_snapshot():
         requests = list(Request.objects.filter(pk__in=pks).select_related("key"))
-        for event in Event.objects.filter(request__in=pks).select_related("engine").only(*_EVENT_FIELDS):
-            events[event.request_id].append(event)
+        changes = events.read(pks)
         choices = Choice.objects.filter(request__in=pks, index__lt=FINISH_REASONS).exclude(finish_reason=None)
         for pk, reason in choices.order_by("request", "index").values_list("request", "finish_reason"):
             reasons[pk].append(reason)
@@ -50,7 +49,7 @@ def read(pks: Sequence[int]) -> Iterator[tuple[str | None, Span, list[Span]]]:
         attributes = {name: value for name, value in attributes.items() if value is not None}
         name = " ".join(filter(None, map(attributes.get, ("gen_ai.operation.name", "gen_ai.request.model"))))
         root = Span(name or "request", request.created_at, request.finished_at or request.created_at, attributes)
-        yield request.traceparent, root, list(_phases(request, events[request.pk]))
+        yield request.traceparent, root, list(_phases(request, changes[request.pk]))
 
 
 def _attributes(request: Request, finish_reasons: Sequence[str | None]) -> dict[str, Any]:
@@ -94,10 +93,10 @@ def _sampling(request: Request, params: Any) -> dict[str, Any]:
     return {f"gen_ai.request.{name}": n for name, n in numbers.items() if type(n) in (int, float) and abs(n) < 2**63}
 
 
-def _phases(request: Request, events: list[Event]) -> Iterator[Span]:
+def _phases(request: Request, changes: list[events.StatusChange]) -> Iterator[Span]:
     """Each event is a change of status, so a phase lasts from one event to the next."""
     attempt, first_token = 0, request.first_token_at
-    for event, following in pairwise(events):
+    for event, following in pairwise(changes):
         start, end = event.at, following.at
         if event.kind == Status.QUEUED:
             yield Span("recovery" if attempt else "queue", start, end, {})

@@ -50,12 +50,13 @@ _SPENT = f"""
 
 def add(requests: Iterable[Request]) -> None:
     """Adds ended requests to the tallies. The caller must mark them settled in the same transaction."""
-    _add(row for r in requests for row in (_share(r, False, ""), _share(r, True, r.end_user or "")))
+    by_end_user = _totals(_share(request) for request in requests).items()
+    _add([*by_end_user, *(((False, "", *key[2:]), sums) for key, sums in by_end_user)])
 
 
 def remove_end_users(settled: Sequence[Request]) -> None:
     """Counts these requests as if they had no end user. The caller must clear theirs in the same transaction."""
-    _move_to_nobody(_totals(_share(request, True, request.end_user or "") for request in settled))
+    _move_to_nobody(_totals(map(_share, settled)))
 
 
 def remove_deleted_end_users(tallies: QuerySet[Tally]) -> None:
@@ -72,9 +73,7 @@ def remove_deleted_end_users(tallies: QuerySet[Tally]) -> None:
     while stored != before:  # If a request was settled between the two reads, they do not describe one moment.
         names, users = ({key[TALLY_KEYS.index(column)] for key in stored} for column in ("end_user", "user_id"))
         named = Request.objects.alias(sender=database.unindexed("user")).filter(end_user__in=names, sender__in=users)
-        recorded = _totals(
-            _share(each, True, each.end_user or "") for each in named.select_related("key", "team") if each.settled
-        )
+        recorded = _totals(_share(each) for each in named.select_related("key", "team") if each.settled)
         stored, before = read(), stored
     beyond = {key: [whole - part for whole, part in zip(stored[key], recorded[key], strict=True)] for key in stored}
     _move_to_nobody({key: sums for key, sums in beyond.items() if any(sums)})
@@ -96,17 +95,18 @@ def _move_to_nobody(shares: Mapping[tuple[Any, ...], list[int]]) -> None:
     _add((key, sums) for key, sums in left if any(sums))
 
 
-def _share(r: Request, by_end_user: bool, end_user: str) -> Share:
-    owner = r.key.public_id if r.key else "", r.user_id
-    key = by_end_user, end_user, r.counted_on, *owner, r.model or "", r.status, r.team.name if r.team else ""
+def _share(r: Request) -> Share:
+    """What the request adds to the tally of its end user."""
+    key = True, r.end_user or "", r.counted_on, r.key_name, r.user_id, r.model or "", r.status, r.team_name
     return key, [1, r.prompt_tokens if r.started_at else 0, r.completion_tokens, *divmod(r.cost or 0, money.MILLION)]
 
 
 def _totals(shares: Iterable[Share]) -> dict[tuple[Any, ...], list[int]]:
-    totals: dict[tuple[Any, ...], list[int]] = defaultdict(lambda: [0] * len(_STORED_SUMS))
+    by_key = defaultdict(list)
     for key, amounts in shares:
-        totals[key] = [total + amount for total, amount in zip(totals[key], amounts, strict=True)]
-    return totals
+        by_key[key].append(amounts)
+    totals = {key: list(map(sum, zip(*rows, strict=True))) for key, rows in by_key.items()}
+    return defaultdict(lambda: [0] * len(_STORED_SUMS), totals)
 
 
 def _add(shares: Iterable[Share]) -> None:

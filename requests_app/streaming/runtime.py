@@ -26,7 +26,8 @@ T = TypeVar("T")
 Loop = Callable[[], Coroutine[Any, Any, None]]
 
 CLEANUP_SECONDS = 2
-SETTLE_TOKENS = 500  # this keeps each write short, as an abort may be waiting for the writer
+REST_SECONDS = 0.02  # Even with more to do, a task pauses, since other processes need the database's lock too.
+SETTLE_SECONDS = 0.25  # while requests keep ending. A budget adds up the unsettled ones in each commit
 VECTORS_AT_ONCE = 100  # requests whose vectors one write deletes
 RECONCILE_SECONDS = 2
 FINAL_REPLY_SECONDS = 3  # how long a stopping process takes, at most, to tell clients that their requests were aborted
@@ -60,6 +61,7 @@ class WebRuntime:
         else:
             self.broker = StreamBroker(self._heartbeat.row.pk)
             self.clients = Clients(self.broker, self._heartbeat.row)
+            writer.count_clients = self.clients.connections.__len__
             self.has_started, self.write_error = True, None
             database.outage.end()
 
@@ -72,7 +74,7 @@ class WebRuntime:
                 raise self.write_error
         async with asyncio.TaskGroup() as group:
             loops = self.broker.listen, self.broker.poll, self.watcher.run, self._beat, self._reconcile, self._clean_up
-            tasks = [group.create_task(loop()) for loop in (*loops, *self._loops)]
+            tasks = [group.create_task(loop()) for loop in (*loops, self._settle, *self._loops)]
             tasks.append(group.create_task(WebhookSender().run()))
             if self.batches:
                 tasks.append(group.create_task(self.batches.run(self._heartbeat.row)))
@@ -126,14 +128,20 @@ class WebRuntime:
             with suppress(DatabaseError):  # the heartbeat reports an outage
                 await threads.streaming.run(self.clients.reconcile)
 
+    async def _settle(self) -> None:
+        while True:
+            pause: float = CLEANUP_SECONDS
+            with suppress(DatabaseError), database.tolerating("Settling"):
+                if await threads.streaming.run(settling.is_due, self._heartbeat.row.pk):
+                    pause = REST_SECONDS if await _write(settling.settle) else SETTLE_SECONDS
+            await asyncio.sleep(pause)
+
     async def _clean_up(self) -> None:
         while True:
             has_more = False
             with suppress(DatabaseError), database.tolerating("Cleaning up"):
-                has_more = await _settle(self._heartbeat.row.pk) | await _remove_old_texts()
-                has_more |= await self._delete_vectors() | await self._blank_unstored()
-            # Even with more to do it pauses, since other processes need the database's lock too.
-            await asyncio.sleep(0.02 if has_more else CLEANUP_SECONDS)
+                has_more = await _remove_old_texts() | await self._delete_vectors() | await self._blank_unstored()
+            await asyncio.sleep(REST_SECONDS if has_more else CLEANUP_SECONDS)
 
     async def _delete_vectors(self) -> bool:
         if unwanted := await threads.streaming.run(self.clients.unwanted_vectors):
@@ -144,11 +152,6 @@ class WebRuntime:
         if unwanted := await threads.streaming.run(self.clients.unwanted_texts):
             await _write(retention.blank_these, unwanted[: retention.BATCH])
         return len(unwanted) > retention.BATCH
-
-
-async def _settle(web: int) -> bool:
-    is_due = await threads.streaming.run(settling.is_due, web)
-    return is_due and await _write(settling.settle, SETTLE_TOKENS)
 
 
 async def _remove_old_texts() -> bool:

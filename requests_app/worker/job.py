@@ -19,6 +19,7 @@ class Job:
         self.params: SamplingParams | None = None  # None until its body has been read
         # Long work that the worker does in slices: reading the body, or serializing output. No flush passes it.
         self.task: Iterator[None] | None = None
+        self.may_be_large = False  # Only an echo and logprobs make an output large.
         self.task_seconds = 0.0
         self.has_lost_output = False  # later output would leave a gap, so none is flushed
         # A request that may have crashed an engine is isolated: nothing more is claimed, so that another crash can be
@@ -41,6 +42,9 @@ class Job:
         self._started: set[int] = set()  # the choices that have had output in this attempt
         self._unflushed: dict[int, EngineOutput] = {}
 
+    def start(self, params: SamplingParams) -> None:
+        self.params, self.may_be_large = params, params.top_logprobs is not None or bool(params.echoes)
+
     def add(self, output: EngineOutput) -> None:
         self._started.add(output.index)
         if (earlier := self._unflushed.setdefault(output.index, output)) is not output:
@@ -49,10 +53,13 @@ class Job:
     def take_progress(self) -> Progress | None:
         """Takes the output of choice after choice, until there is no more or it has become large."""
         outputs, size = [], 0
-        for index in list(self._unflushed):
-            outputs.append(self._unflushed.pop(index))
-            if (size := size + self._size(outputs[-1])) > LARGE_BYTES:
-                break
+        if self.may_be_large:
+            for index in list(self._unflushed):
+                outputs.append(self._unflushed.pop(index))
+                if (size := size + self._size(outputs[-1])) > LARGE_BYTES:
+                    break
+        else:
+            outputs, self._unflushed = list(self._unflushed.values()), {}
         if not outputs:
             return None
         request, tokens_before, n = self.claim.request, self._tokens, self.params.n if self.params else 1
@@ -89,8 +96,7 @@ class Job:
         return bool(self._unflushed)
 
     def _size(self, output: EngineOutput) -> int:
-        """About how many bytes its echo and logprobs take. Nothing else makes an output large."""
-        if not self.params or (self.params.top_logprobs is None and not self.params.echoes):
-            return 0
+        """About how many bytes its echo and logprobs take."""
         logprobs = sum(len(marks.get("logprobs", ())) for marks in output.marks if marks)
-        return sum(map(len, output.texts)) + logprobs * (1 + (self.params.top_logprobs or 0)) * LOGPROB_BYTES
+        alternatives = (self.params and self.params.top_logprobs) or 0
+        return sum(map(len, output.texts)) + logprobs * (1 + alternatives) * LOGPROB_BYTES

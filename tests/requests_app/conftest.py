@@ -15,7 +15,13 @@ from requests_app.core import notices
 from requests_app.core.writer import writer
 from requests_app.lifecycle import bodies, gate, outputs, transitions
 from requests_app.lifecycle.changes import Lease, PreparedRequest, Progress
+from requests_app.lifecycle.queue import Eligible
 from requests_app.models import ModelRevision, Process
+from requests_app.reporting import events
+
+
+def events_of(request):
+    return events.read([request.pk])[request.pk]
 
 
 def with_texts(request):
@@ -74,7 +80,7 @@ class World:
         return transitions.admit([self.prepare(**fields)], self.caller, lease)[0]
 
     def claim(self, engine=None, sequences=99):
-        return transitions.claim(engine or self.engine, Capacity(sequences, 999, 999, idle=False))
+        return transitions.claim(Eligible(engine or self.engine), Capacity(sequences, 999, 999, idle=False)).claims
 
     def start(self, **fields):
         self.admit(**fields)

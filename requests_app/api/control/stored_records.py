@@ -1,6 +1,5 @@
 """Whole records as JSON text. The stored input is passed through in slices, and the output is read in parts."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +16,9 @@ from requests_app.core.redaction import without_quotes
 from requests_app.core.reply_memory import Meter
 from requests_app.lifecycle import outputs
 from requests_app.lifecycle.outputs import StoredChoice
-from requests_app.models import Body, Event, Request
+from requests_app.models import Body, Request
 from requests_app.models.fields import compact_json
+from requests_app.reporting import events
 
 RECORDS_AT_ONCE = 50
 FIRST_SLICE = replies.SMALL_BYTES + 1  # A meter for a small reply stops at this one.
@@ -116,15 +116,20 @@ def _if_small(record: Record, encode: Encoder) -> str | None:
 
 def _load(pks: Sequence[int], caller: Caller) -> Iterator[Record | None]:
     summaries = {row.pk: row for row in serializers.summaries(Request.objects.filter(pk__in=pks), caller)}
-    events = defaultdict(list)
-    for pk, at, kind, cause in Event.objects.filter(request__in=pks).values_list("request", "at", "kind", "cause"):
-        event = {"at": serializers.iso_time(at), "kind": kind}
-        if cause is not None:
-            event["cause"] = cause if summaries[pk].shows_texts else without_quotes(cause)
-        events[pk].append(event)
+    changes = events.read(pks)
     for pk in pks:
-        row = summaries.get(pk)
-        yield row and Record(pk, row.fields, events[pk], outputs.stored_choices([pk])[pk], row.shows_texts)
+        if row := summaries.get(pk):
+            shown = [_event(each, row.shows_texts) for each in changes.get(pk, ())]
+            yield Record(pk, row.fields, shown, outputs.stored_choices([pk])[pk], row.shows_texts)
+        else:
+            yield None
+
+
+def _event(change: events.StatusChange, shows_texts: bool) -> dict[str, Any]:
+    event = {"at": serializers.iso_time(change.at), "kind": change.kind}
+    if change.cause is not None:
+        event["cause"] = change.cause if shows_texts else without_quotes(change.cause)
+    return event
 
 
 def _choice(record: Record, choice: StoredChoice, meter: Meter) -> Iterator[str]:

@@ -4,7 +4,7 @@ from django.db import transaction
 
 from inference.interface.fairness import Capacity, Load
 from requests_app.auth.callers import Caller
-from requests_app.core import limits
+from requests_app.core import database, limits
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle import gate, queue, transitions
 from requests_app.models import Request
@@ -55,7 +55,8 @@ def claimed(world, **users):
     """What an engine with no free place claims, when these users are in it."""
     loads = {User.objects.get_or_create(username=name)[0].pk: load for name, load in users.items()}
     with transaction.atomic():
-        return [request.label for request in queue.choose(Request.objects.queued(), Capacity(0, 99, 99, False, loads))]
+        chosen, _ = queue.Eligible(world.engine).choose(Capacity(0, 99, 99, False, loads), database.now())
+    return [request.label for request in chosen]
 
 
 def test_a_full_engine_finds_a_newcomer_behind_any_number_of_a_floods_requests(world, send):

@@ -11,7 +11,7 @@ from requests_app.core.reply_memory import Meter
 from requests_app.lifecycle import outputs, settling, transitions
 from requests_app.lifecycle.changes import AbortCause
 from requests_app.models import Choice, Chunk, Request
-from tests.requests_app.conftest import with_texts, work_of
+from tests.requests_app.conftest import events_of, with_texts, work_of
 
 DISCONNECT = AbortCause("disconnect")
 
@@ -56,7 +56,7 @@ def test_an_abort_is_final(world):
     assert transitions.abort(Request.objects.all(), AbortCause("timeout")) == []
     assert transitions.requeue(Request.objects.all()) == transitions.lose(Request.objects.all(), "died") == []
     assert (Request.objects.values().get(), texts()) == (before, ["ab"])
-    assert [event.kind for event in claim.request.events.all()] == ["queued", "running", "aborted"]
+    assert [event.kind for event in events_of(claim.request)] == ["queued", "running", "aborted"]
 
 
 def test_an_abort_leaves_finished_choices_alone_and_releases_held_text(world):

@@ -2,6 +2,7 @@
 
 from requests_app.lifecycle import housekeeping, transitions
 from requests_app.models import Process, Request
+from tests.requests_app.conftest import events_of
 
 
 def lose_engine():
@@ -55,5 +56,5 @@ def test_an_engine_that_hands_its_requests_back_blames_nobody(world):
 def test_what_crashed_an_engine_is_kept_for_operators_and_not_told_to_its_requests(world, sent_notices):
     request = world.start().request
     housekeeping.release(Process.objects.filter(pk=world.engine.pk), "crashed: /srv/models is gone")
-    assert request.events.last().cause == "The engine crashed."
+    assert events_of(request)[-1].cause == "The engine crashed."
     assert Process.objects.get(pk=world.engine.pk).loss == "crashed: /srv/models is gone"

@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from requests_app.lifecycle import housekeeping, settling, transitions
 from requests_app.lifecycle.changes import AbortCause
 from requests_app.models import Process, Request
-from tests.requests_app.conftest import with_texts, work_of
+from tests.requests_app.conftest import events_of, with_texts, work_of
 
 ENGINES = st.integers(0, 1)
 PICK = st.integers(0, 99)
@@ -134,14 +134,12 @@ class Lifecycle(RuleBasedStateMachine):
     @invariant()
     def the_record_is_as_expected(self):
         requests = Request.objects.annotate(summed=Sum("choices__completion_tokens")).order_by("pk")
-        for request, expected in zip(
-            requests.prefetch_related("events", "choices"), self.expected.values(), strict=True
-        ):
+        for request, expected in zip(requests.prefetch_related("choices"), self.expected.values(), strict=True):
             choices = with_texts(request)
             assert [(text, c.finish_reason) for c, text in choices] == list(
                 zip(expected.texts, expected.reasons, strict=True)
             )
-            assert [event.kind for event in request.events.all()] == expected.events
+            assert [event.kind for event in events_of(request)] == expected.events
             assert (request.status, request.attempts) == (expected.status, expected.attempts)
             assert request.completion_tokens == request.summed == len("".join(expected.texts))
             self.seen.add(request.status)

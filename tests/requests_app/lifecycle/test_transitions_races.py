@@ -16,7 +16,7 @@ from requests_app.core import database
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle import settling, transitions
 from requests_app.lifecycle.changes import AbortCause
-from requests_app.models import Event, Request
+from requests_app.models import Request
 from requests_app.operations import key_changes, pauses
 
 pytestmark = pytest.mark.postgresql
@@ -102,7 +102,7 @@ def test_of_two_abort_alls_one_stops_each_request(world, race):
     world.start()
     world.admit()
     first, second = race(abort_all, abort_all)
-    assert (len(first), second, Event.objects.filter(kind="aborted").count()) == (2, [], 2)
+    assert (len(first), second, Request.objects.filter(status="aborted").count()) == (2, [], 2)
 
 
 def test_two_first_uses_of_an_idempotency_key_make_one_request(world, race):

@@ -38,7 +38,7 @@ QUERIES = {
     "abort by team": lambda: abort(team="red"),
     "a key's spending": lambda: usage.spent("key", ApiKey.objects.get().pk, "key-1", *MONTHS),
     "a team's spending": lambda: usage.spent("team", Team.objects.get().pk, "red", *MONTHS),
-    "quotas": lambda: gate.require_open(Caller(User.objects.get(), ApiKey.objects.get()), 1, timezone.now()),
+    "quotas": lambda: gate.require_open(Caller(User.objects.get(), ApiKey.objects.get()), timezone.now()),
     "looking for texts to blank": expiry.due_writes,
     "a team's dashboard": lambda: overview.present([Q(team_id=Team.objects.get().pk)]),
     "looking for requests to settle": lambda: settling.is_due(web=1),

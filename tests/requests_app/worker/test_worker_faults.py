@@ -12,7 +12,7 @@ from requests_app.auth.callers import Caller
 from requests_app.core import database
 from requests_app.lifecycle import bodies, outputs, transitions
 from requests_app.lifecycle.changes import AbortCause
-from requests_app.models import Body, Chunk, Event, Request
+from requests_app.models import Body, Chunk, Request
 from requests_app.worker import job as job_module
 from requests_app.worker import worker as worker_module
 from tests.requests_app.conftest import with_texts, work_of
@@ -32,9 +32,9 @@ def statuses():
 
 
 @contextmanager
-def refusing_events(condition):
-    """Makes the database refuse to insert the events that meet this condition."""
-    table = Event._meta.db_table
+def refusing_changes(condition):
+    """Makes the database refuse to leave a request in a state that meets this condition."""
+    table = Request._meta.db_table
     with connection.cursor() as cursor:
         if database.is_postgresql():
             cursor.execute(
@@ -43,7 +43,7 @@ def refusing_events(condition):
         else:
             when = condition.format(row="NEW.")
             cursor.execute(
-                f"CREATE TRIGGER refuse BEFORE INSERT ON {table} WHEN {when} BEGIN SELECT RAISE(ABORT, 'no'); END"
+                f"CREATE TRIGGER refuse BEFORE UPDATE ON {table} WHEN {when} BEGIN SELECT RAISE(ABORT, 'no'); END"
             )
     try:
         yield
@@ -107,7 +107,7 @@ def test_a_flush_that_the_database_refuses_fails_one_request_and_commits_the_oth
 @pytest.mark.parametrize(("kinds", "outcome"), [("'running'", "failed"), ("'running', 'failed'", "queued")])
 def test_a_request_that_cannot_be_claimed_does_not_block_the_queue(world, engine, kinds, outcome):
     culprit, _, _ = (world.admit(max_tokens=2) for _ in range(3))
-    with refusing_events(f"{{row}}request_id = {culprit.pk} AND {{row}}kind IN ({kinds})"):
+    with refusing_changes(f"{{row}}id = {culprit.pk} AND {{row}}status IN ({kinds})"):
         engine.step(8)
     assert statuses() == [outcome, "completed", "completed"]
 
@@ -115,7 +115,7 @@ def test_a_request_that_cannot_be_claimed_does_not_block_the_queue(world, engine
 def test_housekeeping_that_the_database_refuses_for_one_request_goes_on_for_the_others(world, monkeypatch):
     monkeypatch.setattr(transitions, "BATCH_ROWS", 40)
     requests = [world.admit() for _ in range(5)]
-    with refusing_events(f"{{row}}request_id = {requests[1].pk} AND {{row}}kind = 'aborted'"):
+    with refusing_changes(f"{{row}}id = {requests[1].pk} AND {{row}}status = 'aborted'"):
         ended = transitions.separately(
             lambda some: transitions.abort(some, AbortCause("timeout")), Request.objects.all()
         )
