@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -127,3 +128,17 @@ def test_a_notice_ends_a_stream_as_the_database_would_unless_output_is_missing(w
     stored = snapshots.read_snapshots({public_id: [0, 0]})[public_id].final
     assert stored.finish_reasons == ["stop", "length"]
     assert (subscription._final, broker._due) == ((None, {public_id}) if loses_a_notice else (stored, set()))
+
+
+def test_output_that_fits_in_no_notice_costs_the_others_nothing_and_is_named_as_one_to_read(
+    world, sent_notices, monkeypatch
+):
+    monkeypatch.setattr(notices, "NOTICE_BYTES", 1000)
+    huge, *others = (world.start() for _ in range(18))
+    batch = [world.progress(huge, ["x" * 1000]), *(world.progress(claim, ["é" * 20]) for claim in others)]
+    transitions.append(world.engine, batch)
+    sent = sent_notices.subscribers
+    assert all(len(json.dumps(notice)) <= 1000 for notice in sent)
+    with_output = [run[0] for notice in sent for run in notice["runs"]]
+    assert with_output == [claim.request.public_id for claim in others[: 2 * announcing.MOST_NOTICES]]
+    assert sent[-1]["ids"] == [claim.request.public_id for claim in [huge, *others[len(with_output) :]]]

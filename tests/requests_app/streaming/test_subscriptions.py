@@ -1,6 +1,5 @@
 import asyncio
 import threading
-from types import SimpleNamespace
 
 import pytest
 from django.db import OperationalError, transaction
@@ -115,14 +114,8 @@ def test_with_no_notices_polling_comes_round_to_every_request_of_a_long_queue(wo
 
 @pytest.mark.parametrize(("moment", "rows"), [("before", []), ("during", [("aborted", "disconnect")])])
 def test_a_disconnect_before_or_during_the_insert_leaves_nothing_live(world, call, monkeypatch, moment, rows):
-    reached, go_on, admit = threading.Event(), threading.Event(), transitions.admit
-
-    submitted = []
+    reached, go_on, admit = threading.Event(), threading.Event(), transitions.admit_all
     monkeypatch.setattr("requests_app.streaming.runtime.RECONCILE_SECONDS", 3600)  # it must not need that
-
-    def submit(*arguments):
-        submitted.append(writer.submit(*arguments))
-        return submitted[0]
 
     def pause(*arguments):
         reached.set()
@@ -134,13 +127,12 @@ def test_a_disconnect_before_or_during_the_insert_leaves_nothing_live(world, cal
             if moment == "before":
                 writer.submit(pause)
                 await asyncio.to_thread(reached.wait)
-            monkeypatch.setattr(transitions, "admit", pause)
-            monkeypatch.setattr(calls, "writer", SimpleNamespace(submit=submit))
+            monkeypatch.setattr(transitions, "admit_all", pause)
             connection = ClientConnection(runtime.clients, is_http=False)
             view = asyncio.create_task(connection.start(call))
-            await asyncio.to_thread(until, lambda: submitted and reached.is_set())
+            await asyncio.to_thread(until, lambda: reached.is_set() and (moment == "during" or writer._items))
             view.cancel()
-            await asyncio.to_thread(until, lambda: submitted[0].cancelled() or submitted[0].running())
+            await asyncio.sleep(0)  # in which the task is told
             go_on.set()
             with pytest.raises(asyncio.CancelledError):
                 await view
@@ -151,7 +143,7 @@ def test_a_disconnect_before_or_during_the_insert_leaves_nothing_live(world, cal
 
 
 def test_an_insert_that_was_committed_though_its_answer_was_lost_is_aborted(world, call, monkeypatch):
-    admit = transitions.admit
+    admit = transitions.admit_all
     monkeypatch.setattr(calls, "writer", Writer())  # so that no other write shares the commit that fails
 
     def lose_the_answer(*arguments):
@@ -160,7 +152,7 @@ def test_an_insert_that_was_committed_though_its_answer_was_lost_is_aborted(worl
 
     async def send():
         async with (runtime := WebRuntime()).running():
-            monkeypatch.setattr(transitions, "admit", lose_the_answer)
+            monkeypatch.setattr(transitions, "admit_all", lose_the_answer)
             with pytest.raises(OperationalError):
                 await ClientConnection(runtime.clients, is_http=False).start(call)
             await asyncio.to_thread(until, lambda: not Request.objects.live().exists())
