@@ -84,7 +84,7 @@ def _text(data: bytes, charset: str | None) -> str:
     """It decodes in slices, so that other threads can run."""
     encoding = charset or json.detect_encoding(data)
     "".encode(encoding)  # This raises for a codec that is not for text, such as `zlib`.
-    if codecs.lookup(encoding).name in ("punycode", "idna"):  # These two take quadratic time.
+    if codecs.lookup(encoding).name in ("punycode", "idna", "utf-7", "unicode-escape"):  # These take quadratic time.
         raise LookupError(f"the charset {encoding} is not supported")
     slices = (data[start : start + _SLICE] for start in range(0, len(data), _SLICE))
     return "".join(codecs.iterdecode(slices, encoding, "surrogatepass"))

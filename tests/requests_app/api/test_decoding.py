@@ -59,6 +59,12 @@ def test_any_bytes_give_a_value_or_a_clear_error(data, charset):
         assert error.code == "invalid_json"
 
 
+def test_a_declared_charset_is_believed_and_a_body_that_does_not_fit_it_is_refused():
+    assert decode('"Ã©"'.encode("latin-1"), "iso-8859-1") == "Ã©"
+    with pytest.raises(ApiError, match="'ascii' codec can't decode"):
+        decode('"é"'.encode(), "us-ascii")
+
+
 @settings(settings.get_profile("seeded"), max_examples=60)
 @given(VALUES)
 def test_a_quoted_value_is_the_start_of_its_repr(value):
