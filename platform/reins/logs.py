@@ -54,7 +54,6 @@ CONFIG: dict[str, Any] = {
         # The access log already has a line for each reply.
         "django.request": {"level": "ERROR", "filters": ["exceptions"]},
         "django.security.DisallowedHost": {"level": "CRITICAL"},
-        "channels_redis": {"level": "CRITICAL"},  # it prints a traceback for each second of an outage
         "reins": {"level": "INFO"},
         "requests_app": {"level": "INFO"},
         "inference": {"level": "INFO"},

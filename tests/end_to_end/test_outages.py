@@ -64,7 +64,7 @@ def test_without_redis_everything_works_and_then_it_is_used_again(site, outage):
             until(lambda: both_processes_say("Redis cannot be used"))
             site.wait_until_idle()
         until(lambda: both_processes_say("Redis is back"))
-        until(lambda: site.redis.subscribers("reins0__group__engines", "reins0__group__subscribers") == [1, 1])
+        until(lambda: site.redis.subscribers("reins0:engines", "reins0:subscribers") == [1, 1])
 
 
 @pytest.mark.parametrize("outage", [stopped, frozen])

@@ -5,13 +5,12 @@ sending never waits: a message is dropped when it is too big, or when its reader
 """
 
 import asyncio
-import atexit
+import errno
+import hashlib
 import json
 import os
 import secrets
-import shutil
 import socket
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from channels.layers import BaseChannelLayer
 from reins.environment import data_folder_errors
 
 MESSAGE_BYTES = 128 * 1024  # no less than a notice may have
-OPEN_FILES = Path("/proc/self/fd")
+LINKS = Path("/tmp")  # where a long folder gets a short name. TMPDIR may be long itself, as on macOS
 
 
 class LocalChannelLayer(BaseChannelLayer):
@@ -85,11 +84,13 @@ def _short_path(folder: Path) -> Path:
     """A path to the folder that leaves space for a channel's name, since a socket's address is at most 103 bytes."""
     if len(bytes(folder)) <= 80:
         return folder
-    if OPEN_FILES.is_dir():
-        return OPEN_FILES / str(os.open(folder, os.O_RDONLY))
-    link = Path(tempfile.mkdtemp(dir="/tmp"), "sockets")  # macOS has no /proc, and its TMPDIR is long
-    link.symlink_to(folder)
-    atexit.register(shutil.rmtree, link.parent, ignore_errors=True)
+    links = LINKS / f"reins-{os.geteuid()}"
+    links.mkdir(mode=0o700, exist_ok=True)
+    if links.lstat().st_uid != os.geteuid():
+        raise PermissionError(errno.EPERM, f"Its path is too long for a socket, and {links} belongs to another user")
+    link = links / hashlib.sha256(bytes(folder)).hexdigest()[:32]
+    with suppress(FileExistsError):
+        link.symlink_to(folder)
     return link
 
 

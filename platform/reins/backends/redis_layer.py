@@ -1,7 +1,7 @@
-"""Wraps channels_redis' publish and subscribe layer, so that a Redis that is down or frozen blocks nothing.
+"""A channel layer on Redis's publish and subscribe, with which a Redis that is down or frozen blocks nothing.
 
-Like the local layer, it sends only to groups, sending never waits, and a message may be dropped. A thread publishes in
-channels_redis' format with the blocking client, which takes a fraction of the asynchronous one's processor time.
+Like the local layer, it sends only to groups, sending never waits, and a message may be dropped. A thread publishes
+with the blocking client, which takes a fraction of the asynchronous one's processor time.
 """
 
 import asyncio
@@ -16,27 +16,25 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from channels.layers import BaseChannelLayer
-from channels_redis.pubsub import RedisPubSubChannelLayer
 from redis import Redis
-from redis.backoff import NoBackoff
+from redis import asyncio as aioredis
+from redis.asyncio.client import PubSub
 from redis.exceptions import RedisError
-from redis.retry import Retry
 
 from requests_app.core.errors import Outage
 
 TIMEOUT_SECONDS = 2
 RETRY_SECONDS = 0.5
-IDLE_SECONDS = 10  # a subscription that is idle for this long is renewed, because a dead one looks the same
+IDLE_SECONDS = 10  # a subscription that is silent for this long is renewed, because a dead one looks the same
 MAX_UNSENT = 1000
-MAX_UNREAD = 250
+_OPTIONS: dict[str, Any] = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
 _FAILURES = (RedisError, OSError)  # a time-out is an OSError
 
 
 @dataclass
 class _Channel:
-    groups: set[str] = field(default_factory=set)
-    messages: asyncio.Queue[dict[str, Any]] = field(default_factory=lambda: asyncio.Queue(MAX_UNREAD))
-    subscriber: asyncio.Task[None] | None = None
+    topics: set[str] = field(default_factory=set)  # Redis's names for its groups
+    subscription: PubSub | None = None  # `receive` opens it
 
 
 class RedisChannelLayer(BaseChannelLayer):
@@ -44,11 +42,11 @@ class RedisChannelLayer(BaseChannelLayer):
 
     def __init__(self, url: str, prefix: str) -> None:
         super().__init__()
-        self._config = {"hosts": [url], "prefix": prefix, "serializer_format": "json"}
+        self._url, self._prefix = url, prefix
         self._outage = Outage("Redis")
         self._channels: dict[str, _Channel] = {}
-        self._unsent: queue.Queue[tuple[str, dict[str, Any]]] = queue.Queue(MAX_UNSENT)
-        threading.Thread(target=self._send_all, args=[url, prefix], name="redis", daemon=True).start()
+        self._unsent: queue.Queue[tuple[str, str]] = queue.Queue(MAX_UNSENT)
+        threading.Thread(target=self._send_all, name="redis", daemon=True).start()
         atexit.register(self._finish_sending)
 
     async def new_channel(self, prefix: str = "channel") -> str:
@@ -57,51 +55,52 @@ class RedisChannelLayer(BaseChannelLayer):
         return name
 
     async def group_add(self, group: str, channel: str) -> None:
-        self._resubscribe(self._channels[channel], self._channels[channel].groups | {group})
+        """Like `group_discard`, it takes effect at the channel's next `receive`."""
+        self._channels[channel].topics.add(self._topic(group))
+        await _unsubscribe(self._channels[channel])
 
     async def group_discard(self, group: str, channel: str) -> None:
-        self._resubscribe(self._channels[channel], self._channels[channel].groups - {group})
-
-    async def receive(self, channel: str) -> dict[str, Any]:
-        return await self._channels[channel].messages.get()
+        self._channels[channel].topics.discard(self._topic(group))
+        await _unsubscribe(self._channels[channel])
 
     async def group_send(self, group: str, message: dict[str, Any]) -> None:
         with suppress(queue.Full):
-            self._unsent.put_nowait((group, message))
+            self._unsent.put_nowait((self._topic(group), json.dumps(message)))
 
-    def _resubscribe(self, channel: _Channel, groups: set[str]) -> None:
-        if channel.subscriber:
-            channel.subscriber.cancel()
-        channel.groups = groups
-        channel.subscriber = asyncio.create_task(self._stay_subscribed(channel)) if groups else None
-
-    async def _stay_subscribed(self, channel: _Channel) -> None:
+    async def receive(self, channel: str) -> dict[str, Any]:
         while True:
-            redis = RedisPubSubChannelLayer(**self._config)
             try:
-                async with asyncio.timeout(TIMEOUT_SECONDS):
-                    name = await redis.new_channel()
-                    for group in channel.groups:
-                        await redis.group_add(group, name)
-                self._outage.end()
-                with suppress(TimeoutError):
-                    while True:
-                        with suppress(asyncio.QueueFull, ValueError):  # its reader is behind, or it is not JSON
-                            async with asyncio.timeout(IDLE_SECONDS):
-                                channel.messages.put_nowait(await redis.receive(name))
+                reply = await self._next_reply(self._channels[channel])
             except _FAILURES as error:
                 self._outage.begin(error)
+                await _unsubscribe(self._channels[channel])
                 await asyncio.sleep(RETRY_SECONDS)
-            finally:
-                await _close(redis)
+                continue
+            self._outage.end()
+            with suppress(ValueError, RecursionError):  # it is not a message, and must not end the reader
+                if reply["type"] == "message" and isinstance(message := json.loads(reply["data"]), dict):
+                    return message
 
-    def _send_all(self, url: str, prefix: str) -> None:
-        timeouts = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
-        redis = Redis.from_url(url, retry=Retry(NoBackoff(), 0), **timeouts)
+    async def _next_reply(self, channel: _Channel) -> dict[str, Any]:
+        """A message, or Redis's confirmation of a subscription. Subscribing again loses no message."""
+        if not channel.subscription:
+            channel.subscription = PubSub(aioredis.ConnectionPool.from_url(self._url, **_OPTIONS))
+        elif reply := await channel.subscription.get_message(timeout=IDLE_SECONDS):
+            return reply
+        await channel.subscription.subscribe(*channel.topics)
+        if reply := await channel.subscription.get_message(timeout=TIMEOUT_SECONDS):
+            return reply
+        raise TimeoutError("it does not answer")
+
+    def _topic(self, group: str) -> str:
+        return f"{self._prefix}:{group}"
+
+    def _send_all(self) -> None:
+        redis = Redis.from_url(self._url, **_OPTIONS)
         while True:
-            group, message = self._unsent.get()
+            topic, data = self._unsent.get()
             try:
-                redis.publish(f"{prefix}__group__{group}", json.dumps(message))
+                redis.publish(topic, data)
                 self._outage.end()
             except _FAILURES as error:
                 self._outage.begin(error)
@@ -117,7 +116,9 @@ class RedisChannelLayer(BaseChannelLayer):
             self._unsent.all_tasks_done.wait_for(lambda: not self._unsent.unfinished_tasks, RETRY_SECONDS)
 
 
-async def _close(redis: RedisPubSubChannelLayer) -> None:
-    with suppress(*_FAILURES):
-        async with asyncio.timeout(TIMEOUT_SECONDS):
-            await redis.flush()
+async def _unsubscribe(channel: _Channel) -> None:
+    subscription, channel.subscription = channel.subscription, None
+    if subscription:
+        with suppress(*_FAILURES):
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                await subscription.aclose()

@@ -1,6 +1,7 @@
 import asyncio
 import errno
 import json
+import os
 import socket
 import stat
 
@@ -21,10 +22,7 @@ async def member(folder, group):
     return layer, channel
 
 
-@pytest.mark.parametrize("has_proc", [True, False], ids=["with proc", "without proc"])
-def test_a_group_reaches_its_members_only_even_in_a_folder_with_a_long_path(tmp_path, monkeypatch, has_proc):
-    if not has_proc:
-        monkeypatch.setattr(local_layer, "OPEN_FILES", tmp_path / "missing")
+def test_a_group_reaches_its_members_only_even_in_a_folder_with_a_long_path(tmp_path):
     folder = tmp_path / ("long" * 40)
 
     async def exchange():
@@ -36,6 +34,13 @@ def test_a_group_reaches_its_members_only_even_in_a_folder_with_a_long_path(tmp_
 
     assert asyncio.run(exchange()) == ["a\0", "a\0", "ab"]
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+
+
+def test_a_short_name_is_not_kept_in_a_folder_of_another_user(tmp_path, monkeypatch):
+    monkeypatch.setattr(local_layer, "LINKS", tmp_path)
+    monkeypatch.setattr(os, "geteuid", lambda: tmp_path.stat().st_uid + 1)
+    with pytest.raises(ImproperlyConfigured, match=r"belongs to another user\. Set REINS_DATA_DIR"):
+        LocalChannelLayer(tmp_path / ("long" * 40))
 
 
 def test_sending_to_a_reader_that_is_behind_drops_and_never_waits(tmp_path):
