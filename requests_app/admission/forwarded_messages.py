@@ -7,13 +7,14 @@ from typing import Any
 
 from requests_app.admission.images import KINDS, Part, kind_of, text_of
 from requests_app.admission.unknown_fields import require_no_addresses, unknown
+from requests_app.core.errors import invalid
 
 Json = dict[str, Any]
 
 # A streaming client adds `index` and `parsed_arguments` to the call that it sends back.
 _CALL_FIELDS = frozenset({"id", "upstream_id", "type", "function", "index"})
 _FUNCTION_FIELDS = frozenset({"name", "arguments", "parsed_arguments"})
-_OWN_FIELDS = frozenset({"role", "content", "tool_calls", "tool_call_id", "content_parts"})
+_OWN_FIELDS = frozenset({"role", "content", "reasoning_content", "tool_calls", "tool_call_id", "content_parts"})
 
 
 class ForwardedMessages:
@@ -50,12 +51,19 @@ class ForwardedMessages:
         if message["role"] == "developer":
             sent["role"] = "system"
         require_no_addresses(carried, self._param)
-        if isinstance(opaque := carried.get("content_parts"), list):
+        if opaque := carried.get("content_parts"):
+            self._require_opaque(opaque, message["role"])
             parts = [content] if isinstance(content, str) else content
             sent["content"] = list(chain(opaque, map(self._part, filter(None, parts))))
         elif isinstance(content, list):
             sent["content"] = [self._part(part) for part in content if part] or ""
         return unknown(carried, _OWN_FIELDS) | sent
+
+    def _require_opaque(self, parts: Any, role: str) -> None:
+        """They are what Reins did not read of an upstream's own content. A file could name one of another user's."""
+        are_parts = isinstance(parts, list) and all(isinstance(part, dict) for part in parts)
+        if role != "assistant" or not are_parts or any("file" in str(part.get("type")) for part in parts):
+            raise invalid(self._param, "has `content_parts` that are not those of an upstream's reply")
 
     def _part(self, part: Part) -> Json:
         carried = {} if isinstance(part, str) else part.get("carried", {})

@@ -119,10 +119,10 @@ def _for_chat(request: GenerationRequest, model: ServedModel) -> tuple[SamplingP
 def _other_fields(request: GenerationRequest) -> Json:
     """Those that have no place in SamplingParams."""
     sent = request.context.body
+    read = {name: sent.get(name) for name in _ALSO_THE_UPSTREAMS} | request.sent_fields
+    read[thinking.FIELD] = thinking.wanted_in(sent)
     fields = passed_on(sent, request.understood | _READ_ELSEWHERE, [thinking.FIELD])
-    fields |= {name: sent.get(name) for name in _ALSO_THE_UPSTREAMS} | request.sent_fields
-    fields[thinking.FIELD] = thinking.wanted_in(sent)
-    return {name: value for name, value in fields.items() if value not in (None, "", {})}
+    return fields | {name: value for name, value in read.items() if value not in (None, "", {})}
 
 
 def _offer(tools: list[Tool], chat: Chat) -> Json:

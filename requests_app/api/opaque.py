@@ -160,6 +160,7 @@ def with_unpacked_id(call: Json) -> Json:
     found = isinstance(call_id := call.get("id"), str) and _CALL_ID.match(call_id)
     if not (found and (fields := _decoded(call["id"][found.end() :]))):
         return call
+    fields.setdefault("upstream_id", found[0].removesuffix("_"))  # Some upstreams refuse a long id.
     function = fields["function"] if isinstance(fields.get("function"), dict) else {}
     return fields | {name: value for name, value in call.items() if value} | {"function": function | call["function"]}
 

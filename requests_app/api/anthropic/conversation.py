@@ -28,6 +28,7 @@ _TEXT_FIELDS = frozenset(
     {"type", "text", "parsed_output", "tool_name", "source", "title", "context", "content", "tool"}
 )
 _MEDIA_FIELDS = frozenset({"type", "source", "title", "context"})
+_THINKING_FIELDS = frozenset({"type", "thinking", "signature", "data"})
 _CALL_FIELDS = frozenset({"type", "id", "name", "input", "server_name"})
 _RESULT_FIELDS = frozenset({"type", "tool_use_id", "content", "is_error"})
 
@@ -90,15 +91,15 @@ def _result(block: dict[str, Any], param: str) -> Message:
     if block.get("is_error") is True:
         parts[:1] = [f"Error: {parts[0]}"] if isinstance(parts[0], str) else ["Error:", parts[0]]
     if carried := unknown(block, _RESULT_FIELDS):
-        last = {"text": parts[-1]} if isinstance(parts[-1], str) else parts[-1]
+        last: dict[str, Any] = {"text": parts[-1]} if isinstance(parts[-1], str) else parts[-1]
         parts[-1] = last | {"carried": last.get("carried", {}) | carried}
     return content_fields(parts, joined)
 
 
 def _parts(block: dict[str, Any], param: str) -> list[Part]:
     source = block.get("source")
-    is_media = block["type"] in ("image", "document") and isinstance(source, dict)
-    if not is_media or source.get("type") in ("text", "content"):
+    is_media = block["type"] in ("image", "document")
+    if not (is_media and isinstance(source, dict)) or source.get("type") in ("text", "content"):
         return [text_part(_text(block, param), unknown(block, _TEXT_FIELDS))]
     url, carried = source.get("url"), unknown(block, _MEDIA_FIELDS)
     if source.get("type") == "base64":
@@ -144,6 +145,8 @@ def _readable(sent: Any) -> Any:
 def _assistant_turn(blocks: list[Block]) -> Message:
     parts, thoughts, calls, carried = [], [], [], list[dict[str, Any]]()
     for block, param in blocks:
+        if block["type"] in ("thinking", "redacted_thinking"):
+            carried.append(unknown(block, _THINKING_FIELDS))
         if block["type"] == "thinking":
             thoughts.append(_string(block, "thinking", param))
             if not str(signature := block.get("signature")).startswith("msg_"):  # That kind has nothing in it.
