@@ -36,7 +36,7 @@ class BatchAdmin(BatchActions):
 
     @admin.display(description="status", ordering="status")
     def state(self, batch: Batch) -> str:
-        waiting = f"Waiting. {printable(batch.waiting)}" if batch.waiting else ""
+        waiting = f"Waiting. {printable(batch.waiting.replace('`', ''))}" if batch.waiting else ""
         html = '<span class="status {}">{}</span><div class="label">{}</div>'
         return format_html(html, batch.status, batch.get_status_display().lower(), waiting)
 

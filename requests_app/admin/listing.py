@@ -145,7 +145,7 @@ class Rows:
 
     def _describe(self, row: dict[str, Any]) -> dict[str, Any]:
         created, texts = row["created_at"], {name: printable(row[name]) or "" for name in _TEXTS}
-        details = (row["team__name"], row["key__name"], texts["end_user"])
+        details = (row["team__name"], row["key__name"])
         return (
             row
             | texts

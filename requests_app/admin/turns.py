@@ -9,18 +9,30 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from requests_app.api import opaque
 from requests_app.lifecycle.outputs import OutputDelta
 from requests_app.models.fields import printable
 
 MOST_PARTS = 200  # of one turn
 MOST_INDENTED = 20_000  # characters of JSON. Indenting is slow, and can make it sixty times as long.
 ROLES = ("system", "developer", "user", "assistant", "tool")
-_CONTENT = ("messages", "input", "prompt", "query", "documents", "system", "instructions", "tools", "functions")
+_CONTENT = (
+    "messages",
+    "input",
+    "prompt",
+    "query",
+    "documents",
+    "texts",
+    "system",
+    "instructions",
+    "tools",
+    "functions",
+)
 
 
 @dataclass(frozen=True)
 class Part:
-    kind: str  # text, thinking, call, result or other
+    kind: str  # text, thinking, call, result, refusal or other
     text: str
     title: str = ""
 
@@ -43,7 +55,7 @@ def of_input(body: Any) -> Iterator[Turn]:
         *((each, "system") for each in ("system", "instructions")),
         *((each, "user") for each in ("messages", "input", "prompt")),
         ("query", "query"),
-        ("documents", "document"),
+        *((each, "document") for each in ("documents", "texts")),
     ]:
         if not (value := body.get(name)):
             continue
@@ -58,7 +70,10 @@ def of_input(body: Any) -> Iterator[Turn]:
 def of_output(output: OutputDelta) -> list[Part]:
     """An output's parts besides its text and its thinking."""
     calls = [_part("call", call["arguments"], call["name"]) for call in output.calls[:MOST_PARTS]]
-    return calls + [_part("call", output.call_text, "unfinished")] * bool(output.call_text)
+    others = opaque.of_message(output.extras) | opaque.of_choice(output.extras) | opaque.of_reply(output.extras)
+    beside = [_part("refusal", output.refusal)] if output.refusal else []
+    beside += [_part("other", others, "the upstream's other fields")] if others else []
+    return beside + calls + [_part("call", output.call_text, "unfinished")] * bool(output.call_text)
 
 
 def settings(body: Any) -> list[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """The console's template tags: a page's live parts, and the rows of Django's lists."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,9 @@ from django.utils.safestring import mark_safe
 from django.utils.text import capfirst
 
 register = template.Library()
+
+_TIME = re.compile(r">(\d{4}-\d\d-\d\d) (\d\d:\d\d:\d\d UTC)<")
+_IN_TWO_LINES = r'><span class="nowrap">\1</span> <div class="label nowrap">\2</div><'
 
 
 @register.simple_block_tag(takes_context=True)
@@ -34,7 +38,7 @@ def list_rows(changes: Any, results: list[Any], headers: list[dict[str, Any]]) -
     labels = [format_html('<td data-label="{}"', capfirst(strip_tags(header["text"]))) for header in headers]
     for record, result in zip(changes.result_list, results, strict=True):
         cells = [
-            mark_safe(label + cell.removeprefix("<td")) if cell.startswith("<td") else cell
+            mark_safe(_TIME.sub(_IN_TWO_LINES, label + cell.removeprefix("<td") if cell.startswith("<td") else cell))
             for name, label, cell in zip(changes.list_display, labels, result, strict=False)
             if name != "action_checkbox"
         ]

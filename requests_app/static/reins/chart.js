@@ -32,7 +32,7 @@ export class Chart {
     Object.assign(box, {tabIndex: 0, role: "group", ariaLabel: `Chart: ${box.dataset.name}. ${help}`});
     this.tip.role = "status";
     box.append(this.tip);
-    if (legend) box.append(element("div", "legend", ...series.map((each) => element("span", "", swatch(each.colour), each.label))));
+    if (legend) box.append(element("div", "legend", ...series.map((each) => element("span", "", swatch(each.colour), element("div", "name line", each.label)))));
     box.onkeydown = (event) => this.#press(event);
     box.onblur = () => this.#plot?.setCursor({left: -10, top: -10});
     new ResizeObserver(() => this.#plot?.setSize(this.#size())).observe(box);
@@ -126,7 +126,7 @@ export class Chart {
     const when = step < DAY ? `${minute(from).slice(11)} to ${minute(from + step).slice(11)} UTC` : minute(from).slice(0, 10);
     const rows = this.series.map(({label, colour}, each) => {
       const value = points[each][index];
-      return element("div", "", swatch(colour), `${label} `, element("strong", "", value === null ? "none" : this.format(value)));
+      return element("div", "", swatch(colour), element("span", "name line", `${label} `), element("strong", "", value === null ? "none" : this.format(value)));
     });
     this.tip.replaceChildren(element("div", "quiet", when), ...rows);
     const isOnLeft = left < this.#plot.over.clientWidth / 2;

@@ -67,6 +67,13 @@ document.addEventListener("click", (event) => {
   }
 });
 
+document.addEventListener("keydown", ({key}) => {
+  const menu = key === "Escape" && $("details.menu[open]");
+  if (!menu) return;
+  menu.open = false;
+  $("summary", menu).focus();
+});
+
 document.addEventListener("submit", (event) => {
   const form = event.target;
   if (event.defaultPrevented || form.method !== "post") return;

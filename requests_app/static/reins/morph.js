@@ -20,7 +20,7 @@ export function parse(html) {
 /** Fields belong to the person, and so do the rows of a form that have one. What is `data-own` belongs to a script. */
 export function morph(old, fresh) {
   if (old.nodeType !== Node.ELEMENT_NODE) return retype(old, fresh.data);
-  if (old.matches(`${FIELDS}, [data-own], .form-row:has(${FIELDS})`)) return;
+  if (old.matches(`input, textarea, [data-own], .form-row:has(${FIELDS})`)) return;
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     if (name === "open" || old.getAttribute(name) === fresh.getAttribute(name)) continue;
     if (fresh.hasAttribute(name)) old.setAttribute(name, fresh.getAttribute(name));
