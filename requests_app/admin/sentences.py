@@ -154,7 +154,7 @@ def _account(selector: Values, result: Values) -> str:
 
 
 def _export(selector: Values, result: Values) -> str:
-    included = {"all": ", including their texts,", "own": ", with only the texts of their own,"}
+    included = {"all": ", including their texts,", "own": ", with only their own texts,"}
     # An entry without the field does not know what its actor was allowed to read.
     texts = (
         included.get(result.get("texts", ""), ", asking for their texts,") if selector.get("texts") == "true" else ""

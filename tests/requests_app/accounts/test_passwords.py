@@ -3,7 +3,7 @@
 from datetime import timedelta
 
 import pytest
-from django.contrib.auth.models import User
+from django.contrib.auth.models import Permission, User
 from django.core.management import call_command
 from django.db.models import F
 from django.test import Client
@@ -107,3 +107,32 @@ def test_web_processes_share_one_count_even_for_attempts_at_one_moment(site, mea
     guesses = [meanwhile(guess, url) for url in [site.url, other.base_url] * 8]
     assert sorted(each.result() for each in guesses) == [200] * 10 + [429] * 6
     other.process.terminate()
+
+
+@pytest.mark.parametrize("wanted", ["/account/", "/admin/", "/admin/requests_app/request/"])
+def test_an_ordinary_user_signs_in_to_their_own_page(log_in, client, wanted):
+    User.objects.create_user("una", password=RIGHT)
+    page = client.post(f"/admin/login/?next={wanted}", {"username": "una", "password": RIGHT}, follow=True)
+    assert (page.redirect_chain, SignInFailure.objects.count()) == ([("/account/", 302)], 0)
+    assert client.get("/", follow=True).redirect_chain[-1][0] == "/account/"
+
+
+def test_permissions_without_the_staff_box_are_explained(log_in, client):
+    client.force_login(user := User.objects.create_user("audrey"))
+    assert "Staff status" not in client.get("/account/").text
+    user.user_permissions.set(Permission.objects.filter(codename="view_request"))
+    assert "Ask a superuser to tick “Staff status”" in client.get("/admin/", follow=True).text
+
+
+def test_a_user_changes_their_password_which_is_audited_throttled_and_ends_other_sessions(log_in, client):
+    def change(old):
+        new = dict.fromkeys(["new_password1", "new_password2"], "a quite new one")
+        return client.post("/account/password/", {"old_password": old} | new).status_code
+
+    user, other = User.objects.create_user("una", password=RIGHT), Client()
+    for browser in client, other:
+        browser.force_login(user)
+    assert [change("wrong"), change(RIGHT)] == [400, 302]
+    assert [browser.get("/account/").status_code for browser in (client, other)] == [200, 302]
+    assert (log_in("a quite new one", "una").status_code, AuditEntry.objects.get().actor) == (302, "una")
+    assert [change("wrong") for _ in range(3)] == [400, 400, 429]
