@@ -109,6 +109,9 @@ def _show(http: HttpRequest, form: KeyForm, status: int = 200, **page: Any) -> H
     dead = keys.exclude(pk__in=[key.pk for key in working]).order_by(F("revoked_at").desc(nulls_last=True), "-pk")
     listed = [*working, *dead[:LISTED_DEAD_KEYS]]
     states = key_states.states_of(listed)
+    refusals = own_keys.refusals(caller.user)
+    if team_field := form.fields.get("team"):
+        team_field.widget.choices = [(team.name, team.name) for team, reason in refusals.items() if team and not reason]
     filters = {"user": caller.user.get_username(), "month": month}
     rows = list(islice(usage.report(["key", "team", "model"], filters, caller), LISTED_ROWS + 1))
     names = dict(keys.filter(public_id__in=[row["key"] for row in rows if row["key"]]).values_list("public_id", "name"))
@@ -119,6 +122,10 @@ def _show(http: HttpRequest, form: KeyForm, status: int = 200, **page: Any) -> H
         title="Your account",
         form=form,
         keys=[(key, states[key.pk], key in working) for key in listed],
+        may_make_key=not all(refusals.values()),
+        obstacles=[
+            each for each in dict.fromkeys(map(printable, refusals.values())) if each and each != page.get("refusal")
+        ],
         has_working_key=bool(working),
         lacks_staff=not caller.user.is_staff and (caller.user.is_superuser or bool(granted(caller.user.pk))),
         days=settings.REINS_OWN_KEY_DAYS,

@@ -13,6 +13,7 @@ from django.urls import URLPattern, path, reverse
 from requests_app.admin.pages import ReadOnlyAdmin, buttons, caller_of, go_back, url
 from requests_app.auth.callers import Caller
 from requests_app.core.errors import ApiError
+from requests_app.models.fields import printable
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,14 @@ def row_action(words: str, allowed: Callable[[Caller, Any], bool], applies: Call
         return view
 
     return mark
+
+
+def _as_text(name: Any) -> Callable[[Any], str | None]:
+    def show(row: Any) -> str | None:
+        return printable(str(getattr(row, name) or "")) or None
+
+    show.__name__ = name
+    return show
 
 
 class ActionsAdmin(ReadOnlyAdmin):
@@ -52,6 +61,11 @@ class ActionsAdmin(ReadOnlyAdmin):
     def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Any:
         self.prepare_rows(request, [row := super().get_object(request, object_id, from_field)])
         return row
+
+    def get_fields(self, request: HttpRequest, obj: Any = None) -> Any:
+        """Django would link to each related row, whether or not the viewer may open its page."""
+        related = {each.name for each in self.opts.fields if each.is_relation}
+        return [_as_text(name) if name in related else name for name in super().get_fields(request, obj)]
 
     def get_urls(self) -> list[URLPattern]:
         ours = [

@@ -32,11 +32,20 @@ def create(user: User, name: str, team: Team | None, seen: int, actor: Actor) ->
     if seen != newest(user):
         message = "A key has been made since this form was shown, so no other was made."
         raise ApiError("idempotency_key_reused", f"{message} If you missed its secret, revoke it and make a new one.")
-    _require_team(user, team)
-    _require_no_limits(user, team)
-    _require_room(user)
+    _require_allowed(user, team)
     values = {"name": name, "expires_at": timezone.now() + timedelta(days=settings.REINS_OWN_KEY_DAYS)}
     return key_changes.create(user.get_username(), values | ({"team": team} if team else {}), actor)
+
+
+def refusals(user: User) -> dict[Team | None, str | None]:
+    """For each team that the user could choose, or for no team, why they may not make a key for it, if so."""
+    found: dict[Team | None, str | None] = dict.fromkeys(list(teams_of(user)) or [None])
+    for team in found:
+        try:
+            _require_allowed(user, team)
+        except ApiError as error:
+            found[team] = error.message
+    return found
 
 
 def lifted_limits(key: ApiKey) -> dict[str, int | None]:
@@ -45,6 +54,12 @@ def lifted_limits(key: ApiKey) -> dict[str, int | None]:
     lifted.pop("min_priority", None)
     usual = max(0, (key.team and key.team.min_priority) or 0)
     return lifted | ({"min_priority": usual} if (key.min_priority or 0) > usual else {})
+
+
+def _require_allowed(user: User, team: Team | None) -> None:
+    _require_team(user, team)
+    _require_no_limits(user, team)
+    _require_room(user)
 
 
 def _require_team(user: User, team: Team | None) -> None:

@@ -114,7 +114,8 @@ def test_no_link_or_button_leads_to_a_refusal_whichever_single_permission_one_ha
     found, seen = {"/admin/": ""}, set()
     while waiting := found.keys() - seen:
         seen.add(address := waiting.pop())
-        assert (page := client.get(address)).status_code in (200, 302), (address, found[address])
+        page = client.get(address)
+        assert page.status_code in (200, 302), (address, found[address])
         links = re.findall(r'<a [^>]*href="(/admin/(?:requests_app|auth)/[^"#]*)', page.text)
         # The lists of requests and of usage have no end of filters, and are tried in a browser.
         links = [html.unescape(each).partition("?_change")[0] for each in links]
@@ -129,7 +130,9 @@ def test_a_revoked_keys_limits_can_be_cleared_so_that_its_user_can_make_keys(wor
         client.force_login(ana)
         return client.post("/account/", {"name": "new", "seen": own_keys.newest(ana)})
 
-    assert "to clear those limits" in make().text
+    assert make().status_code == 403
+    own_page = client.get("/account/").text
+    assert ("to clear those limits" in own_page, "Make a key" in own_page) == (True, False)
     client.force_login(root)
     clear = re.search('href="([^"]*)">Clear its limits', client.get(f"{PAGES}/apikey/{key.pk}/change/").text)[1]
     assert "Clear its limits" not in send(client, client.get(clear)).text
@@ -172,3 +175,14 @@ def test_a_delivery_that_is_being_retried_is_shown_as_failing(root, client):
     page = client.get(f"{PAGES}/delivery/?status=failing").text
     assert ("status failing" in page, failing.event_id in page, waiting.event_id in page) == (True, True, False)
     assert "2 1 failing" in words(client.get(f"{PAGES}/webhook/"))
+
+
+@pytest.mark.slow
+def test_the_console_takes_a_file_that_is_larger_than_any_other_body(site):
+    data = batches.jsonl([{"prompt": "x" * 2**20}] * 20)
+    with site.admin() as browser:
+        form = {"csrfmiddlewaretoken": browser.cookies["reins_csrftoken"]}
+        page = browser.post(f"{PAGES}/file/add/", data=form, files={"file": ("large.jsonl", data)})
+    file = re.search(r"Uploaded (\S+), with 20 lines", page.text)[1]
+    assert site.operator.get(f"/v1/files/{file}/content").content == data
+    site.operator.delete(f"/v1/files/{file}")
