@@ -31,7 +31,7 @@ AttentionInterface.register(IMPLEMENTATION, _attention)
 
 
 class Probe:
-    """A model that is called with `reins_probe` hands each layer's attention to this."""
+    """A model that is called with `reins_probe` hands each layer's attention to this, which notes its features."""
 
     def __init__(self, model: Any) -> None:
         self.specs: list[AttentionSpec] = []

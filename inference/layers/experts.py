@@ -12,7 +12,7 @@ from inference.layers.linear import Run, split_by_order
 
 
 def is_experts(module: nn.Module) -> bool:
-    """Whether it implements transformers' ExpertsInterface."""
+    """Whether the module implements transformers' ExpertsInterface."""
     return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
 
 

@@ -95,7 +95,7 @@ class _Filler:
                 self._swap_embedding(path, module)
         for path, module in modules:
             if self._model.get_submodule(path) is not module or _is_table(module):
-                continue  # it has been swapped, or merged with a sibling
+                continue  # the module has been swapped, or merged with a sibling
             if _is_linear(path, module):
                 self._model.set_submodule(path, self._linear(path, module))
                 continue

@@ -37,7 +37,7 @@ def _is_same_order(one: Tensor | None, other: Tensor | None) -> bool:
 
 
 class Linear(nn.Module):
-    """`dtype` is that of the result, if it is not that of the input."""
+    """A linear layer whose weights a kernel holds. Its result has the input's dtype, unless `dtype` is given."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class _Multiply(nn.Module):
     def __init__(self, product: Product, run: Run) -> None:
         super().__init__()
         self.product, self.handle, self.outputs, self.order = product, ops.make_handle(product), run.outputs, run.order
-        # A product with these takes FP8 inputs, and leaves its scales and bias to torch.compile, which fuses them.
+        # A product that has row scales takes FP8 inputs, and leaves its scales and bias for torch.compile to fuse.
         self.row_scales: Tensor | None = getattr(product, "row_scales", None)
         self.bias = None if self.row_scales is None else run.bias
 
@@ -75,7 +75,7 @@ class _Multiply(nn.Module):
         # Each token has its own scale, so that one user's tokens never change another's.
         scales = x.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-12) / FP8_MAX
         rounded = (x.float() / scales).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
-        unscaled = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32  # it would overflow float16
+        unscaled = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32  # unscaled sums would overflow float16
         out = ops.linear(rounded, self.handle, self.outputs, unscaled) * scales * self.row_scales
         return (out if self.bias is None else out + self.bias).to(dtype)
 

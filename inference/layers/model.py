@@ -20,7 +20,7 @@ class Model:
     def __init__(self, module: Any, kernels: Kernels) -> None:
         self.config, self.kernels = module.config, kernels
         module.set_attn_implementation(attention.IMPLEMENTATION)
-        # Some families would search each input for it, to warn about padding. Some configs refuse None if it is set.
+        # Some families search each input for the padding token. Some configs refuse to have it set to None.
         vars(module.config)["pad_token_id"] = None
         swap_rotary(module, kernels.activations, kernels.device)
         name, self.body = next(each for each in module.named_children() if isinstance(each[1], PreTrainedModel))

@@ -26,7 +26,7 @@ def swap_rotary(model: Any, dtype: torch.dtype, device: torch.device) -> None:
         kind = getattr(module, "rope_type", None)
         if kind == "dynamic":  # its angles change only past the model's context, and checking that waits for the device
             module.rope_type = "default"
-        elif isinstance(kind, dict):  # it has one for each type of layer
+        elif isinstance(kind, dict):  # the model has a kind of RoPE for each type of layer
             module.rope_type = {layers: "default" if each == "dynamic" else each for layers, each in kind.items()}
         elif kind == "longrope" and (switch := rope_switch(model.config)):
             like = torch.empty(0, dtype=dtype, device=device)

@@ -33,7 +33,10 @@ def check_config(config: Any) -> None:
 
 
 def build_skeleton(config: Any, dtype: torch.dtype, trusts_code: bool = False, kind: Any = AutoModelForCausalLM) -> Any:
-    """Its parameters are on the meta device. Its buffers, such as RoPE's frequencies, are computed as usual."""
+    """Builds the model with its parameters on the meta device.
+
+    Its buffers, such as RoPE's frequencies, are computed as usual.
+    """
     with register_module_parameter_registration_hook(_on_meta), no_init_weights():  # type: ignore[arg-type]
         model = kind.from_config(
             deepcopy(config), dtype=dtype, trust_remote_code=trusts_code, experts_implementation="eager"

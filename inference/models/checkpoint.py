@@ -32,7 +32,7 @@ DEFAULTS = {
     "repetition_penalty": (math.ulp(0), math.inf),
     "max_new_tokens": (1, math.inf),
 }
-# Those that would change the output in transformers, and that Reins does not apply, with the value that turns each off.
+# Generation settings that transformers applies and Reins does not, with the value that turns each off.
 UNAPPLIED = dict.fromkeys(
     ["num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"], 1
 ) | dict.fromkeys(
@@ -121,7 +121,8 @@ def read_generation_config(folder: Path, config: Any) -> Any:
 def read_tokenizer(folder: Path, options: EngineOptions, **settings: Any) -> Any:
     settings["trust_remote_code"] = options.trust_remote_code
     wrapper = transformers.AutoTokenizer.from_pretrained(folder, **_mistral_settings(folder) | settings)
-    if not wrapper.chat_template and (path := folder / "chat_template.json").is_file():  # a multimodal model's
+    # A multimodal model keeps its template in a file of its processor's.
+    if not wrapper.chat_template and (path := folder / "chat_template.json").is_file():
         wrapper.chat_template = json.loads(path.read_bytes())["chat_template"]
     if not hasattr(wrapper, "backend_tokenizer") or len(wrapper) <= len(wrapper.added_tokens_decoder):
         raise ModelError("it has no tokenizer that the tokenizers library can read")
@@ -155,7 +156,7 @@ def rope_switch(config: Any) -> int | None:
 
 
 def sampling_defaults(generation: Any) -> dict[str, Any]:
-    """They skip the checks that a request's own values get, so one out of range would spoil every request."""
+    """The model's defaults for sampling. Raises if one is out of range, since it would spoil every request."""
     defaults = {}
     for name, (least, most) in DEFAULTS.items():
         if (value := getattr(generation, name)) is None:

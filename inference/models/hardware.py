@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 CPU = torch.device("cpu")
 GIB = 2**30
 COMPILER_BYTES = 256 * 2**20  # for compiling the kernels and warming up
-NO_FLOAT16 = ("gemma", "glm", "plamo")  # the families whose activations exceed its range
+NO_FLOAT16 = ("gemma", "glm", "plamo")  # families whose activations overflow it
 ROOT = Path("/")  # of /proc, /sys and /dev
 PCI_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
 # For cgroup v2 and v1, by their names in /proc/self/cgroup: the mount, two files, and the prefix in memory.stat.
@@ -80,7 +80,7 @@ def _open_gpu(index: int) -> torch.device:
             f"the GPU is sm_{major}{minor}, but torch was built for {', '.join(torch.cuda.get_arch_list())}; "
             "install a build for this GPU from pytorch.org, or pass --device cpu"
         ) from error
-    if find_spec("triton"):  # some of torch's own operators then use it, so the general path needs it to work too
+    if find_spec("triton"):  # some of torch's own operators use Triton, so it must work even without our kernels
         import triton
 
         try:

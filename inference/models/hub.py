@@ -108,6 +108,6 @@ def _explained(model: str, revision: str | None) -> Iterator[None]:
 
 
 def _page(model: str) -> str:
-    """HF_ENDPOINT may hold a password, which does not belong in a log."""
+    """The model's page on the hub, without any password that HF_ENDPOINT holds."""
     endpoint = urlsplit(constants.ENDPOINT)
     return f"{endpoint.scheme}://{endpoint.netloc.rpartition('@')[2]}{endpoint.path}/{model}"

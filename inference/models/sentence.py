@@ -35,7 +35,7 @@ UNAPPLIED = (
 )
 # Arguments of `from_pretrained` that say where a model is, and that sentence-transformers overrides.
 PLACE_ARGUMENTS = {"subfolder", "token", "cache_dir", "revision", "local_files_only", "trust_remote_code"}
-# Those that say only how to load or run it.
+# Arguments of `from_pretrained` that say only how to load or run a model.
 HARMLESS_ARGUMENTS = {
     *("dtype", "torch_dtype", "attn_implementation", "device_map", "low_cpu_mem_usage", "add_pooling_layer"),
     *("use_safetensors", "safe_serialization"),
@@ -54,7 +54,7 @@ class Recipe:
     pools_prompt: bool = True
     stages: list[Callable[[Tensor], Tensor]] = field(default_factory=list)  # They run in float32, on the CPU.
     is_normalized: bool = False
-    files: list[Path] = field(default_factory=list)  # that it was read from
+    files: list[Path] = field(default_factory=list)  # the files that the recipe was read from
 
     def pool(self, states: Tensor, skipped: int) -> Tensor:
         """`states` is [tokens, hidden]. The first `skipped` are a prompt's."""
@@ -119,7 +119,7 @@ def tokenizer_settings(folder: Path) -> dict[str, Any]:
 
 
 def describe(folder: Path, config: Any, wrapper: Any, recipe: Recipe, options: EngineOptions) -> ModelCard:
-    """It also makes the tokenizer lower-case its texts, if the model asks for that."""
+    """Returns the model's card. It also makes the tokenizer lower-case its texts, if the model asks for that."""
     settings, model = _read(_settings_file(folder)), _read(folder / _MODEL)
     if settings.get("do_lower_case"):
         tokenizer = wrapper.backend_tokenizer
@@ -152,7 +152,7 @@ def _for_reranking(folder: Path, config: Any) -> Recipe:
 
 
 def _for_embedding(folder: Path, config: Any, modules: list[tuple[str, str]]) -> Recipe:
-    """A model with no modules gets the mean of its tokens."""
+    """The recipe of an embedding model. One with no modules gets the mean of its tokens."""
     recipe = Recipe(EMBED, config.get_text_config().hidden_size, ["mean"])
     for kind, path in modules[1:]:
         recipe.is_normalized = kind == "Normalize" or (recipe.is_normalized and kind == "Dropout")
@@ -199,7 +199,7 @@ def _activation(path: str) -> Callable[[Tensor], Tensor]:
 
 
 def _settings_file(folder: Path) -> Path:
-    """That of the Transformer module, which need not exist."""
+    """The path of the Transformer module's settings. The file need not exist."""
     paths = [folder / f"sentence_{family}_config.json" for family in _FAMILIES]
     return next(filter(_read, paths), paths[0])
 
@@ -210,7 +210,7 @@ def _arguments(settings: dict[str, Any], older_key: str, key: str) -> dict[str, 
 
 
 def _modules(folder: Path) -> list[tuple[str, str]]:
-    """The class and the folder of each. A class from another package keeps its whole name."""
+    """The class and the folder of each of the model's modules. A class from another package keeps its whole name."""
     found = [(module["type"], module["path"]) for module in _read(folder / _MODULES)]
     return [(kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind, at) for kind, at in found]
 

@@ -47,7 +47,7 @@ def branches(schema: Any, root: Any) -> list[Schema]:
 
 
 def types_of(alternatives: list[Schema]) -> set[str] | None:
-    """The JSON types that they allow, or None for any."""
+    """The JSON types that the alternatives allow, or None for any."""
     types: set[str] = set()
     for schema in alternatives:
         values = [schema["const"]] if "const" in schema else schema.get("enum")
@@ -59,7 +59,7 @@ def types_of(alternatives: list[Schema]) -> set[str] | None:
 
 
 def is_text(alternatives: list[Schema]) -> bool:
-    """Whether the value is a string, or else null. The others are written as JSON."""
+    """Whether the value can only be a string or null. Templates write any other value as JSON."""
     return types_of(alternatives) in ({"string"}, {"string", "null"})
 
 

@@ -25,7 +25,7 @@ _BARE_KEY = re.compile(r"[\w.$@-]+")
 
 
 def rules_for(source: Source, tokenizer: LLTokenizer) -> str:
-    """A call's grammar starts after its opener."""
+    """The Lark rules for a schema, or for a tool call from just after its opener."""
     if isinstance(source, dict):
         return f"start: {_json(source)}"
     writer, (syntax, tools) = _Writer(tokenizer), source
@@ -129,7 +129,7 @@ def _hermes(writer: _Writer, name: str, schema: Schema | None) -> str:
 
 
 def _bare(writer: _Writer, name: str, schema: Schema | None) -> str:
-    """It starts inside the quotes of the name."""
+    """The rule for a call in bare JSON. It starts inside the quotes of the tool's name."""
     return f'{writer.text(name)} /", ?"(arguments|parameters)": / {writer.json(schema)} "}}"'
 
 
@@ -149,14 +149,14 @@ def _glm(writer: _Writer, name: str, schema: Schema | None) -> str:
 
 
 def _mistral(writer: _Writer, name: str, schema: Schema | None) -> str:
-    """Older models write a list of objects."""
+    """The rule for a call in Mistral's formats. Older models write a list of objects."""
     call_id = f"({writer.text('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/)?"
     newer = f"{writer.text(name)} {call_id} {writer.text('[ARGS]')} {writer.json(schema)}"
     return f'{newer} | " "? "[" {_object(writer, name, schema)} "]"'
 
 
 def _deepseek(writer: _Writer, name: str, schema: Schema | None) -> str:
-    """V3 and R1 write the first form, and V3.1 the second."""
+    """The rule for a call in DeepSeek's formats. V3 and R1 write the first form, and V3.1 the second."""
     given, between = writer.json(schema), writer.text("<｜tool▁sep｜>")
     fenced = f'"function" {between} {writer.text(name)} "\\n```json\\n" {given} "\\n```"'
     return f"({fenced} | {writer.text(name)} {between} {given}) {writer.text('<｜tool▁call▁end｜>')}"
@@ -209,7 +209,10 @@ class _GemmaValues:
         return _json(_with_definitions(schema, self._root))
 
     def _object(self, schema: Schema, depth: int) -> str:
-        """Its keys are sorted, as the template sorts them. `start` and `rest` are the members from one on."""
+        """The rule for an object, with its keys sorted as the template sorts them.
+
+        `start` and `rest` are the rules for its members from a given one on.
+        """
         start = rest = ""
         for name in sorted(schema["properties"], key=str.lower, reverse=True):
             member = f"{json.dumps(name + ':', ensure_ascii=False)} {self.rule(schema['properties'][name], depth + 1)}"

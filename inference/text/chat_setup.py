@@ -37,7 +37,7 @@ def with_turn_ends(card: ModelCard, tokenizer: Tokenizer) -> ModelCard:
 
 
 def set_up_chat(card: ModelCard, options: EngineOptions) -> ModelCard:
-    """Takes a card that has the model's own templates."""
+    """Chooses the card's chat template and reply format. `card` comes with the model's own templates."""
     if not (source := options.chat_template or card.chat_template):
         return card
     template = ChatTemplate(source, card.special_tokens)

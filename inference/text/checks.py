@@ -20,7 +20,11 @@ class Checker:
         self._threads: WeakValueDictionary[Owner, ThreadPoolExecutor] = WeakValueDictionary()
 
     def start(self, checks: list[Check]) -> Future[str | None]:
-        """The result continues "The output …" if one fails. It is an OSError if no process could run the check."""
+        """Starts the checks.
+
+        If one fails, the result completes the sentence "The output …". It is an OSError if no process could run the
+        check.
+        """
         thread = self._threads.setdefault(checks[0].owner, ThreadPoolExecutor(1, "check"))
         future = thread.submit(_first_mismatch, checks)
         future.add_done_callback(lambda _: thread)  # This keeps the thread in the dictionary meanwhile.

@@ -33,8 +33,8 @@ _LIMITS = LLParserLimits(
     max_items_in_row=20_000,
     step_max_items=5_000_000,
     step_lexer_fuel=1_000_000,
-    precompute_large_lexemes=False,  # its cost depends on the tokenizer, so a trial would not show it
-    verbose_errors=False,  # they quote the output
+    precompute_large_lexemes=False,  # that cost depends on the tokenizer, so a trial would not show it
+    verbose_errors=False,  # verbose errors quote the output
 )
 
 
@@ -90,7 +90,7 @@ def fault_of(matcher: LLMatcher) -> str | None:
 
 
 def start_thread(target: Callable[[], object], stack_bytes: int) -> threading.Thread:
-    """The compiler recurses, and a thread's default stack differs from system to system."""
+    """Starts a thread with a stack of this size, since the compiler recurses and systems' defaults differ."""
     thread = threading.Thread(target=target, name="grammar", daemon=True)
     with _lock:
         usual = threading.stack_size(stack_bytes)

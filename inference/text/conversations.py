@@ -21,13 +21,13 @@ class Abilities:
     """What a template can render. With the defaults, it needs only to take user and assistant turns that alternate."""
 
     needs_parts: bool = False  # the content must be a list of parts
-    system: bool = False  # as the first message
-    late_system: bool = False  # anywhere, and any number
+    system: bool = False  # it takes a system message as the first one
+    late_system: bool = False  # it takes any number of system messages, anywhere
     developer: bool = False
     any_order: bool = False  # a role may repeat, and the assistant may start
-    empty_turns: bool = False  # of the assistant
+    empty_turns: bool = False  # it takes an assistant's turn that has no text
     tools: Literal["variable", "system_field"] | None = None
-    calls: bool = False  # and their results. The rest are about those
+    calls: bool = False  # it takes tool calls and their results. The fields below are about those
     text_arguments: bool = False
     null_content: bool = False
     short_ids: bool = False
@@ -36,7 +36,7 @@ class Abilities:
     user_after_result: bool = False
 
     def and_plainer(self) -> list["Abilities"]:
-        """These first, and then what to try for a conversation that the template still cannot render."""
+        """These abilities, and then ever fewer, to try for a conversation that the template cannot render."""
         without_tools = replace(self, calls=False, tools=None)
         ladder = [self, replace(self, calls=False), without_tools, Abilities(self.needs_parts, self.system)]
         return list(dict.fromkeys([*ladder, Abilities(self.needs_parts)]))
@@ -49,7 +49,7 @@ def adapt(messages: list[Message], tools: list[Tool], can: Abilities) -> tuple[l
     if tools and can.tools != "variable":
         messages, tools = _with_tools(messages, tools, can), []
     messages = list(_with_native_calls(messages, can)) if can.calls else tool_prompts.with_calls_as_text(messages)
-    if not can.empty_turns:  # One that is last stays, since it may be the turn to continue.
+    if not can.empty_turns:  # An empty last turn stays, since it may be the one to continue.
         messages = [*filter(_says_something, messages[:-1]), *messages[-1:]]
     if not can.late_system:
         messages = _with_one_instruction(messages, can)
@@ -111,7 +111,7 @@ def _native_call(call: dict[str, Any], place: str, can: Abilities) -> dict[str, 
 
 
 def _in_order(results: list[Message], sent: list[dict[str, Any]], calls: list[dict[str, Any]]) -> list[Message]:
-    """Most templates write no ids, so only its place tells the model which call a result belongs to."""
+    """Sorts results into the order of their calls. Most templates write no ids, so the model has only the order."""
     places = {str(call.get("id")): place for place, call in enumerate(sent)}
     is_by_id = len(places) == len(sent) and all(result.get("tool_call_id") in places for result in results)
     placed = [

@@ -10,12 +10,12 @@ from inference.text import call_readers
 class CallSyntax:
     name: str  # `call_grammars` has a rule for each
     opener: str
-    closer: str | None  # With none, the call ends where its JSON does.
+    closer: str | None  # Without a closer, the call ends where its JSON does.
     read: call_readers.Reader
 
 
 HERMES = CallSyntax("hermes", "<tool_call>", "</tool_call>", call_readers.read_json)
-BARE = CallSyntax("bare", "", None, call_readers.read_json)  # JSON that starts a reply. Every format takes it
+BARE = CallSyntax("bare", "", None, call_readers.read_json)  # JSON that starts a reply. Every format allows it
 HARMONY = CallSyntax("harmony", "to=functions.", None, call_readers.read_harmony)
 
 

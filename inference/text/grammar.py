@@ -42,7 +42,7 @@ class JsonEnd:
 
 
 class Grammar:
-    """One choice's place in its grammar, which starts once any thinking is over."""
+    """One choice's state in its grammar, which starts once any thinking is over."""
 
     constrains = True  # whether the next token needs a mask
 
@@ -120,7 +120,7 @@ class CallGrammar:
         return _mask(self._cursor, self._matchers, self._size) if self._cursor else np.ones(self._size, bool)
 
     def accept(self, token: int) -> bool:
-        """A call never completes the output."""
+        """Advances by a token, and returns False, since a tool call never completes the output."""
         if self._cursor:
             self._cursor.tokens.append(token)
         return False
@@ -164,7 +164,10 @@ class GrammarCompiler:
         self._index.build()
 
     def start(self, request: EngineRequest) -> Grammar | CallGrammar:
-        """Returns at once. Whatever goes wrong later is a SequenceError from `allowed`."""
+        """Starts a choice's grammar without waiting for it.
+
+        Whatever goes wrong later is a SequenceError from `allowed`.
+        """
         if request.params.schema is None:
             return CallGrammar(request, self._matchers, self._card)
         return Grammar(request, self._matchers, self._vocabulary, self._card)

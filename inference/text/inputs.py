@@ -20,7 +20,7 @@ class Frame(NamedTuple):
     start: list[int]
     middle: list[int]
     end: list[int]
-    second_type_from: int | None  # the place in `middle` from which tokens have the type 1, if any do
+    second_type_from: int | None  # the index in `middle` from which tokens have the type 1, if any do
 
     @property
     def size(self) -> int:

@@ -22,9 +22,9 @@ from inference.text.call_grammars import Source
 
 log = logging.getLogger(__name__)
 
-COMPILE_SECONDS = 4  # It is more than admission allows, so that what was admitted passes on a slower machine too.
+COMPILE_SECONDS = 4  # more than admission allows, so that an admitted schema passes on a slower machine too
 STACK_BYTES = 4 * compiling.TRIAL_STACK_BYTES
-IDLE_SECONDS = 1  # after which a user's thread ends
+IDLE_SECONDS = 1  # a user's thread ends after this long without work
 REPLAY_TOKENS = 8  # Consuming tokens holds the GIL, so a replay lets go of it after this many.
 
 # A matcher cannot report its size. It starts at what its trial took, and grows only as fast as it can build states.

@@ -14,7 +14,7 @@ from inference.text.call_readers import Call
 from inference.text.formats import BARE, CallSyntax, ReplyFormat
 
 SEPARATORS = " \t\r\n,;[]"  # between calls that have no tags
-MOST_CLOSERS = 64  # that are tried as the end of one call. Each try reads the whole call
+MOST_CLOSERS = 64  # how many closers are tried as the end of one call, since each try reads the whole call
 
 _CALL_STARTS = ('{"name":"', '{"type":"function"')  # without white space
 _BARE_NAME = re.compile(r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"([^"]*)"')
@@ -220,7 +220,7 @@ class MarkerParser(Parser):
             return None
 
     def _after_separators(self, text: str) -> str:
-        """A marker may start with a separator, as `[TOOL_CALLS]` does."""
+        """Skips the separators between calls, but not one that starts a marker, as in `[TOOL_CALLS]`."""
         for at in range(len(text) - len(text.lstrip(SEPARATORS))):
             if any(marker.startswith(text[at : at + len(marker)]) for marker in self._markers):
                 return text[at:]

@@ -74,7 +74,7 @@ class _Server:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # which keeps Ctrl-C from it
+                start_new_session=True,  # so that Ctrl-C does not reach the server
             )
 
     def close(self) -> None:
@@ -166,7 +166,7 @@ def _supervise(parent: Connection, function: Callable[..., Any], args: tuple[Any
                 answer = results.recv()
     finally:
         results.close()
-        os.kill(pid, signal.SIGKILL)  # it keeps the status of a process that is already ending
+        os.kill(pid, signal.SIGKILL)  # a process that is already ending keeps its own status
         _, status, usage = os.wait4(pid, 0)
 
     ending = -os.waitstatus_to_exitcode(status)
@@ -191,7 +191,7 @@ def _call(results: Connection, function: Callable[..., Any], args: tuple[Any, ..
         with suppress(ValueError, OSError):  # it stops an allocation that is too quick for the server to see
             resource.setrlimit(resource.RLIMIT_DATA, (2 * MEMORY_BYTES, 2 * MEMORY_BYTES))
         baseline = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, even inside a library's own code
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)  # the default ends the process, even inside a library's own code
         signal.setitimer(signal.ITIMER_PROF, seconds)
         results.send((function(*args), baseline))
     except MemoryError:

@@ -16,7 +16,10 @@ _ANNOTATIONS = ("title", "description", "examples", "deprecated", "readOnly", "w
 
 
 def find_mismatch(schema: Schema, text: str, may_be_cut: bool) -> str | None:
-    """What is wrong with the text, if anything. One that may be cut is judged only if it is surely whole."""
+    """What is wrong with the text, if anything.
+
+    A text that may have been cut off is judged only if it is surely whole.
+    """
     try:
         value = json.loads(text.encode(), parse_float=Decimal, parse_constant=_refuse)
     except ValueError as error:
@@ -60,7 +63,7 @@ def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
 
 
 def _in_current_draft(schema: Schema) -> Schema:
-    """Admission takes the forms of older drafts, and annotations of any type. The validator would refuse them."""
+    """Rewrites what admission takes and the validator refuses: older drafts' forms, and annotations of any type."""
     schema = {name: value for name, value in schema.items() if name not in _ANNOTATIONS}
     for exclusive, inclusive in ("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum"):
         if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and inclusive in schema:
@@ -78,7 +81,10 @@ def _in_current_draft(schema: Schema) -> Schema:
 
 
 def _describe(error: jsonschema_rs.ValidationError) -> str:
-    """Of the branches of an `anyOf`, it follows the one that matched furthest, such as that of the tool called."""
+    """Explains the error.
+
+    For an `anyOf` it follows the branch that matched furthest, such as that of the tool called.
+    """
     while branches := [branch for branch in getattr(error.kind, "context", ()) if branch]:
         error = max(branches, key=lambda branch: min(len(each.instance_path) for each in branch))[0]
     path = "".join(f"/{step}" for step in error.instance_path)
@@ -86,5 +92,5 @@ def _describe(error: jsonschema_rs.ValidationError) -> str:
 
 
 def _refuse(name: str) -> NoReturn:
-    """It stands for constants such as NaN, which are not JSON, and for references, which must never be fetched."""
+    """Raises for a constant such as NaN, which is not JSON, and for a reference, which must never be fetched."""
     raise ValueError(f"{name} is not allowed")

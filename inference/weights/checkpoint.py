@@ -78,7 +78,7 @@ class Checkpoint(WeightSource):
             "mismatched_keys": [(name, stored, wanted) for name, stored, wanted in found if stored != wanted],
         }
         checks.check_report(skeleton, report, bool(self._format), self._cure(skeleton))
-        # The tensors refer to the matcher. With no cycle, a mapped file is let go as soon as they are.
+        # The tensors refer to the matcher. There is no cycle, so a mapped file is freed together with them.
         tensors, matcher.tensors = matcher.tensors, {}
         return tensors
 

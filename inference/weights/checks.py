@@ -76,7 +76,7 @@ def check_entries(folder: Path, entries: dict[Path, list[Entry]], loaded: list[P
 
 
 def is_packed(entry: Entry) -> bool:
-    """Whether its values mean nothing without scales."""
+    """Whether the tensor's values mean nothing without scales."""
     return entry.dtype not in FLOATS and (entry.dtype.is_floating_point or bool(MATRICES.search(entry.name)))
 
 

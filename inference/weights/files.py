@@ -24,7 +24,7 @@ CPU = torch.device("cpu")
 
 
 class Stamps:
-    """Remembers the state of some files. Unlike the time of modification, that of the last change cannot be set."""
+    """Notices when files change. It compares their ctime, which unlike their mtime cannot be set."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._stamps = {path: self._stamp(path) for path in paths}
@@ -107,7 +107,7 @@ class Reader:
         return out
 
     def are_equal(self, one: Entry, other: Entry) -> bool:
-        """Compares their bytes, a chunk at a time."""
+        """Compares two tensors' bytes, a chunk at a time."""
         if (one.shape, one.dtype) != (other.shape, other.dtype):
             return False
         pairs = zip(_sections(one), _sections(other), strict=True)

@@ -155,7 +155,10 @@ class Matcher:
             yield target, StoredTensor(tuple(empty.shape), partial(read, target))
 
     def _split(self, name: str, converter: Any, sources: Sources) -> Iterator[tuple[str, StoredTensor]]:
-        """A quantized matrix can only be cut between its rows. The converter cuts their numbers."""
+        """A quantized matrix can only be cut between its rows.
+
+        The converter is run on the rows' numbers, to find the cuts.
+        """
         [(pattern, weights), *others], [operation, *later] = sources.items(), converter.operations
         is_cut = isinstance(operation, Chunk) or type(operation).__name__ == "Split"  # older releases lack Split
         if others or later or len(weights) > 1 or not is_cut or operation.dim:

@@ -18,10 +18,13 @@ COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "nai
 
 @dataclass(frozen=True)
 class Quantization:
-    """What the tensors cannot tell. They show by themselves which matrices are quantized, and in how many bits."""
+    """What a checkpoint's config says about its quantization.
+
+    The tensors themselves show which matrices are quantized, and in how many bits.
+    """
 
     method: str
-    name: str  # in the records
+    name: str  # as the records show it
     bits: float  # of most weights, with their share of the scales
     block_rows: int | None = None  # the rows that share a scale
     groups: tuple[int, ...] = ()  # how many columns may share a scale
@@ -124,7 +127,7 @@ def _skipped(settings: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _require(settings: dict[str, Any], **allowed: Iterable[Any]) -> None:
-    """A setting may also be absent."""
+    """Refuses a setting whose value is not supported. An absent setting passes."""
     for key, values in allowed.items():
         value = settings.get(key)
         if value is not None and (value.lower() if isinstance(value, str) else value) not in values:

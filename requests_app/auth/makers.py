@@ -14,7 +14,10 @@ _READING = {"requests_app.view_request", "requests_app.view_text"}
 
 @dataclass(frozen=True)
 class Makers:
-    """Each answer is about their rights now. With no makers, everything is allowed and nothing is read."""
+    """The users who may know a key's secret, and their current rights.
+
+    With no makers, everything is allowed and nothing is read.
+    """
 
     pks: Collection[int]
 
@@ -41,7 +44,7 @@ class Makers:
 
     @cached_property
     def _users(self) -> list[User | None]:
-        """None stands for one who is disabled or suspended."""
+        """The makers, with None for each one who is disabled or suspended."""
         if not self.pks:
             return []
         working = User.objects.filter(is_active=True).exclude(pk__in=Identity.objects.refused().values("user"))

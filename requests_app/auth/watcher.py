@@ -40,7 +40,7 @@ class CredentialWatcher:
 
 
 def _find_invalid(sockets: list[WatchedSocket]) -> dict[WatchedSocket, ApiError]:
-    """Keys are checked in bulk, since there may be thousands of sockets."""
+    """The sockets whose credentials no longer work. Keys are checked in bulk, since there may be thousands."""
     working: set[int] = set()
     for some in database.in_batches(list({socket.caller.key.pk for socket in sockets if socket.caller.key})):
         working.update(ApiKey.objects.working().filter(pk__in=some).values_list("pk", flat=True))

@@ -27,7 +27,10 @@ def is_allowed(text: str, setting: str = WEBHOOKS) -> bool:
 
 
 def check_url(url: str) -> str:
-    """Raises ValueError. A name may lead elsewhere tomorrow, so what it leads to is checked at each connection."""
+    """Raises ValueError if the URL may not be called.
+
+    A name's addresses can change, so they are checked at each connection instead.
+    """
     try:
         parts = urlsplit(url)
         is_valid = parts.scheme in ("http", "https") and parts.port != 0 and (parts.hostname or "").encode("idna")
@@ -36,7 +39,7 @@ def check_url(url: str) -> str:
     if not is_valid or not url.isprintable() or " " in url or "\\" in url or len(url) > limits.URL_LENGTH:
         raise ValueError(f"must be an http or https URL of up to {limits.URL_LENGTH} characters")
     host = (parts.hostname or "").removesuffix(".")
-    with suppress(socket.gaierror):  # it is a name
+    with suppress(socket.gaierror):  # the host is a name, and not an address
         host = "127.0.0.1" if f".{host}".endswith(".localhost") else host
         if not is_allowed(str(socket.getaddrinfo(host, None, flags=socket.AI_NUMERICHOST)[0][4][0])):
             raise ValueError(RULE.format(WEBHOOKS))

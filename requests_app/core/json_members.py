@@ -13,7 +13,7 @@ _STEP = re.compile(r'(?:"(?:[^"\\]++|\\.)*+"|\[\]|\{\}|[^"\[\]{}]++){1,1000}+|([
 
 
 def members(text: str, names: Collection[str]) -> dict[str, Any]:
-    """`text` is compact JSON. Anything but an object has no members."""
+    """Finds the named members in `text`, which is compact JSON. Anything but an object has no members."""
     found, at = {}, 1
     while text.startswith("{") and text.startswith('"', at):
         name, start = _parse_at(text, at)

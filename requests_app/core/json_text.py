@@ -15,7 +15,10 @@ _CONTAINERS = frozenset([dict, list, tuple])
 
 
 def loads(text: str, **hooks: Callable[[str], Any]) -> Any:
-    """Threads can switch whenever the parser calls a Python function, so it is given one for numbers and objects."""
+    """Parses JSON, and lets other threads run meanwhile.
+
+    They can do so whenever the parser calls a Python function, so it is given one for numbers and objects.
+    """
     if len(text) > SMALL:
         hooks = {"parse_int": lambda n: int(n), "parse_float": lambda n: float(n), "object_hook": lambda o: o} | hooks
     return json.loads(text, **hooks)  # type: ignore[arg-type]
@@ -75,7 +78,10 @@ def _parts(value: Any, style: json.JSONEncoder) -> Iterator[Any]:
 
 
 def _is_small(value: Any) -> bool:
-    """Whether it holds at most one run of values. It looks only a few levels down, as it is asked again at each."""
+    """Whether the value holds at most one run of values.
+
+    It looks only a few levels down, as it is asked again at each.
+    """
     left, level = _RUN, [value] if isinstance(value, dict | list | tuple) else []
     for _ in range(_LEVELS):
         if not level:

@@ -14,7 +14,7 @@ class TooLargeError(Exception):
 
 
 class Meter:
-    """Is told the size of everything that is read for one reply, before it is parsed."""
+    """Adds up the size of everything that is read for one reply, before it is parsed."""
 
     def __init__(self, most: float = math.inf) -> None:
         self.total = 0

@@ -28,7 +28,10 @@ _HEADER = struct.Struct(">BxxHH")  # its type, its number of cells, and where th
 
 
 def wipe(database: Path) -> bool:
-    """Returns False if it could not finish, as when a reader kept an old snapshot open all the while."""
+    """Zeroes the unused bytes of SQLite's pages.
+
+    Returns False if it could not finish, as when a reader kept an old snapshot open all the while.
+    """
     return subprocess.run([sys.executable, "-I", __file__, database], stdin=subprocess.DEVNULL).returncode == 0
 
 

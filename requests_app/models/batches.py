@@ -23,7 +23,7 @@ class File(Owned):
     filename = AnyTextField()
     purpose = models.CharField(max_length=16)
     bytes = models.PositiveBigIntegerField(default=0)
-    lines = models.PositiveIntegerField(default=0)  # those that are not empty
+    lines = models.PositiveIntegerField(default=0)  # how many of its lines are not empty
     model = AnyTextField(null=True)  # the model that all of its lines name, if there is one
     faults = JsonTextField(null=True)  # why no batch can run it, as a batch's `errors`
     is_whole = models.BooleanField(default=False)  # nobody sees it until all of its lines are stored
@@ -80,7 +80,8 @@ class Batch(Owned):
     status = models.CharField(max_length=16, choices=Status)
     errors = JsonTextField(null=True)
     waiting = AnyTextField(null=True)  # why its next line cannot be admitted just now
-    web = models.ForeignKey(Process, models.SET_NULL, null=True, related_name="+", db_index=False)  # which runs it
+    # The web process that runs it.
+    web = models.ForeignKey(Process, models.SET_NULL, null=True, related_name="+", db_index=False)
 
     total = models.PositiveIntegerField(default=0)
     taken = models.PositiveIntegerField(default=0)  # the lines before this position have a request or a result

@@ -12,7 +12,8 @@ from requests_app.models.fields import AnyTextField, JsonTextField
 EXPIRY = timedelta(seconds=settings.REINS_EXPIRY_SECONDS)  # A process with no heartbeat for this long is lost.
 RESTART_TIME = timedelta(seconds=60)  # Calls wait this long for a model's engine to come back.
 LIVING = models.Q(stopped_at=None, beat_at__gt=Now() - EXPIRY)
-UPSTREAM = "upstream "  # The `weights` of an upstream that takes texts are this, and its own name for the model.
+# For an upstream that takes texts, `weights` is this prefix and the upstream's name for the model.
+UPSTREAM = "upstream "
 
 
 def describe_weights(fingerprint: str, commit: str | None, quantization: str | None) -> str:

@@ -14,7 +14,7 @@ class Architecture(NamedTuple):
     permutes_heads: bool = False  # llama.cpp rotates neighbouring dimensions, and transformers the halves of a head
     adds_one_to_norms: bool = False
     splits_gate_and_up: bool = False  # their rows alternate in transformers' experts
-    post_attention_norm: str = "ffn_norm"  # its name for transformers' post_attention_layernorm
+    post_attention_norm: str = "ffn_norm"  # GGUF's name for transformers' post_attention_layernorm
 
 
 def _like_llama(model_type: str) -> Callable[[Settings], Config]:
@@ -65,7 +65,10 @@ def _qwen3moe(file: Settings) -> Config:
 
 
 def _gemma_scalar(file: Settings, layers_of_27b: int) -> int:
-    """No file stores it. Only the 27B models do not scale their queries by the size of a head."""
+    """Gemma's `query_pre_attn_scalar`, which no file stores.
+
+    Only the 27B models do not scale their queries by the size of a head.
+    """
     return file.hidden // file.heads if file.layers == layers_of_27b else file.head_size
 
 

@@ -17,13 +17,13 @@ _MARKERS = {
 
 
 def end_tokens(fields: dict[str, Any]) -> list[int]:
-    """Takes the keys under `tokenizer.ggml`."""
+    """The ids of the tokens that end an output. `fields` has the keys under `tokenizer.ggml`."""
     named = [fields[key] for name in _NAMED if (key := f"{name}_token_id") in fields]
     return list(dict.fromkeys([*named, *end_markers(fields).values()]))
 
 
 def end_markers(fields: dict[str, Any]) -> dict[str, int]:
-    """Those that are known by their text, whichever type the file gives them."""
+    """The end tokens that are known by their text, whichever type the file gives them."""
     tokens = fields["tokens"]
     found = {token: number for number, token in enumerate(tokens) if token in _MARKERS}
     if found.keys() & {"<|call|>", "<|calls|>"} and found.keys() & {"<|return|>", "<|flush|>"}:

@@ -122,7 +122,7 @@ class _Cursor:
         return self._numbers(_SCALARS[kind], count) if kind in _SCALARS else [self.value(kind) for _ in range(count)]
 
     def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
-        """Its name, shape, type and offset."""
+        """Reads a tensor's name, shape, type and offset."""
         return self.text(), tuple(self._numbers("Q", self.number("I"))[::-1]), self.number("I"), self.number("Q")
 
     def _numbers(self, code: str, count: int) -> list[Any]:

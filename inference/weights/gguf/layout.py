@@ -68,7 +68,7 @@ class Layout:
         self._modules = MODULES | {"post_attention_layernorm": architecture.post_attention_norm}
 
     def names_of(self, name: str) -> list[str]:
-        """Takes a name in transformers. The file may lack the tensors that it returns."""
+        """GGUF's names for a tensor of transformers' model. The file may lack them."""
         found = _NAME.fullmatch(name)
         assert found
         block, role = f"blk.{found['layer']}." if found["layer"] else "", (found["role"] or ".weight")[1:]
@@ -88,7 +88,7 @@ class Layout:
         return bool(int(found[1]) >= self._config.num_hidden_layers - shared)
 
     def stored(self, name: str, wanted: tuple[int, ...]) -> StoredTensor:
-        """Its shape is the one that the file's tensors make up, which is `wanted` if they fit."""
+        """The tensor for a parameter, in the shape that the file's tensors make up. That is `wanted` if they fit."""
         names = self.names_of(name)
         parts = [self._entries[each] for each in names]
         if self._alternates(name) and len({part.kind for part in parts}) > 1:

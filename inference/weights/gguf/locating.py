@@ -17,7 +17,7 @@ PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)  # in the na
 class GgufFiles(NamedTuple):
     paths: list[Path]
     commit: str | None = None
-    label: str | None = None  # what tells it from the commit's other files
+    label: str | None = None  # what tells this model from the others in the same commit
 
 
 def locate(model: str, revision: str | None) -> GgufFiles:

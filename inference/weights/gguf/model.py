@@ -86,7 +86,7 @@ class GgufModel(WeightSource):
         return int(sum(math.prod(e.shape) * bits[e.kind] / 8 if e.kind in bits else e.size for e in entries))
 
     def _label(self) -> str:
-        """The name of its mix of types, as in "Q4_K_M"."""
+        """The name of the model's mix of types, as in "Q4_K_M"."""
         named = (each.name for each in LlamaFileType if each == self.metadata.get("general.file_type"))
         return self._files.label or next(named, "").partition("_")[2] or self._main_kind()
 

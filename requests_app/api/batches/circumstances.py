@@ -14,7 +14,7 @@ _LIMITS = "max_live_requests", "requests_per_minute", "tokens_per_day", "budget_
 
 
 class Circumstances(NamedTuple):
-    """Only whether they have changed matters."""
+    """What decides whether a waiting batch can go on. The runner looks only at whether it has changed."""
 
     user: int
     batch: list[Any]
@@ -29,7 +29,7 @@ def runnable_by(web: int) -> QuerySet[Batch]:
 
 
 def of_batches(web: int) -> dict[int, Circumstances]:
-    """By the primary key of each batch that the process may run."""
+    """The circumstances of each batch that this web process may run, by its primary key."""
     if not (batches := _batches(web).run()):
         return {}
     lines = {batch: counts for batch, *counts in _lines().run()}

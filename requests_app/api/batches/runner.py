@@ -87,11 +87,14 @@ class BatchRun:
         self._rest = SHORTEST_REST
         self._is_filling = False
         self.wanted: dict[int, Unfetched] = {}  # by a line's position
-        self._fetched: dict[int, Fetched | ApiError] = {}  # likewise
+        self._fetched: dict[int, Fetched | ApiError] = {}  # by a line's position
         self._seen: circumstances.Circumstances | None = None
 
     def notice(self, seen: circumstances.Circumstances | None) -> None:
-        """`seen` is None once the batch has ended, or another process has it."""
+        """Takes note of the batch's circumstances.
+
+        `seen` is None once the batch has ended, or another process has it.
+        """
         if seen != self._seen:
             self._seen = seen
             self.wake.set()
@@ -252,7 +255,7 @@ class BatchRun:
 
 
 def _caller_of(batch: Batch) -> Caller | None:
-    """None if the key or the login that created the batch no longer works."""
+    """The caller who created the batch, or None if their key or login no longer works."""
     if batch.key is None:
         return Caller(batch.user) if batch.user.is_active and batch.user.is_staff else None
     return Caller(batch.user, batch.key) if ApiKey.objects.working().filter(pk=batch.key.pk).exists() else None

@@ -108,7 +108,7 @@ class LineReader:
 
 
 def store(caller: Caller, upload: IO[bytes], name: str, size: int, keep_seconds: int | None) -> File:
-    """It writes a slice at a time, so that nobody waits for long behind it."""
+    """Stores an uploaded file a slice at a time, so that no other write waits for long."""
     file = writer.submit(_begin, caller, name, size).result()
     reader, lines, room = LineReader(), [], files.SLICE_BYTES
     try:

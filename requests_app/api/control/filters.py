@@ -176,7 +176,7 @@ class RequestFilters(GroupFilters):
 
     @cached_property
     def _period(self) -> Q:
-        """Every index covers it."""
+        """The condition on `created_at`, which every index of the list covers."""
         starts = [self.given["created_after"]] if "created_after" in self.given else []
         if self.given.get("last") == "today":
             starts.append(midnight(database.now().date()))

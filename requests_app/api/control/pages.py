@@ -65,7 +65,10 @@ def each(parts: Parts, at_once: int) -> Iterator[int]:
 def page(
     rows: QuerySet[Any] | Parts, request: Any, describe: Describer, at_once: int = DEFAULT_SIZE
 ) -> HttpResponseBase:
-    """It finds the page's rows first, and reads `at_once` of them at a time, since their sizes are not known."""
+    """Replies with a page.
+
+    It finds the page's rows first, and reads `at_once` of them at a time, since their sizes are not known.
+    """
     size, (goes_back, position) = _size(request.query_params), _cursor(request.query_params)
 
     def link(direction: str, to: Position) -> str:

@@ -135,7 +135,7 @@ class Summary(NamedTuple):
 
     @property
     def size(self) -> int:
-        """About how many bytes it holds."""
+        """About how many bytes of memory the summary holds."""
         return 2000 + 4 * len(self.fields["abort_note"])
 
 

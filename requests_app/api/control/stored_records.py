@@ -21,13 +21,16 @@ from requests_app.models.fields import compact_json
 from requests_app.reporting import events
 
 RECORDS_AT_ONCE = 50
-FIRST_SLICE = replies.SMALL_BYTES + 1  # A meter for a small reply stops at this one.
+FIRST_SLICE = replies.SMALL_BYTES + 1  # more than a small reply may have, so its meter raises here
 SLICE = 2**20
 
 
 @dataclass
 class Record:
-    """Its texts are read only on demand. Output is only ever appended, so they agree with the counts even then."""
+    """A request's record, whose texts are read only on demand.
+
+    Output is only ever appended, so they agree with the counts even then.
+    """
 
     pk: int
     summary: dict[str, Any]

@@ -126,7 +126,7 @@ class GenerateConsumer(RequestSocket[WebSocketProtocol]):
     async def _relay(
         self, protocol: WebSocketProtocol, request: int, subscription: Subscription, position: int | None = None
     ) -> None:
-        """`position` is the last one that the client was told."""
+        """Sends a request's output to the client. `position` is the queue position that the client was last told."""
         self._end_with_client()
         place = Place(request, position, subscription.interrupt)
         self._positions.places.update([place] if protocol.wants_positions else [])

@@ -24,7 +24,7 @@ async def identify(scope: dict[str, Any]) -> None:
 
 
 def authenticate(scope: dict[str, Any]) -> Caller:
-    """It is called again for each frame, so that a revoked key stops working at once."""
+    """Returns the socket's caller. It is called again for each frame, so that a revoked key stops working at once."""
     request = handshake(scope)
     if (secret := WebSocketProtocol.read_credentials(request)) is not None:
         return Caller.with_key(secret)

@@ -39,7 +39,7 @@ class Refs:
         return _key(ref) in self._waiting
 
     def live_ids(self, ref: Any) -> list[str] | None:
-        """None if the ref is unknown."""
+        """The ids of the live requests that have this ref, or None if the ref is unknown."""
         key = _key(ref)
         return list(self._live.get(key, ())) if key in self._live or key in self._ended else None
 

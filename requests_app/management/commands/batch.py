@@ -91,7 +91,7 @@ def _check_paths(file: Path, results: list[Path], may_replace: bool) -> None:
 
 
 def _key() -> str:
-    """A server on this machine may have left its first key in the data folder."""
+    """The API key to use. A server on this machine may have left its first key in the data folder."""
     key = os.environ.get("REINS_API_KEY", "").strip()
     with suppress(OSError):
         found = re.search("REINS_API_KEY=(.+)", (settings.REINS_DATA_DIR / "credentials.env").read_text())
@@ -102,7 +102,7 @@ def _key() -> str:
 
 
 def _first_url(file: Path) -> str:
-    """The server says what is wrong with a file whose first line cannot be read."""
+    """The route that the file's first line names. If that line cannot be read, the server says what is wrong."""
     with file.open(encoding="utf-8-sig") as lines, suppress(ValueError, LookupError, TypeError, RecursionError):
         while line := lines.readline(limits.BODY_BYTES):
             if line.strip():
