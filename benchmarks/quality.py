@@ -20,7 +20,7 @@ from inference.interface.params import SamplingParams
 from inference.local.engine import Engine
 from inference.local.loading import load_engine
 from inference.scheduler.blocks import blocks_for
-from inference.scheduler.plan import Span
+from inference.scheduler.plan import Plan, Span
 from inference.scheduler.sequence import Sequence
 from inference.text.processor import ProcessorFactory
 
@@ -53,7 +53,7 @@ def log_probabilities(engine: Engine, chunks: list[list[int]]) -> Iterator[Tenso
     for tokens in chunks:
         sequence = Sequence(*factory.create(EngineRequest("quality", [tokens[: SCORED.stop]], SamplingParams())))
         sequence.blocks.extend(range(blocks_for(CHUNK)))
-        yield engine.model.run([Span(sequence, 0, SCORED.stop, False, SCORED)]).log_softmax(dim=1).cpu()
+        yield engine.model.run(Plan([Span(sequence, 0, SCORED.stop, False, SCORED)])).log_softmax(dim=1).cpu()
 
 
 def write_reference(path: Path, engine: Engine, text: str, count: int) -> None:

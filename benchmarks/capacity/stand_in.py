@@ -23,10 +23,11 @@ from torch.overrides import TorchFunctionMode
 from benchmarks.fake.engine import load_fake
 from inference.interface.backend import Loaded
 from inference.interface.options import EngineOptions
+from inference.kernels.penalties import Penalties
 from inference.kernels.transfers import pack, upload
 from inference.local.engine import Engine
 from inference.scheduler.metadata import build_metadata
-from inference.scheduler.plan import Span
+from inference.scheduler.plan import Plan
 
 STEP_SECONDS, TOKEN_SECONDS = 1.2e-3, 3.1e-6  # together, 2 ms for a step of 256 sequences
 LAUNCH_NANOSECONDS = 10_000  # this much of a torch call counts as the host's time, and the rest as the card's
@@ -125,8 +126,9 @@ class Runner:
         self._device, self._full_step, self._counters = device, full_step, counters
         self._words = torch.tensor(random.choices(words, k=2**16), device=CUDA)
         self._full_step_began: int | None = None
+        self.sampling_kernels = self.draw, self.penalize
 
-    def run(self, plan: list[Span], drawn: Tensor | None = None) -> Tensor:
+    def run(self, plan: Plan, drawn: Tensor | None = None) -> Tensor:
         metadata = build_metadata(plan, None)
         upload(pack(metadata), CUDA)
         self._time_step(is_full=len(metadata.tokens) == len(metadata.sampled) == self._full_step)
@@ -137,6 +139,9 @@ class Runner:
         upload(np.concatenate((settings.view(np.int32), keys[:, None].view(np.int32)), axis=1), CUDA)
         start = random.randrange(len(self._words) // 2)
         return self._words[start : start + len(settings)].clone()
+
+    def penalize(self, logits: Tensor, penalties: Penalties, drawn: Tensor | None) -> None:
+        upload(np.concatenate((penalties.rows, penalties.factors.view(np.int64)), axis=1), CUDA)
 
     def _time_step(self, is_full: bool) -> None:
         """A step's host time is all of this thread's CPU time until the next step, less the card's arithmetic."""

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from benchmarks.fake import SCRIPT_MARKER
@@ -15,7 +16,7 @@ from inference.interface.backend import Loaded
 from inference.interface.card import FEATURES, ModelCard
 from inference.interface.errors import ModelError, SequenceError
 from inference.interface.options import EngineOptions
-from inference.interface.output import Logprob, StepResult
+from inference.interface.output import StepResult
 from inference.scheduler.backend import ScheduledBackend
 from inference.scheduler.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from inference.scheduler.budget import StepLimit
@@ -23,6 +24,7 @@ from inference.scheduler.cache import KVCache
 from inference.scheduler.scheduler import Scheduler
 from inference.scheduler.sequence import Sequence
 from inference.text.chat_setup import set_up_chat
+from inference.text.logprobs import as_logprobs
 
 CONTEXT = 2**17
 STEP_SECONDS = 0.005
@@ -69,20 +71,19 @@ class FakeEngine(ScheduledBackend):
             time.sleep(STEP_SECONDS)
         else:
             self._wait_for_grammars()
-        for span in plan:
-            for position in span.scored:
-                self._score(span.sequence, span.sequence.tokens[position + 1])
-        sequences = [span.sequence for span in plan if span.samples]
-        tokens = [self._sample(sequence) for sequence in sequences]
-        for sequence, token in zip(sequences, tokens, strict=True):
-            if sequence.params.top_logprobs is not None:
-                self._score(sequence, token)
+        latin1 = self._factory.vocabulary.latin1
+        for span in plan.spans:
+            if tokens := span.sequence.tokens[span.scored.start + 1 : span.scored.stop + 1]:
+                scores = self._score(tokens, span.sequence.params.top_logprobs or 0)
+                span.sequence.processor.add_prompt_logprobs(as_logprobs(tokens, scores, latin1))
+        tokens = [self._sample(sequence) for sequence in plan.sampling]
+        tops = [each.params.top_logprobs for each in plan.sampling if each.params.top_logprobs is not None]
         self.scheduler.record(plan)
-        return self.scheduler.accept(sequences, tokens)
+        return self.scheduler.accept(plan.sampling, tokens, self._score(tokens, max(tops)) if tops else None)
 
     def _sample(self, sequence: Sequence) -> int:
         params, processor = sequence.params, sequence.processor
-        seed = (params.seed, processor.ordinal, processor.token_count) if params.temperature else ()
+        seed = (params.seed, processor.ordinal, sequence.generated) if params.temperature else ()
         rng = random.Random(hash((*seed, *sequence.tokens)))  # every process gives integers the same hash
         try:
             mask = processor.grammar.allowed() if processor.grammar and processor.grammar.constrains else None
@@ -90,16 +91,16 @@ class FakeEngine(ScheduledBackend):
             sequence.error = error
             return 0
         banned = {token for token, bias in params.logit_bias.items() if bias < 0}
-        if processor.token_count < params.min_tokens:
+        if sequence.generated < params.min_tokens:
             banned |= processor.end_tokens
 
         favoured = [token for token, bias in params.logit_bias.items() if bias > 0]
         candidates = sorted(favoured, key=params.logit_bias.__getitem__, reverse=True)
         if (script := self._script(sequence)) is not None:
-            candidates += script[processor.token_count :][:1] if script else self._words[:1]
+            candidates += script[sequence.generated :][:1] if script else self._words[:1]
         if mask is not None and rng.random() < 0.5:  # random tokens would hardly ever close a string or a list
             candidates += rng.sample(self._closers, len(self._closers))
-        elif processor.token_count >= SHORTEST_OUTPUT and not params.ignore_eos and rng.random() < 1 / 16:
+        elif sequence.generated >= SHORTEST_OUTPUT and not params.ignore_eos and rng.random() < 1 / 16:
             candidates += self.card.end_tokens
         candidates += rng.choices(self._words, k=8)
         for token in candidates:
@@ -120,11 +121,9 @@ class FakeEngine(ScheduledBackend):
                     self._scripts[sequence] = tokens
         return self._scripts[sequence]
 
-    def _score(self, sequence: Sequence, token: int) -> None:
-        """The token always comes first among its alternatives."""
-        latin1, processor = self._factory.vocabulary.latin1, sequence.processor
-        if sequence.params.echoes and not processor.pieces and not processor.logprobs:
-            processor.logprobs.append((latin1(sequence.tokens[0]), None, []))
-        likeliest = [token, *(word for word in self._words[:64] if word != token)][: sequence.params.top_logprobs]
-        logprob: Logprob = (latin1(token), -1.0, [(latin1(each), -1.0 - rank) for rank, each in enumerate(likeliest)])
-        processor.logprobs.append(logprob)
+    def _score(self, tokens: list[int], top: int) -> np.ndarray:
+        """A row for each token, as in `EngineOutput.scores`. The token always comes first among its alternatives."""
+        scores = np.full((len(tokens), 1 + 2 * top), -1, np.float32)
+        scores[:, 1::2] = [[token, *(word for word in self._words[:64] if word != token)][:top] for token in tokens]
+        scores[:, 2::2] -= np.arange(top)
+        return scores

@@ -54,7 +54,7 @@ def leak() -> None:
     from inference.scheduler.scheduler import Scheduler
 
     def remove(scheduler: Scheduler, sequence: Any, original: Any = Scheduler.remove) -> None:
-        if not sequence.processor.finish_reason and sequence.processor.token_count % 5 == 0:
+        if not sequence.processor.finish_reason and sequence.generated % 5 == 0:
             del sequence.blocks[-1:]
         original(scheduler, sequence)
 
@@ -76,7 +76,8 @@ def unrecorded() -> None:
     outputs.write = write  # type: ignore[assignment]
 
 
-if {"engine", "reins.supervisor.warm_parent"} & set(sys.orig_argv):  # `reins serve` forks its engines from the second
+# `reins serve` forks its engines from the warm parent. On macOS, an engine's model process is a new interpreter.
+if {"engine", "reins.supervisor.warm_parent", "--multiprocessing-fork"} & set(sys.orig_argv):
     if folder := os.environ.get("FAKE_ENGINE"):
         use_fake_backend(Path(folder))
     if shape := os.environ.get("RANDOM_WEIGHTS"):

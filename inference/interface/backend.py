@@ -70,7 +70,7 @@ class Description(NamedTuple):
     """All that is stored about a model, so that requests for it can be admitted."""
 
     card: ModelCard
-    tokenizer: Tokenizer | None
+    tokenizer: str  # as JSON. It is empty if an upstream takes texts
     fingerprint: str
     commit: str | None = None
     quantization: str | None = None
@@ -87,4 +87,5 @@ class Loaded:
 
     @property
     def description(self) -> Description:
-        return Description(self.engine.card, self.engine.tokenizer, self.fingerprint, self.commit, self.quantization)
+        tokenizer = self.engine.tokenizer.to_str() if self.engine.tokenizer else ""
+        return Description(self.engine.card, tokenizer, self.fingerprint, self.commit, self.quantization)

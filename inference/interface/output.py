@@ -1,7 +1,8 @@
 """What comes out of an engine."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 # What a piece has besides its content, as JSON. It can have any of these keys:
@@ -19,6 +20,8 @@ Marks = dict[str, Any]
 
 # A token's bytes as Latin-1 text, its log probability, and the likeliest tokens as pairs of the same.
 Logprob = tuple[str, float | None, list[tuple[str, float]]]
+
+Gaps = list[tuple[float, int]]  # times between two tokens of a choice, in seconds, each with how often it occurred
 
 
 class Check(NamedTuple):
@@ -58,8 +61,16 @@ class EngineOutput:
     prompt_tokens: int | None = None
     hides_cached: bool = False  # other callers' prompts may have filled the cache, so only operators see that count
     vectors: list[bytes] = field(default_factory=list)  # for each piece of an embedding or a rerank, as float32
+    # Logprobs that are not in `marks` yet, as a row of float32 for each of the first pieces. A row has the token's own
+    # logprob, and then an id and a logprob for each of the likeliest tokens.
+    scores: bytes = b""
+    score_width: int = 0
     checks: list[Check] = field(default_factory=list)  # The backend runs them before it returns the output.
     at: float = field(default_factory=time.monotonic, compare=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickling the values alone is several times quicker than pickling each with its name."""
+        return EngineOutput, _values_of(self)
 
     def extend(self, later: "EngineOutput") -> None:
         """Merges the choice's next output into this one."""
@@ -67,6 +78,8 @@ class EngineOutput:
         self.texts += later.texts
         self.marks += later.marks
         self.vectors += later.vectors
+        self.scores += later.scores
+        self.checks += later.checks
         self.prompt_tokens, self.hides_cached = later.prompt_tokens, later.hides_cached
         self.reasoning_tokens += later.reasoning_tokens
         self.accepted_guesses += later.accepted_guesses
@@ -75,6 +88,9 @@ class EngineOutput:
         self.finish_reason, self.stop_string = later.finish_reason, later.stop_string
         self.held, self.held_part = later.held, later.held_part
         self.cached_tokens, self.at = later.cached_tokens, later.at
+
+
+_values_of = attrgetter(*(each.name for each in fields(EngineOutput)))
 
 
 @dataclass(frozen=True)
@@ -98,3 +114,7 @@ class EngineFailure:
 class StepResult(NamedTuple):
     outputs: list[EngineOutput]
     failures: list[EngineFailure]
+
+    def extend(self, later: "StepResult") -> None:
+        self.outputs.extend(later.outputs)
+        self.failures.extend(later.failures)

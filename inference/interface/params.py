@@ -65,11 +65,6 @@ class SamplingParams:
     def has_grammar(self) -> bool:
         return self.schema is not None or self.call_schemas is not None
 
-    @property
-    def needs_last_token(self) -> bool:
-        """Whether a step has to wait until the token of the step before has been read from the device."""
-        return self.has_grammar or self.top_logprobs is not None
-
     @cached_property
     def bias_arrays(self) -> tuple["array[int]", "array[float]"]:
         """The tokens and the values of `logit_bias`, in 32 bits."""

@@ -7,19 +7,24 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from inference.kernels.transfers import upload
+from inference.kernels.transfers import fill_in, upload
+
+EMPTY = -1
 
 
-class Penalty(NamedTuple):
-    """What to penalize in one row."""
+class Penalties(NamedTuple):
+    """What to penalize in some rows of logits.
 
-    row: int
-    tokens: ndarray  # int32: each token of the prompt and the output, once
-    counts: ndarray  # int32: how often the output has each of them
-    repetition: float
-    frequency: float
-    presence: float
-    pending_row: int | None  # where the previous step's tokens have one more of the output, which `counts` lacks
+    `seen` has the entries of each place. An entry is a token and how often the output has it, and no two entries of a
+    place have the same token. A step first counts a sequence's newest token, and gives it the last entry. If an earlier
+    entry has that token, the last is left EMPTY. So the host knows the number of entries without asking the device.
+    """
+
+    seen: Tensor  # int32 [places, width, 2], which stays on the device from step to step
+    # int64 [rows, 5]: the row of logits, the place, its number of entries, whether the last is yet to be counted, and
+    # the token for that one, which may be a placeholder as in BatchMetadata.
+    rows: ndarray
+    factors: ndarray  # float64 [rows, 3]: the repetition, frequency and presence penalties
 
 
 class Bias(NamedTuple):
@@ -29,23 +34,24 @@ class Bias(NamedTuple):
     values: Tensor  # float32
 
 
-def penalize(logits: Tensor, penalties: list[Penalty], drawn: Tensor | None) -> None:
+def penalize(logits: Tensor, penalties: Penalties, drawn: Tensor | None) -> None:
     """`drawn` has the previous step's tokens."""
-    if not penalties:
-        return
-    device = logits.device
-    # Each token has an entry in `tokens` and `counts`, and `owners` has the index of its Penalty.
-    owners = _repeat(list(range(len(penalties))), [len(penalty.tokens) for penalty in penalties], device)
-    tokens = upload(np.concatenate([penalty.tokens for penalty in penalties]), device).long()
-    counts = upload(np.concatenate([penalty.counts for penalty in penalties]), device).long()
-    if drawn is not None and any(penalty.pending_row is not None for penalty in penalties):
-        owners, tokens, counts = _with_pending(owners, tokens, counts, penalties, drawn)
-    rows = upload(np.array([penalty.row for penalty in penalties]), device)[owners]
-    factors = np.array([(penalty.repetition, penalty.frequency, penalty.presence) for penalty in penalties], np.float64)
-    repetition, frequency, presence = upload(factors, device)[owners].unbind(1)
-    seen, repetition = logits[rows, tokens], repetition.float()
+    seen, width = penalties.seen, int(penalties.rows[:, 2].max())
+    rows, places, sizes, is_new, newest = upload(penalties.rows, logits.device).split(1, dim=1)
+    newest = newest.clamp(min=0) if drawn is None else fill_in(newest, drawn)
+    at, (tokens, counts) = torch.arange(width, device=logits.device), seen[places[:, 0], :width].long().unbind(2)
+    tokens = tokens.masked_fill(at >= sizes - is_new, EMPTY)
+    is_counted = (tokens == newest) & (is_new > 0)
+    is_added = (at == sizes - 1) & (is_new > 0) & ~is_counted.any(dim=1, keepdim=True)
+    tokens, counts = torch.where(is_added, newest, tokens), torch.where(is_added, 1, counts + is_counted)
+    seen[places[:, 0], :width] = torch.stack((tokens, counts), dim=2).int()
+
+    # An empty entry repeats the first, which is never empty, so both write the same logit.
+    tokens, counts = (torch.where(tokens == EMPTY, each[:, :1], each) for each in (tokens, counts))
+    repetition, frequency, presence = upload(penalties.factors, logits.device).split(1, dim=1)
+    values, repetition = logits[rows, tokens], repetition.float()
     subtracted = (presence + frequency * counts).float() * (counts > 0)
-    logits[rows, tokens] = torch.where(seen > 0, seen / repetition, seen * repetition) - subtracted
+    logits[rows, tokens] = torch.where(values > 0, values / repetition, values * repetition) - subtracted
 
 
 def add_biases(logits: Tensor, biases: dict[int, Bias]) -> None:
@@ -55,20 +61,6 @@ def add_biases(logits: Tensor, biases: dict[int, Bias]) -> None:
     rows = _repeat(list(biases), [len(bias.tokens) for bias in biases.values()], logits.device)
     tokens = torch.cat([bias.tokens for bias in biases.values()]).long()
     logits[rows, tokens] += torch.cat([bias.values for bias in biases.values()])
-
-
-def _with_pending(
-    owners: Tensor, tokens: Tensor, counts: Tensor, penalties: list[Penalty], drawn: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Adds an entry for each pending token. If it has one already, both get the new count, and write the same logit."""
-    pending = [(at, penalty.pending_row) for at, penalty in enumerate(penalties) if penalty.pending_row is not None]
-    new_owners, drawn_rows = upload(np.array(pending), drawn.device).unbind(1)
-    new_tokens = drawn[drawn_rows].clamp_(min=0)  # a row that could not be sampled has NO_TOKEN
-    owners, tokens = torch.cat([owners, new_owners]), torch.cat([tokens, new_tokens])
-    counts = torch.cat([counts, torch.zeros_like(new_tokens)])
-    is_pending = tokens == tokens.new_full([len(penalties)], -1).scatter_(0, new_owners, new_tokens)[owners]
-    new_counts = counts.new_ones(len(penalties)).index_add_(0, owners, counts * is_pending)
-    return owners, tokens, torch.where(is_pending, new_counts[owners], counts)
 
 
 def _repeat(values: list[int], times: list[int], device: torch.device) -> Tensor:

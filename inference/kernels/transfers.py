@@ -47,11 +47,11 @@ class Download:
             self._copied = torch.cuda.Event()
             self._copied.record()
 
-    def wait(self) -> list[int]:
+    def wait(self) -> ndarray:
         """Waits for this copy only, and not for work that was queued after it."""
         if self._copied:
             self._copied.synchronize()
-        return self._host.tolist()
+        return self._host.numpy()
 
 
 @dataclass(frozen=True)

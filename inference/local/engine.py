@@ -9,14 +9,13 @@ from inference.interface.backend import EngineRequest
 from inference.interface.card import ModelCard
 from inference.interface.output import EngineFailure, StepResult
 from inference.interface.params import SamplingParams
-from inference.kernels import draws
-from inference.local.sampling import SampledStep, Sampler
+from inference.local.sampling import ON_CPU, PLAIN, SampledStep, Sampler, SamplingKernels
 from inference.local.verification import verify_guesses
 from inference.runners.runner import ModelRunner
 from inference.scheduler import speculation
 from inference.scheduler.backend import ScheduledBackend
 from inference.scheduler.budget import StepSizer
-from inference.scheduler.plan import Span
+from inference.scheduler.plan import Plan, Span
 from inference.scheduler.scheduler import Scheduler
 
 WARM_UP = SamplingParams(max_tokens=2, top_p=0.5, repetition_penalty=1.1, logit_bias={0: 1.0}, ignore_eos=True)
@@ -27,9 +26,10 @@ log = logging.getLogger(__name__)
 class StepError(Exception):
     """Running the model or sampling from it failed."""
 
-    def __init__(self, cause: BaseException, plan: list[Span], suspects: list[str]) -> None:
+    def __init__(self, cause: BaseException, plan: Plan, suspects: list[str], has_started: bool) -> None:
         super().__init__(f"{type(cause).__name__}: {cause}")
         self.plan, self.suspects = plan, suspects  # the keys of the requests that were being computed
+        self.has_started = has_started  # the device failed later, so running the plan again would show nothing
 
 
 class Engine(ScheduledBackend):
@@ -44,8 +44,9 @@ class Engine(ScheduledBackend):
         self.speculates = speculates
         self._guess_limit = speculation.ON_A_GPU if self.overlap else speculation.ON_A_CPU
         self._sizer = StepSizer(on_cpu=not self.overlap)
-        # A runner whose Triton kernels work brings one for sampling.
-        self._sampler = Sampler(self._factory.vocabulary, getattr(model, "draw", draws.draw))
+        # A runner whose Triton kernels work brings its own for sampling.
+        own = getattr(model, "sampling_kernels", PLAIN)
+        self._sampler = Sampler(self._factory.vocabulary, SamplingKernels(*own) if self.overlap else ON_CPU)
         self._pending: SampledStep | None = None
 
     def abort(self, key: str) -> None:
@@ -79,28 +80,31 @@ class Engine(ScheduledBackend):
         plan = self.scheduler.plan(limit)
         if self.speculates:
             plan = self.scheduler.with_guesses(plan, self._guess_limit, limit.tokens)
-        guessing = [span for span in plan if span.guess]
+        guessing = [span for span in plan.spans if span.guess]
         if not plan and not due:
             self._wait_for_grammars()
+        started = None
         try:
             started = self._launch(plan, due[0].tokens if due else None) if plan else None
-            if started and (not self.overlap or guessing or any(s.params.needs_last_token for s in started.sequences)):
+            if started and (not self.overlap or guessing or started.has_grammars):
                 due.append(started)
-            tokens = [token for step in due for token in step.wait()]
+            sampled = [(step.sequences, *step.wait()) for step in due]
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # a panic in a Rust library is not an Exception
             keys = [span.sequence.key for span in plan] + [each.key for step in due for each in step.sequences]
-            raise StepError(error, plan, list(dict.fromkeys(keys))) from error
+            raise StepError(error, plan, list(dict.fromkeys(keys)), started is not None) from error
         self._pending = None if started in due else started
-        result = self.scheduler.accept([sequence for step in due for sequence in step.sequences], tokens)
+        result = StepResult([], []) if due else self.scheduler.read([])  # planning may have failed a request
+        for step in sampled:
+            result.extend(self.scheduler.accept(*step))
         if started and guessing:
             verify_guesses(guessing, started.logits, self.scheduler, self._sampler, result)
         self._sampler.keep_only(self.scheduler.running)
         return result
 
-    def _launch(self, plan: list[Span], pending_tokens: Tensor | None) -> SampledStep | None:
-        tokens, started_at = sum(span.tokens for span in plan), time.perf_counter()
+    def _launch(self, plan: Plan, pending_tokens: Tensor | None) -> SampledStep | None:
+        tokens, started_at = plan.tokens, time.perf_counter()
         try:
             started = self._sampler.sample(self.model.run(plan, pending_tokens), plan, pending_tokens)
         except (torch.OutOfMemoryError, MemoryError):
@@ -108,16 +112,17 @@ class Engine(ScheduledBackend):
                 raise
             log.warning("Memory ran out in a step, so its %d sequences start again in smaller ones", len(plan))
             self.scheduler.undo(plan)
+            self._sampler.forget()
             return None
         self.scheduler.record(plan)
-        work = sum(span.work for span in plan)
-        self._sizer.record(tokens - len(plan), work, time.perf_counter() - started_at)
+        self._sizer.record(tokens - len(plan), plan.work, time.perf_counter() - started_at)
         return started
 
     def _recover(self, error: StepError) -> StepResult:
         """Fails the requests that also fail alone, and the others go on. If none does, all of the step are suspects."""
         pending, self._pending = self._pending, None
-        culprits = self._culprits(error.plan, pending.tokens if pending else None)
+        culprits = [] if error.has_started else self._culprits(list(error.plan), pending.tokens if pending else None)
+        self._sampler.forget()
         self.scheduler.undo(error.plan)
         for sequence in [*(pending.sequences if pending else ()), *(span.sequence for span in error.plan)]:
             if sequence.is_ready:  # its token is sampled again, with the same result
@@ -129,9 +134,9 @@ class Engine(ScheduledBackend):
             failures = [EngineFailure(key, "suspect", f"failed in a step, with {error}") for key in error.suspects]
             self.scheduler.cache.reset_prefix_cache()  # on a GPU, the step before may be the one that broke off
         for failure in failures:
-            self.abort(failure.key)
+            self.scheduler.give_up(failure.key)
         self.warm_up()  # if this fails too, the device is broken, and the error ends the process
-        return StepResult([], failures)
+        return StepResult(self.scheduler.outputs.take_released(), failures)
 
     @torch.inference_mode()
     def _culprits(self, plan: list[Span], pending_tokens: Tensor | None) -> list[str]:
@@ -139,8 +144,8 @@ class Engine(ScheduledBackend):
         if not plan:
             return []
         try:
-            self._sampler.keep_only([])
-            self._sampler.sample(self.model.run(plan, pending_tokens), plan, pending_tokens).wait()
+            self._sampler.forget()
+            self._sampler.sample(self.model.run(Plan(plan), pending_tokens), Plan(plan), pending_tokens).wait()
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException:

@@ -53,7 +53,7 @@ def describe_local(options: EngineOptions) -> Description:
             sizing.choose_length(options, checkpoint.context_length(source.config)),
         )
         card = checkpoint.describe(source.config, source.generation_config, wrapper, length, options)
-        return Description(card, wrapper.backend_tokenizer, *identify(source, options))
+        return Description(card, wrapper.backend_tokenizer.to_str(), *identify(source, options))
 
 
 def load_engine(options: EngineOptions) -> tuple[Engine, Identity]:

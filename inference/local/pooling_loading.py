@@ -82,7 +82,7 @@ def _describe(folder: Path, found: _Found, options: EngineOptions) -> Descriptio
     weights, commit, quantization = identify(found.source, options)
     own = {str(path.relative_to(folder)): path for path in found.recipe.files}
     fingerprint = checkpoint.fingerprint_files(own, f"{found.recipe.task} {weights}".encode())
-    return Description(found.card, found.wrapper.backend_tokenizer, fingerprint, commit, quantization)
+    return Description(found.card, found.wrapper.backend_tokenizer.to_str(), fingerprint, commit, quantization)
 
 
 def _auto_class(config: Any, task: str) -> Any:

@@ -1,20 +1,25 @@
 """Picks one token for each row of logits. A row's result never depends on the other rows."""
 
-import hashlib
-import math
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from inference.interface.errors import SequenceError
-from inference.kernels import draws
+from inference.kernels import draws, penalties
 from inference.kernels.cpu import draws as cpu_draws
+from inference.kernels.cpu import penalties as cpu_penalties
+from inference.kernels.cpu.keys import LONGEST_NAME, NAME_BYTES, keys_of
 from inference.kernels.transfers import Download, upload
 from inference.local.adjustments import Adjustments
-from inference.scheduler.plan import Span
+from inference.local.token_counts import TokenCounts
+from inference.scheduler.plan import Plan, Span
 from inference.scheduler.sequence import Sequence
+from inference.scheduler.state import PLACE, PROMPT_LENGTH, START_NUMBER, lengths
+from inference.text.logprobs import NO_ID, as_logprobs
 from inference.text.vocabulary import Vocabulary
 
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature can overflow
@@ -26,95 +31,174 @@ NOT_FINITE = (
 )
 
 
+# What the sampler keeps for each place.
+SETTINGS = np.dtype(
+    [
+        ("start_number", np.int64),  # of the sequence that they are for
+        ("draw", np.float32, 4),  # as `draws.draw` takes them
+        ("penalties", np.float64, 3),  # as `Penalties.factors`
+        ("is_penalized", np.bool_),
+        ("has_grammar", np.bool_),
+        ("adjusted_until", np.int64),  # the length of the output from which it has no bias, ban or mask
+        ("top_logprobs", np.int64),  # -1: no logprobs at all
+        ("name_length", np.int64),
+        ("name", np.uint8, NAME_BYTES),  # A draw's randomness depends only on the seed, the choice and the position.
+    ],
+    align=True,
+)
+
+
+class SamplingKernels(NamedTuple):
+    draw: Callable[[Tensor, ndarray, ndarray], Tensor]
+    penalize: Callable[[Tensor, penalties.Penalties, Tensor | None], None]
+
+
+def _draw_on_cpu(logits: Tensor, settings: ndarray, keys: ndarray) -> Tensor:
+    return torch.from_numpy(cpu_draws.draw(logits.numpy(), settings, keys))
+
+
+PLAIN, ON_CPU = SamplingKernels(draws.draw, penalties.penalize), SamplingKernels(_draw_on_cpu, cpu_penalties.penalize)
+
+
+class Scoring:
+    """The logprobs of some rows of logits. The device may still be computing them."""
+
+    def __init__(self, logprobs: Tensor, tokens: Tensor, top: int) -> None:
+        """`tokens` has a column with each row's token. Each row also gets the `top` likeliest tokens."""
+        self._top = top
+        likeliest = logprobs.topk(min(top, logprobs.shape[1]), dim=1) if top else ()
+        self._download = Download(torch.cat((logprobs.gather(1, tokens), *likeliest), dim=1))
+
+    def wait(self) -> ndarray:
+        """A row for each token, as in `EngineOutput.scores`. It starts with NaN if a logit is NaN or too large."""
+        found = np.maximum(self._download.wait(), LEAST_LOGPROB)
+        scores, top = np.full((len(found), 1 + 2 * self._top), NO_ID, np.float32), found.shape[1] // 2
+        scores[:, : 1 + 2 * top : 2], scores[:, 1 : 2 * top : 2] = found[:, : 1 + top], found[:, 1 + top :]
+        return scores
+
+
 class SampledStep:
     """The tokens that a step samples, one for each of `sequences`. The device may still be computing them."""
 
-    def __init__(self, sequences: list[Sequence], tokens: Tensor, logits: Tensor) -> None:
+    def __init__(self, sequences: list[Sequence], tokens: Tensor, logits: Tensor, has_grammars: bool) -> None:
         self.sequences, self.tokens = sequences, tokens
         self.logits = logits  # all of the step's. Those after the rows of `sequences` are as the model gave them
+        self.has_grammars = has_grammars  # so the next step cannot be planned before the host has these tokens
+        self.scored: tuple[ndarray, Scoring] | None = None  # the rows that want logprobs, and theirs
         self._download = Download(tokens)
 
-    def wait(self) -> list[int]:
-        """Returns the tokens. A sequence that could not be sampled gets an `error`, and its token means nothing."""
-        tokens = self._download.wait()
-        for sequence, token in zip(self.sequences, tokens, strict=True):
-            if token == draws.NO_TOKEN:
-                _fail_as_not_finite(sequence)
-        return tokens
+    def wait(self) -> tuple[ndarray, ndarray | None]:
+        """Returns the tokens, and their scores if any sequence wants logprobs.
+
+        A sequence that could not be sampled gets an `error`, and its token means nothing.
+        """
+        tokens, scores = self._download.wait(), None
+        has_failed = tokens == draws.NO_TOKEN
+        if self.scored:
+            found = self.scored[1].wait()
+            scores = np.zeros((len(tokens), found.shape[1]), np.float32)
+            scores[self.scored[0]] = found
+            has_failed |= np.isnan(scores[:, 0])
+        for row in has_failed.nonzero()[0].tolist():
+            _fail_as_not_finite(self.sequences[row])
+        return tokens, scores
 
 
 class Sampler:
-    def __init__(self, vocabulary: Vocabulary, draw_on_gpu: Callable[..., Tensor] = draws.draw) -> None:
-        self._vocabulary, self._draw_on_gpu = vocabulary, draw_on_gpu
-        self._adjustments = Adjustments()
+    def __init__(self, vocabulary: Vocabulary, kernels: SamplingKernels = ON_CPU) -> None:
+        self._vocabulary, self._kernels = vocabulary, kernels
+        self._settings = np.zeros(0, SETTINGS)
+        self._counts, self._adjustments = TokenCounts(), Adjustments()
 
     def keep_only(self, running: Collection[Sequence]) -> None:
         """Frees what it holds for other sequences."""
         self._adjustments.keep_only(running)
 
-    def sample(self, logits: Tensor, plan: list[Span], drawn: Tensor | None = None) -> SampledStep:
-        """Samples for the plan, and gives the output processors any logprobs that their requests want.
+    def forget(self) -> None:
+        """Drops all that a step which broke off may have left half done."""
+        self._counts.forget()
+        self._adjustments.keep_only([])
 
-        `logits` is float32, and is changed in place. It has a row for each span that samples, then one for each scored
-        prompt position, and any for guesses. `drawn` has the previous step's tokens, if this plan was made before they
-        reached the host. Logprobs come from the model's own logits, before any penalty, bias, mask or temperature. Only
-        they wait for the device.
+    def sample(self, logits: Tensor, plan: Plan, drawn: Tensor | None = None) -> SampledStep:
+        """Samples for the plan. It waits for the device only if the plan has logprobs of a prompt.
+
+        `logits` is float32, and is changed in place. It has a row for each sequence that samples, then one for each
+        scored prompt position, and any for guesses. `drawn` has the previous step's tokens, if the host does not
+        have them yet. Logprobs come from the model's own logits, before any penalty, bias, mask or temperature.
         """
-        sequences = [span.sequence for span in plan if span.samples]
-        rows = [row for row, sequence in enumerate(sequences) if sequence.params.top_logprobs is not None]
-        scored = [(span.sequence, span.sequence.tokens[at + 1]) for span in plan for at in span.scored]
-        if not rows and not scored:
-            return self._draw(logits, sequences, drawn)
-        unchanged = logits.index_select(0, upload(np.array(rows, np.int64), logits.device))
-        step = self._draw(logits, sequences, drawn)
-        sampled = step.wait()
-        for source, wanted in (
-            (logits[len(sequences) :], scored),
-            (unchanged, [(sequences[row], max(0, sampled[row])) for row in rows]),
-        ):
-            size = CPU_LOGPROB_ROWS if logits.is_cpu else len(logits)
-            for start in range(0, len(wanted), size):
-                some = wanted[start : start + size]
-                self._append_logprobs(source[start : start + len(some)].log_softmax(dim=1), some)
+        sequences, state = plan.sampling, plan.sampling_state()
+        own = logits[: len(sequences)]
+        settings = self._settings_of(sequences, state, own)
+        scored = (settings["top_logprobs"] >= 0).nonzero()[0]
+        if len(scored):
+            wanted = None if len(scored) == len(sequences) else upload(scored, own.device)
+            logprobs = _rows(own, wanted).log_softmax(dim=1)
+
+        if len(rows := settings["is_penalized"].nonzero()[0]):
+            factors = settings["penalties"][rows]
+            if penalized := self._counts.for_step(own, rows, sequences, state.take(rows, axis=0), factors):
+                self._kernels.penalize(own, penalized, drawn)
+        positions = lengths(state) - state[:, PROMPT_LENGTH]
+        if adjusted := (positions < settings["adjusted_until"]).nonzero()[0].tolist():
+            self._adjustments.apply(own, {row: sequences[row] for row in adjusted})
+        draw, keys = settings["draw"].copy(), np.zeros(len(sequences), np.int64)
+        if draw[:, 0].any():
+            keys = keys_of(settings["name"].copy(), settings["name_length"].copy(), positions)
+        step = SampledStep(sequences, self._kernels.draw(own, draw, keys), logits, settings["has_grammar"].any())
+
+        if len(scored):
+            tokens = _rows(step.tokens, wanted).clamp(min=0).unsqueeze(1)
+            step.scored = scored, Scoring(logprobs, tokens, int(settings["top_logprobs"].max()))
+        first = len(sequences)
+        for span in plan.spans:
+            if span.scored:
+                self._score_prompt(logits[first : (first := first + len(span.scored))], span)
         return step
 
-    def _draw(self, all_logits: Tensor, sequences: list[Sequence], drawn: Tensor | None) -> SampledStep:
-        logits = all_logits[: len(sequences)]
-        self._adjustments.apply(logits, sequences, drawn)
-        settings = np.array([_settings(sequence, logits.shape[1]) for sequence in sequences], np.float32).reshape(-1, 4)
-        keys = np.array([_key(each) if each.params.temperature else 0 for each in sequences], np.int64)
-        if logits.is_cpu:
-            return SampledStep(sequences, torch.from_numpy(cpu_draws.draw(logits.numpy(), settings, keys)), all_logits)
-        return SampledStep(sequences, self._draw_on_gpu(logits, settings, keys), all_logits)
+    def _settings_of(self, sequences: list[Sequence], state: ndarray, logits: Tensor) -> ndarray:
+        places = state[:, PLACE]
+        if (missing := places.max(initial=0) + 1 - len(self._settings)) > 0:
+            self._settings = np.append(self._settings, np.zeros(max(missing, len(self._settings)), SETTINGS))
+        for row in (self._settings["start_number"][places] != state[:, START_NUMBER]).nonzero()[0].tolist():
+            self._settings[places[row]] = _settings(sequences[row], logits.shape[1])
+        return self._settings.take(places)
 
-    def _append_logprobs(self, logprobs: Tensor, scored: list[tuple[Sequence, int]]) -> None:
-        """`scored` has a sequence and a token for each row."""
-        latin1 = self._vocabulary.latin1
-        chosen = logprobs.gather(1, torch.tensor([[token] for _, token in scored], device=logprobs.device))[:, 0]
-        most = max(sequence.params.top_logprobs or 0 for sequence, _ in scored)
-        values, ids = logprobs.topk(min(most, logprobs.shape[1]), dim=1)
-        found = chosen.clamp(min=LEAST_LOGPROB).tolist(), ids.tolist(), values.clamp(min=LEAST_LOGPROB).tolist()
-        for (sequence, token), logprob, top_ids, top_logprobs in zip(scored, *found, strict=True):
-            processor = sequence.processor
-            if math.isnan(logprob):  # one logit that is NaN or too large makes all of the row's logprobs NaN
+    def _score_prompt(self, logits: Tensor, span: Span) -> None:
+        """`logits` has a row for each of the span's scored positions."""
+        sequence, size = span.sequence, CPU_LOGPROB_ROWS if logits.is_cpu else len(logits)
+        following = sequence.tokens[span.scored.start + 1 : span.scored.stop + 1]
+        for start in range(0, len(following), size):
+            tokens, logprobs = following[start : start + size], logits[start : start + size].log_softmax(dim=1)
+            column = upload(np.array(tokens)[:, None], logits.device)
+            scores = Scoring(logprobs, column, sequence.params.top_logprobs or 0).wait()
+            if np.isnan(scores[:, 0]).any():
                 _fail_as_not_finite(sequence)
-            if sequence.params.echoes and not processor.pieces and not processor.logprobs:
-                processor.logprobs.append((latin1(sequence.tokens[0]), None, []))  # nothing predicts the first
-            top = list(zip(map(latin1, top_ids), top_logprobs, strict=True))[: sequence.params.top_logprobs]
-            processor.logprobs.append((latin1(token), logprob, top))
+            sequence.processor.add_prompt_logprobs(as_logprobs(tokens, scores, self._vocabulary.latin1))
+
+
+def _rows(tensor: Tensor, wanted: Tensor | None) -> Tensor:
+    return tensor if wanted is None else tensor.index_select(0, wanted)
 
 
 def _fail_as_not_finite(sequence: Sequence) -> None:
     sequence.error = sequence.error or SequenceError("engine_error", NOT_FINITE)
 
 
-def _settings(sequence: Sequence, vocabulary: int) -> tuple[float, float, float, float]:
-    params = sequence.params
+def _settings(sequence: Sequence, vocabulary: int) -> tuple[object, ...]:
+    """The sequence's entry of SETTINGS."""
+    params, has_grammar = sequence.params, sequence.processor.grammar is not None
     temperature = params.temperature if params.temperature >= GREEDY_BELOW else 0
-    return temperature, params.top_k if 0 < params.top_k < vocabulary else vocabulary, params.top_p, params.min_p
-
-
-def _key(sequence: Sequence) -> int:
-    """A draw's randomness depends only on the seed, the choice and the position."""
-    name = f"{sequence.params.seed}/{sequence.processor.ordinal}/{sequence.length - sequence.prompt_length}".encode()
-    return int.from_bytes(hashlib.blake2b(name, digest_size=8).digest()) >> 1
+    factors = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
+    if len(name := f"{params.seed}/{sequence.processor.ordinal}/".encode()) > LONGEST_NAME:
+        raise ValueError("the seed is too large")
+    return (
+        sequence.state[START_NUMBER],
+        (temperature, params.top_k if 0 < params.top_k < vocabulary else vocabulary, params.top_p, params.min_p),
+        factors,
+        factors != (1, 0, 0),
+        has_grammar,
+        sequence.max_length if has_grammar or params.logit_bias else min(params.min_tokens, sequence.max_length),
+        -1 if params.top_logprobs is None else params.top_logprobs,
+        len(name),
+        np.frombuffer(name.ljust(NAME_BYTES, b"\0"), np.uint8),
+    )

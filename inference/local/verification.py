@@ -9,12 +9,13 @@ from itertools import accumulate, count, takewhile
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from inference.interface.output import StepResult
 from inference.kernels.transfers import upload
 from inference.local.sampling import Sampler
-from inference.scheduler.plan import Span
+from inference.scheduler.plan import Plan, Span
 from inference.scheduler.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
@@ -32,17 +33,16 @@ def verify_guesses(
             for span, row in going
             if depth < len(span.guess) and (next_span := scheduler.confirm(span.sequence, span.guess[depth]))
         ]
-        going, plan = [each[:2] for each in confirmed], [each[2] for each in confirmed]
-        if not plan or not (tokens := _sample(logits, [row + depth for _, row in going], plan, sampler)):
+        going, plan = [each[:2] for each in confirmed], Plan([each[2] for each in confirmed])
+        if not plan or not (sampled := _sample(logits, [row + depth for _, row in going], plan, sampler)):
             break
         scheduler.record(plan)
-        outputs, failures = scheduler.accept([span.sequence for span in plan], tokens)
-        result.outputs.extend(outputs)
-        result.failures.extend(failures)
-    _count_guesses(spans, result)
+        result.extend(scheduler.accept(plan.sampling, *sampled))
+    result.extend(scheduler.read([span.sequence for span in spans]))
+    _count_guesses(spans, scheduler, result)
 
 
-def _sample(logits: Tensor, rows: list[int], plan: list[Span], sampler: Sampler) -> list[int]:
+def _sample(logits: Tensor, rows: list[int], plan: Plan, sampler: Sampler) -> tuple[ndarray, ndarray | None] | None:
     """Returns nothing if sampling fails. The next step then samples these tokens, and finds the request at fault."""
     try:
         if len(rows) == 1:
@@ -52,18 +52,17 @@ def _sample(logits: Tensor, rows: list[int], plan: list[Span], sampler: Sampler)
         raise
     except BaseException:  # a panic in a Rust library is not an Exception
         log.exception("Verifying guesses failed")
-        for span in plan:
-            span.sequence.forget_logprobs(span.scored)
-        return []
+        sampler.forget()
+        return None
 
 
-def _count_guesses(spans: list[Span], result: StepResult) -> None:
+def _count_guesses(spans: list[Span], scheduler: Scheduler, result: StepResult) -> None:
     last_outputs = {(output.key, output.index): output for output in result.outputs}
     for span in spans:
         sequence = span.sequence
-        if len(sequence.tokens) > span.end and (
-            output := last_outputs.get((sequence.key, sequence.processor.choice.index))
-        ):
+        output = scheduler.outputs.held(sequence) or last_outputs.get((sequence.key, sequence.processor.choice.index))
+        if output and sequence.known > span.end:
             pairs = zip(sequence.tokens[span.end :], span.guess, strict=False)
-            output.accepted_guesses = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-            output.rejected_guesses = len(span.guess) - output.accepted_guesses
+            accepted = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+            output.accepted_guesses += accepted
+            output.rejected_guesses += len(span.guess) - accepted

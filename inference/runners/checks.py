@@ -16,7 +16,7 @@ from inference.kernels.plain.linear import PlainGroupedProduct, PlainProduct
 from inference.kernels.quantized import Parts
 from inference.runners.runner import ModelRunner, Sizes
 from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
-from inference.scheduler.plan import Span
+from inference.scheduler.plan import Plan, Span
 from inference.scheduler.sequence import Sequence
 from inference.text.processor import ProcessorFactory
 from inference.weights.checks import dtype_name
@@ -95,12 +95,12 @@ def check_runner(runner: ModelRunner, tokenizer: Tokenizer, context: int | None)
     sequence.blocks.extend(reversed(range(blocks_for(length))))
     sequence.window_blocks.extend(range(blocks_for(length)))
     slots = len(sequence.blocks) * BLOCK_SIZE
-    plans = [[Span(sequence, start, end, True)] for start, end in pairwise(cuts)]
+    plans = [Plan([Span(sequence, start, end, True)]) for start, end in pairwise(cuts)]
     runner.check(plans, Sizes(length + 1, 1, length, slots, slots))
 
 
 @torch.inference_mode()
-def logits_of(runner: ModelRunner, plans: list[list[Span]], sizes: Sizes) -> Tensor:
+def logits_of(runner: ModelRunner, plans: list[Plan], sizes: Sizes) -> Tensor:
     """Runs the steps in a new cache, and refuses logits that are not numbers."""
     runner.allocate(sizes)
     logits = torch.cat([runner.run(plan).to("cpu", copy=True) for plan in plans])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inference.kernels.cuda import draws
+from inference.kernels.cuda import draws, penalties
 from inference.kernels.cuda.attention import Attention
 from inference.kernels.cuda.inputs import Inputs
 from inference.kernels.cuda.kernels import CudaKernels
@@ -19,7 +19,7 @@ from inference.runners.graphs import StepGraphs
 from inference.runners.runner import Sizes
 from inference.scheduler.blocks import BLOCK_SIZE
 from inference.scheduler.metadata import build_metadata
-from inference.scheduler.plan import Span
+from inference.scheduler.plan import Plan
 
 # How far a layer's output may be from that of its own modules, as a share of what the layer adds to its input.
 TOLERANCE = {torch.float32: 0.01, torch.float16: 0.2, torch.bfloat16: 0.2}
@@ -27,7 +27,7 @@ ROUNDING_SHARE = 0.05  # of the output counts as added too, since a small change
 
 
 class CudaRunner:
-    draw = staticmethod(draws.draw)
+    sampling_kernels = draws.draw, penalties.penalize
 
     @torch.inference_mode()
     def __init__(self, model: Model) -> None:
@@ -46,7 +46,7 @@ class CudaRunner:
             compile_layers(self._layers, self._steps.run_blank)
 
     @torch.inference_mode()
-    def check(self, plans: list[list[Span]], sizes: Sizes) -> None:
+    def check(self, plans: list[Plan], sizes: Sizes) -> None:
         """Gives each layer the same input both ways, since over many layers rounding alone can change the logits."""
         recorded: list[tuple[Tensor, Tensor]] = []  # each layer's input and output, step after step
         distances: list[Tensor] = []
@@ -89,7 +89,7 @@ class CudaRunner:
                 self.model.logits(hidden[: 2**count])
 
     @torch.inference_mode()
-    def run(self, plan: list[Span], drawn: Tensor | None = None) -> Tensor:
+    def run(self, plan: Plan, drawn: Tensor | None = None) -> Tensor:
         return self.model.logits(self._steps.run(build_metadata(plan, None), drawn))
 
     def _allocate(self, sizes: Sizes) -> None:

@@ -9,7 +9,7 @@ from inference.layers.model import Model
 from inference.runners.checks import logits_of
 from inference.runners.runner import Sizes
 from inference.scheduler.metadata import build_metadata
-from inference.scheduler.plan import Span
+from inference.scheduler.plan import Plan
 
 
 class EagerRunner:
@@ -17,7 +17,7 @@ class EagerRunner:
         self.model, self.cache_specs, self.description = model, model.cache_specs, model.kernels.description
         self.dtype, self.device = model.kernels.dtype, model.kernels.device
 
-    def check(self, plans: list[list[Span]], sizes: Sizes) -> None:
+    def check(self, plans: list[Plan], sizes: Sizes) -> None:
         logits_of(self, plans, sizes)
 
     def allocate(self, sizes: Sizes) -> None:
@@ -25,7 +25,7 @@ class EagerRunner:
         self.cache = allocate_caches(self.model.attention, *slots, self.dtype, self.device)
 
     @torch.inference_mode()
-    def run(self, plan: list[Span], drawn: Tensor | None = None) -> Tensor:
+    def run(self, plan: Plan, drawn: Tensor | None = None) -> Tensor:
         batch = Batch.upload(build_metadata(plan, None), self.device, drawn)
         layers = zip(self.cache, self.model.attention, strict=True)
 

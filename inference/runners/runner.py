@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from inference.kernels.interface import CacheSpec
-from inference.scheduler.plan import Span
+from inference.scheduler.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,13 @@ class ModelRunner(Protocol):
     device: torch.device
     cache_specs: list[CacheSpec]  # of the layers that store keys and values
 
-    def check(self, plans: list[list[Span]], sizes: Sizes) -> None:
+    def check(self, plans: list[Plan], sizes: Sizes) -> None:
         """Runs these steps in a cache of these sizes. Raises a ModelError if it disagrees with the model's modules."""
 
     def allocate(self, sizes: Sizes) -> None:
         """Allocates a new, empty KV cache, and any buffers that a step needs."""
 
-    def run(self, plan: list[Span], drawn: Tensor | None = None) -> Tensor:
+    def run(self, plan: Plan, drawn: Tensor | None = None) -> Tensor:
         """Returns float32 logits for the plan's sampled rows (see BatchMetadata). The next run may overwrite them.
 
         `drawn` holds the previous step's tokens on the device, if this plan was made before they reached the host.

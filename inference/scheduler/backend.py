@@ -7,10 +7,12 @@ from inference.interface.backend import EngineRequest
 from inference.interface.card import ModelCard
 from inference.interface.errors import SequenceError
 from inference.interface.fairness import Capacity
-from inference.interface.output import EngineFailure, StepResult
+from inference.interface.output import EngineFailure, Gaps, StepResult
 from inference.scheduler.scheduler import Scheduler
 from inference.scheduler.sequence import Sequence
 from inference.text.checks import HeldOutputs
+from inference.text.endings import Endings
+from inference.text.logprobs import Spellings, write_logprobs
 from inference.text.processor import ProcessorFactory
 
 POLL_SECONDS = 0.001
@@ -24,6 +26,7 @@ class ScheduledBackend(ABC):
         self.cache_tokens_total = scheduler.cache.total_tokens
         self._factory = ProcessorFactory(tokenizer, card)
         self._unchecked = HeldOutputs()
+        self._holds_output = False
 
     @property
     def cache_tokens_used(self) -> int:
@@ -54,9 +57,29 @@ class ScheduledBackend(ABC):
         self._unchecked.drop(key)
 
     def step(self) -> StepResult:
-        result = self._unchecked.release(self._run_step())
+        return self._checked(self._run_step())
+
+    def hold_output(self) -> Spellings:
+        """From now on, a step may keep all but a choice's first and last output for `flush`.
+
+        The caller also takes over writing the outputs' `scores` as logprobs, with what this returns. Call it before
+        any request is added.
+        """
+        self._holds_output = True
+        self.scheduler.outputs.hold(Endings(self._factory.vocabulary, self.card))
+        return Spellings(self._factory.vocabulary)
+
+    def flush(self) -> tuple[StepResult, Gaps]:
+        """The output that steps have held back, and the times between their tokens."""
+        return self._checked(self.scheduler.flush()), self.scheduler.outputs.take_gaps()
+
+    def _checked(self, result: StepResult) -> StepResult:
+        result = self._unchecked.release(result)
         for failure in result.failures:
             self.abort(failure.key)
+        if not self._holds_output:
+            for output in result.outputs:
+                write_logprobs(output, self._factory.vocabulary.latin1)
         return result
 
     @abstractmethod

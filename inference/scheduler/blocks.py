@@ -44,7 +44,9 @@ class BlockPool:
     def take(self, owner: Owner, count: int) -> list[int]:
         """That many blocks must be free."""
         blocks = [self._take() for _ in range(count)]
-        self._held[owner].update(blocks)
+        held = self._held[owner]
+        for block in blocks:
+            held[block] = 1
         return blocks
 
     def share(self, owner: Owner, blocks: list[int]) -> None:

@@ -5,6 +5,7 @@ Cost is measured in *work*, a prediction of time whose unit is one token at the 
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 STEP_SECONDS = 0.1  # the longest that a prompt's chunk should keep streams waiting
 LEAST_CHUNK = 32  # a smaller chunk would be no quicker, since reading the weights takes most of its time
@@ -63,10 +64,11 @@ class StepLimit:
         )
         return StepLimit(tokens, math.inf, math.inf, self.doubling_context)
 
-    def token_work(self, context: int, is_scored: bool = False) -> float:
+    def token_work(self, context: Any, is_scored: bool = False) -> Any:
         return 1 + context / self.doubling_context + SCORING_WORK * is_scored
 
-    def span_work(self, start: int, end: int, is_scored: bool = False) -> float:
+    def span_work(self, start: Any, end: Any, is_scored: bool = False) -> Any:
+        """It takes numbers, or arrays of them."""
         return (end - start) * self.token_work((start + end) // 2, is_scored) + end / READ_TOKENS
 
 

@@ -39,6 +39,8 @@ class KVCache:
 
     def fits(self, sequence: Sequence, without: Collection[Sequence] = ()) -> bool:
         """Whether there are blocks for a waiting sequence, or would be if these running ones were released."""
+        if all(manager.pool.free >= blocks_for(sequence.length) for manager in self.managers):
+            return True
         hit, _ = self._find_hit(sequence)
         return all(manager.fits(sequence, hit, without) for manager in self.managers)
 
@@ -64,6 +66,10 @@ class KVCache:
                 return manager
         return None
 
+    def lasts_until(self, sequence: Sequence) -> int:
+        """Up to this many tokens, a running sequence neither needs room nor is outgrown."""
+        return min(self.longest(sequence), *[manager.lasts_until(sequence) for manager in self.managers])
+
     def reach(self, sequence: Sequence, end: int) -> int:
         """Makes room for a chunk that ends at `end`, or for as much of it as possible. Returns where it may end."""
         return self._windows.reach(sequence, end) if self._windows else end
@@ -83,7 +89,7 @@ class KVCache:
         # A block whose last token is still on the device cannot be hashed yet, so it is added a step later.
         if start and (start - 1) // BLOCK_SIZE == end // BLOCK_SIZE:
             return
-        for index in range(max(0, start - 1) // BLOCK_SIZE, min(end, len(sequence.tokens)) // BLOCK_SIZE):
+        for index in range(max(0, start - 1) // BLOCK_SIZE, min(end, sequence.known) // BLOCK_SIZE):
             # Before its fork, it repeats blocks for lack of a window. The old copies would be evicted first.
             for manager in self.managers:
                 manager.pool.cache(manager.table(sequence)[index], sequence.block_hash(index), index < sequence.fork)

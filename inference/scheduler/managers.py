@@ -40,6 +40,10 @@ class CacheManager(ABC):
     def make_room(self, running: list[Sequence]) -> bool:
         """Gives each sequence what it needs for the coming step. Returns False if the pool runs out."""
 
+    @abstractmethod
+    def lasts_until(self, sequence: Sequence) -> int:
+        """Up to this many tokens, `make_room` has nothing to do for a running sequence."""
+
     def room(self, waiting: list[int], yielding: Iterable[Owner]) -> float:
         """How long a sequence could start, after those of these lengths, and with the blocks of these users."""
         return (self.pool.free + sum(map(self.pool.held_by, yielding))) * BLOCK_SIZE - sum(waiting)
@@ -52,7 +56,7 @@ class CacheManager(ABC):
     def fits(self, sequence: Sequence, hit: int, without: Iterable[Sequence] = ()) -> bool:
         """Whether there are blocks for a waiting sequence, or would be if these running ones were released."""
         reused, references = self._reused(sequence, hit), self.pool.references
-        released = Counter(chain.from_iterable(map(self.held, without)))
+        released = Counter(chain.from_iterable(map(self.held, without))) if without else {}
         freed = {block for block, count in released.items() if references[block] == count}
         needed = len(self.needed(hit * BLOCK_SIZE, sequence.length)) - sum(references[block] > 0 for block in reused)
         return needed <= self.pool.free + len(freed.difference(reused))
@@ -67,9 +71,9 @@ class CacheManager(ABC):
     def extend(self, sequence: Sequence, blocks: int) -> bool:
         """Makes the sequence's table at least this long, or changes nothing."""
         table = self.table(sequence)
-        if blocks - len(table) > self.pool.free:
-            return False
         if blocks > len(table):
+            if blocks - len(table) > self.pool.free:
+                return False
             table.extend(self.pool.take(sequence.owner, blocks - len(table)))
         return True
 
@@ -99,8 +103,10 @@ class FullManager(CacheManager):
         return range(blocks_for(length))
 
     def make_room(self, running: list[Sequence]) -> bool:
-        growing = [each for each in running if len(each.tokens) + each.pending > len(each.blocks) * BLOCK_SIZE]
-        return all(self.extend(each, blocks_for(each.length)) for each in growing)
+        return all(self.extend(each, blocks_for(each.length)) for each in running)
+
+    def lasts_until(self, sequence: Sequence) -> int:
+        return len(sequence.blocks) * BLOCK_SIZE
 
 
 class WindowManager(CacheManager):
@@ -143,8 +149,13 @@ class WindowManager(CacheManager):
         reach = self._behind + BLOCK_SIZE
         for sequence in [each for each in running if each.computed >= each.window_start * BLOCK_SIZE + reach]:
             self._slide(sequence)
-        growing = [each for each in running if len(each.tokens) + each.pending > len(each.window_blocks) * BLOCK_SIZE]
+        growing = [each for each in running if each.known + each.pending > len(each.window_blocks) * BLOCK_SIZE]
         return all(self.extend(each, self.needed(each.computed, each.length).stop) for each in growing)
+
+    def lasts_until(self, sequence: Sequence) -> int:
+        return min(
+            len(sequence.window_blocks) * BLOCK_SIZE, (sequence.window_start + 1) * BLOCK_SIZE + self._behind - 1
+        )
 
     def room(self, waiting: list[int], yielding: Iterable[Owner]) -> float:
         most = self.most_tokens(self._behind, self._ahead)

@@ -1,11 +1,13 @@
 from array import array
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
 from inference.scheduler.blocks import BLOCK_SIZE
-from inference.scheduler.plan import Span
+from inference.scheduler.plan import Plan, Span
+from inference.scheduler.state import COMPUTED, ROPE_OFFSET, newest_tokens
 
 
 class BatchMetadata(NamedTuple):
@@ -23,48 +25,58 @@ class BatchMetadata(NamedTuple):
     rope_positions: ndarray  # what the model gets as positions. With longrope, a long sequence's are past the switch
 
 
-def build_metadata(plan: list[Span], tile_tokens: int | None) -> BatchMetadata:
-    """Cuts spans into query tiles at the positions that are multiples of `tile_tokens`. None leaves them whole."""
-    tokens: list[int] = []
-    spans: list[int] = []  # for each: its first row, its length, its start in `blocks`, and its first position
-    blocks, window_blocks = array("q"), array("q")
-    last_rows = {}
-    decodes = [span for span in plan if span.end - span.start == 1 and not span.guess]
-    others = [span for span in plan if span.tokens > 1] if len(decodes) < len(plan) else []
-    for sequence, start, end, _, _, _, guess in decodes + others:
-        first = len(tokens)
-        tokens += sequence.tokens[start:end]
-        if len(tokens) - first < end - start:
-            tokens.append(-1 - sequence.pending_row)
-        last_rows[sequence] = len(tokens) - 1
-        if guess:
-            tokens += guess
-            end += len(guess)
-        spans += first, end - start, len(blocks), start
-        count = (end + BLOCK_SIZE - 1) // BLOCK_SIZE
-        blocks.extend(sequence.blocks[:count])
-        if sequence.window_blocks:
-            window_blocks.extend(sequence.window_blocks[:count])
-    sampled = [last_rows[span.sequence] for span in plan if span.samples]
-    sampled += (last_rows[span.sequence] + at + 1 - span.end for span in plan if span.scored for at in span.scored)
-    sampled += (last_rows[span.sequence] + 1 + at for span in others for at in range(len(span.guess)))
+_blocks_of, _window_blocks_of = attrgetter("blocks"), attrgetter("window_blocks")
 
-    columns = np.array(spans, np.int64).reshape(-1, 4)
-    first_rows, lengths, tables, positions = columns.T.copy()
-    tiles = columns[:, :3].copy()
-    if others:
-        positions = (positions - first_rows).repeat(lengths) + np.arange(len(tokens))
-        tables = tables.repeat(lengths)
+
+def build_metadata(plan: Plan, tile_tokens: int | None) -> BatchMetadata:
+    """Cuts spans into query tiles at the positions that are multiples of `tile_tokens`. None leaves them whole."""
+    sequences, state, _ = plan.decodes
+    ids, positions, rope_offsets = newest_tokens(state), state[:, COMPUTED].copy(), state[:, ROPE_OFFSET]
+    lengths, sampled = np.ones(len(ids), np.int64), np.arange(len(ids))
+    if plan.spans:
+        spans = sorted(plan.spans, key=lambda span: span.tokens > 1)
+        sequences = sequences + [span.sequence for span in spans]
+        more = _arrays_of(spans, plan.spans, len(ids))
+        joined = zip((ids, sampled, positions, lengths, rope_offsets), more, strict=True)
+        ids, sampled, positions, lengths, rope_offsets = map(np.concatenate, joined)
+    counts = (positions + lengths + (BLOCK_SIZE - 1)) // BLOCK_SIZE
+    has_windows = bool(sequences and sequences[0].window_blocks)
+    full = _join(list(map(_blocks_of, sequences)), counts)
+    windowed = _join(list(map(_window_blocks_of, sequences)), counts) if has_windows else full
+
+    first_rows, tables = lengths.cumsum() - lengths, counts.cumsum() - counts
+    tiles = np.array((first_rows, lengths, tables)).T.copy()
+    if len(ids) > len(lengths):
+        positions = (positions - first_rows).repeat(lengths) + np.arange(len(ids))
+        tables, rope_offsets = tables.repeat(lengths), rope_offsets.repeat(lengths)
         if tile_tokens:
             rows = np.union1d(first_rows, np.flatnonzero(positions % tile_tokens == 0))
-            tiles = np.stack((rows, np.diff(rows, append=len(tokens)), tables[rows]), axis=1)
+            tiles = np.stack((rows, np.diff(rows, append=len(ids)), tables[rows]), axis=1)
     indices, offsets = np.divmod(positions, BLOCK_SIZE)
     indices += tables
-    full = np.frombuffer(blocks, np.int64)
     slots = full[indices] * BLOCK_SIZE + offsets
-    windowed = np.frombuffer(window_blocks, np.int64) if window_blocks else full
-    window_slots = windowed[indices] * BLOCK_SIZE + offsets if window_blocks else slots
-    rope_offsets = [sequence.rope_offset for sequence in last_rows]
-    rope_positions = positions + np.repeat(rope_offsets, lengths) if any(rope_offsets) else positions
-    ids, wanted = np.array(tokens, np.int64), np.array(sampled, np.int64)
-    return BatchMetadata(ids, positions, slots, wanted, tiles, full, window_slots, windowed, rope_positions)
+    window_slots = windowed[indices] * BLOCK_SIZE + offsets if has_windows else slots
+    return BatchMetadata(ids, positions, slots, sampled, tiles, full, window_slots, windowed, positions + rope_offsets)
+
+
+def _arrays_of(spans: list[Span], as_planned: list[Span], first_row: int) -> list[ndarray]:
+    """The spans' tokens, their rows that need logits, and each one's first position, length and RoPE offset."""
+    tokens: list[int] = []
+    last_rows = {}
+    for sequence, start, end, _, _, _, guess in spans:
+        known = sequence.tokens[start:end]
+        tokens += known if len(known) == end - start else [*known, -1 - sequence.pending_row]
+        last_rows[sequence] = first_row + len(tokens) - 1
+        tokens += guess
+    sampled = [last_rows[span.sequence] for span in as_planned if span.samples]
+    sampled += (last_rows[span.sequence] + at + 1 - span.end for span in as_planned for at in span.scored)
+    sampled += (last_rows[span.sequence] + 1 + at for span in as_planned for at in range(len(span.guess)))
+    columns = zip(*((span.start, span.tokens, span.sequence.rope_offset) for span in spans), strict=True)
+    return [np.array(each, np.int64) for each in (tokens, sampled, *columns)]
+
+
+def _join(tables: list["array[int]"], counts: ndarray) -> ndarray:
+    """The first `counts` blocks of each table, end to end."""
+    for at in (np.fromiter(map(len, tables), np.int64, len(tables)) != counts).nonzero()[0].tolist():
+        tables[at] = tables[at][: counts[at]]
+    return np.frombuffer(bytearray().join(tables), np.int64)

@@ -15,10 +15,11 @@ def when_the_cache_is_full(running: list[Sequence], pool: BlockPool) -> Sequence
     return max(running, key=lambda each: (not _is_protected(each), each.priority, pool.held_by(each.owner), each.rank))
 
 
-def for_a_place(newcomer: Sequence, running: list[Sequence]) -> Sequence | None:
+def for_a_place(newcomer: Sequence, running: list[Sequence], places: Counter[Owner]) -> Sequence | None:
     """The last sequence of the user with the most places, if that user has more than a fair share."""
-    places = Counter(each.owner for each in running)
     wanted = places[newcomer.owner] + 1
+    if not must_yield(max(places.values()), wanted):
+        return None
     victims = (each for each in _yielding_to(newcomer, running) if must_yield(places[each.owner], wanted))
     return max(victims, key=lambda each: (places[each.owner], each.rank), default=None)
 

@@ -1,11 +1,12 @@
 """Keeps track of the sequences: which wait, which have a place and blocks, and what each step has done for them."""
 
 import math
-from bisect import insort
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain
+from operator import attrgetter
+
+import numpy as np
+from numpy import ndarray
 
 from inference.interface.errors import SequenceError
 from inference.interface.fairness import MAX_WAITING_SPARE, SPARE, Capacity, Owner, WaitingQueue, by_rank
@@ -13,9 +14,13 @@ from inference.interface.output import StepResult
 from inference.scheduler import preemption
 from inference.scheduler.budget import StepLimit
 from inference.scheduler.cache import KVCache
-from inference.scheduler.plan import Planner, Span
+from inference.scheduler.outputs import OutputBuffer
+from inference.scheduler.plan import Plan, Span
+from inference.scheduler.planner import Planner
 from inference.scheduler.sequence import Sequence
 from inference.scheduler.speculation import LEAST_GAIN, LONGEST_GUESS, GuessLimit
+from inference.scheduler.state import COMPUTED, KNOWN, NO_PLACE, PENDING, PENDING_ROW, PLACE, RAN_AT, ROOM, lengths
+from inference.scheduler.table import SequenceTable
 
 REPLAYED_PER_STEP = 512  # stored pieces of resumed sequences, for all users together
 COOLDOWN_STEPS = 64  # a preempted sequence takes nobody's blocks for this long, or users would trade them to and fro
@@ -29,12 +34,16 @@ class Scheduler:
         self.cache = cache
         self.max_sequences = max_sequences
         self.step_tokens = step_tokens
-        self.running: list[Sequence] = []  # by rank
+        self._table = SequenceTable()
+        self.running = self._table.running  # by rank
+        self.outputs = OutputBuffer(self._table)
         self.waiting: WaitingQueue[Sequence] = WaitingQueue()
         self.requests: dict[str, list[Sequence]] = {}  # each request's unfinished sequences, by key
         self.preemptions = 0
         self._step = self._shared_until = 0
         self._failed: list[Sequence] = []  # the next `accept` fails their requests
+        self._to_prepare: set[Sequence] = set()  # the running ones that are not ready, or have a grammar
+        self._left_unread: list[Sequence] = []  # those that have been preempted since the last flush
 
     def __len__(self) -> int:
         return len(self.running) + len(self.waiting)
@@ -52,13 +61,14 @@ class Scheduler:
         if not self.requests[sequence.key]:
             del self.requests[sequence.key]
         sequence.pending = 0
-        if sequence in self.running:
-            self.running.remove(sequence)
-            self.cache.release(sequence)
+        self.outputs.forget(sequence)
+        if sequence.place != NO_PLACE:
+            self._stop(sequence)
         else:
             self.waiting.discard(sequence)
+        sequence.unread = []
 
-    def plan(self, limit: StepLimit | None = None) -> list[Span]:
+    def plan(self, limit: StepLimit | None = None) -> Plan:
         """The plan is empty if every sequence is waiting for its grammar, or for a token that is on the device."""
         limit = limit or StepLimit(self.step_tokens)
         self._step += 1
@@ -66,26 +76,22 @@ class Scheduler:
         self._free_places()
         if self.waiting:
             self._start_in_turn(limit)
-        users: dict[Owner, list[Sequence]] = defaultdict(list)
-        for sequence in self.running:
-            users[sequence.owner].append(sequence)
-        for sequences in users.values():
-            replayable = max(1, REPLAYED_PER_STEP // len(users))
-            for sequence in sequences:
-                replayable -= self._prepare(sequence, replayable)
-        live = [sequences for sequences in users.values() if sequences[0].priority != SPARE]
-        if len(live) > 1:
+        replayable: dict[Owner, int] = defaultdict(lambda: max(1, REPLAYED_PER_STEP // len(self._table.places_held)))
+        for sequence in sorted(self._to_prepare, key=by_rank):
+            replayable[sequence.owner] -= self._prepare(sequence, replayable[sequence.owner])
+        first_spare = self._table.first_spare
+        if len(self._table.places_held) - len(self._spare_owners(first_spare)) > 1:
             self._shared_until = self._step + LINGERING_STEPS
-        plan = Planner(self.cache, limit, self._start_next).plan(live, self._step <= self._shared_until)
-        spare = [sequences for sequences in users.values() if sequences[0].priority == SPARE]
-        if spare and all(span.tokens == 1 for span in plan) and (left := limit.for_spare_work(len(plan))).tokens > 0:
-            plan += Planner(self.cache, left, self._start_next).plan(spare, is_shared=False)
+        has_spare = first_spare < len(self.running)
+        plan = self._plan_for(slice(first_spare), limit, self._step <= self._shared_until)
+        if has_spare and plan.tokens == len(plan) and (left := limit.for_spare_work(len(plan))).tokens > 0:
+            plan += self._plan_for(slice(self._table.first_spare, None), left, is_shared=False)
         return plan
 
-    def with_guesses(self, plan: list[Span], limit: GuessLimit, step_tokens: int) -> list[Span]:
+    def with_guesses(self, plan: Plan, limit: GuessLimit, step_tokens: int) -> Plan:
         """Adds guesses to a plan that has only decodes, if enough of them are likely to prove right."""
         least_chance = limit.chance_needed(len(self.running))
-        if least_chance >= 1 or self.waiting or not plan or any(span.tokens > 1 or span.scored for span in plan):
+        if least_chance >= 1 or self.waiting or not plan or any(span.tokens > 1 or span.scored for span in plan.spans):
             return plan
         most, guesses, gain = min(LONGEST_GUESS, min(limit.tokens, step_tokens) // len(plan) - 1), [], 0.0
         for span in plan:
@@ -97,10 +103,11 @@ class Scheduler:
             gain += expected
         if gain < LEAST_GAIN * len(plan):
             return plan
-        return [
+        spans = [
             span._replace(guess=guess) if guess and self.cache.grow(span.sequence, len(guess)) else span
             for span, guess in zip(plan, guesses, strict=True)
         ]
+        return Plan(spans)
 
     def confirm(self, sequence: Sequence, guessed: int) -> Span | None:
         """If the sequence's newest token is the guessed one, returns the span that has been computed for it."""
@@ -112,36 +119,57 @@ class Scheduler:
         self.cache.cache(sequence, sequence.computed, sequence.length)
         return Span(sequence, sequence.computed, sequence.length, True)
 
-    def record(self, plan: list[Span]) -> None:
+    def record(self, plan: Plan) -> None:
         """Notes that the step has started. The next one can be planned before this one's tokens are accepted."""
-        for span in plan:
+        state, places = self._table.state, plan.decodes.state[:, PLACE]
+        state[places, COMPUTED] += 1
+        for span in plan.spans:
             span.sequence.computed = span.end
-        for row, sequence in enumerate(span.sequence for span in plan if span.samples):
-            sequence.pending += 1
-            sequence.pending_row = row
-            sequence.ran_at, sequence.blocked_since = self._step, math.inf
+        if plan.spans:
+            places = np.append(places, np.array([span.sequence.place for span in plan.spans if span.samples], np.int64))
+        state[places, PENDING] += 1
+        state[places, PENDING_ROW], state[places, RAN_AT] = np.arange(len(places)), self._step
 
-    def accept(self, sequences: list[Sequence], tokens: list[int]) -> StepResult:
-        """Appends the tokens that a step sampled. A sequence that has been removed since then gets nothing."""
-        result = StepResult([], [])
-        for sequence, token in zip(sequences, tokens, strict=True):
-            if sequence.pending and not sequence.error:
-                try:
-                    result.outputs.append(sequence.processor.append(token))
-                except SequenceError as error:
-                    sequence.error = error
-                sequence.pending -= 1
-                sequence.tokens.append(token)
-                if sequence.processor.finish_reason:
-                    self.remove(sequence)
+    def accept(
+        self, sequences: list[Sequence], tokens: ndarray | list[int], scores: ndarray | None = None
+    ) -> StepResult:
+        """Appends the tokens that a step sampled. A sequence that has been removed since then gets nothing.
+
+        `scores` has a row for each sequence, as in `EngineOutput.scores`, if any of them wants logprobs.
+        """
+        return self.read(self.outputs.store(sequences, np.asarray(tokens, np.int64), scores))
+
+    def flush(self) -> StepResult:
+        """Returns all the output that has been held back."""
+        preempted, self._left_unread = self._left_unread, []
+        result = self.read(self.running + preempted)
+        self.outputs.release()
+        return StepResult(result.outputs + self.outputs.take_released(), result.failures)
+
+    def read(self, sequences: list[Sequence]) -> StepResult:
+        """Turns the sequences' new tokens into output, and removes those that end. Returns what may leave now."""
         failed, self._failed = self._failed, []
-        for sequence in chain(failed, sequences):
+        for sequence in sequences:
+            self.outputs.read(sequence)
+            if sequence.error:
+                failed.append(sequence)
+            elif sequence.processor.finish_reason and sequence in self.requests.get(sequence.key, ()):
+                self.remove(sequence)
+        failures = []
+        for sequence in failed:
             if sequence.error and sequence.key in self.requests:
-                result.failures.append(sequence.error.as_failure(sequence.key))
-                self.abort(sequence.key)
-        return result
+                failures.append(sequence.error.as_failure(sequence.key))
+                self.give_up(sequence.key)
+        return StepResult(self.outputs.take_released(), failures)
 
-    def undo(self, plan: list[Span]) -> None:
+    def give_up(self, key: str) -> None:
+        """Aborts a request that has failed. What it has generated is released, since that is still to be stored."""
+        for sequence in self.requests.get(key, ()):
+            self.outputs.read(sequence)
+        self.outputs.release(self.requests.get(key, ()))
+        self.abort(key)
+
+    def undo(self, plan: Plan) -> None:
         """Preempts everything after a step that broke off. The blocks that it half wrote must not be reused."""
         for span in plan:
             self.cache.uncache(span.sequence, span.start)
@@ -151,37 +179,52 @@ class Scheduler:
 
     def capacity(self) -> Capacity:
         """Spare work gives up whatever a request needs, so it counts as taking no place, step time or cache."""
-        running = [sequence for sequence in self.running if sequence.priority != SPARE]
-        count = len(running) + len(self.waiting) - self.waiting.count(SPARE)
+        running, held = self._table.first_spare, self._table.places_held
+        count = running + len(self.waiting) - self.waiting.count(SPARE)
         free_places = self.max_sequences - count
         # With no free place, their tokens make no difference.
         waiting = (sequence for sequence in self.waiting if sequence.priority != SPARE) if free_places > 0 else ()
-        yielding = {each.owner for each in self.running if each.priority == SPARE}
-        unallocated = [sequence.prompt_length + sequence.processor.token_count for sequence in waiting]
-        backlog = sum(unallocated) + sum(sequence.uncomputed for sequence in running)
+        yielding, state = self._spare_owners(running), self._table.running_state()[:running]
+        unallocated = [sequence.known for sequence in waiting]
+        backlog = sum(unallocated) + int((lengths(state) - state[:, COMPUTED]).sum())
         capacity = self.waiting.capacity(
             sequences=free_places,
             step_tokens=self.step_tokens - max(0, backlog - self.step_tokens),
             cache_tokens=self.cache.room(unallocated, yielding),
             idle=not count,
-            running=(sequence.owner for sequence in running),
+            running={owner: places for owner, places in held.items() if owner not in yielding},
         )
         return replace(
             capacity,
             users={owner: load for owner, load in capacity.users.items() if SPARE not in load.waiting},
-            last_running=max((each.priority for each in running), default=math.inf),
+            last_running=self.running[running - 1].priority if running else math.inf,
             spare=min(self.max_sequences - len(self), MAX_WAITING_SPARE - len(self.waiting)),
         )
 
-    def _owners(self) -> Iterator[Owner]:
-        return (sequence.owner for sequence in self.running)
+    def _spare_owners(self, first_spare: int) -> set[Owner]:
+        return set(map(attrgetter("owner"), self.running[first_spare:]))
+
+    def _plan_for(self, part: slice, limit: StepLimit, is_shared: bool) -> Plan:
+        numbers = self._table.user_numbers
+        firsts = self.waiting.firsts() if len(self.running) < self.max_sequences else []
+        waiting_users = [numbers[each.owner] for each in firsts if each.owner in numbers]
+        planner = Planner(self.cache, limit, self._start_next)
+        return planner.plan(self.running[part], self._table.running_state()[part], waiting_users, is_shared)
+
+    def _running_where(self, condition: ndarray) -> list[Sequence]:
+        return [self.running[row] for row in condition.nonzero()[0].tolist()]
 
     def _allocate_slots(self) -> None:
         """Gives each running sequence a cache slot for its newest token, preempting as needed."""
-        for sequence in self.cache.outgrown(self.running):
+        state = self._table.running_state()
+        if not (growing := self._running_where(state[:, KNOWN] + state[:, PENDING] > state[:, ROOM])):
+            return
+        for sequence in self.cache.outgrown(growing):
             self._preempt(sequence)
-        while full := self.cache.make_room(self.running):
+        while full := self.cache.make_room(growing := [each for each in growing if each.place != NO_PLACE]):
             self._preempt(preemption.when_the_cache_is_full(self.running, full.pool))
+        for sequence in growing:
+            sequence.state[ROOM] = self.cache.lasts_until(sequence)
 
     def _free_places(self) -> None:
         """Preempts as much spare work as it takes for every other sequence to have a place."""
@@ -195,10 +238,10 @@ class Scheduler:
         Only this preempts for a newcomer. It comes before any span is planned, so no span loses its blocks.
         """
         backlog: dict[Owner, float] = defaultdict(float)
-        for sequence in self.running:
-            if sequence.uncomputed > 1:
-                backlog[sequence.owner] += limit.span_work(sequence.computed, sequence.length)
-        while firsts := [each for each in self.waiting.firsts(self._owners()) if backlog[each.owner] < limit.share]:
+        state, held = self._table.running_state(), self._table.places_held
+        for sequence in self._running_where(lengths(state) - state[:, COMPUTED] > 1):
+            backlog[sequence.owner] += limit.span_work(sequence.computed, sequence.length)
+        while firsts := [each for each in self.waiting.firsts(held) if backlog[each.owner] < limit.share]:
             newcomer = firsts[0]
             for victim in self._make_room(newcomer):
                 backlog[victim.owner] = math.inf  # so it cannot start again in the newcomer's place
@@ -212,7 +255,7 @@ class Scheduler:
             preempted.append(running[-1])
             self._preempt(running[-1])
         is_full = len(running) >= self.max_sequences
-        for_a_place = preemption.for_a_place(newcomer, running) if is_full else None
+        for_a_place = preemption.for_a_place(newcomer, running, self._table.places_held) if is_full else None
         if is_full and not for_a_place:
             return preempted
         victims = [for_a_place] if for_a_place else []
@@ -248,7 +291,10 @@ class Scheduler:
         if len(self.running) >= self.max_sequences or not self.cache.allocate(sequence):
             return False
         self.waiting.take(sequence)
-        insort(self.running, sequence, key=by_rank)
+        self._table.add(sequence)
+        self._to_prepare.add(sequence)
+        self.outputs.watch(sequence)
+        sequence.state[ROOM] = self.cache.lasts_until(sequence)
         sequence.started_at = self._step
         if preemption.is_overdue(sequence, self._step):
             sequence.protected_length = sequence.length + preemption.time_slice(sequence)
@@ -258,19 +304,29 @@ class Scheduler:
 
     def _prepare(self, sequence: Sequence, most_replayed: int) -> int:
         """Finds out whether the sequence can sample in this step. Returns how many stored pieces it replayed."""
-        if sequence.is_ready and not sequence.processor.grammar:
+        if sequence not in self._to_prepare:
             return 0
         try:
             replayed = sequence.processor.prepare(most_replayed)
             sequence.is_ready = sequence.processor.is_ready()
+            if sequence.is_ready and not sequence.processor.grammar:
+                self._to_prepare.remove(sequence)
         except SequenceError as error:
             replayed, sequence.is_ready, sequence.error = most_replayed, False, error
             self._failed.append(sequence)
         return replayed
 
     def _preempt(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
-        self.cache.release(sequence)
+        self._stop(sequence)
         self.waiting.put_back(sequence)
+        if sequence.unread:
+            self._left_unread.append(sequence)
+        if sequence.ran_at >= sequence.started_at:
+            sequence.blocked_since = math.inf
         sequence.preempted_at = self._step
         self.preemptions += 1
+
+    def _stop(self, sequence: Sequence) -> None:
+        self._table.remove(sequence)
+        self._to_prepare.discard(sequence)
+        self.cache.release(sequence)

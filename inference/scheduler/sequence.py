@@ -3,10 +3,27 @@ import math
 from array import array
 from functools import cached_property
 
+from numpy import ndarray
+
 from inference.interface.errors import SequenceError
+from inference.scheduler import state as columns
 from inference.scheduler.blocks import BLOCK_SIZE
 from inference.scheduler.speculation import Guesser
+from inference.scheduler.state import KNOWN, LAST_TOKEN, LONGEST, PENDING, RECENT
 from inference.text.processor import OutputProcessor
+
+
+class _Column:
+    """An attribute that is kept in the sequence's state."""
+
+    def __init__(self, column: int) -> None:
+        self._column = column
+
+    def __get__(self, sequence: "Sequence", kind: type | None = None) -> int:
+        return sequence.state[self._column]
+
+    def __set__(self, sequence: "Sequence", value: int) -> None:
+        sequence.state[self._column] = value
 
 
 class Sequence:
@@ -16,6 +33,14 @@ class Sequence:
     step computes some of the rest.
     """
 
+    known, pending, pending_row = _Column(KNOWN), _Column(PENDING), _Column(columns.PENDING_ROW)
+    computed, is_ready, ran_at = _Column(columns.COMPUTED), _Column(columns.IS_READY), _Column(columns.RAN_AT)
+    rope_offset = _Column(columns.ROPE_OFFSET)
+
+    # While it runs, these are its rows of the table's recent tokens and of their scores.
+    recent: memoryview
+    recent_scores: ndarray
+
     def __init__(self, processor: OutputProcessor) -> None:
         request = processor.request
         self.processor = processor
@@ -23,26 +48,59 @@ class Sequence:
         self.cache_scope, self.priority = request.cache_scope, request.priority
         self.prompt_length = len(processor.prompt)
         self.max_length = self.prompt_length + processor.max_tokens
+        self.place = columns.NO_PLACE
+        self.state = state = memoryview(array("q", bytes(8 * columns.COLUMNS)))  # while it runs, a row of the table
+        state[columns.PROMPT_LENGTH], state[LONGEST] = self.prompt_length, self.max_length - 1
+        state[KNOWN] = self.prompt_length + list(map(type, processor.choice.pieces)).count(int)
+        self._tokens: list[int] = []  # Thousands of choices can be waiting, so the prompt is copied on first use.
+        self.unread: list[int] = []  # collected tokens that the processor has yet to get
+        self.unread_scores = b""  # theirs, as in `EngineOutput.scores`
         self.rank = (0, 0, 0)  # the waiting queue sets it. Of one user's sequences, the lowest is preempted last
         self.error: SequenceError | None = None  # set during a step, which then fails the request
-        self.is_ready = False  # its next token can be sampled. Until then, its last token is not computed
-        self.computed = 0
-        self.pending = 0  # how many tokens have been sampled for it, and are still on the device
-        self.pending_row = 0  # the newest one's row in its step's logits
         self.blocks = array("q")
         self.window_blocks = array("q")  # for layers with a window. If it is empty, they use `blocks`
         self.window_start = 0  # the entries of `window_blocks` before this one have been released
         self.fork = 0  # how many blocks it had in common with an earlier sequence when it started
-        self.rope_offset = 0  # what is added to its positions to find their angles
         self.block_hashes: list[bytes] = []
-        self.started_at = self.ran_at = 0  # the steps in which it last got a place, and last sampled
+        self.started_at = 0  # the step in which it last got a place
         self.preempted_at = -math.inf
         self.blocked_since = math.inf  # the step from which it has lacked blocks while its user had nothing running
         self.protected_length = 0  # it yields to no newcomer before it has this many tokens
 
-    @cached_property
+    @property
     def tokens(self) -> list[int]:
-        return self.processor.prompt + [piece for piece in self.processor.choice.pieces if isinstance(piece, int)]
+        """All that the host knows of them."""
+        if not self._tokens:
+            stored = [piece for piece in self.processor.choice.pieces if isinstance(piece, int)]
+            self._tokens = self.processor.prompt + stored
+        self.collect()
+        return self._tokens
+
+    def collect(self) -> None:
+        """Takes its recent tokens out of the table."""
+        if count := self.state[RECENT]:
+            self.state[RECENT], tokens = 0, self.recent[:count].tolist()
+            self._tokens += tokens
+            self.unread += tokens
+            if self.params.top_logprobs is not None:
+                self.unread_scores += self.recent_scores[:count, : self.score_width].tobytes()
+
+    def accept_without_place(self, token: int, scores: ndarray | None) -> None:
+        """For a token that was sampled just before the sequence was preempted."""
+        self.tokens.append(token)
+        self.unread.append(token)
+        self.known, self.pending, self.state[LAST_TOKEN] = self.known + 1, self.pending - 1, token
+        if scores is not None:
+            self.unread_scores += scores[: self.score_width].tobytes()
+
+    @property
+    def score_width(self) -> int:
+        return 0 if self.params.top_logprobs is None else 1 + 2 * self.params.top_logprobs
+
+    @property
+    def generated(self) -> int:
+        """The tokens of its output that the host knows."""
+        return self.state[KNOWN] - self.prompt_length
 
     @cached_property
     def guesser(self) -> Guesser:
@@ -51,7 +109,8 @@ class Sequence:
     @property
     def length(self) -> int:
         """The tokens to compute, pending ones included. The last that fits is left out, since nothing follows it."""
-        return min(len(self.tokens) + self.pending, self.max_length - 1)
+        state = self.state
+        return min(state[KNOWN] + state[PENDING], state[LONGEST])
 
     @property
     def uncomputed(self) -> int:
@@ -67,16 +126,18 @@ class Sequence:
     def block_hash(self, index: int) -> bytes:
         """Identifies a full block by the cache scope, the angles, and every token up to the block's end."""
         hashes = self.block_hashes
+        if index < len(hashes):
+            return hashes[index]
+        tokens = self.tokens
         while len(hashes) <= index:
             before = (
                 hashes[-1] if hashes else hashlib.sha256(f"{self.rope_offset} {self.cache_scope}".encode()).digest()
             )
             start = len(hashes) * BLOCK_SIZE
-            tokens = array("i", self.tokens[start : start + BLOCK_SIZE])
-            hashes.append(hashlib.sha256(before + tokens.tobytes()).digest())
+            hashes.append(hashlib.sha256(before + array("i", tokens[start : start + BLOCK_SIZE]).tobytes()).digest())
         return hashes[index]
 
     def forget_logprobs(self, scored: range) -> None:
-        """Drops any that a step which broke off has left, for these prompt positions or for the next token."""
-        is_echoing = self.params.echoes and not self.processor.pieces
-        del self.processor.logprobs[scored.start + 1 if scored else self.prompt_length if is_echoing else 0 :]
+        """Drops any that a step which broke off has left for these prompt positions."""
+        if scored:
+            del self.processor.logprobs[scored.start + 1 :]

@@ -1,6 +1,6 @@
 import codecs
 
-from inference.text.vocabulary import REPLACEMENT, Vocabulary
+from inference.text.vocabulary import REPLACEMENT, Vocabulary, is_text
 
 CONTEXT_TOKENS = 6  # enough for the start of any character, and for a token that has text
 
@@ -22,12 +22,27 @@ class Detokenizer:
         self._utf8 = _Utf8Decoder("reins-invalid")
         self._before: list[int] | None = []  # the last token that had text, or None if that was taken as bytes
         self._held_invalid = 0
-        for token in prompt[-CONTEXT_TOKENS:]:
-            self._utf8.decode(self._bytes(token))
-        self.starts_inside_character = self._continues_prompt = bool(self._utf8.getstate()[0])
+        if prompt and vocabulary.ordinary_text(prompt[-1]):
+            self._before = prompt[-1:]
+        else:
+            for token in prompt[-CONTEXT_TOKENS:]:
+                self._utf8.decode(self._bytes(token))
+        self.starts_inside_character = self._continues_prompt = bool(self._utf8.buffer)
+
+    def ordinary_texts(self, tokens: list[int]) -> list[str] | None:
+        """What `push` would return for each token, if a table has it all. To go on from there, push the last token."""
+        texts = list(map(self._vocabulary.ordinary_text, tokens))
+        return texts if self._follows_text and all(texts) else None
+
+    @property
+    def _follows_text(self) -> bool:
+        return self._before != [] and not (self._utf8.buffer or self._held_invalid or self._continues_prompt)
 
     def push(self, token: int) -> str:
         """Bytes that form no character become U+FFFD, which is released only with the next whole character."""
+        if self._follows_text and (text := self._vocabulary.ordinary_text(token)):
+            self._before = [token]
+            return text
         text = self._utf8.decode(self._bytes(token))
         if text and self._continues_prompt:  # a character that the prompt began is output only if it is completed
             text, self._continues_prompt = text.removeprefix(_INVALID), False
@@ -39,7 +54,7 @@ class Detokenizer:
 
     def _bytes(self, token: int) -> bytes:
         own, before = self._vocabulary.bytes_of(token), self._before
-        if not _is_text(own):
+        if not is_text(own):
             self._before = None
             return own
         if before is None:
@@ -55,11 +70,7 @@ def whole_characters(vocabulary: Vocabulary, tokens: list[int]) -> str:
     """The text of the tokens, special ones included, less the unfinished character that they end with."""
     # One unfinished character makes a byte-fallback decoder give up on the whole run of bytes that it ends.
     cut = len(tokens)
-    while cut and (not _is_text(own := vocabulary.bytes_of(tokens[cut - 1])) or (len(own) == 1 and cut > 1)):
+    while cut and (not is_text(own := vocabulary.bytes_of(tokens[cut - 1])) or (len(own) == 1 and cut > 1)):
         cut -= 1
     start = vocabulary.tokenizer.decode(tokens[:cut], skip_special_tokens=False)
     return start + _Utf8Decoder("replace").decode(b"".join(map(vocabulary.bytes_of, tokens[cut:])))
-
-
-def _is_text(own: bytes) -> bool:
-    return own.isascii() or own.decode(errors="ignore").encode() == own

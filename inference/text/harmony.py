@@ -44,9 +44,13 @@ class HarmonyParser(MarkerParser):
             return self._switch_to(self._read_content, part, self._header.partition(BODY)[2])
         return len(self._header) >= LONGEST_HEADER and self._switch_to(self._read_content, "content", self._header)
 
-    def _read_content(self) -> bool:
+    @property
+    def _content_markers(self) -> tuple[str, ...]:
         takes_calls = self._params.tools and self.part == "content"  # Tools that the template refused are in Hermes.
-        marker = self._emit_until((*ENDS, HERMES.opener) if takes_calls else ENDS)
+        return (*ENDS, HERMES.opener) if takes_calls else ENDS
+
+    def _read_content(self) -> bool:
+        marker = self._emit_until(self._content_markers)
         return (
             self._open(HERMES, self.held) if marker == HERMES.opener else bool(marker) and self._leave_part(self.held)
         )

@@ -53,6 +53,10 @@ class Parser(ABC):
             finish_reason = "tool_calls"
         return self._parts.pop("content", ""), self._parts, finish_reason
 
+    def read_unmarked(self, texts: list[str]) -> list[str] | None:
+        """A quick `read` of each text, if they only continue the current `part`. Otherwise it changes nothing."""
+        return None
+
     @abstractmethod
     def _push(self, text: str) -> None: ...
 
@@ -106,6 +110,32 @@ class MarkerParser(Parser):
         if named and named[1] in self._parameters:
             return OpenCall(self._opened, BARE, self._call[named.start(1) :])
         return None
+
+    def read_unmarked(self, texts: list[str]) -> list[str] | None:
+        if (markers := self._awaited_markers) is None or self._has_all_calls:
+            return None
+        held, whole = self.held, self.held + "".join(texts)
+        if not markers:
+            return None if held else texts
+        if self._is_fresh or any(marker[0] in whole for marker in markers):
+            return None
+        released = []
+        for text in texts:  # White space is kept back, because it is dropped before a marker.
+            released.append((text := held + text).rstrip())
+            held = text[len(released[-1]) :]
+        self.held = held
+        return released
+
+    @property
+    def _awaited_markers(self) -> Sequence[str] | None:
+        """The markers that would end the thinking or the content that is being read."""
+        if self._state == self._read_thinking:
+            return self._think_tags[1:]
+        return self._content_markers if self._state == self._read_content else None
+
+    @property
+    def _content_markers(self) -> Sequence[str]:
+        return self._markers
 
     @cached_property
     def _parameters(self) -> dict[str, Any]:

@@ -24,6 +24,8 @@ from inference.text.stops import StopMatcher
 from inference.text.template_parser import TemplateParser
 from inference.text.vocabulary import Vocabulary
 
+FLOAT32_BYTES = 4
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -68,6 +70,8 @@ class OutputProcessor:
 
         self.pieces, self.token_count = len(choice.pieces), choice.token_count
         self._unreplayed = self.pieces
+        ends_with_a_call = params.tools and not params.parallel_tool_calls
+        self._needs_each_token = bool(params.has_grammar or params.checked_schemas or ends_with_a_call)
         self._answer: list[str] = []  # the content so far, if it is to be checked
         self.finish_reason: str | None = None
         # The backend sets these two, and they go out with the next piece.
@@ -105,6 +109,35 @@ class OutputProcessor:
         """Replays up to this many stored pieces. Returns how many it replayed."""
         return self._replay(min(most_pieces, self._unreplayed))
 
+    @property
+    def tokens_until_due(self) -> int:
+        """After this many more tokens, the output may end, or the next token may depend on the text.
+
+        It leaves out end tokens and stop strings, which `Endings` foresees.
+        """
+        return 1 if self._needs_each_token else self.max_tokens - self.token_count
+
+    @fails_alone
+    def extend(self, tokens: list[int], scores: bytes = b"") -> EngineOutput:
+        """Appends the tokens, up to one that ends the output. `scores` has a row for each, as in EngineOutput."""
+        if scores and self.params.echoes and not self.pieces:
+            self.add_prompt_logprobs([])
+        output = self._append_ordinary(tokens) or self._append_ordinary(tokens[:-1]) or self.append(tokens[0])
+        for token in tokens[len(output.tokens) :]:
+            if not self.finish_reason:
+                output.extend(self.append(token))
+        if scores:
+            last, row_bytes = output.tokens[-1], len(scores) // len(tokens)
+            is_unscored = isinstance(last, str) or (last in self.end_tokens and not self.params.echoes)
+            output.scores = scores[: (len(output.tokens) - is_unscored) * row_bytes]
+            output.score_width = row_bytes // FLOAT32_BYTES
+        return output
+
+    def add_prompt_logprobs(self, logprobs: list[Logprob]) -> None:
+        if not self.logprobs:  # nothing predicts the first token
+            self.logprobs.append((self._factory.vocabulary.latin1(self.prompt[0]), None, []))
+        self.logprobs += logprobs
+
     @fails_alone
     def append(self, token: int) -> EngineOutput:
         if self._unreplayed:
@@ -130,6 +163,38 @@ class OutputProcessor:
         self._replay(self._unreplayed)
         self.token_count += tokens
         return self._output(text, text, finish_reason, tokens)
+
+    def _append_ordinary(self, tokens: list[int]) -> EngineOutput | None:
+        """Does at once what `append` would do for each token, if they only add text. Otherwise it changes nothing."""
+        count = len(tokens)
+        if not 0 < count < self.tokens_until_due or not self.pieces or self._unreplayed:
+            return None
+        texts, parser, stops = self._detokenizer.ordinary_texts(tokens), self.parser, self._stops
+        if not texts or not self.end_tokens.isdisjoint(tokens) or (stops and not stops.ignores("".join(texts))):
+            return None
+        if parser and (texts := parser.read_unmarked(texts)) is None:
+            return None
+        self._detokenizer.push(tokens[-1])
+        held, part = (parser.held, parser.part) if parser else ("", "content")
+        marks: list[Marks | None] = [None] * count
+        if part != "content":
+            texts, marks = [""] * count, [{part: text} if text else None for text in texts]
+        if self.params.return_token_ids:
+            marks = [(own or {}) | {"token_ids": [token]} for own, token in zip(marks, tokens, strict=True)]
+        self.pieces, self.token_count = self.pieces + count, self.token_count + count
+        return EngineOutput(
+            self.request.key,
+            self.choice.index,
+            self.pieces - count,
+            list(tokens),
+            texts,
+            marks,
+            self.token_count,
+            held=held,
+            held_part=part,
+            cached_tokens=self.cached_tokens or 0,
+            reasoning_tokens=count if part == "reasoning" else 0,
+        )
 
     def _replay(self, count: int) -> int:
         start = len(self.choice.pieces) - self._unreplayed

@@ -6,12 +6,17 @@ class StopMatcher:
 
     def __init__(self, stops: list[str]) -> None:
         self._stops = sorted(stops)
+        self._first_characters = {stop[:1] for stop in stops}
         self._held = ""  # it may be the start of a stop string
         self._hidden: set[int] = set()  # the places in it that belong to special tokens
 
     @property
     def held(self) -> str:
         return self._shown(self._held)
+
+    def ignores(self, new: str) -> bool:
+        """Whether pushing the text, in any pieces, would release each at once and change nothing."""
+        return not self._held and not any(map(new.__contains__, self._first_characters))
 
     def push(self, new: str, is_last: bool, special: str = "") -> tuple[str, str | None]:
         """Returns the text that is safe to send, and the stop string that ends it, if one does.

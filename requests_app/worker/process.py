@@ -1,16 +1,16 @@
-"""Puts an engine process together: its threads, and what happens when one of them stops."""
+"""Puts an engine process together: its threads, its model process, and what happens when one of them stops."""
 
 import asyncio
 import gc
 import logging
 import os
-import sys
+import resource
 import threading
 import time
-import traceback
+from typing import NoReturn
 
 from django.conf import settings
-from django.db import connection
+from django.db import connection, connections
 
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
@@ -19,27 +19,35 @@ from requests_app.core.errors import first_line
 from requests_app.core.supervision import HANDOVER_EXIT, Assignment, Shutdown, SilenceTimer
 from requests_app.lifecycle.bodies import ANY_VOCABULARY
 from requests_app.operations import pauses
-from requests_app.worker.cores import CoreTurns
-from requests_app.worker.model_loop import EngineMailbox, ModelLoop
+from requests_app.worker import loading
+from requests_app.worker.mailbox import EngineMailbox
+from requests_app.worker.model_loop import ModelLoop
+from requests_app.worker.model_process import ModelLostError, ModelProcess, stack_of_main_thread
 from requests_app.worker.publishing import publish
 from requests_app.worker.residency import Residency
 from requests_app.worker.worker import Worker
-
-# The model fills every core, so an abort or a flush should come before it. But a higher niceness would starve it:
-# beside a busy program, it gets 39% of a core at 2, and 10% at 10.
-MODEL_NICENESS = 2
 
 log = logging.getLogger(__name__)
 
 
 class EngineProcess:
+    """A local model has a process of its own. An upstream's backend computes nothing, so the main thread steps it."""
+
     def __init__(self, options: EngineOptions) -> None:
         self._options = options
-        self._shutdown = Shutdown().supervised()
-        self._mailbox = EngineMailbox()
         self._assignment = Assignment.of_this_process()
-        self._worker = Worker(self._mailbox, options.name, self._shutdown, self._assignment)
+        self._mailbox = EngineMailbox()
+        connections.close_all()
+        takes_turns = bool(self._assignment and self._assignment.takes_turns)
+        self._model = None if options.upstream else ModelProcess(options, takes_turns)
+        try:
+            self._shutdown = Shutdown().supervised()
+            self._worker = Worker(self._mailbox, options.name, self._shutdown, self._assignment)
+        except BaseException:
+            self._end_model()
+            raise
         self._loss: str | None = None  # what went wrong, as in "hung in one step for 60 s"
+        self._killed_by: int | None = None  # the signal that ended the model process
         self._crashed = False
 
     def run(self) -> None:
@@ -50,13 +58,15 @@ class EngineProcess:
         if not self._assignment:  # otherwise the web process beside it does that, for all of the engines
             threading.Thread(target=self._worker.keep_house, name="housekeeper", daemon=True).start()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
-        if sys.platform == "linux":  # on Linux it applies only to this thread, and to those that it starts
-            os.nice(MODEL_NICENESS)
         try:
             if self._worker.residency:
                 self._run_assigned(self._worker.residency)
             else:
-                self._load().run()
+                self._serve()
+        except ModelLostError as error:
+            log.error("The model process %s, so the engine stops", error)
+            self._killed_by = error.killed_by
+            self._stop_as_lost(str(error))
         except BaseException as error:
             self._crashed = True
             self._stop_as_lost(f"crashed: {first_line(error)}")
@@ -69,45 +79,40 @@ class EngineProcess:
         residency.wait_after_failure()
         try:
             if residency.must_describe:
-                from inference.local.loading import describe_local
-
-                model = describe_local(self._options)
+                model = self._model.describe() if self._model else loading.describe(self._options)
                 database.retry_until_available(lambda: publish(self._worker.row, self._options, model))
                 residency.hand_over()
             else:
                 residency.wait_for_demand()
-                self._load().run()
+                self._serve()
         except ModelError as error:
             log.error("%s", error)
             residency.hand_over(str(error))
         self._mailbox.worker_wake.set()
 
-    def _load(self) -> ModelLoop:
+    def _serve(self) -> None:
         log.info("Loading %s", self._options.model)
-        gc.disable()  # collecting while a million objects are being imported would add seconds to a restart
-        # Imported here, since torch takes seconds, and the heartbeat should not wait.
-        if self._options.forwards:
-            from inference.upstream.chat.loading import load_chat_upstream as load
-        elif self._options.upstream:
-            from inference.upstream.loading import load_upstream as load
+        if self._model:
+            self._mark_ready(self._model.load())
+            self._model.relay(self._mailbox)
         else:
-            from inference.local.loading import load_local as load
+            engine, ready = loading.load(self._options)
+            self._mark_ready(ready)
+            self._mailbox.interrupt_step = engine.interrupt
+            ModelLoop(engine, self._mailbox).run()
 
-        loaded = load(self._options)
-        engine, cache = loaded.engine, loaded.engine.cache_tokens_total
-        revision = database.retry_until_available(lambda: publish(self._worker.row, self._options, loaded.description))
-        database.retry_until_available(lambda: pauses.inherit(self._worker.row, loaded.device))
+    def _mark_ready(self, ready: loading.Ready) -> None:
+        model, row = ready.description, self._worker.row
+        revision = database.retry_until_available(lambda: publish(row, self._options, model))
+        database.retry_until_available(lambda: pauses.inherit(row, ready.device))
         connection.close()
-        gc.collect()
-        gc.enable()
-        gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream
-        log.info("Engine ready on %s: %s", loaded.device, loaded.details)
-        vocabulary = ANY_VOCABULARY if self._options.upstream else engine.card.vocabulary_size  # an upstream checks ids
+        gc.freeze()  # a full collection over all that has been imported would stall every stream
+        log.info("Engine ready on %s: %s", ready.device, ready.details)
+        vocabulary = ANY_VOCABULARY if self._options.upstream else model.card.vocabulary_size  # an upstream checks ids
         self._worker.mark_ready(
-            revision, vocabulary, device=loaded.device, details=loaded.details, kv_tokens_total=cache
+            revision, vocabulary, device=ready.device, details=ready.details, kv_tokens_total=ready.cache_tokens
         )
-        takes_turns = self._assignment and self._assignment.takes_turns and loaded.device == "cpu"
-        return ModelLoop(engine, self._mailbox, CoreTurns(settings.REINS_DATA_DIR) if takes_turns else None)
+        supervision.notify_alive()
 
     def _run_worker(self) -> None:
         try:
@@ -115,25 +120,40 @@ class EngineProcess:
             database.retry_until_available(lambda: self._worker.leave(self._loss))
         except BaseException:
             log.exception("The engine can no longer keep the record, so it stops")
-            os._exit(1)
+            self._exit(1)
         if self._worker.residency and self._worker.residency.is_handing_over:
-            os._exit(HANDOVER_EXIT)
+            self._exit(HANDOVER_EXIT)
         if not self._crashed:
-            os._exit(1 if self._loss else 0)  # only this ends a main thread that downloads, compiles or hangs
+            self._exit(1 if self._loss else 0)
+        self._end_model()
+
+    def _exit(self, status: int) -> NoReturn:
+        """Ends the process, whatever its main thread waits for."""
+        self._end_model()
+        if self._killed_by:  # Whoever started the engine learns how its model ended, as when memory ran out.
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            os.kill(os.getpid(), self._killed_by)
+        os._exit(status)
+
+    def _end_model(self) -> None:
+        self._mailbox.stop()
+        if self._model:
+            self._model.end()
 
     def _watch(self) -> None:
         """Tells the supervisor that the process is alive, and stops the process if its model loop hangs."""
-        silence, iterations = SilenceTimer(), 0
+        silence, reports = SilenceTimer(), 0
         while not silence.exceeds(settings.REINS_STALL_SECONDS):
-            supervision.notify_alive(ready=iterations > 0)
+            supervision.notify_alive(ready=reports > 0)
             time.sleep(supervision.NOTIFY_SECONDS)
-            if iterations != self._mailbox.iterations or not iterations:
-                iterations = self._mailbox.iterations
+            if reports != self._mailbox.reports or not reports:
+                reports = self._mailbox.reports
                 silence.end()
-        stack = traceback.format_stack(sys._current_frames()[threading.main_thread().ident or 0])
-        log.error("The model loop has hung, so the engine stops. It is at:\n%s", "".join(stack[-8:]).rstrip())
+        stack = self._model.stack() if self._model else stack_of_main_thread()
+        log.error("The model loop has hung, so the engine stops. It is at:\n%s", stack)
         self._stop_as_lost(f"hung in one step for {settings.REINS_STALL_SECONDS:g} s")
 
     def _stop_as_lost(self, loss: str) -> None:
-        self._loss = loss
+        self._loss = self._loss or loss
         self._shutdown.ask(0)
+        self._mailbox.worker_wake.set()

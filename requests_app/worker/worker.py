@@ -27,8 +27,8 @@ from requests_app.lifecycle.heartbeat import BEAT_SECONDS, Heartbeat
 from requests_app.models import ModelRevision, Process, Request
 from requests_app.worker.claimer import Claimer
 from requests_app.worker.job import Job
+from requests_app.worker.mailbox import EngineMailbox
 from requests_app.worker.meter import Meter
-from requests_app.worker.model_loop import EngineMailbox
 from requests_app.worker.residency import Residency
 
 FLUSH_SECONDS = 0.05  # how long a token may wait to share a commit, unless it is a first or a last one

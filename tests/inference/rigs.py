@@ -1,6 +1,7 @@
 """Plans, small models and a way to run an engine, for the tests of `inference`."""
 
 import random
+from array import array
 from types import SimpleNamespace
 
 import torch
@@ -15,7 +16,7 @@ from inference.local.loading import build_engine
 from inference.runners.checks import CHECK_TEXT
 from inference.runners.runner import Sizes
 from inference.scheduler.blocks import BLOCK_SIZE, blocks_for
-from inference.scheduler.plan import Span
+from inference.scheduler.plan import Plan, Span
 from inference.weights.source import ModelInMemory
 
 VOCABULARY = 203
@@ -70,10 +71,10 @@ def two_steps(*spans):
     first, second = [], []
     for cached, new in spans:
         tokens = rng.choices(range(VOCABULARY), k=cached + new)
-        sequence = BareSequence(tokens=tokens, blocks=[free.pop() for _ in range(blocks_for(len(tokens)))])
+        sequence = BareSequence(tokens=tokens, blocks=array("q", [free.pop() for _ in range(blocks_for(len(tokens)))]))
         first += [Span(sequence, 0, cached, False)] * bool(cached)
         second.append(Span(sequence, cached, cached + new, True))
-    return first, second
+    return Plan(first), Plan(second)
 
 
 @torch.inference_mode()
@@ -90,8 +91,8 @@ def spoil(model):
 @torch.inference_mode()
 def logits_of(model, tokens):
     """Runs a prompt in the first blocks of the model's cache, and returns the logits for the next token."""
-    sequence = BareSequence(tokens=tokens, blocks=list(range(blocks_for(len(tokens)))))
-    return model.run([Span(sequence, 0, len(tokens), True)]).clone()
+    sequence = BareSequence(tokens=tokens, blocks=array("q", range(blocks_for(len(tokens)))))
+    return model.run(Plan([Span(sequence, 0, len(tokens), True)])).clone()
 
 
 def spread_between(found, expected):

@@ -5,15 +5,17 @@ The kernels check no index, so every token must be within the vocabulary.
 
 import numpy as np
 from numpy import ndarray
+from torch import Tensor
 
 from inference.kernels.cpu.target import brief_entry
-from inference.kernels.penalties import Bias, Penalty
+from inference.kernels.penalties import EMPTY, Bias, Penalties
+
+_NO_TOKENS = np.zeros(0, np.int64)
 
 
-def penalize(logits: ndarray, penalties: list[Penalty]) -> None:
-    scratch = np.empty(logits.shape[1], np.float32)
-    for row, tokens, counts, repetition, frequency, presence, _ in penalties:
-        _penalize_row(logits[row], tokens, counts, float(repetition), float(frequency), float(presence), scratch)
+def penalize(logits: Tensor, penalties: Penalties, drawn: Tensor | None) -> None:
+    previous = _NO_TOKENS if drawn is None else drawn.numpy()
+    _penalize_rows(logits.numpy(), penalties.seen.numpy(), penalties.rows, penalties.factors, previous)
 
 
 def add_biases(logits: ndarray, biases: dict[int, Bias]) -> None:
@@ -22,35 +24,26 @@ def add_biases(logits: ndarray, biases: dict[int, Bias]) -> None:
 
 
 @brief_entry
-def count(tokens: ndarray, counts: ndarray, distinct: int, token: int) -> int:
-    """Counts a token in the first `distinct` entries, or else in the next one. Returns how many are now in use."""
-    at = 0
-    while at < distinct and tokens[at] != token:
-        at += 1
-    tokens[at] = token
-    counts[at] += 1
-    return max(distinct, at + 1)
-
-
-@brief_entry
-def _penalize_row(
-    logits: ndarray,
-    tokens: ndarray,
-    counts: ndarray,
-    repetition: float,
-    frequency: float,
-    presence: float,
-    seen: ndarray,
-) -> None:
-    """It works on a copy in `seen`, where the arithmetic is vectorized and has no branch to mispredict."""
-    for at in range(len(tokens)):
-        seen[at] = logits[np.uint32(tokens[at])]
-    factor = np.float32(repetition)
-    for at in range(len(tokens)):
-        subtracted = np.float32(presence + frequency * counts[at]) if counts[at] else np.float32(0)
-        seen[at] = (seen[at] / factor if seen[at] > 0 else seen[at] * factor) - subtracted
-    for at in range(len(tokens)):
-        logits[np.uint32(tokens[at])] = seen[at]
+def _penalize_rows(logits: ndarray, seen: ndarray, rows: ndarray, factors: ndarray, drawn: ndarray) -> None:
+    for number in range(len(rows)):
+        row, place, size, is_new, newest = rows[number]
+        own, entries = logits[row], seen[place]
+        if is_new:
+            token, at = max(0, drawn[-1 - newest]) if newest < 0 else newest, 0
+            while at < size - 1 and entries[at, 0] != token:
+                at += 1
+            entries[size - 1, 0], entries[size - 1, 1] = EMPTY, 0
+            entries[at, 0] = token
+            entries[at, 1] += 1
+        repetition, frequency, presence = np.float32(factors[number, 0]), factors[number, 1], factors[number, 2]
+        for at in range(size):
+            if entries[at, 0] != EMPTY:
+                column, count = np.uint32(entries[at, 0]), entries[at, 1]
+                subtracted = np.float32(presence + frequency * count) if count else np.float32(0)
+                # Dividing or multiplying by 1 is exact, and choosing the factors leaves no branch to mispredict.
+                divisor = repetition if own[column] > 0 else np.float32(1)
+                factor = np.float32(1) if own[column] > 0 else repetition
+                own[column] = own[column] / divisor * factor - subtracted
 
 
 @brief_entry

@@ -25,7 +25,7 @@ from inference.runners.eager import EagerRunner
 from inference.runners.runner import ModelRunner, Sizes
 from inference.scheduler.blocks import BLOCK_SIZE
 from inference.scheduler.metadata import build_metadata
-from inference.scheduler.plan import Span
+from inference.scheduler.plan import Plan
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class CpuRunner:
         return self._schedule.count_weight_bytes()
 
     @torch.inference_mode()
-    def check(self, plans: list[list[Span]], sizes: Sizes) -> None:
+    def check(self, plans: list[Plan], sizes: Sizes) -> None:
         is_exact = self.dtype == torch.float32 and not self._kernels.is_quantized
         reference, tolerance = EagerRunner(self.model), EXACT_TOLERANCE if is_exact else ROUNDED_TOLERANCE
         reference.allocate(sizes)
@@ -107,7 +107,7 @@ class CpuRunner:
 
         self._lowered = self._schedule.lower(threads, sizes.step_tokens, attention_ops)
 
-    def run(self, plan: list[Span], drawn: Tensor | None = None) -> Tensor:
+    def run(self, plan: Plan, drawn: Tensor | None = None) -> Tensor:
         batch, logits = build_metadata(plan, BLOCK_SIZE), self._lowered.logits
         tokens, sampled = batch.tokens, len(batch.sampled)
         if max(len(tokens), sampled) > len(logits) or tokens.min() < 0 or tokens.max() >= self.model.config.vocab_size:

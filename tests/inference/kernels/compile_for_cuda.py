@@ -12,12 +12,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
-from inference.kernels.cuda import draws
+from inference.kernels.cuda import draws, penalties
 from inference.kernels.cuda.attention import Attention
 from inference.kernels.cuda.card import Card
 from inference.kernels.cuda.inputs import Inputs, Schedule
 from inference.kernels.cuda.kernels import CudaKernels
 from inference.kernels.interface import AttentionSpec, CacheSpec
+from inference.kernels.penalties import Penalties
 from inference.kernels.plain.attention import LayerCache
 from inference.kernels.quantized import QuantizedMatrix
 
@@ -62,6 +63,8 @@ for spec in SPECS:
     step = cache, Inputs(*[numbers] * 9), Schedule(*[numbers] * 3)
     Attention(spec, DTYPE, CARD)(empty(2, spec.heads, spec.cache.key_size), keys, keys, *step)
 draws.draw(torch.empty(1, 128256), np.zeros((1, 4), np.float32), np.zeros(1, np.int64))
+seen = torch.zeros(2, 300, 2, dtype=torch.int32)
+penalties.penalize(torch.empty(1, 128256), Penalties(seen, np.zeros((1, 5), np.int64), np.ones((1, 3))), numbers)
 # The widest panels and the most planes take the most shared memory.
 for tokens, matrix in (1, quantized(6, 16)), (64, quantized(5, 32)), (64, quantized(8, 128, "fp8")):
     packed = kernels.pack((matrix,), None)

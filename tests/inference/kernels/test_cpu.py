@@ -25,6 +25,7 @@ from inference.models.checkpoint import locate
 from inference.models.hardware import choose_dtype
 from inference.runners.cpu.runner import CpuRunner
 from inference.runners.cpu.translations import TRANSLATIONS
+from inference.scheduler.plan import Plan
 from tests.inference.kernels.invariance import assert_batching_changes_no_bit
 from tests.inference.kernels.processors import COMPILE_SCRIPT, run_for_processor
 from tests.inference.rigs import SIZES, assert_close, engine_of, small_source, spoil, two_steps
@@ -76,7 +77,7 @@ def test_each_kernel_matches_torch_at_the_edges_of_tiles_and_blocks(shape, dtype
     assert (model.model.body.embed_tokens.table.product.packed.weights.data.itemsize == 4) == (dtypes == "float32")
     for cached, new in [*((0, rows) for rows in range(1, 8)), (15, 1), (16, 1), (9, 49), (250, 30), (300, 1)]:
         first, (span,) = two_steps((cached, new))
-        for plan in filter(None, (first, [span])):
+        for plan in filter(None, (first, Plan([span]))):
             logits = model.run(plan)
         assert_close(logits, in_transformers(source, span), dtype)
 
@@ -94,7 +95,7 @@ def test_a_window_has_its_own_blocks_and_reads_none_from_before_it():
     sequence.window_blocks = list(range(len(sequence.blocks)))
     model.run(first)
     sequence.window_blocks[:4] = [100] * 4  # a block that holds NaN
-    assert_close(model.run([span]), in_transformers(source, span), torch.float32)
+    assert_close(model.run(Plan([span])), in_transformers(source, span), torch.float32)
 
 
 def test_a_model_with_an_operator_that_programs_lack_runs_its_modules_on_the_same_products():
@@ -102,7 +103,7 @@ def test_a_model_with_an_operator_that_programs_lack_runs_its_modules_on_the_sam
     model = engine_of(source, dtype="float32", kv_cache_tokens=64).model
     assert model.description == f"general path, {target.NAME} kernels"
     model.allocate(SIZES)
-    assert_close(model.run([span]), in_transformers(source, span), torch.float32)
+    assert_close(model.run(Plan([span])), in_transformers(source, span), torch.float32)
 
 
 def test_a_model_that_mixes_tokens_outside_attention_is_not_traced(monkeypatch):
@@ -146,7 +147,7 @@ def test_a_stalled_threads_task_is_computed_by_another_thread():
 
 def test_a_token_outside_the_vocabulary_is_refused():
     _, plan = two_steps((0, 1))
-    plan[0].sequence.tokens[0] = 10**6
+    plan.spans[0].sequence.tokens[0] = 10**6
     with pytest.raises(ValueError, match="vocabulary"):
         prepare(small_source()).run(plan)
 

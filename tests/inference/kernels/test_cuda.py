@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 pytest.importorskip("triton")
 
 from inference.kernels import draws as plain_draws
-from inference.kernels.cuda import draws, planes, tiling
+from inference.kernels import penalties as plain_penalties
+from inference.kernels.cuda import draws, penalties, planes, tiling
 from inference.kernels.cuda import kernels as choosing
 from inference.kernels.cuda.attention import Attention
 from inference.kernels.cuda.card import Card
@@ -226,6 +227,21 @@ def test_the_kernel_draws_what_plain_torch_does(monkeypatch):
     assert (found != logits.argmax(dim=1))[4:].sum() > rows // 8
 
 
+def test_the_kernel_counts_and_penalizes_as_plain_torch_does(monkeypatch):
+    monkeypatch.setattr(penalties, "AT_ONCE", penalties.AT_ONCE if ON_GPU else 4)
+    rng, factors = np.random.default_rng(0), np.array([[1.3, 0, 0], [0.7, 0.3, -0.6], [1, -0.1, 0.6]])
+    tables = torch.zeros(2, 4, 20, 2, dtype=torch.int32, device=DEVICE)
+    for size in range(1, 13):
+        drawn = torch.tensor(rng.integers(-1, 9, 3), device=DEVICE)
+        # The first row's token is pending, and the last row counts only its first token.
+        rows = [[3, 0, size, 1, -1 - size % 3], [0, 2, size, 1, rng.integers(9)], [1, 3, 1, size == 1, 5]]
+        logits = torch.tensor(rng.normal(size=(4, 9)), device=DEVICE).float().repeat(2, 1, 1)
+        before = logits[0].clone()
+        for kernels, own, seen in zip((penalties, plain_penalties), logits, tables, strict=True):
+            kernels.penalize(own, plain_penalties.Penalties(seen, np.array(rows), factors), drawn)
+        assert torch.equal(*logits) and (logits[0] != before).any(dim=1).tolist() == [True, True, False, True]
+
+
 @pytest.mark.slow
 # The most shared memory that one program may use, on the smallest cards that run each architecture's code.
 @pytest.mark.parametrize(("arch", "kilobytes"), [(75, 64), (80, 163), (89, 99), (90, 227), (100, 227), (120, 99)])
@@ -235,6 +251,6 @@ def test_every_kernel_compiles_for_turing_to_blackwell(tmp_path, arch, kilobytes
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     rows = [line.split() for line in done.stdout.splitlines()]
-    kernels = {"_store", "_attend", "_combine", "_route", "_project", "_multiply", "_dequantize", "_draw"}
+    kernels = {"_store", "_attend", "_combine", "_route", "_project", "_multiply", "_dequantize", "_draw", "_penalize"}
     assert {name for name, _ in rows} == kernels
     assert [row for row in rows if int(row[1]) > kilobytes * 1024] == []

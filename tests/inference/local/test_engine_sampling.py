@@ -50,7 +50,7 @@ def test_a_request_builds_its_biases_once_and_leaves_nothing_behind(engine, monk
     monkeypatch.setattr(adjustments, "_upload_biases", upload)
     params = SamplingParams(4, n=6, logit_bias=dict.fromkeys(range(1000, 49_000), -100.0) | TIED, repetition_penalty=2)
     assert len(finish(engine, EngineRequest("a", [[5]], params, [OpenChoice(index) for index in range(6)]))) == 6
-    assert (uploads, state._counts, state._biases) == (["a"], {}, {})
+    assert (uploads, state._biases) == (["a"], {})
 
 
 @pytest.mark.parametrize(

@@ -161,7 +161,7 @@ def test_the_tokenizer_gets_the_models_arguments_but_never_its_trust(save, tmp_p
     arguments = {"do_lower_case": False, "model_max_length": 33, "trust_remote_code": True, "subfolder": "other"}
     (tmp_path / f"{file}_config.json").write_text(json.dumps({key: arguments, "max_seq_length": 77}))
     card, tokenizer, *_ = describe_local(EngineOptions(str(tmp_path)))
-    assert (card.max_length, tokenizer.encode("Pear pear").tokens[1:-1]) == (33, ["[UNK]", "pear"])
+    assert (card.max_length, Tokenizer.from_str(tokenizer).encode("Pear pear").tokens[1:-1]) == (33, ["[UNK]", "pear"])
 
 
 def test_an_argument_that_would_change_the_model_is_refused(save, tmp_path):

@@ -1,3 +1,4 @@
+import hashlib
 import random
 from collections import Counter
 from types import SimpleNamespace
@@ -7,32 +8,36 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from inference.interface.backend import EngineRequest, OpenChoice
 from inference.interface.params import SamplingParams
 from inference.kernels import draws
 from inference.kernels.cpu import draws as cpu_draws
-from inference.local.sampling import Sampler
-from inference.scheduler.plan import Span
-from tests.inference.rigs import BareSequence
+from inference.kernels.cpu.keys import NAME_BYTES, keys_of
+from inference.local.sampling import ON_CPU, PLAIN, Sampler
+from inference.scheduler.plan import Plan, Span
+from inference.scheduler.sequence import Sequence
+from inference.scheduler.state import LAST_TOKEN, NO_PLACE
+from inference.scheduler.table import SequenceTable
 
 CHANCES = [0.5, 0.25, 0.15, 0.07, 0.03]
 
 
-def sequence(prompt=(), output=(), choice=0, key=None, ends=(), **params):
-    return BareSequence(
-        key=key or object(),
-        params=SamplingParams(**params),
-        tokens=[*prompt, *output],
-        length=len(prompt) + len(output),
-        prompt_length=len(prompt),
-        pending=0,
-        error=None,
-        processor=SimpleNamespace(ordinal=choice, grammar=None, end_tokens=ends),
+def sequence(prompt=(0,), output=(), choice=0, ends=(), **params):
+    request = EngineRequest(object(), [list(prompt)], SamplingParams(**params))
+    processor = SimpleNamespace(
+        request=request, prompt=list(prompt), choice=OpenChoice(choice, output), max_tokens=9999
     )
+    vars(processor).update(ordinal=choice, grammar=None, end_tokens=ends)
+    return Sequence(processor)
 
 
 def sample(logits, sequences, drawn=None, sampler=None):
-    step = (sampler or Sampler(None)).sample(logits, [Span(each, 0, 1, True) for each in sequences], drawn)
-    return torch.tensor(step.wait())
+    if not sampler:
+        table = SequenceTable()
+        for each in sequences:
+            table.add(each)
+    step = (sampler or Sampler(None)).sample(logits, Plan([Span(each, 0, 1, True) for each in sequences]), drawn)
+    return torch.tensor(step.wait()[0])
 
 
 def shares(count=4000, **params):
@@ -92,6 +97,17 @@ def test_equal_tokens_win_equally_often_across_a_vocabulary():
     assert 0.8 < counts.var() / counts.mean() < 1.2  # Poisson's ratio is 1, and its deviation here is 0.07
 
 
+def test_a_key_is_the_digest_that_hashlib_gives():
+    cases = [(seed, position) for seed in (0, -(2**63), 2**64 - 1, 77) for position in (0, 9, 10, 99, 100, 1234567)]
+    names = [f"{seed}/{position % 128}/".encode() for seed, position in cases]
+    padded = np.array([list(name.ljust(NAME_BYTES, b"\0")) for name in names], np.uint8)
+    found = keys_of(padded, np.array(list(map(len, names))), np.array([position for _, position in cases]))
+    digests = [
+        hashlib.blake2b(b"%s%d" % (name, case[1]), digest_size=8) for name, case in zip(names, cases, strict=True)
+    ]
+    assert found.tolist() == [int.from_bytes(each.digest()) >> 1 for each in digests]
+
+
 def test_a_draw_depends_on_seed_choice_and_position_but_not_on_the_batch():
     def draw(*sequences):
         return sample(torch.zeros(len(sequences), 50_000), list(sequences)).tolist()
@@ -134,9 +150,11 @@ def adjusted(row, params, prompt, output, ends):
 
 
 @pytest.mark.parametrize("plans_ahead", [False, True])
-def test_the_state_kept_between_steps_gives_the_logits_that_the_tokens_so_far_define(plans_ahead, monkeypatch):
-    monkeypatch.setattr("inference.local.adjustments.SPARE_ENTRIES", 3)
-    rng, sampler, drawn, noise = random.Random(0), Sampler(None), None, torch.Generator().manual_seed(0)
+@pytest.mark.parametrize("kernels", [ON_CPU, PLAIN], ids=["numba", "torch"])
+def test_the_state_kept_between_steps_gives_the_logits_that_the_tokens_so_far_define(kernels, plans_ahead, monkeypatch):
+    monkeypatch.setattr("inference.local.token_counts.SPARE_ENTRIES", 3)
+    rng, sampler, drawn, noise = random.Random(0), Sampler(None, kernels), None, torch.Generator().manual_seed(0)
+    table = SequenceTable()
     settings = {
         "repetition_penalty": [1, 0.7, 1.3],
         "frequency_penalty": [0, -0.1, 0.3],
@@ -151,7 +169,13 @@ def test_the_state_kept_between_steps_gives_the_logits_that_the_tokens_so_far_de
         for seed in range(16)
     }
     for _ in range(40):
-        running = rng.sample(list(outputs), 13)  # the rows move, and the other sequences are preempted
+        running = rng.sample(list(outputs), 13)  # the rows move, and most of the other sequences are preempted
+        for each in list(table.running):
+            if each not in running and rng.random() < 0.7:
+                table.remove(each)
+        for each in running:
+            if each.place == NO_PLACE:
+                table.add(each)
         logits = torch.randn(len(running), 20, generator=noise)
         expected = [
             adjusted(row, s.params, s.tokens[:6], outputs[s], (2, 3)) for row, s in zip(logits, running, strict=True)
@@ -163,8 +187,9 @@ def test_the_state_kept_between_steps_gives_the_logits_that_the_tokens_so_far_de
             if each in running:
                 each.pending_row = running.index(each)
                 output.append(int(tokens[each.pending_row]))
-            each.pending, each.length = int(plans_ahead and each in running), 6 + len(output)
+            each.pending = int(plans_ahead and each in running)
             each.tokens[6:] = output[: len(output) - each.pending]
+            each.known, each.state[LAST_TOKEN] = len(each.tokens), each.tokens[-1]
         drawn = tokens if plans_ahead else None
 
 

@@ -135,7 +135,7 @@ def test_a_full_batch_has_no_guesses(engine):
 def test_a_failure_while_verifying_loses_no_token(engine, monkeypatch):
     def sample(logits, plan, *drawn, original=engine._sampler.sample):
         step = original(logits, plan, *drawn)
-        if not drawn and plan[0].start % 3 == 0:
+        if not drawn and plan.spans[0].start % 3 == 0:
             failures.append(plan)
             raise ZeroDivisionError
         return step

@@ -11,6 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from inference.scheduler.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from inference.scheduler.managers import WindowManager
 from inference.scheduler.metadata import build_metadata
+from inference.scheduler.plan import Plan
 from inference.scheduler.speculation import GuessLimit
 from tests.inference.scheduler.test_scheduler import add, scheduler_with
 
@@ -111,7 +112,7 @@ class Scheduling(RuleBasedStateMachine):
             if not (confirmed := self.scheduler.confirm(span.sequence, token)):
                 self.seen.add("rejected")
                 break
-            self.scheduler.record([confirmed])
+            self.scheduler.record(Plan([confirmed]))
             self.accept([span.sequence])
 
     def check_fairness(self, plan, before, firsts):

@@ -187,7 +187,7 @@ def test_choices_that_wait_are_never_visited(monkeypatch):
     for _ in range(20):
         step(scheduler, LIMIT)
         scheduler.capacity()
-    assert sum("tokens" in vars(sequence) for sequence in sequences) <= 65
+    assert sum(bool(sequence._tokens) for sequence in sequences) <= 65
     assert sum("parser" in vars(sequence.processor) for sequence in sequences) == 64
     scheduler.abort(sequences[0].key)
     assert (len(scheduler), scheduler.cache.used_tokens) == (0, 0)
@@ -210,7 +210,7 @@ def test_sequences_whose_grammar_is_not_ready_compute_their_prompts_and_keep_nob
     scheduler = scheduler_with(max_sequences=4)
     stalled = add_choices(scheduler, [range(20)], "ana", n=4, schema={"type": "string"}, max_tokens=2)
     run(scheduler, 3)
-    assert ([sequence.computed for sequence in stalled], scheduler.plan()) == ([19] * 4, [])
+    assert ([sequence.computed for sequence in stalled], len(scheduler.plan())) == ([19] * 4, 0)
     assert len(works_until_done(scheduler, add_choices(scheduler, [[2]], "ben", n=2, max_tokens=3))) == 3
     grammar.is_ready = True
     works_until_done(scheduler, stalled)
@@ -252,7 +252,7 @@ def test_spare_work_is_invisible_to_a_request_and_fills_only_short_steps(blocks)
     [live] = add_choices(scheduler, [[99] * 300], "batch's owner", max_tokens=5)
     assert [(span.sequence, span.tokens) for span in step_plan(scheduler)] == [(live, 300)]
     plan = step_plan(scheduler)
-    assert plan[0].sequence is live and 1 < sum(span.tokens for span in plan) <= LIMIT.share // SPARE_DIVISOR
+    assert plan.sampling[0] is live and 1 < sum(span.tokens for span in plan) <= LIMIT.share // SPARE_DIVISOR
     before = sum(sequence.processor.token_count for sequence in spare)
     run(scheduler, 50)
     assert live.processor.finish_reason and sum(sequence.processor.token_count for sequence in spare) > before

@@ -17,7 +17,7 @@ from requests_app.lifecycle.changes import AbortCause, Lease
 from requests_app.models import Request
 from requests_app.streaming import snapshots
 from requests_app.streaming.broker import StreamBroker
-from requests_app.worker.model_loop import EngineMailbox
+from requests_app.worker.mailbox import EngineMailbox
 from requests_app.worker.worker import Worker
 
 

@@ -16,7 +16,8 @@ from requests_app.lifecycle.changes import AbortCause
 from requests_app.models import Chunk, Request
 from requests_app.worker import model_loop
 from requests_app.worker import worker as worker_module
-from requests_app.worker.model_loop import EngineMailbox, ModelLoop
+from requests_app.worker.mailbox import EngineMailbox
+from requests_app.worker.model_loop import ModelLoop
 from requests_app.worker.worker import Job, Worker
 from tests.requests_app.conftest import with_texts
 
@@ -48,6 +49,7 @@ class Rig:
 def rig(world, sent_notices, monkeypatch):
     monkeypatch.setattr(worker_module, "FLUSH_SECONDS", 0)
     monkeypatch.setattr(worker_module, "BEAT_SECONDS", 1e6)
+    monkeypatch.setattr(model_loop, "HOLD_SECONDS", 0)
     monkeypatch.setattr(fake_engine, "STEP_SECONDS", 0)
     return Rig(world)
 
@@ -111,6 +113,7 @@ def test_a_failed_flush_is_retried_and_loses_nothing(world, rig, monkeypatch):
 
 def test_the_model_pauses_while_nothing_can_be_written(world, rig, monkeypatch):
     monkeypatch.setattr(model_loop, "STEPS_AHEAD", 3)
+    monkeypatch.setattr("requests_app.worker.mailbox.STEPS_AHEAD", 3)
     world.admit()
     rig.step()
     [sequence] = rig.engine.scheduler.running
