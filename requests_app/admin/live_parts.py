@@ -25,7 +25,7 @@ def read(http: HttpRequest, path: str, query: str) -> dict[str, str]:
     http._messages = default_storage(http)  # type: ignore[attr-defined]  # It is never saved, so none is used up.
     try:
         http.resolver_match = match = resolve(http.path_info)
-        if not (match.namespace == "admin" or match.url_name == "account"):
+        if not (match.namespace == "admin" or match.url_name in ("account", "playground")):
             raise invalid("path", "is not a page of the console")
         response: Any = match.func(http, *match.args, **match.kwargs)
     except (Http404, PermissionDenied) as refusal:

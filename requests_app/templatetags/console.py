@@ -1,4 +1,4 @@
-"""The console's template tags: a page's live parts, and the rows of Django's lists."""
+"""The console's template tags: a page's live parts, and the rows of Django's lists and read-only pages."""
 
 import re
 from collections.abc import Iterator
@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from django import template
+from django.contrib import admin
+from django.db.models import Model
 from django.utils.html import format_html, strip_tags
 from django.utils.safestring import mark_safe
 from django.utils.text import capfirst
@@ -43,3 +45,19 @@ def list_rows(changes: Any, results: list[Any], headers: list[dict[str, Any]]) -
             if name != "action_checkbox"
         ]
         yield Row(str(record.pk), record, cells, result.form and result.form.non_field_errors())
+
+
+@register.simple_tag(takes_context=True)
+def facts(context: template.Context, form: Any) -> Iterator[tuple[str, str, Any]]:
+    """The name, label and value of each read-only field that has a value.
+
+    Django links to a related record whoever looks. Here it is only named to someone who may not open it.
+    """
+    for field in (field for fieldset in form for line in fieldset for field in line):
+        name, value = field.field["name"], field.contents()
+        related = getattr(form.form.instance, name, None)
+        if isinstance(related, Model) and admin.site.is_registered(type(related)):
+            pages = admin.site.get_model_admin(type(related))
+            value = value if pages.has_view_permission(context["request"], related) else related
+        if value not in ("", "None", field.empty_value_display):
+            yield name, capfirst(field.field["label"]), value
