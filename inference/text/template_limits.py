@@ -13,6 +13,7 @@ from typing import Any
 from jinja2 import Environment, Template, nodes, pass_context
 
 _TIMED, _CHECKED = "reins timed", "reins checked"  # The names have a space, so that no template can write them.
+FREE_SECONDS = 0.05  # Most renderings end within this time, and never ask the system for their processor time.
 
 
 class OverLimit(BaseException):
@@ -27,9 +28,9 @@ class RenderLimits:
 
     def __init__(self, seconds: float, characters: float) -> None:
         self.characters = characters
-        self._deadline = time.thread_time() + seconds
-        # The wall clock is cheaper to read, and a thread cannot use more time than has passed.
-        self.check_at = time.monotonic() + seconds
+        self._seconds = seconds
+        self._deadline: float | None = None
+        self.check_at = time.monotonic() + min(seconds, FREE_SECONDS)
 
     def __enter__(self) -> None:
         self._token = _limits.set(self)
@@ -38,9 +39,10 @@ class RenderLimits:
         _limits.reset(self._token)
 
     def check(self) -> None:
+        self._deadline = self._deadline or time.thread_time() + self._seconds
         if (left := self._deadline - time.thread_time()) < 0:
             raise OverLimit(is_time=True)
-        self.check_at = time.monotonic() + left
+        self.check_at = time.monotonic() + left  # A thread cannot use more time than passes.
 
 
 _limits = ContextVar("limits", default=RenderLimits(math.inf, math.inf))  # noqa: B039

@@ -9,7 +9,7 @@ from requests_app.core import json_text, limits
 from requests_app.core.errors import ApiError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Cost:
     most: int
     unit: str

@@ -33,8 +33,9 @@ def prepare_generation(request: GenerationRequest, model: ServedModel, costs: Ca
     answer = request.schema and loosened(request.schema)
     params = _resolve_params(request, answer, encoder.card)
     for name in ("logit_bias", "stop_token_ids"):
-        with prompt_errors(name):
-            encoder.check_tokens(getattr(params, name))
+        if named := getattr(params, name):
+            with prompt_errors(name):
+                encoder.check_tokens(named)
     schema_param = "tools" if request.schema is None else request.schema_param
     costs.add_choices(params, request.choice_count, schema_param)
     prompts = []
@@ -159,7 +160,8 @@ def _with_thinking(
     if params.schema is not None and (format_of(card).answer_prefix or "thinking_before_schema" not in card.features):
         return params, prompt if chat.ending == "continue" else encoder.before_answer(prompt)
     if chat.ending != "continue":
-        return replace(params, thinking=encoder.thinking_after(prompt)), prompt
+        thinking = encoder.thinking_after(prompt)
+        return replace(params, thinking=thinking) if thinking else params, prompt
     return replace(params, thinking="open" if encoder.is_thinking(chat.messages[-1]["content"]) else None), prompt
 
 

@@ -32,7 +32,7 @@ def end_user_in(body: Any) -> str | None:
     return user or identifier[: limits.NAME_LENGTH] or None
 
 
-@dataclass(frozen=True)
+@dataclass
 class RequestContext:
     """What is recorded about a request whether it is admitted or refused."""
 
@@ -82,7 +82,7 @@ class RequestContext:
         return POLLING_SECONDS if self.background and not self.batch else 0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Chat:
     """A conversation in the form that chat templates expect, and the tools that the reply may call."""
 
@@ -94,7 +94,7 @@ class Chat:
     param: str = "messages"  # the field that an error about the messages names
 
 
-@dataclass(frozen=True)
+@dataclass
 class GenerationRequest:
     """What a body asks for. It has either a chat or at least one prompt."""
 
@@ -126,7 +126,7 @@ class GenerationRequest:
         return self.prompt_count * self.sampling.get("n", 1)
 
 
-@dataclass(frozen=True)
+@dataclass
 class PoolingRequest:
     """Texts to embed, or documents to score against a query."""
 

@@ -1,6 +1,7 @@
 """Reads a JSON body into a pydantic model, and reports its first fault as an error that names the field."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -25,10 +26,16 @@ class Body(BaseModel):
     refuses_null: ClassVar[tuple[str, ...]] = ()  # the fields whose absence would make the call do more
 
     @classmethod
+    @cache
+    def fields(cls) -> dict[str, Any]:
+        """Pydantic's `model_fields` takes a microsecond each time."""
+        return cls.model_fields
+
+    @classmethod
     def read(cls, body: Any) -> Self:
         if not isinstance(body, dict):
             raise ApiError("invalid_value", "The body must be a JSON object.")
-        fields, given = cls.model_fields, {}
+        fields, given = cls.fields(), {}
         for name, value in body.items():
             if name not in fields:
                 if cls.refuses_unknown_fields:
@@ -46,7 +53,8 @@ class Body(BaseModel):
 
     def given(self) -> dict[str, Any]:
         """The fields that the caller set, in the order of their declaration."""
-        return {name: value for name, value in self if name in self.model_fields_set}
+        names = self.model_fields_set
+        return {name: value for name, value in vars(self).items() if name in names}
 
 
 @dataclass(frozen=True)

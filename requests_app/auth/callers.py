@@ -10,12 +10,12 @@ from typing import Any
 from django.apps import AppConfig
 from django.contrib.auth.management import create_permissions
 from django.contrib.auth.models import Group, Permission, User
-from django.db import DEFAULT_DB_ALIAS, connection
+from django.db import connection
 from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from requests_app.auth.makers import Makers
-from requests_app.core import database, shared_reads
+from requests_app.core import shared_reads, statements
 from requests_app.core.errors import ApiError, texts_blanked
 from requests_app.core.writer import writer
 from requests_app.models import ApiKey, Batch, BrowserToken, Identity, Membership, Request, Team
@@ -27,18 +27,22 @@ TOKEN_PREFIX = "reinstoken_"
 USE_PRECISION_SECONDS = 60
 MOST_PARTS = 20  # An admin of more teams than this gets one query for all of them, in place of one for each.
 
-_KEY_FIELDS = [  # in the model's order
+_KEY_FIELDS = [
     each for each in ApiKey._meta.concrete_fields if each.name in ("id", "public_id", "user", "team", "makers", *LIMITS)
 ]
 _TEAM_FIELDS = [each for each in Team._meta.concrete_fields if each.name in ("id", "name", *LIMITS)]
-_FIND_KEYS = f"""
-    SELECT digest, is_superuser, username, {", ".join(f"api_key.{each.column}" for each in _KEY_FIELDS)},
-    {", ".join(f"team.{each.column}" for each in _TEAM_FIELDS)}
-    FROM {ApiKey._meta.db_table} AS api_key JOIN auth_user ON auth_user.id = user_id
+_WORKING_KEYS = statements.Select(
+    [
+        *("digest", "is_superuser", "username"),
+        *(f"api_key.{each.column}" for each in _KEY_FIELDS),
+        *(f"team.{each.column}" for each in _TEAM_FIELDS),
+    ],
+    f"""FROM {ApiKey._meta.db_table} AS api_key JOIN auth_user ON auth_user.id = user_id
     LEFT JOIN {Team._meta.db_table} AS team ON team.id = team_id
-    WHERE digest IN ({{digests}}) AND revoked_at IS NULL AND is_active AND (expires_at IS NULL OR expires_at > %s)
-    AND NOT EXISTS (SELECT 1 FROM {Identity._meta.db_table} WHERE user_id = auth_user.id AND refused_at IS NOT NULL)
-"""
+    WHERE {statements.among("digest", "text")}
+    AND revoked_at IS NULL AND is_active AND (expires_at IS NULL OR expires_at > %s)
+    AND NOT EXISTS (SELECT 1 FROM {Identity._meta.db_table} WHERE user_id = auth_user.id AND refused_at IS NOT NULL)""",
+)
 _ADMINISTERED = f"""
     SELECT team.id, name FROM {Membership._meta.db_table} JOIN {Team._meta.db_table} AS team ON team.id = team_id
     WHERE user_id = %s AND is_admin
@@ -263,24 +267,21 @@ def _find_key(secret: str) -> ApiKey | None:
 def _find_keys(secrets: frozenset[str]) -> dict[str, ApiKey]:
     """Those that work, by their secrets. A key, its user and its team load their other fields when asked for them."""
     by_digest, keys = {digest(each): each for each in secrets}, {}
-    with connection.cursor() as cursor:
-        now = connection.ops.adapt_datetimefield_value(timezone.now())
-        rows = cursor.execute(_FIND_KEYS.format(digests=database.placeholders(by_digest)), [*by_digest, now]).fetchall()
+    rows = _WORKING_KEYS.run(statements.listed(list(by_digest)), statements.stored_time(timezone.now()))
     for found, is_superuser, name, *values in rows:
         key = keys[by_digest[found]] = _instance(ApiKey, _KEY_FIELDS, values[: len(_KEY_FIELDS)])
         known = {"id": key.user_id, "is_superuser": bool(is_superuser), "username": name, "is_active": True}
-        key.user = User.from_db(DEFAULT_DB_ALIAS, list(known), list(known.values()))
-        if key.team_id:
-            key.team = _instance(Team, _TEAM_FIELDS, values[len(_KEY_FIELDS) :])
+        team = key.team_id and _instance(Team, _TEAM_FIELDS, values[len(_KEY_FIELDS) :])
+        key._state.fields_cache.update(user=statements.instance(User, known), team=team)
     return keys
 
 
 def _instance(model: Any, fields: list[Any], stored: list[Any]) -> Any:
-    values = [
-        each.from_db_value(value) if value is not None and hasattr(each, "from_db_value") else value
+    values = {
+        each.attname: each.from_db_value(value) if value is not None and hasattr(each, "from_db_value") else value
         for each, value in zip(fields, stored, strict=True)
-    ]
-    return model.from_db(DEFAULT_DB_ALIAS, [each.attname for each in fields], values)
+    }
+    return statements.instance(model, values)
 
 
 def _record_use(key: ApiKey) -> None:

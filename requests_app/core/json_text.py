@@ -26,7 +26,7 @@ def loads(text: str, **hooks: Callable[[str], Any]) -> Any:
 
 def dumps(value: Any) -> str:
     """Compact JSON in ASCII."""
-    return "".join(pieces(value))
+    return _COMPACT.encode(value) if _is_small(value) else "".join(pieces(value))
 
 
 def is_longer(value: Any, most: int) -> bool:

@@ -17,7 +17,7 @@ from requests_app.core.fair_queue import FairQueue, Owner, owner
 
 T = TypeVar("T")
 
-TRIM_AFTER_SECONDS = 0.2  # of processor time in one job
+TRIM_AFTER_SECONDS = 0.2  # in one job
 # glibc keeps what a thread has freed for that thread, so large jobs on four threads would hold four times the memory.
 _trim_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda keep: None)
 
@@ -100,7 +100,7 @@ class Threads:
 
 
 def _run(job: Job) -> None:
-    busy_before = time.thread_time()
+    started = time.monotonic()
     try:
         database.refresh()
         job.future.set_result(job.work())
@@ -108,7 +108,7 @@ def _run(job: Job) -> None:
         job.future.set_exception(error)
     finally:
         del job  # An exception refers to this frame, and the cycle would keep the job's arguments.
-        if time.thread_time() - busy_before > TRIM_AFTER_SECONDS:
+        if time.monotonic() - started > TRIM_AFTER_SECONDS:
             _trim_memory(0)
 
 

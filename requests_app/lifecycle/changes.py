@@ -1,7 +1,7 @@
 """The plain data that goes into the lifecycle's transitions, and comes out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ ANY_ENGINE = Limits(context=1, features=0)
 CHOICE_SIZE = 1000
 
 
-@dataclass(frozen=True)
+@dataclass
 class PreparedRequest:
     """A body that has passed every check, and is ready to be admitted."""
 
@@ -68,7 +68,7 @@ class PreparedRequest:
     @cached_property
     def stored_body(self) -> list[str | None]:
         """The columns of its Body, as JSON. Admission reads this before it writes, to keep the transaction short."""
-        params = replace(self.params, forwarded=None).to_json()
+        params = self.params.to_json() | {"forwarded": None}
         columns = self.input, params, self.params.forwarded or self.prompts, self.conversation
         return [None if value is None else json_text.dumps(value) for value in columns]
 

@@ -11,10 +11,9 @@ from typing import Any
 from django.db import DatabaseError
 
 from requests_app.core import database, notices, threads
-from requests_app.models import Request
 from requests_app.streaming.catch_up import CatchUpReader
 from requests_app.streaming.positions import QueuePositions
-from requests_app.streaming.snapshots import FinalState, final_state
+from requests_app.streaming.snapshots import FinalState, Head, final_state, read_heads
 from requests_app.streaming.subscription import ChoiceUpdate, Subscription
 
 __all__ = ["ChoiceUpdate", "FinalState", "StreamBroker", "Subscription", "final_state"]
@@ -23,12 +22,16 @@ __all__ = ["ChoiceUpdate", "FinalState", "StreamBroker", "Subscription", "final_
 WAITING_PER_POLL = 500
 # A notice is passed to this many of a request's subscriptions. Any more are fed from the database, at a bounded pace.
 NOTIFIED_PER_REQUEST = 4
+ENDINGS_AT_ONCE = 200  # before the event loop does its other work
+# When many streams end together, every client is told before their tasks wake to clean up and write to the log.
+CLEANUP_DELAY_SECONDS = 1
 
 
 class StreamBroker:
     """Feeds all of a process's subscriptions from notices. It polls the database too, as any notice may be lost.
 
-    A poll only finds which subscriptions are behind. The reader of each request's user then reads what they lack.
+    A poll ends the subscriptions that lack only their end, and finds which others are behind. The reader of each
+    request's user then reads what those lack.
 
     An engine notifies the process that has a request's lease. If a poll finds that a request has no lease, or that
     another process has it, this one watches the request: it asks the engines, again and again, for its notices too.
@@ -93,9 +96,8 @@ class StreamBroker:
                 if time.monotonic() >= next_renewal:
                     await self._watch(list(self._watched))
                     next_renewal = time.monotonic() + notices.WATCH_SECONDS
-                with suppress(DatabaseError):  # the heartbeat reports an outage
-                    for some in database.in_batches([each for each in ids if self._may_be_behind(each)]):
-                        await self._find_behind(some)
+                behind = [each for each in ids if self._may_be_behind(each)]
+                await asyncio.gather(*map(self._find_behind, database.in_batches(behind)))
 
     def _handle(self, notice: dict[str, Any]) -> None:
         if notice["type"] == "progress":
@@ -150,32 +152,59 @@ class StreamBroker:
 
     def _may_be_behind(self, public_id: str) -> bool:
         """False if its subscriptions have ended or are known to be behind, so that stalled clients cost no reads."""
-        subscriptions = self._subscriptions.get(public_id, {}).items()
-        return any(not (each.has_ended or (reader and reader.is_behind(each))) for each, reader in subscriptions)
+        for each, reader in self._subscriptions.get(public_id, {}).items():
+            if not (each.has_ended or (reader and reader.is_behind(each))):
+                return True
+        return False
 
     async def _find_behind(self, ids: Sequence[str]) -> None:
-        requests, unwatched = Request.objects.filter(public_id__in=ids), []
-        heads = requests.values_list("public_id", "user", "web", "finished_at", "pieces")
-        for public_id, user, web, finished_at, pieces in await threads.streaming.run(tuple, heads):
-            if finished_at or pieces:
-                self._mark_started(public_id)
-            subscriptions = self._subscriptions.get(public_id, {})
-            if finished_at:
-                self._watched.discard(public_id)
-            elif subscriptions and web != self._web and public_id not in self._watched:
-                unwatched.append(public_id)
-            for each in subscriptions:
-                if not each.has_ended and (finished_at or (each.wants_output and pieces > each.piece_count)):
-                    if user not in self._readers:
-                        self._readers[user] = CatchUpReader(user, self._reads.create_task)
-                    subscriptions[each] = self._readers[user]
-                    self._readers[user].add(each)
+        try:
+            heads = await threads.streaming.run(read_heads, ids)
+        except DatabaseError:  # The heartbeat reports an outage.
+            return
+        told: list[Subscription] = []
+        for count, head in enumerate(heads, 1):
+            told += self._apply_head(head)
+            if count % ENDINGS_AT_ONCE == 0 and told:
+                await asyncio.sleep(0)
+        if told:
+            self._reads.create_task(_wake_all(told))
+        live = (head.public_id for head in heads if not head.has_ended and head.web != self._web)
+        unwatched = [each for each in live if each in self._subscriptions and each not in self._watched]
         self._watched.update(unwatched)
         await self._watch(unwatched)
         for public_id in unwatched:  # No notice comes of what was committed between the read and the watch.
             self.catch_up(public_id)
 
+    def _apply_head(self, head: Head) -> list[Subscription]:
+        """Returns the subscriptions whose replies it has ended."""
+        if head.has_ended or head.pieces:
+            self._mark_started(head.public_id)
+        if head.has_ended:
+            self._watched.discard(head.public_id)
+        subscriptions, told = self._subscriptions.get(head.public_id, {}), []
+        for number, each in enumerate(subscriptions):
+            if each.has_ended:
+                continue
+            if number < NOTIFIED_PER_REQUEST and each.apply_head(head):
+                told += [each] * each.deliver()
+            elif head.has_ended or (each.wants_output and head.pieces > each.piece_count):
+                if head.user not in self._readers:
+                    self._readers[head.user] = CatchUpReader(head.user, self._reads.create_task)
+                subscriptions[each] = self._readers[head.user]
+                self._readers[head.user].add(each)
+        return told
+
     async def _watch(self, ids: list[str]) -> None:
-        if ids:
-            notice = {"type": "watch", "web": self._web, "ids": ids}
+        for some in database.in_batches(ids):
+            notice = {"type": "watch", "web": self._web, "ids": some}
             await threads.streaming.run_unchecked(notices.send, notices.ENGINES, notice)
+
+
+async def _wake_all(told: list[Subscription]) -> None:
+    if len(told) > ENDINGS_AT_ONCE:
+        await asyncio.sleep(CLEANUP_DELAY_SECONDS)
+    for some in database.in_batches(told, ENDINGS_AT_ONCE):
+        for each in some:
+            each.wake()
+        await asyncio.sleep(0)

@@ -1,15 +1,19 @@
 """Reads from the database what subscriptions have not been given yet, a bounded amount at a time."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
+from requests_app.core import statements
 from requests_app.core.errors import ApiError, texts_blanked
 from requests_app.core.reply_memory import Meter
 from requests_app.lifecycle import outputs
 from requests_app.lifecycle.outputs import Piece, StoredChoice
-from requests_app.models import Request
+from requests_app.models import Choice, Request
+from requests_app.models.fields import unescaped
 
 READ_BYTES = 2**17  # of stored output, in one read for all of its requests together
 
@@ -28,7 +32,7 @@ _ABORT_REASONS: dict[str, str] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class FinalState:
     """How a request ended."""
 
@@ -59,6 +63,56 @@ class Snapshot:
     is_partial: bool = False  # more was stored than could be read at once
     size: int = 0  # of its pieces, in stored bytes
     weights: str | None = None
+
+
+class Head(NamedTuple):
+    """How far a request has come."""
+
+    public_id: str
+    user: int
+    web: int | None  # the process that has its lease
+    pieces: int
+    has_ended: bool
+    weights: str | None
+    final: FinalState | None  # set if it has ended, and has one choice, whose pieces are all there is to send
+
+
+_HEADS = statements.Select(
+    [
+        *("public_id", "user_id", "web_id", "request.pieces", "finished_at", "weights"),
+        "CASE WHEN choice_count = 1 AND blanked_at IS NULL AND held = '' THEN finish_reason END",
+        *(
+            "status",
+            "abort_reason",
+            "aborter_id",
+            "error",
+            "prompt_tokens",
+            "cached_tokens",
+            "request.completion_tokens",
+        ),
+        *(f"coalesce({kind}_tokens, 0)" for kind in ("reasoning", "accepted_prediction", "rejected_prediction")),
+    ],
+    f"""FROM {Request._meta.db_table} AS request
+    LEFT JOIN {Choice._meta.db_table} AS choice ON request_id = request.id AND "index" = 0
+    WHERE {statements.among("public_id", "text")}""",
+)
+_time_of = lru_cache(maxsize=16)(statements.time_of)  # Requests that are aborted together end at the same time.
+
+
+def read_heads(ids: Sequence[str]) -> list[Head]:
+    """It takes one statement, so an abort of thousands of streams needs no read for each."""
+    heads = []
+    for public_id, user, web, pieces, ended, weights, finish_reason, *rest in _HEADS.run(statements.listed(ids)):
+        final = None
+        if ended and finish_reason:
+            status, reason, aborter, error, prompt, cached, completion, reasoning, *drafts = rest
+            error = json.loads(error) if error else None if aborter == user else _abort_error(reason)
+            at = _time_of(ended)
+            final = FinalState(
+                status, [finish_reason], prompt, cached, completion, reason, error, reasoning, at, *drafts
+            )
+        heads.append(Head(public_id, user, web, pieces, bool(ended), weights and unescaped(weights), final))
+    return heads
 
 
 def read_snapshots(offsets: Mapping[str, Sequence[int] | None], most: int = READ_BYTES) -> dict[str, Snapshot]:
@@ -110,7 +164,7 @@ def final_state(request: Request, finish_reasons: list[str | None]) -> FinalStat
         cached_tokens=request.cached_tokens,
         completion_tokens=request.completion_tokens,
         abort_reason=request.abort_reason,
-        error=request.error or _abort_error(request),
+        error=request.error or (None if request.aborter_id == request.user_id else _abort_error(request.abort_reason)),
         reasoning_tokens=request.reasoning_tokens or 0,
         finished_at=request.finished_at,
         accepted_prediction_tokens=request.accepted_prediction_tokens or 0,
@@ -136,8 +190,9 @@ def completed_state(finish_reasons: list[str | None], counts: Sequence[int], fin
     )
 
 
-def _abort_error(request: Request) -> dict[str, Any] | None:
+@cache
+def _abort_error(reason: str | None) -> dict[str, Any] | None:
     """An abort is an error for the client, unless the request's owner asked for it."""
-    if request.abort_reason is None or request.aborter_id == request.user_id:
-        return None
-    return ApiError("request_aborted", f"The request was aborted {_ABORT_REASONS[request.abort_reason]}.").to_json()
+    return (
+        ApiError("request_aborted", f"The request was aborted {_ABORT_REASONS[reason]}.").to_json() if reason else None
+    )

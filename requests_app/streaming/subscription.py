@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 
 from requests_app.lifecycle.outputs import Piece, is_visible
-from requests_app.streaming.snapshots import FinalState, Snapshot, completed_state
+from requests_app.streaming.snapshots import FinalState, Head, Snapshot, completed_state
 
 PIECES_AT_ONCE = 256  # in one list of updates, which is encoded on the event loop
 PIECES_KEPT = 32  # from notices, for a client that is not waiting for any. The rest stay in the database
@@ -176,11 +176,15 @@ class Subscription:
         if self._undelivered or self.has_ended:
             self.wake()
 
-    def apply_ending(self, finish_reason: str, final: FinalState) -> None:
-        """Ends a request of one choice, all of whose pieces the subscription has had."""
+    def apply_head(self, head: Head) -> bool:
+        """Ends the subscription, if its request has ended and it lacks nothing else. Returns whether it did."""
+        if not head.final or (self.wants_output and self.piece_count != head.pieces):
+            return False
+        self.weights = head.weights or self.weights
         if self.wants_output:
-            self._add(0, [], finish_reason)
-        self._end(final)
+            self._add(0, [], head.final.finish_reasons[0])
+        self._end(head.final)
+        return True
 
     @property
     def has_updates(self) -> bool:

@@ -21,6 +21,11 @@ class ContentBlocks:
         self._index = -1
         self._open: str | None = None  # the type of the block that is being written
 
+    @property
+    def open_text(self) -> int | None:
+        """The index of the block that is being written, if it is a text."""
+        return self._index if self._open == "text" else None
+
     def add(self, piece: Piece) -> Iterator[Event]:
         text, marks = piece[0], piece[1] or {}
         self.stop_sequence = marks.get("stop", self.stop_sequence)

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
@@ -66,7 +67,9 @@ class MessagesProtocol(Protocol):
         return _frames([{"type": "message_start", "message": _message(request)}, {"type": "ping"}])
 
     def encode(self, subscription: Subscription, updates: list[ChoiceUpdate]) -> list[str]:
-        return _frames(self._events(updates))
+        frames = _frames(self._events(updates))
+        self.around_text = _around_text(self._blocks.open_text) if self._blocks.open_text is not None else None
+        return frames
 
     def keep_alive(self) -> list[str]:
         return _frames([{"type": "ping"}])
@@ -166,6 +169,13 @@ def _pieces(updates: list[ChoiceUpdate]) -> Iterable[Piece]:
     for is_marked, run in groupby((piece for update in updates for piece in update.pieces), lambda p: bool(p[1])):
         pieces = list(run)
         yield from pieces if is_marked else [("".join(text for text, _ in pieces), None)]
+
+
+@lru_cache(maxsize=64)
+def _around_text(index: int) -> tuple[bytes, bytes]:
+    [frame] = _frames([{"type": "content_block_delta", "index": index, "delta": {"type": "text_delta", "text": ""}}])
+    before, _, after = frame.rpartition('""')
+    return before.encode(), after.encode()
 
 
 def _frames(events: Iterable[Json]) -> list[str]:

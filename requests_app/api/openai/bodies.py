@@ -166,9 +166,8 @@ class OpenAIBody(Body):
     @classmethod
     def read(cls, body: Any) -> Self:
         validated = super().read(body)
-        for name, harmless in cls.harmless.items():
-            value = None if name in cls.model_fields else body.get(name)
-            if value is not None and not any(_is_same(value, each) for each in harmless):
+        for name in sorted((cls.harmless.keys() & body).difference(cls.fields())):
+            if body[name] is not None and not any(_is_same(body[name], each) for each in cls.harmless[name]):
                 raise ApiError("unsupported_feature", f"`{name}` is not supported on this route. Leave it out.", name)
         return validated
 

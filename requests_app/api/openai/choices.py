@@ -22,9 +22,12 @@ from requests_app.lifecycle.outputs import OutputDelta, Piece
 from requests_app.models import Request
 from requests_app.models.fields import compact_json
 from requests_app.models.processes import system_fingerprint
-from requests_app.streaming.broker import ChoiceUpdate, Subscription, final_state
+from requests_app.streaming.broker import ChoiceUpdate, FinalState, Subscription, final_state
 
 _ANY_TEXT = "\0"
+_USUAL_ENDS = (None, "stop", "length", "abort")
+# Most chunks have one of a few choices, but for its text. Each is kept as JSON, split where the text belongs.
+_usual_choices: dict[tuple[Any, ...], list[str]] = {}
 
 
 class OpenAIProtocol(Protocol):
@@ -62,40 +65,47 @@ class ChoicesProtocol(OpenAIProtocol):
         self._has_logprobs = options.logprobs is not None and options.logprobs is not False
         self._has_token_ids = options.return_token_ids
         echoes_logprobs = self._has_logprobs and body.get("echo") is True
+        self._extras: dict[int, list[Json]] = {}  # by choice, the opaque parts that a stream has not sent yet
+        self._shape: tuple[Any, ...] = type(self), self._has_logprobs, self._has_token_ids  # of an ordinary choice
         self._echoed_weight = 1 + int(options.logprobs or 0) if echoes_logprobs else 0  # of each prompt token
 
     def begin(self, request: Request) -> list[str]:
         self._adopt(request)
         self._unfinished = set(range(request.choice_count))
-        return [_event(self._chunk(choice)) for index in range(request.choice_count) for choice in self._opening(index)]
+        if request.choice_count == 1:
+            return [self._chunk(each) for each in self._usual("opening", lambda: self._opening(0))]
+        return [
+            self._chunk(compact_json(each)) for index in range(request.choice_count) for each in self._opening(index)
+        ]
 
     def encode(self, subscription: Subscription, updates: list[ChoiceUpdate]) -> list[str]:
         self._note_weights(subscription)
-        if not (self.around_text or subscription.final):
-            self.around_text = self._parts_around_text()
-        chunks: list[Json] = []
+        choices: list[str] = []
         for update in updates:
             if update.finish_reason:
                 self._unfinished.discard(update.index)
             if update.finish_reason or update.has_output:
-                choices = self._deltas(update.index, OutputDelta.of(update.pieces), update.finish_reason)
-                chunks += map(self._chunk, choices)
-        if chunks and subscription.final and subscription.final.abort_reason and not self._include_usage:
+                choices += self._encoded_deltas(update)
+        frames, final = [self._chunk(each) for each in choices], subscription.final
+        if frames and final and final.abort_reason and not self._include_usage:
             # An abort always reports its usage. It gets no chunk of its own, as this client may read `choices[0]`.
-            chunks[-1]["usage"] = shapes.usage(subscription.final)
-        # One chunk can have the logprobs of a whole echoed prompt.
-        return [_event(chunk, json_text.dumps if self._has_logprobs else compact_json) for chunk in chunks]
+            frames[-1] = self._chunk(choices[-1], final)
+        if not (self.around_text or final):
+            before, _, after = self._chunk(self._plain_delta(_ANY_TEXT, None)).rpartition(compact_json(_ANY_TEXT))
+            self.around_text = before.encode(), after.encode()
+        return frames
 
     def keep_alive(self) -> list[str]:
         """It sends an empty delta, because some clients time out on a stream that has only comments."""
         choices = self._deltas(min(self._unfinished), OutputDelta(), None) if self._unfinished else []
-        return [_event(self._chunk(choice)) for choice in choices]
+        return [self._chunk(compact_json(each)) for each in choices]
 
     def finish(self, subscription: Subscription) -> list[str]:
         final = subscription.result()
-        events = [self._object(self.chunk_object, [], usage=shapes.usage(final))] if self._include_usage else []
-        events += [self.encode_error(final.error)] if final.error else []
-        return [*map(_event, events), "data: [DONE]\n\n"]
+        frames = [self._chunk("", final)] if self._include_usage else []
+        if final.error:
+            frames.append(f"data: {compact_json(self.encode_error(final.error))}\n\n")
+        return [*frames, "data: [DONE]\n\n"]
 
     async def reply(self, request: Request, subscription: Subscription) -> Json:
         self._adopt(request)
@@ -129,20 +139,44 @@ class ChoicesProtocol(OpenAIProtocol):
         return []
 
     def _deltas(self, index: int, output: OutputDelta, finish_reason: str | None) -> list[Json]:
-        return [self._whole(index, output, finish_reason)]
+        return [self._delta(index, output, finish_reason)]
+
+    def _delta(self, index: int, output: OutputDelta, finish_reason: str | None) -> Json:
+        return self._whole(index, output, finish_reason)
 
     def _choice(self, index: int, output: OutputDelta, finish_reason: str | None, **content: Any) -> Json:
         logprobs = self._logprobs(index, output) if self._has_logprobs else None
         choice = {"index": index, **content, "logprobs": logprobs, "finish_reason": finish_reason}
         return choice | {"token_ids": output.token_ids} if self._has_token_ids else choice
 
-    def _parts_around_text(self) -> tuple[bytes, bytes]:
-        [choice] = self._deltas(0, OutputDelta(_ANY_TEXT), None)
-        before, _, after = _event(self._chunk(choice)).rpartition(compact_json(_ANY_TEXT))
-        return before.encode(), after.encode()
+    def _encoded_deltas(self, update: ChoiceUpdate) -> list[str]:
+        texts = [text for text, marks in update.pieces if not marks]
+        is_plain = len(texts) == len(update.pieces) and not (update.index or self._extras)
+        if is_plain and update.finish_reason in _USUAL_ENDS:
+            return [self._plain_delta("".join(texts), update.finish_reason)]
+        choices = self._deltas(update.index, OutputDelta.of(update.pieces), update.finish_reason)
+        # One chunk can have the logprobs of a whole echoed prompt.
+        return list(map(json_text.dumps if self._has_logprobs else compact_json, choices))
 
-    def _chunk(self, choice: Json) -> Json:
-        return self._object(self.chunk_object, [choice], **({"usage": None} if self._include_usage else {}))
+    def _plain_delta(self, text: str, finish_reason: str | None) -> str:
+        marker = text and _ANY_TEXT
+        parts = self._usual((marker, finish_reason), lambda: [self._delta(0, OutputDelta(marker), finish_reason)])
+        return compact_json(text).join(parts) if text else parts[0]
+
+    def _usual(self, kind: Any, make: Callable[[], list[Json]]) -> list[str]:
+        """`make` gives at most one choice. It is called once in the life of the process."""
+        if (parts := _usual_choices.get(key := (self._shape, kind))) is None:
+            parts = [part for each in make() for part in compact_json(each).split(compact_json(_ANY_TEXT))]
+            _usual_choices[key] = parts
+        return parts
+
+    def _chunk(self, choice: str, usage: FinalState | None = None) -> str:
+        """The event with this choice, which is JSON already."""
+        if not self._chunk_start:
+            self._chunk_start = f"data: {replies.opening(self._head | {'object': self.chunk_object}, 'choices')}["
+        if usage:
+            return f'{self._chunk_start}{choice}],"usage":{compact_json(shapes.usage(usage))}}}\n\n'
+        return self._chunk_start + choice + ('],"usage":null}\n\n' if self._include_usage else "]}\n\n")
 
     def _object(self, kind: str, choices: list[Json], **more: Any) -> Json:
         return {**self._head, "object": kind, "choices": choices, **more}
@@ -150,13 +184,16 @@ class ChoicesProtocol(OpenAIProtocol):
     def _adopt(self, request: Request) -> None:
         """Keeps what every object of the reply repeats."""
         self._public_id, self._weights = request.public_id, request.weights
-        self._head: Json = {"id": request.public_id, "created": int(request.created_at.timestamp())}
-        self._head |= {"model": request.model, "system_fingerprint": system_fingerprint(request.weights)}
+        head: Json = {"id": request.public_id, "created": int(request.created_at.timestamp()), "model": request.model}
+        self._set_head(head | {"system_fingerprint": system_fingerprint(request.weights)})
 
     def _note_weights(self, subscription: Subscription) -> None:
         if subscription.weights not in (None, self._weights):
-            self._weights, self.around_text = subscription.weights, None
-            self._head["system_fingerprint"] = system_fingerprint(self._weights)
+            self._weights = subscription.weights
+            self._set_head(self._head | {"system_fingerprint": system_fingerprint(self._weights)})
+
+    def _set_head(self, head: Json) -> None:
+        self._head, self._chunk_start, self.around_text = head, "", None
 
 
 class ChatProtocol(ChoicesProtocol):
@@ -166,14 +203,13 @@ class ChatProtocol(ChoicesProtocol):
 
     def _read_options(self, body: Any) -> None:
         self._is_legacy = isinstance(body, dict) and bool(body.get("functions"))
-        self._extras: dict[int, list[Json]] = {}  # by choice, the opaque parts that a stream has not sent yet
         super()._read_options(body)
 
     def _choice(self, index: int, output: OutputDelta, finish_reason: str | None, **content: Any) -> Json:
         reason = "function_call" if self._is_legacy and finish_reason == "tool_calls" else finish_reason
         choice = super()._choice(index, output, reason, **content)
         if output.extras:
-            self._head = opaque.of_reply(output.extras) | self._head
+            self._set_head(opaque.of_reply(output.extras) | self._head)
             return opaque.of_choice(output.extras) | choice
         return choice
 
@@ -282,7 +318,3 @@ class ChatView(GenerationView):
 )
 class CompletionView(GenerationView):
     protocol = CompletionProtocol
-
-
-def _event(data: Json, dumps: Callable[[Any], str] = compact_json) -> str:
-    return f"data: {dumps(data)}\n\n"
