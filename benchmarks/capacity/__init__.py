@@ -1,1 +1,1 @@
-"""What one web process and one engine hold, and at what cost: `python -m benchmarks.capacity --help`."""
+"""What one web process and one engine can carry, and at what cost: `python -m benchmarks.capacity --help`."""

@@ -37,10 +37,11 @@ async def steps(server: Server, scale: float) -> Figures:
     """The model loop's CPU time for a step that decodes 256 sequences."""
     figures = {}
     for name, options in (("greedy_ms", {"temperature": 0}), ("sampled_ms", ORDINARY_SAMPLING)):
-        clients = await _hold(server, STREAMS, options)
+        clients = await _open_streams(server, STREAMS, options)
         await _count_steps(server, 10)
         figures[name] = await _count_steps(server, round(200 * scale))
         await _abort_all(server, clients)
+        await _until_settled(server)
     return figures | {"ratio": figures["sampled_ms"] / figures["greedy_ms"]}
 
 
@@ -59,7 +60,7 @@ async def first_token(server: Server, scale: float) -> Figures:
 async def abort_all(server: Server, scale: float) -> Figures:
     """One call aborts 10,000 streams, nearly all of which are queued."""
     count, started = round(10_000 * scale), time.perf_counter()
-    clients = await _hold(server, count, {})
+    clients = await _open_streams(server, count, {})
     opening = time.perf_counter() - started
     await asyncio.sleep(2)
     held = {"web_mb": server.gauges.megabytes()["web"], "connections": server.gauges.web_connections()}
@@ -90,7 +91,7 @@ async def _run(server: Server, at_once: int, count: int, make_body: Callable[[],
     return {"seconds": seconds, "cpu": cpu, "statements": gauges.counters().statements - statements}
 
 
-async def _hold(server: Server, count: int, options: dict[str, Any]) -> list[Client]:
+async def _open_streams(server: Server, count: int, options: dict[str, Any]) -> list[Client]:
     """Opens streams that go on until they are aborted."""
 
     async def open_stream(number: int) -> Client:
@@ -112,7 +113,6 @@ async def _abort_all(server: Server, clients: list[Client]) -> tuple[float, floa
         await client.ending(rb'"finish_reason": ?"abort"')
     for client in clients:
         client.close()
-    await _until_settled(server)
     return returned, max(client.heard_at for client in clients) - started
 
 
