@@ -26,6 +26,7 @@ def limit_fields() -> dict[str, Any]:
     return {
         "max_live_requests": _field("max_live_requests", label="Live requests", max_value=INT32),
         "requests_per_minute": _field("requests_per_minute", max_value=INT32),
+        "tokens_per_minute": _field("tokens_per_minute"),
         "tokens_per_day": _field("tokens_per_day"),
         "min_priority": _field("min_priority", label="Lowest priority number", min_value=-INT32, max_value=INT32),
         "budget_per_month": _field("budget_per_month"),
@@ -38,6 +39,7 @@ def describe_limits(limited: ApiKey | Team) -> list[str]:
     formats = {
         "max_live_requests": "{:,} live",
         "requests_per_minute": "{:,} a minute",
+        "tokens_per_minute": "{:,} tokens a minute",
         "tokens_per_day": "{:,} tokens a day",
         "budget_per_month": "a budget of {:f} a month",
         "keep_texts_seconds": "texts kept for {:,} s",

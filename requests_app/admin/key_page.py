@@ -10,6 +10,7 @@ from requests_app.admin import sentences
 from requests_app.admin.formats import format_amount, format_second
 from requests_app.auth.callers import Caller
 from requests_app.core import money
+from requests_app.lifecycle import token_rates
 from requests_app.models import ApiKey, AuditEntry, Request, Team
 from requests_app.reporting import usage
 
@@ -43,9 +44,14 @@ def _used(limited: ApiKey | Team) -> dict[str, tuple[Any, Any]]:
     recent = requests.filter(created_at__gt=now - timedelta(minutes=1)).exclude(status=Request.Status.REJECTED)
     tokens, _ = usage.spent(kind, limited.pk, name, now.date(), now.date() + usage.DAY)
     _, picos = usage.spent(kind, limited.pk, name, *usage.month_of(now.date()))
+    rate = {}
+    if limited.tokens_per_minute is not None:  # Only then are they counted.
+        seconds, _ = token_rates.read(kind, limited.pk, True, now)
+        rate["Tokens in the last minute"] = max(0, sum(count for _, count in seconds)), limited.tokens_per_minute
     return {
         "Live requests": (requests.among_live().count(), limited.max_live_requests),
         "Requests in the last minute": (recent.count(), limited.requests_per_minute),
+        **rate,
         "Tokens today": (tokens, limited.tokens_per_day),
         "Cost this month": (Decimal(money.as_text(picos)), limited.budget_per_month),
     }

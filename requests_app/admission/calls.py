@@ -2,9 +2,9 @@
 
 import asyncio
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 
-from requests_app.admission import catalog, fetching, idempotency, refusals
+from requests_app.admission import catalog, fallbacks, fetching, idempotency, refusals
 from requests_app.admission.costs import CallCosts
 from requests_app.admission.forwarding import prepare_forwarded
 from requests_app.admission.pooling import prepare_pooling
@@ -99,7 +99,11 @@ def prepare_all(call: Call, fetched: fetching.Fetched | None = None) -> Call:
     costs = CallCosts(call.context.caller.user.pk)
     for index, request in enumerate(call.requests):
         try:
-            prepared.append(_prepare(request, resolve_model(request.context.model, request.task), costs, fetched))
+            if route := catalog.fallbacks_of(request.context.model, request.task):
+                prepare_for = partial(_prepare, request, costs=costs, fetched=fetched)
+                prepared.append(fallbacks.prepare_for_first(request, *route, prepare_for))
+            else:
+                prepared.append(_prepare(request, resolve_model(request.context.model, request.task), costs, fetched))
         except fetching.Unfetched as error:
             place = f"[{index}]." * call.is_list
             for url, each in error.wanted.items():

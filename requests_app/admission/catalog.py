@@ -102,6 +102,35 @@ def _resolve(name: str | None, task: str) -> ServedModel:
     raise ApiError("model_not_found", f"There is no model {quoted(name)}. The models served are: {known}.", "model")
 
 
+def fallbacks_of(name: str | None, task: str) -> tuple[str, list[str]] | None:
+    """If the model that a call names has fallbacks: its own name, and theirs."""
+    return shared(_fallbacks_of, name, task)
+
+
+def _fallbacks_of(name: str | None, task: str) -> tuple[str, list[str]] | None:
+    engines = _recent_engines()
+    if not any(engine.fallbacks for engine in engines):
+        return None
+    name = _only_name(engines, task) if name is None else _unaliased(name, engines)
+    newest = max((each for each in engines if each.model == name), key=lambda e: (e.living, e.pk), default=None)
+    return (name, newest.fallbacks) if newest and newest.fallbacks else None
+
+
+def answering() -> set[str]:
+    """The models that have an engine which would take a request now, or once it has loaded."""
+    return shared(_answering)
+
+
+def can_answer(name: str) -> bool:
+    return name in answering()
+
+
+def _answering() -> set[str]:
+    states = Process.State.READY, Process.State.UNLOADED, Process.State.LOADING
+    able = (each for each in _recent_engines() if each.living and not (each.unable_since or each.pause))
+    return {engine.model for engine in able if engine.state in states}
+
+
 def is_allowed(caller: Caller, model: str) -> bool:
     """Whether the caller's key and team may both call the model. Their lists may have its name or an alias."""
     lists = [each.models for each in caller.limited if each.models is not None and model not in each.models]
@@ -124,6 +153,9 @@ class _Engine(NamedTuple):
     published_at: datetime | None  # None until it has loaded
     aliases: list[str] | None
     error: str | None
+    fallbacks: list[str] | None
+    unable_since: datetime | None
+    pause: int | None
 
 
 class _Source(NamedTuple):
@@ -160,7 +192,8 @@ def _recent_engines_query() -> CompiledQuery:
     # An engine that stopped before it had loaded has served nothing. One from a config file is about to come back.
     counts = Q(stopped_at=None) | Q(revision__isnull=False) | Q(aliases__isnull=False)
     columns = "pk", "model", living, "state", "revision", "revision__published_at", "aliases", "error"
-    return CompiledQuery(Process.objects.engines().recent().filter(counts).values_list(*columns))
+    for_fallbacks = "fallbacks", "unable_since", "pause"
+    return CompiledQuery(Process.objects.engines().recent().filter(counts).values_list(*columns, *for_fallbacks))
 
 
 def _unaliased(name: str, engines: list[_Engine]) -> str:

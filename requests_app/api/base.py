@@ -27,6 +27,7 @@ from requests_app.auth.callers import Caller, no_credentials
 from requests_app.core import json_text, limits, threads
 from requests_app.core.errors import CODES, ApiError
 from requests_app.reporting import tracing
+from requests_app.streaming.answering import learn_model
 
 T = TypeVar("T")
 
@@ -157,6 +158,8 @@ class GenerationView(ApiView):
         if protocol.streams:
             return event_stream(encode_stream(protocol, row, subscription, request.scope.get("outlet")), headers)
 
+        if row.fallbacks and not row.background:
+            await learn_model(row, subscription)
         reply, status = await protocol.reply(row, subscription), 200
         if not row.background and (error := subscription.result().error):
             # The output so far and its usage stand beside the error.

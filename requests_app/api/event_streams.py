@@ -17,6 +17,7 @@ from django.http import StreamingHttpResponse
 from requests_app.api.protocol import Protocol
 from requests_app.core import threads
 from requests_app.models import Request
+from requests_app.streaming.answering import learn_model
 from requests_app.streaming.broker import ChoiceUpdate, Subscription
 
 T = TypeVar("T")
@@ -45,7 +46,14 @@ async def encode_stream(
     protocol: Protocol, request: Request, subscription: Subscription, outlet: Outlet | None = None
 ) -> AsyncIterator[bytes]:
     stream = _Stream(protocol, subscription, outlet, protocol.repeated_size + request.choice_count)
+    if request.fallbacks and not request.background:  # The first event names the model.
+        yield b""
+        async for comment in _until_model_is_known(request, subscription):
+            yield comment
     yield "".join(await build(stream.total, protocol.begin, request)).encode()  # Even an empty chunk sends the headers.
+    if request.fallbacks:
+        async for comment in _until_model_is_known(request, subscription):
+            yield comment
     subscription.relay = stream if outlet else None
     while not subscription.final:
         await subscription.wait(until=stream.sent_at + stream.interval)
@@ -58,6 +66,11 @@ async def encode_stream(
             yield text.encode()
         if subscription.has_updates:
             await asyncio.sleep(0)
+
+
+async def _until_model_is_known(request: Request, subscription: Subscription) -> AsyncIterator[bytes]:
+    while not await learn_model(request, subscription, time.monotonic() + settings.REINS_KEEPALIVE_SECONDS):
+        yield b": waiting\n\n"
 
 
 class _Stream:

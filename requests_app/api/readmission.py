@@ -15,7 +15,8 @@ from django.db.models import Exists, OuterRef
 
 from requests_app.admission import calls, catalog
 from requests_app.admission.costs import CallCosts
-from requests_app.admission.requests import AnyRequest, PoolingRequest, RequestContext
+from requests_app.admission.fallbacks import has_token_ids
+from requests_app.admission.requests import AnyRequest, RequestContext
 from requests_app.api.anthropic.bodies import MessageBody
 from requests_app.api.openai.bodies import ChatBody, CompletionBody
 from requests_app.api.openai.responses.builder import stored_texts
@@ -76,8 +77,8 @@ def move_some() -> bool:
 def _prepare(request: Request, model: catalog.ServedModel) -> PreparedRequest | ApiError:
     """The caller's rights were checked at admission, and the request keeps its priority and its price."""
     try:
-        translated = replace(_translate(request), priority=None)
-        if _has_token_ids(translated) and not _has_same_tokenizer(request, model):
+        translated = translate(request)
+        if has_token_ids(translated) and not _has_same_tokenizer(request, model):
             raise ApiError("invalid_value", "It has token ids, which stand for other text in the new tokenizer.")
         return calls.prepare(translated, model, CallCosts(request.user_id))
     except Exception as error:
@@ -85,6 +86,11 @@ def _prepare(request: Request, model: catalog.ServedModel) -> PreparedRequest | 
             raise
         message = f"Other weights are now served as {model.name}, and cannot take this request"
         return ApiError("model_unavailable", f"{message}: {as_api_error(error).message}", "model")
+
+
+def translate(request: Request) -> AnyRequest:
+    """The request as its caller sent it, but for its priority, which has been settled."""
+    return replace(_translate(request), priority=None)
 
 
 def _translate(request: Request) -> AnyRequest:
@@ -95,13 +101,6 @@ def _translate(request: Request) -> AnyRequest:
     if request.endpoint == Request.Endpoint.RESPONSES:
         return ResponseBody.read(body).translate(context, StoredTranscript(request.pk).parse())
     return _BODIES[request.endpoint].read(body).translate(context)
-
-
-def _has_token_ids(request: AnyRequest) -> bool:
-    if isinstance(request, PoolingRequest):
-        return not isinstance(request.inputs[0], str)
-    in_prompts = any(not isinstance(prompt, str) for prompt in request.prompts.values())
-    return in_prompts or any(map(request.sampling.get, ("logit_bias", "stop_token_ids")))
 
 
 def _has_same_tokenizer(request: Request, model: catalog.ServedModel) -> bool:

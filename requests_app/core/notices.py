@@ -5,6 +5,7 @@ A notice only saves time. Any of them may be lost, so the receivers also poll th
 To ENGINES:          {"type": "queued"}, with "models" and "lines" if they are known
                      {"type": "watch", "web": pk, "ids": […]}
 To both groups:      {"type": "ended", "ids": […]}, for aborts and failures
+To DECLINES:         {"type": "declined"}, when a request waits to be moved to a fallback
 To one web process:  {"type": "progress", "started": […], "runs": […], "completed": […], "ids": […]}
 
 An item of `started` is [id, weights], and a run is [id, index, first, texts, marks, finish_reason]. An item of
@@ -24,6 +25,7 @@ from django.db import transaction
 
 ENGINES = "engines"
 SUBSCRIBERS = "subscribers"  # every web process
+DECLINES = "declines"  # every web process too
 POLL_SECONDS = 0.5  # how often a web process reads the database, in case a notice was lost
 WATCH_SECONDS = 2  # how often a web process renews its watches
 RELISTEN_SECONDS = 10

@@ -29,6 +29,8 @@ listed = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(
 
 def among(column: str, kind: str = "bigint") -> str:
     """A condition whose one parameter is `listed(values)`."""
+    if is_postgresql() and kind == "text":
+        return f"{column} = ANY(ARRAY(SELECT json_array_elements_text(CAST(%s AS json))))"
     if is_postgresql():  # The planner can count the items of a constant array, and so knows to use an index.
         return f"{column} = ANY(CAST(translate(%s, '[]', '{{}}') AS {kind}[]))"
     return f"{column} IN (SELECT value FROM json_each(%s))"

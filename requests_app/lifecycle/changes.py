@@ -49,6 +49,7 @@ class PreparedRequest:
     custom_id: str | None = None
     blank_after: int | None = None
     omitted_tools: tuple[str, ...] = ()
+    fallbacks: list[str] | None = None
     estimated_tokens: int | None = None  # of a prompt that is forwarded as text
 
     @property

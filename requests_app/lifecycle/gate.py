@@ -25,7 +25,7 @@ RESERVE_DIVISOR = 100  # each user may have this fraction of a full queue, so th
 
 _LOCK = zlib.crc32(b"reins gate")
 _PAUSED = {"all": "all calls", "user": "this user's calls", "key": "this key's calls"}
-_NO_PRICE = dict.fromkeys(("input_price", "cached_price", "output_price", "cost"))
+_NO_PRICE = dict.fromkeys(spending.PRICE_FIELDS)
 
 # For each revision: the newest request's id when its queue was last counted, and that count. Each later request adds
 # at most one, so the queue needs counting again only when it may be nearly full.
@@ -52,14 +52,14 @@ def lock_exclusive() -> None:
 def require_open(caller: Caller, now: datetime) -> None:
     """Raises ApiError unless the caller's batches may go on."""
     admission = Admission([], caller, None)
-    Gate([admission], now).check(admission)
+    Gate([admission], now).check(admission, [])
 
 
 class Gate:
     """The state that some calls meet. One statement reads it for all of them, and it counts those that enter."""
 
     def __init__(self, admissions: Sequence[Admission], now: datetime) -> None:
-        self._quotas = Quotas([each.caller for each in admissions], now)
+        self.quotas = Quotas([each.caller for each in admissions], now)
         self._blocks: dict[tuple[int, int | None], str | None] = {}  # by user and key: "revoked", or a pause's scope
         self._prices: dict[str, dict[str, Any]] = {}
         self._turns: dict[tuple[int, int, int], int] = {}  # the next one, by user, revision and priority
@@ -79,7 +79,7 @@ class Gate:
             if prices[0] is not None:
                 self._prices[unescaped(model)] = dict(zip(_NO_PRICE, [*prices, 0], strict=True))
 
-    def check(self, admission: Admission) -> None:
+    def check(self, admission: Admission, requests: Sequence[Request]) -> None:
         """Raises ApiError unless all of the call's requests may enter."""
         caller = admission.caller
         caller.require_generation()
@@ -87,7 +87,7 @@ class Gate:
             raise invalid_key()
         if block:
             raise ApiError("paused", f"An operator has paused {_PAUSED[block]}. Try again later.")
-        self._quotas.check(admission)
+        self.quotas.check(admission, requests)
         if not admission.is_batch:
             self._require_queue_space(admission.prepared, caller.user.pk)
         for each in admission.prepared:
@@ -100,7 +100,7 @@ class Gate:
 
     def enter(self, admission: Admission, requests: Sequence[Request]) -> None:
         """Gives the call's requests their turns, and counts them against the calls that follow."""
-        self._quotas.count(admission)
+        self.quotas.count(admission, requests)
         for request in requests:
             revision = request.revision_id or 0
             request.turn = self._turns[queue := (request.user_id, revision, request.priority)]

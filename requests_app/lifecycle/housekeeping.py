@@ -14,11 +14,21 @@ from requests_app.auth import throttle
 from requests_app.auth.callers import Caller
 from requests_app.core import database, limits
 from requests_app.core.errors import ApiError
-from requests_app.lifecycle import outbox, transitions
+from requests_app.lifecycle import outbox, token_rates, transitions
 from requests_app.lifecycle.changes import AbortCause, EndedRequest
-from requests_app.models import ApiKey, BrowserToken, Delivery, IdempotencyKey, ModelRevision, Process, Reading, Request
+from requests_app.models import (
+    ApiKey,
+    BrowserToken,
+    Delivery,
+    IdempotencyKey,
+    ModelRevision,
+    Process,
+    Reading,
+    RecentTokens,
+    Request,
+)
 from requests_app.models.processes import RESTART_TIME, ProcessQuerySet
-from requests_app.models.requests import RequestQuerySet
+from requests_app.models.requests import MAY_FALL_BACK, RequestQuerySet
 from requests_app.reporting import counts
 
 DELIVERIES_KEPT = timedelta(days=14)
@@ -100,6 +110,7 @@ def forget_what_has_expired(most: int = 500) -> None:
         BrowserToken.objects.filter(expires_at__lte=now),
         Delivery.objects.filter(created_at__lte=now - DELIVERIES_KEPT, due_at=None),
         throttle.expired(now),
+        RecentTokens.objects.filter(second__lt=now.timestamp() - 2 * token_rates.SECONDS),
         Reading.objects.filter(minute__lt=(now - READINGS_KEPT).timestamp() // 60),
     ]
     for rows in expired:
@@ -127,4 +138,6 @@ def _abort(requests: RequestQuerySet, reason: Request.Reason) -> list[EndedReque
 
 
 def _fail(requests: RequestQuerySet, error: ApiError) -> None:
-    transitions.separately(partial(transitions.fail, error=error), requests)
+    """A request that has a fallback left goes to that."""
+    transitions.separately(transitions.decline, requests.filter(MAY_FALL_BACK, declined_at=None))
+    transitions.separately(partial(transitions.fail, error=error), requests.exclude(MAY_FALL_BACK))

@@ -1,13 +1,15 @@
-"""The quotas that admission keeps, for a key and for a team: live requests, and requests in a minute."""
+"""The quotas that admission keeps, for a key and for a team: live requests, and requests and tokens a minute."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
+from operator import attrgetter
 
 from requests_app.auth.callers import Caller
 from requests_app.core import database, statements
 from requests_app.core.errors import ApiError
+from requests_app.lifecycle import token_rates
 from requests_app.lifecycle.changes import Admission
 from requests_app.models import ApiKey, Request, Team
 
@@ -30,6 +32,7 @@ _NTH_NEWEST = {
     kind: statements.Select(["created_at"], f"{recent} ORDER BY created_at DESC LIMIT 1 OFFSET %s")
     for kind, recent in _RECENT.items()
 }
+_quotas_of = attrgetter("max_live_requests", "requests_per_minute", "tokens_per_minute")
 
 Account = tuple[str, int, bool]  # a kind, a primary key, and whether lines of batches count
 
@@ -44,6 +47,9 @@ class Quotas:
         self._now, self._minute_ago = now, statements.stored_time(now - MINUTE)
         self._counts: dict[tuple[str, Account], int] = {}  # by the statement that gave each
         self._entered: Counter[Account] = Counter()
+        self._tokens: dict[Account, tuple[list[list[int]], int]] = {}  # as `token_rates.read` gives them
+        self._entered_tokens: Counter[Account] = Counter()  # their prompts, and what they reserve
+        self._metered: list[Request] = []
         limited = {each for caller in callers for each in _with_quotas(caller)}
         # The locks make web processes count and insert one after the other.
         for model in (ApiKey, Team) if limited and database.is_postgresql() else ():
@@ -51,20 +57,33 @@ class Quotas:
                 rows = f"{model._meta.db_table} WHERE {statements.among('id')}"
                 statements.execute(f"SELECT 1 FROM {rows} ORDER BY id FOR NO KEY UPDATE", statements.listed(pks))
 
-    def check(self, admission: Admission) -> None:
+    def check(self, admission: Admission, requests: Sequence[Request]) -> None:
         wanted = len(admission.prepared)
         for limited in _with_quotas(admission.caller):
             account = _KINDS[type(limited)], limited.pk, admission.is_batch
-            subject = f"The team {limited}" if isinstance(limited, Team) else "This key"
+            subject = _subject(limited)
             if limited.max_live_requests is not None:
                 self._check_live(account, subject, limited.max_live_requests, wanted)
             if limited.requests_per_minute is not None:
                 self._check_rate(account, subject, limited.requests_per_minute, wanted)
+            if limited.tokens_per_minute is not None and requests:
+                self._check_tokens(account, subject, limited.tokens_per_minute, sum(r.prompt_tokens for r in requests))
 
-    def count(self, admission: Admission) -> None:
-        for limited in _with_quotas(admission.caller):
+    def count(self, admission: Admission, requests: Sequence[Request]) -> None:
+        if not (quotas := _with_quotas(admission.caller)):
+            return
+        tokens = 0
+        if any(each.tokens_per_minute is not None for each in quotas):
+            self._metered += requests
+            tokens = sum(request.prompt_tokens + token_rates.reserved_by(request) for request in requests)
+        for limited in quotas:
             for with_lines in {True, admission.is_batch}:
-                self._entered[_KINDS[type(limited)], limited.pk, with_lines] += len(admission.prepared)
+                self._entered[account := (_KINDS[type(limited)], limited.pk, with_lines)] += len(requests)
+                self._entered_tokens[account] += tokens
+
+    def store(self) -> None:
+        """Call it once all of the calls have been counted."""
+        token_rates.add(((request, request.prompt_tokens) for request in self._metered), self._now)
 
     def _check_live(self, account: Account, subject: str, most: int, wanted: int) -> None:
         if (live := self._count(_LIVE[account[0]], account)) + wanted > most:
@@ -84,13 +103,49 @@ class Quotas:
             wait = min(MINUTE.seconds, math.ceil((since + MINUTE - self._now).total_seconds()))
             raise ApiError("rate_limit_exceeded", f"{message} Try again in {wait} s.", retry_after=wait)
 
+    def _check_tokens(self, account: Account, subject: str, most: int, prompts: int) -> None:
+        message = _require_within(subject, most, prompts)
+        if account not in self._tokens:
+            self._tokens[account] = token_rates.read(*account, self._now)
+        seconds, reserved = self._tokens[account]
+        used = sum(tokens for _, tokens in seconds)
+        if used + reserved + self._entered_tokens[account] + prompts <= most:
+            return
+        # Live requests may end at any moment, so the wait is only for what has been used.
+        excess, wait = used + prompts - most, 1
+        for second, tokens in seconds:
+            if excess > 0:
+                excess, wait = excess - tokens, math.ceil(second + token_rates.SECONDS - self._now.timestamp())
+        expected = reserved + self._entered_tokens[account]
+        state = f"It has used {max(0, used)}" + (f", its live requests may take {expected} more" if expected else "")
+        wait = min(wait, token_rates.SECONDS)
+        message = f"{message} {state}, and this call's input has {prompts}. Try again in {wait} s."
+        raise ApiError("rate_limit_exceeded", message, retry_after=wait)
+
     def _count(self, statement: str, account: Account, *params: str) -> int:
         if (statement, account) not in self._counts:
             [(self._counts[statement, account],)] = statements.execute(statement, account[1], *params, account[2])
         return self._counts[statement, account] + self._entered[account]
 
 
+def require_room_for_line(caller: Caller, tokens: int) -> None:
+    """A line that could never pass must fail, or it would hold up the rest of its batch."""
+    for limited in caller.limited:
+        if limited.tokens_per_minute:
+            _require_within(_subject(limited), limited.tokens_per_minute, tokens)
+
+
+def _require_within(subject: str, most: int, tokens: int) -> str:
+    """Returns a sentence that states the quota."""
+    message = f"{subject} may use {most} token{'s' * (most != 1)} in a minute."
+    if tokens > most:
+        raise ApiError("rate_limit_exceeded", f"{message} This call's input has {tokens}.", is_final=True)
+    return message
+
+
+def _subject(limited: ApiKey | Team) -> str:
+    return f"The team {limited}" if isinstance(limited, Team) else "This key"
+
+
 def _with_quotas(caller: Caller) -> list[ApiKey | Team]:
-    return [
-        each for each in caller.limited if each.max_live_requests is not None or each.requests_per_minute is not None
-    ]
+    return [each for each in caller.limited if _quotas_of(each) != (None, None, None)]

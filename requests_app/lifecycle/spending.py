@@ -23,6 +23,7 @@ from requests_app.models import ApiKey, Membership, Price, Request, Team
 from requests_app.reporting import usage
 
 TOKENS, BUDGET = "tokens_per_day", "budget_per_month"
+PRICE_FIELDS = "input_price", "cached_price", "output_price", "cost"
 
 _LIMITS = f"""
     SELECT '{{kind}}', id, {{name}}, {TOKENS}, {BUDGET} FROM {{table}}
@@ -178,6 +179,14 @@ def require_price(caller: Caller, model: str) -> None:
         require_no_budget(caller, model)
 
 
+def prices_of(model: str) -> dict[str, int | None]:
+    """The fields that a request gets when it is moved to the model."""
+    if not (price := Price.objects.filter(model=model).first()):
+        return dict.fromkeys(PRICE_FIELDS)
+    amounts = map(money.to_micros, (price.input, price.for_cached_input, price.output))
+    return dict(zip(PRICE_FIELDS, [*amounts, 0], strict=True))
+
+
 def require_no_budget(caller: Caller, unpriced: str) -> None:
     """A budget could not limit calls to a model that has no price."""
     if _has_budget(caller):
@@ -187,6 +196,11 @@ def require_no_budget(caller: Caller, unpriced: str) -> None:
 
 def is_limited(caller: Caller) -> bool:
     return _has_budget(caller) or any(each.tokens_per_day is not None for each in caller.limited)
+
+
+def tokens_of(progress: Progress) -> int:
+    """All of the request's tokens, with this output included."""
+    return (progress.prompt_tokens or progress.claim.request.prompt_tokens) + progress.completion_tokens
 
 
 def cost_of(progress: Progress) -> int | None:
@@ -221,8 +235,7 @@ def _limits_of(owners: set[tuple[str, int]]) -> Sequence[tuple]:
 
 
 def _due(progress: Progress, stored: Amount) -> Amount:
-    tokens = (progress.prompt_tokens or progress.claim.request.prompt_tokens) + progress.completion_tokens
-    return Amount(tokens - stored.tokens, (cost_of(progress) or 0) - stored.picos)
+    return Amount(tokens_of(progress) - stored.tokens, (cost_of(progress) or 0) - stored.picos)
 
 
 def _has_single_tokens(progress: Progress) -> bool:

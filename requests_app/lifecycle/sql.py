@@ -13,7 +13,20 @@ from requests_app.core.statements import (
     among,
     given,
 )
-from requests_app.models import ApiKey, Body, Choice, Chunk, Event, Pause, Price, Reference, Request, Team, Webhook
+from requests_app.models import (
+    ApiKey,
+    Body,
+    Choice,
+    Chunk,
+    Event,
+    Pause,
+    Price,
+    RecentTokens,
+    Reference,
+    Request,
+    Team,
+    Webhook,
+)
 from requests_app.models.requests import IS_QUEUED
 
 SMALL_BODY = 2**16  # bytes of a column that a claim reads
@@ -22,9 +35,13 @@ SHORT_CHUNK = 2**12  # bytes. Merging a longer chunk would save too little
 _REQUEST, _KEY, _TEAM, _PAUSE = (model._meta.db_table for model in (Request, ApiKey, Team, Pause))
 _BODY, _CHOICE, _CHUNK = (model._meta.db_table for model in (Body, Choice, Chunk))
 
-# Whether a budget or a daily quota applies to the request.
-_IS_LIMITED = " OR ".join(
-    f"EXISTS (SELECT 1 FROM {table} WHERE id = request.{kind}_id AND coalesce(tokens_per_day, budget_per_month) >= 0)"
+# The kinds of limit that the request's key or team has, as bits.
+SPENDING, TOKEN_RATE = 1, 2
+_LIMITS = " | ".join(
+    f"""coalesce((
+        SELECT CASE WHEN coalesce(tokens_per_day, budget_per_month) IS NULL THEN 0 ELSE {SPENDING} END
+        + CASE WHEN tokens_per_minute IS NULL THEN 0 ELSE {TOKEN_RATE} END FROM {table} WHERE id = request.{kind}_id
+    ), 0)"""
     for kind, table in (("key", _KEY), ("team", _TEAM))
 )
 
@@ -47,7 +64,7 @@ GATE = Select(
 
 _SET_LATER = {
     *("id", "engine_id", "reasoning_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens"),
-    *("started_at", "first_token_at", "finished_at", "blanked_at", "parked_at", "carried_at"),
+    *("started_at", "first_token_at", "finished_at", "blanked_at", "parked_at", "carried_at", "declined_at"),
     *("abort_reason", "abort_via", "aborted_by", "aborter_id", "audit_id", "error"),
 }
 ADD_REQUESTS = Insert(Request, [f.attname for f in Request._meta.concrete_fields if f.attname not in _SET_LATER])
@@ -58,13 +75,39 @@ ADD_CHOICES = f"""
     SELECT request, "index", 0, 0, '', 'content' FROM {given({"request": "bigint", "index": "integer"})}
 """
 ADD_REFERENCES = Insert(Reference)
+# A row for each second, and one for second 0 with the output that live requests are expected to write yet.
+RECENT_TOKENS = {
+    kind: Select(
+        ["second", "tokens"],
+        f"""FROM (
+            SELECT second, tokens FROM {RecentTokens._meta.db_table}
+            WHERE kind = '{kind}' AND owner = %s AND second > %s AND (NOT of_lines OR %s)
+            UNION ALL SELECT 0, coalesce(sum(
+                CASE WHEN output_limit - completion_tokens < %s * choice_count THEN output_limit - completion_tokens
+                ELSE %s * choice_count END
+            ), 0) FROM {_REQUEST} {indexed_by(index)}
+            WHERE {kind}_id IS NOT NULL AND {kind}_id = %s AND finished_at IS NULL AND parked_at IS NULL
+            AND endpoint NOT IN ('embeddings', 'rerank') AND (batch_id IS NULL OR %s)
+        ) AS recent""",
+    )
+    for kind, index in (("key", "request_live"), ("team", "request_team_live"))
+}
+WITH_FALLBACKS = SelectObjects(
+    Request,
+    "request",
+    ["id", "model", "fallbacks", "declined_at"],
+    f"""FROM {_REQUEST} AS request {indexed_by("request_fallbacks")} WHERE {IS_QUEUED} AND fallbacks IS NOT NULL
+    AND pieces = 0 AND (started_at IS NULL OR NOT counts_estimated)
+    AND (declined_at IS NOT NULL OR NOT {among("model", "text")})""",
+)
 
 # Claiming
 
 _CLAIMABLE = f"""
     FROM {_REQUEST} AS request {indexed_by("request_queued")}
     WHERE {IS_QUEUED} AND revision_id = %s AND context_needed <= %s AND (features_needed & %s) = 0 AND batch_id IS NULL
-    AND (deadline IS NULL OR deadline > %s) AND NOT EXISTS (SELECT 1 FROM {_PAUSE} WHERE engine_id = %s)
+    AND declined_at IS NULL AND (deadline IS NULL OR deadline > %s)
+    AND NOT EXISTS (SELECT 1 FROM {_PAUSE} WHERE engine_id = %s)
     AND NOT {among("id")} AND id = coalesce(CAST(%s AS bigint), id)
 """
 _IN_ORDER = f"{_CLAIMABLE} AND priority <= %s AND NOT {among('user_id')} ORDER BY losses DESC, priority, turn, id"
@@ -78,11 +121,11 @@ CANDIDATES = SelectObjects(
         *("priority", "attempts", "losses", "choice_count", "pieces", "created_at", "started_at", "carried_at"),
         *("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens", "counts_estimated"),
         *("accepted_prediction_tokens", "rejected_prediction_tokens"),
-        *("input_price", "cached_price", "output_price", "cost"),
+        *("input_price", "cached_price", "output_price", "cost", "fallbacks"),
     ],
     f"{_IN_ORDER} LIMIT %s {UNLESS_LOCKED}",
     extra={
-        "is_limited": f"({_IS_LIMITED})",
+        "is_limited": f"({_LIMITS}) & {SPENDING}",
         "first_choice": f'(SELECT id FROM {_CHOICE} WHERE request_id = request.id AND "index" = 0)',
     },
 )
@@ -110,7 +153,7 @@ ATTEMPTS = Select(
         "web_id",
         "prompt_tokens + completion_tokens",
         "coalesce(cost, 0)",
-        f"({_IS_LIMITED})",
+        _LIMITS,
     ],
     f"""FROM {_REQUEST} AS request
     WHERE {among("id")} AND engine_id + 0 = %s AND finished_at IS NULL ORDER BY id {LOCKED}""",

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, TypeVar
 
-from django.db import connection, transaction
+from django.db import transaction
 from django.db.models import F
 
 from inference.interface.fairness import Capacity
@@ -27,6 +27,7 @@ from requests_app.lifecycle import (
     spending,
     sql,
     stored_events,
+    token_rates,
     vectors,
 )
 from requests_app.lifecycle.announcing import Watchers, announce
@@ -43,7 +44,7 @@ from requests_app.lifecycle.changes import (
 from requests_app.lifecycle.outputs import StoredChoice
 from requests_app.models import Body, Conversation, Pause, Process, Request
 from requests_app.models.fields import escaped
-from requests_app.models.requests import RequestQuerySet
+from requests_app.models.requests import MAY_FALL_BACK, RequestQuerySet
 
 Status = Request.Status
 MAX_RETRIES = 3  # a request fails when it loses an engine once more than this, with no progress in between
@@ -77,7 +78,7 @@ def admit_all(admissions: Sequence[Admission]) -> list[list[Request] | ApiError]
     new: list[tuple[Request, PreparedRequest]] = []
     for admission, requests, to_fund in zip(admissions, built, limited, strict=True):
         try:
-            entrance.check(admission)
+            entrance.check(admission, requests)
             if to_fund and (short := ledger.shortfall(to_fund)):
                 raise spending.OverLimitError(short)
         except ApiError as error:
@@ -88,6 +89,7 @@ def admit_all(admissions: Sequence[Admission]) -> list[list[Request] | ApiError]
         new += zip(requests, admission.prepared, strict=True)
     if new:
         new_rows.insert(new)
+        entrance.quotas.store()
         models, has_lines = {each.model for _, each in new}, any(each.batch for _, each in new)
         notices.send_on_commit(notices.ENGINES, {"type": "queued", "models": list(models), "lines": has_lines})
     return outcomes
@@ -104,12 +106,42 @@ def readmit(outcomes: Mapping[Request, PreparedRequest | ApiError]) -> None:
         if isinstance(outcome, ApiError):
             fail(_with_pks([request.pk]), outcome)
             continue
-        unstarted = {"started_at": None, "cost": None if request.cost is None else 0, "losses": 0}
-        _with_pks([request.pk]).update(**outcome.model_columns, **unstarted)
-        with connection.cursor() as cursor:
-            update = f"UPDATE {Body._meta.db_table} SET params = %s, prompts = %s WHERE request_id = %s"
-            cursor.execute(update, [*outcome.stored_body[1:3], request.pk])
+        _prepare_again(request, outcome, cost=None if request.cost is None else 0)
     notices.send_on_commit(notices.ENGINES, {"type": "queued"})
+
+
+@transaction.atomic(savepoint=False)
+def decline(requests: RequestQuerySet) -> list[int]:
+    """Hands queued requests that have no output to their fallbacks. A web process then moves them."""
+    waiting = requests.live().filter(MAY_FALL_BACK, engine=None)
+    if pks := list(_locked(waiting).values_list("pk", flat=True)):
+        _with_pks(pks).update(declined_at=database.now())
+        notices.send_on_commit(notices.DECLINES, {"type": "declined"})
+    return pks
+
+
+@transaction.atomic(savepoint=False)
+def fall_back(outcomes: Mapping[Request, PreparedRequest | None]) -> None:
+    """Moves queued requests to other models, at their prices. One that no fallback can take stays with its own."""
+    rows = _locked(_with_pks([request.pk for request in outcomes]).live().filter(MAY_FALL_BACK, engine=None))
+    models, now = dict(rows.values_list("pk", "model")), database.now()
+    for request, moved in outcomes.items():
+        if request.pk not in models or models[request.pk] != request.model:
+            continue
+        if moved is None:
+            _with_pks([request.pk]).update(fallbacks=None, declined_at=None)
+            continue
+        fields = {"model": moved.model, "fallbacks": moved.fallbacks, "declined_at": None}
+        _prepare_again(request, moved, **fields, **spending.prices_of(moved.model))
+        cause = f"{request.model} could not answer, so the request went to {moved.model}."
+        stored_events.add([request.pk], Status.QUEUED, now, cause=cause)
+    notices.send_on_commit(notices.ENGINES, {"type": "queued"})
+
+
+def _prepare_again(request: Request, prepared: PreparedRequest, **fields: Any) -> None:
+    _with_pks([request.pk]).update(**prepared.model_columns, started_at=None, losses=0, **fields)
+    update = f"UPDATE {Body._meta.db_table} SET params = %s, prompts = %s WHERE request_id = %s"
+    statements.execute(update, *prepared.stored_body[1:3], request.pk)
 
 
 @transaction.atomic(savepoint=False)
@@ -226,19 +258,22 @@ def append(engine: Process, batch: Sequence[Progress], watchers: Watchers | None
     """Stores new output. Returns the progress whose attempt is over, or has now reached a limit. Safe to repeat."""
     pks = [progress.claim.request.id for progress in batch]
     rows, (now, any_webhook) = sql.ATTEMPTS.fetch(statements.listed(pks), engine.pk)
-    stored, limited = {row[0]: row for row in rows}, {row[0] for row in rows if row[-1]}
+    stored, limited = {row[0]: row for row in rows}, {row[0] for row in rows if row[-1] & sql.SPENDING}
     ledger = spending.Ledger(each.claim.request for pk, each in zip(pks, batch, strict=True) if pk in limited)
     refused: list[Progress] = []
     new: list[tuple[Progress, int | None]] = []  # each with the web process that has its lease
     stopped: dict[Request, spending.Allowance] = {}
+    metered: list[tuple[Request, int]] = []
     for pk, progress in zip(pks, batch, strict=True):
-        _, attempt, pieces, web, tokens, picos, is_limited = stored.get(pk, _NO_ATTEMPT)
+        _, attempt, pieces, web, tokens, picos, limits = stored.get(pk, _NO_ATTEMPT)
         if attempt != progress.claim.request.attempts:
             refused.append(progress)
         elif pieces < progress.pieces:
-            paid, short = ledger.pay(progress, spending.Amount(tokens, picos)) if is_limited else (progress, None)
+            paid, short = ledger.pay(progress, spending.Amount(tokens, picos)) if pk in limited else (progress, None)
             if paid:
                 new.append((paid, web))
+                if limits & sql.TOKEN_RATE:
+                    metered.append((paid.claim.request, spending.tokens_of(paid) - tokens))
             if short:
                 stopped[progress.claim.request] = short
                 refused.append(progress)
@@ -246,6 +281,7 @@ def append(engine: Process, batch: Sequence[Progress], watchers: Watchers | None
     if new:
         at = statements.time_of(now)
         announce(new, _store([progress for progress, _ in new], at, bool(any_webhook)), watchers, at)
+        token_rates.add(metered, at)
     _stop_at_limit(stopped)
     return refused
 

@@ -1,5 +1,5 @@
 # ruff: noqa: F401
-from requests_app.models.aggregates import Count, PrunedDay, Reading, Tally
+from requests_app.models.aggregates import Count, PrunedDay, Reading, RecentTokens, Tally
 from requests_app.models.batches import Batch, File, FileLine, PendingLine
 from requests_app.models.conversations import Conversation, ConversationItem, Passage
 from requests_app.models.keys import ApiKey, BrowserToken, Secret

@@ -61,6 +61,22 @@ class Tally(models.Model):
         ]
 
 
+class RecentTokens(models.Model):
+    """The tokens of one key or team in one second, for its `tokens_per_minute`. A row is kept for a few minutes."""
+
+    kind = models.CharField(max_length=8)  # "key" or "team"
+    owner = models.BigIntegerField()  # its primary key
+    second = models.BigIntegerField()  # since 1970
+    of_lines = models.BooleanField()  # whether they are those of batches
+    tokens = models.BigIntegerField()  # It is negative if an upstream has counted fewer than were estimated.
+
+    class Meta:
+        default_permissions = ()
+        constraints = [
+            models.UniqueConstraint(fields=["kind", "owner", "second", "of_lines"], name="recent_tokens_are_unique")
+        ]
+
+
 class PrunedDay(models.Model):
     """A day from which requests have been deleted. Usage can be reported for all of it, but not for a part."""
 

@@ -104,6 +104,7 @@ class Process(models.Model):
     model = AnyTextField(default="")
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="engines")
     aliases = JsonTextField(null=True)  # a list of other names for its model, if it comes from a config file
+    fallbacks = JsonTextField(null=True)  # the names of the models to try when its own cannot answer
     error = AnyTextField(null=True)  # why it has failed
     loss = AnyTextField(null=True)  # as in "was killed by SIGKILL", if it did not stop in good order
     weights = AnyTextField(null=True)
@@ -131,7 +132,7 @@ class Process(models.Model):
     def can_serve(self) -> models.Q:
         """A filter for the requests that this engine may claim."""
         # Raw SQL, because the ORM would add a millisecond to every claim.
-        fits = "context_needed <= %s AND (features_needed & %s) = 0"
+        fits = "context_needed <= %s AND (features_needed & %s) = 0 AND declined_at IS NULL"
         limits = [self.context, ~(self.features or 0)]
         return models.Q(RawSQL(fits, limits, models.BooleanField()), revision=self.revision_id)
 

@@ -21,6 +21,9 @@ from requests_app.models.teams import Team
 LIVE = ("queued", "running")
 IS_QUEUED = "finished_at IS NULL AND engine_id IS NULL AND parked_at IS NULL"  # `RequestQuerySet.queued`, as SQL
 
+# It has no output, and no upstream can have billed for it.
+MAY_FALL_BACK = Q(fallbacks__isnull=False, pieces=0) & (Q(started_at=None) | Q(counts_estimated=False))
+
 
 class RequestQuerySet(models.QuerySet["Request"]):
     def live(self) -> Self:
@@ -124,6 +127,8 @@ class Request(models.Model):
     model = AnyTextField(null=True)
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="+", db_index=False)
     weights = AnyTextField(null=True)  # as the engine that answers names them
+    fallbacks = JsonTextField(null=True)  # the models that are left to try, if this one cannot answer
+    declined_at = models.DateTimeField(null=True)  # set while it waits to be moved to one. No engine claims it then
     # What an engine must offer to claim it: see `Limits` in inference/interface/card.py.
     context_needed = models.PositiveBigIntegerField(null=True)
     features_needed = models.PositiveBigIntegerField(null=True)
@@ -255,6 +260,11 @@ class Request(models.Model):
                 )
             ),
             Index(fields=["team"], condition=Q(finished_at=None, team__isnull=False), name="request_team_live"),
+            Index(
+                fields=["declined_at"],
+                condition=Q(finished_at=None, engine=None, fallbacks__isnull=False),
+                name="request_fallbacks",
+            ),
             Index(fields=["carried_at"], condition=Q(carried_at__isnull=False), name="request_carried"),
             Index(fields=["continues"], condition=Q(continues__isnull=False), name="request_continues"),
             Index(fields=["aborter"], condition=Q(aborter__isnull=False), name="request_aborter"),

@@ -7,7 +7,7 @@ from django.db import models
 
 from requests_app.models.fields import AnyTextField, JsonTextField, MoneyField
 
-QUOTAS = ("max_live_requests", "requests_per_minute", "tokens_per_day", "min_priority")
+QUOTAS = ("max_live_requests", "requests_per_minute", "tokens_per_minute", "tokens_per_day", "min_priority")
 LIMITS = (*QUOTAS, "models", "budget_per_month", "keep_texts_seconds")
 
 
@@ -16,6 +16,9 @@ class Limited(models.Model):
 
     max_live_requests = models.PositiveIntegerField(null=True, blank=True, help_text="Queued and running together.")
     requests_per_minute = models.PositiveIntegerField(null=True, blank=True, help_text="In any 60 seconds.")
+    tokens_per_minute = models.PositiveBigIntegerField(
+        null=True, blank=True, help_text="In and out, in any 60 seconds."
+    )
     tokens_per_day = models.PositiveBigIntegerField(null=True, blank=True, help_text="In and out, in a UTC day.")
     min_priority = models.IntegerField(null=True, blank=True, help_text="The lowest, so most urgent, it may ask for.")
     budget_per_month = MoneyField(null=True, blank=True, help_text="In the currency of the prices, in a UTC month.")

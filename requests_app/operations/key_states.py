@@ -51,7 +51,8 @@ def _ended(key: ApiKey) -> KeyState:
 def _refusals(key: ApiKey, allowances: list[Allowance], prices: list[Price]) -> Iterator[str]:
     owners = {"key": "The key", "team": f"The team {key.team}"}
     for kind, limited in ("key", key), ("team", key.team):
-        if limited and (limited.models == [] or 0 in (limited.max_live_requests, limited.requests_per_minute)):
+        quotas = limited and (limited.max_live_requests, limited.requests_per_minute, limited.tokens_per_minute)
+        if limited and (limited.models == [] or 0 in (quotas or ())):
             yield f"{owners[kind]} has a limit that allows no call."
     for allowance in allowances:
         if allowance.limit == spending.TOKENS:

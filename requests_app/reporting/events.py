@@ -29,9 +29,10 @@ def read(requests: Collection[int]) -> dict[int, list[StatusChange]]:
         stored[pk].append(StatusChange(*change))
     found = {}
     times = "created_at", "started_at", "finished_at"
-    rows = Request.objects.filter(pk__in=requests).values_list("pk", "status", "engine__public_id", *times)
-    for pk, status, engine, created_at, started_at, finished_at in rows:
+    rows = Request.objects.filter(pk__in=requests).values_list("pk", "status", "attempts", "engine__public_id", *times)
+    for pk, status, attempts, engine, created_at, started_at, finished_at in rows:
         admission = [] if status == Status.REJECTED else [StatusChange(created_at, Status.QUEUED.value)]
-        attempts = stored[pk] or ([StatusChange(started_at, Status.RUNNING.value, engine)] if started_at else [])
-        found[pk] = admission + attempts + ([StatusChange(finished_at, status)] if finished_at else [])
+        if attempts == 1 and started_at and engine:
+            stored[pk].append(StatusChange(started_at, Status.RUNNING.value, engine))
+        found[pk] = admission + stored[pk] + ([StatusChange(finished_at, status)] if finished_at else [])
     return found

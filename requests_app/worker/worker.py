@@ -44,8 +44,8 @@ class Worker:
     ) -> None:
         self._mailbox = mailbox
         self._shutdown = shutdown
-        aliases = assignment and assignment.aliases
-        self._heartbeat = Heartbeat(Process.Kind.ENGINE, Process.State.LOADING, model=model, aliases=aliases)
+        names = {"aliases": assignment.aliases, "fallbacks": assignment.fallbacks or None} if assignment else {}
+        self._heartbeat = Heartbeat(Process.Kind.ENGINE, Process.State.LOADING, model=model, **names)
         self.row = self._heartbeat.row
         self.residency = assignment and Residency(assignment, self.row)
         self._meter = Meter(self.row)

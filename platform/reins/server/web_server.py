@@ -18,6 +18,7 @@ from reins.server.http import Channel
 from reins.server.websocket import WebSocket
 from requests_app.api import readmission
 from requests_app.api.batches.runner import BatchRunner
+from requests_app.api.falling_back import FallbackMover
 from requests_app.core import database, supervision
 from requests_app.core.supervision import Shutdown
 from requests_app.streaming.runtime import WebRuntime
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 class WebServer(Server):
     def __init__(self, listener: socket.socket, prepare: Callable[[], None], balancer: Balancer | None = None) -> None:
         self._listener, self._balancer = listener, balancer
-        self._runtime = WebRuntime(prepare, BatchRunner(), [readmission.run])
+        self._runtime = WebRuntime(prepare, BatchRunner(), [readmission.run, FallbackMover().run])
         self._open = Connections()
         self._stop = Shutdown().supervised()
         super().__init__(

@@ -15,7 +15,7 @@ from requests_app.core.supervision import Assignment
 from requests_app.management import base
 from requests_app.management.engine_flags import FLAGS, engine_arguments, engine_options
 
-KEYS = (*FLAGS, "aliases", "on_demand", "idle_unload")
+KEYS = (*FLAGS, "aliases", "fallbacks", "on_demand", "idle_unload")
 PER_UPSTREAM = ("upstream", "upstream_model", "upstream_key_env")  # each of these may be a list
 
 
@@ -69,7 +69,23 @@ def read(path: Path) -> list[EngineConfig]:
         except (ConfigError, ModelError) as error:
             raise ConfigError(f"{path}, model {number}: {error}") from None
         engines += own
-    return _with_shares(engines, path)
+    return _with_shares(_with_full_names(engines, owners, path), path)
+
+
+def _with_full_names(engines: list[EngineConfig], numbers: dict[str, int], path: Path) -> list[EngineConfig]:
+    """A fallback may be named by an alias. `numbers` has each name's place in the file."""
+    names = {numbers[each.options.name]: each.options.name for each in engines}
+    resolved = []
+    for each in engines:
+        own = numbers[each.options.name]
+        for name in each.assignment.fallbacks:
+            if numbers.get(name, own) == own:
+                others = ", ".join(other for number, other in names.items() if number != own) or "none"
+                message = f"`fallbacks` has {name!r}, which is no other model of this file. The others are: {others}."
+                raise ConfigError(f"{path}, model {own}: {message}")
+        fallbacks = list(dict.fromkeys(names[numbers[name]] for name in each.assignment.fallbacks))
+        resolved.append(replace(each, assignment=replace(each.assignment, fallbacks=fallbacks)))
+    return resolved
 
 
 def _one_for_each_upstream(entry: dict[str, Any]) -> list[dict[str, Any]]:
@@ -118,6 +134,8 @@ def _read_assignment(entry: dict[str, Any]) -> Assignment:
     aliases, on_demand, idle_seconds = entry.get("aliases", []), entry.get("on_demand", False), None
     if not isinstance(aliases, list) or not all(isinstance(alias, str) for alias in aliases):
         raise ConfigError('`aliases` must be a list of names, such as ["default"].')
+    if not isinstance(fallbacks := entry.get("fallbacks", []), list) or not all(type(x) is str for x in fallbacks):
+        raise ConfigError('`fallbacks` must be a list of the names of other models, such as ["small"].')
     if not isinstance(on_demand, bool):
         raise ConfigError("`on_demand` must be true or false, without quotes.")
     if "idle_unload" in entry:
@@ -127,7 +145,7 @@ def _read_assignment(entry: dict[str, Any]) -> Assignment:
             raise ConfigError(f"`idle_unload` {error}.") from None
         if idle_seconds < 1:
             raise ConfigError("`idle_unload` must be at least 1s. To keep the model loaded, leave it out.")
-    return Assignment(aliases, on_demand, idle_seconds)
+    return Assignment(aliases, on_demand, idle_seconds, fallbacks)
 
 
 def _with_shares(engines: list[EngineConfig], path: Path) -> list[EngineConfig]:

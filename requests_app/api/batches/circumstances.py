@@ -10,7 +10,7 @@ from requests_app.core import database
 from requests_app.core.database import CompiledQuery
 from requests_app.models import ApiKey, Batch, Pause, PendingLine, Price, Process
 
-_LIMITS = "max_live_requests", "requests_per_minute", "tokens_per_day", "budget_per_month"
+_LIMITS = "max_live_requests", "requests_per_minute", "tokens_per_minute", "tokens_per_day", "budget_per_month"
 
 
 class Circumstances(NamedTuple):

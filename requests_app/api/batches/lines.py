@@ -21,6 +21,7 @@ from requests_app.auth.callers import Caller
 from requests_app.core import database, json_text, limits
 from requests_app.core.errors import CODES, ApiError, as_api_error, invalid, quoted, texts_blanked
 from requests_app.core.reply_memory import Meter
+from requests_app.lifecycle import quotas
 from requests_app.lifecycle.batches import Result
 from requests_app.lifecycle.changes import PreparedRequest, Refusal
 from requests_app.lifecycle.files import Line
@@ -49,7 +50,7 @@ def must_wait(error: ApiError, batch: Batch) -> bool:
     """Whether the same line may be admitted later, as after a pause, a rate limit or a model's restart."""
     if error.code == "model_not_found":  # the alias by which the batch called its model has gone
         return ModelRevision.objects.filter(name=batch.model or "").exists()
-    return error.status in (429, 503)
+    return error.status in (429, 503) and not (error.code == "rate_limit_exceeded" and error.is_final)
 
 
 def prepare(
@@ -68,6 +69,8 @@ def prepare(
             call.add(protocol.parse(context))
         if error := fetched if isinstance(fetched, ApiError) else calls.prepare_all(call, fetched).error:
             raise error
+        for prepared in call.prepared:
+            quotas.require_room_for_line(caller, prepared.model_columns["prompt_tokens"])
     except Exception as error:
         if database.is_outage(error):
             raise

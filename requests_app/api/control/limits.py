@@ -31,6 +31,7 @@ TokenPrice = Annotated[Any, PlainValidator(partial(_read_amount, money.MOST_PRIC
 class LimitsBody(NoteBody):
     max_live_requests: int | None = Field(None, ge=0, le=INT32)
     requests_per_minute: int | None = Field(None, ge=0, le=INT32)
+    tokens_per_minute: int | None = Field(None, ge=0, le=INT64)
     tokens_per_day: int | None = Field(None, ge=0, le=INT64)
     min_priority: int | None = Field(None, ge=-INT32, le=INT32)
     models: list[Name] | None = Field(None, max_length=limits.LISTED_MODELS, fail_fast=True)

@@ -23,6 +23,7 @@ from requests_app.core.reply_memory import Meter
 from requests_app.lifecycle import vectors
 from requests_app.models import Request
 from requests_app.models.fields import compact_json
+from requests_app.streaming.answering import learn_model
 
 KEPT_CHARACTERS = 2**16  # of documents, that a call keeps while it waits. More are read back from its record
 
@@ -120,6 +121,7 @@ class PoolingView(ApiView):
             row, subscription = await request.scope["connection"].start(await self.read_call(protocol))
         async for _ in subscription.updates():
             pass
+        await learn_model(row, subscription)
         final, headers = subscription.result(), {"X-Request-Id": row.public_id}
         head = {"id": row.public_id, "model": row.model} | protocol.head(final.prompt_tokens)
         if final.status != Request.Status.COMPLETED:  # Part of the results could be mistaken for all of them.

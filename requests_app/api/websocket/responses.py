@@ -22,6 +22,7 @@ from requests_app.core.budgets import Budget, Claim
 from requests_app.core.errors import CODES, ApiError, as_api_error, invalid, quoted
 from requests_app.models import Request
 from requests_app.models.fields import compact_json
+from requests_app.streaming.answering import learn_model
 from requests_app.streaming.broker import Subscription
 
 CREATE = "response.create"
@@ -127,7 +128,10 @@ class ResponsesConsumer(RequestSocket[CreateProtocol]):
         if request.blank_after is not None:
             self._held.add(request.public_id)
         try:
+            if not request.background:  # The first event names the model.
+                await learn_model(request, subscription)
             await self._send(await build(total, protocol.begin, request))
+            await learn_model(request, subscription)
             async for updates in subscription.updates():
                 total += (size := size_of(updates))
                 await self._send_events(await build(size, protocol.encode, subscription, updates))

@@ -1,0 +1,103 @@
+"""Moves a queued request to its next fallback, when its model has declined it or can no longer answer."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from django.db import DatabaseError
+
+from requests_app.admission import calls, catalog, fallbacks, fetching
+from requests_app.admission.costs import CallCosts
+from requests_app.api.readmission import AT_ONCE, LOOK_SECONDS, SLICE_SECONDS, translate
+from requests_app.core import database, notices, shared_reads, statements, threads
+from requests_app.core.errors import ApiError
+from requests_app.core.fair_queue import owner
+from requests_app.core.writer import writer
+from requests_app.lifecycle import queue, sql, transitions
+from requests_app.lifecycle.changes import PreparedRequest
+from requests_app.models import Request
+from requests_app.models.fields import escaped
+
+FETCHING = 8  # requests whose URLs are being fetched, or are held in memory
+
+
+class FallbackMover:
+    """Every web process runs one. Two may prepare the same request, and only the first moves it."""
+
+    def __init__(self) -> None:
+        self._fetched: dict[int, fetching.Fetched | None] = {}  # by request. None until its URLs have been tried
+        self._wanted: list[tuple[Request, fetching.Unfetched]] = []
+
+    async def run(self) -> None:
+        owner.set("fallbacks")
+        self._wake = asyncio.Event()
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._listen())
+            while True:
+                self._wake.clear()
+                with suppress(DatabaseError), database.tolerating("Moving requests to their fallbacks"):
+                    if await threads.batches.run(self.move_some):
+                        self._wake.set()
+                while self._wanted:
+                    group.create_task(self._fetch(*self._wanted.pop()))
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(LOOK_SECONDS):
+                        await self._wake.wait()
+
+    def move_some(self) -> bool:
+        """Returns whether there were any to move."""
+        outcomes: dict[Request, PreparedRequest | None] = {}
+        until, reads = time.thread_time() + SLICE_SECONDS, shared_reads.current.set(shared_reads.SharedReads())
+        try:
+            for request in self._due():
+                if outcomes and time.thread_time() > until:
+                    break
+                try:
+                    outcomes[request] = self._prepare(request)
+                except fetching.Unfetched as unfetched:
+                    if len(self._fetched) < FETCHING:
+                        self._fetched[request.pk] = None
+                        self._wanted.append((request, unfetched))
+        finally:
+            shared_reads.current.reset(reads)
+        if outcomes:
+            writer.submit(transitions.fall_back, outcomes).result()
+        return bool(outcomes)
+
+    def _due(self) -> list[Request]:
+        """A request whose model is down waits where it is, for as long as its fallbacks are down too."""
+        waiting = sql.WITH_FALLBACKS.run(statements.listed([escaped(name) for name in catalog.answering()]))
+        pks = [
+            request.id for request in waiting if request.declined_at or any(map(catalog.can_answer, request.fallbacks))
+        ]
+        for pk in self._fetched.keys() - set(pks):
+            del self._fetched[pk]
+        ready = [pk for pk in pks if self._fetched.get(pk, {}) is not None][:AT_ONCE]
+        due = Request.objects.with_pks(ready).select_related("user", "key__team").order_by(*queue.ORDER)
+        return [request for request in due if request.is_live and request.fallbacks]
+
+    def _prepare(self, request: Request) -> PreparedRequest | None:
+        fetched, costs = self._fetched.pop(request.pk, None), CallCosts(request.user_id)
+        with database.tolerating("Preparing a request for a fallback") as errors:
+            try:
+                sent = translate(request)
+                return fallbacks.prepare_for_next(
+                    sent, sent.context.caller, request.fallbacks, lambda m: calls.prepare(sent, m, costs, fetched)
+                )
+            except fetching.Unfetched as error:
+                unfetched = error
+        if errors or fetched is not None:
+            return None
+        raise unfetched
+
+    async def _fetch(self, request: Request, unfetched: fetching.Unfetched) -> None:
+        owner.set(request.user_id)
+        try:
+            self._fetched[request.pk] = await fetching.fetch(unfetched.wanted)
+        except ApiError:
+            self._fetched[request.pk] = {}
+        self._wake.set()
+
+    async def _listen(self) -> None:
+        async for _ in notices.listen(notices.DECLINES):
+            self._wake.set()
