@@ -16,9 +16,7 @@ class Limited(models.Model):
 
     max_live_requests = models.PositiveIntegerField(null=True, blank=True, help_text="Queued and running together.")
     requests_per_minute = models.PositiveIntegerField(null=True, blank=True, help_text="In any 60 seconds.")
-    tokens_per_minute = models.PositiveBigIntegerField(
-        null=True, blank=True, help_text="In and out, in any 60 seconds."
-    )
+    tokens_per_minute = models.PositiveBigIntegerField(null=True, blank=True, help_text="In and out, in any 60 s.")
     tokens_per_day = models.PositiveBigIntegerField(null=True, blank=True, help_text="In and out, in a UTC day.")
     min_priority = models.IntegerField(null=True, blank=True, help_text="The lowest, so most urgent, it may ask for.")
     budget_per_month = MoneyField(null=True, blank=True, help_text="In the currency of the prices, in a UTC month.")

@@ -1,6 +1,7 @@
 """`fallbacks`, from a chat upstream and from a model that cannot load to models on the fake backend."""
 
 import pytest
+from anthropic import Anthropic
 
 from benchmarks import fake
 from benchmarks.services import until
@@ -32,7 +33,7 @@ def site(tmp_path_factory, upstream):
         )
         until(lambda: site.states() == dict.fromkeys(["hosted", "small", "large"], "ready") | {"broken": "failed"})
         for model, price in ("hosted", "9"), ("small", "1"):
-            site.operator.put(f"/api/prices/{model}/", json={"input": price, "output": price}).raise_for_status()
+            site.operator.post("/api/prices/", json={"model": model, "input": price, "output": price})
         yield site
 
 
@@ -68,11 +69,11 @@ def test_a_fallback_obeys_the_callers_models_and_budget(site):
 def test_a_request_that_waits_for_an_engine_moves_when_that_is_paused(site):
     client = site.operator
     [engine] = [each["id"] for each in site.engines() if each["model"] == "small"]
-    client.post("/api/pause/", json={"engine": engine}).raise_for_status()
+    client.pause(engine=engine)
     try:
         assert answerer(client, "small") == "large"
     finally:
-        client.post("/api/resume/", json={"engine": engine}).raise_for_status()
+        client.resume(engine=engine)
     assert answerer(client, "small") == "small"
 
 
@@ -92,7 +93,8 @@ def test_a_request_that_its_upstream_turns_away_is_charged_at_its_fallbacks_pric
 
 def test_each_apis_stream_names_the_model_that_answered(site, upstream):
     upstream.answer(lambda body: script.refusal(429, retry_after="0"))
-    openai, anthropic = site.operator.openai(), site.operator.anthropic()
+    openai = site.operator.openai()
+    anthropic = Anthropic(base_url=site.url, api_key=openai.api_key, max_retries=0)
     chunks = openai.chat.completions.create(model="hosted", messages=HELLO, max_tokens=2, stream=True)
     assert {chunk.model for chunk in chunks} == {"small"}
     events = openai.responses.create(model="hosted", input="Hi", max_output_tokens=16, stream=True)
