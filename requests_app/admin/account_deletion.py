@@ -44,7 +44,8 @@ def page(
         "form": form,
     }
     if not doomed:
-        shown = {"title": f"No {noun} can be deleted", "lead": INSTEAD, "is_read_only": True, "form": ""}
+        title = f"This {noun} cannot be deleted" if chosen.count() == 1 else f"These {noun}s cannot be deleted"
+        shown = {"title": title, "lead": INSTEAD, "is_read_only": True, "form": ""}
         if (only := chosen.first()) and chosen.count() == 1 and pages.has_change_permission(http):
             shown["others"] = [("Edit the user", reverse("admin:auth_user_change", args=[only.pk]))]
         if caller_of(http).can("erase"):

@@ -14,7 +14,8 @@ from django.utils.text import capfirst
 
 from requests_app.admin import account_deletion, questions
 from requests_app.admin.edits import merged, remember_shown_values, shown_value
-from requests_app.admin.pages import ClampingPaginator, caller_of
+from requests_app.admin.formats import format_second
+from requests_app.admin.pages import ClampingPaginator, caller_of, column
 from requests_app.auth.grants import granted
 from requests_app.core.errors import ApiError
 from requests_app.operations import accounts
@@ -142,8 +143,10 @@ admin.site.unregister([User, Group])
 @admin.register(User)
 class AuditedUserAdmin(AuditedAdmin, UserAdmin):
     form, change_password_form = UserForm, PasswordForm
-    list_display = ["username", "email", "is_active", "is_staff", "last_login"]
+    list_display = ["username", "email", "is_active", "is_staff", "signed_in"]
     readonly_fields = ["last_login", "date_joined"]
+
+    signed_in = column("last_login", "last login", format_second, sortable=True)
 
     def log_change(self, request: Any, obj: Any, message: Any) -> Any:
         if request.resolver_match.url_name == "auth_user_password_change":

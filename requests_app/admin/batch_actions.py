@@ -14,25 +14,32 @@ from requests_app.admin.files import UploadForm, download_address, may_send_work
 from requests_app.admin.formats import counted
 from requests_app.admin.forms import NoteForm, add_error, is_first_submission
 from requests_app.admin.pages import caller_of, go_back, render, url
-from requests_app.api.batches import views
-from requests_app.api.batches.lines import PROTOCOLS
+from requests_app.api.batches import uploads, views
+from requests_app.api.batches.lines import PROTOCOLS, route_of
 from requests_app.auth.callers import Caller
-from requests_app.core.errors import ApiError
+from requests_app.core.errors import ApiError, invalid
 from requests_app.core.writer import write_urgent, writer
-from requests_app.models import Batch, File
+from requests_app.models import Batch, File, FileLine
 from requests_app.models.fields import printable
 from requests_app.operations import batches
 
 OFFERED_FILES = 100
 
 
+class MetadataField(forms.JSONField):
+    def prepare_value(self, value: Any) -> Any:
+        return "" if value is None else super().prepare_value(value)
+
+
 class BatchForm(UploadForm):
     field_order = ["file", "input_file_id", "endpoint", "key"]
 
     input_file_id = forms.ChoiceField(required=False, label="Or a file that you have uploaded")
-    endpoint = forms.ChoiceField(choices=[(each, each) for each in PROTOCOLS], help_text="The one that its lines name.")
+    endpoint = forms.ChoiceField(
+        required=False, choices=[("", "As its first line says"), *((each, each) for each in PROTOCOLS)]
+    )
     completion_window = forms.CharField(initial="24h", help_text="How long it may take, such as 90m, 24h or 7d.")
-    metadata = forms.JSONField(required=False, widget=forms.Textarea({"rows": 2}), help_text="A JSON object, if any.")
+    metadata = MetadataField(required=False, widget=forms.Textarea({"rows": 2}), help_text="A JSON object, if any.")
 
     def __init__(self, http: HttpRequest) -> None:
         super().__init__(http)
@@ -50,21 +57,29 @@ class BatchForm(UploadForm):
     def start(self) -> Batch | None:
         """None if this very form has started one before."""
         given, keep, sender = self.cleaned_data, self.cleaned_data["keep"], self.sender()
-        fields = {name: given[name] for name in ("input_file_id", "endpoint", "completion_window", "metadata")}
-        body = views.BatchBody.read(fields | {"output_expires_after": keep and {"seconds": keep}})
-        if uploaded := given["file"] and self.upload(None):
-            body.input_file_id = uploaded.public_id
+        fields = {name: given[name] for name in ("completion_window", "metadata")}
+        uploaded = given["file"] and self.upload(None)
 
         @transaction.atomic
-        def create() -> Batch | None:
+        def create(body: views.BatchBody) -> Batch | None:
             return views.start(sender, body) if is_first_submission(self.http) else None
 
         batch = None
         try:
-            return (batch := writer.submit(create).result())
+            file = uploaded.public_id if uploaded else given["input_file_id"]
+            fields |= {"input_file_id": file, "endpoint": given["endpoint"] or _first_endpoint(file)}
+            body = views.BatchBody.read(fields | {"output_expires_after": keep and {"seconds": keep}})
+            return (batch := writer.submit(create, body).result())
         finally:
             if uploaded and not batch:
                 self.discard(uploaded)
+
+
+def _first_endpoint(file: str) -> Any:
+    first = FileLine.objects.filter(file__public_id=file, position=0).values_list("data", flat=True).first()
+    if first and (endpoint := route_of(uploads.parse(bytes(first)).get("url"))) in tuple(PROTOCOLS):
+        return endpoint
+    raise invalid("endpoint", "must be chosen, since the file's first line names none that a batch can call")
 
 
 def _may_cancel(caller: Caller, batch: Batch) -> bool:

@@ -17,6 +17,7 @@ class NoteForm(forms.Form):
     note = forms.CharField(
         required=False,
         max_length=limits.NOTE_LENGTH,
+        label_suffix="",
         help_text="Why, for the audit trail.",
         widget=forms.TextInput({"size": 70}),
     )

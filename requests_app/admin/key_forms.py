@@ -13,6 +13,7 @@ from requests_app.admin.edits import EditForm
 from requests_app.admin.formats import counted
 from requests_app.admin.forms import ModelsField, NoteForm
 from requests_app.admin.pages import caller_of
+from requests_app.admin.questions import Touched
 from requests_app.api.validation import INT32
 from requests_app.core import limits
 from requests_app.models import ApiKey, Team
@@ -48,6 +49,14 @@ def describe_limits(limited: ApiKey | Team) -> list[str]:
     if limited.min_priority:
         said.append(f"priority from {limited.min_priority}")
     return said + ([] if limited.models is None else [counted(len(limited.models), "model")])
+
+
+def blanked_by(values: dict[str, Any], stored: ApiKey | Team) -> Touched:
+    """A shorter time for keeping texts applies to those that are stored already."""
+    seconds, before = values.get("keep_texts_seconds"), stored.keep_texts_seconds
+    is_shorter = seconds is not None and (before is None or seconds < before)
+    lines = [f"Those of {stored} that are over {seconds:,} s old"] if is_shorter else []
+    return Touched("These prompts, outputs and files are removed for good", lines)
 
 
 def _field(name: str, **options: Any) -> Any:

@@ -8,6 +8,7 @@ from django.utils import timezone
 
 from requests_app.admin import sentences
 from requests_app.admin.formats import format_amount, format_second
+from requests_app.admin.key_forms import describe_limits
 from requests_app.auth.callers import Caller
 from requests_app.core import money
 from requests_app.lifecycle import token_rates
@@ -19,11 +20,11 @@ HISTORY_SHOWN = 50
 
 def meters(key: ApiKey) -> list[dict[str, Any]]:
     """How much of each quota is used. Those of the key's team apply too, so each that it has gets a meter."""
-    own, team = _used(key), _used(key.team) if key.team else {}
+    own, team = _used(key), _used(key.team) if key.team and describe_limits(key.team) else {}
     found = []
     for name, (amount, most) in own.items():
         is_shared = name in team and team[name][1] is not None
-        found.append(_meter(name, amount, most) | {"otherwise": "the team's limit" if is_shared else "no limit"})
+        found.append(_meter(name, amount, most) | {"otherwise": "within its team's" if is_shared else "no limit"})
         found += [_meter(f"Team's {name.lower()}", *team[name])] if is_shared else []
     return found
 

@@ -17,7 +17,7 @@ from requests_app.admin.actions import ActionsAdmin, row_action
 from requests_app.admin.edits import EditForm
 from requests_app.admin.formats import format_second, listed
 from requests_app.admin.forms import is_first_submission
-from requests_app.admin.key_forms import EDITABLE, KeyForm, NewKeyForm, TokenForm, describe_limits
+from requests_app.admin.key_forms import EDITABLE, KeyForm, NewKeyForm, TokenForm, blanked_by, describe_limits
 from requests_app.admin.pages import caller_of, column, go_back, granted_in_teams, render, require_somewhere, url
 from requests_app.admin.questions import Touched
 from requests_app.auth import keys
@@ -202,7 +202,7 @@ class ApiKeyAdmin(ActionsAdmin):
     def quotas(self, key: ApiKey) -> str | None:
         own = describe_limits(key) + ["any priority"] * (key.min_priority is None)
         shared = describe_limits(key.team) if key.team else []
-        return ", ".join(own + [f"{each} for the team" for each in shared]) or None
+        return "; ".join(filter(None, [", ".join(own), shared and f"its team: {', '.join(shared)}"])) or None
 
     def tokens_today(self, key: ApiKey) -> str:
         return f"{usage.tokens_of(key, timezone.now().date()):,}"
@@ -213,4 +213,5 @@ def _change(key: ApiKey, form: KeyForm, actor: Actor) -> tuple[list[str], list[T
     stored = ApiKey.objects.select_for_update(no_key=True).get(pk=key.pk)
     changed = key_changes.change(key, values := form.edited(models=stored.models), actor)
     moved = [f"{stored}, of {stored.user}, joins {values['team']}"] if "team" in changed else []
-    return changed, [Touched("A key can never leave its team, and loses its user's permissions", moved)]
+    moving = Touched("A key can never leave its team, and loses its user's permissions", moved)
+    return changed, [moving, blanked_by(values, stored)]

@@ -16,7 +16,7 @@ from requests_app.admin.actions import ActionsAdmin, row_action
 from requests_app.admin.edits import EditForm
 from requests_app.admin.formats import format_amount, listed
 from requests_app.admin.forms import NamesField
-from requests_app.admin.key_forms import describe_limits, limit_fields
+from requests_app.admin.key_forms import blanked_by, describe_limits, limit_fields
 from requests_app.admin.pages import caller_of, granted_by, granted_in_teams, url
 from requests_app.admin.questions import Touched
 from requests_app.auth.callers import Actor, Caller
@@ -152,6 +152,7 @@ def _change(team: Team, form: EditForm, actor: Actor) -> tuple[list[str], list[T
         Touched(
             "These keys are revoked for good", [f"{key}, of {key.user}" for key in keys if key.user.username in removed]
         ),
+        blanked_by(values, stored),
     ]
     return teams.change(team, values, actor), touched
 

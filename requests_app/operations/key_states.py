@@ -1,9 +1,9 @@
 """Whether a key's next call would be let in, and if not, why."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from django.db.models import Q
+from django.db.models import OuterRef, Q, Subquery
 from django.utils import timezone
 
 from requests_app.lifecycle import spending
@@ -25,6 +25,8 @@ def states_of(keys: Sequence[ApiKey]) -> dict[int, KeyState]:
     ledger, today = spending.Ledger(calls.values(), lock=False), timezone.now().date()
     covering = Q(scope=Pause.Scope.ALL) | Q(key__in=working) | Q(user__in={key.user_id for key in keys})
     pauses, prices = list(Pause.in_force().filter(covering)), list(Price.objects.all())
+    allowances = {pk: ledger.allowances(call, today) for pk, call in calls.items()}
+    errors = _latest_errors(pk for pk, some in allowances.items() if some)
 
     def state(key: ApiKey) -> KeyState:
         if key.pk not in working:
@@ -32,7 +34,7 @@ def states_of(keys: Sequence[ApiKey]) -> dict[int, KeyState]:
         for pause in pauses:
             if pause.scope == Pause.Scope.ALL or pause.key_id == key.pk or pause.user_id == key.user_id:
                 return KeyState("paused", f"An operator has paused {pause}.")
-        reason = next(_refusals(key, ledger.allowances(calls[key.pk], today), prices), None)
+        reason = next(_refusals(key, allowances[key.pk], prices, errors.get(key.pk, [])), None)
         return KeyState("refused", reason) if reason else KeyState(WORKING)
 
     return {key.pk: state(key) for key in keys}
@@ -48,8 +50,8 @@ def _ended(key: ApiKey) -> KeyState:
     return KeyState("suspended", "Single sign-on has refused its user.")
 
 
-def _refusals(key: ApiKey, allowances: list[Allowance], prices: list[Price]) -> Iterator[str]:
-    owners = {"key": "The key", "team": f"The team {key.team}"}
+def _refusals(key: ApiKey, allowances: list[Allowance], prices: list[Price], errors: list[str]) -> Iterator[str]:
+    owners = {"key": "The key", "team": "Its team"}
     for kind, limited in ("key", key), ("team", key.team):
         quotas = limited and (limited.max_live_requests, limited.requests_per_minute, limited.tokens_per_minute)
         if limited and (limited.models == [] or 0 in (quotas or ())):
@@ -63,12 +65,16 @@ def _refusals(key: ApiKey, allowances: list[Allowance], prices: list[Price]) -> 
         else:
             yield f"{owners[allowance.kind]} has a budget, and no model has a price."
             continue
-        if allowance.left < least or _has_just_refused(allowance):
+        # What is left may be too little for the prompts in use. A refusal's message has that amount, and the limit.
+        if allowance.left < least or spending.OverLimitError(allowance).message in errors:
             yield f"{owners[allowance.kind]} has used up {limit}. That renews on {allowance.end}."
 
 
-def _has_just_refused(allowance: Allowance) -> bool:
-    """A little may be left, and be too little for the prompts in use. The message has what was left, and the limit."""
-    newest = Request.objects.filter(**allowance.owner).order_by("-created_at", "-pk")
-    error = newest.values_list("error", flat=True).first()
-    return bool(error) and error.get("message") == spending.OverLimitError(allowance).message
+def _latest_errors(pks: Iterable[int]) -> dict[int, list[str]]:
+    """For each key, the message of its newest request and of its team's, if they have one."""
+    newest = Request.objects.order_by("-created_at", "-pk").values("error")
+    own, teams = (
+        Subquery(newest.filter(**{name: OuterRef(column)})[:1]) for name, column in (("key", "pk"), ("team", "team"))
+    )
+    rows = ApiKey.objects.filter(pk__in=list(pks)).values_list("pk", own, teams)
+    return {pk: [error.get("message") for error in errors if error] for pk, *errors in rows}

@@ -30,7 +30,7 @@ from requests_app.models import (
     Webhook,
 )
 from requests_app.models.fields import compact_json
-from requests_app.operations import aborting, audit, identities, mentions, retention
+from requests_app.operations import aborting, accounts, audit, identities, mentions, retention
 from requests_app.operations.erasure import footprints, trail
 from requests_app.operations.erasure.footprints import Footprint
 from requests_app.operations.erasure.trail import ERASED, pseudonym
@@ -43,6 +43,8 @@ def begin(footprint: Footprint, actor: Actor, selector: dict[str, str], counts: 
     """Stops the person's credentials and work, and writes the audit entry. Returns how many requests it aborted."""
     gate.lock_exclusive()
     if user := footprint.user:
+        if actor.caller:  # Whoever has the shell can make another superuser.
+            accounts.require_another_superuser(user)
         User.objects.filter(pk=user.pk).update(is_active=False)
         ApiKey.objects.filter(user=user, revoked_at=None).update(revoked_at=database.now())
     footprint.tokens.delete()

@@ -75,6 +75,7 @@ def test_a_batch_form_keeps_no_file_that_it_could_not_start(root, client):
     page, form = client.get(f"{PAGES}/batch/add/"), {"endpoint": "/v1/completions"}
     assert "Line 1 cannot be read" in send(client, page, file=upload(b"{"), **form).text
     assert "“Completion window” must be a time" in send(client, page, file=upload(), completion_window="x", **form).text
+    assert "“Endpoint” must be chosen" in send(client, page, file=upload(b'{"custom_id": "a", "url": []}')).text
     assert not File.objects.available().exists()
     first, second = (send(client, page, file=upload(), **form).text for _ in range(2))
     assert ("Started batch_" in first, "no other was started" in second) == (True, True)
@@ -144,9 +145,9 @@ def test_a_revoked_keys_limits_can_be_cleared_so_that_its_user_can_make_keys(wor
     ("limits", "state", "reason"),
     [
         ({"budget_per_month": Decimal(1)}, "working", ""),
-        ({"budget_per_month": Decimal("0.000001")}, "refused", "The team crew has used up its budget for this month."),
-        ({"tokens_per_day": 1}, "refused", "The team crew has used up its tokens for today."),
-        ({"models": []}, "refused", "The team crew has a limit that allows no call."),
+        ({"budget_per_month": Decimal("0.000001")}, "refused", "Its team has used up its budget for this month."),
+        ({"tokens_per_day": 1}, "refused", "Its team has used up its tokens for today."),
+        ({"models": []}, "refused", "Its team has a limit that allows no call."),
     ],
 )
 def test_a_key_that_its_team_refuses_says_so_on_every_page(root, client, limits, state, reason):
@@ -155,7 +156,7 @@ def test_a_key_that_its_team_refuses_says_so_on_every_page(root, client, limits,
     for address in f"{PAGES}/apikey/", f"{PAGES}/apikey/{key.pk}/change/", "/account/":
         page = client.get(address)
         assert f'class="status {state}"' in page.text and reason in words(page), address
-        assert "for the team" in page.text or address == "/account/"
+        assert "its team: " in page.text or address == "/account/"
     Pause.objects.create(scope="user", user=root, created_at=timezone.now())
     assert key_states.states_of([ApiKey.objects.get()])[key.pk].name == "paused"
 

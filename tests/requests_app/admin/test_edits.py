@@ -6,9 +6,12 @@ from django.test import Client
 from django.utils import timezone
 
 from requests_app.auth import keys
-from requests_app.auth.callers import Actor
+from requests_app.auth.callers import Actor, Caller
+from requests_app.core.errors import ApiError
 from requests_app.models import ApiKey, AuditEntry, ModelRevision, Price, Team
 from requests_app.operations import teams
+from requests_app.operations.erasure.run import Erasure
+from requests_app.operations.erasure.subjects import Subject
 from tests.harness.forms import send, words
 
 PAGES, SHELL = "/admin/requests_app", Actor("olga", "cli")
@@ -179,3 +182,18 @@ def test_disabling_a_password_is_audited_and_refused_for_the_last_superuser(worl
     assert (disable(root).status_code, disable(world.caller.user).status_code) == (409, 302)
     assert [each.has_usable_password() for each in User.objects.order_by("username")] == [False, True]
     assert "root disabled the password of the user ana." in words(client.get(f"{PAGES}/auditentry/"))
+
+
+def test_a_key_cannot_erase_the_last_superuser_who_can_sign_in(root):
+    service = User.objects.create(username="service", is_staff=True, is_superuser=True, password="!none")
+    with pytest.raises(ApiError, match="only superuser"):
+        Erasure(Subject(user="root"), Caller(service, keys.issue(service, "k")[0]).as_actor()).run()
+    assert User.objects.get(username="root").is_active
+
+
+def test_keeping_texts_for_less_long_asks_first(client, crew):
+    question = send(client, client.get(f"{PAGES}/team/{crew.pk}/change/"), keep_texts_seconds=60)
+    assert ("over 60 s old" in question.text, Team.objects.get().keep_texts_seconds) == (True, None)
+    send(client, question)
+    send(client, client.get(f"{PAGES}/team/{crew.pk}/change/"), keep_texts_seconds=90)
+    assert Team.objects.get().keep_texts_seconds == 90

@@ -126,7 +126,6 @@ def test_an_operator_makes_a_webhook_runs_a_batch_and_downloads_its_results(site
         page.get_by_label("File", exact=True).set_input_files(
             {"name": "a.jsonl", "mimeType": "text/plain", "buffer": lines}
         )
-        page.get_by_label("Endpoint").select_option("/v1/completions")
         press(page, "Start")
         _, headers, body = until(lambda: receiver.calls)[0]
         batch = site.operator.openai().webhooks.unwrap(body, headers, secret=secret).data.id
