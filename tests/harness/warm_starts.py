@@ -84,6 +84,7 @@ def _serve():
 
     PBKDF2PasswordHasher.iterations = 1000  # each server's first password, and each login, would take half a second
     module = warm_parent.wait_to_fork()
+    warm_parent.die_with_parent()  # a signal to pytest's process group does not reach a fork
     if sys.argv[1:2] == ["serve"]:
         module = _keep_a_parent() or module
     # Python does this much as it starts.

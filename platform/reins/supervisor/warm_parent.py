@@ -103,8 +103,13 @@ def _become(request: dict[str, Any], descriptors: list[int]) -> str:
     return request["module"]
 
 
+def die_with_parent() -> None:
+    """A fork does not inherit this."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def main() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # even while it imports; a fork does not inherit this
+    die_with_parent()  # while it imports, it would not see its socket close
     import_libraries()
     try:
         preload()
