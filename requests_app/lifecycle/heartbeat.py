@@ -16,6 +16,7 @@ from requests_app.models.processes import EXPIRY
 
 BEAT_SECONDS = 0.5
 SWEEP_SECONDS = 2
+FORGET_SECONDS = 20
 
 
 def new_id(kind: str) -> str:
@@ -31,6 +32,7 @@ class Heartbeat:
         self.row, _ = Process.objects.update_or_create(revived, fields | {"state": state}, public_id=public_id)
         # Wall-clock times: a monotonic clock does not count the time for which a laptop sleeps.
         self._steady_since = self._last_beat = self._last_sweep = time.time()
+        self._last_forgetting = 0.0
 
     def beat(self, **fields: Any) -> None:
         """Records that the process is alive, even if others have presumed it dead."""
@@ -53,7 +55,8 @@ class Heartbeat:
             housekeeping.release_lost()
             housekeeping.fail_unservable()
             matching.lower_unmet_needs()
-            housekeeping.forget_what_has_expired()
+            if abs(now - self._last_forgetting) > FORGET_SECONDS and not housekeeping.forget_what_has_expired():
+                self._last_forgetting = now
 
     def leave(self, loss: str | None = None) -> None:
         housekeeping.release(Process.objects.filter(pk=self.row.pk), loss)

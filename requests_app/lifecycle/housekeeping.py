@@ -2,12 +2,12 @@
 
 import logging
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from django.contrib.auth.models import User
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import Exists, OuterRef, QuerySet
 from django.db.models.functions import Now
 
 from requests_app.auth import throttle
@@ -38,7 +38,9 @@ log = logging.getLogger(__name__)
 
 
 def abort_overdue() -> None:
-    overdue = Request.objects.live().filter(deadline__lte=database.now())
+    if not _first_overdue().run():
+        return
+    overdue = Request.objects.live().filter(deadline__lte=Now())
     if aborted := _abort(overdue, Request.Reason.TIMEOUT):
         log.info("Timed out: aborted %s", " ".join(request.public_id for request in aborted))
 
@@ -69,6 +71,8 @@ def release(processes: ProcessQuerySet, loss: str | None = None) -> None:
 
 
 def release_lost() -> None:
+    if not _first_lost().run():
+        return
     release(Process.objects.lost(), "stopped answering")
     # A process that is marked as stopped can wake up, take a request, and die before its next beat.
     live = Request.objects.live()
@@ -79,9 +83,8 @@ def release_lost() -> None:
 
 def fail_unservable() -> None:
     """Fails the queued requests whose model has no engine to wait for. Those with no output move to new weights."""
-    engines = Process.objects.engines()
-    waited_for = Request.objects.queued().values("revision").distinct()
-    for revision in ModelRevision.objects.filter(pk__in=waited_for).only("name"):
+    engines, unserved = Process.objects.engines(), [pk for (pk,) in _unserved_revisions().run()]
+    for revision in ModelRevision.objects.filter(pk__in=unserved).only("name") if unserved else ():
         queued = Request.objects.queued().filter(revision=revision)
         living = set(engines.living().filter(model=revision.name).values_list("revision", flat=True))
         if living and living.isdisjoint({revision.pk, None}):  # None: it is loading, perhaps these very weights
@@ -103,8 +106,9 @@ def fail_for_failed_engine(engine: Process, cause: str) -> None:
         _fail(waiting, error)
 
 
-def forget_what_has_expired(most: int = 500) -> None:
-    now = database.now()
+def forget_what_has_expired(most: int = 500) -> bool:
+    """Returns whether there may be more."""
+    now, has_more = database.now(), False
     expired: list[QuerySet[Any]] = [
         IdempotencyKey.objects.filter(used_at__lte=now - limits.IDEMPOTENCY_KEY_LIFETIME),
         BrowserToken.objects.filter(expires_at__lte=now),
@@ -116,6 +120,8 @@ def forget_what_has_expired(most: int = 500) -> None:
     for rows in expired:
         if pks := list(rows.values_list("pk", flat=True)[:most]):
             rows.filter(pk__in=pks).delete()
+            has_more |= len(pks) == most
+    return has_more
 
 
 class LoadError(ApiError):
@@ -131,6 +137,33 @@ class LoadError(ApiError):
 
 def no_engine(model: str) -> ApiError:
     return ApiError("model_unavailable", f"No engine has served {model} for {RESTART_TIME.seconds} s.", "model")
+
+
+# Every process runs these all the time, and they nearly always find nothing.
+
+
+@cache
+def _first_overdue() -> database.CompiledQuery:
+    return database.CompiledQuery(Request.objects.live().filter(deadline__lte=Now()).values_list("pk")[:1])
+
+
+@cache
+def _first_lost() -> database.CompiledQuery:
+    """A process that has gone silent, or a stopped one that still has a request."""
+    stopped = Process.objects.filter(stopped_at__isnull=False)
+    found = [Process.objects.lost().values_list("pk")]
+    for role in ("engine", "web"):
+        held = Request.objects.live().filter(**{f"{role}__isnull": False})
+        found.append(held.filter(Exists(stopped.filter(pk=OuterRef(role)))).values_list(role))  # type: ignore[arg-type]
+    return database.CompiledQuery(found[0].union(*found[1:], all=True)[:1])
+
+
+@cache
+def _unserved_revisions() -> database.CompiledQuery:
+    """Those for which a request waits, and which no engine is serving."""
+    served = Exists(Process.objects.engines().living().filter(revision=OuterRef("pk"), unable_since=None))
+    waited_for = Exists(Request.objects.queued().filter(revision=OuterRef("pk")))
+    return database.CompiledQuery(ModelRevision.objects.filter(~served, waited_for).values_list("pk"))
 
 
 def _abort(requests: RequestQuerySet, reason: Request.Reason) -> list[EndedRequest]:

@@ -1,9 +1,12 @@
 """Matches queued requests with engines, which may have the same weights but other limits."""
 
+from functools import cache
+
 from django.db import transaction
-from django.db.models import Max, Q
+from django.db.models import Exists, F, Max, OuterRef, Q
 
 from inference.interface.card import Limits
+from requests_app.core.database import CompiledQuery
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle import transitions
 from requests_app.models import Process, Request
@@ -15,8 +18,7 @@ def lower_unmet_needs() -> None:
     An output then ends at their context, and a request that already fills it fails when it is claimed.
     """
     queued = Request.objects.queued()
-    groups = queued.values_list("revision", "model", "features_needed").annotate(most=Max("context_needed")).order_by()
-    for revision, model, features, most in groups:
+    for revision, model, features, most in _unmet_needs().run():
         engines = _expected_engines(revision, model)
         if not engines:
             continue
@@ -31,6 +33,16 @@ def lower_unmet_needs() -> None:
                 unmet = group.filter(context_needed__gt=longest).only("pk")
                 locked = unmet.select_for_update(no_key=True, of=("self",), skip_locked=True)
                 Request.objects.filter(pk__in=locked.values("pk")).update(context_needed=longest)
+
+
+@cache
+def _unmet_needs() -> CompiledQuery:
+    """Each kind of queued request that no living engine can claim, with the longest context that it needs."""
+    needs = OuterRef("features_needed")
+    able = Process.objects.engines().living().alias(offered=F("features").bitand(needs))
+    able = able.filter(revision=OuterRef("revision"), context__gte=OuterRef("context_needed"), offered=needs)
+    groups = Request.objects.queued().filter(~Exists(able)).values_list("revision", "model", "features_needed")
+    return CompiledQuery(groups.annotate(most=Max("context_needed")).order_by())
 
 
 def _expected_engines(revision: int, model: str) -> list[Limits]:

@@ -141,6 +141,7 @@ START = f"""
     WHERE {among("id")} RETURNING id, {_SMALL_BODY}
 """
 ADD_EVENTS = Insert(Event, ["request_id", "kind", "at", "engine_id", "cause"])
+RUNNING = Select(["id", "public_id"], f"FROM {_REQUEST} WHERE engine_id = %s AND finished_at IS NULL")
 
 # Appending
 

@@ -19,7 +19,7 @@ from inference.interface.output import EngineFailure
 from requests_app.core import database, json_text, notices
 from requests_app.core.errors import ApiError
 from requests_app.core.supervision import Assignment, Shutdown
-from requests_app.lifecycle import bodies, transitions
+from requests_app.lifecycle import bodies, sql, transitions
 from requests_app.lifecycle.announcing import Watchers
 from requests_app.lifecycle.changes import Claim, Progress
 from requests_app.lifecycle.chunks import chunk_data
@@ -332,12 +332,13 @@ class Worker:
 
     def _reconcile(self) -> None:
         """Makes the jobs and the database agree, in case a notice or the answer to a commit was lost."""
-        running = Request.objects.running_on(self.row).exclude(pk__in=self._claimer.stuck)
-        recorded = set(running.values_list("public_id", flat=True))
+        recorded = {public_id for pk, public_id in sql.RUNNING.run(self.row.pk) if pk not in self._claimer.stuck}
         known = {job.claim.request.public_id for job in self._jobs.values()}
         self._drop_requests(known - recorded)
         if unknown := recorded - known:
-            transitions.separately(transitions.requeue, running.filter(public_id__in=unknown))
+            transitions.separately(
+                transitions.requeue, Request.objects.running_on(self.row).filter(public_id__in=unknown)
+            )
 
     def _drop_requests(self, public_ids: Collection[str]) -> None:
         if public_ids:
