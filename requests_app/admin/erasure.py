@@ -76,7 +76,7 @@ class ErasureAdmin(ReadOnlyAdmin):
         erasure = Erasure(subject, caller_of(request).as_actor(given.get("note", "")))
         found = erasure.count()
         # A name may pass to another account, and another application may begin to use an end user's name.
-        whom = [*chosen.cleaned_data.values(), erasure.account and erasure.account.pk, found.get("sent_by")]
+        whom: list[Any] = [*chosen.cleaned_data.values(), erasure.account and erasure.account.pk, found.get("sent_by")]
         what = [
             Touched(kind, [each["count"], *each["ids"]]) for kind, each in found["changes"].items() if kind in OWN_KINDS
         ]

@@ -42,8 +42,8 @@ class UploadForm(forms.Form):
 
     def __init__(self, http: HttpRequest) -> None:
         caller, self.http = require_somewhere(http, "view_request"), http
-        sent: Any = (http.POST, http.FILES) if http.method == "POST" else ()
-        super().__init__(*sent, initial=http.GET.dict(), label_suffix="")
+        data, files = (http.POST, http.FILES) if http.method == "POST" else (None, None)
+        super().__init__(data, files, initial=http.GET.dict(), label_suffix="")
         field: Any = self.fields["key"]
         field.queryset = ApiKey.objects.working().filter(user=caller.user).order_by("-pk")
         field.required = not caller.may_generate

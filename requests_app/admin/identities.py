@@ -75,7 +75,7 @@ class IdentityAdmin(ActionsAdmin):
         if form.is_valid() and (names := form.attempt(unlink)) is not None:
             self.message_user(request, f"Unlinked {', '.join(names) or 'nobody'}.")
             return go_back(request, back)
-        page = {"title": "Unlink", "carried": questions.selection(request), "back": back}
+        page: dict[str, Any] = {"title": "Unlink", "carried": questions.selection(request), "back": back}
         return questions.ask(request, _unlinked(queryset), form=form, **page)
 
 

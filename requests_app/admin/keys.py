@@ -202,7 +202,7 @@ class ApiKeyAdmin(ActionsAdmin):
     def quotas(self, key: ApiKey) -> str | None:
         own = describe_limits(key) + ["any priority"] * (key.min_priority is None)
         shared = describe_limits(key.team) if key.team else []
-        return "; ".join(filter(None, [", ".join(own), shared and f"its team: {', '.join(shared)}"])) or None
+        return "; ".join(filter(None, [", ".join(own), f"its team: {', '.join(shared)}" * bool(shared)])) or None
 
     def tokens_today(self, key: ApiKey) -> str:
         return f"{usage.tokens_of(key, timezone.now().date()):,}"
