@@ -4,6 +4,7 @@ import re
 import threading
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any, Literal
 
 from tokenizers import Encoding, Tokenizer
@@ -15,6 +16,7 @@ from inference.text.formats import format_of, think_tags_of
 from inference.text.template_limits import OverLimit, RenderLimits
 from inference.text.templates import ChatTemplate, Ending, compiled
 from inference.text.tool_prompts import Message, Tool
+from inference.text.turn_cache import TurnCache
 
 TEMPLATE_SECONDS = 10  # of processor time, for one chat
 LONGEST_TEXT = 2**22  # characters, or 16 for each token of a larger context; tokenizing one takes 100 bytes of memory
@@ -70,14 +72,23 @@ class PromptEncoder:
         self._longest_text = max(LONGEST_TEXT, 16 * card.max_length)
         self._bos = tokenizer.token_to_id(card.special_tokens.get("bos_token", ""))
         self._template = ChatTemplate(card.chat_template, card.special_tokens) if card.chat_template else None
+        self._turns = TurnCache(tokenizer, "".join([card.chat_template or "", *card.special_tokens.values()]))
         closer = think_tags_of(card)[1]
         self._can_think = closer in (card.chat_template or "") or tokenizer.token_to_id(closer) is not None
 
     def chat(
-        self, messages: list[Message], variables: dict[str, Any], tools: Sequence[Tool] = (), ending: Ending = "reply"
+        self,
+        messages: list[Message],
+        variables: dict[str, Any],
+        tools: Sequence[Tool] = (),
+        ending: Ending = "reply",
+        scope: str = "",
     ) -> list[int]:
+        """Chats with the same `scope` need not tokenize a turn again that one of them has had."""
+        self._refuse_if_far_too_long(text := self.render(messages, variables, tools, ending))
         # The template writes whatever special tokens the model expects.
-        return self.ids(self._encode(self.render(messages, variables, tools, ending), add_special_tokens=False))
+        encode = partial(self._encode, add_special_tokens=False, is_prompt=False)
+        return self.ids(self._turns.tokens(text, scope, encode))
 
     def render(
         self, messages: list[Message], variables: dict[str, Any], tools: Sequence[Tool], ending: Ending = "reply"

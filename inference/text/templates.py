@@ -5,12 +5,14 @@ error, and every marker is in what it writes.
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import product
 from typing import Any, Literal
 
 from jinja2 import Template
+from jinja2.runtime import LoopContext
 
 from inference.text.conversations import Abilities, adapt
 from inference.text.formats import BARE, FORMATS
@@ -23,6 +25,8 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 _END = "CONTINUE_FINAL_MESSAGE_TAG "  # It follows a text to continue, and the rendering is cut where it stands.
 _ROLES = {role[0]: role for role in ("system", "developer", "user", "assistant", "tool")}
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_ATTRIBUTES = frozenset(["first", "last", "index", "index0"])
 _REMEMBERED_TURNS = 1000
 _MARKER = re.compile(r"probe[0-9]+x")
 _STRING = {"type": "string", "description": "A text."}
@@ -41,7 +45,18 @@ def compiled(source: str) -> Template:
     """Templates are written for transformers' sandbox and its filters. Importing that takes about a second."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
-    return compile_limited(_compile_jinja_template(source).environment, source)
+    environment = _compile_jinja_template(source).environment
+    environment.getattr = partial(_get_attribute, environment.getattr)
+    return compile_limited(environment, source)
+
+
+def _get_attribute(in_sandbox: Callable[[Any, str], Any], value: Any, name: str) -> Any:
+    """The sandbox's checks take most of a template's time, and are sure to allow `message.role` and `loop.first`."""
+    if type(value) is dict and name in value and name not in _DICT_ATTRIBUTES:
+        return value[name]
+    if type(value) is LoopContext and name in _LOOP_ATTRIBUTES:
+        return getattr(value, name)
+    return in_sandbox(value, name)
 
 
 @dataclass(frozen=True, eq=False)

@@ -29,7 +29,7 @@ class RedactingFormatter(logging.Formatter):
 
 
 def _without_rows(text: str) -> str:
-    return _QUOTED_ROW.sub(r"\1: …", text)
+    return _QUOTED_ROW.sub(r"\1: …", text) if ": " in text else text
 
 
 def _escaped(text: str) -> str:

@@ -92,7 +92,7 @@ INSTALLED_APPS = [
     "drf_spectacular_sidecar",  # Swagger UI's static files
 ]
 
-# While MIDDLEWARE is exactly this, API calls with a key skip most of it. Otherwise every call runs all of it.
+# While MIDDLEWARE is exactly this, API calls with a key skip most of it. Otherwise they run all of it.
 STANDARD_MIDDLEWARE = (
     "reins.server.handlers.CorsMiddleware",
     "django.middleware.security.SecurityMiddleware",

@@ -167,8 +167,10 @@ def _with_thinking(
 
 def _tokenize(request: GenerationRequest, params: SamplingParams, encoder: PromptEncoder) -> Iterator[list[int]]:
     if chat := request.chat:
+        caller = request.context.caller
+        sender = ascii((caller.user.pk, caller.key and caller.key.pk, request.context.end_user, params.cache_salt))
         with prompt_errors(chat.param):
-            yield encoder.chat(chat.messages, chat.template_variables, params.tools, chat.ending)
+            yield encoder.chat(chat.messages, chat.template_variables, params.tools, chat.ending, sender)
     for param, prompt in request.prompts.items():
         with prompt_errors(param):
             yield encoder.text(prompt) if isinstance(prompt, str) else encoder.ids(prompt)

@@ -20,7 +20,7 @@ from requests_app.admission.calls import Call, prepare_all
 from requests_app.admission.requests import RequestContext
 from requests_app.api import intake, replies
 from requests_app.api.decoding import decode, one_call
-from requests_app.api.event_streams import build, encode_stream, event_stream
+from requests_app.api.event_streams import EventStream, build, encode_stream
 from requests_app.api.protocol import Protocol
 from requests_app.auth import owners
 from requests_app.auth.callers import Caller, no_credentials
@@ -156,7 +156,7 @@ class GenerationView(ApiView):
             row, subscription = await request.scope["connection"].start(await self.read_call(protocol))
         headers = dict.fromkeys(protocol.id_headers, row.public_id)
         if protocol.streams:
-            return event_stream(encode_stream(protocol, row, subscription, request.scope.get("outlet")), headers)
+            return EventStream(encode_stream(protocol, row, subscription, request.scope), headers)
 
         if row.fallbacks and not row.background:
             await learn_model(row, subscription)

@@ -26,7 +26,7 @@ INLINE_SIZE = 300  # about a millisecond of encoding, in the units of `size_of`
 
 
 class Outlet(typing.Protocol):
-    """The body of an HTTP reply that has started. The server offers one if no middleware could change that body."""
+    """The body of an HTTP reply that has started. The server offers one if no middleware changes that body."""
 
     @property
     def is_clear(self) -> bool:
@@ -37,14 +37,33 @@ class Outlet(typing.Protocol):
     def finish(self, data: bytes) -> None: ...
 
 
-def event_stream(events: AsyncIterator[bytes], headers: dict[str, str]) -> StreamingHttpResponse:
-    headers = headers | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingHttpResponse(events, content_type="text/event-stream; charset=utf-8", headers=headers)
+class EventStream(StreamingHttpResponse):
+    _iterator: Any
+
+    def __init__(self, events: AsyncIterator[bytes], headers: dict[str, str]) -> None:
+        fixed = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
+        super().__init__(events, headers=headers | fixed | {"X-Accel-Buffering": "no"})
+        self._events = events
+
+    def __aiter__(self) -> Any:
+        """Django would pass each event through two more generators."""
+        return self._events if self.is_unchanged else super().__aiter__()
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether no middleware has replaced its content."""
+        return self._iterator is self._events
+
+    def complete_with(self, complete: Callable[[AsyncIterator[bytes]], AsyncIterator[bytes]]) -> None:
+        """`complete` may change only the frames that have the protocol's `placeholder`."""
+        self.streaming_content = self._events = complete(self._events)
 
 
 async def encode_stream(
-    protocol: Protocol, request: Request, subscription: Subscription, outlet: Outlet | None = None
+    protocol: Protocol, request: Request, subscription: Subscription, scope: dict[str, Any] | None = None
 ) -> AsyncIterator[bytes]:
+    """By the time that it starts, the call's ASGI `scope` may have an `outlet`."""
+    outlet: Outlet | None = scope and scope.get("outlet")
     stream = _Stream(protocol, subscription, outlet, protocol.repeated_size + request.choice_count)
     if request.fallbacks and not request.background:  # The first event names the model.
         yield b""

@@ -3,11 +3,12 @@
 import json
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from tests.harness.site import ENDLESS, unique
+from tests.harness.site import ENDLESS, unique, until
 
 START = "from reins.settings import *\n"
 STAMPED = """
@@ -20,6 +21,28 @@ def stamp(get_response):
     def middleware(request):
         response = get_response(request)
         response["X-Stamp"] = type(request.user).__name__
+        return response
+    return middleware
+"""
+ASYNC = """
+import threading
+from django.utils.decorators import async_only_middleware
+
+MIDDLEWARE += ["mine.shout"]
+
+@async_only_middleware
+def shout(get_response):
+    async def louder(events):
+        async for data in events:
+            yield data.replace(b"text_completion", b"TEXT_COMPLETION")
+
+    async def middleware(request):
+        response = await get_response(request)
+        response["X-Stamp"] = f"{request.user} on {threading.current_thread().name}"
+        if "shout" in request.GET:
+            response.streaming_content = louder(response.streaming_content)
+        if "remember" in request.GET:
+            request.session["seen"] = True
         return response
     return middleware
 """
@@ -46,6 +69,27 @@ def test_serve_and_its_children_obey_a_module_in_the_current_folder(own_site, wr
     with client.send_raw("/v1/completions", {"prompt": "Once", "request_id": label} | ENDLESS):
         left = client.generating(label)
     assert client.ended(left)["abort_reason"] == "disconnect"
+    assert "holds a thread while it is open, because of the middleware mine.stamp" in own_site.log
+
+
+@pytest.mark.slow
+def test_asynchronous_middleware_sees_every_call_and_costs_none_a_thread(own_site, write):
+    write(START + ASYNC)
+    client, body = own_site.serve_fake().operator, {"prompt": "Once", "max_tokens": 30, "stream": True}
+    plain, loud, kept = (client.post(f"/v1/completions?{query}", json=body) for query in ("", "shout", "remember"))
+    assert plain.headers["X-Stamp"] == "AnonymousUser on MainThread"
+    assert plain.text.endswith("[DONE]\n\n")
+    assert loud.text.count("TEXT_COMPLETION") == loud.text.count('"object"') > 0
+    assert "reins_session" in kept.headers["Set-Cookie"]
+    client.cookies.clear()
+    threads, label = own_site.child("web").num_threads(), unique()
+    with ExitStack() as stack:
+        for _ in range(40):
+            stack.enter_context(client.send_raw("/v1/completions", {"prompt": "Once", "request_id": label} | ENDLESS))
+        rows = until(lambda: len(found := client.rows(label=label)) == 40 and found)
+        assert own_site.child("web").num_threads() < threads + 20
+    assert client.ended(rows[0]["id"])["abort_reason"] == "disconnect"
+    assert "WARNING" not in own_site.log
 
 
 def test_other_settings_follow_those_that_it_sets_unless_it_sets_them_too(own_site, write):

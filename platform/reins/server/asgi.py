@@ -12,7 +12,7 @@ from django.urls import re_path
 from reins.server import budgets, owners, paths, static
 from reins.server.budgets import Turn
 from reins.server.exchange import Exchange
-from reins.server.handlers import Handler, PageHandler, QuickHandler
+from reins.server.handlers import Handler, PageHandler, QuickHandler, handler_for_keys
 from reins.server.owners import ANONYMOUS, Owner
 from reins.server.websocket import WebSocket
 from requests_app.admin.feed import FeedConsumer
@@ -38,7 +38,7 @@ class Application:
     def __init__(self, runtime: WebRuntime) -> None:
         self._runtime = runtime
         self._quick, self._full, self._pages = QuickHandler(), Handler(), PageHandler()
-        self._with_key = self._quick if tuple(settings.MIDDLEWARE) == settings.STANDARD_MIDDLEWARE else self._full
+        self._with_key = handler_for_keys(self._quick, self._full)
         self._static_path = static.static_path()
         static.files()
         routes = [re_path(pattern, consumer.as_asgi()) for pattern, consumer in WEBSOCKETS.items()]

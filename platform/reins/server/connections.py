@@ -50,7 +50,7 @@ class Connections:
         self.by_owner: defaultdict[Owner, OrderedDict[Connection, None]] = defaultdict(OrderedDict)
         self.congested: OrderedDict[Connection, None] = OrderedDict()
         self.reads, self.costly_reads = ReadQueue(), ReadQueue(rest=4)
-        self.read_seconds = 0.0  # since a read last waited in a queue
+        self.read_seconds = 0.0  # in this iteration of the event loop, of the reads that did not wait in a queue
 
     def accept_from(self, port: Any) -> None:
         """Twisted would accept ever more at once, and faster than they are read. They wait in the kernel instead."""
@@ -61,6 +61,11 @@ class Connections:
             accept()
 
         port.doRead, port.transport = accept_a_few, partial(Connection, self)
+
+    def count_read(self, seconds: float) -> None:
+        if not self.read_seconds:
+            asyncio.get_running_loop().call_soon(setattr, self, "read_seconds", 0.0)
+        self.read_seconds += seconds
 
     def make_space(self) -> None:
         """Drops the oldest connection of whoever has the most, so that nobody can keep a newcomer out."""
@@ -186,7 +191,8 @@ class Connection(tcp.Server):
         read, started = self.backlog or super().doRead, time.monotonic()
         self.backlog, self.pieces = None, 0
         result = read()
-        shared.read_seconds = 0 if had_turn else shared.read_seconds + time.monotonic() - started
+        if not had_turn:
+            shared.count_read(time.monotonic() - started)
         return result
 
     def _wait_for_turn(self) -> None:

@@ -210,7 +210,8 @@ class Exchange:
             return
         path, request_id = mask_secrets(self._path)[:LOGGED_PATH_LENGTH], self._request_id.decode("latin-1")
         values = self._status, self._method, path, 1000 * self._seconds, request_id and f" {request_id}"
-        log.info("%d %s %s %.0f ms%s", *values)
+        if log.isEnabledFor(logging.INFO):  # `log.info` would also search the stack for its caller.
+            log.handle(log.makeRecord(log.name, logging.INFO, __file__, 0, "%d %s %s %.0f ms%s", values, None))
 
 
 _running: set[asyncio.Task[None] | None] = set()  # The event loop keeps only weak references to its tasks.

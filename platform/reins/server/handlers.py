@@ -1,28 +1,36 @@
-"""The three ways in which Django handles a call: on the event loop, on a pool of threads, or in its own usual way."""
+"""The ways in which Django handles a call: on the event loop, on a pool of threads, or in its own usual way."""
 
 import asyncio
+import logging
 import tempfile
 from contextlib import suppress
+from functools import lru_cache
 from typing import IO, Any
 
-from corsheaders import middleware
+from asgiref.sync import ThreadSensitiveContext
+from corsheaders.middleware import CorsMiddleware as BaseCorsMiddleware
+from django.conf import settings
 from django.core.exceptions import RequestDataTooBig
 from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.exception import convert_exception_to_response
 from django.db import close_old_connections
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.middleware.security import SecurityMiddleware
-from django.urls import set_script_prefix
+from django.urls import ResolverMatch, get_resolver, set_script_prefix
 from django.utils.cache import patch_vary_headers
 
-from reins.server import budgets
+from reins.server import budgets, middleware
 from reins.server.static import read_chunks
+from requests_app.api.event_streams import EventStream
 from requests_app.api.failures import refuse
 from requests_app.core import fair_queue
 from requests_app.core.errors import ApiError
 from requests_app.core.threads import Threads
 
 LARGE_REPLY_BYTES = 2**18
+SHORT_PATH = 32  # characters
+
+log = logging.getLogger(__name__)
 
 
 class Handler(ASGIHandler):
@@ -50,11 +58,23 @@ class QuickHandler(Handler):
     """
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        call = scope["outlet"] = scope["protocol"]
+        call = scope["protocol"]
         call.end_with_client()
         set_script_prefix(scope["root_path"])
         request, response = self.create_request(scope, call.body)
-        await self.send_response(response or await self.run_get_response(request), send)
+        response = response or await self.run_get_response(request)
+        if isinstance(response, EventStream) and response.is_unchanged:
+            scope["outlet"] = call
+        await self.send_response(response, send)
+
+    def resolve_request(self, request: Any) -> ResolverMatch:
+        if len(request.path_info) > SHORT_PATH or hasattr(request, "urlconf"):
+            return super().resolve_request(request)
+        request.resolver_match = _resolve(request.path_info)
+        return request.resolver_match
+
+    def make_view_atomic(self, view: Any) -> Any:
+        return view  # The settings may not have ATOMIC_REQUESTS.
 
     async def _respond(self, request: Any) -> HttpResponseBase:
         return await self._middleware_chain(request)
@@ -78,6 +98,20 @@ class QuickHandler(Handler):
         if isinstance(response, HttpResponse):
             response["Content-Length"] = len(response.content)
         return self._security.process_response(request, response)
+
+
+class ExtendedHandler(QuickHandler):
+    """Runs all of a changed MIDDLEWARE on the event loop."""
+
+    def load_middleware(self, is_async: bool = False) -> None:
+        super().load_middleware(is_async)
+        self._middleware_chain = middleware.chain(self._view)
+
+    async def _respond(self, request: Any) -> HttpResponseBase:
+        async with (
+            ThreadSensitiveContext()
+        ):  # A middleware that asks for a thread gets its own, and waits for no other.
+            return await super()._respond(request)
 
 
 class PageHandler(Handler):
@@ -116,7 +150,7 @@ class PageHandler(Handler):
             close_old_connections()
 
 
-class CorsMiddleware(middleware.CorsMiddleware):
+class CorsMiddleware(BaseCorsMiddleware):
     """Allows whatever headers a preflight asks for, since each client library adds its own."""
 
     def add_response_headers(self, request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
@@ -130,6 +164,25 @@ class CorsMiddleware(middleware.CorsMiddleware):
             response["Access-Control-Allow-Headers"] = requested
             patch_vary_headers(response, ["Access-Control-Request-Headers"])
         return response
+
+
+def handler_for_keys(quick: QuickHandler, full: Handler) -> Handler:
+    """The quickest handler that can run the MIDDLEWARE of the settings, for API calls with a key."""
+    if tuple(settings.MIDDLEWARE) == settings.STANDARD_MIDDLEWARE:
+        return quick
+    if not (slow := middleware.needing_threads()):
+        return ExtendedHandler()
+    log.warning(
+        "Every API call is slower, and holds a thread while it is open, because of the middleware %s. Write it as an "
+        "`async` function or `__call__`, with `async_capable = True` and no `process_` methods, to avoid that.",
+        ", ".join(slow),
+    )
+    return full
+
+
+@lru_cache(maxsize=256)
+def _resolve(path: str) -> ResolverMatch:
+    return get_resolver().resolve(path)
 
 
 async def _within_budget(request: Any, response: HttpResponse) -> HttpResponseBase:

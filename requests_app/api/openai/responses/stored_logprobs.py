@@ -13,6 +13,7 @@ from typing import Any
 from django.http import HttpResponseBase, StreamingHttpResponse
 
 from requests_app.api import replies
+from requests_app.api.event_streams import EventStream
 from requests_app.api.openai.responses.items import PLACEHOLDER, OutputItems
 from requests_app.core import limits
 from requests_app.core.errors import texts_blanked
@@ -37,7 +38,9 @@ def fill(parts: Iterable[str], meter: Meter) -> Iterator[str]:
 
 
 def fill_reply(user: int, reply: Any) -> HttpResponseBase:
-    if reply.streaming:
+    if isinstance(reply, EventStream):
+        reply.complete_with(partial(fill_stream, user))
+    elif reply.streaming:
         reply.streaming_content = fill_stream(user, reply.streaming_content)
     elif _PLACEHOLDER_BYTES in reply.content:
         blocks = replies.stream(user, partial(fill, [reply.content.decode()]))

@@ -13,7 +13,7 @@ from requests_app.admission.requests import GenerationRequest, RequestContext
 from requests_app.api import replies
 from requests_app.api.aborts import NoteBody, abort_one
 from requests_app.api.base import ApiView, GenerationView
-from requests_app.api.event_streams import build, encode_stream, event_stream, size_of
+from requests_app.api.event_streams import EventStream, build, encode_stream, size_of
 from requests_app.api.openai.choices import OpenAIProtocol
 from requests_app.api.openai.responses import open_responses, stored_logprobs
 from requests_app.api.openai.responses.builder import WARM_UP, ResponseBuilder, build_stored, find_stored, stored_fields
@@ -142,7 +142,7 @@ class ResponseView(ApiView):
             async for data in encode_stream(protocol, row, subscription):
                 yield data
 
-        return event_stream(stored_logprobs.fill_stream(self.caller.user.pk, resume()), {"X-Request-Id": public_id})
+        return EventStream(stored_logprobs.fill_stream(self.caller.user.pk, resume()), {"X-Request-Id": public_id})
 
     @operation(
         "delete_response",

@@ -234,6 +234,12 @@ def test_a_body_is_read_however_it_is_wrapped(ana, route, content_type, encoding
     assert ana.ended(reply.json()["id"])["input"]["prompt"] == "café & 100%"
 
 
+@pytest.mark.parametrize(("sent", "label"), [("Åland".encode(), "Åland"), (b"caf\xe9", "caf\\xe9")])
+def test_a_header_is_read_as_utf_8_and_loses_no_byte(ana, sent, label):
+    reply = ana.post(COMPLETIONS, json={"prompt": "Once", "max_tokens": 1}, headers={"X-Request-Id": sent})
+    assert ana.record(reply.json()["id"])["label"] == label
+
+
 @pytest.mark.both_databases
 def test_nul_and_half_a_surrogate_pair_are_served_and_recorded(ana, tokenizer):
     odd, [nul] = "a\0b\ud83d", tokenizer.encode("\0").ids
