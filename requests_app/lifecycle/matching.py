@@ -3,7 +3,7 @@
 from functools import cache
 
 from django.db import transaction
-from django.db.models import Exists, F, Max, OuterRef, Q
+from django.db.models import BigIntegerField, Exists, ExpressionWrapper, F, Max, OuterRef, Q
 
 from inference.interface.card import Limits
 from requests_app.core.database import CompiledQuery
@@ -38,8 +38,9 @@ def lower_unmet_needs() -> None:
 @cache
 def _unmet_needs() -> CompiledQuery:
     """Each kind of queued request that no living engine can claim, with the longest context that it needs."""
-    needs = OuterRef("features_needed")
-    able = Process.objects.engines().living().alias(offered=F("features").bitand(needs))
+    needs = ExpressionWrapper(OuterRef("features_needed"), BigIntegerField())
+    offered = ExpressionWrapper(F("features").bitand(needs), BigIntegerField())
+    able = Process.objects.engines().living().alias(offered=offered)
     able = able.filter(revision=OuterRef("revision"), context__gte=OuterRef("context_needed"), offered=needs)
     groups = Request.objects.queued().filter(~Exists(able)).values_list("revision", "model", "features_needed")
     return CompiledQuery(groups.annotate(most=Max("context_needed")).order_by())
