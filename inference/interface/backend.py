@@ -45,6 +45,10 @@ class EngineBackend(Protocol):
     @property
     def cache_tokens_used(self) -> int: ...
 
+    @property
+    def fault(self) -> str | None:
+        """What is wrong with its upstream, as a sentence for operators that quotes no request."""
+
     def __len__(self) -> int:
         """The number of unfinished choices."""
 

@@ -1,5 +1,6 @@
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -22,7 +23,7 @@ class EngineOptions:
     trust_remote_code: bool = False
     upstream: str | None = None
     upstream_key: str = field(default="", repr=False)
-    stall_seconds: float = 60  # how long an upstream's stream may be silent
+    stall_seconds: float = 60  # how long the stream of an upstream that takes token ids may be silent
     revision: str | None = None  # a branch, tag or commit on the hub. None is `main`
     commit: str | None = None  # what an earlier start resolved `revision` to
     chat_template: str | None = None  # the template itself, in place of the model's
@@ -33,6 +34,9 @@ class EngineOptions:
     gpu_memory_share: float | None = None
     upstream_api: str = "completions"  # or "chat"
     upstream_model: str | None = None
+    upstream_timeout: float = 600  # how long a call may go without output
+    upstream_wait: float = 90  # how long a request may be put off. It outlasts a limit for one minute
+    extra_body: dict[str, Any] | None = field(default=None, hash=False)  # fields for every call to the upstream
     upstream_rank: int = 0  # it stands by while an upstream of the model with a lower rank is well
 
     @property

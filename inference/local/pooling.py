@@ -40,6 +40,7 @@ class Job:
 
 class PoolingEngine:
     cache_tokens_used = cache_tokens_total = 0
+    fault = None
 
     def __init__(
         self, encoder: Encoder, recipe: Recipe, tokenizer: Tokenizer, card: ModelCard, requests: int, step_tokens: int

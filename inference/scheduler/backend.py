@@ -21,6 +21,8 @@ POLL_SECONDS = 0.001
 class ScheduledBackend(ABC):
     """All of an EngineBackend that has a scheduler, except for running the model."""
 
+    fault = None
+
     def __init__(self, scheduler: Scheduler, tokenizer: Tokenizer, card: ModelCard) -> None:
         self.scheduler, self.tokenizer, self.card = scheduler, tokenizer, card
         self.cache_tokens_total = scheduler.cache.total_tokens

@@ -3,6 +3,7 @@
 import logging
 import random
 import time
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
@@ -10,11 +11,10 @@ from inference.interface.fairness import Owner, Ranked
 
 FIRST_SECONDS = 0.25  # the wait doubles with each refusal that names none
 LONGEST_SECONDS = 8
-LONGEST_RETRY_AFTER = 3600
 PACE_SECONDS = 0.1  # between new calls, from a refusal until the upstream takes a call again
 MAX_FAILURES = 4  # of one request, with no progress in between
 FAILURE_SECONDS = 1
-REMEMBERED_REQUESTS = 10_000
+REMEMBERED_REQUESTS = 100_000
 
 log = logging.getLogger(__name__)
 
@@ -39,13 +39,21 @@ class Delay(Generic[R]):
     relays: list[R] = field(default_factory=list)
 
 
+@dataclass
+class Setbacks:
+    """What has befallen one request since its last output, in all of its attempts on this engine."""
+
+    since: float = field(default_factory=time.monotonic)
+    next_seconds: float = 0
+    failures: int = 0
+
+
 class Backoff(Generic[R]):
     """Holds the choices that wait out a delay. Only the refused request waits, as the refusal may be its own doing."""
 
     def __init__(self) -> None:
         self.delays: dict[str, Delay[R]] = {}  # by key
-        self._next_seconds: dict[str, float] = {}  # by key, until one of its calls is taken
-        self._failures: dict[str, int] = {}  # by request, since each attempt has another key
+        self._setbacks: OrderedDict[str, Setbacks] = OrderedDict()  # by request, since each attempt has another key
         self._paced_until = self._started_at = 0.0
         self._is_refusing = False
 
@@ -66,25 +74,27 @@ class Backoff(Generic[R]):
         due = [key for key, delay in self.delays.items() if delay.until <= time.monotonic()]
         return [relay for key in due for relay in self.delays.pop(key).relays]
 
-    def discard(self, key: str) -> None:
-        self.delays.pop(key, None)
-        self._next_seconds.pop(key, None)
+    def take(self, key: str) -> list[R]:
+        return self.delays.pop(key, Delay()).relays
 
     def refused(self, key: str, status: int | None, retry_after: float | None) -> float:
         """Notes that the upstream is overloaded, and returns how long the request must wait."""
         if not self._is_refusing and time.monotonic() > self._paced_until:
             log.warning("The upstream answered %s, so the requests that it refuses wait and try again", status)
-        seconds = self._next_seconds.get(key, FIRST_SECONDS)
-        if retry_after is not None:
-            seconds = max(FIRST_SECONDS, min(retry_after, LONGEST_RETRY_AFTER))
-        elif key not in self.delays:
-            self._next_seconds[key] = min(2 * seconds, LONGEST_SECONDS)
+        setbacks = self._setbacks_of(key)
+        seconds = max(FIRST_SECONDS, setbacks.next_seconds if retry_after is None else retry_after)
+        if retry_after is None and key not in self.delays:
+            setbacks.next_seconds = min(2 * seconds, LONGEST_SECONDS)
         seconds += random.uniform(0, min(seconds / 4, 1))  # so that those refused together do not return together
         self._is_refusing, self._paced_until = True, max(self._paced_until, time.monotonic() + seconds + 1)
         return seconds
 
+    def waited(self, key: str) -> float:
+        """The seconds since the request's first setback."""
+        return time.monotonic() - self._setbacks_of(key).since
+
     def accepted(self, key: str) -> None:
-        self._next_seconds.pop(key, None)
+        self._setbacks.pop(_request_of(key), None)
         self._is_refusing = False
 
     @property
@@ -99,17 +109,20 @@ class Backoff(Generic[R]):
     def started(self) -> None:
         self._started_at = time.monotonic()
 
-    def failed(self, key: str, has_progressed: bool) -> bool:
+    def failed(self, key: str) -> bool:
         """Counts a call that broke off while the upstream lived. Returns whether the request gets another attempt."""
-        before = self._failures.pop(_request_of(key), 0)
-        self._failures[_request_of(key)] = count = 1 if has_progressed else before + 1
-        if len(self._failures) > REMEMBERED_REQUESTS:
-            del self._failures[next(iter(self._failures))]
-        return count < MAX_FAILURES
+        self._setbacks_of(key).failures += 1
+        return self.count_failures(key) < MAX_FAILURES
 
     def count_failures(self, key: str) -> int:
-        return self._failures.get(_request_of(key), 0)
+        setbacks = self._setbacks.get(_request_of(key))
+        return setbacks.failures if setbacks else 0
+
+    def _setbacks_of(self, key: str) -> Setbacks:
+        if len(self._setbacks) > REMEMBERED_REQUESTS:
+            self._setbacks.popitem(last=False)
+        return self._setbacks.setdefault(_request_of(key), Setbacks())
 
 
 def _request_of(key: str) -> str:
-    return key.partition("/")[0]
+    return key.rsplit("/", 1)[0]

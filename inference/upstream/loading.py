@@ -41,7 +41,7 @@ def load_upstream(options: EngineOptions) -> Loaded:
 
     card = replace(card, features=served.features(card.features))
     max_sequences = options.max_sequences or served.slots or MAX_SEQUENCES
-    engine = UpstreamEngine(loop, client, served, wrapper.backend_tokenizer, card, max_sequences)
+    engine = UpstreamEngine(loop, client, served, wrapper.backend_tokenizer, card, max_sequences, options.upstream_wait)
     named = checkpoint.fingerprint(folder, weights=()), served.kind, served.name
     fingerprint = hashlib.sha256(ascii(named).encode()).hexdigest()
     details = f"{served.name} on {served.kind or 'an unknown server'}, context {card.max_length}"
@@ -50,16 +50,17 @@ def load_upstream(options: EngineOptions) -> Loaded:
 
 
 async def _open(options: EngineOptions) -> UpstreamClient:
-    return UpstreamClient(options.upstream or "", options.upstream_key, options.stall_seconds)
+    return UpstreamClient(options.upstream or "", options.upstream_key, options.stall_seconds, options.upstream_timeout)
 
 
 async def _find_model(client: UpstreamClient, options: EngineOptions) -> UpstreamModel:
-    models = {model["id"]: model for model in (await client.fetch("/v1/models"))["data"]}
+    models = {model["id"]: model for model in (await client.fetch("models"))["data"]}
     name = next((name for name in (options.model, options.name) if name in models), None)
     if name is None and len(models) != 1:
         raise ModelError(f"it serves {', '.join(models) or 'no model'}. Name one with --served-model-name")
     model = models[name or next(iter(models))]
-    served = UpstreamModel(model["id"], model.get("owned_by") or "", model.get("max_model_len"), None)
+    kind, length = model.get("owned_by") or "", model.get("max_model_len")
+    served = UpstreamModel(model["id"], kind, length, None, options.extra_body or {})
     if served.kind == LLAMA_CPP:
         props = await client.fetch("/props")
         return replace(served, max_length=props["default_generation_settings"]["n_ctx"], slots=props["total_slots"])

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from inference.interface.output import EngineOutput
 from inference.text.processor import OutputProcessor, ProcessorFactory
-from inference.upstream.errors import UpstreamError
+from inference.upstream.errors import UpstreamError, cut_prompt
 from inference.upstream.servers import SGLANG, UpstreamModel
 from inference.upstream.wire import Chunk
 
@@ -50,6 +50,7 @@ class Relay:
         is_repeated = params.schema is not None
         output = [] if is_repeated else self._output_ids()
         self._repeats = deque(piece for piece in self._pieces if is_repeated and piece != "")
+        self._prompt_tokens = len(processor.prompt) + len(output)
         self._counted = processor.token_count if is_repeated else 0  # of this call's tokens
         self._wanted = processor.max_tokens - processor.token_count + self._counted
         self._asked = min(self._wanted, self._most_at_once)
@@ -88,7 +89,10 @@ class Relay:
 
     def take(self, chunk: Chunk) -> Iterator[EngineOutput]:
         """The last chunk must carry the call's final count, if there is one."""
+        if chunk.prompt_tokens and chunk.prompt_tokens + (chunk.cached_tokens or 0) < self._prompt_tokens:
+            raise cut_prompt(chunk.prompt_tokens, f"{self._prompt_tokens:,}")
         for output in self._take(chunk):
+            output.hides_cached = bool(self.processor.request.cache_scope) and not self._served.takes_salt
             self._pieces += output.tokens
             yield output
 

@@ -8,14 +8,17 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from typing import Generic
 
-from inference.interface.fairness import Capacity, Owner, WaitingQueue, must_yield
+from inference.interface.fairness import SPARE, Capacity, Owner, WaitingQueue, must_yield
 from inference.interface.output import EngineFailure, EngineOutput, StepResult
 from inference.upstream.backoff import Backoff, R
+from inference.upstream.errors import DeclinedError, UpstreamError
 from inference.upstream.health import Health
 
 STEP_SECONDS = 0.01  # a step waits this long for output, unless a choice starts or ends, or a command comes
 START_SECONDS = 0.02  # how long a step may spend on preparing new calls, while the open ones wait
 MAX_DELAYED = 256  # requests that wait out a delay. Any more count against the free places
+DECLINED_SECONDS = 10  # how long a request that this engine has declined is left to the others
+BATCH_WAIT_SECONDS = 3600  # the least bound on the wait of a batch's line, which no client is waiting for
 UNBOUNDED = 2**62
 
 log = logging.getLogger(__name__)
@@ -26,8 +29,9 @@ class RelayingEngine(ABC, Generic[R]):
 
     cache_tokens_used = cache_tokens_total = 0  # the cache is the upstream's
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, health: Health, max_sequences: int) -> None:
-        self._loop, self._health, self._max_sequences = loop, health, max_sequences
+    def __init__(self, loop: asyncio.AbstractEventLoop, health: Health, max_sequences: int, wait: float) -> None:
+        """A request that the upstream keeps putting off waits for at most `wait` seconds."""
+        self._loop, self._health, self._max_sequences, self._wait = loop, health, max_sequences, wait
         self._waiting: WaitingQueue[R] = WaitingQueue()
         self._calls: dict[R, asyncio.Task[None]] = {}
         self._backoff: Backoff[R] = Backoff()
@@ -39,8 +43,7 @@ class RelayingEngine(ABC, Generic[R]):
 
     @property
     def fault(self) -> str | None:
-        """What is wrong with the upstream, as a sentence for operators that quotes no request."""
-        return self._health.problem and f"The upstream {self._health.problem}."
+        return self._health.fault
 
     def capacity(self) -> Capacity:
         if self._health.problem:
@@ -54,7 +57,7 @@ class RelayingEngine(ABC, Generic[R]):
         """Closes the request's calls, which is how the upstream learns of an abort."""
         self._take_waiting(key)
         self._close([relay for relay in self._calls if relay.key == key])
-        self._backoff.discard(key)
+        self._backoff.take(key)
         self._outputs = [output for output in self._outputs if output.key != key]
 
     def step(self) -> StepResult:
@@ -90,6 +93,34 @@ class RelayingEngine(ABC, Generic[R]):
     @abstractmethod
     def _end_call(self, relay: R, error: BaseException | None) -> EngineFailure | None:
         """Decides what follows a call: nothing, another call, or the end of the request's attempt."""
+
+    def _put_off(self, relay: R, error: UpstreamError, seconds: float, requeues: bool) -> EngineFailure | None:
+        """Has the choice wait. If it `requeues`, its record says why, and another upstream may take it.
+
+        Raises DeclinedError if the wait would pass its bound.
+        """
+        bound = max(self._wait, BATCH_WAIT_SECONDS) if relay.rank[0] == SPARE else self._wait
+        left = bound - self._backoff.waited(relay.key)
+        if left <= 0 or (error.retry_after or 0) > left:
+            asked = f"asked for a wait of {error.retry_after:,.0f} s, but " if error.retry_after else ""
+            message = error.explained(f"and {asked}a request waits at most {bound:g} s")
+            ended = DeclinedError(message.removeprefix("The upstream "), error.status, error.code)
+            ended.retry_after = error.retry_after
+            raise ended
+        seconds = min(seconds, left)
+        if not requeues:
+            self._backoff.delay([relay, *self._take_waiting(relay.key)], seconds)
+            return None
+        message = error.explained(f"so it is asked again in {seconds:.1f} s, and for at most {left:.0f} s more")
+        return EngineFailure(relay.key, "blameless", message, error.code, seconds)
+
+    def _has_calls(self, key: str) -> bool:
+        return any(relay.key == key for relay in self._calls)
+
+    def _accept(self, relay: R) -> None:
+        """The upstream has begun to answer."""
+        self._backoff.accepted(relay.key)
+        self._health.note_call(None)
 
     def _emit(self, output: EngineOutput) -> None:
         self._outputs.append(output)
@@ -146,6 +177,11 @@ class RelayingEngine(ABC, Generic[R]):
             for call in calls:
                 call.cancel()
             self._loop.run_until_complete(asyncio.gather(*calls, return_exceptions=True))
+
+
+def declined(key: str, error: UpstreamError) -> EngineFailure:
+    seconds = min(max(DECLINED_SECONDS, error.retry_after or 0), BATCH_WAIT_SECONDS)
+    return EngineFailure(key, "declined", str(error), error.code, seconds)
 
 
 def unexpected(key: str, error: BaseException) -> EngineFailure:

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from inference.interface.card import FEATURES, PENALTIES
@@ -31,6 +31,11 @@ class UpstreamModel:
     kind: str  # which server it is, by the model's `owned_by`
     max_length: int | None
     slots: int | None
+    extra_body: dict[str, Any] = field(default_factory=dict)  # the operator's, for every call
+
+    @property
+    def takes_salt(self) -> bool:
+        return self.kind in (VLLM, SGLANG, REINS)
 
     def features(self, of_model: list[str]) -> list[str]:
         others = [feature for feature in FEATURES if feature not in PENALTIES]
@@ -82,7 +87,7 @@ class UpstreamModel:
         elif params.schema is not None:
             schema = {"name": "output", "schema": params.schema}
             sent["response_format"] = {"type": "json_schema", "json_schema": schema}
-        return {name: value for name, value in sent.items() if value is not None}
+        return {name: value for name, value in sent.items() if value is not None} | self.extra_body
 
     def _biases(self, params: SamplingParams, prompt: list[int], output: list[int]) -> dict[int, float]:
         """The frequency penalty must count the choice's output and nothing else. Biases make up the difference.

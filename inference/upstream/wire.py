@@ -24,6 +24,7 @@ class Chunk:
     text: str
     ids: list[int] | None
     count: int | None  # the tokens of the whole call so far
+    prompt_tokens: int | None
     cached_tokens: int | None
     logprobs: list[Logprob]
     finish_reason: str | None
@@ -42,9 +43,10 @@ def read(event: Event, vocabulary_size: int) -> Chunk:
             text=optional(str, choice.get("text")) or "",
             ids=ids,
             count=read_count(usage.get("completion_tokens", timings.get("predicted_n"))),
+            prompt_tokens=read_count(usage.get("prompt_tokens")),
             cached_tokens=read_count(cached),
             logprobs=read_logprobs(choice.get("logprobs") or {}),
-            finish_reason=optional(str, choice.get("finish_reason")) or None,
+            finish_reason=(optional(str, choice.get("finish_reason")) or "").lower() or None,
         )
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
         raise unreadable("a chunk has the wrong shape") from None

@@ -133,6 +133,7 @@ def _facts(record: Request, caller: Caller) -> list[tuple[str, Any, str | None]]
     if key and caller.can_in(key.team_id, "view_apikey"):
         key_page = url("apikey_change", key.pk)
     route = f"{record.endpoint}, over {record.get_transport_display()}{', in the background' * record.background}"
+    cached = record.all_cached_tokens if caller.can("view_request") else record.cached_tokens
     plain = {
         "Custom id": record.custom_id,
         "Tools left out": record.omitted_tools and ", ".join(record.omitted_tools),
@@ -140,7 +141,7 @@ def _facts(record: Request, caller: Caller) -> list[tuple[str, Any, str | None]]
         "Route": route,
         "Priority": record.priority or None,
         "Queue position": queue.positions([record.pk]).get(record.pk) if record.status == "queued" else None,
-        "Prompt tokens": f"{record.prompt_tokens:,} ({record.cached_tokens:,} from the cache)",
+        "Prompt tokens": f"{record.prompt_tokens:,} ({cached:,} from the cache)",
         "Completion tokens": f"{record.completion_tokens:,}",
         "Counts": "estimated" if record.counts_estimated else None,
         "Cost": None if record.cost is None else money.as_text(record.cost),

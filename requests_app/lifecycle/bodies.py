@@ -73,7 +73,7 @@ def read(claim: Claim, vocabulary: int = ANY_VOCABULARY) -> Generator[None, None
     # another, so only one key, or one end user of its browser tokens, shares a scope.
     sender = request.user_id, request.key_id, request.end_user if request.by_token else None
     scope = "" if settings.REINS_SHARE_PREFIXES and not params.cache_salt else ascii((sender, params.cache_salt))
-    return EngineRequest(claim.key, prompts, params, choices, *request.rank_in_engine, scope)
+    return EngineRequest(claim.key, prompts, params, choices, *request.rank_in_engine, scope, bool(request.started_at))
 
 
 def _stored_body(request: int) -> Sequence[str | None]:

@@ -146,6 +146,7 @@ class Progress:
     reasoning_tokens: int = 0
     guesses: tuple[int, int] = (0, 0)  # accepted, and rejected
     prompt_tokens: int | None = None  # an upstream's count, which replaces the estimate
+    hidden_cached_tokens: int = 0
     new_tokens: int = 0  # how much `completion_tokens` has grown
     is_large: bool = False  # it is left out of the notice, and subscribers read it from the database
     serialized: dict[int, str] = field(default_factory=dict)  # any chunks that are JSON already, by their choice

@@ -136,7 +136,10 @@ class LoadError(ApiError):
 
 
 def no_engine(model: str) -> ApiError:
-    return ApiError("model_unavailable", f"No engine has served {model} for {RESTART_TIME.seconds} s.", "model")
+    unable = Process.objects.engines().living().filter(model=model, unable_since__isnull=False, error__isnull=False)
+    cause = unable.values_list("error", flat=True).first()
+    message = f"No engine has served {model} for {RESTART_TIME.seconds} s."
+    return ApiError("model_unavailable", f"{message} {cause}" if cause else message, "model")
 
 
 # Every process runs these all the time, and they nearly always find nothing.

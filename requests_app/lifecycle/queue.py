@@ -51,6 +51,7 @@ class Eligible:
     engine: Process
     passed_over: Collection[int] = ()
     only: int | None = None  # a request's primary key
+    least_attempts: int = 0
 
     def first(self, capacity: Capacity, count: int) -> list[int]:
         """The primary keys of the first ones. It takes no lock."""
@@ -92,7 +93,7 @@ class Eligible:
     def _params(self, now: datetime, seen: Sequence[int] = ()) -> tuple[Any, ...]:
         engine, left_out = self.engine, statements.listed([*self.passed_over, *seen])
         limits = engine.revision_id, engine.context, ~(engine.features or 0)
-        return *limits, statements.stored_time(now), engine.pk, left_out, self.only
+        return *limits, statements.stored_time(now), engine.pk, left_out, self.only, self.least_attempts
 
     def _share(self, capacity: Capacity, now: datetime) -> tuple[int, str]:
         """The last priority to claim, and the users who have their share of the engine and must hide nobody."""

@@ -138,7 +138,7 @@ class Ledger:
         # An upstream that counts only at the end has done the work by then, so its last count is always recorded.
         if short and progress.complete and not _has_single_tokens(progress):
             short = None
-        elif short:
+        elif short and all(output.prompt_tokens is None for output in progress.outputs):  # as is all that it has billed
             each = Amount(1, request.output_price or 0)
             overs = ((a.share_of(due) - a.left, a.share_of(each)) for a in self._of(request) if a.share_of(due) > 0)
             excess = max(-(-over // price) if price else progress.new_tokens for over, price in overs if over > 0)
@@ -209,7 +209,7 @@ def cost_of(progress: Progress) -> int | None:
     if request.input_price is None or request.cached_price is None or request.output_price is None:
         return None
     prompt = progress.prompt_tokens or request.prompt_tokens
-    cached = min(prompt, progress.cached_tokens)
+    cached = min(prompt, progress.cached_tokens + progress.hidden_cached_tokens)
     prompt_cost = (prompt - cached) * request.input_price + cached * request.cached_price
     return prompt_cost + progress.completion_tokens * request.output_price
 

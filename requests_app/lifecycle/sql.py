@@ -108,7 +108,7 @@ _CLAIMABLE = f"""
     WHERE {IS_QUEUED} AND revision_id = %s AND context_needed <= %s AND (features_needed & %s) = 0 AND batch_id IS NULL
     AND declined_at IS NULL AND (deadline IS NULL OR deadline > %s)
     AND NOT EXISTS (SELECT 1 FROM {_PAUSE} WHERE engine_id = %s)
-    AND NOT {among("id")} AND id = coalesce(CAST(%s AS bigint), id)
+    AND NOT {among("id")} AND id = coalesce(CAST(%s AS bigint), id) AND attempts >= %s
 """
 _IN_ORDER = f"{_CLAIMABLE} AND priority <= %s AND NOT {among('user_id')} ORDER BY losses DESC, priority, turn, id"
 FIRST_PRIORITY = Select(["priority"], f"{_CLAIMABLE} AND losses = 0 ORDER BY priority LIMIT 1")
@@ -120,7 +120,7 @@ CANDIDATES = SelectObjects(
         *("id", "public_id", "user_id", "key_id", "team_id", "batch_id", "end_user", "by_token", "endpoint", "weights"),
         *("priority", "attempts", "losses", "choice_count", "pieces", "created_at", "started_at", "carried_at"),
         *("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens", "counts_estimated"),
-        *("accepted_prediction_tokens", "rejected_prediction_tokens"),
+        *("hidden_cached_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens"),
         *("input_price", "cached_price", "output_price", "cost", "fallbacks"),
     ],
     f"{_IN_ORDER} LIMIT %s {UNLESS_LOCKED}",
@@ -165,7 +165,7 @@ ADD_LARGE_CHUNKS = f'INSERT INTO {_CHUNK} (choice_id, "first", "count", data) {{
 ADVANCE_CHOICES = Update(Choice, ["pieces", "completion_tokens", "held", "held_part", "finish_reason"])
 _COUNTS = [
     *("pieces", "completion_tokens", "cached_tokens", "counts_estimated", "reasoning_tokens"),
-    *("accepted_prediction_tokens", "rejected_prediction_tokens", "prompt_tokens", "cost"),
+    *("accepted_prediction_tokens", "rejected_prediction_tokens", "hidden_cached_tokens", "prompt_tokens", "cost"),
 ]
 _FIRST_TOKEN = "first_token_at = coalesce(first_token_at, %s)"
 # These are two statements, since SQLite rewrites every index of a column that is set, even to the same value.
@@ -189,7 +189,7 @@ UNSETTLED = SelectObjects(
     "request",
     [
         *("id", "user_id", "end_user", "model", "revision_id", "endpoint", "status", "abort_reason", "cost", "pieces"),
-        *("prompt_tokens", "cached_tokens", "completion_tokens"),
+        *("prompt_tokens", "cached_tokens", "hidden_cached_tokens", "completion_tokens"),
         *("accepted_prediction_tokens", "rejected_prediction_tokens"),
         *("created_at", "carried_at", "started_at", "first_token_at", "finished_at"),
     ],

@@ -50,6 +50,7 @@ Status = Request.Status
 MAX_RETRIES = 3  # a request fails when it loses an engine once more than this, with no progress in between
 BATCH_ROWS = 8000  # of choices, that `separately` changes in one transaction
 REQUEST_ROWS = 15  # with its indexes, a request takes about as long to change as this many choices
+_UNSTARTED = {"started_at": None, "cost": F("cost") * 0}  # a request with no price keeps a null cost
 
 T = TypeVar("T")
 _NO_ATTEMPT: list[Any] = [None] * 7
@@ -296,7 +297,7 @@ def _store(new: list[Progress], now: datetime, has_webhooks: bool) -> dict[int, 
     for p in new:
         request = p.claim.request
         counts = p.pieces, p.completion_tokens, p.cached_tokens, p.is_estimate, p.reasoning_tokens, *p.guesses
-        row = request.id, *counts, p.prompt_tokens or request.prompt_tokens, spending.cost_of(p)
+        row = request.id, *counts, p.hidden_cached_tokens, p.prompt_tokens or request.prompt_tokens, spending.cost_of(p)
         (completed if p.complete else going_on).append(row)
     at = statements.stored_time(now)
     sql.ADVANCE.run(going_on, at)
@@ -338,6 +339,23 @@ def fail(requests: RequestQuerySet, error: ApiError) -> list[EndedRequest]:
     return failed
 
 
+@transaction.atomic(savepoint=False)
+def fail_unbilled(running: RequestQuerySet, error: ApiError) -> None:
+    """Fails requests that their upstream has refused. They count as never started, and so cost nothing."""
+    pks = list(_locked(running.live()).values_list("pk", flat=True))
+    stored_events.add_first_attempts(pks)
+    _with_pks(pks).filter(counts_estimated=True).update(prompt_tokens=0, counts_estimated=False)
+    fail(_with_pks(pks), error)
+    _with_pks(pks).update(**_UNSTARTED)
+
+
+@transaction.atomic(savepoint=False)
+def put_off(running: RequestQuerySet, cause: str, is_unbilled: bool, declined_by: Process | None = None) -> None:
+    """Requeues requests for a fault of their upstream. One that is unbilled costs nothing if it ends while it waits."""
+    if (ids := requeue(running, cause, declined_by)) and is_unbilled:
+        Request.objects.filter(public_id__in=ids).update(**_UNSTARTED)
+
+
 def fail_as_faulty(request: RequestQuerySet) -> bool:
     """Fails a request that could not be changed as intended. Returns False if even that is refused."""
     message = "This request's record could not be changed. The server's log has the cause."
@@ -376,14 +394,14 @@ def lose(running: RequestQuerySet, loss: str) -> list[str]:
 
 
 @transaction.atomic(savepoint=False)
-def requeue(running: RequestQuerySet, cause: str | None = None) -> list[str]:
+def requeue(running: RequestQuerySet, cause: str | None = None, declined_by: Process | None = None) -> list[str]:
     """Puts running requests back at the front of the queue, with the tokens that they have. Returns their ids."""
     ids = dict(_locked(running.filter(status=Status.RUNNING)).values_list("pk", "public_id"))
     for pks in database.in_batches(list(ids)):
         stored_events.add_first_attempts(pks)
         _with_pks(pks).update(status=Status.QUEUED, engine=None, turn=0)
     if ids:
-        stored_events.add(ids, Status.QUEUED, database.now(), cause=cause)
+        stored_events.add(ids, Status.QUEUED, database.now(), declined_by and declined_by.pk, cause)
         notices.send_on_commit(notices.ENGINES, {"type": "queued"})
     return list(ids.values())
 

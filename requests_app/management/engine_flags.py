@@ -1,12 +1,13 @@
 """The flags that `engine` and `serve` share."""
 
+import json
 import os
 import re
 from argparse import ArgumentParser, ArgumentTypeError
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from django.conf import settings
 
@@ -14,6 +15,12 @@ from inference.interface.card import TASKS
 from inference.interface.errors import ModelError
 from inference.interface.options import DEFAULT_MODEL, DTYPES, QUANTIZATIONS, EngineOptions
 from inference.text.formats import FORMATS
+
+# Reins must set these fields of a call itself, to keep its limits, counts and salts.
+OWN_FIELDS = (
+    *("model", "messages", "prompt", "input", "query", "documents", "stream", "stream_options", "n", "best_of"),
+    *("max_tokens", "max_completion_tokens", "cache_salt"),
+)
 
 
 def _count(text: str) -> int:
@@ -46,9 +53,30 @@ def _url(text: str) -> str:
     """The error message does not repeat the URL, in case it holds a password."""
     with suppress(ValueError):
         url = urlsplit(text)
-        if url.scheme in ("http", "https") and url.hostname and url.port != 0 and not re.search("[@?#]", text):
+        names = [name for name, _ in parse_qsl(url.query)]
+        has_secret = "@" in url.netloc or re.search("key|token|secret|pass|sig|code|auth", " ".join(names).lower())
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0 and not (has_secret or "#" in text):
             return text
-    raise ArgumentTypeError("must be like http://HOST:8000, with no password or query. Put a key in REINS_UPSTREAM_KEY")
+    raise ArgumentTypeError("must be like http://HOST:8000, with no password or key. Put a key in REINS_UPSTREAM_KEY")
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) <= 86_400:
+            return float(text)
+    raise ArgumentTypeError(f"must be a number of seconds above 0 and up to 86400, not {text!r}")
+
+
+def _fields(text: str) -> str:
+    try:
+        fields = json.loads(text, parse_constant=int)  # `int` refuses NaN and Infinity
+    except ValueError:
+        fields = None
+    if not isinstance(fields, dict):
+        raise ArgumentTypeError("must be an object of JSON's values: a table in a config file, or JSON in a flag")
+    if own := next((name for name in OWN_FIELDS if name in fields), None):
+        raise ArgumentTypeError(f"cannot have `{own}`, which Reins sets itself")
+    return text
 
 
 FLAGS: dict[str, dict[str, Any]] = {
@@ -78,6 +106,10 @@ FLAGS: dict[str, dict[str, Any]] = {
     },
     "upstream_model": {"type": _name, "metavar": "NAME", "help": "what a chat upstream calls the model"},
     "upstream_key_env": {"type": _variable, "metavar": "VARIABLE", "help": "in place of REINS_UPSTREAM_KEY"},
+    "upstream_timeout": {"type": _seconds, "metavar": "SECONDS", "help": "longest time without output (default: 600)"},
+    "upstream_wait": {"type": _seconds, "metavar": "SECONDS", "help": "longest wait after refusals (default: 90)"},
+    "upstream_rank": {"type": _count, "metavar": "N", "help": "stand by while an upstream of a lower rank is well"},
+    "extra_body": {"type": _fields, "metavar": "JSON", "help": "fields to send with every call to the upstream"},
 }
 LOCAL_ONLY = ("task", "device", "dtype", "quantize", "speculate", "kv_cache_tokens", "gpu_memory_share")
 NOT_FOR_CHAT = ("revision", "chat_template", "response_format", "max_model_len")
@@ -94,7 +126,9 @@ def engine_arguments(options: dict[str, Any]) -> list[str]:
 
 def engine_options(options: dict[str, Any]) -> EngineOptions:
     _require_meaningful(options)
-    chosen = {name: options[name] for name in FLAGS if name != "upstream_key_env"}
+    chosen = {name: options[name] for name in FLAGS if name != "upstream_key_env" and options[name] is not None}
+    chosen.setdefault("upstream_timeout", max(EngineOptions.upstream_timeout, settings.REINS_STALL_SECONDS))
+    chosen["extra_body"] = json.loads(options["extra_body"] or "null")
     if path := options["chat_template"]:
         chosen["chat_template"] = _read_template(path)
     engine = EngineOptions(
@@ -119,7 +153,7 @@ def _require_meaningful(options: dict[str, Any]) -> None:
         if options["upstream"] and name in LOCAL_ONLY + NOT_FOR_CHAT * is_chat:
             flag = "--upstream" if name in LOCAL_ONLY else "--upstream-api chat"
             raise ModelError(f"{_flag(name)} has no meaning with {flag}. Set it on the upstream.")
-        if name.startswith("upstream_") and not options["upstream"]:
+        if name.startswith(("upstream_", "extra_body")) and not options["upstream"]:
             raise ModelError(f"{_flag(name)} needs --upstream.")
     if options["upstream_model"] and not is_chat:
         raise ModelError("--upstream-model needs --upstream-api chat.")

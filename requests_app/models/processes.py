@@ -105,12 +105,13 @@ class Process(models.Model):
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="engines")
     aliases = JsonTextField(null=True)  # a list of other names for its model, if it comes from a config file
     fallbacks = JsonTextField(null=True)  # the names of the models to try when its own cannot answer
-    error = AnyTextField(null=True)  # why it has failed
+    error = AnyTextField(null=True)  # why it has failed, or what is wrong with its upstream
     loss = AnyTextField(null=True)  # as in "was killed by SIGKILL", if it did not stop in good order
     weights = AnyTextField(null=True)
     card = models.TextField(null=True)  # a ModelCard as JSON. Only the catalog parses it, so a bad one harms no query
     context = models.PositiveBigIntegerField(null=True)  # this and `features` are the card's Limits
     features = models.PositiveBigIntegerField(null=True)
+    upstream_rank = models.PositiveIntegerField(default=0)  # it stands by while an engine with a lower one is well
     device = AnyTextField(default="")
     details = AnyTextField(default="")
     sequences = models.PositiveIntegerField(default=0)

@@ -150,6 +150,8 @@ class Request(models.Model):
     choice_count = models.PositiveIntegerField(default=0)
     prompt_tokens = models.PositiveBigIntegerField(default=0)
     cached_tokens = models.PositiveBigIntegerField(default=0)
+    # In place of those, from an upstream whose cache all callers share. The count would tell one what another has sent.
+    hidden_cached_tokens = models.PositiveBigIntegerField(default=0)
     completion_tokens = models.PositiveBigIntegerField(default=0)
     reasoning_tokens = models.PositiveBigIntegerField(null=True)  # of those. Null until an engine has counted any
     # Guessed tokens that proved right, and wrong. Null until an engine has counted any
@@ -290,6 +292,11 @@ class Request(models.Model):
         return self.endpoint in (self.Endpoint.EMBEDDINGS, self.Endpoint.RERANK)
 
     @property
+    def all_cached_tokens(self) -> int:
+        """Only for those who may see everyone's requests."""
+        return self.cached_tokens + self.hidden_cached_tokens
+
+    @property
     def rank_in_engine(self) -> tuple[int, int]:
         """The priority and the owner by which an engine shares. A user's batches count as another owner."""
         return (SPARE, -self.user_id) if self.batch_id else (self.priority, self.user_id)
@@ -384,6 +391,7 @@ class Event(models.Model):
     at = models.DateTimeField()
     kind = models.CharField(max_length=32)
     cause = AnyTextField(null=True)  # why the request went back to the queue
+    # The engine that started it. With a return to the queue, one whose upstream has declined it.
     engine = models.ForeignKey(Process, models.PROTECT, null=True, related_name="+", db_index=False)
 
     class Meta:

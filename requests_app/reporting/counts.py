@@ -67,7 +67,7 @@ def _of_one_model(requests: list[Request]) -> Iterator[tuple[str, str, float]]:
             yield "cost", part, sum(amounts)
     started = [request for request in requests if request.started_at]
     for kind in TOKENS if started else ():
-        yield kind, "", sum(filter(None, map(attrgetter(kind), started)))
+        yield kind, "", sum(filter(None, map(attrgetter(f"all_{kind}" if kind == "cached_tokens" else kind), started)))
     for name, end in ("queue_wait", "started_at"), ("time_to_first_token", "first_token_at"):
         times = [(at - each.created_at).total_seconds() for each in requests if (at := getattr(each, end))]
         for bucket, count in Counter(bisect_left(BOUNDS, seconds) for seconds in times).items():

@@ -77,7 +77,7 @@ def _attributes(request: Request, finish_reasons: Sequence[str | None]) -> dict[
         attributes |= {
             "gen_ai.response.model": model,
             "gen_ai.usage.input_tokens": request.prompt_tokens,
-            "gen_ai.usage.cache_read.input_tokens": request.cached_tokens,
+            "gen_ai.usage.cache_read.input_tokens": request.all_cached_tokens,
             "gen_ai.usage.output_tokens": None if request.has_vectors else request.completion_tokens,
             "gen_ai.usage.reasoning.output_tokens": request.reasoning_tokens,
         }

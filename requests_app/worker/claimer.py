@@ -10,6 +10,7 @@ from requests_app.core import database
 from requests_app.lifecycle import queue, transitions
 from requests_app.lifecycle.changes import Claim
 from requests_app.models import Process, Request
+from requests_app.worker.routing import Routing
 
 MOST_AVOIDED = 256  # while its upstream has refused this many requests, an engine claims no others
 
@@ -19,6 +20,7 @@ class Claimer:
         self.may_have_calls = self.may_have_lines = True  # whether calls, and lines of batches, may be waiting
         self.stuck: set[int] = set()  # requests of which the database refuses every change, so they are passed over
         self.avoided: dict[int, float] = {}  # requests that its upstream has refused, with when to try each again
+        self.routing = Routing(engine)
         self._engine = engine
         self._is_polling = False  # nothing says that a call is waiting, so the write lock is not taken to find out
         self._refused: dict[int | None, float] = {}  # the users whom the engine refused at the last look at the queue
@@ -47,10 +49,10 @@ class Claimer:
         return is_due and not capacity.is_closed and len(self.avoided) < MOST_AVOIDED
 
     def calls(self, capacity: Capacity) -> list[Claim]:
-        is_expected = self.may_have_calls and not capacity.refused
+        is_expected = self.may_have_calls and not (capacity.refused or self.routing.least_attempts)
         self.may_have_calls = self._is_polling = False  # before the query, so that a notice during it is not lost
         self._refused = capacity.refused
-        eligible = queue.Eligible(self._engine, self.stuck | self.avoided.keys())
+        eligible = queue.Eligible(self._engine, self.stuck | self.avoided.keys(), None, self.routing.least_attempts)
         if not (is_expected or eligible.first(capacity, 1)):
             return []  # unlike a claim, that query needs no write lock
         has_more = True
@@ -71,6 +73,7 @@ class Claimer:
         if not self._queued_line.run():
             return []
         others = Request.objects.exclude(pk__in=self.stuck | self.avoided.keys())
+        others = others.filter(attempts__gte=self.routing.least_attempts)
         with database.tolerating("A claim") as errors:
             claims = transitions.claim_lines(self._engine, slots, others)
         if errors:

@@ -33,11 +33,12 @@ class Job:
             request.accepted_prediction_tokens or 0,
             request.rejected_prediction_tokens or 0,
         )
-        self._prompt_tokens: int | None = None
+        self._billed: dict[int, int] = {}  # the prompt tokens of each choice that an upstream has counted
+        self._hides_cached = False
         self._was_estimate = request.counts_estimated and request.pieces > 0  # until then, only its prompt's count is
         self._token_counts = {choice.number: choice.completion_tokens for choice in choices}
         self._is_estimate: dict[int, bool] = {}  # for each choice that has had output in this attempt
-        self._cached: dict[int, int] = {}  # the cached tokens of each prompt's first choice to run, by choice
+        self._cached: dict[int, int] = {}  # the cached tokens of those, or of each prompt's first choice to run
         self._first_choices: dict[int, int] = {}  # those choices, by prompt
         self._started: set[int] = set()  # the choices that have had output in this attempt
         self._unflushed: dict[int, EngineOutput] = {}
@@ -66,27 +67,33 @@ class Job:
         for output in outputs:
             self._pieces += len(output.tokens)
             self._reasoning_tokens += output.reasoning_tokens
-            self._prompt_tokens = self._prompt_tokens or output.prompt_tokens
+            self._hides_cached |= output.hides_cached
             self._accepted += output.accepted_guesses
             self._rejected += output.rejected_guesses
             self._tokens += output.token_count - self._token_counts[output.index]
             self._token_counts[output.index] = output.token_count
             self._is_estimate[output.index] = output.is_estimate
             self._unfinished -= output.finish_reason is not None
-            if self._first_choices.setdefault(output.index // n, output.index) == output.index:
+            if output.prompt_tokens is not None:
+                self._billed[output.index], self._cached[output.index] = output.prompt_tokens, output.cached_tokens
+            elif self._first_choices.setdefault(output.index // n, output.index) == output.index:
                 self._cached[output.index] = output.cached_tokens
+        cached = request.all_cached_tokens if request.pieces else sum(self._cached.values())
+        uncounted = request.choice_count - len(self._billed) if self._billed else 0  # each keeps its estimate
+        billed = sum(self._billed.values()) + request.prompt_tokens * uncounted // request.choice_count
         return Progress(
             self.claim,
             outputs,
             self._pieces,
             self._tokens,
-            cached_tokens=request.cached_tokens if request.pieces else sum(self._cached.values()),
+            cached_tokens=0 if self._hides_cached else cached,
+            hidden_cached_tokens=cached if self._hides_cached else 0,
             complete=not self._unfinished,
             clears_failures=self.isolated and len(self._started) >= self._choices_to_clear,
-            is_estimate=self._was_estimate or any(self._is_estimate.values()),
+            is_estimate=self._was_estimate or uncounted > 0 or any(self._is_estimate.values()),
             reasoning_tokens=self._reasoning_tokens,
             guesses=(self._accepted, self._rejected),
-            prompt_tokens=self._prompt_tokens,
+            prompt_tokens=billed or None,
             new_tokens=self._tokens - tokens_before,
             is_large=size > LARGE_BYTES,
         )

@@ -19,6 +19,7 @@ class EngineStats(NamedTuple):
     sequences: int = 0
     kv_tokens_used: int = 0
     is_healthy: bool = True
+    fault: str | None = None
 
 
 class Report(NamedTuple):

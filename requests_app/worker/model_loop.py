@@ -78,7 +78,10 @@ class ModelLoop:
     def _report(self, result: StepResult, gaps: Gaps | None = None) -> None:
         engine = self._engine
         is_healthy = engine.check_health()
-        capacity, stats = engine.capacity(), EngineStats(len(engine), engine.cache_tokens_used, is_healthy)
+        capacity, stats = (
+            engine.capacity(),
+            EngineStats(len(engine), engine.cache_tokens_used, is_healthy, engine.fault),
+        )
         spellings = self._spellings.new_in(result.outputs) if self._spellings else None
         self._has_backlog = capacity.step_tokens <= 0
         self._channel.report(Report(result, capacity, stats, self._adds, self._flushed_steps, spellings, gaps))

@@ -27,7 +27,8 @@ def publish(engine: Process, options: EngineOptions, model: Description) -> Mode
         if options.forwards:
             engine.weights = UPSTREAM + (options.upstream_model or options.model)
         engine.context, engine.features = card.limits
-        engine.save(update_fields=["revision", "card", "weights", "context", "features"])
+        engine.upstream_rank = options.upstream_rank
+        engine.save(update_fields=["revision", "card", "weights", "context", "features", "upstream_rank"])
         if model.commit:
             pins.remember(options, model.commit)
     matching.lower_unmet_needs()

@@ -37,4 +37,8 @@ class Routing:
         return self._others().exclude(pk__in=declined.values("engine")).exists()
 
     def _others(self) -> ProcessQuerySet:
-        return Process.objects.serving().filter(revision=self._engine.revision_id).exclude(pk=self._engine.pk)
+        """Those that serve the model, or are just starting to."""
+        engine, states = self._engine, (Process.State.READY, Process.State.LOADING)
+        others = Process.objects.engines().living().filter(model=engine.model).exclude(pk=engine.pk)
+        able = others.filter(state__in=states, unable_since=None, pause=None)
+        return able.filter(Q(revision=engine.revision_id) | Q(revision=None))

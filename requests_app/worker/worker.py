@@ -64,6 +64,7 @@ class Worker:
         self._committed_at = self._claimed_at = self._beat_at = self._slice_at = 0.0
         self._claim_at = math.inf  # for a claim that has been put off, so that more requests share it
         self._vocabulary = bodies.ANY_VOCABULARY
+        self._fault: str | None = None  # of its upstream, as its row has it
 
     # Other threads call these.
 
@@ -116,7 +117,7 @@ class Worker:
         self._write()  # before collecting, so that while commits fail the results pile up and the model loop pauses
         if time.monotonic() >= self._flush_at():
             self._flush(everything=time.monotonic() >= self._flushed_at + FLUSH_SECONDS)
-        if time.monotonic() >= self._beat_at:
+        if time.monotonic() >= self._beat_at or self._mailbox.stats.fault != self._fault:
             self._beat()
         self._claim()
         if self._busy:
@@ -166,6 +167,8 @@ class Worker:
                     self._unwritten.append(progress)
         self._write()
         for key, failure in list(self._failures.items()):
+            if key in self._busy:  # its last output is still being serialized, and has the counts
+                continue
             if key in self._jobs:
                 self._record_failure(self._jobs[key], failure)
             del self._failures[key]
@@ -200,14 +203,16 @@ class Worker:
         request = job.claim.request
         attempt = Request.objects.running_on(self.row).filter(pk=request.pk, attempts=request.attempts)
         with database.tolerating(f"Recording the failure of {request.public_id}") as errors:
-            if failure.kind == "final":
-                transitions.fail(attempt, ApiError(failure.code, failure.message))
-            elif failure.kind == "suspect":
+            is_handed_over = failure.kind == "declined" and self._claimer.routing.has_alternative(request)
+            if failure.kind == "suspect":
                 transitions.lose(attempt, failure.message)
-            else:
+            elif failure.kind == "blameless" or is_handed_over:
                 if failure.retry_after:
                     self._claimer.avoided[request.pk] = time.monotonic() + failure.retry_after
-                transitions.requeue(attempt, failure.message)
+                transitions.put_off(attempt, failure.message, failure.is_unbilled, self.row if is_handed_over else None)
+            else:
+                fail = transitions.fail_unbilled if failure.is_unbilled else transitions.fail
+                fail(attempt, ApiError(failure.code, failure.message))
         if errors:
             self._claimer.stuck.add(request.pk)
         self._drop([job.claim.key])
@@ -321,12 +326,15 @@ class Worker:
                 fields |= self._meter.beat(kv_share, self._mailbox.take_gaps())
         fields |= {"sequences": stats.sequences, "kv_tokens_used": stats.kv_tokens_used, "unable_since": None}
         fields |= self.residency.fields if self.residency else {}
+        fields |= {"error": stats.fault} if stats.fault or self._fault else {}
         if not stats.is_healthy:
             fields |= {"state": Process.State.LOADING, "unable_since": Coalesce("unable_since", Now())}
         if self._shutdown.asked and fields.get("state") != Process.State.FAILED:
             fields["state"] = Process.State.STOPPING
         self._heartbeat.beat(**fields)
         self._beat_at = time.monotonic() + (self.residency.beat_seconds if self.residency else BEAT_SECONDS)
+        self._fault = stats.fault
+        self._claimer.routing.review(stats.fault)
         self._claimer.poll()
         self._reconcile()
 

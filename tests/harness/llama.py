@@ -1,4 +1,4 @@
-"""llama.cpp's server, on the GGUF file that LLAMA_GGUF names."""
+"""llama.cpp's server, by default on the GGUF file that LLAMA_GGUF names."""
 
 import os
 import subprocess
@@ -13,15 +13,16 @@ from tests.harness.site import Client
 class Llama:
     name = "llama"
 
-    def __init__(self, *flags):
-        if "LLAMA_GGUF" not in os.environ:
+    def __init__(self, *flags, model=None):
+        self.model = model or os.environ.get("LLAMA_GGUF")
+        if not self.model:
             pytest.skip("it needs llama-server, and LLAMA_GGUF to name SmolLM2-135M-Instruct as a GGUF file")
         self.flags, self.port = flags, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.client = Client(SimpleNamespace(url=self.url), "none")
 
     def start(self):
-        command = [program("llama-server"), "-m", os.environ["LLAMA_GGUF"], "-t", "1", "--port", str(self.port)]
+        command = [program("llama-server"), "-m", self.model, "-t", "1", "--port", str(self.port)]
         self.process = subprocess.Popen([*command, *self.flags], stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
         until(lambda: self.client.is_listening() and self.client.answers("/health") == 200)
 

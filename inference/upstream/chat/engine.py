@@ -1,26 +1,43 @@
 import asyncio
 import json
-import re
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 from inference.interface.backend import EngineRequest
 from inference.interface.card import GENERATE, ModelCard
 from inference.interface.errors import SequenceError
 from inference.interface.fairness import Capacity, Owner
-from inference.interface.output import EngineFailure
-from inference.upstream.backoff import FAILURE_SECONDS, FIRST_SECONDS, LONGEST_SECONDS, MAX_FAILURES
+from inference.interface.output import EngineFailure, EngineOutput
+from inference.upstream.backoff import FAILURE_SECONDS, MAX_FAILURES
+from inference.upstream.chat.dialect import Dialect
+from inference.upstream.chat.drafts import Draft, Lesson
 from inference.upstream.chat.replies import ChatReply
 from inference.upstream.chat.vectors import VectorCalls
 from inference.upstream.checker import OutputChecker
 from inference.upstream.client import UpstreamClient
-from inference.upstream.errors import OverloadedError, UpstreamDownError, UpstreamError, UpstreamLostError
+from inference.upstream.errors import (
+    DeclinedError,
+    OverloadedError,
+    RefusedError,
+    UpstreamDownError,
+    UpstreamError,
+    UpstreamLostError,
+)
 from inference.upstream.health import Health
-from inference.upstream.relaying import RelayingEngine, unexpected
+from inference.upstream.relaying import RelayingEngine, declined, unexpected
 
 MOST_BYTES = 2**24  # of one event, or of the reply for one slice of inputs
-CUT_SHORT = "The output so far is kept, since a chat upstream cannot continue it exactly"
-TOO_LONG = re.compile(r"context.(length|size|window)|too (long|large|many tokens)", re.IGNORECASE)
+MOST_ADAPTED_CALLS = 16  # for one choice
+NOT_AGAIN = "and the call is not made again, since it may have been billed"
+INTERRUPTED = "The upstream's call was interrupted. It is not made again, since it may have been billed."
+
+
+@dataclass(eq=False)
+class Attempt:
+    """What the choices of one request share."""
+
+    is_billed: bool = False  # some call may have been, so that no other engine may take the request over
+    error: BaseException | None = None  # it will fail with this, once its open calls have ended with their counts
+    unbilled: list[int] = field(default_factory=list)  # the choices that were given up at no cost
 
 
 @dataclass(eq=False)
@@ -31,11 +48,13 @@ class ChatRelay:
     key: str
     owner: Owner
     index: int
+    attempt: Attempt
     vectors: VectorCalls | None
     rank: tuple[int, int, int] = (0, 0, 0)
-    reply: ChatReply | None = None  # of its latest call
-    limit_field: str = ""  # likewise
-    refusals: int = 0
+    draft: Draft | None = None  # of its latest call
+    reply: ChatReply | None = None  # likewise
+    tried: dict[Lesson, bool] = field(default_factory=dict)
+    adapted_calls: int = 0
     is_finished: bool = False
     can_continue = can_yield = False
 
@@ -48,7 +67,7 @@ class ChatHealth(Health):
 
     async def _find_problem(self) -> None:
         try:
-            await self._client.fetch(f"{self._client.api}/models")
+            await self._client.fetch("models")
         except UpstreamError as error:
             self.report(error.cause if isinstance(error, UpstreamDownError) else None)
         else:
@@ -56,17 +75,23 @@ class ChatHealth(Health):
 
 
 class ChatUpstreamEngine(RelayingEngine[ChatRelay]):
-    """The EngineBackend that forwards each request's texts, with one call for each choice."""
+    """The EngineBackend that forwards each request's texts. It repeats a call only if the upstream has refused it."""
 
     tokenizer = None
 
     def __init__(
-        self, loop: asyncio.AbstractEventLoop, client: UpstreamClient, model: str, card: ModelCard, max_sequences: int
+        self,
+        loop: asyncio.AbstractEventLoop,
+        client: UpstreamClient,
+        dialect: Dialect,
+        card: ModelCard,
+        max_sequences: int,
+        wait: float,
     ) -> None:
-        super().__init__(loop, ChatHealth(loop, client, model), max_sequences)
-        self.card, self._client, self._model, self._checker = card, client, model, OutputChecker()
-        self._limit_field = "max_tokens"  # Ollama knows only this, and OpenAI's reasoning models refuse it
-        self._with_output: set[str] = set()  # the keys of the requests that no other engine could take over
+        super().__init__(loop, ChatHealth(loop, client, ""), max_sequences, wait)
+        self.card, self._client, self._dialect, self._checker = card, client, dialect, OutputChecker()
+        self._api = dialect.provider.api
+        self._tasks: set[str] = set()  # those that the upstream has done
 
     def capacity(self) -> Capacity:
         """While its upstream refuses calls, it claims one request at a time, and leaves the rest to other engines."""
@@ -76,105 +101,127 @@ class ChatUpstreamEngine(RelayingEngine[ChatRelay]):
         return replace(capacity, sequences=min(capacity.sequences, 1 - len(self._waiting)), idle=False)
 
     def add(self, request: EngineRequest) -> EngineFailure | None:
-        generates = request.params.task == GENERATE
-        if generates and any(choice.pieces for choice in request.choices):
-            return EngineFailure(request.key, "final", f"The engine stopped mid-stream. {CUT_SHORT}.", "upstream_error")
+        if request.may_be_billed or any(choice.pieces for choice in request.choices):
+            return EngineFailure(request.key, "final", INTERRUPTED, "upstream_error")
+        attempt = Attempt()
         for choice in request.choices:
-            relay = ChatRelay(
-                request, request.key, request.owner, choice.index, None if generates else VectorCalls(request)
-            )
+            vectors = None if request.params.task == GENERATE else VectorCalls(request, self._api)
+            relay = ChatRelay(request, request.key, request.owner, choice.index, attempt, vectors)
             self._waiting.add(relay, request.priority)
         return None
 
-    def abort(self, key: str) -> None:
-        super().abort(key)
-        self._with_output.discard(key)
-
     async def _call(self, relay: ChatRelay) -> None:
-        if vectors := relay.vectors:
-            body = self._encode(vectors.next_body())
-            output = vectors.take(await self._client.compute(self._client.api + vectors.path, body, MOST_BYTES))
-        else:
-            output = (await self._stream(relay)).finish()
-            await self._checker.require_matches(output.checks)
-        self._backoff.accepted(relay.key)
-        self._with_output.add(relay.key)
-        relay.is_finished = output.finish_reason is not None
-        self._emit(output)
+        relay.draft = relay.reply = None
+        await (self._compute(relay, relay.vectors) if relay.vectors else self._stream(relay))
 
-    async def _stream(self, relay: ChatRelay) -> ChatReply:
-        params, relay.limit_field = relay.request.params, self._limit_field
-        body: dict[str, Any] = (params.forwarded or {}) | {"stream": True, "stream_options": {"include_usage": True}}
-        thinking = body.pop("reins_thinking", {"enabled": True})
-        if effort := thinking.get("effort") if thinking["enabled"] else "none":
-            body["reasoning_effort"] = effort
-        body |= {relay.limit_field: params.max_tokens} if params.max_tokens else {}
-        body |= {"seed": body["seed"] ^ relay.index} if "seed" in body else {}  # or all choices would be the same
-        reply = relay.reply = ChatReply(relay.request, relay.index)
+    async def _compute(self, relay: ChatRelay, vectors: VectorCalls) -> None:
+        draft = relay.draft = self._dialect.vectors(vectors.next_body(), relay.tried)
+        output, error = vectors.take(
+            await self._client.compute(vectors.route, self._encode(draft), MOST_BYTES), draft.body
+        )
+        self._deliver(relay, [output])
+        if error:
+            raise error
+
+    async def _stream(self, relay: ChatRelay) -> None:
+        draft = relay.draft = self._dialect.chat(relay.request, relay.index, relay.tried)
+        reply = relay.reply = ChatReply(relay.request, relay.index, self._api, draft)
+        is_done = False
         try:
-            path = f"{self._client.api}/chat/completions"
-            async with self._client.stream(path, self._encode(body), MOST_BYTES) as events:
+            async with self._client.stream(self._api.chat_route, self._encode(draft), MOST_BYTES) as events:
                 async for event in events:
-                    if output := reply.take(event):
-                        self._backoff.accepted(relay.key)
-                        self._with_output.add(relay.key)
-                        self._emit(output)
-        except UpstreamLostError:
-            if reply.reason is None:  # otherwise only the counts are lost
+                    tokens = reply.tokens
+                    self._deliver(relay, reply.take(event))
+                    if reply.tokens != tokens:
+                        events.note_progress()
+                is_done = events.is_done
+        except UpstreamLostError as error:
+            if reply.reason is None or error.words:  # otherwise only the counts are lost
                 raise
-        return reply
+        ending = reply.end(is_done)
+        await self._checker.require_matches(ending.checks)
+        self._deliver(relay, reply.last_pieces(ending))
 
-    def _encode(self, body: dict[str, Any]) -> bytes:
-        return json.dumps({"model": self._model} | body).encode()
+    def _encode(self, draft: Draft) -> bytes:
+        return json.dumps(self._api.write(draft.body)).encode()
+
+    def _deliver(self, relay: ChatRelay, outputs: list[EngineOutput]) -> None:
+        for output in outputs:
+            if relay.draft and (output.position == 0 or relay.vectors):
+                self._accept(relay)
+                self._dialect.confirm(relay.draft, relay.tried)
+                self._tasks.add(relay.request.params.task)
+            relay.attempt.is_billed, relay.is_finished = True, output.finish_reason is not None
+            self._emit(output)
 
     def _end_call(self, relay: ChatRelay, error: BaseException | None) -> EngineFailure | None:
-        if error is None or self._adapts_to(relay, error):
-            if not relay.is_finished:
-                self._waiting.put_back(relay)
+        attempt, key = relay.attempt, relay.key
+        if isinstance(error, UpstreamError):
+            self._note(relay, error)
+        if error and self._may_be_billed(relay, error):
+            attempt.is_billed, attempt.error = True, attempt.error or error
+            for output in relay.reply.last_pieces() if relay.reply and relay.reply.usage else ():
+                self._emit(output)
+        elif isinstance(error, UpstreamError) and (attempt.error or not self._adapts(relay, error)):
+            try:
+                return self._try_later(relay, error)
+            except UpstreamError as final:
+                attempt.error = attempt.error or final
+                attempt.unbilled.append(relay.index)
+        elif not relay.is_finished:
+            self._waiting.put_back(relay)
+        if attempt.error is None:
             return None
-        if not isinstance(error, UpstreamError):
-            return error.as_failure(relay.key) if isinstance(error, SequenceError) else unexpected(relay.key, error)
-        is_passing = isinstance(error, OverloadedError | UpstreamLostError) and error.own_code != "insufficient_quota"
-        if not is_passing:
-            return _refusal(relay.key, error)
-        if relay.reply and relay.reply.pieces:
-            return EngineFailure(relay.key, "final", f"{CUT_SHORT}. {error}", "upstream_error")
-        return self._try_later(relay, error)
+        attempt.unbilled += [each.index for each in self._take_waiting(key) + self._backoff.take(key)]
+        return None if self._has_calls(key) else self._fail(relay, attempt.error)
 
-    def _adapts_to(self, relay: ChatRelay, error: BaseException) -> bool:
-        is_refusal = isinstance(error, UpstreamError) and error.status == 400 and relay.limit_field == "max_tokens"
-        if adapts := is_refusal and bool(re.search(r"\bmax_tokens\b.*max_completion_tokens.*instead", str(error))):
-            self._limit_field = "max_completion_tokens"
-        return adapts
-
-    def _try_later(self, relay: ChatRelay, error: UpstreamError) -> EngineFailure | None:
-        """A request with no output goes back to the queue, where an engine with another upstream may claim it."""
-        key, relay.refusals = relay.key, relay.refusals + 1
+    def _note(self, relay: ChatRelay, error: UpstreamError) -> None:
+        """A server that chats is not at fault for having no route to rerank."""
         if isinstance(error, UpstreamDownError):
             self._health.report(error.cause)
-            if key in self._with_output and not relay.vectors:
-                return EngineFailure(key, "final", f"{CUT_SHORT}. {error}", "upstream_error")
-            return EngineFailure(key, "blameless", str(error))
+        elif not self._tasks or relay.request.params.task in self._tasks:
+            self._health.note_call(error)
+
+    def _may_be_billed(self, relay: ChatRelay, error: BaseException) -> bool:
+        has_output = bool(relay.reply and (relay.reply.pieces or relay.reply.usage))
+        return has_output or not isinstance(error, UpstreamError) or error.may_be_billed
+
+    def _adapts(self, relay: ChatRelay, error: UpstreamError) -> bool:
+        """Whether the next call will differ in a way that the refusal asks for."""
+        if not (isinstance(error, RefusedError) and error.code != "context_length_exceeded" and relay.draft):
+            return False
+        changes = self._dialect.suggest(relay.draft, error.words)
+        relay.tried |= changes
+        relay.adapted_calls += 1
+        return bool(changes) and relay.adapted_calls <= MOST_ADAPTED_CALLS
+
+    def _try_later(self, relay: ChatRelay, error: UpstreamError) -> EngineFailure | None:
+        """For a call that was not billed. Raises the error that ends the request, if waiting would not help."""
+        key = relay.key
+        if relay.attempt.error or not isinstance(error, OverloadedError | UpstreamLostError):
+            raise error
         if isinstance(error, OverloadedError) or error.retry_after is not None:
-            tries = min(16, int(key.rpartition("/")[2]) + relay.refusals - 2)
-            asked = min(FIRST_SECONDS * 2**tries, LONGEST_SECONDS) if error.retry_after is None else error.retry_after
-            seconds = self._backoff.refused(key, error.status, asked)
-        elif self._backoff.failed(key, has_progressed=False):
+            seconds = self._backoff.refused(key, error.status, error.retry_after)
+        elif isinstance(error, UpstreamDownError) or self._has_calls(key):
+            seconds = FAILURE_SECONDS
+        elif self._backoff.failed(key):
             seconds = FAILURE_SECONDS * 2 ** (self._backoff.count_failures(key) - 1)
         else:
-            message = f"The upstream failed this request {MAX_FAILURES} times. The last time, it {error.cause}."
-            return EngineFailure(key, "final", message, "upstream_error")
-        if key not in self._with_output:
-            return EngineFailure(key, "blameless", str(error), retry_after=seconds)
-        self._backoff.delay([relay], seconds)
-        return None
+            raise DeclinedError(f"failed this request {MAX_FAILURES} times. The last time, it {error.cause}")
+        failure = self._put_off(relay, error, seconds, requeues=not (relay.attempt.is_billed or self._has_calls(key)))
+        return failure and replace(failure, is_unbilled=True)
 
-
-def _refusal(key: str, error: UpstreamError) -> EngineFailure:
-    """A body that the upstream refuses is the caller's to correct. Its words about a key may quote part of that key."""
-    if error.status == 401:
-        return EngineFailure(key, "final", "The upstream answered 401, so it does not accept Reins's key.", error.code)
-    if error.status not in (400, 413, 422):
-        return error.as_failure(key)
-    is_too_long = TOO_LONG.search(f"{error.own_code} {error.cause}")
-    return EngineFailure(key, "final", str(error), "context_length_exceeded" if is_too_long else "invalid_value")
+    def _fail(self, relay: ChatRelay, error: BaseException) -> EngineFailure:
+        key, is_billed = relay.key, relay.attempt.is_billed
+        for index in relay.attempt.unbilled if is_billed and not relay.vectors else ():
+            self._emit(EngineOutput(key, index, 0, [""], [""], [None], token_count=0, prompt_tokens=0))
+        if not isinstance(error, SequenceError):
+            return unexpected(key, error)
+        failure = error.as_failure(key)
+        if isinstance(error, DeclinedError) and not is_billed:
+            failure = declined(key, error)
+        elif isinstance(error, RefusedError) and error.code == "upstream_error":
+            failure = replace(failure, code="invalid_value")  # a body that is refused is the caller's to correct
+        elif isinstance(error, UpstreamLostError | OverloadedError):
+            failure = replace(failure, message=error.explained(NOT_AGAIN), code="upstream_error")
+        return replace(failure, is_unbilled=not is_billed)

@@ -1,6 +1,7 @@
 """Reads the file of `reins serve --config`, and refuses any mistake in it before a process starts."""
 
 import difflib
+import json
 import tomllib
 from argparse import ArgumentTypeError
 from collections import Counter
@@ -15,8 +16,8 @@ from requests_app.core.supervision import Assignment
 from requests_app.management import base
 from requests_app.management.engine_flags import FLAGS, engine_arguments, engine_options
 
-KEYS = (*FLAGS, "aliases", "fallbacks", "on_demand", "idle_unload")
-PER_UPSTREAM = ("upstream", "upstream_model", "upstream_key_env")  # each of these may be a list
+KEYS = (*FLAGS, "aliases", "fallbacks", "on_demand", "idle_unload", "upstream_order")
+PER_UPSTREAM = ("upstream", "upstream_model", "upstream_key_env", "extra_body")  # each of these may be a list
 
 
 class ConfigError(Exception):
@@ -89,13 +90,18 @@ def _with_full_names(engines: list[EngineConfig], numbers: dict[str, int], path:
 
 
 def _one_for_each_upstream(entry: dict[str, Any]) -> list[dict[str, Any]]:
+    if (order := entry.get("upstream_order", "spread")) not in ("spread", "first"):
+        raise ConfigError(f"`upstream_order` must be spread or first, not {order!r}.")
+    if "upstream_order" in entry and "upstream" not in entry:
+        raise ConfigError("`upstream_order` needs `upstream`.")
     if not isinstance(urls := entry.get("upstream"), list):
         return [entry]
     lists = {name: entry[name] for name in PER_UPSTREAM if isinstance(entry.get(name), list)}
     for name, values in lists.items():
         if len(values) != len(urls) or not values:
             raise ConfigError(f"`{name}` must have a value for each upstream.")
-    return [entry | dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
+    entries = [entry | dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
+    return [each | {"upstream_rank": rank} if order == "first" and rank else each for rank, each in enumerate(entries)]
 
 
 def _read_engine(entry: dict[str, Any], folder: Path) -> EngineConfig:
@@ -119,6 +125,8 @@ def _read_engine(entry: dict[str, Any], folder: Path) -> EngineConfig:
 
 
 def _read_flag(name: str, value: Any) -> Any:
+    if name == "extra_body":
+        value = json.dumps(value, default=str)
     if type(value) not in (str, int, float):
         raise ConfigError(f"`{name}` must be one text or number.")
     try:

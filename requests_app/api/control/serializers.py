@@ -4,7 +4,7 @@ from datetime import datetime
 from functools import cache
 from typing import Any, NamedTuple
 
-from django.db.models import IntegerField, QuerySet, Value
+from django.db.models import F, IntegerField, QuerySet, Value
 from django.db.models.functions import Coalesce
 from rest_framework import serializers
 
@@ -141,6 +141,8 @@ class Summary(NamedTuple):
 
 def summaries(requests: QuerySet[Request], caller: Caller) -> list[Summary]:
     columns, times = _summary_columns()
+    if caller.can("view_request"):
+        columns = columns | {"cached_tokens": F("cached_tokens") + F("hidden_cached_tokens")}
     found = []
     for pk, user, key, *values in requests.values_list("pk", "user", "key", *columns.values()):
         row = dict(zip(columns, values, strict=True))

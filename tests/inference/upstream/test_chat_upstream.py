@@ -53,11 +53,12 @@ def chat(site, *scripts, **body):
 def test_only_what_the_caller_set_is_sent_and_the_counts_are_the_upstreams(site):
     details = {"prompt_tokens_details": {"cached_tokens": 3}, "completion_tokens_details": {"reasoning_tokens": 5}}
     reply = chat(site, [*deltas({"reasoning": "Hm."}, "Hi"), *end_chat(**details)], top_p=0.5, max_tokens=9).json()
+    assert len(site.upstream.bodies[0].pop("cache_salt")) == 64
     assert site.upstream.bodies == [
         {"model": "its-own-name", "messages": HELLO, "top_p": 0.5, "max_tokens": 9, "stream": True}
         | {"stream_options": {"include_usage": True}}
     ]
-    message, record = reply["choices"][0]["message"], site.ana.record(reply["id"])
+    message, record = reply["choices"][0]["message"], site.operator.record(reply["id"])
     assert (message["content"], message["reasoning"], reply["usage"]["total_tokens"]) == ("Hi", "Hm.", 18)
     counts = [record[f"{name}_tokens"] for name in ("prompt", "completion", "cached", "reasoning")]
     assert (counts, record["counts_estimated"], record["weights"]) == ([11, 7, 3, 5], False, "upstream its-own-name")
@@ -162,10 +163,10 @@ def test_what_cannot_be_forwarded_is_refused(site, path, body):
     assert site.ana.post(path, json=body).json()["error"]["code"] == "unsupported_feature"
 
 
-def test_choices_get_calls_and_seeds_of_their_own_and_the_prompt_is_counted_once(site):
+def test_choices_get_calls_and_seeds_of_their_own_and_each_prompt_is_counted(site):
     reply = chat(site, FINE, FINE, n=2, seed=4).json()
     assert sorted(body["seed"] for body in site.upstream.bodies) == [4, 5]
-    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (11, 14)
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (22, 14)
 
 
 def test_the_newer_name_of_the_limit_is_used_once_the_upstream_asks_for_it(site):
@@ -190,7 +191,7 @@ def test_an_abort_or_a_disconnect_closes_the_call_and_the_counts_are_estimates(s
 
 
 def test_a_refusal_before_the_first_token_is_waited_out(site):
-    reply = chat(site, refusal(429, Retry_After="1"), 500, [], FINE).json()
+    reply = chat(site, refusal(429, Retry_After="1"), 500, FINE).json()
     assert reply["choices"][0]["message"]["content"] == "Hello there"
     assert site.upstream.times[1] - site.upstream.times[0] >= 1
 

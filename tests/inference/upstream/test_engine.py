@@ -1,6 +1,7 @@
 """How the upstream engine shares its places, backs off, and keeps one request's trouble from the others."""
 
 import itertools
+import re
 import threading
 import time
 from email.utils import formatdate
@@ -43,15 +44,34 @@ def test_no_call_is_made_before_retry_after(rig_for, as_date):
     assert rig.upstream.times[1] >= (due if as_date else rig.upstream.times[0] + 1)
 
 
-def test_a_refused_request_holds_no_place_and_can_be_aborted(rig_for):
+def test_a_refused_request_holds_no_place_and_its_wait_has_a_reason_and_a_bound(rig_for):
     rig = rig_for(places=1)
-    rig.upstream.answer(lambda body: refusal(429, Retry_After="600") if body["prompt"] == BAD else finish(1))
+    rig.upstream.answer(lambda body: refusal(429, Retry_After="50") if body["prompt"] == BAD else finish(1))
     rig.add("refused", BAD, n=64)
     rig.until(lambda: rig.engine.capacity().admits(0, 1))
     assert rig.run(prompt=GOOD).finish_reason == "stop"
-    assert ([body["prompt"] for body in rig.upstream.bodies], len(rig.engine)) == ([BAD, GOOD], 64)
-    rig.engine.abort("refused")
-    assert (len(rig.engine), rig.failures) == (0, {})
+    assert ([body["prompt"] for body in rig.upstream.bodies], len(rig.engine)) == ([BAD, GOOD], 0)
+    [wait] = rig.waits
+    assert re.fullmatch(
+        r".* answered 429, so it is asked again in 5\d\.\d s, and for at most \d+ s more: No\.", wait.message
+    )
+    assert (wait.is_unbilled, rig.failures) == (True, {})
+
+
+@pytest.mark.parametrize("script", [refusal(429, Retry_After="3000"), refusal(429, "Insufficient balance"), 401, 404])
+def test_what_waiting_would_not_cure_is_left_to_another_upstream_at_once(rig_for, script):
+    rig = rig_for()
+    rig.upstream.play(script, finish(1))
+    failure = rig.run()
+    assert (failure.kind, failure.is_unbilled, len(rig.upstream.bodies)) == ("declined", True, 1)
+    assert rig.engine.fault.startswith("The upstream answered 4")
+    assert (rig.run().finish_reason, rig.engine.fault) == ("stop", None)
+
+
+def test_a_prompt_that_the_upstream_has_cut_is_an_error(rig_for):
+    rig = rig_for()
+    rig.upstream.play([*text("One"), {"choices": [{"finish_reason": "stop"}], "usage": {"prompt_tokens": 40}}])
+    assert rig.run(prompt=[5] * 100).code == "context_length_exceeded"
 
 
 def test_an_overload_in_the_middle_of_a_stream_loses_and_repeats_nothing(rig_for):

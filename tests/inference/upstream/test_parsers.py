@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inference.upstream import wire
-from inference.upstream.client import read_retry_after
 from inference.upstream.errors import UpstreamError
 from inference.upstream.events import EventReader
+from inference.upstream.refusals import read_retry_after
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3) | st.just("bytes:\\xf0")
 ANYTHING = SCALARS | st.lists(SCALARS, max_size=2) | st.dictionaries(st.text(max_size=2), SCALARS, max_size=2)

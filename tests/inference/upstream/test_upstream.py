@@ -214,14 +214,15 @@ def test_a_setting_that_the_upstream_cannot_honour_is_refused_at_admission(front
     assert front.operator.record(reply.headers["X-Request-Id"])["status"] == "rejected"
 
 
-def test_a_stream_outlasts_refusals_in_one_attempt_and_ends_with_an_error_if_it_does_not_match(front, scripted):
+def test_a_stream_outlasts_refusals_which_its_record_shows_and_ends_with_an_error_if_it_does_not_match(front, scripted):
     scripted.play(*[refusal(429, Retry_After="0")] * 5, text("7") + finish(2))
     body = SCRIPTED | schema_format({"type": "integer", "multipleOf": 5})
     *chunks, last, _ = post_events(front.operator, CHAT, body)
     assert last["error"]["code"] == "upstream_error" and "7 is not a multiple of 5" in last["error"]["message"]
     assert {choice["finish_reason"] for chunk in chunks for choice in chunk["choices"]} == {None, "error"}
     record = front.operator.record(chunks[0]["id"])
-    assert (record["status"], record["attempts"]) == ("failed", 1)
+    causes = [event["cause"] for event in record["events"] if "cause" in event]
+    assert (record["status"], ["answered 429" in cause for cause in causes]) == ("failed", [True] * 5)
 
 
 @pytest.mark.slow
