@@ -108,7 +108,7 @@ _CLAIMABLE = f"""
     WHERE {IS_QUEUED} AND revision_id = %s AND context_needed <= %s AND (features_needed & %s) = 0 AND batch_id IS NULL
     AND declined_at IS NULL AND (deadline IS NULL OR deadline > %s)
     AND NOT EXISTS (SELECT 1 FROM {_PAUSE} WHERE engine_id = %s)
-    AND NOT {among("id")} AND id = coalesce(CAST(%s AS bigint), id) AND attempts >= %s
+    AND NOT {among("id")} AND id = coalesce(CAST(%s AS bigint), id) AND attempts >= moved_after + %s
 """
 _IN_ORDER = f"{_CLAIMABLE} AND priority <= %s AND NOT {among('user_id')} ORDER BY losses DESC, priority, turn, id"
 FIRST_PRIORITY = Select(["priority"], f"{_CLAIMABLE} AND losses = 0 ORDER BY priority LIMIT 1")

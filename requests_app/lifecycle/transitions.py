@@ -132,7 +132,7 @@ def fall_back(outcomes: Mapping[Request, PreparedRequest | None]) -> None:
         if moved is None:
             _with_pks([request.pk]).update(fallbacks=None, declined_at=None)
             continue
-        fields = {"model": moved.model, "fallbacks": moved.fallbacks, "declined_at": None}
+        fields = {"model": moved.model, "fallbacks": moved.fallbacks, "declined_at": None, "moved_after": F("attempts")}
         _prepare_again(request, moved, **fields, **spending.prices_of(moved.model))
         cause = f"{request.model} could not answer, so the request went to {moved.model}."
         stored_events.add([request.pk], Status.QUEUED, now, cause=cause)

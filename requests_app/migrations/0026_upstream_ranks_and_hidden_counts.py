@@ -17,4 +17,5 @@ class Migration(migrations.Migration):
             name="hidden_cached_tokens",
             field=models.PositiveBigIntegerField(default=0),
         ),
+        migrations.AddField(model_name="request", name="moved_after", field=models.PositiveIntegerField(default=0)),
     ]

@@ -129,6 +129,7 @@ class Request(models.Model):
     weights = AnyTextField(null=True)  # as the engine that answers names them
     fallbacks = JsonTextField(null=True)  # the models that are left to try, if this one cannot answer
     declined_at = models.DateTimeField(null=True)  # set while it waits to be moved to one. No engine claims it then
+    moved_after = models.PositiveIntegerField(default=0)  # how many of its attempts were with earlier models
     # What an engine must offer to claim it: see `Limits` in inference/interface/card.py.
     context_needed = models.PositiveBigIntegerField(null=True)
     features_needed = models.PositiveBigIntegerField(null=True)

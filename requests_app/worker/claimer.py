@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from django.db.models import F
+
 from inference.interface.fairness import Capacity
 from requests_app.core import database
 from requests_app.lifecycle import queue, transitions
@@ -41,8 +43,8 @@ class Claimer:
         """Has the next claim look at the queue, in case a notice was lost."""
         self._is_polling = self.may_have_lines = True
         if self.avoided:
-            live = Request.objects.live().filter(pk__in=self.avoided).values_list("pk", flat=True)
-            self.avoided = {pk: self.avoided[pk] for pk in live}
+            live = Request.objects.live().filter(pk__in=self.avoided, model=self._engine.model)
+            self.avoided = {pk: self.avoided[pk] for pk in live.values_list("pk", flat=True)}
 
     def wants_calls(self, capacity: Capacity) -> bool:
         is_due = self.may_have_calls or self._is_polling or capacity.refused != self._refused
@@ -73,7 +75,7 @@ class Claimer:
         if not self._queued_line.run():
             return []
         others = Request.objects.exclude(pk__in=self.stuck | self.avoided.keys())
-        others = others.filter(attempts__gte=self.routing.least_attempts)
+        others = others.filter(attempts__gte=F("moved_after") + self.routing.least_attempts)
         with database.tolerating("A claim") as errors:
             claims = transitions.claim_lines(self._engine, slots, others)
         if errors:

@@ -17,7 +17,6 @@ from inference.interface.errors import SequenceError
 from inference.interface.fairness import Capacity
 from inference.interface.output import EngineFailure
 from requests_app.core import database, json_text, notices
-from requests_app.core.errors import ApiError
 from requests_app.core.supervision import Assignment, Shutdown
 from requests_app.lifecycle import bodies, sql, transitions
 from requests_app.lifecycle.announcing import Watchers
@@ -201,18 +200,9 @@ class Worker:
 
     def _record_failure(self, job: Job, failure: EngineFailure) -> None:
         request = job.claim.request
-        attempt = Request.objects.running_on(self.row).filter(pk=request.pk, attempts=request.attempts)
         with database.tolerating(f"Recording the failure of {request.public_id}") as errors:
-            is_handed_over = failure.kind == "declined" and self._claimer.routing.has_alternative(request)
-            if failure.kind == "suspect":
-                transitions.lose(attempt, failure.message)
-            elif failure.kind == "blameless" or is_handed_over:
-                if failure.retry_after:
-                    self._claimer.avoided[request.pk] = time.monotonic() + failure.retry_after
-                transitions.put_off(attempt, failure.message, failure.is_unbilled, self.row if is_handed_over else None)
-            else:
-                fail = transitions.fail_unbilled if failure.is_unbilled else transitions.fail
-                fail(attempt, ApiError(failure.code, failure.message))
+            if seconds := self._claimer.routing.end_attempt(request, failure):
+                self._claimer.avoided[request.pk] = time.monotonic() + seconds
         if errors:
             self._claimer.stuck.add(request.pk)
         self._drop([job.claim.key])
