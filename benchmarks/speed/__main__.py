@@ -42,7 +42,7 @@ def main() -> None:
         start_seconds, ours = time.perf_counter() - started, Server(found[1], key)
         alone = [] if options.rates_only else [(BARE, engine)]
         rates = take_turns(dict([(OURS, ours), *alone, *options.peer]), prompts, options)
-        family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
+        family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
         memory = sum(each.memory_info().rss for each in family)
         stalls = [] if options.rates_only else [asyncio.run(ours.longest_stall(prompts)) for _ in range(options.rounds)]
 

@@ -85,13 +85,17 @@ class OutputBuffer:
         except SequenceError as error:
             sequence.error = error
             return
-        sequence.state[DUE] = sequence.state[KNOWN] + min(MOST_RECENT, processor.tokens_until_due)
+        # If a choice crashes engines at some token, the tokens that were held before it are lost each time. A resumed
+        # one therefore holds none of its first, or it would crash one engine for each of them before it got the blame.
+        stored = len(processor.choice.pieces)
+        held_from = stored + MOST_RECENT if stored else 1
+        wait = 1 if processor.pieces < held_from else min(MOST_RECENT, processor.tokens_until_due)
+        sequence.state[DUE] = sequence.state[KNOWN] + wait
         if output.checks:  # If a check fails, the output before the checked piece is still stored.
             self.release([sequence])
         if (held := self._held.setdefault(sequence, output)) is not output:
             held.extend(output)
-        is_first = output.position == len(processor.choice.pieces)
-        if is_first or output.finish_reason or output.checks or not self._endings:
+        if output.position < held_from or output.finish_reason or output.checks or not self._endings:
             self._released.append(self._held.pop(sequence))
 
     def held(self, sequence: Sequence) -> EngineOutput | None:

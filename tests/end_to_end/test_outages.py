@@ -38,7 +38,7 @@ def stopped(service):
 def frozen(service):
     server = psutil.Process(service.process.pid)
     server.send_signal(signal.SIGSTOP)
-    processes = [server, *server.children()]
+    processes = [server, *server.children(recursive=True)]
     for process in processes:
         process.suspend()
     try:
