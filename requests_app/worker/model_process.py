@@ -14,11 +14,11 @@ import threading
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import django
 from django.apps import apps
-from django.conf import settings
 from setproctitle import setproctitle
 
 from inference.interface.backend import Description
@@ -57,12 +57,13 @@ class ModelLostError(Exception):
 class ModelProcess:
     """The parent's side. Make it on the main thread, before any other thread starts and with no database connection."""
 
-    def __init__(self, options: EngineOptions, takes_turns: bool) -> None:
+    def __init__(self, options: EngineOptions, locks: Path | None) -> None:
+        """With `locks`, a model on the CPU takes turns on the cores with the others that have that folder."""
         context: Any = multiprocessing.get_context(START_METHOD)
         # The child ends as soon as the lifeline closes. It answers any message on that with the stack of its loop.
         (self._messages, messages), (self._lifeline, lifeline) = context.Pipe(), context.Pipe()
         ends = messages, lifeline, [self._messages, self._lifeline]
-        self._process = context.Process(target=_run, args=(*ends, options, takes_turns), name="model")
+        self._process = context.Process(target=_run, args=(*ends, options, locks), name="model")
         with messages, lifeline:
             self._process.start()
 
@@ -143,7 +144,7 @@ class _Pipe:
 
 
 def _run(
-    messages: Connection, lifeline: Connection, parents: list[Connection], options: EngineOptions, takes_turns: bool
+    messages: Connection, lifeline: Connection, parents: list[Connection], options: EngineOptions, locks: Path | None
 ) -> None:
     for end in parents:
         end.close()
@@ -165,7 +166,7 @@ def _run(
         else:
             engine, ready = loading.load(options)
             messages.send(ready)
-            turns = CoreTurns(settings.REINS_DATA_DIR) if takes_turns and ready.device == "cpu" else None
+            turns = CoreTurns(locks) if locks and ready.device == "cpu" else None
             del ready  # it has a copy of the tokenizer
             ModelLoop(engine, _Pipe(messages), turns).run()
     except ModelError as error:

@@ -38,8 +38,8 @@ class EngineProcess:
         self._assignment = Assignment.of_this_process()
         self._mailbox = EngineMailbox()
         connections.close_all()
-        takes_turns = bool(self._assignment and self._assignment.takes_turns)
-        self._model = None if options.upstream else ModelProcess(options, takes_turns)
+        locks = settings.REINS_DATA_DIR if self._assignment and self._assignment.takes_turns else None
+        self._model = None if options.upstream else ModelProcess(options, locks)
         try:
             self._shutdown = Shutdown().supervised()
             self._worker = Worker(self._mailbox, options.name, self._shutdown, self._assignment)

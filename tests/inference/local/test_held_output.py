@@ -110,7 +110,9 @@ def test_a_steady_step_calls_no_more_functions_for_more_sequences(built, monkeyp
             built.step()
         finally:
             sys.setprofile(None)
-        assert [each.generated - count for each, count in zip(built.scheduler.running, before, strict=True)] == [1] * sequences
+        assert [each.generated - count for each, count in zip(built.scheduler.running, before, strict=True)] == [
+            1
+        ] * sequences
         return sum("/inference/" in name and "/kernels/" not in name for name in files)
 
     monkeypatch.setattr(built, "speculates", False)

@@ -63,7 +63,7 @@ def test_a_spawned_model_process_loads_and_ends_when_its_lifeline_closes(monkeyp
     monkeypatch.setattr(model_process, "START_METHOD", "spawn")
     for name, value in (fake.variables() | {"DJANGO_SETTINGS_MODULE": "reins.settings"}).items():
         monkeypatch.setenv(name, value)
-    model = model_process.ModelProcess(EngineOptions("any"), takes_turns=False)
+    model = model_process.ModelProcess(EngineOptions("any"), locks=None)
     try:
         assert model.load().details.startswith("fake")
         until(lambda: "take_commands" in model.stack())
