@@ -1,6 +1,7 @@
 from array import array
 from dataclasses import dataclass, field, fields
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, Literal
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
@@ -72,12 +73,12 @@ class SamplingParams:
 
     def to_json(self) -> dict[str, Any]:
         """Every field, so that a queued request means the same after an upgrade. The values are shared, not copied."""
-        return {each.name: getattr(self, each.name) for each in fields(self)}
+        return dict(zip(_NAMES, _values_of(self), strict=True))
 
     @classmethod
     def from_json(cls, data: Any) -> "SamplingParams":
         """Raises ValueError if the data is damaged."""
-        if not isinstance(data, dict) or data.keys() - {each.name for each in fields(cls)}:
+        if not isinstance(data, dict) or not data.keys() <= _NAMES.keys():
             raise ValueError("they are not sampling parameters")
         try:
             params = _ADAPTER.validate_python(data)
@@ -89,4 +90,6 @@ class SamplingParams:
         return params
 
 
+_NAMES = dict.fromkeys(each.name for each in fields(SamplingParams))
+_values_of = attrgetter(*_NAMES)
 _ADAPTER = TypeAdapter(SamplingParams)

@@ -29,10 +29,8 @@ listed = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(
 
 def among(column: str, kind: str = "bigint") -> str:
     """A condition whose one parameter is `listed(values)`."""
-    if is_postgresql() and kind == "text":
-        return f"{column} = ANY(ARRAY(SELECT json_array_elements_text(CAST(%s AS json))))"
-    if is_postgresql():  # The planner can count the items of a constant array, and so knows to use an index.
-        return f"{column} = ANY(CAST(translate(%s, '[]', '{{}}') AS {kind}[]))"
+    if is_postgresql():  # The planner takes such an array to be short, and so looks its items up in an index.
+        return f"{column} = ANY(ARRAY(SELECT CAST(json_array_elements_text(CAST(%s AS json)) AS {kind})))"
     return f"{column} IN (SELECT value FROM json_each(%s))"
 
 
@@ -42,7 +40,8 @@ def given(kinds: Mapping[str, str]) -> str:
         columns = (f'CAST(value->>{at} AS {kind}) AS "{name}"' for at, (name, kind) in enumerate(kinds.items()))
         return f"(SELECT {', '.join(columns)} FROM jsonb_array_elements(CAST(%s AS jsonb))) AS given"
     columns = (f"json_extract(value, '$[{at}]') AS \"{name}\"" for at, name in enumerate(kinds))
-    return f"(SELECT {', '.join(columns)} FROM json_each(%s)) AS given"
+    # The offset keeps the inner query apart. Otherwise SQLite would write out a row's JSON again for each column.
+    return f"(SELECT {', '.join(columns)} FROM (SELECT value FROM json_each(%s) LIMIT -1 OFFSET 0)) AS given"
 
 
 def stored_time(at: datetime) -> str:

@@ -7,6 +7,7 @@ import zlib
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from django.db import connection
@@ -15,21 +16,18 @@ from inference.interface.fairness import next_turn
 from requests_app.auth.callers import Caller, invalid_key
 from requests_app.core import database, limits, statements
 from requests_app.core.errors import ApiError
-from requests_app.lifecycle import spending, sql
+from requests_app.lifecycle import quotas, spending, sql
 from requests_app.lifecycle.changes import Admission, PreparedRequest
-from requests_app.lifecycle.quotas import Quotas
+from requests_app.lifecycle.counting import count_if_over
 from requests_app.models import Request
 from requests_app.models.fields import escaped, unescaped
+from requests_app.models.requests import RequestQuerySet
 
 RESERVE_DIVISOR = 100  # each user may have this fraction of a full queue, so that a flood cannot shut others out
 
 _LOCK = zlib.crc32(b"reins gate")
 _PAUSED = {"all": "all calls", "user": "this user's calls", "key": "this key's calls"}
 _NO_PRICE = dict.fromkeys(spending.PRICE_FIELDS)
-
-# For each revision: the newest request's id when its queue was last counted, and that count. Each later request adds
-# at most one, so the queue needs counting again only when it may be nearly full.
-queue_counts: dict[int, tuple[int, int]] = {}
 
 
 def lock_shared() -> datetime:
@@ -59,7 +57,7 @@ class Gate:
     """The state that some calls meet. One statement reads it for all of them, and it counts those that enter."""
 
     def __init__(self, admissions: Sequence[Admission], now: datetime) -> None:
-        self.quotas = Quotas([each.caller for each in admissions], now)
+        quotas.lock(each.caller for each in admissions)
         self._blocks: dict[tuple[int, int | None], str | None] = {}  # by user and key: "revoked", or a pause's scope
         self._prices: dict[str, dict[str, Any]] = {}
         self._turns: dict[tuple[int, int, int], int] = {}  # the next one, by user, revision and priority
@@ -73,6 +71,7 @@ class Gate:
         asked = [(user, key, escaped(model), *queue) for user, key, model, *queue in senders]
         rows, [newest_id] = sql.GATE.fetch(statements.listed(asked))
         self._newest_id = int(newest_id or 0)
+        self.quotas = quotas.Quotas(now, self._newest_id)
         for pause, is_revoked, being_served, users_last, *prices, user, key, model, revision, priority in rows:
             self._blocks[user, key] = "revoked" if is_revoked else pause
             self._turns[user, revision, priority] = next_turn(being_served, users_last)
@@ -115,16 +114,21 @@ class Gate:
             if (wanted := queues.count((revision, model))) > limits.QUEUED:
                 raise ApiError("invalid_value", f"The queue holds at most {limits.QUEUED} requests. Split the list.")
             room = limits.QUEUED - self._entered[revision] - wanted
-            counted_id, length = queue_counts.get(revision, (0, 0))
-            if self._newest_id >= counted_id and length + self._newest_id - counted_id <= room:
+            if count_if_over(("queue", revision), room, self._newest_id, partial(_queue_length, revision)) is None:
                 continue
-            queue = Request.objects.queued().filter(revision=revision, batch=None)
-            queue_counts[revision] = self._newest_id, (length := queue.count())
             reserve = max(1, limits.QUEUED // RESERVE_DIVISOR)
-            own = self._entered_by[revision, user] + wanted
-            if length > room and queue.filter(user=user)[:reserve].count() + own > reserve:
+            own = _queue(revision).filter(user=user)[:reserve].count() + self._entered_by[revision, user]
+            if own + wanted > reserve:
                 message = f"The queue for {model} is full: it holds at most {limits.QUEUED} requests. Try again soon."
                 raise ApiError("queue_full", message)
+
+
+def _queue(revision: int) -> RequestQuerySet:
+    return Request.objects.queued().filter(revision=revision, batch=None)
+
+
+def _queue_length(revision: int) -> int:
+    return _queue(revision).count()
 
 
 def _sender(caller: Caller) -> tuple[int, int | None]:

@@ -9,7 +9,7 @@ from operator import attrgetter
 from requests_app.auth.callers import Caller
 from requests_app.core import database, statements
 from requests_app.core.errors import ApiError
-from requests_app.lifecycle import token_rates
+from requests_app.lifecycle import counting, token_rates
 from requests_app.lifecycle.changes import Admission
 from requests_app.models import ApiKey, Request, Team
 
@@ -37,25 +37,30 @@ _quotas_of = attrgetter("max_live_requests", "requests_per_minute", "tokens_per_
 Account = tuple[str, int, bool]  # a kind, a primary key, and whether lines of batches count
 
 
+def lock(callers: Iterable[Caller]) -> None:
+    """Makes web processes count and insert one after the other, for each key and team that has a quota."""
+    limited = {each for caller in callers for each in _with_quotas(caller)}
+    for model in (ApiKey, Team) if limited and database.is_postgresql() else ():
+        if pks := [each.pk for each in limited if isinstance(each, model)]:
+            rows = f"{model._meta.db_table} WHERE {statements.among('id')}"
+            statements.execute(f"SELECT 1 FROM {rows} ORDER BY id FOR NO KEY UPDATE", statements.listed(pks))
+
+
 class Quotas:
     """Counts each key's and team's requests once, for all of the calls that one transaction admits.
 
     Lines of batches get what live calls leave of a quota, and live calls do not count them.
     """
 
-    def __init__(self, callers: Iterable[Caller], now: datetime) -> None:
+    def __init__(self, now: datetime, newest_id: int) -> None:
+        """`newest_id` is that of any request, and must have been read after `lock`."""
         self._now, self._minute_ago = now, statements.stored_time(now - MINUTE)
+        self._newest_id = newest_id
         self._counts: dict[tuple[str, Account], int] = {}  # by the statement that gave each
         self._entered: Counter[Account] = Counter()
         self._tokens: dict[Account, tuple[list[list[int]], int]] = {}  # as `token_rates.read` gives them
         self._entered_tokens: Counter[Account] = Counter()  # their prompts, and what they reserve
         self._metered: list[Request] = []
-        limited = {each for caller in callers for each in _with_quotas(caller)}
-        # The locks make web processes count and insert one after the other.
-        for model in (ApiKey, Team) if limited and database.is_postgresql() else ():
-            if pks := [each.pk for each in limited if isinstance(each, model)]:
-                rows = f"{model._meta.db_table} WHERE {statements.among('id')}"
-                statements.execute(f"SELECT 1 FROM {rows} ORDER BY id FOR NO KEY UPDATE", statements.listed(pks))
 
     def check(self, admission: Admission, requests: Sequence[Request]) -> None:
         wanted = len(admission.prepared)
@@ -86,7 +91,7 @@ class Quotas:
         token_rates.add(((request, request.prompt_tokens) for request in self._metered), self._now)
 
     def _check_live(self, account: Account, subject: str, most: int, wanted: int) -> None:
-        if (live := self._count(_LIVE[account[0]], account)) + wanted > most:
+        if (live := self._count_if_over(most - wanted, _LIVE[account[0]], account)) is not None:
             allowed = f"{most} live request{'s' * (most != 1)}"
             message = f"{subject} may have {allowed}. It has {live}, and this call asks for {wanted} more."
             raise ApiError("too_many_requests", message, is_final=wanted > most)
@@ -96,7 +101,8 @@ class Quotas:
         message = f"{subject} may start {most} request{'s' * (most != 1)} in a minute."
         if wanted > most:
             raise ApiError("rate_limit_exceeded", f"{message} This call asks for {wanted}.", is_final=True)
-        if self._count(f"SELECT count(*) {_RECENT[kind]}", account, self._minute_ago) + wanted > most:
+        recent = f"SELECT count(*) {_RECENT[kind]}"
+        if self._count_if_over(most - wanted, recent, account, self._minute_ago) is not None:
             allowed = most - wanted - self._entered[account]  # of the stored requests. The next must leave the minute
             blocking = _NTH_NEWEST[kind].run(pk, self._minute_ago, with_lines, allowed) if allowed >= 0 else []
             since = statements.time_of(blocking[0][0]) if blocking else self._now
@@ -122,10 +128,17 @@ class Quotas:
         message = f"{message} {state}, and this call's input has {prompts}. Try again in {wait} s."
         raise ApiError("rate_limit_exceeded", message, retry_after=wait)
 
-    def _count(self, statement: str, account: Account, *params: str) -> int:
-        if (statement, account) not in self._counts:
-            [(self._counts[statement, account],)] = statements.execute(statement, account[1], *params, account[2])
-        return self._counts[statement, account] + self._entered[account]
+    def _count_if_over(self, most: int, statement: str, account: Account, *params: str) -> int | None:
+        """The count includes the requests that have entered in this transaction."""
+        name, entered = (statement, account), self._entered[account]
+
+        def count() -> int:
+            if name not in self._counts:
+                [(self._counts[name],)] = statements.execute(statement, account[1], *params, account[2])
+            return self._counts[name]
+
+        stored = counting.count_if_over(name, most - entered, self._newest_id, count)
+        return None if stored is None else stored + entered
 
 
 def require_room_for_line(caller: Caller, tokens: int) -> None:

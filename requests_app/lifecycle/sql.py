@@ -145,7 +145,7 @@ RUNNING = Select(["id", "public_id"], f"FROM {_REQUEST} WHERE engine_id = %s AND
 
 # Appending
 
-# The `+ 0` keeps SQLite from reading all that runs on the engine, for a commit of a few requests.
+# Only the ids can use an index here. Another would read all that is live, for a commit of a few requests.
 ATTEMPTS = Select(
     [
         "id",
@@ -157,7 +157,7 @@ ATTEMPTS = Select(
         _LIMITS,
     ],
     f"""FROM {_REQUEST} AS request
-    WHERE {among("id")} AND engine_id + 0 = %s AND finished_at IS NULL ORDER BY id {LOCKED}""",
+    WHERE {among("id")} AND engine_id + 0 = %s AND status || '' = 'running' ORDER BY id {LOCKED}""",
     once=[NOW, f"(SELECT min(id) FROM {Webhook._meta.db_table})"],
 )
 ADD_CHUNKS = Insert(Chunk, ["choice_id", "first", "count", "data"])

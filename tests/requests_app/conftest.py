@@ -13,7 +13,7 @@ from inference.interface.params import SamplingParams
 from requests_app.auth.callers import Caller
 from requests_app.core import notices
 from requests_app.core.writer import writer
-from requests_app.lifecycle import bodies, gate, outputs, transitions
+from requests_app.lifecycle import bodies, counting, outputs, transitions
 from requests_app.lifecycle.changes import Lease, PreparedRequest, Progress
 from requests_app.lifecycle.queue import Eligible
 from requests_app.models import ModelRevision, Process
@@ -99,7 +99,7 @@ class World:
 
 @pytest.fixture
 def world(transactional_db):
-    gate.queue_counts.clear()
+    counting.last_counts.clear()
     if connection.vendor == "sqlite":  # Django empties its tables with DELETE
         connection.cursor().execute("DROP TRIGGER IF EXISTS audit_refuses_delete")
     yield World()

@@ -39,7 +39,11 @@ ENTRIES = [
     ("prune", {}, {"blanked": 3, "complete": False}),
     ("batch_cancel", {"batch": "batch_1"}, {"changed": True, "stopped": STOPPED}),
     ("file_delete", {"file": "file-1", "user": "ana"}, {"bytes": 5}),
-    ("webhook_create", {"webhook": "wh_1", "user": "ana"}, {"host": "a.example", "events": ["batch.*"], "scope": "all"}),
+    (
+        "webhook_create",
+        {"webhook": "wh_1", "user": "ana"},
+        {"host": "a.example", "events": ["batch.*"], "scope": "all"},
+    ),
     ("webhook_delete", {"webhook": "wh_1", "user": "ana"}, {"dropped": 0}),
     ("webhook_resend", {"webhook": "wh_1", "event": "evt_1"}, {}),
     *((f"team_{verb}", {"team": "crew"}, {}) for verb in ("create", "change", "delete")),

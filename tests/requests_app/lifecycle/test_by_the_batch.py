@@ -13,7 +13,7 @@ from requests_app.auth.callers import Actor, Caller
 from requests_app.core import limits
 from requests_app.core.errors import ApiError
 from requests_app.core.writer import Writer
-from requests_app.lifecycle import settling, transitions
+from requests_app.lifecycle import counting, settling, transitions
 from requests_app.lifecycle.changes import Admission, Lease
 from requests_app.lifecycle.queue import Eligible
 from requests_app.models import Price, Request, Team
@@ -35,6 +35,7 @@ def codes(world, *calls):
 
 def statements_for(world, count, caller):
     """From the admission of so many calls until they are settled."""
+    counting.last_counts.clear()
     with CaptureQueriesContext(connection) as captured:
         transitions.admit_all([Admission([world.prepare()], caller, Lease(world.web, str(n))) for n in range(count)])
         claims, _ = transitions.claim(Eligible(world.engine), Capacity(99, 999, 999, idle=False))
@@ -48,7 +49,7 @@ def statements_for(world, count, caller):
 
 @pytest.mark.parametrize(
     ("limits", "most"),
-    [({}, 33), ({"budget_per_month": Decimal(9), "max_live_requests": 99, "requests_per_minute": 99}, 48)],
+    [({}, 34), ({"budget_per_month": Decimal(9), "max_live_requests": 99, "requests_per_minute": 99}, 48)],
     ids=["no limits", "a budget and quotas"],
 )
 def test_64_chats_take_as_many_statements_as_one(world, sent_notices, limits, most):

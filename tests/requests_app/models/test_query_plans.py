@@ -13,7 +13,7 @@ from requests_app.api.control import pages
 from requests_app.api.control.filters import RequestFilters
 from requests_app.auth.callers import AbortScope, Actor, Caller
 from requests_app.core import database
-from requests_app.lifecycle import gate, settling
+from requests_app.lifecycle import counting, gate, settling
 from requests_app.models import ApiKey, Request, Team
 from requests_app.operations import aborting, expiry
 from requests_app.operations.selectors import Selector
@@ -52,6 +52,7 @@ QUERIES = {
 def count_instructions(query):
     """How many instructions SQLite's virtual machine runs for the query. Unlike a time, it is the same in every run."""
     instructions = []
+    counting.last_counts.clear()
     connection.connection.set_progress_handler(lambda: instructions.append(None), 1)
     try:
         query()
