@@ -3,6 +3,11 @@ PYTHON ?= python3
 TORCH ?=
 BIN := .venv/bin
 COMMA := ,
+# INSTALLER=uv is several times quicker, but it ignores pip's configuration, such as a mirror.
+INSTALLER := pip
+INSTALL_WITH_pip := $(BIN)/python -m pip install --constraint constraints.txt
+INSTALL_WITH_uv := $(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt
+INSTALL := $(INSTALL_WITH_$(INSTALLER))
 
 # Most of what is installed is never imported, so pip compiles nothing, and Python must cache what it does import.
 export PIP_COMPILE := false
@@ -15,7 +20,8 @@ serve: .venv/installed
 	@$(BIN)/reins serve $(ARGS)
 
 # Most tests wait for other processes, so there are more workers than a small machine has cores.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=3 --dist=loadgroup --no-loadscope-reorder
+WORKERS := 3
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
 
 # make test ARGS="tests/inference -x"
 test: .venv/installed-dev
@@ -42,9 +48,10 @@ bench-gpu: .venv/installed-dev
 # The last line checks that the largest libraries load, and caches their bytecode.
 define install
 $(PYTHON) scripts/prepare_venv.py .venv --torch=$(or $(TORCH),auto)
-$(BIN)/python -m pip install --constraint constraints.txt --editable '$(1)'
+$(if $(filter uv,$(INSTALLER)),$(INSTALL_WITH_pip) --quiet uv)
+$(INSTALL) --editable '$(1)'
 if $(BIN)/python -c 'import torch; exit(not torch.version.cuda)'; then \
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[cuda]'; fi
+	$(INSTALL) --editable '.[cuda]'; fi
 $(BIN)/python -c 'import numba, transformers.modeling_utils'
 endef
 
@@ -57,7 +64,7 @@ INSTALL_INPUTS := pyproject.toml constraints.txt $(if $(TORCH),.venv/torch-$(TOR
 # The tests read trl's chat templates and the Open Responses specification, which need none of those packages' own pins.
 .venv/installed-dev: $(INSTALL_INPUTS)
 	$(call install,.[dev$(COMMA)sign-on$(COMMA)tracing])
-	$(BIN)/python -m pip install --constraint constraints.txt --no-deps trl openresponses-py
+	$(INSTALL) --no-deps trl openresponses-py
 	@touch .venv/installed $@
 
 # This file records the last choice of TORCH, so that a different choice installs again.

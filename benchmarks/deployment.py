@@ -18,6 +18,7 @@ SETUPS = ("sqlite", "postgresql")
 OWN_VARIABLES = ("REINS_", "DATABASE_URL", "REDIS_URL", "DJANGO_SETTINGS_MODULE")  # these are never inherited
 WEB_READY = r"Listening on (\S+)\n"
 ENGINE_READY = "Engine ready"
+KEEPS_CRASHING = "starting another in 2 s"
 START_TIMEOUT = 280  # An engine may have to compile its kernels, and it runs at a low priority.
 
 
@@ -77,7 +78,10 @@ class Deployment:
         """Waits until the log matches the pattern `ready`, and returns the process and the match."""
         before = len(self.log)
         process = self.spawn(*arguments, **variables)
-        until(lambda: re.search(ready, self.log[before:]) or process.poll() is not None, START_TIMEOUT)
+        until(
+            lambda: re.search(f"{ready}|{KEEPS_CRASHING}", self.log[before:]) or process.poll() is not None,
+            START_TIMEOUT,
+        )
         if not (found := re.search(ready, self.log[before:])):
             raise RuntimeError(self.log)
         return process, found

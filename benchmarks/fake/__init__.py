@@ -20,6 +20,7 @@ model is fake, so nothing here imports torch, transformers or Numba.
   the seed, the choice and the position. So a resumed request continues exactly as it would have.
 - An output ends by itself some time after its 48th token, unless `ignore_eos` or `min_tokens` prevents that.
 - The token with the highest positive `logit_bias` always wins, and a token with a negative one is avoided.
+- A request with the seed `RESTING_SEED` stays running, but gets its later tokens only beside other requests.
 - A schema is followed, and logprobs have the right shape. Penalties, top-k, top-p and min-p are ignored.
 - A prompt that has a `script` in it gets the script's reply, as far as a grammar allows that.
 - The tokenizer is indexed for the first schema, and not at start-up, so that schema pauses all streams for a moment.
@@ -31,6 +32,7 @@ from pathlib import Path
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SCRIPT_MARKER = "<filename>"  # one of its special tokens
+RESTING_SEED = 2**31 - 7
 
 
 @cache

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from tokenizers import Tokenizer
 
-from benchmarks.fake import SCRIPT_MARKER
+from benchmarks.fake import RESTING_SEED, SCRIPT_MARKER
 from inference.interface.backend import Loaded
 from inference.interface.card import FEATURES, ModelCard
 from inference.interface.errors import ModelError, SequenceError
@@ -66,6 +66,10 @@ class FakeEngine(ScheduledBackend):
         self._scripts: WeakKeyDictionary[Sequence, list[int] | None] = WeakKeyDictionary()
 
     def _run_step(self) -> StepResult:
+        firsts = (sequences[0] for sequences in self.scheduler.requests.values())
+        if self.scheduler.requests and all(each.params.seed == RESTING_SEED and each.generated for each in firsts):
+            time.sleep(STEP_SECONDS)
+            return StepResult([], [])
         plan = self.scheduler.plan(StepLimit(self.scheduler.step_tokens, doubling_context=CONTEXT))
         if plan:
             time.sleep(STEP_SECONDS)

@@ -7,6 +7,7 @@ from it forks all of its children too. Each fork still reads its own settings, a
 import atexit
 import importlib
 import os
+import re
 import runpy
 import socket
 import subprocess
@@ -27,37 +28,52 @@ LIBRARIES = """
     psutil pydantic.fields pydantic.type_adapter redis.asyncio tokenizers twisted.internet.asyncioreactor
     twisted.internet.endpoints twisted.web.http yaml
 """.split()  # noqa: SIM905
-# Python and those libraries read these as they start, so a process that needs other values starts cold.
+# A second parent has these as well, for the commands that load a real model or a chat template.
+MODEL_LIBRARIES = "numba", "transformers.models.auto.tokenization_auto", "transformers.models.llama.modeling_llama"
+# Python and the libraries read these as they start, so a process that needs other values cannot be forked.
 READ_EARLY = "PYTHON", "OMP_", "SSL_", "LC_", "LANG", "TZ", "TMPDIR", "LD_"
+READ_BY_MODEL_LIBRARIES = "HF_", "NUMBA_", "TRANSFORMERS_", "TRITON_", "CUDA_", "XDG_", "HOME"
 
 _forking = threading.Lock()  # a process adopts one fork at a time
+_inherited = dict(os.environ)
 
 
 def suit(environment):
-    return launching.CAN_FORK and _read_early(environment) == _parent()[1]
+    return launching.CAN_FORK and _agrees(environment, READ_EARLY)
 
 
 def fork(arguments, environment, output, errors):
+    with_models = _loads_a_model(arguments, environment) and _agrees(environment, READ_BY_MODEL_LIBRARIES)
     with _forking, Path(os.devnull).open() as nothing:
         launch = Launch("reins", arguments, environment, (nothing.fileno(), output.fileno(), errors.fileno()))
-        return launching.fork(_parent()[0], launch)
+        return launching.fork(_parent(with_models), launch)
 
 
-def _read_early(environment):
-    names = {name for name in environment if name.startswith(READ_EARLY)} - {"PYTHONPATH", "PYTHONDONTWRITEBYTECODE"}
-    return {name: environment[name] for name in names}
+def _agrees(environment, prefixes):
+    differing = {name for name, _ in environment.items() ^ _inherited.items() if name.startswith(prefixes)}
+    return differing <= {"PYTHONPATH", "PYTHONDONTWRITEBYTECODE"}
+
+
+def _loads_a_model(arguments, environment):
+    flags = " ".join(map(str, arguments))
+    if config := re.search(r"--config=(\S+)", flags):
+        flags += Path(config[1]).read_text() if Path(config[1]).exists() else ""
+    if arguments[0] not in ("serve", "engine") or re.search("upstream.api", flags):
+        return False
+    return not environment.get("FAKE_ENGINE") or bool(re.search("chat.template", flags))
 
 
 @cache
-def _parent():
-    """Returns the socket to the parent, and the variables that it started with."""
+def _parent(with_models):
+    """Returns the socket to a new parent, once that is ready."""
     ours, theirs = socket.socketpair()
-    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # or each fork would compile the application again
+    command = [sys.executable, "-P", __file__, *(MODEL_LIBRARIES if with_models else ())]
+    environment = _inherited | {"PYTHONDONTWRITEBYTECODE": ""}  # or each fork would compile the application again
     with theirs:
-        process = subprocess.Popen([sys.executable, "-P", __file__], env=environment, stdin=theirs, process_group=0)
+        process = subprocess.Popen(command, env=environment, stdin=theirs, process_group=0)
     atexit.register(process.kill)
     assert ours.recv(1) == warm_parent.READY
-    return ours, _read_early(environment)
+    return ours
 
 
 def _keep_a_parent():
@@ -78,7 +94,8 @@ def _keep_a_parent():
 
 def _serve():
     warm_parent.import_libraries()
-    for name in LIBRARIES:
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # as in inference/local/preloading.py
+    for name in LIBRARIES + sys.argv[1:]:
         importlib.import_module(name)
     from django.contrib.auth.hashers import PBKDF2PasswordHasher
 

@@ -40,6 +40,7 @@ def test_without_a_terminal_the_credentials_go_to_a_private_file(site):
 @pytest.mark.needs("curl")
 @pytest.mark.slow
 def test_on_a_terminal_the_credentials_are_shown_once_even_if_the_first_start_failed(own_site):
+    own_site.cold = True
     del own_site.environment["DJANGO_SUPERUSER_PASSWORD"]
     failed = own_site.run("serve", "--port=0", f"--model={own_site.folder}")
     assert last_line(failed).startswith(f"CommandError: Cannot load {own_site.folder}: it has no config.json")

@@ -131,7 +131,7 @@ class World:
         token = self.clients["owner"].post("/api/tokens/", json={"end_user": "visitor"}).json()["token"]
         self.clients["token"] = Client(site, token)
         self.clients["nobody"] = httpx.Client(base_url=site.url, timeout=TIMEOUT, trust_env=False)
-        self.live = self.clients["owner"].start_endless(prompt=SECRET)
+        self.live = self.clients["owner"].start_endless(prompt=SECRET, seed=fake.RESTING_SEED)
         self.private, self._sent = {self.live}, defaultdict(str)
         self.lasting = Things(self)
         for name in "request", "response", "conversation", "batch", "delivery", "spare_key":
