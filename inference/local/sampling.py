@@ -1,6 +1,7 @@
 """Picks one token for each row of logits. A row's result never depends on the other rows."""
 
 from collections.abc import Callable, Collection
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -60,44 +61,52 @@ def _draw_on_cpu(logits: Tensor, settings: ndarray, keys: ndarray) -> Tensor:
 PLAIN, ON_CPU = SamplingKernels(draws.draw, penalties.penalize), SamplingKernels(_draw_on_cpu, cpu_penalties.penalize)
 
 
-class Scoring:
-    """The logprobs of some rows of logits. The device may still be computing them."""
+class Scoring(NamedTuple):
+    """The logprobs of some rows of logits, as flat tensors that one copy can bring to the host."""
 
-    def __init__(self, logprobs: Tensor, tokens: Tensor, top: int) -> None:
-        """`tokens` has a column with each row's token. Each row also gets the `top` likeliest tokens."""
-        self._top = top
+    rows: ndarray
+    top: int  # how many of the likeliest tokens each row has
+    parts: list[Tensor]  # each row's own logprob, and then the logprobs and the ids of the likeliest
+
+    @classmethod
+    def of(cls, logprobs: Tensor, rows: ndarray, tokens: Tensor, top: int) -> "Scoring":
+        """`logprobs` and `tokens` have an entry for each of `rows`. NO_TOKEN harmlessly reads the last column."""
         likeliest = logprobs.topk(min(top, logprobs.shape[1]), dim=1) if top else ()
-        self._download = Download(torch.cat((logprobs.gather(1, tokens), *likeliest), dim=1))
+        own = logprobs[_indexes(len(rows), tokens.device), tokens]
+        return cls(rows, top, [own, *(each.flatten() for each in likeliest)])
 
-    def wait(self) -> ndarray:
-        """A row for each token, as in `EngineOutput.scores`. It starts with NaN if a logit is NaN or too large."""
-        found = np.maximum(self._download.wait(), LEAST_LOGPROB)
-        scores, top = np.full((len(found), 1 + 2 * self._top), NO_ID, np.float32), found.shape[1] // 2
-        scores[:, : 1 + 2 * top : 2], scores[:, 1 : 2 * top : 2] = found[:, : 1 + top], found[:, 1 + top :]
+    def scores(self, found: ndarray, count: int) -> ndarray:
+        """Makes `count` rows, as in `EngineOutput.scores`, of the joined parts. An overflow gives NaN."""
+        found, rows = np.maximum(found, LEAST_LOGPROB), self.rows
+        scores = np.full((count, 1 + 2 * self.top), NO_ID, np.float32)
+        scores[rows, 0] = found[: len(rows)]
+        if self.top:
+            values, ids = found[len(rows) :].reshape(2, len(rows), -1)
+            scores[rows, 1 : 2 * ids.shape[1] : 2], scores[rows, 2 : 2 * ids.shape[1] + 1 : 2] = ids, values
         return scores
 
 
 class SampledStep:
     """The tokens that a step samples, one for each of `sequences`. The device may still be computing them."""
 
-    def __init__(self, sequences: list[Sequence], tokens: Tensor, logits: Tensor, has_grammars: bool) -> None:
-        self.sequences, self.tokens = sequences, tokens
+    def __init__(
+        self, sequences: list[Sequence], tokens: Tensor, logits: Tensor, scoring: Scoring | None, has_grammars: bool
+    ) -> None:
+        self.sequences, self.tokens, self._scoring = sequences, tokens, scoring
         self.logits = logits  # all of the step's. Those after the rows of `sequences` are as the model gave them
         self.has_grammars = has_grammars  # so the next step cannot be planned before the host has these tokens
-        self.scored: tuple[ndarray, Scoring] | None = None  # the rows that want logprobs, and theirs
-        self._download = Download(tokens)
+        self._download = Download(torch.cat([tokens, *scoring.parts]) if scoring else tokens)  # float32 holds any id
 
     def wait(self) -> tuple[ndarray, ndarray | None]:
         """Returns the tokens, and their scores if any sequence wants logprobs.
 
         A sequence that could not be sampled gets an `error`, and its token means nothing.
         """
-        tokens, scores = self._download.wait(), None
+        found, count, scores = self._download.wait(), len(self.sequences), None
+        tokens = found[:count].astype(np.int64)
         has_failed = tokens == draws.NO_TOKEN
-        if self.scored:
-            found = self.scored[1].wait()
-            scores = np.zeros((len(tokens), found.shape[1]), np.float32)
-            scores[self.scored[0]] = found
+        if self._scoring:
+            scores = self._scoring.scores(found[count:], count)
             has_failed |= np.isnan(scores[:, 0])
         for row in has_failed.nonzero()[0].tolist():
             _fail_as_not_finite(self.sequences[row])
@@ -135,7 +144,7 @@ class Sampler:
             logprobs = _rows(own, wanted).log_softmax(dim=1)
 
         if len(rows := settings["is_penalized"].nonzero()[0]):
-            factors = settings["penalties"][rows]
+            factors = settings["penalties"].take(rows, axis=0)
             if penalized := self._counts.for_step(own, rows, sequences, state.take(rows, axis=0), factors):
                 self._kernels.penalize(own, penalized, drawn)
         positions = lengths(state) - state[:, PROMPT_LENGTH]
@@ -144,16 +153,15 @@ class Sampler:
         draw, keys = settings["draw"].copy(), np.zeros(len(sequences), np.int64)
         if draw[:, 0].any():
             keys = keys_of(settings["name"].copy(), settings["name_length"].copy(), positions)
-        step = SampledStep(sequences, self._kernels.draw(own, draw, keys), logits, settings["has_grammar"].any())
+        tokens, scoring = self._kernels.draw(own, draw, keys), None
 
         if len(scored):
-            tokens = _rows(step.tokens, wanted).clamp(min=0).unsqueeze(1)
-            step.scored = scored, Scoring(logprobs, tokens, int(settings["top_logprobs"].max()))
+            scoring = Scoring.of(logprobs, scored, _rows(tokens, wanted), int(settings["top_logprobs"].max()))
         first = len(sequences)
         for span in plan.spans:
             if span.scored:
                 self._score_prompt(logits[first : (first := first + len(span.scored))], span)
-        return step
+        return SampledStep(sequences, tokens, logits, scoring, settings["has_grammar"].any())
 
     def _settings_of(self, sequences: list[Sequence], state: ndarray, logits: Tensor) -> ndarray:
         places = state[:, PLACE]
@@ -169,11 +177,17 @@ class Sampler:
         following = sequence.tokens[span.scored.start + 1 : span.scored.stop + 1]
         for start in range(0, len(following), size):
             tokens, logprobs = following[start : start + size], logits[start : start + size].log_softmax(dim=1)
-            column = upload(np.array(tokens)[:, None], logits.device)
-            scores = Scoring(logprobs, column, sequence.params.top_logprobs or 0).wait()
+            rows, top = np.arange(len(tokens)), sequence.params.top_logprobs or 0
+            scoring = Scoring.of(logprobs, rows, upload(np.array(tokens), logits.device), top)
+            scores = scoring.scores(Download(torch.cat(scoring.parts)).wait(), len(tokens))
             if np.isnan(scores[:, 0]).any():
                 _fail_as_not_finite(sequence)
             sequence.processor.add_prompt_logprobs(as_logprobs(tokens, scores, self._vocabulary.latin1))
+
+
+@cache
+def _indexes(count: int, device: torch.device) -> Tensor:
+    return torch.arange(count, device=device)
 
 
 def _rows(tensor: Tensor, wanted: Tensor | None) -> Tensor:

@@ -50,9 +50,10 @@ class TokenCounts:
         for place, entries in new_entries.items():
             upload(entries, seen.device, seen[place])
         self._counted[places] = counted
-        table = np.array((rows, places, counted[:, _SIZE], is_new, newest_tokens(state))).T
-        has_entries = counted[:, _SIZE].nonzero()[0]
-        return Penalties(seen, table.take(has_entries, axis=0), factors[has_entries]) if len(has_entries) else None
+        table = np.array((rows, places, counted[:, _SIZE], is_new, newest_tokens(state))).T.copy()
+        if new_entries:  # Without a repetition penalty, a sequence has no entry until its output has a token.
+            table, factors = table[counted[:, _SIZE] > 0], factors[counted[:, _SIZE] > 0]
+        return Penalties(seen, table, factors) if len(table) else None
 
     def _with_room(self, entries: int, logits: Tensor) -> Tensor:
         before, (places, width) = self._seen, self._shape

@@ -39,7 +39,7 @@ class Sequence:
 
     # While it runs, these are its rows of the table's recent tokens and of their scores.
     recent: memoryview
-    recent_scores: ndarray
+    recent_scores: memoryview
 
     def __init__(self, processor: OutputProcessor) -> None:
         request = processor.request
@@ -55,6 +55,7 @@ class Sequence:
         self._tokens: list[int] = []  # Thousands of choices can be waiting, so the prompt is copied on first use.
         self.unread: list[int] = []  # collected tokens that the processor has yet to get
         self.unread_scores = b""  # theirs, as in `EngineOutput.scores`
+        self.score_width = 0 if self.params.top_logprobs is None else 1 + 2 * self.params.top_logprobs
         self.rank = (0, 0, 0)  # the waiting queue sets it. Of one user's sequences, the lowest is preempted last
         self.error: SequenceError | None = None  # set during a step, which then fails the request
         self.blocks = array("q")
@@ -82,8 +83,8 @@ class Sequence:
             self.state[RECENT], tokens = 0, self.recent[:count].tolist()
             self._tokens += tokens
             self.unread += tokens
-            if self.params.top_logprobs is not None:
-                self.unread_scores += self.recent_scores[:count, : self.score_width].tobytes()
+            if self.score_width:
+                self.unread_scores += self.recent_scores[:count].tobytes()
 
     def accept_without_place(self, token: int, scores: ndarray | None) -> None:
         """For a token that was sampled just before the sequence was preempted."""
@@ -92,10 +93,6 @@ class Sequence:
         self.known, self.pending, self.state[LAST_TOKEN] = self.known + 1, self.pending - 1, token
         if scores is not None:
             self.unread_scores += scores[: self.score_width].tobytes()
-
-    @property
-    def score_width(self) -> int:
-        return 0 if self.params.top_logprobs is None else 1 + 2 * self.params.top_logprobs
 
     @property
     def generated(self) -> int:

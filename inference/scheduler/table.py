@@ -78,7 +78,8 @@ class SequenceTable:
 
     def _attach(self, sequence: Sequence) -> None:
         sequence.state, sequence.recent = self.state[sequence.place].data, self.recent[sequence.place].data
-        sequence.recent_scores = self.recent_scores[sequence.place]
+        if sequence.score_width:
+            sequence.recent_scores = self.recent_scores[sequence.place, :, : sequence.score_width].data
 
     def _grow(self, score_width: int) -> None:
         """Makes room for one more sequence, which has scores of this width."""
