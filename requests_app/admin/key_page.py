@@ -22,9 +22,10 @@ def meters(key: ApiKey) -> list[dict[str, Any]]:
     """How much of each quota is used. Those of the key's team apply too, so each that it has gets a meter."""
     own, team = _used(key), _used(key.team) if key.team and describe_limits(key.team) else {}
     found = []
-    for name, (amount, most) in own.items():
+    for name in own | team:
         is_shared = name in team and team[name][1] is not None
-        found.append(_meter(name, amount, most) | {"otherwise": "within its team's" if is_shared else "no limit"})
+        if name in own:
+            found.append(_meter(name, *own[name]) | {"otherwise": "within its team's" if is_shared else "no limit"})
         found += [_meter(f"Team's {name.lower()}", *team[name])] if is_shared else []
     return found
 

@@ -53,7 +53,7 @@ def page(
     work = LiveWork.find(requests, batches) if may_abort else LiveWork([], [])
     touched = [
         Touched("These keys are revoked", [f"{key}, of {key.user}" for key in keys]),
-        Touched("You may not revoke these, so they stay", [str(key) for key in found if key not in keys]),
+        Touched("You may not revoke these, so they stay", [str(key) for key in found if not may_revoke(caller, key)]),
         *work.summary("Live now, and left to finish unless you tick the box", "Unfinished batches"),
     ]
     return questions.ask(

@@ -17,9 +17,10 @@ from requests_app.models.teams import LIMITS
 Action = AuditEntry.Action
 Values = Mapping[str, Any]
 LONGEST_VALUE = 200
-TIMES = ("expires_at", "created_after", "created_before", "before")
+TIMES = ("_at", "after", "before")  # how the name of a field that holds a time ends
 # What null stands for in each field. In any other, it is "none".
-NULLS = dict.fromkeys(LIMITS, "no limit") | {"models": "all models", "min_priority": "any", "expires_at": "never"}
+NULLS = dict.fromkeys(LIMITS, "no limit") | {"models": "all models", "min_priority": "any"}
+NULLS |= {"expires_at": "never", "cached_input": "as for input"}
 
 
 def sentence(entry: AuditEntry, key_name: str | None = None) -> str:
@@ -41,7 +42,8 @@ def changes(entry: AuditEntry) -> list[tuple[str, str, str]]:
         found if isinstance(found := (entry.result or {}).get(when), dict) else {} for when in ("before", "after")
     )
     names = [name for name in {**before, **after} if before.get(name) != after.get(name)]
-    return [(_words(name), _value(before.get(name), name), _value(after.get(name), name)) for name in names]
+    shown = [{name: _value(value, name) for name, value in values.items()} for values in (before, after)]
+    return [(_words(name), shown[0].get(name, "none"), shown[1].get(name, "none")) for name in names]
 
 
 def html(entry: AuditEntry, key_name: str | None = None) -> str:
@@ -62,7 +64,7 @@ def _words(name: str) -> str:
 def _value(value: Any, name: str = "") -> str:
     if value is None:
         return NULLS.get(name, "none")
-    if name in TIMES and isinstance(value, str) and len(value) > len("2030-01-31"):
+    if name.endswith(TIMES) and isinstance(value, str) and len(value) > len("2030-01-31"):
         with suppress(ValueError, OverflowError):
             at = datetime.fromisoformat(value)
             return format_second(at.astimezone(UTC) if at.tzinfo else at) or ""

@@ -1,7 +1,7 @@
 """Who may enter the console, and what every page has around it."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from django.contrib import admin
@@ -65,7 +65,7 @@ class ConsoleSite(admin.AdminSite):
             "caller": caller,
             "can": Permissions(caller.can),
             "can_somewhere": Permissions(caller.can_somewhere),
-            "navigation": partial(self._navigation, request),
+            "navigation": cache(partial(self._navigation, request)),  # The frame asks for it several times.
             "notices": partial(notices.html, caller),
         }
 

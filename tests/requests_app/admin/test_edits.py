@@ -197,3 +197,9 @@ def test_keeping_texts_for_less_long_asks_first(client, crew):
     send(client, question)
     send(client, client.get(f"{PAGES}/team/{crew.pk}/change/"), keep_texts_seconds=90)
     assert Team.objects.get().keep_texts_seconds == 90
+
+
+def test_a_new_group_is_audited_with_its_permissions(root, client):
+    permission = Permission.objects.get(codename="view_user")
+    send(client, client.get("/admin/auth/group/add/"), name="readers", permissions=permission.pk)
+    assert AuditEntry.objects.get().result == {"created": True, "permissions": ["view_user"]}
