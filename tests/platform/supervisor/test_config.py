@@ -34,6 +34,11 @@ def test_a_file_with_a_byte_order_mark_and_crlf_gives_the_same_engines(read):
         ([f'model = "a"\n{CHAT}on_demand = true'], "no meaning with `upstream`"),
         ([f'model = "a"\n{CHAT}dtype = "float32"'], "--dtype has no meaning"),
         (['model = "a"\nupstream = ["http://a", "http://b"]\nupstream_model = ["x"]'], "a value for each upstream"),
+        ([f'model = "a"\n{CHAT}upstream_order = "last"'], "must be spread or first"),
+        ([f'model = "a"\n{CHAT}extra_body = {{ stream = false }}'], "cannot have `stream`"),
+        ([f'model = "a"\n{CHAT}extra_body = "store"'], "`extra_body` must be an object"),
+        (['model = "a"\nextra_body = {}'], "--extra-body needs --upstream"),
+        (['model = "a"\nupstream = "https://a/v1?api_key=b"'], "no password or key"),
         (['model = "a"\nidle_unload = 10'], "`idle_unload` must be a time"),
         (['model = "a"\non_demand = "false"'], "true or false"),
         (['model = "a"\naliases = "b"'], "must be a list"),
@@ -56,6 +61,14 @@ def test_a_key_that_is_given_in_place_of_its_variable_is_not_repeated(read):
     with pytest.raises(config.ConfigError, match="not the key itself") as raised:
         read(f'model = "a"\n{CHAT}upstream_key_env = "sk-secret"')
     assert "sk-secret" not in str(raised.value)
+
+
+def test_each_upstream_has_its_rank_and_its_extra_fields(read):
+    urls = 'upstream = ["http://a", "http://b?api-version=1"]\nupstream_order = "first"'
+    engines = read(f'model = "a"\n{urls}\nextra_body = [{{}}, {{ provider = {{ zdr = true }} }}]')
+    found = [(each.options.upstream_rank, each.options.extra_body) for each in engines]
+    assert found == [(0, {}), (1, {"provider": {"zdr": True}})]
+    assert engines[1].arguments[-2:] == ["--upstream-rank=1", '--extra-body={"provider": {"zdr": true}}']
 
 
 def test_the_models_on_a_gpu_divide_what_is_left_of_its_memory(read):
