@@ -66,6 +66,8 @@ class Dialect:
         return draft
 
     def vectors(self, body: Json, tried: dict[Lesson, bool]) -> Draft:
+        if "messages" in body or "tools" in body:
+            raise RefusedError("is sent `messages` and `tools` only in a chat", 400)
         draft = self._adapted(self._from_caller(body), tried)
         draft.offer_hints()
         draft.body = _merged(draft.body, self._extra_body)
