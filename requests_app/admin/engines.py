@@ -37,7 +37,7 @@ class EngineAdmin(ReadOnlyAdmin):
             state, cause = "lost", engine.loss or "stopped answering"
         else:
             state, cause = "stopped", None
-        html = '<span class="status {0}">{0}</span><div class="label">{1}</div>'
+        html = '<span class="status {0}">{0}</span><div class="fault">{1}</div>'
         return format_html(html, state, printable(cause) or "")
 
     @admin.display(description="weights")

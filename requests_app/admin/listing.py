@@ -16,7 +16,8 @@ from requests_app.api.control import pages
 from requests_app.api.control.filters import RequestFilters
 from requests_app.auth.callers import Caller
 from requests_app.core.errors import invalid
-from requests_app.models import Request
+from requests_app.core.redaction import without_quotes
+from requests_app.models import Event, Request
 from requests_app.models.fields import printable
 from requests_app.reporting.models import short_model
 
@@ -31,6 +32,7 @@ _TEXTS = ("label", "end_user", "model", "session", "custom_id")
 _FIELDS = (
     *("pk", "public_id", "status", "abort_reason", "user_id", "team_id", "user__username", "team__name", "key__name"),
     *("prompt_tokens", "completion_tokens", "cost", "created_at", "first_token_at", "finished_at", "blanked_at"),
+    "attempts",
     *_TEXTS,
 )
 
@@ -135,6 +137,9 @@ class Rows:
         for row in rows.values():
             row["shows_texts"] = not row["blanked_at"] and (reads_all or row["user_id"] == me)
             row["may_abort"] = may_abort or row["team_id"] in teams or row["user_id"] == me
+        if returned := [pk for pk, row in rows.items() if row["status"] == "queued" and row["attempts"]]:
+            for pk, cause in Event.objects.filter(request__in=returned, kind="queued").values_list("request", "cause"):
+                rows[pk]["waits"] = printable(cause and (cause if rows[pk]["shows_texts"] else without_quotes(cause)))
         readable = [pk for pk, row in rows.items() if row["shows_texts"]]
         known = {pk: self._previews[pk] for pk in readable if pk in self._previews}
         self._previews = known | previews.read([pk for pk in readable if pk not in known])

@@ -1,4 +1,4 @@
-"""The notices at the top of every page: the pauses in force, and engines that are lost or missing."""
+"""The notices at the top of every page: the pauses in force, and engines that are lost, missing or at fault."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -18,7 +18,7 @@ from requests_app.models.fields import printable
 from requests_app.reporting import overview
 from requests_app.reporting.models import short_model
 
-SHOWN_PAUSES = 3
+SHOWN_PAUSES = SHOWN_FAULTS = 3
 SHOWN_CHARACTERS = 160  # of a note or a cause. The pages of pauses and engines have all of it.
 SHOWN_AFTER_RECOVERY = timedelta(hours=1)
 
@@ -58,6 +58,8 @@ def html(caller: Caller, state: State | None = None) -> str:
     link = caller.can("view_engine") and url("engine_changelist")
     recently = timezone.now() - SHOWN_AFTER_RECOVERY
     notices += [_loss(loss) | {"link": link} for loss in state.losses if loss.at > recently or not loss.is_replaced]
+    faulty = {each.model: each for each in state.engines if each.error and each.state == Process.State.READY}
+    notices += [_fault(engine) | {"link": link} for engine in list(faulty.values())[:SHOWN_FAULTS]]
     if sees_engines(caller) and not state.engines and not state.losses:
         notices.append({"id": "none", "kind": "danger", "title": "No engine is running.", "link": link})
     return render_to_string("reins/parts/notices.html", {"notices": notices}) if notices else ""
@@ -76,6 +78,16 @@ def _pause(pause: Pause, caller: Caller) -> dict[str, Any]:
         "text": printable(f"Since {format_second(pause.created_at)}{reason}"),
         "name": str(pause),
         "resume": caller.can("pause") and url("pause_resume", scope=pause.scope, name=pause.name or ""),
+    }
+
+
+def _fault(engine: Process) -> dict[str, Any]:
+    """An engine that is ready has an error when its upstream refuses it."""
+    return {
+        "id": f"fault-{engine.pk}",
+        "kind": "warning",
+        "title": printable(f"An engine of {short_model(engine.model)} has a fault."),
+        "text": printable(Truncator(engine.error).chars(SHOWN_CHARACTERS)),
     }
 
 

@@ -39,6 +39,7 @@ class Texts:
 
 def describe(record: Request, caller: Caller) -> dict[str, Any]:
     texts = read_texts(record, caller)
+    timeline = _timeline(record, caller, not texts.withheld)
     return {
         "record": record,
         "texts": texts,
@@ -49,7 +50,8 @@ def describe(record: Request, caller: Caller) -> dict[str, Any]:
         "facts": [
             (name, printable(str(value)), link) for name, value, link in _facts(record, caller) if value is not None
         ],
-        "timeline": _timeline(record, caller, not texts.withheld),
+        "timeline": timeline,
+        "waits": record.status == Request.Status.QUEUED and timeline and timeline[-1]["detail"],
         "may_abort": record.is_live and caller.abort_scope().requests.filter(pk=record.pk).exists(),
         "threads": [(kind, _thread(record, kind)) for kind in ("session", "conversation") if getattr(record, kind)],
     }
@@ -174,7 +176,8 @@ def _timeline(record: Request, caller: Caller, shows_texts: bool) -> list[dict[s
     for event in events.read([record.pk]).get(record.pk, ()):
         cause = event.cause if shows_texts else event.cause and without_quotes(event.cause)
         if event.kind == Request.Status.QUEUED:
-            steps.append((event.at, "recovery" if steps else "queue", printable(cause)))
+            again = "waiting" if (cause or "").startswith("The upstream") else "recovery"
+            steps.append((event.at, again if steps else "queue", printable(cause)))
         elif event.kind == Request.Status.RUNNING:
             phase = "computing" if record.has_vectors else "decoding" if first and first <= event.at else "prefill"
             steps.append((event.at, phase, sees_engines and event.engine and f"on {event.engine}"))
