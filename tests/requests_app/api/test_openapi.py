@@ -5,6 +5,7 @@ import pytest
 from drf_spectacular.validation import validate_schema
 
 from benchmarks.services import TIMEOUT
+from requests_app.api.aborts import NoteBody
 from requests_app.api.openapi.document import document
 from requests_app.api.urls import ROUTES
 
@@ -43,3 +44,17 @@ def test_schemathesis_finds_no_500_and_no_reply_outside_the_schema(own_site, tin
         assert done.returncode == 0 and " generated, " in done.stdout, done.stdout + done.stderr
     assert site.operator.rows(), "it made requests, and its key has lasted"
     assert "Traceback" not in site.log
+
+
+def test_every_json_body_has_an_example_that_its_route_can_read():
+    operations = [
+        getattr(getattr(view, method), "operation", None) or view.operation
+        for views in ROUTES.values()
+        for view in views.values()
+        for method in ("post", "patch")
+        if hasattr(view, method)
+    ]
+    with_models = [each for each in operations if isinstance(each.body, type) and each.body is not NoteBody]
+    assert len(with_models) > 20 and [each.name for each in with_models if not each.example] == []
+    for each in with_models:
+        each.body.read(each.example)

@@ -45,6 +45,7 @@ QUERIES = {
     "settling": lambda: settling.settle(500),
     "metrics": counts.read,
     "dashboard": overview.present,
+    "the start of what was live": lambda: overview.earliest_live_at(timezone.now()),
     **{f"usage by {group}": lambda group=group: usage.report([group], {}, None) for group in usage.GROUPS},
 }
 
