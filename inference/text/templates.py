@@ -70,7 +70,7 @@ class ChatTemplate:
         """Gives what transformers' `apply_chat_template` gives. Raises whatever the template does."""
         # Some templates read an earlier turn's thinking under another name.
         messages = [m | {"thinking": m["reasoning_content"]} if "reasoning_content" in m else m for m in messages]
-        given = {"tools": tools or None, "documents": None, "add_generation_prompt": ending == "reply"}
+        given: dict[str, Any] = {"tools": tools or None, "documents": None, "add_generation_prompt": ending == "reply"}
         given |= self.special_tokens | variables
         if ending != "continue":
             return render_limited(compiled(self.source), given | {"messages": messages})

@@ -58,11 +58,12 @@ class ApiView(APIView):
     post_threads = threads.admission
     ends_with_client = False  # otherwise a client may send an abort or a background request, and leave at once
     caller: Caller
+    request: Any  # Django's, until DRF's dispatch replaces it
 
     async def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         self._turn = AsyncExitStack()
         self._http: Any = request
-        self.request = self._http  # DRF's dispatch replaces it.
+        self.request = request
         answer = self._answer(request, kwargs)
         if request.method in ("POST", "PATCH", "DELETE") and not self.ends_with_client:
             return await _to_the_end(answer)

@@ -63,7 +63,7 @@ async def encode_stream(
     protocol: Protocol, request: Request, subscription: Subscription, scope: dict[str, Any] | None = None
 ) -> AsyncIterator[bytes]:
     """By the time that it starts, the call's ASGI `scope` may have an `outlet`."""
-    outlet: Outlet | None = scope and scope.get("outlet")
+    outlet: Outlet | None = scope.get("outlet") if scope else None
     stream = _Stream(protocol, subscription, outlet, protocol.repeated_size + request.choice_count)
     if request.fallbacks and not request.background:  # The first event names the model.
         yield b""

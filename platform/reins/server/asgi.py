@@ -81,7 +81,7 @@ class Application:
             return  # Other calls go on, because a client may send an abort and leave at once.
 
         scope |= {"owner": owner, "turn": turn, "refusal": call.refusal or self._refusal(path, call, owner)}
-        handler = self._quick if scope["refusal"] else self._choose_handler(path, call.headers, owner)
+        handler: Any = self._quick if scope["refusal"] else self._choose_handler(path, call.headers, owner)
         if not self._runtime.has_started:
             await handler(scope, receive, send)
             return

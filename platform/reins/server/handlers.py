@@ -57,6 +57,8 @@ class QuickHandler(Handler):
     thread's database connection. These calls use the database only on pools, so this sends neither signal.
     """
 
+    _middleware_chain: Any
+
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         call = scope["protocol"]
         call.end_with_client()

@@ -31,6 +31,7 @@ class Channel(http.HTTPChannel):
     transport: Any
     requests: list[Any]
     length: int | None
+    timeOut: Any
     _dataBuffer: list[bytes]
     _discarding = False  # nothing more is parsed, and the connection closes after the reply
     _claiming: asyncio.Task[None] | None = None

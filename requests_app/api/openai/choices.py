@@ -43,6 +43,8 @@ class ChoicesProtocol(OpenAIProtocol):
     body_model: type[ChatBody | CompletionBody]
     reply_object: str
     chunk_object: str
+    _head: Json  # what every object of the reply repeats
+    _chunk_start: str  # of each event, up to its choice. It is empty until it is needed
 
     def parse(self, context: RequestContext) -> GenerationRequest:
         self._read_options(context.body)
@@ -182,7 +184,6 @@ class ChoicesProtocol(OpenAIProtocol):
         return {**self._head, "object": kind, "choices": choices, **more}
 
     def _adopt(self, request: Request) -> None:
-        """Keeps what every object of the reply repeats."""
         self._public_id, self._weights = request.public_id, request.weights
         head: Json = {"id": request.public_id, "created": int(request.created_at.timestamp()), "model": request.model}
         self._set_head(head | {"system_fingerprint": system_fingerprint(request.weights)})

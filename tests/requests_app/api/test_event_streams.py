@@ -16,7 +16,7 @@ from requests_app.lifecycle.changes import AbortCause
 from requests_app.models import Request
 from requests_app.streaming import broker as brokers
 from requests_app.streaming import catch_up
-from requests_app.streaming.broker import StreamBroker
+from requests_app.streaming.broker import ChoiceUpdate, StreamBroker
 
 HELLO = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 999}
 BODIES = {
@@ -92,6 +92,17 @@ def test_a_client_that_keeps_up_gets_the_same_writes_without_its_task(world, kin
     assert 1 < slow.yielded < plain.yielded
     events = [json.loads(each) for each in re.findall(rb"^data: ({.*)", b"".join(quick.writes), re.MULTILINE)]
     assert json.dumps('"\0é\ud83d')[:-1] in json.dumps(events)
+
+
+def test_a_responses_plain_text_has_the_events_that_it_would_have_among_other_pieces(world):
+    request, pieces = world.admit(), [(text, marks and marks[0]) for texts, marks in RUNS for text in texts]
+
+    def frames(groups):
+        protocol = Client(world, StreamBroker(web=0), ResponsesProtocol, request).protocol
+        protocol.begin(request)
+        return [frame for group in groups for frame in protocol.encode(None, [ChoiceUpdate(0, group, 0, None)])]
+
+    assert frames([[piece] for piece in pieces]) == frames([pieces])
 
 
 def test_a_fault_in_one_streams_encoding_ends_only_that_stream(world):

@@ -53,6 +53,11 @@ class ResponseBuilder:
             events += self._items.add(piece)
         return self._numbered(events)
 
+    def add_plain(self, texts: list[str]) -> tuple[Event, Iterable[int]] | None:
+        """The short way for pieces that are only text: `OutputItems.add_plain`, and the numbers of the events."""
+        event = self._items.add_plain(texts)
+        return (event, itertools.islice(self._numbers, len(texts))) if event else None
+
     def end(self, final: FinalState) -> list[Event]:
         """An error comes after the event that has the text and the usage, since clients raise at it."""
         status = self._status(final)

@@ -70,6 +70,13 @@ class OutputItems:
             yield from self._carry()
             yield from self._call(call)
 
+    def add_plain(self, texts: list[str]) -> Event | None:
+        """If the texts only continue a message, it adds them, and returns the event for each with an empty `delta`."""
+        if self._open != "message" or self._unsent:
+            return None
+        self._texts += texts
+        return self._text_event("delta", [], delta="")
+
     def end(self, is_complete: bool) -> Iterator[Event]:
         if is_complete and not self._done and not self._open:
             yield from self._start("message")

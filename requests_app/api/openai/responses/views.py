@@ -40,6 +40,7 @@ class ResponsesProtocol(OpenAIProtocol):
     def __init__(self, follows_specification: bool = False, starting_after: int = -1) -> None:
         """To resume a stream, give the number of the last event that the client has, and call `repeat`."""
         self._follows_specification, self._starting_after = follows_specification, starting_after
+        self._plain_event: Json = {}  # The events for plain text differ from it only in their text and their number.
 
     def repeat(self, fields: Json) -> None:
         self._fields = KeptFields(fields)
@@ -67,7 +68,20 @@ class ResponsesProtocol(OpenAIProtocol):
         return self._frames(self._builder.begin())
 
     def encode(self, subscription: Subscription, updates: list[ChoiceUpdate]) -> list[str]:
-        return self._frames(self._builder.add(piece for update in updates for piece in update.pieces))
+        pieces = [piece for update in updates for piece in update.pieces]
+        texts = [text for text, _ in pieces if text]
+        if any(marks for _, marks in pieces) or not (plain := self._builder.add_plain(texts)):
+            return self._frames(self._builder.add(pieces))
+        event, numbers = plain
+        if event != self._plain_event:
+            frame = self._frame(event | {"sequence_number": 0})
+            self._plain_event, self._plain_parts = event, frame.partition('"","sequence_number":0')
+        before, _, after = self._plain_parts
+        return [
+            f'{before}{compact_json(text)},"sequence_number":{number}{after}'
+            for number, text in zip(numbers, texts, strict=True)
+            if number > self._starting_after
+        ]
 
     def keep_alive(self) -> list[str]:
         """It sends a comment. An event would take a sequence number, which a resumed stream could not reproduce."""
