@@ -117,7 +117,7 @@ def test_a_person_signs_in_makes_a_key_sees_its_usage_and_revokes_it(web, provid
         client = Client(site, page.locator("pre.secret").inner_text())
         assert client.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 7, "ignore_eos": True}).is_success
         page.reload()
-        expect(page.get_by_role("alert")).to_contain_text("no other was made")
+        expect(page.locator(".account").get_by_role("alert")).to_contain_text("no other was made")
         expect(page.locator("pre.secret")).to_have_count(0)
         expect(page.get_by_label("Usage").locator("tfoot td").nth(2)).to_have_text("7")
         page.once("dialog", lambda dialog: dialog.accept())

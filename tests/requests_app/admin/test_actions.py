@@ -100,7 +100,7 @@ def test_a_key_is_made_for_a_new_user_and_a_token_for_an_end_user(root, client):
     assert (first.user.username, second.token.end_user) == ("nina", "visitor")
 
 
-@pytest.mark.parametrize("role", [*MEANINGS, "team admin"])
+@pytest.mark.parametrize("role", ["team admin", *(pytest.param(each, marks=pytest.mark.slow) for each in MEANINGS)])
 def test_no_link_or_button_leads_to_a_refusal_whichever_single_permission_one_has(world, root, client, role):
     crew, viewer = Team.objects.create(name="crew"), User.objects.create(username="viewer", is_staff=role in MEANINGS)
     Team.objects.create(name="empty"), Price.objects.create(model="m", input=1, output=1)

@@ -85,6 +85,7 @@ def test_a_preview_gives_way_when_its_boxes_change_and_aborts_only_what_it_lists
     assert [row["id"] for row in ana.rows(status="running")] == [wide]
 
 
+@pytest.mark.slow
 def test_a_teams_admin_sees_a_typing_mistake_before_it_revokes_a_key(site, open_page):
     team, boss, member = (unique() for _ in range(3))
     site.operator.post("/api/teams/", json={"name": team, "admins": [boss], "members": [member]})
@@ -108,6 +109,7 @@ def test_a_teams_admin_sees_a_typing_mistake_before_it_revokes_a_key(site, open_
     )
 
 
+@pytest.mark.slow
 def test_an_operator_makes_a_webhook_runs_a_batch_and_downloads_its_results(site, open_page):
     page = open_page("operator")
     with Receiver() as receiver:
