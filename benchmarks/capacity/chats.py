@@ -31,6 +31,7 @@ class Client(asyncio.Protocol):
     """One connection, which makes a call at a time. It reads only the start and the end of a reply."""
 
     _transport: Any
+    _tail: bytes  # the last bytes of the reply so far
 
     def __init__(self, key: str) -> None:
         self._head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {key}\r\n"

@@ -53,7 +53,7 @@ class Gauges:
 
     def processes(self) -> dict[str, psutil.Process]:
         """The web process and the engine, and each process below them, named by its order of starting."""
-        found = {}
+        found: dict[str, psutil.Process] = {}
         for name, root in (("web", self.web), ("engine", self.engine)):
             children = sorted(root.children(recursive=True), key=lambda each: each.pid)
             found |= {name: root} | {f"{name}.{number}": each for number, each in enumerate(children, 1)}
