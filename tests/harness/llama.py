@@ -24,7 +24,8 @@ class Llama:
     def start(self):
         command = [program("llama-server"), "-m", self.model, "-t", "1", "--port", str(self.port)]
         self.process = subprocess.Popen([*command, *self.flags], stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
-        until(lambda: self.client.is_listening() and self.client.answers("/health") == 200)
+        until(lambda: self.process.poll() or (self.client.is_listening() and self.client.answers("/health") == 200))
+        assert self.process.poll() is None
 
     def restart(self):
         self.process.kill()

@@ -44,7 +44,7 @@ class OllamaApi(ChatApi):
         names = {
             call["id"]: call["function"]["name"] for each in body["messages"] for call in each.get("tool_calls") or ()
         }
-        sent = {name: value for name, value in body.items() if name not in OLLAMA_OPTIONS} | {
+        sent: Json = {name: value for name, value in body.items() if name not in OLLAMA_OPTIONS} | {
             "messages": [_ollama_message(message, names) for message in body["messages"]],
             "options": body.get("options", {}) | options,
             "truncate": False,

@@ -72,7 +72,8 @@ def _is_another(call: _Call, call_id: Any, name: str, arguments: str) -> bool:
 
 def _one_object(text: str) -> str | None:
     """Some servers send `{}` before or after the arguments, or send them all again at the end."""
-    found, text = [], text.strip().removeprefix("null")
+    found: list[str] = []
+    text = text.strip().removeprefix("null")
     for _ in range(4):
         if not text:
             return None if len(set(found)) > 1 else found[0] if found else "{}"

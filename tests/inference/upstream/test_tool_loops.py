@@ -123,7 +123,7 @@ def real(request, tmp_path_factory):
             server.create("thinker", model, template=thinker.GO)
             server.create("embedder", thinker.write(folder / "embedder.gguf", embeds=True))
         else:
-            (server := Llama("--ctx-size=4096", model=model)).start()
+            (server := Llama("--ctx-size", "4096", model=model)).start()
             stack.callback(server.process.kill)
         site = serve(stack, tmp_path_factory.mktemp("site"), dict.fromkeys(["thinker", "embedder"], server.url))
         site.server = server
