@@ -401,7 +401,7 @@ def requeue(running: RequestQuerySet, cause: str | None = None, declined_by: Pro
         stored_events.add_first_attempts(pks)
         _with_pks(pks).update(status=Status.QUEUED, engine=None, turn=0)
     if ids:
-        stored_events.add(ids, Status.QUEUED, database.now(), declined_by and declined_by.pk, cause)
+        stored_events.add(ids, Status.QUEUED, database.now(), declined_by.pk if declined_by else None, cause)
         notices.send_on_commit(notices.ENGINES, {"type": "queued"})
     return list(ids.values())
 
