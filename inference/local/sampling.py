@@ -161,7 +161,7 @@ class Sampler:
         for span in plan.spans:
             if span.scored:
                 self._score_prompt(logits[first : (first := first + len(span.scored))], span)
-        return SampledStep(sequences, tokens, logits, scoring, settings["has_grammar"].any())
+        return SampledStep(sequences, tokens, logits, scoring, bool(settings["has_grammar"].any()))
 
     def _settings_of(self, sequences: list[Sequence], state: ndarray, logits: Tensor) -> ndarray:
         places = state[:, PLACE]

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -59,8 +58,9 @@ class Plan:
         yield from self.spans
 
     def __add__(self, other: "Plan") -> "Plan":
-        sequences, state, work = zip(self.decodes, other.decodes, strict=True)
-        decodes = Decodes([*chain(*sequences)], np.concatenate(state), np.concatenate(work))
+        own, more = self.decodes, other.decodes
+        state, work = np.concatenate((own.state, more.state)), np.concatenate((own.work, more.work))
+        decodes = Decodes(own.sequences + more.sequences, state, work)
         return Plan(self.spans + other.spans, decodes)
 
     @property
@@ -79,4 +79,4 @@ class Plan:
     def sampling_state(self) -> ndarray:
         """A row for each of `sampling`. Call it before the step is recorded."""
         others = [span.sequence.state for span in self.spans if span.samples]
-        return np.concatenate((self.decodes.state, others)) if others else self.decodes.state
+        return np.concatenate((self.decodes.state, np.array(others))) if others else self.decodes.state

@@ -47,7 +47,7 @@ log = logging.getLogger(__name__)
 
 
 class ModelLostError(Exception):
-    """The model process has ended by itself. The message continues "The engine …"."""
+    """The model process has ended. The message continues "The engine …"."""
 
     def __init__(self, loss: str, killed_by: int | None = None) -> None:
         super().__init__(loss)
@@ -75,14 +75,10 @@ class ModelProcess:
         return self._ask(LOAD)
 
     def relay(self, mailbox: "EngineMailbox") -> None:
-        """Carries messages between the mailbox and the model loop, until the mailbox stops or the process is lost."""
+        """Carries messages between the mailbox and the model loop, until it raises a ModelLostError."""
         threading.Thread(target=self._send_commands, args=[mailbox], name="commands", daemon=True).start()
-        try:
-            while True:
-                mailbox.report(self._receive())
-        except ModelLostError:
-            if not mailbox.stopping:
-                raise
+        while True:
+            mailbox.report(self._receive())
 
     def stack(self) -> str:
         """Where its loop is."""

@@ -64,9 +64,10 @@ class EngineProcess:
             else:
                 self._serve()
         except ModelLostError as error:
-            log.error("The model process %s, so the engine stops", error)
-            self._killed_by = error.killed_by
-            self._stop_as_lost(str(error))
+            if not self._mailbox.stopping:  # otherwise this process has ended it
+                log.error("The model process %s, so the engine stops", error)
+                self._killed_by = error.killed_by
+                self._stop_as_lost(str(error))
         except BaseException as error:
             self._crashed = True
             self._stop_as_lost(f"crashed: {first_line(error)}")

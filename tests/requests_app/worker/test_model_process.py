@@ -58,6 +58,15 @@ def test_a_signal_to_both_processes_drains_the_engine(site):
     until(lambda: all(map(is_gone, both)))
 
 
+def test_an_engine_that_is_stopped_while_its_model_loads_exits_cleanly(own_site):
+    own_site.run("migrate")
+    flags = "--model=any", "--response-format=hermes"  # for which the fake imports transformers, which takes seconds
+    engine, _ = own_site.start("engine", *flags, ready="Loading any", **fake.variables())
+    [model] = psutil.Process(engine.pid).children()
+    engine.terminate()
+    assert (engine.wait(), is_gone(model), "ERROR" in own_site.log) == (0, True, False)
+
+
 def test_a_spawned_model_process_loads_and_ends_when_its_lifeline_closes(monkeypatch):
     """That is how it works on macOS, where nothing else would end it."""
     monkeypatch.setattr(model_process, "START_METHOD", "spawn")
