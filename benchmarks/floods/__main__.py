@@ -31,7 +31,9 @@ async def measure(setup: str, options: Namespace) -> list[str]:
     gc.freeze()  # a collection over the imported libraries would stop the clients, and look like a gap in the stream
     async with AsyncExitStack() as stack:
         deployment = stack.enter_context(temporary_deployment(setup, DJANGO_SUPERUSER_PASSWORD=password))
-        server, found = deployment.start("serve", "--port=0", f"--model={options.model}", ready=r"curl (http://[^/]+)")
+        server, found = deployment.start(
+            "serve", "--web-processes=1", "--port=0", f"--model={options.model}", ready=r"curl (http://[^/]+)"
+        )
         children = psutil.Process(server.pid).children()
         url, [web] = found[1], [child for child in children if "web" in child.cmdline()]
         flooding, streamer, caller = [

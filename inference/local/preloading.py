@@ -24,12 +24,15 @@ def preload() -> None:
     # Libraries ask whether there is a GPU as they are imported. This makes torch answer without starting CUDA.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     import torch
+    from huggingface_hub import close_session, get_session
     from numba.core.registry import cpu_target
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
     for name in MODULES + (GPU_MODULES if torch.cuda.is_available() and find_spec("triton") else ()):
         importlib.import_module(name)
     get_checkpoint_conversion_mapping("llama")  # the first call compiles the patterns of every family
+    get_session()  # this imports its HTTP client, and connects to nothing
+    close_session()
     cpu_target.target_context.refresh()  # Numba would import its implementations as it loads the first kernel
     del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
     if _has_started_cuda():

@@ -17,7 +17,8 @@ from requests_app.worker import pins
 def publish(engine: Process, options: EngineOptions, model: Description) -> ModelRevision:
     """Also sets the new values on `engine`. Safe to repeat."""
     card, tokenizer = model.card, model.tokenizer
-    shared = {"tokenizer": zlib.compress(tokenizer.encode()), "published_at": timezone.now()}
+    # Streams wait for this after a crash, so it takes the quickest level of compression.
+    shared = {"tokenizer": zlib.compress(tokenizer.encode(), 1), "published_at": timezone.now()}
     with transaction.atomic():
         revision, _ = ModelRevision.objects.update_or_create(shared, name=options.name, fingerprint=model.fingerprint)
 

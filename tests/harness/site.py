@@ -95,6 +95,7 @@ class Site(Deployment):
         return self._serve(f"--config={path}")
 
     def _serve(self, *flags):
+        flags = flags if self.cold else ("--web-processes=1", *flags)  # the default would depend on the machine
         self.process, found = self.start("serve", "--port", "0", *flags, ready=r"curl (http://[^/]+)")
         self.url = found[1]
         self.operator = Client(self, re.search("KEY=(.+)", (self.folder / "data/credentials.env").read_text())[1])

@@ -45,6 +45,10 @@ class Child:
             streams = child_socket.fileno(), 1, 2
             self.process = self._launch(Launch(self.module, self._arguments, environment, streams, self._descriptors))
 
+    def fileno(self) -> int:
+        """It becomes readable when the process sends something, or ends."""
+        return self._socket.fileno()
+
     def poll(self) -> int | None:
         """Kills the process if it has been silent for too long. Returns its exit status, once it has one."""
         with suppress(OSError):

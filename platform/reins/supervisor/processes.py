@@ -2,6 +2,7 @@
 
 import logging
 import math
+import select
 import socket
 import threading
 import time
@@ -20,7 +21,7 @@ from requests_app.lifecycle.heartbeat import BEAT_SECONDS
 from requests_app.management.base import EXPLAINED_EXIT
 from requests_app.models import Process
 
-TICK_SECONDS = 0.05
+TICK_SECONDS, SHORTEST_TICK_SECONDS = 0.05, 0.003
 RELEASE_SECONDS = 5
 
 log = logging.getLogger(__name__)
@@ -76,7 +77,8 @@ class Supervisor:
             child.start()
 
     def _tick(self) -> None:
-        time.sleep(TICK_SECONDS)
+        time.sleep(SHORTEST_TICK_SECONDS)  # a dying child's socket closes a moment before it has an exit status
+        select.select([child for child in self._children if child.is_running], [], [], TICK_SECONDS)
         notify_alive()
         for child in self._children:
             if child.is_running and (status := child.poll()) is not None:
