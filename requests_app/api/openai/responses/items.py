@@ -151,9 +151,8 @@ class OutputItems:
         return f"{prefix}_{self._public_id.removeprefix('resp_')}_{len(self._done)}"
 
     def _item(self, status: str, content: list[dict[str, Any]]) -> Item:
-        own: Item
-        kind, own = ("reasoning", {"summary": []}) if self._open == "reasoning" else ("message", {"role": "assistant"})
-        return {"id": self._id(), "type": kind, "status": status, "content": content} | own
+        item: Item = {"id": self._id(), "type": "message", "status": status, "content": content}
+        return item | ({"type": "reasoning", "summary": []} if self._open == "reasoning" else {"role": "assistant"})
 
     def _part(self) -> dict[str, Any]:
         if self._open == "reasoning":
