@@ -45,7 +45,9 @@ class Feed:
         self.kept: list[int] = []
         self._list_query = QueryDict(query.get("list", ""))
         self._is_fresh = "fresh" in query and self.page == "parts"
-        self.forget()
+        self._rows = listing.Rows()
+        self._sent: dict[str, str] = {}
+        self._history_at = 0.0
 
     def viewer(self, http: Any) -> Caller:
         """It is asked again for each frame, so that a sign-out or a revoked key ends the feed at once."""
@@ -94,8 +96,7 @@ class Feed:
 
     def forget(self) -> None:
         """Makes the next frame a whole one."""
-        self._rows, self._history_at = listing.Rows(), 0.0
-        self._sent: dict[str, str] = {}
+        self._rows, self._sent, self._history_at = listing.Rows(), {}, 0.0
 
     def _history(self, caller: Caller) -> dict[str, Any]:
         span = dashboard.span_of(self._list_query)

@@ -38,7 +38,10 @@ class StateFilter(admin.SimpleListFilter):
     def queryset(self, request: HttpRequest, queryset: Any) -> Any:
         if self.value() not in (None, "working", "dead"):
             raise IncorrectLookupParameters
-        return queryset.filter(works=self.value() == "working") if self.value() else queryset
+        if not self.value():
+            return queryset
+        works = Exists(ApiKey.objects.working().filter(pk=OuterRef("pk")))
+        return queryset.filter(works if self.value() == "working" else ~works)
 
 
 def _may_change(caller: Caller, key: ApiKey) -> bool:
@@ -68,8 +71,7 @@ class ApiKeyAdmin(ActionsAdmin):
 
     def get_queryset(self, request: HttpRequest) -> Any:
         caller = caller_of(request)
-        visible = caller.keys("change_apikey" if caller.can("change_apikey") else "view_apikey")
-        return visible.annotate(works=Exists(ApiKey.objects.working().filter(pk=OuterRef("pk"))))
+        return caller.keys("change_apikey" if caller.can("change_apikey") else "view_apikey")
 
     def get_urls(self) -> list[URLPattern]:
         token = self.admin_site.admin_view(self.token_view)

@@ -21,7 +21,7 @@ CHANGED = ("invalid_value", "This page is out of date. Reload it.")
 def read(http: HttpRequest, path: str, query: str) -> dict[str, str]:
     """Each part's HTML, by its id. `http` is the socket's handshake, with its user. The view checks their rights."""
     http.path, http.path_info = path, path.removeprefix(settings.REINS_PATH_PREFIX)
-    http.GET, http.META["QUERY_STRING"] = QueryDict(query), query  # type: ignore[assignment]
+    http.GET, http.META["QUERY_STRING"] = QueryDict(query), query
     http._messages = default_storage(http)  # type: ignore[attr-defined]  # It is never saved, so none is used up.
     try:
         http.resolver_match = match = resolve(http.path_info)

@@ -87,7 +87,7 @@ def _fault(engine: Process) -> dict[str, Any]:
         "id": f"fault-{engine.pk}",
         "kind": "warning",
         "title": printable(f"An engine of {short_model(engine.model)} has a fault."),
-        "text": printable(Truncator(engine.error).chars(SHOWN_CHARACTERS)),
+        "text": printable(Truncator(engine.error or "").chars(SHOWN_CHARACTERS)),
     }
 
 

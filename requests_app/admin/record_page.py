@@ -59,7 +59,7 @@ def describe(record: Request, caller: Caller) -> dict[str, Any]:
 
 def error_of(record: Request, texts: Texts) -> str | None:
     error = redacted_error(record.status, record.error) if texts.withheld else record.error
-    return error and printable(f"{error['code']}: {error['message']}")
+    return printable(f"{error['code']}: {error['message']}") if error else None
 
 
 def read_texts(record: Request, caller: Caller, most_bytes: int = SHOWN_BYTES) -> Texts:

@@ -39,12 +39,15 @@ def list_rows(changes: Any, results: list[Any], headers: list[dict[str, Any]]) -
     """Gives each cell its column's name, which a phone shows in place of the headings. The tick box is left out."""
     labels = [format_html('<td data-label="{}"', capfirst(strip_tags(header["text"]))) for header in headers]
     for record, result in zip(changes.result_list, results, strict=True):
-        cells = [
-            mark_safe(_TIME.sub(_IN_TWO_LINES, label + cell.removeprefix("<td") if cell.startswith("<td") else cell))
-            for name, label, cell in zip(changes.list_display, labels, result, strict=False)
-            if name != "action_checkbox"
-        ]
+        columns = zip(changes.list_display, labels, result, strict=False)
+        cells = [_cell(label, cell) for name, label, cell in columns if name != "action_checkbox"]
         yield Row(str(record.pk), record, cells, result.form and result.form.non_field_errors())
+
+
+def _cell(opening: str, cell: str) -> str:
+    """Django has escaped the cell's text, so only its own tags can match."""
+    cell = opening + cell.removeprefix("<td") if cell.startswith("<td") else cell
+    return mark_safe(_TIME.sub(_IN_TWO_LINES, cell) if " UTC<" in cell else cell)
 
 
 @register.simple_tag(takes_context=True)

@@ -31,14 +31,15 @@ def test_lists_and_their_records_pages_follow_what_happens(site, ana, page):
     progress.get_by_role("link", name=batch, exact=True).click()
     for tab in page, engines:
         expect(tab.locator("#content .status").first).to_have_text("paused")
-    expect(pauses.locator("#result_list")).to_contain_text(engine)
+    expect(pauses.locator(f"#content td:text('engine {engine}')")).to_be_visible()
     expect(progress.locator("#content")).to_contain_text("0 of 2")
 
     site.operator.resume(engine=engine)
     expect(progress.locator("#content")).to_contain_text("1 of 2")
     for tab in pauses, engines, page:
         expect(tab.locator("#notices")).not_to_contain_text("Paused")
-        assert not re.search(f"paused|engine {engine}", tab.inner_text("#content"))  # the banner is never ahead of it
+        # The banner is never ahead of the page under it.
+        assert tab.locator(f"#content .status.paused, #content td:text('engine {engine}')").count() == 0
 
 
 def test_an_update_leaves_typing_the_focus_selected_text_and_ticks_alone(site, page):
@@ -95,6 +96,17 @@ def test_after_back_the_filters_and_the_range_describe_what_is_shown(page):
     chart.press("End")
     start, end = map(int, re.findall(r":(\d\d)", chart.locator(".tip .quiet").text_content()))
     assert (end - start) % 60 == 15
+
+
+def test_a_page_that_a_browser_has_kept_for_back_resets_its_filters_and_catches_up(site, page):
+    """Chromium keeps no page that is `no-store` and has a websocket, so this fires the events of one that would."""
+    page.goto(f"{PAGES}/apikey/?q={(name := unique())}")
+    write(page.get_by_role("searchbox"), "something else")
+    page.evaluate("dispatchEvent(new PageTransitionEvent('pagehide', {persisted: true}))")
+    key = site.operator.new_key("ana", name=name)
+    page.evaluate("dispatchEvent(new PageTransitionEvent('pageshow', {persisted: true}))")
+    expect(page.get_by_role("searchbox")).to_have_value(name)
+    expect(page.locator("#result_list")).to_contain_text(key.id)
 
 
 def test_a_page_says_when_its_connection_is_lost_and_then_catches_up(site, ana, open_page, line):
