@@ -29,6 +29,7 @@ UNKNOWN_FIELD = any_of(
 )
 BAD_VALUE = any_of(r"value|variant|one of|should be|invalid\b|mandatory|cannot be|only works|level|field required")
 CONDITIONAL = any_of(r"\bwhen (?!extra-param)|tool|temperature|top_[pk]|max_tokens|signature|block|both|together")
+SET_OFF = any_of(r"""(?:['"`.]|(?:[:,]|field|parameter|argument|property) )(\w+)""", r"""\b(\w+)(?=['"`:])""")
 ABOUT_THINKING = any_of("think|reasoning")
 # Claude wants its signed thinking back after a tool call, and its chat API never gave that out.
 NO_SIGNED_THINKING = any_of("expected .thinking. or")
@@ -85,6 +86,8 @@ class Dialect:
         named = _named(draft.offers, words)
         if UNKNOWN_FIELD.search(words) and named - thinking:
             return dict.fromkeys(named - thinking, True)
+        if own := {offer for offer in named if offer.field in (*ADDED_FIELDS, "reasoning_content")}:
+            return dict.fromkeys(own, True)
         if refused := named & thinking or (thinking if ABOUT_THINKING.search(words) else set()):
             return _for_thinking(refused, thinking, words)
         if UNKNOWN_FIELD.search(words) and not _names_any(draft.body, words):
@@ -156,11 +159,15 @@ def _plain(name: str) -> str:
     return name.replace("_", "").lower()
 
 
+def _is_distinct(name: str) -> bool:
+    return "_" in name or name in ADDED_FIELDS
+
+
 def _named(offers: set[Offer], words: str) -> set[Offer]:
     """A name like `user` or `reasoning` is also a word. It counts only where it is set off, and no other is named."""
     everywhere = set(map(_plain, re.findall(r"\w+", words)))
-    set_off = {before or after for before, after in re.findall(r"""(?:['"`.]|[:,] )(\w+)|(\w+)['"`:]""", words)}
-    named = {offer for offer in offers if "_" in offer.field and _plain(offer.field) in everywhere}
+    set_off = {before or after for before, after in SET_OFF.findall(words)}
+    named = {offer for offer in offers if _is_distinct(offer.field) and _plain(offer.field) in everywhere}
     named = named or {offer for offer in offers if offer.field in set_off}
     is_nested = bool(re.search(r"(messages|tools)[.\[]", words))
     return {offer for offer in named if (offer.place != TOP) == is_nested} or named

@@ -104,6 +104,15 @@ def test_a_refusal_that_only_quotes_a_caller_teaches_nothing(chat_rig):
     assert rig.chat().finish_reason == "stop" and rig.upstream.bodies[-1].keys() > {"cache_salt", "stream_options"}
 
 
+@pytest.mark.parametrize("words", ["Unknown field {}", "Invalid argument: {}", "{}: Extra inputs are not permitted"])
+@pytest.mark.parametrize("field", ["stream_options", "thinking"])
+def test_only_the_field_that_a_refusal_names_is_left_out(chat_rig, field, words):
+    rig = chat_rig()
+    rig.upstream.answer(lambda body: refusal(400, words.format(field)) if field in body else FINE)
+    assert rig.chat(thinking=ON).finish_reason == "stop"
+    assert rig.upstream.bodies[0].keys() - rig.upstream.bodies[-1].keys() == {field}
+
+
 def test_a_refusal_that_names_no_field_is_tried_without_reinss_own(chat_rig):
     rig = chat_rig()
     rig.upstream.answer(lambda body: refusal(422, "Extra inputs are not permitted") if "cache_salt" in body else FINE)
