@@ -106,7 +106,10 @@ class Dialect:
                 if isinstance(lesson, Adaptation):
                     log.info("The upstream needs %s, and gets that from now on", lesson.name)
                 else:
-                    log.info("The upstream refuses %.60a, and is no longer sent that", f"{lesson.field} {lesson.value}")
+                    log.info(
+                        "The upstream refuses %.60a, and is no longer sent that",
+                        f"{lesson.field} {lesson.value}".strip(),
+                    )
 
     def _from_caller(self, body: Json) -> Json:
         if reserved := next((name for name in self.provider.api.reserved if name in body), None):
