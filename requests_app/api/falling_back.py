@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from collections import Counter
 from contextlib import suppress
+from operator import attrgetter
 
 from django.db import DatabaseError
 
@@ -18,7 +20,7 @@ from requests_app.lifecycle.changes import PreparedRequest
 from requests_app.models import Request
 from requests_app.models.fields import escaped
 
-FETCHING = 8  # requests whose URLs are being fetched, or are held in memory
+FETCHING = 4  # of one user's requests, whose URLs are being fetched, or are held in memory
 
 
 class FallbackMover:
@@ -26,6 +28,7 @@ class FallbackMover:
 
     def __init__(self) -> None:
         self._fetched: dict[int, fetching.Fetched | None] = {}  # by request. None until its URLs have been tried
+        self._fetching: Counter[int] = Counter()  # how many of those each user has
         self._wanted: list[tuple[Request, fetching.Unfetched]] = []
 
     async def run(self) -> None:
@@ -55,7 +58,8 @@ class FallbackMover:
                 try:
                     outcomes[request] = self._prepare(request)
                 except fetching.Unfetched as unfetched:
-                    if len(self._fetched) < FETCHING:
+                    if self._fetching[request.user_id] < FETCHING:
+                        self._fetching[request.user_id] += 1
                         self._fetched[request.pk] = None
                         self._wanted.append((request, unfetched))
         finally:
@@ -67,14 +71,19 @@ class FallbackMover:
     def _due(self) -> list[Request]:
         """A request whose model is down waits where it is, for as long as its fallbacks are down too."""
         waiting = sql.WITH_FALLBACKS.run(statements.listed([escaped(name) for name in catalog.answering()]))
-        pks = [
-            request.id for request in waiting if request.declined_at or any(map(catalog.can_answer, request.fallbacks))
-        ]
-        for pk in self._fetched.keys() - set(pks):
+        due = {each.id: each for each in waiting if each.declined_at or any(map(catalog.can_answer, each.fallbacks))}
+        for pk in self._fetched.keys() - due.keys():
             del self._fetched[pk]
-        ready = [pk for pk in pks if self._fetched.get(pk, {}) is not None][:AT_ONCE]
-        due = Request.objects.with_pks(ready).select_related("user", "key__team").order_by(*queue.ORDER)
-        return [request for request in due if request.is_live and request.fallbacks]
+        self._fetching = Counter(due[pk].user_id for pk in list(self._fetched))
+        ready = [each.id for each in sorted(due.values(), key=attrgetter("turn")) if self._is_ready(each)][:AT_ONCE]
+        whole = Request.objects.with_pks(ready).select_related("user", "key__team").order_by(*queue.ORDER)
+        return [request for request in whole if request.is_live and request.fallbacks]
+
+    def _is_ready(self, request: Request) -> bool:
+        """A user whose URLs are slow to fetch holds up only their own requests."""
+        if request.id in self._fetched:
+            return self._fetched[request.id] is not None
+        return self._fetching[request.user_id] < FETCHING
 
     def _prepare(self, request: Request) -> PreparedRequest | None:
         fetched, costs = self._fetched.pop(request.pk, None), CallCosts(request.user_id)

@@ -95,7 +95,7 @@ RECENT_TOKENS = {
 WITH_FALLBACKS = SelectObjects(
     Request,
     "request",
-    ["id", "model", "fallbacks", "declined_at"],
+    ["id", "user_id", "turn", "fallbacks", "declined_at"],
     f"""FROM {_REQUEST} AS request {indexed_by("request_fallbacks")} WHERE {IS_QUEUED} AND fallbacks IS NOT NULL
     AND pieces = 0 AND (started_at IS NULL OR NOT counts_estimated)
     AND (declined_at IS NOT NULL OR NOT {among("model", "text")})""",
