@@ -39,7 +39,8 @@ def create(user: User, name: str, team: Team | None, seen: int, actor: Actor) ->
 
 def refusals(user: User) -> dict[Team | None, str | None]:
     """For each team that the user could choose, or for no team, why they may not make a key for it, if so."""
-    found: dict[Team | None, str | None] = dict.fromkeys(list(teams_of(user)) or [None])
+    teams: list[Team | None] = list(teams_of(user))
+    found: dict[Team | None, str | None] = dict.fromkeys(teams or [None])
     for team in found:
         try:
             _require_allowed(user, team)
