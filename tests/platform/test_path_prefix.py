@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from benchmarks.browser import chromium
 from benchmarks.services import TIMEOUT, free_port, program
-from reins.server.asgi import without_prefix
+from reins.server.paths import without_prefix
 from tests.harness.people import log_in, write
 from tests.harness.site import Client, until
 
