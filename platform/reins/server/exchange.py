@@ -77,7 +77,8 @@ class Exchange:
         sent = self.requestHeaders.getAllRawHeaders()
         headers = [(name.lower(), value) for name, values in sent if b"_" not in name for value in values]
         self.headers = dict(headers)
-        if self.headers.get(b"upgrade", b"").lower() == b"websocket" or not target.isascii():
+        upgrade = b"upgrade" in self.headers and self.requestHeaders.getRawHeaders(b"Upgrade", [b""])[0].lower()
+        if upgrade == b"websocket" or not target.isascii():
             self._hand_to_daphne(method, target, version)
             return
         path, _, query = target.partition(b"?")

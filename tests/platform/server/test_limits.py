@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 
 import pytest
@@ -79,6 +80,22 @@ def test_a_body_that_is_too_big_is_refused_before_it_has_arrived(client, start):
         head = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {client.key}\r\n"
         connection.sendall((head + start).encode())
         assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+@pytest.mark.parametrize(
+    ("target", "headers", "status"),
+    [
+        (b"/caf\xa9", b"", 400),
+        (b"/health/live?\xa9", b"", 400),
+        (b"/health/live", b"Upgrade: h2c\r\nUpgrade: websocket\r\n", 200),
+    ],
+    ids=["a path that is not ASCII", "such a query", "two upgrades"],
+)
+def test_an_odd_call_gets_its_answer_and_leaves_the_connection_usable(client, target, headers, status):
+    with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
+        odd = b"GET %b HTTP/1.1\r\nHost: test\r\n%b\r\n" % (target, headers)
+        connection.sendall(odd + b"GET /health/live HTTP/1.1\r\nHost: test\r\nConnection: close\r\n\r\n")
+        assert re.findall(rb"HTTP/1.1 (\d+)", connection.makefile("rb").read()) == [b"%d" % status, b"200"]
 
 
 def test_a_full_queue_refuses_on_every_route_until_a_request_leaves_it(client):
