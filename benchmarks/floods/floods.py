@@ -171,7 +171,7 @@ async def tool_messages(flooder: Flooder) -> None:
 
 
 @flood
-async def every_place(flooder: Flooder) -> None:
+async def every_slot(flooder: Flooder) -> None:
     """One long request with `n: 64`."""
     await flooder.post("/v1/completions", LONG | {"prompt": "Once upon a time", "n": 64, "stream": True})
 

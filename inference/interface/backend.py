@@ -16,7 +16,7 @@ from inference.interface.params import SamplingParams
 class OpenChoice:
     """A choice that is still to be generated, with what earlier attempts have stored of it."""
 
-    index: int  # its prompt's index times `n`, plus its place among that prompt's choices
+    index: int  # its prompt's index times `n`, plus its position among that prompt's choices
     pieces: Sequence[int | str] = ()  # as `EngineOutput.tokens` gave them
     token_count: int = 0
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 THINK_TAGS = ("<think>", "</think>")
 REASONING_FIELDS = ("thinking", "reasoning_content", "reasoning")
 PENALTIES = ("presence_penalty", "frequency_with_repetition_penalty", "repetition_penalty_above_2")
-# A feature's place in this list is stored, in `Limits.features`, so a new one goes at the end.
+# A feature's position in this list is stored, in `Limits.features`, so a new one goes at the end.
 FEATURES = ("prompt_logprobs", "min_tokens", "stop_token_ids", "return_token_ids", "thinking_before_schema", *PENALTIES)
 SPECULATION = "speculation"  # a feature that no request needs. With it, a prediction is worth passing on
 # What a request asks of a model. A card has the last two among its features, if the model can do them.
@@ -30,7 +30,7 @@ class Limits(NamedTuple):
 
     @classmethod
     def of(cls, context: int, features: Collection[str]) -> "Limits":
-        return cls(context, sum(1 << place for place, name in enumerate(FEATURES) if name in features))
+        return cls(context, sum(1 << position for position, name in enumerate(FEATURES) if name in features))
 
     def has_features(self, features: int) -> bool:
         return self.features & features == features

@@ -5,7 +5,7 @@
    Inside an engine, the user with the fewest running choices goes before the others.
 3. An engine claims what it has room to start. Without room, it still claims a few requests of a user for whom other
    users would have to yield, and any request that outranks all that waits in it.
-4. Spare work is claimed apart from all that, for the places that are left.
+4. Spare work is claimed apart from all that, for the slots that are left.
 """
 
 import math
@@ -31,13 +31,13 @@ Owner = int | None
 by_rank = attrgetter("rank")
 
 
-def next_turn(being_served: int, owners_last: int | None) -> int:
-    """The turn of a new entry. `owners_last` is the turn of its owner's newest waiting entry, if there is one."""
+def next_round(being_served: int, owners_last: int | None) -> int:
+    """The round of a new entry. `owners_last` is the round of its owner's newest waiting entry, if there is one."""
     return being_served if owners_last is None else max(being_served, owners_last + 1)
 
 
 def must_yield(held: int, other_would_hold: int) -> bool:
-    """Whether a user gives up places or blocks to another. The margin keeps near equals from trading them for ever."""
+    """Whether a user gives up slots or blocks to another. The margin keeps near equals from trading them for ever."""
     return held > other_would_hold + other_would_hold // 8
 
 
@@ -62,7 +62,7 @@ class Capacity:
     cache_tokens: int
     idle: bool
     users: Mapping[Owner, Load] = field(default_factory=dict)
-    last_running: float = math.inf  # the highest priority number that runs. No place is yielded to a higher one
+    last_running: float = math.inf  # the highest priority number that runs. No slot is yielded to a higher one
     spare: int = 0  # how many choices of spare work it would take
 
     def admits(self, priority: int, tokens: int, owner: Owner = None) -> bool:
@@ -109,11 +109,11 @@ class Capacity:
         if first is None:
             unless_outranked = math.inf if self.sequences > 0 else self.last_running + 1
             return unless_outranked if self._is_shared_with(own) else -math.inf
-        has_turn = own.waiting.get(first, 0) < MAX_WAITING_CHOICES and self._is_shared_with(own)
-        return first + 1 if has_turn else first
+        may_wait = own.waiting.get(first, 0) < MAX_WAITING_CHOICES and self._is_shared_with(own)
+        return first + 1 if may_wait else first
 
     def _is_shared_with(self, own: Load) -> bool:
-        """Whether other users would yield some of their steps, cache or places to a user with this load."""
+        """Whether other users would yield some of their steps, cache or slots to a user with this load."""
         if not own.total and sum(not load.running for load in self.users.values()) >= MAX_WAITING_OWNERS:
             return False
         has_others = len(self.users) > bool(own.total)
@@ -194,7 +194,7 @@ class WaitingQueue(Generic[T]):
     ) -> Capacity:
         """Adds who is waiting here, and who is running, to an engine's own figures.
 
-        It keeps a quarter of the places from spare work, which suits an engine that cannot preempt.
+        It keeps a quarter of the slots from spare work, which suits an engine that cannot preempt.
         """
         counts = Counter(running)
         spare = min(sequences - (sequences + counts.total() + len(self)) // 4, MAX_WAITING_SPARE - len(self))

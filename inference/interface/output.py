@@ -55,8 +55,8 @@ class EngineOutput:
     cached_tokens: int = 0  # how much of the prompt was found in the cache
     is_estimate: bool = False  # `token_count` is a guess
     reasoning_tokens: int = 0  # of these pieces
-    accepted_guesses: int = 0  # guessed tokens that proved right while these pieces were generated
-    rejected_guesses: int = 0
+    accepted_drafts: int = 0  # draft tokens that proved right while these pieces were generated
+    rejected_drafts: int = 0
     # What a chat upstream has billed for this choice. With it, `cached_tokens` too is for this choice alone.
     prompt_tokens: int | None = None
     hides_cached: bool = False  # other callers' prompts may have filled the cache, so only operators see that count
@@ -82,8 +82,8 @@ class EngineOutput:
         self.checks += later.checks
         self.prompt_tokens, self.hides_cached = later.prompt_tokens, later.hides_cached
         self.reasoning_tokens += later.reasoning_tokens
-        self.accepted_guesses += later.accepted_guesses
-        self.rejected_guesses += later.rejected_guesses
+        self.accepted_drafts += later.accepted_drafts
+        self.rejected_drafts += later.rejected_drafts
         self.token_count, self.is_estimate = later.token_count, later.is_estimate
         self.finish_reason, self.stop_string = later.finish_reason, later.stop_string
         self.held, self.held_part = later.held, later.held_part

@@ -10,7 +10,7 @@ from inference.interface.card import ModelCard
 from inference.interface.output import EngineFailure, StepResult
 from inference.interface.params import SamplingParams
 from inference.local.sampling import ON_CPU, PLAIN, SampledStep, Sampler, SamplingKernels
-from inference.local.verification import verify_guesses
+from inference.local.verification import verify_drafts
 from inference.runners.runner import ModelRunner
 from inference.scheduler import speculation
 from inference.scheduler.backend import ScheduledBackend
@@ -42,7 +42,7 @@ class Engine(ScheduledBackend):
         self.model = model
         self.overlap = model.device.type == "cuda"  # plan a step while the last one runs. A CPU has no core for that
         self.speculates = speculates
-        self._guess_limit = speculation.ON_A_GPU if self.overlap else speculation.ON_A_CPU
+        self._draft_limit = speculation.ON_A_GPU if self.overlap else speculation.ON_A_CPU
         self._sizer = StepSizer(on_cpu=not self.overlap)
         # A runner whose Triton kernels work brings its own for sampling.
         own = getattr(model, "sampling_kernels", PLAIN)
@@ -79,14 +79,14 @@ class Engine(ScheduledBackend):
         limit = self._sizer.limit(self.scheduler.step_tokens)
         plan = self.scheduler.plan(limit)
         if self.speculates:
-            plan = self.scheduler.with_guesses(plan, self._guess_limit, limit.tokens)
-        guessing = [span for span in plan.spans if span.guess]
+            plan = self.scheduler.with_drafts(plan, self._draft_limit, limit.tokens)
+        drafting = [span for span in plan.spans if span.draft]
         if not plan and not due:
             self._wait_for_grammars()
         started = None
         try:
             started = self._launch(plan, due[0].tokens if due else None) if plan else None
-            if started and (not self.overlap or guessing or started.has_grammars):
+            if started and (not self.overlap or drafting or started.has_grammars):
                 due.append(started)
             sampled = [(step.sequences, *step.wait()) for step in due]
         except (KeyboardInterrupt, SystemExit):
@@ -98,8 +98,8 @@ class Engine(ScheduledBackend):
         result = StepResult([], []) if due else self.scheduler.read([])  # planning may have failed a request
         for step in sampled:
             result.extend(self.scheduler.accept(*step))
-        if started and guessing:
-            verify_guesses(guessing, started.logits, self.scheduler, self._sampler, result)
+        if started and drafting:
+            verify_drafts(drafting, started.logits, self.scheduler, self._sampler, result)
         self._sampler.keep_only(self.scheduler.running)
         return result
 

@@ -19,7 +19,7 @@ from inference.local.adjustments import Adjustments
 from inference.local.token_counts import TokenCounts
 from inference.scheduler.plan import Plan, Span
 from inference.scheduler.sequence import Sequence
-from inference.scheduler.state import PLACE, PROMPT_LENGTH, START_NUMBER, lengths
+from inference.scheduler.state import PROMPT_LENGTH, SLOT, START_NUMBER, lengths
 from inference.text.logprobs import NO_ID, as_logprobs
 from inference.text.vocabulary import Vocabulary
 
@@ -32,7 +32,7 @@ NOT_FINITE = (
 )
 
 
-# What the sampler keeps for each place.
+# What the sampler keeps for each slot.
 SETTINGS = np.dtype(
     [
         ("start_number", np.int64),  # of the sequence that they are for
@@ -132,7 +132,7 @@ class Sampler:
         """Samples for the plan. It waits for the device only if the plan has logprobs of a prompt.
 
         `logits` is float32, and is changed in place. It has a row for each sequence that samples, then one for each
-        scored prompt position, and any for guesses. `drawn` has the previous step's tokens, if the host does not
+        scored prompt position, and any for drafts. `drawn` has the previous step's tokens, if the host does not
         have them yet. Logprobs come from the model's own logits, before any penalty, bias, mask or temperature.
         """
         sequences, state = plan.sampling, plan.sampling_state()
@@ -164,12 +164,12 @@ class Sampler:
         return SampledStep(sequences, tokens, logits, scoring, bool(settings["has_grammar"].any()))
 
     def _settings_of(self, sequences: list[Sequence], state: ndarray, logits: Tensor) -> ndarray:
-        places = state[:, PLACE]
-        if (missing := places.max(initial=0) + 1 - len(self._settings)) > 0:
+        slots = state[:, SLOT]
+        if (missing := slots.max(initial=0) + 1 - len(self._settings)) > 0:
             self._settings = np.append(self._settings, np.zeros(max(missing, len(self._settings)), SETTINGS))
-        for row in (self._settings["start_number"][places] != state[:, START_NUMBER]).nonzero()[0].tolist():
-            self._settings[places[row]] = _settings(sequences[row], logits.shape[1])
-        return self._settings.take(places)
+        for row in (self._settings["start_number"][slots] != state[:, START_NUMBER]).nonzero()[0].tolist():
+            self._settings[slots[row]] = _settings(sequences[row], logits.shape[1])
+        return self._settings.take(slots)
 
     def _score_prompt(self, logits: Tensor, span: Span) -> None:
         """`logits` has a row for each of the span's scored positions."""

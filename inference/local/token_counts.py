@@ -8,11 +8,11 @@ from torch import Tensor
 from inference.kernels.penalties import Penalties
 from inference.kernels.transfers import upload
 from inference.scheduler.sequence import Sequence
-from inference.scheduler.state import PLACE, START_NUMBER, lengths, newest_tokens
+from inference.scheduler.state import SLOT, START_NUMBER, lengths, newest_tokens
 
 SPARE_ENTRIES = 256  # beyond those that are needed when the table grows
 
-# For each place: the START_NUMBER of its sequence, the length up to which that is counted, and its number of entries.
+# For each slot: the START_NUMBER of its sequence, the length up to which that is counted, and its number of entries.
 _START_NUMBER, _LENGTH, _SIZE = range(3)
 
 
@@ -21,7 +21,7 @@ class TokenCounts:
 
     def __init__(self) -> None:
         self._seen: Tensor | None = None
-        self._shape = 0, 0  # its places, and the entries of each
+        self._shape = 0, 0  # its slots, and the entries of each
         self._counted = np.zeros((0, 3), np.int64)
 
     def forget(self) -> None:
@@ -32,37 +32,37 @@ class TokenCounts:
         self, logits: Tensor, rows: ndarray, sequences: list[Sequence], state: ndarray, factors: ndarray
     ) -> Penalties | None:
         """The penalties of these rows of the step. `state` and `factors` have an entry for each of `rows`."""
-        places, length = state[:, PLACE], lengths(state)
-        if (missing := places.max() + 1 - len(self._counted)) > 0:
+        slots, length = state[:, SLOT], lengths(state)
+        if (missing := slots.max() + 1 - len(self._counted)) > 0:
             self._counted = np.pad(self._counted, ((0, max(missing, len(self._counted))), (0, 0)))
-        counted, new_entries = self._counted.take(places, axis=0), {}
+        counted, new_entries = self._counted.take(slots, axis=0), {}
         is_stale = (counted[:, _START_NUMBER] != state[:, START_NUMBER]) | (counted[:, _LENGTH] != length - 1)
         for at in is_stale.nonzero()[0].tolist():
             sequence = sequences[rows[at]]
             # The step itself counts the newest token of the output, which may still be on the device.
             end = max(sequence.prompt_length, length[at] - 1)
-            new_entries[places[at]] = entries = _count(sequence, end, logits.shape[1])
+            new_entries[slots[at]] = entries = _count(sequence, end, logits.shape[1])
             counted[at] = state[at, START_NUMBER], end, len(entries)
         is_new = length - counted[:, _LENGTH]
         counted[:, _LENGTH] = length
         counted[:, _SIZE] += is_new
         seen = self._with_room(int(counted[:, _SIZE].max()), logits)
-        for place, entries in new_entries.items():
-            upload(entries, seen.device, seen[place])
-        self._counted[places] = counted
-        table = np.array((rows, places, counted[:, _SIZE], is_new, newest_tokens(state))).T.copy()
+        for slot, entries in new_entries.items():
+            upload(entries, seen.device, seen[slot])
+        self._counted[slots] = counted
+        table = np.array((rows, slots, counted[:, _SIZE], is_new, newest_tokens(state))).T.copy()
         if new_entries:  # Without a repetition penalty, a sequence has no entry until its output has a token.
             table, factors = table[counted[:, _SIZE] > 0], factors[counted[:, _SIZE] > 0]
         return Penalties(seen, table, factors) if len(table) else None
 
     def _with_room(self, entries: int, logits: Tensor) -> Tensor:
-        before, (places, width) = self._seen, self._shape
-        if before is not None and len(self._counted) <= places and entries <= width:
+        before, (slots, width) = self._seen, self._shape
+        if before is not None and len(self._counted) <= slots and entries <= width:
             return before
         shape = len(self._counted), width if entries <= width else max(entries + SPARE_ENTRIES, width * 3 // 2)
         self._seen, self._shape = torch.zeros((*shape, 2), dtype=torch.int32, device=logits.device), shape
         if before is not None:
-            self._seen[:places, :width] = before
+            self._seen[:slots, :width] = before
         return self._seen
 
 

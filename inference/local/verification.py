@@ -1,7 +1,7 @@
-"""Samples on from the logits of guessed tokens, for as long as the guesses prove right.
+"""Samples on from the logits of draft tokens, for as long as the drafts prove right.
 
 Each round samples and accepts one token for each sequence, just as a step does. So penalties, grammars, stop strings
-and logprobs never see a wrong guess, and nothing has to be rolled back.
+and logprobs never see a wrong draft, and nothing has to be rolled back.
 """
 
 import logging
@@ -21,17 +21,17 @@ from inference.scheduler.scheduler import Scheduler
 log = logging.getLogger(__name__)
 
 
-def verify_guesses(
+def verify_drafts(
     spans: list[Span], logits: Tensor, scheduler: Scheduler, sampler: Sampler, result: StepResult
 ) -> None:
-    """Adds to the step's `result`, which has each span's first token. `logits` ends with the rows of the guesses."""
-    lengths = [len(span.guess) for span in spans]
+    """Adds to the step's `result`, which has each span's first token. `logits` ends with the rows of the drafts."""
+    lengths = [len(span.draft) for span in spans]
     going = list(zip(spans, accumulate(lengths, initial=len(logits) - sum(lengths)), strict=False))
     for depth in count():
         confirmed = [
             (span, row, next_span)
             for span, row in going
-            if depth < len(span.guess) and (next_span := scheduler.confirm(span.sequence, span.guess[depth]))
+            if depth < len(span.draft) and (next_span := scheduler.confirm(span.sequence, span.draft[depth]))
         ]
         going, plan = [each[:2] for each in confirmed], Plan([each[2] for each in confirmed])
         if not plan or not (sampled := _sample(logits, [row + depth for _, row in going], plan, sampler)):
@@ -39,7 +39,7 @@ def verify_guesses(
         scheduler.record(plan)
         result.extend(scheduler.accept(plan.sampling, *sampled))
     result.extend(scheduler.read([span.sequence for span in spans]))
-    _count_guesses(spans, scheduler, result)
+    _count_drafts(spans, scheduler, result)
 
 
 def _sample(logits: Tensor, rows: list[int], plan: Plan, sampler: Sampler) -> tuple[ndarray, ndarray | None] | None:
@@ -51,18 +51,18 @@ def _sample(logits: Tensor, rows: list[int], plan: Plan, sampler: Sampler) -> tu
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException:  # a panic in a Rust library is not an Exception
-        log.exception("Verifying guesses failed")
+        log.exception("Verifying drafts failed")
         sampler.forget()
         return None
 
 
-def _count_guesses(spans: list[Span], scheduler: Scheduler, result: StepResult) -> None:
+def _count_drafts(spans: list[Span], scheduler: Scheduler, result: StepResult) -> None:
     last_outputs = {(output.key, output.index): output for output in result.outputs}
     for span in spans:
         sequence = span.sequence
         output = scheduler.outputs.held(sequence) or last_outputs.get((sequence.key, sequence.processor.choice.index))
         if output and sequence.known > span.end:
-            pairs = zip(sequence.tokens[span.end :], span.guess, strict=False)
+            pairs = zip(sequence.tokens[span.end :], span.draft, strict=False)
             accepted = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-            output.accepted_guesses += accepted
-            output.rejected_guesses += len(span.guess) - accepted
+            output.accepted_drafts += accepted
+            output.rejected_drafts += len(span.draft) - accepted

@@ -42,7 +42,7 @@ class BlockPool:
         return sum(map(self._held.get(owner, ()).__contains__, blocks))
 
     def take(self, owner: Owner, count: int) -> list[int]:
-        """That many blocks must be free."""
+        """Gives the owner `count` blocks. That many must be free."""
         blocks = [self._take() for _ in range(count)]
         held = self._held[owner]
         for block in blocks:
@@ -83,7 +83,7 @@ class BlockPool:
         self.by_hash[digest], self._hash_of[block] = block, digest
 
     def uncache(self, blocks: Sequence[int]) -> None:
-        """Takes blocks that are in use."""
+        """Removes these blocks, which are in use, from the prefix cache."""
         for block in blocks:
             if block in self._hash_of:
                 del self.by_hash[self._hash_of.pop(block)]

@@ -21,16 +21,16 @@ SCORING_WORK = 2  # for the logprobs of one position
 
 
 @dataclass(slots=True)
-class Budget:
+class StepBudget:
     """What is left to spend, in a step or in one user's part of it."""
 
     tokens: int
     work: float
     scored: int  # prompt positions with logprobs
 
-    def part(self, users: int, most_work: float) -> "Budget":
+    def part(self, users: int, most_work: float) -> "StepBudget":
         """An even part for one of this many users. It is enough for a token, if one is left."""
-        return Budget(-(-self.tokens // users), max(1, min(most_work, self.work / users)), -(-self.scored // users))
+        return StepBudget(-(-self.tokens // users), max(1, min(most_work, self.work / users)), -(-self.scored // users))
 
     def spend(self, tokens: int, work: float, scored: int) -> None:
         self.tokens, self.work, self.scored = self.tokens - tokens, self.work - work, self.scored - scored
@@ -68,7 +68,7 @@ class StepLimit:
         return 1 + context / self.doubling_context + SCORING_WORK * is_scored
 
     def span_work(self, start: Any, end: Any, is_scored: bool = False) -> Any:
-        """It takes numbers, or arrays of them."""
+        """The work of computing the tokens from `start` to `end`, which may be numbers or arrays."""
         return (end - start) * self.token_work((start + end) // 2, is_scored) + end / READ_TOKENS
 
 

@@ -74,9 +74,9 @@ class KVCache:
         """Makes room for a chunk that ends at `end`, or for as much of it as possible. Returns where it may end."""
         return self._windows.reach(sequence, end) if self._windows else end
 
-    def grow(self, sequence: Sequence, guessed: int) -> bool:
+    def grow(self, sequence: Sequence, drafted: int) -> bool:
         """Gives a sequence slots for this many tokens after its own, if that is possible."""
-        end = sequence.length + guessed
+        end = sequence.length + drafted
         return all(manager.extend(sequence, blocks_for(end)) for manager in self.managers)
 
     def longest(self, sequence: Sequence) -> int:

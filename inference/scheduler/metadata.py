@@ -16,7 +16,7 @@ class BatchMetadata(NamedTuple):
     tokens: ndarray  # -1 - i is a placeholder for the token that the previous step samples from its row i
     positions: ndarray
     slots: ndarray  # where each token's keys and values go in the KV cache: block * BLOCK_SIZE + offset
-    sampled: ndarray  # the rows that need logits, in the plan's order: for sampling, prompt logprobs, then guesses
+    sampled: ndarray  # the rows that need logits, in the plan's order: for sampling, prompt logprobs, then drafts
     query_tiles: ndarray  # [tiles, 3], for each run of tokens of one span: first row, length, start in `blocks`
     blocks: ndarray  # the spans' block tables end to end, each up to the span's last token
     # The same two for layers with a window, which have blocks of their own. An entry before the window means nothing.
@@ -63,14 +63,14 @@ def _arrays_of(spans: list[Span], as_planned: list[Span], first_row: int) -> lis
     """The spans' tokens, their rows that need logits, and each one's first position, length and RoPE offset."""
     tokens: list[int] = []
     last_rows = {}
-    for sequence, start, end, _, _, _, guess in spans:
+    for sequence, start, end, _, _, _, draft in spans:
         known = sequence.tokens[start:end]
         tokens += known if len(known) == end - start else [*known, -1 - sequence.pending_row]
         last_rows[sequence] = first_row + len(tokens) - 1
-        tokens += guess
+        tokens += draft
     sampled = [last_rows[span.sequence] for span in as_planned if span.samples]
     sampled += (last_rows[span.sequence] + at + 1 - span.end for span in as_planned for at in span.scored)
-    sampled += (last_rows[span.sequence] + 1 + at for span in as_planned for at in range(len(span.guess)))
+    sampled += (last_rows[span.sequence] + 1 + at for span in as_planned for at in range(len(span.draft)))
     columns = zip(*((span.start, span.tokens, span.sequence.rope_offset) for span in spans), strict=True)
     return [np.array(each, np.int64) for each in (tokens, sampled, *columns)]
 

@@ -10,8 +10,8 @@ from numpy import ndarray
 from inference.interface.errors import SequenceError
 from inference.interface.output import EngineOutput, Gaps
 from inference.scheduler.sequence import Sequence
-from inference.scheduler.state import ACCEPTED_AT, COLUMNS, DUE, ENDINGS, KNOWN, LAST_TOKEN, NO_PLACE, PENDING, RECENT
-from inference.scheduler.table import MOST_RECENT, SequenceTable, places_of
+from inference.scheduler.state import ACCEPTED_AT, COLUMNS, DUE, ENDINGS, KNOWN, LAST_TOKEN, NO_SLOT, PENDING, RECENT
+from inference.scheduler.table import MOST_RECENT, SequenceTable, slots_of
 from inference.text.endings import Endings
 
 _error_of = attrgetter("error")
@@ -38,14 +38,14 @@ class OutputBuffer:
         self._endings = endings
 
     def watch(self, sequence: Sequence) -> None:
-        """Call it when a sequence gets a place."""
+        """Call it when a sequence gets a slot."""
         if self._endings and not sequence.state[ENDINGS]:
             sequence.state[ENDINGS] = self._endings.classes_that_end(sequence.params)
 
     def store(self, sequences: list[Sequence], tokens: ndarray, scores: ndarray | None) -> list[Sequence]:
         """Takes a step's tokens. Returns the sequences that must be read now, and those that have an error."""
-        table, places, due = self._table, places_of(sequences), []
-        is_usual = places != NO_PLACE
+        table, slots, due = self._table, slots_of(sequences), []
+        is_usual = slots != NO_SLOT
         if any(map(_error_of, sequences)):
             is_usual &= [not each.error for each in sequences]
         rows = is_usual.nonzero()[0]
@@ -53,14 +53,14 @@ class OutputBuffer:
             for row in (~is_usual).nonzero()[0].tolist():
                 if (sequence := sequences[row]).pending:  # otherwise it has been removed
                     if not sequence.error:
-                        sequence.accept_without_place(int(tokens[row]), None if scores is None else scores[row])
+                        sequence.accept_without_slot(int(tokens[row]), None if scores is None else scores[row])
                     due.append(sequence)
-            places, tokens, scores = places[rows], tokens[rows], None if scores is None else scores[rows]
-        state = table.state.take(places, axis=0)
-        table.recent[places, state[:, RECENT]] = tokens
+            slots, tokens, scores = slots[rows], tokens[rows], None if scores is None else scores[rows]
+        state = table.state.take(slots, axis=0)
+        table.recent[slots, state[:, RECENT]] = tokens
         if scores is not None:
             width = min(scores.shape[1], table.recent_scores.shape[2])
-            table.recent_scores[places, state[:, RECENT], :width] = scores[:, :width]
+            table.recent_scores[slots, state[:, RECENT], :width] = scores[:, :width]
         state += _ONE_TOKEN
         state[:, LAST_TOKEN] = tokens
         if self._endings:
@@ -70,7 +70,7 @@ class OutputBuffer:
             is_due = (state[:, KNOWN] >= state[:, DUE]) | (self._endings.classify(tokens) & state[:, ENDINGS] > 0)
             rows = rows[is_due]
             self._endings.learn(tokens[is_due].tolist())
-        table.state[places] = state
+        table.state[slots] = state
         return due + [sequences[row] for row in rows.tolist()]
 
     def read(self, sequence: Sequence) -> None:

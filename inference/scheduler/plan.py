@@ -23,11 +23,11 @@ class Span(NamedTuple):
     samples: bool  # it reaches the sequence's last token, so the step picks the next one
     scored: range = range(0)  # the prompt positions whose logits are wanted too, for logprobs
     work: float = 0
-    guess: tuple[int, ...] = ()  # tokens that may follow `end`. They are computed too, and each gets a row of logits
+    draft: tuple[int, ...] = ()  # tokens that may follow `end`. They are computed too, and each gets a row of logits
 
     @property
     def tokens(self) -> int:
-        return self.end - self.start + len(self.guess)
+        return self.end - self.start + len(self.draft)
 
 
 class Decodes(NamedTuple):

@@ -12,7 +12,7 @@ from numpy import ndarray
 
 from inference.interface.fairness import Owner
 from inference.scheduler.blocks import BLOCK_SIZE
-from inference.scheduler.budget import LEAST_CHUNK, Budget, StepLimit
+from inference.scheduler.budget import LEAST_CHUNK, StepBudget, StepLimit
 from inference.scheduler.cache import KVCache
 from inference.scheduler.plan import SCORED_PER_STEP, Decodes, Plan, Span
 from inference.scheduler.sequence import Sequence
@@ -24,7 +24,7 @@ class _User:
     """A user who may get chunks of prompts."""
 
     first: Sequence  # by rank
-    turn: int
+    order: int
     most_work: float
     prompts: list[Sequence]  # those in progress, by rank
 
@@ -39,7 +39,7 @@ class Planner:
     def __init__(self, cache: KVCache, limit: StepLimit, start_next: Callable[[Owner], Sequence | None]) -> None:
         """`start_next` starts one more of a user's sequences, if one can start."""
         self._cache, self._limit, self._start_next = cache, limit, start_next
-        self._budget = Budget(limit.tokens, limit.work, SCORED_PER_STEP)
+        self._budget = StepBudget(limit.tokens, limit.work, SCORED_PER_STEP)
         self._spans: list[Span] = []
 
     def plan(self, running: list[Sequence], state: ndarray, waiting_users: Iterable[int], is_shared: bool) -> Plan:
@@ -55,7 +55,7 @@ class Planner:
         rows = ((uncomputed == 1) & (state[:, IS_READY] != 0)).nonzero()[0]
         spent = np.bincount(users[rows], work[rows], len(demand))
         if len(rows) > self._budget.tokens or spent.sum() > self._budget.work or (spent > most_work).any():
-            rows = self._take_turns(rows, state, work, _turns(users, demand * is_shared), most_work)
+            rows = self._select_streams(rows, state, work, _service_order(users, demand * is_shared), most_work)
             spent = np.bincount(users[rows], work[rows], len(demand))
         decodes = self._add_decodes(rows, running, state, work)
 
@@ -65,10 +65,10 @@ class Planner:
         if prompts:
             self._spend_on(decodes)
             left = np.maximum(most_work - spent, most_work / 2)  # so that the prompts of a user with streams advance
-            turns, numbers = _turns(users, demand * is_shared), users.tolist()
+            order, numbers = _service_order(users, demand * is_shared), users.tolist()
             first_rows = {user: numbers.index(user) for user in prompts if user in numbers}
-            found = [_User(running[row], turns[user], left[user], prompts[user]) for user, row in first_rows.items()]
-            for _, group in groupby(sorted(found, key=attrgetter("first.priority", "turn")), _priority):
+            found = [_User(running[row], order[user], left[user], prompts[user]) for user, row in first_rows.items()]
+            for _, group in groupby(sorted(found, key=attrgetter("first.priority", "order")), _priority):
                 if not self._budget.is_spent:
                     self._add_prompts(list(group))
         return Plan(self._spans, decodes)
@@ -81,10 +81,12 @@ class Planner:
         most_work[lightest] = max(self._limit.share, demand[second].sum())
         return most_work
 
-    def _take_turns(self, rows: ndarray, state: ndarray, work: ndarray, turns: ndarray, most_work: ndarray) -> ndarray:
+    def _select_streams(
+        self, rows: ndarray, state: ndarray, work: ndarray, order: ndarray, most_work: ndarray
+    ) -> ndarray:
         """Chooses among streams that do not all fit. Each user's part goes to those that have waited the longest."""
-        rows = rows[np.lexsort((state[rows, RAN_AT], turns[state[rows, USER]]))]
-        users, budget = state[rows, USER], Budget(self._budget.tokens, self._budget.work, self._budget.scored)
+        rows = rows[np.lexsort((state[rows, RAN_AT], order[state[rows, USER]]))]
+        users, budget = state[rows, USER], StepBudget(self._budget.tokens, self._budget.work, self._budget.scored)
         starts = np.diff(users, prepend=-1).nonzero()[0].tolist()
         work_before, is_taken = [0.0, *work[rows].cumsum().tolist()], np.zeros(len(rows), np.bool_)
         ends, most = [*starts[1:], len(rows)], most_work[users[starts]].tolist()
@@ -122,19 +124,19 @@ class Planner:
                 if length := self._chunk_length(sequence, part):
                     self._add(sequence, length, part)
 
-    def _started(self, owner: Owner, part: Budget) -> Iterator[Sequence]:
+    def _started(self, owner: Owner, part: StepBudget) -> Iterator[Sequence]:
         while sequence := self._start_next(owner):
             for budget in (part, self._budget):  # copying and hashing its tokens takes time, even if all are cached
                 budget.spend(0, self._limit.span_work(sequence.length, sequence.length), 0)
             yield sequence
 
-    def _chunk_length(self, sequence: Sequence, part: Budget) -> int:
+    def _chunk_length(self, sequence: Sequence, part: StepBudget) -> int:
         is_scored = bool(sequence.unscored)
         length = min(sequence.uncomputed - (not sequence.is_ready), part.tokens, part.scored if is_scored else math.inf)
         length = int(min(length, max(1, part.work / self._limit.token_work(sequence.computed, is_scored))))
         return self._cache.reach(sequence, sequence.computed + length) - sequence.computed
 
-    def _add(self, sequence: Sequence, length: int, part: Budget) -> None:
+    def _add(self, sequence: Sequence, length: int, part: StepBudget) -> None:
         start, end, unscored = sequence.computed, sequence.computed + length, sequence.unscored
         # Each layer stores the whole step's keys before it attends, so a block can be shared within the step
         # that fills it: prompts that arrive together, and the `n` choices of one, compute their prefix once.
@@ -146,8 +148,8 @@ class Planner:
         self._budget.spend(length, work, len(scored))
 
 
-def _turns(users: ndarray, demand: ndarray) -> ndarray:
-    """Each user's turn. The lightest go first, so that what they leave goes to the others, and then rank decides."""
+def _service_order(users: ndarray, demand: ndarray) -> ndarray:
+    """Each user's order. The lightest go first, so that what they leave goes to the others, and then rank decides."""
     first_rows = np.full(len(demand), len(users))
     np.minimum.at(first_rows, users, np.arange(len(users)))
     return np.lexsort((first_rows, demand)).argsort()

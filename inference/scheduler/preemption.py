@@ -1,4 +1,4 @@
-"""Chooses which running sequence gives up its place and its blocks. `running` is always in rank order."""
+"""Chooses which running sequence gives up its slot and its blocks. `running` is always in rank order."""
 
 from collections import Counter
 
@@ -15,13 +15,13 @@ def when_the_cache_is_full(running: list[Sequence], pool: BlockPool) -> Sequence
     return max(running, key=lambda each: (not _is_protected(each), each.priority, pool.held_by(each.owner), each.rank))
 
 
-def for_a_place(newcomer: Sequence, running: list[Sequence], places: Counter[Owner]) -> Sequence | None:
-    """The last sequence of the user with the most places, if that user has more than a fair share."""
-    wanted = places[newcomer.owner] + 1
-    if not must_yield(max(places.values()), wanted):
+def for_a_slot(newcomer: Sequence, running: list[Sequence], slots: Counter[Owner]) -> Sequence | None:
+    """The last sequence of the user with the most slots, if that user has more than a fair share."""
+    wanted = slots[newcomer.owner] + 1
+    if not must_yield(max(slots.values()), wanted):
         return None
-    victims = (each for each in _yielding_to(newcomer, running) if must_yield(places[each.owner], wanted))
-    return max(victims, key=lambda each: (places[each.owner], each.rank), default=None)
+    victims = (each for each in _yielding_to(newcomer, running) if must_yield(slots[each.owner], wanted))
+    return max(victims, key=lambda each: (slots[each.owner], each.rank), default=None)
 
 
 def for_blocks(newcomer: Sequence, running: list[Sequence], manager: CacheManager, wanted: int) -> list[Sequence]:

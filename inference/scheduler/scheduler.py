@@ -1,4 +1,4 @@
-"""Keeps track of the sequences: which wait, which have a place and blocks, and what each step has done for them."""
+"""Keeps track of the sequences: which wait, which have a slot and blocks, and what each step has done for them."""
 
 import math
 from collections import defaultdict
@@ -18,8 +18,8 @@ from inference.scheduler.outputs import OutputBuffer
 from inference.scheduler.plan import Plan, Span
 from inference.scheduler.planner import Planner
 from inference.scheduler.sequence import Sequence
-from inference.scheduler.speculation import LEAST_GAIN, LONGEST_GUESS, GuessLimit
-from inference.scheduler.state import COMPUTED, KNOWN, NO_PLACE, PENDING, PENDING_ROW, PLACE, RAN_AT, ROOM, lengths
+from inference.scheduler.speculation import LEAST_GAIN, LONGEST_DRAFT, DraftLimit
+from inference.scheduler.state import COMPUTED, KNOWN, NO_SLOT, PENDING, PENDING_ROW, RAN_AT, ROOM, SLOT, lengths
 from inference.scheduler.table import SequenceTable
 
 REPLAYED_PER_STEP = 512  # stored pieces of resumed sequences, for all users together
@@ -62,7 +62,7 @@ class Scheduler:
             del self.requests[sequence.key]
         sequence.pending = 0
         self.outputs.forget(sequence)
-        if sequence.place != NO_PLACE:
+        if sequence.slot != NO_SLOT:
             self._stop(sequence)
         else:
             self.waiting.discard(sequence)
@@ -72,15 +72,15 @@ class Scheduler:
         """The plan is empty if every sequence is waiting for its grammar, or for a token that is on the device."""
         limit = limit or StepLimit(self.step_tokens)
         self._step += 1
-        self._allocate_slots()
-        self._free_places()
+        self._grow_caches()
+        self._free_slots()
         if self.waiting:
-            self._start_in_turn(limit)
-        replayable: dict[Owner, int] = defaultdict(lambda: max(1, REPLAYED_PER_STEP // len(self._table.places_held)))
+            self._start_fairly(limit)
+        replayable: dict[Owner, int] = defaultdict(lambda: max(1, REPLAYED_PER_STEP // len(self._table.slots_held)))
         for sequence in sorted(self._to_prepare, key=by_rank):
             replayable[sequence.owner] -= self._prepare(sequence, replayable[sequence.owner])
         first_spare = self._table.first_spare
-        if len(self._table.places_held) - len(self._spare_owners(first_spare)) > 1:
+        if len(self._table.slots_held) - len(self._spare_owners(first_spare)) > 1:
             self._shared_until = self._step + LINGERING_STEPS
         has_spare = first_spare < len(self.running)
         plan = self._plan_for(slice(first_spare), limit, self._step <= self._shared_until)
@@ -88,30 +88,30 @@ class Scheduler:
             plan += self._plan_for(slice(self._table.first_spare, None), left, is_shared=False)
         return plan
 
-    def with_guesses(self, plan: Plan, limit: GuessLimit, step_tokens: int) -> Plan:
-        """Adds guesses to a plan that has only decodes, if enough of them are likely to prove right."""
+    def with_drafts(self, plan: Plan, limit: DraftLimit, step_tokens: int) -> Plan:
+        """Adds drafts to a plan that has only decodes, if enough of them are likely to prove right."""
         least_chance = limit.chance_needed(len(self.running))
         if least_chance >= 1 or self.waiting or not plan or any(span.tokens > 1 or span.scored for span in plan.spans):
             return plan
-        most, guesses, gain = min(LONGEST_GUESS, min(limit.tokens, step_tokens) // len(plan) - 1), [], 0.0
+        most, drafts, gain = min(LONGEST_DRAFT, min(limit.tokens, step_tokens) // len(plan) - 1), [], 0.0
         for span in plan:
             sequence = span.sequence
-            sequence.guesser.follow(sequence.tokens, sequence.prompt_length)
+            sequence.drafter.follow(sequence.tokens, sequence.prompt_length)
             room = min(most, self.cache.longest(sequence) - span.end) if span.samples else 0
-            guess, expected = sequence.guesser.guess(sequence.pending, room, least_chance)
-            guesses.append(tuple(guess))
+            draft, expected = sequence.drafter.draft(sequence.pending, room, least_chance)
+            drafts.append(tuple(draft))
             gain += expected
         if gain < LEAST_GAIN * len(plan):
             return plan
         spans = [
-            span._replace(guess=guess) if guess and self.cache.grow(span.sequence, len(guess)) else span
-            for span, guess in zip(plan, guesses, strict=True)
+            span._replace(draft=draft) if draft and self.cache.grow(span.sequence, len(draft)) else span
+            for span, draft in zip(plan, drafts, strict=True)
         ]
         return Plan(spans)
 
-    def confirm(self, sequence: Sequence, guessed: int) -> Span | None:
-        """If the sequence's newest token is the guessed one, returns the span that has been computed for it."""
-        if not sequence.blocks or sequence.error or sequence.tokens[-1] != guessed:
+    def confirm(self, sequence: Sequence, drafted: int) -> Span | None:
+        """If the sequence's newest token is the drafted one, returns the span that has been computed for it."""
+        if not sequence.blocks or sequence.error or sequence.tokens[-1] != drafted:
             return None
         self._prepare(sequence, 0)
         if not sequence.is_ready:
@@ -121,14 +121,14 @@ class Scheduler:
 
     def record(self, plan: Plan) -> None:
         """Notes that the step has started. The next one can be planned before this one's tokens are accepted."""
-        state, places = self._table.state, plan.decodes.state[:, PLACE]
-        state[places, COMPUTED] += 1
+        state, slots = self._table.state, plan.decodes.state[:, SLOT]
+        state[slots, COMPUTED] += 1
         for span in plan.spans:
             span.sequence.computed = span.end
         if plan.spans:
-            places = np.append(places, np.array([span.sequence.place for span in plan.spans if span.samples], np.int64))
-        state[places, PENDING] += 1
-        state[places, PENDING_ROW], state[places, RAN_AT] = np.arange(len(places)), self._step
+            slots = np.append(slots, np.array([span.sequence.slot for span in plan.spans if span.samples], np.int64))
+        state[slots, PENDING] += 1
+        state[slots, PENDING_ROW], state[slots, RAN_AT] = np.arange(len(slots)), self._step
 
     def accept(
         self, sequences: list[Sequence], tokens: ndarray | list[int], scores: ndarray | None = None
@@ -178,21 +178,21 @@ class Scheduler:
             self._preempt(self.running[-1])
 
     def capacity(self) -> Capacity:
-        """Spare work gives up whatever a request needs, so it counts as taking no place, step time or cache."""
-        running, held = self._table.first_spare, self._table.places_held
+        """Spare work gives up whatever a request needs, so it counts as taking no slot, step time or cache."""
+        running, held = self._table.first_spare, self._table.slots_held
         count = running + len(self.waiting) - self.waiting.count(SPARE)
-        free_places = self.max_sequences - count
-        # With no free place, their tokens make no difference.
-        waiting = (sequence for sequence in self.waiting if sequence.priority != SPARE) if free_places > 0 else ()
+        free_slots = self.max_sequences - count
+        # With no free slot, their tokens make no difference.
+        waiting = (sequence for sequence in self.waiting if sequence.priority != SPARE) if free_slots > 0 else ()
         yielding, state = self._spare_owners(running), self._table.running_state()[:running]
         unallocated = [sequence.known for sequence in waiting]
         backlog = sum(unallocated) + int((lengths(state) - state[:, COMPUTED]).sum())
         capacity = self.waiting.capacity(
-            sequences=free_places,
+            sequences=free_slots,
             step_tokens=self.step_tokens - max(0, backlog - self.step_tokens),
             cache_tokens=self.cache.room(unallocated, yielding),
             idle=not count,
-            running={owner: places for owner, places in held.items() if owner not in yielding},
+            running={owner: slots for owner, slots in held.items() if owner not in yielding},
         )
         return replace(
             capacity,
@@ -214,37 +214,37 @@ class Scheduler:
     def _running_where(self, condition: ndarray) -> list[Sequence]:
         return [self.running[row] for row in condition.nonzero()[0].tolist()]
 
-    def _allocate_slots(self) -> None:
-        """Gives each running sequence a cache slot for its newest token, preempting as needed."""
+    def _grow_caches(self) -> None:
+        """Gives each running sequence room in the cache for its newest token, preempting as needed."""
         state = self._table.running_state()
         if not (growing := self._running_where(state[:, KNOWN] + state[:, PENDING] > state[:, ROOM])):
             return
         for sequence in self.cache.outgrown(growing):
             self._preempt(sequence)
-        while full := self.cache.make_room(growing := [each for each in growing if each.place != NO_PLACE]):
+        while full := self.cache.make_room(growing := [each for each in growing if each.slot != NO_SLOT]):
             self._preempt(preemption.when_the_cache_is_full(self.running, full.pool))
         for sequence in growing:
             sequence.state[ROOM] = self.cache.lasts_until(sequence)
 
-    def _free_places(self) -> None:
-        """Preempts as much spare work as it takes for every other sequence to have a place."""
+    def _free_slots(self) -> None:
+        """Preempts as much spare work as it takes for every other sequence to have a slot."""
         wanted = len(self.waiting) - self.waiting.count(SPARE)
         while self.running and self.running[-1].priority == SPARE and len(self.running) + wanted > self.max_sequences:
             self._preempt(self.running[-1])
 
-    def _start_in_turn(self, limit: StepLimit) -> None:
-        """Starts sequences for the users with the fewest places, until each has a share of a step to compute.
+    def _start_fairly(self, limit: StepLimit) -> None:
+        """Starts sequences for the users with the fewest slots, until each has a share of a step to compute.
 
         Only this preempts for a newcomer. It comes before any span is planned, so no span loses its blocks.
         """
         backlog: dict[Owner, float] = defaultdict(float)
-        state, held = self._table.running_state(), self._table.places_held
+        state, held = self._table.running_state(), self._table.slots_held
         for sequence in self._running_where(lengths(state) - state[:, COMPUTED] > 1):
             backlog[sequence.owner] += limit.span_work(sequence.computed, sequence.length)
         while firsts := [each for each in self.waiting.firsts(held) if backlog[each.owner] < limit.share]:
             newcomer = firsts[0]
             for victim in self._make_room(newcomer):
-                backlog[victim.owner] = math.inf  # so it cannot start again in the newcomer's place
+                backlog[victim.owner] = math.inf  # so it cannot start again in the newcomer's slot
             has_started = self._start(newcomer)
             backlog[newcomer.owner] += limit.span_work(newcomer.computed, newcomer.length) if has_started else math.inf
 
@@ -255,10 +255,10 @@ class Scheduler:
             preempted.append(running[-1])
             self._preempt(running[-1])
         is_full = len(running) >= self.max_sequences
-        for_a_place = preemption.for_a_place(newcomer, running, self._table.places_held) if is_full else None
-        if is_full and not for_a_place:
+        for_a_slot = preemption.for_a_slot(newcomer, running, self._table.slots_held) if is_full else None
+        if is_full and not for_a_slot:
             return preempted
-        victims = [for_a_place] if for_a_place else []
+        victims = [for_a_slot] if for_a_slot else []
         if not cache.fits(newcomer, without=victims):
             victims = self._victims_for_blocks(newcomer)
         for victim in victims:

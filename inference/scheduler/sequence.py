@@ -8,7 +8,7 @@ from numpy import ndarray
 from inference.interface.errors import SequenceError
 from inference.scheduler import state as columns
 from inference.scheduler.blocks import BLOCK_SIZE
-from inference.scheduler.speculation import Guesser
+from inference.scheduler.speculation import Drafter
 from inference.scheduler.state import KNOWN, LAST_TOKEN, LONGEST, PENDING, RECENT
 from inference.text.processor import OutputProcessor
 
@@ -48,7 +48,7 @@ class Sequence:
         self.cache_scope, self.priority = request.cache_scope, request.priority
         self.prompt_length = len(processor.prompt)
         self.max_length = self.prompt_length + processor.max_tokens
-        self.place = columns.NO_PLACE
+        self.slot = columns.NO_SLOT
         self.state = state = memoryview(array("q", bytes(8 * columns.COLUMNS)))  # while it runs, a row of the table
         state[columns.PROMPT_LENGTH], state[LONGEST] = self.prompt_length, self.max_length - 1
         state[KNOWN] = self.prompt_length + list(map(type, processor.choice.pieces)).count(int)
@@ -63,7 +63,7 @@ class Sequence:
         self.window_start = 0  # the entries of `window_blocks` before this one have been released
         self.fork = 0  # how many blocks it had in common with an earlier sequence when it started
         self.block_hashes: list[bytes] = []
-        self.started_at = 0  # the step in which it last got a place
+        self.started_at = 0  # the step in which it last got a slot
         self.preempted_at = -math.inf
         self.blocked_since = math.inf  # the step from which it has lacked blocks while its user had nothing running
         self.protected_length = 0  # it yields to no newcomer before it has this many tokens
@@ -86,7 +86,7 @@ class Sequence:
             if self.score_width:
                 self.unread_scores += self.recent_scores[:count].tobytes()
 
-    def accept_without_place(self, token: int, scores: ndarray | None) -> None:
+    def accept_without_slot(self, token: int, scores: ndarray | None) -> None:
         """For a token that was sampled just before the sequence was preempted."""
         self.tokens.append(token)
         self.unread.append(token)
@@ -100,8 +100,8 @@ class Sequence:
         return self.state[KNOWN] - self.prompt_length
 
     @cached_property
-    def guesser(self) -> Guesser:
-        return Guesser(self.params.prediction)
+    def drafter(self) -> Drafter:
+        return Drafter(self.params.prediction)
 
     @property
     def length(self) -> int:

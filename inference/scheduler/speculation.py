@@ -1,6 +1,6 @@
-"""Guesses a sequence's next tokens, so that one step can verify several.
+"""Drafts a sequence's next tokens, so that one step can verify several.
 
-A guess is what followed the last time that the sequence's newest tokens occurred. Only the sequence's own prompt,
+A draft is what followed the last time that the sequence's newest tokens occurred. Only the sequence's own prompt,
 output and prediction are searched.
 """
 
@@ -16,31 +16,31 @@ _BORDER = chr(0x10FFFF)  # no vocabulary is this large
 
 
 @dataclass(frozen=True, slots=True)
-class GuessLimit:
-    """When guessing pays on a device."""
+class DraftLimit:
+    """When drafting pays on a device."""
 
-    tokens: int  # the most in a step that has guesses
+    tokens: int  # the most in a step that has drafts
     full_batch: int  # this many tokens take about as long as reading the weights
-    least_chance: float  # of a guessed token, beside however few others
+    least_chance: float  # of a draft token, beside however few others
 
     def chance_needed(self, sequences: int) -> float:
-        """A guess has to be worth what it costs all the sequences of the step. At 1, none is."""
+        """A draft has to be worth what it costs all the sequences of the step. At 1, none is."""
         return max(self.least_chance, sequences / self.full_batch)
 
 
-ON_A_CPU, ON_A_GPU = GuessLimit(16, 8, 0.35), GuessLimit(128, 32, 0.1)
-LEAST_GAIN = 0.35  # expected tokens for each sequence of a step. On a GPU, a step with guesses is not planned ahead
-LONGEST_GUESS = 31
+ON_A_CPU, ON_A_GPU = DraftLimit(16, 8, 0.35), DraftLimit(128, 32, 0.1)
+LEAST_GAIN = 0.35  # expected tokens for each sequence of a step. On a GPU, a step with drafts is not planned ahead
+LONGEST_DRAFT = 31
 
 
-class Guesser:
+class Drafter:
     """Follows one sequence. It learns from each of its predictions, whether or not a step verifies it."""
 
     def __init__(self, prediction: list[int]) -> None:
         # Each token is one character, so `str.find` does the searching.
         self._text = _as_text(prediction) + _BORDER
         self._start = len(self._text)  # of the sequence's own tokens
-        self._source = 0  # the place of the token that is expected next, or of the last one that was
+        self._source = 0  # the position of the token that is expected next, or of the last one that was
         self._matched = PREDICTED_MATCH if prediction else 0  # how many tokens before it match the newest ones
         self._chances = list(PRIOR_CHANCES)
 
@@ -56,7 +56,7 @@ class Guesser:
         if self._matched < MATCH_LENGTHS[-1] and len(tokens) > known:
             self._search()
 
-    def guess(self, pending: int, most: int, least_chance: float) -> tuple[list[int], float]:
+    def draft(self, pending: int, most: int, least_chance: float) -> tuple[list[int], float]:
         """The tokens after `pending` unknown ones, while they are likely enough, and how many should prove right."""
         tokens: list[int] = []
         chance, expected, period = 1.0, 0.0, len(self._text) - self._source

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy import ndarray
 
-PLACE = 0  # its row in the SequenceTable, or NO_PLACE while it does not run
-START_NUMBER = 1  # It differs each time that any sequence starts, so it shows when a place has a new sequence.
+SLOT = 0  # its row in the SequenceTable, or NO_SLOT while it does not run
+START_NUMBER = 1  # It differs each time that any sequence starts, so it shows when a slot has a new sequence.
 USER = 2  # a small number that stands for its owner while it runs
 PROMPT_LENGTH = 3
 LONGEST = 4  # the most tokens that it will compute
@@ -23,7 +23,7 @@ ENDINGS = 16  # the classes of the tokens that may end it, as `inference.text.en
 ACCEPTED_AT = 17  # when its newest token reached the host, in monotonic nanoseconds
 COLUMNS = 18
 
-NO_PLACE = -1
+NO_SLOT = -1
 NO_STATE = np.zeros((0, COLUMNS), np.int64)
 
 

@@ -19,7 +19,7 @@ SAMPLE = "Reins checks that 2 tokenizers agree."
 
 
 def load_upstream(options: EngineOptions) -> Loaded:
-    """It needs the model's tokenizer and configuration, and not its weights. Every failure is a ModelError."""
+    """Loads the model's tokenizer and configuration, and not its weights. Every failure is a ModelError."""
     loop = asyncio.new_event_loop()
     client = loop.run_until_complete(_open(options))
     try:

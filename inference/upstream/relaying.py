@@ -16,7 +16,7 @@ from inference.upstream.health import Health
 
 STEP_SECONDS = 0.01  # a step waits this long for output, unless a choice starts or ends, or a command comes
 START_SECONDS = 0.02  # how long a step may spend on preparing new calls, while the open ones wait
-MAX_DELAYED = 256  # requests that wait out a delay. Any more count against the free places
+MAX_DELAYED = 256  # requests that wait out a delay. Any more count against the free slots
 DECLINED_SECONDS = 10  # how long a request that this engine has declined is left to the others
 BATCH_WAIT_SECONDS = 3600  # the least bound on the wait of a batch's line, which no client is waiting for
 UNBOUNDED = 2**62
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class RelayingEngine(ABC, Generic[R]):
-    """Its event loop runs only inside its methods."""
+    """An engine that forwards its choices to an upstream. An engine that forwards its choices to an upstream. Its event loop runs only inside its methods."""
 
     cache_tokens_used = cache_tokens_total = 0  # the cache is the upstream's
 
@@ -133,15 +133,15 @@ class RelayingEngine(ABC, Generic[R]):
 
     def _start_calls(self) -> None:
         deadline = time.monotonic() + START_SECONDS
-        while time.monotonic() < deadline and self._backoff.may_start() and (relay := self._find_place()):
+        while time.monotonic() < deadline and self._backoff.may_start() and (relay := self._find_slot()):
             self._waiting.take(relay)
             self._backoff.started()
             self._calls[relay] = self._loop.create_task(self._call(relay))
             self._calls[relay].add_done_callback(self._end_wait)
             self._loop.run_until_complete(asyncio.sleep(0))  # so that writing its body counts towards the deadline
 
-    def _find_place(self) -> R | None:
-        """The choice to start next. If every place is taken, a user with more than a fair share yields one."""
+    def _find_slot(self) -> R | None:
+        """The choice to start next. If every slot is taken, a user with more than a fair share yields one."""
         held = Counter(relay.owner for relay in self._calls)
         for relay in self._waiting.firsts(held.elements()):
             if held[relay.owner] and not relay.can_continue and self._are_few_left_to_yield():
@@ -150,7 +150,7 @@ class RelayingEngine(ABC, Generic[R]):
         return None
 
     def _are_few_left_to_yield(self) -> bool:
-        """Some choices cannot be interrupted. They must leave an eighth of the places, or a newcomer could get none."""
+        """Some choices cannot be interrupted. They must leave an eighth of the slots, or a newcomer could get none."""
         return sum(not relay.can_continue for relay in self._calls) >= self._max_sequences * 7 // 8
 
     def _preempt_for(self, newcomer: R, held: Counter[Owner]) -> bool:

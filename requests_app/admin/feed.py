@@ -23,7 +23,7 @@ from requests_app.api.websocket.credentials import UNAUTHORIZED, handshake, sign
 from requests_app.api.websocket.frames import WebSocketProtocol
 from requests_app.auth import owners
 from requests_app.auth.callers import Caller
-from requests_app.core import database, fair_queue, threads
+from requests_app.core import database, sharing, threads
 from requests_app.core.errors import ApiError, as_api_error, invalid
 from requests_app.models.fields import compact_json
 from requests_app.reporting import overview
@@ -34,7 +34,7 @@ PROCESSOR_SHARE = 0.02  # All of a process's feeds together use about this much 
 LONGEST_WAIT = 30
 MOST_KEPT = 1000
 
-_open: Counter[fair_queue.Owner] = Counter()  # each user's feeds that have more than notices
+_open: Counter[sharing.Owner] = Counter()  # each user's feeds that have more than notices
 
 
 class Feed:
@@ -124,14 +124,14 @@ class FeedConsumer(AsyncWebsocketConsumer):
             self._feed.kept = [pk for pk in selected if isinstance(pk, int) and 0 < pk < 2**63]
 
     async def _run(self) -> None:
-        counted: Counter[fair_queue.Owner] = Counter()
+        counted: Counter[sharing.Owner] = Counter()
         wait: float = 0
         try:
             while True:
                 try:
                     await self._identify()
                     if not counted and self._feed.page != "notices":
-                        _open.update(counted := Counter([fair_queue.owner.get()]))
+                        _open.update(counted := Counter([sharing.owner.get()]))
                     frame, busy, lasted = await threads.reports.run(self._frame)
                     wait = self._pace(busy, lasted) if wait else 1  # The first frame has everything, so it costs more.
                     await self.send(compact_json(frame | {"wait": wait}))
@@ -163,5 +163,5 @@ class FeedConsumer(AsyncWebsocketConsumer):
 
     def _pace(self, busy: float, lasted: float) -> float:
         """Users get equal parts of the share, so that one who opens many pages slows only their own."""
-        feeds = max(1, len(_open) * _open[fair_queue.owner.get()])
+        feeds = max(1, len(_open) * _open[sharing.owner.get()])
         return max(FRAME_SECONDS[self._feed.page], min(LONGEST_WAIT, busy * feeds / PROCESSOR_SHARE), 5 * lasted)

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from inference.interface.params import SamplingParams
-from requests_app.admission.schemas import CompileBudget
+from requests_app.admission.schemas import CompileLimit
 from requests_app.core import json_text, limits
 from requests_app.core.errors import ApiError
 
@@ -35,7 +35,7 @@ class CallCosts:
     """Adds up the costs of a call's requests, and raises as soon as one sum is past its limit."""
 
     def __init__(self, user: int) -> None:
-        self.compiling = CompileBudget(user)
+        self.compiling = CompileLimit(user)
         self._sums: Counter[Cost] = Counter()
 
     def add(self, cost: Cost, amount: int, param: str | None) -> None:

@@ -38,16 +38,16 @@ async def download(wanted: Mapping[str, tuple[str, str]]) -> dict[str, str]:
 
 
 class _Downloads:
-    """Those of one call, which share its bounds."""
+    """The downloads of one call, which share its limits."""
 
     def __init__(self, session: aiohttp.ClientSession) -> None:
-        self._session, self._turns = session, asyncio.Semaphore(AT_ONCE)
+        self._session, self._permits = session, asyncio.Semaphore(AT_ONCE)
         self._room = self._most = FETCHED_BYTES.most * 3 // 4
         self._deadline = asyncio.get_running_loop().time() + limits.FETCH_SECONDS
 
     async def one(self, url: str, kind: str, param: str) -> str:
         try:
-            async with asyncio.timeout_at(self._deadline), self._turns:
+            async with asyncio.timeout_at(self._deadline), self._permits:
                 return await self._read(url, kind)
         except _UnusableError as error:
             cause = str(error)

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 from requests_app.admission.costs import FETCHED_BYTES, FORWARDED_BYTES, CallCosts
 from requests_app.admission.images import KINDS
 from requests_app.core import limits
-from requests_app.core.budgets import Budget
 from requests_app.core.errors import ApiError
-from requests_app.core.fair_queue import owner
+from requests_app.core.limiters import Limiter
+from requests_app.core.sharing import owner
 
 Fetched = Mapping[str, str]  # a data URL for each URL
 
-_calls = Budget(4)  # that one user has fetching, each of which may hold as much as a body
-# Gives up a place that the current call holds and other users wait for, since a slow server could keep it for long.
-shared_place: ContextVar[Callable[[], None] | None] = ContextVar("shared_place", default=None)
+_calls = Limiter(4)  # that one user has fetching, each of which may hold as much as a body
+# Gives up a permit that the current call holds and other users wait for, since a slow server could keep it for long.
+shared_permit: ContextVar[Callable[[], None] | None] = ContextVar("shared_permit", default=None)
 
 
 class Wanted(NamedTuple):
@@ -58,8 +58,8 @@ async def fetch(wanted: dict[str, Wanted]) -> Fetched:
     if len(wanted) > limits.FETCHED_URLS:
         message = f"One call may name at most {limits.FETCHED_URLS} URLs to fetch, and this one has {len(wanted)}."
         raise ApiError("invalid_value", message, next(reversed(wanted.values())).param)
-    if give_up_place := shared_place.get():
-        give_up_place()
+    if give_up_permit := shared_permit.get():
+        give_up_permit()
     claim = await _calls.claim(owner.get()).wait()
     try:
         # aiohttp is slow to import, and most web processes never need it.

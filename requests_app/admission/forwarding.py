@@ -117,7 +117,7 @@ def _for_chat(request: GenerationRequest, model: ServedModel) -> tuple[SamplingP
 
 
 def _other_fields(request: GenerationRequest) -> Json:
-    """Those that have no place in SamplingParams."""
+    """The request's fields that SamplingParams does not have."""
     sent = request.context.body
     read = {name: sent.get(name) for name in _ALSO_THE_UPSTREAMS} | request.sent_fields
     read[thinking.FIELD] = thinking.wanted_in(sent)

@@ -42,7 +42,7 @@ def media_part(kind: str, source: Json, carried: Json, param: str) -> Json:
 
 
 def kind_of(part: Part) -> str | None:
-    """None for a text."""
+    """The kind of media that a content part has, or None for a text."""
     return None if isinstance(part, str) else next((kind for kind in KINDS if kind in part), None)
 
 

@@ -16,7 +16,7 @@ _PART = re.compile(r"\\.|\(\?<?[=!]|\[\^\]|.", re.DOTALL)
 
 
 def loosened(schema: Schema) -> Schema:
-    """It equals the schema if a grammar can hold all of that."""
+    """The schema without the rules that no grammar can enforce. It equals `schema` if there are none."""
     return rewritten(schema, partial(_loosen, schema))
 
 

@@ -19,7 +19,7 @@ _ALWAYS_TRUE = (("uniqueItems", False), ("propertyNames", {"type": "string"}))  
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 
 
-class CompileBudget:
+class CompileLimit:
     """Compiles one call's schemas in the sandbox, so that one which no engine could follow is refused at once."""
 
     def __init__(self, owner: int | None) -> None:
@@ -28,7 +28,7 @@ class CompileBudget:
         self._checkable: list[Schema] = []
 
     def check(self, schema: Schema | list[Any] | None, param: str) -> None:
-        """It takes any `call_grammars.Source`."""
+        """Raises unless the schema compiles in time. It may be any `call_grammars.Source`."""
         if schema is None or schema is self._passed:
             return
         verdict = compiling.examine(json_text.dumps(schema), SCHEMA_SECONDS, self._owner)
@@ -74,7 +74,7 @@ def read(sent: Any, param: str) -> Schema:
 
 
 def checked(schema: Schema, param: str) -> Schema:
-    """Returns a copy in the form that engines take. Call `require_small` before, and `CompileBudget` after."""
+    """Returns a copy in the form that engines take. Call `require_small` before, and `CompileLimit` after."""
     return _rebased(schema, "#", param)
 
 

@@ -16,7 +16,7 @@ _BUDGETS = ("thinking", "budget_tokens"), ("reasoning", "max_tokens"), ("thinkin
 
 
 def wanted_in(body: Json) -> Json | None:
-    """It has `enabled`, and may have `effort` and `budget`. It is None if the body says nothing about thinking."""
+    """The thinking that the body asks for: `enabled`, and perhaps `effort` and `budget`. None if it does not say."""
     switch, effort, budget = (
         _first(body, _SWITCHES, bool, str),
         _first(body, _EFFORTS, str),

@@ -61,7 +61,7 @@ class ApiView(APIView):
     request: Any  # Django's, until DRF's dispatch replaces it
 
     async def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        self._turn = AsyncExitStack()
+        self._permit = AsyncExitStack()
         self._http: Any = request
         self.request = request
         answer = self._answer(request, kwargs)
@@ -73,7 +73,7 @@ class ApiView(APIView):
         try:
             await owners.identify(self._credential(http), lambda: self._authenticate(http))
             if http.method == "POST" and inspect.iscoroutinefunction(post := getattr(self, "post", None)):
-                async with self._turn:
+                async with self._permit:
                     return await post(http, **kwargs)
             pool = self.post_threads if http.method in ("POST", "PATCH", "DELETE") else self.get_threads
             return await pool.run(self._render, http, kwargs)
@@ -118,7 +118,7 @@ class ApiView(APIView):
         return empty if empty is not None and not data.strip() else decode(data, http.encoding)
 
     async def read_call(self, protocol: Protocol) -> Call:
-        """Authenticate, then parse and prepare a body for generation. The user has the turn until `_turn` is closed."""
+        """Authenticates, then parses and prepares a body for generation, under a permit that `_permit` releases."""
 
         def read() -> Call:
             self.caller = self._authenticate(http)
@@ -130,9 +130,9 @@ class ApiView(APIView):
             return prepare_all(protocol.read_call(context, self.read_body, header(http, "HTTP_IDEMPOTENCY_KEY")))
 
         http, size = self._http, body_size(self._http)
-        if turn := http.scope.get("turn"):  # From here on, the intake bounds what a user's calls may take.
-            turn.end()
-        await self._turn.enter_async_context(intake.turn(size))
+        if permit := http.scope.get("permit"):  # From here on, the intake bounds what a user's calls may take.
+            permit.end()
+        await self._permit.enter_async_context(intake.permit(size))
         return await intake.prepare(size, self._credential(http), read)
 
     def _render(self, request: HttpRequest, kwargs: dict[str, Any]) -> HttpResponseBase:
@@ -153,7 +153,7 @@ class GenerationView(ApiView):
 
     async def post(self, request: Any) -> HttpResponseBase:
         protocol = self.new_protocol()
-        async with self._turn:
+        async with self._permit:
             row, subscription = await request.scope["connection"].start(await self.read_call(protocol))
         headers = dict.fromkeys(protocol.id_headers, row.public_id)
         if protocol.streams:

@@ -158,5 +158,5 @@ def size_of(updates: list[ChoiceUpdate]) -> int:
 
 
 async def build(size: int, make: Callable[..., T], *args: Any) -> T:
-    """Builds a small part of a reply at once, and a large one off the event loop, in its user's turn."""
+    """Builds a small part of a reply at once, and a large one off the event loop, on its user's time."""
     return make(*args) if size <= INLINE_SIZE else await threads.encoding.run_unchecked(make, *args)

@@ -13,7 +13,7 @@ from requests_app.admission.costs import CallCosts
 from requests_app.api.readmission import AT_ONCE, LOOK_SECONDS, SLICE_SECONDS, translate
 from requests_app.core import database, notices, shared_reads, statements, threads
 from requests_app.core.errors import ApiError
-from requests_app.core.fair_queue import owner
+from requests_app.core.sharing import owner
 from requests_app.core.writer import writer
 from requests_app.lifecycle import queue, sql, transitions
 from requests_app.lifecycle.changes import PreparedRequest

@@ -13,7 +13,7 @@ from requests_app.api.protocol import Protocol
 from requests_app.auth.callers import Caller
 from requests_app.core import database, threads
 from requests_app.core.errors import ApiError, first_line
-from requests_app.core.fair_queue import owner
+from requests_app.core.sharing import owner
 from requests_app.core.threads import Threads
 from requests_app.models import Process
 from requests_app.reporting.models import model_states

@@ -12,10 +12,10 @@ from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from requests_app.admission.fetching import shared_place
+from requests_app.admission.fetching import shared_permit
 from requests_app.core import database, shared_reads, threads
-from requests_app.core.budgets import Budget
-from requests_app.core.fair_queue import owner
+from requests_app.core.limiters import Limiter
+from requests_app.core.sharing import owner
 
 T = TypeVar("T")
 
@@ -27,22 +27,22 @@ GATHER_SECONDS = 0.005  # from the start of one batch to that of the next. A cal
 PATIENCE_SECONDS = 0.015  # how long a batch keeps to one thread, and its quick calls wait for its slow ones
 
 # A user's small and large bodies are counted apart, so that the small ones need not wait for all the large ones.
-_small = Budget(16 * SMALL_BYTES)
-_large = Budget(1)
+_small = Limiter(16 * SMALL_BYTES)
+_large = Limiter(1)
 _huge = asyncio.Semaphore(2)  # for all users together; each has at most one body waiting for it
 
 
 @asynccontextmanager
-async def turn(size: int) -> AsyncIterator[None]:
+async def permit(size: int) -> AsyncIterator[None]:
     """Waits until the current user may parse a body of this size. Drop the parsed body before the block ends."""
     claim = _small.claim(owner.get(), max(size, LEAST_BYTES)) if size <= SMALL_BYTES else _large.claim(owner.get())
     try:
         await claim.wait()
         if size > HUGE_BYTES:
             await _huge.acquire()
-            with ExitStack() as place:
-                place.callback(_huge.release)
-                shared_place.set(place.close)
+            with ExitStack() as permit:
+                permit.callback(_huge.release)
+                shared_permit.set(permit.close)
                 yield
         else:
             yield

@@ -108,7 +108,7 @@ class Carrier:
             self._unpacked.append(fields)
 
     def take_citations(self) -> list[Json]:
-        """Those that have come since the last call, each as the chat route's `url_citation`."""
+        """The citations that have come since the last call, each as the chat route's `url_citation`."""
         citations, self._citations = self._citations, []
         return [each["url_citation"] for each in citations]
 
@@ -166,7 +166,7 @@ def with_unpacked_id(call: Json) -> Json:
 
 
 def _encoded(fields: Json) -> str:
-    """It has only the characters that Anthropic allows in an id."""
+    """Encodes the fields in only the characters that Anthropic allows in an id."""
     return base64.urlsafe_b64encode(json_text.dumps(fields).encode()).decode().rstrip("=")
 
 

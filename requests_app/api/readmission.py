@@ -26,7 +26,7 @@ from requests_app.api.pooling.bodies import EmbeddingBody, RerankBody
 from requests_app.auth.callers import Caller
 from requests_app.core import database, json_text, threads
 from requests_app.core.errors import ApiError, as_api_error
-from requests_app.core.fair_queue import owner
+from requests_app.core.sharing import owner
 from requests_app.core.writer import writer
 from requests_app.lifecycle import queue, transitions
 from requests_app.lifecycle.changes import PreparedRequest
@@ -110,7 +110,7 @@ def _has_same_tokenizer(request: Request, model: catalog.ServedModel) -> bool:
 
 @cache
 def _replaced_revisions() -> database.CompiledQuery:
-    """Those for which requests wait in vain, while an engine serves their model with other weights."""
+    """The revisions for which requests wait in vain, while an engine serves their model with other weights."""
     serving = Process.objects.serving().filter(model=OuterRef("name"), revision__isnull=False)
     waiting = Request.objects.queued().filter(revision=OuterRef("pk"), pieces=0)
     replaced = ModelRevision.objects.filter(Exists(serving), ~Exists(serving.filter(revision=OuterRef("pk"))))

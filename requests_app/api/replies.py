@@ -8,12 +8,12 @@ from typing import Any
 from django.http import HttpResponse, HttpResponseBase, StreamingHttpResponse
 
 from requests_app.core import json_text, threads
-from requests_app.core.fair_queue import owner
 from requests_app.core.reply_memory import Meter, Reservation, TooLargeError
+from requests_app.core.sharing import owner
 from requests_app.models.fields import compact_json
 
 SMALL_BYTES = 2**18
-BLOCK_BYTES = 2**17  # of a large reply, built in one turn on a thread
+BLOCK_BYTES = 2**17  # of a large reply, built in one job on a thread
 SOCKET_BYTES = 2**20  # what the server may hold for a client that does not read
 COPIES = 2  # of the largest thing that a reply has read: the thing itself, and what is made from it
 
@@ -55,15 +55,15 @@ def if_small(build: Builder) -> str | None:
 
 
 async def stream(user: int, build: Builder | ByteBuilder) -> AsyncIterator[bytes]:
-    """A user's large replies are built one block at a time, and only while what they hold is within the budget."""
+    """A user's large replies are built one block at a time, and only while what they hold is within the limit."""
     owner.set(user)
     reservation, meter = Reservation(user), Meter()
     if task := asyncio.current_task():  # Django does not close the iterator of a reply whose client has left.
         task.add_done_callback(lambda _: reservation.resize(0))
     blocks = _blocks(build, meter)
-    yield b""  # This sends the headers, however long the first turn takes to come.
+    yield b""  # This sends the headers, however long the first permit takes to come.
     while True:
-        async with reservation.turn():
+        async with reservation.permit():
             block = await threads.reports.run(next, blocks, b"")
             reservation.resize(SOCKET_BYTES + len(block) + COPIES * meter.largest if block else 0)
         if not block:

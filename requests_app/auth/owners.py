@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from requests_app.auth.callers import Caller, digest
 from requests_app.core import threads
-from requests_app.core.fair_queue import owner
+from requests_app.core.sharing import owner
 
 REMEMBERED = 10_000
 

@@ -9,8 +9,8 @@ To DECLINES:         {"type": "declined"}, when a request waits to be moved to a
 To one web process:  {"type": "progress", "started": […], "runs": […], "completed": […], "ids": […]}
 
 An item of `started` is [id, weights], and a run is [id, index, first, texts, marks, finish_reason]. An item of
-`completed` is [id, prompt_tokens, cached_tokens, completion_tokens, reasoning_tokens, accepted guesses, rejected
-guesses, finished_at]. A web process must read the requests in `ids` from the database.
+`completed` is [id, prompt_tokens, cached_tokens, completion_tokens, reasoning_tokens, accepted drafts, rejected
+drafts, finished_at]. A web process must read the requests in `ids` from the database.
 """
 
 import asyncio

@@ -32,14 +32,14 @@ class Meter:
 
 
 class Reservation:
-    """The memory that one reply holds, out of its user's budget. Use it only on the event loop."""
+    """The memory that one reply holds, out of its user's share. Use it only on the event loop."""
 
     def __init__(self, user: int) -> None:
         self.size = 0
         self._account = _accounts.setdefault(user, _Account())
 
     @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
+    async def permit(self) -> AsyncIterator[None]:
         """Waits until the reply may read more. Call `resize` inside the block, with what the reply then holds."""
         account, granted = self._account, asyncio.Event()
         account.waiting[self] = granted
@@ -59,9 +59,9 @@ class Reservation:
 
 
 class _Account:
-    """Gives one of a user's replies a turn at a time, while the others hold less than the budget.
+    """Gives one of a user's replies a permit at a time, while the others hold less than the limit.
 
-    The reply that had the last turn can always have another, so replies that wait cannot block each other for ever.
+    The reply that had the last permit can always have another, so replies that wait cannot block each other for ever.
     """
 
     def __init__(self) -> None:

@@ -37,7 +37,7 @@ class Assignment:
     on_demand: bool = False
     idle_seconds: float | None = None
     fallbacks: list[str] = field(default_factory=list)
-    takes_turns: bool = False  # other engines compute on the same cores
+    shares_cores: bool = False  # other engines compute on the same cores
     last_crash: str | None = None  # how the previous process ended, as in "was killed by SIGKILL"
     unready_starts: int = 0  # of the processes before this one, since one was last ready
 

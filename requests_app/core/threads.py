@@ -12,8 +12,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from inference.interface.fair_queue import FairQueue
 from requests_app.core import database
-from requests_app.core.fair_queue import FairQueue, Owner, owner
+from requests_app.core.sharing import Owner, owner
 
 T = TypeVar("T")
 

@@ -38,7 +38,7 @@ def wipe(database: Path) -> bool:
 class _Wiper:
     def __init__(self, path: str) -> None:
         self._file = os.open(path, os.O_RDWR)  # it stays open until the process ends
-        self._turn = os.open(f"{path}.lock", os.O_WRONLY | os.O_CREAT)  # writers queue on this file
+        self._queue_file = os.open(f"{path}.lock", os.O_WRONLY | os.O_CREAT)  # writers queue on this file
         self._writer, self._checkpointer = (sqlite3.connect(path, LOCK_SECONDS, isolation_level=None) for _ in range(2))
         self._page_size = self._ask("page_size")
 
@@ -63,7 +63,7 @@ class _Wiper:
 
     def _clear(self, offsets: list[int]) -> bool:
         """While this has the write lock and the whole log is checkpointed, nobody else writes to the file."""
-        self._in_turn("BEGIN IMMEDIATE")
+        self._run_queued("BEGIN IMMEDIATE")
         try:
             if not _retry(self._is_checkpointed, seconds=LOCK_SECONDS):
                 return False
@@ -83,14 +83,14 @@ class _Wiper:
 
     def _empty_log(self) -> bool:
         self._is_checkpointed()  # This does most of the work, and stops nobody.
-        return not self._in_turn("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
+        return not self._run_queued("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
 
-    def _in_turn(self, statement: str) -> list[tuple[int, ...]]:
-        fcntl.flock(self._turn, fcntl.LOCK_EX)
+    def _run_queued(self, statement: str) -> list[tuple[int, ...]]:
+        fcntl.flock(self._queue_file, fcntl.LOCK_EX)
         try:
             return self._writer.execute(statement).fetchall()
         finally:
-            fcntl.flock(self._turn, fcntl.LOCK_UN)
+            fcntl.flock(self._queue_file, fcntl.LOCK_UN)
 
     def _ask(self, name: str) -> int:
         return self._writer.execute(f"PRAGMA {name}").fetchone()[0]

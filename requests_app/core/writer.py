@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 from django.db import connection, transaction
 
+from inference.interface.fair_queue import FairQueue
 from requests_app.core import database
-from requests_app.core.fair_queue import FairQueue, Owner, owner
+from requests_app.core.sharing import Owner, owner
 
 T = TypeVar("T")
 # On SQLite, a commit takes no more writes after this many, or this long, because an abort or an engine may be waiting.

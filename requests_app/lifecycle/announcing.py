@@ -93,4 +93,4 @@ def _add(notice: dict[str, Any], progress: Progress, now: str) -> None:
         notice["started"].append([request.public_id, request.weights])
     if progress.complete:
         counts = progress.prompt_tokens or request.prompt_tokens, progress.cached_tokens, progress.completion_tokens
-        notice["completed"].append([request.public_id, *counts, progress.reasoning_tokens, *progress.guesses, now])
+        notice["completed"].append([request.public_id, *counts, progress.reasoning_tokens, *progress.drafts, now])

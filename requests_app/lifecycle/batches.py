@@ -84,7 +84,7 @@ def take(batch: Batch, caller: Caller, lines: Sequence[tuple[Line, PreparedReque
 
 @transaction.atomic(savepoint=False)
 def write_results(batch: Batch, results: Sequence[Result]) -> None:
-    """It leaves out a result that another process has written, or whose request has been erased since it was read."""
+    """Stores the results, but not one that another process has written, or whose request has since been erased."""
     gate.lock_shared()
     _locked(Batch.objects.filter(pk=batch.pk))
     pending = PendingLine.objects.filter(request__in=[each.request.pk for each in results])

@@ -144,7 +144,7 @@ class Progress:
     clears_failures: bool = False  # it shows that the request is not what brought its last engine down
     is_estimate: bool = False
     reasoning_tokens: int = 0
-    guesses: tuple[int, int] = (0, 0)  # accepted, and rejected
+    drafts: tuple[int, int] = (0, 0)  # accepted, and rejected
     prompt_tokens: int | None = None  # an upstream's count, which replaces the estimate
     hidden_cached_tokens: int = 0
     new_tokens: int = 0  # how much `completion_tokens` has grown

@@ -44,10 +44,10 @@ def ids(text: str) -> list[int | str]:
 
 
 def pieces(text: str, with_marks: bool = True, split: bool = False) -> Iterator[tuple[int, Piece]]:
-    """Yields each piece with its place in the chunk.
+    """Yields each piece with its position in the chunk.
 
     A piece that echoes a prompt has a logprob for each of its tokens. With `split`, most of those come before it, in
-    pieces that have the same place and no content.
+    pieces that have the same position and no content.
     """
     content, at = _parse_at(text, text.index(_CONTENT) + len(_CONTENT) - 1)
     if not (with_marks and text.startswith(_MARKS, at - 1)):
@@ -59,10 +59,10 @@ def pieces(text: str, with_marks: bool = True, split: bool = False) -> Iterator[
 
 
 def _parse_marks(text: str, at: int, content: list[str], split: bool) -> Iterator[tuple[int, Piece]]:
-    for place, own_content in enumerate(content):
+    for position, own_content in enumerate(content):
         if text.startswith("null", at):
             at += len("null,")
-            yield place, (own_content, None)
+            yield position, (own_content, None)
             continue
         marks: Marks = {}
         at += len("{")
@@ -72,7 +72,7 @@ def _parse_marks(text: str, at: int, content: list[str], split: bool) -> Iterato
                 marks[name], at = [], at + len(":[")
                 while text[at] != "]":
                     if split and len(marks[name]) == LOGPROBS_AT_ONCE:
-                        yield place, ("", {name: marks[name]})
+                        yield position, ("", {name: marks[name]})
                         marks[name] = []
                     entry, at = _parse_at(text, at)
                     marks[name].append(entry)
@@ -82,4 +82,4 @@ def _parse_marks(text: str, at: int, content: list[str], split: bool) -> Iterato
                 marks[name], at = _parse_at(text, at + len(":"))
             at += text[at] == ","
         at += len("},")
-        yield place, (own_content, marks)
+        yield position, (own_content, marks)

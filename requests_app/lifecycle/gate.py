@@ -1,4 +1,4 @@
-"""Decides whether new requests may enter the queue, and where: pauses, revocations, quotas, queue length and turns.
+"""Decides whether new requests may enter the queue, and where: pauses, revocations, quotas, queue length and rounds.
 
 All of it is checked inside the transaction that admits them, so no request gets past a change that has committed.
 """
@@ -12,7 +12,7 @@ from typing import Any
 
 from django.db import connection
 
-from inference.interface.fairness import next_turn
+from inference.interface.fairness import next_round
 from requests_app.auth.callers import Caller, invalid_key
 from requests_app.core import database, limits, statements
 from requests_app.core.errors import ApiError
@@ -60,7 +60,7 @@ class Gate:
         quotas.lock(each.caller for each in admissions)
         self._blocks: dict[tuple[int, int | None], str | None] = {}  # by user and key: "revoked", or a pause's scope
         self._prices: dict[str, dict[str, Any]] = {}
-        self._turns: dict[tuple[int, int, int], int] = {}  # the next one, by user, revision and priority
+        self._rounds: dict[tuple[int, int, int], int] = {}  # the next one, by user, revision and priority
         self._entered: Counter[int] = Counter()  # calls' requests, by revision
         self._entered_by: Counter[tuple[int, int]] = Counter()  # by revision and user
         senders = {
@@ -74,7 +74,7 @@ class Gate:
         self.quotas = quotas.Quotas(now, self._newest_id)
         for pause, is_revoked, being_served, users_last, *prices, user, key, model, revision, priority in rows:
             self._blocks[user, key] = "revoked" if is_revoked else pause
-            self._turns[user, revision, priority] = next_turn(being_served, users_last)
+            self._rounds[user, revision, priority] = next_round(being_served, users_last)
             if prices[0] is not None:
                 self._prices[unescaped(model)] = dict(zip(_NO_PRICE, [*prices, 0], strict=True))
 
@@ -98,12 +98,12 @@ class Gate:
         return self._prices.get(model, _NO_PRICE)
 
     def enter(self, admission: Admission, requests: Sequence[Request]) -> None:
-        """Gives the call's requests their turns, and counts them against the calls that follow."""
+        """Gives the call's requests their rounds, and counts them against the calls that follow."""
         self.quotas.count(admission, requests)
         for request in requests:
             revision = request.revision_id or 0
-            request.turn = self._turns[queue := (request.user_id, revision, request.priority)]
-            self._turns[queue] += 1
+            request.turn = self._rounds[queue := (request.user_id, revision, request.priority)]
+            self._rounds[queue] += 1
             if not admission.is_batch:
                 self._entered[revision] += 1
                 self._entered_by[revision, request.user_id] += 1

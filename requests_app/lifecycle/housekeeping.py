@@ -163,7 +163,7 @@ def _first_lost() -> database.CompiledQuery:
 
 @cache
 def _unserved_revisions() -> database.CompiledQuery:
-    """Those for which a request waits, and which no engine is serving."""
+    """The revisions for which a request waits, and which no engine is serving."""
     served = Exists(Process.objects.engines().living().filter(revision=OuterRef("pk"), unable_since=None))
     waited_for = Exists(Request.objects.queued().filter(revision=OuterRef("pk")))
     return database.CompiledQuery(ModelRevision.objects.filter(~served, waited_for).values_list("pk"))

@@ -136,8 +136,8 @@ def each_piece(choice: StoredChoice, has_ended: bool, meter: Meter, with_marks: 
             raise ApiError("texts_blanked", "The request's texts were removed while they were being read.")
         meter.count(sum(len(text) for _, _, text in rows))
         for first, count, text in rows:
-            for place, piece in chunks.pieces(text, with_marks, split=True):
-                if start <= first + place < choice.pieces:
+            for position, piece in chunks.pieces(text, with_marks, split=True):
+                if start <= first + position < choice.pieces:
                     yield piece
             start = first + count
     if choice.held and has_ended:

@@ -13,7 +13,7 @@ from requests_app.lifecycle import sql
 from requests_app.models import Process, Request
 from requests_app.models.requests import IS_QUEUED, RequestQuerySet
 
-MOST_CANDIDATES = 128  # that one claim reads for free places
+MOST_CANDIDATES = 128  # that one claim reads for free slots
 EXTRA_CANDIDATES = 32  # a full engine claims requests too, for which its users will yield
 ORDER = ("-losses", "priority", "turn", "pk")
 
@@ -27,15 +27,15 @@ _POSITION = f"""
     ) FROM {Request._meta.db_table} AS own WHERE id = %s AND status = 'queued' AND parked_at IS NULL
 """
 _POSITIONS = f"""
-    SELECT id, place FROM (
-        SELECT id, row_number() OVER (PARTITION BY revision_id ORDER BY losses DESC, priority, turn, id) AS place
+    SELECT id, position FROM (
+        SELECT id, row_number() OVER (PARTITION BY revision_id ORDER BY losses DESC, priority, turn, id) AS position
         FROM {_QUEUED}
     ) AS ranked WHERE id IN ({{ids}})
 """
 
 
 def positions(pks: Sequence[int]) -> dict[int, int]:
-    """The place in its model's queue of each of these requests that is queued. The next to be claimed has 1."""
+    """The position in its model's queue of each of these requests that is queued. The next to be claimed has 1."""
     found: dict[int, int] = {}
     with connection.cursor() as cursor:
         for some in database.in_batches(pks, 20_000):
@@ -63,15 +63,15 @@ class Eligible:
 
         Requests whose last engine was lost come first, and one at a time, so that another loss can be blamed on one.
         """
-        share, places = self._share(capacity, now), min(max(0, capacity.sequences), MOST_CANDIDATES)
+        share, slots = self._share(capacity, now), min(max(0, capacity.sequences), MOST_CANDIDATES)
         seen: list[int] = []
         chosen: list[Request] = []
         passed_over: dict[int, int] = {}  # for each user, the priority of their first request that stays queued
 
         def candidates() -> Iterator[Request]:
-            """Other engines skip every row that is read here, so it reads past the free places only if it must."""
-            yield from sql.CANDIDATES.run(*self._params(now), *share, places) if places else ()
-            if not places or (passed_over and len(seen) == places):
+            """Other engines skip every row that is read here, so it reads past the free slots only if it must."""
+            yield from sql.CANDIDATES.run(*self._params(now), *share, slots) if slots else ()
+            if not slots or (passed_over and len(seen) == slots):
                 yield from sql.CANDIDATES.run(*self._params(now, seen), *share, EXTRA_CANDIDATES)
 
         for request in candidates():
@@ -88,7 +88,7 @@ class Eligible:
             chosen.append(request)
             if request.losses:
                 return chosen, True
-        return chosen, len(chosen) < len(seen) or len(seen) >= max(1, places)
+        return chosen, len(chosen) < len(seen) or len(seen) >= max(1, slots)
 
     def _params(self, now: datetime, seen: Sequence[int] = ()) -> tuple[Any, ...]:
         engine, left_out = self.engine, statements.listed([*self.passed_over, *seen])
@@ -102,11 +102,11 @@ class Eligible:
         return SPARE, "[]"
 
 
-def choose_lines(queue: RequestQuerySet, places: int) -> list[Request]:
-    """Locks and returns the first lines of batches, for an engine's spare places."""
+def choose_lines(queue: RequestQuerySet, slots: int) -> list[Request]:
+    """Locks and returns the first lines of batches, for an engine's spare slots."""
     chosen = []
-    for request in queue.select_for_update(no_key=True, of=("self",), skip_locked=True).order_by(*ORDER)[:places]:
+    for request in queue.select_for_update(no_key=True, of=("self",), skip_locked=True).order_by(*ORDER)[:slots]:
         chosen.append(request)
-        if request.losses or (places := places - request.choice_count) <= 0:
+        if request.losses or (slots := slots - request.choice_count) <= 0:
             break
     return chosen

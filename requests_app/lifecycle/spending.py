@@ -118,7 +118,7 @@ class Ledger:
         return short
 
     def allowances(self, request: Request, day: date) -> list[Allowance]:
-        """Those that would pay for the request, if it counted on this day."""
+        """The allowances that would pay for the request, if it counted on this day."""
         found = []
         for kind, pk in filter(self._limits.__contains__, _owners(request)):
             name, tokens, micros = self._limits[kind, pk]

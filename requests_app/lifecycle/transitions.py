@@ -193,13 +193,13 @@ def claim(eligible: queue.Eligible, capacity: Capacity) -> Claimed:
 
 
 @transaction.atomic(savepoint=False)
-def claim_lines(engine: Process, places: int, among: RequestQuerySet) -> list[Claim]:
-    """Takes lines of batches for the engine's spare places. It parks the batches that have run out of money."""
+def claim_lines(engine: Process, slots: int, among: RequestQuerySet) -> list[Claim]:
+    """Takes lines of batches for the engine's spare slots. It parks the batches that have run out of money."""
     now = gate.lock_shared()
     if Pause.objects.filter(engine=engine).exists():
         return []
     lines = among.queued().filter(engine.can_serve, batch__isnull=False).exclude(deadline__lte=now)
-    while chosen := queue.choose_lines(lines, places):
+    while chosen := queue.choose_lines(lines, slots):
         found = funding.fund(chosen, now.date())
         if found.funded or found.short:
             return _start_lines(engine, found, lines, now)
@@ -296,7 +296,7 @@ def _store(new: list[Progress], now: datetime, has_webhooks: bool) -> dict[int, 
     completed: list[tuple[Any, ...]] = []
     for p in new:
         request = p.claim.request
-        counts = p.pieces, p.completion_tokens, p.cached_tokens, p.is_estimate, p.reasoning_tokens, *p.guesses
+        counts = p.pieces, p.completion_tokens, p.cached_tokens, p.is_estimate, p.reasoning_tokens, *p.drafts
         row = request.id, *counts, p.hidden_cached_tokens, p.prompt_tokens or request.prompt_tokens, spending.cost_of(p)
         (completed if p.complete else going_on).append(row)
     at = statements.stored_time(now)

@@ -91,7 +91,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "device": {"default": "auto", "help": "auto, cpu, cuda or cuda:N"},
     "dtype": {"choices": DTYPES, "default": "auto"},
     "quantize": {"choices": QUANTIZATIONS, "help": "quantize a 16-bit checkpoint as it loads"},
-    "speculate": {"choices": ("auto", "off"), "default": "auto", "help": "guess tokens, and verify several in a step"},
+    "speculate": {"choices": ("auto", "off"), "default": "auto", "help": "draft tokens, and verify several in a step"},
     "max_model_len": {"type": _count, "metavar": "N", "help": "most tokens in a prompt and its output together"},
     "max_sequences": {"type": _count, "metavar": "N", "help": "most outputs generated at once"},
     "kv_cache_tokens": {"type": _count, "metavar": "N", "help": "size of the KV cache"},

@@ -155,7 +155,7 @@ class Request(models.Model):
     hidden_cached_tokens = models.PositiveBigIntegerField(default=0)
     completion_tokens = models.PositiveBigIntegerField(default=0)
     reasoning_tokens = models.PositiveBigIntegerField(null=True)  # of those. Null until an engine has counted any
-    # Guessed tokens that proved right, and wrong. Null until an engine has counted any
+    # Draft tokens that proved right, and wrong. Null until an engine has counted any
     accepted_prediction_tokens = models.PositiveBigIntegerField(null=True)
     rejected_prediction_tokens = models.PositiveBigIntegerField(null=True)
     pieces = models.PositiveBigIntegerField(default=0)  # the stored pieces of all its choices together
@@ -343,7 +343,7 @@ class Body(models.Model):
 
 
 class Choice(models.Model):
-    """One output. Its index is the prompt's index times `n`, plus its place among that prompt's choices."""
+    """One output. Its index is the prompt's index times `n`, plus its position among that prompt's choices."""
 
     request = models.ForeignKey(Request, models.CASCADE, related_name="choices", db_index=False)
     index = models.PositiveIntegerField()

@@ -15,8 +15,8 @@ TOKENS = {
     "prompt_tokens": "Prompt tokens of the requests that started.",
     "cached_tokens": "Prompt tokens found in the prefix cache.",
     "completion_tokens": "Generated tokens that were committed.",
-    "accepted_prediction_tokens": "Guessed tokens that proved right.",
-    "rejected_prediction_tokens": "Guessed tokens that were computed and dropped.",
+    "accepted_prediction_tokens": "Draft tokens that proved right.",
+    "rejected_prediction_tokens": "Draft tokens that were computed and dropped.",
 }
 
 Counts = dict[tuple[str, str, str], float]  # by name, model and part
@@ -34,7 +34,7 @@ def add(requests: Iterable[Request]) -> None:
 
 
 def add_lost_engine(model: str) -> None:
-    """Its row cannot be counted instead, because the next engine may take that row over."""
+    """Counts a lost engine. Counts a lost engine. Its row cannot be counted instead, because the next engine may take that row over."""
     database.add_to_rows(Count, ("name", "model", "part"), ("value",), {("engines_lost", model, ""): [1]})
 
 

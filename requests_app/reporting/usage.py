@@ -132,7 +132,7 @@ def cost_this_month(kind: str, pk: int, name: str) -> str:
 
 
 def month_of(day: date) -> tuple[date, date]:
-    """Its first day, and the first day of the next."""
+    """The first day of this day's month, and of the next month."""
     return day.replace(day=1), (day.replace(day=1) + 31 * DAY).replace(day=1)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from django.db import DatabaseError
 
 from requests_app.core import threads
-from requests_app.core.fair_queue import owner
+from requests_app.core.sharing import owner
 from requests_app.streaming.snapshots import READ_BYTES, read_snapshots
 from requests_app.streaming.subscription import Subscription
 
@@ -26,7 +26,7 @@ class CatchUpReader:
         self._user, self._start_task = user, start_task
         self._behind: set[Subscription] = set()
         self._queue: dict[Subscription, None] = {}  # those that are behind and waiting, in order
-        self._over_budget: dict[Subscription, None] = {}  # those that left the queue until less is held
+        self._over_limit: dict[Subscription, None] = {}  # those that left the queue until less is held
         self._held: dict[Subscription, int] = {}
         self._held_total = 0
         self._is_running = False
@@ -44,7 +44,7 @@ class CatchUpReader:
         subscription.on_waiting = None
         self._behind.discard(subscription)
         self._queue.pop(subscription, None)
-        self._over_budget.pop(subscription, None)
+        self._over_limit.pop(subscription, None)
         self._release(subscription)
 
     def _on_waiting(self, subscription: Subscription) -> None:
@@ -54,10 +54,10 @@ class CatchUpReader:
 
     def _release(self, subscription: Subscription) -> None:
         self._held_total -= self._held.pop(subscription, 0)
-        if self._over_budget and self._held_total < HELD_BYTES:
-            for each in self._over_budget:
+        if self._over_limit and self._held_total < HELD_BYTES:
+            for each in self._over_limit:
                 self._enqueue(each)
-            self._over_budget.clear()
+            self._over_limit.clear()
 
     def _enqueue(self, subscription: Subscription) -> None:
         self._queue[subscription] = None
@@ -90,7 +90,7 @@ class CatchUpReader:
         return batch
 
     async def _read(self, batch: dict[str, Subscription]) -> int:
-        """Returns the size of the pieces read. Past the budget it reads none, but streams that lack none still end."""
+        """Returns the bytes read. Past HELD_BYTES it reads no pieces, but a stream that has them all still ends."""
         most = READ_BYTES if self._held_total < HELD_BYTES else 0
         offsets = {name: each.offsets[:] if each.wants_output else None for name, each in batch.items()}
         try:
@@ -111,7 +111,7 @@ class CatchUpReader:
             if subscription.is_waiting and not subscription.has_updates:
                 self._release(subscription)
                 if snapshot.is_partial and self._held_total >= HELD_BYTES:
-                    self._over_budget[subscription] = None
+                    self._over_limit[subscription] = None
                 elif subscription in self._behind:
                     self._enqueue(subscription)
         return sum(snapshot.size for snapshot in snapshots.values())

@@ -15,7 +15,7 @@ from django.db import DatabaseError
 
 from requests_app.admission import calls
 from requests_app.core.errors import ApiError
-from requests_app.core.fair_queue import ANONYMOUS, owner
+from requests_app.core.sharing import ANONYMOUS, owner
 from requests_app.core.writer import writer
 from requests_app.lifecycle import transitions, vectors
 from requests_app.lifecycle.changes import AbortCause, EndedRequest, Lease

@@ -18,7 +18,7 @@ from django.db.models.functions import Now
 
 from requests_app.auth.callers import Caller
 from requests_app.core import database, threads
-from requests_app.core.fair_queue import owner
+from requests_app.core.sharing import owner
 from requests_app.core.writer import writer
 from requests_app.models import ApiKey, Delivery, Identity, Webhook
 from requests_app.operations.webhooks import missing_permission
@@ -53,7 +53,7 @@ class WebhookSender:
                             group.create_task(self._serve(pk, user))
 
     async def _serve(self, pk: int, user: int) -> None:
-        """It goes on while the receiver takes events, unless other webhooks are waiting for a turn."""
+        """It goes on while the receiver takes events, unless other webhooks are waiting."""
         owner.set(f"{user}, webhooks")
         with suppress(DatabaseError), database.tolerating("Sending events"):
             while taken := await asyncio.wrap_future(writer.submit(_take, pk)):

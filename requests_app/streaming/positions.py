@@ -11,11 +11,11 @@ from requests_app.core import threads
 from requests_app.lifecycle import queue
 
 REFRESH_SECONDS = 0.5
-SECONDS_PER_PLACE = 0.001  # Each place may cost a frame, so thousands of them are refreshed less often.
+SECONDS_PER_WAITER = 0.001  # Each waiter may cost a frame, so thousands of them are refreshed less often.
 REST = 3  # After a read, none starts for this many times as long as it took.
 
 
-class Place:
+class Waiter:
     """One client's view of a request's position. It is None while the request is not queued."""
 
     def __init__(self, request: int, position: int | None, on_change: Callable[[], None]) -> None:
@@ -37,7 +37,7 @@ class QueuePositions:
     """Requests are given by primary key."""
 
     def __init__(self) -> None:
-        self.places: set[Place] = set()
+        self.waiters: set[Waiter] = set()
         self._asked: list[tuple[int, asyncio.Future[int | None]]] = []
         self._wake = asyncio.Event()
 
@@ -57,22 +57,22 @@ class QueuePositions:
             self._wake.clear()
             started, due = time.monotonic(), []
             if started >= next_refresh:
-                next_refresh = started + max(REFRESH_SECONDS, SECONDS_PER_PLACE * len(self.places))
-                due = [place for place in self.places if not place.has_output]
-                for place in self.places:
-                    place.has_output = False
+                next_refresh = started + max(REFRESH_SECONDS, SECONDS_PER_WAITER * len(self.waiters))
+                due = [waiter for waiter in self.waiters if not waiter.has_output]
+                for waiter in self.waiters:
+                    waiter.has_output = False
             await asyncio.sleep(REST * await self._answer(due))
 
-    async def _answer(self, due: list[Place]) -> float:
+    async def _answer(self, due: list[Waiter]) -> float:
         """Returns how many seconds the read took, without its wait for a thread."""
         asked, self._asked = self._asked, []
         found: dict[int, int] = {}
         seconds = 0.0
-        if requests := {request for request, _ in asked} | {place.request for place in due}:
+        if requests := {request for request, _ in asked} | {waiter.request for waiter in due}:
             with suppress(DatabaseError):  # the heartbeat reports an outage
                 found, seconds = await threads.streaming.run(_timed_read, list(requests))
-                for place in due:
-                    place.move(found.get(place.request))
+                for waiter in due:
+                    waiter.move(found.get(waiter.request))
         for request, answer in asked:
             if not answer.done():  # its client may have left
                 answer.set_result(found.get(request))

@@ -174,7 +174,7 @@ def final_state(request: Request, finish_reasons: list[str | None]) -> FinalStat
 
 def completed_state(finish_reasons: list[str | None], counts: Sequence[int], finished_at: str) -> FinalState:
     """The final state of a request that a notice lists as completed."""
-    prompt, cached, completion, reasoning, *guesses = counts
+    prompt, cached, completion, reasoning, *drafts = counts
     ended = datetime.fromisoformat(finished_at)
     return FinalState(
         Request.Status.COMPLETED.value,
@@ -186,7 +186,7 @@ def completed_state(finish_reasons: list[str | None], counts: Sequence[int], fin
         None,
         reasoning,
         ended,
-        *guesses,
+        *drafts,
     )
 
 

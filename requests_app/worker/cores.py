@@ -5,12 +5,12 @@ import time
 from pathlib import Path
 from typing import TextIO
 
-TURN_SECONDS = 0.1  # after this, an engine passes the cores on at the end of its step, if another is waiting
+SLICE_SECONDS = 0.1  # after this, an engine passes the cores on at the end of its step, if another is waiting
 PATIENCE_SECONDS = 5  # an engine that has waited this long computes anyway, as the other may hang
 POLL_SECONDS = 0.001
 
 
-class CoreTurns:
+class CoreLock:
     """Whoever waits for the cores holds a second lock, which keeps their holder from taking them straight back."""
 
     def __init__(self, folder: Path) -> None:
@@ -18,14 +18,14 @@ class CoreTurns:
         self._ends_at: float | None = None
 
     def take(self) -> None:
-        """Call it before each step."""
+        """Waits for the cores, unless this engine's time slice is still running. Waits for the cores, unless this engine's time slice is still running. Call it before each step."""
         if self._ends_at is not None and time.monotonic() < self._ends_at:
             return
         self.release()
         deadline = time.monotonic() + PATIENCE_SECONDS
         has_cores = _lock(self._next, deadline) and _lock(self._cores, deadline)
         fcntl.flock(self._next, fcntl.LOCK_UN)
-        self._ends_at = time.monotonic() + (TURN_SECONDS if has_cores else PATIENCE_SECONDS)
+        self._ends_at = time.monotonic() + (SLICE_SECONDS if has_cores else PATIENCE_SECONDS)
 
     def release(self) -> None:
         if self._ends_at is not None:

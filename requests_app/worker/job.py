@@ -11,7 +11,7 @@ LOGPROB_BYTES = 30  # about as many as one token's logprob takes as JSON
 
 
 class Job:
-    """It holds the output that has not been flushed yet."""
+    """A request that this engine runs, with the output that has not been flushed yet."""
 
     def __init__(self, claim: Claim, free_sequences: int) -> None:
         request, choices = claim.request, claim.choices
@@ -68,8 +68,8 @@ class Job:
             self._pieces += len(output.tokens)
             self._reasoning_tokens += output.reasoning_tokens
             self._hides_cached |= output.hides_cached
-            self._accepted += output.accepted_guesses
-            self._rejected += output.rejected_guesses
+            self._accepted += output.accepted_drafts
+            self._rejected += output.rejected_drafts
             self._tokens += output.token_count - self._token_counts[output.index]
             self._token_counts[output.index] = output.token_count
             self._is_estimate[output.index] = output.is_estimate
@@ -92,7 +92,7 @@ class Job:
             clears_failures=self.isolated and len(self._started) >= self._choices_to_clear,
             is_estimate=self._was_estimate or uncounted > 0 or any(self._is_estimate.values()),
             reasoning_tokens=self._reasoning_tokens,
-            guesses=(self._accepted, self._rejected),
+            drafts=(self._accepted, self._rejected),
             prompt_tokens=billed or None,
             new_tokens=self._tokens - tokens_before,
             is_large=size > LARGE_BYTES,

@@ -5,7 +5,7 @@ import time
 from inference.interface.backend import EngineBackend
 from inference.interface.output import Gaps, StepResult
 from inference.scheduler.backend import ScheduledBackend
-from requests_app.worker.cores import CoreTurns
+from requests_app.worker.cores import CoreLock
 from requests_app.worker.messages import STEPS_AHEAD, Channel, Commands, EngineStats, Report
 
 HOLD_SECONDS = 0.05  # how long a token may wait to share a report and a commit, unless it is a first or a last one
@@ -13,10 +13,10 @@ IDLE_SECONDS = 0.5  # an idle loop reports this often, for the watchdog
 
 
 class ModelLoop:
-    """It never touches the database, so a slow commit does not slow the model."""
+    """Steps the engine. It never touches the database, so a slow commit does not slow the model."""
 
-    def __init__(self, engine: EngineBackend, channel: Channel, turns: CoreTurns | None = None) -> None:
-        self._engine, self._channel, self._turns = engine, channel, turns
+    def __init__(self, engine: EngineBackend, channel: Channel, cores: CoreLock | None = None) -> None:
+        self._engine, self._channel, self._cores = engine, channel, cores
         self._holder = engine if isinstance(engine, ScheduledBackend) else None
         self._spellings = self._holder.hold_output() if self._holder is not None else None
         self._adds = self._steps = self._flushed_steps = self._taken_steps = 0
@@ -27,8 +27,8 @@ class ModelLoop:
     def run(self) -> None:
         while not self._channel.stopping:
             can_step = self._can_step()
-            if self._turns and not can_step:
-                self._turns.release()
+            if self._cores and not can_step:
+                self._cores.release()
             self.run_once(0 if can_step else IDLE_SECONDS)
 
     def run_once(self, wait_seconds: float = 0) -> None:
@@ -52,8 +52,8 @@ class ModelLoop:
         return len(self._engine) > 0 and self._steps - self._taken_steps < STEPS_AHEAD
 
     def _step(self) -> None:
-        if self._turns:
-            self._turns.take()
+        if self._cores:
+            self._cores.take()
         started_at = time.monotonic()
         result, gaps = self._engine.step(), None
         self._steps += 1
@@ -67,7 +67,7 @@ class ModelLoop:
             self._report(result, gaps)
 
     def _is_flush_due(self, step_started_at: float) -> bool:
-        """It is due at the end of the step that is nearest to its time, and before the loop would have to pause."""
+        """A flush is due after the step that ends nearest to its time, and before the loop would have to pause."""
         now = time.monotonic()
         return (
             now + (now - step_started_at) / 2 >= self._flushed_at + HOLD_SECONDS

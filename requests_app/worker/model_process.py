@@ -26,7 +26,7 @@ from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
 from requests_app.core.errors import first_line
 from requests_app.worker import loading
-from requests_app.worker.cores import CoreTurns
+from requests_app.worker.cores import CoreLock
 from requests_app.worker.messages import Commands, Report
 from requests_app.worker.model_loop import ModelLoop
 
@@ -162,9 +162,9 @@ def _run(
         else:
             engine, ready = loading.load(options)
             messages.send(ready)
-            turns = CoreTurns(locks) if locks and ready.device == "cpu" else None
+            cores = CoreLock(locks) if locks and ready.device == "cpu" else None
             del ready  # it has a copy of the tokenizer
-            ModelLoop(engine, _Pipe(messages), turns).run()
+            ModelLoop(engine, _Pipe(messages), cores).run()
     except ModelError as error:
         messages.send(ModelError(str(error)))
     except BaseException as error:

@@ -38,7 +38,7 @@ class EngineProcess:
         self._assignment = Assignment.of_this_process()
         self._mailbox = EngineMailbox()
         connections.close_all()
-        locks = settings.REINS_DATA_DIR if self._assignment and self._assignment.takes_turns else None
+        locks = settings.REINS_DATA_DIR if self._assignment and self._assignment.shares_cores else None
         self._model = None if options.upstream else ModelProcess(options, locks)
         try:
             self._shutdown = Shutdown().supervised()
@@ -76,7 +76,7 @@ class EngineProcess:
             worker.join()
 
     def _run_assigned(self, residency: Residency) -> None:
-        """It ends by handing over if the model cannot be loaded, or is not wanted yet."""
+        """Runs a config file's engine. It hands over to a new process if the model fails to load, or is not wanted."""
         residency.wait_after_failure()
         try:
             if residency.must_describe:

@@ -49,7 +49,7 @@ class Residency:
         return self._assignment.on_demand and self._engine.revision_id is None
 
     def wait_for_demand(self) -> None:
-        """Any other model is loaded at once. One that has failed stays so until it is ready."""
+        """For an on-demand or unloaded model, blocks until a request is queued. For others it returns at once."""
         if self._assignment.on_demand or self.state == State.UNLOADED:
             self.state, self._error = State.UNLOADED, None
             self._is_wanted.wait()

@@ -77,7 +77,7 @@ def ana(site):
 def fill_engine(site):
     """A function that fills the engine's batch, so that later requests stay queued. It returns the request's id.
 
-    The request has the lowest priority number, since otherwise it would yield places to other users.
+    The request has the lowest priority number, since otherwise it would yield slots to other users.
     """
     return lambda: site.operator.new_key("ben", min_priority=-100).start_endless(n=SEQUENCES, priority=-100)
 

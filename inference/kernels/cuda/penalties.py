@@ -23,18 +23,18 @@ def penalize(logits: Tensor, penalties: plain.Penalties, drawn: Tensor | None) -
     )
 
 
-@triton.jit(do_not_specialize=["row_stride", "place_stride"])
+@triton.jit(do_not_specialize=["row_stride", "slot_stride"])
 def _penalize(
     logits: tl.tensor,
     seen: tl.tensor,
     words: tl.tensor,
     drawn: tl.tensor,
     row_stride: tl.tensor,
-    place_stride: tl.tensor,
+    slot_stride: tl.tensor,
     AT_ONCE: tl.constexpr,
 ) -> None:
     own = words + 8 * tl.program_id(0)
-    row, entries = logits + tl.load(own) * row_stride, seen + tl.load(own + 1) * place_stride
+    row, entries = logits + tl.load(own) * row_stride, seen + tl.load(own + 1) * slot_stride
     is_new, newest = tl.load(own + 3) != 0, tl.load(own + 4)
     earlier = (tl.load(own + 2) - tl.load(own + 3)).to(tl.int32)
     pending = tl.load(drawn + tl.maximum(-1 - newest, 0), is_new & (newest < 0), 0)

@@ -34,8 +34,8 @@ def load_chat_upstream(options: EngineOptions) -> Loaded:
     length = length if type(length) is int and 0 < length < UNKNOWN_LENGTH else UNKNOWN_LENGTH
     card = ModelCard(length, 0, [], {}, None, {}, ["chat", EMBED, RERANK, FORWARDS])
     dialect = Dialect(provider, name, options.extra_body or {}, options.upstream_key)
-    places = options.max_sequences or MAX_SEQUENCES
-    engine = ChatUpstreamEngine(loop, client, dialect, card, places, options.upstream_wait)
+    slots = options.max_sequences or MAX_SEQUENCES
+    engine = ChatUpstreamEngine(loop, client, dialect, card, slots, options.upstream_wait)
     fingerprint = hashlib.sha256(ascii((FORWARDS, options.name)).encode()).hexdigest()
     details = f"{name}, through " + (f"{provider.name}'s chat API" if provider.name else "its chat API")
     return Loaded(engine, fingerprint, f"upstream {urlsplit(options.upstream or '').netloc}", details)

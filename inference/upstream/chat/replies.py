@@ -91,7 +91,7 @@ class ChatReply:
         return Ending("tool_calls" if calls else reason, marks, checks)
 
     def last_pieces(self, ending: Ending | None = None) -> list[EngineOutput]:
-        """They have the final counts. With no ending, the choice is about to fail."""
+        """The choice's last pieces, which have the final counts. With no ending, the choice is about to fail."""
         counted = self.usage and self.usage.reasoning
         reasoning = min(counted or self._reasoning_tokens, self.tokens)
         outputs = self._pieces("", ending.marks if ending else {}, reasoning - self._reasoning_tokens)

@@ -1,4 +1,4 @@
-"""Gives each ASGI call its turn, and routes it to a websocket consumer or to one of Django's handlers."""
+"""Gives each ASGI call its permit, and routes it to a websocket consumer or to one of Django's handlers."""
 
 from collections.abc import Hashable
 from contextlib import ExitStack
@@ -9,10 +9,10 @@ from django.conf import settings
 from django.http.request import split_domain_port, validate_host
 from django.urls import re_path
 
-from reins.server import budgets, owners, paths, static
-from reins.server.budgets import Turn
+from reins.server import limiters, owners, paths, static
 from reins.server.exchange import Exchange
 from reins.server.handlers import Handler, PageHandler, QuickHandler, handler_for_keys
+from reins.server.limiters import Permit
 from reins.server.owners import ANONYMOUS, Owner
 from reins.server.websocket import WebSocket
 from requests_app.admin.feed import FeedConsumer
@@ -33,7 +33,7 @@ ANONYMOUS_FORM_BYTES = 2**16
 
 
 class Application:
-    """Its scope has the `protocol` that the call came on. It adds an `owner`, a `turn` and a `cleanup` stack."""
+    """Its scope has the `protocol` that the call came on. It adds an `owner`, a `permit` and a `cleanup` stack."""
 
     def __init__(self, runtime: WebRuntime) -> None:
         self._runtime = runtime
@@ -61,7 +61,7 @@ class Application:
             return
         owner = await owners.identify(dict(scope["headers"]))
         socket.connection.assign(owner)
-        scope["cleanup"].callback((await _take_turn(owner, (owner, "handshakes"))).end)
+        scope["cleanup"].callback((await _take_permit(owner, (owner, "handshakes"))).end)
         if socket.connection.is_open:
             await self._websockets(scope, socket.receive, send)
 
@@ -69,18 +69,18 @@ class Application:
         scope["cleanup"].push(call.body.__exit__)
         owner = ANONYMOUS  # Health checks and static files need no credentials, and must work without the database.
         if paths.HEALTH.fullmatch(path):
-            turn = await Turn.take(budgets.turns, (call.connection.owner, "health"))
+            permit = await Permit.take(limiters.permits, (call.connection.owner, "health"))
         elif path.startswith(self._static_path):
-            turn = await Turn.take(budgets.few_turns, (call.connection.owner, "static"))
+            permit = await Permit.take(limiters.few_permits, (call.connection.owner, "static"))
         else:
             owner = await owners.identify(call.headers)
             call.connection.assign(owner)
-            turn = await _take_turn(owner, owner.account(path))
-        call.turn = turn
+            permit = await _take_permit(owner, owner.account(path))
+        call.permit = permit
         if not call.connection.is_open and (owner == ANONYMOUS or scope["method"] == "GET"):
             return  # Other calls go on, because a client may send an abort and leave at once.
 
-        scope |= {"owner": owner, "turn": turn, "refusal": call.refusal or self._refusal(path, call, owner)}
+        scope |= {"owner": owner, "permit": permit, "refusal": call.refusal or self._refusal(path, call, owner)}
         handler: Any = self._quick if scope["refusal"] else self._choose_handler(path, call.headers, owner)
         if not self._runtime.has_started:
             await handler(scope, receive, send)
@@ -112,5 +112,5 @@ class Application:
         return ApiError("database_unavailable", f"The database cannot be used just now: {cause}.")
 
 
-async def _take_turn(owner: Owner, account: Hashable) -> Turn:
-    return await Turn.take(budgets.few_turns if owner == ANONYMOUS else budgets.turns, account)
+async def _take_permit(owner: Owner, account: Hashable) -> Permit:
+    return await Permit.take(limiters.few_permits if owner == ANONYMOUS else limiters.permits, account)

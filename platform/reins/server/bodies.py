@@ -1,4 +1,4 @@
-"""The files that hold a call's body while it arrives, each within its owner's budget."""
+"""The files that hold a call's body while it arrives, each within its owner's share."""
 
 import asyncio
 from contextlib import suppress
@@ -6,7 +6,7 @@ from io import BytesIO
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
-from requests_app.core.budgets import Claim
+from requests_app.core.limiters import Claim
 
 
 class Claimed:

@@ -20,9 +20,9 @@ from typing import Any
 from django.conf import settings
 from twisted.internet import tcp
 
-from reins.server.budgets import MEGABYTE
+from inference.interface.fair_queue import FairQueue
+from reins.server.limiters import MEGABYTE
 from reins.server.owners import ANONYMOUS, Owner
-from requests_app.core.fair_queue import FairQueue
 
 MAX_CONNECTIONS = 12_000
 MAX_ANONYMOUS = 4000  # connections that have not shown valid credentials
@@ -93,7 +93,7 @@ class ReadQueue:
         return bool(self._waiting)
 
     def add(self, connection: "Connection") -> None:
-        connection.hold("turn")
+        connection.hold("queued")
         self._waiting.push(connection.owner.user, connection)
         if not self._is_scheduled:
             self._is_scheduled = True
@@ -103,7 +103,7 @@ class ReadQueue:
         spent = 0.0
         while spent <= READ_SECONDS and (found := self._waiting.pop()):
             started = time.monotonic()
-            found[1].take_turn()
+            found[1].read_now()
             self._waiting.charge(found[0], seconds := time.monotonic() - started)
             spent += seconds
         self._is_scheduled = spent > 0
@@ -122,7 +122,7 @@ class Connection(tcp.Server):
         self.times_out_at = math.inf  # when its protocol will have waited too long for a call
         self._connections = connections
         self._holds: set[str] = set()  # the reasons not to read
-        self._has_turn = False
+        self._is_dequeued = False
         self._is_wanted = False  # whether Twisted would read
         self._has_sent = asyncio.Event()
         self._sent_at = time.monotonic()
@@ -160,7 +160,7 @@ class Connection(tcp.Server):
         if reason in self._holds:
             self._holds.remove(reason)
             if self._should_read and self.backlog:
-                self._wait_for_turn()
+                self._queue_read()
             elif self._should_read:
                 super().startReading()
 
@@ -168,11 +168,11 @@ class Connection(tcp.Server):
         """Sizes the next read. `size` is how many bytes are known to need no parsing."""
         self.bufferSize = max(READ_BYTES, min(size, LARGE_READ_BYTES))
 
-    def take_turn(self) -> None:
-        self._holds.discard("turn")
+    def read_now(self) -> None:
+        self._holds.discard("queued")
         if self._should_read:
             super().startReading()
-            self._has_turn = True
+            self._is_dequeued = True
             self.reactor._readOrWrite(self, True)
 
     def startReading(self) -> None:
@@ -185,17 +185,17 @@ class Connection(tcp.Server):
         super().stopReading()
 
     def doRead(self) -> Any:
-        shared, had_turn, self._has_turn = self._connections, self._has_turn, False
-        if not had_turn and (shared.reads or shared.read_seconds > READ_SECONDS or self.pieces > MANY_PIECES):
-            return self._wait_for_turn()
+        shared, was_queued, self._is_dequeued = self._connections, self._is_dequeued, False
+        if not was_queued and (shared.reads or shared.read_seconds > READ_SECONDS or self.pieces > MANY_PIECES):
+            return self._queue_read()
         read, started = self.backlog or super().doRead, time.monotonic()
         self.backlog, self.pieces = None, 0
         result = read()
-        if not had_turn:
+        if not was_queued:
             shared.count_read(time.monotonic() - started)
         return result
 
-    def _wait_for_turn(self) -> None:
+    def _queue_read(self) -> None:
         (self._connections.costly_reads if self.pieces > MANY_PIECES else self._connections.reads).add(self)
 
     @property

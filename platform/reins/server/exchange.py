@@ -17,8 +17,8 @@ from twisted.web.http import NO_BODY_CODES
 from twisted.web.http_headers import Headers
 
 from reins.server.bodies import Body, Upload
-from reins.server.budgets import SMALL_BYTES, Turn
 from reins.server.connections import Connection
+from reins.server.limiters import SMALL_BYTES, Permit
 from reins.server.paths import without_prefix
 from requests_app.core.errors import ApiError
 from requests_app.core.masking import mask_secrets
@@ -35,7 +35,7 @@ class Exchange:
     body: Any  # a Body or an Upload, once all of it has arrived
     is_upload = False
     refusal: ApiError | None = None  # why its body was not read
-    turn: Turn | None = None  # It ends when the reply starts.
+    permit: Permit | None = None  # It ends when the reply starts.
 
     _ends_with_client = False
     _status = 0  # until the reply starts
@@ -131,8 +131,8 @@ class Exchange:
         except Exception:
             log.exception("The reply to a call has failed")
         finally:
-            if self.turn:
-                self.turn.end()
+            if self.permit:
+                self.permit.end()
             self.fail()
             self._log()
             _running.discard(self._task)
@@ -170,8 +170,8 @@ class Exchange:
 
     def start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         """Django has checked that no header has a line break."""
-        if self.turn:
-            self.turn.end()
+        if self.permit:
+            self.permit.end()
         named = {name.lower(): value for name, value in headers}
         self._status, self._request_id = status, named.get(b"x-request-id", b"")
         self._has_body = self._method != "HEAD" and status not in NO_BODY_CODES

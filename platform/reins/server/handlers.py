@@ -19,11 +19,11 @@ from django.middleware.security import SecurityMiddleware
 from django.urls import ResolverMatch, get_resolver, set_script_prefix
 from django.utils.cache import patch_vary_headers
 
-from reins.server import budgets, middleware
+from reins.server import limiters, middleware
 from reins.server.static import read_chunks
 from requests_app.api.event_streams import EventStream
 from requests_app.api.failures import refuse
-from requests_app.core import fair_queue
+from requests_app.core import sharing
 from requests_app.core.errors import ApiError
 from requests_app.core.threads import Threads
 
@@ -42,7 +42,7 @@ class Handler(ASGIHandler):
     async def run_get_response(self, request: Any) -> HttpResponseBase:
         response = await self._respond(request)
         if isinstance(response, HttpResponse) and len(response.content) > LARGE_REPLY_BYTES:
-            return await _within_budget(request, response)
+            return await _within_share(request, response)
         return response
 
     async def _respond(self, request: Any) -> HttpResponseBase:
@@ -141,7 +141,7 @@ class PageHandler(Handler):
         if not owner.has_login:
             threads = self._logins if request.method == "POST" else self._anonymous
             return await threads.run_unchecked(self._compute, request)
-        fair_queue.owner.set(owner.account(request.path_info))
+        sharing.owner.set(owner.account(request.path_info))
         return await self._signed_in.run_unchecked(self._compute, request)
 
     def _compute(self, request: HttpRequest) -> HttpResponseBase:
@@ -187,18 +187,18 @@ def _resolve(path: str) -> ResolverMatch:
     return get_resolver().resolve(path)
 
 
-async def _within_budget(request: Any, response: HttpResponse) -> HttpResponseBase:
+async def _within_share(request: Any, response: HttpResponse) -> HttpResponseBase:
     """Moves a large reply to a temporary file, where it waits for its client to read it."""
     cleanup, size = request.scope["cleanup"], len(response.content)
     file = await asyncio.to_thread(_spool, response.content)
     if file:
         cleanup.enter_context(file)
-    budget = budgets.replies_on_disk if file else budgets.replies_in_memory
-    claim = budget.claim(request.scope["owner"].account(request.path_info), size)
+    limiter = limiters.replies_on_disk if file else limiters.replies_in_memory
+    claim = limiter.claim(request.scope["owner"].account(request.path_info), size)
     cleanup.callback(claim.release)
     sent: HttpResponseBase
     if not claim.granted.is_set():
-        message = f"One user may have {budget.share // budgets.MEGABYTE} MiB of replies unread. Read those first."
+        message = f"One user may have {limiter.share // limiters.MEGABYTE} MiB of replies unread. Read those first."
         refusal = refuse(request, ApiError("too_many_requests", message, is_final=request.method != "GET"))
         sent, size = refusal, len(refusal.content)
     elif file:

@@ -1,4 +1,4 @@
-"""HTTP on one connection: it keeps a body in memory, within its owner's budget, and hands it on without a copy."""
+"""HTTP on one connection: it keeps a body in memory, within its owner's share, and hands it on without a copy."""
 
 import asyncio
 import math
@@ -9,14 +9,14 @@ from typing import Any
 from django.conf import settings
 from twisted.web import http
 
-from reins.server import budgets, owners, paths
+from reins.server import limiters, owners, paths
 from reins.server.bodies import Body
-from reins.server.budgets import SMALL_BYTES
 from reins.server.connections import LARGE_READ_BYTES
 from reins.server.exchange import Exchange
+from reins.server.limiters import SMALL_BYTES
 from requests_app.core import limits
-from requests_app.core.budgets import Budget
 from requests_app.core.errors import ApiError
+from requests_app.core.limiters import Limiter
 
 LINGER_SECONDS = 10
 PIPELINED_BYTES = 2**16
@@ -116,12 +116,12 @@ class Channel(http.HTTPChannel):
         if request.is_upload and owner == owners.ANONYMOUS:  # it will be refused, so it gets no space on the disk
             self._go_on_without_body(0)
             return
-        budget = budgets.uploads if request.is_upload else budgets.unread_input
-        claim = budget.claim(owner.account(self._path.decode("latin-1")), self.length or self._most)
+        limiter = limiters.uploads if request.is_upload else limiters.unread_input
+        claim = limiter.claim(owner.account(self._path.decode("latin-1")), self.length or self._most)
         try:
-            request.content.claim = await asyncio.wait_for(claim.wait(), budgets.WAIT_SECONDS)
+            request.content.claim = await asyncio.wait_for(claim.wait(), limiters.WAIT_SECONDS)
         except TimeoutError:
-            request.refusal = too_much_input(budget)
+            request.refusal = too_much_input(limiter)
             self._go_on_without_body(0)
         except asyncio.CancelledError:
             claim.release()
@@ -147,6 +147,6 @@ class Channel(http.HTTPChannel):
         self.requests[-1].responseHeaders.setRawHeaders(b"Connection", [b"close"])
 
 
-def too_much_input(budget: Budget = budgets.unread_input) -> ApiError:
-    megabytes = budget.share // budgets.MEGABYTE
+def too_much_input(limiter: Limiter = limiters.unread_input) -> ApiError:
+    megabytes = limiter.share // limiters.MEGABYTE
     return ApiError("too_many_requests", f"One user may have {megabytes} MiB of input under way. Send less at once.")

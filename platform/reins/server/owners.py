@@ -14,37 +14,37 @@ from django.http import HttpRequest, parse_cookie
 
 from requests_app.auth import owners
 from requests_app.auth.callers import Caller, no_credentials
-from requests_app.core import fair_queue
+from requests_app.core import sharing
 from requests_app.core.errors import ApiError
 
 
 @dataclass(frozen=True)
 class Owner:
-    user: fair_queue.Owner
+    user: sharing.Owner
     has_login: bool = False
 
     def account(self, path: str) -> str:
-        """Whose budget a call to the path draws on. A user's aborts never wait behind that user's other calls."""
+        """Whose share a call to the path draws on. A user's aborts never wait behind that user's other calls."""
         is_urgent = "/abort" in path or path.rstrip("/").endswith(("/cancel", "/pause", "/pause/add", "/revoke"))
         return f"{self.user}{', logged in' * self.has_login}{', urgent' * is_urgent}"
 
 
-ANONYMOUS = Owner(fair_queue.ANONYMOUS)
+ANONYMOUS = Owner(sharing.ANONYMOUS)
 UNKNOWN = Owner("unknown", has_login=True)  # the database could not say
 
 
 async def identify(headers: Mapping[bytes, bytes]) -> Owner:
     """`headers` has its names in lower case."""
-    fair_queue.owner.set(fair_queue.ANONYMOUS)
+    sharing.owner.set(sharing.ANONYMOUS)
     try:
         if session := _session(headers):
             with suppress(ApiError):
                 await owners.identify(f"session {session}", lambda: _logged_in(session))
-                return Owner(fair_queue.owner.get(), has_login=True)
+                return Owner(sharing.owner.get(), has_login=True)
         if secret := _secret(headers):
             with suppress(ApiError):
                 await owners.identify(secret, lambda: Caller.with_key(secret))
-                return Owner(fair_queue.owner.get())
+                return Owner(sharing.owner.get())
     except DatabaseError:
         return UNKNOWN
     return ANONYMOUS

@@ -1,4 +1,4 @@
-"""A websocket on one connection: it reads no faster than the application takes messages, within its owner's budget."""
+"""A websocket on one connection: it reads no faster than the application takes messages, within its owner's share."""
 
 import asyncio
 from collections import deque
@@ -8,12 +8,12 @@ from autobahn.websocket.types import ConnectionDeny
 from daphne.ws_protocol import WebSocketProtocol
 from django.conf import settings
 
-from reins.server import budgets
-from reins.server.budgets import SMALL_BYTES, Turn
+from reins.server import limiters
 from reins.server.connections import Connection
 from reins.server.http import LINGER_SECONDS, too_much_input
-from requests_app.core.budgets import Claim
+from reins.server.limiters import SMALL_BYTES, Permit
 from requests_app.core.errors import ApiError
+from requests_app.core.limiters import Claim
 
 TRY_AGAIN_LATER = 1013  # the close code
 UNREAD_MESSAGES = 4
@@ -26,24 +26,24 @@ class WebSocket(WebSocketProtocol):
         self._claim: Claim | None = None  # for the message that is arriving
         self._waiting: asyncio.Task[None] | None = None
         self._unread: deque[Claim | None] = deque()  # for each message that the application has not finished with
-        self._turn: Turn | None = None
+        self._permit: Permit | None = None
         # Dropping the connection at once would lose the close code, and the client may still be sending its message.
         self.failByDrop, self.closeHandshakeTimeout = False, LINGER_SECONDS
         super().connectionMade()
 
     async def receive(self) -> dict[str, Any]:
         """The application calls this when it has finished with the message before."""
-        if self._turn:
-            self._turn.end()
-            self._turn = None
+        if self._permit:
+            self._permit.end()
+            self._permit = None
             if claim := self._unread.popleft():
                 claim.release()
             self.connection.release("unread")
         message = await self.application_queue.get()
         if message["type"] == "websocket.receive":
             # A closed socket has only a few messages left, and its requests are aborted once those are handled.
-            budget = budgets.few_turns if self.connection.is_open else budgets.turns
-            self._turn = await Turn.take(budget, (self.connection.owner, "messages"))
+            limiter = limiters.few_permits if self.connection.is_open else limiters.permits
+            self._permit = await Permit.take(limiter, (self.connection.owner, "messages"))
         return message
 
     def refuse(self, error: ApiError) -> None:
@@ -82,7 +82,7 @@ class WebSocket(WebSocketProtocol):
         super().onMessageFrameBegin(length)  # it closes the socket if the message is too big
         if self._is_listening and self.message_data_total_length > SMALL_BYTES and not self._claim:
             size = self.message_data_total_length if self.current_frame.fin else settings.REINS_MAX_BODY_BYTES
-            self._claim = budgets.unread_input.claim(self.connection.owner.account(""), size)
+            self._claim = limiters.unread_input.claim(self.connection.owner.account(""), size)
             if not self._claim.granted.is_set():
                 self.connection.hold("message")
                 self._waiting = asyncio.create_task(self._wait_for(self._claim))
@@ -120,7 +120,7 @@ class WebSocket(WebSocketProtocol):
 
     async def _wait_for(self, claim: Claim) -> None:
         try:
-            await asyncio.wait_for(claim.wait(), budgets.WAIT_SECONDS)
+            await asyncio.wait_for(claim.wait(), limiters.WAIT_SECONDS)
         except TimeoutError:
             self.sendCloseFrame(code=TRY_AGAIN_LATER, reasonUtf8=too_much_input().message.encode())
         self.connection.release("message")

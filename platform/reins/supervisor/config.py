@@ -166,11 +166,11 @@ def _with_shares(engines: list[EngineConfig], path: Path) -> list[EngineConfig]:
     for gpu, share in left.items():
         if share < (1e-6 if unnamed[gpu] else -1e-6):
             raise ConfigError(f"{path}: the values of `gpu_memory_share` on {gpu} leave too little for all its models.")
-    takes_turns = sum(not each.options.upstream for each in engines) > 1
+    shares_cores = sum(not each.options.upstream for each in engines) > 1
     shared = []
     for each in engines:
         flags = each.flags
         if each.gpu and not each.options.gpu_memory_share:
             flags = flags | {"gpu_memory_share": left[each.gpu] / unnamed[each.gpu]}
-        shared.append(replace(each, flags=flags, assignment=replace(each.assignment, takes_turns=takes_turns)))
+        shared.append(replace(each, flags=flags, assignment=replace(each.assignment, shares_cores=shares_cores)))
     return shared

@@ -19,7 +19,7 @@ from requests_app.api.batches import circumstances, lines
 from requests_app.auth.callers import Caller, invalid_key
 from requests_app.core import database, threads
 from requests_app.core.errors import ApiError
-from requests_app.core.fair_queue import owner
+from requests_app.core.sharing import owner
 from requests_app.core.writer import writer
 from requests_app.lifecycle import batches, files, funding, queue, transitions
 from requests_app.lifecycle.changes import PreparedRequest, Refusal

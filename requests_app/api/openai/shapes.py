@@ -27,13 +27,13 @@ def usage(final: FinalState) -> dict[str, Any]:
 
 
 def call_id(public_id: str, choice: int, call: dict[str, Any]) -> str:
-    """It is derived, and not stored, so every reading of a request gives the same id."""
+    """A tool call's id. A tool call's id. It is derived, and not stored, so every reading of a request gives the same id."""
     digest = hashlib.sha256(f"{public_id}/{choice}/{call['index']}".encode()).hexdigest()
     return f"call_{digest[:24]}{opaque.call_suffix(call)}"
 
 
 def tool_calls(output: OutputDelta, public_id: str, choice: int) -> list[dict[str, Any]]:
-    """They have an `index`, as in a stream."""
+    """The output's tool calls. Each has an `index`, as in a stream."""
     return [{"index": call["index"], "id": call_id(public_id, choice, call)} | _called(call) for call in output.calls]
 
 

@@ -117,7 +117,7 @@ class PoolingView(ApiView):
 
     async def post(self, request: Any) -> HttpResponseBase:
         protocol = self.protocol()
-        async with self._turn:
+        async with self._permit:
             row, subscription = await request.scope["connection"].start(await self.read_call(protocol))
         async for _ in subscription.updates():
             pass

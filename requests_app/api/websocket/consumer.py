@@ -11,23 +11,23 @@ from requests_app.api.websocket.frames import WebSocketProtocol
 from requests_app.api.websocket.refs import Refs
 from requests_app.api.websocket.sockets import TASK_BYTES, RequestSocket, claim_frame, waiting_frames
 from requests_app.core import threads
-from requests_app.core.budgets import Budget, Claim
 from requests_app.core.errors import ApiError, as_api_error, invalid, no_such_request, quoted
-from requests_app.core.fair_queue import owner
+from requests_app.core.limiters import Claim, Limiter
+from requests_app.core.sharing import owner
 from requests_app.core.writer import write_urgent
 from requests_app.models import Request
 from requests_app.operations import aborting
 from requests_app.operations.selectors import Selector
 from requests_app.streaming.broker import Subscription
-from requests_app.streaming.positions import Place, QueuePositions
+from requests_app.streaming.positions import QueuePositions, Waiter
 
 CHOICE_BYTES = 16  # about what a subscription takes for each choice
 ATTACHED_BYTES = 2**27  # for all of one user's sockets: about 16,000 requests of one choice
 
 log = logging.getLogger(__name__)
 
-_waiting_aborts = Budget(2**24, total=2**26)  # Aborts do not wait for a user's other frames.
-_attached = Budget(ATTACHED_BYTES)
+_waiting_aborts = Limiter(2**24, total=2**26)  # Aborts do not wait for a user's other frames.
+_attached = Limiter(ATTACHED_BYTES)
 
 
 class GenerateConsumer(RequestSocket[WebSocketProtocol]):
@@ -128,17 +128,17 @@ class GenerateConsumer(RequestSocket[WebSocketProtocol]):
     ) -> None:
         """Sends a request's output to the client. `position` is the queue position that the client was last told."""
         self._end_with_client()
-        place = Place(request, position, subscription.interrupt)
-        self._positions.places.update([place] if protocol.wants_positions else [])
+        waiter = Waiter(request, position, subscription.interrupt)
+        self._positions.waiters.update([waiter] if protocol.wants_positions else [])
         try:
             async for updates in subscription.updates():
                 if updates:
-                    place.saw_output()
-                if protocol.wants_positions and place.position != position:
-                    await self._send(protocol.moved(subscription, position := place.position))
+                    waiter.saw_output()
+                if protocol.wants_positions and waiter.position != position:
+                    await self._send(protocol.moved(subscription, position := waiter.position))
                 await self._send(await build(size_of(updates), protocol.encode, subscription, updates))
         finally:
-            self._positions.places.discard(place)
+            self._positions.waiters.discard(waiter)
         await self._send(protocol.finish(subscription))
         log.info("%s websocket %s", subscription.result().status, subscription.public_id)
         self._subscribed.discard(subscription.public_id)

@@ -48,7 +48,7 @@ class AttachFrame(Body):
 class WebSocketProtocol(ChatOrCompletionProtocol):
     """Reads one frame from a client, and encodes the frames that answer it.
 
-    A frame that waits for its turn is kept as text, which can be a thirtieth of the size of what it parses to.
+    A frame that waits for a permit is kept as text, which can be a thirtieth of the size of what it parses to.
     """
 
     def __init__(self, text: str = "{}") -> None:

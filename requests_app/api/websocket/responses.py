@@ -18,8 +18,8 @@ from requests_app.api.validation import Body, ShortText
 from requests_app.api.websocket.credentials import handshake
 from requests_app.api.websocket.sockets import RequestSocket, claim_frame, waiting_frames
 from requests_app.core import threads
-from requests_app.core.budgets import Budget, Claim
 from requests_app.core.errors import CODES, ApiError, as_api_error, invalid, quoted
+from requests_app.core.limiters import Claim, Limiter
 from requests_app.models import Request
 from requests_app.models.fields import compact_json
 from requests_app.streaming.answering import learn_model
@@ -31,9 +31,9 @@ IN_LANES_BYTES = 2**25  # for all of one user's sockets
 
 log = logging.getLogger(__name__)
 
-# A frame may wait in its lane for hours. If this budget is spent, the frame is refused: to wait for room would leave
+# A frame may wait in its lane for hours. If this limit is reached, the frame is refused: to wait for room would leave
 # the socket unread, and its disconnect unseen.
-_in_lanes = Budget(IN_LANES_BYTES)
+_in_lanes = Limiter(IN_LANES_BYTES)
 
 
 class Envelope(Body):

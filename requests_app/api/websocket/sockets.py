@@ -15,9 +15,9 @@ from requests_app.api import intake
 from requests_app.api.websocket.credentials import SUBPROTOCOL, UNAUTHORIZED, authenticate, credential_of, identify
 from requests_app.auth.watcher import WatchedSocket
 from requests_app.core import limits, threads
-from requests_app.core.budgets import Budget, Claim
 from requests_app.core.errors import ApiError, as_api_error
-from requests_app.core.fair_queue import owner
+from requests_app.core.limiters import Claim, Limiter
+from requests_app.core.sharing import owner
 from requests_app.models import Request
 from requests_app.reporting import tracing
 from requests_app.streaming.broker import Subscription
@@ -29,7 +29,7 @@ INLINE_LENGTH = 2**13  # A frame of up to this many characters is first read on 
 TASK_BYTES = 2**12  # about what a frame's task takes in memory
 
 # The memory of each user's frames that have not been acted on.
-waiting_frames = Budget(2**25, total=2**27)
+waiting_frames = Limiter(2**25, total=2**27)
 
 
 class RequestSocket(AsyncWebsocketConsumer, ABC, Generic[Frame]):
@@ -108,7 +108,7 @@ class RequestSocket(AsyncWebsocketConsumer, ABC, Generic[Frame]):
     async def _admit(self, size: int, read: Callable[[RequestContext], Call]) -> tuple[Request, Subscription]:
         parent = tracing.parent_of_socket(self.scope)
         new_context = partial(RequestContext, transport=Request.Transport.WEBSOCKET, traceparent=parent)
-        async with intake.turn(size):
+        async with intake.permit(size):
             call = await intake.prepare(
                 size, self._credential, lambda: prepare_all(read(new_context(self._authenticate())))
             )
@@ -126,6 +126,6 @@ class RequestSocket(AsyncWebsocketConsumer, ABC, Generic[Frame]):
                 await self.send(frame)
 
 
-def claim_frame(budget: Budget, text: str) -> Claim:
+def claim_frame(limiter: Limiter, text: str) -> Claim:
     """Claims the memory that a frame and its task take, for the current user."""
-    return budget.claim(owner.get(), sys.getsizeof(text) + TASK_BYTES)
+    return limiter.claim(owner.get(), sys.getsizeof(text) + TASK_BYTES)

@@ -132,7 +132,7 @@ def test_the_fake_imports_no_model_library():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
 
 
-def test_a_user_who_holds_every_place_yields_one_to_a_newcomer_and_loses_no_token(engine):
+def test_a_user_who_holds_every_slot_yields_one_to_a_newcomer_and_loses_no_token(engine):
     params, choices = replace(SHORT, max_tokens=60, n=2), [OpenChoice(0), OpenChoice(1)]
     alone = finish(engine, EngineRequest("a", [[5]], params, choices, owner=1))
     engine.add(EngineRequest("b", [[5]], params, choices, owner=1))

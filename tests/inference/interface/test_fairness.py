@@ -37,7 +37,7 @@ def test_a_full_engine_claims_nothing_that_all_its_running_choices_outrank():
     assert [capacity.admits(priority, 5, "ben") for priority in (-1, 0, 1)] == [True, True, False]
 
 
-def test_users_take_turns_within_a_priority_and_a_newcomer_joins_the_turn_being_served():
+def test_users_take_turns_within_a_priority_and_a_newcomer_joins_the_round_being_served():
     queue = WaitingQueue()
     join(queue, "ana", 6)
     assert [pop(queue).owner for _ in range(3)] == ["ana"] * 3
@@ -54,7 +54,7 @@ def test_the_user_with_the_fewest_running_choices_starts_first():
     assert [pop(queue, running=["ana", "ana", "ben"]).owner for _ in range(3)] == ["ben", "ben", "ana"]
 
 
-def test_a_full_engine_claims_for_a_newcomer_only_if_somebody_has_a_place_to_yield():
+def test_a_full_engine_claims_for_a_newcomer_only_if_somebody_has_a_slot_to_yield():
     capacity = when_full(WaitingQueue(), running=["ana"] * 2)
     assert capacity.admits(0, 1, "ben") and not capacity.admits(0, 1, "ana") and not capacity.is_closed
     capacity = when_full(WaitingQueue(), running=["ana", "cy"])

@@ -170,12 +170,12 @@ def test_with_a_reused_prefix(case):
         assert sequence.processor.cached_tokens >= 48
 
 
-def test_with_guesses_of_which_some_are_wrong(case):
+def test_with_drafts_of_which_some_are_wrong(case):
     case.schedule()
     expected = case.expected[0]
     sequence = case.start(0, prediction=[*expected[:14], expected[14] ^ 1, *expected[15:]])
     [output] = finish(case.engine).values()
-    assert sequence.tokens[sequence.prompt_length :] == expected and output.accepted_guesses
+    assert sequence.tokens[sequence.prompt_length :] == expected and output.accepted_drafts
 
 
 def test_with_a_prefix_shared_in_the_step_that_computes_it(case):

@@ -52,7 +52,7 @@ def finish_holding(engine, spellings, requests, steps_per_flush):
 
 
 @pytest.mark.parametrize(("overlap", "steps_per_flush"), [(False, 7), (True, 7), (True, 999)])
-def test_holding_changes_no_output_across_stops_preemption_and_guesses(built, overlap, steps_per_flush):
+def test_holding_changes_no_output_across_stops_preemption_and_drafts(built, overlap, steps_per_flush):
     renew(built, holds=False)
     [whole] = finish(built, EngineRequest("a", [[5]], ORDINARY)).values()
     settings = [
@@ -68,7 +68,7 @@ def test_holding_changes_no_output_across_stops_preemption_and_guesses(built, ov
     renew(built, holds=False, overlap=overlap, blocks=7)
     expected = finish(built, *requests)
     found = finish_holding(built, renew(built, True, overlap, blocks=7), requests, steps_per_flush)
-    assert found == expected and built.scheduler.preemptions and found["3", 0].accepted_guesses
+    assert found == expected and built.scheduler.preemptions and found["3", 0].accepted_drafts
     assert [found[key, 0].token_count for key in "12"] == [22, 13]
     assert found["resumed", 0].tokens == whole.tokens[9:]
 

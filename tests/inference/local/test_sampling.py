@@ -16,7 +16,7 @@ from inference.kernels.cpu.keys import NAME_BYTES, keys_of
 from inference.local.sampling import ON_CPU, PLAIN, Sampler
 from inference.scheduler.plan import Plan, Span
 from inference.scheduler.sequence import Sequence
-from inference.scheduler.state import LAST_TOKEN, NO_PLACE
+from inference.scheduler.state import LAST_TOKEN, NO_SLOT
 from inference.scheduler.table import SequenceTable
 
 CHANCES = [0.5, 0.25, 0.15, 0.07, 0.03]
@@ -174,7 +174,7 @@ def test_the_state_kept_between_steps_gives_the_logits_that_the_tokens_so_far_de
             if each not in running and rng.random() < 0.7:
                 table.remove(each)
         for each in running:
-            if each.place == NO_PLACE:
+            if each.slot == NO_SLOT:
                 table.add(each)
         logits = torch.randn(len(running), 20, generator=noise)
         expected = [

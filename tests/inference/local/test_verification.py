@@ -45,12 +45,12 @@ def request_of(key="a", prompt=PROMPT, **settings):
     return EngineRequest(key, [prompt], SamplingParams(**{"max_tokens": 60, "ignore_eos": True} | settings))
 
 
-def unguessed(engine, request):
+def undrafted(engine, request):
     engine.speculates = False
     [output] = finish(engine, request).values()
     engine.speculates = True
     engine.scheduler.cache.reset_prefix_cache()
-    assert output.accepted_guesses == output.rejected_guesses == 0
+    assert output.accepted_drafts == output.rejected_drafts == 0
     return output
 
 
@@ -70,66 +70,66 @@ def assert_same(found, expected):
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_prediction_with_a_mistake_gives_the_same_output(engine, name):
     request = request_of(**SETTINGS[name])
-    expected = unguessed(engine, request)
+    expected = undrafted(engine, request)
     wrong = [*expected.tokens[:20], 9, 9, *expected.tokens[21:]]
     [found] = finish(engine, predicting(request, wrong)).values()
     assert_same(found, expected)
-    assert found.accepted_guesses >= 12 and found.rejected_guesses > 0 and engine.cache_tokens_used == 0
+    assert found.accepted_drafts >= 12 and found.rejected_drafts > 0 and engine.cache_tokens_used == 0
 
 
-def test_each_accepted_guess_saves_a_step(engine, monkeypatch):
+def test_each_accepted_draft_saves_a_step(engine, monkeypatch):
     def run(plan, drawn, original=engine.model.run):
         steps.append(plan)
         return original(plan, drawn)
 
     steps, request = [], request_of(seed=1)
-    expected = unguessed(engine, request)
+    expected = undrafted(engine, request)
     monkeypatch.setattr(engine.model, "run", run)
     [found] = finish(engine, predicting(request, expected.tokens)).values()
-    assert (len(steps), found.rejected_guesses) == (60 - found.accepted_guesses, 0) and len(steps) < 15
+    assert (len(steps), found.rejected_drafts) == (60 - found.accepted_drafts, 0) and len(steps) < 15
 
 
-def test_nothing_follows_a_stop_string_inside_a_guess(engine):
-    whole = unguessed(engine, request_of(seed=1))
+def test_nothing_follows_a_stop_string_inside_a_draft(engine):
+    whole = undrafted(engine, request_of(seed=1))
     request = request_of(seed=1, stop=["".join(whole.texts[29:31])])
     [found] = finish(engine, predicting(request, whole.tokens)).values()
-    assert_same(found, unguessed(engine, request))
-    assert found.token_count == 31 and found.accepted_guesses and found.rejected_guesses
+    assert_same(found, undrafted(engine, request))
+    assert found.token_count == 31 and found.accepted_drafts and found.rejected_drafts
 
 
 def test_the_prefix_cache_gets_the_accepted_tokens_and_not_the_rejected_ones(engine):
     request = request_of(seed=1, max_tokens=62)
-    first = unguessed(engine, request)
+    first = undrafted(engine, request)
     wrong = [*first.tokens[:22], *[9] * 30]
     later = [request_of("b", PROMPT + tokens, seed=2, max_tokens=5) for tokens in (first.tokens, wrong)]
-    expected = [unguessed(engine, each).tokens for each in later]
+    expected = [undrafted(engine, each).tokens for each in later]
     finish(engine, predicting(request, wrong))
     found = [finish(engine, each)["b", 0] for each in later]
     assert [(each.tokens, each.cached_tokens) for each in found] == list(zip(expected, (80, 32), strict=True))
 
 
-def test_guessing_goes_on_after_preemption_and_after_a_crash(engine):
+def test_drafting_goes_on_after_preemption_and_after_a_crash(engine):
     requests = [request_of(str(seed), [seed] * 9, seed=seed) for seed in (1, 2)]
-    expected = [unguessed(engine, each).tokens for each in requests]
+    expected = [undrafted(engine, each).tokens for each in requests]
     requests = [predicting(*pair) for pair in zip(requests, expected, strict=True)]
     engine.scheduler = Scheduler(KVCache(BlockPool(6)), max_sequences=8, step_tokens=256)
     found = finish(engine, *requests)
     assert [found[key, 0].tokens for key in "12"] == expected and engine.scheduler.preemptions
     [resumed] = finish(engine, replace(requests[0], choices=[OpenChoice(0, expected[0][:25], 25)])).values()
-    assert resumed.tokens == expected[0][25:] and resumed.accepted_guesses > 20
+    assert resumed.tokens == expected[0][25:] and resumed.accepted_drafts > 20
 
 
-def test_another_requests_text_is_never_guessed(engine):
+def test_another_requests_text_is_never_drafted(engine):
     request = request_of(seed=1)
-    tokens = unguessed(engine, request).tokens
+    tokens = undrafted(engine, request).tokens
     found = finish(engine, request, request_of("other", PROMPT + tokens, prediction=tokens))["a", 0]
-    assert (found.tokens, found.accepted_guesses, found.rejected_guesses) == (tokens, 0, 0)
+    assert (found.tokens, found.accepted_drafts, found.rejected_drafts) == (tokens, 0, 0)
 
 
-def test_a_full_batch_has_no_guesses(engine):
+def test_a_full_batch_has_no_drafts(engine):
     requests = [request_of(str(n), [5], max_tokens=12, logit_bias={7: 100.0}, prediction=[7] * 12) for n in range(40)]
-    assert all(output.accepted_guesses == 0 for output in finish(engine, *requests).values())
-    assert finish(engine, requests[0])["0", 0].accepted_guesses > 0
+    assert all(output.accepted_drafts == 0 for output in finish(engine, *requests).values())
+    assert finish(engine, requests[0])["0", 0].accepted_drafts > 0
 
 
 def test_a_failure_while_verifying_loses_no_token(engine, monkeypatch):
@@ -141,7 +141,7 @@ def test_a_failure_while_verifying_loses_no_token(engine, monkeypatch):
         return step
 
     failures, request = [], request_of(seed=1, top_logprobs=1)
-    expected = unguessed(engine, request)
+    expected = undrafted(engine, request)
     monkeypatch.setattr(engine._sampler, "sample", sample)
     assert_same(finish(engine, predicting(request, expected.tokens))["a", 0], expected)
     assert failures

@@ -165,7 +165,7 @@ def test_draft_tokens_are_verified_in_a_graph():
 
     tokens = generate([]).tokens
     found = generate([*tokens[:5], tokens[5] ^ 1, *tokens[6:]])
-    assert (found.tokens, found.accepted_guesses > 0, found.rejected_guesses > 0) == (tokens, True, True)
+    assert (found.tokens, found.accepted_drafts > 0, found.rejected_drafts > 0) == (tokens, True, True)
 
 
 @needs_a_gpu

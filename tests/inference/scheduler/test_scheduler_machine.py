@@ -12,7 +12,7 @@ from inference.scheduler.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from inference.scheduler.managers import WindowManager
 from inference.scheduler.metadata import build_metadata
 from inference.scheduler.plan import Plan
-from inference.scheduler.speculation import GuessLimit
+from inference.scheduler.speculation import DraftLimit
 from tests.inference.scheduler.test_scheduler import add, scheduler_with
 
 BLOCKS, WINDOW_BLOCKS, SEQUENCES, STEP_TOKENS = 12, 6, 4, 24
@@ -27,13 +27,13 @@ def next_token(length):
     return length % 2
 
 
-class Guesser:
-    """Its first two guesses are right."""
+class Drafter:
+    """Its first two drafts are right."""
 
     def follow(self, tokens, prompt_length):
         self.length = len(tokens)
 
-    def guess(self, pending, most, least_chance):
+    def draft(self, pending, most, least_chance):
         return [next_token(self.length + pending + at) + (at > 1) for at in range(most)], most
 
 
@@ -59,23 +59,23 @@ class Scheduling(RuleBasedStateMachine):
         fields = {"priority": priority, "cache_scope": scope, "owner": owner}
         self.live += [add(self.scheduler, prompt, max_tokens, **fields) for _ in range(count)]
         for sequence in self.live:
-            sequence.guesser = Guesser()
+            sequence.drafter = Drafter()
 
     @precondition(lambda self: self.live)
-    @rule(steps=st.integers(1, 12), overlap=st.booleans(), guesses=st.booleans())
-    def step(self, steps, overlap, guesses=False):
+    @rule(steps=st.integers(1, 12), overlap=st.booleans(), drafts=st.booleans())
+    def step(self, steps, overlap, drafts=False):
         for _ in range(steps):
             before, firsts = list(self.scheduler.running), self.scheduler.waiting.firsts()
             plan = self.scheduler.plan()
             self.check_fairness(plan, before, firsts)
             assert bool(plan) == bool(self.live) or any(self.pending_steps)
-            if guesses:
-                plan = self.scheduler.with_guesses(plan, GuessLimit(STEP_TOKENS, 99, 0), STEP_TOKENS)
+            if drafts:
+                plan = self.scheduler.with_drafts(plan, DraftLimit(STEP_TOKENS, 99, 0), STEP_TOKENS)
             assert sum(span.tokens for span in plan) <= STEP_TOKENS
             self.compute(plan)
             self.scheduler.record(plan)
             self.pending_steps.append([span.sequence for span in plan if span.samples])
-            while len(self.pending_steps) > (overlap and not any(span.guess for span in plan)):
+            while len(self.pending_steps) > (overlap and not any(span.draft for span in plan)):
                 self.accept(self.pending_steps.pop(0))
             for span in plan:
                 self.verify(span)
@@ -89,8 +89,8 @@ class Scheduling(RuleBasedStateMachine):
         spans = sorted(plan, key=lambda span: span.tokens > 1)
         for span, (row, length, table) in zip(spans, batch.query_tiles.tolist(), strict=True):
             sequence, end = span.sequence, span.start + length
-            tokens = [*sequence.tokens, next_token(len(sequence.tokens))][: span.end] + list(span.guess)
-            is_long = sequence.length + len(span.guess) > self.switch
+            tokens = [*sequence.tokens, next_token(len(sequence.tokens))][: span.end] + list(span.draft)
+            is_long = sequence.length + len(span.draft) > self.switch
             assert batch.rope_positions[row] == span.start + (self.switch if is_long else 0)
             kinds = [("full", batch.slots, batch.blocks, 0)]
             if self.window:
@@ -108,7 +108,7 @@ class Scheduling(RuleBasedStateMachine):
         self.scheduler.accept(sequences, [next_token(len(sequence.tokens)) for sequence in sequences])
 
     def verify(self, span):
-        for token in span.guess:
+        for token in span.draft:
             if not (confirmed := self.scheduler.confirm(span.sequence, token)):
                 self.seen.add("rejected")
                 break
@@ -117,16 +117,16 @@ class Scheduling(RuleBasedStateMachine):
 
     def check_fairness(self, plan, before, firsts):
         running, cache = self.scheduler.running, self.scheduler.cache
-        places, served = Counter(each.owner for each in running), {span.sequence.owner for span in plan}
+        slots, served = Counter(each.owner for each in running), {span.sequence.owner for span in plan}
         assert all(span.sequence in running for span in plan)
         assert served >= {each.owner for each in running if each.uncomputed == 1}, "a user's streams got nothing"
-        if len(places) > 1 and any(each not in running for each in before):
+        if len(slots) > 1 and any(each not in running for each in before):
             self.seen.add("yielded")
         kept_out, self.kept_out = self.kept_out, []
         for newcomer in self.scheduler.waiting.firsts():
             is_new = all(each.owner != newcomer.owner for each in [*before, *running])
             could_yield = [
-                each for each in running if places[each.owner] > 1 and each.priority >= newcomer.priority
+                each for each in running if slots[each.owner] > 1 and each.priority >= newcomer.priority
                 and not each.protected_length and each in before
             ]  # fmt: skip
             if is_new and newcomer in firsts and cache.fits(newcomer) and set(before) <= set(running):

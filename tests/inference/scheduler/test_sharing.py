@@ -1,4 +1,4 @@
-"""How users share an engine's places, its KV cache and the time of its steps."""
+"""How users share an engine's slots, its KV cache and the time of its steps."""
 
 import random
 from collections import Counter
@@ -49,7 +49,7 @@ def works_until_done(scheduler, sequences):
     return works
 
 
-def places(scheduler):
+def slots(scheduler):
     return Counter(sequence.owner for sequence in scheduler.running)
 
 
@@ -105,24 +105,24 @@ def test_long_prompts_of_several_users_advance_evenly_unless_one_has_a_lower_pri
     assert list(step(scheduler, LIMIT)) == [urgent]
 
 
-def test_heavy_users_end_up_with_about_equal_places_and_then_preempt_no_more():
+def test_heavy_users_end_up_with_about_equal_slots_and_then_preempt_no_more():
     scheduler = engine_sized()
     for owner in "ana", "ben", "cy":
         add_choices(scheduler, [[1]], owner, n=128)
         run(scheduler, 30)
     preemptions = scheduler.preemptions
     run(scheduler, 100)
-    assert min(places(scheduler).values()) >= 19 and len(places(scheduler)) == 3
+    assert min(slots(scheduler).values()) >= 19 and len(slots(scheduler)) == 3
     assert scheduler.preemptions == preemptions
 
 
-def test_a_lower_priority_number_does_not_yield_its_places():
+def test_a_lower_priority_number_does_not_yield_its_slots():
     scheduler = scheduler_with(max_sequences=4)
     add_choices(scheduler, [[1]], "ana", n=4, priority=-1)
     step(scheduler)
     add_choices(scheduler, [[2]], "ben")
     step(scheduler)
-    assert places(scheduler) == {"ana": 4}
+    assert slots(scheduler) == {"ana": 4}
 
 
 def test_a_newcomer_with_a_long_prompt_takes_blocks_up_to_an_even_share():
@@ -240,7 +240,7 @@ def test_an_error_in_one_sequences_output_fails_only_its_request(monkeypatch, pa
     assert "Panic" in failure.message and "quotes" not in failure.message
 
 
-@pytest.mark.parametrize("blocks", [3000, 64 * 5], ids=["places", "blocks"])
+@pytest.mark.parametrize("blocks", [3000, 64 * 5], ids=["slots", "blocks"])
 def test_spare_work_is_invisible_to_a_request_and_fills_only_short_steps(blocks):
     scheduler, idle = engine_sized(blocks), engine_sized(blocks)
     spare = add_choices(scheduler, different(64, 30), "batch", priority=SPARE, max_tokens=2000)

@@ -266,7 +266,7 @@ JUNK = st.dictionaries(st.sampled_from(["$ref", "enum", "items", "properties", "
 def test_any_schema_is_refused_or_else_enforced(schema):
     with suppress(ApiError):
         admitted = schemas.checked(schema, "response_format")
-        schemas.CompileBudget(1).check(held := loosened(admitted), "response_format")
+        schemas.CompileLimit(1).check(held := loosened(admitted), "response_format")
         if (text := generate(start(SHARED, held), most=200)) is not None:
             is_taken = held == admitted or not find_mismatch(admitted, text, may_be_cut=False)
             assert jsonschema.Draft202012Validator(schema).is_valid(json.loads(text)) == is_taken, text

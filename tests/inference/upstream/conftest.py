@@ -92,7 +92,7 @@ def scripted(stack, kind=None):
 def rig_for(stack, tokenizer):
     """An engine that sends token ids to a scripted server."""
 
-    def make(kind="", places=4):
+    def make(kind="", slots=4):
         upstream, loop = scripted(stack, kind), asyncio.new_event_loop()
 
         async def connect():
@@ -100,7 +100,7 @@ def rig_for(stack, tokenizer):
 
         client, served = loop.run_until_complete(connect()), UpstreamModel("its-own-name", kind, 1000, None)
         card = ModelCard(1000, tokenizer.get_vocab_size(), [2], {}, None, {}, served.features(list(FEATURES)))
-        return Rig(stack, upstream, UpstreamEngine(loop, client, served, tokenizer, card, places, wait=90))
+        return Rig(stack, upstream, UpstreamEngine(loop, client, served, tokenizer, card, slots, wait=90))
 
     return make
 

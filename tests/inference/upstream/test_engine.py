@@ -1,4 +1,4 @@
-"""How the upstream engine shares its places, backs off, and keeps one request's trouble from the others."""
+"""How the upstream engine shares its slots, backs off, and keeps one request's trouble from the others."""
 
 import itertools
 import re
@@ -44,8 +44,8 @@ def test_no_call_is_made_before_retry_after(rig_for, as_date):
     assert rig.upstream.times[1] >= (due if as_date else rig.upstream.times[0] + 1)
 
 
-def test_a_refused_request_holds_no_place_and_its_wait_has_a_reason_and_a_bound(rig_for):
-    rig = rig_for(places=1)
+def test_a_refused_request_holds_no_slot_and_its_wait_has_a_reason_and_a_bound(rig_for):
+    rig = rig_for(slots=1)
     rig.upstream.answer(lambda body: refusal(429, Retry_After="50") if body["prompt"] == BAD else finish(1))
     rig.add("refused", BAD, n=64)
     rig.until(lambda: rig.engine.capacity().admits(0, 1))
@@ -146,7 +146,7 @@ def test_a_request_that_a_living_upstream_keeps_failing_never_stops_the_claims(r
     assert (rig.run().kind, rig.engine.check_health()) == ("suspect", False)
 
 
-def test_a_user_with_every_place_yields_one_and_loses_no_token(rig_for):
+def test_a_user_with_every_slot_yields_one_and_loses_no_token(rig_for):
     rig, release = rig_for("vllm"), threading.Event()
 
     def script(body):
@@ -168,7 +168,7 @@ def test_a_user_with_every_place_yields_one_and_loses_no_token(rig_for):
 
 
 @pytest.mark.parametrize("params", [{"schema": {}}, {"presence_penalty": 1}])
-def test_choices_that_cannot_be_interrupted_leave_a_place_free(rig_for, params):
+def test_choices_that_cannot_be_interrupted_leave_a_slot_free(rig_for, params):
     rig = rig_for()
     rig.upstream.answer(lambda body: [*text("["), WAIT] if body["prompt"] == BAD else text("1") + finish(2))
     rig.add("many", BAD, owner=1, n=4096, **params)

@@ -10,7 +10,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 from websockets.frames import Frame, Opcode
 
-from reins.server import budgets
+from reins.server import limiters
 from tests.harness.site import ENDLESS, TIMEOUT, unique, until
 
 LARGE_FILE = "/static/drf_spectacular_sidecar/swagger-ui-dist/swagger-ui-bundle.js"
@@ -105,7 +105,7 @@ def test_junk_cookies_take_no_thread_each(site, send):
 @pytest.mark.parametrize("flood", ["with a key", "anonymous", "websocket"])
 def test_unfinished_uploads_are_read_only_within_their_owners_share(site, send, flood):
     size, client = 16 * MEGABYTE, None if flood == "anonymous" else site.ana
-    fitting = budgets.unread_input.share // size
+    fitting = limiters.unread_input.share // size
     if flood == "websocket":
         uploads = [send(head("GET /ws/v1/generate", client, **UPGRADE)) for _ in range(fitting + 3)]
         for upload in uploads:
@@ -188,8 +188,8 @@ def test_a_refused_socket_keeps_none_of_what_it_is_sent(site, send):
 
 
 def test_input_that_finds_no_space_in_time_is_refused_with_the_limit(site, tmp_path):
-    lines = ["from reins.settings import *", "from reins.server import budgets", "budgets.WAIT_SECONDS = 0.1"]
-    (tmp_path / "hasty.py").write_text("\n".join([*lines, f"budgets.unread_input.share = {MEGABYTE}"]))
+    lines = ["from reins.settings import *", "from reins.server import limiters", "limiters.WAIT_SECONDS = 0.1"]
+    (tmp_path / "hasty.py").write_text("\n".join([*lines, f"limiters.unread_input.share = {MEGABYTE}"]))
     client = site.another_web(DJANGO_SETTINGS_MODULE="hasty", PYTHONPATH=str(tmp_path))
     with socket.create_connection((client.base_url.host, client.base_url.port)) as unfinished:
         unfinished.sendall(head("POST /v1/completions", client, Content_Length=16 * MEGABYTE) + bytes(15 * MEGABYTE))

@@ -5,14 +5,14 @@ from types import SimpleNamespace
 import pytest
 from django.http import HttpResponse
 
-from reins.server import budgets, handlers
+from reins.server import handlers, limiters
 from reins.server.owners import Owner
-from requests_app.core.budgets import Budget
+from requests_app.core.limiters import Limiter
 
 
 @pytest.mark.parametrize("has_disk", [True, False])
 def test_unread_replies_are_bounded_for_each_user_until_they_are_read(monkeypatch, has_disk):
-    monkeypatch.setattr(budgets, "replies_on_disk" if has_disk else "replies_in_memory", Budget(2000))
+    monkeypatch.setattr(limiters, "replies_on_disk" if has_disk else "replies_in_memory", Limiter(2000))
     if not has_disk:
         monkeypatch.setattr(handlers, "_spool", lambda content: None)
 
@@ -20,7 +20,7 @@ def test_unread_replies_are_bounded_for_each_user_until_they_are_read(monkeypatc
         request = SimpleNamespace(
             scope={"cleanup": cleanup, "owner": Owner(user)}, path_info="/tokenize", method="POST"
         )
-        sent = await handlers._within_budget(request, HttpResponse(b"x" * 1000, headers={"X-Request-Id": "a"}))
+        sent = await handlers._within_share(request, HttpResponse(b"x" * 1000, headers={"X-Request-Id": "a"}))
         assert sent["X-Request-Id"] == "a"
         return sent.status_code
 

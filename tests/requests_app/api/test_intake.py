@@ -16,7 +16,7 @@ from requests_app.auth import keys
 from requests_app.auth.callers import Caller
 from requests_app.core import shared_reads
 from requests_app.core.errors import ApiError
-from requests_app.core.fair_queue import owner
+from requests_app.core.sharing import owner
 from requests_app.models import ApiKey, Team
 
 

@@ -1,7 +1,7 @@
 import asyncio
 import threading
 
-from requests_app.core.fair_queue import owner
+from requests_app.core.sharing import owner
 from requests_app.core.threads import Threads
 
 

@@ -6,7 +6,7 @@ from django.contrib.auth.models import Group
 from django.db import connection
 
 from requests_app.core import database
-from requests_app.core.fair_queue import owner
+from requests_app.core.sharing import owner
 from requests_app.core.writer import Writer
 
 

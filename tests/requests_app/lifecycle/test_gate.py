@@ -23,7 +23,7 @@ def order(world, count):
     return " ".join(claim.request.label for claim in world.claim(sequences=count))
 
 
-def test_users_take_turns_within_a_priority_and_a_newcomer_joins_the_turn_being_served(world, send):
+def test_users_take_turns_within_a_priority_and_a_newcomer_joins_the_round_being_served(world, send):
     send("ana", 6)
     assert order(world, 2) == "ana ana"
     send("ben", 2)
@@ -52,7 +52,7 @@ def test_a_full_queue_takes_a_few_requests_of_each_other_user(world, send, monke
 
 
 def claimed(world, **users):
-    """What an engine with no free place claims, when these users are in it."""
+    """What an engine with no free slot claims, when these users are in it."""
     loads = {User.objects.get_or_create(username=name)[0].pk: load for name, load in users.items()}
     with transaction.atomic():
         chosen, _ = queue.Eligible(world.engine).choose(Capacity(0, 99, 99, False, loads), database.now())

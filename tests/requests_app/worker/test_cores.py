@@ -2,22 +2,22 @@ import threading
 
 from benchmarks.services import until
 from requests_app.worker import cores
-from requests_app.worker.cores import CoreTurns
+from requests_app.worker.cores import CoreLock
 
 
 def test_busy_engines_take_turns_and_never_compute_together(tmp_path, monkeypatch):
-    monkeypatch.setattr(cores, "TURN_SECONDS", 0)
+    monkeypatch.setattr(cores, "SLICE_SECONDS", 0)
     monkeypatch.setattr(cores, "PATIENCE_SECONDS", 600)
     steps, stop = [], threading.Event()
 
     def run(name):
-        turns = CoreTurns(tmp_path)
+        lock = CoreLock(tmp_path)
         while not stop.is_set():
-            turns.take()
+            lock.take()
             steps.append(name)
             stop.wait(0.001)
             steps.append(name)
-        turns.release()
+        lock.release()
 
     threads = [threading.Thread(target=run, args=[name]) for name in "ab"]
     for thread in threads:
@@ -33,7 +33,7 @@ def test_busy_engines_take_turns_and_never_compute_together(tmp_path, monkeypatc
 
 def test_an_engine_that_hangs_in_its_turn_does_not_stop_the_others(tmp_path, monkeypatch):
     monkeypatch.setattr(cores, "PATIENCE_SECONDS", 0.05)
-    hung = CoreTurns(tmp_path)
+    hung = CoreLock(tmp_path)
     hung.take()
-    (other := threading.Thread(target=CoreTurns(tmp_path).take, daemon=True)).start()
+    (other := threading.Thread(target=CoreLock(tmp_path).take, daemon=True)).start()
     assert until(lambda: not other.is_alive())

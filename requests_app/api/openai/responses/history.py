@@ -38,7 +38,7 @@ class Entry(NamedTuple):
 
 
 def find_conversation(caller: Caller, public_id: str, param: str | None = None) -> Conversation:
-    """It must be the caller's own, even for an operator."""
+    """The conversation with this id. It must be the caller's own, even for an operator."""
     own = Conversation.objects.filter(caller.scope())
     if not CONVERSATION_ID.fullmatch(public_id) or (found := own.filter(public_id=public_id).first()) is None:
         raise no_such_conversation(public_id, param)
@@ -102,7 +102,7 @@ class History:
         raise self._no_such_item(item_id)
 
     def among(self, ids: Collection[str]) -> set[str]:
-        """Those of the ids that its items have."""
+        """Which of these ids belong to items of the conversation."""
         if not (ours := set(filter(_ITEM_ID.fullmatch, ids))):
             return set()
         added = self._conversation.items.filter(size__isnull=False).values_list("public_id", flat=True)

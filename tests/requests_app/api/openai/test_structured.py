@@ -168,14 +168,14 @@ def test_an_agents_hundred_tools_can_be_required():
     arguments["properties"] |= {"city": {"$ref": "#/$defs/City"}, "flags": record}
     tools = [tool(f"f{n}", arguments | {"$defs": CITY["$defs"]}) for n in range(100)]
     schema = schemas.checked(schemas.for_tool_calls(tools, None, None), "tools")
-    schemas.CompileBudget(1).check(schema, "tools")
+    schemas.CompileLimit(1).check(schema, "tools")
 
 
 def test_a_calls_schemas_share_one_budget_and_one_that_is_repeated_costs_nothing(monkeypatch):
     monkeypatch.setattr(schemas, "ORDINARY_SECONDS", 0)
-    schemas.CompileBudget(1).check({"const": "seen"}, "tools")
+    schemas.CompileLimit(1).check({"const": "seen"}, "tools")
     monkeypatch.setattr(schemas, "CALL_SECONDS", 0)
-    budget = schemas.CompileBudget(1)
+    budget = schemas.CompileLimit(1)
     budget.check({"const": "seen"}, "tools")
     with pytest.raises(ApiError, match="Split the call"):
         budget.check({"const": "new"}, "tools")

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from inference.interface.fair_queue import FairQueue
 
 
-class Budget:
+class Limiter:
     """Each owner may hold `share` of something, and all together `total`. An owner's claims are granted in order.
 
     An owner who holds nothing is never kept waiting, however large the claim and whatever the others hold.
@@ -56,14 +56,14 @@ class Budget:
 
 
 class Claim:
-    def __init__(self, budget: Budget, owner: Hashable, size: int) -> None:
-        self._budget, self.owner, self.size = budget, owner, size
+    def __init__(self, limiter: Limiter, owner: Hashable, size: int) -> None:
+        self._limiter, self.owner, self.size = limiter, owner, size
         self.granted = asyncio.Event()
         self.ticket = 0  # in the queue, if it has had to wait
 
     def shrink(self, size: int) -> None:
         if size < self.size:
-            self._budget._shrink(self, size)
+            self._limiter._shrink(self, size)
 
     def release(self) -> None:
         """Gives back what was granted, or withdraws a claim that still waits. It may be called again."""

@@ -1,4 +1,4 @@
-from requests_app.core.budgets import Budget
+from requests_app.core.limiters import Limiter
 
 
 def granted(*claims):
@@ -6,7 +6,7 @@ def granted(*claims):
 
 
 def test_a_users_claims_are_granted_in_order_and_one_that_is_withdrawn_holds_up_none():
-    memory = Budget(10)
+    memory = Limiter(10)
     held, large, small = (memory.claim("ana", size) for size in (6, 8, 1))
     assert granted(held, large, small, memory.claim("ben", 99)) == [True, False, False, True]
     large.release()
@@ -14,7 +14,7 @@ def test_a_users_claims_are_granted_in_order_and_one_that_is_withdrawn_holds_up_
 
 
 def test_users_who_wait_for_the_total_share_what_is_released():
-    memory = Budget(10, total=3)
+    memory = Limiter(10, total=3)
     kept, last = [memory.claim(user) for user in ("ana", "ben")], memory.claim("ana")
     waiting, order = [memory.claim(user) for user in ["ana"] * 3 + ["ben"] * 3], []
     while waiting:

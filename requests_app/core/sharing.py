@@ -2,8 +2,6 @@
 
 from contextvars import ContextVar
 
-from inference.interface.fair_queue import FairQueue as FairQueue
-
 Owner = int | str  # a user's primary key, or one of the two names below
 PROCESS = "process"  # the process's own background work
 ANONYMOUS = "anonymous"  # every client that has not been identified
