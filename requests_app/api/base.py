@@ -130,8 +130,8 @@ class ApiView(APIView):
             return prepare_all(protocol.read_call(context, self.read_body, header(http, "HTTP_IDEMPOTENCY_KEY")))
 
         http, size = self._http, body_size(self._http)
-        if permit := http.scope.get("permit"):  # From here on, the intake bounds what a user's calls may take.
-            permit.end()
+        if permit := getattr(http, "scope", {}).get("permit"):
+            permit.end()  # From here on, the intake bounds what a user's calls may take.
         await self._permit.enter_async_context(intake.permit(size))
         return await intake.prepare(size, self._credential(http), read)
 
