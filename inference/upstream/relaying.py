@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class RelayingEngine(ABC, Generic[R]):
-    """An engine that forwards its choices to an upstream. An engine that forwards its choices to an upstream. Its event loop runs only inside its methods."""
+    """An engine that forwards its choices to an upstream. Its event loop runs only inside its methods."""
 
     cache_tokens_used = cache_tokens_total = 0  # the cache is the upstream's
 

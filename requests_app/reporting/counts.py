@@ -34,7 +34,7 @@ def add(requests: Iterable[Request]) -> None:
 
 
 def add_lost_engine(model: str) -> None:
-    """Counts a lost engine. Counts a lost engine. Its row cannot be counted instead, because the next engine may take that row over."""
+    """Counts a lost engine. Its row cannot be counted instead, because the next engine may take that row over."""
     database.add_to_rows(Count, ("name", "model", "part"), ("value",), {("engines_lost", model, ""): [1]})
 
 

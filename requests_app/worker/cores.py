@@ -18,7 +18,7 @@ class CoreLock:
         self._ends_at: float | None = None
 
     def take(self) -> None:
-        """Waits for the cores, unless this engine's time slice is still running. Waits for the cores, unless this engine's time slice is still running. Call it before each step."""
+        """Waits for the cores, unless this engine's time slice is still running. Call it before each step."""
         if self._ends_at is not None and time.monotonic() < self._ends_at:
             return
         self.release()

@@ -27,7 +27,7 @@ def usage(final: FinalState) -> dict[str, Any]:
 
 
 def call_id(public_id: str, choice: int, call: dict[str, Any]) -> str:
-    """A tool call's id. A tool call's id. It is derived, and not stored, so every reading of a request gives the same id."""
+    """A tool call's id. It is derived, and not stored, so every reading of a request gives the same id."""
     digest = hashlib.sha256(f"{public_id}/{choice}/{call['index']}".encode()).hexdigest()
     return f"call_{digest[:24]}{opaque.call_suffix(call)}"
 

@@ -27,7 +27,7 @@ class Past:
 
 
 class EarlierResponses:
-    """Reads the responses that a call refers to. Reads the responses that a call refers to. They must be the caller's own, even for an operator."""
+    """Reads the responses that a call refers to. They must be the caller's own, even for an operator."""
 
     def __init__(self, caller: Caller, is_stored: bool = True, held: Container[str] = ()) -> None:
         """`is_stored` is whether what takes their texts will keep them. `held` is as in `RequestContext`."""
