@@ -21,6 +21,7 @@ from inference.runners import selection, sizing
 from inference.runners.checks import check_runner
 from inference.runners.runner import ModelRunner
 from inference.scheduler.scheduler import Scheduler
+from inference.text import grammar
 from inference.weights.checkpoint import Checkpoint
 from inference.weights.checks import dtype_name
 from inference.weights.source import Identity, WeightSource
@@ -54,6 +55,14 @@ def describe_local(options: EngineOptions) -> Description:
         )
         card = checkpoint.describe(source.config, source.generation_config, wrapper, length, options)
         return Description(card, wrapper.backend_tokenizer.to_str(), *identify(source, options))
+
+
+def read_ahead(options: EngineOptions) -> None:
+    """Reads and indexes a checkpoint's tokenizer, for a load that this process or a fork of it may do later."""
+    if not (options.is_gguf or options.trust_remote_code or _find_pooling(options)):
+        source, wrapper = open_source(options), checkpoint.keep_tokenizer(_locate(options), options)
+        card = checkpoint.describe(source.config, source.generation_config, wrapper, 1, options)
+        grammar.keep_index(wrapper.backend_tokenizer, card)
 
 
 def load_engine(options: EngineOptions) -> tuple[Engine, Identity]:

@@ -46,6 +46,7 @@ UNAPPLIED = dict.fromkeys(
 )
 
 log = logging.getLogger(__name__)
+_kept_tokenizers: dict[tuple[Any, ...], Any] = {}  # by the state of their files
 
 
 def locate(model: str, *, revision: str | None = None, with_code: bool = False, with_weights: bool = True) -> Path:
@@ -118,7 +119,21 @@ def read_generation_config(folder: Path, config: Any) -> Any:
     return transformers.GenerationConfig.from_model_config(config)
 
 
+def keep_tokenizer(folder: Path, options: EngineOptions) -> Any:
+    """Reads the tokenizer now. The next `read_tokenizer` returns it, unless its files have changed."""
+    state = _state_of(folder)
+    _kept_tokenizers[state] = read_tokenizer(folder, options)
+    return _kept_tokenizers[state]
+
+
+def _state_of(folder: Path) -> tuple[Any, ...]:
+    files = [(path, path.stat()) for pattern in SMALL_FILES for path in sorted(folder.rglob(pattern)) if path.exists()]
+    return tuple((path, stat.st_ino, stat.st_size, stat.st_ctime_ns) for path, stat in files)
+
+
 def read_tokenizer(folder: Path, options: EngineOptions, **settings: Any) -> Any:
+    if _kept_tokenizers and not settings and (kept := _kept_tokenizers.pop(_state_of(folder), None)) is not None:
+        return kept
     settings["trust_remote_code"] = options.trust_remote_code
     wrapper = transformers.AutoTokenizer.from_pretrained(folder, **_mistral_settings(folder) | settings)
     # A multimodal model keeps its template in a file of its processor's.

@@ -1,10 +1,12 @@
 """Constrains an output, or its calls, to JSON schemas. The model loop calls this, so the work is in `matchers`."""
 
 import threading
+from typing import Any
 
 import numpy as np
 from llguidance import LLTokenizer
 from numpy import ndarray
+from tokenizers import Tokenizer
 
 from inference.interface.backend import EngineRequest
 from inference.interface.card import ModelCard
@@ -14,6 +16,8 @@ from inference.text.formats import think_tags_of
 from inference.text.matchers import Cursor, Matchers
 from inference.text.parsers import OpenCall
 from inference.text.vocabulary import Vocabulary
+
+_kept_indexes: dict[tuple[Any, ...], LLTokenizer | str] = {}
 
 
 class JsonEnd:
@@ -156,7 +160,7 @@ class GrammarCompiler:
 
     def __init__(self, vocabulary: Vocabulary, card: ModelCard) -> None:
         self._vocabulary, self._card = vocabulary, card
-        self._index = _TokenIndex(vocabulary, card)
+        self._index = _TokenIndex(vocabulary.tokenizer, card)
         self._matchers = Matchers(self._index.get)
 
     def warm_up(self) -> None:
@@ -173,13 +177,22 @@ class GrammarCompiler:
         return Grammar(request, self._matchers, self._vocabulary, self._card)
 
 
+def keep_index(tokenizer: Tokenizer, card: ModelCard) -> None:
+    """Indexes the tokenizer now, for a GrammarCompiler that is later given this very object."""
+    _kept_indexes[_index_key(tokenizer, card)] = _TokenIndex(tokenizer, card).build()
+
+
+def _index_key(tokenizer: Tokenizer, card: ModelCard) -> tuple[Any, ...]:
+    return tokenizer, card.vocabulary_size, *card.end_tokens
+
+
 class _TokenIndex:
     """The tokenizer in llguidance's form, or the reason why it has none."""
 
-    def __init__(self, vocabulary: Vocabulary, card: ModelCard) -> None:
-        self._tokenizer, self._card = vocabulary.tokenizer, card
+    def __init__(self, tokenizer: Tokenizer, card: ModelCard) -> None:
+        self._tokenizer, self._card = tokenizer, card
         self._lock = threading.Lock()
-        self._built: LLTokenizer | str | None = None
+        self._built: LLTokenizer | str | None = _kept_indexes.pop(_index_key(tokenizer, card), None)
 
     def build(self) -> LLTokenizer | str:
         with self._lock:

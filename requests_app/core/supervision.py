@@ -16,9 +16,11 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
 from django.conf import settings
+from setproctitle import setproctitle
 
 SUPERVISED = "REINS_SUPERVISED"  # set in a child of `reins serve`, to the public id of its Process row
 ASSIGNED = "REINS_ASSIGNED"  # set in an engine of a config file, to its Assignment
+STANDBY = "REINS_STANDBY"  # set in an engine that is to wait until the one before it has ended
 HANDOVER_EXIT = 4  # such an engine ends to free its memory, and the next one goes on from the state in its row
 STARTING, READY = b"s", b"r"  # what a child sends to the supervisor
 DRAIN = b"d"  # what the supervisor sends; if it closes the socket instead, the child stops without draining
@@ -47,6 +49,22 @@ class Assignment:
     @classmethod
     def of_this_process(cls) -> "Assignment | None":
         return cls(**json.loads(os.environ[ASSIGNED])) if _supervisor and ASSIGNED in os.environ else None
+
+
+def is_standby() -> bool:
+    return _supervisor is not None and STANDBY in os.environ
+
+
+def wait_to_take_over() -> None:
+    """The supervisor sends one line, with the variables that a new process would get. Without one, this exits."""
+    line = b""
+    while not line.endswith(b"\n"):
+        if not (_supervisor and (byte := _supervisor.recv(1))):  # What follows the line is for `Shutdown`.
+            sys.exit(0)
+        line += byte
+    del os.environ[STANDBY]
+    os.environ.update(json.loads(line))
+    setproctitle(" ".join(sys.orig_argv))
 
 
 def notify_alive(ready: bool = True) -> None:

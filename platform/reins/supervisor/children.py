@@ -1,11 +1,12 @@
 """The processes that `reins serve` keeps running: how each is started, watched and stopped."""
 
+import json
 import math
 import os
 import signal
 import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,14 +14,17 @@ from django.conf import settings
 
 from reins.supervisor import launching
 from reins.supervisor.launching import ChildProcess, Launch
-from requests_app.core.supervision import DRAIN, HANDOVER_EXIT, READY, SUPERVISED, Assignment, SilenceTimer
+from requests_app.core.supervision import DRAIN, HANDOVER_EXIT, READY, STANDBY, SUPERVISED, Assignment, SilenceTimer
 from requests_app.lifecycle.heartbeat import new_id
 
 STARTING_SECONDS = 60  # how long a starting child may be silent, since loading a model can block all of its threads
 STEADY_SECONDS = 1  # a child that was ready for this long is restarted at once; one that was ready at all, within it
+STANDBY_SECONDS = 3  # after an engine is ready, so that starting its standby does not slow the streams that it resumes
 FIRST_DELAY_SECONDS = 0.5
 MAX_DELAY_SECONDS = 30
 _SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
+
+Launcher = Callable[[Launch], ChildProcess]
 
 
 class Child:
@@ -37,13 +41,7 @@ class Child:
 
     def start(self) -> None:
         self.is_running, self._went_silent, self._silence = True, False, SilenceTimer()
-        # The pair closes when the supervisor dies, however that happens.
-        self._socket, child_socket = socket.socketpair()
-        self._socket.setblocking(False)
-        environment = {**os.environ, **self._variables()}
-        with child_socket:
-            streams = child_socket.fileno(), 1, 2
-            self.process = self._launch(Launch(self.module, self._arguments, environment, streams, self._descriptors))
+        self.process, self._socket = self._next_process()
 
     def fileno(self) -> int:
         """It becomes readable when the process sends something, or ends."""
@@ -90,6 +88,17 @@ class Child:
                 self._socket.send(DRAIN)
             else:
                 self._socket.shutdown(socket.SHUT_WR)
+
+    def _next_process(self) -> tuple[ChildProcess, socket.socket]:
+        return self._open(self._launch, self._variables())
+
+    def _open(self, launch: Launcher, variables: Mapping[str, str]) -> tuple[ChildProcess, socket.socket]:
+        # The pair closes when the supervisor dies, however that happens.
+        ours, theirs = socket.socketpair()
+        ours.setblocking(False)
+        with theirs:
+            environment, streams = {**os.environ, **variables}, (theirs.fileno(), 1, 2)
+            return launch(Launch(self.module, self._arguments, environment, streams, self._descriptors)), ours
 
     def _launch(self, launch: Launch) -> ChildProcess:
         return launching.spawn(launch)
@@ -144,11 +153,47 @@ class WarmParent(Child):
 
 
 class Engine(Child):
+    """While it is ready, a standby waits beside it, which is the next engine with half of its start behind it."""
+
     aliases: list[str] | None = None
+    has_standby = True
 
     def __init__(self, model: str, arguments: Sequence[str], warm_parent: WarmParent | None) -> None:
         super().__init__("engine", arguments)
         self.model, self.warm_parent = model, warm_parent
+        self._standby: tuple[ChildProcess, socket.socket] | None = None
+        self._needs_standby = False
+
+    def poll(self) -> int | None:
+        status = super().poll()
+        if self._standby and self._standby[0].poll() is not None:
+            self.end_standby()
+        is_steady = status is None and self.is_ready and time.monotonic() - self._ready_at > STANDBY_SECONDS
+        if self._needs_standby and is_steady and self.warm_parent and self.warm_parent.is_ready:
+            self._needs_standby = False  # One that fails is not replaced, since the next would fail too.
+            self._standby = self._open(self._launch_standby, {**self._variables(), STANDBY: "1"})
+        return status
+
+    def end_standby(self) -> None:
+        self._needs_standby = False
+        if self._standby:
+            (process, line), self._standby = self._standby, None
+            line.close()
+            process.kill()
+            process.wait()
+
+    def _next_process(self) -> tuple[ChildProcess, socket.socket]:
+        standby, self._needs_standby = self._standby, self.has_standby
+        if standby:
+            with suppress(OSError):
+                standby[1].sendall(f"{json.dumps(self._variables())}\n".encode())
+                self._standby = None
+                return standby
+            self.end_standby()
+        return super()._next_process()
+
+    def _launch_standby(self, launch: Launch) -> ChildProcess:
+        return self._launch(replace(launch, title=f"reins standby {self.model}"))
 
     def _launch(self, launch: Launch) -> ChildProcess:
         return self.warm_parent.fork_or_spawn(launch) if self.warm_parent else launching.spawn(launch)
@@ -170,6 +215,7 @@ class AssignedEngine(Engine):
         super().__init__(model, arguments, warm_parent)
         self.title, self.aliases = f"The engine of {model}", assignment.aliases
         self._assignment, self._own_variables = assignment, variables
+        self.has_standby = not (assignment.on_demand or assignment.idle_seconds)  # Those are meant to take no memory.
 
     def schedule_restart(self) -> float:
         """A process that has handed over is followed at once. The next one waits, if a load has failed."""

@@ -28,6 +28,7 @@ class Launch:
     environment: Mapping[str, str]
     streams: tuple[int, int, int]  # the descriptors that become its standard input, output and error
     descriptors: Sequence[int] = field(default_factory=list)  # others, which keep their numbers
+    title: str | None = None  # what `ps` shows of a fork, in place of its command
 
 
 class ForkedProcess:
@@ -88,6 +89,7 @@ def fork(warm_parent: socket.socket, launch: Launch) -> ForkedProcess:
         "arguments": list(launch.arguments),
         "environment": dict(launch.environment),
         "numbers": [0, 1, 2, *launch.descriptors],
+        "title": launch.title,
         "folder": str(Path.cwd()),
     }
     ours, theirs = socket.socketpair()

@@ -44,6 +44,8 @@ class Supervisor:
         """The web processes drain first, while the engines still serve their requests. Then those stop at once."""
         self._stopping = True
         self._listener.close()
+        for engine in self._engines:
+            engine.end_standby()
         for group in self._webs, [*self._engines, *self._warm_parents]:
             while running := [child for child in group if child.is_running]:
                 for child in running:

@@ -96,7 +96,7 @@ def _become(request: dict[str, Any], descriptors: list[int]) -> str:
     os.chdir(request["folder"])
     sys.argv[1:] = request["arguments"]
     sys.orig_argv = [sys.executable, "-m", request["module"], *request["arguments"]]
-    setproctitle(" ".join(sys.orig_argv))  # `ps` would show the warm parent's command
+    setproctitle(request["title"] or " ".join(sys.orig_argv))  # `ps` would show the warm parent's command
     set_by_imports = dict(os.environ.items() - _inherited.items())
     os.environ.clear()
     os.environ.update(set_by_imports | request["environment"])
