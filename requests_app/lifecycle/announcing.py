@@ -53,8 +53,8 @@ def announce(
     watchers = watchers or None
     for progress, lease_holder in batch:
         by_web[lease_holder].append(progress)
-        for web in watchers.of(progress.claim.request.public_id) - {lease_holder} if watchers else ():
-            by_web[web].append(progress)
+        for watcher in watchers.of(progress.claim.request.public_id) - {lease_holder} if watchers else ():
+            by_web[watcher].append(progress)
     for web, served in by_web.items():
         for notice in _notices(served, sizes, now.isoformat()) if web else ():
             notices.send_on_commit(notices.group_of(web or 0), notice)

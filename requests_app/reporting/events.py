@@ -26,7 +26,7 @@ def read(requests: Collection[int]) -> dict[int, list[StatusChange]]:
     stored = defaultdict(list)
     changes = Event.objects.filter(request__in=requests)
     for pk, *change in changes.values_list("request", "at", "kind", "engine__public_id", "cause"):
-        stored[pk].append(StatusChange(*change))
+        stored[pk].append(StatusChange._make(change))
     found = {}
     times = "created_at", "started_at", "finished_at"
     rows = Request.objects.filter(pk__in=requests).values_list("pk", "status", "attempts", "engine__public_id", *times)

@@ -11,8 +11,10 @@ from inference.interface.backend import EngineRequest
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
 from inference.interface.params import SamplingParams
-from inference.local.loading import load_engine
+from inference.local.loading import load_engine, load_local, read_ahead
+from inference.models import checkpoint
 from inference.models.checkpoint import fingerprint
+from inference.text import grammar
 from tests.inference.rigs import finish
 
 
@@ -111,3 +113,16 @@ def test_a_longrope_model_has_its_whole_context(tmp_path):
 )
 def test_an_impossible_option_is_named(tiny_model, options, cause):
     assert cause in refusal(tiny_model, **options)
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_tokenizer_that_was_read_ahead_is_used_unless_its_files_have_changed(folder, monkeypatch, is_changed):
+    monkeypatch.setattr(checkpoint, "_kept_tokenizers", kept := {})
+    monkeypatch.setattr(grammar, "_kept_indexes", indexes := {})
+    read_ahead(options := EngineOptions(str(folder)))
+    [wrapper] = kept.values()
+    if is_changed:
+        (folder / "chat_template.jinja").write_text("changed {{ messages[0].content }}")
+    engine = load_local(options).engine
+    assert (engine.tokenizer is wrapper.backend_tokenizer, not indexes) == (not is_changed, not is_changed)
+    assert engine.card.chat_template.startswith("changed") == is_changed

@@ -70,11 +70,15 @@ def test_a_killed_engine_is_forked_again_and_no_death_leaves_a_process_behind(tm
         assert site.engine()["pid"] == first.pid == os.getpgid(first.pid)
         assert not [each for each in parent.open_files() if "sqlite" in each.path] + parent.net_connections()
 
+        [standby] = until(lambda: site.children("standby"))
+        assert len(site.engines()) == 1
         first.kill()
         client.grows(request_id, attempts=2)
+        assert site.child("engine").pid == standby.pid == site.engine()["pid"]
         assert importer_of_the_engine(site) == str(parent.pid)
         assert "The engine process was killed by SIGKILL; starting another now" in site.log
 
+        until(lambda: site.children("standby"))[0].kill()
         parent.kill()
         until(lambda: "The engines' warm parent was killed by SIGKILL; starting another" in site.log)
         client.grows(request_id, by=20)
@@ -84,6 +88,7 @@ def test_a_killed_engine_is_forked_again_and_no_death_leaves_a_process_behind(tm
         assert importer_of_the_engine(site) == str(site.child(WARM_PARENT).pid)
         assert "The engine process exited with status 0" in site.log
 
+        until(lambda: site.children("standby"))
         family = psutil.Process(site.process.pid).children(recursive=True)
         site.child(WARM_PARENT).suspend()
         site.process.kill()
