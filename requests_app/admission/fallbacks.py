@@ -1,4 +1,7 @@
-"""Chooses the model that answers in the place of one that cannot."""
+"""Chooses the model that answers in the place of one that cannot.
+
+A request's `fallbacks` end with the model that it asked for, so that it goes back there if none of the others answers.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -6,7 +9,6 @@ from dataclasses import replace
 from requests_app.admission import catalog
 from requests_app.admission.fetching import Unfetched
 from requests_app.admission.requests import AnyRequest, PoolingRequest
-from requests_app.auth.callers import Caller
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle import spending
 from requests_app.lifecycle.changes import PreparedRequest
@@ -21,22 +23,24 @@ def prepare_for_first(request: AnyRequest, model: str, fallbacks: Sequence[str],
     caller = request.context.caller
     catalog.require_allowed(caller, model)
     fallbacks = [] if has_token_ids(request) else [name for name in fallbacks if catalog.is_allowed(caller, name)]
-    if not catalog.can_answer(model) and (prepared := prepare_for_next(request, caller, fallbacks, prepare)):
+    fallbacks = [*fallbacks, model] if fallbacks else []
+    if not catalog.can_answer(model) and (prepared := prepare_for_next(request, model, fallbacks, prepare)):
         return prepared
     try:
         return _with_fallbacks(prepare(catalog.resolve(model, request.task)), fallbacks)
     except ApiError as error:
-        if error.code in _CANNOT_ANSWER and (prepared := prepare_for_next(request, caller, fallbacks, prepare)):
+        if error.code in _CANNOT_ANSWER and (prepared := prepare_for_next(request, model, fallbacks, prepare)):
             return prepared
         raise
 
 
 def prepare_for_next(
-    request: AnyRequest, caller: Caller, fallbacks: Sequence[str], prepare: Prepare
+    request: AnyRequest, current: str, fallbacks: Sequence[str], prepare: Prepare
 ) -> PreparedRequest | None:
-    """Prepares it for the first of these models that the caller may call, and that can take it."""
+    """Prepares it for the first of these models, other than its current one, that it may use and that can take it."""
+    caller = request.context.caller
     for place, name in enumerate(fallbacks):
-        if catalog.can_answer(name) and catalog.is_allowed(caller, name):
+        if name != current and catalog.can_answer(name) and catalog.is_allowed(caller, name):
             try:
                 spending.require_price(caller, name)
                 return _with_fallbacks(prepare(catalog.resolve(name, request.task)), fallbacks[place + 1 :])

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from operator import attrgetter
 
 from django.db import DatabaseError
@@ -90,9 +91,8 @@ class FallbackMover:
         with database.tolerating("Preparing a request for a fallback") as errors:
             try:
                 sent = translate(request)
-                return fallbacks.prepare_for_next(
-                    sent, sent.context.caller, request.fallbacks, lambda m: calls.prepare(sent, m, costs, fetched)
-                )
+                prepare = partial(calls.prepare, sent, costs=costs, fetched=fetched)
+                return fallbacks.prepare_for_next(sent, request.model, request.fallbacks, prepare)
             except fetching.Unfetched as error:
                 unfetched = error
         if errors or fetched is not None:

@@ -38,12 +38,14 @@ class Routing:
             self.least_attempts = well.count()
         if fault and not well.exists():
             queued = Request.objects.queued().filter(MAY_FALL_BACK, revision=self._engine.revision_id, declined_at=None)
-            transitions.separately(transitions.decline, queued.filter(created_at__lt=Now() - PATIENCE))
+            waiting = queued.filter(created_at__lt=Now() - PATIENCE).values_list("pk", "fallbacks")
+            if movable := [pk for pk, fallbacks in waiting if _has_more_than_its_own(fallbacks)]:
+                transitions.separately(transitions.decline, Request.objects.with_pks(movable))
 
     def end_attempt(self, request: Request, failure: EngineFailure) -> float:
         """Fails or requeues a request that the engine has dropped. Returns for how long to leave it to the others."""
         attempt = Request.objects.running_on(self._engine).filter(pk=request.pk, attempts=request.attempts)
-        may_fall_back = request.fallbacks and failure.is_unbilled and failure.code != "invalid_value"
+        may_fall_back = _may_fall_back(request, failure)
         is_declined = failure.kind == "declined" or (failure.kind == "blameless" and may_fall_back)
         if failure.kind == "suspect":
             transitions.lose(attempt, failure.message)
@@ -72,3 +74,17 @@ class Routing:
         others = Process.objects.engines().living().filter(model=engine.model).exclude(pk=engine.pk)
         able = others.filter(state__in=states, unable_since=None, pause=None)
         return able.filter(Q(revision=engine.revision_id) | Q(revision=None))
+
+
+def _may_fall_back(request: Request, failure: EngineFailure) -> bool:
+    if not (request.fallbacks and failure.is_unbilled):
+        return False
+    if failure.kind == "blameless":
+        return _has_more_than_its_own(request.fallbacks)
+    # Only the model that it asked for can find its body wrong. A fallback that refuses it may just lack a feature.
+    return failure.code != "invalid_value" or request.model != request.fallbacks[-1]
+
+
+def _has_more_than_its_own(fallbacks: list[str]) -> bool:
+    """The last is the model that the request asked for. A mere wait is no reason to go back to that one."""
+    return len(fallbacks) > 1

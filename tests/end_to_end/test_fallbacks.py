@@ -12,6 +12,7 @@ from tests.harness.site import HELLO, Site
 pytestmark = pytest.mark.both_databases
 
 LONG = [{"role": "user", "content": "word " * 200}]
+FINE = [*script.deltas("Hi"), *script.end_chat()]
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +31,13 @@ def site(tmp_path_factory, upstream):
             {"model": str(folder / "missing"), "served_model_name": "broken", "fallbacks": ["small"]},
             {"model": "small", "aliases": ["little"], "max_model_len": 128, "fallbacks": ["large"]},
             {"model": "large"},
+            {"model": "first", "fallbacks": ["hosted"], **hosted},
         )
-        until(lambda: site.states() == dict.fromkeys(["hosted", "small", "large"], "ready") | {"broken": "failed"})
+        until(
+            lambda: (
+                site.states() == dict.fromkeys(["hosted", "small", "large", "first"], "ready") | {"broken": "failed"}
+            )
+        )
         for model, price in ("hosted", "9"), ("small", "1"):
             site.operator.post("/api/prices/", json={"model": model, "input": price, "output": price})
         yield site
@@ -115,6 +121,27 @@ def test_a_caller_with_no_fallback_gets_the_upstreams_own_refusal(site, upstream
     upstream.answer(lambda body: script.refusal(402, "No balance."))
     refused = chat(site.operator.new_key("cy", models=["hosted", "broken"]), "hosted")
     assert (refused.json()["model"], "No balance" in refused.json()["error"]["message"]) == ("hosted", True)
+
+
+@pytest.mark.parametrize("status", [400, 402])
+def test_a_request_that_no_fallback_takes_goes_back_to_wait_for_its_own_model(site, upstream, status):
+    upstream.play(script.refusal(429, retry_after="0"), script.refusal(status), FINE)
+    assert answerer(site.operator, "first") == "first"
+    assert [body["model"] for body in upstream.bodies] == ["first", "hosted", "first"]
+
+
+def test_the_last_fallback_is_waited_for_and_its_refusal_is_not_the_callers_error(site, upstream):
+    upstream.play(script.refusal(402), script.refusal(429, retry_after="0"), FINE)
+    assert answerer(site.operator, "first") == "hosted"
+    upstream.answer(lambda body: script.refusal(402, f"{body['model']} has no balance."))
+    assert "first has no balance" in chat(site.operator, "first").json()["error"]["message"]
+
+
+def test_a_websocket_names_the_model_that_answered(site, upstream):
+    upstream.answer(lambda body: script.refusal(402))
+    with site.operator.websocket() as socket:
+        done = socket.expect("done", id=socket.generate(model="hosted", messages=HELLO, max_tokens=2))
+    assert done["model"] == "small"
 
 
 @pytest.mark.parametrize("names", ['["a"]', '["c"]', '"b"'])

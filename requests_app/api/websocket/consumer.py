@@ -18,6 +18,7 @@ from requests_app.core.writer import write_urgent
 from requests_app.models import Request
 from requests_app.operations import aborting
 from requests_app.operations.selectors import Selector
+from requests_app.streaming.answering import learn_model
 from requests_app.streaming.broker import Subscription
 from requests_app.streaming.positions import QueuePositions, Waiter
 
@@ -81,7 +82,7 @@ class GenerateConsumer(RequestSocket[WebSocketProtocol]):
         position = None if self._closed else await self._positions.read(request.pk)
         await self._send(protocol.accepted(request, position))
         if not self._closed:
-            await self._relay(protocol, request.pk, subscription, position)
+            await self._relay(protocol, request, subscription, position)
             self._refs.ended(protocol.ref, request.public_id)
 
     async def _attach(self, protocol: WebSocketProtocol, waiting: Claim) -> None:
@@ -95,7 +96,7 @@ class GenerateConsumer(RequestSocket[WebSocketProtocol]):
                 message = f"What one user's sockets attach to may take {ATTACHED_BYTES} bytes. Wait for some to end."
                 raise ApiError("too_many_requests", message)
             self._subscribed.add(public_id)
-            await self._relay(protocol, request.pk, self._connection.attach(public_id, offsets))
+            await self._relay(protocol, request, self._connection.attach(public_id, offsets))
         finally:
             claim.release()
 
@@ -124,11 +125,11 @@ class GenerateConsumer(RequestSocket[WebSocketProtocol]):
         return ids
 
     async def _relay(
-        self, protocol: WebSocketProtocol, request: int, subscription: Subscription, position: int | None = None
+        self, protocol: WebSocketProtocol, request: Request, subscription: Subscription, position: int | None = None
     ) -> None:
         """Sends a request's output to the client. `position` is the queue position that the client was last told."""
         self._end_with_client()
-        waiter = Waiter(request, position, subscription.interrupt)
+        waiter = Waiter(request.pk, position, subscription.interrupt)
         self._positions.waiters.update([waiter] if protocol.wants_positions else [])
         try:
             async for updates in subscription.updates():
@@ -139,7 +140,8 @@ class GenerateConsumer(RequestSocket[WebSocketProtocol]):
                 await self._send(await build(size_of(updates), protocol.encode, subscription, updates))
         finally:
             self._positions.waiters.discard(waiter)
-        await self._send(protocol.finish(subscription))
+        await learn_model(request, subscription)
+        await self._send(protocol.done(subscription, request.model))
         log.info("%s websocket %s", subscription.result().status, subscription.public_id)
         self._subscribed.discard(subscription.public_id)
         self._connection.release(subscription)

@@ -119,11 +119,12 @@ class WebSocketProtocol(ChatOrCompletionProtocol):
         # One frame can have the logprobs of a whole echoed prompt.
         return [json_text.dumps(delta) if "logprobs" in delta else compact_json(delta) for delta in deltas]
 
-    def finish(self, subscription: Subscription) -> list[str]:
+    def done(self, subscription: Subscription, model: str | None) -> list[str]:
         final = subscription.result()
         done = {
             "type": "done",
             "id": subscription.public_id,
+            "model": model,
             "status": final.status,
             "finish_reasons": final.finish_reasons,
             "usage": shapes.usage(final),
