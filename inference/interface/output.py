@@ -66,6 +66,7 @@ class EngineOutput:
     scores: bytes = b""
     score_width: int = 0
     checks: list[Check] = field(default_factory=list)  # The backend runs them before it returns the output.
+    omitted_fields: tuple[str, ...] = ()  # those of the caller that a chat upstream refuses, with its first piece
     at: float = field(default_factory=time.monotonic, compare=False)
 
     def __reduce__(self) -> tuple[Any, ...]:

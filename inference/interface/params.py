@@ -58,6 +58,7 @@ class SamplingParams:
     first_segments: list[int] = field(default_factory=list)  # for each prompt, how many tokens have the type 0
 
     forwarded: dict[str, Any] | None = None  # the body for an upstream that takes texts. The request has no prompts
+    may_omit_hints: bool = False  # if the upstream refuses fields of that body that agents send to every server
 
     def choice_count(self, prompts: int) -> int:
         return self.n * (prompts if self.task == GENERATE and self.forwarded is None else 1)

@@ -175,7 +175,9 @@ class UpstreamClient:
             reply = "" if data.lstrip().startswith(b"<") else data.decode(errors="replace")  # a page may name the host
             reply = read_object(data)
         if response.status == 401 and not self._key:
-            error = DeclinedError("answered 401, and REINS_UPSTREAM_KEY is not set. Set it to one of its keys", 401)
+            error = DeclinedError(
+                "answered 401, and Reins has no key for it. Name its variable in --upstream-key-env", 401
+            )
             error.fault = error.cause
             return error
         return read_error(f"answered {response.status}", response.status, reply, self._key, response.headers)

@@ -12,6 +12,7 @@ class UpstreamError(SequenceError):
     may_be_billed = True
     retry_after: float | None = None  # in seconds, if its reply asked for a wait
     words = ""  # all that the upstream said, with its names for the error and the field. It is never shown
+    evidence = ""  # the words by which its fault is known, if the status alone would blame the body
     fault: str | None = None  # what is wrong for every request, in Reins's words. It too continues "The upstream …"
 
     def __init__(self, cause: str, status: int | None = None, code: str = "upstream_error") -> None:

@@ -35,7 +35,7 @@ NO_MODEL = any_of("model_not_found", "invalid[ _]model", "unknown[ _]model", "mo
 NO_BALANCE = any_of(
     "insufficient[ _](quota|balance|credits|funds)",
     "exceeded_current_quota",
-    "^(?!.*resource_exhausted).*exceeded your current quota",  # Gemini says that of a limit for a minute too
+    "exceeded your current quota(?!.*resource_exhausted)",  # Gemini says that of a limit for a minute too
     "credit balance is too low",
     "(spend|spending|billing_hard)[ _]limit",
     "(available|any|out of) credits",
@@ -56,6 +56,7 @@ OVERFLOW = any_of(
     "reduce the length of the messages",
     r"`inputs` (tokens|must have less)",
 )
+MODERATED = any_of("flagged", "moderation", "guardrail", "content.(violates|policy|filter)")
 LARGE_OUTPUT = any_of(r"max_(completion_|output_)?tokens\W* (is too|is greater|must|should|cannot|exceeds)")
 
 
@@ -73,6 +74,8 @@ def read_error(
     if isinstance(found, OverloadedError | UpstreamLostError) and headers.get("X-Should-Retry") == "false":
         found = (DeclinedError if isinstance(found, OverloadedError) else UpstreamError)(cause, status, found.code)
     found.words, found.retry_after = words, retry_after
+    if status in BAD_BODY and (said := BAD_KEY.search(words) or NO_BALANCE.search(words) or NO_MODEL.search(words)):
+        found.evidence = said[0]
     return found
 
 
@@ -111,7 +114,7 @@ def _classify(opening: str, cause: str, status: int | None, words: str, retry_af
         return RefusedError(cause, status, "context_length_exceeded")
     if status in (404, 405) or (status in BAD_BODY and NO_MODEL.search(words)):
         return _with_fault(DeclinedError(cause, status), f"{opening}, so check its URL and its name for the model")
-    if status in BAD_BODY:
+    if status in BAD_BODY or (status == 403 and MODERATED.search(words)):
         return RefusedError(cause, status)
     if status is not None and status < 500 and status not in TIMED_OUT:
         return _with_fault(DeclinedError(cause, status), opening)

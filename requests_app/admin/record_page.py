@@ -139,6 +139,7 @@ def _facts(record: Request, caller: Caller) -> list[tuple[str, Any, str | None]]
     plain = {
         "Custom id": record.custom_id,
         "Tools left out": record.omitted_tools and ", ".join(record.omitted_tools),
+        "Fields left out": record.omitted_fields and ", ".join(record.omitted_fields),
         "Weights": record.weights,
         "Route": route,
         "Priority": record.priority or None,

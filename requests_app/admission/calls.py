@@ -1,7 +1,7 @@
 """The one way to admit a call, whichever route or socket it came by."""
 
 import asyncio
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 from requests_app.admission import catalog, fallbacks, fetching, idempotency, refusals
@@ -86,11 +86,24 @@ async def _fetch_and_prepare(call: Call) -> None:
     while wanted := call.wanted:
         call.wanted = {}
         try:
+            if not fetched:
+                await _require_admissible(call, wanted)
             fetched |= await fetching.fetch(wanted)
         except ApiError as error:
             call.error = error.detached()
         else:
             await threads.admission.run(prepare_all, call, fetched)
+
+
+async def _require_admissible(call: Call, wanted: dict[str, fetching.Wanted]) -> None:
+    """Nothing is fetched for a caller who is paused, or past a quota or a budget. Empty files give the same counts."""
+    trial = await threads.admission.run(prepare_all, replace(call, wanted={}), dict.fromkeys(wanted, "data:,"))
+    if trial.error:
+        raise trial.error
+    admission = Admission(trial.prepared, call.context.caller, None)
+    [outcome] = await asyncio.wrap_future(writer.submit(partial(transitions.admit_all, [admission], dry_run=True)))
+    if isinstance(outcome, ApiError):
+        raise outcome
 
 
 def prepare_all(call: Call, fetched: fetching.Fetched | None = None) -> Call:

@@ -17,7 +17,7 @@ from requests_app.admission.requests import AnyRequest, Chat, GenerationRequest,
 from requests_app.admission.tools import Tool, allowed_tools
 from requests_app.admission.unknown_fields import passed_on, require_no_addresses, unknown
 from requests_app.core import json_text
-from requests_app.core.errors import ApiError
+from requests_app.core.errors import ApiError, quoted
 from requests_app.lifecycle.changes import ANY_ENGINE, PreparedRequest
 from requests_app.models import Request
 
@@ -37,6 +37,7 @@ _TOOL_FIELDS = frozenset(  # that are read, in any API
     {"type", "function", "custom", "name", "description", "parameters", "input_schema", "strict"}
     | {"format", "execution", "input_examples", "defer_loading"}
 )
+_CHOICE_FIELDS = _TOOL_FIELDS | {"namespace", "allowed_tools", "mode", "tools", "disable_parallel_tool_use"}
 
 
 def prepare_forwarded(request: AnyRequest, model: ServedModel, costs: CallCosts, fetched: Fetched) -> PreparedRequest:
@@ -89,6 +90,7 @@ def _for_chat(request: GenerationRequest, model: ServedModel) -> tuple[SamplingP
         raise _unsupported("return_token_ids", model, "gives no token ids")
     if chat.tools.omitted and request.context.endpoint == Request.Endpoint.CHAT:
         raise _unsupported("tools", model, f"is offered only functions, and not {chat.tools.omitted[0]}")
+    _require_plain_choice(request.context.body.get("tool_choice"), model)
     messages = ForwardedMessages(chat.messages, chat.param)
     body = {"messages": messages.messages, **_other_fields(request)}
     body |= {name: sampling[name] for name in PASSED_ON if sampling.get(name) not in (None, "", [], {})}
@@ -112,8 +114,18 @@ def _for_chat(request: GenerationRequest, model: ServedModel) -> tuple[SamplingP
         checked_schemas=checked,
         tool_origins={tool.name: tool.origin for tool in tools if tool.origin},
         forwarded=body,
+        may_omit_hints=request.context.endpoint in (Request.Endpoint.RESPONSES, Request.Endpoint.MESSAGES),
     )
     return params, messages
+
+
+def _require_plain_choice(choice: Any, model: ServedModel) -> None:
+    """A choice becomes a shorter list of tools, so there is no place for more."""
+    if not isinstance(choice, dict):
+        return
+    for each in choice, choice.get("function"), choice.get("allowed_tools"):
+        if isinstance(each, dict) and (names := unknown(each, _CHOICE_FIELDS)):
+            raise _unsupported("tool_choice", model, f"cannot be sent its field {quoted(min(names))}. Leave it out")
 
 
 def _other_fields(request: GenerationRequest) -> Json:

@@ -67,7 +67,7 @@ def admit(prepared: Sequence[PreparedRequest], caller: Caller, lease: Lease | No
 
 
 @transaction.atomic(savepoint=False)
-def admit_all(admissions: Sequence[Admission]) -> list[list[Request] | ApiError]:
+def admit_all(admissions: Sequence[Admission], dry_run: bool = False) -> list[list[Request] | ApiError]:
     """Returns the requests of each call, or why it was refused. The calls meet the gate in their order."""
     now = gate.lock_shared()
     entrance = gate.Gate(admissions, now)
@@ -88,7 +88,7 @@ def admit_all(admissions: Sequence[Admission]) -> list[list[Request] | ApiError]
         entrance.enter(admission, requests)
         outcomes.append(requests)
         new += zip(requests, admission.prepared, strict=True)
-    if new:
+    if new and not dry_run:
         new_rows.insert(new)
         entrance.quotas.store()
         models, has_lines = {each.model for _, each in new}, any(each.batch for _, each in new)
@@ -304,6 +304,9 @@ def _store(new: list[Progress], now: datetime, has_webhooks: bool) -> dict[int, 
     sql.COMPLETE.run(completed, at, at)
     if cleared := [progress.claim.request.id for progress in new if progress.clears_failures]:
         _with_pks(cleared).update(losses=0)
+    omitted = {p.claim.request.id: each.omitted_fields for p in new for each in p.outputs if each.omitted_fields}
+    for pk, names in omitted.items():
+        _with_pks([pk]).update(omitted_fields=names)
     if completed and has_webhooks:
         outbox.publish_endings([row[0] for row in completed])
     return sizes

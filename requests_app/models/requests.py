@@ -127,7 +127,7 @@ class Request(models.Model):
     model = AnyTextField(null=True)
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="+", db_index=False)
     weights = AnyTextField(null=True)  # as the engine that answers names them
-    fallbacks = JsonTextField(null=True)  # the models that are left to try, if this one cannot answer
+    fallbacks = JsonTextField(null=True)  # the models that are left to try, and last the one that it asked for
     declined_at = models.DateTimeField(null=True)  # set while it waits to be moved to one. No engine claims it then
     moved_after = models.PositiveIntegerField(default=0)  # how many of its attempts were with earlier models
     # What an engine must offer to claim it: see `Limits` in inference/interface/card.py.
@@ -187,6 +187,7 @@ class Request(models.Model):
     audit_id = models.CharField(max_length=40, null=True)  # the audit entry, if an operator aborted it
     error = JsonTextField(null=True)
     omitted_tools = JsonTextField(null=True)  # the types of the hosted tools that it offered, and the model never saw
+    omitted_fields = JsonTextField(null=True)  # the names of those that were left out, since its upstream refuses them
 
     objects = RequestQuerySet.as_manager()
 

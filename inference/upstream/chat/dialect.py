@@ -21,6 +21,7 @@ Json = dict[str, Any]
 MOST_REMEMBERED = 1000
 KEY_LENGTH = 64  # the longest `prompt_cache_key` that OpenAI takes
 THINKING_FIELDS = ("reasoning_effort", "thinking", "reasoning", "think", "enable_thinking", "chat_template_kwargs")
+THINKING_KEYS = {"enable_thinking", "thinking", "type", "enabled", "effort", "max_tokens"}  # in those that are objects
 ADDED_FIELDS = ("stream_options", "cache_salt", "prompt_cache_key", "truncation")
 
 UNKNOWN_FIELD = any_of(
@@ -52,7 +53,7 @@ class Dialect:
         salted = {name: body.pop(name) for name in ("cache_salt", *provider.salts) if body.get(name)}
         body |= {"max_tokens": params.max_tokens} if params.max_tokens else {}
         body |= {"seed": body["seed"] ^ index} if "seed" in body else {}  # or all choices would be the same
-        draft = self._adapted(body | {"stream": True}, tried)
+        draft = self._adapted(body | {"stream": True}, tried, params.may_omit_hints)
         draft.body["messages"] = [_with_history(message, provider.history) for message in draft.body["messages"]]
         draft.offer_hints()
         draft.body = _merged(draft.body, self._extra_body)
@@ -63,14 +64,13 @@ class Dialect:
             for field, value in own_spellings.items():
                 draft.offer(field, [value], by_value=True)
             for spelling in provider.thinking:
-                draft.offer(*spelling(thinking), by_value=True)
+                _offer_thinking(draft, *spelling(thinking))
         return draft
 
     def vectors(self, body: Json, tried: dict[Lesson, bool]) -> Draft:
         if "messages" in body or "tools" in body:
             raise RefusedError("is sent `messages` and `tools` only in a chat", 400)
-        draft = self._adapted(self._from_caller(body), tried)
-        draft.offer_hints()
+        draft = self._adapted(self._from_caller(body), tried, may_omit_hints=False)
         draft.body = _merged(draft.body, self._extra_body)
         if switch := self.provider.cut_switch:
             draft.offer(switch, [asks_for_cutting(body)])
@@ -116,11 +116,11 @@ class Dialect:
             raise RefusedError(f"takes `{reserved}` only from the operator, in `extra_body`", 400)
         return body | {"model": self._model}
 
-    def _adapted(self, body: Json, tried: dict[Lesson, bool]) -> Draft:
+    def _adapted(self, body: Json, tried: dict[Lesson, bool], may_omit_hints: bool) -> Draft:
         lessons = self._lessons | tried.keys()
         for adaptation in sorted(each for each in lessons if isinstance(each, Adaptation)):
             body = adaptation.apply(body)
-        return Draft(body, lessons)
+        return Draft(body, lessons, may_omit_hints)
 
     def _salt(self, draft: Draft, scope: str, given: Json) -> None:
         """A caller's own salt or key divides its scope further, and cannot reach into another's."""
@@ -133,15 +133,32 @@ class Dialect:
         if "cache_salt" in given:  # the caller relies on it, so a refusal of it is the caller's to see
             draft.body["cache_salt"] = salt
         for name in self.provider.salts if scope else ():
+            if name == "prompt_cache_key" and key:
+                key = scoped
+                break
             if draft.offer(name, [values[name]]):
                 break
-        draft.offer("prompt_cache_key", [key] if key else [])
+        if key and "prompt_cache_key" not in draft.hints:
+            draft.body.setdefault("prompt_cache_key", key)
+        elif key and not draft.offer("prompt_cache_key", [key]):
+            draft.omitted.add("prompt_cache_key")
         draft.is_isolated = self.provider.isolates and "cache_salt" in draft.body
 
 
 def _is_switch(name: str, body: Json) -> bool:
     """Whether the caller has sent this field, and it says nothing that another spelling could not."""
-    return name in body and (name != "chat_template_kwargs" or len(body[name]) == 1)
+    return name in body and (name != "chat_template_kwargs" or body[name].keys() <= THINKING_KEYS)
+
+
+def _offer_thinking(draft: Draft, field: str, values: list[Any]) -> None:
+    """An object that only has other settings, such as a template's, is joined by those for thinking."""
+    given = draft.body.get(field)
+    if isinstance(given, dict) and THINKING_KEYS.isdisjoint(given):
+        del draft.body[field]
+        draft.offer(field, (value for value in values if isinstance(value, dict)), by_value=True)
+        draft.body[field] = draft.body.get(field, {}) | given
+    else:
+        draft.offer(field, values, by_value=True)
 
 
 def _with_history(message: Json, fields: tuple[str, ...]) -> Json:

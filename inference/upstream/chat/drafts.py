@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 from inference.upstream.chat.adaptations import Adaptation, with_plain_text
@@ -9,10 +10,10 @@ from inference.upstream.chat.adaptations import Adaptation, with_plain_text
 Json = dict[str, Any]
 
 TOP = ""
-# Agents send these to every server. They change no answer and promise nothing.
+# Agents send these to every server, and cannot be told not to. They change no answer and promise nothing.
 HINTS = {
     *("cache_control", "prompt_cache_key", "prompt_cache_retention", "context_management", "client_metadata", "user"),
-    *("defer_loading", "eager_input_streaming", "annotations", "citations", "phase", "caller"),
+    *("defer_loading", "eager_input_streaming", "annotations", "citations", "phase", "caller", "store"),
 }
 # Whatever else an assistant's turn has, some provider wrote, and not every provider takes back even its own fields.
 TURN_FIELDS = ("role", "content", "name", "tool_calls", "prefix", "partial")
@@ -31,9 +32,11 @@ Lesson = Offer | Adaptation  # an offer that is refused, or an adaptation that i
 
 
 class Draft:
-    def __init__(self, body: Json, lessons: Collection[Lesson]) -> None:
+    def __init__(self, body: Json, lessons: Collection[Lesson], may_omit_hints: bool) -> None:
         self.body, self.lessons = dict(body), lessons
+        self.hints = HINTS if may_omit_hints else set()
         self.offers: set[Offer] = set()
+        self.omitted: set[str] = set()  # the caller's fields that have been left out
         self.is_isolated = False  # no other caller's prompt can be found in its cache
 
     def offer(self, field: str, values: Iterable[Any], by_value: bool = False) -> bool:
@@ -45,8 +48,8 @@ class Draft:
         return field in self.body
 
     def offer_hints(self) -> None:
-        """Leaves out the caller's hints, and the extras of earlier turns, that are known to be refused."""
-        hints = HINTS | {"store"} if self.body.get("store") is False else HINTS  # one that lacks it stores no reply
+        """Leaves out an agent's hints, and the extras of earlier turns, that are known to be refused."""
+        hints = self.hints - {"store"} if self.body.get("store") else self.hints  # one that lacks it stores no reply
         self.body = self._kept(self.body, TOP, hints.__contains__)
         if "messages" in self.body:
             self.body["messages"] = list(map(self._message, self.body["messages"]))
@@ -54,24 +57,33 @@ class Draft:
             self.body["tools"] = list(map(self._tool, self.body["tools"]))
 
     def _message(self, message: Json) -> Json:
-        is_turn = message["role"] == "assistant"
-        kept = self._kept(message, "messages", lambda name: name not in TURN_FIELDS if is_turn else name in HINTS)
+        is_optional = partial(self._is_extra, TURN_FIELDS) if message["role"] == "assistant" else self._is_hint
+        kept = self._kept(message, "messages", is_optional)
         if isinstance(parts := kept.get("content"), list):
-            kept["content"] = [self._kept(part, "parts", HINTS.__contains__) for part in parts]
+            kept["content"] = [self._kept(part, "parts", self._is_hint) for part in parts]
             if kept["content"] != parts:  # they were parts only for the sake of their hints
                 kept = with_plain_text(kept)
         if calls := kept.get("tool_calls"):
-            kept["tool_calls"] = [self._kept(call, "calls", lambda name: name not in CALL_FIELDS) for call in calls]
+            kept["tool_calls"] = [self._kept(call, "calls", partial(self._is_extra, CALL_FIELDS)) for call in calls]
         return kept
 
     def _tool(self, tool: Json) -> Json:
-        kept = self._kept(tool, "tools", HINTS.__contains__)
+        kept = self._kept(tool, "tools", self._is_hint)
         if isinstance(function := kept.get("function"), dict):
-            kept["function"] = self._kept(function, "tools", HINTS.__contains__)
+            kept["function"] = self._kept(function, "tools", self._is_hint)
         return kept
 
+    def _is_hint(self, name: str) -> bool:
+        return name in self.hints
+
+    def _is_extra(self, usual: tuple[str, ...], name: str) -> bool:
+        """Of an earlier turn. A cache mark is the one such field that the caller writes, and not a provider."""
+        return self._is_hint(name) if name == "cache_control" else name not in usual
+
     def _kept(self, fields: Json, place: str, is_optional: Callable[[str], bool]) -> Json:
-        return {k: v for k, v in fields.items() if not is_optional(k) or self._may_offer(Offer(k, place))}
+        omitted = {name for name in fields if is_optional(name) and not self._may_offer(Offer(name, place))}
+        self.omitted |= omitted
+        return {name: value for name, value in fields.items() if name not in omitted}
 
     def _may_offer(self, offer: Offer) -> bool:
         if offer not in self.lessons:

@@ -176,7 +176,9 @@ class ChatUpstreamEngine(RelayingEngine[ChatRelay]):
         return None if self._has_calls(key) else self._fail(relay, attempt.error)
 
     def _note(self, relay: ChatRelay, error: UpstreamError) -> None:
-        """A server that chats is not at fault for having no route to rerank."""
+        """A server that chats is not at fault for having no route to rerank, nor for words that it quotes."""
+        if error.evidence and relay.draft and error.evidence.lower() in json.dumps(relay.draft.body).lower():
+            return
         if isinstance(error, UpstreamDownError):
             self._health.report(error.cause)
         elif not self._tasks or relay.request.params.task in self._tasks:

@@ -47,6 +47,7 @@ class ChatReply:
 
     def take(self, event: Event) -> list[EngineOutput]:
         """Raises UpstreamError if a field has the wrong shape, so that nothing of that shape is stored."""
+        usage = self.usage
         try:
             event = self._api.read_chunk(event)
             choice = (event.get("choices") or [{}])[0]
@@ -63,7 +64,9 @@ class ChatReply:
             raise unreadable("a chunk has the wrong shape") from None
         self._has_choice, self._has_refusal = self._has_choice or bool(choice), self._has_refusal or "refusal" in marks
         self._answer += [text] if ANSWER in self._params.checked_schemas else []
-        if count or (marks and self.pieces):
+        # An abort may come before the next text, so counts that come in the middle are stored at once.
+        has_new_counts = self.usage != usage and self.reason is None
+        if count or (self.pieces and (marks or has_new_counts)):
             return self._pieces(text, marks, count if "reasoning" in marks else 0)
         self._early += [marks] if marks else []
         return []
@@ -127,4 +130,5 @@ class ChatReply:
             reasoning_tokens=reasoning_tokens,
             prompt_tokens=self.usage.prompt if self.usage else None,
             hides_cached=bool(self._request.cache_scope) and not self._draft.is_isolated,
+            omitted_fields=() if self.pieces > 1 else tuple(each[:64] for each in sorted(self._draft.omitted)[:32]),
         )

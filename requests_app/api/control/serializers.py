@@ -36,6 +36,7 @@ class SummarySerializer(serializers.ModelSerializer):
     cost = serializers.CharField(allow_null=True)
     error = serializers.DictField(allow_null=True)
     weights = serializers.CharField(allow_null=True)
+    omitted_fields = serializers.ListField(child=serializers.CharField(), allow_null=True)
     omitted_tools = serializers.ListField(child=serializers.CharField(), allow_null=True)
 
     class Meta:
@@ -49,6 +50,7 @@ class SummarySerializer(serializers.ModelSerializer):
                 "session",
                 "reasoning_tokens",
                 "omitted_tools",
+                "omitted_fields",
                 "accepted_prediction_tokens",
                 "rejected_prediction_tokens",
             ),

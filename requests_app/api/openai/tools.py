@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import PlainValidator, WithJsonSchema
 
 from requests_app.admission.tools import NAME, Tool, ToolChoice, ToolSet, require_bounded
+from requests_app.admission.unknown_fields import unknown
 from requests_app.core import limits
 from requests_app.core.errors import ApiError, invalid, quoted
 
@@ -69,12 +70,14 @@ def add_tools(tools: ToolSet, sent: Any, param: str) -> ToolSet:
 def _in_namespace(sent: dict[str, Any], param: str) -> list[Tool]:
     """A function has no place for its namespace's description, so the first one's starts with it."""
     namespace, tools = _name(sent, param), []
+    shared = unknown(sent, frozenset({"type", "name", "description", "tools"}))  # A chat upstream gets them on each.
     for index, each in enumerate(require_bounded(sent.get("tools"), f"{param}.tools")):
         tool = _tool(each, f"{param}.tools[{index}]")
         about = "" if index else _description(sent, param)
         description = f"About {namespace}: {about}\n\n{tool.description}" if about else tool.description
         origin = (tool.origin or {"type": "function", "name": tool.name}) | {"namespace": namespace}
-        tools.append(replace(tool, name=flat_name(tool.name, namespace), description=description, origin=origin))
+        name = flat_name(tool.name, namespace)
+        tools.append(replace(tool, name=name, description=description, origin=origin, sent=shared | tool.sent))
     return tools
 
 

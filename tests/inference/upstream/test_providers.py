@@ -10,11 +10,12 @@ from inference.upstream.address import Address
 from inference.upstream.chat import providers
 from tests.harness import scripted_providers as scripted
 from tests.harness.scripted_providers import ANSWER, ARGUMENTS, CHAT_PROVIDERS, THOUGHT
-from tests.harness.scripted_upstream import deltas, end_chat, refusal
+from tests.harness.scripted_upstream import WAIT, deltas, end_chat, refusal
 from tests.harness.site import HELLO
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
 ON, OFF = {"enabled": True}, {"enabled": False}
+AGENT = {"may_omit_hints": True}
 FINE = [*deltas("Hi"), *end_chat()]
 CALL = {"id": "call_" + "0" * 24, "type": "function", "function": {"name": "weather", "arguments": ARGUMENTS}}
 LOOP = [
@@ -84,11 +85,51 @@ def test_a_turn_that_another_model_wrote_is_taken(rig_at, provider):
 
 def test_an_agents_hints_are_left_out_once_refused_and_any_other_field_is_the_callers_error(rig_at):
     rig = rig_at(scripted.Mistral)
-    assert rig.chat(context_management={}, store=False, user="a", seed=3).finish_reason == "stop"
+    hints = {"context_management": {}, "store": False, "user": "a"}
+    for _ in range(2):
+        assert rig.chat(**hints, seed=3, params=AGENT).omitted_fields == tuple(hints)
     assert rig.upstream.bodies[0]["random_seed"] == 3
     for demand in {"provider": {"zdr": True}}, {"store": True}, {"cache_salt": "mine"}:
-        failure = rig.chat(**demand)
+        failure = rig.chat(**demand, params=AGENT)
         assert (failure.code, failure.is_unbilled, min(demand) in failure.message) == ("invalid_value", True, True)
+
+
+@pytest.mark.parametrize("scope", ["ana", ""])
+@pytest.mark.parametrize("field", ["cache_control", "prompt_cache_key", "user"])
+def test_a_refused_hint_is_the_error_of_a_caller_who_chose_it(chat_rig, field, scope):
+    rig, unknown = chat_rig(), (field, "cache_salt")
+    rig.upstream.answer(lambda body: next((refusal(400, f"Unknown field '{n}'") for n in unknown if n in body), FINE))
+    assert rig.chat(scope=scope, params=AGENT, **{field: "x"}).omitted_fields == (field,)
+    assert field in rig.chat(scope=scope, **{field: "x"}).message
+    assert rig.chat(scope=scope).omitted_fields == ()
+
+
+@pytest.mark.parametrize("by_operator", [False, True])
+def test_thinking_is_heard_beside_a_templates_other_arguments(chat_rig, by_operator):
+    other = {"chat_template_kwargs": {"tone": "dry"}}
+    rig = chat_rig(kind="vllm", extra_body=other if by_operator else None)
+    rig.upstream.play(FINE)
+    rig.chat(thinking=OFF, **{} if by_operator else other)
+    sent = rig.upstream.bodies[0]["chat_template_kwargs"]
+    assert sent == {"tone": "dry", "enable_thinking": False, "thinking": False}
+
+
+@pytest.mark.parametrize(
+    "refused", [refusal(403, "Your input was flagged."), refusal(400, "Bad value: 'Insufficient credits'.")]
+)
+def test_what_one_caller_writes_is_no_fault_of_the_upstream(chat_rig, refused):
+    rig = chat_rig()
+    rig.upstream.play(refused, refusal(400, "Insufficient credits."))
+    assert rig.chat(service_tier="insufficient credits").is_unbilled and rig.engine.fault is None
+    assert rig.chat().is_unbilled and "no balance" in rig.engine.fault
+
+
+def test_counts_that_come_after_a_text_do_not_wait_for_the_next(chat_rig):
+    rig = chat_rig()
+    rig.upstream.play([*deltas("Hi"), {"usage": {"prompt_tokens": 500, "completion_tokens": 7}}, WAIT])
+    rig.add("open", forwarded={"messages": HELLO})
+    rig.until(lambda: getattr(rig.outputs.get(("open", 0)), "prompt_tokens", None))
+    assert billed(rig.outputs["open", 0]) == (500, 0, 7)
 
 
 def test_thinking_that_cannot_go_with_the_rest_of_a_call_is_an_error_and_teaches_nothing(chat_rig):

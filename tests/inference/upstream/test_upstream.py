@@ -272,4 +272,4 @@ def test_a_bad_upstream_is_refused_at_the_start_in_one_line(front, scripted):
     done = front.run("engine", f"--model={SMOL}", f"--upstream={scripted.url}", REINS_UPSTREAM_KEY="wrong")
     assert (done.returncode, "answered 401" in done.stderr.splitlines()[-1]) == (3, True)
     done = front.run("engine", f"--model={SMOL}", f"--upstream={scripted.url}")
-    assert (done.returncode, "REINS_UPSTREAM_KEY is not set" in done.stderr.splitlines()[-1]) == (3, True)
+    assert (done.returncode, "has no key for it" in done.stderr.splitlines()[-1]) == (3, True)

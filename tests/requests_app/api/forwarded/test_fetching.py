@@ -164,3 +164,18 @@ def test_slow_servers_keep_no_other_call_waiting_even_among_huge_bodies(gateway,
         assert not any(each.done() for each in waiting)
         server.may_answer.set()
         assert [each.result().status_code for each in waiting] == [200] * 5
+
+
+def test_nothing_is_fetched_for_a_caller_who_is_paused_or_past_a_limit(gateway, upstream, serve):
+    server, name = serve(), unique()
+    gateway.operator.new_key(name).close()
+    gateway.operator.pause(user=name)
+    quotas = {
+        "paused": {},
+        "insufficient_quota": {"tokens_per_day": 5},
+        "rate_limit_exceeded": {"tokens_per_minute": 5},
+    }
+    for code, quota in quotas.items():
+        with gateway.operator.new_key(unique() if quota else name, **quota) as client:
+            assert client.post(CHAT, json=showing(f"{server.url}/a")).json()["error"]["code"] == code
+    assert server.paths == []

@@ -4,6 +4,7 @@ import pytest
 
 from requests_app.admission import thinking
 from tests.harness import batches
+from tests.harness.scripted_upstream import deltas, end_chat, refusal
 from tests.harness.site import HELLO
 
 MARK = {"cache_control": {"type": "ephemeral"}}
@@ -166,3 +167,22 @@ def test_embeddings_and_reranks_carry_fields_and_a_client_of_tei_gets_its_own_fo
     assert (embed["provider"], embed["input_type"]) == (rerank["provider"], "passage") == ({"zdr": True}, "passage")
     assert rerank["documents"] == ["a", "b"]
     assert ana.post("/v1/embeddings", json={"input": "a", "models": ["dearer"]}).status_code == 400
+
+
+def test_a_refused_hint_is_left_out_on_the_record_for_an_agent_and_is_a_400_on_the_chat_route(ana, upstream):
+    refused, fine = refusal(400, "Unknown parameter: 'client_metadata'."), [*deltas("Hi"), *end_chat()]
+    upstream.answer(lambda body: refused if "client_metadata" in body else fine)
+    replies = {path: ana.post(path, json=body | {"client_metadata": {"a": "b"}}) for path, body in BODIES.items()}
+    assert (replies[CHAT].status_code, "client_metadata" in replies[CHAT].text) == (400, True)
+    for path in RESPONSES, MESSAGES:
+        assert ana.record(replies[path].json()["id"])["omitted_fields"] == ["client_metadata"]
+
+
+def test_a_namespaces_fields_go_with_its_tools_and_a_tool_choices_are_refused(ana, upstream):
+    tool = {"type": "function", "name": "f", "parameters": PARAMETERS}
+    body = BODIES[RESPONSES] | {"tools": [{"type": "namespace", "name": "n", "tools": [tool], "new": 1}]}
+    assert ana.post(RESPONSES, json=body).status_code == 200 and upstream.bodies[0]["tools"][0]["new"] == 1
+    choices = {CHAT: {"type": "function", "function": {"name": "f", "new": 1}}, MESSAGES: {"type": "auto", "new": 1}}
+    for path, choice in choices.items():
+        refused = ana.post(path, json=BODIES[path] | {"tool_choice": choice})
+        assert (refused.status_code, "'new'" in refused.text) == (400, True)

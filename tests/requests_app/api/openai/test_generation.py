@@ -63,6 +63,7 @@ def test_the_openai_client_gets_a_real_answer_and_the_record_has_it(ana):
         "session": None,
         "reasoning_tokens": 0,
         "omitted_tools": None,
+        "omitted_fields": None,
         **dict.fromkeys(["batch", "custom_id", "conversation", "team", "cost", "queue_position"]),
         "accepted_prediction_tokens": reply.usage.completion_tokens_details.accepted_prediction_tokens,
         "rejected_prediction_tokens": reply.usage.completion_tokens_details.rejected_prediction_tokens,
