@@ -22,6 +22,7 @@ def test_several_requests_share_a_socket_and_each_is_done_once(ana):
     assert done == {
         "type": "done",
         "id": chat,
+        "model": ana.record(chat)["model"],
         "status": "completed",
         "finish_reasons": ["length", "length"],
         "usage": {"prompt_tokens": 36, "completion_tokens": 10, "total_tokens": 46},
