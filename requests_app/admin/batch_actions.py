@@ -10,10 +10,10 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
 from requests_app.admin.actions import ActionsAdmin, row_action
-from requests_app.admin.files import UploadForm, download_address, may_send_work
+from requests_app.admin.files import UploadForm, download_address
 from requests_app.admin.formats import counted
-from requests_app.admin.forms import NoteForm, add_error, is_first_submission
-from requests_app.admin.pages import caller_of, go_back, render, url
+from requests_app.admin.forms import MetadataField, NoteForm, add_error, is_first_submission
+from requests_app.admin.pages import caller_of, go_back, granted_to_all, render, url
 from requests_app.api.batches import uploads, views
 from requests_app.api.batches.lines import PROTOCOLS, route_of
 from requests_app.auth.callers import Caller
@@ -26,11 +26,6 @@ from requests_app.operations import batches
 OFFERED_FILES = 100
 
 
-class MetadataField(forms.JSONField):
-    def prepare_value(self, value: Any) -> Any:
-        return "" if value is None else super().prepare_value(value)
-
-
 class BatchForm(UploadForm):
     field_order = ["file", "input_file_id", "endpoint", "key"]
 
@@ -39,7 +34,7 @@ class BatchForm(UploadForm):
         required=False, choices=[("", "As its first line says"), *((each, each) for each in PROTOCOLS)]
     )
     completion_window = forms.CharField(initial="24h", help_text="How long it may take, such as 90m, 24h or 7d.")
-    metadata = MetadataField(required=False, widget=forms.Textarea({"rows": 2}), help_text="A JSON object, if any.")
+    metadata = MetadataField()
 
     def __init__(self, http: HttpRequest) -> None:
         super().__init__(http)
@@ -87,7 +82,7 @@ def _may_cancel(caller: Caller, batch: Batch) -> bool:
 
 
 class BatchActions(ActionsAdmin):
-    has_add_permission = may_send_work
+    has_add_permission = granted_to_all
 
     def add_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         form, back = BatchForm(request), self.list_url(request)
@@ -137,5 +132,6 @@ class BatchActions(ActionsAdmin):
             ]
 
     def row_links(self, caller: Caller, batch: Any) -> Iterator[tuple[str, str]]:
-        yield "Requests", url("request_changelist", batch=batch.public_id)
+        if caller.can_somewhere("view_request"):
+            yield "Requests", url("request_changelist", batch=batch.public_id)
         yield from batch.downloads

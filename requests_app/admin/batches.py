@@ -8,7 +8,7 @@ from django.utils.html import format_html, format_html_join
 
 from requests_app.admin.batch_actions import BatchActions
 from requests_app.admin.formats import format_second
-from requests_app.admin.pages import caller_of, column, granted_in_teams
+from requests_app.admin.pages import caller_of, column, granted_to_all
 from requests_app.models import Batch
 from requests_app.models.fields import printable
 
@@ -24,7 +24,8 @@ class BatchAdmin(BatchActions):
     list_select_related = ["user", "team"]
     search_fields = ["public_id", "user__username", "team__name"]
     ordering = ["-id"]
-    has_view_permission = granted_in_teams("view_request")
+    empty_text = "There is no batch. A batch runs a file of requests when the engines have room."
+    has_view_permission = granted_to_all
 
     created = column("created_at", "created", format_second, sortable=True)
     expires = column("expires_at", "window ends", format_second)

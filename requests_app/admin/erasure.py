@@ -5,12 +5,11 @@ from typing import Any
 from django import forms
 from django.contrib import admin, messages
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
 from django.urls import URLPattern, path
 
 from requests_app.admin import questions
 from requests_app.admin.forms import NoteForm
-from requests_app.admin.pages import ReadOnlyAdmin, caller_of, granted_by, in_words, render
+from requests_app.admin.pages import ReadOnlyAdmin, caller_of, go_back, granted_by, in_words, render
 from requests_app.admin.questions import Touched
 from requests_app.core import limits
 from requests_app.core.errors import ApiError
@@ -83,7 +82,7 @@ class ErasureAdmin(ReadOnlyAdmin):
         now = {"whom": questions.digest([Touched("", whom)]), "what": questions.digest(what)}
         if given and shown["whom"] == now["whom"] and (given.get("meanwhile") or shown == now):
             messages.success(request, describe(erasure.run()))
-            return redirect(request.path)
+            return go_back(request, request.path)
         if unknown := found.get("not_found"):
             raise ApiError("not_found", f"No request has the id {', '.join(unknown[:20])}.")
         return questions.ask(
@@ -94,6 +93,6 @@ class ErasureAdmin(ReadOnlyAdmin):
             lead=f"{describe(found)} It cannot be undone.",
             form=form,
             verb="Erase",
-            carried=chosen.cleaned_data.items(),
+            carried=[*chosen.cleaned_data.items(), *questions.selection(request)],
             back=request.path,
         )

@@ -58,7 +58,7 @@ class Feed:
             raise ApiError("invalid_api_key", "You are signed out, so this page may be out of date.")
         if self._query.get("viewer", str(user.pk)) != str(user.pk):
             raise ApiError("permission_denied", f"{user} has signed in since this page was opened. Reload it.")
-        if (caller := Caller.with_login(user)) is None and self.page != "parts":
+        if (caller := Caller.with_login(user)) is None and self.page not in ("parts", "notices"):
             raise ApiError("invalid_api_key", "Your account may no longer use the console.")
         return caller or Caller(user, may_generate=False)
 

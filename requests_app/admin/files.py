@@ -7,12 +7,13 @@ from django import forms
 from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
 from django.template.defaultfilters import filesizeformat
+from django.urls import reverse
 from django.utils.html import format_html
 
 from requests_app.admin.actions import ActionsAdmin, row_action
 from requests_app.admin.formats import counted, format_second
 from requests_app.admin.forms import NoteForm, add_error
-from requests_app.admin.pages import caller_of, column, granted_in_teams, render, require_somewhere, url
+from requests_app.admin.pages import caller_of, column, granted_to_all, render, url
 from requests_app.api.batches import uploads
 from requests_app.auth.callers import Caller
 from requests_app.core import limits
@@ -23,8 +24,6 @@ from requests_app.models.fields import printable
 from requests_app.operations import batches
 
 SHOWN_FAULTS = 5
-
-may_send_work = granted_in_teams("view_request")  # Whoever may see the lists may add their own work to them.
 
 
 def download_address(http: HttpRequest, file: File) -> str:
@@ -41,7 +40,7 @@ class UploadForm(forms.Form):
     )
 
     def __init__(self, http: HttpRequest) -> None:
-        caller, self.http = require_somewhere(http, "view_request"), http
+        caller, self.http = caller_of(http), http
         data, files = (http.POST, http.FILES) if http.method == "POST" else (None, None)
         super().__init__(data, files, initial=http.GET.dict(), label_suffix="")
         field: Any = self.fields["key"]
@@ -71,7 +70,8 @@ class UploadForm(forms.Form):
         field: Any = self.fields["key"]
         if field.required and not field.queryset.exists():
             page["lead"] = "Your login cannot call models, and you have no working key. Make one for yourself first."
-            page["others"] = [("Create a key", url("apikey_add"))]
+            may_add = caller_of(self.http).can_somewhere("add_apikey")
+            page["others"] = [("Create a key", url("apikey_add") if may_add else reverse("account"))]
         return render(self.http, "form", 400 if self.errors else 200, form=self, **page)
 
 
@@ -84,8 +84,7 @@ class FileAdmin(ActionsAdmin):
     fields = ["named", "purpose", "size", "user", "team", "created", "expires", "links"]
     search_fields = ["public_id", "user__username", "team__name", "filename"]
     empty_text = "There is no file. A batch reads its requests from one, and writes its results to others."
-    has_view_permission = granted_in_teams("view_request")
-    has_add_permission = may_send_work
+    has_view_permission = has_add_permission = granted_to_all
 
     created = column("created_at", "created", format_second, sortable=True)
     expires = column("expires_at", "expires", format_second)

@@ -64,6 +64,14 @@ class ModelsField(NamesField):
         return [name for name in names if name != self.NOTHING] if names else None
 
 
+class MetadataField(forms.JSONField):
+    def __init__(self) -> None:
+        super().__init__(required=False, widget=forms.Textarea({"rows": 2}), help_text="A JSON object, if any.")
+
+    def prepare_value(self, value: Any) -> Any:
+        return "" if value is None else super().prepare_value(value)
+
+
 def add_error(form: forms.BaseForm, error: ApiError) -> None:
     form.add_error(error.param if error.param in form.fields else None, in_words(error, form))
 

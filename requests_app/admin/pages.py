@@ -88,6 +88,11 @@ def granted_in_teams(permission: str) -> Any:
     return lambda model_admin, request, obj=None: caller_of(request).can_somewhere(permission)
 
 
+def granted_to_all(model_admin: Any, request: HttpRequest, obj: Any = None) -> bool:
+    """For what anyone may have of their own. The page must keep to `Caller.reach`, and be in `site.OPEN_PAGES`."""
+    return True
+
+
 def in_words(error: ApiError, form: forms.BaseForm | None = None) -> str:
     """An API's message, with each field under the name that a page gives it."""
 
@@ -125,6 +130,7 @@ class ReadOnlyAdmin(admin.ModelAdmin):
     list_title: str | None = None  # the model's plural name by default
     paginator = ClampingPaginator
     show_facets = admin.ShowFacets.NEVER
+    show_full_result_count = False  # No page shows it.
 
     @property
     def urls(self) -> list[URLPattern]:

@@ -8,7 +8,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern, path
 
-from requests_app.admin import aborts, filter_bar, listing, record_page, thread_page
+from requests_app.admin import aborts, filter_bar, listing, record_deletion, record_page, thread_page
 from requests_app.admin.pages import ReadOnlyAdmin, caller_of, granted_in_teams, render, require_somewhere, url
 from requests_app.api.control.filters import RequestFilters
 from requests_app.core import database
@@ -34,13 +34,14 @@ class RequestAdmin(ReadOnlyAdmin):
         return caller_of(request).visible()
 
     def get_urls(self) -> list[URLPattern]:
-        abort = self.admin_site.admin_view(self.abort_view)
+        abort, delete_texts = map(self.admin_site.admin_view, (self.abort_view, self.delete_texts_view))
         return [
             path("abort/", abort, name="requests_app_request_abort_some"),
             path("abort-all/", abort, {"stop_all": True}, name="requests_app_request_abort_all"),
             path("then/", self.admin_site.admin_view(self.live_then_view), name="requests_app_request_live_then"),
             path("thread/", self.admin_site.admin_view(self.thread_view), name="requests_app_request_thread"),
             path("<str:object_id>/abort/", abort, name="requests_app_request_abort"),
+            path("<str:object_id>/delete-texts/", delete_texts, name="requests_app_request_delete_texts"),
             *super().get_urls(),
         ]
 
@@ -94,7 +95,8 @@ class RequestAdmin(ReadOnlyAdmin):
         with database.read_snapshot():
             record = self._find(request, object_id)
             page = record_page.describe(record, caller)
-        return render(request, "request", title=record.public_id, **page)
+        may_delete = record_deletion.is_allowed(caller, record) and not record.blanked_at
+        return render(request, "request", title=record.public_id, may_delete=may_delete, **page)
 
     history_view = change_view  # A request's history is its timeline.
 
@@ -123,6 +125,10 @@ class RequestAdmin(ReadOnlyAdmin):
         if stop_all:
             return aborts.by_selector(request, Selector(stop_all=True), "Abort all live requests", back)
         return aborts.by_form(request, back)
+
+    def delete_texts_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        require_somewhere(request, "view_request")
+        return record_deletion.page(request, self._find(request, object_id))
 
     def _find(self, http: HttpRequest, object_id: str) -> Request:
         """Finds a request by its primary key or by its public id."""

@@ -1,14 +1,17 @@
 """Who may enter the console, and what every page has around it."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
+from urllib.parse import urlsplit
 
+from django.conf import settings
 from django.contrib import admin
 from django.contrib.auth.forms import AuthenticationForm
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
-from django.urls import NoReverseMatch, reverse
+from django.urls import NoReverseMatch, get_script_prefix, is_valid_path, reverse
 from django.utils.text import capfirst
 
 from requests_app.admin import dashboard, notices
@@ -17,12 +20,16 @@ from requests_app.auth.callers import Caller
 
 # The navigation's sections, with the pages in each by their models' names. Any other page goes under "More".
 SECTIONS = {
-    "Traffic": ("dashboard", "request", "batch", "file", "tally"),
+    "Traffic": ("dashboard", "account", "request", "batch", "file", "conversation", "tally"),
     "Serving": ("engine", "pause", "price", "webhook", "delivery"),
     "Access": ("apikey", "team", "user", "group", "identity"),
     "Records": ("auditentry", "erasureunderway"),
     "More": ("playground", "api"),
 }
+# The names of the pages that every active user may open, where they see only what is their own.
+OPEN_PAGES = re.compile(
+    r"requests_app_(batch|file|conversation|webhook|delivery)_\w+|account(-\w+)?|jsi18n|logout|password_change"
+)
 
 
 class Permissions:
@@ -47,7 +54,7 @@ class ConsoleSite(admin.AdminSite):
         caller: Any = caller_of(request)
         if not caller.user.is_staff:  # Django's own pages ask the user, and permissions count only for staff.
             caller.user.has_perm = caller.user.has_module_perms = lambda *asked, **named: False
-        return caller.user.is_staff or bool(caller.teams)
+        return _has_console(caller) or _is_open(request.resolver_match)
 
     def admin_view(self, view: Any, cacheable: bool = False) -> Any:
         return super().admin_view(view if cacheable else showing_refusals(view), cacheable)
@@ -73,11 +80,14 @@ class ConsoleSite(admin.AdminSite):
         return dashboard.page(request)
 
     def login(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        """Sends whoever may not use the console to their own page."""
+        """Sends an ordinary user to their own page, unless they had asked for another that is open to them."""
         response, console = super().login(request, extra_context), reverse("admin:index")
         if not request.user.is_active or Caller.with_login(request.user):
             return response
         is_sent_on = response.status_code == 302 and response["Location"].startswith(console)
+        if is_sent_on:
+            path = urlsplit(response["Location"]).path.removeprefix(settings.REINS_PATH_PREFIX)
+            is_sent_on = not _is_open(is_valid_path(path))
         only_wants_a_start = request.method == "GET" and request.GET.get("next", console) == console
         return redirect("account") if is_sent_on or only_wants_a_start else response
 
@@ -95,17 +105,36 @@ class ConsoleSite(admin.AdminSite):
 
     def _pages(self, request: HttpRequest) -> Iterator[tuple[str, str, str]]:
         """The name, title and address of each page that the viewer may see."""
-        yield "dashboard", "Dashboard", reverse("admin:index")
-        for model, model_admin in self._registry.items():
-            if model_admin.has_view_or_change_permission(request):
-                options = model._meta
-                title = getattr(model_admin, "list_title", None) or capfirst(options.verbose_name_plural)
-                try:
-                    address = reverse(f"admin:{options.app_label}_{options.model_name}_changelist")
-                except NoReverseMatch:
-                    continue
-                is_ours = options.app_label in ("requests_app", "auth")
-                yield str(options.model_name if is_ours else options.label), str(title), address
-        if caller_of(request).may_generate:
+        caller, prefix = caller_of(request), get_script_prefix()
+        if _has_console(caller):
+            yield "dashboard", "Dashboard", reverse("admin:index")
+        else:
+            yield "account", "Keys and usage", reverse("account")
+        for model_admin in self._registry.values():
+            if model_admin.has_view_or_change_permission(request) and (page := _list_page(model_admin, prefix)):
+                yield page
+        if caller.may_generate:
             yield "playground", "Playground", reverse("playground")
-        yield "api", "API", f"{request.META['SCRIPT_NAME']}/api/docs/"
+        if _has_console(caller):
+            yield "api", "API", f"{request.META['SCRIPT_NAME']}/api/docs/"
+
+
+def _has_console(caller: Caller) -> bool:
+    return caller.user.is_staff or bool(caller.teams)
+
+
+def _is_open(match: Any) -> bool:
+    return bool(match and OPEN_PAGES.fullmatch(match.url_name or ""))
+
+
+@cache
+def _list_page(model_admin: Any, prefix: str) -> tuple[str, str, str] | None:
+    """The name, title and address of a model's list. The address depends on the script's `prefix`."""
+    options = model_admin.opts
+    title = getattr(model_admin, "list_title", None) or capfirst(options.verbose_name_plural)
+    try:
+        address = reverse(f"admin:{options.app_label}_{options.model_name}_changelist")
+    except NoReverseMatch:
+        return None
+    is_ours = options.app_label in ("requests_app", "auth")
+    return str(options.model_name if is_ours else options.label), str(title), address

@@ -15,7 +15,7 @@ from requests_app.admin.actions import ActionsAdmin, row_action
 from requests_app.admin.edits import EditForm
 from requests_app.admin.formats import counted, format_second
 from requests_app.admin.forms import NoteForm, is_first_submission
-from requests_app.admin.pages import caller_of, column, granted_in_teams, render, require_somewhere, url
+from requests_app.admin.pages import caller_of, column, granted_to_all, render, url
 from requests_app.api.control.webhooks import WebhookBody
 from requests_app.auth.callers import Actor, Caller
 from requests_app.core import limits
@@ -46,7 +46,7 @@ def _fields(caller: Caller) -> dict[str, Any]:
 
 class WebhookPages(ActionsAdmin):
     list_per_page = 50
-    has_view_permission = granted_in_teams("view_webhook")
+    has_view_permission = granted_to_all
 
     def confirm(self, request: HttpRequest, change: Any, row: Any, report: str, **page: Any) -> HttpResponse:
         form = NoteForm(request.POST if request.method == "POST" else None)
@@ -62,7 +62,7 @@ class WebhookAdmin(WebhookPages):
     fields = ["public_id", "address", "wanted", "scope", "user", "team", "undelivered", "links"]
     search_fields = ["public_id", "user__username", "team__name"]
     empty_text = "There is no webhook. Add one, and Reins calls your server when a batch or a request ends."
-    has_add_permission = granted_in_teams("view_webhook")
+    has_add_permission = granted_to_all
 
     host = column("url", "host", lambda address: urlsplit(address).hostname)  # the rest of a URL may be a secret
     address = column("url", "URL")
@@ -78,7 +78,7 @@ class WebhookAdmin(WebhookPages):
 
     def add_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         """Shows the secret in the reply itself. A message after a redirect would put the secret in a cookie."""
-        caller, back = require_somewhere(request, "view_webhook"), self.list_url(request)
+        caller, back = caller_of(request), self.list_url(request)
         form = EditForm(request, _fields(caller), {})
 
         def create(actor: Actor) -> tuple[Webhook | None, list[Any]]:
@@ -139,7 +139,6 @@ class DeliveryAdmin(WebhookPages):
     search_fields = ["event_id__exact", "type__exact", "data"]
     search_help_text = "An event's id or type, or the id that it is about."
     empty_text = "No event has been sent to a webhook."
-    show_full_result_count = False
 
     created = column("created_at", "created", format_second)
 

@@ -57,6 +57,7 @@ class ApiView(APIView):
     get_threads = threads.reading
     post_threads = threads.admission
     ends_with_client = False  # otherwise a client may send an abort or a background request, and leave at once
+    takes_any_login = False  # otherwise only the logins of staff and of teams' admins count
     caller: Caller
     request: Any  # Django's, until DRF's dispatch replaces it
 
@@ -95,9 +96,9 @@ class ApiView(APIView):
         try:
             if secret := self.protocol.read_credentials(http):
                 return Caller.with_key(secret)
-            if not (
-                hasattr(http, "session") and http.user.is_active and (caller := Caller.with_login(http.user._wrapped))
-            ):
+            if not (hasattr(http, "session") and http.user.is_active):
+                raise no_credentials()
+            if not ((caller := Caller.with_login(user := http.user._wrapped)) or self.takes_any_login):
                 raise no_credentials()
         except ApiError:
             owners.forget(self._credential(http))
@@ -105,7 +106,7 @@ class ApiView(APIView):
         with suppress(RequestDataTooBig):
             _ = http.body  # The CSRF check may parse the body as a form, after which it could not be read.
         SessionAuthentication().enforce_csrf(http)
-        return caller
+        return caller or Caller(user, may_generate=False)
 
     def read_body(self, empty: Any = None) -> Any:
         """The body as JSON, whatever its Content-Type says, because curl calls every body a form."""

@@ -75,6 +75,8 @@ class FileView(ApiView):
 
 
 class FileContentView(ApiView):
+    takes_any_login = True  # Every user's pages of batches and files link to it.
+
     @operation("download_file", "Download a file", streams=("application/octet-stream",))
     def get(self, request: Any, public_id: str) -> StreamingHttpResponse:
         file = find(batches.visible_files(self.caller), public_id)

@@ -79,7 +79,7 @@ class ConversationsView(ApiView):
     def post(self, request: Any) -> Response:
         body = ConversationBody.read(self.read_body(empty={}))
         added, sources = checked_items(body.items, self.caller)
-        write = writer.submit(conversations.create, self.caller, body.metadata, _as_stored(added), sources)
+        write = writer.submit(conversations.create, self.caller, body.metadata, as_stored(added), sources)
         return Response(_described(write.result()))
 
 
@@ -115,13 +115,9 @@ class ItemsView(ApiView):
             raise invalid("order", f"must be asc or desc, not {quoted(order)}")
 
         def text(meter: Meter) -> Iterator[str]:
-            page: list[Item] = []
-            has_more = False
             with database.read_snapshot():
-                for item in _history(self, public_id, meter).items(query.get("after") or None, order == "desc"):
-                    if has_more := len(page) == int(limit) or (bool(page) and meter.total > PAGE_BYTES):
-                        break
-                    page.append(item)
+                found = _history(self, public_id, meter).items(query.get("after") or None, order == "desc")
+                page, has_more = first_page(found, int(limit), meter)
             meter.count(meter.total)  # The reply holds all that was read at once.
             return stored_logprobs.fill(json_text.pieces(_listed(page, has_more)), meter)
 
@@ -137,7 +133,7 @@ class ItemsView(ApiView):
     def post(self, request: Any, public_id: str) -> HttpResponseBase:
         conversation, body = find_conversation(self.caller, public_id), ConversationItemsBody.read(self.read_body())
         added, sources = checked_items(body.items, self.caller, conversation)
-        writer.submit(conversations.add_items, conversation, _as_stored(added), sources).result()
+        writer.submit(conversations.add_items, conversation, as_stored(added), sources).result()
         return replies.json_reply(self.caller.user.pk, lambda meter: json_text.pieces(_listed(added, False)))
 
 
@@ -160,12 +156,22 @@ class ItemView(ApiView):
         return Response(_described(conversation))
 
 
+def first_page(found: Iterator[Item], limit: int, meter: Meter) -> tuple[list[Item], bool]:
+    """Also returns whether there are more. `meter` is the one that counts what `found` reads."""
+    page: list[Item] = []
+    for item in found:
+        if len(page) == limit or (page and meter.total > PAGE_BYTES):
+            return page, True
+        page.append(item)
+    return page, False
+
+
 def _history(view: ApiView, public_id: str, meter: Meter) -> History:
     included = [*view.request.query_params.getlist("include[]"), *view.request.query_params.getlist("include")]
     return History(find_conversation(view.caller, public_id), meter.count, LOGPROBS in included)
 
 
-def _as_stored(items: list[Item]) -> dict[str, str]:
+def as_stored(items: list[Item]) -> dict[str, str]:
     return {item["id"]: json_text.dumps(item) for item in items}
 
 
