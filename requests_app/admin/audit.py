@@ -20,6 +20,7 @@ LISTED_REQUESTS = 500
 
 @admin.register(AuditEntry)
 class AuditAdmin(ActionsAdmin):
+    change_list_template = "reins/audit_list.html"
     list_title = "Audit trail"
     list_display = ["when", "what", "via"]
     list_per_page = 50
@@ -41,8 +42,16 @@ class AuditAdmin(ActionsAdmin):
             request, context | {"title": "Audit entry", "subtitle": None}, *args, **kwargs
         )
 
-    def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
-        return audit_search.narrow(queryset, search_term), False
+    def get_search_results(self, request: Any, queryset: Any, search_term: str) -> tuple[Any, bool]:
+        found, request.unsearched = audit_search.search(queryset, search_term)
+        return found, False
+
+    def get_changelist_instance(self, request: Any) -> Any:
+        changelist = super().get_changelist_instance(request)
+        if older := request.unsearched:
+            changelist.searched_since = format_second(older.created_at)
+            changelist.search_older = changelist.get_query_string({"id__lte": older.pk})
+        return changelist
 
     def prepare_rows(self, request: HttpRequest, rows: Sequence[Any]) -> None:
         super().prepare_rows(request, rows)

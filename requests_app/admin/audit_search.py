@@ -9,12 +9,14 @@ from django.db.models import Q, QuerySet, Value
 from django.db.models.functions import StrIndex, Substr
 from django.db.models.lookups import In
 
-from requests_app.models import ApiKey, AuditEntry
+from requests_app.models import ApiKey, AuditEntry, Mention, Request
 
 Action = AuditEntry.Action
+SEARCHED = 100_000  # entries at a time
 MOST_WORDS = 16
 SHORTEST_STEM = 4  # A word of a sentence is also found by its start, if that is this long.
 KEY_FIELD, KEY_ID_LENGTH = '"key":"', len("key-0123456789ab")
+REQUEST_ID = re.compile(r"([a-z]+[-_][0-9a-f]{24})(?:_[0-9]+)?")  # An abort's reply adds the number of each choice.
 
 # Most sentences have some of these, so they are ignored beside other words.
 FILLERS = re.compile("a|an|and|as|at|but|by|for|in|it|no|of|on|only|that|the|their|them|there|to|was|were|which|with")
@@ -59,8 +61,22 @@ WORDS = {
 }
 
 
+def search(entries: QuerySet[AuditEntry], query: str) -> tuple[QuerySet[AuditEntry], AuditEntry | None]:
+    """No index can find a word, so it reads only the newest entries. It also returns the newest that it left out.
+
+    The record of an aborted request leads to its entry, however old that is.
+    """
+    if found := REQUEST_ID.fullmatch(query.strip()):
+        stopped = Request.objects.filter(public_id=found[1]).values("audit_id")
+        if pks := list(AuditEntry.objects.filter(public_id__in=stopped).values_list("pk", flat=True)):
+            pks += Mention.objects.filter(request=found[1]).values_list("entry", flat=True)
+            return entries.filter(pk__in=pks), None
+    older = entries.order_by("-pk").only("created_at")[SEARCHED : SEARCHED + 1].first() if query.strip() else None
+    return narrow(entries.filter(pk__gt=older.pk) if older else entries, query), older
+
+
 def narrow(entries: QuerySet[AuditEntry], query: str) -> QuerySet[AuditEntry]:
-    words = [word.strip('“”",.:') or word for word in query.split()]
+    words = [REQUEST_ID.sub(r"\1", word.strip('“”",.:') or word) for word in query.split()]
     for word in ([each for each in words if not FILLERS.fullmatch(each.lower())] or words)[:MOST_WORDS]:
         entries = entries.filter(reduce(or_, [*_stored(word), *_said(word.lower()), *_of_keys_named(word)]))
     return entries

@@ -148,7 +148,10 @@ class ConversationAdmin(ActionsAdmin):
 
     @row_action("Delete", _is_own)
     def delete_row(self, request: HttpRequest, conversation: Conversation) -> HttpResponse:
-        touched, back = [Touched("It goes, with the items that were added", [str(conversation)])], self.list_url(request)
+        touched, back = (
+            [Touched("It goes, with the items that were added", [str(conversation)])],
+            self.list_url(request),
+        )
         if questions.has_agreed_to(request, touched):
             writer.submit(conversations.delete, conversation).result()
             messages.success(request, f"Deleted {conversation}.")

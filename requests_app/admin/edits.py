@@ -9,6 +9,8 @@ from typing import Any
 from django import forms
 from django.db import transaction
 from django.http import HttpRequest, HttpResponse
+from django.utils.html import format_html
+from django.utils.safestring import SafeString
 
 from requests_app.admin import questions
 from requests_app.admin.forms import NoteForm, add_error
@@ -22,6 +24,13 @@ from requests_app.core.writer import writer
 Change = Callable[[Actor], tuple[Any, Sequence[Touched]]]
 
 
+class _ShownValue(forms.HiddenInput):
+    """Each field has one of these, and Django would render three templates for it."""
+
+    def render(self, name: str, value: Any, attrs: Any = None, renderer: Any = None) -> SafeString:
+        return format_html('<input type="hidden" name="{}" value="{}">', name, self.format_value(value) or "")
+
+
 def remember_shown_values(form: forms.BaseForm) -> None:
     """Makes `changed_data` compare with what the page first showed, and not with what is stored by now."""
     if form.is_bound and not any(name.startswith("initial-") for name in form.data):
@@ -29,6 +38,8 @@ def remember_shown_values(form: forms.BaseForm) -> None:
     data: Any = form.data.copy()  # type: ignore[attr-defined]
     for name, field in form.fields.items():
         field.show_hidden_initial = not field.disabled
+        if field.hidden_widget is forms.HiddenInput:
+            field.hidden_widget = _ShownValue
         # After Back, a browser would put the old page's values beside the new page's hidden ones.
         field.widget.attrs.setdefault("autocomplete", "off")
         if form.is_bound:

@@ -80,13 +80,13 @@ class Feed:
         if self.page == "parts":
             parts = live_parts.read(http, self._query.get("path", ""), self._query.get("list", ""))
         with database.read_snapshot():
-            state = notices.State.read(caller)
+            state = notices.State.read(caller) if self.page == "dashboard" else None
             parts["notices"] = notices.html(caller, state)
             if self.page == "requests":
                 shown = listing.Listing(self._list_query, caller)
                 parts |= shown.parts()
                 frame["order"], frame["rows"] = self._rows.update(shown.pks(), caller, self.kept)
-            elif self.page == "dashboard":
+            elif state:
                 parts |= dashboard.parts(caller, state)
                 frame["order"], frame["rows"] = self._rows.update(dashboard.live(caller), caller, self.kept)
                 frame |= self._history(caller)

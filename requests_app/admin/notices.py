@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 from django.contrib.auth.models import User
-from django.db.models import Q
+from django.db.models import Exists, Q
+from django.db.models.functions import Now
 from django.template.loader import render_to_string
 from django.utils import timezone
 from django.utils.text import Truncator
@@ -13,8 +15,10 @@ from django.utils.text import Truncator
 from requests_app.admin.formats import counted, format_second
 from requests_app.admin.pages import url
 from requests_app.auth.callers import Caller
+from requests_app.core import statements
 from requests_app.models import Pause, Process
 from requests_app.models.fields import printable
+from requests_app.models.processes import LIVING
 from requests_app.reporting import overview
 from requests_app.reporting.models import short_model
 
@@ -49,6 +53,8 @@ def sees_engines(caller: Caller) -> bool:
 
 
 def html(caller: Caller, state: State | None = None) -> str:
+    if state is None and statements.execute(*_all_is_well()):
+        return ""
     state = state or State.read(caller)
     pauses = sorted(state.pauses, key=lambda pause: pause.scope != Pause.Scope.ALL)
     notices = [_pause(pause, caller) for pause in pauses[:SHOWN_PAUSES]]
@@ -63,6 +69,20 @@ def html(caller: Caller, state: State | None = None) -> str:
     if sees_engines(caller) and not state.engines and not state.losses:
         notices.append({"id": "none", "kind": "danger", "title": "No engine is running.", "link": link})
     return render_to_string("reins/parts/notices.html", {"notices": notices}) if notices else ""
+
+
+@cache
+def _all_is_well() -> tuple[Any, ...]:
+    """SQL and its parameters, which find a row only if nobody would get a notice.
+
+    Every page asks that, and building the queries of `State.read` would take a fifth of a list's time.
+    """
+    engines = Process.objects.engines()
+    is_unwell = Q(loss__isnull=False) | (Q(stopped_at=None) & (~LIVING | Q(error__isnull=False)))
+    unwell = engines.filter(is_unwell, beat_at__gt=Now() - overview.LOSSES_COUNTED)
+    well = engines.living().filter(~Exists(unwell), ~Exists(Pause.objects.all()))
+    sql, parameters = well.values("pk")[:1].query.sql_with_params()
+    return sql, *parameters
 
 
 def _pause(pause: Pause, caller: Caller) -> dict[str, Any]:

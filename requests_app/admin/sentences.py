@@ -76,7 +76,7 @@ def _value(value: Any, name: str = "") -> str:
         text = _fields(value)
     else:
         text = f"{value:,}" if isinstance(value, int) else value if isinstance(value, str) else json.dumps(value)
-    return "none" if not text else printable(Truncator(text).chars(LONGEST_VALUE)) or ""
+    return printable(Truncator(text).chars(LONGEST_VALUE) if len(text) > LONGEST_VALUE else text) or "none"
 
 
 def _fields(values: Values) -> str:

@@ -1,6 +1,6 @@
 """Whether a key's next call would be let in, and if not, why."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from django.db.models import OuterRef, Q, Subquery
@@ -24,9 +24,10 @@ def states_of(keys: Sequence[ApiKey]) -> dict[int, KeyState]:
     calls = {key.pk: Request(key_id=key.pk, team_id=key.team_id, input_price=0) for key in keys if key.pk in working}
     ledger, today = spending.Ledger(calls.values(), lock=False), timezone.now().date()
     covering = Q(scope=Pause.Scope.ALL) | Q(key__in=working) | Q(user__in={key.user_id for key in keys})
-    pauses, prices = list(Pause.in_force().filter(covering)), list(Price.objects.all())
+    pauses = list(Pause.in_force().filter(covering)) if Pause.objects.exists() else []  # Its joins are slow to build.
     allowances = {pk: ledger.allowances(call, today) for pk, call in calls.items()}
-    errors = _latest_errors(pk for pk, some in allowances.items() if some)
+    limited = [pk for pk, some in allowances.items() if some]
+    errors, prices = (_latest_errors(limited), list(Price.objects.all())) if limited else ({}, [])
 
     def state(key: ApiKey) -> KeyState:
         if key.pk not in working:
@@ -70,11 +71,11 @@ def _refusals(key: ApiKey, allowances: list[Allowance], prices: list[Price], err
             yield f"{owners[allowance.kind]} has used up {limit}. That renews on {allowance.end}."
 
 
-def _latest_errors(pks: Iterable[int]) -> dict[int, list[str]]:
+def _latest_errors(pks: list[int]) -> dict[int, list[str]]:
     """For each key, the message of its newest request and of its team's, if they have one."""
     newest = Request.objects.order_by("-created_at", "-pk").values("error")
     own, teams = (
         Subquery(newest.filter(**{name: OuterRef(column)})[:1]) for name, column in (("key", "pk"), ("team", "team"))
     )
-    rows = ApiKey.objects.filter(pk__in=list(pks)).values_list("pk", own, teams)
+    rows = ApiKey.objects.filter(pk__in=pks).values_list("pk", own, teams)
     return {pk: [error.get("message") for error in errors if error] for pk, *errors in rows}

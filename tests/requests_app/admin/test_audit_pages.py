@@ -1,10 +1,13 @@
+import html
+import re
+
 import pytest
 from django.contrib.auth.models import Permission, User
 
 from requests_app.admin import audit_search, sentences
 from requests_app.auth import keys
 from requests_app.auth.callers import Actor
-from requests_app.models import AuditEntry
+from requests_app.models import AuditEntry, Request
 from requests_app.operations import audit, key_changes
 from tests.harness.forms import words
 
@@ -74,6 +77,28 @@ def test_a_keys_entries_are_found_by_its_name_and_show_it(admin_client, admin_us
         key_changes.revoke(each, False, Actor("olga", "cli"))
     page = words(admin_client.get("/admin/requests_app/auditentry/", {"q": "büro"}))
     assert (f"revoked the key “Büro laptop”, {key.public_id}" in page, other.public_id in page) == (True, False)
+
+
+def test_a_search_of_a_long_trail_says_where_it_stopped_and_goes_on_from_there(admin_client, monkeypatch):
+    monkeypatch.setattr(audit_search, "SEARCHED", 2)
+    for number in range(5):
+        audit.record(Actor("olga", "cli"), "pause", {"user": f"ana{number}"}, {"changed": True})
+    query, pages = "?q=paused", []
+    while query:
+        page = admin_client.get(f"/admin/requests_app/auditentry/{query}").text
+        pages.append(re.findall(r"paused user ana(\d)", page))
+        query = html.unescape("".join(re.findall('href="([^"]+)">Search older', page)))
+    assert pages == [["4", "3"], ["2", "1"], ["0"]]
+    assert 'name="id__lte"' not in page
+
+
+def test_an_abort_is_found_by_a_choices_id_however_old_it_is(world, monkeypatch):
+    monkeypatch.setattr(audit_search, "SEARCHED", 1)
+    stopped, unknown = f"cmpl-{'a' * 24}", f"cmpl-{'b' * 24}"
+    old, new = (audit.record(Actor("olga", "cli"), "abort", {"req_ids": [each]}, {}) for each in (stopped, unknown))
+    Request.objects.filter(pk=world.admit().pk).update(public_id=stopped, audit_id=old.public_id)
+    found = [list(audit_search.search(AuditEntry.objects.all(), f"{each}_0")[0]) for each in (stopped, unknown)]
+    assert found == [[old], [new]]
 
 
 def test_a_change_says_what_an_empty_limit_means_and_formats_times():
