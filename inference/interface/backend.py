@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 
 from inference.interface.card import ModelCard
 from inference.interface.fairness import Capacity
+from inference.interface.images import PromptImage
 from inference.interface.output import EngineFailure, StepResult
 from inference.interface.params import SamplingParams
 
@@ -31,6 +32,7 @@ class EngineRequest:
     owner: int | None = None  # the user, for fair queueing
     cache_scope: str = ""  # only requests with the same scope share cached prefixes
     may_be_billed: bool = False  # an earlier attempt was lost or stopped, and an upstream may have billed for it
+    media: Sequence[PromptImage] = ()  # in the order of their places. A request that has any has one prompt
 
 
 class EngineBackend(Protocol):

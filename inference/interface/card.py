@@ -2,6 +2,8 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
+from inference.interface.images import ImageCard
+
 THINK_TAGS = ("<think>", "</think>")
 REASONING_FIELDS = ("thinking", "reasoning_content", "reasoning")
 PENALTIES = ("presence_penalty", "frequency_with_repetition_penalty", "repetition_penalty_above_2")
@@ -62,6 +64,7 @@ class ModelCard:
     response_format: str | None = None  # the name of the format of its replies, if that is known
     pooling: PoolingCard | None = None
     adds_bos: bool = False  # a chat's prompt starts with the BOS token, even if its template does not write it
+    images: ImageCard | None = None  # None if the engine has no vision tower
 
     @property
     def tasks(self) -> list[str]:

@@ -8,6 +8,7 @@ from numpy import ndarray
 from inference.interface.errors import SequenceError
 from inference.scheduler import state as columns
 from inference.scheduler.blocks import BLOCK_SIZE
+from inference.scheduler.media import Media
 from inference.scheduler.speculation import Drafter
 from inference.scheduler.state import KNOWN, LAST_TOKEN, LONGEST, PENDING, RECENT
 from inference.text.processor import OutputProcessor
@@ -52,6 +53,9 @@ class Sequence:
         self.state = state = memoryview(array("q", bytes(8 * columns.COLUMNS)))  # while it runs, a row of the table
         state[columns.PROMPT_LENGTH], state[LONGEST] = self.prompt_length, self.max_length - 1
         state[KNOWN] = self.prompt_length + list(map(type, processor.choice.pieces)).count(int)
+        self.media = Media(request.media) if request.media else None
+        if self.media:
+            state[columns.ROPE_OFFSET] = self.media.rope_offset
         self._tokens: list[int] = []  # Thousands of choices can be waiting, so the prompt is copied on first use.
         self.unread: list[int] = []  # collected tokens that the processor has yet to get
         self.unread_scores = b""  # theirs, as in `EngineOutput.scores`
@@ -121,16 +125,15 @@ class Sequence:
         return range(max(0, len(self.processor.logprobs) - 1), self.prompt_length - 1)
 
     def block_hash(self, index: int) -> bytes:
-        """Identifies a full block by the cache scope, the angles, and every token up to the block's end."""
+        """Identifies a full block by the cache scope, the angles, and every token and image up to its end."""
         hashes = self.block_hashes
         if index < len(hashes):
             return hashes[index]
-        tokens = self.tokens
+        tokens, images = self.tokens, self.media.block_keys if self.media else {}
+        angles = max(0, self.rope_offset)  # A negative offset is due to images, and changes no token before them.
         while len(hashes) <= index:
-            before = (
-                hashes[-1] if hashes else hashlib.sha256(f"{self.rope_offset} {self.cache_scope}".encode()).digest()
-            )
-            start = len(hashes) * BLOCK_SIZE
+            before = hashes[-1] if hashes else hashlib.sha256(f"{angles} {self.cache_scope}".encode()).digest()
+            before, start = before + images.get(len(hashes), b""), len(hashes) * BLOCK_SIZE
             hashes.append(hashlib.sha256(before + array("i", tokens[start : start + BLOCK_SIZE]).tobytes()).digest())
         return hashes[index]
 
