@@ -22,7 +22,7 @@ from requests_app.api import intake, replies
 from requests_app.api.decoding import decode, one_call
 from requests_app.api.event_streams import EventStream, build, encode_stream
 from requests_app.api.protocol import Protocol
-from requests_app.auth import owners
+from requests_app.auth import local, owners
 from requests_app.auth.callers import Caller, no_credentials
 from requests_app.core import json_text, limits, threads
 from requests_app.core.errors import CODES, ApiError
@@ -88,14 +88,16 @@ class ApiView(APIView):
 
     def _credential(self, http: HttpRequest) -> str:
         credential = self.protocol.read_credentials(http) or http.COOKIES.get(settings.SESSION_COOKIE_NAME)
-        if not credential:
-            raise no_credentials()
-        return credential
+        if not (credential or local.is_local(scope_of(http))):
+            raise no_credentials(local.explain(scope_of(http)))
+        return credential or local.CREDENTIAL
 
     def _authenticate(self, http: Any) -> Caller:
         try:
             if secret := self.protocol.read_credentials(http):
                 return Caller.with_key(secret)
+            if local.is_local(scope_of(http)):
+                return Caller.local()
             if not (hasattr(http, "session") and http.user.is_active):
                 raise no_credentials()
             if not ((caller := Caller.with_login(user := http.user._wrapped)) or self.takes_any_login):
@@ -131,7 +133,7 @@ class ApiView(APIView):
             return prepare_all(protocol.read_call(context, self.read_body, header(http, "HTTP_IDEMPOTENCY_KEY")))
 
         http, size = self._http, body_size(self._http)
-        if permit := getattr(http, "scope", {}).get("permit"):
+        if permit := scope_of(http).get("permit"):
             permit.end()  # From here on, the intake bounds what a user's calls may take.
         await self._permit.enter_async_context(intake.permit(size))
         return await intake.prepare(size, self._credential(http), read)
@@ -171,6 +173,11 @@ class GenerationView(ApiView):
             return replies.reply_with_builder(row.user_id, reply, "choices", status, headers)
         size = protocol.repeated_size + subscription.piece_count
         return HttpResponse(await build(size, json_text.dumps, reply), "application/json", status, headers=headers)
+
+
+def scope_of(http: HttpRequest) -> dict[str, Any]:
+    """A request that a test makes without a server has none."""
+    return getattr(http, "scope", {})
 
 
 def header(http: HttpRequest, key: str) -> str:

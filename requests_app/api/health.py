@@ -10,6 +10,7 @@ from django.http import HttpRequest, JsonResponse
 from django.views.decorators.http import require_safe
 
 from requests_app.api.protocol import Protocol
+from requests_app.auth import local
 from requests_app.auth.callers import Caller
 from requests_app.core import database, threads
 from requests_app.core.errors import ApiError, first_line
@@ -57,12 +58,14 @@ async def live(request: HttpRequest) -> JsonResponse:
     return JsonResponse({"status": "ok"})
 
 
-async def _is_operator(request: HttpRequest) -> bool:
+async def _is_operator(request: Any) -> bool:
     """A key that is wrong, or that cannot be checked just now, counts as none, since the status must always come."""
     with suppress(ApiError, DatabaseError):
-        if secret := Protocol.read_credentials(request):
+        if (secret := Protocol.read_credentials(request)) or local.is_local(request.scope):
             owner.set("health")  # so that it takes turns with a flood of wrong keys on other routes
-            return await threads.authentication.run(lambda: Caller.with_key(secret).can("view_engine"))
+            return await threads.authentication.run(
+                lambda: (Caller.with_key(secret) if secret else Caller.local()).can("view_engine")
+            )
     return False
 
 

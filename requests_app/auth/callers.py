@@ -8,6 +8,7 @@ from operator import or_
 from typing import Any
 
 from django.apps import AppConfig
+from django.conf import settings
 from django.contrib.auth.management import create_permissions
 from django.contrib.auth.models import Group, Permission, User
 from django.db import connection
@@ -75,9 +76,10 @@ class AbortScope:
 @dataclass(frozen=True)
 class Caller:
     user: User
-    key: ApiKey | None = None  # None for a staff login
+    key: ApiKey | None = None  # None for a staff login, and for a local call
     token: BrowserToken | None = None  # it has its key's quotas, and none of its user's permissions
     may_generate: bool = True  # false for the login of a team's admin, whose calls would escape the team's limits
+    is_local: bool = False  # whether it is REINS_LOCAL_USER, calling with no key
 
     @classmethod
     def with_login(cls, user: Any) -> "Caller | None":
@@ -100,6 +102,13 @@ class Caller:
         if caller.key:
             _record_use(caller.key)
         return caller
+
+    @classmethod
+    def local(cls) -> "Caller":
+        if (user := shared_reads.shared(_find_local_user)) is None:
+            message = "The user that REINS_LOCAL_USER names is disabled, suspended or erased. Send an API key."
+            raise ApiError("invalid_api_key", message)
+        return cls(user, is_local=True)
 
     def can(self, permission: str) -> bool:
         """A team's key has no permissions, since the team's admins can make one for any member."""
@@ -154,7 +163,7 @@ class Caller:
             raise ApiError("permission_denied", f"This is for operators: it needs the permission `{permission}`.")
 
     def as_actor(self, note: str = "", via: str | None = None) -> Actor:
-        via = via or (Request.Via.API if self.key or self.token else Request.Via.ADMIN)
+        via = via or (Request.Via.API if self.key or self.token or self.is_local else Request.Via.ADMIN)
         return Actor(
             self.user.get_username(), via, note, self.user, self.key, self.can_somewhere("abort_request"), self
         )
@@ -233,8 +242,8 @@ def invalid_key(kind: str = "API key") -> ApiError:
     )
 
 
-def no_credentials() -> ApiError:
-    return ApiError("invalid_api_key", "Send an API key, as the header `Authorization: Bearer KEY`.")
+def no_credentials(more: str = "") -> ApiError:
+    return ApiError("invalid_api_key", f"Send an API key, as the header `Authorization: Bearer KEY`.{more}")
 
 
 def make_operator(user: User) -> None:
@@ -274,6 +283,11 @@ def _find_keys(secrets: frozenset[str]) -> dict[str, ApiKey]:
         team = key.team_id and _instance(Team, _TEAM_FIELDS, values[len(_KEY_FIELDS) :])
         key._state.fields_cache.update(user=statements.instance(User, known), team=team)
     return keys
+
+
+def _find_local_user() -> User | None:
+    working = User.objects.filter(is_active=True).exclude(pk__in=Identity.objects.refused().values("user"))
+    return working.filter(username=settings.REINS_LOCAL_USER).first()
 
 
 def _instance(model: Any, fields: list[Any], stored: list[Any]) -> Any:

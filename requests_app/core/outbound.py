@@ -43,7 +43,8 @@ def new_session(setting: str, seconds: float | None, headers: dict[str, str]) ->
         timeout=aiohttp.ClientTimeout(seconds),
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
-        headers={"User-Agent": "reins"} | headers,
+        # Via says that the call is on another's behalf, so a URL that leads back to Reins is not REINS_LOCAL_USER's.
+        headers={"User-Agent": "reins", "Via": "1.1 reins"} | headers,
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from django.conf import settings
 from django.contrib.auth.hashers import UNUSABLE_PASSWORD_PREFIX
 from django.contrib.auth.models import Group, User
 from django.db import transaction
@@ -12,7 +13,7 @@ from requests_app.auth.callers import Actor
 from requests_app.core import database
 from requests_app.core.errors import ApiError
 from requests_app.models import Identity
-from requests_app.operations import audit
+from requests_app.operations import audit, key_changes
 
 
 def record(account: User | Group, result: Mapping[str, Any], actor: Actor) -> None:
@@ -27,6 +28,17 @@ def access_rights(account: User | Group) -> dict[str, Any]:
         "groups": [group.name for group in account.groups.all()],
         "permissions": [permission.codename for permission in account.user_permissions.all()],
     }
+
+
+def create_local_user(actor: Actor) -> None:
+    """If REINS_LOCAL_USER names nobody, this makes an ordinary user of that name, with no password."""
+    named = User.objects.filter(username=settings.REINS_LOCAL_USER)
+    if settings.REINS_LOCAL_USER and not named.exists():
+        with transaction.atomic():
+            database.advisory_lock("reins local user")  # Several web processes may start together.
+            if not named.exists():
+                user = key_changes.new_user(settings.REINS_LOCAL_USER, "REINS_LOCAL_USER")
+                record(user, access_rights(user) | {"created": True}, actor)
 
 
 @transaction.atomic

@@ -61,6 +61,14 @@ def site(request):
     assert " ERROR " not in site.log[before:]
 
 
+@pytest.fixture(scope="session")
+def keyless(fake_site):
+    """A client that sends no key, to a second web process of the fake server, where it is the local user `lee`."""
+    client = fake_site.another_web(REINS_LOCAL_USER="lee")
+    del client.headers["Authorization"]
+    return client
+
+
 @pytest.fixture
 def own_site(tmp_path):
     """A data folder with nothing running on it yet."""

@@ -59,7 +59,7 @@ class Application:
         if not self._runtime.has_started:
             socket.refuse(self._not_started())
             return
-        owner = await owners.identify(dict(scope["headers"]))
+        owner = await owners.identify(scope)
         socket.connection.assign(owner)
         scope["cleanup"].callback((await _take_permit(owner, (owner, "handshakes"))).end)
         if socket.connection.is_open:
@@ -73,7 +73,7 @@ class Application:
         elif path.startswith(self._static_path):
             permit = await Permit.take(limiters.few_permits, (call.connection.owner, "static"))
         else:
-            owner = await owners.identify(call.headers)
+            owner = await owners.identify(scope)
             call.connection.assign(owner)
             permit = await _take_permit(owner, owner.account(path))
         call.permit = permit

@@ -70,13 +70,22 @@ class Exchange:
         except OSError as error:
             self.refusal = ApiError("database_unavailable", f"The file cannot be stored just now: {error.strerror}.")
 
+    def describe(self, version: bytes) -> dict[str, Any]:
+        """The part of the call's scope that says who sends it, which is known before its body has arrived."""
+        # Django gives a name with an underscore the same key as one with a hyphen, which a proxy may rely on.
+        sent = self.requestHeaders.getAllRawHeaders()
+        return {
+            "http_version": version[-3:].decode(),
+            "headers": [(name.lower(), value) for name, values in sent if b"_" not in name for value in values],
+            "client": self.connection.client[:2],
+            "server": self.connection.own_address,
+        }
+
     def requestReceived(self, method: bytes, target: bytes, version: bytes) -> None:
         self.body, self.body_size = self.content, self.content.tell()
         self.body.seek(0)
-        # Django gives a name with an underscore the same key as one with a hyphen, which a proxy may rely on.
-        sent = self.requestHeaders.getAllRawHeaders()
-        headers = [(name.lower(), value) for name, values in sent if b"_" not in name for value in values]
-        self.headers = dict(headers)
+        scope = self.describe(version)
+        self.headers = dict(scope["headers"])
         upgrade = b"upgrade" in self.headers and self.requestHeaders.getRawHeaders(b"Upgrade", [b""])[0].lower()
         if upgrade == b"websocket" or not target.isascii():
             self._hand_to_daphne(method, target, version)
@@ -84,18 +93,14 @@ class Exchange:
         path, _, query = target.partition(b"?")
         self._method, self._path, self._version = method.decode(), path.decode(), version
         self._started_at = time.monotonic()
-        scope = {
+        scope |= {
             "type": "http",
             "asgi": {"version": "3.0"},
-            "http_version": version[-3:].decode(),
             "method": self._method,
             "scheme": "http",
             "path": unquote(self._path),
             "raw_path": path,
             "query_string": query,
-            "headers": headers,
-            "client": self.connection.client[:2],
-            "server": self.connection.own_address,
             "protocol": self,
         }
         # The context is empty, since a pipelined call would inherit that of whatever ended the reply before it.

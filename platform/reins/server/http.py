@@ -111,7 +111,7 @@ class Channel(http.HTTPChannel):
             self.transport.expect(LARGE_READ_BYTES)
 
     async def _claim(self, request: Exchange) -> None:
-        owner = await owners.identify({n.lower(): v[-1] for n, v in request.requestHeaders.getAllRawHeaders()})
+        owner = await owners.identify(request.describe(self._version))
         self.transport.assign(owner)
         if request.is_upload and owner == owners.ANONYMOUS:  # it will be refused, so it gets no space on the disk
             self._go_on_without_body(0)

@@ -12,7 +12,7 @@ from django.contrib.auth.models import User
 from django.db import DatabaseError
 from django.http import HttpRequest, parse_cookie
 
-from requests_app.auth import owners
+from requests_app.auth import local, owners
 from requests_app.auth.callers import Caller, no_credentials
 from requests_app.core import sharing
 from requests_app.core.errors import ApiError
@@ -33,8 +33,8 @@ ANONYMOUS = Owner(sharing.ANONYMOUS)
 UNKNOWN = Owner("unknown", has_login=True)  # the database could not say
 
 
-async def identify(headers: Mapping[bytes, bytes]) -> Owner:
-    """`headers` has its names in lower case."""
+async def identify(scope: local.Scope) -> Owner:
+    headers = dict(scope["headers"])
     sharing.owner.set(sharing.ANONYMOUS)
     try:
         if session := _session(headers):
@@ -44,6 +44,10 @@ async def identify(headers: Mapping[bytes, bytes]) -> Owner:
         if secret := _secret(headers):
             with suppress(ApiError):
                 await owners.identify(secret, lambda: Caller.with_key(secret))
+                return Owner(sharing.owner.get())
+        elif local.is_local(scope):
+            with suppress(ApiError):
+                await owners.identify(local.CREDENTIAL, Caller.local)
                 return Owner(sharing.owner.get())
     except DatabaseError:
         return UNKNOWN

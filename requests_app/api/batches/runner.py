@@ -11,6 +11,7 @@ from contextlib import suppress
 from itertools import starmap
 from typing import Any
 
+from django.conf import settings
 from django.db import DatabaseError
 
 from requests_app.admission import fetching
@@ -257,7 +258,8 @@ class BatchRun:
 def _caller_of(batch: Batch) -> Caller | None:
     """The caller who created the batch, or None if their key or login no longer works."""
     if batch.key is None:
-        return Caller(batch.user) if batch.user.is_active and batch.user.is_staff else None
+        needs_no_key = batch.user.is_staff or batch.user.get_username() == settings.REINS_LOCAL_USER
+        return Caller(batch.user) if batch.user.is_active and needs_no_key else None
     return Caller(batch.user, batch.key) if ApiKey.objects.working().filter(pk=batch.key.pk).exists() else None
 
 

@@ -132,6 +132,8 @@ class TokensView(ApiView):
         caller = self.caller
         if caller.token:
             raise ApiError("permission_denied", "A browser token cannot make tokens. Use an API key.")
+        if caller.is_local:
+            raise ApiError("permission_denied", "A token acts for a key, and this call has none. Use an API key.")
         caller.require_generation()
         body = TokenBody.read(self.read_body())
         wanted = caller.user, caller.key, body.end_user, body.expires_in

@@ -10,7 +10,7 @@ from django.contrib.sessions.backends.db import SessionStore
 from django.core.handlers.asgi import ASGIRequest
 
 from requests_app.api.websocket.frames import KEY_PREFIX, WebSocketProtocol
-from requests_app.auth import owners
+from requests_app.auth import local, owners
 from requests_app.auth.callers import Caller
 from requests_app.core.errors import ApiError
 
@@ -28,12 +28,14 @@ def authenticate(scope: dict[str, Any]) -> Caller:
     request = handshake(scope)
     if (secret := WebSocketProtocol.read_credentials(request)) is not None:
         return Caller.with_key(secret)
+    if local.is_local(scope):
+        return Caller.local()
 
     if (caller := Caller.with_login(signed_in(request))) is None:
         raise ApiError(
             "invalid_api_key",
             f"Send an API key, as the header `Authorization: Bearer KEY` or the subprotocols `{SUBPROTOCOL}` and "
-            f"`{KEY_PREFIX}KEY`.",
+            f"`{KEY_PREFIX}KEY`.{local.explain(scope)}",
         )
     return caller
 
@@ -50,7 +52,8 @@ def signed_in(request: ASGIRequest) -> Any:
 
 def credential_of(scope: dict[str, Any]) -> str:
     request = handshake(scope)
-    return WebSocketProtocol.read_credentials(request) or request.COOKIES.get(settings.SESSION_COOKIE_NAME, "")
+    presented = WebSocketProtocol.read_credentials(request) or request.COOKIES.get(settings.SESSION_COOKIE_NAME)
+    return presented or (local.CREDENTIAL if local.is_local(scope) else "")
 
 
 def handshake(scope: dict[str, Any]) -> ASGIRequest:

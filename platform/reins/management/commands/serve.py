@@ -20,6 +20,7 @@ from reins.supervisor.processes import Supervisor
 from requests_app.core import database
 from requests_app.management import base
 from requests_app.management.engine_flags import add_engine_flags, engine_arguments, engine_options, given_flags
+from requests_app.operations import accounts
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class Command(base.Command):
             warm_parent.start()  # it imports while this process migrates
         with data_folder_errors(f"lock a file in {settings.REINS_DATA_DIR}"):
             base.migrate(then=welcome.create_first_credentials)
+        accounts.create_local_user(base.shell_actor())  # so that a bad name stops the command, and not each web process
         webs = _webs(listener, web_count.choose(options["web_processes"], models))
         connection.close()
         url = url_of(listener) + settings.REINS_PATH_PREFIX

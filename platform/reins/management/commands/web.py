@@ -19,6 +19,7 @@ from reins.server.listening import add_address_flags, listen, url_of
 from requests_app.core import database
 from requests_app.management import base
 from requests_app.models import Secret
+from requests_app.operations import accounts
 from requests_app.reporting import tracing
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -61,6 +62,7 @@ def _prepare() -> None:
         # Each machine generates its own key. All adopt the first one, so that a login works on any of them.
         shared, _ = Secret.objects.get_or_create({"value": settings.SECRET_KEY}, name="secret key")
         settings.SECRET_KEY = shared.value
+    accounts.create_local_user(base.shell_actor())
 
 
 def _prepare_again() -> None:
