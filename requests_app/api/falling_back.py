@@ -92,7 +92,7 @@ class FallbackMover:
             try:
                 sent = translate(request)
                 prepare = partial(calls.prepare, sent, costs=costs, fetched=fetched)
-                return fallbacks.prepare_for_next(sent, request.model, request.fallbacks, prepare)
+                return fallbacks.prepare_for_next(sent, request.model or "", request.fallbacks, prepare)
             except fetching.Unfetched as error:
                 unfetched = error
         if errors or fetched is not None:

@@ -39,7 +39,7 @@ class Routing:
         if fault and not well.exists():
             queued = Request.objects.queued().filter(MAY_FALL_BACK, revision=self._engine.revision_id, declined_at=None)
             waiting = queued.filter(created_at__lt=Now() - PATIENCE).values_list("pk", "fallbacks")
-            if movable := [pk for pk, fallbacks in waiting if _has_more_than_its_own(fallbacks)]:
+            if movable := [pk for pk, fallbacks in waiting if _has_more_than_its_own(fallbacks or [])]:
                 transitions.separately(transitions.decline, Request.objects.with_pks(movable))
 
     def end_attempt(self, request: Request, failure: EngineFailure) -> float:
