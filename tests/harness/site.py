@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import sqlite3
+import ssl
 import uuid
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -29,6 +30,7 @@ FAKE_MODEL = "tests/fake-model"
 PASSWORD = "a password for tests"
 ENDLESS = {"max_tokens": -1, "ignore_eos": True}
 HELLO = [{"role": "user", "content": "Tell me about the sea."}]
+NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Otherwise each client would parse the world's root certificates.
 
 
 def is_gone(process):
@@ -160,7 +162,7 @@ class Site(Deployment):
         """Signs in to the admin, and yields an HTTP client that has the session."""
         login = name, password, str(options.get("base_url", self.url))
         options = {"base_url": self.url, "timeout": TIMEOUT, "follow_redirects": True, "trust_env": False} | options
-        with Browser(**options, cookies=self._sessions.get(login)) as browser:
+        with Browser(**{"verify": NO_TLS} | options, cookies=self._sessions.get(login)) as browser:
             if login not in self._sessions:  # Checking a password takes half a second, so the session is reused.
                 browser.get("/admin/login/")
                 assert "Log out" in browser.submit("/admin/login/?next=/admin/", username=name, password=password).text
@@ -176,6 +178,7 @@ class Browser(httpx.Client):
 class Client(httpx.Client):
     def __init__(self, site, key, url=None, **options):
         headers = {"Authorization": f"Bearer {key}"}
+        options.setdefault("verify", NO_TLS)
         super().__init__(base_url=url or site.url, headers=headers, timeout=TIMEOUT, trust_env=False, **options)
         self.site, self.key = site, key
 

@@ -96,6 +96,6 @@ def test_a_browser_never_leaves_the_prefix(proxied, site):
     ("prefix", "path", "routed"),
     [("/llm", "/llm", "/"), ("/llm", "/llms/v1", "/llms/v1"), ("/api", "/api/requests/", "/api/requests/")],
 )
-def test_a_prefix_is_stripped_only_when_it_cannot_be_a_route(settings, prefix, path, routed):
-    settings.REINS_PATH_PREFIX = prefix
+def test_a_prefix_is_stripped_only_when_it_cannot_be_a_route(monkeypatch, prefix, path, routed):
+    monkeypatch.setattr("reins.server.paths._PREFIX", prefix)
     assert without_prefix(path) == routed

@@ -100,13 +100,21 @@ class World:
 @pytest.fixture
 def world(transactional_db):
     counting.last_counts.clear()
-    if connection.vendor == "sqlite":  # Django empties its tables with DELETE
-        connection.cursor().execute("DROP TRIGGER IF EXISTS audit_refuses_delete")
     yield World()
     # pytest-django blocks the database between tests. A write that met the block as it committed would leave the
     # writer's connection outside autocommit, and its commit hooks would never run again.
     for urgent in (True, False):
         writer.submit(lambda: None, urgent=urgent).result()
+    if connection.vendor == "sqlite":
+        empty_the_trail()
+
+
+def empty_the_trail():
+    """Django empties SQLite's tables with DELETE, which the trail's trigger refuses. Later tests need that trigger."""
+    with connection.constraint_checks_disabled(), connection.cursor() as cursor:
+        [(trigger,)] = cursor.execute("SELECT sql FROM sqlite_master WHERE name = 'audit_refuses_delete'").fetchall()
+        for statement in "DROP TRIGGER audit_refuses_delete", "DELETE FROM requests_app_auditentry", trigger:
+            cursor.execute(statement)
 
 
 @pytest.fixture

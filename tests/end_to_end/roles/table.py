@@ -18,7 +18,7 @@ NO_ONE = set()
 
 ACCOUNTS = CALLERS - {"token"}
 GENERATORS = KEYS | STAFF | {"token"}
-OWNER = {"owner"}
+OWNER, OWNER_LOGIN = {"owner"}, {"owner login"}
 OPERATOR, AUDITOR, BOSS, RIVAL = ({name, f"{name} login"} for name in ("operator", "auditor", "boss", "rival"))
 OVERSEERS = OPERATOR | AUDITOR
 RED_VIEWERS, RED_MANAGERS = OVERSEERS | BOSS, OPERATOR | BOSS
@@ -71,7 +71,7 @@ API = [
     Row("GET", "/v1/files", ACCOUNTS),
     Row("POST", "/v1/files", GENERATORS - {"token"}, {}),
     Row("GET", "/v1/files/{file}", OWNER | OVERSEERS),
-    Row("GET", "/v1/files/{file}/content", OWNER | OPERATOR),
+    Row("GET", "/v1/files/{file}/content", OWNER | OWNER_LOGIN | OPERATOR),
     Row("DELETE", "/v1/files/{file}", OWNER | OPERATOR),
     Row("GET", "/v1/batches", ACCOUNTS),
     Row("POST", "/v1/batches", OWNER, {"input_file_id": "{file}", "endpoint": "/v1/completions"}),
@@ -125,7 +125,7 @@ WEBSOCKETS = [
     Row("response.created", "/v1/responses", GENERATORS, {"type": "response.create", "input": "Hi"}),
     Row("parts", "/ws/dashboard?page=dashboard", VIEWERS),
     Row("parts", "/ws/dashboard?page=requests", VIEWERS),
-    Row("parts", "/ws/dashboard?page=notices", VIEWERS | CONSOLE),
+    Row("parts", "/ws/dashboard?page=notices", VIEWERS | LOGINS),
 ]
 
 
@@ -146,10 +146,18 @@ def both(allowed, **form):
     return allowed, allowed, form
 
 
+def own_pages(model, pk, viewers=NO_ONE, **others):
+    """The pages of what every user may have. The owner may do all, and `others` gives who else may."""
+    actions = {name: both(allowed | OWNER_LOGIN) for name, allowed in others.items()}
+    adding = {} if model == "delivery" else {"add": both(LOGINS)}
+    return pages(f"requests_app/{model}", pk, LOGINS, viewers | OWNER_LOGIN, **adding | actions)
+
+
 REQUESTS, YES = "/admin/requests_app/request/", {"confirmed": "yes"}
 PAGES = [
     *(Row("GET", path, ANYONE) for path in ("/", "/playground/", "/admin/login/", "/static/reins/reins.js")),
-    *(Row("GET", f"/admin/{path}", CONSOLE) for path in ("", "password_change/", "password_change/done/", "jsi18n/")),
+    *(Row("GET", f"/admin/{path}", CONSOLE) for path in ("", "password_change/done/")),
+    *(Row("GET", f"/admin/{path}", LOGINS) for path in ("password_change/", "jsi18n/")),
     *(Row("GET", f"/admin/{path}", NO_ONE) for path in ("autocomplete/", "r/1/1/", "missing/", "auth/")),
     Row("GET", "/admin/requests_app/", OVERSEERS),
     # These two take only a POST, which would end the role's session.
@@ -157,7 +165,7 @@ PAGES = [
     Row("GET", "/admin/playground/", STAFF),
     Row("GET", "/account/", LOGINS),
     Row("GET", "/account/password/", LOGINS),
-    Row("POST", "/account/revoke/", {"owner login"}, {"key": "{spare_key}"}),
+    Row("POST", "/account/revoke/", OWNER_LOGIN, {"key": "{spare_key}"}),
     # Accounts are for superusers, and for those who are given Django's own permissions.
     *pages("auth/user", "1", NO_ONE, NO_ONE),
     Row("GET", "/admin/auth/user/1/password/", NO_ONE),
@@ -177,11 +185,14 @@ PAGES = [
     Row("GET", f"{REQUESTS}then/?ended_after=2030-01-31", OVERSEERS),
     Row("GET", f"{REQUESTS}thread/?session=errand", RED_VIEWERS),
     Row("GET", "/admin/requests_app/tally/?group_by=key,end_user", VIEWERS),
-    *pages("requests_app/batch", "{batch_pk}", VIEWERS, RED_VIEWERS, add=both(VIEWERS), cancel=both(RED_MANAGERS)),
-    *pages("requests_app/file", "{file_pk}", VIEWERS, OVERSEERS, add=both(VIEWERS), delete=both(OPERATOR)),
+    Row("GET", f"{REQUESTS}{{boss_response}}/delete-texts/", BOSS),
+    *own_pages("batch", "{batch_pk}", RED_VIEWERS, cancel=RED_MANAGERS),
+    *own_pages("file", "{file_pk}", OVERSEERS, delete=OPERATOR),
+    *own_pages("webhook", "{webhook_pk}", RED_VIEWERS, remove=RED_MANAGERS),
+    *own_pages("delivery", "{delivery_pk}", RED_VIEWERS, resend=RED_MANAGERS),
+    *own_pages("conversation", "{conversation_pk}", append=NO_ONE, describe=NO_ONE, delete=NO_ONE),
+    Row("GET", "/admin/requests_app/conversation/{conversation_pk}/remove/?item={item}", OWNER_LOGIN),
     Row("POST", "/admin/requests_app/apikey/token/", STAFF, {"end_user": "someone", "expires_in": 5}),
-    *pages("requests_app/webhook", "{webhook_pk}", VIEWERS, RED_VIEWERS, add=both(VIEWERS), remove=both(RED_MANAGERS)),
-    *pages("requests_app/delivery", "{delivery_pk}", VIEWERS, RED_VIEWERS, resend=both(RED_MANAGERS)),
     *pages(
         "requests_app/apikey",
         "{spare_key}",

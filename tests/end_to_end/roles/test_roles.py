@@ -79,6 +79,9 @@ class Things:
         made = self._post("/v1/responses", input=SECRET, max_output_tokens=1, background=True)["id"]
         return self._private(self._owner.ended(made)["id"])
 
+    def boss_response(self):
+        return self._post("/v1/responses", self._world.clients["boss"], input="Hi", max_output_tokens=1)["id"]
+
     def conversation(self):
         return self._private(self._post("/v1/conversations", items=[{"role": "user", "content": SECRET}])["id"])
 

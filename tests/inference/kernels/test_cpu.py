@@ -3,6 +3,7 @@
 import os
 import platform
 import tempfile
+from array import array
 from types import FunctionType
 from unittest.mock import Mock
 
@@ -92,9 +93,9 @@ def test_no_bit_of_a_result_depends_on_chunking_batching_or_threads(shape, dtype
 def test_a_window_has_its_own_blocks_and_reads_none_from_before_it():
     source, (first, (span,)) = small_source(**FAMILIES["gemma3"]), two_steps((100, 3))
     model, sequence = prepare(source), span.sequence
-    sequence.window_blocks = list(range(len(sequence.blocks)))
+    sequence.window_blocks = array("q", range(len(sequence.blocks)))
     model.run(first)
-    sequence.window_blocks[:4] = [100] * 4  # a block that holds NaN
+    sequence.window_blocks[:4] = array("q", [100] * 4)  # a block that holds NaN
     assert_close(model.run(Plan([span])), in_transformers(source, span), torch.float32)
 
 

@@ -111,7 +111,7 @@ def test_a_person_signs_in_makes_a_key_sees_its_usage_and_revokes_it(web, provid
 
         sign_on()
         page.wait_for_url(f"{root}/account/")
-        expect(page.locator("#user-tools strong")).to_contain_text("admin-")
+        expect(page.locator("#viewer strong")).to_contain_text("admin-")
         page.get_by_label("What it is for").fill("laptop")
         page.get_by_role("button", name="Make a key").dblclick()
         client = Client(site, page.locator("pre.secret").inner_text())

@@ -81,7 +81,7 @@ class Machine:
     def prepare(self, body, **fields):
         return self.world.prepare(max_tokens=LENGTH, background=True, input=body, end_user=body["user"], **fields)
 
-    def prepare_line(self, batch, caller, line):
+    def prepare_line(self, batch, caller, line, fetched):
         """Stands in for parsing and tokenizing, which need a model."""
         place = {"batch_id": batch.pk, "custom_id": line.custom_id}
         if "erased" in (sent := json.loads(line.data)):
