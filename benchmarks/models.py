@@ -123,6 +123,54 @@ FAMILIES: dict[str, dict[str, Any]] = {
     },
 }
 
+_DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
+_SHARED_EXPERT = {"num_experts": 4, "shared_expert_intermediate_size": 32, **_EXPERTS}
+_GRANITE_H = FAMILIES["granite"] | {
+    "layer_types": ["mamba", "attention"],
+    "position_embedding_type": "nope",
+    "mamba_n_heads": 8,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 16,
+}
+_NEMOTRON_H = {
+    "model_type": "nemotron_h",
+    "num_hidden_layers": 4,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 32,
+    "n_groups": 2,
+    "ssm_state_size": 16,
+    "chunk_size": 16,
+}
+_LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "tie_word_embeddings": False}
+# The same for the families with recurrent layers.
+HYBRIDS: dict[str, dict[str, Any]] = {
+    "qwen3.5": {"model_type": "qwen3_5_text", "rope_parameters": _MROPE, **_DELTA_NET},
+    "qwen3.5-moe": {"model_type": "qwen3_5_moe_text", "rope_parameters": _MROPE, **_DELTA_NET, **_SHARED_EXPERT},
+    "qwen3-next": {"model_type": "qwen3_next", **_DELTA_NET, **_SHARED_EXPERT},
+    "granite-h": _GRANITE_H | {"tie_word_embeddings": False},
+    "granite-h-moe": _GRANITE_H | {"num_local_experts": 4, "num_experts_per_tok": 2, "tie_word_embeddings": False},
+    "nemotron-h": _NEMOTRON_H | {"hybrid_override_pattern": "M*M-"},
+    "nemotron-h-moe": _NEMOTRON_H
+    | {"hybrid_override_pattern": "ME*M", "n_routed_experts": 4, "moe_shared_expert_intermediate_size": 64, **_EXPERTS},
+    "lfm2": {"model_type": "lfm2", "block_auto_adjust_ff_dim": False, **_LFM2},
+    "lfm2-moe": {
+        "model_type": "lfm2_moe",
+        "num_experts": 4,
+        "num_dense_layers": 1,
+        "conv_bias": True,
+        **_LFM2,
+        **_EXPERTS,
+    },
+}
+
 
 @cache
 def smol_tokenizer() -> Any:
@@ -146,6 +194,8 @@ def tiny(model_type: str, seed: int = 0, **config: Any) -> Any:
         # What starts as ones or zeros would hide a mistake.
         if tensor.is_floating_point() and ("norm" in name or name.endswith("bias") or tensor.min() == tensor.max()):
             tensor += 0.2 * torch.randn_like(tensor)
+        if name.endswith("A_log"):  # a new model's states fade within a few tokens, which would hide a lost one
+            tensor.copy_(torch.linspace(-5, 0, tensor.numel())[torch.randperm(tensor.numel())].view(tensor.shape))
     return model
 
 

@@ -1,7 +1,7 @@
 """What the layers of a model ask of a device's kernels."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from inference.kernels.quantized import Parts
 
 NO_WINDOW = 2**30
+STATE_ALIGNMENT = 16  # a recurrent state has room for its rows to be whole vectors of a CPU
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,37 @@ class AttentionSpec:
     softcap: float | None = None
     sinks: Tensor | None = field(default=None, compare=False)  # float32 [heads]: a score that joins each softmax
     shares: int | None = None  # the earlier layer whose keys and values it reads. It then stores none of its own
+
+
+class ConvolutionSpec(NamedTuple):
+    """A causal convolution of each channel on its own. Its state is the inputs before the newest."""
+
+    channels: int
+    width: int
+
+    @property
+    def elements(self) -> int:
+        return (self.width - 1) * _padded(self.channels)
+
+
+class ScanSpec(NamedTuple):
+    """Linear attention. Its state is a matrix for each head. Neighbouring heads may share their queries and keys."""
+
+    key_heads: int
+    key_size: int
+    heads: int
+    value_size: int
+
+    @property
+    def elements(self) -> int:
+        return self.heads * self.key_size * _padded(self.value_size)
+
+
+StateSpec = ConvolutionSpec | ScanSpec  # what a recurrent layer keeps for each sequence, in float32
+
+
+def _padded(size: int) -> int:
+    return -(-size // STATE_ALIGNMENT) * STATE_ALIGNMENT
 
 
 class Product(Protocol):

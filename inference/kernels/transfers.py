@@ -69,6 +69,8 @@ class Batch:
     window_slots: Tensor
     window_blocks: Tensor
     rope_positions: Tensor
+    state_spans: Tensor
+    saves: Tensor
     # The masks and slots that attention computes once for all layers.
     memo: dict[Any, Any] = field(default_factory=dict, init=False)
 

@@ -28,7 +28,12 @@ from inference.weights.source import Tensors
 BITS = {"int8": 8, "int4": 4, "fp8": 8}
 HEAD_METHOD = "int8"  # an error in the head goes straight into the logits, so it keeps more bits
 # The linear layers of one module that usually read the same input.
-SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("query", "key", "value"))
+SIBLINGS = (
+    *(("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("query", "key", "value")),
+    *(("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a")),
+)
+# These small matrices give a delta net's decays and rates. An error there would build up in its state.
+UNQUANTIZED = re.compile(r"\.in_proj_(a|b|ba)\.weight$")
 # A router is small, and rounding it would change which experts run. Models also read its weight directly.
 ROUTER = re.compile(r"(^|\.)(router|gate|shared_expert_gate)(\.|$)")
 
@@ -182,7 +187,7 @@ class _Filler:
         return value.contiguous()
 
     def _parts(self, name: str, method: str | None, is_transposed: bool = False) -> Parts:
-        stored = self._tensors[name].read(self._kernels.device)
+        stored, method = self._tensors[name].read(self._kernels.device), None if UNQUANTIZED.search(name) else method
         if isinstance(stored, Tensor):
             stored = ((stored.mT if is_transposed else stored).flatten(0, -2),)
         return tuple(self._prepared(name, part, method) for part in stored)

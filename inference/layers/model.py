@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from inference.interface.errors import ModelError
-from inference.kernels.interface import AttentionSpec, CacheSpec, Kernels
-from inference.layers import attention, ops
+from inference.kernels.interface import AttentionSpec, CacheSpec, Kernels, StateSpec
+from inference.layers import attention, ops, recurrent
 from inference.layers.rotary import swap_rotary
-from inference.layers.skeleton import refusal
+from inference.layers.skeleton import FEED_FORWARD_TYPES, refusal
 
 
 class Model:
@@ -27,7 +27,8 @@ class Model:
         # What follows the body differs by family: a scale, a soft cap, a bias. So the model's own `forward` does that.
         self._head = copy.copy(module)
         self._head._modules = module._modules | {name: _NoBody()}
-        self.attention = self._probe(module)  # in the order in which the layers run
+        # Both are in the order in which the layers run.
+        self.attention, self.state_specs = self._probe(module, recurrent.swap_mixers(module))
 
     @property
     def cache_specs(self) -> list[CacheSpec]:
@@ -48,19 +49,21 @@ class Model:
         return self._head(inputs_embeds=hidden[None]).logits[0].float()
 
     @torch.inference_mode()
-    def _probe(self, module: Any) -> list[AttentionSpec]:
-        """Runs two tokens, to learn each layer's attention and to refuse the features that the kernels lack."""
-        name, probe = type(module).__name__, attention.Probe(module)
+    def _probe(self, module: Any, mixers: int) -> tuple[list[AttentionSpec], list[StateSpec]]:
+        """Runs two tokens, to learn what each layer keeps and to refuse the features that the kernels lack."""
+        name, probe, states = type(module).__name__, attention.Probe(module), recurrent.Probe()
         pair = torch.arange(2, device=self.kernels.device)[None]
         try:
-            self.logits(self.body(input_ids=pair, position_ids=pair, use_cache=False, reins_probe=probe)[0][0])
+            with ops.recurring(states):
+                self.logits(self.body(input_ids=pair, position_ids=pair, use_cache=False, reins_probe=probe)[0][0])
         except (ModelError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             raise refusal(name, f"it cannot run on packed tokens ({type(error).__name__}: {error})") from error
-        if len(probe.specs) < self.config.num_hidden_layers:
+        feed_forward = sum(each in FEED_FORWARD_TYPES for each in getattr(self.config, "layer_types", None) or ())
+        if len(probe.specs) + mixers + feed_forward < self.config.num_hidden_layers:
             raise refusal(name, "some of its layers do not use attention")
-        return probe.specs
+        return probe.specs, states.specs
 
 
 class _NoBody(nn.Module):

@@ -1,13 +1,14 @@
-"""The four operators through which layers reach kernels. To torch.compile and to a trace, each is one opaque step.
+"""The operators through which layers reach kernels. To torch.compile and to a trace, each is one opaque step.
 
 An operator gets a handle in place of its weights. So layers that differ only in their weights, or in how those are
 packed, share one compiled function.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import torch
@@ -17,6 +18,23 @@ from torch import Tensor
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 ATTEND: ContextVar[Attend] = ContextVar("attend")
 
+
+class Recurrence(Protocol):
+    """Computes a step's recurrent layers in their order, and keeps each sequence's state. See StateSpec."""
+
+    def convolve(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """inputs: [tokens, channels]. weight: [channels, width], of which the last is for the newest input."""
+
+    def scan(self, queries: Tensor, keys: Tensor, values: Tensor, decays: Tensor, rates: Tensor, delta: bool) -> Tensor:
+        """For each token, a head's state S becomes `S * exp(decay)`, and then gains `key * rate * value`. With `delta`,
+        the value is first reduced by `key @ S`. The result is `query @ S`.
+
+        Queries, keys, values and the result are [tokens, heads, size], and the others [tokens, heads]. All are float32,
+        except for the values and the result.
+        """
+
+
+_RECURRENCE: ContextVar[Recurrence] = ContextVar("recurrence")
 _LIBRARY = torch.library.Library("reins", "DEF")
 _PRODUCTS: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _NUMBERS = count()
@@ -30,6 +48,16 @@ def make_handle(product: Any) -> Tensor:
 
 def product_of(handle: Tensor) -> Any:
     return _PRODUCTS[int(handle.item())]
+
+
+@contextmanager
+def recurring(recurrence: Recurrence) -> Iterator[None]:
+    """A model with recurrent layers has to be called in this context."""
+    earlier = _RECURRENCE.set(recurrence)
+    try:
+        yield
+    finally:
+        _RECURRENCE.reset(earlier)
 
 
 def _define(schema: str, run: Callable[..., Tensor], allocate: Callable[..., Tensor]) -> Any:
@@ -60,4 +88,14 @@ attend = _define(
     "attend(Tensor queries, Tensor keys, Tensor values) -> Tensor",
     lambda queries, keys, values: ATTEND.get()(queries, keys, values),
     lambda queries, keys, values: values.new_empty(*queries.shape[:2], values.shape[2]),
+)
+convolve = _define(
+    "convolve(Tensor inputs, Tensor weight, Tensor? bias) -> Tensor",
+    lambda *arguments: _RECURRENCE.get().convolve(*arguments),
+    lambda inputs, weight, bias: inputs.new_empty(inputs.shape),
+)
+scan = _define(
+    "scan(Tensor queries, Tensor keys, Tensor values, Tensor decays, Tensor rates, bool delta) -> Tensor",
+    lambda *arguments: _RECURRENCE.get().scan(*arguments),
+    lambda queries, keys, values, *others: values.new_empty(values.shape),
 )

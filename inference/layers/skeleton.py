@@ -10,8 +10,11 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from inference.interface.errors import ModelError
+from inference.layers.recurrent import is_known_hybrid
+from inference.models.checkpoint import RECURRENT_TYPES
 
 LAYER_TYPES = {"full_attention", "sliding_attention", "attention"}
+FEED_FORWARD_TYPES = {"mlp", "moe"}  # in Nemotron-H, these are layers of their own
 
 
 def refusal(architecture: str, reason: str) -> ModelError:
@@ -20,8 +23,11 @@ def refusal(architecture: str, reason: str) -> ModelError:
 
 def check_config(config: Any) -> None:
     name = (config.architectures or [config.model_type])[0]
-    if other := set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES:
+    types = set(getattr(config, "layer_types", None) or ())
+    if other := types - LAYER_TYPES - (RECURRENT_TYPES | FEED_FORWARD_TYPES if is_known_hybrid(config) else set()):
         raise refusal(name, f"it has layers of type {', '.join(sorted(other))}")
+    if types and not types & LAYER_TYPES:
+        raise refusal(name, "none of its layers uses attention")
     if getattr(config, "attn_temperature_tuning", False):
         raise refusal(name, "it scales its queries by their place in the batch")
     by_layer_type = (getattr(config, "rope_parameters", None) or {}).values()
@@ -47,7 +53,7 @@ def build_skeleton(config: Any, dtype: torch.dtype, trusts_code: bool = False, k
 
 
 def check_skeleton(model: Any) -> None:
-    if not model.is_backend_compatible():
+    if not (model.is_backend_compatible() or is_known_hybrid(model.config)):
         raise refusal(type(model).__name__, "its attention does not go through transformers' AttentionInterface")
     if any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules()):
         raise refusal(type(model).__name__, "it counts positions from its padding token")

@@ -41,7 +41,7 @@ class Engine(ScheduledBackend):
         super().__init__(scheduler, tokenizer, card)
         self.model = model
         self.overlap = model.device.type == "cuda"  # plan a step while the last one runs. A CPU has no core for that
-        self.speculates = speculates
+        self.speculates = speculates and not scheduler.cache.states  # a state cannot forget a rejected draft
         self._draft_limit = speculation.ON_A_GPU if self.overlap else speculation.ON_A_CPU
         self._sizer = StepSizer(on_cpu=not self.overlap)
         # A runner whose Triton kernels work brings its own for sampling.

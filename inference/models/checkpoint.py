@@ -19,6 +19,7 @@ from inference.text.chat_setup import one_template, set_up_chat, with_turn_ends
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 WEIGHT_FILES = ["*.safetensors", "pytorch_model*.bin"]  # the first kind that a model has is used
+RECURRENT_TYPES = {"linear_attention", "mamba", "conv"}  # of layers
 SAMPLE_BYTES = 4096
 SAMPLES_PER_FILE = 4096
 MERGE_ADAPTER = "Merge the adapter into its base model with peft's merge_and_unload(), and serve the result"
@@ -162,6 +163,10 @@ def context_length(config: Any) -> int | None:
     return getattr(config, "max_position_embeddings", None)
 
 
+def is_recurrent(config: Any) -> bool:
+    return not RECURRENT_TYPES.isdisjoint(getattr(config, "layer_types", None) or ())
+
+
 def rope_switch(config: Any) -> int | None:
     """With longrope, a sequence that is longer than this has other angles at all of its positions."""
     rope = getattr(config, "rope_parameters", None) or {}
@@ -198,7 +203,7 @@ def describe(config: Any, generation: Any, tokenizer: Any, max_length: int, opti
         defaults=sampling_defaults(generation),
         chat_template=one_template(tokenizer.chat_template),
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
-        features=["completions", *FEATURES, *[SPECULATION] * options.speculates],
+        features=["completions", *FEATURES, *[SPECULATION] * (options.speculates and not is_recurrent(config))],
         response_template=getattr(tokenizer, "response_template", None),
         adds_bos=getattr(tokenizer, "starts_chats_with_bos", False),
     )

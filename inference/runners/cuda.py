@@ -10,7 +10,10 @@ from inference.kernels.cuda import draws, penalties
 from inference.kernels.cuda.attention import Attention
 from inference.kernels.cuda.inputs import Inputs
 from inference.kernels.cuda.kernels import CudaKernels
+from inference.kernels.cuda.recurrent import CudaRecurrence
 from inference.kernels.plain.attention import allocate_caches
+from inference.kernels.plain.recurrent import States
+from inference.layers import ops
 from inference.layers.model import Model
 from inference.runners import checks
 from inference.runners.compiling import TRACED_TOKENS, compile_layers, decoder_layers, hooked
@@ -34,7 +37,7 @@ class CudaRunner:
         kernels = model.kernels
         assert isinstance(kernels, CudaKernels)
         self.model, self._kernels, self.cache_specs = model, kernels, model.cache_specs
-        self.dtype, self.device = kernels.dtype, kernels.device
+        self.dtype, self.device, self.state_specs = kernels.dtype, kernels.device, model.state_specs
         self._attention = [Attention(spec, self.dtype, kernels.card) for spec in model.attention]
         self._tilings = list(dict.fromkeys(each.tiling for each in self._attention))
         self._schedule_numbers = [self._tilings.index(each.tiling) for each in self._attention]
@@ -90,12 +93,14 @@ class CudaRunner:
 
     @torch.inference_mode()
     def run(self, plan: Plan, drawn: Tensor | None = None) -> Tensor:
-        return self.model.logits(self._steps.run(build_metadata(plan, None), drawn))
+        self.states.restore(plan.restores)
+        return self.model.logits(self._steps.run(build_metadata(plan, None, bool(self.state_specs)), drawn))
 
     def _allocate(self, sizes: Sizes) -> None:
         slots = sizes.cache_tokens + BLOCK_SIZE, sizes.window_tokens + BLOCK_SIZE  # padding writes to the last block
         self.cache = allocate_caches(self.model.attention, *slots, self.dtype, self.device)
-        self._steps = StepGraphs(self._forward, self._tilings, sizes, self.device)
+        self.states = States(self.state_specs, sizes.state_slots, self.device)
+        self._steps = StepGraphs(self._forward, self._tilings, sizes, self.device, bool(self.state_specs))
 
     def _forward(self, inputs: Inputs) -> Tensor:
         """CUDA graphs replay this, so it may depend on the sizes of the inputs, but not on their values."""
@@ -107,7 +112,8 @@ class CudaRunner:
 
         self._kernels.router.length = inputs.length
         try:
-            return self.model.hidden_states(inputs.tokens, inputs.rope_positions, attend)[inputs.sampled]
+            with ops.recurring(CudaRecurrence(self.states, inputs)):
+                return self.model.hidden_states(inputs.tokens, inputs.rope_positions, attend)[inputs.sampled]
         finally:
             self._kernels.router.length = None
 

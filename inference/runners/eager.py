@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from inference.kernels.plain.attention import allocate_caches, attend
+from inference.kernels.plain.recurrent import PlainRecurrence, States
 from inference.kernels.transfers import Batch
+from inference.layers import ops
 from inference.layers.model import Model
 from inference.runners.checks import logits_of
 from inference.runners.runner import Sizes
@@ -15,7 +17,7 @@ from inference.scheduler.plan import Plan
 class EagerRunner:
     def __init__(self, model: Model) -> None:
         self.model, self.cache_specs, self.description = model, model.cache_specs, model.kernels.description
-        self.dtype, self.device = model.kernels.dtype, model.kernels.device
+        self.dtype, self.device, self.state_specs = model.kernels.dtype, model.kernels.device, model.state_specs
 
     def check(self, plans: list[Plan], sizes: Sizes) -> None:
         logits_of(self, plans, sizes)
@@ -23,10 +25,11 @@ class EagerRunner:
     def allocate(self, sizes: Sizes) -> None:
         slots = sizes.cache_tokens, sizes.window_tokens
         self.cache = allocate_caches(self.model.attention, *slots, self.dtype, self.device)
+        self.states = States(self.state_specs, sizes.state_slots, self.device)
 
     @torch.inference_mode()
     def run(self, plan: Plan, drawn: Tensor | None = None) -> Tensor:
-        batch = Batch.upload(build_metadata(plan, None), self.device, drawn)
+        batch = Batch.upload(build_metadata(plan, None, bool(self.state_specs)), self.device, drawn)
         layers = zip(self.cache, self.model.attention, strict=True)
 
         def attend_layer(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -35,5 +38,7 @@ class EagerRunner:
                 cache.store(batch.window_slots if spec.cache.window else batch.slots, keys, values)
             return attend(queries.to(self.dtype), cache, batch, spec).to(queries.dtype)
 
-        hidden = self.model.hidden_states(batch.tokens, batch.rope_positions, attend_layer)
+        self.states.restore(plan.restores)
+        with ops.recurring(PlainRecurrence(self.states, batch.host)):
+            hidden = self.model.hidden_states(batch.tokens, batch.rope_positions, attend_layer)
         return self.model.logits(hidden[batch.sampled])

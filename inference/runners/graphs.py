@@ -11,6 +11,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from inference.kernels.cuda import recurrent
 from inference.kernels.cuda.inputs import Inputs, Schedule
 from inference.kernels.cuda.tiling import Tiling
 from inference.kernels.transfers import fill_in, pack, starts_of, unpack, upload
@@ -31,8 +32,14 @@ class StepGraphs:
     """
 
     def __init__(
-        self, forward: Callable[[Inputs], Tensor], tilings: list[Tiling], sizes: Sizes, device: torch.device
+        self,
+        forward: Callable[[Inputs], Tensor],
+        tilings: list[Tiling],
+        sizes: Sizes,
+        device: torch.device,
+        has_states: bool = False,
     ) -> None:
+        self._has_states = has_states
         self._forward, self._tilings, self._sizes, self._device = forward, tilings, sizes, device
         self._drawn = torch.zeros(sizes.max_sequences, dtype=torch.int64, device=device)
         self._graphs: dict[bool, list[tuple[_Layout, Callable[[], Tensor]]]] = {False: [], True: []}
@@ -76,7 +83,7 @@ class StepGraphs:
         ]
         if talls is not None:
             rows[1::3] = [talls] * len(self._tilings)
-        return _Layout(tokens, has_prompts, rows, self._sizes)
+        return _Layout(tokens, has_prompts, rows, self._sizes, self._has_states)
 
     def _compute(self, inputs: Inputs) -> Tensor:
         return self._forward(inputs._replace(tokens=fill_in(inputs.tokens, self._drawn)))
@@ -85,11 +92,13 @@ class StepGraphs:
 class _Layout:
     """Where the arrays of Inputs lie in one upload. `rows` is the padded length of each array of each Schedule."""
 
-    def __init__(self, tokens: int, has_prompts: bool, rows: list[int], sizes: Sizes) -> None:
+    def __init__(self, tokens: int, has_prompts: bool, rows: list[int], sizes: Sizes, has_states: bool) -> None:
         self.tokens, self.has_prompts, self.rows = tokens, has_prompts, rows
         # Padding tokens attend to nothing, and their keys go into each cache's spare block.
         arrays = [np.full(tokens, value) for value in (0, 0, 0, sizes.cache_tokens, sizes.window_tokens, 0)]
-        arrays += (np.zeros(shape, np.int64) for shape in (1, *zip(rows, cycle((6, 6, 3)))))
+        self._has_states, spans = has_states, recurrent.most_rows(tokens, sizes.max_sequences, has_prompts)
+        states = has_states * tokens, *((has_states * count, 3) for count in spans)
+        arrays += (np.zeros(shape, np.int64) for shape in (1, *states, *zip(rows, cycle((6, 6, 3)))))
         self._arrays, self._starts, self.blank = arrays, list(starts_of(arrays)), pack(arrays)
 
     def view(self, buffer: Tensor) -> Inputs:
@@ -101,7 +110,10 @@ class _Layout:
     def fill(self, step: BatchMetadata, schedules: list[ndarray], tables: list[ndarray]) -> ndarray:
         packed = np.concatenate((self.blank, *tables))
         arrays = step.tokens, step.positions, step.rope_positions, step.slots, step.window_slots, step.sampled
-        for start, array in zip(self._starts, (*arrays, np.array([len(step.tokens)]), *schedules), strict=False):
+        states = (step.saves, *recurrent.divide(step)) if self._has_states else (step.saves,) * 3
+        for start, array in zip(
+            self._starts, (*arrays, np.array([len(step.tokens)]), *states, *schedules), strict=False
+        ):
             packed[start : start + array.size] = array.ravel()
         return packed
 

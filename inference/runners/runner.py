@@ -4,7 +4,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from inference.kernels.interface import CacheSpec
+from inference.kernels.interface import CacheSpec, StateSpec
 from inference.scheduler.plan import Plan
 
 
@@ -16,6 +16,12 @@ class Sizes:
     cache_tokens: int
     window_tokens: int  # the size of the cache of each layer that has a window
     idle_tokens: int | None = None  # how much of the cache may hold prefixes that no sequence is using
+    saved_states: int = 0  # of recurrent layers, while `max_sequences` run
+    idle_states: int | None = None  # how many it may keep while fewer run
+
+    @property
+    def state_slots(self) -> int:
+        return self.max_sequences + self.saved_states
 
 
 class ModelRunner(Protocol):
@@ -25,6 +31,7 @@ class ModelRunner(Protocol):
     dtype: torch.dtype
     device: torch.device
     cache_specs: list[CacheSpec]  # of the layers that store keys and values
+    state_specs: list[StateSpec]
 
     def check(self, plans: list[Plan], sizes: Sizes) -> None:
         """Runs these steps in a cache of these sizes. Raises a ModelError if it disagrees with the model's modules."""

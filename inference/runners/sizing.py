@@ -13,12 +13,16 @@ from inference.scheduler.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from inference.scheduler.cache import KVCache
 from inference.scheduler.managers import WindowManager
 from inference.scheduler.plan import SCORED_PER_STEP
+from inference.scheduler.recurrent import StateManager
 
 IDLE_BYTES = 192 * 2**20  # how much of a CPU's KV cache may hold prefixes that no sequence is using
 GRAPH_BYTES = GIB  # for CUDA graphs, and for the workspaces of libraries
 FLOAT32_COPIES = 4  # of its widest activations and of its logits, that a step and the graphs' pool hold at once
 USUAL_WINDOWS = 2  # the cache is divided among the kinds of layers to suit sequences that are this many windows long
 MOST_WINDOWS = 8  # if every layer has a window, sequences may be this many windows long on average
+IDLE_STATE_BYTES = GIB  # how much of a CPU's memory saved recurrent states may hold
+LEAST_IDLE_STATES = 8  # whatever their size
+STATES_PER_SEQUENCE, LEAST_SAVED_STATES = 2, 64  # that are saved beside those of the running sequences, if they fit
 
 
 def choose_length(options: EngineOptions, context: int | None) -> int:
@@ -32,9 +36,13 @@ def choose_length(options: EngineOptions, context: int | None) -> int:
 
 def choose_sizes(options: EngineOptions, model: ModelRunner, config: Any) -> Sizes:
     on_gpu, length = model.device.type == "cuda", choose_length(options, context_length(config))
-    max_sequences = options.max_sequences or (256 if on_gpu else 64)
+    free, state_bytes = free_memory(model.device), 4 * sum(spec.elements for spec in model.state_specs)
+    max_sequences, saved_states = options.max_sequences or (256 if on_gpu else 64), 0
+    if state_bytes:
+        max_sequences, saved_states = _divide_states(options, model.device, free, state_bytes, max_sequences)
+    free -= (all_states := (max_sequences + saved_states) * state_bytes)
     step_tokens = options.step_tokens or (4096 if on_gpu else 256) + max_sequences
-    layers, free = _Layers(model, length, max_sequences, step_tokens), free_memory(model.device)
+    layers = _Layers(model, length, max_sequences, step_tokens)
 
     if options.kv_cache_tokens:
         cache_tokens, window_tokens = options.kv_cache_tokens, layers.most_window_tokens
@@ -47,7 +55,7 @@ def choose_sizes(options: EngineOptions, model: ModelRunner, config: Any) -> Siz
         else:  # a CPU shares its memory with the rest of the machine
             budget = min(free / 2, max(GIB, length * layers.token_bytes))
         if on_gpu and options.gpu_memory_share:
-            left = _left_of_share(model.device, options.gpu_memory_share)
+            left = _left_of_share(model.device, options.gpu_memory_share) - all_states
             budget = min(budget, max(left, length * layers.token_bytes))
         cache_tokens, window_tokens = layers.divide(budget, options.max_model_len or 0)
         cache_tokens = min(cache_tokens, max_sequences * blocks_for(length) * BLOCK_SIZE)
@@ -61,14 +69,17 @@ def choose_sizes(options: EngineOptions, model: ModelRunner, config: Any) -> Siz
         raise ModelError(f"--max-model-len is {length}, but the KV cache holds {cache_tokens} tokens")
     # A CPU's cache takes memory only as it is used, so limit how much of it unused prefixes can fill.
     idle_tokens = None if on_gpu or options.kv_cache_tokens else max(length, IDLE_BYTES // layers.token_bytes)
-    return Sizes(min(length, cache_tokens), max_sequences, step_tokens, cache_tokens, window_tokens, idle_tokens)
+    idle_states = max(LEAST_IDLE_STATES, IDLE_STATE_BYTES // state_bytes) if state_bytes and not on_gpu else None
+    caches = cache_tokens, window_tokens, idle_tokens, saved_states, idle_states
+    return Sizes(min(length, cache_tokens), max_sequences, step_tokens, *caches)
 
 
 def build_cache(sizes: Sizes, model: ModelRunner, config: Any) -> KVCache:
     """The scheduler's side of the KV cache that the model has allocated."""
     most_idle, window = sizes.idle_tokens and sizes.idle_tokens // BLOCK_SIZE, _window_of(model, sizes.max_length)
     windows = WindowManager(BlockPool(sizes.window_tokens // BLOCK_SIZE, most_idle), window) if window else None
-    return KVCache(BlockPool(sizes.cache_tokens // BLOCK_SIZE, most_idle), windows, rope_switch(config))
+    states = StateManager(BlockPool(sizes.state_slots, sizes.idle_states)) if model.state_specs else None
+    return KVCache(BlockPool(sizes.cache_tokens // BLOCK_SIZE, most_idle), windows, rope_switch(config), states)
 
 
 def step_bytes(config: Any, step_tokens: int, max_sequences: int) -> int:
@@ -108,6 +119,24 @@ class _Layers:
         beside_context = (budget - context * self.full_bytes) / self.window_bytes
         tokens = int(max(self._least_window_tokens, min(balanced, beside_context, self.most_window_tokens)))
         return int((budget - tokens * self.window_bytes) // self.full_bytes), tokens
+
+
+def _divide_states(
+    options: EngineOptions, device: torch.device, free: float, state_bytes: int, sequences: int
+) -> tuple[int, int]:
+    """How many sequences may run, and how many more recurrent states are saved. All get a third of the memory.
+
+    If `sequences` do not fit in two thirds of that, fewer run, unless the operator has asked for so many.
+    """
+    is_shared = device.type == "cuda" and options.gpu_memory_share
+    room = min(free, _left_of_share(device, options.gpu_memory_share or 1)) if is_shared else free
+    slots = int(room / 3 // state_bytes)
+    sequences = options.max_sequences or max(1, min(sequences, 2 * slots // 3))
+    saved = max(2, sequences // 4, min(slots - sequences, max(LEAST_SAVED_STATES, STATES_PER_SEQUENCE * sequences)))
+    if (needed := (sequences + saved) * state_bytes) > free:
+        cure = "lower --max-sequences" if sequences > 1 else "choose a smaller model, or pass --quantize"
+        raise ModelError(f"its recurrent states need {needed / GIB:.1f} GiB, and {free / GIB:.1f} GiB is free; {cure}")
+    return sequences, saved
 
 
 def _window_of(model: ModelRunner, length: int) -> int:

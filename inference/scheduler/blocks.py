@@ -74,19 +74,23 @@ class BlockPool:
 
     def cache(self, block: int, digest: bytes, replaces: bool) -> None:
         """With `replaces`, the block takes the place of an idle one with the same contents."""
-        if (twin := self.by_hash.get(digest)) is not None:
-            if self.references[twin] or not replaces:
-                return
-            self._end_idling(twin)
-            del self._hash_of[twin]
-            self._blank.append(twin)
-        self.by_hash[digest], self._hash_of[block] = block, digest
+        if replaces:
+            self.evict(digest)
+        if digest not in self.by_hash:
+            self.by_hash[digest], self._hash_of[block] = block, digest
 
     def uncache(self, blocks: Sequence[int]) -> None:
         """Removes these blocks, which are in use, from the prefix cache."""
         for block in blocks:
             if block in self._hash_of:
                 del self.by_hash[self._hash_of.pop(block)]
+
+    def evict(self, digest: bytes) -> None:
+        """Blanks the block with this hash, if there is one and it is idle."""
+        if (block := self.by_hash.get(digest)) is not None and not self.references[block]:
+            self._end_idling(block)
+            del self.by_hash[self._hash_of.pop(block)]
+            self._blank.append(block)
 
     def reset_prefix_cache(self) -> None:
         self._blank += [*self._kept, *self._passed]

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from inference.interface.fairness import Owner
 from inference.scheduler.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from inference.scheduler.managers import CacheManager, FullManager, WindowManager
+from inference.scheduler.recurrent import StateManager
 from inference.scheduler.sequence import Sequence
 
 
@@ -14,9 +15,16 @@ class KVCache:
     `rope_switch` is the length above which a sequence has other angles, and so other keys, at all of its positions.
     """
 
-    def __init__(self, pool: BlockPool, windows: WindowManager | None = None, rope_switch: int | None = None) -> None:
+    def __init__(
+        self,
+        pool: BlockPool,
+        windows: WindowManager | None = None,
+        rope_switch: int | None = None,
+        states: StateManager | None = None,
+    ) -> None:
         self.managers: list[CacheManager] = [FullManager(pool), *filter(None, [windows])]
         self.rope_switch, self._windows = rope_switch, windows
+        self.states = states  # it is not among `managers`, since it never runs out
         self.total_tokens = pool.total * BLOCK_SIZE
 
     @property
@@ -44,6 +52,12 @@ class KVCache:
         hit, _ = self._find_hit(sequence)
         return all(manager.fits(sequence, hit, without) for manager in self.managers)
 
+    def await_prefix(self, sequence: Sequence) -> bool:
+        """Whether a waiting sequence had better start a little later, from a state that another is about to save."""
+        if not (self.states and self.states.has_prompts):
+            return False
+        return self.states.await_prefix(sequence, self._find_hit(sequence)[0], _longest_allowed(sequence))
+
     def allocate(self, sequence: Sequence) -> bool:
         """Gives a sequence its longest cached prefix and the blocks that it needs to go on, or changes nothing."""
         hit, fork = self._find_hit(sequence)
@@ -52,6 +66,8 @@ class KVCache:
         for manager in self.managers:
             manager.allocate(sequence, hit)
         sequence.computed, sequence.fork = hit * BLOCK_SIZE, fork
+        if self.states:
+            self.states.allocate(sequence, hit)
         return True
 
     def outgrown(self, running: Iterable[Sequence]) -> list[Sequence]:
@@ -102,10 +118,12 @@ class KVCache:
     def release(self, sequence: Sequence) -> None:
         for manager in self.managers:
             manager.release(sequence)
+        if self.states:
+            self.states.release(sequence)
         sequence.computed = 0
 
     def reset_prefix_cache(self) -> None:
-        for manager in self.managers:
+        for manager in filter(None, [*self.managers, self.states]):
             manager.pool.reset_prefix_cache()
 
     def _find_hit(self, sequence: Sequence) -> tuple[int, int]:
@@ -113,11 +131,15 @@ class KVCache:
         switch = self.rope_switch
         if switch and sequence.rope_offset != (offset := switch if sequence.length > switch else 0):
             sequence.rope_offset, sequence.block_hashes = offset, []
-        # The hit must end before the first token whose logits are needed, which is usually the last token.
-        most = next(iter(sequence.unscored), sequence.length - 1) // BLOCK_SIZE
         full, *others = self.managers
-        hit = fork = full.longest_hit(sequence, most)
-        # The full layers can go on from any shorter hit. With two other kinds, this would have to repeat until stable.
-        for manager in others:
-            hit = manager.longest_hit(sequence, hit)
+        hit = fork = full.longest_hit(sequence, _longest_allowed(sequence))
+        # The full layers can go on from any shorter hit, but the other kinds only from some.
+        kinds = [*others, self.states] if self.states else others
+        while (shorter := min((each.longest_hit(sequence, hit) for each in kinds), default=hit)) < hit:
+            hit = shorter
         return hit, fork
+
+
+def _longest_allowed(sequence: Sequence) -> int:
+    """A hit must end before the first token whose logits are needed, which is usually the last token."""
+    return next(iter(sequence.unscored), sequence.length - 1) // BLOCK_SIZE

@@ -6,8 +6,11 @@ import numpy as np
 from numpy import ndarray
 
 from inference.scheduler.blocks import BLOCK_SIZE
-from inference.scheduler.plan import Plan, Span
+from inference.scheduler.plan import Plan, Save, Span
+from inference.scheduler.sequence import Sequence
 from inference.scheduler.state import COMPUTED, ROPE_OFFSET, newest_tokens
+
+NO_SAVE = -1
 
 
 class BatchMetadata(NamedTuple):
@@ -23,12 +26,15 @@ class BatchMetadata(NamedTuple):
     window_slots: ndarray
     window_blocks: ndarray
     rope_positions: ndarray  # what the model gets as positions. With longrope, a long sequence's are past the switch
+    # For recurrent layers, and otherwise empty.
+    state_spans: ndarray = np.zeros((0, 3), np.int64)  # for each span: first row, length, its sequence's state slot
+    saves: ndarray = np.zeros(0, np.int64)  # the slot that gets a copy of the state before each token, or NO_SAVE
 
 
 _blocks_of, _window_blocks_of = attrgetter("blocks"), attrgetter("window_blocks")
 
 
-def build_metadata(plan: Plan, tile_tokens: int | None) -> BatchMetadata:
+def build_metadata(plan: Plan, tile_tokens: int | None, has_states: bool = False) -> BatchMetadata:
     """Cuts spans into query tiles at the positions that are multiples of `tile_tokens`. None leaves them whole."""
     sequences, state, _ = plan.decodes
     ids, positions, rope_offsets = newest_tokens(state), state[:, COMPUTED].copy(), state[:, ROPE_OFFSET]
@@ -56,7 +62,19 @@ def build_metadata(plan: Plan, tile_tokens: int | None) -> BatchMetadata:
     indices += tables
     slots = full[indices] * BLOCK_SIZE + offsets
     window_slots = windowed[indices] * BLOCK_SIZE + offsets if has_windows else slots
-    return BatchMetadata(ids, positions, slots, sampled, tiles, full, window_slots, windowed, positions + rope_offsets)
+    batch = BatchMetadata(ids, positions, slots, sampled, tiles, full, window_slots, windowed, positions + rope_offsets)
+    return _with_states(batch, sequences, first_rows, lengths, plan.saves) if has_states else batch
+
+
+def _with_states(
+    batch: BatchMetadata, sequences: list[Sequence], first_rows: ndarray, lengths: ndarray, planned: list[Save]
+) -> BatchMetadata:
+    saves = np.full(len(batch.tokens), NO_SAVE, np.int64)
+    for sequence, position, slot in planned:
+        first = first_rows[sequences.index(sequence)]
+        saves[first + position - batch.positions[first]] = slot
+    slots = np.fromiter(map(attrgetter("state_slot"), sequences), np.int64, len(sequences))
+    return batch._replace(state_spans=np.stack((first_rows, lengths, slots), axis=1), saves=saves)
 
 
 def _arrays_of(spans: list[Span], as_planned: list[Span], first_row: int) -> list[ndarray]:

@@ -30,6 +30,14 @@ class Span(NamedTuple):
         return self.end - self.start + len(self.draft)
 
 
+class Save(NamedTuple):
+    """The step copies a sequence's recurrent state to this slot, as it is before the token at `position`."""
+
+    sequence: Sequence
+    position: int
+    slot: int
+
+
 class Decodes(NamedTuple):
     """The sequences of which a step computes only the newest token, and samples the next."""
 
@@ -47,6 +55,9 @@ class Plan:
 
     spans: list[Span] = field(default_factory=list)
     decodes: Decodes = NO_DECODES
+    # For recurrent layers. Before the step, each restore copies its first slot to its second, in this order.
+    restores: list[tuple[int, int]] = field(default_factory=list)
+    saves: list[Save] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.decodes.sequences) + len(self.spans)

@@ -86,6 +86,8 @@ class Scheduler:
         plan = self._plan_for(slice(first_spare), limit, self._step <= self._shared_until)
         if has_spare and plan.tokens == len(plan) and (left := limit.for_spare_work(len(plan))).tokens > 0:
             plan += self._plan_for(slice(self._table.first_spare, None), left, is_shared=False)
+        if plan and self.cache.states:
+            self.cache.states.prepare(plan)
         return plan
 
     def with_drafts(self, plan: Plan, limit: DraftLimit, step_tokens: int) -> Plan:
@@ -174,6 +176,8 @@ class Scheduler:
         for span in plan:
             self.cache.uncache(span.sequence, span.start)
             span.sequence.forget_logprobs(span.scored)
+        if self.cache.states:
+            self.cache.states.undo(plan)
         while self.running:
             self._preempt(self.running[-1])
 
@@ -243,6 +247,9 @@ class Scheduler:
             backlog[sequence.owner] += limit.span_work(sequence.computed, sequence.length)
         while firsts := [each for each in self.waiting.firsts(held) if backlog[each.owner] < limit.share]:
             newcomer = firsts[0]
+            if self.cache.await_prefix(newcomer):
+                backlog[newcomer.owner] = math.inf
+                continue
             for victim in self._make_room(newcomer):
                 backlog[victim.owner] = math.inf  # so it cannot start again in the newcomer's slot
             has_started = self._start(newcomer)
@@ -282,7 +289,7 @@ class Scheduler:
 
     def _start_next(self, owner: Owner) -> Sequence | None:
         sequence = self.waiting.first_of(owner) if len(self.running) < self.max_sequences else None
-        if not sequence or not self._start(sequence):
+        if not sequence or self.cache.await_prefix(sequence) or not self._start(sequence):
             return None
         self._prepare(sequence, 0)
         return sequence

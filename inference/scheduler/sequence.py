@@ -65,6 +65,7 @@ class Sequence:
         self.blocks = array("q")
         self.window_blocks = array("q")  # for layers with a window. If it is empty, they use `blocks`
         self.window_start = 0  # the entries of `window_blocks` before this one have been released
+        self.state_slot = 0  # where recurrent layers keep its state while it runs
         self.fork = 0  # how many blocks it had in common with an earlier sequence when it started
         self.block_hashes: list[bytes] = []
         self.started_at = 0  # the step in which it last got a slot

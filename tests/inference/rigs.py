@@ -27,7 +27,7 @@ class BareSequence(SimpleNamespace):
     """Has only what a model reads of a Sequence: `tokens` and `blocks`."""
 
     __hash__ = object.__hash__
-    window_blocks, rope_offset = (), 0
+    window_blocks, rope_offset, state_slot = (), 0, 0
 
 
 def small_source(model_type="llama", dtype=torch.float32, **config):
@@ -69,9 +69,10 @@ def two_steps(*spans):
     rng = random.Random(0)
     free = rng.sample(range(SIZES.cache_tokens // BLOCK_SIZE), SIZES.cache_tokens // BLOCK_SIZE)
     first, second = [], []
-    for cached, new in spans:
+    for slot, (cached, new) in enumerate(spans):
         tokens = rng.choices(range(VOCABULARY), k=cached + new)
         sequence = BareSequence(tokens=tokens, blocks=array("q", [free.pop() for _ in range(blocks_for(len(tokens)))]))
+        sequence.state_slot = slot
         first += [Span(sequence, 0, cached, False)] * bool(cached)
         second.append(Span(sequence, cached, cached + new, True))
     return Plan(first), Plan(second)
@@ -79,13 +80,15 @@ def two_steps(*spans):
 
 @torch.inference_mode()
 def spoil(model):
-    """Fills the KV cache with NaN, so that reading a slot before it is written shows in the output."""
+    """Fills the KV cache and the states with NaN, so that reading a slot before it is written shows in the output."""
     if isinstance(model.cache, list):
+        model.states.slots.fill_(torch.nan)
         for layer in model.cache:
             layer.keys.fill_(torch.nan)
             layer.values.fill_(torch.nan)
     else:
         model.cache.view("int16").fill(-1)
+        model.states.fill(torch.nan)
 
 
 @torch.inference_mode()

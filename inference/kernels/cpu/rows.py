@@ -53,14 +53,15 @@ class Code(IntEnum):
     SIN = 13
     LOG = 14
     FLOOR = 15
-    TAKE = 16  # the number that lies b * `detail` after a, where b is kept from 0 to c
-    TOKEN = 17
-    POSITION = 18
+    SOFTPLUS = 16
+    TAKE = 17  # the number that lies b * `detail` after a, where b is kept from 0 to c
+    TOKEN = 18
+    POSITION = 19
     # On a whole chunk:
-    DOT = 19  # the sum of a * b
-    MAX = 20
-    TOP = 21  # the indexes of the `detail` largest numbers, the largest first
-    STAGE = 22  # for the product that follows this op
+    DOT = 20  # the sum of a * b
+    MAX = 21
+    TOP = 22  # the indexes of the `detail` largest numbers, the largest first
+    STAGE = 23  # for the product that follows this op
 
 
 # An instruction is int64 [5, 5]: a header, and then the places of its target and of a, b and c.
@@ -195,6 +196,8 @@ def _map_numbers(
             out[at] = np.log(x)
         elif code == Code.FLOOR:
             out[at] = np.floor(x)
+        elif code == Code.SOFTPLUS:
+            out[at] = x if x > 20 else np.log1p(np.exp(x))
         else:
             out[at] = a[at * steps[0] + detail * max(0, min(int(b[at * steps[1]]), int(c[0])))]
 

@@ -23,5 +23,9 @@ class Inputs(NamedTuple):
     window_slots: Tensor
     sampled: Tensor
     length: Tensor  # [1]: how many of the tokens are not padding
+    # For recurrent layers, and otherwise empty. The spans are BatchMetadata's `state_spans`, and then rows of zeros.
+    saves: Tensor
+    single_spans: Tensor
+    longer_spans: Tensor
     schedules: list[Schedule]  # one for each of the model's tilings
     blocks: Tensor  # the block tables, and then those of the layers with a window

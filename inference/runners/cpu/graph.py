@@ -16,6 +16,8 @@ from inference.kernels.cpu.rows import Code
 COLUMN_BITS = 32
 # The kinds of node beside the instructions of `rows`. Each but the first is an op of its own, and reads whole rows.
 CONSTANT, LOOK_UP, PRODUCT, ATTENTION, SELECT = "constant", "look-up", "product", "attention", "select"
+CONVOLUTION, SCAN = "convolution", "scan"
+CACHING = ATTENTION, CONVOLUTION, SCAN  # later tokens depend on these, so they run on every token
 ACTIVATIONS = Code.SILU, Code.GELU_TANH, Code.GELU, Code.SIGMOID, Code.TANH
 
 

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -19,6 +19,7 @@ from inference.kernels.cpu.simd import LANES
 from inference.kernels.cpu.staging import Staged
 from inference.runners.cpu.graph import (
     ATTENTION,
+    CACHING,
     COLUMN_BITS,
     CONSTANT,
     LOOK_UP,
@@ -32,6 +33,8 @@ from inference.runners.cpu.graph import (
 
 # Takes a layer's index, the rows of its queries, keys and values, and those of its result.
 AttentionOps = Callable[[int, list[ndarray], ndarray], list[Op]]
+# Takes a convolution's or a scan's detail, the rows of its inputs, and those of its result.
+StateOp = Callable[[Any, list[ndarray], ndarray], Op]
 NOT_STAGED = Staged(0, np.empty((0, 0), np.float32), np.empty((0, 0), np.int16), np.empty(0, np.uint8))
 
 
@@ -72,7 +75,7 @@ class Schedule:
             node.detail.weights.data[0].nbytes * max(1, _top_of(node)) for node in products if node.code == PRODUCT
         )
 
-    def lower(self, threads: int, tokens: int, attention_ops: AttentionOps) -> Lowered:
+    def lower(self, threads: int, tokens: int, attention_ops: AttentionOps, state_op: StateOp) -> Lowered:
         slabs, work, ops = Slabs(), Workspace(threads, tokens, zeros), list[Op]()
         memory, places = self._allocate(threads, tokens, slabs)
         for phase in self._phases:
@@ -85,6 +88,8 @@ class Schedule:
                 out, inputs = memory[phase.nodes[0]], [memory[nodes_of(refs)[0]] for refs in last.operands]
                 if last.code == ATTENTION:
                     own = attention_ops(last.detail, inputs, out)
+                elif last.code in CACHING:
+                    own = [state_op(last.detail, inputs, out)]
                 elif last.code == LOOK_UP:
                     own = [look_up_op(last.detail, inputs[0], out)]
                 elif top := _top_of(last):
@@ -101,15 +106,15 @@ class Schedule:
         return Lowered(Program(ops, memory), memory[self._logits][:, : self._vocabulary], choices)
 
     def _needed(self) -> list[int]:
-        needed = self._kept | {number for number, node in enumerate(self._nodes) if node.code == ATTENTION}
+        needed = self._kept | {number for number, node in enumerate(self._nodes) if node.code in CACHING}
         for number in reversed(range(len(self._nodes))):
             if number in needed:
                 needed |= self._inputs[number]
         return [number for number in sorted(needed) if self._nodes[number].code != CONSTANT]
 
     def _into_phases(self, order: list[int]) -> Iterator[Phase]:
-        """After the last attention no token affects another, so only the sampled rows go on."""
-        cut = 1 + max(at for at, number in enumerate(order) if self._nodes[number].code == ATTENTION)
+        """After the last layer with a cache no token affects another, so only the sampled rows go on."""
+        cut = 1 + max(at for at, number in enumerate(order) if self._nodes[number].code in CACHING)
         yield from self._grouped(order[:cut], False)
         yield Phase(self._select(set(order[:cut]), order[cut:]), True)
         yield from self._grouped(order[cut:], True)

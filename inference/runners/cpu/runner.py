@@ -10,7 +10,7 @@ from numpy import ndarray
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from inference.kernels.cpu import attention
+from inference.kernels.cpu import attention, recurrent
 from inference.kernels.cpu.kernels import CpuKernels
 from inference.kernels.cpu.memory import STORAGE, zeros
 from inference.kernels.cpu.program import Op
@@ -51,6 +51,7 @@ class CpuRunner:
     def __init__(self, model: Model, kernels: CpuKernels) -> None:
         self.model, self.cache_specs, self._kernels = model, model.cache_specs, kernels
         self.dtype, self.description, self._pool = kernels.dtype, kernels.description, shared_pool()
+        self.state_specs = model.state_specs
         self._schedule = Schedule(*trace(model))
 
     def count_step_bytes(self) -> int:
@@ -105,13 +106,22 @@ class CpuRunner:
             attend = attention.Attend(has_window, *scores, cache, out, scratch)
             return [Op(attention.store_heads, store), Op(attention.attend, attend)]
 
-        self._lowered = self._schedule.lower(threads, sizes.step_tokens, attention_ops)
+        self.states = states = zeros((sizes.state_slots, sum(spec.elements for spec in self.state_specs)), np.float32)
+
+        def state_op(detail: tuple[Any, ...], inputs: list[ndarray], out: ndarray) -> Op:
+            kind, *settings = detail
+            function = recurrent.scan if kind is recurrent.Scan else recurrent.convolve
+            return Op(function, kind(states, *settings, *inputs, out))
+
+        self._lowered = self._schedule.lower(threads, sizes.step_tokens, attention_ops, state_op)
 
     def run(self, plan: Plan, drawn: Tensor | None = None) -> Tensor:
-        batch, logits = build_metadata(plan, BLOCK_SIZE), self._lowered.logits
+        batch, logits = build_metadata(plan, BLOCK_SIZE, bool(self.state_specs)), self._lowered.logits
         tokens, sampled = batch.tokens, len(batch.sampled)
         if max(len(tokens), sampled) > len(logits) or tokens.min() < 0 or tokens.max() >= self.model.config.vocab_size:
             raise ValueError("the step has too many tokens, or one outside the vocabulary")  # kernels check no index
+        for saved, own in plan.restores:
+            self.states[own] = self.states[saved]
         self._lowered.program.run(self._pool, len(tokens), sampled, batch)
         return torch.from_numpy(logits[:sampled])
 

@@ -28,6 +28,7 @@ class Tracer(TorchDispatchMode):
     def __init__(self, translations: dict[str, Translation], attention: list[AttentionSpec]) -> None:
         super().__init__()
         self.graph, self.layers, self._translations = Graph(), enumerate(attention), translations
+        self.state_offset = 0  # where the next recurrent layer's part of a sequence's state begins
         self._shadows: dict[int, tuple[Tensor, ndarray]] = {}  # holding the tensor keeps its address from being reused
 
     def input(self, code: Code) -> Tensor:

@@ -6,17 +6,20 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor
 
 from inference.kernels.cpu.kernels import CpuKernels, Packed
 from inference.kernels.cpu.memory import round_up
+from inference.kernels.cpu.recurrent import Convolve, Scan
 from inference.kernels.cpu.rows import Code
 from inference.kernels.cpu.simd import LANES
+from inference.kernels.interface import ConvolutionSpec, ScanSpec
 from inference.kernels.quantized import GROUP
 from inference.layers import ops
 from inference.layers.model import Model
-from inference.runners.cpu.graph import ATTENTION, LOOK_UP, PRODUCT, Graph, UntraceableError
+from inference.runners.cpu.graph import ATTENTION, CONVOLUTION, LOOK_UP, PRODUCT, SCAN, Graph, UntraceableError
 from inference.runners.cpu.tracing import TOKENS, Tracer, Translation
 
 
@@ -70,6 +73,23 @@ def _attend(tracer: Tracer, queries: Tensor, keys: Tensor, values: Tensor) -> An
     operands = [graph.as_row(tracer.row(each)) for each in (queries, *(keys, values) * (spec.shares is None))]
     refs = graph.add(ATTENTION, operands, spec.heads * round_up(size, LANES), layer).reshape(spec.heads, -1)
     return torch.zeros(TOKENS, spec.heads, size), tracer.by_token(refs[:, :size].ravel())
+
+
+def _convolve(tracer: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    graph, spec, offset = tracer.graph, ConvolutionSpec(*weight.shape), tracer.state_offset
+    taps = torch.cat((weight.T, (torch.zeros(spec.channels) if bias is None else bias)[None])).detach().float()
+    taps, tracer.state_offset = F.pad(taps, (0, -spec.channels % LANES)).contiguous(), offset + spec.elements
+    refs = graph.add(CONVOLUTION, [graph.as_row(tracer.row(x))], taps.shape[1], (Convolve, offset, taps.numpy()))
+    return torch.zeros(x.shape), tracer.by_token(refs[: spec.channels])
+
+
+def _scan(tracer: Tracer, queries: Tensor, keys: Tensor, values: Tensor, *others: Any) -> Any:
+    graph, spec, offset = tracer.graph, ScanSpec(*keys.shape[1:], *values.shape[1:]), tracer.state_offset
+    (*factors, is_delta), tracer.state_offset = others, offset + spec.elements
+    operands = [graph.as_row(tracer.row(each)) for each in (queries, keys, values, *factors)]
+    size, detail = spec.heads * round_up(spec.value_size, LANES), (Scan, offset, tuple(spec), int(is_delta))
+    refs = graph.add(SCAN, operands, size, detail).reshape(spec.heads, -1)
+    return torch.zeros(values.shape), tracer.by_token(refs[:, : spec.value_size].ravel())
 
 
 def _elementwise(function: Callable[..., ndarray]) -> Translation:
@@ -222,6 +242,8 @@ TRANSLATIONS: dict[str, Translation] = {
     "grouped_linear": _grouped_linear,
     "look_up": _look_up,
     "attend": _attend,
+    "convolve": _convolve,
+    "scan": _scan,
     **{name: _instruction(Code[name.upper()]) for name in _INSTRUCTIONS},
     **{name: _rearranged(getattr(torch.ops.aten, name)) for name in ("cat", "stack", "index_select", "repeat", "flip")},
     "add": _elementwise(Graph.plus),
@@ -231,6 +253,7 @@ TRANSLATIONS: dict[str, Translation] = {
     "div": _instruction(Code.DIVIDE),
     "pow": _elementwise(_power),
     "gelu": _gelu,
+    "softplus": lambda tracer, x: _instruction(Code.SOFTPLUS)(tracer, x),
     "relu": lambda tracer, x: _clamp(tracer, x, 0),
     "clamp": _clamp,
     "bitwise_not": _negate,

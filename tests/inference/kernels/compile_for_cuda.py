@@ -17,9 +17,11 @@ from inference.kernels.cuda.attention import Attention
 from inference.kernels.cuda.card import Card
 from inference.kernels.cuda.inputs import Inputs, Schedule
 from inference.kernels.cuda.kernels import CudaKernels
-from inference.kernels.interface import AttentionSpec, CacheSpec
+from inference.kernels.cuda.recurrent import CudaRecurrence
+from inference.kernels.interface import AttentionSpec, CacheSpec, ConvolutionSpec, ScanSpec
 from inference.kernels.penalties import Penalties
 from inference.kernels.plain.attention import LayerCache
+from inference.kernels.plain.recurrent import States
 from inference.kernels.quantized import QuantizedMatrix
 
 ARCH, KILOBYTES = map(int, sys.argv[1:])
@@ -60,8 +62,15 @@ numbers, kernels = torch.zeros(2, dtype=torch.int64), CudaKernels(torch.device("
 kernels.card = CARD
 for spec in SPECS:
     keys, cache = empty(2, spec.cache.heads, spec.cache.key_size), LayerCache.allocate(spec.cache, 32, DTYPE, "cpu")
-    step = cache, Inputs(*[numbers] * 9), Schedule(*[numbers] * 3)
+    step = cache, Inputs._make([numbers] * len(Inputs._fields)), Schedule(*[numbers] * 3)
     Attention(spec, DTYPE, CARD)(empty(2, spec.heads, spec.cache.key_size), keys, keys, *step)
+# Qwen3.5's layers, and then Nemotron's scan.
+states = States([ConvolutionSpec(8192, 4), ScanSpec(16, 128, 32, 128), ScanSpec(8, 128, 64, 64)], 1, "cpu")
+recurrence = CudaRecurrence(states, step[1])
+recurrence.convolve(empty(2, 8192), empty(8192, 4), empty(8192))
+for key_heads, heads, size in (16, 32, 128), (8, 64, 64):
+    keys, factors = torch.empty(2, key_heads, 128), torch.empty(2, heads)
+    recurrence.scan(keys, keys, empty(2, heads, size), factors, factors, size == 128)
 draws.draw(torch.empty(1, 128256), np.zeros((1, 4), np.float32), np.zeros(1, np.int64))
 seen = torch.zeros(2, 300, 2, dtype=torch.int32)
 penalties.penalize(torch.empty(1, 128256), Penalties(seen, np.zeros((1, 5), np.int64), np.ones((1, 3))), numbers)

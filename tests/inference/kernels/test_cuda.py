@@ -17,20 +17,23 @@ pytest.importorskip("triton")
 
 from inference.kernels import draws as plain_draws
 from inference.kernels import penalties as plain_penalties
-from inference.kernels.cuda import draws, penalties, planes, tiling
+from inference.kernels.cuda import draws, penalties, planes, recurrent, tiling
 from inference.kernels.cuda import kernels as choosing
 from inference.kernels.cuda.attention import Attention
 from inference.kernels.cuda.card import Card
 from inference.kernels.cuda.kernels import CudaKernels
+from inference.kernels.cuda.recurrent import CudaRecurrence
 from inference.kernels.cuda.routing import Router
-from inference.kernels.interface import AttentionSpec, CacheSpec
+from inference.kernels.interface import AttentionSpec, CacheSpec, ConvolutionSpec, ScanSpec
 from inference.kernels.plain import attention as plain
 from inference.kernels.plain.linear import PlainKernels
+from inference.kernels.plain.recurrent import PlainRecurrence, States
 from inference.kernels.quantized import QuantizedMatrix, quantize_to_fp8
 from inference.kernels.transfers import Batch
 from inference.layers.linear import Linear
 from inference.runners.graphs import StepGraphs
 from inference.scheduler.metadata import BatchMetadata, build_metadata
+from inference.scheduler.plan import Save
 from tests.inference.kernels.devices import DEVICE, ON_GPU, needs_a_gpu, slow_without_a_gpu
 from tests.inference.rigs import SIZES, assert_close, two_steps
 
@@ -93,6 +96,52 @@ def test_attention_over_scattered_blocks(dtype, name):
         assert torch.equal(cache.keys[:, slots].transpose(0, 1), keys[:count])
         exact = plain.LayerCache(cache.keys.float(), cache.values.float())
         assert_close(found[:count], plain.attend(queries[:count].float(), exact, batch, spec), dtype)
+
+
+def convolution_operands(spec, tokens, dtype):
+    bias = randn(spec.channels, dtype=dtype) if spec.width > 3 else None
+    return randn(tokens, spec.channels + 8, dtype=dtype)[:, 8:], randn(*spec, dtype=dtype), bias
+
+
+def scan_operands(spec, tokens, dtype):
+    """Many tokens have the same key, as in a text that repeats itself."""
+    queries, keys = torch.nn.functional.normalize(randn(2, tokens, spec.key_heads, spec.key_size), dim=3)
+    keys[tokens // 2 :] = keys[0]
+    decays, rates = -(2 * randn(tokens, spec.heads) - 3).exp(), (randn(tokens, spec.heads) + 2).sigmoid()
+    return queries, keys, randn(tokens, spec.heads, spec.value_size, dtype=dtype), decays, rates, spec.key_size > 16
+
+
+RECURRENT = {
+    "convolution": ConvolutionSpec(40, 4),
+    "short-convolution": ConvolutionSpec(72, 3),
+    "delta": ScanSpec(1, 24, 2, 20),
+    "mamba": ScanSpec(1, 16, 1, 40),
+} | ({"qwen": ScanSpec(16, 128, 32, 128), "wide-convolution": ConvolutionSpec(8192, 4)} if ON_GPU else {})
+
+
+@every_dtype
+@pytest.mark.parametrize("name", RECURRENT)
+def test_recurrent_layers_go_on_from_their_states_and_save_them(dtype, name, monkeypatch):
+    monkeypatch.setattr(recurrent, "PROMPTS_AT_ONCE", 2)
+    spec, seen = RECURRENT[name], []
+    operator, operands = ("scan", scan_operands) if isinstance(spec, ScanSpec) else ("convolve", convolution_operands)
+    ours, exact = (States([spec], SIZES.state_slots, DEVICE) for _ in range(2))
+    ours.slots.fill_(torch.nan), exact.slots.fill_(torch.nan)
+
+    def forward(inputs):
+        arguments = operands(spec, len(inputs.tokens), dtype)
+        seen.append((arguments, getattr(CudaRecurrence(ours, inputs), operator)(*arguments)))
+        return inputs.tokens
+
+    steps = StepGraphs(forward, [tiling.Tiling(4, 16, None)], SIZES, DEVICE, has_states=True)
+    first, second = two_steps((16, 1), (0, 1), (1, 2), (15, 22), (0, 17))
+    second.saves = [Save(second.spans[at].sequence, *to) for at, to in ((0, (16, 5)), (3, (16, 6)), (3, (32, 7)))]
+    for plan in first, second:
+        steps.run(metadata := build_metadata(plan, None, True), None)
+        arguments, found = seen[-1]
+        assert_close(found, getattr(PlainRecurrence(exact, metadata), operator)(*arguments), dtype)
+    assert torch.equal(ours.slots.isnan(), exact.slots.isnan()) and not exact.slots[:, 0].isnan().any()
+    assert_close(ours.slots.nan_to_num(), exact.slots.nan_to_num(), dtype)
 
 
 @given(
@@ -252,5 +301,5 @@ def test_every_kernel_compiles_for_turing_to_blackwell(tmp_path, arch, kilobytes
     assert done.returncode == 0, done.stderr
     rows = [line.split() for line in done.stdout.splitlines()]
     kernels = {"_store", "_attend", "_combine", "_route", "_project", "_multiply", "_dequantize", "_draw", "_penalize"}
-    assert {name for name, _ in rows} == kernels
+    assert {name for name, _ in rows} == kernels | {"_convolve", "_scan_token", "_scan_chunks"}
     assert [row for row in rows if int(row[1]) > kilobytes * 1024] == []

@@ -89,7 +89,7 @@ def test_an_architecture_that_needs_more_than_attention_is_refused_by_name(tmp_p
     assert cause in message and "--upstream" in message
 
 
-@pytest.mark.parametrize("model_type", ["llama4", "qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("model_type", ["llama4", "olmo_hybrid", "granitemoehybrid"])
 def test_a_family_that_the_engine_lacks_is_refused_from_its_configuration(tmp_path, model_type):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     assert "--upstream" in refusal(tmp_path)

@@ -200,7 +200,9 @@ def cgroup_v1(limit):
 )
 def test_the_kv_cache_takes_at_most_half_of_what_the_cgroup_allows(machine, listing, files, free):
     machine(files | ({"proc/self/cgroup": listing} if listing else {}))
-    megabyte_a_token = SimpleNamespace(device=CPU, dtype=torch.float32, cache_specs=[CacheSpec(1024, 128, 128)])
+    megabyte_a_token = SimpleNamespace(
+        device=CPU, dtype=torch.float32, cache_specs=[CacheSpec(1024, 128, 128)], state_specs=[]
+    )
     config = LlamaConfig(max_position_embeddings=2**20)
     assert choose_sizes(EngineOptions(), megabyte_a_token, config).cache_tokens == free * 1024 // 2
 

@@ -12,21 +12,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 pytest.importorskip("triton")
 
-from benchmarks.models import FAMILIES
+from benchmarks.models import FAMILIES, HYBRIDS
 from inference.interface.backend import EngineRequest
 from inference.interface.errors import ModelError
 from inference.interface.options import QUANTIZATIONS
 from inference.interface.params import SamplingParams
-from inference.kernels.cuda import attention
+from inference.kernels.cuda import attention, recurrent
 from inference.kernels.cuda.attention import Attention
 from inference.kernels.cuda.dense import DenseProduct
 from inference.kernels.cuda.kernels import CudaKernels
+from inference.layers import ops
+from inference.layers.recurrent import Probe
 from inference.models import hardware
 from inference.runners import selection
 from inference.runners.cuda import CudaRunner
 from tests.inference.kernels.devices import DEVICE, ON_GPU, needs_a_gpu, slow_without_a_gpu
 from tests.inference.rigs import VOCABULARY, engine_of, finish, small_source, spoil
 
+MODELS = FAMILIES | HYBRIDS
 COMPILE = torch.compile
 NEW_TOKENS = 20 if ON_GPU else 4
 SIZES = {"kv_cache_tokens": 256, "max_sequences": 4, "step_tokens": 40}
@@ -46,6 +49,7 @@ def on_the_gpus_runner(monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr(torch, "compile", only_trace)
         monkeypatch.setattr(attention, "MERGED_AT_ONCE", 1)  # the interpreter takes long for each program
+        monkeypatch.setattr(recurrent, "PROMPTS_AT_ONCE", 1)
         monkeypatch.setattr(hardware, "has_fp8", lambda device: True)
 
 
@@ -76,9 +80,9 @@ def request(number, prompt):
 
 
 @slow_without_a_gpu
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *(HYBRIDS if ON_GPU else ["qwen3.5"])])
 def test_greedy_tokens_are_transformers_own_however_they_are_scheduled(family):
-    source = small_source(**FAMILIES[family])
+    source = small_source(**MODELS[family])
     source.set_attn_implementation("eager")
     engine, prompts = serve(source), [STORY, [7], [*STORY[:66], 5, 6], STORY[50:65]]
     compiled, expected = counters["stats"]["unique_graphs"], [greedy(source, prompt) for prompt in prompts]
@@ -128,10 +132,10 @@ class HostReads(TorchDispatchMode):
         return operator(*arguments, **options or {})
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", MODELS)
 def test_no_family_reads_a_tensor_on_the_host(family):
-    model = engine_of(small_source(**FAMILIES[family]), fused=False, **SIZES).model.model
-    with torch.inference_mode(), HostReads() as reads:
+    model = engine_of(small_source(**MODELS[family]), fused=False, **SIZES).model.model
+    with torch.inference_mode(), ops.recurring(Probe()), HostReads() as reads:
         model.logits(model.hidden_states(torch.arange(5), torch.arange(5), lambda q, k, v: q[..., : v.shape[2]]))
         torch.ones(1).item()
     assert len(reads.found) == 1

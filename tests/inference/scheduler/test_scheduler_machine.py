@@ -10,8 +10,9 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from inference.scheduler.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from inference.scheduler.managers import WindowManager
-from inference.scheduler.metadata import build_metadata
+from inference.scheduler.metadata import NO_SAVE, build_metadata
 from inference.scheduler.plan import Plan
+from inference.scheduler.recurrent import StateManager
 from inference.scheduler.speculation import DraftLimit
 from tests.inference.scheduler.test_scheduler import add, scheduler_with
 
@@ -38,10 +39,12 @@ class Drafter:
 
 
 class Scheduling(RuleBasedStateMachine):
-    def __init__(self, seen, window, switch):
+    def __init__(self, seen, window, switch, saved_states):
         super().__init__()
         windows = window and WindowManager(BlockPool(WINDOW_BLOCKS), window, ahead=4)
-        self.scheduler = scheduler_with(BLOCKS, SEQUENCES, STEP_TOKENS, windows=windows, rope_switch=switch)
+        self.states = None if saved_states is None else StateManager(BlockPool(SEQUENCES + saved_states), interval=2)
+        cache = {"windows": windows, "rope_switch": switch, "states": self.states}
+        self.scheduler = scheduler_with(BLOCKS, SEQUENCES, STEP_TOKENS, **cache)
         self.window, self.switch = window, switch or math.inf
         self.cache, self.live, self.seen = {}, [], seen
         self.pending_steps, self.kept_out = [], []
@@ -69,7 +72,7 @@ class Scheduling(RuleBasedStateMachine):
             plan = self.scheduler.plan()
             self.check_fairness(plan, before, firsts)
             assert bool(plan) == bool(self.live) or any(self.pending_steps)
-            if drafts:
+            if drafts and not self.states:
                 plan = self.scheduler.with_drafts(plan, DraftLimit(STEP_TOKENS, 99, 0), STEP_TOKENS)
             assert sum(span.tokens for span in plan) <= STEP_TOKENS
             self.compute(plan)
@@ -85,7 +88,9 @@ class Scheduling(RuleBasedStateMachine):
 
     def compute(self, plan):
         """Stores all of the step's tokens where its metadata says, and then reads what each span attends to."""
-        batch, reads = build_metadata(plan, None), []
+        batch, reads = build_metadata(plan, None, bool(self.states)), []
+        if self.states:
+            self.recur(plan, batch)
         spans = sorted(plan, key=lambda span: span.tokens > 1)
         for span, (row, length, table) in zip(spans, batch.query_tiles.tolist(), strict=True):
             sequence, end = span.sequence, span.start + length
@@ -103,6 +108,20 @@ class Scheduling(RuleBasedStateMachine):
             if sequence.processor.cached_tokens:
                 self.seen.add("reused")
         assert all(self.cache[place] == meaning for place, meaning in reads)
+
+    def recur(self, plan, batch):
+        """A state stands for all of the tokens that it has seen."""
+        for saved, own in plan.restores:
+            self.cache["state", own] = self.cache["state", saved]
+        written = [*batch.state_spans[:, 2], *batch.saves[batch.saves != NO_SAVE]]
+        assert len(set(written)) == len(written)
+        spans = sorted(plan, key=lambda span: span.tokens > 1)
+        for span, (row, length, own) in zip(spans, batch.state_spans.tolist(), strict=True):
+            scope, tokens = span.sequence.cache_scope, [*span.sequence.tokens, next_token(len(span.sequence.tokens))]
+            assert not span.start or self.cache["state", own] == (scope, tokens[: span.start])
+            self.cache["state", own] = scope, tokens[: span.end]
+            for position, saved in enumerate(batch.saves[row : row + length].tolist(), span.start):
+                self.cache["state", saved] = scope, tokens[:position]
 
     def accept(self, sequences):
         self.scheduler.accept(sequences, [next_token(len(sequence.tokens)) for sequence in sequences])
@@ -130,8 +149,9 @@ class Scheduling(RuleBasedStateMachine):
                 and not each.protected_length and each in before
             ]  # fmt: skip
             if is_new and newcomer in firsts and cache.fits(newcomer) and set(before) <= set(running):
-                # The plan itself may have cached the window that the newcomer lacked. Then it starts a step later.
-                assert not could_yield or (self.window and newcomer not in kept_out), "a newcomer was kept out"
+                # The plan itself may have cached the window or the state that it lacked. Then it starts a step later.
+                may_be_late = self.window or self.states
+                assert not could_yield or (may_be_late and newcomer not in kept_out), "a newcomer was kept out"
                 self.kept_out += [newcomer] * bool(could_yield)
 
     @precondition(lambda self: self.live)
@@ -154,6 +174,7 @@ class Scheduling(RuleBasedStateMachine):
         batch = build_metadata(plan, None)
         for kind, slots in ("full", batch.slots), ("window", batch.window_slots):
             self.cache |= {(kind, each): "half written" for each in slots}
+        self.cache |= {("state", save.slot): "half written" for save in plan.saves}
         self.scheduler.preemptions -= len(self.scheduler.running)
         self.scheduler.undo(plan)
 
@@ -164,6 +185,7 @@ class Scheduling(RuleBasedStateMachine):
         assert len(running) <= SEQUENCES
         assert all(blocks_for(each.computed) <= len(set(each.blocks)) == len(each.blocks) for each in running)
         assert not any(each.blocks or each.window_blocks for each in waiting)
+        assert not self.states or self.states.pool.free + len(running) == self.states.pool.total
         for manager in self.scheduler.cache.managers:
             pool = manager.pool
             assert pool.free + len({block for each in running for block in manager.held(each)}) == pool.total
@@ -179,12 +201,17 @@ class Scheduling(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize(
-    ("window", "switch"),
-    [(None, None), (20, 40), *(pytest.param(window, None, marks=pytest.mark.slow) for window in (1, 16, 17, 33))],
+    ("window", "switch", "saved_states"),
+    [
+        (None, None, None),
+        (20, 40, None),
+        *(pytest.param(window, None, None, marks=pytest.mark.slow) for window in (1, 16, 17, 33)),
+        pytest.param(None, None, 2, marks=pytest.mark.slow),
+    ],
 )
-def test_any_history_reads_only_its_own_tokens_ends_and_leaks_no_block(window, switch):
+def test_any_history_reads_only_its_own_tokens_ends_and_leaks_no_block(window, switch, saved_states):
     seen = set()
     # Shrinking a history that fails would take minutes.
     options = settings(settings.get_profile("seeded"), max_examples=60, phases=[Phase.generate])
-    run_state_machine_as_test(lambda: Scheduling(seen, window, switch), settings=options)
-    assert seen == {"reused", "preempted", "yielded", "rejected"}
+    run_state_machine_as_test(lambda: Scheduling(seen, window, switch, saved_states), settings=options)
+    assert seen == {"reused", "preempted", "yielded", *["rejected"] * (saved_states is None)}
