@@ -45,22 +45,30 @@ def main() -> None:
         return
     if arguments[0] == "runserver":
         sys.exit("Django's development server would run no engine, and notice no disconnect. Run `reins serve`.")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its thread pool would take cores from the model
     try:
-        gc.disable()  # imports leave little garbage, and looking for it would slow every start
-        _load_settings(arguments)
-        django.setup()
-        gc.freeze()
-        gc.enable()
+        set_up(arguments)
         execute_from_command_line(["reins", *arguments])
     except ImproperlyConfigured as error:
         sys.exit(f"reins: {error}")
     except DatabaseError as error:
-        from requests_app.core import database  # it reads the settings when it is imported
-
-        sys.exit(f"reins: Cannot use the database {database.describe()}: {first_line(error)}")
+        sys.exit(f"reins: {database_failure(error)}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def set_up(arguments: list[str]) -> None:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its thread pool would take cores from the model
+    gc.disable()  # imports leave little garbage, and looking for it would slow every start
+    _load_settings(arguments)
+    django.setup()
+    gc.freeze()
+    gc.enable()
+
+
+def database_failure(error: DatabaseError) -> str:
+    from requests_app.core import database  # it reads the settings when it is imported
+
+    return f"Cannot use the database {database.describe()}: {first_line(error)}"
 
 
 def _load_settings(arguments: list[str]) -> None:

@@ -142,6 +142,7 @@ def _facts(record: Request, caller: Caller) -> list[tuple[str, Any, str | None]]
         "Fields left out": record.omitted_fields and ", ".join(record.omitted_fields),
         "Weights": record.weights,
         "Route": route,
+        "Goes on from": record.continues if record.transport == Request.Transport.LIBRARY else None,
         "Priority": record.priority or None,
         "Queue position": queue.positions([record.pk]).get(record.pk) if record.status == "queued" else None,
         "Prompt tokens": f"{record.prompt_tokens:,} ({cached:,} from the cache)",

@@ -62,7 +62,7 @@ async def admit(call: Call, lease: Lease | None = None) -> list[Request]:
     """
     try:
         if call.wanted:
-            await _fetch_and_prepare(call)
+            await fetch_and_prepare(call)
         if call.error and not call.retry:  # a retry may still join an earlier request
             raise call.error
         if not call.retry:
@@ -80,7 +80,7 @@ async def admit(call: Call, lease: Lease | None = None) -> list[Request]:
         raise
 
 
-async def _fetch_and_prepare(call: Call) -> None:
+async def fetch_and_prepare(call: Call) -> None:
     """It goes round again only if a model of the call has meanwhile become a chat upstream."""
     fetched: dict[str, str] = {}
     while wanted := call.wanted:

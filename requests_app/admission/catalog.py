@@ -29,7 +29,7 @@ from requests_app.core.errors import ApiError, first_line, quoted
 from requests_app.core.shared_reads import shared
 from requests_app.lifecycle.housekeeping import LoadError, no_engine
 from requests_app.models import ModelRevision, Process
-from requests_app.models.processes import LIVING
+from requests_app.models.processes import LIVING, SCRIPT_MARK
 
 DEFAULT_ALIAS = "default"
 _CARD = TypeAdapter(ModelCard)
@@ -96,7 +96,7 @@ def _resolve(name: str | None, task: str) -> ServedModel:
     names = sorted({engine.model for engine in engines})
     if name in names:
         return _current(name, engines)
-    if ModelRevision.objects.filter(name=name).exists():
+    if SCRIPT_MARK not in name and ModelRevision.objects.filter(name=name).exists():
         raise no_engine(name)
     known = ", ".join(names) or "none"
     raise ApiError("model_not_found", f"There is no model {quoted(name)}. The models served are: {known}.", "model")
@@ -176,6 +176,13 @@ class _Cached:
 
 
 _cache: dict[str, _Cached] = {}
+_only_model: str | None = None
+
+
+def restrict_to(model: str) -> None:
+    """From now on, this process serves a script's own model and no other. Other processes never serve that one."""
+    global _only_model
+    _only_model = model
 
 
 def _recent_engines() -> list[_Engine]:
@@ -183,7 +190,8 @@ def _recent_engines() -> list[_Engine]:
 
 
 def _read_engines() -> list[_Engine]:
-    return [_Engine(*row) for row in _recent_engines_query().run()]
+    engines = (_Engine(*row) for row in _recent_engines_query().run())
+    return [each for each in engines if (each.model == _only_model if _only_model else SCRIPT_MARK not in each.model)]
 
 
 @cache

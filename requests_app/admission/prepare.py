@@ -54,6 +54,8 @@ def prepare_generation(request: GenerationRequest, model: ServedModel, costs: Ca
     elif request.chat:
         with prompt_errors(request.chat.param):
             params, prompts[0] = _with_thinking(params, prompts[0], request.chat, encoder)
+        if request.is_verbatim:  # The template has had the tools, and nothing is parsed.
+            params = replace(params, tools=[], thinking=None)
     costs.compiling.check(answer, request.schema_param)
     costs.compiling.check(params.schema, "tools")
     if params.call_schemas is not None:
@@ -130,7 +132,10 @@ def _resolve_params(request: GenerationRequest, answer: dict[str, Any] | None, c
     values: dict[str, Any] = {"max_tokens": request.default_max_tokens, "schema": answer}
     values |= card.defaults | request.sampling
     if chat := request.chat:
-        values |= {"is_reply": True} | params_for(chat.tools, chat.tool_choice, request.schema)
+        if request.is_verbatim:
+            values["tools"] = chat.tools.for_template
+        else:
+            values |= {"is_reply": True} | params_for(chat.tools, chat.tool_choice, request.schema)
         _require_continuable(chat, values["schema"])
     if request.schema and needs_check(request.schema):
         values["checked_schemas"] = values.get("checked_schemas", {}) | {ANSWER: request.schema}

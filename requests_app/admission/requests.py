@@ -118,6 +118,11 @@ class GenerationRequest:
     task = GENERATE
 
     @property
+    def is_verbatim(self) -> bool:
+        """Whether a reply's thinking and tool calls stay in its text, as scripts that were written for vLLM expect."""
+        return self.context.transport == Request.Transport.LIBRARY
+
+    @property
     def prompt_count(self) -> int:
         return len(self.prompts) or 1
 

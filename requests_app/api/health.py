@@ -83,7 +83,7 @@ async def _find_fault(runtime: Any) -> str | None:
 
 def _read_engines() -> tuple[bool, dict[str, str]]:
     states = {name: model.state for name, model in model_states().items() if model.aliases is not None}
-    return Process.objects.serving().exists(), states
+    return Process.objects.serving().shared().exists(), states
 
 
 def describe_failure(error: Exception) -> str:

@@ -95,9 +95,8 @@ def translate(request: Request) -> AnyRequest:
 
 def _translate(request: Request) -> AnyRequest:
     body = json_text.loads(*stored_texts(request, "input"))
-    context = RequestContext(
-        Caller(request.user, request.key), body=body, endpoint=request.endpoint, model=request.model
-    )
+    caller = Caller(request.user, request.key)
+    context = RequestContext(caller, request.transport, body=body, endpoint=request.endpoint, model=request.model)
     if request.endpoint == Request.Endpoint.RESPONSES:
         return ResponseBody.read(body).translate(context, StoredTranscript(request.pk).parse())
     return _BODIES[request.endpoint].read(body).translate(context)

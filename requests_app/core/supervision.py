@@ -39,7 +39,6 @@ class Assignment:
     on_demand: bool = False
     idle_seconds: float | None = None
     fallbacks: list[str] = field(default_factory=list)
-    shares_cores: bool = False  # other engines compute on the same cores
     last_crash: str | None = None  # how the previous process ended, as in "was killed by SIGKILL"
     unready_starts: int = 0  # of the processes before this one, since one was last ready
 
@@ -49,6 +48,10 @@ class Assignment:
     @classmethod
     def of_this_process(cls) -> "Assignment | None":
         return cls(**json.loads(os.environ[ASSIGNED])) if _supervisor and ASSIGNED in os.environ else None
+
+
+def is_supervised() -> bool:
+    return _supervisor is not None
 
 
 def is_standby() -> bool:

@@ -16,7 +16,15 @@ from requests_app.lifecycle.passages import NewPassage
 from requests_app.models import Process, Request
 
 ANY_ENGINE = Limits(context=1, features=0)
-CHOICE_SIZE = 1000
+CHOICE_SIZE, PIECE_SIZE = 1000, 20
+
+
+class Resumed(NamedTuple):
+    """The output of an aborted request, with a copy of which a new one starts."""
+
+    request: int
+    pieces: int
+    tokens: int  # They were counted as output once, so the new request counts them as part of its prompt.
 
 
 @dataclass
@@ -51,6 +59,14 @@ class PreparedRequest:
     omitted_tools: tuple[str, ...] = ()
     fallbacks: list[str] | None = None
     estimated_tokens: int | None = None  # of a prompt that is forwarded as text
+    resumed: Resumed | None = None
+
+    @property
+    def size(self) -> int:
+        """About how long it takes to store, counted in bytes of a body."""
+        copied = PIECE_SIZE * self.resumed.pieces if self.resumed else 0
+        choices = self.params.n * len(self.prompts)
+        return sum(len(column or "") for column in self.stored_body) + CHOICE_SIZE * choices + copied
 
     @property
     def model_columns(self) -> dict[str, Any]:
@@ -104,11 +120,7 @@ class Admission(NamedTuple):
 
     @property
     def size(self) -> int:
-        """About how long it takes to store, counted in bytes of a body."""
-        return sum(
-            sum(len(column or "") for column in each.stored_body) + CHOICE_SIZE * each.params.n * len(each.prompts)
-            for each in self.prepared
-        )
+        return sum(each.size for each in self.prepared)
 
 
 class Claim:

@@ -39,6 +39,9 @@ def build(admission: Admission, gate: Gate, now: datetime) -> list[Request]:
         values["omitted_tools"] = each.omitted_tools or None
         values["choice_count"] = each.params.choice_count(len(each.prompts))
         values["deadline"] = now + timedelta(seconds=each.timeout) if each.timeout else None
+        if each.resumed:
+            values["pieces"] = each.resumed.pieces
+            values["prompt_tokens"] += each.resumed.tokens
         requests.append(statements.instance(Request, values))
     return requests
 
@@ -49,6 +52,9 @@ def insert(new: Sequence[tuple[Request, PreparedRequest]]) -> None:
     database.write_rows(sql.ADD_BODIES, bodies)
     choices = [(request.id, index) for request, _ in new for index in range(request.choice_count)]
     statements.execute(sql.ADD_CHOICES, statements.listed(choices))
+    if resumed := [(each.resumed.request, request.id) for request, each in new if each.resumed]:
+        statements.execute(sql.COPY_CHOICES, statements.listed(resumed))
+        statements.execute(sql.COPY_CHUNKS, statements.listed(resumed))
     sql.ADD_REFERENCES.save(
         Reference(source_id=source, request_id=request.id, created_at=request.created_at)
         for request, each in new

@@ -3,6 +3,7 @@
 The pieces are stored as a chunk for each commit while the choice runs, and as fewer, larger ones once it has ended.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -171,6 +172,21 @@ def read_choices(request: Request) -> list[tuple[StoredChoice, OutputDelta]]:
     """Each choice with its whole output. It has no bound on memory, so a reply must use `each_piece`."""
     choices = stored_choices([request.pk])[request.pk]
     return [(choice, OutputDelta.of(each_piece(choice, not request.is_live, Meter()))) for choice in choices]
+
+
+def read_ended(requests: Sequence[int]) -> dict[int, list[tuple[StoredChoice, OutputDelta]]]:
+    """`read_choices` for many ended requests, in two statements. Each output has its token ids, asked for or not."""
+    texts = defaultdict(list)
+    for choice, text in statements.execute(sql.ALL_CHUNKS, statements.listed(requests)):
+        texts[choice].append(text)
+
+    def whole(choice: StoredChoice) -> OutputDelta:
+        stored = [piece for text in texts[choice.pk] for _, piece in chunks.pieces(text)]
+        output = OutputDelta.of([*stored, held_piece(choice)])
+        output.token_ids = [token for text in texts[choice.pk] for token in chunks.ids(text) if isinstance(token, int)]
+        return output
+
+    return {pk: [(each, whole(each)) for each in choices] for pk, choices in stored_choices(requests).items()}
 
 
 def _chunks(choice: int, start: int, end: int) -> list[tuple[int, int, str]]:

@@ -74,6 +74,21 @@ ADD_CHOICES = f"""
     INSERT INTO {_CHOICE} (request_id, "index", completion_tokens, pieces, held, held_part)
     SELECT request, "index", 0, 0, '', 'content' FROM {given({"request": "bigint", "index": "integer"})}
 """
+_COPIES = f"""
+    FROM {given({"source": "bigint", "target": "bigint"})} CROSS JOIN {_CHOICE} AS earlier CROSS JOIN {_CHOICE} AS later
+"""
+_MATCHED = 'earlier.request_id = given.source AND later.request_id = given.target AND later."index" = earlier."index"'
+COPY_CHOICES = f"""
+    UPDATE {_CHOICE} SET pieces = copied.pieces, completion_tokens = copied.completion_tokens, held = copied.held,
+    held_part = copied.held_part, finish_reason = nullif(copied.finish_reason, 'abort') FROM (
+        SELECT later.id AS pk, earlier.pieces, earlier.completion_tokens, earlier.held, earlier.held_part,
+        earlier.finish_reason {_COPIES} WHERE {_MATCHED}
+    ) AS copied WHERE id = copied.pk
+"""
+COPY_CHUNKS = f"""
+    INSERT INTO {_CHUNK} (choice_id, "first", "count", data) SELECT later.id, "first", "count", data
+    {_COPIES} CROSS JOIN {_CHUNK} AS chunk WHERE {_MATCHED} AND chunk.choice_id = earlier.id
+"""
 ADD_REFERENCES = Insert(Reference)
 # A row for each second, and one for second 0 with the output that live requests are expected to write yet.
 RECENT_TOKENS = {
@@ -178,6 +193,10 @@ CHOICES = Select(
     ["request_id", "id", '"index"', "pieces", "completion_tokens", "finish_reason", "held", "held_part"],
     f'FROM {_CHOICE} WHERE {among("request_id")} ORDER BY request_id, "index"',
 )
+ALL_CHUNKS = f"""
+    SELECT choice_id, data FROM {_CHOICE} AS choice CROSS JOIN {_CHUNK} AS chunk
+    WHERE {among("request_id")} AND choice_id = choice.id ORDER BY choice_id, "first"
+"""
 _OPEN = f"{among('request_id')} AND finish_reason IS NULL"
 OPEN_CHOICES = Select(["request_id", '"index"', "completion_tokens"], f"FROM {_CHOICE} WHERE {_OPEN}")
 FINISH_CHOICES = f"UPDATE {_CHOICE} SET finish_reason = %s WHERE {_OPEN}"

@@ -68,15 +68,20 @@ def shell_actor(note: str = "") -> Actor:
     return Actor(name, Request.Via.CLI, note)
 
 
-def migrate(then: Callable[[], None] = lambda: None) -> None:
-    """Migrates the database and then calls `then`, under a lock, because several processes may start together."""
+def migrate(then: Callable[[], None] = lambda: None, before_changes: Callable[[], None] = lambda: None) -> None:
+    """Migrates the database and then calls `then`, under a lock, because several processes may start together.
+
+    `before_changes` is called only if there is something to migrate, and may raise to prevent that.
+    """
     with (settings.REINS_DATA_DIR / "migrate.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if database.is_postgresql():
             with connection.cursor() as cursor:
                 cursor.execute("SET idle_in_transaction_session_timeout = 0")
                 cursor.execute("SELECT pg_advisory_lock(%s)", [zlib.crc32(b"reins migrate")])
-        _require_not_newer(MigrationExecutor(connection))
+        _require_not_newer(executor := MigrationExecutor(connection))
+        if executor.migration_plan(executor.loader.graph.leaf_nodes()):
+            before_changes()
         call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
         then()
     connection.close()  # This releases the advisory lock and resets the timeout.

@@ -14,6 +14,9 @@ RESTART_TIME = timedelta(seconds=60)  # Calls wait this long for a model's engin
 LIVING = models.Q(stopped_at=None, beat_at__gt=Now() - EXPIRY)
 # For an upstream that takes texts, `weights` is this prefix and the upstream's name for the model.
 UPSTREAM = "upstream "
+# A script that uses `LLM` has a model of its own, which is called "NAME (script 1)". Queues, pauses and versions of the
+# weights all go by the model's name, so a server with the same model shares none of them with the script.
+SCRIPT_MARK = " (script "
 
 
 def describe_weights(fingerprint: str, commit: str | None, quantization: str | None) -> str:
@@ -57,6 +60,10 @@ class Pin(models.Model):
 class ProcessQuerySet(models.QuerySet["Process"]):
     def engines(self) -> Self:
         return self.filter(kind=Process.Kind.ENGINE)
+
+    def shared(self) -> Self:
+        """Leaves out the engines that only one script may call."""
+        return self.exclude(model__contains=SCRIPT_MARK)
 
     def living(self) -> Self:
         return self.filter(LIVING)

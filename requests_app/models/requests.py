@@ -93,6 +93,7 @@ class Request(models.Model):
         HTTP = "http", "HTTP"
         SSE = "sse", "SSE"
         WEBSOCKET = "websocket"
+        LIBRARY = "library", "the Python library"
 
     class Reason(models.TextChoices):
         REQUESTED = "requested"
@@ -122,7 +123,8 @@ class Request(models.Model):
     batch = models.ForeignKey(Batch, models.PROTECT, null=True, related_name="+", db_index=False)
     custom_id = AnyTextField(null=True)  # of its line in that batch
     conversation = models.CharField(max_length=64, null=True)  # the id of the conversation that it is a turn of
-    continues = models.CharField(max_length=64, null=True)  # the id of the response that it was given before its input
+    # The id of the response that it was given before its input, or of a script's request whose output it goes on with.
+    continues = models.CharField(max_length=64, null=True)
     traceparent = models.CharField(max_length=55, null=True)  # the caller's W3C trace context, if tracing is on
     model = AnyTextField(null=True)
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="+", db_index=False)

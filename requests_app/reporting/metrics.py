@@ -14,6 +14,7 @@ from prometheus_client.registry import Collector
 from requests_app.auth import throttle
 from requests_app.core import database, money
 from requests_app.models import Batch, Delivery, Pause, Process, Request, Team
+from requests_app.models.processes import SCRIPT_MARK
 from requests_app.models.requests import LIVE
 from requests_app.reporting import counts, usage
 from requests_app.reporting.models import STATES, model_states
@@ -73,7 +74,7 @@ def _totals() -> Iterator[Metric]:
 
 
 def _gauges() -> Iterator[Metric]:
-    engines = list(Process.objects.engines().living().with_pause())
+    engines = list(Process.objects.engines().shared().living().with_pause())
     live: dict[Any, int] = {(engine.model, status): 0 for engine in engines for status in LIVE}
     live |= Counter(Request.objects.live().values_list("model", "status"))
     yield _family(GaugeMetricFamily, "live_requests", "Queued and running requests.", ["model", "status"], live)
@@ -89,11 +90,11 @@ def _gauges() -> Iterator[Metric]:
 
 def _backlogs(now: datetime) -> Iterator[Metric]:
     oldest: dict[tuple, float] = {(model,): 0.0 for model in model_states()}
-    # A batch's lines wait on purpose, and a request that is queued again has not waited since its admission.
+    # Batches and scripts wait on purpose, and a request that is queued again has not waited since its admission.
     for model, since, batch, attempts in Request.objects.queued().values_list(
         "model", "created_at", "batch", "attempts"
     ):
-        if not (batch or attempts):
+        if not (batch or attempts or SCRIPT_MARK in (model or "")):
             oldest[model,] = max(oldest.get((model,), 0), (now - since).total_seconds())
     meaning = "How long the oldest request that has never run has been queued."
     yield _family(GaugeMetricFamily, "oldest_queued_seconds", meaning, ["model"], oldest)

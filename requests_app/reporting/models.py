@@ -21,9 +21,8 @@ class ModelState(NamedTuple):
 
 def model_states() -> dict[str, ModelState]:
     """By name. A model is left out a minute after its last engine has gone."""
-    engines = (
-        Process.objects.engines().filter(beat_at__gt=Now() - RESTART_TIME).with_pause().defer("card", "token_gaps")
-    )
+    recent = Process.objects.engines().shared().filter(beat_at__gt=Now() - RESTART_TIME)
+    engines = recent.with_pause().defer("card", "token_gaps")
     found: dict[str, tuple[tuple[bool, int], ModelState]] = {}
     for engine in engines.annotate(is_living=ExpressionWrapper(LIVING, BooleanField())).order_by("-beat_at"):
         is_living = engine.is_living

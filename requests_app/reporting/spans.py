@@ -59,7 +59,7 @@ def _attributes(request: Request, finish_reasons: Sequence[str | None]) -> dict[
         "gen_ai.operation.name": OPERATIONS.get(request.endpoint, request.endpoint) or None,
         "gen_ai.provider.name": "reins",
         "gen_ai.request.model": model,
-        "gen_ai.request.stream": request.transport != Request.Transport.HTTP,
+        "gen_ai.request.stream": request.transport in (Request.Transport.SSE, Request.Transport.WEBSOCKET),
         "gen_ai.request.choice.count": request.choice_count if request.choice_count > 1 else None,
         "gen_ai.response.id": request.public_id,
         "gen_ai.response.finish_reasons": finish_reasons or None,

@@ -56,7 +56,7 @@ class Clients:
 
     def reconcile(self) -> None:
         """Abort the live requests of released leases. An abort may have failed, or an insert only seemed to fail."""
-        for token in Request.objects.held_by(self._web).values_list("hold", flat=True):
+        for token in Request.objects.held_by(self._web).values_list("hold", flat=True).distinct():
             if token and token not in self._tokens:
                 self._abort(token)
 

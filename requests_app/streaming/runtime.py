@@ -20,7 +20,6 @@ from requests_app.models import Process, Request
 from requests_app.operations import expiry, retention
 from requests_app.streaming.broker import StreamBroker
 from requests_app.streaming.connection import Clients
-from requests_app.streaming.deliveries import WebhookSender
 
 T = TypeVar("T")
 Loop = Callable[[], Coroutine[Any, Any, None]]
@@ -59,6 +58,7 @@ class WebRuntime:
             self.write_error = error
             database.outage.begin(error)
         else:
+            self.row = self._heartbeat.row
             self.broker = StreamBroker(self._heartbeat.row.pk)
             self.clients = Clients(self.broker, self._heartbeat.row)
             writer.count_clients = self.clients.connections.__len__
@@ -75,7 +75,6 @@ class WebRuntime:
         async with asyncio.TaskGroup() as group:
             loops = self.broker.listen, self.broker.poll, self.watcher.run, self._beat, self._reconcile, self._clean_up
             tasks = [group.create_task(loop()) for loop in (*loops, self._settle, *self._loops)]
-            tasks.append(group.create_task(WebhookSender().run()))
             if self.batches:
                 tasks.append(group.create_task(self.batches.run(self._heartbeat.row)))
             yield

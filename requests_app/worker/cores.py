@@ -1,7 +1,10 @@
 """Lets the engines of one machine take turns on its cores. Each uses them all, so two at once would mostly wait."""
 
 import fcntl
+import os
+import sys
 import time
+import zlib
 from pathlib import Path
 from typing import TextIO
 
@@ -14,7 +17,9 @@ class CoreLock:
     """Whoever waits for the cores holds a second lock, which keeps their holder from taking them straight back."""
 
     def __init__(self, folder: Path) -> None:
-        self._cores, self._next = ((folder / name).open("w") for name in ("cores.lock", "cores-next.lock"))
+        # Engines that have been pinned to different cores need not wait for each other.
+        name = zlib.crc32(str(sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []).encode())
+        self._cores, self._next = ((folder / f"cores-{name:x}{end}.lock").open("w") for end in ("", "-next"))
         self._ends_at: float | None = None
 
     def take(self) -> None:

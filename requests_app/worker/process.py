@@ -38,7 +38,7 @@ class EngineProcess:
         self._assignment = Assignment.of_this_process()
         self._mailbox = EngineMailbox()
         connections.close_all()
-        locks = settings.REINS_DATA_DIR if self._assignment and self._assignment.shares_cores else None
+        locks = settings.REINS_DATA_DIR if supervision.is_supervised() else None
         self._model = None if options.upstream else ModelProcess(options, locks)
         try:
             self._shutdown = Shutdown().supervised()

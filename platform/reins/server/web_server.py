@@ -21,6 +21,7 @@ from requests_app.api.batches.runner import BatchRunner
 from requests_app.api.falling_back import FallbackMover
 from requests_app.core import database, supervision
 from requests_app.core.supervision import Shutdown
+from requests_app.streaming.deliveries import WebhookSender
 from requests_app.streaming.runtime import WebRuntime
 
 GOING_AWAY = 1001  # the websocket close code
@@ -32,7 +33,7 @@ log = logging.getLogger(__name__)
 class WebServer(Server):
     def __init__(self, listener: socket.socket, prepare: Callable[[], None], balancer: Balancer | None = None) -> None:
         self._listener, self._balancer = listener, balancer
-        self._runtime = WebRuntime(prepare, BatchRunner(), [readmission.run, FallbackMover().run])
+        self._runtime = WebRuntime(prepare, BatchRunner(), [readmission.run, FallbackMover().run, WebhookSender().run])
         self._open = Connections()
         self._stop = Shutdown().supervised()
         super().__init__(

@@ -60,7 +60,7 @@ def read(path: Path) -> list[EngineConfig]:
     owners: dict[str, int] = {}
     for number, entry in enumerate(entries, 1):
         try:
-            own = [_read_engine(each, path.parent) for each in _one_for_each_upstream(entry)]
+            own = [read_engine(each, path.parent) for each in _one_for_each_upstream(entry)]
             for name in own[0].options.name, *own[0].assignment.aliases:
                 if name in owners:
                     raise ConfigError(f"the name {name!r} is already taken, by model {owners[name]}.")
@@ -104,7 +104,7 @@ def _one_for_each_upstream(entry: dict[str, Any]) -> list[dict[str, Any]]:
     return [each | {"upstream_rank": rank} if order == "first" and rank else each for rank, each in enumerate(entries)]
 
 
-def _read_engine(entry: dict[str, Any], folder: Path) -> EngineConfig:
+def read_engine(entry: dict[str, Any], folder: Path) -> EngineConfig:
     for name in entry:
         if name not in KEYS:
             close = difflib.get_close_matches(name, KEYS, 1)
@@ -166,11 +166,10 @@ def _with_shares(engines: list[EngineConfig], path: Path) -> list[EngineConfig]:
     for gpu, share in left.items():
         if share < (1e-6 if unnamed[gpu] else -1e-6):
             raise ConfigError(f"{path}: the values of `gpu_memory_share` on {gpu} leave too little for all its models.")
-    shares_cores = sum(not each.options.upstream for each in engines) > 1
     shared = []
     for each in engines:
         flags = each.flags
         if each.gpu and not each.options.gpu_memory_share:
             flags = flags | {"gpu_memory_share": left[each.gpu] / unnamed[each.gpu]}
-        shared.append(replace(each, flags=flags, assignment=replace(each.assignment, shares_cores=shares_cores)))
+        shared.append(replace(each, flags=flags))
     return shared

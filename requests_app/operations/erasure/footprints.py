@@ -178,8 +178,16 @@ def of_end_user(name: str, sender: User | None) -> Footprint:
 
 
 def of_requests(ids: list[str]) -> Footprint:
+    """A script's request that went on with one of these has a copy of its output, and so is erased with it."""
+    newest, ids = ids, list(ids)
+    while newest := [each for some in database.in_batches(newest) for each in _resumptions(some)]:
+        ids += newest
     requests = Request.objects.filter(public_id__in=ids)
     return Footprint(requests, lines=FileLine.objects.filter(pk__in=lines_of(requests)))
+
+
+def _resumptions(ids: Collection[str]) -> Iterable[str]:
+    return _ids(Request.objects.filter(continues__in=ids, transport=Request.Transport.LIBRARY))
 
 
 def lines_of(requests: RequestQuerySet) -> list[int]:

@@ -1,0 +1,1 @@
+"""The calls of `from reins import LLM`, as the process that hosts a script's engine serves them."""
