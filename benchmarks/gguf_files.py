@@ -18,7 +18,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from torch import Tensor
 
 from benchmarks import models
-from benchmarks.gguf_settings import ARCHITECTURES, rope_tables, settings_of
+from benchmarks.gguf_settings import ARCHITECTURES, architecture_of, head_size, rope_tables, settings_of
 
 QUANTIZED = [
     "Q8_0",
@@ -60,11 +60,13 @@ _STORABLE: dict[str, dict[str, Any]] = {
 # The arguments of `models.tiny` for each family, less what a GGUF file cannot store.
 FAMILIES = {
     name: config | _STORABLE.get(name, {})
-    for name, config in models.FAMILIES.items()
+    for name, config in (models.FAMILIES | models.HYBRIDS).items()
     if config["model_type"] in ARCHITECTURES
 }
 # The package's map has the names of checkpoints, some of which transformers changes as it loads them.
 _RENAMED = {
+    r"^model\.(?=embeddings|norm_f|layers\.\d+\.(norm|mixer(?!\.experts))\.)": lambda found: "backbone.",
+    r"dt_bias$": lambda found: "dt_proj.bias",
     r"([a-z_]+\.)?experts\.(\w+_proj)(?:_(bias))?$": lambda found: f"mlp.experts.{found[2]}.{found[3] or 'weight'}",
     r"block_sparse_moe\.router\.": lambda found: "mlp.gate.",
     r"(sinks|layer_scalar)$": lambda found: f"{found[0]}.weight",
@@ -74,6 +76,8 @@ _RENAMED = {
 }
 
 Kinds = str | dict[str, str]  # a type, or the types for GGUF's names of matrices, with "" for the others
+PERMUTED = "llama", "mistral3", "smollm3", "granite", "granitemoe", "granitehybrid", "nemotron_h", "nemotron_h_moe"
+ADDS_ONE = "gemma2", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text"  # to the weights of norms
 Stored = tuple[np.ndarray, str]  # a tensor's data and type
 
 
@@ -81,9 +85,14 @@ class _Weight(NamedTuple):
     name: str
     view: Tensor  # of the model's own memory, in the file's order
     shape: tuple[int, ...]
+    order: tuple[Any, ...] = (...,)  # which of the view's elements the file has at each place
 
     def kind(self, kinds: Kinds) -> str:
-        if len(self.shape) < 2 or not self.name.endswith(".weight") or "ffn_gate_inp" in self.name:
+        if (
+            len(self.shape) < 2
+            or not self.name.endswith(".weight")
+            or re.search("gate_inp|conv1d|norm|conv.conv", self.name)
+        ):
             return "F32"
         return kinds if isinstance(kinds, str) else kinds.get(self.name.split(".")[-2], kinds[""])
 
@@ -99,12 +108,15 @@ def save(
     """Rounds the model's weights to those of the file. In `metadata` and `tensors`, None leaves a name out."""
     stored: dict[str, Stored | None] = {}
     for weight in _weights(model):
-        kind, values = weight.kind(kinds), weight.view.reshape(weight.shape).to("cpu", torch.float32, copy=True)
-        if model.config.model_type in ("gemma2", "gemma3_text") and weight.name.endswith("norm.weight"):
+        kind, own = weight.kind(kinds), weight.view[weight.order]
+        values = own.reshape(weight.shape).to("cpu", torch.float32, copy=True)
+        if model.config.model_type in ADDS_ONE and re.search("(?<!ssm_)norm.weight", weight.name):
             stored[weight.name] = encode(values + 1, kind), kind
+        elif weight.name.endswith("ssm_a"):
+            stored[weight.name] = encode(-values.exp(), kind), kind
         else:
             stored[weight.name] = (data := encode(values, kind)), kind
-            weight.view.copy_(decode(data, kind).view(weight.view.shape))
+            weight.view[weight.order] = decode(data, kind).view(own.shape).to(own)
     return _write(path, model, metadata or {}, stored | (tensors or {}), **options)
 
 
@@ -117,7 +129,8 @@ def save_random(path: Path, model: Any, kinds: Kinds) -> Path:
         if (kind := weight.kind(kinds)) != "F32":
             stored[weight.name] = random_blocks(weight.shape, kind, spread), kind
         else:
-            stored[weight.name] = (spread * torch.randn(weight.shape) + ("norm" in weight.name)).numpy(), kind
+            mean = ("norm" in weight.name) - weight.name.endswith("ssm_a") / 4
+            stored[weight.name] = (spread * torch.randn(weight.shape) + mean).numpy(), kind
     return _write(path, model, {}, stored)
 
 
@@ -146,32 +159,58 @@ def random_blocks(shape: tuple[int, ...], kind: str, spread: float = 0.1) -> np.
 
 
 def _weights(model: Any) -> Iterator[_Weight]:
-    config, architecture = model.config, ARCHITECTURES[model.config.model_type]
+    config, architecture = model.config, architecture_of(model.config)
     member = next(each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(member, config.num_hidden_layers)
     for name, weight in model.state_dict().items():
         if name == "lm_head.weight" and config.tie_word_embeddings:
             continue
         shape = weight.shape
-        if architecture in ("llama", "mistral3", "smollm3", "granite", "granitemoe") and re.search("[qk]_proj", name):
-            weight = weight.unflatten(0, (-1, 2, model.model.layers[0].self_attn.head_dim // 2)).transpose(1, 2)
+        if architecture in PERMUTED and re.search("[qk]_proj", name):
+            weight = weight.unflatten(0, (-1, 2, head_size(model) // 2)).transpose(1, 2)
         for pattern, replacement in _RENAMED.items():
             name = re.sub(pattern, replacement, name)
-        for own, view in _split(name, weight, architecture).items():
+        for own, view in _split(name, weight, architecture, config).items():
             theirs = names.get_name(own, try_suffixes=(".weight", ".bias", ".scale"))
-            yield _Weight(theirs or own, view, tuple(shape if "self_attn" in name else view.shape))
+            size = shape if re.search("self_attn|[qk]_proj", name) else _mixer_shape(own, view.shape, config)
+            yield _Weight(theirs or own, view, tuple(size), _value_order(own, view.shape, config))
 
 
-def _split(name: str, weight: Tensor, architecture: str) -> dict[str, Tensor]:
+def _mixer_shape(name: str, shape: tuple[int, ...], config: Any) -> tuple[int, ...]:
+    if re.search(r"conv(1d)?\.weight", name):
+        return shape[0], shape[2]
+    if re.search(r"(mamba|mixer)\.(A_log|D)$", name):
+        return shape[0], 1
+    if re.search(r"(mamba|mixer)\.norm\.", name):
+        groups = getattr(config, "mamba_n_groups", None) or config.n_groups
+        return groups, shape[0] // groups
+    return shape
+
+
+def _value_order(name: str, shape: tuple[int, ...], config: Any) -> tuple[Any, ...]:
+    """In a file, a delta net's value head number `h` belongs to the key head `h % key heads`."""
+    if "linear_attn" not in name or ".norm." in name:
+        return (...,)
+    keys, values, axis = config.linear_num_key_heads, config.linear_num_value_heads, int("out_proj" in name)
+    size = 1 if shape[axis] == values else config.linear_value_head_dim
+    first = shape[axis] - values * size  # the queries and keys come before
+    heads = [head % keys * (values // keys) + head // keys for head in range(values)]
+    order = [*range(first), *(first + head * size + at for head in heads for at in range(size))]
+    return (slice(None), order) if axis else (order,)
+
+
+def _split(name: str, weight: Tensor, architecture: str, config: Any) -> dict[str, Tensor]:
     """llama.cpp keeps the gate and `up` apart in the experts, but for Gemma 4's, and in Granite's shared MLP."""
     if architecture == "gpt-oss" and weight.dim() == 3:
         weight = weight.mT
     if "experts.gate_up_proj" in name and architecture != "gemma4":
         halves = (weight[:, 0::2], weight[:, 1::2]) if architecture == "gpt-oss" else weight.chunk(2, dim=1)
         return {name.replace("gate_up", own): half for own, half in zip(("gate", "up"), halves, strict=True)}
+    if name.endswith("shared_expert_gate.weight") and architecture == "qwen35moe":
+        return {name: weight[0]}
     if found := re.fullmatch(r"model\.layers\.(\d+)\.shared_mlp\.(in|out)put_linear\.weight", name):
         parts = ("gate", "up") if found[2] == "in" else ("down",)
-        ending = "_shexp" if architecture == "granitemoe" else ""
+        ending = "_shexp" if config.num_local_experts else ""
         pairs = zip(parts, weight.chunk(len(parts)), strict=True)
         return {f"blk.{found[1]}.ffn_{own}{ending}.weight": part for own, part in pairs}
     return {name: weight}
@@ -194,7 +233,7 @@ def _tokenizer(size: int) -> dict[str, Any]:
 
 
 def _write(path: Path, model: Any, changes: dict[str, Any], tensors: dict[str, Stored | None], **options: Any) -> Path:
-    architecture = ARCHITECTURES[model.config.model_type]
+    architecture = architecture_of(model.config)
     metadata = {f"{architecture}.{key}": value for key, value in settings_of(model).items()}
     metadata |= _tokenizer(model.config.vocab_size) | changes
     writer = gguf.GGUFWriter(path, metadata.pop("general.architecture", architecture), **options)

@@ -41,6 +41,20 @@ SHAPES: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
         },
         {"output": "Q6_K"},
     ),
+    "qwen35-0.8b": (
+        {
+            "model_type": "qwen3_5_text",
+            "hidden_size": 1024,
+            "intermediate_size": 3584,
+            "num_hidden_layers": 24,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 2,
+            "linear_num_value_heads": 16,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [11, 11, 10]},
+            "tie_word_embeddings": True,
+        },
+        {"token_embd": "Q6_K"},
+    ),
 }
 
 

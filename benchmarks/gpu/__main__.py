@@ -20,7 +20,7 @@ TESTS = (
     "tests/inference/runners/test_formats_on_device.py",
     "tests/inference/kernels/test_cuda.py",
 )
-SUBJECTS = ("llama-8B", "llama-8B:fp8", "llama-8B:int4", "gemma3-4B", "qwen3-30B-A3B")
+SUBJECTS = ("llama-8B", "llama-8B:fp8", "llama-8B:int4", "gemma3-4B", "qwen3-30B-A3B", "qwen3.5-9B", "granite-h-3B")
 STAGES = ("checks", "steps", "served")
 
 

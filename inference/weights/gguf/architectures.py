@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from gguf import ExpertGatingFuncType
 
 from inference.interface.errors import ModelError
+from inference.weights.gguf import hybrids
 from inference.weights.gguf.settings import USE_UPSTREAM, Config, Settings
 
 
@@ -160,13 +161,7 @@ def _glm4moe(file: Settings) -> Config:
 def _granite(file: Settings) -> Config:
     if not file.get("rope.scaling.finetuned", True):  # Granite's files use this key to turn RoPE off
         raise ModelError(f"it is a Granite without RoPE. {USE_UPSTREAM}")
-    config = file.common() | {
-        "model_type": "granite",
-        "logits_scaling": file.get("logit_scale"),
-        "residual_multiplier": file.get("residual_scale", 0.0) or 1.0,
-        "embedding_multiplier": file.get("embedding_scale", 0.0) or 1.0,
-        "attention_multiplier": file.get("attention.scale", 0.0) or file.head_size**-0.5,
-    }
+    config = file.common() | file.multipliers() | {"model_type": "granite"}
     if not file.get("expert_count", 0):
         return config
     shared = file.get("expert_shared_feed_forward_length", 0)
@@ -201,6 +196,11 @@ ARCHITECTURES = {
     "granite": Architecture(_granite, permutes_heads=True),
     "granitemoe": Architecture(_granite, permutes_heads=True),
     "phi3": Architecture(_phi3),
+    "qwen35": Architecture(hybrids.qwen35, adds_one_to_norms=True, post_attention_norm=_OWN_NORM),
+    "qwen35moe": Architecture(hybrids.qwen35moe, adds_one_to_norms=True, post_attention_norm=_OWN_NORM),
+    "granitehybrid": Architecture(hybrids.granite, permutes_heads=True),
+    **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), Architecture(hybrids.nemotron, permutes_heads=True)),
+    "lfm2": Architecture(hybrids.lfm2),
 }
 
 

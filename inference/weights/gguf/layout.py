@@ -1,14 +1,16 @@
 """Finds each of a transformers model's weights among a GGUF file's tensors, and undoes what the converter did to it."""
 
+import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from inference.interface.errors import ModelError
 from inference.kernels.quantized import Parts
+from inference.weights.gguf import hybrids
 from inference.weights.gguf.architectures import Architecture
 from inference.weights.gguf.file import FLOATS, TensorEntry, decode
 from inference.weights.gguf.settings import USE_UPSTREAM
@@ -50,12 +52,16 @@ MODULES = {
     "post_feedforward_layernorm_1": "post_ffw_norm_1",
     "post_feedforward_layernorm_2": "post_ffw_norm_2",
     "layer_scalar": "layer_output_scale",
+    **hybrids.MODULES,
 }
+# Granite's shared MLP is a plain one if there are no experts.
+WITHOUT_EXPERTS = {"shared_mlp.input_linear": "ffn_gate ffn_up", "shared_mlp.output_linear": "ffn_down"}
 # Whole names, for the tensors that are neither a module's weight nor its bias.
 TENSORS = {
     "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
+    **hybrids.TENSORS,
 }
 _NAME = re.compile(
     r"(?:model\.layers\.(?P<layer>\d+)\.)?(?:\w+\.(?=experts\.))?(?P<own>.+?)(?P<role>[._]bias|\.weight)?"
@@ -66,6 +72,8 @@ class Layout:
     def __init__(self, architecture: Architecture, config: Any, entries: Mapping[str, TensorEntry]) -> None:
         self._architecture, self._config, self._entries = architecture, config, entries
         self._modules = MODULES | {"post_attention_layernorm": architecture.post_attention_norm}
+        if not getattr(config, "num_local_experts", 0):
+            self._modules |= WITHOUT_EXPERTS
 
     def names_of(self, name: str) -> list[str]:
         """GGUF's names for a tensor of transformers' model. The file may lack them."""
@@ -98,7 +106,8 @@ class Layout:
             shape[axis] *= len(parts)
         if len(shape) == 3 and self._architecture.splits_gate_and_up:  # its experts also hold their transposes
             shape[1:] = shape[2], shape[1]
-        if (1, *shape) == wanted:  # llama.cpp drops a leading 1
+        is_reshaped = hybrids.RESHAPED.search(name) and math.prod(shape) == math.prod(wanted)
+        if is_reshaped or (1, *shape) == wanted:  # llama.cpp drops a leading 1
             shape = list(wanted)
         return StoredTensor(tuple(shape), lambda device: self._read(name, parts, tuple(shape), device))
 
@@ -114,8 +123,10 @@ class Layout:
             values = [torch.stack(values, dim=2).flatten(1, 2)]
         elif self._architecture.permutes_heads and re.search(r"\.[qk]_proj\.", name):
             values = [values[0].unflatten(0, (-1, self._config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)]
-        elif self._architecture.adds_one_to_norms and name.endswith("norm.weight"):
+        elif self._architecture.adds_one_to_norms and re.search(r"(?<!linear_attn\.)norm\.weight$", name):
             values = [values[0].float() - 1]
-        if len(values) == 1 and len(shape) < 3 and parts[0].kind in FLOATS:
-            return values[0].reshape(shape)
-        return tuple(decode(each.flatten(0, -2), part.kind) for each, part in zip(values, parts, strict=False))
+        values = [hybrids.restore_rows(name, each, self._config) for each in values]
+        if len(values) == 1 and (len(shape) < 3 or hybrids.RESHAPED.search(name)) and parts[0].kind in FLOATS:
+            return cast(Tensor, hybrids.restore_columns(name, values[0].reshape(shape), self._config))
+        matrices = (decode(each.flatten(0, -2), part.kind) for each, part in zip(values, parts, strict=False))
+        return tuple(hybrids.restore_columns(name, each, self._config) for each in matrices)

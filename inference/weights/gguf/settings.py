@@ -34,6 +34,12 @@ class Settings:
             raise ModelError(f"its {self._prefix}{name} differs from layer to layer. {USE_UPSTREAM}")
         return values[0] if isinstance(values, list) else values
 
+    def take(self, name: str) -> Any:
+        """For a key of RoPE that the architecture reads itself, and that `rope` would refuse."""
+        value = self._stored(name, None)
+        del self._values[name]
+        return value
+
     def by_layer(self, name: str, default: Any = None) -> list[Any]:
         values = self._stored(name, default)
         return values[: self.layers] if isinstance(values, list) else [values] * self.layers
@@ -59,7 +65,7 @@ class Settings:
         return {
             "vocab_size": self.entries[EMBEDDINGS].shape[0],
             "hidden_size": self.hidden,
-            "intermediate_size": width("feed_forward_length"),
+            "intermediate_size": width("feed_forward_length", self._values.get("expert_feed_forward_length")),
             "num_hidden_layers": self.layers,
             "num_attention_heads": self.heads,
             "num_key_value_heads": width("attention.head_count_kv", self.heads),
@@ -71,6 +77,15 @@ class Settings:
             "attention_bias": "blk.0.attn_q.bias" in self.entries,
             "mlp_bias": "blk.0.ffn_up.bias" in self.entries,
             **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
+        }
+
+    def multipliers(self) -> Config:
+        """Granite's."""
+        return {
+            "logits_scaling": self.get("logit_scale"),
+            "residual_multiplier": self.get("residual_scale", 0.0) or 1.0,
+            "embedding_multiplier": self.get("embedding_scale", 0.0) or 1.0,
+            "attention_multiplier": self.get("attention.scale", 0.0) or self.head_size**-0.5,
         }
 
     @property

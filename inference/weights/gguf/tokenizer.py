@@ -24,6 +24,7 @@ _CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3 = _WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
 _QWEN2 = _WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
+_QWEN35 = _CONTRACTION + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _SPACES
 _TEKKEN = _CASED_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
 _GPT4O = f"(?:{_CASED_WORDS}){_CONTRACTION}?" + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
 
@@ -42,6 +43,8 @@ SPLITTINGS = {
     **dict.fromkeys(("smaug-bpe", "glm4"), Splitting((_LLAMA3,), whole_words=True)),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), Splitting((_LLAMA3,), whole_words=True, adds_bos=True)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Splitting((_QWEN2,), composes=True)),
+    "qwen35": Splitting((_QWEN35,), composes=True),
+    "lfm2": Splitting((_LLAMA3,), whole_words=True, adds_bos=True),
     **dict.fromkeys(("tekken", "pixtral"), Splitting((_TEKKEN,), whole_words=True, adds_bos=True)),
     "gpt-4o": Splitting((_GPT4O,)),
 }

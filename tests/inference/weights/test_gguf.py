@@ -87,7 +87,13 @@ def test_a_file_gives_the_logits_that_transformers_does_with_its_weights(tmp_pat
     assert plain_distance(save(tmp_path / "m.gguf", source, kinds), source) < 1e-4
 
 
-@pytest.mark.parametrize("family", ["gpt-oss", "qwen3-moe", "granite-shared"])
+def test_the_default_kernels_take_a_delta_nets_heads_in_the_files_order(tmp_path):
+    source = model(**FAMILIES["qwen3.5"] | {"linear_num_value_heads": 8})
+    engine, _ = load(save(tmp_path / "m.gguf", source, {"": "Q8_0", "ssm_out": "Q6_K", "ssm_beta": "F32"}))
+    assert engine.model.description.startswith("fused") and distance(engine, source) < 0.08
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "qwen3-moe", "granite-shared", "qwen3.5-moe"])
 def test_experts_need_not_be_quantized(tmp_path, family):
     source = model(**FAMILIES[family])
     assert plain_distance(save(tmp_path / "m.gguf", source, "BF16"), source) < 1e-4
