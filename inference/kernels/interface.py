@@ -36,6 +36,7 @@ class AttentionSpec:
     softcap: float | None = None
     sinks: Tensor | None = field(default=None, compare=False)  # float32 [heads]: a score that joins each softmax
     shares: int | None = None  # the earlier layer whose keys and values it reads. It then stores none of its own
+    looks_ahead: bool = False  # an image's tokens also attend to the later ones that their marks count
 
 
 class ConvolutionSpec(NamedTuple):

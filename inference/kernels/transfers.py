@@ -71,6 +71,7 @@ class Batch:
     rope_positions: Tensor
     state_spans: Tensor
     saves: Tensor
+    image_marks: Tensor
     # The masks and slots that attention computes once for all layers.
     memo: dict[Any, Any] = field(default_factory=dict, init=False)
 

@@ -1,6 +1,7 @@
 """A causal model of transformers with our layers in it, on the packed tokens of a step."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,14 +11,16 @@ from transformers import PreTrainedModel
 from inference.interface.errors import ModelError
 from inference.kernels.interface import AttentionSpec, CacheSpec, Kernels, StateSpec
 from inference.layers import attention, ops, recurrent
+from inference.layers.images import ImageInputs
 from inference.layers.rotary import swap_rotary
 from inference.layers.skeleton import FEED_FORWARD_TYPES, refusal
+from inference.models.vision import Vision
 
 
 class Model:
     """`module` is a skeleton that has been filled."""
 
-    def __init__(self, module: Any, kernels: Kernels) -> None:
+    def __init__(self, module: Any, kernels: Kernels, vision: Vision | None = None) -> None:
         self.config, self.kernels = module.config, kernels
         module.set_attn_implementation(attention.IMPLEMENTATION)
         # Some families search each input for the padding token. Some configs refuse to have it set to None.
@@ -29,6 +32,9 @@ class Model:
         self._head._modules = module._modules | {name: _NoBody()}
         # Both are in the order in which the layers run.
         self.attention, self.state_specs = self._probe(module, recurrent.swap_mixers(module))
+        self.images = ImageInputs(self.body, vision) if vision else None
+        if vision:
+            self.attention = [replace(spec, looks_ahead=vision.looks_ahead(spec)) for spec in self.attention]
 
     @property
     def cache_specs(self) -> list[CacheSpec]:

@@ -9,6 +9,7 @@ from inference.interface.backend import EngineRequest
 from inference.interface.card import ModelCard
 from inference.interface.output import EngineFailure, StepResult
 from inference.interface.params import SamplingParams
+from inference.local.images import ImageEncoder
 from inference.local.sampling import ON_CPU, PLAIN, SampledStep, Sampler, SamplingKernels
 from inference.local.verification import verify_drafts
 from inference.runners.runner import ModelRunner
@@ -36,10 +37,17 @@ class Engine(ScheduledBackend):
     """The EngineBackend that runs a model in this process."""
 
     def __init__(
-        self, model: ModelRunner, scheduler: Scheduler, tokenizer: Tokenizer, card: ModelCard, speculates: bool = True
+        self,
+        model: ModelRunner,
+        scheduler: Scheduler,
+        tokenizer: Tokenizer,
+        card: ModelCard,
+        speculates: bool = True,
+        images: ImageEncoder | None = None,
     ) -> None:
         super().__init__(scheduler, tokenizer, card)
-        self.model = model
+        self.model, self.images = model, images
+        self._step_seconds: float | None = None  # of the last step, unless it had nothing to compute
         self.overlap = model.device.type == "cuda"  # plan a step while the last one runs. A CPU has no core for that
         self.speculates = speculates and not scheduler.cache.states  # a state cannot forget a rejected draft
         self._draft_limit = speculation.ON_A_GPU if self.overlap else speculation.ON_A_CPU
@@ -51,6 +59,8 @@ class Engine(ScheduledBackend):
 
     def abort(self, key: str) -> None:
         super().abort(key)
+        if self.images:
+            self.images.drop_unwanted(self.scheduler)
         self._sampler.keep_only(self.scheduler.running)
 
     def _run_step(self) -> StepResult:
@@ -75,13 +85,14 @@ class Engine(ScheduledBackend):
     @torch.inference_mode()
     def _step(self) -> StepResult:
         """With `overlap`, it starts one step, and returns the tokens of the one before while that runs."""
-        due = [self._pending] if self._pending else []
+        has_encoded = self.images and self.images.work(self.scheduler, self._step_seconds)
+        due, started_at = [self._pending] if self._pending else [], time.perf_counter()
         limit = self._sizer.limit(self.scheduler.step_tokens)
         plan = self.scheduler.plan(limit)
         if self.speculates:
             plan = self.scheduler.with_drafts(plan, self._draft_limit, limit.tokens)
         drafting = [span for span in plan.spans if span.draft]
-        if not plan and not due:
+        if not (plan or due or has_encoded):
             self._wait_for_grammars()
         started = None
         try:
@@ -101,6 +112,7 @@ class Engine(ScheduledBackend):
         if started and drafting:
             verify_drafts(drafting, started.logits, self.scheduler, self._sampler, result)
         self._sampler.keep_only(self.scheduler.running)
+        self._step_seconds = time.perf_counter() - started_at if started else None
         return result
 
     def _launch(self, plan: Plan, pending_tokens: Tensor | None) -> SampledStep | None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,15 @@ from inference.interface.backend import Description, Loaded
 from inference.interface.card import GENERATE
 from inference.interface.errors import ModelError, cause_of
 from inference.interface.options import EngineOptions
+from inference.kernels.interface import Kernels
 from inference.layers.skeleton import build_skeleton, check_config, check_skeleton
+from inference.layers.tower import Tower, build_tower_skeleton
 from inference.local.engine import Engine
+from inference.local.images import ImageEncoder
 from inference.local.pooling_loading import describe_pooling, load_pooling
 from inference.local.quantizing import check_fit, identify
 from inference.models import checkpoint, hardware, sentence
+from inference.models.vision import Vision
 from inference.runners import selection, sizing
 from inference.runners.checks import check_runner
 from inference.runners.runner import ModelRunner
@@ -54,6 +59,8 @@ def describe_local(options: EngineOptions) -> Description:
             sizing.choose_length(options, checkpoint.context_length(source.config)),
         )
         card = checkpoint.describe(source.config, source.generation_config, wrapper, length, options)
+        if vision := source.read_vision(wrapper.backend_tokenizer):
+            card = replace(card, images=vision.card)
         return Description(card, wrapper.backend_tokenizer.to_str(), *identify(source, options))
 
 
@@ -91,12 +98,20 @@ def build_engine(source: WeightSource, device: torch.device, options: EngineOpti
     check_fit(source, skeleton, dtype, device, options)
     wrapper = source.read_tokenizer()
 
-    tensors = source.tensors(skeleton)
+    tensors, vision = source.tensors(skeleton), source.read_vision(wrapper.backend_tokenizer)
     log.info("Reading the weights, for %s in %s", device, options.quantize or source.quantization or dtype_name(dtype))
-    runner = selection.load_runner(skeleton, tensors, kernels, options.quantize)
+    runner = selection.load_runner(skeleton, tensors, kernels, options.quantize, vision)
+    images = _load_images(source, vision, kernels) if vision else None
     log.info("Warming up (the first start also compiles kernels)")
     check_runner(runner, wrapper.backend_tokenizer, checkpoint.context_length(config))
-    return _start(runner, source, wrapper, options)
+    return _start(runner, images, source, wrapper, options)
+
+
+def _load_images(source: WeightSource, vision: Vision, kernels: Kernels) -> ImageEncoder:
+    """--quantize leaves the tower as it is stored, as the makers of quantized checkpoints do."""
+    skeleton = build_tower_skeleton(vision.config, kernels.activations)
+    hardware.require_memory(skeleton.num_parameters() * kernels.dtype.itemsize, kernels.device, "a smaller model")
+    return ImageEncoder(vision, Tower(skeleton, source.tower_tensors(skeleton), kernels))
 
 
 @contextmanager
@@ -123,12 +138,15 @@ def _find_pooling(options: EngineOptions) -> tuple[Path, str] | None:
 
 
 @torch.inference_mode()
-def _start(runner: ModelRunner, source: WeightSource, wrapper: Any, options: EngineOptions) -> Engine:
-    sizes = sizing.choose_sizes(options, runner, source.config)
-    runner.allocate(sizes)
+def _start(
+    runner: ModelRunner, images: ImageEncoder | None, source: WeightSource, wrapper: Any, options: EngineOptions
+) -> Engine:
+    sizes = sizing.choose_sizes(options, runner, source.config, images.vision.indivisible_tokens if images else 0)
+    runner.allocate(replace(sizes, step_tokens=sizes.step_tokens + sizes.indivisible_tokens))
     cache = sizing.build_cache(sizes, runner, source.config)
     scheduler = Scheduler(cache, max_sequences=sizes.max_sequences, step_tokens=sizes.step_tokens)
     card = checkpoint.describe(source.config, source.generation_config, wrapper, sizes.max_length, options)
-    engine = Engine(runner, scheduler, wrapper.backend_tokenizer, card, options.speculates)
+    card = replace(card, images=images.vision.card) if images else card
+    engine = Engine(runner, scheduler, wrapper.backend_tokenizer, card, options.speculates, images)
     engine.warm_up()
     return engine

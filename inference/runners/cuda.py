@@ -1,6 +1,7 @@
 """Runs a model on a GPU: its layers are compiled, attention is a Triton kernel, and a step is one CUDA graph."""
 
 import warnings
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -94,13 +95,22 @@ class CudaRunner:
     @torch.inference_mode()
     def run(self, plan: Plan, drawn: Tensor | None = None) -> Tensor:
         self.states.restore(plan.restores)
-        return self.model.logits(self._steps.run(build_metadata(plan, None, bool(self.state_specs)), drawn))
+        step = build_metadata(plan, None, bool(self.state_specs))
+        if self.model.images:
+            step = self.model.images.add_to(step, plan, self._embeddings)
+        return self.model.logits(self._steps.run(step, drawn))
 
     def _allocate(self, sizes: Sizes) -> None:
         slots = sizes.cache_tokens + BLOCK_SIZE, sizes.window_tokens + BLOCK_SIZE  # padding writes to the last block
         self.cache = allocate_caches(self.model.attention, *slots, self.dtype, self.device)
         self.states = States(self.state_specs, sizes.state_slots, self.device)
-        self._steps = StepGraphs(self._forward, self._tilings, sizes, self.device, bool(self.state_specs))
+        if images := self.model.images:  # Every graph reads this one buffer, which has a row for each token.
+            rows = max(TRACED_TOKENS, sizes.step_tokens, sizes.max_sequences)
+            self._embeddings = torch.zeros(rows, images.width, dtype=self._kernels.activations, device=self.device)
+        self._steps = self._step_graphs(sizes, self._forward)
+
+    def _step_graphs(self, sizes: Sizes, forward: Forward) -> StepGraphs:
+        return StepGraphs(forward, self._tilings, sizes, self.device, bool(self.state_specs), bool(self.model.images))
 
     def _forward(self, inputs: Inputs) -> Tensor:
         """CUDA graphs replay this, so it may depend on the sizes of the inputs, but not on their values."""
@@ -111,8 +121,12 @@ class CudaRunner:
             return attention(queries, keys, values, cache, inputs, inputs.schedules[number])
 
         self._kernels.router.length = inputs.length
+        images, tokens = self.model.images, len(inputs.tokens)
         try:
-            with ops.recurring(CudaRecurrence(self.states, inputs)):
+            with (
+                ops.recurring(CudaRecurrence(self.states, inputs)),
+                images.given(inputs.image_marks, self._embeddings[:tokens]) if images else nullcontext(),
+            ):
                 return self.model.hidden_states(inputs.tokens, inputs.rope_positions, attend)[inputs.sampled]
         finally:
             self._kernels.router.length = None

@@ -1,5 +1,7 @@
 """Calls a model's modules one by one, with attention in plain torch. The other runners are checked against it."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 
@@ -29,7 +31,13 @@ class EagerRunner:
 
     @torch.inference_mode()
     def run(self, plan: Plan, drawn: Tensor | None = None) -> Tensor:
-        batch = Batch.upload(build_metadata(plan, None, bool(self.state_specs)), self.device, drawn)
+        step, images = build_metadata(plan, None, bool(self.state_specs)), self.model.images
+        if images:
+            embeddings = torch.empty(
+                plan.tokens, images.width, dtype=self.model.kernels.activations, device=self.device
+            )
+            step = images.add_to(step, plan, embeddings)
+        batch = Batch.upload(step, self.device, drawn)
         layers = zip(self.cache, self.model.attention, strict=True)
 
         def attend_layer(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -39,6 +47,9 @@ class EagerRunner:
             return attend(queries.to(self.dtype), cache, batch, spec).to(queries.dtype)
 
         self.states.restore(plan.restores)
-        with ops.recurring(PlainRecurrence(self.states, batch.host)):
+        with (
+            ops.recurring(PlainRecurrence(self.states, batch.host)),
+            images.given(batch.image_marks, embeddings) if images and len(step.image_marks) else nullcontext(),
+        ):
             hidden = self.model.hidden_states(batch.tokens, batch.rope_positions, attend_layer)
         return self.model.logits(hidden[batch.sampled])

@@ -17,6 +17,7 @@ from inference.kernels.cuda.tiling import Tiling
 from inference.kernels.transfers import fill_in, pack, starts_of, unpack, upload
 from inference.runners.runner import Sizes
 from inference.scheduler.blocks import blocks_for
+from inference.scheduler.media import MARKS
 from inference.scheduler.metadata import BatchMetadata
 
 LEAST_TOKENS = 2  # torch.compile would compile again for a single token
@@ -38,8 +39,9 @@ class StepGraphs:
         sizes: Sizes,
         device: torch.device,
         has_states: bool = False,
+        has_images: bool = False,
     ) -> None:
-        self._has_states = has_states
+        self._has_states, self._has_images = has_states, has_images
         self._forward, self._tilings, self._sizes, self._device = forward, tilings, sizes, device
         self._drawn = torch.zeros(sizes.max_sequences, dtype=torch.int64, device=device)
         self._graphs: dict[bool, list[tuple[_Layout, Callable[[], Tensor]]]] = {False: [], True: []}
@@ -83,7 +85,7 @@ class StepGraphs:
         ]
         if talls is not None:
             rows[1::3] = [talls] * len(self._tilings)
-        return _Layout(tokens, has_prompts, rows, self._sizes, self._has_states)
+        return _Layout(tokens, has_prompts, rows, self._sizes, self._has_states, self._has_images)
 
     def _compute(self, inputs: Inputs) -> Tensor:
         return self._forward(inputs._replace(tokens=fill_in(inputs.tokens, self._drawn)))
@@ -92,13 +94,15 @@ class StepGraphs:
 class _Layout:
     """Where the arrays of Inputs lie in one upload. `rows` is the padded length of each array of each Schedule."""
 
-    def __init__(self, tokens: int, has_prompts: bool, rows: list[int], sizes: Sizes, has_states: bool) -> None:
+    def __init__(
+        self, tokens: int, has_prompts: bool, rows: list[int], sizes: Sizes, has_states: bool, has_images: bool
+    ) -> None:
         self.tokens, self.has_prompts, self.rows = tokens, has_prompts, rows
         # Padding tokens attend to nothing, and their keys go into each cache's spare block.
         arrays = [np.full(tokens, value) for value in (0, 0, 0, sizes.cache_tokens, sizes.window_tokens, 0)]
         self._has_states, spans = has_states, recurrent.most_rows(tokens, sizes.max_sequences, has_prompts)
-        states = has_states * tokens, *((has_states * count, 3) for count in spans)
-        arrays += (np.zeros(shape, np.int64) for shape in (1, *states, *zip(rows, cycle((6, 6, 3)))))
+        states, marks = (has_states * tokens, *((has_states * count, 3) for count in spans)), (has_images * tokens, MARKS)
+        arrays += (np.zeros(shape, np.int64) for shape in (1, *states, marks, *zip(rows, cycle((6, 6, 3)))))
         self._arrays, self._starts, self.blank = arrays, list(starts_of(arrays)), pack(arrays)
 
     def view(self, buffer: Tensor) -> Inputs:
@@ -111,9 +115,8 @@ class _Layout:
         packed = np.concatenate((self.blank, *tables))
         arrays = step.tokens, step.positions, step.rope_positions, step.slots, step.window_slots, step.sampled
         states = (step.saves, *recurrent.divide(step)) if self._has_states else (step.saves,) * 3
-        for start, array in zip(
-            self._starts, (*arrays, np.array([len(step.tokens)]), *states, *schedules), strict=False
-        ):
+        others = np.array([len(step.tokens)]), *states, step.image_marks, *schedules
+        for start, array in zip(self._starts, (*arrays, *others), strict=False):
             packed[start : start + array.size] = array.ravel()
         return packed
 

@@ -16,6 +16,7 @@ class Sizes:
     cache_tokens: int
     window_tokens: int  # the size of the cache of each layer that has a window
     idle_tokens: int | None = None  # how much of the cache may hold prefixes that no sequence is using
+    indivisible_tokens: int = 0  # of an image, which no chunk may cut. They can come on top of `step_tokens`
     saved_states: int = 0  # of recurrent layers, while `max_sequences` run
     idle_states: int | None = None  # how many it may keep while fewer run
 

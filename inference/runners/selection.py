@@ -10,6 +10,7 @@ from inference.kernels.interface import Kernels
 from inference.kernels.plain.linear import PlainKernels
 from inference.layers.filling import fill
 from inference.layers.model import Model
+from inference.models.vision import Vision
 from inference.runners.checks import CheckedKernels
 from inference.runners.cpu.runner import choose_runner
 from inference.runners.eager import EagerRunner
@@ -27,11 +28,13 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, fused: bool) -> Ker
     return PlainKernels(device, dtype)
 
 
-def load_runner(skeleton: Any, tensors: Tensors, kernels: Kernels, method: str | None) -> ModelRunner:
+def load_runner(
+    skeleton: Any, tensors: Tensors, kernels: Kernels, method: str | None, vision: Vision | None = None
+) -> ModelRunner:
     """`method` is how to quantize the weights, if at all."""
     is_plain = isinstance(kernels, PlainKernels)
     fill(skeleton, tensors, kernels if is_plain else CheckedKernels(kernels), method)
-    model = Model(skeleton, kernels)
+    model = Model(skeleton, kernels, vision)
     if is_plain:
         return EagerRunner(model)
     if isinstance(kernels, CpuKernels):

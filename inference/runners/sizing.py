@@ -11,7 +11,7 @@ from inference.models.hardware import GIB, free_memory
 from inference.runners.runner import ModelRunner, Sizes
 from inference.scheduler.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from inference.scheduler.cache import KVCache
-from inference.scheduler.managers import WindowManager
+from inference.scheduler.managers import LEAST_AHEAD, WindowManager
 from inference.scheduler.plan import SCORED_PER_STEP
 from inference.scheduler.recurrent import StateManager
 
@@ -34,7 +34,7 @@ def choose_length(options: EngineOptions, context: int | None) -> int:
     return length
 
 
-def choose_sizes(options: EngineOptions, model: ModelRunner, config: Any) -> Sizes:
+def choose_sizes(options: EngineOptions, model: ModelRunner, config: Any, indivisible_tokens: int = 0) -> Sizes:
     on_gpu, length = model.device.type == "cuda", choose_length(options, context_length(config))
     free, state_bytes = free_memory(model.device), 4 * sum(spec.elements for spec in model.state_specs)
     max_sequences, saved_states = options.max_sequences or (256 if on_gpu else 64), 0
@@ -42,7 +42,7 @@ def choose_sizes(options: EngineOptions, model: ModelRunner, config: Any) -> Siz
         max_sequences, saved_states = _divide_states(options, model.device, free, state_bytes, max_sequences)
     free -= (all_states := (max_sequences + saved_states) * state_bytes)
     step_tokens = options.step_tokens or (4096 if on_gpu else 256) + max_sequences
-    layers = _Layers(model, length, max_sequences, step_tokens)
+    layers = _Layers(model, length, max_sequences, step_tokens, indivisible_tokens)
 
     if options.kv_cache_tokens:
         cache_tokens, window_tokens = options.kv_cache_tokens, layers.most_window_tokens
@@ -70,14 +70,15 @@ def choose_sizes(options: EngineOptions, model: ModelRunner, config: Any) -> Siz
     # A CPU's cache takes memory only as it is used, so limit how much of it unused prefixes can fill.
     idle_tokens = None if on_gpu or options.kv_cache_tokens else max(length, IDLE_BYTES // layers.token_bytes)
     idle_states = max(LEAST_IDLE_STATES, IDLE_STATE_BYTES // state_bytes) if state_bytes and not on_gpu else None
-    caches = cache_tokens, window_tokens, idle_tokens, saved_states, idle_states
+    caches = cache_tokens, window_tokens, idle_tokens, indivisible_tokens, saved_states, idle_states
     return Sizes(min(length, cache_tokens), max_sequences, step_tokens, *caches)
 
 
 def build_cache(sizes: Sizes, model: ModelRunner, config: Any) -> KVCache:
     """The scheduler's side of the KV cache that the model has allocated."""
     most_idle, window = sizes.idle_tokens and sizes.idle_tokens // BLOCK_SIZE, _window_of(model, sizes.max_length)
-    windows = WindowManager(BlockPool(sizes.window_tokens // BLOCK_SIZE, most_idle), window) if window else None
+    ahead = max(LEAST_AHEAD, sizes.indivisible_tokens)
+    windows = WindowManager(BlockPool(sizes.window_tokens // BLOCK_SIZE, most_idle), window, ahead) if window else None
     states = StateManager(BlockPool(sizes.state_slots, sizes.idle_states)) if model.state_specs else None
     return KVCache(BlockPool(sizes.cache_tokens // BLOCK_SIZE, most_idle), windows, rope_switch(config), states)
 
@@ -95,13 +96,13 @@ def step_bytes(config: Any, step_tokens: int, max_sequences: int) -> int:
 class _Layers:
     """What a model's layers with a window, and those without, need of the cache."""
 
-    def __init__(self, model: ModelRunner, length: int, max_sequences: int, step_tokens: int) -> None:
+    def __init__(self, model: ModelRunner, length: int, max_sequences: int, step_tokens: int, indivisible: int) -> None:
         self.window, self._length = _window_of(model, length), length
         sizes = [(spec, model.dtype.itemsize * spec.elements_per_token) for spec in model.cache_specs]
         self.token_bytes = sum(size for _, size in sizes)
         self.window_bytes = sum(size for spec, size in sizes if spec.window and self.window)
         self.full_bytes = self.token_bytes - self.window_bytes
-        self._least_window_tokens = WindowManager.most_tokens(self.window)
+        self._least_window_tokens = WindowManager.most_tokens(self.window, max(LEAST_AHEAD, indivisible))
         # A window for each sequence that runs, some more for the prefix cache, and the chunks of a step.
         windows = max_sequences + max(8, max_sequences // 2)
         self.most_window_tokens = windows * (self.window + 2 * BLOCK_SIZE) + max(step_tokens, self._least_window_tokens)

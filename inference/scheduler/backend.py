@@ -48,6 +48,8 @@ class ScheduledBackend(ABC):
 
     def add(self, request: EngineRequest) -> EngineFailure | None:
         try:
+            if request.media and not self.card.images:
+                raise SequenceError("unsupported_feature", "The engine that took this request has no vision tower.")
             for processor in self._factory.create(request):
                 self.scheduler.add(Sequence(processor))
         except SequenceError as error:

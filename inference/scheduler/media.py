@@ -18,7 +18,7 @@ class Media:
     """The images of one sequence. Whoever runs the vision tower fills in `embeddings`."""
 
     def __init__(self, images: Sequence[PromptImage]) -> None:
-        self.images = images
+        self.images, self.end = images, images[-1].end
         self.embeddings: list[ndarray | None] = [None] * len(images)  # float32 [its tokens, hidden]
         self.rope_offset = -sum(map(_saved_positions, images))  # of the tokens after the last image
         self.block_keys: dict[int, bytes] = {}  # what the tokens do not say about a block in which images start

@@ -6,6 +6,7 @@ import numpy as np
 from numpy import ndarray
 
 from inference.scheduler.blocks import BLOCK_SIZE
+from inference.scheduler.media import IS_IMAGE, MARKS, NO_MARKS
 from inference.scheduler.plan import Plan, Save, Span
 from inference.scheduler.sequence import Sequence
 from inference.scheduler.state import COMPUTED, ROPE_OFFSET, newest_tokens
@@ -29,6 +30,7 @@ class BatchMetadata(NamedTuple):
     # For recurrent layers, and otherwise empty.
     state_spans: ndarray = np.zeros((0, 3), np.int64)  # for each span: first row, length, its sequence's state slot
     saves: ndarray = np.zeros(0, np.int64)  # the slot that gets a copy of the state before each token, or NO_SAVE
+    image_marks: ndarray = NO_MARKS  # [tokens, MARKS], as `media` describes them. It is empty in a step without images
 
 
 _blocks_of, _window_blocks_of = attrgetter("blocks"), attrgetter("window_blocks")
@@ -40,7 +42,7 @@ def build_metadata(plan: Plan, tile_tokens: int | None, has_states: bool = False
     ids, positions, rope_offsets = newest_tokens(state), state[:, COMPUTED].copy(), state[:, ROPE_OFFSET]
     lengths, sampled = np.ones(len(ids), np.int64), np.arange(len(ids))
     if plan.spans:
-        spans = sorted(plan.spans, key=lambda span: span.tokens > 1)
+        spans = _in_row_order(plan.spans)
         sequences = sequences + [span.sequence for span in spans]
         more = _arrays_of(spans, plan.spans, len(ids))
         joined = zip((ids, sampled, positions, lengths, rope_offsets), more, strict=True)
@@ -75,6 +77,25 @@ def _with_states(
         saves[first + position - batch.positions[first]] = slot
     slots = np.fromiter(map(attrgetter("state_slot"), sequences), np.int64, len(sequences))
     return batch._replace(state_spans=np.stack((first_rows, lengths, slots), axis=1), saves=saves)
+
+
+def add_images(step: BatchMetadata, plan: Plan, stand_in: int) -> tuple[BatchMetadata, ndarray | None]:
+    """Marks the tokens of images, and replaces them by `stand_in`. Also returns their embeddings, in row order."""
+    if not any(span.sequence.media for span in plan.spans):
+        return step, None
+    marks, parts, first = np.zeros((len(step.tokens), MARKS), np.int64), [], len(plan.decodes.sequences)
+    for span in _in_row_order(plan.spans):
+        rows = slice(first, first := first + span.tokens)
+        if (media := span.sequence.media) and span.start < media.end:
+            parts += media.mark(span.start, marks[rows], step.rope_positions[rows])
+    if not parts:
+        return step, None
+    step.tokens[marks[:, IS_IMAGE] > 0] = stand_in
+    return step._replace(image_marks=marks), np.concatenate(parts)
+
+
+def _in_row_order(spans: list[Span]) -> list[Span]:
+    return sorted(spans, key=lambda span: span.tokens > 1)
 
 
 def _arrays_of(spans: list[Span], as_planned: list[Span], first_row: int) -> list[ndarray]:

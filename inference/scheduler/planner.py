@@ -14,6 +14,7 @@ from inference.interface.fairness import Owner
 from inference.scheduler.blocks import BLOCK_SIZE
 from inference.scheduler.budget import LEAST_CHUNK, StepBudget, StepLimit
 from inference.scheduler.cache import KVCache
+from inference.scheduler.media import Media
 from inference.scheduler.plan import SCORED_PER_STEP, Decodes, Plan, Span
 from inference.scheduler.sequence import Sequence
 from inference.scheduler.state import COMPUTED, IS_READY, PENDING, RAN_AT, USER, lengths
@@ -134,7 +135,18 @@ class Planner:
         is_scored = bool(sequence.unscored)
         length = min(sequence.uncomputed - (not sequence.is_ready), part.tokens, part.scored if is_scored else math.inf)
         length = int(min(length, max(1, part.work / self._limit.token_work(sequence.computed, is_scored))))
-        return self._cache.reach(sequence, sequence.computed + length) - sequence.computed
+        end = self._cache.reach(sequence, sequence.computed + length)
+        return (self._around_images(sequence, sequence.media, end) if sequence.media else end) - sequence.computed
+
+    def _around_images(self, sequence: Sequence, media: Media, end: int) -> int:
+        """Moves a chunk's end. Tokens that attend to each other go whole, which may overdraw the step's budget once."""
+        start = sequence.computed
+        end = media.ready_until(start, end)
+        if end == start or not (run := media.indivisible_at(end)):
+            return end
+        if run[0] > start:
+            return run[0]
+        return run[1] if self._cache.reach(sequence, run[1]) == run[1] else start
 
     def _add(self, sequence: Sequence, length: int, part: StepBudget) -> None:
         start, end, unscored = sequence.computed, sequence.computed + length, sequence.unscored

@@ -39,6 +39,7 @@ class Scheduler:
         self.outputs = OutputBuffer(self._table)
         self.waiting: WaitingQueue[Sequence] = WaitingQueue()
         self.requests: dict[str, list[Sequence]] = {}  # each request's unfinished sequences, by key
+        self.with_images: set[Sequence] = set()  # the running ones that have tokens of images left to compute
         self.preemptions = 0
         self._step = self._shared_until = 0
         self._failed: list[Sequence] = []  # the next `accept` fails their requests
@@ -48,6 +49,11 @@ class Scheduler:
     def __len__(self) -> int:
         return len(self.running) + len(self.waiting)
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether several users have sequences running, or have just had."""
+        return self._step <= self._shared_until
+
     def add(self, sequence: Sequence) -> None:
         self.requests.setdefault(sequence.key, []).append(sequence)
         self.waiting.add(sequence, sequence.priority)
@@ -55,6 +61,11 @@ class Scheduler:
     def abort(self, key: str) -> None:
         while key in self.requests:
             self.remove(self.requests[key][0])
+
+    def fail(self, sequence: Sequence, error: SequenceError) -> None:
+        """The next step's result has the failure of its request."""
+        sequence.error = error
+        self._failed.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self.requests[sequence.key].remove(sequence)
@@ -72,6 +83,8 @@ class Scheduler:
         """The plan is empty if every sequence is waiting for its grammar, or for a token that is on the device."""
         limit = limit or StepLimit(self.step_tokens)
         self._step += 1
+        if self.with_images:
+            self._release_images()
         self._grow_caches()
         self._free_slots()
         if self.waiting:
@@ -83,7 +96,7 @@ class Scheduler:
         if len(self._table.slots_held) - len(self._spare_owners(first_spare)) > 1:
             self._shared_until = self._step + LINGERING_STEPS
         has_spare = first_spare < len(self.running)
-        plan = self._plan_for(slice(first_spare), limit, self._step <= self._shared_until)
+        plan = self._plan_for(slice(first_spare), limit, self.is_shared)
         if has_spare and plan.tokens == len(plan) and (left := limit.for_spare_work(len(plan))).tokens > 0:
             plan += self._plan_for(slice(self._table.first_spare, None), left, is_shared=False)
         if plan and self.cache.states:
@@ -218,6 +231,17 @@ class Scheduler:
     def _running_where(self, condition: ndarray) -> list[Sequence]:
         return [self.running[row] for row in condition.nonzero()[0].tolist()]
 
+    def _release_images(self) -> None:
+        for sequence in list(self.with_images):
+            assert sequence.media
+            sequence.media.release(sequence.computed)
+            if sequence.computed >= sequence.media.end:
+                self.with_images.remove(sequence)
+
+    def _may_start(self, sequence: Sequence) -> bool:
+        """A choice waits until the one before it has computed their images, so that it finds those in the cache."""
+        return not sequence.media or self.with_images.isdisjoint(self.requests[sequence.key])
+
     def _grow_caches(self) -> None:
         """Gives each running sequence room in the cache for its newest token, preempting as needed."""
         state = self._table.running_state()
@@ -242,10 +266,12 @@ class Scheduler:
         Only this preempts for a newcomer. It comes before any span is planned, so no span loses its blocks.
         """
         backlog: dict[Owner, float] = defaultdict(float)
-        state, held = self._table.running_state(), self._table.slots_held
+        state, held, may_start = self._table.running_state(), self._table.slots_held, self._may_start
         for sequence in self._running_where(lengths(state) - state[:, COMPUTED] > 1):
             backlog[sequence.owner] += limit.span_work(sequence.computed, sequence.length)
-        while firsts := [each for each in self.waiting.firsts(held) if backlog[each.owner] < limit.share]:
+        while firsts := [
+            each for each in self.waiting.firsts(held) if backlog[each.owner] < limit.share and may_start(each)
+        ]:
             newcomer = firsts[0]
             if self.cache.await_prefix(newcomer):
                 backlog[newcomer.owner] = math.inf
@@ -289,7 +315,9 @@ class Scheduler:
 
     def _start_next(self, owner: Owner) -> Sequence | None:
         sequence = self.waiting.first_of(owner) if len(self.running) < self.max_sequences else None
-        if not sequence or self.cache.await_prefix(sequence) or not self._start(sequence):
+        if not sequence or not self._may_start(sequence) or self.cache.await_prefix(sequence):
+            return None
+        if not self._start(sequence):
             return None
         self._prepare(sequence, 0)
         return sequence
@@ -301,6 +329,8 @@ class Scheduler:
         self._table.add(sequence)
         self._to_prepare.add(sequence)
         self.outputs.watch(sequence)
+        if sequence.media and sequence.computed < sequence.media.end:
+            self.with_images.add(sequence)
         sequence.state[ROOM] = self.cache.lasts_until(sequence)
         sequence.started_at = self._step
         if preemption.is_overdue(sequence, self._step):
@@ -319,8 +349,8 @@ class Scheduler:
             if sequence.is_ready and not sequence.processor.grammar:
                 self._to_prepare.remove(sequence)
         except SequenceError as error:
-            replayed, sequence.is_ready, sequence.error = most_replayed, False, error
-            self._failed.append(sequence)
+            replayed, sequence.is_ready = most_replayed, False
+            self.fail(sequence, error)
         return replayed
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -336,4 +366,7 @@ class Scheduler:
     def _stop(self, sequence: Sequence) -> None:
         self._table.remove(sequence)
         self._to_prepare.discard(sequence)
+        if sequence.media:
+            self.with_images.discard(sequence)
+            sequence.media.release()
         self.cache.release(sequence)

@@ -11,8 +11,10 @@ from tokenizers import Encoding, Tokenizer
 
 from inference.interface.card import ModelCard
 from inference.interface.errors import PromptError, PromptTooLongError
+from inference.interface.images import PromptImage
 from inference.text.conversations import adapt
 from inference.text.formats import format_of, think_tags_of
+from inference.text.image_prompts import ChatPrompt, ImageTemplate, with_markers
 from inference.text.template_limits import OverLimit, RenderLimits
 from inference.text.templates import ChatTemplate, Ending, compiled
 from inference.text.tool_prompts import Message, Tool
@@ -72,6 +74,7 @@ class PromptEncoder:
         self._longest_text = max(LONGEST_TEXT, 16 * card.max_length)
         self._bos = tokenizer.token_to_id(card.special_tokens.get("bos_token", ""))
         self._template = ChatTemplate(card.chat_template, card.special_tokens) if card.chat_template else None
+        self._image_template = self._template and card.images and ImageTemplate.of(self._template, card.images)
         self._turns = TurnCache(tokenizer, "".join([card.chat_template or "", *card.special_tokens.values()]))
         closer = think_tags_of(card)[1]
         self._can_think = closer in (card.chat_template or "") or tokenizer.token_to_id(closer) is not None
@@ -85,22 +88,46 @@ class PromptEncoder:
         scope: str = "",
     ) -> list[int]:
         """Chats with the same `scope` need not tokenize a turn again that one of them has had."""
-        self._refuse_if_far_too_long(text := self.render(messages, variables, tools, ending))
+        return self.encode(self.lay_out(messages, variables, tools, ending), scope)[0]
+
+    def encode(self, prompt: ChatPrompt, scope: str = "") -> tuple[list[int], list[PromptImage]]:
+        """The prompt's tokens, and the places of its images."""
+        self._refuse_if_far_too_long(prompt.text)
         # The template writes whatever special tokens the model expects.
         encode = partial(self._encode, add_special_tokens=False, is_prompt=False)
-        return self.ids(self._turns.tokens(text, scope, encode))
+        tokens, images = prompt.expand(self._turns.tokens(prompt.text, scope, encode))
+        return self.ids(tokens), images
+
+    def lay_out(
+        self, messages: list[Message], variables: dict[str, Any], tools: Sequence[Tool], ending: Ending = "reply"
+    ) -> ChatPrompt:
+        """If the model takes images, a message's content may be a list of texts and `ShownImage`s."""
+        card = self.card.images
+        messages, images = with_markers(messages) if card else (messages, [])
+        text = self._render(self._image_template if images else self._template, messages, variables, tools, ending)
+        return ChatPrompt(text, images, card, self._tokenizer.token_to_id(card.token) if card else None)
 
     def render(
         self, messages: list[Message], variables: dict[str, Any], tools: Sequence[Tool], ending: Ending = "reply"
     ) -> str:
         """The text that asks the model for the assistant's turn."""
-        if self._template is None:
+        return self.lay_out(messages, variables, tools, ending).text
+
+    def _render(
+        self,
+        template: ChatTemplate | None,
+        messages: list[Message],
+        variables: dict[str, Any],
+        tools: Sequence[Tool],
+        ending: Ending,
+    ) -> str:
+        if template is None:
             raise PromptError("This model has no chat template. Send a `prompt` to /v1/completions instead.")
         with suppress(Exception):  # Rendering reports a template that cannot be compiled.
-            compiled(self._template.source)  # The import that this needs must not count as the template's time.
+            compiled(template.source)  # The import that this needs must not count as the template's time.
         try:
             with RenderLimits(TEMPLATE_SECONDS, self._longest_text):
-                text = render_whole(self._template, messages, variables, list(tools), ending)
+                text = render_whole(template, messages, variables, list(tools), ending)
         except OverLimit as error:
             if not error.is_time:
                 raise self._too_much_text() from None

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from tokenizers import Tokenizer
 
 from inference.interface.card import GENERATE
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
 from inference.models import checkpoint
+from inference.models.vision import Vision, read_vision
 from inference.weights import checks, layouts, wrappers
 from inference.weights.files import Entry, Reader, Stamps, read_entries
 from inference.weights.matching import Matcher
@@ -56,8 +58,7 @@ class Checkpoint(WeightSource):
     def tensors(self, skeleton: Any, needless: Iterable[str] = (), extra: Iterable[str] = ()) -> Tensors:
         """The checkpoint may lack the weights that match `needless`, and may hold others that match `extra`."""
         is_wrapped, reader = self.config is not self._whole, Reader(self._files.stamps)
-        entries = self._files.entries
-        weights = layouts.group_fields(entries) if self._format else {each.name: {"weight": each} for each in entries}
+        weights = self._weights()
         if is_wrapped:
             weights = {wrappers.text_name(name): fields for name, fields in weights.items()}
         matcher = Matcher(skeleton, weights, reader, self._format)
@@ -70,6 +71,23 @@ class Checkpoint(WeightSource):
             and not (is_wrapped and _is_beside_text(name, next(iter(fields.values()))))
             and not (self._format and _is_empty_bias(name, fields, reader))
         ]
+        return self._checked(skeleton, matcher, unused, missing)
+
+    def read_vision(self, tokenizer: Tokenizer) -> Vision | None:
+        """Some checkpoints that were tuned on text keep the wrapper's config, and leave out its tower."""
+        vision = read_vision(self._folder, self._whole, tokenizer)
+        return vision if vision and any(wrappers.TOWER.search(each.name) for each in self._files.entries) else None
+
+    def tower_tensors(self, skeleton: Any) -> Tensors:
+        weights = {name: fields for name, fields in self._weights().items() if not wrappers.TEXT_MODEL.match(name)}
+        matcher = Matcher(skeleton, weights, Reader(self._files.stamps), self._format)
+        return self._checked(skeleton, matcher, [], matcher.find_missing(()))
+
+    def _weights(self) -> dict[str, layouts.Fields]:
+        entries = self._files.entries
+        return layouts.group_fields(entries) if self._format else {each.name: {"weight": each} for each in entries}
+
+    def _checked(self, skeleton: Any, matcher: Matcher, unused: list[str], missing: list[str]) -> Tensors:
         shapes = {name: tuple(each.shape) for name, each in skeleton.state_dict().items()}
         found = ((name, each.shape, shapes.get(name, ())) for name, each in matcher.tensors.items())
         report = {

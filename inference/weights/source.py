@@ -5,9 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from inference.kernels.quantized import Parts
+from inference.models.vision import Vision
 
 
 class StoredTensor(NamedTuple):
@@ -54,6 +56,14 @@ class WeightSource(ABC):
 
         A tied head is left out, unless it is stored with other values than the embeddings.
         """
+
+    def read_vision(self, tokenizer: Tokenizer) -> Vision | None:
+        """None unless it has both a processor and a tower for images. Downloads the weights, if need be."""
+        return None
+
+    def tower_tensors(self, skeleton: Any) -> Tensors:
+        """As `tensors`, for the skeleton of the tower that `read_vision` has found."""
+        return self.tensors(skeleton)
 
     def count_bytes(self, skeleton: Any, dtype: torch.dtype) -> int:
         """About how much memory the weights take as they are stored, with the unquantized ones in `dtype`."""

@@ -19,6 +19,7 @@ SPEECH = {
 GENERATING = {*auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES}
 # Where wrappers keep their text model: as transformers 4 saved it, as transformers 5 names it, and a mixture of both.
 TEXT_MODEL = re.compile(r"^(model\.)?(language|text)_model\.((?P<head>(?=lm_head\.))|(model\.)*)")
+TOWER = re.compile(r"(^|\.)(vision_model|vision_tower|visual)\.")
 
 
 def require_text(config: Any) -> None:

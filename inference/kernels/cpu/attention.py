@@ -29,6 +29,7 @@ from inference.kernels.cpu.target import inner
 from inference.kernels.cpu.thread_pool import TASK, ThreadState, commit, next_exclusive_task, next_task
 from inference.kernels.interface import CacheSpec
 from inference.scheduler.blocks import BLOCK_SIZE
+from inference.scheduler.media import AHEAD
 from inference.scheduler.metadata import BatchMetadata
 
 # Blocks of keys that are scored at once. Key tiles start at fixed positions, so chunking a prompt changes no bit.
@@ -64,6 +65,7 @@ class Store(NamedTuple):
 
 class Attend(NamedTuple):
     has_window: int
+    looks_ahead: int
     window: int
     scale: float
     softcap: float  # or 0
@@ -150,7 +152,10 @@ def attend(thread: ThreadState, batch: BatchMetadata, tokens: int, pointer: Any)
             for at in range(0, acc.shape[1], LANES):
                 store(acc[row], at, splat(0))
 
-        begin, last = max(0, position + 1 - window) // BLOCK_SIZE, position // BLOCK_SIZE
+        looks_ahead, furthest = op.looks_ahead and len(batch.image_marks), position
+        for token in range(rows // group if looks_ahead else 0):
+            furthest = max(furthest, position + token + batch.image_marks[first_row + token, AHEAD])
+        begin, last = max(0, position + 1 - window) // BLOCK_SIZE, furthest // BLOCK_SIZE
         while begin <= last:
             count = min(TILE_BLOCKS - begin % TILE_BLOCKS, last + 1 - begin)
             for block in range(0, count, PANELS):
@@ -162,7 +167,8 @@ def attend(thread: ThreadState, batch: BatchMetadata, tokens: int, pointer: Any)
                 if op.softcap:
                     _cap(scratch.scores[me, row], count * BLOCK_SIZE, op.softcap / op.scale)
                 end = position + row // group + 1 - begin * BLOCK_SIZE
-                _online_softmax(scratch, me, row, count * BLOCK_SIZE, end - window, end, op.scale)
+                later = batch.image_marks[first_row + row // group, AHEAD] if looks_ahead else 0
+                _online_softmax(scratch, me, row, count * BLOCK_SIZE, end - window, end + later, op.scale)
             for column in range(0, value_size, COLUMNS):
                 for block in range(count):
                     for each in range(PANELS):
@@ -190,9 +196,9 @@ def _cap(scores: ndarray, width: int, limit: float) -> None:
 def _online_softmax(scratch: Scratch, me: int, row: int, width: int, begin: int, end: int, scale: float) -> None:
     """Turns a row's scores from `begin` to `end` into weights, and rescales its sums to the new maximum."""
     scores, weights, acc = scratch.scores[me, row], scratch.weights[me, row], scratch.acc[me, row]
-    for at in range(begin):
+    for at in range(min(begin, width)):
         scores[at] = -np.inf
-    for at in range(end, width):
+    for at in range(max(0, end), width):
         scores[at] = -np.inf
     before = splat(scratch.row_max[me, row])
     top = before

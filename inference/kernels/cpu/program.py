@@ -19,8 +19,8 @@ from inference.kernels.cpu.target import compile_callable, entry
 from inference.kernels.cpu.thread_pool import ThreadPool, ThreadState
 from inference.scheduler.metadata import BatchMetadata
 
-_TABLES = "query_tiles", "state_spans"
-_EMPTY = {name: np.empty((0, 3) if name in _TABLES else 0, np.int64) for name in BatchMetadata._fields}
+_TABLES = "query_tiles", "state_spans", "image_marks"  # the arrays that have two dimensions
+_EMPTY = {name: np.empty((0, 0) if name in _TABLES else 0, np.int64) for name in BatchMetadata._fields}
 NO_BATCH = BatchMetadata(**_EMPTY)  # for ops that read none
 _THREAD = ThreadState(0, np.empty((0, 0, 0), np.int32), np.empty(0, np.int64))
 _COMPILED: dict[tuple[Any, ...], Any] = {}

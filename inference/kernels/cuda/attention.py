@@ -13,12 +13,14 @@ from inference.kernels.cuda.tiling import MAX_SPLITS, MERGED_AT_ONCE, PROGRAMS_P
 from inference.kernels.interface import NO_WINDOW, AttentionSpec
 from inference.kernels.plain.attention import LayerCache
 from inference.scheduler.blocks import BLOCK_SIZE
+from inference.scheduler.media import AHEAD, MARKS
 
 MIN_DOT_SIZE = 16  # the smallest side of a matrix that tl.dot accepts
 MOST_ROWS, MOST_KEYS = 128, 64  # in a tile. A row is one query head of one token
 KEY_TILE_BYTES = 16384  # of keys in one iteration, which keeps a program within shared memory
 
 _BLOCK, _LOG2_E = tl.constexpr(BLOCK_SIZE), tl.constexpr(math.log2(math.e))
+_AHEAD, _MARKS = tl.constexpr(AHEAD), tl.constexpr(MARKS)
 
 
 class Attention:
@@ -48,7 +50,8 @@ class Attention:
         size, partials = spec.cache.value_size, self.tiling.most_partials(len(schedule.talls) > 0)
         acc, stats = (queries.new_empty(partials, spec.heads, width, dtype=torch.float32) for width in (size, 2))
         out = queries.new_empty(len(queries), spec.heads, size)
-        tensors = queries, cache.keys, cache.values, spec.sinks, inputs.positions, inputs.blocks, out, acc, stats
+        optional = spec.sinks, inputs.image_marks if spec.looks_ahead else None
+        tensors = queries, cache.keys, cache.values, *optional, inputs.positions, inputs.blocks, out, acc, stats
         scalars = capacity, spec.scale, spec.softcap or None, spec.cache.window or NO_WINDOW
         for tasks, tokens in (schedule.talls, self.tiling.tokens), (schedule.singles, 1):
             if len(tasks):
@@ -101,6 +104,7 @@ def _attend(
     keys: tl.tensor,
     values: tl.tensor,
     sinks: tl.tensor,
+    marks: tl.tensor,
     positions: tl.tensor,
     blocks: tl.tensor,
     out: tl.tensor,
@@ -132,6 +136,11 @@ def _attend(
     q = tl.load(queries + query[:, None] * SIZE + column, (token < tokens)[:, None] & (column < SIZE), 0.0)
 
     begin, end = tl.maximum(0, position + 1 - window), position + tokens
+    last, reach = position + token, window  # a row sees the `reach` keys that end with its `last`
+    if marks is not None:
+        later = tl.load(marks + (first_row + token) * _MARKS + _AHEAD, token < tokens, 0).to(tl.int32)
+        last, reach = last + later, (window + later)[:, None]
+        end = tl.max(tl.where(token < tokens, last, 0)) + 1
     share = tl.cdiv(tl.cdiv(end - begin, splits), KEYS) * KEYS
     begin += split * share
     end = tl.minimum(end, begin + share)
@@ -142,12 +151,12 @@ def _attend(
         row_sum += tl.where(split == 0, 1.0, 0.0)
     state = tl.zeros([ROWS, VALUE_PADDED], tl.float32), row_max, row_sum
     cache = keys + head * capacity * SIZE, values + head * capacity * VALUE_SIZE, table
-    last = (position + token).to(tl.uint32)
+    last = last.to(tl.uint32)
     if SKIPS_MASKS:  # every query of the tile sees the keys before its first
         seen = tl.maximum(begin, tl.minimum(end, position) // KEYS * KEYS)
         state = _add_keys(state, q, cache, begin, seen, last, scale, softcap, None, SIZE, VALUE_SIZE, KEYS)
         begin = seen
-    acc, row_max, row_sum = _add_keys(state, q, cache, begin, end, last, scale, softcap, window, SIZE, VALUE_SIZE, KEYS)
+    acc, row_max, row_sum = _add_keys(state, q, cache, begin, end, last, scale, softcap, reach, SIZE, VALUE_SIZE, KEYS)
 
     value_column = tl.arange(0, VALUE_PADDED)[None, :]
     valid = (token < tokens)[:, None] & (value_column < VALUE_SIZE)

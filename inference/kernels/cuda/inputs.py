@@ -27,5 +27,6 @@ class Inputs(NamedTuple):
     saves: Tensor
     single_spans: Tensor
     longer_spans: Tensor
+    image_marks: Tensor  # as in BatchMetadata, but it is empty only if the model takes no images
     schedules: list[Schedule]  # one for each of the model's tilings
     blocks: Tensor  # the block tables, and then those of the layers with a window

@@ -10,6 +10,7 @@ from torch import Tensor
 from inference.kernels.interface import NO_WINDOW, AttentionSpec, CacheSpec
 from inference.kernels.transfers import Batch
 from inference.scheduler.blocks import BLOCK_SIZE
+from inference.scheduler.media import AHEAD
 
 GATHER_TOKENS = 32768  # the most cached tokens, padding included, that one group of decodes copies
 
@@ -73,15 +74,16 @@ def _attend_decodes(queries: Tensor, cache: LayerCache, batch: Batch, spec: Atte
 
 
 def _attend_prefills(queries: Tensor, cache: LayerCache, batch: Batch, spec: AttentionSpec, out: Tensor) -> None:
-    window = spec.cache.window or NO_WINDOW
+    window, looks_ahead = spec.cache.window or NO_WINDOW, spec.looks_ahead and len(batch.image_marks) > 0
     for first_row, length, table in batch.host.query_tiles[batch.decodes :].tolist():
-        rows, key = slice(first_row, first_row + length), ("prefill", first_row, window)
+        rows, key = slice(first_row, first_row + length), ("prefill", first_row, window, looks_ahead)
         if key not in batch.memo:
             position = int(batch.host.positions[first_row])
             seen = torch.arange(max(0, position + 1 - window), position + length, device=queries.device)
             # SDPA's own `is_causal` aligns top-left, which is wrong for a chunk that follows cached tokens.
             distance = seen[-length:, None] - seen
-            visible = (distance >= 0) & (distance < window)
+            least = -batch.image_marks[rows, AHEAD, None] if looks_ahead else 0
+            visible = (distance >= least) & (distance < window)
             batch.memo[key] = _slots(batch, spec.cache.window, table, seen), _additive(visible, queries.dtype)
         slots, mask = batch.memo[key]
         keys, values = cache.keys.index_select(1, slots), cache.values.index_select(1, slots)

@@ -18,6 +18,7 @@ COLUMN_BITS = 32
 CONSTANT, LOOK_UP, PRODUCT, ATTENTION, SELECT = "constant", "look-up", "product", "attention", "select"
 CONVOLUTION, SCAN = "convolution", "scan"
 CACHING = ATTENTION, CONVOLUTION, SCAN  # later tokens depend on these, so they run on every token
+GIVEN = "given"  # a row for each token, which the runner writes before the step
 ACTIVATIONS = Code.SILU, Code.GELU_TANH, Code.GELU, Code.SIGMOID, Code.TANH
 
 

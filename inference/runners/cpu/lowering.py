@@ -22,6 +22,7 @@ from inference.runners.cpu.graph import (
     CACHING,
     COLUMN_BITS,
     CONSTANT,
+    GIVEN,
     LOOK_UP,
     PRODUCT,
     SELECT,
@@ -51,6 +52,7 @@ class Lowered(NamedTuple):
     program: Program
     logits: ndarray  # a row for each sampled row
     choices: list[tuple[ndarray, bool]]  # the rows of each top-k's indexes, and whether they are the sampled rows
+    given: dict[str, ndarray]  # the rows that the runner writes, by name. They are padded
 
 
 class Schedule:
@@ -103,14 +105,15 @@ class Schedule:
             ops += (op._replace(is_sampled=phase.is_sampled) for op in own)
         sampled = {number for phase in self._phases if phase.is_sampled for number in phase.nodes}
         choices = [(memory[number][:, : self._nodes[number].size], number in sampled) for number in self._choices]
-        return Lowered(Program(ops, memory), memory[self._logits][:, : self._vocabulary], choices)
+        given = {node.detail: memory[number] for number, node in enumerate(self._nodes) if node.code == GIVEN}
+        return Lowered(Program(ops, memory), memory[self._logits][:, : self._vocabulary], choices, given)
 
     def _needed(self) -> list[int]:
         needed = self._kept | {number for number, node in enumerate(self._nodes) if node.code in CACHING}
         for number in reversed(range(len(self._nodes))):
             if number in needed:
                 needed |= self._inputs[number]
-        return [number for number in sorted(needed) if self._nodes[number].code != CONSTANT]
+        return [number for number in sorted(needed) if self._nodes[number].code not in (CONSTANT, GIVEN)]
 
     def _into_phases(self, order: list[int]) -> Iterator[Phase]:
         """After the last layer with a cache no token affects another, so only the sampled rows go on."""
@@ -175,6 +178,9 @@ class Schedule:
             if node.code == CONSTANT:
                 memory[number] = slabs.zeros(node.detail.shape, np.float32)
                 memory[number][:], places[number, 0] = node.detail, memory[number].ctypes.data
+            elif node.code == GIVEN:
+                memory[number] = zeros((tokens, round_up(node.size, LANES)), np.float32)
+                places[number, :2] = memory[number].ctypes.data, memory[number].strides[0]
         phase_of = {number: at for at, phase in enumerate(self._phases) for number in phase.nodes}
         last_reader = {source: number for number in phase_of for source in self._inputs[number]}
         free: dict[tuple[bool, int], list[ndarray]] = defaultdict(list)

@@ -24,6 +24,7 @@ from inference.runners.cpu.translations import trace
 from inference.runners.eager import EagerRunner
 from inference.runners.runner import ModelRunner, Sizes
 from inference.scheduler.blocks import BLOCK_SIZE
+from inference.scheduler.media import MARKS
 from inference.scheduler.metadata import build_metadata
 from inference.scheduler.plan import Plan
 
@@ -103,7 +104,7 @@ class CpuRunner:
             has_window, sinks = int(bool(shape.window)), NO_ROWS.ravel() if spec.sinks is None else spec.sinks.numpy()
             store = attention.Store(queries, keys, values, shape.key_size, shape.value_size, has_window, cache, scratch)
             scores = shape.window or NO_WINDOW, float(spec.scale), float(spec.softcap or 0), sinks
-            attend = attention.Attend(has_window, *scores, cache, out, scratch)
+            attend = attention.Attend(has_window, int(spec.looks_ahead), *scores, cache, out, scratch)
             return [Op(attention.store_heads, store), Op(attention.attend, attend)]
 
         self.states = states = zeros((sizes.state_slots, sum(spec.elements for spec in self.state_specs)), np.float32)
@@ -122,6 +123,10 @@ class CpuRunner:
             raise ValueError("the step has too many tokens, or one outside the vocabulary")  # kernels check no index
         for saved, own in plan.restores:
             self.states[own] = self.states[saved]
+        if images := self.model.images:
+            marks, embeddings = self._lowered.given["marks"], self._lowered.given["images"]
+            batch = images.add_to(batch, plan, torch.from_numpy(embeddings))
+            marks[: len(tokens), :MARKS] = batch.image_marks if len(batch.image_marks) else 0
         self._lowered.program.run(self._pool, len(tokens), sampled, batch)
         return torch.from_numpy(logits[:sampled])
 

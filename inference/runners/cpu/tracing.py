@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from inference.kernels.cpu.rows import Code
 from inference.kernels.interface import AttentionSpec
-from inference.runners.cpu.graph import Graph, UntraceableError
+from inference.runners.cpu.graph import GIVEN, Graph, UntraceableError
 
 TOKENS = 2
 EXACT_TYPES = torch.float32, torch.int64, torch.int32, torch.bool  # those that float32 stands in for
@@ -34,6 +34,12 @@ class Tracer(TorchDispatchMode):
     def input(self, code: Code) -> Tensor:
         tensor = torch.zeros(TOKENS, dtype=torch.int64)
         self._assign(tensor, self.by_token(self.graph.add(code, [], 1, width=1)))
+        return tensor
+
+    def given(self, name: str, width: int, dtype: torch.dtype) -> Tensor:
+        """A [tokens, width] input, which a lowered program has under this name. It is copied, as any node may be."""
+        tensor, refs = torch.zeros(TOKENS, width, dtype=dtype), self.graph.add(GIVEN, [], width, name)
+        self._assign(tensor, self.by_token(self.graph.map(Code.MULTIPLY, refs)))
         return tensor
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

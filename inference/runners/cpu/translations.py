@@ -1,6 +1,7 @@
 """What each of torch's operators, and each of ours, adds to the graph. See `tracing` for ids and refs."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from inference.layers import ops
 from inference.layers.model import Model
 from inference.runners.cpu.graph import ATTENTION, CONVOLUTION, LOOK_UP, PRODUCT, SCAN, Graph, UntraceableError
 from inference.runners.cpu.tracing import TOKENS, Tracer, Translation
+from inference.scheduler.media import MARKS
 
 
 def trace(model: Model) -> tuple[Graph, ndarray]:
@@ -34,9 +36,15 @@ def trace(model: Model) -> tuple[Graph, ndarray]:
     # In inference mode, torch would hand over composite operators whole, and there are many more of those.
     with torch.inference_mode(False), torch.no_grad():
         tokens, positions = tracer.input(Code.TOKEN), tracer.input(Code.POSITION)
-        with tracer:
+        with _with_images(tracer, model), tracer:
             logits = model.logits(model.hidden_states(tokens, positions, lambda queries, keys, values: queries))
     return tracer.graph, tracer.graph.as_row(tracer.row(logits))
+
+
+def _with_images(tracer: Tracer, model: Model) -> AbstractContextManager[None]:
+    if not (images := model.images):
+        return nullcontext()
+    return images.given(tracer.given("marks", MARKS, torch.int64), tracer.given("images", images.width, torch.float32))
 
 
 def _multiply(tracer: Tracer, packed: Packed, x: Tensor) -> ndarray:
@@ -258,6 +266,7 @@ TRANSLATIONS: dict[str, Translation] = {
     "clamp": _clamp,
     "bitwise_not": _negate,
     "masked_fill": _elementwise(lambda graph, x, mask, value: graph.map(Code.IF_ZERO, mask, x, value)),
+    "where": _elementwise(lambda graph, mask, x, other: graph.map(Code.IF_ZERO, mask, other, x)),
     "clone": _convert,
     "_to_copy": _convert,
     "copy": lambda tracer, target, x: np.broadcast_to(_convert(tracer, x, target.dtype), target.shape),

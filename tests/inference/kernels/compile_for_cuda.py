@@ -29,6 +29,7 @@ CARD, DTYPE = Card(divmod(ARCH, 10), KILOBYTES * 1024, 132), torch.bfloat16 if A
 SPECS = [
     AttentionSpec(32, CacheSpec(8, 128, 128), 0.1),  # Llama
     AttentionSpec(64, CacheSpec(8, 64, 64, 128), 0.1, sinks=torch.zeros(64)),  # gpt-oss
+    AttentionSpec(8, CacheSpec(4, 128, 128, 1024), 0.1, looks_ahead=True),  # Gemma 3 with images
     *[
         AttentionSpec(8, CacheSpec(4, 256, 256, 1024), 0.1, softcap=50.0),  # Gemma 2
         AttentionSpec(32, CacheSpec(4, 512, 512), 0.1),  # Gemma 4, which cannot run in Turing's float16
