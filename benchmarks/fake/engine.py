@@ -5,6 +5,7 @@ import json
 import random
 import re
 import time
+import zlib
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -22,7 +23,7 @@ from inference.scheduler.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from inference.scheduler.budget import StepLimit
 from inference.scheduler.cache import KVCache
 from inference.scheduler.scheduler import Scheduler
-from inference.scheduler.sequence import Sequence
+from inference.scheduler.sequence import Adapter, Sequence
 from inference.text.chat_setup import set_up_chat
 from inference.text.logprobs import as_logprobs
 
@@ -65,6 +66,16 @@ class FakeEngine(ScheduledBackend):
         self._closers = card.end_tokens + [tokenizer.encode(text).ids[0] for text in ('"', '",', '"}', "}", "]", ",")]
         self._scripts: WeakKeyDictionary[Sequence, list[int] | None] = WeakKeyDictionary()
 
+    def read_adapter(self, folder: Path) -> int:
+        """A number that stands for its weights."""
+        weights = (folder / "adapter_model.safetensors").read_bytes()
+        if weights.startswith(b"misfit"):
+            raise ModelError("it was trained on another base model")
+        return zlib.crc32(weights)
+
+    def _place_adapter(self, read: int) -> Adapter:
+        return Adapter(read, None)
+
     def _run_step(self) -> StepResult:
         firsts = (sequences[0] for sequences in self.scheduler.requests.values())
         if self.scheduler.requests and all(each.params.seed == RESTING_SEED and each.generated for each in firsts):
@@ -87,7 +98,8 @@ class FakeEngine(ScheduledBackend):
 
     def _sample(self, sequence: Sequence) -> int:
         params, processor = sequence.params, sequence.processor
-        seed = (params.seed, processor.ordinal, sequence.generated) if params.temperature else ()
+        seed: tuple[int, ...] = (params.seed, processor.ordinal, sequence.generated) if params.temperature else ()
+        seed += (sequence.adapter.address,) * bool(sequence.adapter.address)
         rng = random.Random(hash((*seed, *sequence.tokens)))  # every process gives integers the same hash
         try:
             mask = processor.grammar.allowed() if processor.grammar and processor.grammar.constrains else None

@@ -10,6 +10,7 @@ from statistics import median
 import psutil
 import torch
 
+from benchmarks import random_adapters
 from benchmarks.deployment import temporary_deployment
 from benchmarks.models import SMOL
 from benchmarks.speed import bare, chart
@@ -18,7 +19,7 @@ from benchmarks.speed.served import Server
 from benchmarks.speed.workloads import WARM_UP, WORKLOADS, Prompts
 from inference.interface.options import QUANTIZATIONS, EngineOptions
 from inference.local.engine import Engine
-from inference.local.loading import load_engine
+from inference.local.loading import load_engine, open_source
 from inference.runners.cpu.runner import CpuRunner
 
 OURS, BARE = "Reins", "bare engine"
@@ -37,6 +38,11 @@ def main() -> None:
     ]
     prompts = Prompts(engine.tokenizer)
     with temporary_deployment("sqlite") as deployment:
+        if "adapters" in options.workload:
+            config, count = open_source(EngineOptions(options.model)).config, WORKLOADS["adapters"].adapters
+            for name, folder in random_adapters.save(deployment.folder / "random", config, count).items():
+                engine.add_adapter(name, engine.read_adapter(folder))
+                flags.append(f"--lora={name}={folder}")
         key, started = deployment.new_key("bench"), time.perf_counter()
         process, found = deployment.start("serve", "--port=0", *flags, ready=r"curl (http://[^/]+)")
         start_seconds, ours = time.perf_counter() - started, Server(found[1], key)
@@ -48,6 +54,9 @@ def main() -> None:
 
     print_table(rates)
     print(f"\n{engine.model.description}. Ready in {start_seconds:.1f} s. All processes hold {memory / 1e9:.2f} GB.")
+    if {"crowd", "adapters"} <= rates.keys():
+        pairs = zip(rates["adapters"][OURS], rates["crowd"][OURS], strict=True)
+        print(f"`adapters` keeps {median(own / plain for own, plain in pairs):.0%} of `crowd`.")
     if stalls:
         print(f"Longest stall beside a long prompt: {1000 * max(stalls):.0f} ms.")
     if "solo" in rates and isinstance(engine.model, CpuRunner):
@@ -109,15 +118,18 @@ def parse_arguments() -> Namespace:
             raise ArgumentTypeError(f"must be like vLLM=http://127.0.0.1:8001, not {text!r}")
         return name, Server(url.rstrip("/").removesuffix("/v1"))
 
+    usual = [name for name, workload in WORKLOADS.items() if not workload.adapters]  # which a peer has too
     parser = ArgumentParser("python -m benchmarks.speed", description="Measures the servers in turn, in rounds.")
     parser.add_argument("--model", default=SMOL, help="a checkpoint or a GGUF file")
     parser.add_argument("--quantize", choices=QUANTIZATIONS)
     parser.add_argument("--peer", type=peer, nargs="+", default=[], metavar="NAME=URL", help="running on that model")
-    parser.add_argument("--workload", choices=WORKLOADS, nargs="+", default=list(WORKLOADS))
+    parser.add_argument("--workload", choices=WORKLOADS, nargs="+", default=usual)
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
     parser.add_argument("--rates-only", action="store_true", help="leave out the bare engine and the stall")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg")
     options = parser.parse_args()
+    if options.peer and "adapters" in options.workload:
+        parser.error("the workload `adapters` cannot be used with --peer, which lacks its adapters")
     if options.chart and not chart.TITLES.keys() & set(options.workload):
         parser.error(f"--chart needs one of the workloads {', '.join(chart.TITLES)}")
     return options

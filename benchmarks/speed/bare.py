@@ -22,7 +22,8 @@ def measure(engine: Engine, workload: Workload, texts: list[str]) -> float:
     while prompts or len(engine.scheduler):
         while prompts and len(engine.scheduler) < workload.clients:
             params = SamplingParams(workload.output_tokens, ignore_eos=True, seed=len(prompts), **workload.sampling)
-            if failure := engine.add(EngineRequest(str(len(prompts)), [prompts.pop()], params)):
+            adapter = workload.adapter_of(len(prompts))
+            if failure := engine.add(EngineRequest(str(len(prompts)), [prompts.pop()], params, adapter=adapter)):
                 raise RuntimeError(failure.message)
         output_tokens += len(step(engine))
     return workload.rate(prompt_tokens, output_tokens, time.perf_counter() - started)

@@ -24,7 +24,8 @@ class Server:
             model = await self._model(http)
 
             async def call(number: int) -> dict[str, int]:
-                body = {"model": model, "prompt": texts[number], "max_tokens": workload.output_tokens}
+                name = workload.adapter_of(number) or model
+                body = {"model": name, "prompt": texts[number], "max_tokens": workload.output_tokens}
                 usage = await self._stream(http, body | workload.sampling, [])
                 if usage.get("completion_tokens") != workload.output_tokens:
                     raise RuntimeError(f"{self.url} was asked for {workload.output_tokens} tokens, and reports {usage}")
@@ -51,7 +52,7 @@ class Server:
             return max(after - before for each in times for before, after in pairwise([*each, time.perf_counter()]))
 
     async def _model(self, http: aiohttp.ClientSession) -> str:
-        return (await ask(http, f"{self.url}/v1/models"))["data"][0]["id"]
+        return next(each["id"] for each in (await ask(http, f"{self.url}/v1/models"))["data"] if not each.get("parent"))
 
     async def _stream(self, http: aiohttp.ClientSession, body: dict[str, Any], times: list[float]) -> dict[str, int]:
         body = body | {"stream": True, "stream_options": {"include_usage": True}, "ignore_eos": True}

@@ -16,6 +16,10 @@ class Workload:
     output_tokens: int
     shared_tokens: int = 0  # at the start of every prompt, besides its own
     sampling: dict[str, Any] = field(default_factory=lambda: {"temperature": 0})
+    adapters: int = 0  # The calls take turns among this many LoRA adapters.
+
+    def adapter_of(self, call: int) -> str | None:
+        return f"adapter-{call % self.adapters}" if self.adapters else None
 
     def rate(self, prompt_tokens: int, output_tokens: int, seconds: float) -> float:
         return (prompt_tokens if self.output_tokens == 1 else output_tokens) / seconds
@@ -25,6 +29,7 @@ WARM_UP = Workload(2, 2, 32, 8)
 WORKLOADS = {
     "solo": Workload(1, 4, 32, 128),
     "crowd": Workload(16, 32, 128, 128),
+    "adapters": Workload(16, 32, 128, 128, adapters=8),
     "prefill": Workload(1, 4, 1024, 1),
     "prefix": Workload(8, 24, 32, 32, shared_tokens=1000),
     "sampled": Workload(16, 32, 128, 128, sampling={"temperature": 0.8, "top_p": 0.95}),

@@ -33,6 +33,7 @@ class EngineRequest:
     cache_scope: str = ""  # only requests with the same scope share cached prefixes
     may_be_billed: bool = False  # an earlier attempt was lost or stopped, and an upstream may have billed for it
     media: Sequence[PromptImage] = ()  # in the order of their places. A request that has any has one prompt
+    adapter: str | None = None  # the key under which the engine has been given a LoRA adapter
 
 
 class EngineBackend(Protocol):

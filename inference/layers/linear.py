@@ -51,7 +51,7 @@ class Linear(nn.Module):
         self.runs = nn.ModuleList(
             _Multiply(kernels.pack(run.parts, run.bias, is_table), run) for run in split_by_order(parts, bias)
         )
-        self.dtype = dtype
+        self.dtype, self.inputs = dtype, parts[0].shape[1]
         self.weight = torch.empty(0, dtype=kernels.activations, device=kernels.device)  # models ask for its dtype
 
     def forward(self, x: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from inference.interface.errors import ModelError
 from inference.kernels.interface import AttentionSpec, CacheSpec, Kernels, StateSpec
 from inference.layers import attention, ops, recurrent
+from inference.layers.adapters import Sites
 from inference.layers.images import ImageInputs
 from inference.layers.rotary import swap_rotary
 from inference.layers.skeleton import FEED_FORWARD_TYPES, refusal
@@ -27,6 +28,7 @@ class Model:
         vars(module.config)["pad_token_id"] = None
         swap_rotary(module, kernels.activations, kernels.device)
         name, self.body = next(each for each in module.named_children() if isinstance(each[1], PreTrainedModel))
+        self.sites = Sites(name, self.body)
         # What follows the body differs by family: a scale, a soft cap, a bias. So the model's own `forward` does that.
         self._head = copy.copy(module)
         self._head._modules = module._modules | {name: _NoBody()}

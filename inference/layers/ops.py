@@ -5,7 +5,7 @@ packed, share one compiled function.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from itertools import count
 from typing import Any, Protocol
@@ -17,6 +17,9 @@ from torch import Tensor
 # Computes the attention of the model's next layer. Queries, keys, values and the result are [tokens, heads, size].
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 ATTEND: ContextVar[Attend] = ContextVar("attend")
+# Adds each token's LoRA adapter to a product's result. It takes the number of the handle, the inputs and that result.
+Adapt = Callable[[int, Tensor, Tensor], None]
+_ADAPT: ContextVar[Adapt | None] = ContextVar("adapt", default=None)
 
 
 class Recurrence(Protocol):
@@ -51,13 +54,30 @@ def product_of(handle: Tensor) -> Any:
 
 
 @contextmanager
-def recurring(recurrence: Recurrence) -> Iterator[None]:
-    """A model with recurrent layers has to be called in this context."""
-    earlier = _RECURRENCE.set(recurrence)
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    earlier = variable.set(value)
     try:
         yield
     finally:
-        _RECURRENCE.reset(earlier)
+        variable.reset(earlier)
+
+
+def recurring(recurrence: Recurrence) -> AbstractContextManager[None]:
+    """A model with recurrent layers has to be called in this context."""
+    return _setting(_RECURRENCE, recurrence)
+
+
+def adapting(adapt: Adapt) -> AbstractContextManager[None]:
+    return _setting(_ADAPT, adapt)
+
+
+def _multiply(inputs: Tensor, handle: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
+    """Adapters are added inside the operator, so that a compiled layer is the same with them and without."""
+    inputs = inputs.contiguous()
+    out = product_of(handle).multiply(inputs, dtype)
+    if adapt := _ADAPT.get():
+        adapt(int(handle.item()), inputs, out)
+    return out
 
 
 def _define(schema: str, run: Callable[..., Tensor], allocate: Callable[..., Tensor]) -> Any:
@@ -69,7 +89,7 @@ def _define(schema: str, run: Callable[..., Tensor], allocate: Callable[..., Ten
 
 linear = _define(
     "linear(Tensor inputs, Tensor handle, int outputs, ScalarType dtype) -> Tensor",
-    lambda inputs, handle, outputs, dtype: product_of(handle).multiply(inputs.contiguous(), dtype),
+    _multiply,
     lambda inputs, handle, outputs, dtype: inputs.new_empty(inputs.shape[0], outputs, dtype=dtype),
 )
 look_up = _define(

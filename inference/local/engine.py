@@ -1,5 +1,7 @@
 import logging
 import time
+from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer
@@ -7,6 +9,7 @@ from torch import Tensor
 
 from inference.interface.backend import EngineRequest
 from inference.interface.card import ModelCard
+from inference.interface.errors import ModelError
 from inference.interface.output import EngineFailure, StepResult
 from inference.interface.params import SamplingParams
 from inference.local.images import ImageEncoder
@@ -18,6 +21,8 @@ from inference.scheduler.backend import ScheduledBackend
 from inference.scheduler.budget import StepSizer
 from inference.scheduler.plan import Plan, Span
 from inference.scheduler.scheduler import Scheduler
+from inference.scheduler.sequence import Adapter
+from inference.weights.adapter import read_adapter
 
 WARM_UP = SamplingParams(max_tokens=2, top_p=0.5, repetition_penalty=1.1, logit_bias={0: 1.0}, ignore_eos=True)
 
@@ -62,6 +67,15 @@ class Engine(ScheduledBackend):
         if self.images:
             self.images.drop_unwanted(self.scheduler)
         self._sampler.keep_only(self.scheduler.running)
+
+    def read_adapter(self, folder: Path) -> Any:
+        return self.model.adapters.pack(read_adapter(folder, self.model.adapters.shapes, self.model.dtype))
+
+    def _place_adapter(self, read: Any) -> Adapter:
+        try:
+            return self.model.adapters.add(read)
+        except torch.OutOfMemoryError:
+            raise ModelError("the GPU has no memory left for it. Unload another, or lower --kv-cache-tokens") from None
 
     def _run_step(self) -> StepResult:
         try:

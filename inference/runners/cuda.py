@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from inference.layers import ops
 from inference.layers.model import Model
 from inference.runners import checks
 from inference.runners.compiling import TRACED_TOKENS, compile_layers, decoder_layers, hooked
+from inference.runners.cuda_adapters import CudaAdapters, Forward
 from inference.runners.eager import EagerRunner
 from inference.runners.graphs import StepGraphs
 from inference.runners.runner import Sizes
@@ -42,7 +44,7 @@ class CudaRunner:
         self._attention = [Attention(spec, self.dtype, kernels.card) for spec in model.attention]
         self._tilings = list(dict.fromkeys(each.tiling for each in self._attention))
         self._schedule_numbers = [self._tilings.index(each.tiling) for each in self._attention]
-        self._layers = decoder_layers(model)
+        self._layers, self.adapters = decoder_layers(model), CudaAdapters(model, self._forward)
         self._allocate(Sizes(1, 1, TRACED_TOKENS, 0, 0))
         self._can_capture = not self._waits_for_the_device()
         self.description = kernels.description + ("" if self._can_capture else ", without graphs")
@@ -87,6 +89,7 @@ class CudaRunner:
         self._allocate(sizes)
         if self._can_capture:
             self._steps.capture()
+        self.adapters.allocate(sizes.step_tokens, partial(self._more_graphs, sizes))
         if self.device.type == "cuda":  # these are in no graph, and compiling them later would stop every stream
             hidden = self._steps.run_blank(max(TRACED_TOKENS, sizes.step_tokens))
             for count in range(sizes.max_sequences.bit_length() + 1):
@@ -98,7 +101,15 @@ class CudaRunner:
         step = build_metadata(plan, None, bool(self.state_specs))
         if self.model.images:
             step = self.model.images.add_to(step, plan, self._embeddings)
-        return self.model.logits(self._steps.run(step, drawn))
+        return self.model.logits((self.adapters.graphs_for(plan) or self._steps).run(step, drawn))
+
+    def _more_graphs(self, sizes: Sizes, forward: Forward) -> StepGraphs:
+        steps = self._step_graphs(sizes, forward)
+        if self._can_capture:
+            steps.capture()
+        if self.device.type == "cuda":  # a step that is too large for any graph has kernels of its own
+            steps.run_blank(max(TRACED_TOKENS, sizes.step_tokens))
+        return steps
 
     def _allocate(self, sizes: Sizes) -> None:
         slots = sizes.cache_tokens + BLOCK_SIZE, sizes.window_tokens + BLOCK_SIZE  # padding writes to the last block

@@ -11,6 +11,7 @@ from inference.kernels.transfers import Batch
 from inference.layers import ops
 from inference.layers.model import Model
 from inference.runners.checks import logits_of
+from inference.runners.eager_adapters import EagerAdapters
 from inference.runners.runner import Sizes
 from inference.scheduler.metadata import build_metadata
 from inference.scheduler.plan import Plan
@@ -20,6 +21,7 @@ class EagerRunner:
     def __init__(self, model: Model) -> None:
         self.model, self.cache_specs, self.description = model, model.cache_specs, model.kernels.description
         self.dtype, self.device, self.state_specs = model.kernels.dtype, model.kernels.device, model.state_specs
+        self.adapters = EagerAdapters(model)
 
     def check(self, plans: list[Plan], sizes: Sizes) -> None:
         logits_of(self, plans, sizes)
@@ -49,6 +51,7 @@ class EagerRunner:
         self.states.restore(plan.restores)
         with (
             ops.recurring(PlainRecurrence(self.states, batch.host)),
+            self.adapters.applied(plan),
             images.given(batch.image_marks, embeddings) if images and len(step.image_marks) else nullcontext(),
         ):
             hidden = self.model.hidden_states(batch.tokens, batch.rope_positions, attend_layer)

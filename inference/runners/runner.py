@@ -1,11 +1,14 @@
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from inference.kernels.adapters import LowRank
 from inference.kernels.interface import CacheSpec, StateSpec
 from inference.scheduler.plan import Plan
+from inference.scheduler.sequence import Adapter
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,18 @@ class Sizes:
         return self.max_sequences + self.saved_states
 
 
+class Adapters(Protocol):
+    """Prepares LoRA adapters for a runner. A step that has none runs as if none had been added."""
+
+    shapes: dict[str, tuple[int, int]]  # the outputs and inputs of each layer that can be adapted, by its path
+
+    def pack(self, pairs: Mapping[str, LowRank]) -> Any:
+        """The slow part. Another thread may call it while steps run."""
+
+    def add(self, packed: Any) -> Adapter:
+        """Call it between two steps. The result is for sequences, and its memory is freed with the last reference."""
+
+
 class ModelRunner(Protocol):
     """Executes plans, on a KV cache that it owns."""
 
@@ -33,6 +48,9 @@ class ModelRunner(Protocol):
     device: torch.device
     cache_specs: list[CacheSpec]  # of the layers that store keys and values
     state_specs: list[StateSpec]
+
+    @property
+    def adapters(self) -> Adapters: ...
 
     def check(self, plans: list[Plan], sizes: Sizes) -> None:
         """Runs these steps in a cache of these sizes. Raises a ModelError if it disagrees with the model's modules."""

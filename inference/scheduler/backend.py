@@ -1,5 +1,7 @@
 import time
 from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -9,7 +11,7 @@ from inference.interface.errors import SequenceError
 from inference.interface.fairness import Capacity
 from inference.interface.output import EngineFailure, Gaps, StepResult
 from inference.scheduler.scheduler import Scheduler
-from inference.scheduler.sequence import Sequence
+from inference.scheduler.sequence import NO_ADAPTER, Adapter, Sequence
 from inference.text.checks import HeldOutputs
 from inference.text.endings import Endings
 from inference.text.logprobs import Spellings, write_logprobs
@@ -29,6 +31,7 @@ class ScheduledBackend(ABC):
         self._factory = ProcessorFactory(tokenizer, card)
         self._unchecked = HeldOutputs()
         self._holds_output = False
+        self._adapters: dict[str | None, Adapter] = {None: NO_ADAPTER}
 
     @property
     def cache_tokens_used(self) -> int:
@@ -47,11 +50,13 @@ class ScheduledBackend(ABC):
         return True  # if the device breaks, `step` raises
 
     def add(self, request: EngineRequest) -> EngineFailure | None:
+        if request.adapter not in self._adapters:
+            return EngineFailure(request.key, "blameless", "The engine did not have the request's adapter.")
         try:
             if request.media and not self.card.images:
                 raise SequenceError("unsupported_feature", "The engine that took this request has no vision tower.")
             for processor in self._factory.create(request):
-                self.scheduler.add(Sequence(processor))
+                self.scheduler.add(Sequence(processor, self._adapters[request.adapter]))
         except SequenceError as error:
             return error.as_failure(request.key)
         return None
@@ -59,6 +64,20 @@ class ScheduledBackend(ABC):
     def abort(self, key: str) -> None:
         self.scheduler.abort(key)
         self._unchecked.drop(key)
+
+    @abstractmethod
+    def read_adapter(self, folder: Path) -> Any:
+        """Reads and checks a peft adapter, or raises ModelError. Another thread may call it while steps run."""
+
+    def add_adapter(self, key: str, read: Any) -> None:
+        """Requests may then have `key` as their adapter. Those that have been added keep the one that they have."""
+        self._adapters[key] = self._place_adapter(read)
+
+    def remove_adapter(self, key: str) -> None:
+        self._adapters.pop(key, None)
+
+    @abstractmethod
+    def _place_adapter(self, read: Any) -> Adapter: ...
 
     def step(self) -> StepResult:
         return self._checked(self._run_step())

@@ -34,6 +34,7 @@ class BatchMetadata(NamedTuple):
 
 
 _blocks_of, _window_blocks_of = attrgetter("blocks"), attrgetter("window_blocks")
+_adapter_of = attrgetter("adapter.address")
 
 
 def build_metadata(plan: Plan, tile_tokens: int | None, has_states: bool = False) -> BatchMetadata:
@@ -96,6 +97,13 @@ def add_images(step: BatchMetadata, plan: Plan, stand_in: int) -> tuple[BatchMet
 
 def _in_row_order(spans: list[Span]) -> list[Span]:
     return sorted(spans, key=lambda span: span.tokens > 1)
+
+
+def adapters_of(plan: Plan) -> ndarray:
+    """The address of each token's adapter, or 0, in the order of BatchMetadata."""
+    decodes = np.fromiter(map(_adapter_of, plan.decodes.sequences), np.int64)
+    spans = (np.full(span.tokens, _adapter_of(span.sequence)) for span in _in_row_order(plan.spans))
+    return np.concatenate((decodes, *spans))
 
 
 def _arrays_of(spans: list[Span], as_planned: list[Span], first_row: int) -> list[ndarray]:

@@ -1,7 +1,10 @@
 import hashlib
+import itertools
 import math
 from array import array
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from numpy import ndarray
 
@@ -12,6 +15,18 @@ from inference.scheduler.media import Media
 from inference.scheduler.speculation import Drafter
 from inference.scheduler.state import KNOWN, LAST_TOKEN, LONGEST, PENDING, RECENT
 from inference.text.processor import OutputProcessor
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """A LoRA adapter as a runner holds it. It lasts for as long as a sequence has it, even once it has been removed."""
+
+    address: int  # by which the runner's kernels find it
+    weights: Any
+    number: int = field(default_factory=itertools.count().__next__)  # for the prefix cache. It is never reused
+
+
+NO_ADAPTER = Adapter(0, None)
 
 
 class _Column:
@@ -42,11 +57,11 @@ class Sequence:
     recent: memoryview
     recent_scores: memoryview
 
-    def __init__(self, processor: OutputProcessor) -> None:
+    def __init__(self, processor: OutputProcessor, adapter: Adapter = NO_ADAPTER) -> None:
         request = processor.request
-        self.processor = processor
+        self.processor, self.adapter = processor, adapter
         self.key, self.params, self.owner = request.key, request.params, request.owner
-        self.cache_scope, self.priority = request.cache_scope, request.priority
+        self.cache_scope, self.priority = f"{adapter.number} {request.cache_scope}", request.priority
         self.prompt_length = len(processor.prompt)
         self.max_length = self.prompt_length + processor.max_tokens
         self.slot = columns.NO_SLOT

@@ -6,6 +6,7 @@ A line holds one row in float32, or two neighbouring rows interleaved in bfloat1
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -14,7 +15,7 @@ from numpy import ndarray
 
 from inference.kernels.cpu.memory import LINE_BYTES
 from inference.kernels.cpu.simd import FLOATS, LANES, WORDS, BFloat, broadcast, call, constant, multiply_add
-from inference.kernels.cpu.target import HAS_AVX512, inner
+from inference.kernels.cpu.target import HAS_AVX512, inlined, inner
 
 PANELS = 4  # in one product
 COLUMNS = PANELS * LANES
@@ -33,9 +34,17 @@ def multiply(x: ndarray, right: ndarray, starts: ndarray, depth: int, out: ndarr
     starts: [segments, PANELS], the panels' flat indexes in `right`. Each segment takes the next `depth` columns of x.
     While it computes, it prefetches the memory that lies `ahead` elements further on, at an even pace.
     """
+    multiply_some(x, right, starts, depth, out, add, ahead, np.int64(PANELS))
+
+
+@inlined
+def multiply_some(
+    x: ndarray, right: ndarray, starts: ndarray, depth: int, out: ndarray, add: bool, ahead: int, panels: int
+) -> None:
+    """Like `multiply`, but it leaves out the tiles that lie beyond the first `panels`."""
     rows, panel_bytes = len(x), depth * LANES * right.itemsize
     tiles = -(-rows // TILE_ROWS)
-    for panel in range(0, PANELS, TILE_PANELS):
+    for panel in range(0, panels, TILE_PANELS):
         for tile in range(tiles):
             row, end = tile * rows // tiles, (tile + 1) * rows // tiles
             fetch = ahead * right.itemsize + tile * panel_bytes // tiles

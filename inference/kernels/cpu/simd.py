@@ -77,6 +77,14 @@ def floats_at(typing: Any, address: Any) -> Any:
 
 
 @intrinsic
+def integers_at(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], ir.IntType(64).as_pointer())
+
+    return types.CPointer(types.int64)(types.intp), emit
+
+
+@intrinsic
 def call_address(typing: Any, address: Any, values: Any) -> Any:
     """Calls a function from `target.compile_callable` with a tuple of arguments."""
 

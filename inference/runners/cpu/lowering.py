@@ -3,14 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
 from inference.kernels.cpu import rows
-from inference.kernels.cpu.kernels import Workspace, look_up_op
+from inference.kernels.cpu.kernels import Packed, Workspace, look_up_op
 from inference.kernels.cpu.matmul import COLUMNS
 from inference.kernels.cpu.memory import Slabs, round_up, zeros
 from inference.kernels.cpu.program import Op, Program
@@ -36,6 +36,8 @@ from inference.runners.cpu.graph import (
 AttentionOps = Callable[[int, list[ndarray], ndarray], list[Op]]
 # Takes a convolution's or a scan's detail, the rows of its inputs, and those of its result.
 StateOp = Callable[[Any, list[ndarray], ndarray], Op]
+# Takes a product's weights, its inputs in floats, its result, and whether those are the sampled rows.
+AdapterOps = Callable[[Packed, ndarray, ndarray, bool], list[Op]]
 NOT_STAGED = Staged(0, np.empty((0, 0), np.float32), np.empty((0, 0), np.int16), np.empty(0, np.uint8))
 
 
@@ -77,13 +79,24 @@ class Schedule:
             node.detail.weights.data[0].nbytes * max(1, _top_of(node)) for node in products if node.code == PRODUCT
         )
 
-    def lower(self, threads: int, tokens: int, attention_ops: AttentionOps, state_op: StateOp) -> Lowered:
+    def lower(
+        self,
+        threads: int,
+        tokens: int,
+        attention_ops: AttentionOps,
+        state_op: StateOp,
+        adapter_ops: AdapterOps | None = None,
+    ) -> Lowered:
         slabs, work, ops = Slabs(), Workspace(threads, tokens, zeros), list[Op]()
         memory, places = self._allocate(threads, tokens, slabs)
+
+        def staged_for(packed: Packed) -> Staged:
+            return work.staged(replace(packed, forms=packed.forms | {"floats"}) if adapter_ops else packed)
+
         for phase in self._phases:
             last = self._nodes[phase.nodes[-1]]
             if phase.instructions is not None:
-                staged = work.staged(last.detail) if last.code == Code.STAGE else NOT_STAGED
+                staged = staged_for(last.detail) if last.code == Code.STAGE else NOT_STAGED
                 instructions = _located(phase.instructions, places)
                 own = [Op(rows.run_rows, rows.Rows(instructions, int(last.code == SELECT), staged))]
             else:
@@ -102,6 +115,8 @@ class Schedule:
                     ]
                 else:
                     own = [work.multiply(last.detail, out)]
+                    if adapter_ops:
+                        own += adapter_ops(last.detail, staged_for(last.detail).floats, out, phase.is_sampled)
             ops += (op._replace(is_sampled=phase.is_sampled) for op in own)
         sampled = {number for phase in self._phases if phase.is_sampled for number in phase.nodes}
         choices = [(memory[number][:, : self._nodes[number].size], number in sampled) for number in self._choices]

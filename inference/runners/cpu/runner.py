@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from inference.kernels.cpu.thread_pool import shared_pool
 from inference.kernels.interface import NO_WINDOW
 from inference.layers.model import Model
 from inference.runners.checks import require_agreement, require_finite_logits
+from inference.runners.cpu.adapters import CpuAdapters
 from inference.runners.cpu.graph import UntraceableError
 from inference.runners.cpu.lowering import Schedule
 from inference.runners.cpu.translations import trace
@@ -53,7 +55,7 @@ class CpuRunner:
         self.model, self.cache_specs, self._kernels = model, model.cache_specs, kernels
         self.dtype, self.description, self._pool = kernels.dtype, kernels.description, shared_pool()
         self.state_specs = model.state_specs
-        self._schedule = Schedule(*trace(model))
+        self._schedule, self.adapters = Schedule(*trace(model)), CpuAdapters(model)
 
     def count_step_bytes(self) -> int:
         """The size of the matrices that a step of one token reads."""
@@ -114,7 +116,9 @@ class CpuRunner:
             function = recurrent.scan if kind is recurrent.Scan else recurrent.convolve
             return Op(function, kind(states, *settings, *inputs, out))
 
-        self._lowered = self._schedule.lower(threads, sizes.step_tokens, attention_ops, state_op)
+        lower = partial(self._schedule.lower, threads, sizes.step_tokens, attention_ops, state_op)
+        self._lowered = lower()
+        self.adapters.allocate(sizes.step_tokens, lower)
 
     def run(self, plan: Plan, drawn: Tensor | None = None) -> Tensor:
         batch, logits = build_metadata(plan, BLOCK_SIZE, bool(self.state_specs)), self._lowered.logits
@@ -123,12 +127,13 @@ class CpuRunner:
             raise ValueError("the step has too many tokens, or one outside the vocabulary")  # kernels check no index
         for saved, own in plan.restores:
             self.states[own] = self.states[saved]
+        lowered = self.adapters.program_for(plan, batch.sampled) or self._lowered
         if images := self.model.images:
-            marks, embeddings = self._lowered.given["marks"], self._lowered.given["images"]
+            marks, embeddings = lowered.given["marks"], lowered.given["images"]
             batch = images.add_to(batch, plan, torch.from_numpy(embeddings))
             marks[: len(tokens), :MARKS] = batch.image_marks if len(batch.image_marks) else 0
-        self._lowered.program.run(self._pool, len(tokens), sampled, batch)
-        return torch.from_numpy(logits[:sampled])
+        lowered.program.run(self._pool, len(tokens), sampled, batch)
+        return torch.from_numpy(lowered.logits[:sampled])
 
 
 class _SameChoices(TorchFunctionMode):

@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
-from inference.kernels.cuda import draws, penalties
+from inference.kernels.cuda import adapters, draws, penalties
 from inference.kernels.cuda.attention import Attention
 from inference.kernels.cuda.card import Card
 from inference.kernels.cuda.inputs import Inputs, Schedule
@@ -75,6 +75,9 @@ for key_heads, heads, size in (16, 32, 128), (8, 64, 64):
 draws.draw(torch.empty(1, 128256), np.zeros((1, 4), np.float32), np.zeros(1, np.int64))
 seen = torch.zeros(2, 300, 2, dtype=torch.int32)
 penalties.penalize(torch.empty(1, 128256), Penalties(seen, np.zeros((1, 5), np.int64), np.ones((1, 3))), numbers)
+for tokens, dtype in (2, DTYPE), (400, DTYPE), *[(2, torch.float8_e4m3fn)] * CARD.has_fp8:
+    scales = None if dtype == DTYPE else torch.ones(256)
+    adapters.adapt(empty(tokens, 4096).to(dtype), empty(tokens, 256), numbers, range(3), 256, DTYPE, scales)
 # The widest panels and the most planes take the most shared memory.
 for tokens, matrix in (1, quantized(6, 16)), (64, quantized(5, 32)), (64, quantized(8, 128, "fp8")):
     packed = kernels.pack((matrix,), None)

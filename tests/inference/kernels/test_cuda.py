@@ -301,5 +301,6 @@ def test_every_kernel_compiles_for_turing_to_blackwell(tmp_path, arch, kilobytes
     assert done.returncode == 0, done.stderr
     rows = [line.split() for line in done.stdout.splitlines()]
     kernels = {"_store", "_attend", "_combine", "_route", "_project", "_multiply", "_dequantize", "_draw", "_penalize"}
-    assert {name for name, _ in rows} == kernels | {"_convolve", "_scan_token", "_scan_chunks"}
+    kernels |= {"_convolve", "_scan_token", "_scan_chunks", "_shrink", "_expand"}
+    assert {name for name, _ in rows} == kernels
     assert [row for row in rows if int(row[1]) > kilobytes * 1024] == []

@@ -1,0 +1,81 @@
+"""vLLM's /v1/load_lora_adapter and /v1/unload_lora_adapter."""
+
+import asyncio
+from typing import Annotated, Any
+
+from django.http import HttpResponseBase, JsonResponse
+from rest_framework.response import Response
+
+from requests_app.admission import catalog
+from requests_app.api.aborts import PRINTABLE, Name, NoteBody
+from requests_app.api.base import ApiView
+from requests_app.api.schemas import INTEGER, TEXT, obj, operation
+from requests_app.api.validation import Length, ShortText
+from requests_app.auth.callers import Actor
+from requests_app.core import limits, threads
+from requests_app.core.errors import ApiError
+from requests_app.core.writer import writer
+from requests_app.lifecycle.adapters import refuse_overdue
+from requests_app.models import Adapter
+from requests_app.operations import adapters
+
+POLL_SECONDS = 0.05
+
+
+class LoadBody(NoteBody):
+    lora_name: Name
+    lora_path: Annotated[str, Length(limits.PATH_LENGTH, least=1), PRINTABLE]
+    load_inplace: bool = False
+    model: ShortText = ""
+
+
+class UnloadBody(NoteBody):
+    lora_name: Name
+    lora_int_id: int | None = None  # vLLM's clients may send it. The name is enough
+
+
+def begin_load(name: str, path: str, model: str, replaces: bool, actor: Actor) -> Adapter:
+    """With no `model`, an adapter that replaces another gets that one's base."""
+    earlier = Adapter.objects.served().filter(name=name).first()
+    base = catalog.resolve(model or (earlier.base if earlier else None))
+    base.require_adaptable()
+    return writer.submit(adapters.load, name, path, base.name, replaces, actor).result()
+
+
+class LoadView(ApiView):
+    @operation(
+        "load_lora_adapter",
+        "Load a LoRA adapter",
+        obj(lora_name=TEXT, model=TEXT, fingerprint=TEXT),
+        LoadBody,
+        {"lora_name": "NAME", "lora_path": "/adapters/NAME"},
+    )
+    async def post(self, request: Any) -> HttpResponseBase:
+        adapter = await threads.admission.run(self._begin, request)
+        while adapter.state == Adapter.State.LOADING:
+            await asyncio.sleep(POLL_SECONDS)
+            adapter = await threads.reading.run(_look_again, adapter)
+        if adapter.state == Adapter.State.REFUSED:
+            raise ApiError("invalid_value", f"Cannot load {adapter.path}: {adapter.error}.", "lora_path")
+        return JsonResponse({"lora_name": adapter.name, "model": adapter.base, "fingerprint": adapter.fingerprint})
+
+    def _begin(self, http: Any) -> Adapter:
+        self.caller = self._authenticate(http)
+        self.caller.require("change_adapter")
+        body = LoadBody.read(self.read_body())
+        return begin_load(body.lora_name, body.lora_path, body.model, body.load_inplace, self.caller.as_actor(body.note))
+
+
+class UnloadView(ApiView):
+    @operation(
+        "unload_lora_adapter",
+        "Unload a LoRA adapter",
+        obj(lora_name=TEXT, finishing=INTEGER),
+        UnloadBody,
+        {"lora_name": "NAME"},
+    )
+    def post(self, request: Any) -> Response:
+        self.caller.require("change_adapter")
+        body = UnloadBody.read(self.read_body())
+        finishing = writer.submit(adapters.unload, body.lora_name, self.caller.as_actor(body.note)).result()
+        return Response({"lora_name": body.lora_name, "finishing": finishing})
