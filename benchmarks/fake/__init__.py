@@ -23,7 +23,7 @@ model is fake, so nothing here imports torch, transformers or Numba.
 - A request with the seed `RESTING_SEED` stays running, but gets its later tokens only beside other requests.
 - An adapter's `adapter_model.safetensors` can have any bytes, on which the tokens then depend too. It is refused if
   they start with `misfit`.
-- A schema is followed, and logprobs have the right shape. Penalties, top-k, top-p and min-p are ignored.
+- A schema is followed, and logprobs have the right shape. Penalties, truncation and `allowed_token_ids` are ignored.
 - A prompt that has a `script` in it gets the script's reply, as far as a grammar allows that.
 - The tokenizer is indexed for the first schema, and not at start-up, so that schema pauses all streams for a moment.
 """

@@ -25,7 +25,6 @@ from inference.scheduler.cache import KVCache
 from inference.scheduler.scheduler import Scheduler
 from inference.scheduler.sequence import Adapter, Sequence
 from inference.text.chat_setup import set_up_chat
-from inference.text.logprobs import as_logprobs
 
 CONTEXT = 2**17
 STEP_SECONDS = 0.005
@@ -43,7 +42,7 @@ def load_fake(folder: Path, options: EngineOptions) -> Loaded:
         max_length=min(options.max_model_len or CONTEXT, pool.total * BLOCK_SIZE),
         vocabulary_size=tokenizer.get_vocab_size(),
         end_tokens=tokenizer.encode(config["eos_token"]).ids,
-        defaults={},
+        defaults=options.sampling_defaults,
         chat_template=config["chat_template"],
         special_tokens={name: config[name] for name in ("bos_token", "eos_token", "unk_token", "pad_token")},
         features=["completions", "chat", *FEATURES],
@@ -86,11 +85,10 @@ class FakeEngine(ScheduledBackend):
             time.sleep(STEP_SECONDS)
         else:
             self._wait_for_grammars()
-        latin1 = self._factory.vocabulary.latin1
         for span in plan.spans:
             if tokens := span.sequence.tokens[span.scored.start + 1 : span.scored.stop + 1]:
-                scores = self._score(tokens, span.sequence.params.top_logprobs or 0)
-                span.sequence.processor.add_prompt_logprobs(as_logprobs(tokens, scores, latin1))
+                processor = span.sequence.processor
+                processor.add_prompt_scores(self._score(tokens, processor.prompt_top or 0), [1] * len(tokens))
         tokens = [self._sample(sequence) for sequence in plan.sampling]
         tops = [each.params.top_logprobs for each in plan.sampling if each.params.top_logprobs is not None]
         self.scheduler.record(plan)

@@ -8,7 +8,10 @@ THINK_TAGS = ("<think>", "</think>")
 REASONING_FIELDS = ("thinking", "reasoning_content", "reasoning")
 PENALTIES = ("presence_penalty", "frequency_with_repetition_penalty", "repetition_penalty_above_2")
 # A feature's position in this list is stored, in `Limits.features`, so a new one goes at the end.
-FEATURES = ("prompt_logprobs", "min_tokens", "stop_token_ids", "return_token_ids", "thinking_before_schema", *PENALTIES)
+FEATURES = (
+    *("prompt_logprobs", "min_tokens", "stop_token_ids", "return_token_ids", "thinking_before_schema", *PENALTIES),
+    *("ranked_prompt_logprobs", "special_tokens", "allowed_token_ids", "return_tokens_as_token_ids", "constraints"),
+)
 SPECULATION = "speculation"  # a feature that no request needs. With it, a prediction is worth passing on
 # What a request asks of a model. A card has the last two among its features, if the model can do them.
 GENERATE, EMBED, RERANK = TASKS = ("generate", "embed", "rerank")
@@ -56,7 +59,7 @@ class ModelCard:
     max_length: int  # prompt and output together
     vocabulary_size: int
     end_tokens: list[int]
-    defaults: dict[str, Any]  # SamplingParams fields that the model's generation_config sets
+    defaults: dict[str, Any]  # SamplingParams fields that the model's generation_config or the engine's flags set
     chat_template: str | None
     special_tokens: dict[str, str]
     features: list[str]  # the endpoints and options that the model can serve

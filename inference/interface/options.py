@@ -30,6 +30,7 @@ class EngineOptions:
     response_format: str | None = None
     quantize: str | None = None  # one of QUANTIZATIONS
     speculate: str = "auto"  # or "off"
+    logprobs_mode: str = "raw"  # or "processed"
     task: str | None = None  # one of TASKS
     gpu_memory_share: float | None = None
     upstream_api: str = "completions"  # or "chat"
@@ -47,6 +48,12 @@ class EngineOptions:
     @property
     def speculates(self) -> bool:
         return self.speculate != "off"
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """These go into each request as it is admitted, so that it means the same to an engine with other flags."""
+        mode = None if self.upstream else self.logprobs_mode
+        return {} if mode == "raw" else {"logprobs_mode": mode}
 
     @property
     def is_local(self) -> bool:

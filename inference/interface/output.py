@@ -12,6 +12,8 @@ from typing import Any, Literal, NamedTuple
 #               Even if empty, it ends call_text
 #   call_text   the text of a call that is not complete yet, which is never sent to a client
 #   logprobs    a Logprob for each of its tokens, after those of an echoed prompt
+#   end_logprob       that of an end token, if the caller is not sent it. Only the export of rollouts reads it
+#   prompt_logprobs   a Ranking for each token of the prompt, on the first piece of that prompt's first choice
 #   token_ids   if the request asked for them
 #   stop        the stop string that ended an assistant's turn
 #   refusal     text with which a chat upstream declines to answer
@@ -19,7 +21,12 @@ from typing import Any, Literal, NamedTuple
 Marks = dict[str, Any]
 
 # A token's bytes as Latin-1 text, its log probability, and the likeliest tokens as pairs of the same.
+# With `return_tokens_as_token_ids`, BY_ID and the token's id stand in place of its bytes.
 Logprob = tuple[str, float | None, list[tuple[str, float]]]
+BY_ID = "token_id:"
+
+# The id, Latin-1 text, logprob and rank of a prompt's token, and then of the likeliest others. The first has none.
+Ranking = list[tuple[int, str, float, int]]
 
 Gaps = list[tuple[float, int]]  # times between two tokens of a choice, in seconds, each with how often it occurred
 
@@ -65,6 +72,7 @@ class EngineOutput:
     # logprob, and then an id and a logprob for each of the likeliest tokens.
     scores: bytes = b""
     score_width: int = 0
+    scores_by_id: bool = False  # as `return_tokens_as_token_ids`
     checks: list[Check] = field(default_factory=list)  # The backend runs them before it returns the output.
     omitted_fields: tuple[str, ...] = ()  # those of the caller that a chat upstream refuses, with its first piece
     at: float = field(default_factory=time.monotonic, compare=False)

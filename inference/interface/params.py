@@ -31,12 +31,19 @@ class SamplingParams:
     n: int = 1
     stop_token_ids: list[int] = field(default_factory=list)
     min_tokens: int = 0
+    allowed_token_ids: list[int] = field(default_factory=list)  # empty: all of them
     cache_salt: str = ""
     prediction: list[int] = field(default_factory=list)  # tokens that the output may repeat. It changes only the speed
 
     top_logprobs: int | None = None  # None: no logprobs at all
     echoes: list[str] = field(default_factory=list)  # for each prompt, the text that its outputs start with
     return_token_ids: bool = False
+    # "processed" is the distribution that tokens are drawn from. None: an upstream's own setting decides.
+    logprobs_mode: Literal["raw", "processed"] | None = "raw"
+    return_tokens_as_token_ids: bool = False  # logprobs name each token as `token_id:ID`
+    prompt_logprobs: int | None = None  # how many of the likeliest tokens to rank at each position of a prompt
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
 
     is_reply: bool = False  # the output is an assistant's turn, which may have thinking and tool calls in it
     thinking: Literal["open", "possible"] | None = None  # "open": the prompt ends inside the thinking
@@ -44,6 +51,8 @@ class SamplingParams:
     parallel_tool_calls: bool = True
     must_call: bool = False  # the schema allows nothing but calls
     schema: dict[str, Any] | None = None  # the output, after any thinking, is JSON that matches it
+    # In place of a schema: "regex", "choice" or "grammar", with its value, as in vLLM's `structured_outputs`.
+    constraint: tuple[str, str | list[str]] | None = None
     # With no `schema`: the only tools that can be called, each with the schema that holds its arguments, if any does.
     call_schemas: dict[str, dict[str, Any] | None] | None = None
     # What the finished answer, or a call to each of these tools, must match. A grammar may allow more.
@@ -64,8 +73,17 @@ class SamplingParams:
         return self.n * (prompts if self.task == GENERATE and self.forwarded is None else 1)
 
     @property
+    def is_constrained(self) -> bool:
+        """Whether a grammar holds the whole output, after any thinking."""
+        return self.schema is not None or self.constraint is not None
+
+    @property
     def has_grammar(self) -> bool:
-        return self.schema is not None or self.call_schemas is not None
+        return self.is_constrained or self.call_schemas is not None
+
+    @cached_property
+    def allowed_array(self) -> "array[int]":
+        return array("i", self.allowed_token_ids)
 
     @cached_property
     def bias_arrays(self) -> tuple["array[int]", "array[float]"]:
@@ -86,7 +104,7 @@ class SamplingParams:
         except ValidationError as error:
             raise ValueError(f"`{error.errors()[0]['loc'][0]}` has a wrong value") from None
         counts = params.max_tokens or 0, params.top_logprobs or 0, params.temperature, params.top_p, params.min_p
-        if params.n < 1 or params.repetition_penalty <= 0 or min(counts) < 0:
+        if params.n < 1 or params.repetition_penalty <= 0 or min(*counts, params.prompt_logprobs or 0) < 0:
             raise ValueError("a parameter is out of its range")
         return params
 

@@ -19,7 +19,7 @@ from inference.scheduler.sequence import Sequence
 
 
 class RequestBiases(NamedTuple):
-    """A request's `logit_bias` on the device, which all of its choices share. None has no entries."""
+    """A request's biases and bans on the device, which all of its choices share. None has no entries."""
 
     usual: Bias | None
     before_min_tokens: Bias | None  # it also bans the end tokens
@@ -41,7 +41,7 @@ class Adjustments:
             params, grammar = sequence.params, sequence.processor.grammar
             is_masked = grammar is not None and grammar.constrains
             is_short = sequence.length - sequence.prompt_length < params.min_tokens
-            if params.logit_bias or is_short:
+            if params.logit_bias or params.allowed_token_ids or is_short:
                 shared = self._biases_of(sequence, logits)
                 if bias := shared.before_min_tokens if is_short and not is_masked else shared.usual:
                     biases[row] = bias
@@ -62,17 +62,28 @@ class Adjustments:
 
 
 def _upload_biases(sequence: Sequence, vocabulary: int, device: torch.device) -> RequestBiases:
-    def on_device(tokens: ndarray, values: ndarray) -> Bias | None:
-        return Bias(upload(tokens, device), upload(values, device)) if len(tokens) else None
+    def with_bans() -> Bias | None:
+        is_kept, banned = ~is_banned[tokens], is_banned.nonzero()[0].astype(np.int32)
+        parts = (
+            np.append(tokens[is_kept], banned),
+            np.append(values[is_kept], np.full(len(banned), -np.inf, np.float32)),
+        )
+        return Bias(*(upload(part, device) for part in parts)) if len(parts[0]) else None
 
     tokens, values = map(np.asarray, sequence.params.bias_arrays)
     require_logits_for(tokens, vocabulary)
-    usual = on_device(tokens, values)
-    ends = np.array([token for token in sequence.processor.end_tokens if token < vocabulary], np.int32)
-    if not sequence.params.min_tokens or len(ends) == vocabulary:
-        return RequestBiases(usual, usual)
-    others, bans = ~np.isin(tokens, ends), np.full(len(ends), -np.inf, np.float32)
-    return RequestBiases(usual, on_device(np.append(tokens[others], ends), np.append(values[others], bans)))
+    is_banned = ~_listed(sequence, vocabulary) if sequence.params.allowed_token_ids else np.zeros(vocabulary, bool)
+    usual = with_bans()
+    is_banned[[token for token in sequence.processor.end_tokens if token < vocabulary]] = True
+    return RequestBiases(usual, with_bans() if sequence.params.min_tokens and not is_banned.all() else usual)
+
+
+def _listed(sequence: Sequence, vocabulary: int) -> ndarray:
+    """For each token, whether it is among the `allowed_token_ids`."""
+    tokens, is_listed = np.asarray(sequence.params.allowed_array), np.zeros(vocabulary, bool)
+    require_logits_for(tokens, vocabulary)
+    is_listed[tokens] = True
+    return is_listed
 
 
 def _allowed(sequence: Sequence, is_short: bool) -> ndarray | None:
@@ -82,6 +93,9 @@ def _allowed(sequence: Sequence, is_short: bool) -> ndarray | None:
         allowed = sequence.processor.grammar.allowed()
     except SequenceError as error:
         sequence.error = error
+        return None
+    if sequence.params.allowed_token_ids and not (allowed := allowed & _listed(sequence, len(allowed))).any():
+        sequence.error = SequenceError("invalid_value", "The schema needs a token that `allowed_token_ids` leaves out.")
         return None
     if not is_short:
         return allowed

@@ -24,7 +24,15 @@ from inference.scheduler.scheduler import Scheduler
 from inference.scheduler.sequence import Adapter
 from inference.weights.adapter import read_adapter
 
-WARM_UP = SamplingParams(max_tokens=2, top_p=0.5, repetition_penalty=1.1, logit_bias={0: 1.0}, ignore_eos=True)
+WARM_UP = SamplingParams(
+    max_tokens=2,
+    top_p=0.5,
+    repetition_penalty=1.1,
+    logit_bias={0: 1.0},
+    ignore_eos=True,
+    top_logprobs=1,
+    logprobs_mode="processed",
+)
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +67,7 @@ class Engine(ScheduledBackend):
         self._sizer = StepSizer(on_cpu=not self.overlap)
         # A runner whose Triton kernels work brings its own for sampling.
         own = getattr(model, "sampling_kernels", PLAIN)
-        self._sampler = Sampler(self._factory.vocabulary, SamplingKernels(*own) if self.overlap else ON_CPU)
+        self._sampler = Sampler(SamplingKernels(*own) if self.overlap else ON_CPU)
         self._pending: SampledStep | None = None
 
     def abort(self, key: str) -> None:

@@ -200,7 +200,7 @@ def describe(config: Any, generation: Any, tokenizer: Any, max_length: int, opti
         max_length=max_length,
         vocabulary_size=size,
         end_tokens=[token for token in ends if token is not None and 0 <= token < size],
-        defaults=sampling_defaults(generation),
+        defaults=sampling_defaults(generation) | options.sampling_defaults,
         chat_template=one_template(tokenizer.chat_template),
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
         features=["completions", *FEATURES, *[SPECULATION] * (options.speculates and not is_recurrent(config))],

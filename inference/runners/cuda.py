@@ -33,7 +33,7 @@ ROUNDING_SHARE = 0.05  # of the output counts as added too, since a small change
 
 
 class CudaRunner:
-    sampling_kernels = draws.draw, penalties.penalize
+    sampling_kernels = draws.draw, penalties.penalize, draws.score
 
     @torch.inference_mode()
     def __init__(self, model: Model) -> None:

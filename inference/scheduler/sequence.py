@@ -136,9 +136,9 @@ class Sequence:
     @property
     def unscored(self) -> range:
         """The prompt positions whose logits are still needed, for the logprob of the token after each."""
-        if not self.params.echoes or self.params.top_logprobs is None or self.processor.pieces:
+        if self.processor.prompt_top is None or self.processor.pieces:
             return range(0)
-        return range(max(0, len(self.processor.logprobs) - 1), self.prompt_length - 1)
+        return range(self.processor.scored, self.prompt_length - 1)
 
     def block_hash(self, index: int) -> bytes:
         """Identifies a full block by the cache scope, the angles, and every token and image up to its end."""
@@ -156,4 +156,4 @@ class Sequence:
     def forget_logprobs(self, scored: range) -> None:
         """Drops any that a step which broke off has left for these prompt positions."""
         if scored:
-            del self.processor.logprobs[scored.start + 1 :]
+            self.processor.forget_prompt_scores(scored.start)

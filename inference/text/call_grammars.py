@@ -6,14 +6,22 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from llguidance import LLTokenizer
+from llguidance import LLTokenizer, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
 
 from inference.text import arguments
 from inference.text.arguments import Schema
 from inference.text.call_readers import GEMMA_QUOTE
 
 # A JSON schema, or a list of two: the name of a call syntax, and each tool's schema. A tool with none takes any.
-Source = Schema | list[Any]
+# In place of that list, it may be a `SamplingParams.constraint`.
+Source = Schema | list[Any] | tuple[str, Any]
+
+CONSTRAINTS: dict[str, Callable[[Any], str]] = {
+    "regex": lambda pattern: f"start: /{regex_to_lark(pattern, '')}/",
+    "choice": lambda texts: f"start: TEXT\nTEXT: {' | '.join(json.dumps(text, ensure_ascii=False) for text in texts)}",
+    "grammar": lambda rules: any_to_lark(rules).removeprefix("%llguidance {}"),  # which a converted GBNF starts with
+}
 
 # White space is fixed, because a model that may write any amount of it can do so until it runs out of tokens.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -25,9 +33,11 @@ _BARE_KEY = re.compile(r"[\w.$@-]+")
 
 
 def rules_for(source: Source, tokenizer: LLTokenizer) -> str:
-    """The Lark rules for a schema, or for a tool call from just after its opener."""
+    """The Lark rules for a schema or a constraint, or for a tool call from just after its opener."""
     if isinstance(source, dict):
         return f"start: {_json(source)}"
+    if source[0] in CONSTRAINTS:
+        return CONSTRAINTS[source[0]](source[1])
     writer, (syntax, tools) = _Writer(tokenizer), source
     calls = [writer.rule(_CALLS[syntax](writer, name, schema)) for name, schema in tools.items()]
     return "\n".join([f"start: {' | '.join(calls)}", *writer.rules])

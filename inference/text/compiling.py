@@ -117,7 +117,10 @@ def _try_on_thread(schema: str) -> tuple[str | None, bool]:
 def _try(schema: str) -> tuple[str | None, bool]:
     """Compiles the schema and starts an output, since some faults show only in a mask."""
     source = json.loads(schema)
-    forces_text = all(map(_forces_little, [source] if isinstance(source, dict) else source[1].values()))
+    if isinstance(source, list) and source[0] in call_grammars.CONSTRAINTS:
+        forces_text = False  # Nothing here can measure how much one forces.
+    else:
+        forces_text = all(map(_forces_little, [source] if isinstance(source, dict) else source[1].values()))
     matcher = compile_schema(schema, LLTokenizer("byte", slices=[]), forces_text)
     for _ in range(TRIAL_BYTES):
         allowed = matcher.compute_logit_bias()

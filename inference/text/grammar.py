@@ -1,4 +1,4 @@
-"""Constrains an output, or its calls, to JSON schemas. The model loop calls this, so the work is in `matchers`."""
+"""Constrains an output, or its calls, to a grammar. The model loop calls this, so the work is in `matchers`."""
 
 import threading
 from typing import Any
@@ -53,7 +53,8 @@ class Grammar:
     def __init__(self, request: EngineRequest, matchers: Matchers, vocabulary: Vocabulary, card: ModelCard) -> None:
         params = request.params
         self._matchers, self._vocabulary, self._card = matchers, vocabulary, card
-        self._cursor, self._end = Cursor(params.schema or {}, request.owner), JsonEnd()
+        self._cursor = Cursor(params.constraint or params.schema or {}, request.owner)
+        self._end = None if params.constraint else JsonEnd()  # Only an end token ends an output that is not JSON.
         self._thought: bytes | None = b"" if params.thinking == "open" else None  # its last bytes, while thinking
         opener, self._closer = think_tags_of(card)
         self._opener = vocabulary.tokenizer.token_to_id(opener) if params.thinking == "possible" else None
@@ -92,6 +93,10 @@ class Grammar:
         cursor = self._cursor
         is_replay = not cursor.is_answered  # a token that was sampled had a mask
         cursor.tokens.append(token)
+        if self._end is None:
+            if not is_replay:
+                self._matchers.ask(cursor)
+            return False
         self._end.read(self._vocabulary.bytes_of(token))
         if is_replay or self._end.is_reached:
             return self._end.is_reached
@@ -172,7 +177,7 @@ class GrammarCompiler:
 
         Whatever goes wrong later is a SequenceError from `allowed`.
         """
-        if request.params.schema is None:
+        if not request.params.is_constrained:
             return CallGrammar(request, self._matchers, self._card)
         return Grammar(request, self._matchers, self._vocabulary, self._card)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from inference.interface.output import EngineOutput, Logprob
+from inference.interface.output import BY_ID, EngineOutput, Logprob, Ranking
 from inference.text.vocabulary import Vocabulary
 
 NO_ID = -1  # fills a row of scores if the vocabulary has fewer tokens than were asked for
@@ -17,7 +17,7 @@ def write_logprobs(output: EngineOutput, latin1: Callable[[int], str]) -> None:
         return
     scores, output.scores = np.frombuffer(output.scores, np.float32).reshape(-1, output.score_width), b""
     tokens = [token for token in output.tokens[: len(scores)] if isinstance(token, int)]
-    for at, logprob in enumerate(as_logprobs(tokens, scores, latin1)):
+    for at, logprob in enumerate(as_logprobs(tokens, scores, by_id if output.scores_by_id else latin1)):
         if marks := output.marks[at]:
             marks.setdefault("logprobs", []).append(logprob)
         else:
@@ -34,6 +34,21 @@ def as_logprobs(tokens: list[int], scores: np.ndarray, latin1: Callable[[int], s
     ]
 
 
+def as_rankings(tokens: list[int], scores: np.ndarray, ranks: list[int], latin1: Callable[[int], str]) -> list[Ranking]:
+    """`ranks` counts the tokens that are at least as likely as each of `tokens`."""
+    rankings = []
+    for token, (own, *pairs), rank in zip(tokens, scores.tolist(), ranks, strict=True):
+        likeliest = enumerate(zip(map(int, pairs[::2]), pairs[1::2], strict=True), 1)
+        by_token = {token: (token, latin1(token), own, rank)}
+        by_token |= {each: (each, latin1(each), logprob, at) for at, (each, logprob) in likeliest if each != NO_ID}
+        rankings.append(list(by_token.values()))
+    return rankings
+
+
+def by_id(token: int) -> str:
+    return f"{BY_ID}{token}"
+
+
 class Spellings:
     """Tells a process that has no tokenizer how to write each token, the first time that a logprob needs it."""
 
@@ -45,7 +60,7 @@ class Spellings:
         ids: set[int | str] = set()
         by_width = defaultdict(list)
         for output in outputs:
-            if output.scores:
+            if output.scores and not output.scores_by_id:
                 ids.update(output.tokens)
                 by_width[output.score_width].append(output.scores)
         for width, scores in by_width.items():

@@ -8,17 +8,19 @@ from dataclasses import replace
 from functools import cached_property, wraps
 from typing import ParamSpec, TypeVar
 
+from numpy import frombuffer, ndarray
 from tokenizers import Tokenizer
 
 from inference.interface.backend import EngineRequest, OpenChoice
 from inference.interface.card import ModelCard
 from inference.interface.errors import SequenceError
-from inference.interface.output import Check, EngineOutput, Logprob, Marks
+from inference.interface.output import Check, EngineOutput, Logprob, Marks, Ranking
 from inference.interface.params import ANSWER, SamplingParams
 from inference.text.detokenizer import Detokenizer, whole_characters
 from inference.text.formats import HARMONY, format_of, think_tags_of
 from inference.text.grammar import CallGrammar, Grammar, GrammarCompiler
 from inference.text.harmony import HarmonyParser
+from inference.text.logprobs import as_logprobs, as_rankings, by_id
 from inference.text.parsers import MarkerParser, Parser
 from inference.text.stops import StopMatcher
 from inference.text.template_parser import TemplateParser
@@ -78,9 +80,18 @@ class OutputProcessor:
         self.logprobs: list[Logprob] = []
         self.cached_tokens: int | None = None
 
+        # The choices of one prompt would all have the same rankings, so only the first has them.
+        ranked = None if self.ordinal else params.prompt_logprobs
+        echoed = params.top_logprobs if params.echoes else None
+        self.ranks_prompt, self._echoes_logprobs = ranked is not None, echoed is not None
+        # How many of the likeliest tokens it needs at each position of the prompt, or None if that is not scored.
+        self.prompt_top = max(ranked or 0, echoed or 0) if self.ranks_prompt or self._echoes_logprobs else None
+        self.scored = 0  # of those positions
+        self._rankings: list[Ranking] = []
+
     @cached_property
     def end_tokens(self) -> frozenset[int]:
-        ignores_eos = self.params.ignore_eos and self.params.schema is None
+        ignores_eos = self.params.ignore_eos and not self.params.is_constrained
         return frozenset([*(() if ignores_eos else self._factory.card.end_tokens), *self.params.stop_token_ids])
 
     @cached_property
@@ -120,23 +131,49 @@ class OutputProcessor:
     @fails_alone
     def extend(self, tokens: list[int], scores: bytes = b"") -> EngineOutput:
         """Appends the tokens, up to one that ends the output. `scores` has a row for each, as in EngineOutput."""
-        if scores and self.params.echoes and not self.pieces:
-            self.add_prompt_logprobs([])
+        if scores and self._echoes_logprobs and not self.pieces:
+            self._add_echoed([])
         output = self._append_ordinary(tokens) or self._append_ordinary(tokens[:-1]) or self.append(tokens[0])
         for token in tokens[len(output.tokens) :]:
             if not self.finish_reason:
                 output.extend(self.append(token))
         if scores:
             last, row_bytes = output.tokens[-1], len(scores) // len(tokens)
-            is_unscored = isinstance(last, str) or (last in self.end_tokens and not self.params.echoes)
+            is_unscored = isinstance(last, str) or (last in self.end_tokens and not self._sends_end_logprob)
+            if is_unscored and isinstance(last, int):
+                [own] = frombuffer(scores, "float32", 1, (len(output.tokens) - 1) * row_bytes).tolist()
+                output.marks[-1] = (output.marks[-1] or {}) | {"end_logprob": own}
             output.scores = scores[: (len(output.tokens) - is_unscored) * row_bytes]
-            output.score_width = row_bytes // FLOAT32_BYTES
+            output.score_width, output.scores_by_id = row_bytes // FLOAT32_BYTES, self.params.return_tokens_as_token_ids
         return output
 
-    def add_prompt_logprobs(self, logprobs: list[Logprob]) -> None:
+    def add_prompt_scores(self, scores: ndarray, ranks: list[int]) -> None:
+        """Takes a row, as in EngineOutput, for each next position. With `ranks_prompt`, each also has a rank."""
+        params, tokens = self.params, self.prompt[self.scored + 1 : self.scored + 1 + len(scores)]
+        if self._echoes_logprobs:
+            self._add_echoed(as_logprobs(tokens, scores[:, : 1 + 2 * (params.top_logprobs or 0)], self._spelling))
+        if self.ranks_prompt:
+            own = scores[:, : 1 + 2 * (params.prompt_logprobs or 0)]
+            self._rankings += as_rankings(tokens, own, ranks, self._factory.vocabulary.latin1)
+        self.scored += len(scores)
+
+    def forget_prompt_scores(self, start: int) -> None:
+        self.scored = min(self.scored, start)
+        del self.logprobs[start + 1 :], self._rankings[start:]
+
+    def _add_echoed(self, logprobs: list[Logprob]) -> None:
         if not self.logprobs:  # nothing predicts the first token
-            self.logprobs.append((self._factory.vocabulary.latin1(self.prompt[0]), None, []))
+            self.logprobs.append((self._spelling(self.prompt[0]), None, []))
         self.logprobs += logprobs
+
+    @property
+    def _spelling(self) -> Callable[[int], str]:
+        return by_id if self.params.return_tokens_as_token_ids else self._factory.vocabulary.latin1
+
+    @property
+    def _sends_end_logprob(self) -> bool:
+        """OpenAI sends none. Evaluation harnesses, which echo, and trainers, which read token ids, expect one."""
+        return bool(self.params.echoes) or self.params.return_token_ids or self.params.return_tokens_as_token_ids
 
     @fails_alone
     def append(self, token: int) -> EngineOutput:
@@ -148,9 +185,12 @@ class OutputProcessor:
         self.token_count += 1
         reason = "length" if self.token_count >= self.max_tokens else None
         if token in self.end_tokens:
-            if not self.params.echoes:  # evaluation harnesses, which echo, expect a logprob for the end token
-                self.logprobs.clear()
-            return self._output(token, "", "stop")
+            unsent = self.logprobs.pop() if self.logprobs and not self._sends_end_logprob else None
+            ending = self._text_of(token) if self.params.include_stop_str_in_output else ""
+            output = self._output(token, "", "stop", ending=ending)
+            if unsent:
+                output.marks[0] = (output.marks[0] or {}) | {"end_logprob": unsent[1]}
+            return output
         if self.grammar and self.grammar.accept(token):
             reason = "stop"
         if self.echo and not self.pieces and self._detokenizer.starts_inside_character:
@@ -209,14 +249,18 @@ class OutputProcessor:
         return count
 
     def _decode(self, token: int) -> str:
+        text = self._text_of(token)
+        return text + self._factory.markers.get(token, "") if self.parser and self.params.skip_special_tokens else text
+
+    def _text_of(self, token: int) -> str:
         text = self._detokenizer.push(token)
-        return text + self._factory.markers.get(token, "") if self.parser else text
+        return text if self.params.skip_special_tokens else text + self._factory.special_tokens.get(token, "")
 
     def _unwritten(self, piece: int | str) -> str:
         """The name of a special token that adds no text, and that does not itself end the output."""
         if isinstance(piece, str) or piece in self.end_tokens or (self.parser and piece in self._factory.markers):
             return ""
-        return self._factory.special_tokens.get(piece, "")
+        return self._factory.special_tokens.get(piece, "") if self.params.skip_special_tokens else ""
 
     def _parse(self, text: str, reason: str | None) -> tuple[str, Marks, str | None]:
         marks: Marks = {}
@@ -241,7 +285,10 @@ class OutputProcessor:
             checks.append(Check(schemas[ANSWER], "".join(self._answer), may_be_cut, self.request.owner))
         return checks
 
-    def _output(self, token: int | str, text: str, reason: str | None, count: int = 1) -> EngineOutput:
+    def _output(
+        self, token: int | str, text: str, reason: str | None, count: int = 1, ending: str = ""
+    ) -> EngineOutput:
+        """`ending` is the text of an end token. No parser reads it, or it could spoil a tool call that it follows."""
         stop_string, held, held_part = None, "", "content"
         if self._stops:
             text, stop_string = self._stops.push(text, bool(reason), self._unwritten(token))
@@ -250,6 +297,13 @@ class OutputProcessor:
         text, marks, reason = self._parse(text, reason)
         if self.parser:
             held, held_part = "" if reason else self.parser.held + held, self.parser.part
+        if self.params.include_stop_str_in_output and (ending := stop_string or ending):
+            if held_part == "reasoning":
+                marks["reasoning"] = marks.get("reasoning", "") + ending
+            elif reason != "tool_calls":
+                text += ending
+        if self.ranks_prompt and not self.pieces:
+            marks["prompt_logprobs"], self._rankings = [[], *self._rankings], []
         if stop_string and self.params.is_reply:
             marks["stop"] = stop_string
         if self.logprobs:
@@ -309,7 +363,7 @@ class ProcessorFactory:
         return self._compiler.start(request) if self._compiler and request.params.has_grammar else None
 
     def parser(self, prompt: list[int], params: SamplingParams) -> Parser | None:
-        if params.is_reply and params.schema is None:
+        if params.is_reply and not params.is_constrained:
             # Only our own parsers can tell a grammar where a call opens.
             if self.card.response_template and not (params.has_grammar and self.card.response_format):
                 prefix = self.tokenizer.decode(prompt, skip_special_tokens=False)

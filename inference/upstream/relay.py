@@ -47,7 +47,7 @@ class Relay:
         """Returns the body of the next call, or None if there is no room for another token."""
         processor, params = self.processor, self.params
         processor.prepare(len(self._pieces))  # now, when it counts towards the time for starting calls
-        is_repeated = params.schema is not None
+        is_repeated = params.is_constrained
         output = [] if is_repeated else self._output_ids()
         self._repeats = deque(piece for piece in self._pieces if is_repeated and piece != "")
         self._prompt_tokens = len(processor.prompt) + len(output)
@@ -85,7 +85,7 @@ class Relay:
         excess = int(figures[2]) - int(figures[1]) if figures else -1
         is_first_guess = excess >= 0 and self._most_at_once > self._asked
         self._most_at_once = self._asked - max(1, excess) if is_first_guess else self._asked // 2
-        return self._most_at_once > 0 or (self.params.schema is None and bool(self._pieces))
+        return self._most_at_once > 0 or (not self.params.is_constrained and bool(self._pieces))
 
     def take(self, chunk: Chunk) -> Iterator[EngineOutput]:
         """The last chunk must carry the call's final count, if there is one."""

@@ -16,9 +16,10 @@ LLAMA_CPP, SGLANG, VLLM, REINS = "llamacpp", "sglang", "vllm", "reins"
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature can overflow
 MOST_BIAS = 100
 
-_LACKING_PENALTIES = {
+_NEVER_PASSED_ON = ["thinking_before_schema", "ranked_prompt_logprobs"]
+_LACKING = {
     LLAMA_CPP: ["presence_penalty", "frequency_with_repetition_penalty"],
-    SGLANG: ["repetition_penalty_above_2"],
+    SGLANG: ["repetition_penalty_above_2", "allowed_token_ids", "return_tokens_as_token_ids", "constraints"],
 }
 _CHARACTER_CLASSES = {"d": "0-9", "w": "0-9A-Za-z_", "s": r" \t\n\r"}
 
@@ -39,14 +40,14 @@ class UpstreamModel:
 
     def features(self, of_model: list[str]) -> list[str]:
         others = [feature for feature in FEATURES if feature not in PENALTIES]
-        lacking = ["thinking_before_schema"] if self.kind in (VLLM, SGLANG, REINS) else others
-        return [feature for feature in of_model if feature not in lacking + _LACKING_PENALTIES.get(self.kind, [])]
+        lacking = _NEVER_PASSED_ON if self.kind in (VLLM, SGLANG, REINS) else others
+        return [feature for feature in of_model if feature not in lacking + _LACKING.get(self.kind, [])]
 
     def can_continue(self, params: SamplingParams) -> bool:
         """Whether a second call, with the output so far in its prompt, would sample as the first would have."""
         forgets_frequency = params.frequency_penalty and self.kind not in (LLAMA_CPP, SGLANG, REINS)
         forgets_repetition = params.repetition_penalty != 1 and self.kind == SGLANG  # it counts only the output
-        return params.schema is None and not (params.presence_penalty or forgets_frequency or forgets_repetition)
+        return not (params.is_constrained or params.presence_penalty or forgets_frequency or forgets_repetition)
 
     def body(
         self, processor: OutputProcessor, output: list[int], max_tokens: int, markers: list[str]
@@ -74,9 +75,13 @@ class UpstreamModel:
             "repetition_penalty": params.repetition_penalty,
             "frequency_penalty": params.frequency_penalty,
             "presence_penalty": params.presence_penalty,
-            "ignore_eos": params.ignore_eos and params.schema is None,
+            "ignore_eos": params.ignore_eos and not params.is_constrained,
             "logit_bias": self._biases(params, processor.prompt, output) or None,
             "stop_token_ids": params.stop_token_ids or None,
+            "allowed_token_ids": params.allowed_token_ids or None,
+            "structured_outputs": dict([params.constraint]) if params.constraint else None,
+            "return_tokens_as_token_ids": (params.return_tokens_as_token_ids and params.top_logprobs is not None)
+            or None,
             "min_tokens": min(max_tokens, max(0, params.min_tokens - done)) or None,
             "cache_salt": hashlib.sha256(scope.encode()).hexdigest() if scope else None,
             "logprobs": None if params.top_logprobs is None else max(1, params.top_logprobs),

@@ -77,7 +77,7 @@ def read_texts(record: Request, caller: Caller, most_bytes: int = SHOWN_BYTES) -
         pieces: list[Piece] = []
         try:
             for piece in () if withheld else outputs.each_piece(choice, not record.is_live, meter):
-                pieces.append((piece[0], piece[1] and piece[1] | {"logprobs": []}))
+                pieces.append((piece[0], piece[1] and piece[1] | {"logprobs": [], "prompt_logprobs": []}))
         except TooLargeError:
             is_cut = True
             break

@@ -20,6 +20,7 @@ _CONTENT = (
     "messages",
     "input",
     "prompt",
+    "token_ids",
     "query",
     "documents",
     "texts",
@@ -53,7 +54,7 @@ def of_input(body: Any) -> Iterator[Turn]:
     names: dict[str, str] = {}  # of each tool call's tool, by the call's id
     for name, role in [
         *((each, "system") for each in ("system", "instructions")),
-        *((each, "user") for each in ("messages", "input", "prompt")),
+        *((each, "user") for each in ("messages", "input", "prompt", "token_ids")),
         ("query", "query"),
         *((each, "document") for each in ("documents", "texts")),
     ]:

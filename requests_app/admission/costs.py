@@ -27,6 +27,7 @@ FETCHED_BYTES = Cost(
 )
 BIASES = Cost(2**23, "`logit_bias` entries, counted once for each choice (prompts times `n`)")
 STOP_CHARACTERS = Cost(2**23, "characters of `stop`, counted once for each choice (prompts times `n`)")
+STREAMED_PROMPT_TOKENS = Cost(2**23, "prompt tokens to stream back, counted once for each choice (prompts times `n`)")
 ECHO_CHARACTERS = Cost(limits.BODY_BYTES, "echoed characters (the prompts' length times `n`)")
 ECHO_LOGPROBS = Cost(2**20, "logprobs of prompts (their tokens times `n` times `logprobs`)")
 
@@ -47,7 +48,11 @@ class CallCosts:
     def add_choices(self, params: SamplingParams, choices: int, schema_param: str) -> None:
         """An engine keeps state for each choice, and that state grows with these parameters."""
         if params.has_grammar:
-            self.add(SCHEMA_BYTES, choices * len(json_text.dumps(params.schema or params.call_schemas)), schema_param)
+            self.add(
+                SCHEMA_BYTES,
+                choices * len(json_text.dumps(params.constraint or params.schema or params.call_schemas)),
+                schema_param,
+            )
         self.add(BIASES, choices * len(params.logit_bias), "logit_bias")
         self.add(STOP_CHARACTERS, choices * sum(map(len, params.stop)), "stop")
 

@@ -56,7 +56,7 @@ def has_token_ids(request: AnyRequest) -> bool:
     if isinstance(request, PoolingRequest):
         return not isinstance(request.inputs[0], str)
     in_prompts = any(not isinstance(prompt, str) for prompt in request.prompts.values())
-    return in_prompts or any(map(request.sampling.get, ("logit_bias", "stop_token_ids")))
+    return in_prompts or any(map(request.sampling.get, ("logit_bias", "stop_token_ids", "allowed_token_ids")))
 
 
 def _with_fallbacks(prepared: PreparedRequest, fallbacks: Sequence[str]) -> PreparedRequest:

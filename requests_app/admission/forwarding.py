@@ -29,6 +29,12 @@ PASSED_ON = (
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"),
     *("logit_bias", "stop", "stop_token_ids", "min_tokens", "ignore_eos", "seed", "cache_salt"),
 )
+# Reins could not tell whether an upstream that takes texts has honoured these, so each may have only this value.
+_NEED_TOKENS = {
+    **dict.fromkeys(["return_token_ids", "return_tokens_as_token_ids", "include_stop_str_in_output"], False),
+    **dict.fromkeys(["prompt_logprobs", "allowed_token_ids"]),
+    "skip_special_tokens": True,
+}
 _ALSO_THE_UPSTREAMS = ("store", "user", "chat_template_kwargs")  # Reins reads these, and passes them on too
 _READ_ELSEWHERE = frozenset({"background", "reasoning_effort"})  # whichever route has them
 # These would change how many results come back, or their form.
@@ -86,8 +92,11 @@ def _for_chat(request: GenerationRequest, model: ServedModel) -> tuple[SamplingP
         raise _unsupported("prompt", model, "takes only conversations. Send `messages` to /v1/chat/completions")
     if chat.ending != "reply":
         raise _unsupported(chat.param, model, "can only start a new turn, and cannot continue the last message")
-    if sampling.get("return_token_ids"):
-        raise _unsupported("return_token_ids", model, "gives no token ids")
+    for name, harmless in _NEED_TOKENS.items():
+        if sampling.get(name, harmless) != harmless:
+            raise _unsupported(name, model, "gives no token ids")
+    if "constraint" in sampling:
+        raise _unsupported("structured_outputs", model, "can be held only to JSON")
     if chat.tools.omitted and request.context.endpoint == Request.Endpoint.CHAT:
         raise _unsupported("tools", model, f"is offered only functions, and not {chat.tools.omitted[0]}")
     _require_plain_choice(request.context.body.get("tool_choice"), model)

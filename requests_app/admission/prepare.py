@@ -15,7 +15,7 @@ from inference.interface.params import ANSWER, SamplingParams
 from inference.text.formats import format_of
 from inference.text.prompts import PromptEncoder
 from requests_app.admission.catalog import ServedModel
-from requests_app.admission.costs import PROMPT_TOKENS, STORED_BYTES, CallCosts
+from requests_app.admission.costs import ECHO_LOGPROBS, PROMPT_TOKENS, STORED_BYTES, STREAMED_PROMPT_TOKENS, CallCosts
 from requests_app.admission.images import require_no_images
 from requests_app.admission.loosening import loosened, needs_check
 from requests_app.admission.requests import AnyRequest, Chat, GenerationRequest
@@ -23,6 +23,7 @@ from requests_app.admission.tools import params_for
 from requests_app.core import limits
 from requests_app.core.errors import ApiError, invalid, too_long
 from requests_app.lifecycle.changes import PreparedRequest
+from requests_app.models import Request
 
 LINE_PRIORITY = 2**31 - 1  # the last in the queue, for the lines of batches
 
@@ -32,15 +33,23 @@ def prepare_generation(request: GenerationRequest, model: ServedModel, costs: Ca
     require_no_images(request.chat.messages if request.chat else [])
     answer = request.schema and loosened(request.schema)
     params = _resolve_params(request, answer, encoder.card)
-    for name in ("logit_bias", "stop_token_ids"):
+    for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
         if named := getattr(params, name):
             with prompt_errors(name):
                 encoder.check_tokens(named)
-    schema_param = "tools" if request.schema is None else request.schema_param
+    schema_param = "tools" if request.schema is None and not params.constraint else request.schema_param
     costs.add_choices(params, request.choice_count, schema_param)
     prompts = []
     for tokens in _tokenize(request, params, encoder):
         costs.add(PROMPT_TOKENS, len(tokens), request.chat.param if request.chat else "prompt")
+        if params.prompt_logprobs is not None:
+            costs.add(
+                ECHO_LOGPROBS,
+                len(tokens) * max(1, params.prompt_logprobs) * (1 if request.chat else params.n),
+                "prompt_logprobs",
+            )
+        if params.return_token_ids and request.context.transport == Request.Transport.SSE and not request.chat:
+            costs.add(STREAMED_PROMPT_TOKENS, len(tokens) * params.n, "return_token_ids")
         prompts.append(tokens)
     if request.prediction and SPECULATION in encoder.card.features:
         params = replace(params, prediction=encoder.prediction(request.prediction))
@@ -58,6 +67,7 @@ def prepare_generation(request: GenerationRequest, model: ServedModel, costs: Ca
             params = replace(params, tools=[], thinking=None)
     costs.compiling.check(answer, request.schema_param)
     costs.compiling.check(params.schema, "tools")
+    costs.compiling.check(params.constraint and list(params.constraint), request.schema_param)
     if params.call_schemas is not None:
         costs.compiling.check([format_of(encoder.card).syntaxes[0].name, params.call_schemas], "tools")
     costs.compiling.require_checkable(list(params.checked_schemas.values()), schema_param)
@@ -136,7 +146,9 @@ def _resolve_params(request: GenerationRequest, answer: dict[str, Any] | None, c
             values["tools"] = chat.tools.for_template
         else:
             values |= {"is_reply": True} | params_for(chat.tools, chat.tool_choice, request.schema)
-        _require_continuable(chat, values["schema"])
+            if values.get("constraint") and values.get("tools"):
+                raise invalid(request.schema_param, "can have only `json` or `json_object` while tools may be called")
+        _require_continuable(chat, values["schema"] is not None or "constraint" in values)
     if request.schema and needs_check(request.schema):
         values["checked_schemas"] = values.get("checked_schemas", {}) | {ANSWER: request.schema}
     values["top_k"] = min(values.get("top_k", 0), 2**31 - 1)
@@ -149,11 +161,11 @@ def _resolve_params(request: GenerationRequest, answer: dict[str, Any] | None, c
     return params
 
 
-def _require_continuable(chat: Chat, schema: dict[str, Any] | None) -> None:
+def _require_continuable(chat: Chat, is_constrained: bool) -> None:
     last = chat.messages[-1]
     if chat.ending == "continue" and last.get("tool_calls"):
         raise invalid(chat.param, "ends with a tool call, which cannot be continued. Send its result")
-    if chat.ending == "continue" and schema is not None and last["content"]:
+    if chat.ending == "continue" and is_constrained and last["content"]:
         raise invalid(chat.param, "ends with a turn to continue, so the output cannot have a schema or a forced call")
 
 
@@ -162,7 +174,7 @@ def _with_thinking(
 ) -> tuple[SamplingParams, list[int]]:
     """Settles whether the reply may think. One that a schema holds from its first token has no way to."""
     card = encoder.card
-    if params.schema is not None and (format_of(card).answer_prefix or "thinking_before_schema" not in card.features):
+    if params.is_constrained and (format_of(card).answer_prefix or "thinking_before_schema" not in card.features):
         return params, prompt if chat.ending == "continue" else encoder.before_answer(prompt)
     if chat.ending != "continue":
         thinking = encoder.thinking_after(prompt)

@@ -165,7 +165,7 @@ class GenerationView(ApiView):
         if row.fallbacks and not row.background:
             await learn_model(row, subscription)
         reply, status = await protocol.reply(row, subscription), 200
-        if not row.background and (error := subscription.result().error):
+        if not row.background and (error := protocol.error_in(subscription.result())):
             # The output so far and its usage stand beside the error.
             reply, (status, _) = reply | protocol.encode_error(error), CODES[error["code"]]
             headers["X-Should-Retry"] = "false"

@@ -65,7 +65,12 @@ async def encode_stream(
     """By the time that it starts, the call's ASGI `scope` may have an `outlet`."""
     outlet: Outlet | None = scope.get("outlet") if scope else None
     stream = _Stream(protocol, subscription, outlet, protocol.repeated_size + request.choice_count)
-    if request.fallbacks and not request.background:  # The first event names the model.
+    if protocol.repeats_prompts:  # Until it has output, it may be prepared again, for a model with another tokenizer.
+        yield b""
+        async for comment in _until_model_is_known(request, subscription, always=True):
+            yield comment
+        await threads.streaming.run(protocol.read_prompts, request)
+    elif request.fallbacks and not request.background:  # The first event names the model.
         yield b""
         async for comment in _until_model_is_known(request, subscription):
             yield comment
@@ -87,8 +92,10 @@ async def encode_stream(
             await asyncio.sleep(0)
 
 
-async def _until_model_is_known(request: Request, subscription: Subscription) -> AsyncIterator[bytes]:
-    while not await learn_model(request, subscription, time.monotonic() + settings.REINS_KEEPALIVE_SECONDS):
+async def _until_model_is_known(
+    request: Request, subscription: Subscription, always: bool = False
+) -> AsyncIterator[bytes]:
+    while not await learn_model(request, subscription, time.monotonic() + settings.REINS_KEEPALIVE_SECONDS, always):
         yield b": waiting\n\n"
 
 
@@ -154,6 +161,8 @@ def size_of(updates: list[ChoiceUpdate]) -> int:
         for _, marks in update.pieces:
             logprobs = marks and marks.get("logprobs")
             size += len(logprobs) * (1 + len(logprobs[-1][2])) if logprobs else 1
+            if marks and "prompt_logprobs" in marks:
+                size += len(marks["prompt_logprobs"]) * len(marks["prompt_logprobs"][-1])
     return size
 
 

@@ -13,7 +13,7 @@ from requests_app.api.decoding import one_call
 from requests_app.auth.callers import no_credentials
 from requests_app.core.errors import ApiError
 from requests_app.models import Request
-from requests_app.streaming.broker import ChoiceUpdate, Subscription
+from requests_app.streaming.broker import ChoiceUpdate, FinalState, Subscription
 
 Json = dict[str, Any]
 
@@ -27,6 +27,7 @@ class Protocol(ABC):
     endpoint: str | None = None  # None if the body decides
     repeated_size = 0  # of what a reply repeats from the body, in the units of `size_of`
     repeats_output = False  # whether `finish` writes the whole output again
+    repeats_prompts = False  # whether a stream calls `read_prompts` before it begins
     streams = False  # whether the body asked for events, and not for one reply
     id_headers: tuple[str, ...] = ("X-Request-Id",)  # the reply's headers that have the request's id
     # While more plain text for the first choice would make a frame that differs only in that text, as a JSON string:
@@ -73,6 +74,14 @@ class Protocol(ABC):
     @abstractmethod
     def parse(self, context: RequestContext) -> AnyRequest:
         """Validate and translate `context.body`."""
+
+    def error_in(self, final: FinalState) -> Json | None:
+        """The error that the reply reports beside its output, if any."""
+        return final.error
+
+    def read_prompts(self, request: Request) -> None:
+        """Reads from the database what the stream needs of the prompts."""
+        raise NotImplementedError
 
     # A stream is made of the frames that these return: `begin`, then `encode` for each batch of updates, then `finish`.
 

@@ -22,6 +22,7 @@ from requests_app.api.openai.bodies import ChatBody, CompletionBody
 from requests_app.api.openai.responses.builder import stored_texts
 from requests_app.api.openai.responses.input import ResponseBody
 from requests_app.api.openai.responses.transcripts import StoredTranscript
+from requests_app.api.openai.tokens import TokensBody
 from requests_app.api.pooling.bodies import EmbeddingBody, RerankBody
 from requests_app.auth.callers import Caller
 from requests_app.core import database, json_text, threads
@@ -39,6 +40,7 @@ AT_ONCE = 32
 _BODIES: dict[str, Any] = {
     Request.Endpoint.CHAT: ChatBody,
     Request.Endpoint.COMPLETIONS: CompletionBody,
+    Request.Endpoint.TOKENS: TokensBody,
     Request.Endpoint.MESSAGES: MessageBody,
     Request.Endpoint.EMBEDDINGS: EmbeddingBody,
     Request.Endpoint.RERANK: RerankBody,

@@ -71,10 +71,13 @@ FUNCTION = obj(name=TEXT, arguments=TEXT)
 CALL = obj({"index": INTEGER, "function": FUNCTION, "custom": obj(name=TEXT, input=TEXT)}, id=TEXT, type=TEXT)
 BESIDE_TEXT = {"reasoning": TEXT, "tool_calls": array(named("ToolCall"))}
 STOPPED = array(obj(id=TEXT, completion_tokens=INTEGER))
+RANKING = OBJECT | {"additionalProperties": obj(logprob=NUMBER, rank=INTEGER, decoded_token=TEXT)}
+OF_PROMPT = {"prompt_token_ids": array(INTEGER), "prompt_logprobs": nullable(array(nullable(RANKING)))}
+TOKEN_BY_ID = {"token": TEXT, "token_id": nullable(INTEGER), "logprob": NUMBER, "rank": nullable(INTEGER)}
 RECORDED_CHOICE = obj(
     BESIDE_TEXT
     | {"logprobs": array(named("Logprob")), "token_ids": array(INTEGER), "cut_tool_call": TEXT}
-    | {"refusal": TEXT, "extra": {"type": "object"}},
+    | {"refusal": TEXT, "extra": {"type": "object"}, "prompt_logprobs": array(nullable(RANKING))},
     index=INTEGER,
     text=nullable(TEXT),
     completion_tokens=INTEGER,
@@ -83,11 +86,22 @@ RECORDED_CHOICE = obj(
 
 
 def _completion(kind: str, logprobs: Schema, **content: Schema) -> Schema:
+    in_choice, in_reply = (OF_PROMPT, {}) if "text" in content else ({}, OF_PROMPT)
     choice = obj(
-        {"token_ids": array(INTEGER)}, index=INTEGER, **content, logprobs=nullable(logprobs), finish_reason=TEXT
+        {"token_ids": array(INTEGER)} | in_choice,
+        index=INTEGER,
+        **content,
+        logprobs=nullable(logprobs),
+        finish_reason=TEXT,
     )
     head = {"id": TEXT, "object": literal(kind), "created": INTEGER, "model": TEXT}
-    return obj(**head, system_fingerprint=nullable(TEXT), choices=array(choice), usage=named("Usage"))
+    return obj(
+        in_reply | {"abort_reason": TEXT},
+        **head,
+        system_fingerprint=nullable(TEXT),
+        choices=array(choice),
+        usage=named("Usage"),
+    )
 
 
 COMPONENTS: dict[str, Schema] = {
@@ -121,6 +135,9 @@ COMPONENTS: dict[str, Schema] = {
             text_offset=array(INTEGER),
         ),
         text=TEXT,
+    ),
+    "TokenCompletion": _completion(
+        "token_completion", obj(content=array(obj(**TOKEN_BY_ID, top_logprobs=array(obj(**TOKEN_BY_ID)))))
     ),
     "Response": obj(
         id=TEXT,

@@ -7,7 +7,7 @@ from requests_app.api.anthropic import views as anthropic
 from requests_app.api.batches import files
 from requests_app.api.batches import views as batches
 from requests_app.api.control import engines, erasure, exports, keys, pauses, records, reports, teams, webhooks
-from requests_app.api.openai import choices, models
+from requests_app.api.openai import choices, models, tokens
 from requests_app.api.openai.conversations import views as conversations
 from requests_app.api.openai.responses import views as responses
 from requests_app.api.openapi import views as openapi
@@ -18,6 +18,7 @@ ROUTES: dict[str, dict[str, Any]] = {
     "Generating": {
         "v1/chat/completions": choices.ChatView,
         "v1/completions": choices.CompletionView,
+        "inference/v1/generate": tokens.TokensView,
         "v1/responses": responses.ResponsesView,
         "v1/responses/{id}": responses.ResponseView,
         "v1/responses/{id}/cancel": responses.CancelView,
@@ -50,6 +51,7 @@ ROUTES: dict[str, dict[str, Any]] = {
     "The record": {
         "api/requests/": records.RequestsView,
         "api/requests/export.{kind}": exports.ExportView,
+        "api/rollouts/export.jsonl": exports.RolloutExportView,
         "api/requests/{id}/": records.RecordView,
         "api/requests/{id}/abort/": records.RecordAbortView,
         "v1/abort_requests": aborts.AbortView,

@@ -32,7 +32,7 @@ def read(claim: Claim, vocabulary: int = ANY_VOCABULARY) -> Generator[None, None
     Raises SequenceError if the request is damaged.
     """
     request = claim.request
-    stored_params, stored_prompts = claim.body or _stored_body(request.pk)
+    stored_params, stored_prompts = claim.body or stored_body(request.pk)
     if stored_params is None or stored_prompts is None:
         raise _damaged("Its body is missing.")
     is_large = len(stored_params) + len(stored_prompts) > SMALL or request.pieces > outputs.CHUNK_PIECES
@@ -45,6 +45,7 @@ def read(claim: Claim, vocabulary: int = ANY_VOCABULARY) -> Generator[None, None
         yield from pause
         _require_within(vocabulary, params.bias_arrays[0])
         _require_within(vocabulary, params.stop_token_ids)
+        _require_within(vocabulary, params.allowed_array)
         _require_within(vocabulary, params.prediction)
         if stored_prompts.startswith("{"):
             params, stored_prompts = replace(params, forwarded=json.loads(stored_prompts)), "[]"
@@ -76,7 +77,13 @@ def read(claim: Claim, vocabulary: int = ANY_VOCABULARY) -> Generator[None, None
     return EngineRequest(claim.key, prompts, params, choices, *request.rank_in_engine, scope, bool(request.started_at))
 
 
-def _stored_body(request: int) -> Sequence[str | None]:
+def prompt_texts(stored_prompts: str | None) -> list[str]:
+    """Each prompt's token ids, as JSON. A body that is blanked, or is for a chat upstream, has none."""
+    return _PROMPT.findall(stored_prompts, 1) if stored_prompts and stored_prompts.startswith("[") else []
+
+
+def stored_body(request: int) -> Sequence[str | None]:
+    """The JSON of its parameters and of its prompts."""
     with connection.cursor() as cursor:
         cursor.execute(f"SELECT params, prompts FROM {Body._meta.db_table} WHERE request_id = %s", [request])
         return cursor.fetchone() or (None, None)

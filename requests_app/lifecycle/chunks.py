@@ -15,6 +15,7 @@ Piece = tuple[str, Marks | None]  # its content, and whatever else it has
 
 PARSED_WHOLE = 2**17  # characters; one call parses these in a few milliseconds, and holds the GIL meanwhile
 LOGPROBS_AT_ONCE = 128
+LONG_MARKS = ("logprobs", "prompt_logprobs")  # lists that can have an entry for each token of a prompt
 
 _IDS, _CONTENT, _MARKS, _END = '{"ids":[', '],"content":[', '],"marks":[', "]}"
 _parse_at = json.JSONDecoder().raw_decode
@@ -68,7 +69,7 @@ def _parse_marks(text: str, at: int, content: list[str], split: bool) -> Iterato
         at += len("{")
         while text[at] != "}":
             name, at = _parse_at(text, at)
-            if name == "logprobs":
+            if name in LONG_MARKS:
                 marks[name], at = [], at + len(":[")
                 while text[at] != "]":
                     if split and len(marks[name]) == LOGPROBS_AT_ONCE:

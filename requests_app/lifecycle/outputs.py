@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from django.db import connection
 
-from inference.interface.output import EngineOutput, Logprob
+from inference.interface.output import EngineOutput, Logprob, Ranking
 from requests_app.core import database, statements
 from requests_app.core.errors import ApiError
 from requests_app.core.reply_memory import Meter
@@ -23,6 +23,7 @@ from requests_app.models.fields import compact_json, escaped, unescaped
 CHUNK_PIECES = 500  # about as many as are merged into one chunk, and as are read at once
 ROW_BYTES = 200  # what reading a row is counted as, besides its text
 
+_UNSENT_MARKS = ("call_text", "end_logprob")
 _SELECT = f"""
     SELECT "first", "count", data FROM {Chunk._meta.db_table} WHERE choice_id = %s AND "first" < %s
     AND "first" >= (SELECT max("first") FROM {Chunk._meta.db_table} WHERE choice_id = %s AND "first" <= %s)
@@ -49,6 +50,7 @@ class OutputDelta:
     calls: list[dict[str, Any]] = field(default_factory=list)
     call_text: str = ""  # the text of a tool call that is not complete
     logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Ranking] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     refusal: str = ""
     extras: list[dict[str, Any]] = field(default_factory=list)  # each piece's mark `extra`
@@ -66,6 +68,7 @@ class OutputDelta:
                 call_text = [] if "calls" in marks else call_text
                 call_text.append(marks.get("call_text", ""))
                 output.logprobs += marks.get("logprobs", ())
+                output.prompt_logprobs += marks.get("prompt_logprobs", ())
                 output.token_ids += marks.get("token_ids", ())
                 refusal.append(marks.get("refusal", ""))
                 if "extra" in marks:
@@ -78,7 +81,7 @@ class OutputDelta:
 def is_visible(piece: Piece) -> bool:
     """Whether a client is sent anything for the piece. A tool call is sent only once it is complete."""
     text, marks = piece
-    return bool(text) or any(value for name, value in (marks or {}).items() if name != "call_text")
+    return bool(text) or any(value for name, value in (marks or {}).items() if name not in _UNSENT_MARKS)
 
 
 def write(outputs: Mapping[int, EngineOutput], serialized: Mapping[int, str]) -> dict[int, int]:
@@ -131,36 +134,50 @@ def read_some(choice: StoredChoice, start: int, meter: Meter) -> list[Piece]:
 
 def each_piece(choice: StoredChoice, has_ended: bool, meter: Meter, with_marks: bool = True) -> Iterator[Piece]:
     """Yields a whole output, holding little of it at a time. A piece with very many logprobs comes in parts."""
-    start = 0
-    while start < choice.pieces:
-        if not (rows := _chunks(choice.pk, start, min(choice.pieces, start + CHUNK_PIECES))):
-            raise ApiError("texts_blanked", "The request's texts were removed while they were being read.")
-        meter.count(sum(len(text) for _, _, text in rows))
-        for first, count, text in rows:
-            for position, piece in chunks.pieces(text, with_marks, split=True):
-                if start <= first + position < choice.pieces:
-                    yield piece
-            start = first + count
+    for wanted, text in _each_chunk(choice, meter):
+        yield from (piece for position, piece in chunks.pieces(text, with_marks, split=True) if position in wanted)
     if choice.held and has_ended:
         yield held_piece(choice)
 
 
-def logprobs_in(pieces: Iterable[Piece]) -> Iterator[list[Logprob]]:
-    """Yields the pieces' logprobs in short lists."""
-    entries = (entry for _, marks in pieces if marks for entry in marks.get("logprobs", ()))
+def read_tokens(choice: StoredChoice, meter: Meter) -> tuple[list[int], list[float | None]]:
+    """The ids of an output's tokens, and each one's logprob if it has one. Pieces without an id are left out."""
+    tokens, logprobs = [], []
+    for wanted, text in _each_chunk(choice, meter):
+        # A token's own logprob comes after those of an echoed prompt.
+        found = {
+            position: marks["logprobs"][-1][1] if marks.get("logprobs") else marks.get("end_logprob")
+            for position, (_, marks) in chunks.pieces(text, split=True)
+            if marks and ("logprobs" in marks or "end_logprob" in marks)
+        }
+        for position, token in enumerate(chunks.ids(text)):
+            if position in wanted and isinstance(token, int):
+                tokens.append(token)
+                logprobs.append(found.get(position))
+    return tokens, logprobs
+
+
+def logprobs_in(pieces: Iterable[Piece], mark: str = "logprobs") -> Iterator[list[Any]]:
+    """Yields the entries of one of `chunks.LONG_MARKS`, in short lists."""
+    entries = (entry for _, marks in pieces if marks for entry in marks.get(mark, ()))
     return iter(lambda: list(islice(entries, chunks.LOGPROBS_AT_ONCE)), [])
 
 
-def without_logprobs(pieces: Iterable[Piece]) -> tuple[OutputDelta, bool]:
-    """Merges all else that the pieces have. Also returns whether they had any logprobs."""
-    had_any = False
+def rankings_of(choice: StoredChoice, meter: Meter) -> Iterator[list[Ranking]]:
+    """Yields the `prompt_logprobs` of a prompt's first choice, in short lists."""
+    return logprobs_in(each_piece(choice._replace(pieces=min(1, choice.pieces)), False, meter), "prompt_logprobs")
+
+
+def without_logprobs(pieces: Iterable[Piece]) -> tuple[OutputDelta, set[str]]:
+    """Merges all else that the pieces have. Also returns which of `chunks.LONG_MARKS` they had."""
+    found: set[str] = set()
 
     def strip(piece: Piece) -> Piece:
-        nonlocal had_any
-        had_any |= bool(piece[1] and piece[1].pop("logprobs", None))
+        if marks := piece[1]:
+            found.update([name for name in chunks.LONG_MARKS if marks.pop(name, None)])
         return piece
 
-    return OutputDelta.of(map(strip, pieces)), had_any
+    return OutputDelta.of(map(strip, pieces)), found
 
 
 def held_piece(choice: StoredChoice) -> Piece:
@@ -187,6 +204,18 @@ def read_ended(requests: Sequence[int]) -> dict[int, list[tuple[StoredChoice, Ou
         return output
 
     return {pk: [(each, whole(each)) for each in choices] for pk, choices in stored_choices(requests).items()}
+
+
+def _each_chunk(choice: StoredChoice, meter: Meter) -> Iterator[tuple[range, str]]:
+    """Yields each chunk's text, with the positions in it that are new. Chunks may be merged between two reads."""
+    start = 0
+    while start < choice.pieces:
+        if not (rows := _chunks(choice.pk, start, min(choice.pieces, start + CHUNK_PIECES))):
+            raise ApiError("texts_blanked", "The request's texts were removed while they were being read.")
+        meter.count(sum(len(text) for _, _, text in rows))
+        for first, count, text in rows:
+            yield range(start - first, choice.pieces - first), text
+            start = first + count
 
 
 def _chunks(choice: int, start: int, end: int) -> list[tuple[int, int, str]]:

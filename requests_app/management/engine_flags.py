@@ -92,6 +92,12 @@ FLAGS: dict[str, dict[str, Any]] = {
     "dtype": {"choices": DTYPES, "default": "auto"},
     "quantize": {"choices": QUANTIZATIONS, "help": "quantize a 16-bit checkpoint as it loads"},
     "speculate": {"choices": ("auto", "off"), "default": "auto", "help": "draft tokens, and verify several in a step"},
+    "logprobs_mode": {
+        "type": lambda mode: mode.removesuffix("_logprobs"),  # as vLLM spells it
+        "choices": ("raw", "processed"),
+        "default": "raw",
+        "help": "processed: after penalties, the temperature and truncation",
+    },
     "max_model_len": {"type": _count, "metavar": "N", "help": "most tokens in a prompt and its output together"},
     "max_sequences": {"type": _count, "metavar": "N", "help": "most outputs generated at once"},
     "kv_cache_tokens": {"type": _count, "metavar": "N", "help": "size of the KV cache"},
@@ -111,7 +117,16 @@ FLAGS: dict[str, dict[str, Any]] = {
     "upstream_rank": {"type": _count, "metavar": "N", "help": "stand by while an upstream of a lower rank is well"},
     "extra_body": {"type": _fields, "metavar": "JSON", "help": "fields to send with every call to the upstream"},
 }
-LOCAL_ONLY = ("task", "device", "dtype", "quantize", "speculate", "kv_cache_tokens", "gpu_memory_share")
+LOCAL_ONLY = (
+    "task",
+    "device",
+    "dtype",
+    "quantize",
+    "speculate",
+    "logprobs_mode",
+    "kv_cache_tokens",
+    "gpu_memory_share",
+)
 NOT_FOR_CHAT = ("revision", "chat_template", "response_format", "max_model_len")
 
 

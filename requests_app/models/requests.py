@@ -88,6 +88,7 @@ class Request(models.Model):
         MESSAGES = "messages"
         EMBEDDINGS = "embeddings"
         RERANK = "rerank"
+        TOKENS = "tokens"
 
     class Transport(models.TextChoices):
         HTTP = "http", "HTTP"

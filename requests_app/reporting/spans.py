@@ -17,7 +17,8 @@ from requests_app.reporting import events
 
 PARAMS_LENGTH = 2**16  # Longer parameters are left out, because parsing them would stall the process.
 FINISH_REASONS = 128  # of one request's choices
-OPERATIONS = {"completions": "text_completion", "responses": "chat", "messages": "chat"}  # others keep their names
+# Other endpoints keep their names.
+OPERATIONS = {"completions": "text_completion", "tokens": "text_completion", "responses": "chat", "messages": "chat"}
 # The parameters to report. One that has its default is not stored, so these are the defaults too.
 PARAMS = {"temperature": 1.0, "top_p": 1.0} | dict.fromkeys(
     ("max_tokens", "top_k", "frequency_penalty", "presence_penalty")

@@ -5,9 +5,14 @@ from requests_app.models import Request
 from requests_app.streaming.subscription import Subscription
 
 
-async def learn_model(request: Request, subscription: Subscription, until: float | None = None) -> bool:
-    """Brings `request` up to date. Returns False if the event loop's time `until` came first."""
-    while request.fallbacks and not (subscription.has_updates or subscription.has_ended):
+async def learn_model(
+    request: Request, subscription: Subscription, until: float | None = None, always: bool = False
+) -> bool:
+    """Brings `request` up to date. Returns False if the event loop's time `until` came first.
+
+    With `always`, it waits even for a request that has no fallbacks.
+    """
+    while (always or request.fallbacks) and not (subscription.has_updates or subscription.has_ended):
         await subscription.wait(until)
         if until is not None and not (subscription.has_updates or subscription.has_ended):
             return False

@@ -44,7 +44,8 @@ class Job:
         self._unflushed: dict[int, EngineOutput] = {}
 
     def start(self, params: SamplingParams) -> None:
-        self.params, self.may_be_large = params, params.top_logprobs is not None or bool(params.echoes)
+        has_logprobs = params.top_logprobs is not None or params.prompt_logprobs is not None
+        self.params, self.may_be_large = params, has_logprobs or bool(params.echoes)
 
     def add(self, output: EngineOutput) -> None:
         self._started.add(output.index)
@@ -106,4 +107,5 @@ class Job:
         """About how many bytes its echo and logprobs take."""
         logprobs = sum(len(marks.get("logprobs", ())) for marks in output.marks if marks)
         alternatives = (self.params and self.params.top_logprobs) or 0
-        return sum(map(len, output.texts)) + logprobs * (1 + alternatives) * LOGPROB_BYTES
+        ranked = sum(map(len, (output.marks[0] or {}).get("prompt_logprobs", ()))) if output.marks else 0
+        return sum(map(len, output.texts)) + (logprobs * (1 + alternatives) + ranked) * LOGPROB_BYTES

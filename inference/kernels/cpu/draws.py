@@ -23,8 +23,8 @@ def draw(logits: ndarray, settings: ndarray, keys: ndarray) -> ndarray:
 
 
 @inner
-def _compute_weights(logits: ndarray, temperature: float, weights: ndarray) -> None:
-    """Writes each token's probability relative to the likeliest token's."""
+def compute_weights(logits: ndarray, temperature: float, weights: ndarray) -> np.float32:
+    """Writes each token's probability relative to the likeliest token's. Returns that token's logit."""
     for token in range(len(logits)):
         weights[token] = logits[token]
     for token in range(len(logits), len(weights)):
@@ -32,13 +32,15 @@ def _compute_weights(logits: ndarray, temperature: float, weights: ndarray) -> N
     top = splat(-np.inf)
     for at in range(0, len(weights), LANES):
         top = maximum(load(weights, at), top)
-    top, factor = splat(reduce_max(top)), splat(LOG2_E / temperature)
+    largest = reduce_max(top)
+    top, factor = splat(largest), splat(LOG2_E / temperature)
     for at in range(0, len(weights), LANES):
         store(weights, at, exp2((load(weights, at) - top) * factor))
+    return largest
 
 
 @reordered
-def _measure(weights: ndarray, bits: ndarray, cutoff: int, by_count: bool) -> np.float32:
+def measure(weights: ndarray, bits: ndarray, cutoff: int, by_count: bool) -> np.float32:
     """Counts, or sums, the weights whose bits are at least `cutoff`."""
     found, least = np.float32(0), np.int32(cutoff)
     for token in range(len(weights)):
@@ -53,11 +55,22 @@ def _cutoff(weights: ndarray, bits: ndarray, low: int, wanted: np.float32, by_co
     high = ONE_BITS
     while low < high:
         middle = (low + high + 1) // 2
-        if _measure(weights, bits, middle, by_count) >= wanted:
+        if measure(weights, bits, middle, by_count) >= wanted:
             low = middle
         else:
             high = middle - 1
     return low
+
+
+@inner
+def kept_from(weights: ndarray, bits: ndarray, top_k: np.float32, top_p: np.float32, vocabulary: int) -> int:
+    """The bits of the smallest weight that top-k and top-p keep."""
+    cutoff, by_mass = np.int64(0), np.bool_(False)
+    if top_k < vocabulary:
+        cutoff = _cutoff(weights, bits, cutoff, top_k, not by_mass)
+    if top_p < 1:
+        cutoff = _cutoff(weights, bits, cutoff, top_p * measure(weights, bits, cutoff, by_mass), by_mass)
+    return cutoff
 
 
 @inner
@@ -97,16 +110,12 @@ def _draw_rows(
     words: ndarray,
     tokens: ndarray,
 ) -> None:
-    weights, bits, by_mass = floats[thread.number, 0], words[thread.number, 0], np.bool_(False)
+    weights, bits = floats[thread.number, 0], words[thread.number, 0]
     while next_exclusive_task(thread, len(logits)):
         row = thread.state[TASK]
         temperature, top_k, top_p, min_p = settings[row]
         if temperature == 0 or tokens[row] == NO_TOKEN:
             continue
-        _compute_weights(logits[row], temperature, weights)
-        cutoff = np.int64(0)
-        if top_k < logits.shape[1]:
-            cutoff = _cutoff(weights, bits, cutoff, top_k, not by_mass)
-        if top_p < 1:
-            cutoff = _cutoff(weights, bits, cutoff, top_p * _measure(weights, bits, cutoff, by_mass), by_mass)
+        compute_weights(logits[row], temperature, weights)
+        cutoff = kept_from(weights, bits, top_k, top_p, logits.shape[1])
         tokens[row] = _pick(weights, bits, cutoff, min_p, keys[row], floats[thread.number, 1], tokens[row])

@@ -13,7 +13,7 @@ import triton.language as tl
 from numpy import ndarray
 from torch import Tensor
 
-from inference.kernels import draws
+from inference.kernels import draws, scores
 from inference.kernels.transfers import upload
 
 MOST_AT_ONCE, WARPS = 8192, 32  # logits
@@ -35,6 +35,44 @@ def draw(logits: Tensor, settings: ndarray, keys: ndarray) -> Tensor:
         at_once = min(MOST_AT_ONCE, triton.next_power_of_2(vocabulary))
         _draw[(rows,)](logits.contiguous(), words, tokens, vocabulary, at_once, num_warps=WARPS)
     return tokens
+
+
+def score(logits: Tensor, settings: ndarray, tokens: Tensor, top: int) -> list[Tensor]:
+    return scores.score(logits, settings, tokens, top, least_kept)
+
+
+def least_kept(logits: Tensor, settings: ndarray) -> Tensor:
+    """As `scores.least_kept`, with no sort."""
+    (rows, vocabulary), found = logits.shape, logits.new_empty(len(logits))
+    at_once, on_device = min(MOST_AT_ONCE, triton.next_power_of_2(vocabulary)), upload(settings, logits.device)
+    _least_kept[(rows,)](logits.contiguous(), on_device, found, vocabulary, at_once, num_warps=WARPS)
+    return found
+
+
+@triton.jit
+def _least_kept(
+    logits: tl.tensor, settings: tl.tensor, found: tl.tensor, SIZE: tl.constexpr, AT_ONCE: tl.constexpr
+) -> None:
+    row, own = logits + tl.program_id(0).to(tl.int64) * SIZE, settings + 4 * tl.program_id(0)
+    temperature, top_k, top_p, min_p = tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
+    largest, _ = _largest(row, SIZE, AT_ONCE)
+    weighing, least = Weighing(row, largest, 1.4426950408889634 / temperature), tl.zeros([], tl.float32)
+    if top_k < SIZE:
+        least = _kth_weight(weighing, top_k, SIZE, AT_ONCE)
+    if top_p < 1:
+        kept_mass = top_p * _mass_from(weighing, least, SIZE, AT_ONCE)
+        low, high = least.to(tl.int32, bitcast=True), tl.full([], 0x3F800000, tl.int32)
+        while low < high:
+            middle = low + (high - low + 1) // 2
+            is_enough = _mass_from(weighing, middle.to(tl.float32, bitcast=True), SIZE, AT_ONCE) >= kept_mass
+            low, high = tl.where(is_enough, middle, low), tl.where(is_enough, high, middle - 1)
+        least = low.to(tl.float32, bitcast=True)
+    least, smallest = tl.maximum(least, min_p), tl.full([AT_ONCE], _INFINITY, tl.float32)
+    for start in range(0, SIZE, AT_ONCE):
+        token = start + tl.arange(0, AT_ONCE)
+        value = tl.load(row + token, token < SIZE, _INFINITY)
+        smallest = tl.minimum(smallest, tl.where(_weights(weighing, token, SIZE) >= least, value, _INFINITY))
+    tl.store(found + tl.program_id(0), tl.min(smallest))
 
 
 @triton.jit

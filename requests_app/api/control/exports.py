@@ -1,18 +1,18 @@
-"""Exports of requests and of usage. Requests are read in pages, so memory is flat and no transaction is long."""
+"""Exports of requests, rollouts and usage. Requests are read in pages, so memory is flat and no transaction is long."""
 
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any
 
 from django.http import StreamingHttpResponse
 
 from requests_app.api import replies
 from requests_app.api.base import ApiView
-from requests_app.api.control import csv_cells, pages, serializers, stored_records
-from requests_app.api.control.filters import ExportFilters, StrictFilters, UsageExportFilters
+from requests_app.api.control import csv_cells, pages, rollouts, serializers, stored_records
+from requests_app.api.control.filters import ExportFilters, RequestFilters, StrictFilters, UsageExportFilters
 from requests_app.api.control.stored_records import Record
 from requests_app.api.schemas import operation
 from requests_app.auth.callers import Caller
@@ -66,6 +66,18 @@ class ExportView(ApiView):
         return _download(self.caller, chosen, "requests", kind, build)
 
 
+class RolloutExportView(ApiView):
+    @operation("export_rollouts", "Export rollouts for training", streams=MEDIA_TYPES[1:], filters=RequestFilters)
+    def get(self, request: Any) -> StreamingHttpResponse:
+        chosen = RequestFilters.read(request.query_params, self.caller.visible())
+        matches = Matches(chosen.parts(self.caller.reach("view_request")), chosen.qs, self.caller)
+
+        def build(meter: Meter) -> Iterator[str]:
+            return chain.from_iterable(matches.records(rollouts.as_lines, meter))
+
+        return _download(self.caller, chosen, "rollouts", "jsonl", build)
+
+
 class UsageExportView(ApiView):
     get_threads = threads.reports
 
@@ -91,7 +103,8 @@ def _download(
         raise invalid("excel", "applies only to export.csv")
     if caller.can_somewhere("view_request"):
         query = {parameter: ",".join(values) for parameter, values in chosen.data.lists()} if chosen.data else {}
-        result = {"format": kind} | ({"report": name} if name == "usage" else {})
+        result = {"format": kind} | ({} if name == "requests" else {"report": name})
+        query |= {"texts": "true"} if name == "rollouts" else {}
         if query.get("texts") == "true":
             result["texts"] = "all" if caller.can("view_text") else "own"
         writer.submit(audit.record, caller.as_actor(), audit.Action.EXPORT, query, result).result()

@@ -8,7 +8,7 @@ from django.db import connection
 
 from requests_app.api import replies
 from requests_app.api.control import serializers
-from requests_app.api.openai import shapes
+from requests_app.api.openai import shapes, stored_choices
 from requests_app.auth.callers import Caller
 from requests_app.core import database
 from requests_app.core.errors import texts_blanked
@@ -138,19 +138,24 @@ def _event(change: events.StatusChange, shows_texts: bool) -> dict[str, Any]:
 def _choice(record: Record, choice: StoredChoice, meter: Meter) -> Iterator[str]:
     fields: dict[str, Any] = {"index": choice.number, "text": None, "completion_tokens": choice.completion_tokens}
     last: dict[str, Any] = {}
-    has_logprobs = False
+    long_marks: set[str] = set()
     if record.shows_texts:
-        output, has_logprobs = outputs.without_logprobs(outputs.each_piece(choice, record.has_ended, meter))
+        output, long_marks = outputs.without_logprobs(outputs.each_piece(choice, record.has_ended, meter))
         extras = shapes.extras(output, record.summary["id"], choice.number)
         last |= {"token_ids": extras.pop("token_ids")} if output.token_ids else {}
         last |= {"cut_tool_call": output.call_text} if output.call_text else {}
         fields |= {"text": output.text, **extras}
     last["finish_reason"] = choice.finish_reason
-    if not has_logprobs:
+    if not long_marks:
         yield compact_json(fields | last)
         return
     # The logprobs can be a thousand times the size of the text, so they are read again, and sent as they are read.
-    yield replies.opening(fields, "logprobs")
-    entries = outputs.logprobs_in(outputs.each_piece(choice, False, meter))
-    yield from replies.joined([compact_json(shapes.logprobs(some))[1:-1]] for some in entries)
+    yield compact_json(fields)[:-1]
+    if "logprobs" in long_marks:
+        yield ',"logprobs":'
+        entries = outputs.logprobs_in(outputs.each_piece(choice, False, meter))
+        yield from replies.joined([compact_json(shapes.logprobs(some))[1:-1]] for some in entries)
+    if "prompt_logprobs" in long_marks:
+        yield ',"prompt_logprobs":'
+        yield from stored_choices.prompt_logprobs(choice, meter)
     yield "," + compact_json(last).removeprefix("{")

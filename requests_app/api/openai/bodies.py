@@ -12,7 +12,7 @@ from inference.text.prompts import reserved_variables
 from inference.text.templates import Ending
 from requests_app.admission.requests import Chat, GenerationRequest, RequestContext
 from requests_app.admission.tools import ToolChoice, ToolSet
-from requests_app.api.openai.formats import ResponseFormat, in_chat_form
+from requests_app.api.openai.formats import ResponseFormat, StructuredOutputs, in_chat_form
 from requests_app.api.openai.messages import Messages, Prediction
 from requests_app.api.openai.tools import Choice, FunctionChoice, Functions, Tools
 from requests_app.api.validation import INT32, INT64, Body, ShortText, require_short
@@ -91,6 +91,12 @@ def _check_stops(stops: list[str]) -> list[str]:
     if any(len(stop) > limits.STOP_LENGTH for stop in stops):
         raise ValueError(f"may hold strings of at most {limits.STOP_LENGTH} characters")
     return [stop for stop in stops if stop]
+
+
+def _require_some(tokens: list[int]) -> list[int]:
+    if not tokens:
+        raise ValueError("is empty. To allow every token, leave it out")
+    return tokens
 
 
 def _read_biases(biases: Any) -> dict[int, float]:
@@ -257,11 +263,13 @@ class ReplyOptions(Body):
 
 class ChatOptions(ReplyOptions):
     logprobs: bool = False
+    prompt_logprobs: TopLogprobs | None = None
 
 
 class CompletionOptions(ReplyOptions):
     # It is the number of alternatives for each token, so 0 asks for the chosen token's alone, and false for none.
     logprobs: Annotated[TopLogprobs | None, BeforeValidator(lambda sent: None if sent is False else sent)] = None
+    prompt_logprobs: TopLogprobs | None = None
 
 
 class ChoicesBody(GenerationBody):
@@ -270,10 +278,27 @@ class ChoicesBody(GenerationBody):
     n: int = Field(1, ge=1, le=limits.CHOICES_PER_PROMPT)
     response_format: ResponseFormat = None
     prediction: Prediction = ""
+    structured_outputs: StructuredOutputs = None
+    allowed_token_ids: Annotated[list[int], Field(fail_fast=True), AfterValidator(_require_some)] | None = None
+    return_tokens_as_token_ids: bool = False
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
 
-    @property
-    def limit_field(self) -> str:
-        return "max_completion_tokens" if "max_completion_tokens" in self.model_fields_set else "max_tokens"
+    def completed(self, context: RequestContext, top_logprobs: int | None, **parts: Any) -> GenerationRequest:
+        """As `request`, with the parts that these fields give."""
+        limit_field = "max_completion_tokens" if "max_completion_tokens" in self.model_fields_set else "max_tokens"
+        request = self.request(context, limit_field, top_logprobs, prediction=self.prediction, **parts)
+        if self.structured_outputs is None:
+            request.schema = self.response_format
+        elif self.response_format is not None:
+            raise invalid("structured_outputs", "cannot be sent with a `response_format`")
+        else:
+            (kind, value), request.schema_param = self.structured_outputs, "structured_outputs"
+            if kind == "json":
+                request.schema, request.sent_format = value, in_chat_form({"type": "json_schema", "schema": value})
+            else:
+                request.sampling["constraint"] = kind, value
+        return request
 
 
 class ChatBody(ChatOptions, ChatFields, EndingFields, ChoicesBody):
@@ -291,14 +316,11 @@ class ChatBody(ChatOptions, ChatFields, EndingFields, ChoicesBody):
                 raise invalid("functions", "and `function_call` cannot be sent with `tools`")
             chat = replace(chat, tools=self.functions, tool_choice=replace(self.function_call, is_single=True))
         top_logprobs = self.top_logprobs if self.logprobs else None
-        return self.request(
+        return self.completed(
             context,
-            self.limit_field,
             top_logprobs,
             chat=chat,
-            schema=self.response_format,
             sent_format=None if self.response_format is None else in_chat_form(context.body["response_format"]),
-            prediction=self.prediction,
             sent_fields={"prediction": context.body.get("prediction")},
         )
 
@@ -310,13 +332,6 @@ class CompletionBody(CompletionOptions, ChoicesBody):
     echo: bool = False
 
     def translate(self, context: RequestContext) -> GenerationRequest:
-        return self.request(
-            context,
-            self.limit_field,
-            self.logprobs,
-            prompts=self.prompt,
-            echo=self.echo,
-            prediction=self.prediction,
-            schema=self.response_format,
-            default_max_tokens=DEFAULT_COMPLETION_TOKENS,
+        return self.completed(
+            context, self.logprobs, prompts=self.prompt, echo=self.echo, default_max_tokens=DEFAULT_COMPLETION_TOKENS
         )

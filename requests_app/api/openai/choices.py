@@ -4,15 +4,16 @@ import secrets
 from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from requests_app.admission.requests import GenerationRequest, RequestContext
 from requests_app.api import opaque, replies
 from requests_app.api.base import GenerationView
 from requests_app.api.openai import shapes
-from requests_app.api.openai.bodies import ChatBody, ChatOptions, CompletionBody, CompletionOptions
-from requests_app.api.openai.stored_choices import GATHERED_WEIGHT, StoredChoices, weight
+from requests_app.api.openai.bodies import ChatBody, ChatOptions, CompletionBody, CompletionOptions, ReplyOptions
+from requests_app.api.openai.stored_choices import GATHERED_WEIGHT, StoredChoices, read_prompts, weight
 from requests_app.api.protocol import Json, Protocol
 from requests_app.api.schemas import EVENTS, HELLO, named, operation
 from requests_app.core import json_text
@@ -39,8 +40,9 @@ class OpenAIProtocol(Protocol):
 
 
 class ChoicesProtocol(OpenAIProtocol):
-    options_model: type[ChatOptions | CompletionOptions]
-    body_model: type[ChatBody | CompletionBody]
+    options_model: type[ReplyOptions]
+    body_model: Any  # It has `read` and `translate`.
+    prompt_place: Literal["choice", "reply"] = "reply"  # which of the two has a prompt's token ids and logprobs
     reply_object: str
     chunk_object: str
     _head: Json  # what every object of the reply repeats
@@ -57,15 +59,33 @@ class ChoicesProtocol(OpenAIProtocol):
         yield replies.opening(
             self._head | {"object": self.reply_object, "usage": shapes.usage(final_state(request, []))}, "choices"
         )
-        yield from StoredChoices(request.pk, self._whole, self._logprobs)(meter)
+        yield from self._stored_choices(request)(meter)
         yield "}"
 
+    def error_in(self, final: FinalState) -> Json | None:
+        """A trainer finds an abort in `finish_reason`, and would throw away a reply that has an error."""
+        is_whole = not final.error or final.error["code"] != "texts_blanked"
+        return None if self._has_token_ids and final.abort_reason and is_whole else final.error
+
+    def read_prompts(self, request: Request) -> None:
+        with suppress(ApiError):  # The stream itself says that the texts are gone.
+            prompts = read_prompts(request.pk, Meter())
+            count = request.choice_count if self.prompt_place == "choice" else 1
+            self._unsent_prompts = {index: prompts[index * len(prompts) // count] for index in range(count)}
+
+    def _options_of(self, body: Any) -> Any:
+        return self.options_model.read(body)
+
     def _read_options(self, body: Any) -> None:
-        options = self.options_model.read(body)
+        options = self._options_of(body)
+        if options.stream and options.prompt_logprobs is not None:
+            raise invalid("prompt_logprobs", "cannot be streamed. Leave out `stream`")
         self.streams = options.stream
         self._include_usage = bool(options.stream_options.get("include_usage"))
         self._has_logprobs = options.logprobs is not None and options.logprobs is not False
-        self._has_token_ids = options.return_token_ids
+        self._has_token_ids = self.repeats_prompts = options.return_token_ids
+        self._has_prompt_logprobs = options.prompt_logprobs is not None
+        self._unsent_prompts: dict[int, str] = {}  # by choice, the JSON of the token ids that a stream is yet to send
         echoes_logprobs = self._has_logprobs and body.get("echo") is True
         self._extras: dict[int, list[Json]] = {}  # by choice, the opaque parts that a stream has not sent yet
         self._shape: tuple[Any, ...] = type(self), self._has_logprobs, self._has_token_ids  # of an ordinary choice
@@ -88,11 +108,11 @@ class ChoicesProtocol(OpenAIProtocol):
                 self._unfinished.discard(update.index)
             if update.finish_reason or update.has_output:
                 choices += self._encoded_deltas(update)
-        frames, final = [self._chunk(each) for each in choices], subscription.final
-        if frames and final and final.abort_reason and not self._include_usage:
-            # An abort always reports its usage. It gets no chunk of its own, as this client may read `choices[0]`.
-            frames[-1] = self._chunk(choices[-1], final)
-        if not (self.around_text or final):
+        # An abort always reports its usage. It gets no chunk of its own, as this client may read `choices[0]`.
+        final = subscription.final
+        usage = final if final and final.abort_reason and not self._include_usage else None
+        frames = [self._chunk(each) for each in choices[:-1]] + [self._chunk(each, usage) for each in choices[-1:]]
+        if not (self.around_text or final or self._has_token_ids):
             before, _, after = self._chunk(self._plain_delta(_ANY_TEXT, None)).rpartition(compact_json(_ANY_TEXT))
             self.around_text = before.encode(), after.encode()
         return frames
@@ -105,14 +125,16 @@ class ChoicesProtocol(OpenAIProtocol):
     def finish(self, subscription: Subscription) -> list[str]:
         final = subscription.result()
         frames = [self._chunk("", final)] if self._include_usage else []
-        if final.error:
-            frames.append(f"data: {compact_json(self.encode_error(final.error))}\n\n")
+        if error := self.error_in(final):
+            frames.append(f"data: {compact_json(self.encode_error(error))}\n\n")
         return [*frames, "data: [DONE]\n\n"]
 
     async def reply(self, request: Request, subscription: Subscription) -> Json:
         self._adopt(request)
         pieces: defaultdict[int, list[Piece]] = defaultdict(list)
         room = GATHERED_WEIGHT - 5 * request.choice_count - self._echoed_weight * request.prompt_tokens
+        if self._has_token_ids or self._has_prompt_logprobs:  # Only the record has all that such a reply needs.
+            room = -1
         if room < 0:
             subscription.skip_output()
         async for updates in subscription.updates():
@@ -124,10 +146,19 @@ class ChoicesProtocol(OpenAIProtocol):
                 pieces.clear()
         final = subscription.result()
         self._note_weights(subscription)
-        choices: Any = StoredChoices(request.pk, self._whole, self._logprobs)
+        choices: Any = self._stored_choices(request)
         if room >= 0 or (final.error and final.error["code"] == "texts_blanked"):
             choices = [self._whole(i, OutputDelta.of(pieces[i]), why) for i, why in enumerate(final.finish_reasons)]
-        return self._object(self.reply_object, choices, usage=shapes.usage(final))
+        return self._object(self.reply_object, choices, **self._ending(final))
+
+    def _stored_choices(self, request: Request) -> StoredChoices:
+        of_prompts = self.repeats_prompts, self._has_prompt_logprobs, self.prompt_place
+        return StoredChoices(request.pk, self._whole, self._logprobs, *of_prompts)
+
+    def _ending(self, final: FinalState) -> Json:
+        """A rollout's abort is no error, so this is what tells its cause."""
+        cause = {"abort_reason": final.abort_reason} if self._has_token_ids and final.abort_reason else {}
+        return {"usage": shapes.usage(final), **cause}
 
     @abstractmethod
     def _whole(self, index: int, output: OutputDelta, finish_reason: str | None) -> Json:
@@ -153,12 +184,15 @@ class ChoicesProtocol(OpenAIProtocol):
 
     def _encoded_deltas(self, update: ChoiceUpdate) -> list[str]:
         texts = [text for text, marks in update.pieces if not marks]
-        is_plain = len(texts) == len(update.pieces) and not (update.index or self._extras)
+        is_plain = len(texts) == len(update.pieces) and not (update.index or self._extras or self._has_token_ids)
         if is_plain and update.finish_reason in _USUAL_ENDS:
             return [self._plain_delta("".join(texts), update.finish_reason)]
         choices = self._deltas(update.index, OutputDelta.of(update.pieces), update.finish_reason)
         # One chunk can have the logprobs of a whole echoed prompt.
-        return list(map(json_text.dumps if self._has_logprobs else compact_json, choices))
+        encoded = list(map(json_text.dumps if self._echoed_weight else compact_json, choices))
+        if self.prompt_place == "choice" and (prompt := self._unsent_prompts.pop(update.index, None)):
+            encoded[0] = f'{encoded[0][:-1]},"prompt_token_ids":{prompt}}}'
+        return encoded
 
     def _plain_delta(self, text: str, finish_reason: str | None) -> str:
         marker = text and _ANY_TEXT
@@ -176,9 +210,12 @@ class ChoicesProtocol(OpenAIProtocol):
         """The event with this choice, which is JSON already."""
         if not self._chunk_start:
             self._chunk_start = f"data: {replies.opening(self._head | {'object': self.chunk_object}, 'choices')}["
+        start = f"{self._chunk_start}{choice}]"
+        if self._unsent_prompts and self.prompt_place == "reply":
+            start += f',"prompt_token_ids":{self._unsent_prompts.pop(0)}'
         if usage:
-            return f'{self._chunk_start}{choice}],"usage":{compact_json(shapes.usage(usage))}}}\n\n'
-        return self._chunk_start + choice + ('],"usage":null}\n\n' if self._include_usage else "]}\n\n")
+            return f"{start},{compact_json(self._ending(usage))[1:]}\n\n"
+        return start + (',"usage":null}\n\n' if self._include_usage else "}\n\n")
 
     def _object(self, kind: str, choices: list[Json], **more: Any) -> Json:
         return {**self._head, "object": kind, "choices": choices, **more}
@@ -266,6 +303,7 @@ class CompletionProtocol(ChoicesProtocol):
     endpoint, id_prefix = Request.Endpoint.COMPLETIONS, "cmpl-"
     options_model, body_model = CompletionOptions, CompletionBody
     reply_object = chunk_object = "text_completion"
+    prompt_place = "choice"
 
     def __init__(self) -> None:
         self._text_offsets: Counter[int] = Counter()  # by choice, the characters in the tokens that were sent so far

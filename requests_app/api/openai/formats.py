@@ -1,11 +1,13 @@
-"""`response_format` and `text.format`. Each takes the chat route's form, and the Responses API's."""
+"""`response_format` and `text.format`, which each take the other's form too, and vLLM's `structured_outputs`."""
 
+from contextlib import suppress
 from typing import Annotated, Any
 
 from pydantic import PlainValidator, WithJsonSchema
 
 from requests_app.admission import schemas
-from requests_app.core.errors import invalid, quoted
+from requests_app.api.decoding import decode
+from requests_app.core.errors import ApiError, invalid, quoted
 
 _FORMAT = {
     "type": "object",
@@ -15,6 +17,14 @@ _FORMAT = {
         "schema": {"type": "object", "nullable": True},
     },
 }
+_KINDS = {
+    "json": {"anyOf": [{"type": "object"}, {"type": "string"}]},
+    "json_object": {"type": "boolean"},
+    "regex": {"type": "string"},
+    "choice": {"type": "array", "items": {"type": "string"}},
+    "grammar": {"type": "string"},
+}
+_ALWAYS_SO = ("disable_any_whitespace", "disable_fallback")  # White space is fixed, and there is only one compiler.
 
 
 def _read_text_options(sent: Any) -> schemas.Schema | None:
@@ -37,6 +47,43 @@ def _read_format(sent: Any, param: str = "response_format") -> schemas.Schema | 
     return schemas.read(schema, param)
 
 
+def _read_structured(sent: Any) -> tuple[str, Any]:
+    """Returns "json" with a schema, or else a `SamplingParams.constraint`."""
+    if not isinstance(sent, dict):
+        raise ValueError(f"must be an object, not {quoted(sent)}")
+    # vLLM's own class, when it is serialized, has every field, and some private ones.
+    given = {name: value for name, value in sent.items() if value is not None and value is not False}
+    given = {name: value for name, value in given.items() if name not in _ALWAYS_SO and not name.startswith("_")}
+    if others := sorted(given.keys() - _KINDS.keys()):
+        message = f"`structured_outputs` cannot have {quoted(others[0])}. It takes one of: {', '.join(_KINDS)}."
+        raise ApiError("unsupported_feature", message, "structured_outputs")
+    if len(given) != 1:
+        raise ValueError(f"must have exactly one of: {', '.join(_KINDS)}")
+    [(kind, value)] = given.items()
+    schemas.require_small([value], param := f"structured_outputs.{kind}")
+    if kind == "json_object":
+        if value is not True:
+            raise invalid(param, f"must be true or false, not {quoted(value)}")
+        return "json", {"type": "object"}
+    if kind == "json":
+        return "json", schemas.read(_parsed_schema(value, param), param)
+    texts = value if kind == "choice" else [value]
+    if not (isinstance(texts, list) and texts and all(isinstance(text, str) and text for text in texts)):
+        raise invalid(
+            param, f"must be {'a list of strings, with none' if kind == 'choice' else 'a string, and not'} empty"
+        )
+    if kind == "grammar" and "%llguidance" in value:  # Those could lift the bounds on what a mask may cost.
+        raise invalid(param, "may not set options with `%llguidance`")
+    return kind, value
+
+
+def _parsed_schema(value: Any, param: str) -> schemas.Schema:
+    with suppress(ApiError):
+        if isinstance(schema := decode(value) if isinstance(value, str) else value, dict):
+            return schema
+    raise invalid(param, "must be a JSON schema: an object, or its text")
+
+
 def in_chat_form(sent: dict[str, Any]) -> dict[str, Any]:
     """A valid format that is not plain text, as /v1/chat/completions takes it."""
     holder = sent.get("json_schema") or sent
@@ -48,6 +95,9 @@ def in_chat_form(sent: dict[str, Any]) -> dict[str, Any]:
 
 
 ResponseFormat = Annotated[Any, PlainValidator(_read_format), WithJsonSchema(_FORMAT)]
+StructuredOutputs = Annotated[
+    Any, PlainValidator(_read_structured), WithJsonSchema({"type": "object", "properties": _KINDS})
+]
 TextOptions = Annotated[
     Any,
     PlainValidator(_read_text_options),

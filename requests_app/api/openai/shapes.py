@@ -5,7 +5,7 @@ import json
 import math
 from typing import Any
 
-from inference.interface.output import Logprob
+from inference.interface.output import Logprob, Ranking
 from requests_app.api import opaque
 from requests_app.api.openai.tools import custom_input
 from requests_app.lifecycle.outputs import OutputDelta
@@ -57,10 +57,20 @@ def logprobs(entries: list[Logprob]) -> list[dict[str, Any]]:
     ]
 
 
+def prompt_logprobs(rankings: list[Ranking]) -> list[dict[str, Any] | None]:
+    """In vLLM's form. Nothing predicts a prompt's first token, so that has null."""
+    return [
+        {str(token): {"logprob": p, "rank": rank, "decoded_token": token_text(text)} for token, text, p, rank in each}
+        or None
+        for each in rankings
+    ]
+
+
 def extras(output: OutputDelta, public_id: str, choice: int) -> dict[str, Any]:
     """Whatever the output has besides its text. Empty fields are left out."""
     fields: dict[str, Any] = {"reasoning": output.reasoning, "tool_calls": tool_calls(output, public_id, choice)}
     fields |= {"logprobs": logprobs(output.logprobs), "token_ids": output.token_ids, "refusal": output.refusal}
+    fields["prompt_logprobs"] = prompt_logprobs(output.prompt_logprobs)
     if found := output.extras:
         parts = {
             "message": opaque.of_message(found),

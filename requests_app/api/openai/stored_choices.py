@@ -1,12 +1,14 @@
-"""A reply with `choices` that is too large to gather in memory, and is built from the stored output as it is sent."""
+"""A reply with `choices` that may be too large to gather in memory, and is built from the record as it is sent."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from requests_app.api import opaque, replies
+from requests_app.api.openai import shapes
+from requests_app.core.errors import ApiError
 from requests_app.core.reply_memory import Meter
-from requests_app.lifecycle import outputs
+from requests_app.lifecycle import bodies, outputs
 from requests_app.lifecycle.outputs import OutputDelta, Piece, StoredChoice
 from requests_app.models.fields import compact_json
 
@@ -21,31 +23,66 @@ def weight(pieces: list[Piece]) -> int:
     return sum(1 + len(text) // 100 for text, _ in pieces) + sum(1 + len(top) for _, _, top in logprobs)
 
 
+def read_prompts(request: int, meter: Meter) -> list[str]:
+    """Each prompt's token ids, as JSON."""
+    _, stored = bodies.stored_body(request)
+    meter.count(len(stored or ""))
+    if not (prompts := bodies.prompt_texts(stored)):
+        raise ApiError("texts_blanked", "The request's texts were removed while they were being read.")
+    return prompts
+
+
+def prompt_logprobs(choice: StoredChoice, meter: Meter) -> Iterator[str]:
+    """Their JSON, from a prompt's first choice. They are null if it ended before it had a token."""
+    parts = ([compact_json(shapes.prompt_logprobs(some))[1:-1]] for some in outputs.rankings_of(choice, meter))
+    return replies.joined(parts) if choice.pieces else iter(["null"])
+
+
 @dataclass
 class StoredChoices:
     """The `choices` of an ended request, in the shapes that a protocol's two functions give.
 
-    The list is followed by the fields that a chat upstream put beside it.
+    The list is followed by the fields that belong beside it: those of a lone prompt, or a chat upstream's.
     """
 
     request: int
     whole: Callable[[int, OutputDelta, str | None], Json]
     logprobs: Callable[[int, OutputDelta], Json]
+    has_prompt_ids: bool = False
+    has_prompt_logprobs: bool = False
+    prompt_place: Literal["choice", "reply"] = "reply"  # which of the two has those fields
 
     def __call__(self, meter: Meter) -> Iterator[str]:
         choices = outputs.stored_choices([self.request])[self.request]
         meter.count(outputs.ROW_BYTES * len(choices))
         beside: Json = {}
-        yield from replies.joined(self._choice(choice, beside, meter) for choice in choices)
+        prompts = read_prompts(self.request, meter) if self.has_prompt_ids or self.has_prompt_logprobs else [""]
+
+        def of_prompt(index: int) -> Iterator[str]:
+            number = index // (n := len(choices) // len(prompts))
+            if self.has_prompt_ids:
+                yield from (',"prompt_token_ids":', prompts[number])
+            if self.has_prompt_logprobs:
+                yield ',"prompt_logprobs":'
+                yield from prompt_logprobs(choices[number * n], meter)
+
+        def encode(choice: StoredChoice) -> Iterator[str]:
+            yield from self._open_choice(choice, beside, meter)
+            yield from of_prompt(choice.number) if self.prompt_place == "choice" else ()
+            yield "}"
+
+        yield from replies.joined(map(encode, choices))
+        yield from of_prompt(0) if self.prompt_place == "reply" else ()
         if beside:
             yield f",{compact_json(beside)[1:-1]}"
 
-    def _choice(self, choice: StoredChoice, beside: Json, meter: Meter) -> Iterator[str]:
-        output, has_logprobs = outputs.without_logprobs(outputs.each_piece(choice, True, meter))
+    def _open_choice(self, choice: StoredChoice, beside: Json, meter: Meter) -> Iterator[str]:
+        """The choice's JSON, without its closing brace."""
+        output, long_marks = outputs.without_logprobs(outputs.each_piece(choice, True, meter))
         beside |= opaque.of_reply(output.extras)
         fields = self.whole(choice.number, output, choice.finish_reason)
-        if not (has_logprobs and fields["logprobs"]):
-            yield compact_json(fields)
+        if not ("logprobs" in long_marks and fields["logprobs"]):
+            yield compact_json(fields)[:-1]
             return
         # The list that has each token's alternatives is sent as it is read. Any others are short, and come after it.
         others = fields.pop("logprobs")
@@ -60,4 +97,4 @@ class StoredChoices:
 
         yield replies.opening(fields, "logprobs") + replies.opening({}, longest)
         yield from replies.joined(map(gather, outputs.logprobs_in(outputs.each_piece(choice, False, meter))))
-        yield f",{compact_json(others).removeprefix('{')}}}"
+        yield f",{compact_json(others)[1:]}" if others else "}"

@@ -15,6 +15,7 @@ from requests_app.api.validation import Body, Note, ShortText, require_short
 from requests_app.auth.callers import Caller
 from requests_app.core import json_text, limits
 from requests_app.core.errors import ApiError, invalid, no_such_request, quoted
+from requests_app.lifecycle.chunks import LONG_MARKS
 from requests_app.lifecycle.outputs import OutputDelta
 from requests_app.models import Request
 from requests_app.models.fields import compact_json
@@ -117,7 +118,7 @@ class WebSocketProtocol(ChatOrCompletionProtocol):
     def encode(self, subscription: Subscription, updates: list[ChoiceUpdate]) -> list[str]:
         deltas = [_delta(subscription, update) for update in updates if update.has_output]
         # One frame can have the logprobs of a whole echoed prompt.
-        return [json_text.dumps(delta) if "logprobs" in delta else compact_json(delta) for delta in deltas]
+        return [json_text.dumps(delta) if delta.keys() & LONG_MARKS else compact_json(delta) for delta in deltas]
 
     def done(self, subscription: Subscription, model: str | None) -> list[str]:
         final = subscription.result()

@@ -42,6 +42,7 @@ RERANK = {"query": "Hi", "documents": ["Hi"]}
 
 API = [
     Row("POST", "/v1/chat/completions", GENERATORS, CHAT),
+    Row("POST", "/inference/v1/generate", GENERATORS, {"token_ids": [5], "sampling_params": {"max_tokens": 1}}),
     Row("POST", "/v1/completions", GENERATORS, {"prompt": "Hi", "max_tokens": 1}),
     Row("POST", "/v1/messages", GENERATORS, CHAT),
     Row("POST", "/v1/responses", GENERATORS, {"input": "Hi", "max_output_tokens": 1}),
@@ -90,6 +91,7 @@ API = [
     Row("GET", "/api/requests/?team=red&q={live}", CALLERS),
     Row("GET", "/api/requests/export.csv?texts=true", CALLERS),
     Row("GET", "/api/requests/export.jsonl?texts=true", CALLERS),
+    Row("GET", "/api/rollouts/export.jsonl", CALLERS),
     Row("GET", "/api/requests/{request}/", OWNER | RED_VIEWERS),
     Row("POST", "/api/requests/{request}/abort/", OWNER | RED_MANAGERS),
     Row("POST", "/v1/abort_requests", CALLERS, {"stop_all": True, "dry_run": True}),

@@ -73,6 +73,7 @@ for key_heads, heads, size in (16, 32, 128), (8, 64, 64):
     keys, factors = torch.empty(2, key_heads, 128), torch.empty(2, heads)
     recurrence.scan(keys, keys, empty(2, heads, size), factors, factors, size == 128)
 draws.draw(torch.empty(1, 128256), np.zeros((1, 4), np.float32), np.zeros(1, np.int64))
+draws.least_kept(torch.empty(1, 128256), np.ones((1, 4), np.float32))
 seen = torch.zeros(2, 300, 2, dtype=torch.int32)
 penalties.penalize(torch.empty(1, 128256), Penalties(seen, np.zeros((1, 5), np.int64), np.ones((1, 3))), numbers)
 for tokens, dtype in (2, DTYPE), (400, DTYPE), *[(2, torch.float8_e4m3fn)] * CARD.has_fp8:

@@ -17,6 +17,7 @@ pytest.importorskip("triton")
 
 from inference.kernels import draws as plain_draws
 from inference.kernels import penalties as plain_penalties
+from inference.kernels import scores as plain_scores
 from inference.kernels.cuda import draws, penalties, planes, recurrent, tiling
 from inference.kernels.cuda import kernels as choosing
 from inference.kernels.cuda.attention import Attention
@@ -276,6 +277,16 @@ def test_the_kernel_draws_what_plain_torch_does(monkeypatch):
     assert (found != logits.argmax(dim=1))[4:].sum() > rows // 8
 
 
+def test_the_kernel_finds_the_cutoffs_that_plain_torch_does(monkeypatch):
+    rows, size = (2000, 50_003) if ON_GPU else (8, 203)
+    monkeypatch.setattr(draws, "MOST_AT_ONCE", draws.MOST_AT_ONCE if ON_GPU else 128)
+    logits = 3 * torch.randn(rows, size, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    kinds = [0.7, 7, 1, 0], [2, size, 0.8, 0], [1, size, 1, 0.1], [1, 50, 0.9, 0.01], [1, size, 0, 0], [1, size, 1, 0]
+    options = np.array([kinds[row % len(kinds)] for row in range(rows)], np.float32)
+    agree = draws.least_kept(logits, options) == plain_scores.least_kept(logits, options)
+    assert agree.float().mean() > 0.99  # Sums in another order can move a cutoff of top-p by one token.
+
+
 def test_the_kernel_counts_and_penalizes_as_plain_torch_does(monkeypatch):
     monkeypatch.setattr(penalties, "AT_ONCE", penalties.AT_ONCE if ON_GPU else 4)
     rng, factors = np.random.default_rng(0), np.array([[1.3, 0, 0], [0.7, 0.3, -0.6], [1, -0.1, 0.6]])
@@ -301,6 +312,6 @@ def test_every_kernel_compiles_for_turing_to_blackwell(tmp_path, arch, kilobytes
     assert done.returncode == 0, done.stderr
     rows = [line.split() for line in done.stdout.splitlines()]
     kernels = {"_store", "_attend", "_combine", "_route", "_project", "_multiply", "_dequantize", "_draw", "_penalize"}
-    kernels |= {"_convolve", "_scan_token", "_scan_chunks", "_shrink", "_expand"}
+    kernels |= {"_convolve", "_scan_token", "_scan_chunks", "_shrink", "_expand", "_least_kept"}
     assert {name for name, _ in rows} == kernels
     assert [row for row in rows if int(row[1]) > kilobytes * 1024] == []

@@ -36,7 +36,7 @@ def sample(logits, sequences, drawn=None, sampler=None):
         table = SequenceTable()
         for each in sequences:
             table.add(each)
-    step = (sampler or Sampler(None)).sample(logits, Plan([Span(each, 0, 1, True) for each in sequences]), drawn)
+    step = (sampler or Sampler()).sample(logits, Plan([Span(each, 0, 1, True) for each in sequences]), drawn)
     return torch.tensor(step.wait()[0])
 
 
@@ -153,7 +153,7 @@ def adjusted(row, params, prompt, output, ends):
 @pytest.mark.parametrize("kernels", [ON_CPU, PLAIN], ids=["numba", "torch"])
 def test_the_state_kept_between_steps_gives_the_logits_that_the_tokens_so_far_define(kernels, plans_ahead, monkeypatch):
     monkeypatch.setattr("inference.local.token_counts.SPARE_ENTRIES", 3)
-    rng, sampler, drawn, noise = random.Random(0), Sampler(None, kernels), None, torch.Generator().manual_seed(0)
+    rng, sampler, drawn, noise = random.Random(0), Sampler(kernels), None, torch.Generator().manual_seed(0)
     table = SequenceTable()
     settings = {
         "repetition_penalty": [1, 0.7, 1.3],
