@@ -21,8 +21,9 @@ model is fake, so nothing here imports torch, transformers or Numba.
 - An output ends by itself some time after its 48th token, unless `ignore_eos` or `min_tokens` prevents that.
 - The token with the highest positive `logit_bias` always wins, and a token with a negative one is avoided.
 - A request with the seed `RESTING_SEED` stays running, but gets its later tokens only beside other requests.
-- An adapter's `adapter_model.safetensors` can have any bytes, on which the tokens then depend too. It is refused if
+- An adapter's or an update's safetensors file can have any bytes, on which the tokens then depend too. It is refused if
   they start with `misfit`.
+- A model that has `vision` in its name takes images. Each has 40 tokens, and the output depends on its bytes.
 - A schema is followed, and logprobs have the right shape. Penalties, truncation and `allowed_token_ids` are ignored.
 - A prompt that has a `script` in it gets the script's reply, as far as a grammar allows that.
 - The tokenizer is indexed for the first schema, and not at start-up, so that schema pauses all streams for a moment.

@@ -15,7 +15,9 @@ from tokenizers import Tokenizer
 from benchmarks.fake import RESTING_SEED, SCRIPT_MARKER
 from inference.interface.backend import Loaded
 from inference.interface.card import FEATURES, ModelCard
+from inference.interface.control import Tick
 from inference.interface.errors import ModelError, SequenceError
+from inference.interface.images import SQUARE, ImageCard
 from inference.interface.options import EngineOptions
 from inference.interface.output import StepResult
 from inference.scheduler.backend import ScheduledBackend
@@ -29,6 +31,7 @@ from inference.text.chat_setup import set_up_chat
 CONTEXT = 2**17
 STEP_SECONDS = 0.005
 SHORTEST_OUTPUT = 48
+IMAGES = ImageCard(SQUARE, "<gh_stars>", "<empty_output>", {"tokens": 40}, "<gh_stars>", "<issue_closed>")
 
 
 def load_fake(folder: Path, options: EngineOptions) -> Loaded:
@@ -49,6 +52,7 @@ def load_fake(folder: Path, options: EngineOptions) -> Loaded:
     )
     if options.chat_template or options.response_format:  # this imports transformers
         card = set_up_chat(card, options)
+    card = card.with_images(IMAGES) if "vision" in options.model else card
     max_sequences = options.max_sequences or 64
     scheduler = Scheduler(
         KVCache(pool), max_sequences=max_sequences, step_tokens=(options.step_tokens or 256) + max_sequences
@@ -58,19 +62,42 @@ def load_fake(folder: Path, options: EngineOptions) -> Loaded:
     return Loaded(engine, hashlib.sha256(options.model.encode()).hexdigest(), "cpu", details)
 
 
+class FakeWeights:
+    """A number stands for them."""
+
+    seed = 0
+
+    def check(self, folder: Path | None) -> int:
+        return _number_in(folder / "model.safetensors") if folder else 0
+
+    def load(self, checked: int, tick: Tick) -> None:
+        self.seed = checked
+
+    def sleep(self, level: int, scratch: Path, tick: Tick) -> None:
+        """They take no memory."""
+
+    def wake(self, tick: Tick) -> None:
+        """They took no memory."""
+
+
+def _number_in(file: Path) -> int:
+    if (weights := file.read_bytes()).startswith(b"misfit"):
+        raise ModelError("it was trained on another base model")
+    return zlib.crc32(weights)
+
+
 class FakeEngine(ScheduledBackend):
+    weights: FakeWeights
+
     def __init__(self, scheduler: Scheduler, tokenizer: Tokenizer, card: ModelCard) -> None:
         super().__init__(scheduler, tokenizer, card)
+        self.weights = FakeWeights()
         self._words = [token for token in range(4000) if re.fullmatch(" [a-z]{3,}", tokenizer.decode([token]))]
         self._closers = card.end_tokens + [tokenizer.encode(text).ids[0] for text in ('"', '",', '"}', "}", "]", ",")]
         self._scripts: WeakKeyDictionary[Sequence, list[int] | None] = WeakKeyDictionary()
 
     def read_adapter(self, folder: Path) -> int:
-        """A number that stands for its weights."""
-        weights = (folder / "adapter_model.safetensors").read_bytes()
-        if weights.startswith(b"misfit"):
-            raise ModelError("it was trained on another base model")
-        return zlib.crc32(weights)
+        return _number_in(folder / "adapter_model.safetensors")
 
     def _place_adapter(self, read: int) -> Adapter:
         return Adapter(read, None)
@@ -80,6 +107,9 @@ class FakeEngine(ScheduledBackend):
         if self.scheduler.requests and all(each.params.seed == RESTING_SEED and each.generated for each in firsts):
             time.sleep(STEP_SECONDS)
             return StepResult([], [])
+        for sequence in self.scheduler.with_images:
+            assert sequence.media
+            sequence.media.embeddings[:] = [np.zeros(0)] * len(sequence.media.images)
         plan = self.scheduler.plan(StepLimit(self.scheduler.step_tokens, doubling_context=CONTEXT))
         if plan:
             time.sleep(STEP_SECONDS)
@@ -97,7 +127,8 @@ class FakeEngine(ScheduledBackend):
     def _sample(self, sequence: Sequence) -> int:
         params, processor = sequence.params, sequence.processor
         seed: tuple[int, ...] = (params.seed, processor.ordinal, sequence.generated) if params.temperature else ()
-        seed += (sequence.adapter.address,) * bool(sequence.adapter.address)
+        seed += tuple(filter(None, (sequence.adapter.address, self.weights.seed)))
+        seed += tuple(zlib.crc32(each.data) for each in sequence.processor.request.media)
         rng = random.Random(hash((*seed, *sequence.tokens)))  # every process gives integers the same hash
         try:
             mask = processor.grammar.allowed() if processor.grammar and processor.grammar.constrains else None

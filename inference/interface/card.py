@@ -1,5 +1,5 @@
 from collections.abc import Collection
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 from inference.interface.images import ImageCard
@@ -7,11 +7,14 @@ from inference.interface.images import ImageCard
 THINK_TAGS = ("<think>", "</think>")
 REASONING_FIELDS = ("thinking", "reasoning_content", "reasoning")
 PENALTIES = ("presence_penalty", "frequency_with_repetition_penalty", "repetition_penalty_above_2")
+IMAGES = "images"
 # A feature's position in this list is stored, in `Limits.features`, so a new one goes at the end.
-FEATURES = (
+_STORED = (
     *("prompt_logprobs", "min_tokens", "stop_token_ids", "return_token_ids", "thinking_before_schema", *PENALTIES),
     *("ranked_prompt_logprobs", "special_tokens", "allowed_token_ids", "return_tokens_as_token_ids", "constraints"),
+    IMAGES,
 )
+FEATURES = tuple(name for name in _STORED if name != IMAGES)  # those that every engine which generates here has
 SPECULATION = "speculation"  # a feature that no request needs. With it, a prediction is worth passing on
 # What a request asks of a model. A card has the last two among its features, if the model can do them.
 GENERATE, EMBED, RERANK = TASKS = ("generate", "embed", "rerank")
@@ -31,11 +34,11 @@ class Limits(NamedTuple):
     """What an engine offers, or what a request needs of one."""
 
     context: int
-    features: int  # a bit for each of FEATURES
+    features: int  # a bit for each feature
 
     @classmethod
     def of(cls, context: int, features: Collection[str]) -> "Limits":
-        return cls(context, sum(1 << position for position, name in enumerate(FEATURES) if name in features))
+        return cls(context, sum(1 << position for position, name in enumerate(_STORED) if name in features))
 
     def has_features(self, features: int) -> bool:
         return self.features & features == features
@@ -68,6 +71,9 @@ class ModelCard:
     pooling: PoolingCard | None = None
     adds_bos: bool = False  # a chat's prompt starts with the BOS token, even if its template does not write it
     images: ImageCard | None = None  # None if the engine has no vision tower
+
+    def with_images(self, images: ImageCard) -> "ModelCard":
+        return replace(self, images=images, features=[*self.features, IMAGES])
 
     @property
     def tasks(self) -> list[str]:

@@ -31,6 +31,7 @@ class EngineOptions:
     quantize: str | None = None  # one of QUANTIZATIONS
     speculate: str = "auto"  # or "off"
     logprobs_mode: str = "raw"  # or "processed"
+    loras: tuple[tuple[str, str], ...] = ()  # the name and the path of each adapter to load at the start
     task: str | None = None  # one of TASKS
     gpu_memory_share: float | None = None
     upstream_api: str = "completions"  # or "chat"

@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple
 #   end_logprob       that of an end token, if the caller is not sent it. Only the export of rollouts reads it
 #   prompt_logprobs   a Ranking for each token of the prompt, on the first piece of that prompt's first choice
 #   token_ids   if the request asked for them
+#   version     the name of the weights that make the tokens from this one on, and its position among them
 #   stop        the stop string that ended an assistant's turn
 #   refusal     text with which a chat upstream declines to answer
 #   extra       what Reins does not read of a chat upstream's chunk, under "message", "choice" and "reply"
@@ -75,6 +76,7 @@ class EngineOutput:
     scores_by_id: bool = False  # as `return_tokens_as_token_ids`
     checks: list[Check] = field(default_factory=list)  # The backend runs them before it returns the output.
     omitted_fields: tuple[str, ...] = ()  # those of the caller that a chat upstream refuses, with its first piece
+    has_versions: bool = False  # whether any of its marks may have a `version`
     at: float = field(default_factory=time.monotonic, compare=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -89,6 +91,7 @@ class EngineOutput:
         self.vectors += later.vectors
         self.scores += later.scores
         self.checks += later.checks
+        self.has_versions |= later.has_versions
         self.prompt_tokens, self.hides_cached = later.prompt_tokens, later.hides_cached
         self.reasoning_tokens += later.reasoning_tokens
         self.accepted_drafts += later.accepted_drafts

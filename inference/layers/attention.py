@@ -35,6 +35,7 @@ class Probe:
 
     def __init__(self, model: Any) -> None:
         self.specs: list[AttentionSpec] = []
+        self.sinks: list[tuple[Tensor, Tensor]] = []  # those of `specs`, each with the parameter that it copies
         self._model = model
         self._inputs: list[tuple[Tensor, Tensor]] = []
 
@@ -60,6 +61,8 @@ class Probe:
                 shares=same.index(True) if any(same) else None,
             )
         )
+        if (copy := self.specs[-1].sinks) is not None:
+            self.sinks.append((copy, sinks.detach()))  # type: ignore[union-attr]
         return values.new_zeros(1, queries.shape[2], queries.shape[1], values.shape[3])
 
     def _masked_window(self, layer: int) -> int | None:

@@ -10,22 +10,12 @@ from transformers.pytorch_utils import Conv1D
 
 from inference.interface.errors import ModelError
 from inference.kernels.interface import Kernels
-from inference.kernels.quantized import (
-    GROUP,
-    Matrix,
-    Parts,
-    as_float32,
-    join_rows,
-    quantize,
-    quantize_to_fp8,
-    row_chunks,
-)
+from inference.kernels.quantized import GROUP, Parts
 from inference.layers.experts import Experts, GroupedLinear, is_experts, matrix_names
 from inference.layers.linear import Linear, MergedLinear, MergedPart, swap_embedding
-from inference.weights.checks import require_finite
+from inference.layers.reading import BITS, Filled, PackedLayer, StoredMatrix, WeightReader, forms_of
 from inference.weights.source import Tensors
 
-BITS = {"int8": 8, "int4": 4, "fp8": 8}
 HEAD_METHOD = "int8"  # an error in the head goes straight into the logits, so it keeps more bits
 # The linear layers of one module that usually read the same input.
 SIBLINGS = (
@@ -43,9 +33,9 @@ def keep(module: nn.Module) -> None:
     module.is_kept = True  # type: ignore[assignment]
 
 
-def fill(model: Any, tensors: Tensors, kernels: Kernels, method: str | None = None) -> None:
+def fill(model: Any, tensors: Tensors, kernels: Kernels, method: str | None = None) -> Filled:
     """Swaps our layers into the skeleton. `method` is a key of BITS, or None to keep the weights as they are stored."""
-    _Filler(model, tensors, kernels, method).fill()
+    return _Filler(model, tensors, kernels, method).fill()
 
 
 def quantized_bytes(model: Any, method: str, dtype: torch.dtype) -> int:
@@ -85,7 +75,8 @@ def _is_table(module: nn.Module) -> bool:
 class _Filler:
     def __init__(self, model: Any, tensors: Tensors, kernels: Kernels, method: str | None) -> None:
         self._model, self._tensors, self._kernels, self._method = model, tensors, kernels, method
-        self._head = model.get_output_embeddings()
+        self._head, self._reader = model.get_output_embeddings(), WeightReader(tensors, kernels)
+        self._filled = Filled(set(tensors))
         self._tables: dict[Tensor, Linear] = {}  # by the skeleton's parameter, which tied modules share
         # Of the names of a tied parameter, only one need be stored.
         self._stored_as = {each: name for name, each in model.state_dict(keep_vars=True).items() if name in tensors}
@@ -93,7 +84,7 @@ class _Filler:
         if kernels.activations == torch.float16:
             self._in_float32 += getattr(model, "_keep_in_fp32_modules", None) or ()
 
-    def fill(self) -> None:
+    def fill(self) -> Filled:
         modules = list(self._model.named_modules())
         for path, module in modules:
             if _is_table(module):
@@ -114,13 +105,15 @@ class _Filler:
                 self._model.set_submodule(path, experts)
             else:
                 self._fill_plain(path, module)
+        return self._filled
 
     def _swap_embedding(self, path: str, module: nn.Embedding) -> None:
         name, weight = f"{path}.weight", module.weight
         is_head = weight is getattr(self._head, "weight", None) and self._stored_as[weight] == name
         method = self._method and (HEAD_METHOD if is_head or self._method == "fp8" else self._method)
-        parts = self._parts(name if name in self._tensors else self._stored_as[weight], method)
+        parts, matrices = self._read([name if name in self._tensors else self._stored_as[weight]], method)
         table = Linear(self._kernels, parts, None, torch.float32, is_table=True)
+        self._filled.layers.append(PackedLayer(table, matrices, is_table=True))
         if is_head:
             self._tables[weight] = table
         swap_embedding(module, table)
@@ -132,8 +125,17 @@ class _Filler:
             return self._tables[module.weight]
         method = self._method and (HEAD_METHOD if is_head else self._method)
         name = name if name in self._tensors else self._stored_as[module.weight]
-        parts = self._parts(name, method, isinstance(module, Conv1D))
-        return Linear(self._kernels, parts, self._bias(path, module), torch.float32 if is_head else None)
+        return self._pack({path: module}, [name], method, torch.float32 if is_head else None)
+
+    def _pack(
+        self, modules: dict[str, Any], names: list[str], method: str | None, dtype: torch.dtype | None = None
+    ) -> Linear:
+        """One product for these linear layers, which are given by their paths, and whose weights have these names."""
+        parts, matrices = self._read(names, method, any(isinstance(each, Conv1D) for each in modules.values()))
+        biases = [self._bias(path, each) for path, each in modules.items() if each.bias is not None]
+        linear = Linear(self._kernels, parts, torch.cat(biases) if biases else None, dtype)
+        self._filled.layers.append(PackedLayer(linear, matrices, biases))
+        return linear
 
     def _merge_siblings(self, path: str, module: nn.Module) -> None:
         for names in SIBLINGS:
@@ -143,9 +145,7 @@ class _Filler:
             }
             if len(own) < 2 or len({(each.in_features, each.bias is None) for each in own.values()}) > 1:
                 continue
-            parts = tuple(part for name in own for part in self._parts(f"{name}.weight", self._method))
-            biases = [bias for name, each in own.items() if (bias := self._bias(name, each)) is not None]
-            linear = Linear(self._kernels, parts, torch.cat(biases) if biases else None)
+            linear = self._pack(own, [f"{name}.weight" for name in own], self._method)
             merged = MergedLinear(linear, [each.out_features for each in own.values()])
             for index, name in enumerate(own):
                 self._model.set_submodule(name, MergedPart(merged, index))
@@ -156,12 +156,12 @@ class _Filler:
         if module.has_bias:
             bias = self._plain(f"{path}.{name}_bias", self._kernels.activations)
             delattr(module, f"{name}_bias")
-        parts = self._parts(f"{path}.{name}", self._method, module.is_transposed)
-        return GroupedLinear(self._kernels, parts, bias, experts)
+        parts, matrices = self._read([f"{path}.{name}"], self._method, module.is_transposed)
+        grouped = GroupedLinear(self._kernels, parts, bias, experts)
+        self._filled.layers.append(PackedLayer(grouped, matrices, () if bias is None else [bias], experts))
+        return grouped
 
-    def _bias(self, path: str, module: Any) -> Tensor | None:
-        if module.bias is None:
-            return None
+    def _bias(self, path: str, module: Any) -> Tensor:
         name = f"{path}.bias"
         return self._plain(name if name in self._tensors else self._stored_as[module.bias], self._kernels.activations)
 
@@ -180,35 +180,16 @@ class _Filler:
             setattr(module, own, nn.Parameter(value, False) if isinstance(empty, nn.Parameter) else value)
 
     def _plain(self, name: str, dtype: torch.dtype) -> Tensor:
-        stored = self._tensors[name].read(self._kernels.device)
-        value = (stored if isinstance(stored, Tensor) else torch.cat(list(map(_dequantized, stored)))).to(dtype)
-        if value.is_floating_point():
-            require_finite(name, value)
-        return value.contiguous()
+        self._filled.tensors.append((name, value := self._reader.plain(name, dtype)))
+        return value
 
-    def _parts(self, name: str, method: str | None, is_transposed: bool = False) -> Parts:
-        stored, method = self._tensors[name].read(self._kernels.device), None if UNQUANTIZED.search(name) else method
-        if isinstance(stored, Tensor):
-            stored = ((stored.mT if is_transposed else stored).flatten(0, -2),)
-        return tuple(self._prepared(name, part, method) for part in stored)
-
-    def _prepared(self, name: str, matrix: Matrix, method: str | None) -> Matrix:
-        if not isinstance(matrix, Tensor):
-            for tensor in filter(Tensor.is_floating_point, matrix.tensors.values()):
-                require_finite(name, tensor)
-            return matrix
-        matrix = matrix if method else matrix.to(self._kernels.dtype).contiguous()
-        require_finite(name, matrix)
-        if not method:
-            return matrix
-        chunks = (matrix[rows] for rows in row_chunks(matrix.shape, matrix.device))
-        rounded = map(quantize_to_fp8, chunks) if method == "fp8" else (quantize(c, BITS[method]) for c in chunks)
-        quantized = join_rows(rounded, len(matrix))
-        if not quantized.scales.isfinite().all():
-            raise ModelError(f"{name} has values that are too large to quantize; leave out --quantize")
-        return quantized
-
-
-def _dequantized(matrix: Matrix) -> Tensor:
-    order = getattr(matrix, "order", None)
-    return as_float32(matrix) if order is None else as_float32(matrix)[:, order[0].argsort()]
+    def _read(
+        self, names: list[str], method: str | None, is_transposed: bool = False
+    ) -> tuple[Parts, list[StoredMatrix]]:
+        parts: Parts = ()
+        matrices = []
+        for name in names:
+            own_method = None if UNQUANTIZED.search(name) else method
+            parts += (own := self._reader.parts(name, own_method, is_transposed))
+            matrices.append(StoredMatrix(name, own_method, is_transposed, forms_of(own, own_method)))
+        return parts, matrices

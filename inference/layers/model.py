@@ -13,6 +13,7 @@ from inference.kernels.interface import AttentionSpec, CacheSpec, Kernels, State
 from inference.layers import attention, ops, recurrent
 from inference.layers.adapters import Sites
 from inference.layers.images import ImageInputs
+from inference.layers.reading import Filled
 from inference.layers.rotary import swap_rotary
 from inference.layers.skeleton import FEED_FORWARD_TYPES, refusal
 from inference.models.vision import Vision
@@ -21,8 +22,8 @@ from inference.models.vision import Vision
 class Model:
     """`module` is a skeleton that has been filled."""
 
-    def __init__(self, module: Any, kernels: Kernels, vision: Vision | None = None) -> None:
-        self.config, self.kernels = module.config, kernels
+    def __init__(self, module: Any, filled: Filled, kernels: Kernels, vision: Vision | None = None) -> None:
+        self.config, self.filled, self.kernels = module.config, filled, kernels
         module.set_attn_implementation(attention.IMPLEMENTATION)
         # Some families search each input for the padding token. Some configs refuse to have it set to None.
         vars(module.config)["pad_token_id"] = None
@@ -71,6 +72,7 @@ class Model:
         feed_forward = sum(each in FEED_FORWARD_TYPES for each in getattr(self.config, "layer_types", None) or ())
         if len(probe.specs) + mixers + feed_forward < self.config.num_hidden_layers:
             raise refusal(name, "some of its layers do not use attention")
+        self.filled.copies += probe.sinks
         return probe.specs, states.specs
 
 

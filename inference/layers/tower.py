@@ -50,7 +50,7 @@ class Tower:
                 keep(module)
             if hasattr(module, "config"):  # transformers' own setter would look for a library with that name
                 module.config._attn_implementation_internal = IMPLEMENTATION
-        fill(skeleton, tensors, kernels)
+        self.filled = fill(skeleton, tensors, kernels)
         for module in self._model.modules():
             if isinstance(module, Linear):
                 outputs = sum(run.outputs for run in module.runs)

@@ -85,9 +85,18 @@ class Engine(ScheduledBackend):
         except torch.OutOfMemoryError:
             raise ModelError("the GPU has no memory left for it. Unload another, or lower --kv-cache-tokens") from None
 
-    def _run_step(self) -> StepResult:
+    def clear_cache(self) -> None:
+        super().clear_cache()
+        self._sampler.forget()
+        if self.images:
+            self.images.forget()
+
+    def _finish_step(self) -> StepResult:
+        return self._run_step(starts_another=False) if self._pending else StepResult([], [])
+
+    def _run_step(self, starts_another: bool = True) -> StepResult:
         try:
-            return self._step()
+            return self._step(starts_another)
         except StepError as error:
             log.exception("A step failed while running %s", " ".join(error.suspects))
             return self._recover(error)
@@ -105,12 +114,12 @@ class Engine(ScheduledBackend):
             self.scheduler = serving
 
     @torch.inference_mode()
-    def _step(self) -> StepResult:
+    def _step(self, starts_another: bool = True) -> StepResult:
         """With `overlap`, it starts one step, and returns the tokens of the one before while that runs."""
-        has_encoded = self.images and self.images.work(self.scheduler, self._step_seconds)
+        has_encoded = starts_another and self.images and self.images.work(self.scheduler, self._step_seconds)
         due, started_at = [self._pending] if self._pending else [], time.perf_counter()
         limit = self._sizer.limit(self.scheduler.step_tokens)
-        plan = self.scheduler.plan(limit)
+        plan = self.scheduler.plan(limit) if starts_another else Plan()
         if self.speculates:
             plan = self.scheduler.with_drafts(plan, self._draft_limit, limit.tokens)
         drafting = [span for span in plan.spans if span.draft]

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,12 @@ from inference.local.engine import Engine
 from inference.local.images import ImageEncoder
 from inference.local.pooling_loading import describe_pooling, load_pooling
 from inference.local.quantizing import check_fit, identify
+from inference.local.swapping import LocalWeights
 from inference.models import checkpoint, hardware, sentence
 from inference.models.vision import Vision
 from inference.runners import selection, sizing
 from inference.runners.checks import check_runner
-from inference.runners.runner import ModelRunner
+from inference.runners.runner import ModelRunner, Sizes
 from inference.scheduler.scheduler import Scheduler
 from inference.text import grammar
 from inference.weights.checkpoint import Checkpoint
@@ -60,7 +62,7 @@ def describe_local(options: EngineOptions) -> Description:
         )
         card = checkpoint.describe(source.config, source.generation_config, wrapper, length, options)
         if vision := source.read_vision(wrapper.backend_tokenizer):
-            card = replace(card, images=vision.card)
+            card = card.with_images(vision.card)
         return Description(card, wrapper.backend_tokenizer.to_str(), *identify(source, options))
 
 
@@ -93,7 +95,8 @@ def build_engine(source: WeightSource, device: torch.device, options: EngineOpti
     checkpoint.sampling_defaults(source.generation_config)
     dtype = hardware.choose_dtype(options.dtype, config.dtype, device, config.model_type)
     kernels = selection.choose_kernels(device, dtype, options.fused)
-    skeleton = build_skeleton(config, kernels.activations, options.trust_remote_code)
+    new_skeleton = partial(build_skeleton, config, kernels.activations, options.trust_remote_code)
+    skeleton = new_skeleton()
     check_skeleton(skeleton)
     check_fit(source, skeleton, dtype, device, options)
     wrapper = source.read_tokenizer()
@@ -104,7 +107,9 @@ def build_engine(source: WeightSource, device: torch.device, options: EngineOpti
     images = _load_images(source, vision, kernels) if vision else None
     log.info("Warming up (the first start also compiles kernels)")
     check_runner(runner, wrapper.backend_tokenizer, checkpoint.context_length(config))
-    return _start(runner, images, source, wrapper, options)
+    engine, sizes = _start(runner, images, source, wrapper, options)
+    engine.weights = LocalWeights(runner, sizes, images, source, new_skeleton)
+    return engine
 
 
 def _load_images(source: WeightSource, vision: Vision, kernels: Kernels) -> ImageEncoder:
@@ -140,13 +145,14 @@ def _find_pooling(options: EngineOptions) -> tuple[Path, str] | None:
 @torch.inference_mode()
 def _start(
     runner: ModelRunner, images: ImageEncoder | None, source: WeightSource, wrapper: Any, options: EngineOptions
-) -> Engine:
+) -> tuple[Engine, Sizes]:
+    """Also returns the sizes that the runner has allocated."""
     sizes = sizing.choose_sizes(options, runner, source.config, images.vision.indivisible_tokens if images else 0)
-    runner.allocate(replace(sizes, step_tokens=sizes.step_tokens + sizes.indivisible_tokens))
+    runner.allocate(allocated := replace(sizes, step_tokens=sizes.step_tokens + sizes.indivisible_tokens))
     cache = sizing.build_cache(sizes, runner, source.config)
     scheduler = Scheduler(cache, max_sequences=sizes.max_sequences, step_tokens=sizes.step_tokens)
     card = checkpoint.describe(source.config, source.generation_config, wrapper, sizes.max_length, options)
-    card = replace(card, images=images.vision.card) if images else card
+    card = card.with_images(images.vision.card) if images else card
     engine = Engine(runner, scheduler, wrapper.backend_tokenizer, card, options.speculates, images)
     engine.warm_up()
-    return engine
+    return engine, allocated

@@ -19,7 +19,8 @@ from inference.layers import filling
 from inference.layers.skeleton import build_skeleton
 from inference.local.pooling import PoolingEngine
 from inference.local.quantizing import check_fit, identify
-from inference.models import checkpoint, hardware, sentence
+from inference.models import hardware, sentence
+from inference.models.fingerprints import fingerprint_files
 from inference.runners import bert, selection
 from inference.runners.checks import CHECK_TEXT, CheckedKernels
 from inference.runners.encoders import Encoder, PaddedEncoder, Text
@@ -81,7 +82,7 @@ def _describe(folder: Path, found: _Found, options: EngineOptions) -> Descriptio
     """Downloads the weights."""
     weights, commit, quantization = identify(found.source, options)
     own = {str(path.relative_to(folder)): path for path in found.recipe.files}
-    fingerprint = checkpoint.fingerprint_files(own, f"{found.recipe.task} {weights}".encode())
+    fingerprint = fingerprint_files(own, f"{found.recipe.task} {weights}".encode())
     return Description(found.card, found.wrapper.backend_tokenizer.to_str(), fingerprint, commit, quantization)
 
 

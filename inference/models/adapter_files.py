@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from inference.interface.errors import ModelError
-from inference.models import hub
+from inference.models.fingerprints import Stamps
 
 CONFIG, WEIGHTS = FILES = "adapter_config.json", "adapter_model.safetensors"
 SPARED_SECONDS = 60  # another engine may have just made a copy, and not have recorded it yet
@@ -26,6 +26,8 @@ def locate(path: str) -> Path:
     if not folder.is_dir():
         if path.startswith(("/", ".", "~")):
             raise ModelError("the engine's machine has no such folder")
+        from inference.models import hub  # Its imports take time, and an engine's start does not need them.
+
         folder = hub.download(path, None, list(FILES))
     if not (folder / CONFIG).is_file():
         raise ModelError(f"it has no {CONFIG}, so it is not an adapter that peft has saved")
@@ -41,13 +43,12 @@ def keep(path: str, copies: Path, fingerprint: str | None = None) -> Path:
     folder = locate(path)
     copies.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=copies) as scratch:
-        copy, before, digest = Path(scratch, "copy"), _stamps(folder), hashlib.sha256()
+        copy, stamps, digest = Path(scratch, "copy"), Stamps(folder / name for name in FILES), hashlib.sha256()
         copy.mkdir()
         for name in FILES:
             with shutil.copyfile(folder / name, copy / name).open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
-        if _stamps(folder) != before:
-            raise ModelError("its files changed while they were being read. Load it once they are complete")
+        stamps.check()
         if fingerprint not in (None, digest.hexdigest()):
             raise ModelError("its files are no longer those that were loaded under this name")
         kept = copies / digest.hexdigest()
@@ -71,7 +72,3 @@ def _is_old(folder: Path) -> bool:
         return all(each.stat().st_mtime < time.time() - SPARED_SECONDS for each in [folder, *folder.rglob("*")])
     except OSError:  # another engine is moving or deleting it
         return False
-
-
-def _stamps(folder: Path) -> list[tuple[int, int]]:
-    return [(found.st_size, found.st_ctime_ns) for name in FILES for found in [(folder / name).stat()]]

@@ -1,6 +1,5 @@
 """Finds or downloads a model's files, fingerprints them, and reads its configuration and tokenizer."""
 
-import hashlib
 import json
 import logging
 import math
@@ -15,13 +14,12 @@ from inference.interface.card import FEATURES, SPECULATION, ModelCard
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
 from inference.models import hub
+from inference.models.fingerprints import fingerprint_files
 from inference.text.chat_setup import one_template, set_up_chat, with_turn_ends
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 WEIGHT_FILES = ["*.safetensors", "pytorch_model*.bin"]  # the first kind that a model has is used
 RECURRENT_TYPES = {"linear_attention", "mamba", "conv"}  # of layers
-SAMPLE_BYTES = 4096
-SAMPLES_PER_FILE = 4096
 MERGE_ADAPTER = "Merge the adapter into its base model with peft's merge_and_unload(), and serve the result"
 USE_HF_FORMAT = "Serve a copy of the model in Hugging Face's format"
 # The generation_config values that become a request's defaults, and the range of each.
@@ -90,19 +88,6 @@ def fingerprint(folder: Path, weights: Iterable[Path] | None = None) -> str:
     weights = weight_files(folder) if weights is None else weights
     paths = [folder / "config.json", *folder.glob("tokenizer.json"), *weights]
     return fingerprint_files({path.name: path for path in paths})
-
-
-def fingerprint_files(paths: dict[str, Path], description: bytes = b"") -> str:
-    """Hashes each file with its label. A large file is sampled evenly, so any size is quick."""
-    digest = hashlib.sha256(description)
-    for label, path in paths.items():
-        size = path.stat().st_size
-        digest.update(f"{label}:{size}".encode())
-        with path.open("rb") as file:
-            for offset in range(0, size, max(SAMPLE_BYTES, size // SAMPLES_PER_FILE)):
-                file.seek(offset)
-                digest.update(file.read(SAMPLE_BYTES))
-    return digest.hexdigest()
 
 
 def read_config(folder: Path, options: EngineOptions) -> Any:

@@ -103,6 +103,9 @@ class CudaRunner:
             step = self.model.images.add_to(step, plan, self._embeddings)
         return self.model.logits((self.adapters.graphs_for(plan) or self._steps).run(step, drawn))
 
+    def refresh(self) -> None:
+        """Its compiled layers and its graphs read the weights where they are."""
+
     def _more_graphs(self, sizes: Sizes, forward: Forward) -> StepGraphs:
         steps = self._step_graphs(sizes, forward)
         if self._can_capture:

@@ -26,6 +26,9 @@ class EagerRunner:
     def check(self, plans: list[Plan], sizes: Sizes) -> None:
         logits_of(self, plans, sizes)
 
+    def refresh(self) -> None:
+        """It reads the weights where they are."""
+
     def allocate(self, sizes: Sizes) -> None:
         slots = sizes.cache_tokens, sizes.window_tokens
         self.cache = allocate_caches(self.model.attention, *slots, self.dtype, self.device)

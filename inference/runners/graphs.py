@@ -101,7 +101,10 @@ class _Layout:
         # Padding tokens attend to nothing, and their keys go into each cache's spare block.
         arrays = [np.full(tokens, value) for value in (0, 0, 0, sizes.cache_tokens, sizes.window_tokens, 0)]
         self._has_states, spans = has_states, recurrent.most_rows(tokens, sizes.max_sequences, has_prompts)
-        states, marks = (has_states * tokens, *((has_states * count, 3) for count in spans)), (has_images * tokens, MARKS)
+        states, marks = (
+            (has_states * tokens, *((has_states * count, 3) for count in spans)),
+            (has_images * tokens, MARKS),
+        )
         arrays += (np.zeros(shape, np.int64) for shape in (1, *states, marks, *zip(rows, cycle((6, 6, 3)))))
         self._arrays, self._starts, self.blank = arrays, list(starts_of(arrays)), pack(arrays)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from inference.kernels.adapters import LowRank
 from inference.kernels.interface import CacheSpec, StateSpec
+from inference.layers.model import Model
 from inference.scheduler.plan import Plan
 from inference.scheduler.sequence import Adapter
 
@@ -43,6 +44,7 @@ class Adapters(Protocol):
 class ModelRunner(Protocol):
     """Executes plans, on a KV cache that it owns."""
 
+    model: Model
     description: str
     dtype: torch.dtype
     device: torch.device
@@ -51,6 +53,9 @@ class ModelRunner(Protocol):
 
     @property
     def adapters(self) -> Adapters: ...
+
+    def refresh(self) -> None:
+        """Call it after the model's weights have been overwritten. The KV cache stays as it is."""
 
     def check(self, plans: list[Plan], sizes: Sizes) -> None:
         """Runs these steps in a cache of these sizes. Raises a ModelError if it disagrees with the model's modules."""

@@ -33,8 +33,8 @@ def load_runner(
 ) -> ModelRunner:
     """`method` is how to quantize the weights, if at all."""
     is_plain = isinstance(kernels, PlainKernels)
-    fill(skeleton, tensors, kernels if is_plain else CheckedKernels(kernels), method)
-    model = Model(skeleton, kernels, vision)
+    filled = fill(skeleton, tensors, kernels if is_plain else CheckedKernels(kernels), method)
+    model = Model(skeleton, filled, kernels, vision)
     if is_plain:
         return EagerRunner(model)
     if isinstance(kernels, CpuKernels):

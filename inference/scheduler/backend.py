@@ -7,6 +7,7 @@ from tokenizers import Tokenizer
 
 from inference.interface.backend import EngineRequest
 from inference.interface.card import ModelCard
+from inference.interface.control import ReplaceableWeights
 from inference.interface.errors import SequenceError
 from inference.interface.fairness import Capacity
 from inference.interface.output import EngineFailure, Gaps, StepResult
@@ -24,6 +25,7 @@ class ScheduledBackend(ABC):
     """All of an EngineBackend that has a scheduler, except for running the model."""
 
     fault = None
+    weights: ReplaceableWeights
 
     def __init__(self, scheduler: Scheduler, tokenizer: Tokenizer, card: ModelCard) -> None:
         self.scheduler, self.tokenizer, self.card = scheduler, tokenizer, card
@@ -64,6 +66,27 @@ class ScheduledBackend(ABC):
     def abort(self, key: str) -> None:
         self.scheduler.abort(key)
         self._unchecked.drop(key)
+
+    def drain(self) -> StepResult:
+        """Starts nothing, and returns all of the output that has been computed and not yet returned."""
+        result = self._checked(self._finish_step())
+        result.extend(self._checked(self.scheduler.flush()))
+        while len(self._unchecked):
+            time.sleep(POLL_SECONDS)
+            result.extend(self._checked(StepResult([], [])))
+        return result
+
+    def clear_cache(self) -> None:
+        """Call it after `drain`. The sequences that were running compute their tokens again, and then go on."""
+        self.scheduler.preempt_all()
+        self.scheduler.cache.reset_prefix_cache()
+
+    def _finish_step(self) -> StepResult:
+        return StepResult([], [])
+
+    @property
+    def adapter_keys(self) -> set[str]:
+        return {key for key in self._adapters if key}
 
     @abstractmethod
     def read_adapter(self, folder: Path) -> Any:

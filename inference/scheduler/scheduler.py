@@ -191,6 +191,9 @@ class Scheduler:
             span.sequence.forget_logprobs(span.scored)
         if self.cache.states:
             self.cache.states.undo(plan)
+        self.preempt_all()
+
+    def preempt_all(self) -> None:
         while self.running:
             self._preempt(self.running[-1])
 

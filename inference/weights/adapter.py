@@ -15,8 +15,9 @@ from inference.kernels.adapters import MOST_RANK, LowRank
 from inference.models import hardware
 from inference.models.adapter_files import CONFIG, WEIGHTS
 from inference.models.checkpoint import MERGE_ADAPTER
+from inference.models.fingerprints import Stamps
 from inference.weights import checks, wrappers
-from inference.weights.files import CPU, Entry, Reader, Stamps, read_entries
+from inference.weights.files import CPU, Entry, Reader, read_entries
 
 # The settings with which an adapter does more than add a low-rank product to linear layers.
 LACKING = {

@@ -1,5 +1,6 @@
 """A folder of safetensors or PyTorch files, as transformers and the quantizers save it."""
 
+import copy
 import re
 from collections.abc import Iterable
 from functools import cached_property
@@ -13,9 +14,10 @@ from inference.interface.card import GENERATE
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
 from inference.models import checkpoint
+from inference.models.fingerprints import Stamps
 from inference.models.vision import Vision, read_vision
-from inference.weights import checks, layouts, wrappers
-from inference.weights.files import Entry, Reader, Stamps, read_entries
+from inference.weights import checks, layouts, updates, wrappers
+from inference.weights.files import Entry, Reader, read_entries
 from inference.weights.matching import Matcher
 from inference.weights.source import Identity, Tensors, WeightSource
 
@@ -76,7 +78,21 @@ class Checkpoint(WeightSource):
     def read_vision(self, tokenizer: Tokenizer) -> Vision | None:
         """Some checkpoints that were tuned on text keep the wrapper's config, and leave out its tower."""
         vision = read_vision(self._folder, self._whole, tokenizer)
-        return vision if vision and any(wrappers.TOWER.search(each.name) for each in self._files.entries) else None
+        return vision if vision and self.has_tower else None
+
+    @property
+    def has_tower(self) -> bool:
+        return any(wrappers.TOWER.search(each.name) for each in self._files.entries)
+
+    def with_weights_in(self, folder: Path | None) -> "Checkpoint":
+        if folder is None:
+            return self
+        updates.require_same_model(folder, (self._whole, self.config), self._format)
+        other, loaded = copy.copy(self), _loaded_files(folder, None)
+        stamps, entries = Stamps(loaded), {path: read_entries(path) for path in loaded}
+        checks.check_entries(folder, entries, loaded, bool(self._format))
+        other._files = _Files([entry for path in loaded for entry in entries[path]], stamps, "")
+        return other
 
     def tower_tensors(self, skeleton: Any) -> Tensors:
         weights = {name: fields for name, fields in self._weights().items() if not wrappers.TEXT_MODEL.match(name)}

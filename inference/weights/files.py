@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import lru_cache, partial
@@ -16,28 +16,12 @@ from torch import Tensor
 from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
 from inference.interface.errors import ModelError, cause_of
+from inference.models.fingerprints import Stamps
 
 CHUNK_BYTES = 2**22  # what one thread reads at once. It is also all that the thread holds on the way to a GPU
 THREADS = 8  # one thread copies from the page cache more slowly than a GPU's bus takes the bytes
 DTYPES = str_to_torch_dtype | {"F8_E8M0": torch.float8_e8m0fnu}
 CPU = torch.device("cpu")
-
-
-class Stamps:
-    """Notices when files change. It compares their ctime, which unlike their mtime cannot be set."""
-
-    def __init__(self, paths: Iterable[Path]) -> None:
-        self._stamps = {path: self._stamp(path) for path in paths}
-
-    def check(self, paths: Iterable[Path] | None = None) -> None:
-        for path in paths or self._stamps:
-            if self._stamp(path) != self._stamps[path]:
-                raise ModelError(f"{path.name} changed while it was being read. Start again once it is complete")
-
-    @staticmethod
-    def _stamp(path: Path) -> tuple[int, int, int] | None:
-        found = path.stat() if path.exists() else None
-        return found and (found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
 
 class Entry(NamedTuple):

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from inference.interface.errors import ModelError
 from inference.kernels.quantized import Parts
 from inference.models.vision import Vision
 
@@ -60,6 +62,14 @@ class WeightSource(ABC):
     def read_vision(self, tokenizer: Tokenizer) -> Vision | None:
         """None unless it has both a processor and a tower for images. Downloads the weights, if need be."""
         return None
+
+    @property
+    def has_tower(self) -> bool:
+        return False
+
+    def with_weights_in(self, folder: Path | None) -> "WeightSource":
+        """The same model, with the values of these safetensors files. None stands for its own files."""
+        raise ModelError("the model was not started from a checkpoint, so its weights cannot be replaced")
 
     def tower_tensors(self, skeleton: Any) -> Tensors:
         """As `tensors`, for the skeleton of the tower that `read_vision` has found."""

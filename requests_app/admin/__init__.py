@@ -4,6 +4,7 @@ from requests_app.admin import (  # noqa: F401
     accounts,
     audit,
     batches,
+    controls,
     conversations,
     engines,
     erasure,

@@ -15,9 +15,9 @@ from django.utils.html import format_html_join
 from requests_app.admin.formats import listed
 from requests_app.admin.pages import caller_of
 from requests_app.auth.callers import Caller
-from requests_app.models import ApiKey, ModelRevision, Tally, Team
+from requests_app.models import ApiKey, Tally, Team
 from requests_app.models.fields import printable
-from requests_app.reporting.models import ModelNames
+from requests_app.reporting.models import ModelNames, known_names
 
 MOST_CHOICES = 500  # A name that is not offered can still be typed.
 FREE_TEXT = ("end_user", "label", "session", "conversation")  # A client may really have put spaces around these.
@@ -128,7 +128,7 @@ def offers(name: str, caller: Caller) -> list[tuple[str, str]]:
 
 def _models(caller: Caller) -> list[str]:
     """Every model that has been served or, for a team's admin, those that they or their teams have called."""
-    served = set(ModelRevision.objects.values_list("name", flat=True))
+    served = known_names()
     if not caller.can("view_request"):
         since = timezone.now().date() - timedelta(days=30)
         theirs = Q(user=caller.user) | Q(team__in=caller.teams.values())

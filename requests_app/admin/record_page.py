@@ -14,7 +14,7 @@ from requests_app.auth.callers import Caller
 from requests_app.core import database, json_text, money
 from requests_app.core.redaction import redacted_error, without_quotes
 from requests_app.core.reply_memory import Meter, TooLargeError
-from requests_app.lifecycle import outputs, queue
+from requests_app.lifecycle import outputs, queue, versions
 from requests_app.lifecycle.outputs import OutputDelta, Piece
 from requests_app.models import Request
 from requests_app.models.fields import printable
@@ -141,6 +141,7 @@ def _facts(record: Request, caller: Caller) -> list[tuple[str, Any, str | None]]
         "Tools left out": record.omitted_tools and ", ".join(record.omitted_tools),
         "Fields left out": record.omitted_fields and ", ".join(record.omitted_fields),
         "Weights": record.weights,
+        "Weight versions": ", ".join(_versions(record)) or None,
         "Route": route,
         "Goes on from": record.continues if record.transport == Request.Transport.LIBRARY else None,
         "Priority": record.priority or None,
@@ -169,6 +170,15 @@ def _facts(record: Request, caller: Caller) -> list[tuple[str, Any, str | None]]
         filtered("Batch", "batch", record.batch),
         *((name, value, None) for name, value in plain.items()),
     ]
+
+
+def _versions(record: Request) -> list[str]:
+    """It is empty unless the model's weights have been updated."""
+    if not (starts := versions.read([record.pk])[record.pk]):
+        return []
+    choices = outputs.stored_choices([record.pk])[record.pk]
+    spans = (span for each in choices for span in versions.as_spans(starts[each.number], each.completion_tokens))
+    return list(dict.fromkeys(span["version"] for span in spans))
 
 
 def _timeline(record: Request, caller: Caller, shows_texts: bool) -> list[dict[str, Any]]:

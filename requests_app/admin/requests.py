@@ -21,7 +21,7 @@ from requests_app.reporting import overview
 ENDED = [status for status in Request.Status.values if status not in LIVE]
 USUAL_FILTERS = ("last", "model", "team", "user", "key")
 OTHER_FILTERS = (
-    *("created_after", "created_before", "ended_after", "end_user", "label"),
+    *("created_after", "created_before", "ended_after", "end_user", "label", "weight_version"),
     *("session", "conversation", "batch", "abort_reason"),
 )
 

@@ -209,6 +209,14 @@ def _sign_in(selector: Values, result: Values) -> str:
     return f"{done}, which changed their access: {_fields(rights)}" if rights else done
 
 
+def _halt(done: str) -> Callable[[Values, Values], str]:
+    def describe(selector: Values, result: Values) -> str:
+        aborted = f", which aborted {_stopped(result)}" if "stopped" in result else ""
+        return done.format(selector["model"]) + _with(_without(result, "stopped")) + aborted
+
+    return describe
+
+
 _DONE: dict[str, Callable[[Values, Values], str]] = {
     Action.ABORT: _abort,
     Action.PAUSE: _pause,
@@ -233,4 +241,12 @@ _DONE: dict[str, Callable[[Values, Values], str]] = {
     Action.PRICE_CHANGE: _price,
     Action.ERASE: _erase,
     Action.SIGN_IN: _sign_in,
+    Action.MODEL_PAUSE: _halt("paused the model {}"),
+    Action.MODEL_SLEEP: _halt("put the model {} to sleep"),
+    Action.MODEL_RESUME: _plain("resumed the"),
+    Action.MODEL_WAKE: _plain("woke the"),
+    Action.CACHE_RESET: _plain("cleared the prefix cache of the"),
+    Action.WEIGHTS_UPDATE: lambda selector, result: f"asked for new weights for {selector['model']}{_with(result)}",
+    Action.ADAPTER_LOAD: lambda selector, result: f"asked to load the adapter {selector['adapter']}{_with(result)}",
+    Action.ADAPTER_UNLOAD: _plain("unloaded the"),
 }

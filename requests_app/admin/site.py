@@ -21,7 +21,7 @@ from requests_app.auth.callers import Caller
 # The navigation's sections, with the pages in each by their models' names. Any other page goes under "More".
 SECTIONS = {
     "Traffic": ("dashboard", "account", "request", "batch", "file", "conversation", "tally"),
-    "Serving": ("engine", "pause", "price", "webhook", "delivery"),
+    "Serving": ("modelcontrol", "adapter", "engine", "pause", "price", "webhook", "delivery"),
     "Access": ("apikey", "team", "user", "group", "identity"),
     "Records": ("auditentry", "erasureunderway"),
     "More": ("playground", "api"),

@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any
 
 from requests_app.api import opaque
+from requests_app.lifecycle import images
 from requests_app.lifecycle.outputs import OutputDelta
 from requests_app.models.fields import printable
 
@@ -33,7 +34,7 @@ _CONTENT = (
 
 @dataclass(frozen=True)
 class Part:
-    kind: str  # text, thinking, call, result, refusal or other
+    kind: str  # text, thinking, call, result, refusal, image or other
     text: str
     title: str = ""
 
@@ -63,6 +64,8 @@ def of_input(body: Any) -> Iterator[Turn]:
         is_list = isinstance(value, list) and role != "system" and not isinstance(value[0], int)
         for item in value if is_list else [value]:
             turn = _turn(item, role, names)
+            shown = {part.text for part in turn.parts if part.kind == "image"}
+            turn.parts += [Part("image", each) for each in _images_in(item) if each not in shown]
             if len(turn.parts) > MOST_PARTS:
                 turn.parts[MOST_PARTS:] = [Part("other", "", "More parts, which the JSON has")]
             yield turn
@@ -129,7 +132,18 @@ def _block(block: Any, names: dict[str, str]) -> Part:
         return _part("thinking", block.get("thinking"))
     if "text" in block or "refusal" in block:
         return _part("text", block.get("text", block.get("refusal")))
-    return _part("other", _as_json(block)[:300], kind.replace("_", " "))  # An image is never loaded.
+    if address := next(_images_in(block), None):
+        return Part("image", address)
+    return _part("other", _as_json(block)[:300], kind.replace("_", " "))  # No other image is ever loaded.
+
+
+def _images_in(value: Any, name: str = "") -> Iterator[str]:
+    """The addresses of the stored images that it names."""
+    if isinstance(value, dict | list):
+        for own, each in value.items() if isinstance(value, dict) else ((name, each) for each in value[:MOST_PARTS]):
+            yield from _images_in(each, own)
+    elif name in images.FIELDS and isinstance(value, str) and (found := images.ADDRESS.fullmatch(value)):
+        yield images.PATH + found[1]
 
 
 def _call(call: dict[str, Any], names: dict[str, str]) -> Part:

@@ -96,8 +96,8 @@ async def fetch_and_prepare(call: Call) -> None:
 
 
 async def _require_admissible(call: Call, wanted: dict[str, fetching.Wanted]) -> None:
-    """Nothing is fetched for a caller who is paused, or past a quota or a budget. Empty files give the same counts."""
-    trial = await threads.admission.run(prepare_all, replace(call, wanted={}), dict.fromkeys(wanted, "data:,"))
+    """Nothing is fetched for a caller who is paused, or past a quota or a budget. It tries with empty files."""
+    trial = await threads.admission.run(prepare_all, replace(call, wanted={}), dict.fromkeys(wanted, fetching.EMPTY))
     if trial.error:
         raise trial.error
     admission = Admission(trial.prepared, call.context.caller, None)
@@ -147,7 +147,7 @@ def prepare(
     if model.card.forwards:
         return prepare_forwarded(request, model, costs, fetched or {})
     if isinstance(request, GenerationRequest):
-        return prepare_generation(request, model, costs)
+        return prepare_generation(request, model, costs, fetched or {})
     return prepare_pooling(request, model, costs)
 
 

@@ -18,7 +18,7 @@ from django.db.models import BooleanField, ExpressionWrapper, Q
 from pydantic import TypeAdapter
 from tokenizers import Tokenizer
 
-from inference.interface.card import GENERATE, Limits, ModelCard
+from inference.interface.card import GENERATE, IMAGES, Limits, ModelCard
 from inference.interface.features import REFUSALS, features_used
 from inference.interface.params import SamplingParams
 from inference.text.inputs import InputEncoder
@@ -28,7 +28,7 @@ from requests_app.core.database import CompiledQuery
 from requests_app.core.errors import ApiError, first_line, quoted
 from requests_app.core.shared_reads import shared
 from requests_app.lifecycle.housekeeping import LoadError, no_engine
-from requests_app.models import ModelRevision, Process
+from requests_app.models import Adapter, ModelRevision, Process
 from requests_app.models.processes import LIVING, SCRIPT_MARK
 
 DEFAULT_ALIAS = "default"
@@ -47,6 +47,13 @@ class ServedModel:
     card: ModelCard  # it has the longest context of any engine, and the features of all
     engines: list[Limits]
     tokenizing: PromptEncoder | None  # None if texts are forwarded as they are
+    adapter: int | None = None  # the primary key, if it is a LoRA adapter
+    base: str | None = None  # the model that it adapts
+
+    def with_adapter(self, adapter: Adapter) -> "ServedModel":
+        weights = f"{self.weights}, adapter {(adapter.fingerprint or '')[:12]}"
+        own = {"name": adapter.name, "created_at": adapter.created_at, "weights": weights, "adapter": adapter.pk}
+        return replace(self, base=self.name, **own)  # type: ignore[arg-type]
 
     @property
     def encoder(self) -> PromptEncoder:
@@ -60,12 +67,13 @@ class ServedModel:
             message = f"{self.name} cannot {task}. Call it through {_ROUTES[self.card.tasks[0]]}."
             raise ApiError("unsupported_feature", message, "model")
 
-    def needs(self, params: SamplingParams, prompts: list[list[int]]) -> Limits:
+    def needs(self, params: SamplingParams, prompts: list[list[int]], has_images: bool = False) -> Limits:
         """What an engine must offer, so that it cuts no output short that another would finish."""
         names, longest = features_used(params), max(map(len, prompts))
         for field_name, cause in (REFUSALS[name] for name in names if name not in self.card.features):
             message = f"`{field_name}` is not supported here, because this model's upstream {cause}."
             raise ApiError("unsupported_feature", message, field_name)
+        names += [IMAGES] * has_images
         features = Limits.of(0, names).features
         context = max((engine.context for engine in self.engines if engine.has_features(features)), default=0)
         if longest >= context:
@@ -82,7 +90,8 @@ def served() -> list[ServedModel]:
     for name in sorted({engine.model for engine in engines}):
         with suppress(ApiError):
             models.append(_current(name, engines))
-    return models
+    bases = {model.name: model for model in models}
+    return models + [bases[each.model].with_adapter(each) for each in _adapters().values() if each.model in bases]
 
 
 def resolve(name: str | None, task: str = GENERATE) -> ServedModel:
@@ -96,9 +105,11 @@ def _resolve(name: str | None, task: str) -> ServedModel:
     names = sorted({engine.model for engine in engines})
     if name in names:
         return _current(name, engines)
+    if adapter := _adapters().get(name):
+        return _resolve(adapter.model, task).with_adapter(adapter)
     if SCRIPT_MARK not in name and ModelRevision.objects.filter(name=name).exists():
         raise no_engine(name)
-    known = ", ".join(names) or "none"
+    known = ", ".join(names + [each.name for each in _adapters().values() if each.model in names]) or "none"
     raise ApiError("model_not_found", f"There is no model {quoted(name)}. The models served are: {known}.", "model")
 
 
@@ -189,9 +200,28 @@ def _recent_engines() -> list[_Engine]:
     return shared(_read_engines)
 
 
+def _adapters() -> dict[str, Adapter]:
+    return shared(_read_adapters)
+
+
+def _read_adapters() -> dict[str, Adapter]:
+    served = (Adapter(*row) for row in _adapters_query().run())
+    return {each.name: each for each in served if _is_served_here(each.model)}
+
+
+@cache
+def _adapters_query() -> CompiledQuery:
+    served = Adapter.objects.filter(ended_at=None).served().order_by("name")
+    return CompiledQuery(served.values_list(*(each.attname for each in Adapter._meta.concrete_fields)))
+
+
+def _is_served_here(model: str) -> bool:
+    return model == _only_model if _only_model else SCRIPT_MARK not in model
+
+
 def _read_engines() -> list[_Engine]:
     engines = (_Engine(*row) for row in _recent_engines_query().run())
-    return [each for each in engines if (each.model == _only_model if _only_model else SCRIPT_MARK not in each.model)]
+    return [each for each in engines if _is_served_here(each.model)]
 
 
 @cache
@@ -274,7 +304,8 @@ def _load(name: str, source: _Source) -> ServedModel | None:
     # The template and the defaults are those of the newest engine that has a template.
     card, weights = next((each for each in cards if each[0].chat_template), cards[0])
     features = list(dict.fromkeys(feature for each, _ in cards for feature in each.features))
-    card = replace(card, max_length=max(each.max_length for each, _ in cards), features=features)
+    images = next((each.images for each, _ in cards if each.images), None)
+    card = replace(card, max_length=max(each.max_length for each, _ in cards), features=features, images=images)
     try:
         kind = InputEncoder if card.pooling else PromptEncoder
         encoder = (

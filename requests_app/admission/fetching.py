@@ -5,19 +5,25 @@ and the request is then prepared again.
 """
 
 import asyncio
+import base64
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from inference.text.image_files import ImageFile
 from requests_app.admission.costs import FETCHED_BYTES, FORWARDED_BYTES, CallCosts
 from requests_app.admission.images import KINDS
+from requests_app.auth.callers import Caller
 from requests_app.core import limits
-from requests_app.core.errors import ApiError
+from requests_app.core.errors import ApiError, invalid
 from requests_app.core.limiters import Limiter
 from requests_app.core.sharing import owner
+from requests_app.lifecycle import images
+from requests_app.lifecycle.images import UsedImage
 
 Fetched = Mapping[str, str]  # a data URL for each URL
+EMPTY = "data:,"  # stands in for each, to try whether the call would be admitted
 
 _calls = Limiter(4)  # that one user has fetching, each of which may hold as much as a body
 # Gives up a permit that the current call holds and other users wait for, since a slow server could keep it for long.
@@ -36,21 +42,40 @@ class Unfetched(ApiError):
         self.wanted = wanted
 
 
-def put_inline(media: list[tuple[str, dict[str, Any], str]], fetched: Fetched, costs: CallCosts, choices: int) -> None:
-    """Replaces each URL in these parts, which are given as in `ForwardedMessages`, with its data."""
+def is_remote(url: str) -> bool:
+    return url[:8].lower().startswith(("http://", "https://"))
+
+
+def stored_image(address: str, stored: Mapping[str, ImageFile], param: str) -> ImageFile:
+    if file := stored.get(address.removeprefix(images.PATH)[:64]):
+        return file
+    raise invalid(param, "names an image that is not stored for you, or no longer. Send its data")
+
+
+def put_inline(
+    media: list[tuple[str, dict[str, Any], str]], fetched: Fetched, caller: Caller, costs: CallCosts, choices: int
+) -> list[UsedImage]:
+    """Replaces each URL in these parts, which are given as in `ForwardedMessages`, with its data.
+
+    Returns the stored images among them, which an earlier turn has had.
+    """
     wanted: dict[str, Wanted] = {}
+    used = []
     for kind, source, param in media:
-        field = KINDS[kind][1]
-        if not (url := source[field])[:8].lower().startswith(("http://", "https://")):
+        if address := images.ADDRESS.fullmatch(url := source[field := KINDS[kind][1]]):
+            used.append(UsedImage(file := stored_image(url, images.find([address[1]], caller), param)))
+            data = f"data:{file.media_type};base64,{base64.b64encode(images.data_of(file.digest) or b'').decode()}"
+        elif not is_remote(url):
             continue
-        if url not in fetched:
+        elif not (data := fetched.get(url, "")):
             wanted.setdefault(url, Wanted(kind, param))
             continue
-        costs.add(FETCHED_BYTES, len(fetched[url]), param)
-        costs.add(FORWARDED_BYTES, choices * len(fetched[url]), "n")
-        source[field] = fetched[url].partition(",")[2] if kind == "input_audio" else fetched[url]
+        costs.add(FETCHED_BYTES, len(data), param)
+        costs.add(FORWARDED_BYTES, choices * len(data), "n")
+        source[field] = data.partition(",")[2] if kind == "input_audio" else data
     if wanted:
         raise Unfetched(wanted)
+    return used
 
 
 async def fetch(wanted: dict[str, Wanted]) -> Fetched:

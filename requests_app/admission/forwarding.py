@@ -19,6 +19,7 @@ from requests_app.admission.unknown_fields import passed_on, require_no_addresse
 from requests_app.core import json_text
 from requests_app.core.errors import ApiError, quoted
 from requests_app.lifecycle.changes import ANY_ENGINE, PreparedRequest
+from requests_app.lifecycle.images import UsedImage
 from requests_app.models import Request
 
 Json = dict[str, Any]
@@ -48,6 +49,7 @@ _CHOICE_FIELDS = _TOOL_FIELDS | {"namespace", "allowed_tools", "mode", "tools", 
 
 def prepare_forwarded(request: AnyRequest, model: ServedModel, costs: CallCosts, fetched: Fetched) -> PreparedRequest:
     """Raises Unfetched if the request names a URL that `fetched` lacks."""
+    used: list[UsedImage] = []
     if isinstance(request, PoolingRequest):
         params, tokens = _for_pooling(request)
     else:
@@ -55,9 +57,9 @@ def prepare_forwarded(request: AnyRequest, model: ServedModel, costs: CallCosts,
         schema_param = "tools" if request.schema is None else request.schema_param
         costs.compiling.require_checkable(list(params.checked_schemas.values()), schema_param)
         costs.add(FORWARDED_BYTES, params.n * len(json_text.dumps(params.forwarded)), "n")
-        put_inline(messages.media, fetched, costs, params.n)
+        used = put_inline(messages.media, fetched, request.context.caller, costs, params.n)
         tokens = params.n * _estimate(params.forwarded or {})  # Each choice is a call of its own.
-    return assemble(request, model, costs, params, [], ANY_ENGINE, max(1, tokens))
+    return assemble(request, model, costs, params, [], ANY_ENGINE, max(1, tokens), used)
 
 
 def estimate_tokens(chat: Chat) -> int:

@@ -1,4 +1,4 @@
-"""The parts of a message's content. Only a chat upstream takes images, files, audio and video.
+"""The parts of a message's content. Only a chat upstream takes files, audio and video.
 
 The content of a message that has one of those is a list of parts. Any other message's is one text. A part is a text,
 or a dict with one of `KINDS` as a key. Under `carried`, a dict has the caller's fields that Reins does not read.
@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from requests_app.core.errors import ApiError
+from requests_app.lifecycle.images import ADDRESS
 
 Json = dict[str, Any]
 Part = str | Json
@@ -33,7 +34,8 @@ def media_part(kind: str, source: Json, carried: Json, param: str) -> Json:
     """An upstream might read a `file:` URL from its own disk, and a file's id from an account that all users share."""
     what, field = KINDS[kind]
     data = source.get(field)
-    if not (isinstance(data, str) and (_URL.match(data) or (field != "url" and _BASE64.fullmatch(data[:200])))):
+    others = _BASE64 if field != "url" else ADDRESS if kind == "image_url" else _URL
+    if not (isinstance(data, str) and (_URL.match(data) or others.fullmatch(data[:200]))):
         raise ApiError("unsupported_feature", f"`{param}` must give {what} as an http, https or data URL.", param)
     if source.get("file_id"):
         raise ApiError("unsupported_feature", f"`{param}` must give {what} itself, and no `file_id`.", param)
@@ -68,11 +70,3 @@ def without_plain_parts(messages: list[Json]) -> list[Json]:
         for message in messages:
             message.pop("carried_parts", None)
     return messages
-
-
-def require_no_images(messages: list[Json]) -> None:
-    for message in messages:
-        for part in message["content"] if isinstance(message["content"], list) else ():
-            if kind := kind_of(part):
-                refusal = f"`{part['param']}` is {KINDS[kind][0]}; only text is supported by this model."
-                raise ApiError("unsupported_feature", refusal, part["param"])

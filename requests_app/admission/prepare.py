@@ -4,33 +4,39 @@ Preparing resolves its parameters and tokenizes its prompts. It writes nothing, 
 """
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from inference.interface.card import SPECULATION, Limits, ModelCard
 from inference.interface.errors import PromptError, PromptTooLongError
+from inference.interface.images import PromptImage
 from inference.interface.params import ANSWER, SamplingParams
 from inference.text.formats import format_of
 from inference.text.prompts import PromptEncoder
 from requests_app.admission.catalog import ServedModel
 from requests_app.admission.costs import ECHO_LOGPROBS, PROMPT_TOKENS, STORED_BYTES, STREAMED_PROMPT_TOKENS, CallCosts
-from requests_app.admission.images import require_no_images
+from requests_app.admission.fetching import Fetched
 from requests_app.admission.loosening import loosened, needs_check
+from requests_app.admission.prompt_images import ChatImages, read_images
 from requests_app.admission.requests import AnyRequest, Chat, GenerationRequest
 from requests_app.admission.tools import params_for
 from requests_app.core import limits
 from requests_app.core.errors import ApiError, invalid, too_long
 from requests_app.lifecycle.changes import PreparedRequest
+from requests_app.lifecycle.images import UsedImage
 from requests_app.models import Request
 
 LINE_PRIORITY = 2**31 - 1  # the last in the queue, for the lines of batches
 
 
-def prepare_generation(request: GenerationRequest, model: ServedModel, costs: CallCosts) -> PreparedRequest:
+def prepare_generation(
+    request: GenerationRequest, model: ServedModel, costs: CallCosts, fetched: Fetched
+) -> PreparedRequest:
+    """Raises Unfetched if the request names an image's URL that `fetched` lacks."""
     encoder = model.encoder
-    require_no_images(request.chat.messages if request.chat else [])
+    shown = read_images(request.chat.messages if request.chat else [], encoder.card, request.context.caller, fetched)
     answer = request.schema and loosened(request.schema)
     params = _resolve_params(request, answer, encoder.card)
     for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
@@ -39,8 +45,9 @@ def prepare_generation(request: GenerationRequest, model: ServedModel, costs: Ca
                 encoder.check_tokens(named)
     schema_param = "tools" if request.schema is None and not params.constraint else request.schema_param
     costs.add_choices(params, request.choice_count, schema_param)
-    prompts = []
-    for tokens in _tokenize(request, params, encoder):
+    prompts, places = [], list[PromptImage]()
+    for tokens, own_places in _tokenize(request, shown, params, encoder):
+        places += own_places
         costs.add(PROMPT_TOKENS, len(tokens), request.chat.param if request.chat else "prompt")
         if params.prompt_logprobs is not None:
             costs.add(
@@ -72,7 +79,11 @@ def prepare_generation(request: GenerationRequest, model: ServedModel, costs: Ca
         costs.compiling.check([format_of(encoder.card).syntaxes[0].name, params.call_schemas], "tools")
     costs.compiling.require_checkable(list(params.checked_schemas.values()), schema_param)
 
-    return assemble(request, model, costs, params, prompts, needs=model.needs(params, prompts))
+    needs, files = model.needs(params, prompts, bool(places)), {file.digest: file for file in shown.files.values()}
+    files |= {file.digest: file for file in shown.files.values() if file.data}
+    costs.add(STORED_BYTES, sum(len(file.data or b"") for file in files.values()), None)
+    used = [UsedImage(files[place.digest], place) for place in places]
+    return assemble(shown.for_the_record(request), model, costs, params, prompts, needs, images=used)
 
 
 def assemble(
@@ -83,6 +94,7 @@ def assemble(
     prompts: list[list[int]],
     needs: Limits,
     estimated_tokens: int | None = None,
+    images: Sequence[UsedImage] = (),
 ) -> PreparedRequest:
     """The last step for every kind of request."""
     context, generation = request.context, request if isinstance(request, GenerationRequest) else None
@@ -118,6 +130,9 @@ def assemble(
         weights=model.weights,
         needs=needs,
         estimated_tokens=estimated_tokens,
+        adapter=model.adapter,
+        base=model.base,
+        images=images,
     )
     costs.add(STORED_BYTES, sum(len(column or "") for column in prepared.stored_body), None)
     costs.add(STORED_BYTES, len(prepared.passage.text) if prepared.passage else 0, None)
@@ -165,6 +180,8 @@ def _require_continuable(chat: Chat, is_constrained: bool) -> None:
     last = chat.messages[-1]
     if chat.ending == "continue" and last.get("tool_calls"):
         raise invalid(chat.param, "ends with a tool call, which cannot be continued. Send its result")
+    if chat.ending == "continue" and isinstance(last["content"], list):
+        raise invalid(chat.param, "ends with a turn that has an image, which cannot be continued")
     if chat.ending == "continue" and is_constrained and last["content"]:
         raise invalid(chat.param, "ends with a turn to continue, so the output cannot have a schema or a forced call")
 
@@ -182,15 +199,19 @@ def _with_thinking(
     return replace(params, thinking="open" if encoder.is_thinking(chat.messages[-1]["content"]) else None), prompt
 
 
-def _tokenize(request: GenerationRequest, params: SamplingParams, encoder: PromptEncoder) -> Iterator[list[int]]:
+def _tokenize(
+    request: GenerationRequest, shown: ChatImages, params: SamplingParams, encoder: PromptEncoder
+) -> Iterator[tuple[list[int], list[PromptImage]]]:
     if chat := request.chat:
         caller = request.context.caller
         sender = ascii((caller.user.pk, caller.key and caller.key.pk, request.context.end_user, params.cache_salt))
         with prompt_errors(chat.param):
-            yield encoder.chat(chat.messages, chat.template_variables, params.tools, chat.ending, sender)
+            yield encoder.encode(
+                encoder.lay_out(shown.messages, chat.template_variables, params.tools, chat.ending), sender
+            )
     for param, prompt in request.prompts.items():
         with prompt_errors(param):
-            yield encoder.text(prompt) if isinstance(prompt, str) else encoder.ids(prompt)
+            yield (encoder.text(prompt) if isinstance(prompt, str) else encoder.ids(prompt)), []
 
 
 def _priority(request: AnyRequest) -> int:

@@ -49,6 +49,7 @@ class AbortBody(NoteBody):
     conversation: Name | None = None
     batch: Name | None = None
     team: Name | None = None
+    weight_version: Name | None = None
     older_than: float | None = Field(None, ge=0, le=limits.AGE_SECONDS)
     dry_run: bool = False
 

@@ -82,6 +82,7 @@ def _prepare(request: Request, model: catalog.ServedModel) -> PreparedRequest | 
         translated = translate(request)
         if has_token_ids(translated) and not _has_same_tokenizer(request, model):
             raise ApiError("invalid_value", "It has token ids, which stand for other text in the new tokenizer.")
+        model = model.with_adapter(request.adapter) if request.adapter else model
         return calls.prepare(translated, model, CallCosts(request.user_id))
     except Exception as error:
         if database.is_outage(error):

@@ -74,6 +74,7 @@ STOPPED = array(obj(id=TEXT, completion_tokens=INTEGER))
 RANKING = OBJECT | {"additionalProperties": obj(logprob=NUMBER, rank=INTEGER, decoded_token=TEXT)}
 OF_PROMPT = {"prompt_token_ids": array(INTEGER), "prompt_logprobs": nullable(array(nullable(RANKING)))}
 TOKEN_BY_ID = {"token": TEXT, "token_id": nullable(INTEGER), "logprob": NUMBER, "rank": nullable(INTEGER)}
+WEIGHT_VERSIONS = array(obj(version=TEXT, start=INTEGER, end=INTEGER))
 RECORDED_CHOICE = obj(
     BESIDE_TEXT
     | {"logprobs": array(named("Logprob")), "token_ids": array(INTEGER), "cut_tool_call": TEXT}
@@ -81,6 +82,7 @@ RECORDED_CHOICE = obj(
     index=INTEGER,
     text=nullable(TEXT),
     completion_tokens=INTEGER,
+    weight_versions=WEIGHT_VERSIONS,
     finish_reason=nullable(TEXT),
 )
 
@@ -88,7 +90,7 @@ RECORDED_CHOICE = obj(
 def _completion(kind: str, logprobs: Schema, **content: Schema) -> Schema:
     in_choice, in_reply = (OF_PROMPT, {}) if "text" in content else ({}, OF_PROMPT)
     choice = obj(
-        {"token_ids": array(INTEGER)} | in_choice,
+        {"token_ids": array(INTEGER), "weight_versions": WEIGHT_VERSIONS} | in_choice,
         index=INTEGER,
         **content,
         logprobs=nullable(logprobs),
@@ -177,7 +179,7 @@ COMPONENTS: dict[str, Schema] = {
         usage=obj(input_tokens=INTEGER, output_tokens=INTEGER, cache_read_input_tokens=INTEGER),
     ),
     "Model": obj(
-        {"error": TEXT},
+        {"error": TEXT, "parent": TEXT},
         id=TEXT,
         object=literal("model"),
         created=INTEGER,

@@ -6,7 +6,20 @@ from requests_app.api import aborts, health
 from requests_app.api.anthropic import views as anthropic
 from requests_app.api.batches import files
 from requests_app.api.batches import views as batches
-from requests_app.api.control import engines, erasure, exports, keys, pauses, records, reports, teams, webhooks
+from requests_app.api.control import (
+    adapters,
+    engines,
+    erasure,
+    exports,
+    images,
+    keys,
+    pauses,
+    records,
+    reports,
+    teams,
+    training,
+    webhooks,
+)
 from requests_app.api.openai import choices, models, tokens
 from requests_app.api.openai.conversations import views as conversations
 from requests_app.api.openai.responses import views as responses
@@ -54,15 +67,29 @@ ROUTES: dict[str, dict[str, Any]] = {
         "api/rollouts/export.jsonl": exports.RolloutExportView,
         "api/requests/{id}/": records.RecordView,
         "api/requests/{id}/abort/": records.RecordAbortView,
+        "api/images/{id}": images.ImageView,
         "v1/abort_requests": aborts.AbortView,
         "api/usage/": reports.UsageView,
         "api/usage/export.{kind}": exports.UsageExportView,
         "api/tokens/": keys.TokensView,
     },
+    "Training": {
+        "pause": training.PauseView,
+        "resume": training.ResumeView,
+        "is_paused": training.IsPausedView,
+        "update_weights_from_disk": training.UpdateView,
+        "weight_info": training.WeightInfoView,
+        "sleep": training.SleepView,
+        "wake_up": training.WakeView,
+        "is_sleeping": training.IsSleepingView,
+        "reset_prefix_cache": training.ResetView,
+    },
     "Operating": {
         "api/engines/": engines.EnginesView,
         "api/pause/": pauses.PauseView,
         "api/resume/": pauses.ResumeView,
+        "v1/load_lora_adapter": adapters.LoadView,
+        "v1/unload_lora_adapter": adapters.UnloadView,
         "api/keys/": keys.KeysView,
         "api/keys/{id}/": keys.KeyView,
         "api/keys/{id}/revoke/": keys.KeyRevokeView,

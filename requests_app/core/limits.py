@@ -33,6 +33,9 @@ STOP_TOKENS = 1000
 TOKENIZED_LENGTH = 2**20
 DETOKENIZED_LENGTH = 2**24
 REFERRED_RESPONSES = 1000
+IMAGES = 100  # in one request to a model of Reins' own engine
+IMAGE_BYTES = int(10 * 2**20 * _SCALE)
+IMAGE_PIXELS = 2**26  # A phone's largest photos have 50 million.
 FETCHED_URLS = 100  # of images and the like, in one call
 FETCH_SECONDS = 30  # for all of them
 FETCHED_URL_LENGTH = 8000  # A signed URL is long.
@@ -55,6 +58,7 @@ UNFINISHED_BATCHES = 100  # of one user
 BATCH_WINDOW = timedelta(days=30)
 WEBHOOKS = 20  # of one user
 URL_LENGTH = 2000
+PATH_LENGTH = 4096
 TEAM_MEMBERS = 10_000
 LISTED_MODELS = 1000
 IDEMPOTENCY_KEY_LIFETIME = timedelta(hours=24)

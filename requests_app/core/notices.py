@@ -3,6 +3,7 @@
 A notice only saves time. Any of them may be lost, so the receivers also poll the database.
 
 To ENGINES:          {"type": "queued"}, with "models" and "lines" if they are known
+                     {"type": "control", "model": name}, when its ModelControl has changed
                      {"type": "watch", "web": pk, "ids": […]}
 To both groups:      {"type": "ended", "ids": […]}, for aborts and failures
 To DECLINES:         {"type": "declined"}, when a request waits to be moved to a fallback

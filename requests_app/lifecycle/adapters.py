@@ -1,4 +1,4 @@
-"""Decides when a LoRA adapter is served, which ones engines must hold, and what becomes of requests that none can serve."""
+"""Decides which LoRA adapters engines must hold, and what becomes of requests for one that no engine can load."""
 
 import logging
 from collections.abc import Mapping
@@ -11,9 +11,10 @@ from django.db.models.functions import Now
 
 from inference.interface.errors import ModelError
 from requests_app.core import database
-from requests_app.lifecycle import housekeeping, transitions
+from requests_app.lifecycle import controls, housekeeping, transitions
 from requests_app.models import Adapter, Process, Request
-from requests_app.models.adapters import LOADING_TIME, AdapterQuerySet
+from requests_app.models.controls import LoadQuerySet
+from requests_app.reporting.models import model_states
 
 LINGERING = timedelta(seconds=10)  # A call that found an adapter just before it was retired may be committed after.
 
@@ -21,87 +22,61 @@ log = logging.getLogger(__name__)
 
 
 def lock() -> None:
-    """Call it in a transaction, before changing which row a name stands for."""
+    """Call it in a transaction, before a name is given out. The models share their adapters' names."""
     database.advisory_lock("reins adapters")
 
 
-def wanted() -> AdapterQuerySet:
-    """Those that the engines of their base models must hold."""
+def is_a_models_name(name: str) -> bool:
+    running = {model: own for model, own in model_states().items() if own.state != "stopped"}
+    return name in running or any(name in (own.aliases or ()) for own in running.values())
+
+
+def wanted(model: str) -> LoadQuerySet:
     lingers = Q(state=Adapter.State.RETIRED, ended_at__gt=Now() - LINGERING)
-    return Adapter.objects.filter(Q(ended_at=None) | lingers | Q(pk__in=Request.objects.with_adapters().values("adapter")))
-
-
-def refuse_overdue() -> None:
-    overdue = Adapter.objects.filter(ended_at=None, created_at__lt=Now() - LOADING_TIME)
-    overdue.refuse(f"its engines did not load it within {LOADING_TIME.seconds} s")
-
-
-@transaction.atomic(savepoint=False)
-def note_fingerprint(pk: int, fingerprint: str) -> bool:
-    """Returns whether it is the adapter's. The first engine to read the files decides that."""
-    Adapter.objects.filter(pk=pk, fingerprint=None).update(fingerprint=fingerprint)
-    return Adapter.objects.filter(pk=pk, fingerprint=fingerprint).exists()
-
-
-@transaction.atomic(savepoint=False)
-def settle(adapter: Adapter) -> None:
-    """Serves a loading adapter if every ready engine of its base has it, and refuses it if one has failed to load it."""
-    lock()
-    refuse_overdue()
-    row, outcomes = Adapter.objects.filter(pk=adapter.pk), _outcomes(adapter, Process.State.READY)
-    if cause := next(filter(None, outcomes), None):
-        row.refuse(cause)
-    elif outcomes and None not in outcomes and row.loading().exists():
-        Adapter.objects.filter(name=adapter.name, ended_at=None).retire()
-        row.update(state=Adapter.State.SERVED)
+    in_use = Q(pk__in=Request.objects.with_adapters().values("adapter"))
+    return Adapter.objects.filter(Q(ended_at=None) | lingers | in_use, model=model)
 
 
 def fail_if_unservable(adapter: Adapter, cause: str) -> None:
     """For an adapter that loaded once, and that an engine cannot load now. Another may yet."""
     waiting = Request.objects.with_adapters().filter(adapter=adapter).queued()
-    if waiting.exists() and all(_outcomes(adapter, Process.State.READY, Process.State.LOADING)):
+    if waiting.exists() and all(controls.outcomes_of(adapter)):
         # A served adapter is tried again, so background requests keep waiting for it, as they do for a model.
         failed = waiting.foreground() if adapter.state == Adapter.State.SERVED else waiting
         transitions.separately(partial(transitions.fail, error=housekeeping.LoadError(adapter.name, cause)), failed)
 
 
-def _outcomes(adapter: Adapter, *states: str) -> list[str | None]:
-    """For each engine of its base, what `Process.adapters` has, or None if that engine has not tried it yet."""
-    engines = Process.objects.engines().living().filter(model=adapter.base, state__in=states)
-    return [(own or {}).get(str(adapter.pk)) for own in engines.values_list("adapters", flat=True)]
-
-
 @transaction.atomic(savepoint=False)
-def apply_flags(base: str, paths: Mapping[str, str], fingerprints: Mapping[str, str]) -> dict[str, int]:
-    """Serves what `--lora` names, and returns the row of each name. Safe to repeat.
+def apply_flags(engine: Process, paths: Mapping[str, str], fingerprints: Mapping[str, str]) -> None:
+    """Serves what the engine's `--lora` flags name, and unloads what no engine's flags name any more. Safe to repeat.
 
-    Weights that the flag has given before are left as they are, so that a restart undoes nothing that an operator did.
+    Weights that a flag has given before are left as they are, so that a restart undoes nothing that an operator did.
     """
+    model, flagged = engine.model, Adapter.objects.filter(model=engine.model, is_flag=True)
+    Process.objects.filter(pk=engine.pk).update(loras=list(paths) or None)
+    if not (paths or flagged.exists()):
+        return
     lock()
-    rows = {}
-    for name, fingerprint in fingerprints.items():
-        same = Adapter.objects.filter(name=name)
-        if given := same.filter(is_flag=True, base=base, fingerprint=fingerprint).first():
-            if given.state != Adapter.State.SERVED:
-                log.warning("--lora %s is ignored, since an operator has unloaded or replaced that adapter", name)
-            rows[name] = given.pk
-            continue
-        other = same.served().exclude(base=base).first()
-        if other and Process.objects.engines().living().filter(model=other.base).exists():
-            raise ModelError(f"Cannot load the adapter {name}: {other.base} has an adapter of that name")
-        same.retire()
-        same.update(is_flag=False)
-        values = {"path": paths[name], "fingerprint": fingerprint, "state": Adapter.State.SERVED, "is_flag": True}
-        rows[name] = Adapter.objects.create(name=name, base=base, **values).pk
-    forget_flags(base)
-    return rows
+    with controls.changing(model):
+        for name, fingerprint in fingerprints.items():
+            _apply_flag(model, name, paths[name], fingerprint)
+        named = [name for own in controls.engines_of(model).values_list("loras", flat=True) for name in own or ()]
+        flagged.exclude(name__in=named).retire()
+        flagged.exclude(name__in=named).update(is_flag=False)
 
 
-def forget_flags(base: str) -> None:
-    """Unloads what came from a `--lora` that no living engine has any more."""
-    flags = Process.objects.engines().living().filter(model=base).values_list("loras", flat=True)
-    gone = Adapter.objects.filter(is_flag=True, base=base).exclude(name__in=[name for own in flags for name in own or ()])
-    if gone.exists():
-        with transaction.atomic():
-            gone.retire()
-            gone.update(is_flag=False)
+def _apply_flag(model: str, name: str, path: str, fingerprint: str) -> None:
+    same = Adapter.objects.filter(name=name)
+    if given := same.filter(is_flag=True, model=model, fingerprint=fingerprint).first():
+        if given.state != Adapter.State.SERVED:
+            log.warning("--lora %s is ignored, since an operator has unloaded or replaced that adapter", name)
+        return
+    if is_a_models_name(name):
+        raise ModelError(f"Cannot load the adapter {name}: that is the name of a model")
+    if (other := same.served().exclude(model=model).first()) and controls.engines_of(other.model).exists():
+        raise ModelError(f"Cannot load the adapter {name}: {other.model} has an adapter of that name")
+    same.retire()
+    same.update(is_flag=False)
+    Adapter.objects.create(
+        name=name, model=model, path=path, fingerprint=fingerprint, state=Adapter.State.SERVED, is_flag=True
+    )

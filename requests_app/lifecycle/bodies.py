@@ -10,10 +10,11 @@ from django.conf import settings
 from django.db import connection
 
 from inference.interface.backend import EngineRequest, OpenChoice
+from inference.interface.card import IMAGES, Limits
 from inference.interface.errors import SequenceError
 from inference.interface.params import SamplingParams
 from requests_app.core.json_text import SMALL
-from requests_app.lifecycle import chunks, outputs
+from requests_app.lifecycle import chunks, images, outputs
 from requests_app.lifecycle.changes import Claim
 from requests_app.models import Body, Chunk
 
@@ -23,10 +24,13 @@ _CHUNKS = f"""
     SELECT "first", data FROM {Chunk._meta.db_table} WHERE choice_id = %s AND "first" >= %s AND "first" < %s
     ORDER BY "first"
 """
+_NEEDS_IMAGES = Limits.of(0, [IMAGES]).features
 _PROMPT = re.compile(r"\[[^\[\]]*\]")
 
 
-def read(claim: Claim, vocabulary: int = ANY_VOCABULARY) -> Generator[None, None, EngineRequest]:
+def read(
+    claim: Claim, vocabulary: int = ANY_VOCABULARY, adapter: str | None = None
+) -> Generator[None, None, EngineRequest]:
     """Yields between the parts of a large request, so that the caller can do other work.
 
     Raises SequenceError if the request is damaged.
@@ -74,7 +78,11 @@ def read(claim: Claim, vocabulary: int = ANY_VOCABULARY) -> Generator[None, None
     # another, so only one key, or one end user of its browser tokens, shares a scope.
     sender = request.user_id, request.key_id, request.end_user if request.by_token else None
     scope = "" if settings.REINS_SHARE_PREFIXES and not params.cache_salt else ascii((sender, params.cache_salt))
-    return EngineRequest(claim.key, prompts, params, choices, *request.rank_in_engine, scope, bool(request.started_at))
+    media = (yield from images.read(request.pk)) if (request.features_needed or 0) & _NEEDS_IMAGES else ()
+    if media is None:
+        raise _damaged("One of its images has been removed.")
+    others = scope, bool(request.started_at), media, adapter
+    return EngineRequest(claim.key, prompts, params, choices, *request.rank_in_engine, *others)
 
 
 def prompt_texts(stored_prompts: str | None) -> list[str]:

@@ -11,6 +11,7 @@ from inference.interface.params import SamplingParams
 from requests_app.auth.callers import Actor, Caller
 from requests_app.core import json_text
 from requests_app.core.errors import ApiError
+from requests_app.lifecycle.images import UsedImage
 from requests_app.lifecycle.outputs import StoredChoice
 from requests_app.lifecycle.passages import NewPassage
 from requests_app.models import Process, Request
@@ -60,13 +61,16 @@ class PreparedRequest:
     fallbacks: list[str] | None = None
     estimated_tokens: int | None = None  # of a prompt that is forwarded as text
     resumed: Resumed | None = None
+    adapter: int | None = None
+    base: str | None = None  # the model whose engines run that adapter
+    images: Sequence[UsedImage] = ()
 
     @property
     def size(self) -> int:
         """About how long it takes to store, counted in bytes of a body."""
         copied = PIECE_SIZE * self.resumed.pieces if self.resumed else 0
-        choices = self.params.n * len(self.prompts)
-        return sum(len(column or "") for column in self.stored_body) + CHOICE_SIZE * choices + copied
+        choices, images = self.params.n * len(self.prompts), sum(len(each.file.data or b"") for each in self.images)
+        return sum(len(column or "") for column in self.stored_body) + CHOICE_SIZE * choices + copied + images
 
     @property
     def model_columns(self) -> dict[str, Any]:
@@ -74,6 +78,7 @@ class PreparedRequest:
         most = self.params.max_tokens
         return {
             "revision_id": self.revision_id,
+            "adapter_id": self.adapter,
             "weights": self.weights,
             "context_needed": self.needs.context,
             "features_needed": self.needs.features,

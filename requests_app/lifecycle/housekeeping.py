@@ -96,7 +96,7 @@ def fail_unservable() -> None:
 
 def fail_for_failed_engine(engine: Process, cause: str) -> None:
     """Tells the clients that wait for a model why it cannot be loaded, unless another engine may serve them."""
-    waiting = Request.objects.filter(model=engine.model).foreground().starting_from(Request.objects.queued())
+    waiting = Request.objects.of_base(engine.model).foreground().starting_from(Request.objects.queued())
     others = Process.objects.engines().living().filter(model=engine.model).exclude(state=Process.State.FAILED)
     if waiting.exists() and not others.exclude(pk=engine.pk).exists():
         error = LoadError(engine.model, cause)

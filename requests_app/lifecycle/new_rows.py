@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from operator import attrgetter
 
 from requests_app.core import database, statements
-from requests_app.lifecycle import passages, sql
+from requests_app.lifecycle import images, passages, sql
 from requests_app.lifecycle.changes import Admission, PreparedRequest
 from requests_app.lifecycle.gate import Gate
 from requests_app.models import Reference, Request
@@ -50,6 +50,7 @@ def insert(new: Sequence[tuple[Request, PreparedRequest]]) -> None:
     sql.ADD_REQUESTS.save(request for request, _ in new)
     bodies = [(request.id, *each.stored_body, each.passage and passages.store(each.passage)) for request, each in new]
     database.write_rows(sql.ADD_BODIES, bodies)
+    images.store([(request.id, each.images) for request, each in new if each.images])
     choices = [(request.id, index) for request, _ in new for index in range(request.choice_count)]
     statements.execute(sql.ADD_CHOICES, statements.listed(choices))
     if resumed := [(each.resumed.request, request.id) for request, each in new if each.resumed]:

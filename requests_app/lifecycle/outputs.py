@@ -23,7 +23,7 @@ from requests_app.models.fields import compact_json, escaped, unescaped
 CHUNK_PIECES = 500  # about as many as are merged into one chunk, and as are read at once
 ROW_BYTES = 200  # what reading a row is counted as, besides its text
 
-_UNSENT_MARKS = ("call_text", "end_logprob")
+_UNSENT_MARKS = ("call_text", "end_logprob", "version")
 _SELECT = f"""
     SELECT "first", "count", data FROM {Chunk._meta.db_table} WHERE choice_id = %s AND "first" < %s
     AND "first" >= (SELECT max("first") FROM {Chunk._meta.db_table} WHERE choice_id = %s AND "first" <= %s)
@@ -52,6 +52,7 @@ class OutputDelta:
     logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Ranking] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
+    versions: list[tuple[str, int]] = field(default_factory=list)  # each piece's mark `version`
     refusal: str = ""
     extras: list[dict[str, Any]] = field(default_factory=list)  # each piece's mark `extra`
 
@@ -71,6 +72,8 @@ class OutputDelta:
                 output.prompt_logprobs += marks.get("prompt_logprobs", ())
                 output.token_ids += marks.get("token_ids", ())
                 refusal.append(marks.get("refusal", ""))
+                if "version" in marks:
+                    output.versions.append(marks["version"])
                 if "extra" in marks:
                     output.extras.append(marks["extra"])
         output.text, output.reasoning, output.call_text = "".join(texts), "".join(reasoning), "".join(call_text)

@@ -52,6 +52,7 @@ class Eligible:
     passed_over: Collection[int] = ()
     only: int | None = None  # a request's primary key
     least_attempts: int = 0
+    last: int | None = None  # the primary key of the newest that it may claim
 
     def first(self, capacity: Capacity, count: int) -> list[int]:
         """The primary keys of the first ones. It takes no lock."""
@@ -93,7 +94,8 @@ class Eligible:
     def _params(self, now: datetime, seen: Sequence[int] = ()) -> tuple[Any, ...]:
         engine, left_out = self.engine, statements.listed([*self.passed_over, *seen])
         limits = engine.revision_id, engine.context, ~(engine.features or 0)
-        return *limits, statements.stored_time(now), engine.pk, left_out, self.only, self.least_attempts
+        wanted = self.only, self.least_attempts, self.last, statements.listed(list(engine.held_adapters))
+        return *limits, statements.stored_time(now), engine.pk, left_out, *wanted
 
     def _share(self, capacity: Capacity, now: datetime) -> tuple[int, str]:
         """The last priority to claim, and the users who have their share of the engine and must hide nobody."""

@@ -25,6 +25,7 @@ from requests_app.models import (
     Reference,
     Request,
     Team,
+    VersionSpan,
     Webhook,
 )
 from requests_app.models.requests import IS_QUEUED
@@ -124,6 +125,7 @@ _CLAIMABLE = f"""
     AND declined_at IS NULL AND (deadline IS NULL OR deadline > %s)
     AND NOT EXISTS (SELECT 1 FROM {_PAUSE} WHERE engine_id = %s)
     AND NOT {among("id")} AND id = coalesce(CAST(%s AS bigint), id) AND attempts >= moved_after + %s
+    AND id <= coalesce(CAST(%s AS bigint), id) AND (adapter_id IS NULL OR {among("adapter_id")})
 """
 _IN_ORDER = f"{_CLAIMABLE} AND priority <= %s AND NOT {among('user_id')} ORDER BY losses DESC, priority, turn, id"
 FIRST_PRIORITY = Select(["priority"], f"{_CLAIMABLE} AND losses = 0 ORDER BY priority LIMIT 1")
@@ -136,7 +138,7 @@ CANDIDATES = SelectObjects(
         *("priority", "attempts", "losses", "choice_count", "pieces", "created_at", "started_at", "carried_at"),
         *("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens", "counts_estimated"),
         *("hidden_cached_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens"),
-        *("input_price", "cached_price", "output_price", "cost", "fallbacks"),
+        *("input_price", "cached_price", "output_price", "cost", "fallbacks", "adapter_id", "features_needed"),
     ],
     f"{_IN_ORDER} LIMIT %s {UNLESS_LOCKED}",
     extra={
@@ -151,7 +153,8 @@ _SMALL_BODY = ", ".join(
 # Engines of one revision may name it differently, and the upstreams of one model may be different models.
 START = f"""
     UPDATE {_REQUEST} SET status = 'running', engine_id = %s, attempts = attempts + 1,
-    started_at = coalesce(started_at, %s), weights = CASE WHEN pieces = 0 THEN %s ELSE weights END,
+    started_at = coalesce(started_at, %s),
+    weights = CASE WHEN pieces = 0 AND adapter_id IS NULL THEN %s ELSE weights END,
     cost = CASE WHEN started_at IS NULL THEN prompt_tokens * input_price ELSE cost END
     WHERE {among("id")} RETURNING id, {_SMALL_BODY}
 """
@@ -176,6 +179,7 @@ ATTEMPTS = Select(
     once=[NOW, f"(SELECT min(id) FROM {Webhook._meta.db_table})"],
 )
 ADD_CHUNKS = Insert(Chunk, ["choice_id", "first", "count", "data"])
+ADD_SPANS = Insert(VersionSpan, ["request_id", "choice", "start", "version"])
 ADD_LARGE_CHUNKS = f'INSERT INTO {_CHUNK} (choice_id, "first", "count", data) {{values}}'
 ADVANCE_CHOICES = Update(Choice, ["pieces", "completion_tokens", "held", "held_part", "finish_reason"])
 _COUNTS = [

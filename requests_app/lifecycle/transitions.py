@@ -13,6 +13,7 @@ from django.db import transaction
 from django.db.models import F
 
 from inference.interface.fairness import Capacity
+from inference.interface.output import EngineOutput
 from requests_app.auth.callers import Caller
 from requests_app.core import database, notices, statements
 from requests_app.core.errors import ApiError
@@ -20,6 +21,7 @@ from requests_app.core.redaction import without_quotes
 from requests_app.lifecycle import (
     funding,
     gate,
+    images,
     new_rows,
     outbox,
     outputs,
@@ -91,7 +93,7 @@ def admit_all(admissions: Sequence[Admission], dry_run: bool = False) -> list[li
     if new and not dry_run:
         new_rows.insert(new)
         entrance.quotas.store()
-        models, has_lines = {each.model for _, each in new}, any(each.batch for _, each in new)
+        models, has_lines = {each.base or each.model for _, each in new}, any(each.batch for _, each in new)
         notices.send_on_commit(notices.ENGINES, {"type": "queued", "models": list(models), "lines": has_lines})
     return outcomes
 
@@ -143,6 +145,7 @@ def _prepare_again(request: Request, prepared: PreparedRequest, **fields: Any) -
     _with_pks([request.pk]).update(**prepared.model_columns, started_at=None, losses=0, **fields)
     update = f"UPDATE {Body._meta.db_table} SET params = %s, prompts = %s WHERE request_id = %s"
     statements.execute(update, *prepared.stored_body[1:3], request.pk)
+    images.replace(request.pk, prepared.images)
 
 
 @transaction.atomic(savepoint=False)
@@ -243,7 +246,7 @@ def _start(engine: Process, requests: list[Request], now: datetime) -> list[Clai
     claims = []
     for request in requests:
         request.attempts += 1
-        request.weights = request.weights if request.pieces else engine.weights
+        request.weights = request.weights if request.pieces or request.adapter_id else engine.weights
         choices = stored.get(request.id) or [StoredChoice(vars(request)["first_choice"], 0, 0, 0, None, "", "content")]
         claims.append(Claim(request, [each for each in choices if each.finish_reason is None], bodies.get(request.id)))
     return claims
@@ -292,6 +295,8 @@ def _store(new: list[Progress], now: datetime, has_webhooks: bool) -> dict[int, 
     serialized = {pk: text for p in new if p.serialized for pk, text in p.serialized.items()}
     sizes = outputs.write({p.claim.choice_pks[output.index]: output for p in new for output in p.outputs}, serialized)
     vectors.write(new)
+    if spans := [span for p in new for each in p.outputs if each.has_versions for span in _spans_in(each, p)]:
+        sql.ADD_SPANS.run(spans)
     going_on: list[tuple[Any, ...]] = []
     completed: list[tuple[Any, ...]] = []
     for p in new:
@@ -310,6 +315,11 @@ def _store(new: list[Progress], now: datetime, has_webhooks: bool) -> dict[int, 
     if completed and has_webhooks:
         outbox.publish_endings([row[0] for row in completed])
     return sizes
+
+
+def _spans_in(output: EngineOutput, progress: Progress) -> list[tuple[int, int, int, str]]:
+    starts = (marks["version"] for marks in output.marks if marks and "version" in marks)
+    return [(progress.claim.request.id, output.index, start, escaped(name)) for name, start in starts]
 
 
 def _stop_at_limit(stopped: Mapping[Request, spending.Allowance]) -> None:

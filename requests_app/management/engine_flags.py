@@ -15,12 +15,20 @@ from inference.interface.card import TASKS
 from inference.interface.errors import ModelError
 from inference.interface.options import DEFAULT_MODEL, DTYPES, QUANTIZATIONS, EngineOptions
 from inference.text.formats import FORMATS
+from requests_app.core import limits
 
 # Reins must set these fields of a call itself, to keep its limits, counts and salts.
 OWN_FIELDS = (
     *("model", "messages", "prompt", "input", "query", "documents", "stream", "stream_options", "n", "best_of"),
     *("max_tokens", "max_completion_tokens", "cache_salt"),
 )
+
+
+def _lora(text: str) -> str:
+    name, _, path = text.partition("=")
+    if not (name.strip() and path and name.isprintable() and len(name) <= limits.NAME_LENGTH):
+        raise ArgumentTypeError(f"must be like NAME=PATH, not {text!r}")
+    return text
 
 
 def _count(text: str) -> int:
@@ -98,6 +106,7 @@ FLAGS: dict[str, dict[str, Any]] = {
         "default": "raw",
         "help": "processed: after penalties, the temperature and truncation",
     },
+    "lora": {"type": _lora, "action": "append", "metavar": "NAME=PATH", "help": "a peft adapter, served as NAME"},
     "max_model_len": {"type": _count, "metavar": "N", "help": "most tokens in a prompt and its output together"},
     "max_sequences": {"type": _count, "metavar": "N", "help": "most outputs generated at once"},
     "kv_cache_tokens": {"type": _count, "metavar": "N", "help": "size of the KV cache"},
@@ -124,6 +133,7 @@ LOCAL_ONLY = (
     "quantize",
     "speculate",
     "logprobs_mode",
+    "lora",
     "kv_cache_tokens",
     "gpu_memory_share",
 )
@@ -136,12 +146,16 @@ def add_engine_flags(parser: ArgumentParser) -> None:
 
 
 def engine_arguments(options: dict[str, Any]) -> list[str]:
-    return [f"{_flag(name)}={options[name]}" for name in FLAGS if options[name] is not None]
+    repeated = {name: options[name] or [] if name == "lora" else [options[name]] for name in FLAGS}
+    return [f"{_flag(name)}={value}" for name, values in repeated.items() for value in values if value is not None]
 
 
 def engine_options(options: dict[str, Any]) -> EngineOptions:
     _require_meaningful(options)
     chosen = {name: options[name] for name in FLAGS if name != "upstream_key_env" and options[name] is not None}
+    chosen["loras"] = tuple(tuple(each.split("=", 1)) for each in chosen.pop("lora", ()))
+    if len(dict(chosen["loras"])) < len(chosen["loras"]):
+        raise ModelError("--lora gives one name to two adapters.")
     chosen.setdefault("upstream_timeout", max(EngineOptions.upstream_timeout, settings.REINS_STALL_SECONDS))
     chosen["extra_body"] = json.loads(options["extra_body"] or "null")
     if path := options["chat_template"]:

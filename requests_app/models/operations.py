@@ -83,6 +83,14 @@ class AuditEntry(models.Model):
         PRICE_CHANGE = "price_change", "Price changed"
         ERASE = "erase", "Erasure"
         SIGN_IN = "sign_in", "Single sign-on"
+        MODEL_PAUSE = "model_pause", "Model paused"
+        MODEL_RESUME = "model_resume", "Model resumed"
+        MODEL_SLEEP = "model_sleep", "Model put to sleep"
+        MODEL_WAKE = "model_wake", "Model woken"
+        CACHE_RESET = "cache_reset", "Prefix cache cleared"
+        WEIGHTS_UPDATE = "weights_update", "Weights updated"
+        ADAPTER_LOAD = "adapter_load", "Adapter loaded"
+        ADAPTER_UNLOAD = "adapter_unload", "Adapter unloaded"
 
     public_id = models.CharField("id", max_length=40, unique=True)
     created_at = models.DateTimeField()

@@ -1,4 +1,5 @@
 import hashlib
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Self
 
@@ -98,6 +99,10 @@ class Process(models.Model):
         UNLOADED = "unloaded"  # it loads its model when a request is queued
         FAILED = "failed"  # it could not load its model, and will try again
 
+    class Halt(models.TextChoices):
+        PAUSED = "paused"
+        SLEEPING = "sleeping"
+
     public_id = models.CharField("id", max_length=32, unique=True)
     kind = models.CharField(max_length=16, choices=Kind)
     state = models.CharField(max_length=16, choices=State)
@@ -126,8 +131,14 @@ class Process(models.Model):
     kv_tokens_total = models.PositiveBigIntegerField("KV tokens total", default=0)
     tokens_per_second = models.FloatField(default=0)
     token_gaps = JsonTextField(null=True)  # a histogram of the times between tokens, since the process started
+    loras = JsonTextField(null=True)  # the names that its `--lora` flags give
+    control_serial = models.PositiveBigIntegerField(default=0)  # of the last ModelControl that it has reached
+    halt = models.CharField(max_length=16, choices=Halt, null=True)
+    # For each load that it has tried: why it failed, or else an empty text. Null unless it runs its model itself.
+    outcomes = JsonTextField(null=True)
 
     objects = ProcessQuerySet.as_manager()
+    held_adapters: Sequence[int] = ()  # Only the engine's own process knows these.
 
     class Meta:
         default_permissions = ()
@@ -142,13 +153,14 @@ class Process(models.Model):
         # Raw SQL, because the ORM would add a millisecond to every claim.
         fits = "context_needed <= %s AND (features_needed & %s) = 0 AND declined_at IS NULL"
         limits = [self.context, ~(self.features or 0)]
-        return models.Q(RawSQL(fits, limits, models.BooleanField()), revision=self.revision_id)
+        has_adapter = models.Q(adapter=None) | models.Q(adapter__in=self.held_adapters)
+        return models.Q(RawSQL(fits, limits, models.BooleanField()), has_adapter, revision=self.revision_id)
 
     @property
     def shown_state(self) -> str:
-        return (
-            "paused" if self.state in (self.State.READY, self.State.UNLOADED) and hasattr(self, "pause") else self.state
-        )
+        if self.state not in (self.State.READY, self.State.UNLOADED):
+            return self.state
+        return self.halt or ("paused" if hasattr(self, "pause") else self.state)
 
 
 class Engine(Process):

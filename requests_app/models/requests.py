@@ -12,6 +12,7 @@ from django.db.models.expressions import RawSQL
 
 from inference.interface.fairness import SPARE
 from requests_app.models.batches import Batch
+from requests_app.models.controls import Adapter
 from requests_app.models.conversations import Passage
 from requests_app.models.fields import AnyTextField, JsonTextField
 from requests_app.models.keys import ApiKey
@@ -65,6 +66,13 @@ class RequestQuerySet(models.QuerySet["Request"]):
 
     def held_by(self, web: Process) -> Self:
         return self.live().filter(web=web)
+
+    def of_base(self, model: str) -> Self:
+        """Those that the model's engines run: its own, and its adapters'."""
+        return self.filter(revision__name=model)
+
+    def with_adapters(self) -> Self:
+        return self.live().filter(adapter__isnull=False)
 
     def foreground(self) -> Self:
         return self.filter(background=False)
@@ -129,6 +137,7 @@ class Request(models.Model):
     traceparent = models.CharField(max_length=55, null=True)  # the caller's W3C trace context, if tracing is on
     model = AnyTextField(null=True)
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="+", db_index=False)
+    adapter = models.ForeignKey(Adapter, models.DO_NOTHING, null=True, related_name="+", db_index=False)
     weights = AnyTextField(null=True)  # as the engine that answers names them
     fallbacks = JsonTextField(null=True)  # the models that are left to try, and last the one that it asked for
     declined_at = models.DateTimeField(null=True)  # set while it waits to be moved to one. No engine claims it then
@@ -272,6 +281,7 @@ class Request(models.Model):
                 condition=Q(finished_at=None, engine=None, fallbacks__isnull=False),
                 name="request_fallbacks",
             ),
+            Index(fields=["adapter"], condition=Q(finished_at=None, adapter__isnull=False), name="request_adapter"),
             Index(fields=["carried_at"], condition=Q(carried_at__isnull=False), name="request_carried"),
             Index(fields=["continues"], condition=Q(continues__isnull=False), name="request_continues"),
             Index(fields=["aborter"], condition=Q(aborter__isnull=False), name="request_aborter"),
@@ -374,6 +384,19 @@ class Chunk(models.Model):
     class Meta:
         default_permissions = ()
         constraints = [models.UniqueConstraint(fields=["choice", "first"], name="chunk_is_unique")]
+
+
+class VersionSpan(models.Model):
+    """Says that a choice's tokens from `start` on were made by this version of the weights, until the next span."""
+
+    request = models.ForeignKey(Request, models.CASCADE, related_name="+")
+    choice = models.PositiveIntegerField()  # its index
+    start = models.PositiveIntegerField()
+    version = AnyTextField()
+
+    class Meta:
+        default_permissions = ()
+        indexes = [Index(fields=["version", "request"], name="span_version")]
 
 
 class Vectors(models.Model):

@@ -11,7 +11,7 @@ from requests_app.auth.callers import Actor
 from requests_app.core import database
 from requests_app.core.notices import POLL_SECONDS
 from requests_app.core.redaction import redacted_error, without_quotes
-from requests_app.lifecycle import files, passages, settling
+from requests_app.lifecycle import files, images, passages, settling
 from requests_app.models import Body, Choice, Chunk, Event, File, PendingLine, PrunedDay, Request, Vectors
 from requests_app.models.requests import RequestQuerySet
 from requests_app.operations import audit, conversations, mentions
@@ -59,6 +59,7 @@ def blank(pks: Sequence[int]) -> int:
     Chunk.objects.filter(choice__in=Choice.objects.filter(request__in=pks)).delete()
     Choice.objects.filter(request__in=pks).exclude(held="").update(held="")
     passages.detach(pks)
+    images.detach(pks)
     Body.objects.filter(request__in=pks).update(input=None, params=None, prompts=None, conversation=None)
     errors = Request.objects.filter(pk__in=pks, error__isnull=False).values_list("pk", "status", "error")
     for pk, status, error in errors:
@@ -75,6 +76,7 @@ def delete_batch(cutoff: datetime) -> int:
     days = {request.pk: request.counted_on for request in due[:BATCH]}
     PrunedDay.objects.bulk_create(map(PrunedDay, sorted(set(days.values()))), ignore_conflicts=True)
     passages.detach(days)
+    images.detach(days)
     mentions.outlive(days)
     Request.objects.filter(pk__in=days).only("pk").delete()
     return len(days)

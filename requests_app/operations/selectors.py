@@ -10,7 +10,8 @@ from django.db.models import Q, QuerySet
 from requests_app.auth.callers import Caller
 from requests_app.core import database
 from requests_app.core.errors import ApiError, invalid
-from requests_app.models import ApiKey, Batch, ModelRevision, Team
+from requests_app.lifecycle import versions
+from requests_app.models import ApiKey, Batch, Team
 from requests_app.models.requests import RequestQuerySet
 from requests_app.reporting.models import ModelNames
 
@@ -22,7 +23,7 @@ LOOKUPS = {
     **{name: name for name in ("end_user", "model", "session", "conversation")},
 }
 _BATCH_LOOKUPS = {name: LOOKUPS[name] for name in ("user", "key", "team", "model")} | {"batch": "public_id"}
-CONDITIONS = (*LOOKUPS, "older_than")
+CONDITIONS = (*LOOKUPS, "older_than", "weight_version")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Selector:
     conversation: str | None = None
     batch: str | None = None
     team: str | None = None
+    weight_version: str | None = None
 
     def __post_init__(self) -> None:
         conditions = [name for name in CONDITIONS if getattr(self, name) is not None]
@@ -62,7 +64,7 @@ class Selector:
         requests = requests.filter(**{LOOKUPS[name]: value for name, value in wanted.items() if name in LOOKUPS})
         if self.older_than is not None:
             requests = requests.filter(created_at__lte=database.now() - timedelta(seconds=self.older_than))
-        return requests
+        return requests.filter(versions.has_token_from(self.weight_version)) if self.weight_version else requests
 
     def whole_batches(self, batches: QuerySet[Batch]) -> QuerySet[Batch]:
         """The batches of which it selects every line, even those that have no request yet."""
@@ -89,10 +91,10 @@ class Selector:
             "key": lambda name: keys.filter(public_id=name),
             "team": lambda name: teams.filter(name=name),
             "batch": lambda name: batches.filter(public_id=name),
-            "model": lambda name: ModelRevision.objects.filter(name=ModelNames().full(name)),
         }
         given = {field: name for field in named if (name := getattr(self, field)) is not None}
-        return {field: name for field, name in given.items() if not named[field](name).exists()}
+        unknown = {field: name for field, name in given.items() if not named[field](name).exists()}
+        return unknown | ({"model": self.model} if self.model and not ModelNames().meanings(self.model) else {})
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not False and value not in (None, [])}

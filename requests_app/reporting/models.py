@@ -7,10 +7,10 @@ from django.db.models import BooleanField, ExpressionWrapper
 from django.db.models.functions import Now
 
 from requests_app.core.errors import invalid, quoted
-from requests_app.models import ModelRevision, Process
+from requests_app.models import Adapter, ModelRevision, Process
 from requests_app.models.processes import LIVING, RESTART_TIME
 
-STATES = ("ready", "unloaded", "loading", "paused", "unavailable", "stopping", "failed", "stopped")
+STATES = ("ready", "unloaded", "loading", "paused", "sleeping", "unavailable", "stopping", "failed", "stopped")
 
 
 class ModelState(NamedTuple):
@@ -34,6 +34,12 @@ def model_states() -> dict[str, ModelState]:
     return {name: found[name][1] for name in sorted(found)}
 
 
+def known_names() -> set[str]:
+    """Of every model and adapter that has been served here."""
+    adapters = Adapter.objects.ever_served().values_list("name", flat=True)
+    return set(ModelRevision.objects.values_list("name", flat=True).union(adapters))
+
+
 def short_model(name: str) -> str:
     """The name that the console shows."""
     return name.rstrip("/").rpartition("/")[2] or name
@@ -44,7 +50,7 @@ class ModelNames:
 
     def __init__(self) -> None:
         states = model_states()
-        self._known = {*states, *ModelRevision.objects.values_list("name", flat=True)}
+        self._known = {*states, *known_names()}
         living = {name: each for name, each in states.items() if each.state != "stopped"}
         self._aliases = {alias: name for name in living for alias in living[name].aliases or () if alias not in living}
 

@@ -26,7 +26,9 @@ class Claimer:
         self._engine = engine
         self._is_polling = False  # nothing says that a call is waiting, so the write lock is not taken to find out
         self._refused: dict[int | None, float] = {}  # the users whom the engine refused at the last look at the queue
-        lines = Request.objects.filter(model=engine.model, batch__isnull=False).starting_from(Request.objects.queued())
+        lines = (
+            Request.objects.of_base(engine.model).filter(batch__isnull=False).starting_from(Request.objects.queued())
+        )
         self._queued_line = database.CompiledQuery(lines.values_list("pk")[:1])
 
     @property
@@ -43,18 +45,20 @@ class Claimer:
         """Has the next claim look at the queue, in case a notice was lost."""
         self._is_polling = self.may_have_lines = True
         if self.avoided:
-            live = Request.objects.live().filter(pk__in=self.avoided, model=self._engine.model)
+            live = Request.objects.live().of_base(self._engine.model).filter(pk__in=self.avoided)
             self.avoided = {pk: self.avoided[pk] for pk in live.values_list("pk", flat=True)}
 
     def wants_calls(self, capacity: Capacity) -> bool:
         is_due = self.may_have_calls or self._is_polling or capacity.refused != self._refused
         return is_due and not capacity.is_closed and len(self.avoided) < MOST_AVOIDED
 
-    def calls(self, capacity: Capacity) -> list[Claim]:
+    def calls(self, capacity: Capacity, last: int | None = None) -> list[Claim]:
+        """With `last`, it claims no request that was admitted after that one."""
         is_expected = self.may_have_calls and not (capacity.refused or self.routing.least_attempts)
         self.may_have_calls = self._is_polling = False  # before the query, so that a notice during it is not lost
         self._refused = capacity.refused
-        eligible = queue.Eligible(self._engine, self.stuck | self.avoided.keys(), None, self.routing.least_attempts)
+        passed_over = self.stuck | self.avoided.keys()
+        eligible = queue.Eligible(self._engine, passed_over, None, self.routing.least_attempts, last)
         if not (is_expected or eligible.first(capacity, 1)):
             return []  # unlike a claim, that query needs no write lock
         has_more = True

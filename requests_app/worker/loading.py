@@ -1,10 +1,15 @@
 """Loads an engine's backend, in the process that will step it."""
 
 import gc
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 from inference.interface.backend import Description, EngineBackend
+from inference.interface.errors import ModelError, cause_of
 from inference.interface.options import EngineOptions
+from inference.scheduler.backend import ScheduledBackend
 
 
 class Ready(NamedTuple):
@@ -14,6 +19,7 @@ class Ready(NamedTuple):
     device: str
     details: str
     cache_tokens: int
+    is_controlled: bool  # whether it takes a desired state
 
 
 def describe(options: EngineOptions) -> Description:
@@ -22,7 +28,8 @@ def describe(options: EngineOptions) -> Description:
     return describe_local(options)
 
 
-def load(options: EngineOptions) -> tuple[EngineBackend, Ready]:
+def load(options: EngineOptions, adapters: Mapping[str, Path]) -> tuple[EngineBackend, Ready]:
+    """`adapters` has the folder of each, by its name. The engine gets it under the folder's name."""
     gc.disable()  # collecting while a million objects are being imported would add seconds to a restart
     # Imported here, since torch takes seconds, and only the process that runs a model needs it.
     if options.forwards:
@@ -33,7 +40,22 @@ def load(options: EngineOptions) -> tuple[EngineBackend, Ready]:
         from inference.local.loading import load_local as load_backend
 
     loaded = load_backend(options)
+    engine = loaded.engine
+    for name, folder in adapters.items():
+        with refusing_adapter(name):
+            if not isinstance(engine, ScheduledBackend):
+                raise ModelError("only a model that generates can have one")
+            engine.add_adapter(folder.name, engine.read_adapter(folder))
     gc.collect()  # loading leaves tensors in cycles
     gc.enable()
     gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream
-    return loaded.engine, Ready(loaded.description, loaded.device, loaded.details, loaded.engine.cache_tokens_total)
+    is_controlled = isinstance(engine, ScheduledBackend)
+    return engine, Ready(loaded.description, loaded.device, loaded.details, engine.cache_tokens_total, is_controlled)
+
+
+@contextmanager
+def refusing_adapter(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ModelError(f"Cannot load the adapter {name}: {cause_of(error)}") from error

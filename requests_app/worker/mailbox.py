@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from inference.interface.backend import EngineRequest
+from inference.interface.control import DesiredState, Reached
 from inference.interface.fairness import Capacity, Owner
 from inference.interface.output import EngineFailure, EngineOutput, StepResult
 from inference.text.logprobs import write_logprobs
@@ -19,6 +20,7 @@ class _Submitted:
 
     unfinished: int  # of its choices
     output_at: dict[int, float] = field(default_factory=dict)  # by choice
+    versions: dict[int, str] = field(default_factory=dict)  # of each choice's last token
 
 
 class EngineMailbox:
@@ -31,12 +33,14 @@ class EngineMailbox:
         self.capacity: Capacity | None = None  # None while the model loads
         self.stats = EngineStats()
         self.reports = 0  # of the model loop, for the watchdog
+        self.reached: Reached | None = None
         self.stopping = False
         self.worker_wake = threading.Event()
         self.interrupt_step: Callable[[], None] = lambda: None
         self._changed = threading.Condition(threading.Lock())
         self._adds: list[EngineRequest] = []
         self._drops: list[str] = []
+        self._desired: DesiredState | None = None
         self._has_commands = False
         self._submitted: dict[str, _Submitted] = {}
         # The arguments of `Capacity.after` for each request that the loop had not received by its last report.
@@ -87,6 +91,11 @@ class EngineMailbox:
             self._command()
         self.interrupt_step()
 
+    def want(self, desired: DesiredState) -> None:
+        with self._changed:
+            self._desired = desired
+            self._command()
+
     def stop(self) -> None:
         with self._changed:
             self.stopping = True
@@ -117,8 +126,8 @@ class EngineMailbox:
             self._changed.wait_for(lambda: self._has_commands or self.stopping, seconds)
             if not self._has_commands:
                 return None
-            commands = Commands(self._adds, self._drops, self._taken_steps)
-            self._adds, self._drops, self._has_commands = [], [], False
+            commands = Commands(self._adds, self._drops, self._taken_steps, self._desired)
+            self._adds, self._drops, self._desired, self._has_commands = [], [], None, False
         return commands
 
     def report(self, report: Report) -> None:
@@ -142,7 +151,14 @@ class EngineMailbox:
                 capacity = capacity.after(*load)
             self.capacity, self.stats, self.reports = capacity, report.stats, self.reports + 1
             self._received_adds, self._reported_steps = report.adds, report.steps
-        if self.has_urgent or (self.has_output and not had_output) or before is None or _opens(before, capacity):
+            self.reached = report.reached or self.reached
+        if (
+            report.reached
+            or self.has_urgent
+            or (self.has_output and not had_output)
+            or before is None
+            or _opens(before, capacity)
+        ):
             self.worker_wake.set()
 
     @property
@@ -156,6 +172,8 @@ class EngineMailbox:
     def _keep(self, output: EngineOutput, was_held: bool) -> None:
         if not (submitted := self._submitted.get(output.key)):
             return
+        if self.reached and (version := self.reached.version) and version != submitted.versions.get(output.index):
+            _mark_version(output, version, submitted)
         if was_held or output.finish_reason or output.index not in submitted.output_at:
             self._urgent.add(output.key)
         if not was_held:
@@ -172,6 +190,13 @@ class EngineMailbox:
     def _count_gaps(self, seconds: float, count: int) -> None:
         for part, value in observation(seconds).items():
             self._gaps[part] += value * count  # type: ignore[assignment]
+
+
+def _mark_version(output: EngineOutput, version: str, submitted: _Submitted) -> None:
+    if tokens := [at for at, piece in enumerate(output.tokens) if isinstance(piece, int)]:
+        start = [version, output.token_count - len(tokens)]
+        output.marks[tokens[0]], output.has_versions = (output.marks[tokens[0]] or {}) | {"version": start}, True
+        submitted.versions[output.index] = version
 
 
 def _opens(before: Capacity, after: Capacity) -> bool:

@@ -3,6 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from inference.interface.backend import EngineRequest
+from inference.interface.control import DesiredState, Reached
 from inference.interface.fairness import Capacity
 from inference.interface.output import Gaps, StepResult
 
@@ -13,6 +14,7 @@ class Commands(NamedTuple):
     adds: list[EngineRequest]
     drops: list[str]  # the keys of requests
     taken_steps: int  # the worker has taken all the output of this many steps
+    desired: DesiredState | None = None
 
 
 class EngineStats(NamedTuple):
@@ -31,6 +33,7 @@ class Report(NamedTuple):
     # Only for a backend that holds its output back. Such output has waited long enough, so all of it is urgent.
     spellings: dict[int, str] | None = None  # as `Spellings` gives them
     gaps: Gaps | None = None
+    reached: Reached | None = None  # if that has changed. It holds for the output of later reports
 
 
 class Channel(Protocol):

@@ -40,7 +40,7 @@ START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 MODEL_NICENESS = 2
 STACK_SECONDS = 1  # how long a hung process has to say where it is
 EXIT_SECONDS = 10  # freeing a GPU takes time, and a driver that has hung may never let the process end
-DESCRIBE, LOAD = "describe", "load"
+DESCRIBE = "describe"
 _PR_SET_PDEATHSIG = 1
 
 log = logging.getLogger(__name__)
@@ -71,8 +71,8 @@ class ModelProcess:
         """Raises ModelError or ModelLostError, as `load` does."""
         return self._ask(DESCRIBE)
 
-    def load(self) -> loading.Ready:
-        return self._ask(LOAD)
+    def load(self, adapters: dict[str, Path]) -> loading.Ready:
+        return self._ask(adapters)
 
     def relay(self, mailbox: "EngineMailbox") -> None:
         """Carries messages between the mailbox and the model loop, until it raises a ModelLostError."""
@@ -93,7 +93,7 @@ class ModelProcess:
         self._process.kill()
         self._process.join(EXIT_SECONDS)
 
-    def _ask(self, task: str) -> Any:
+    def _ask(self, task: str | dict[str, Path]) -> Any:
         with suppress(OSError):
             self._messages.send(task)
         return self._receive()
@@ -157,10 +157,10 @@ def _run(
     if not apps.ready:
         django.setup()  # for the log
     try:
-        if messages.recv() == DESCRIBE:
+        if (task := messages.recv()) == DESCRIBE:
             messages.send(loading.describe(options))
         else:
-            engine, ready = loading.load(options)
+            engine, ready = loading.load(options, task)
             messages.send(ready)
             cores = CoreLock(locks) if locks and ready.device == "cpu" else None
             del ready  # it has a copy of the tokenizer

@@ -7,19 +7,24 @@ import os
 import resource
 import threading
 import time
+from pathlib import Path
 from typing import NoReturn
 
 from django.conf import settings
 from django.db import connection, connections
 
+from inference.interface.backend import Description
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
+from inference.models import adapter_files
 from requests_app.core import database, supervision
 from requests_app.core.errors import first_line
 from requests_app.core.supervision import HANDOVER_EXIT, Assignment, Shutdown, SilenceTimer
+from requests_app.lifecycle.adapters import apply_flags
 from requests_app.lifecycle.bodies import ANY_VOCABULARY
+from requests_app.models import ModelRevision
 from requests_app.operations import pauses
-from requests_app.worker import loading
+from requests_app.worker import copies, loading
 from requests_app.worker.mailbox import EngineMailbox
 from requests_app.worker.model_loop import ModelLoop
 from requests_app.worker.model_process import ModelLostError, ModelProcess, stack_of_main_thread
@@ -80,8 +85,8 @@ class EngineProcess:
         residency.wait_after_failure()
         try:
             if residency.must_describe:
-                model = self._model.describe() if self._model else loading.describe(self._options)
-                database.retry_until_available(lambda: publish(self._worker.row, self._options, model))
+                adapters = self._copy_adapters()
+                self._publish(self._model.describe() if self._model else loading.describe(self._options), adapters)
                 residency.hand_over()
             else:
                 residency.wait_for_demand()
@@ -94,22 +99,38 @@ class EngineProcess:
     def _serve(self) -> None:
         log.info("Loading %s", self._options.model)
         if self._model:
-            self._mark_ready(self._model.load())
+            adapters = self._copy_adapters()
+            self._mark_ready(self._model.load(adapters), adapters)
             self._model.relay(self._mailbox)
         else:
-            engine, ready = loading.load(self._options)
-            self._mark_ready(ready)
+            engine, ready = loading.load(self._options, {})
+            self._mark_ready(ready, {})
             self._mailbox.interrupt_step = engine.interrupt
             ModelLoop(engine, self._mailbox).run()
 
-    def _mark_ready(self, ready: loading.Ready) -> None:
+    def _copy_adapters(self) -> dict[str, Path]:
+        """The folder of the copy of each adapter that `--lora` names."""
+        folders = {}
+        for name, path in self._options.loras:
+            with loading.refusing_adapter(name):
+                folders[name] = adapter_files.keep(path, copies.ADAPTERS)
+        return folders
+
+    def _publish(self, model: Description, adapters: dict[str, Path]) -> ModelRevision:
+        row, fingerprints = self._worker.row, {name: folder.name for name, folder in adapters.items()}
+        database.retry_until_available(lambda: apply_flags(row, dict(self._options.loras), fingerprints))
+        return database.retry_until_available(lambda: publish(row, self._options, model))
+
+    def _mark_ready(self, ready: loading.Ready, adapters: dict[str, Path]) -> None:
         model, row = ready.description, self._worker.row
-        revision = database.retry_until_available(lambda: publish(row, self._options, model))
+        revision = self._publish(model, adapters)
         database.retry_until_available(lambda: pauses.inherit(row, ready.device))
         connection.close()
         gc.freeze()  # a full collection over all that has been imported would stall every stream
         log.info("Engine ready on %s: %s", ready.device, ready.details)
         vocabulary = ANY_VOCABULARY if self._options.upstream else model.card.vocabulary_size  # an upstream checks ids
+        if ready.is_controlled:
+            self._worker.controller.start()
         self._worker.mark_ready(
             revision, vocabulary, device=ready.device, details=ready.details, kv_tokens_total=ready.cache_tokens
         )

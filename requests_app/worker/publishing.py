@@ -8,7 +8,7 @@ from django.utils import timezone
 from inference.interface.backend import Description
 from inference.interface.options import EngineOptions
 from requests_app.lifecycle import matching
-from requests_app.models import ModelRevision, Process
+from requests_app.models import ModelControl, ModelRevision, Process
 from requests_app.models.fields import compact_json
 from requests_app.models.processes import UPSTREAM, describe_weights
 from requests_app.worker import pins
@@ -30,6 +30,8 @@ def publish(engine: Process, options: EngineOptions, model: Description) -> Mode
         engine.context, engine.features = card.limits
         engine.upstream_rank = options.upstream_rank
         engine.save(update_fields=["revision", "card", "weights", "context", "features", "upstream_rank"])
+        if not (options.upstream or card.pooling):
+            ModelControl.objects.get_or_create(model=options.name)
         if model.commit:
             pins.remember(options, model.commit)
     matching.lower_unmet_needs()

@@ -74,14 +74,18 @@ class Residency:
         is_resting = self.state != State.LOADING and time.monotonic() - self._busy_at > RESTING_AFTER_SECONDS
         return EXPIRY.total_seconds() / 5 if is_resting else BEAT_SECONDS
 
-    def review(self, is_busy: bool, maybe_queued: bool) -> bool:
-        """Returns whether the row should be written now."""
+    def review(self, is_busy: bool, maybe_queued: bool, has_load: bool = False) -> bool:
+        """Returns whether the row should be written now. With `has_load`, an adapter or new weights wait for it."""
         before, most = (self.state, self.beat_seconds), self._assignment.idle_seconds
-        self._busy_at = time.monotonic() if is_busy else self._busy_at
+        self._busy_at = time.monotonic() if is_busy or has_load else self._busy_at
         if self.state == State.READY and most and time.monotonic() - self._busy_at > most and not self._has_work():
             log.info("Unloading %s, which has been idle for %g s", self._engine.model, most)
             self.hand_over()
-        elif self.state == State.UNLOADED and maybe_queued and not self.is_handing_over and self._has_work():
+        elif (
+            self.state == State.UNLOADED
+            and not self.is_handing_over
+            and (has_load or (maybe_queued and self._has_work()))
+        ):
             self.state = State.LOADING
             self._is_wanted.set()
         elif self.state == State.FAILED and maybe_queued:
@@ -91,7 +95,7 @@ class Residency:
     def _has_work(self) -> bool:
         """Whether a request waits that this engine may take, and that no other engine is ready for."""
         engines = Process.objects.serving().filter(model=self._engine.model)
-        if not Request.objects.filter(model=self._engine.model).starting_from(Request.objects.queued()).exists():
+        if not Request.objects.of_base(self._engine.model).starting_from(Request.objects.queued()).exists():
             return False
         if Process.objects.filter(pk=self._engine.pk, pause__isnull=False).exists():
             return False

@@ -25,8 +25,10 @@ from requests_app.lifecycle.chunks import chunk_data
 from requests_app.lifecycle.heartbeat import BEAT_SECONDS, Heartbeat
 from requests_app.models import ModelRevision, Process, Request
 from requests_app.worker.claimer import Claimer
+from requests_app.worker.controller import Controller
 from requests_app.worker.job import Job
 from requests_app.worker.mailbox import EngineMailbox
+from requests_app.worker.messages import EngineStats
 from requests_app.worker.meter import Meter
 from requests_app.worker.residency import Residency
 
@@ -59,6 +61,7 @@ class Worker:
         self._ended_ids: deque[str] = deque()
         self._watchers = Watchers()
         self._claimer = Claimer(self.row)
+        self.controller = Controller(self.row, mailbox)
         self._flushed_at = 0.0  # when all of the output was last taken
         self._committed_at = self._claimed_at = self._beat_at = self._slice_at = 0.0
         self._claim_at = math.inf  # for a claim that has been put off, so that more requests share it
@@ -83,6 +86,10 @@ class Worker:
     def on_notice(self, notice: dict[str, Any]) -> None:
         if notice["type"] == "watch":
             self._watchers.add(notice["web"], notice["ids"])
+            return
+        if notice["type"] == "control":
+            if notice["model"] == self.row.model:
+                self.controller.look_again()
             return
         if notice["type"] == "queued":
             if self.row.model not in notice.get("models", [self.row.model]):
@@ -116,8 +123,12 @@ class Worker:
         self._write()  # before collecting, so that while commits fail the results pile up and the model loop pauses
         if time.monotonic() >= self._flush_at():
             self._flush(everything=time.monotonic() >= self._flushed_at + FLUSH_SECONDS)
-        if time.monotonic() >= self._beat_at or self._mailbox.stats.fault != self._fault:
+        if time.monotonic() >= self._beat_at or self._stats.fault != self._fault:
             self._beat()
+        if self.controller.is_due:
+            with database.tolerating("Following the model's control"):
+                if self.controller.review(self._is_flushed):
+                    self._claimer.may_have_calls = self._claimer.may_have_lines = True
         self._claim()
         if self._busy:
             self._run_tasks()
@@ -134,10 +145,20 @@ class Worker:
 
     def _review(self) -> None:
         if self.residency:
-            if self.residency.review(bool(self._jobs), self._claimer.may_have_calls):
+            if self.residency.review(bool(self._jobs), self._claimer.may_have_calls, self.controller.has_work):
                 self._beat_at = 0
             if self.residency.is_handing_over:
                 self._shutdown.ask(0)
+
+    @property
+    def _stats(self) -> EngineStats:
+        fault, stats = self.controller.fault, self._mailbox.stats
+        return stats._replace(is_healthy=False, fault=fault) if fault else stats
+
+    def _is_flushed(self) -> bool:
+        """Whether all that the model loop has reported is committed."""
+        is_serializing = any(job.params for job in self._busy.values())
+        return not (self._mailbox.has_output or self._unflushed or self._unwritten or self._failures or is_serializing)
 
     def _interval(self) -> float:
         return min(FLUSH_SECONDS, database.commit_interval(len(self._jobs)))
@@ -210,6 +231,8 @@ class Worker:
     def _claim(self) -> None:
         self._claim_at = math.inf
         self._claimer.review()
+        if not (self._mailbox.capacity and self.controller.may_claim):  # in this order, as the engine starts
+            return
         # A line of a batch may wait long for its first token, so its isolation keeps only other lines out.
         if self._shutdown.asked or not all(job.claim.request.batch_id for job in self._isolated.values()):
             return
@@ -218,8 +241,9 @@ class Worker:
                 self._claim_at = due
                 return
             self._claimed_at = time.monotonic()
-            self._add_jobs(self._claimer.calls(capacity), capacity.sequences)
-        if self._claimer.may_have_lines and not self._isolated and (capacity := self._capacity()):
+            self._add_jobs(self._claimer.calls(capacity, self.controller.last_request), capacity.sequences)
+        takes_lines = self.controller.last_request is None and not self._isolated
+        if self._claimer.may_have_lines and takes_lines and (capacity := self._capacity()):
             self._add_jobs(self._claimer.lines(capacity.spare), capacity.spare)
 
     def _add_jobs(self, claimed: list[Claim], slots: int) -> None:
@@ -288,7 +312,8 @@ class Worker:
 
     def _read(self, job: Job) -> Iterator[None]:
         try:
-            work = yield from bodies.read(job.claim, self._vocabulary)
+            adapter = self.controller.adapter_key(job.claim.request.adapter_id)
+            work = yield from bodies.read(job.claim, self._vocabulary, adapter)
         except SequenceError as error:
             self._failures[job.claim.key] = error.as_failure(job.claim.key)
             return
@@ -309,7 +334,7 @@ class Worker:
         self._unwritten.append(replace(progress, serialized=serialized))
 
     def _beat(self) -> None:
-        stats, fields = self._mailbox.stats, dict(self._loaded_fields)
+        stats, fields = self._stats, dict(self._loaded_fields)
         if "kv_tokens_total" in fields:
             kv_share = stats.kv_tokens_used / (fields["kv_tokens_total"] or 1)
             with database.tolerating("Storing a reading"):
@@ -326,6 +351,9 @@ class Worker:
         self._fault = stats.fault
         self._claimer.routing.review(stats.fault)
         self._claimer.poll()
+        self.controller.poll()
+        if self.controller.fault:  # Its requests cannot go on here.
+            self._drop(list(self._jobs))
         self._reconcile()
 
     def _reconcile(self) -> None:

@@ -43,26 +43,40 @@ class CpuKernels:
     def pack_experts(self, parts: Parts, bias: Tensor | None, experts: int) -> "CpuGroupedProduct":
         return CpuGroupedProduct(self._pack(parts, bias, experts, False))
 
-    def _pack(self, parts: Parts, bias: Tensor | None, experts: int, is_table: bool) -> "Packed":
+    def repack(self, packed: "Packed", parts: Parts, bias: Tensor | None, is_table: bool = False) -> None:
+        """Overwrites its weights, in the same memory unless the new ones need a wider type. Ops must be made again."""
+        vars(packed).update(vars(self._pack(parts, bias, packed.experts, is_table, packed)))
+
+    def _pack(
+        self, parts: Parts, bias: Tensor | None, experts: int, is_table: bool, old: "Packed | None" = None
+    ) -> "Packed":
         sizes, inputs = [part.shape[0] // experts for part in parts], parts[0].shape[1]
         starts = list(accumulate((round_up(size, STRIP) for size in sizes), initial=0))
         columns = np.concatenate([start + np.arange(size) for start, size in zip(starts, sizes, strict=False)])
-        biases = self._slabs.zeros((experts, round_up(starts[-1], COLUMNS)), np.float32)
+        biases = self._reuse(old and old.biases, (experts, round_up(starts[-1], COLUMNS)), np.float32)
+        data = old and old.weights.data
         if bias is not None:
             biases[:, columns] = bias.detach().float().numpy()
         if len(floats := [part.to(self.dtype) for part in parts if isinstance(part, Tensor)]) == len(parts):
             form = "halves" if self.input_dtype == np.int16 else "floats"
-            return Packed(self._pack_panels(floats, starts, biases.shape), biases, columns, inputs, {form})
+            return Packed(self._pack_panels(floats, starts, biases.shape, data), biases, columns, inputs, {form})
         self.is_quantized, self.description = True, f"fused path, {target.INTEGER_NAME} integer kernels"
         formats = [strips.choose_format(part) for part in parts]
         forms = {"floats" if kind.takes_floats else "records" for kind, _ in formats}
-        return Packed(self._pack_strips(parts, formats, starts, biases.shape, is_table), biases, columns, inputs, forms)
+        weights = self._pack_strips(parts, formats, starts, biases.shape, is_table, data)
+        return Packed(weights, biases, columns, inputs, forms)
 
-    def _pack_panels(self, parts: list[Tensor], starts: list[int], shape: tuple[int, ...]) -> Panels:
+    def _reuse(self, old: Any, shape: tuple[int, ...], dtype: Any) -> ndarray:
+        return old if old is not None and (old.shape, old.dtype) == (shape, dtype) else self._slabs.zeros(shape, dtype)
+
+    def _pack_panels(self, parts: list[Tensor], starts: list[int], shape: tuple[int, ...], old: Any) -> Panels:
         # Decoding is limited by memory bandwidth, so the weights are stored as bfloat16 whenever that loses nothing.
-        storage = np.int16 if all(strips.is_exact(part, torch.bfloat16) for part in parts) else np.float32
+        may_narrow = old is None or old.dtype == np.int16
+        storage = (
+            np.int16 if may_narrow and all(strips.is_exact(part, torch.bfloat16) for part in parts) else np.float32
+        )
         (experts, outputs), inputs = shape, round_up(parts[0].shape[1], GROUP)
-        data = self._slabs.zeros((experts, outputs // LANES, inputs * LANES), storage)
+        data = self._reuse(old, (experts, outputs // LANES, inputs * LANES), storage)
         panels = as_tensor(data)
         for part, start in zip(parts, starts, strict=False):
             for expert, row, chunk in _chunks(part, experts):
@@ -73,7 +87,7 @@ class CpuKernels:
         return Panels(data)
 
     def _pack_strips(
-        self, parts: Parts, formats: list[Any], starts: list[int], shape: tuple[int, ...], is_table: bool
+        self, parts: Parts, formats: list[Any], starts: list[int], shape: tuple[int, ...], is_table: bool, old: Any
     ) -> Strips:
         (experts, outputs), groups = shape, -(-parts[0].shape[1] // GROUP)
         table, size = np.zeros((outputs // STRIP, 4), np.int64), 0
@@ -83,7 +97,7 @@ class CpuKernels:
             own[:, linear.PERIOD], own[:, linear.PRODUCT] = period, compile_product(kind).address
             own[:, linear.READER] = compile_reader(kind).address if is_table else 0
             size += strip_bytes * len(own)
-        data = self._slabs.zeros((experts, size), np.uint8)
+        data = self._reuse(old, (experts, size), np.uint8)
         for part, (kind, period), start in zip(parts, formats, starts, strict=False):
             for expert, row, chunk in _chunks(part, experts):
                 packed, offset = strips.pack(chunk, kind, period).numpy(), table[(start + row) // STRIP, linear.OFFSET]
@@ -99,7 +113,7 @@ def _chunks(part: Matrix, experts: int) -> Iterator[tuple[int, int, Any]]:
             yield expert, rows.start, part[expert * outputs + rows.start : expert * outputs + rows.stop]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Packed:
     weights: Panels | Strips
     biases: ndarray

@@ -20,6 +20,7 @@ from inference.kernels.interface import NO_WINDOW
 from inference.layers.model import Model
 from inference.runners.checks import require_agreement, require_finite_logits
 from inference.runners.cpu.adapters import CpuAdapters
+from inference.runners.cpu.constants import Derivations
 from inference.runners.cpu.graph import UntraceableError
 from inference.runners.cpu.lowering import Schedule
 from inference.runners.cpu.translations import trace
@@ -55,7 +56,17 @@ class CpuRunner:
         self.model, self.cache_specs, self._kernels = model, model.cache_specs, kernels
         self.dtype, self.description, self._pool = kernels.dtype, kernels.description, shared_pool()
         self.state_specs = model.state_specs
-        self._schedule, self.adapters = Schedule(*trace(model)), CpuAdapters(model)
+        self.adapters = CpuAdapters(model)
+        self._trace()
+
+    def refresh(self) -> None:
+        if not self._derivations.replay():
+            self._trace()
+        self._lower()
+
+    def _trace(self) -> None:
+        self._derivations = Derivations(tensor for _, tensor in self.model.filled.tensors)
+        self._schedule = Schedule(*trace(self.model, self._derivations))
 
     def count_step_bytes(self) -> int:
         """The size of the matrices that a step of one token reads."""
@@ -116,9 +127,13 @@ class CpuRunner:
             function = recurrent.scan if kind is recurrent.Scan else recurrent.convolve
             return Op(function, kind(states, *settings, *inputs, out))
 
-        lower = partial(self._schedule.lower, threads, sizes.step_tokens, attention_ops, state_op)
+        self._tokens, self._cache_ops = sizes.step_tokens, (attention_ops, state_op)
+        self._lower()
+
+    def _lower(self) -> None:
+        lower = partial(self._schedule.lower, self._pool.threads, self._tokens, *self._cache_ops)
         self._lowered = lower()
-        self.adapters.allocate(sizes.step_tokens, lower)
+        self.adapters.allocate(self._tokens, lower)
 
     def run(self, plan: Plan, drawn: Tensor | None = None) -> Tensor:
         batch, logits = build_metadata(plan, BLOCK_SIZE, bool(self.state_specs)), self._lowered.logits

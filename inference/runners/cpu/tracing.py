@@ -16,17 +16,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from inference.kernels.cpu.rows import Code
 from inference.kernels.interface import AttentionSpec
+from inference.runners.cpu.constants import Derivations
 from inference.runners.cpu.graph import GIVEN, Graph, UntraceableError
 
 TOKENS = 2
 EXACT_TYPES = torch.float32, torch.int64, torch.int32, torch.bool  # those that float32 stands in for
 # Takes the tracer and the operator's arguments, and returns the ids of its result, or of each of its results.
 Translation = Callable[..., Any]
+_MIXING = "an operator that mixes tokens, or treats them differently"
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, translations: dict[str, Translation], attention: list[AttentionSpec]) -> None:
+    def __init__(
+        self, translations: dict[str, Translation], attention: list[AttentionSpec], weights: Derivations
+    ) -> None:
         super().__init__()
+        self.derivations = weights
         self.graph, self.layers, self._translations = Graph(), enumerate(attention), translations
         self.state_offset = 0  # where the next recurrent layer's part of a sequence's state begins
         self._shadows: dict[int, tuple[Tensor, ndarray]] = {}  # holding the tensor keeps its address from being reused
@@ -46,7 +51,7 @@ class Tracer(TorchDispatchMode):
         name, kwargs = op._schema.name.split("::")[1], kwargs or {}
         listed = (each if isinstance(each, list) else [each] for each in (*args, *kwargs.values()))
         if not any(self.is_traced(each) for own in listed for each in own):
-            return op(*args, **kwargs)
+            return self.derivations.run(op, args, kwargs)
         if op.namespace == "reins":  # its result's values do not matter, so it need not read its weights
             result, ids = self._translations[name](self, *args)
             self._assign(result, ids)
@@ -110,16 +115,28 @@ class Tracer(TorchDispatchMode):
         return ids
 
     def _refs(self, operand: Any, owners: ndarray) -> ndarray | float:
+        if self.derivations.has(operand):
+            return self._weight(operand, owners)
         if isinstance(operand, Tensor) and operand.numel() == 1:
             operand = operand.item()
         if not isinstance(operand, ndarray | Tensor):
             return float(operand)
-        is_constant = isinstance(operand, Tensor)
-        whole = np.broadcast_to(operand.detach().float().numpy() if is_constant else operand, owners.shape)  # type: ignore[union-attr]
-        first, second = whole[~owners], whole[owners]
-        if not np.array_equal(first if is_constant else first ^ 1, second) or (not is_constant and (first & 1).any()):
-            raise UntraceableError("an operator that mixes tokens, or treats them differently")
-        return self.graph.constant(first) if is_constant else first >> 1
+        if isinstance(operand, Tensor):
+            return self.graph.constant(_for_one_token(operand, owners))
+        whole = np.broadcast_to(operand, owners.shape)
+        if not np.array_equal((first := whole[~owners]) ^ 1, whole[owners]) or (first & 1).any():
+            raise UntraceableError(_MIXING)
+        return first >> 1
+
+    def _weight(self, operand: Tensor, owners: ndarray) -> ndarray:
+        """A constant that new weights change."""
+
+        def values() -> ndarray:
+            return operand.detach().float().numpy().ravel() if operand.numel() == 1 else _for_one_token(operand, owners)
+
+        refs, numbers = self.graph.constant(values().copy()), self.graph.nodes[-1].detail
+        self.derivations.follow([operand], lambda: np.copyto(numbers, values()))
+        return refs
 
     def _assign(self, tensor: Tensor, ids: ndarray) -> None:
         if tensor.dtype not in EXACT_TYPES:
@@ -131,6 +148,13 @@ class Tracer(TorchDispatchMode):
             # An element that is never written keeps an id that `_refs` refuses.
             self._shadows[storage.data_ptr()] = tensor, np.full(storage.nbytes() // tensor.itemsize, -1)
         self.ids(tensor)[...] = ids.reshape(tensor.shape)
+
+
+def _for_one_token(constant: Tensor, owners: ndarray) -> ndarray:
+    whole = np.broadcast_to(constant.detach().float().numpy(), owners.shape)
+    if not np.array_equal(first := whole[~owners], whole[owners]):
+        raise UntraceableError(_MIXING)
+    return first
 
 
 def _listed(result: Any) -> Sequence[Any]:

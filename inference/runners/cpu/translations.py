@@ -20,19 +20,20 @@ from inference.kernels.interface import ConvolutionSpec, ScanSpec
 from inference.kernels.quantized import GROUP
 from inference.layers import ops
 from inference.layers.model import Model
+from inference.runners.cpu.constants import Derivations
 from inference.runners.cpu.graph import ATTENTION, CONVOLUTION, LOOK_UP, PRODUCT, SCAN, Graph, UntraceableError
 from inference.runners.cpu.tracing import TOKENS, Tracer, Translation
 from inference.scheduler.media import MARKS
 
 
-def trace(model: Model) -> tuple[Graph, ndarray]:
+def trace(model: Model, weights: Derivations) -> tuple[Graph, ndarray]:
     """Returns the graph, and the refs of the logits."""
     routers = CpuKernels(torch.float32)  # packs the matrices that stay in transformers' modules
     products: dict[str, Translation] = {
         "mm": lambda tracer, x, weight: _constant_product(tracer, routers, None, x, weight),
         "addmm": lambda tracer, bias, x, weight: _constant_product(tracer, routers, bias, x, weight),
     }
-    tracer = Tracer(TRANSLATIONS | products, model.attention)
+    tracer = Tracer(TRANSLATIONS | products, model.attention, weights)
     # In inference mode, torch would hand over composite operators whole, and there are many more of those.
     with torch.inference_mode(False), torch.no_grad():
         tokens, positions = tracer.input(Code.TOKEN), tracer.input(Code.POSITION)
@@ -60,7 +61,9 @@ def _linear(tracer: Tracer, x: Tensor, handle: Tensor, outputs: int, dtype: torc
 def _constant_product(tracer: Tracer, kernels: CpuKernels, bias: Tensor | None, x: Tensor, weight: Tensor) -> ndarray:
     if tracer.is_traced(weight) or tracer.is_traced(bias) or (bias is not None and bias.dim() != 1):
         raise UntraceableError("a product of two activations")
-    return _multiply(tracer, kernels.pack((weight.detach().T,), bias).packed, x)
+    packed = kernels.pack((weight.detach().T,), bias).packed
+    tracer.derivations.follow((weight, bias), lambda: kernels.repack(packed, (weight.detach().T,), bias))
+    return _multiply(tracer, packed, x)
 
 
 def _grouped_linear(tracer: Tracer, x: Tensor, chosen: Tensor, handle: Tensor, outputs: int, is_routed: bool) -> Any:
@@ -85,10 +88,15 @@ def _attend(tracer: Tracer, queries: Tensor, keys: Tensor, values: Tensor) -> An
 
 def _convolve(tracer: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     graph, spec, offset = tracer.graph, ConvolutionSpec(*weight.shape), tracer.state_offset
-    taps = torch.cat((weight.T, (torch.zeros(spec.channels) if bias is None else bias)[None])).detach().float()
-    taps, tracer.state_offset = F.pad(taps, (0, -spec.channels % LANES)).contiguous(), offset + spec.elements
+    taps, tracer.state_offset = _taps(weight, bias), offset + spec.elements
+    tracer.derivations.follow((weight, bias), lambda: taps.copy_(_taps(weight, bias)))
     refs = graph.add(CONVOLUTION, [graph.as_row(tracer.row(x))], taps.shape[1], (Convolve, offset, taps.numpy()))
     return torch.zeros(x.shape), tracer.by_token(refs[: spec.channels])
+
+
+def _taps(weight: Tensor, bias: Tensor | None) -> Tensor:
+    taps = torch.cat((weight.T, (torch.zeros(len(weight)) if bias is None else bias)[None])).detach().float()
+    return F.pad(taps, (0, -len(weight) % LANES)).contiguous()
 
 
 def _scan(tracer: Tracer, queries: Tensor, keys: Tensor, values: Tensor, *others: Any) -> Any:

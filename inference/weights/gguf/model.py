@@ -8,9 +8,9 @@ import torch
 from gguf import LlamaFileType
 from transformers import AutoConfig, GenerationConfig
 
-from inference.models import checkpoint
+from inference.models.fingerprints import Stamps, fingerprint_files
 from inference.weights.checks import check_report
-from inference.weights.files import CPU, Reader, Stamps
+from inference.weights.files import CPU, Reader
 from inference.weights.gguf.architectures import architecture_of
 from inference.weights.gguf.blocks import WIDENED
 from inference.weights.gguf.end_tokens import end_tokens
@@ -57,7 +57,7 @@ class GgufModel(WeightSource):
     def identify(self) -> Identity:
         """A file's name is left out, because renaming it changes no answer."""
         parts = {str(number): path for number, path in enumerate(self._files.paths)}
-        fingerprint = checkpoint.fingerprint_files(parts, ascii(self.metadata).encode())
+        fingerprint = fingerprint_files(parts, ascii(self.metadata).encode())
         self._stamps.check()
         return Identity(fingerprint, self._files.commit, self._label())
 

@@ -16,7 +16,8 @@ from requests_app.core.supervision import Assignment
 from requests_app.management import base
 from requests_app.management.engine_flags import FLAGS, engine_arguments, engine_options
 
-KEYS = (*FLAGS, "aliases", "fallbacks", "on_demand", "idle_unload", "upstream_order")
+_FLAG_KEYS = ("loras" if name == "lora" else name for name in FLAGS)
+KEYS = (*_FLAG_KEYS, "aliases", "fallbacks", "on_demand", "idle_unload", "upstream_order")
 PER_UPSTREAM = ("upstream", "upstream_model", "upstream_key_env", "extra_body")  # each of these may be a list
 
 
@@ -61,7 +62,7 @@ def read(path: Path) -> list[EngineConfig]:
     for number, entry in enumerate(entries, 1):
         try:
             own = [read_engine(each, path.parent) for each in _one_for_each_upstream(entry)]
-            for name in own[0].options.name, *own[0].assignment.aliases:
+            for name in own[0].options.name, *own[0].assignment.aliases, *dict(own[0].options.loras):
                 if name in owners:
                     raise ConfigError(f"the name {name!r} is already taken, by model {owners[name]}.")
                 if not (name.strip() and name.isprintable() and len(name) <= limits.NAME_LENGTH):
@@ -118,6 +119,7 @@ def read_engine(entry: dict[str, Any], folder: Path) -> EngineConfig:
     for name in ("model", "chat_template") if flags["upstream_api"] != "chat" else ():
         if flags[name] and (beside := folder / flags[name]).exists():
             flags[name] = str(beside.absolute())
+    flags["lora"] = _read_loras(entry.get("loras", {}), folder) or None
     assignment = _read_assignment(entry)
     if flags["upstream"] and (assignment.on_demand or assignment.idle_seconds):
         raise ConfigError("`on_demand` and `idle_unload` have no meaning with `upstream`, as nothing is loaded.")
@@ -136,6 +138,17 @@ def _read_flag(name: str, value: Any) -> Any:
     if value not in (choices := FLAGS[name].get("choices", [value])):
         raise ConfigError(f"`{name}` must be one of {', '.join(choices)}, not {value!r}.")
     return value
+
+
+def _read_loras(loras: Any, folder: Path) -> list[str]:
+    if not isinstance(loras, dict) or not all(
+        isinstance(path, str) and "=" not in name for name, path in loras.items()
+    ):
+        raise ConfigError('`loras` must give a path for each name, as in {support = "/adapters/support"}.')
+    paths = {
+        name: (folder / path).absolute() if path and (folder / path).exists() else path for name, path in loras.items()
+    }
+    return [_read_flag("lora", f"{name}={path}") for name, path in paths.items()]
 
 
 def _read_assignment(entry: dict[str, Any]) -> Assignment:

@@ -10,9 +10,8 @@ from typing import Any
 from rest_framework.response import Response
 
 from requests_app.admission import catalog
+from requests_app.admission.counting import chat_tokens
 from requests_app.admission.forwarding import estimate_tokens
-from requests_app.admission.images import require_no_images
-from requests_app.admission.prepare import prompt_errors
 from requests_app.admission.requests import GenerationRequest, RequestContext
 from requests_app.api.anthropic.blocks import ContentBlocks, GatheredBlocks
 from requests_app.api.anthropic.bodies import CountTokensBody, MessageBody, MessageOptions
@@ -21,7 +20,7 @@ from requests_app.api.event_streams import build, size_of
 from requests_app.api.protocol import Json, Protocol
 from requests_app.api.schemas import BOOLEAN, EVENTS, HELLO, INTEGER, named, obj, operation
 from requests_app.core import limits
-from requests_app.core.errors import CODES, too_long
+from requests_app.core.errors import CODES
 from requests_app.lifecycle.outputs import Piece
 from requests_app.models import Request
 from requests_app.models.fields import compact_json
@@ -134,13 +133,9 @@ class CountTokensView(ApiView):
         if model.card.forwards:
             return Response({"input_tokens": estimate_tokens(chat), "counts_estimated": True})
         encoder = model.encoder
-        require_no_images(chat.messages)
         tools = [] if chat.tool_choice.mode == "none" else chat.tools.for_template
-        with prompt_errors("messages"):
-            text = encoder.render(chat.messages, chat.template_variables, tools, chat.ending)
-        if len(text) > (most := max(limits.TOKENIZED_LENGTH, 8 * encoder.card.max_length)):
-            raise too_long("messages", text, most)
-        return Response({"input_tokens": len(encoder.tokens(text, False, is_prompt=False))})
+        most = max(limits.TOKENIZED_LENGTH, 8 * encoder.card.max_length)
+        return Response({"input_tokens": len(chat_tokens(chat, tools, encoder, self.caller, most))})
 
 
 def _message(request: Request) -> Json:

@@ -1,30 +1,27 @@
 """vLLM's /v1/load_lora_adapter and /v1/unload_lora_adapter."""
 
-import asyncio
 from typing import Annotated, Any
 
 from django.http import HttpResponseBase, JsonResponse
 from rest_framework.response import Response
 
-from requests_app.admission import catalog
 from requests_app.api.aborts import PRINTABLE, Name, NoteBody
 from requests_app.api.base import ApiView
+from requests_app.api.control import converging
 from requests_app.api.schemas import INTEGER, TEXT, obj, operation
 from requests_app.api.validation import Length, ShortText
 from requests_app.auth.callers import Actor
-from requests_app.core import limits, threads
-from requests_app.core.errors import ApiError
-from requests_app.core.writer import writer
-from requests_app.lifecycle.adapters import refuse_overdue
+from requests_app.core import limits
+from requests_app.core.writer import write_urgent
 from requests_app.models import Adapter
 from requests_app.operations import adapters
 
-POLL_SECONDS = 0.05
+FilePath = Annotated[str, Length(limits.PATH_LENGTH, least=1), PRINTABLE]
 
 
 class LoadBody(NoteBody):
     lora_name: Name
-    lora_path: Annotated[str, Length(limits.PATH_LENGTH, least=1), PRINTABLE]
+    lora_path: FilePath
     load_inplace: bool = False
     model: ShortText = ""
 
@@ -37,12 +34,12 @@ class UnloadBody(NoteBody):
 def begin_load(name: str, path: str, model: str, replaces: bool, actor: Actor) -> Adapter:
     """With no `model`, an adapter that replaces another gets that one's base."""
     earlier = Adapter.objects.served().filter(name=name).first()
-    base = catalog.resolve(model or (earlier.base if earlier else None))
-    base.require_adaptable()
-    return writer.submit(adapters.load, name, path, base.name, replaces, actor).result()
+    base = converging.own_model(model or (earlier.model if earlier else None))
+    converging.require_engine(base.name)
+    return write_urgent(adapters.load, name, path, base.name, replaces, actor)
 
 
-class LoadView(ApiView):
+class LoadView(converging.ConvergingView):
     @operation(
         "load_lora_adapter",
         "Load a LoRA adapter",
@@ -51,19 +48,14 @@ class LoadView(ApiView):
         {"lora_name": "NAME", "lora_path": "/adapters/NAME"},
     )
     async def post(self, request: Any) -> HttpResponseBase:
-        adapter = await threads.admission.run(self._begin, request)
-        while adapter.state == Adapter.State.LOADING:
-            await asyncio.sleep(POLL_SECONDS)
-            adapter = await threads.reading.run(_look_again, adapter)
-        if adapter.state == Adapter.State.REFUSED:
-            raise ApiError("invalid_value", f"Cannot load {adapter.path}: {adapter.error}.", "lora_path")
-        return JsonResponse({"lora_name": adapter.name, "model": adapter.base, "fingerprint": adapter.fingerprint})
+        adapter = await converging.decided(await self.begin("change_adapter", self._load), "lora_path")
+        return JsonResponse({"lora_name": adapter.name, "model": adapter.model, "fingerprint": adapter.fingerprint})
 
-    def _begin(self, http: Any) -> Adapter:
-        self.caller = self._authenticate(http)
-        self.caller.require("change_adapter")
+    def _load(self) -> Adapter:
         body = LoadBody.read(self.read_body())
-        return begin_load(body.lora_name, body.lora_path, body.model, body.load_inplace, self.caller.as_actor(body.note))
+        return begin_load(
+            body.lora_name, body.lora_path, body.model, body.load_inplace, self.caller.as_actor(body.note)
+        )
 
 
 class UnloadView(ApiView):
@@ -77,5 +69,5 @@ class UnloadView(ApiView):
     def post(self, request: Any) -> Response:
         self.caller.require("change_adapter")
         body = UnloadBody.read(self.read_body())
-        finishing = writer.submit(adapters.unload, body.lora_name, self.caller.as_actor(body.note)).result()
+        finishing = write_urgent(adapters.unload, body.lora_name, self.caller.as_actor(body.note))
         return Response({"lora_name": body.lora_name, "finishing": finishing})

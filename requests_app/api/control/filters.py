@@ -15,9 +15,10 @@ from django.http import QueryDict
 
 from requests_app.core import database
 from requests_app.core.errors import ApiError, invalid, quoted
-from requests_app.models import ApiKey, AuditEntry, Batch, ModelRevision, Request, Team
+from requests_app.lifecycle import versions
+from requests_app.models import ApiKey, AuditEntry, Batch, Request, Team
 from requests_app.models.requests import LIVE, RequestQuerySet
-from requests_app.reporting.models import ModelNames
+from requests_app.reporting.models import ModelNames, known_names
 from requests_app.reporting.usage import GROUPS, midnight
 
 # The filters that have an index each. Usually the most selective is first.
@@ -138,6 +139,7 @@ class RequestFilters(GroupFilters):
     session = filters.CharFilter(strip=False)
     conversation = filters.CharFilter(strip=False)
     batch = NameFilter(Batch, "public_id")
+    weight_version = filters.CharFilter(strip=False, help_text="It has a token from this version of the weights.")
     stage = _choice("live", "ended", help_text="Live is queued or running.")
     last = _choice(*PERIODS, "today", help_text="Created at most this long ago, or since midnight in UTC.")
     ended_after = filters.IsoDateTimeFilter(validators=[_validate_year], help_text="Ended then or later, or is live.")
@@ -197,6 +199,8 @@ class RequestFilters(GroupFilters):
         """For each filter, the ways to match it. They do not overlap, and each has an index."""
         found = [list(self._search(self.given["q"]))] if "q" in self.given else []
         found += [self._named(name, self.given[name]) for name in INDEXED if name in self.given]
+        if "weight_version" in self.given:
+            found.append([versions.has_token_from(self.given["weight_version"])])
         statuses = self.given.get("status")
         if self.given.get("stage") == "live":
             statuses = [status for status in LIVE if statuses is None or status in statuses]
@@ -218,7 +222,7 @@ class RequestFilters(GroupFilters):
         kinds += [each for name in {text, term} for kind in SEARCHED for each in self._named(kind, name)]
         if keys := list(ApiKey.objects.filter(name=term).values_list("pk", flat=True) if term.isprintable() else []):
             kinds.append(Q(key__in=keys))
-        models = set(ModelRevision.objects.values_list("name", flat=True))
+        models = known_names()
         kinds += [Q(model=name) for name in sorted(models) if name.endswith(f"/{term}")]
         earlier = Q()
         for kind in kinds:

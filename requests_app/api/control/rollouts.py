@@ -1,6 +1,7 @@
 """A record as lines of training data: for each choice, the exact tokens that the model read and wrote."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from requests_app.api import replies
 from requests_app.api.control.stored_records import Record
@@ -36,5 +37,9 @@ def as_lines(record: Record, meter: Meter) -> Iterator[str]:
         own = {"id": summary["id"], "index": choice.number, **shared, "finish_reason": choice.finish_reason}
         yield replies.opening(own | {"text": text}, "prompt_token_ids")
         yield prompts[choice.number // params["n"]]
-        sampled = {"token_ids": tokens, "logprobs": None if params["top_logprobs"] is None else logprobs}
+        sampled: dict[str, Any] = {
+            "token_ids": tokens,
+            "logprobs": None if params["top_logprobs"] is None else logprobs,
+        }
+        sampled["weight_versions"] = record.weight_versions(choice)
         yield f",{json_text.dumps(sampled).removeprefix('{')}\n"

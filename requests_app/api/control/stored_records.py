@@ -14,10 +14,11 @@ from requests_app.core import database
 from requests_app.core.errors import texts_blanked
 from requests_app.core.redaction import without_quotes
 from requests_app.core.reply_memory import Meter
-from requests_app.lifecycle import outputs
+from requests_app.lifecycle import outputs, versions
 from requests_app.lifecycle.outputs import StoredChoice
 from requests_app.models import Body, Request
 from requests_app.models.fields import compact_json
+from requests_app.models.processes import UPSTREAM
 from requests_app.reporting import events
 
 RECORDS_AT_ONCE = 50
@@ -37,6 +38,12 @@ class Record:
     events: list[dict[str, Any]]
     choices: list[StoredChoice]
     shows_texts: bool
+    starts: dict[int, list[versions.Start]]  # of the versions of the weights, by choice
+
+    def weight_versions(self, choice: StoredChoice) -> list[dict[str, Any]]:
+        """An upstream's versions are not known."""
+        is_known = not (self.summary["weights"] or "").startswith(UPSTREAM)
+        return versions.as_spans(self.starts[choice.number], choice.completion_tokens) if is_known else []
 
     @property
     def has_ended(self) -> bool:
@@ -119,11 +126,11 @@ def _if_small(record: Record, encode: Encoder) -> str | None:
 
 def _load(pks: Sequence[int], caller: Caller) -> Iterator[Record | None]:
     summaries = {row.pk: row for row in serializers.summaries(Request.objects.filter(pk__in=pks), caller)}
-    changes = events.read(pks)
+    changes, starts = events.read(pks), versions.read(pks)
     for pk in pks:
         if row := summaries.get(pk):
             shown = [_event(each, row.shows_texts) for each in changes.get(pk, ())]
-            yield Record(pk, row.fields, shown, outputs.stored_choices([pk])[pk], row.shows_texts)
+            yield Record(pk, row.fields, shown, outputs.stored_choices([pk])[pk], row.shows_texts, starts[pk])
         else:
             yield None
 
@@ -145,7 +152,7 @@ def _choice(record: Record, choice: StoredChoice, meter: Meter) -> Iterator[str]
         last |= {"token_ids": extras.pop("token_ids")} if output.token_ids else {}
         last |= {"cut_tool_call": output.call_text} if output.call_text else {}
         fields |= {"text": output.text, **extras}
-    last["finish_reason"] = choice.finish_reason
+    last |= {"finish_reason": choice.finish_reason, "weight_versions": record.weight_versions(choice)}
     if not long_marks:
         yield compact_json(fields | last)
         return

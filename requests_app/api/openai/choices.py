@@ -19,6 +19,7 @@ from requests_app.api.schemas import EVENTS, HELLO, named, operation
 from requests_app.core import json_text
 from requests_app.core.errors import ApiError, invalid
 from requests_app.core.reply_memory import Meter
+from requests_app.lifecycle import versions
 from requests_app.lifecycle.outputs import OutputDelta, Piece
 from requests_app.models import Request
 from requests_app.models.fields import compact_json
@@ -86,6 +87,8 @@ class ChoicesProtocol(OpenAIProtocol):
         self._has_token_ids = self.repeats_prompts = options.return_token_ids
         self._has_prompt_logprobs = options.prompt_logprobs is not None
         self._unsent_prompts: dict[int, str] = {}  # by choice, the JSON of the token ids that a stream is yet to send
+        if self._has_token_ids:  # By choice: the starts of the versions, and how many tokens a stream has sent.
+            self._starts, self._tokens = defaultdict[int, list[versions.Start]](list), Counter[int]()
         echoes_logprobs = self._has_logprobs and body.get("echo") is True
         self._extras: dict[int, list[Json]] = {}  # by choice, the opaque parts that a stream has not sent yet
         self._shape: tuple[Any, ...] = type(self), self._has_logprobs, self._has_token_ids  # of an ordinary choice
@@ -187,7 +190,14 @@ class ChoicesProtocol(OpenAIProtocol):
         is_plain = len(texts) == len(update.pieces) and not (update.index or self._extras or self._has_token_ids)
         if is_plain and update.finish_reason in _USUAL_ENDS:
             return [self._plain_delta("".join(texts), update.finish_reason)]
-        choices = self._deltas(update.index, OutputDelta.of(update.pieces), update.finish_reason)
+        choices = self._deltas(update.index, output := OutputDelta.of(update.pieces), update.finish_reason)
+        if self._has_token_ids:
+            self._starts[update.index] += output.versions
+            self._tokens[update.index] += len(output.token_ids)
+            if update.finish_reason:
+                choices[-1]["weight_versions"] = versions.as_spans(
+                    self._starts[update.index], self._tokens[update.index]
+                )
         # One chunk can have the logprobs of a whole echoed prompt.
         encoded = list(map(json_text.dumps if self._echoed_weight else compact_json, choices))
         if self.prompt_place == "choice" and (prompt := self._unsent_prompts.pop(update.index, None)):

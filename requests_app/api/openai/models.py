@@ -9,8 +9,9 @@ from rest_framework.response import Response
 
 from inference.interface.card import UNKNOWN_LENGTH
 from requests_app.admission import catalog
-from requests_app.admission.images import require_no_images
+from requests_app.admission.counting import chat_tokens
 from requests_app.admission.prepare import prompt_errors
+from requests_app.admission.requests import Chat
 from requests_app.admission.tools import ToolSet
 from requests_app.api.base import ApiView
 from requests_app.api.openai.bodies import EndingFields, OpenAIBody, TemplateVariables, template_variables
@@ -20,7 +21,7 @@ from requests_app.api.schemas import INTEGER, TEXT, array, literal, named, nulla
 from requests_app.api.validation import Body, Length, ShortText
 from requests_app.auth.callers import Caller
 from requests_app.core import database, json_text, limits
-from requests_app.core.errors import ApiError, invalid, too_long
+from requests_app.core.errors import ApiError, invalid
 from requests_app.reporting.models import model_states
 
 ANTHROPIC = "Anthropic-Version"  # Its clients send this header, and expect other fields in a model.
@@ -80,18 +81,16 @@ class TokenizeView(ApiView):
         if (text is None) == (body.messages is None):
             raise ApiError("missing_field", "Send either `prompt` or `messages`.", "prompt")
         encoder, text = _resolve(self.caller, body.model).encoder, text or ""
-        if body.messages:
-            require_no_images(body.messages)
-            with prompt_errors("messages"):
-                variables = template_variables(body.reasoning_effort, body.chat_template_kwargs)
-                text = encoder.render(
-                    body.messages, variables, body.tools.for_template, body.ending(sent["messages"][-1])
-                )
-            if len(text) > limits.TOKENIZED_LENGTH:
-                raise too_long("messages", text, limits.TOKENIZED_LENGTH)
         usually = body.add_special or body.prompt is not None
-        add_special_tokens = usually if body.add_special_tokens is None else body.add_special_tokens
-        tokens = encoder.tokens(text, add_special_tokens, is_prompt=False)
+        is_special = usually if body.add_special_tokens is None else body.add_special_tokens
+        if body.messages:
+            variables = template_variables(body.reasoning_effort, body.chat_template_kwargs)
+            chat = Chat(body.messages, variables, ending=body.ending(sent["messages"][-1]))
+            tokens = chat_tokens(
+                chat, body.tools.for_template, encoder, self.caller, limits.TOKENIZED_LENGTH, is_special
+            )
+        else:
+            tokens = encoder.tokens(text, is_special, is_prompt=False)
         return _reply({"count": len(tokens), "max_model_len": encoder.card.max_length, "tokens": tokens})
 
 
@@ -135,9 +134,11 @@ def _resolve(caller: Caller, name: str | None) -> catalog.ServedModel:
 
 
 def _describe(request: Any, caller: Caller) -> list[dict[str, Any]]:
-    """An entry for each model, and then one for each alias. A model that has never loaded has no card yet."""
+    """An entry for each model and adapter, and then one for each alias. One that has never loaded has no card."""
     served, entries, aliases = {model.name: model for model in catalog.served()}, [], []
-    for name, own in model_states().items():
+    states = model_states()
+    states |= {name: states[each.base]._replace(aliases=None) for name, each in served.items() if each.base in states}  # type: ignore[index]
+    for name, own in states.items():
         if not catalog.is_allowed(caller, name):
             continue
         model = served.get(name)
@@ -147,6 +148,7 @@ def _describe(request: Any, caller: Caller) -> list[dict[str, Any]]:
         created_at = model.created_at if model else timezone.now()
         entry = {"id": name, "object": "model", "created": int(created_at.timestamp()), "owned_by": "reins"}
         entry |= {"max_model_len": length, "root": name, "state": own.state, "tasks": model.card.tasks if model else []}
+        entry |= {"parent": model.base} if model and model.base else {}
         entry |= {"error": own.error} if own.error and caller.can("view_engine") else {}
         if ANTHROPIC in request.headers:
             entry |= {"type": "model", "display_name": name, "created_at": created_at, "lifecycle": "active"}

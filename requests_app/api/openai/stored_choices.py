@@ -8,7 +8,7 @@ from requests_app.api import opaque, replies
 from requests_app.api.openai import shapes
 from requests_app.core.errors import ApiError
 from requests_app.core.reply_memory import Meter
-from requests_app.lifecycle import bodies, outputs
+from requests_app.lifecycle import bodies, outputs, versions
 from requests_app.lifecycle.outputs import OutputDelta, Piece, StoredChoice
 from requests_app.models.fields import compact_json
 
@@ -81,6 +81,8 @@ class StoredChoices:
         output, long_marks = outputs.without_logprobs(outputs.each_piece(choice, True, meter))
         beside |= opaque.of_reply(output.extras)
         fields = self.whole(choice.number, output, choice.finish_reason)
+        if "token_ids" in fields:
+            fields["weight_versions"] = versions.as_spans(output.versions, choice.completion_tokens)
         if not ("logprobs" in long_marks and fields["logprobs"]):
             yield compact_json(fields)[:-1]
             return

@@ -79,11 +79,11 @@ class TokensProtocol(ChoicesProtocol):
             scoring = _Scoring.read(options.sampling_params)
         except ApiError as error:
             raise _nested(error) from None
-        return SimpleNamespace(**vars(options), **vars(scoring))
+        return SimpleNamespace(**vars(options) | vars(scoring) | {"return_token_ids": True})
 
     def _read_options(self, body: Any) -> None:
         super()._read_options(body)
-        self._has_token_ids = True
+        self.repeats_prompts = TokensOptions.read(body).return_token_ids
 
     def _adopt(self, request: Request) -> None:
         super()._adopt(request)

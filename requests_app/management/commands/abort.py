@@ -23,6 +23,7 @@ class Command(base.Command):
         add_selector("--end-user")
         add_selector("--model")
         add_selector("--team")
+        add_selector("--weight-version", help="requests that have a token from this version")
         for flag in ("--session", "--conversation", "--batch"):
             add_selector(flag, metavar="ID")
         add_selector("--older-than", type=base.duration, metavar="TIME", help="such as 90s or 15m")

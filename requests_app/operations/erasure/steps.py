@@ -13,7 +13,7 @@ from django.db.models import F, Q, QuerySet
 from requests_app.auth.callers import Actor
 from requests_app.core import database
 from requests_app.core.redaction import without_quotes
-from requests_app.lifecycle import files, gate, passages
+from requests_app.lifecycle import files, gate, images, passages
 from requests_app.lifecycle.changes import AbortCause
 from requests_app.models import (
     ApiKey,
@@ -80,6 +80,7 @@ def erase_copies(pks: Sequence[int], actor: Actor) -> None:
     list(rows.select_for_update(no_key=True).order_by("pk").values_list("pk"))
     aborting.stop_with_batches(rows, Batch.objects.none(), AbortCause(Request.Reason.REQUESTED, actor))
     passages.detach(pks)
+    images.detach_inherited(pks)
     Body.objects.filter(request__in=pks).update(prompts=None, conversation=None)
 
 

@@ -99,6 +99,15 @@ API = [
     Row("GET", "/api/usage/export.csv?group_by=key,end_user", CALLERS),
     Row("POST", "/api/tokens/", GENERATORS - {"token"}, {"end_user": "someone"}),
     *(Row("GET", path, OVERSEERS) for path in ("/api/engines/", "/api/pause/", "/api/audit/", "/metrics")),
+    *(Row("GET", path, OVERSEERS) for path in ("/is_paused", "/is_sleeping", "/weight_info")),
+    *(Row("POST", path, OPERATOR) for path in ("/resume", "/wake_up")),
+    # These get a 400 for whoever may call them, since they would disturb the other rows.
+    *(
+        Row("POST", path, OPERATOR, {"no": "such field"})
+        for path in ("/pause", "/sleep", "/reset_prefix_cache", "/update_weights_from_disk")
+    ),
+    *(Row("POST", f"/v1/{verb}_lora_adapter", OPERATOR, {}) for verb in ("load", "unload")),
+    Row("GET", "/api/images/none", NO_ONE),  # The model takes no images. Their own tests say who may read one.
     Row("POST", "/api/pause/", OPERATOR, {"key": "{spare_key}"}),
     Row("POST", "/api/resume/", OPERATOR, {"key": "{spare_key}"}),
     Row("GET", "/api/keys/", VIEWERS),
@@ -223,5 +232,13 @@ PAGES = [
         change=both(OPERATOR, input="2", output="2"),
         delete=both(OPERATOR),
     ),
+    *pages(
+        "requests_app/modelcontrol",
+        "1",
+        OVERSEERS,
+        OVERSEERS,
+        **dict.fromkeys(("pause", "resume", "sleep", "wake", "reset", "update"), both(OPERATOR, note="too long" * 999)),
+    ),
+    *pages("requests_app/adapter", "{adapter_pk}", OVERSEERS, OVERSEERS, add=both(OPERATOR), unload=both(OPERATOR)),
     Row("POST", "/admin/requests_app/erasureunderway/", OPERATOR, {"kind": "user", "name": "owner"}),
 ]

@@ -45,6 +45,7 @@ class Things:
             "delivery": ("delivery", "event_id"),
             "engine": ("process", "public_id"),
             "pause": ("pause", "note"),
+            "adapter": ("adapter", "name"),
         }.get(name, (name, "public_id"))
         return self._site.query(f"SELECT max(id) FROM requests_app_{kind} WHERE {column} = '{self[name]}'")[0][0]
 
@@ -109,6 +110,10 @@ class Things:
     def pause(self):
         self._site.operator.pause(key=self.spare_key(), note=(note := unique()))
         return note
+
+    def adapter(self):
+        self._site.operator.post("/v1/load_lora_adapter", json={"lora_name": (name := unique()), "lora_path": "/none"})
+        return name
 
     def empty_team(self):
         return self._post("/api/teams/", self._site.operator, name=unique(), admins=["boss"])["id"]

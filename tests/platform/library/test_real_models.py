@@ -1,6 +1,5 @@
 """`LLM` with real weights, in a script that has torch busy already."""
 
-
 import numpy as np
 import pytest
 import torch

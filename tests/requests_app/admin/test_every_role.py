@@ -45,6 +45,8 @@ def test_nothing_that_a_role_is_offered_is_refused_or_fails(site, open_page, eac
     for role, reached in REACHED.items():
         for pause in site.operator.get("/api/pause/").json()["results"]:
             site.operator.resume(**pause["selector"])
+        for path in "/resume", "/wake_up":
+            site.operator.post(path).raise_for_status()
         site.operator.abort(stop_all=True)
         clear = furnish(site)
         crawler = Crawler(open_page(role, fresh=True), sent).try_everything()
