@@ -45,14 +45,10 @@ def shape(address, with_query=False):
 
 
 class Crawler:
-    """`faults` has what went wrong, and `done` what was tried. It takes one page, link and button of each shape.
+    """`faults` has what went wrong, and `done` what was tried. It takes one page, link and button of each shape."""
 
-    It sends no form that is in `sent`, and adds those that it sends, so crawlers that share the set send each one once.
-    """
-
-    def __init__(self, page, sent=None):
+    def __init__(self, page):
         self.page, self.faults, self.done = page, [], set()
-        self._sent = set() if sent is None else sent
         self.pages = {shape(page.url): page.url}
         self._queue, self._presses = deque([page.url]), []
         page.on("response", lambda response: self._check(response, response.request.resource_type != "document"))
@@ -69,11 +65,10 @@ class Crawler:
     def try_everything(self):
         """Whatever sends a form waits until all pages have been seen, since it may take away what they show."""
         self.look(self._use_page)
-        for _, address, where, name in sorted(self._presses, key=lambda press: press[0]):
+        for _, address, name in sorted(self._presses, key=lambda press: press[0]):
             if self.page.url != address or self.page.evaluate("window.wasUsed"):
                 self.page.goto(address)
-            if self._send(name):
-                self._sent.add((where, name))
+            self._send(name)
         return self
 
     def _is_new(self, *action):
@@ -107,11 +102,9 @@ class Crawler:
             where = "every page" if button["isShared"] else shape(address)
             if button["isHidden"] or not self._is_new("button", where, button["name"]):
                 continue
-            if (where, button["name"]) in self._sent:
-                continue
             if button["sends"] or button["asks"]:
                 order = 2 if button["name"] == "Log out" else button["asks"] or "delete" in address
-                self._presses.append((order, address, where, button["name"]))
+                self._presses.append((order, address, button["name"]))
             elif (element := page.locator(BUTTONS).nth(place)).is_visible():
                 element.click()
                 page.keyboard.press("Escape")
@@ -134,13 +127,13 @@ class Crawler:
         return typed
 
     def _send(self, name):
-        """Presses a button if it is still offered, and then the one that confirms it. Returns whether it was."""
+        """Presses a button if it is still offered, and then the one that confirms it."""
         page = self.page
         if (tick := page.locator("tbody .tick input").first).count():
             tick.check()
         names = [each["name"] for each in page.eval_on_selector_all(BUTTONS, DESCRIBE_BUTTONS)]
         if name not in names or not (button := page.locator(BUTTONS).nth(names.index(name))).is_visible():
-            return False
+            return
         self._type(page.locator("#content"), only_if_needed=True)
         self._press(button)
         for _ in range(2):
@@ -150,7 +143,6 @@ class Crawler:
                 self._press(question.locator("form button").first)
         if "/login/" in page.url and name != "Log out":
             self.faults.append(f"“{name}” signed them out")
-        return True
 
     def _press(self, button):
         """A form that the browser refuses, or that a script takes over, leads nowhere."""

@@ -38,16 +38,19 @@ def test_the_crawler_finds_a_refused_link_a_refused_button_and_a_dead_field(open
     assert ("/api/engines/" in link, "dead" in field, button.startswith("403")) == (True, True, True)
 
 
-@pytest.mark.parametrize("each_sends", ["once", pytest.param("as every role", marks=pytest.mark.slow)])
-def test_nothing_that_a_role_is_offered_is_refused_or_fails(site, open_page, each_sends):
-    """Sending a form once, as the weakest role that is offered it, finds most faults in far less time."""
-    faults, sent = {}, set() if each_sends == "once" else None
-    for role, reached in REACHED.items():
+@pytest.mark.parametrize(
+    "roles", [("user", "team admin"), pytest.param(tuple(REACHED), marks=pytest.mark.slow)], ids=["two", "all"]
+)
+def test_nothing_that_a_role_is_offered_is_refused_or_fails(site, open_page, roles):
+    """The roles that may use only a part of the console are the likeliest to be offered too much."""
+    faults = {}
+    for role in roles:
+        reached = REACHED[role]
         for pause in site.operator.get("/api/pause/").json()["results"]:
             site.operator.resume(**pause["selector"])
         site.operator.abort(stop_all=True)
         clear = furnish(site)
-        crawler = Crawler(open_page(role, fresh=True), sent).try_everything()
+        crawler = Crawler(open_page(role, fresh=True)).try_everything()
         faults[role] = crawler.faults + [f"It never reached {reached}"] * (reached not in crawler.done)
         crawler.page.close()
         clear()
