@@ -53,9 +53,9 @@ def test_the_guides_script_trains_and_its_logprobs_are_ours_through_swaps_and_a_
 
 
 def test_trls_client_pauses_and_resumes(site):
-    from trl.generation.async_vllm_client import VLLMClient
+    from trl.generation.async_vllm_client import AsyncVLLMClient
 
-    client, running = VLLMClient(site.url), site.operator.start_endless(**ENDLESS)
+    client, running = AsyncVLLMClient(site.url), site.operator.start_endless(**ENDLESS)
     client.wait_for_server_ready()
     client.pause()
     count = site.operator.record(running)["completion_tokens"]

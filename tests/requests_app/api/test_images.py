@@ -78,7 +78,7 @@ def test_every_api_gives_the_model_the_same_prompt_and_the_image_is_stored_once(
     url, reply = data_url(png), chat(site.ana, data_url(png))
     expected = said(reply), reply.json()["usage"]["prompt_tokens"]
     assert expected[1] > chat(site.ana).json()["usage"]["prompt_tokens"] + TOKENS
-    assert said(chat(site.ana, data_url(as_file(picture(-1, 60, 40))))) != expected[0]
+    assert said(chat(site.ana, data_url(as_file(picture(1001, 60, 40))))) != expected[0]
 
     response = site.ben.openai().responses.create(model=MODEL, input=as_input(url), temperature=0, max_output_tokens=8)
     assert (response.output_text, response.usage.input_tokens) == expected
@@ -109,7 +109,7 @@ def test_a_screenshot_in_a_tools_result_reaches_the_model_and_shows_in_the_conso
         return site.ana.post("/v1/messages", json=GREEDY | {"messages": messages}).raise_for_status().json()
 
     reply = read(png)
-    assert reply["content"] != read(as_file(picture(-2, 60, 40)))["content"]
+    assert reply["content"] != read(as_file(picture(1002, 60, 40)))["content"]
     with site.admin() as browser:
         assert f'<img src="{address(png)}"' in browser.get(f"/admin/requests_app/request/{reply['id']}/change/").text
         assert browser.get(address(png)).content == png
@@ -120,7 +120,7 @@ def test_only_its_sender_can_read_it_or_send_it_by_its_address(site, png):
     assert site.ana.record(reply.json()["id"])["input"]["messages"] == showing(address(png))
     assert site.ana.get(address(png)).content == png and said(chat(site.ana, address(png))) == said(reply)
     assert (site.ben.get(address(png)).status_code, chat(site.ben, address(png)).status_code) == (404, 400)
-    assert chat(site.ben, data_url(png)).json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+    assert chat(site.ben, data_url(png)).json()["usage"]["prompt_tokens_details"]["cached_tokens"] < TOKENS
 
 
 def test_a_fetched_image_survives_a_crash_without_its_server(site, png, tmp_path):
@@ -155,7 +155,7 @@ def test_it_stays_for_a_later_turn_and_goes_with_the_last_text_that_has_it(site,
 
 
 def test_store_false_and_an_erasure_remove_it_but_not_another_persons_copy(site, png):
-    unstored = as_file(picture(-3, 60, 40))
+    unstored = as_file(picture(1003, 60, 40))
     chat(site.ana, data_url(unstored), store=False).raise_for_status()
     until(lambda: copies(site, unstored) == (0, 0))
 

@@ -74,9 +74,7 @@ def test_once_keep_returns_the_counts_are_final_and_new_calls_wait(site, tmp_pat
     post(site, "/resume")
     assert site.ben.ended(late)["choices"][0]["weight_versions"] == [{"version": version, "start": 0, "end": 3}]
     for one, starts in zip(ids, before, strict=True):
-        until(
-            lambda: all(each["weight_versions"][-1]["version"] == version for each in site.ana.record(one)["choices"])
-        )
+        site.ana.grows(one, by=8 * 3)
         assert [each["weight_versions"][-1]["start"] for each in site.ana.record(one)["choices"]] == starts
 
 
@@ -92,7 +90,7 @@ def test_abort_gives_a_rollout_its_tokens_with_their_versions_in_a_reply_a_strea
     for each in ids:
         site.ana.grows(each, by=15)
     post(site, "/pause")
-    choices = whole.result().json()["choices"][0], [chunk for chunk in stream.result()[:-1]][-1]["choices"][0]
+    choices = whole.result().json()["choices"][0], stream.result()[-2]["choices"][0]
     for label, choice in zip(labels, choices, strict=True):
         line = json.loads(site.ana.get("/api/rollouts/export.jsonl", params={"label": label}).text)
         old, new = choice["weight_versions"]
