@@ -51,7 +51,7 @@ def load(model: str, method: str | None, dtype: str) -> Engine:
 def log_probabilities(engine: Engine, chunks: list[list[int]]) -> Iterator[Tensor]:
     factory = ProcessorFactory(engine.tokenizer, engine.card)
     for tokens in chunks:
-        sequence = Sequence(*factory.create(EngineRequest("quality", [tokens[: SCORED.stop]], SamplingParams())))
+        sequence = Sequence(factory.create(EngineRequest("quality", [tokens[: SCORED.stop]], SamplingParams()))[0])
         sequence.blocks.extend(range(blocks_for(CHUNK)))
         yield engine.model.run(Plan([Span(sequence, 0, SCORED.stop, False, SCORED)])).log_softmax(dim=1).cpu()
 

@@ -18,6 +18,7 @@ from benchmarks.gpu.models import SHAPES, Subject
 TESTS = (
     "tests/inference/runners/test_cuda_runner.py",
     "tests/inference/runners/test_cuda_adapters.py",
+    "tests/inference/runners/test_cuda_images.py",
     "tests/inference/runners/test_formats_on_device.py",
     "tests/inference/kernels/test_cuda.py",
 )

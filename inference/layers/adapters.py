@@ -37,9 +37,8 @@ class Sites:
         self._places: dict[str, list[_Place]] = {}
         for linear, layers in _linears(name, body).items():
             self.shapes |= {path: (len(outputs), linear.inputs) for path, outputs in layers.items()}
-            for run, start in zip(
-                linear.runs, accumulate((run.outputs for run in linear.runs), initial=0), strict=False
-            ):
+            runs: list[Any] = list(linear.runs)
+            for run, start in zip(runs, accumulate((run.outputs for run in runs), initial=0), strict=False):
                 self._add(run, start, layers)
 
     def place(self, pairs: Mapping[str, LowRank]) -> list[Segment]:

@@ -53,7 +53,8 @@ class Tower:
         self.filled = fill(skeleton, tensors, kernels)
         for module in self._model.modules():
             if isinstance(module, Linear):
-                outputs = sum(run.outputs for run in module.runs)
+                runs: list[Any] = list(module.runs)
+                outputs = sum(run.outputs for run in runs)
                 module.forward = partial(_linear_in_pieces, module.forward, outputs)  # type: ignore[method-assign]
             elif isinstance(module, nn.Conv3d):  # Qwen's, which takes a batch of patches
                 module.forward = partial(_in_pieces, module.forward, module.out_channels)  # type: ignore[method-assign]

@@ -94,13 +94,12 @@ def _describe(config: Any, processor: Any, tokenizer: Tokenizer) -> ImageCard:
             "side": processor.max_image_size["longest_edge"],
             "tokens": (tower.image_size // tower.patch_size // config.scale_factor) ** 2,
         }
-        return ImageCard(layout, token, token, numbers, *["<fake_token_around_image>"] * 2)
+        return ImageCard(layout, token, token, numbers, "<fake_token_around_image>", "<fake_token_around_image>")
     if layout == GRID:
         numbers = {"least_pixels": processor.size["shortest_edge"], "most_pixels": processor.size["longest_edge"]}
         numbers["side"] = processor.patch_size * processor.merge_size
-        return ImageCard(
-            layout, token, token, numbers, *map(spelling, ("vision_start_token_id", "vision_end_token_id"))
-        )
+        opener, closer = spelling("vision_start_token_id"), spelling("vision_end_token_id")
+        return ImageCard(layout, token, token, numbers, opener, closer)
     if layout == ROWS:
         numbers = {"side": tower.patch_size * config.spatial_merge_size, "longest_side": processor.size["longest_edge"]}
         return ImageCard(layout, token, token, numbers, closer="[IMG_END]")

@@ -91,7 +91,7 @@ def check_runner(runner: ModelRunner, tokenizer: Tokenizer, context: int | None)
     cuts = cuts if len(cuts) > 1 else [0, 1]
     tokens, length = list(islice(cycle(tokenizer.encode(CHECK_TEXT).ids or [0]), cuts[-1])), cuts[-1]
     factory = ProcessorFactory(tokenizer, ModelCard(length + 1, tokenizer.get_vocab_size(), [], {}, None, {}, []))
-    sequence = Sequence(*factory.create(EngineRequest("check", [tokens], SamplingParams())))
+    sequence = Sequence(factory.create(EngineRequest("check", [tokens], SamplingParams()))[0])
     sequence.blocks.extend(reversed(range(blocks_for(length))))
     sequence.window_blocks.extend(range(blocks_for(length)))
     slots = len(sequence.blocks) * BLOCK_SIZE

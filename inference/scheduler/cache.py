@@ -134,7 +134,7 @@ class KVCache:
         full, *others = self.managers
         hit = fork = full.longest_hit(sequence, _longest_allowed(sequence))
         # The full layers can go on from any shorter hit, but the other kinds only from some.
-        kinds = [*others, self.states] if self.states else others
+        kinds: list[CacheManager | StateManager] = [*others, self.states] if self.states else [*others]
         while (shorter := min((each.longest_hit(sequence, hit) for each in kinds), default=hit)) < hit:
             hit = shorter
         return hit, fork

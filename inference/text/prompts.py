@@ -74,24 +74,13 @@ class PromptEncoder:
         self._longest_text = max(LONGEST_TEXT, 16 * card.max_length)
         self._bos = tokenizer.token_to_id(card.special_tokens.get("bos_token", ""))
         self._template = ChatTemplate(card.chat_template, card.special_tokens) if card.chat_template else None
-        self._image_template = self._template and card.images and ImageTemplate.of(self._template, card.images)
+        self._image_template = ImageTemplate.of(self._template, card.images) if self._template and card.images else None
         self._turns = TurnCache(tokenizer, "".join([card.chat_template or "", *card.special_tokens.values()]))
         closer = think_tags_of(card)[1]
         self._can_think = closer in (card.chat_template or "") or tokenizer.token_to_id(closer) is not None
 
-    def chat(
-        self,
-        messages: list[Message],
-        variables: dict[str, Any],
-        tools: Sequence[Tool] = (),
-        ending: Ending = "reply",
-        scope: str = "",
-    ) -> list[int]:
-        """Chats with the same `scope` need not tokenize a turn again that one of them has had."""
-        return self.encode(self.lay_out(messages, variables, tools, ending), scope)[0]
-
     def encode(self, prompt: ChatPrompt, scope: str = "") -> tuple[list[int], list[PromptImage]]:
-        """The prompt's tokens, and the places of its images."""
+        """The prompt's tokens, and the places of its images. Chats with the same `scope` share tokenized turns."""
         self._refuse_if_far_too_long(prompt.text)
         # The template writes whatever special tokens the model expects.
         encode = partial(self._encode, add_special_tokens=False, is_prompt=False)
@@ -106,12 +95,6 @@ class PromptEncoder:
         messages, images = with_markers(messages) if card else (messages, [])
         text = self._render(self._image_template if images else self._template, messages, variables, tools, ending)
         return ChatPrompt(text, images, card, self._tokenizer.token_to_id(card.token) if card else None)
-
-    def render(
-        self, messages: list[Message], variables: dict[str, Any], tools: Sequence[Tool], ending: Ending = "reply"
-    ) -> str:
-        """The text that asks the model for the assistant's turn."""
-        return self.lay_out(messages, variables, tools, ending).text
 
     def _render(
         self,

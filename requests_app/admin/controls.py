@@ -166,7 +166,7 @@ class ModelControlAdmin(_ChangingAdmin):
 @admin.register(Adapter)
 class AdapterAdmin(_ChangingAdmin):
     list_display = ["adapter", "base", "condition", "source", "since", "links"]
-    fields = list_display[:-1]
+    fields = ["adapter", "base", "condition", "source", "since"]
     ordering = ["-id"]
     empty_text = "No LoRA adapter has been loaded."
     has_view_permission = granted_by("view_engine")

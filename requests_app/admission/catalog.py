@@ -205,7 +205,7 @@ def _adapters() -> dict[str, Adapter]:
 
 
 def _read_adapters() -> dict[str, Adapter]:
-    served = (Adapter(*row) for row in _adapters_query().run())
+    served = (Adapter.from_db(None, (), row) for row in _adapters_query().run())
     return {each.name: each for each in served if _is_served_here(each.model)}
 
 

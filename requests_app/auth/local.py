@@ -42,7 +42,7 @@ def explain(scope: Scope) -> str:
 
 
 def _is_from_loopback(scope: Scope) -> bool:
-    return bool(client := scope.get("client")) and client[0] in _PEERS
+    return (client := scope.get("client")) is not None and client[0] in _PEERS
 
 
 def _obstacle(scope: Scope) -> str | None:

@@ -81,8 +81,8 @@ def read(
     media = (yield from images.read(request.pk)) if (request.features_needed or 0) & _NEEDS_IMAGES else ()
     if media is None:
         raise _damaged("One of its images has been removed.")
-    others = scope, bool(request.started_at), media, adapter
-    return EngineRequest(claim.key, prompts, params, choices, *request.rank_in_engine, *others)
+    (priority, owner), may_be_billed = request.rank_in_engine, bool(request.started_at)
+    return EngineRequest(claim.key, prompts, params, choices, priority, owner, scope, may_be_billed, media, adapter)
 
 
 def prompt_texts(stored_prompts: str | None) -> list[str]:

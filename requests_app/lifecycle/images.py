@@ -74,6 +74,7 @@ def read(request: int) -> Generator[None, None, list[PromptImage] | None]:
         if digest not in data:
             data[digest] = data_of(digest) or b""
             yield
+        assert place is not None
         found.append(PromptImage(digest, **place | {"runs": list(map(tuple, place["runs"]))}, data=data[digest]))
     return found if found and all(data.values()) else None
 

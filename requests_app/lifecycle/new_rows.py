@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from datetime import datetime, timedelta
 from operator import attrgetter
+from typing import Any
 
 from requests_app.core import database, statements
 from requests_app.lifecycle import images, passages, sql
@@ -34,7 +35,7 @@ def build(admission: Admission, gate: Gate, now: datetime) -> list[Request]:
     }
     requests = []
     for each in admission.prepared:
-        values = shared | each.model_columns
+        values: dict[str, Any] = shared | each.model_columns
         values.update(zip(_COPIED, _copied_values(each), strict=True), **gate.prices(each.model))
         values["omitted_tools"] = each.omitted_tools or None
         values["choice_count"] = each.params.choice_count(len(each.prompts))

@@ -13,7 +13,7 @@ from requests_app.models.processes import ModelRevision
 LOADING_TIME = timedelta(minutes=30)  # A load that has taken this long is given up.
 
 
-class LoadQuerySet(models.QuerySet):  # type: ignore[type-arg]
+class LoadQuerySet(models.QuerySet):
     def served(self) -> Self:
         return self.filter(state=Load.State.SERVED)
 

@@ -4,6 +4,7 @@ A whole processor needs torchvision for its videos, or even to be imported. So t
 image's tokens an object that has only what they read, beside the real image processor.
 """
 
+import sys
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -39,6 +40,8 @@ def image_inputs(config, processor, images, **options):
     elif module == "pixtral":
         state.patch_size, state.spatial_merge_size = tower.patch_size, config.spatial_merge_size
         state.image_break_token, state.image_end_token = "[IMG_BREAK]", "[IMG_END]"
+        needs_torchvision = "transformers.models.pixtral.image_processing_pixtral"
+        sys.modules.setdefault(needs_torchvision, import_module(type(processor).__module__))  # it has the same function
         options["patch_size"] = tower.patch_size * config.spatial_merge_size
     made = dict(processor(images, return_tensors="pt", **options))
     writer = vars(getattr(import_module(f"transformers.models.{module}.processing_{module}"), name))

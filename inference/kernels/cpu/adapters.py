@@ -31,7 +31,7 @@ AHEAD_BYTES = 4096  # how far before their use the weights are prefetched
 
 def pack(segments: Segments, columns: Sequence[ndarray], dtype: torch.dtype) -> tuple[ndarray, ndarray]:
     """Returns the table and the weights. `columns` has `Packed.columns` for each segment of the model."""
-    table, blocks, size = np.zeros((len(columns), TABLE_COLUMNS), np.int64), [], 0
+    table, blocks, size = np.zeros((len(columns), TABLE_COLUMNS), np.int64), list[torch.Tensor](), 0
     for number, outputs, (down, up) in segments:
         own = torch.from_numpy(columns[number][outputs.start : outputs.stop])
         start, width = int(own[0]), round_up(int(own[-1] - own[0]) + 1, LANES)

@@ -1,5 +1,7 @@
 """Samples a token from each row of logits, as `inference.kernels.draws` defines it, but without sorting."""
 
+from typing import Any
+
 import numpy as np
 from numpy import ndarray
 
@@ -63,7 +65,7 @@ def _cutoff(weights: ndarray, bits: ndarray, low: int, wanted: np.float32, by_co
 
 
 @inner
-def kept_from(weights: ndarray, bits: ndarray, top_k: np.float32, top_p: np.float32, vocabulary: int) -> int:
+def kept_from(weights: ndarray, bits: ndarray, top_k: np.float32, top_p: np.float32, vocabulary: int) -> Any:
     """The bits of the smallest weight that top-k and top-p keep."""
     cutoff, by_mass = np.int64(0), np.bool_(False)
     if top_k < vocabulary:

@@ -23,7 +23,7 @@ _ADDRESS, _RANK, _START, _WIDTH, _COLUMNS, _ROWS, _MOST_RANK = map(
 
 def pack(segments: Segments, count: int, dtype: torch.dtype) -> tuple[ndarray, Tensor]:
     """Returns a table of `count` rows and the weights, both on the host. A segment has `down`, and then `up.T`."""
-    table, blocks, size = np.zeros((count, adapters.TABLE_COLUMNS), np.int64), [], 0
+    table, blocks, size = np.zeros((count, adapters.TABLE_COLUMNS), np.int64), list[Tensor](), 0
     for number, outputs, (down, up) in segments:
         table[number] = size * dtype.itemsize, len(down), outputs.start, len(outputs)
         own = down.numel() + up.numel()

@@ -156,8 +156,8 @@ class LLM:
             summary = f"{len(errors)} of {len(bodies)} requests failed. Item {min(errors)}: {errors[min(errors)]}"
             raise GenerationError(summary, results, errors)
         if aborted:
-            message = f'{aborted} of {len(bodies)} requests were aborted. Their outputs have the finish_reason "abort".'
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
+            summary = f'{aborted} of {len(bodies)} requests were aborted. Their outputs have the finish_reason "abort".'
+            warnings.warn(summary, RuntimeWarning, stacklevel=3)
         return results
 
 

@@ -33,7 +33,8 @@ class CompletionOutput:
     def from_json(cls, data: dict[str, Any]) -> Self:
         rows = data["logprobs"]
         total = None if rows is None else sum(chosen[1] for chosen, *_ in rows)
-        return cls(**data | {"logprobs": rows and list(map(_by_id, rows)), "cumulative_logprob": total})
+        data = data | {"logprobs": rows and list(map(_by_id, rows)), "cumulative_logprob": total}
+        return cls(**data)
 
 
 @dataclass
@@ -49,7 +50,8 @@ class RequestOutput:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         rows, outputs = data["prompt_logprobs"], list(map(CompletionOutput.from_json, data["outputs"]))
-        return cls(**data | {"outputs": outputs, "prompt_logprobs": rows and [_by_id(row) or None for row in rows]})
+        data = data | {"outputs": outputs, "prompt_logprobs": rows and [_by_id(row) or None for row in rows]}
+        return cls(**data)
 
 
 @dataclass(repr=False)
@@ -74,7 +76,8 @@ class EmbeddingRequestOutput:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        return cls(**data | {"outputs": EmbeddingOutput(array("f", base64.b64decode(data["outputs"])).tolist())})
+        data = data | {"outputs": EmbeddingOutput(array("f", base64.b64decode(data["outputs"])).tolist())}
+        return cls(**data)
 
 
 def _by_id(row: list[list[Any]]) -> Logprobs:

@@ -82,7 +82,7 @@ def _latest(context: RequestContext) -> dict[str | None, Request]:
 
 def _require_gone(holders: Collection[int | None], context: RequestContext) -> None:
     """Raises if another call is running these requests. If its processes were all killed, they are aborted here."""
-    processes, since = Process.objects.filter(pk__in=holders), database.now()
+    processes, since = Process.objects.filter(pk__in=[each for each in holders if each]), database.now()
     while processes.living().exists():
         if processes.living().filter(beat_at__gt=since).exists():
             raise ApiError("conflict", f"The run {quoted(context.session)} is going on in another call.")

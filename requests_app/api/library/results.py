@@ -67,7 +67,7 @@ def _read(
         if error:
             return Ended(None, error["message"], has_vectors=True)
         [vector] = vectors.read(request, 1)
-        return Ended(head | {"outputs": base64.b64encode(vector).decode()}, tokens=len(prompt), has_vectors=True)
+        return Ended(head | {"outputs": base64.b64encode(vector.data).decode()}, tokens=len(prompt), has_vectors=True)
     params = json.loads(vars(request)["params"])
     text = json.loads(sent)["prompt"] if (sent := vars(request)["input"]) else encoder.decode(prompt)
     result = head | {

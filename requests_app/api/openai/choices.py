@@ -86,7 +86,7 @@ class ChoicesProtocol(OpenAIProtocol):
         self._has_logprobs = options.logprobs is not None and options.logprobs is not False
         self._has_token_ids = self.repeats_prompts = options.return_token_ids
         self._has_prompt_logprobs = options.prompt_logprobs is not None
-        self._unsent_prompts: dict[int, str] = {}  # by choice, the JSON of the token ids that a stream is yet to send
+        self._unsent_prompts = dict[int, str]()  # by choice, the JSON of the token ids that a stream is yet to send
         if self._has_token_ids:  # By choice: the starts of the versions, and how many tokens a stream has sent.
             self._starts, self._tokens = defaultdict[int, list[versions.Start]](list), Counter[int]()
         echoes_logprobs = self._has_logprobs and body.get("echo") is True

@@ -137,7 +137,7 @@ def _describe(request: Any, caller: Caller) -> list[dict[str, Any]]:
     """An entry for each model and adapter, and then one for each alias. One that has never loaded has no card."""
     served, entries, aliases = {model.name: model for model in catalog.served()}, [], []
     states = model_states()
-    states |= {name: states[each.base]._replace(aliases=None) for name, each in served.items() if each.base in states}  # type: ignore[index]
+    states |= {name: states[each.base]._replace(aliases=None) for name, each in served.items() if each.base in states}
     for name, own in states.items():
         if not catalog.is_allowed(caller, name):
             continue

@@ -88,7 +88,7 @@ def test_a_swap_a_sleep_and_a_swap_back(tmp_path, monkeypatch, family, options):
 
 
 def test_a_sequence_goes_on_under_the_new_weights_as_if_it_had_been_sent_then(tmp_path):
-    engine, fresh = start(save(tmp_path / "old")), start(new := save(tmp_path / "new", noise=0.03))
+    engine, fresh = start(save(tmp_path / "old"), fused=False), start(new := save(tmp_path / "new", noise=0.03))
     engine.overlap, engine.speculates, driver = True, False, Driver(engine, tmp_path)  # as on a GPU
     engine.add(EngineRequest("a", [PROMPT], PARAMS))
     early = [token for _ in range(5) for output in engine.step().outputs for token in output.tokens]

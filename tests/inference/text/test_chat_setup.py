@@ -79,7 +79,7 @@ def test_the_template_for_tools_is_used_when_there_are_tools(tmp_path, in_files_
     assert encoder.card.response_format == "qwen3_coder"
     for tools in None, [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {}}}]:
         expected = tokenizer.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=True)
-        assert encoder.render(messages, {}, tools or []) == expected
+        assert encoder.lay_out(messages, {}, tools or []).text == expected
 
 
 @pytest.mark.parametrize(

@@ -17,9 +17,13 @@ def encoder_for(tokenizer):
     return lambda template: PromptEncoder(adds_bos, ModelCard(32, 49152, [2], {}, template, {"bos_token": BOS}, []))
 
 
+def chat_ids(encoder, messages, variables):
+    return encoder.encode(encoder.lay_out(messages, variables, ()))[0]
+
+
 def test_there_is_one_bos_whoever_writes_it(encoder_for):
     encoder = encoder_for("{{ bos_token }}{{ messages[0].content }}")
-    chat = encoder.chat([{"role": "user", "content": "hi"}], {})
+    chat = chat_ids(encoder, [{"role": "user", "content": "hi"}], {})
     assert chat == encoder.text("hi") == encoder.text(f"{BOS}hi")
     assert chat.count(1) == 1
 
@@ -28,11 +32,11 @@ def test_there_is_one_bos_whoever_writes_it(encoder_for):
     ("template", "role"), [(ROLES, "system"), (ROLES.replace(".role", ".role | replace('developer', 'dev')"), "dev")]
 )
 def test_the_developer_role_is_system_unless_the_template_knows_it(encoder_for, template, role):
-    assert encoder_for(template).render([{"role": "developer", "content": "Hi"}], {}, ()) == f"{role}:Hi;"
+    assert encoder_for(template).lay_out([{"role": "developer", "content": "Hi"}], {}, ()).text == f"{role}:Hi;"
 
 
 def test_a_callers_variables_reach_the_template(encoder_for, tokenizer):
-    ids = encoder_for("{{ mood }}").chat([{"role": "user", "content": ""}], {"mood": "calm"})
+    ids = chat_ids(encoder_for("{{ mood }}"), [{"role": "user", "content": ""}], {"mood": "calm"})
     assert tokenizer.decode(ids) == "calm"
 
 
@@ -41,7 +45,7 @@ def test_a_callers_variables_reach_the_template(encoder_for, tokenizer):
 )
 def test_a_chat_that_cannot_be_rendered_says_why(encoder_for, template, cause):
     with pytest.raises(PromptError, match=cause):
-        encoder_for(template).chat([{"role": "user", "content": "hi"}], {})
+        chat_ids(encoder_for(template), [{"role": "user", "content": "hi"}], {})
 
 
 def test_a_prompt_must_leave_room_for_one_token(encoder_for):
@@ -70,7 +74,7 @@ def test_a_text_far_past_the_context_is_tokenized_only_in_part(tokenizer, monkey
 def test_a_template_that_repeats_a_callers_value_is_stopped_early(encoder_for):
     encoder = encoder_for("{% for m in messages %}{{ m.content + eos_token }}{% endfor %}{{ raise_exception('end') }}")
     with pytest.raises(PromptTooLongError, match="4194304 characters"):
-        encoder.chat(TURNS * 50, {"eos_token": "x" * 100_000})
+        chat_ids(encoder, TURNS * 50, {"eos_token": "x" * 100_000})
 
 
 @pytest.mark.parametrize(
@@ -87,11 +91,13 @@ def test_a_template_that_repeats_a_callers_value_is_stopped_early(encoder_for):
 def test_a_template_that_runs_too_long_is_stopped(encoder_for, monkeypatch, source):
     monkeypatch.setattr("inference.text.prompts.TEMPLATE_SECONDS", 0.05)
     with pytest.raises(PromptError, match=r"may run for 0\.05 s"):
-        encoder_for(source).chat(TURNS * 5000, {})
+        chat_ids(encoder_for(source), TURNS * 5000, {})
 
 
 def test_results_that_follow_each_other_make_one_turn(encoder_for):
     messages = [{"role": role, "content": str(n)} for n, role in enumerate(["tool", "tool", "assistant", "tool"])]
-    rendered = encoder_for("{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}").render(messages, {}, ())
+    rendered = (
+        encoder_for("{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}").lay_out(messages, {}, ()).text
+    )
     result = "<tool_response>\n{}\n</tool_response>".format
     assert rendered == f"user:{result(0)}\n{result(1)};assistant:2;user:{result(3)};"

@@ -91,7 +91,8 @@ def test_a_chat_starts_with_one_bos_if_the_file_or_its_template_adds_it(adds_bos
     fields = byte_level({"<s>": CONTROL}, bos_token_id=0, add_bos_token=adds_bos)
     ours = read(fields, {"tokenizer.chat_template": stored})
     card = describe(LlamaConfig(), GenerationConfig(), ours, 99, EngineOptions("m.gguf", chat_template=option))
-    prompt = PromptEncoder(ours.backend_tokenizer, card).chat([{"role": "user", "content": "the"}], {})
+    encoder = PromptEncoder(ours.backend_tokenizer, card)
+    prompt, _ = encoder.encode(encoder.lay_out([{"role": "user", "content": "the"}], {}, ()))
     assert ours.convert_ids_to_tokens(prompt) == expected
 
 
