@@ -35,7 +35,7 @@ def build_tower_skeleton(config: Any, dtype: torch.dtype) -> Any:
     for each in config, config.text_config:
         vars(each).pop("quantization_config", None)
     skeleton = build_skeleton(config, dtype, kind=AutoModelForImageTextToText)
-    skeleton.lm_head = None
+    skeleton.lm_head, skeleton.get_output_embeddings = None, lambda: None  # the method would look in the text model
     for name in _OTHER_MODELS:
         if hasattr(skeleton.model, name):
             setattr(skeleton.model, name, None)

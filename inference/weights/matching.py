@@ -51,8 +51,7 @@ class Matcher:
         """A parameter that the model or `optional` declares to be needless gets the values of a new model."""
         patterns = [*optional, *(self._skeleton._keys_to_ignore_on_load_missing or ())]
         found = {self._wanted[name] for name in self.tensors}
-        is_tower = getattr(self._skeleton, "lm_head", True) is None
-        head = None if is_tower else getattr(self._skeleton.get_output_embeddings(), "weight", None)
+        head = getattr(self._skeleton.get_output_embeddings(), "weight", None)
         missing = []
         for name, empty in self._wanted.items():
             if empty in found:

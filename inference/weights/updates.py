@@ -1,6 +1,5 @@
 """Refuses new weights whose config.json describes another model than the one that is running."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,10 @@ COMPUTING = re.compile(r"rope|rotary|eps|(^|_)act|_heads|window|layer_types|mult
 
 def require_same_model(folder: Path, configs: tuple[Any, Any], quantization: Quantization | None) -> None:
     """`configs` are those of the running checkpoint and of its text model. It runs no code of the folder's."""
-    if not (path := folder / "config.json").is_file():
+    if not (folder / "config.json").is_file():
         return
     try:
-        settings = json.loads(path.read_bytes())
+        settings, _ = configs[0].get_config_dict(folder)
         kinds = {config.model_type: type(config) for config in configs}
         if (kind := kinds.get(settings["model_type"])) is None:
             raise ModelError(f"its model_type is {settings['model_type']}, not {configs[0].model_type}. {SAME_MODEL}")
