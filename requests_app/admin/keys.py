@@ -155,6 +155,7 @@ class ApiKeyAdmin(ActionsAdmin):
             },
             "meters": key_page.meters(key),
             "history": key_page.history(key, caller),
+            "hides_changes": not caller.can("view_auditentry"),
             "offered": self.offered(caller, key),
             "may_pause": caller.can("pause") and not key.revoked_at and not Pause.objects.filter(key=key).exists(),
             "verb": "Save",

@@ -187,3 +187,14 @@ def test_the_console_takes_a_file_that_is_larger_than_any_other_body(site):
     file = re.search(r"Uploaded (\S+), with 20 lines", page.text)[1]
     assert site.operator.get(f"/v1/files/{file}/content").content == data
     site.operator.delete(f"/v1/files/{file}")
+
+
+def test_a_keys_history_says_when_it_leaves_out_the_changes(root, client):
+    page = f"{PAGES}/apikey/{keys.issue(root, 'old')[0].pk}/change/"
+    send(client, client.get(page), name="new")
+    whole = words(client.get(page))
+    assert "changed the key" in whole and "which you may not read" not in whole
+    client.force_login(reader := User.objects.create(username="reader", is_staff=True))
+    reader.user_permissions.add(Permission.objects.get(codename="view_apikey"))
+    partial = words(client.get(page))
+    assert "changed the key" not in partial and "which you may not read" in partial
