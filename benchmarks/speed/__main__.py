@@ -16,7 +16,7 @@ from benchmarks.models import SMOL
 from benchmarks.speed import bare, chart
 from benchmarks.speed.quiet import wait_for_quiet
 from benchmarks.speed.served import Server
-from benchmarks.speed.workloads import WARM_UP, WORKLOADS, Prompts
+from benchmarks.speed.workloads import KINDS_OF_CROWD, WARM_UP, WORKLOADS, Prompts
 from inference.interface.options import QUANTIZATIONS, EngineOptions
 from inference.local.engine import Engine
 from inference.local.loading import load_engine, open_source
@@ -51,12 +51,15 @@ def main() -> None:
         family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
         memory = sum(each.memory_info().rss for each in family)
         stalls = [] if options.rates_only else [asyncio.run(ours.longest_stall(prompts)) for _ in range(options.rounds)]
+        turn = options.second_turn and asyncio.run(ours.second_turn(prompts))
 
     print_table(rates)
     print(f"\n{engine.model.description}. Ready in {start_seconds:.1f} s. All processes hold {memory / 1e9:.2f} GB.")
-    if {"crowd", "adapters"} <= rates.keys():
-        pairs = zip(rates["adapters"][OURS], rates["crowd"][OURS], strict=True)
-        print(f"`adapters` keeps {median(own / plain for own, plain in pairs):.0%} of `crowd`.")
+    for name in (name for name in KINDS_OF_CROWD if {"crowd", name} <= rates.keys()):
+        pairs = zip(rates[name][OURS], rates["crowd"][OURS], strict=True)
+        print(f"`{name}` keeps {median(own / plain for own, plain in pairs):.0%} of `crowd`.")
+    if turn:
+        print(f"An agent's second turn computes {turn[0]:,} of its prompt's {turn[1]:,} tokens.")
     if stalls:
         print(f"Longest stall beside a long prompt: {1000 * max(stalls):.0f} ms.")
     if "solo" in rates and isinstance(engine.model, CpuRunner):
@@ -118,7 +121,7 @@ def parse_arguments() -> Namespace:
             raise ArgumentTypeError(f"must be like vLLM=http://127.0.0.1:8001, not {text!r}")
         return name, Server(url.rstrip("/").removesuffix("/v1"))
 
-    usual = [name for name, workload in WORKLOADS.items() if not workload.adapters]  # which a peer has too
+    usual = [name for name in WORKLOADS if name not in KINDS_OF_CROWD]
     parser = ArgumentParser("python -m benchmarks.speed", description="Measures the servers in turn, in rounds.")
     parser.add_argument("--model", default=SMOL, help="a checkpoint or a GGUF file")
     parser.add_argument("--quantize", choices=QUANTIZATIONS)
@@ -126,6 +129,7 @@ def parse_arguments() -> Namespace:
     parser.add_argument("--workload", choices=WORKLOADS, nargs="+", default=usual)
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
     parser.add_argument("--rates-only", action="store_true", help="leave out the bare engine and the stall")
+    parser.add_argument("--second-turn", action="store_true", help="count what a chat's second turn computes")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg")
     options = parser.parse_args()
     if options.peer and "adapters" in options.workload:

@@ -12,6 +12,7 @@ from benchmarks.calls import ask, events, run_concurrently, session
 from benchmarks.speed.workloads import Prompts, Workload
 
 LONG_PROMPT = 4000
+AGENT_TURNS = 2000, 50  # the tokens of a task, and then of a tool's result
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Server:
             async def call(number: int) -> dict[str, int]:
                 name = workload.adapter_of(number) or model
                 body = {"model": name, "prompt": texts[number], "max_tokens": workload.output_tokens}
+                body |= {} if workload.logprobs is None else {"logprobs": workload.logprobs}
                 usage = await self._stream(http, body | workload.sampling, [])
                 if usage.get("completion_tokens") != workload.output_tokens:
                     raise RuntimeError(f"{self.url} was asked for {workload.output_tokens} tokens, and reports {usage}")
@@ -50,6 +52,18 @@ class Server:
             for task in running:
                 task.cancel()
             return max(after - before for each in times for before, after in pairwise([*each, time.perf_counter()]))
+
+    async def second_turn(self, prompts: Prompts) -> tuple[int, int]:
+        """How many of its prompt's tokens an agent's second turn computes, and how many there are."""
+        async with session(self.key) as http:
+            messages: list[dict[str, str]] = []
+            for tokens in AGENT_TURNS:
+                messages.append({"role": "user", "content": prompts.text(tokens)})
+                body = {"model": await self._model(http), "messages": messages, "max_tokens": 32, "temperature": 0}
+                reply = await ask(http, f"{self.url}/v1/chat/completions", body)
+                messages.append({"role": "assistant", "content": reply["choices"][0]["message"]["content"] or ""})
+        total = reply["usage"]["prompt_tokens"]
+        return total - reply["usage"]["prompt_tokens_details"]["cached_tokens"], total
 
     async def _model(self, http: aiohttp.ClientSession) -> str:
         return next(each["id"] for each in (await ask(http, f"{self.url}/v1/models"))["data"] if not each.get("parent"))

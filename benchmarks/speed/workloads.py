@@ -17,6 +17,7 @@ class Workload:
     shared_tokens: int = 0  # at the start of every prompt, besides its own
     sampling: dict[str, Any] = field(default_factory=lambda: {"temperature": 0})
     adapters: int = 0  # The calls take turns among this many LoRA adapters.
+    logprobs: int | None = None  # as in a completion, where 0 asks for those of the chosen tokens alone
 
     def adapter_of(self, call: int) -> str | None:
         return f"adapter-{call % self.adapters}" if self.adapters else None
@@ -26,10 +27,12 @@ class Workload:
 
 
 WARM_UP = Workload(2, 2, 32, 8)
+KINDS_OF_CROWD = "adapters", "logprobs"  # These run only by name, and are compared with `crowd`.
 WORKLOADS = {
     "solo": Workload(1, 4, 32, 128),
     "crowd": Workload(16, 32, 128, 128),
     "adapters": Workload(16, 32, 128, 128, adapters=8),
+    "logprobs": Workload(16, 32, 128, 128, logprobs=0),
     "prefill": Workload(1, 4, 1024, 1),
     "prefix": Workload(8, 24, 32, 32, shared_tokens=1000),
     "sampled": Workload(16, 32, 128, 128, sampling={"temperature": 0.8, "top_p": 0.95}),
