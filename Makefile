@@ -61,7 +61,7 @@ INSTALL_INPUTS := pyproject.toml constraints.txt $(if $(TORCH),.venv/torch-$(TOR
 	$(call install,.)
 	@touch $@
 
-# The tests read trl's chat templates and the Open Responses specification, which need none of those packages' own pins.
+# The tests use trl and the Open Responses specification, and need none of those packages' own pins.
 .venv/installed-dev: $(INSTALL_INPUTS)
 	$(call install,.[dev$(COMMA)sign-on$(COMMA)tracing])
 	$(INSTALL) --no-deps trl openresponses-py

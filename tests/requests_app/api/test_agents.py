@@ -3,17 +3,21 @@
 import os
 import re
 import subprocess
+from io import BytesIO
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from benchmarks import fake
 from benchmarks.services import until
-from tests.harness.site import FAKE_MODEL
-from tests.harness.templates import qwen_call
+from benchmarks.vision import as_file, picture
+from tests.harness.fixtures import shared_site
+from tests.harness.templates import path_of, qwen_call
 
-pytestmark = [pytest.mark.slow, pytest.mark.needs("npm", "node"), pytest.mark.qwen_template]
+pytestmark = [pytest.mark.slow, pytest.mark.needs("npm", "node")]
 
+MODEL = "tests/fake-vision"
 PACKAGES = ["@openai/codex@0.177.3", "@anthropic-ai/claude-code@2.1.358"]
 MANUAL = Path(__file__).parents[3] / "docs/agents.md"
 CODEX_OFFLINE = """check_for_update_on_startup = false
@@ -31,13 +35,20 @@ def programs(tmp_path_factory):
     return folder / "node_modules/.bin"
 
 
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    flag = f"--chat-template={path_of('qwen3_6')}"
+    with shared_site(tmp_path_factory.mktemp("agents"), MODEL, flag, **fake.variables()) as site:
+        yield site
+
+
 @pytest.fixture
 def start(programs, site, tmp_path):
     """A function that starts an agent on a prompt, with a home folder of its own."""
 
     def example(language, word):
         [block] = (b for b in re.findall(rf"```{language}\n(.*?)```", MANUAL.read_text(), re.DOTALL) if word in b)
-        block = block.replace("http://127.0.0.1:8000", site.url).replace("YOUR_MODEL", FAKE_MODEL)
+        block = block.replace("http://127.0.0.1:8000", site.url).replace("YOUR_MODEL", MODEL)
         return block.replace("YOUR_KEY", site.ana.key)
 
     (tmp_path / ".codex").mkdir()
@@ -82,6 +93,18 @@ def test_an_agent_calls_a_tool_and_its_second_call_comes_from_the_cache(site, st
     assert (first["status"], second["status"]) == ("completed", "completed")
     assert second["cached_tokens"] >= 0.9 * first["prompt_tokens"] > 5000
     assert "42000" in str(site.ana.record(second["id"])["input"])
+
+
+def test_claude_code_sends_a_screenshot(site, start, tmp_path):
+    (shot := tmp_path / "work/shot.png").write_bytes(as_file(picture(0, 640, 400)))
+    reading = f"I will look.\n</think>\n\n{qwen_call('Read', file_path=str(shot))}"
+    process = start("claude", fake.script(reading, "Good.\n</think>\n\nAll done."))
+    output, _ = process.communicate()
+    assert (process.returncode, "All done." in output) == (0, True), output
+
+    second, _ = site.operator.rows(session=site.ana.rows()[0]["session"])
+    [address] = re.findall(r"/api/images/\w+", str(site.ana.record(second["id"])["input"]))
+    assert Image.open(BytesIO(site.ana.get(address).content)).size == (640, 400)
 
 
 def test_codex_warms_the_cache_and_sends_only_what_is_new_over_its_websocket(site, start, tmp_path):
