@@ -126,7 +126,7 @@ class FakeEngine(ScheduledBackend):
 
     def _sample(self, sequence: Sequence) -> int:
         params, processor = sequence.params, sequence.processor
-        seed: tuple[int, ...] = (params.seed, processor.ordinal, sequence.generated) if params.temperature else ()
+        seed: tuple[int, ...] = (processor.seed, processor.ordinal, sequence.generated) if params.temperature else ()
         seed += tuple(filter(None, (sequence.adapter.address, self.weights.seed)))
         seed += tuple(zlib.crc32(each.data) for each in sequence.processor.request.media)
         rng = random.Random(hash((*seed, *sequence.tokens)))  # every process gives integers the same hash

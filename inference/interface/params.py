@@ -28,6 +28,7 @@ class SamplingParams:
     stop: list[str] = field(default_factory=list)
     ignore_eos: bool = False
     seed: int = 0
+    seed_step: int = 0  # Each prompt's seed is greater by this than that of the prompt before it.
     n: int = 1
     stop_token_ids: list[int] = field(default_factory=list)
     min_tokens: int = 0

@@ -200,7 +200,7 @@ def _settings(sequence: Sequence, vocabulary: int) -> tuple[object, ...]:
     params, has_grammar = sequence.params, sequence.processor.grammar is not None
     temperature = params.temperature if params.temperature >= GREEDY_BELOW else 0
     factors = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
-    if len(name := f"{params.seed}/{sequence.processor.ordinal}/".encode()) > LONGEST_NAME:
+    if len(name := f"{sequence.processor.seed}/{sequence.processor.ordinal}/".encode()) > LONGEST_NAME:
         raise ValueError("the seed is too large")
     draw = temperature, params.top_k if 0 < params.top_k < vocabulary else vocabulary, params.top_p, params.min_p
     is_always_adjusted = has_grammar or params.logit_bias or params.allowed_token_ids

@@ -62,7 +62,7 @@ class OutputProcessor:
         params, card = request.params, factory.card
         self.request, self.choice, self.params, self._factory = request, choice, params, factory
         prompt_index, self.ordinal = divmod(choice.index, params.n)  # `ordinal` counts among its prompt's choices
-        self.prompt = request.prompts[prompt_index]
+        self.prompt, self.seed = request.prompts[prompt_index], params.seed + prompt_index * params.seed_step
         self.echo = params.echoes[prompt_index] if params.echoes else ""
         self.max_tokens = card.max_length - len(self.prompt)
         if len(choice.pieces) >= self.max_tokens:  # it may have been admitted for a longer context

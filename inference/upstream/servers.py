@@ -59,7 +59,7 @@ class UpstreamModel:
         params, scope = processor.params, processor.request.cache_scope
         done = processor.token_count if output else 0
         # SGLang mixes the position into its randomness. The others start a call's afresh, and would repeat it.
-        seed = hashlib.sha256(f"{params.seed}/{processor.ordinal}/{0 if self.kind == SGLANG else done}".encode())
+        seed = hashlib.sha256(f"{processor.seed}/{processor.ordinal}/{0 if self.kind == SGLANG else done}".encode())
         sent = {
             "model": self.name,
             "prompt": processor.prompt + output,

@@ -168,7 +168,7 @@ def _resolve_params(request: GenerationRequest, answer: dict[str, Any] | None, c
         values["checked_schemas"] = values.get("checked_schemas", {}) | {ANSWER: request.schema}
     values["top_k"] = min(values.get("top_k", 0), 2**31 - 1)
     if values.get("seed", -1) == -1:
-        values["seed"] = secrets.randbits(63)
+        values |= {"seed": secrets.randbits(62), "seed_step": 1}  # so a prompt that is repeated gets other samples
     params = SamplingParams(**values)
 
     if params.max_tokens is not None and params.min_tokens > params.max_tokens:

@@ -22,7 +22,7 @@ def expected():
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     with Site(tmp_path_factory.mktemp("smolvlm")) as site:
-        yield site.serve(SMOLVLM, "--dtype=float32", "--step-tokens=48")
+        yield site.serve(SMOLVLM, "--dtype=float32", "--max-sequences=8")  # so a step takes 264 tokens
 
 
 def ask(site, image, is_low_detail, **more):
@@ -45,7 +45,7 @@ def test_in_chunks_in_a_mixed_batch_and_then_alone_from_the_cache(site, expected
     assert [each.result()[0] for each in [meanwhile(ask, site, *image) for image in IMAGES]] == expected
     site.operator.abort(beside)
     found, reply = ask(site, *IMAGES[0])
-    assert found == expected[0] and reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 64
+    assert found == expected[0] and reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 264
 
 
 @pytest.mark.parametrize("fault", ["preemption", "crash"])

@@ -28,15 +28,17 @@ def as_lines(record: Record, meter: Meter) -> Iterator[str]:
     if not (stored_params and (prompts := bodies.prompt_texts(stored_prompts))):
         return
     params = json_text.loads(stored_params)
-    shared = {name: summary[name] for name in _OF_RECORD} | {"sampling": {name: params.get(name) for name in _SAMPLING}}
+    shared, sampling = {name: summary[name] for name in _OF_RECORD}, {name: params.get(name) for name in _SAMPLING}
     for choice in record.choices:
         tokens, logprobs = outputs.read_tokens(choice, meter)
         if len(tokens) != choice.completion_tokens:
             continue
         text = "".join(text for text, _ in outputs.each_piece(choice, record.has_ended, meter, with_marks=False))
+        prompt_index = choice.number // params["n"]
+        shared["sampling"] = sampling | {"seed": params["seed"] + prompt_index * params.get("seed_step", 0)}
         own = {"id": summary["id"], "index": choice.number, **shared, "finish_reason": choice.finish_reason}
         yield replies.opening(own | {"text": text}, "prompt_token_ids")
-        yield prompts[choice.number // params["n"]]
+        yield prompts[prompt_index]
         sampled: dict[str, Any] = {
             "token_ids": tokens,
             "logprobs": None if params["top_logprobs"] is None else logprobs,

@@ -27,7 +27,7 @@ def sequence(prompt=(0,), output=(), choice=0, ends=(), **params):
     processor = SimpleNamespace(
         request=request, prompt=list(prompt), choice=OpenChoice(choice, output), max_tokens=9999
     )
-    vars(processor).update(ordinal=choice, grammar=None, end_tokens=ends)
+    vars(processor).update(seed=request.params.seed, ordinal=choice, grammar=None, end_tokens=ends)
     return Sequence(processor)
 
 

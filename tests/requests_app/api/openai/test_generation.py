@@ -168,6 +168,18 @@ def test_a_seed_repeats_an_output_and_no_seed_does_not(ana):
     assert len({*texts(), *texts(seed=-1), *texts(seed=-1)}) == 6
 
 
+@pytest.mark.real_model
+def test_a_repeated_prompt_gets_other_samples_unless_there_is_a_seed_and_its_exported_seed_repeats_them(ana):
+    def made(copies, **seed):
+        reply = complete(ana, prompt=["A word:"] * copies, temperature=2, max_tokens=8, ignore_eos=True, **seed)
+        return reply["id"], [choice["text"] for choice in reply["choices"]]
+
+    public_id, texts = made(3)
+    assert len(set(texts)) == 3
+    lines = map(json.loads, ana.get("/api/rollouts/export.jsonl", params={"q": public_id}).text.splitlines())
+    assert [made(2, seed=line["sampling"]["seed"])[1] for line in lines] == [[text] * 2 for text in texts]
+
+
 @pytest.mark.parametrize(
     ("limits", "tokens"), [({}, 16), ({"max_tokens": 3}, 3), ({"max_tokens": 9, "max_completion_tokens": 2}, 2)]
 )
