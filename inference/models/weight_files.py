@@ -39,6 +39,8 @@ def keep(path: str, copy: Path, fingerprint: str | None = None) -> str:
 def _files_at(path: Path) -> dict[str, Path]:
     if path.suffix == ".safetensors" and path.is_file():
         return {SINGLE: path}
+    if path.is_file():
+        raise ModelError("it is a file of another kind. Name a .safetensors file, or the folder that has them")
     if not path.is_dir():
         raise ModelError("the engine's machine has no such folder")
     files = {each.name: each for pattern in COPIED for each in path.glob(pattern) if each.is_file()}

@@ -107,7 +107,10 @@ STANDARD_MIDDLEWARE = (
 MIDDLEWARE = list(STANDARD_MIDDLEWARE)
 
 ROOT_URLCONF = "reins.urls"
-API_PATHS = r"^/(v1|v2|api|rerank|health|metrics|tokenize|tokenizer_info|detokenize)(/|$)"
+API_PATHS = (
+    r"^/(v1|v2|api|inference|rerank|health|metrics|tokenize|tokenizer_info|detokenize|pause|resume|is_paused"
+    r"|sleep|wake_up|is_sleeping|update_weights_from_disk|weight_info|reset_prefix_cache)(/|$)"
+)
 STATIC_URL = f"{REINS_PATH_PREFIX}/static/"
 SERVESTATIC_USE_FINDERS = True  # files are served from the installed apps, so there is no collectstatic step
 SERVESTATIC_AUTOREFRESH = False

@@ -116,7 +116,7 @@ class ModelControlAdmin(_ChangingAdmin):
     @row_action("Pause", _may("pause"), lambda control: not control.is_paused)
     def pause_row(self, request: HttpRequest, control: ModelControl) -> HttpResponse:
         def pause(values: dict[str, Any], actor: Actor) -> str:
-            write_urgent(controls.pause, control.model, values["mode"], True, actor)
+            write_urgent(controls.pause, control.model, values["mode"], False, actor)
             return f"Pausing {control}."
 
         lead = f"{control} makes no more tokens until it is resumed. New calls wait in its queue."

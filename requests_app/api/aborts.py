@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 from django.http import HttpResponseBase
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from requests_app.api import replies
 from requests_app.api.base import ApiView
@@ -27,6 +27,8 @@ def _check_printable(name: str) -> str:
 # For a name that is looked up or stored in a column that cannot hold every character.
 PRINTABLE = AfterValidator(_check_printable)
 Name = Annotated[str, Length(limits.NAME_LENGTH, least=1), PRINTABLE]
+# Trainers send the number of a step.
+VersionName = Annotated[Name, BeforeValidator(lambda sent: str(sent) if type(sent) is int else sent, Name | int)]
 
 
 class NoteBody(Body):
@@ -49,7 +51,7 @@ class AbortBody(NoteBody):
     conversation: Name | None = None
     batch: Name | None = None
     team: Name | None = None
-    weight_version: Name | None = None
+    weight_version: VersionName | None = None
     older_than: float | None = Field(None, ge=0, le=limits.AGE_SECONDS)
     dry_run: bool = False
 

@@ -21,6 +21,7 @@ from setproctitle import setproctitle
 SUPERVISED = "REINS_SUPERVISED"  # set in a child of `reins serve`, to the public id of its Process row
 ASSIGNED = "REINS_ASSIGNED"  # set in an engine of a config file, to its Assignment
 STANDBY = "REINS_STANDBY"  # set in an engine that is to wait until the one before it has ended
+RESTARTED = "REINS_RESTARTED"  # set in an engine if one before it has been ready
 HANDOVER_EXIT = 4  # such an engine ends to free its memory, and the next one goes on from the state in its row
 STARTING, READY = b"s", b"r"  # what a child sends to the supervisor
 DRAIN = b"d"  # what the supervisor sends; if it closes the socket instead, the child stops without draining
@@ -52,6 +53,10 @@ class Assignment:
 
 def is_supervised() -> bool:
     return _supervisor is not None
+
+
+def is_restart() -> bool:
+    return _supervisor is not None and RESTARTED in os.environ
 
 
 def is_standby() -> bool:

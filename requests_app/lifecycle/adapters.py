@@ -14,7 +14,7 @@ from requests_app.core import database
 from requests_app.lifecycle import controls, housekeeping, transitions
 from requests_app.models import Adapter, Process, Request
 from requests_app.models.controls import LoadQuerySet
-from requests_app.reporting.models import model_states
+from requests_app.reporting.models import model_states, short_model
 
 LINGERING = timedelta(seconds=10)  # A call that found an adapter just before it was retired may be committed after.
 
@@ -28,7 +28,12 @@ def lock() -> None:
 
 def is_a_models_name(name: str) -> bool:
     running = {model: own for model, own in model_states().items() if own.state != "stopped"}
-    return name in running or any(name in (own.aliases or ()) for own in running.values())
+    return any(name in (model, short_model(model), *(own.aliases or ())) for model, own in running.items())
+
+
+def given_before(model: str, name: str, path: str) -> Adapter | None:
+    """What the same `--lora` flag gave an earlier engine."""
+    return Adapter.objects.filter(is_flag=True, model=model, name=name, path=path).first()
 
 
 def wanted(model: str) -> LoadQuerySet:
@@ -69,7 +74,11 @@ def _apply_flag(model: str, name: str, path: str, fingerprint: str) -> None:
     same = Adapter.objects.filter(name=name)
     if given := same.filter(is_flag=True, model=model, fingerprint=fingerprint).first():
         if given.state != Adapter.State.SERVED:
-            log.warning("--lora %s is ignored, since an operator has unloaded or replaced that adapter", name)
+            log.warning(
+                "--lora %s is ignored, since an operator has unloaded or replaced that adapter. To have it back, load "
+                "it with /v1/load_lora_adapter, or in the console",
+                name,
+            )
         return
     if is_a_models_name(name):
         raise ModelError(f"Cannot load the adapter {name}: that is the name of a model")

@@ -106,6 +106,12 @@ def fail_for_failed_engine(engine: Process, cause: str) -> None:
         _fail(waiting, error)
 
 
+def fail_for_failed_restarts(engine: Process, cause: str) -> None:
+    """Engines that keep failing to load would pass for one that is restarting, and its clients would wait for ever."""
+    if not Process.objects.engines().recent().filter(model=engine.model, revision__isnull=False).exists():
+        fail_for_failed_engine(engine, cause)
+
+
 def forget_what_has_expired(most: int = 500) -> bool:
     """Returns whether there may be more."""
     now, has_more = database.now(), False

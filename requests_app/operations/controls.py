@@ -9,6 +9,7 @@ from typing import Literal
 from django.db import transaction
 from django.db.models import Max
 
+from inference.interface.control import OWN_VERSION
 from requests_app.auth.callers import Actor
 from requests_app.core.errors import ApiError
 from requests_app.lifecycle import controls, gate
@@ -33,7 +34,7 @@ def pause(model: str, mode: Mode, keeps_cache: bool, actor: Actor) -> ModelContr
 def sleep(model: str, mode: Mode, level: int, actor: Actor) -> ModelControl:
     gate.lock_exclusive()
     with controls.changing(model) as control:
-        control.keeps_cache = level == 0
+        control.keeps_cache = level == 0 and (control.keeps_cache or not control.is_paused)
         _stop(control, mode, actor, audit.Action.MODEL_SLEEP, level=level)
         control.sleep_level = level
     return control
@@ -71,11 +72,12 @@ def update_weights(
         own.refuse_overdue()
         if other := own.filter(ended_at=None).loading().first():
             raise ApiError("conflict", f"{model} is still loading the version {other.name}. Wait for that.")
+        is_own = path == model and not path.startswith(("/", ".", "~"))
         version = WeightVersion.objects.create(
-            name=name or str(own.ever_served().count() + 1),
+            name=name or (OWN_VERSION if is_own else str(own.ever_served().count() + 1)),
             model=model,
             revision_id=revision,
-            path="" if path == model and not path.startswith(("/", ".", "~")) else path,
+            path="" if is_own else path,
             folder=secrets.token_hex(16),
             state=WeightVersion.State.LOADING,
             keeps_cache=control.is_paused and control.keeps_cache if keeps_cache is None else keeps_cache,

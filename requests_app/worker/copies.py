@@ -1,18 +1,22 @@
 """Gets this machine its own copies of adapters and of new weights, on threads, and deletes those that are done with."""
 
+import math
 import shutil
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from django.conf import settings
 
 from inference.interface.errors import cause_of
 from inference.models import adapter_files, weight_files
-from requests_app.lifecycle import controls
-from requests_app.models import Adapter, Request, WeightVersion
+from requests_app.core import database, supervision
+from requests_app.lifecycle import adapters, controls
+from requests_app.models import Adapter, Process, Request, WeightVersion
 from requests_app.models.controls import Load
+from requests_app.worker import loading
 
 RETRY_SECONDS = 10
 ADAPTERS: Path = settings.REINS_DATA_DIR / "adapters"
@@ -28,8 +32,12 @@ class Copies:
         self._wake, self._threads = wake, ThreadPoolExecutor(3, "copying")
         self._copying: dict[str, Future[str]] = {}
         self._retry_at: dict[str, float] = {}
+        self._discard_at = math.inf  # when the copies that were too new to delete no longer are
 
     def review(self, loads: Collection[Load]) -> None:
+        if time.monotonic() > self._discard_at:
+            self.discard_unused()
+            self._discard_at = math.inf
         keys = {load.key for load in loads}
         for known in self.folders, self.errors, self._copying, self._retry_at:
             for key in known.keys() - keys:
@@ -42,6 +50,7 @@ class Copies:
 
     def discard_unused(self) -> None:
         """The folders are listed first, since a load's row is committed before any copy of it is made."""
+        self._discard_at = time.monotonic() + adapter_files.SPARED_SECONDS + 1
         copies = [each for each in WEIGHTS.glob("*") if each.is_dir()]
         kept = set(WeightVersion.objects.filter(ended_at=None).values_list("folder", flat=True)) if copies else ()
         for folder in (each for each in copies if each.stem not in kept):
@@ -72,6 +81,23 @@ class Copies:
             self.errors[load.key] = "its files differ from those that another engine has read there"
         self._retry_at[load.key] = time.monotonic() + RETRY_SECONDS
         del self._copying[load.key]
+
+
+def copy_flagged(engine: Process, flags: Collection[tuple[str, str]]) -> dict[str, Path]:
+    """The copy of each adapter that `--lora` names. A restart takes the earlier copy, whatever the folder has now."""
+    folders, has_published = {}, Process.objects.filter(pk=engine.pk, loras__isnull=False).exists
+    for name, path in flags:
+        given = database.retry_until_available(partial(adapters.given_before, engine.model, name, path))
+        is_restart = supervision.is_restart() or database.retry_until_available(has_published)
+        if given and (is_restart or not Path(path).expanduser().exists()):
+            if given.state != Adapter.State.SERVED:
+                continue
+            if (copy := _folder_of(given, given.fingerprint or "")).is_dir():
+                folders[name] = copy
+                continue
+        with loading.refusing_adapter(f"{name} from {path}"):
+            folders[name] = adapter_files.keep(path, ADAPTERS)
+    return folders
 
 
 def _folder_of(load: Load, fingerprint: str) -> Path:

@@ -7,19 +7,20 @@ import os
 import resource
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 from django.conf import settings
-from django.db import connection, connections
+from django.db import Error, connection, connections
 
 from inference.interface.backend import Description
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
-from inference.models import adapter_files
 from requests_app.core import database, supervision
 from requests_app.core.errors import first_line
 from requests_app.core.supervision import HANDOVER_EXIT, Assignment, Shutdown, SilenceTimer
+from requests_app.lifecycle import housekeeping
 from requests_app.lifecycle.adapters import apply_flags
 from requests_app.lifecycle.bodies import ANY_VOCABULARY
 from requests_app.models import ModelRevision
@@ -75,6 +76,9 @@ class EngineProcess:
                 self._stop_as_lost(str(error))
         except BaseException as error:
             self._crashed = True
+            if isinstance(error, ModelError) and supervision.is_restart():
+                with suppress(Error):
+                    housekeeping.fail_for_failed_restarts(self._worker.row, str(error))
             self._stop_as_lost(f"crashed: {first_line(error)}")
             raise
         finally:
@@ -85,7 +89,7 @@ class EngineProcess:
         residency.wait_after_failure()
         try:
             if residency.must_describe:
-                adapters = self._copy_adapters()
+                adapters = copies.copy_flagged(self._worker.row, self._options.loras)
                 self._publish(self._model.describe() if self._model else loading.describe(self._options), adapters)
                 residency.hand_over()
             else:
@@ -99,7 +103,7 @@ class EngineProcess:
     def _serve(self) -> None:
         log.info("Loading %s", self._options.model)
         if self._model:
-            adapters = self._copy_adapters()
+            adapters = copies.copy_flagged(self._worker.row, self._options.loras)
             self._mark_ready(self._model.load(adapters), adapters)
             self._model.relay(self._mailbox)
         else:
@@ -107,14 +111,6 @@ class EngineProcess:
             self._mark_ready(ready, {})
             self._mailbox.interrupt_step = engine.interrupt
             ModelLoop(engine, self._mailbox).run()
-
-    def _copy_adapters(self) -> dict[str, Path]:
-        """The folder of the copy of each adapter that `--lora` names."""
-        folders = {}
-        for name, path in self._options.loras:
-            with loading.refusing_adapter(name):
-                folders[name] = adapter_files.keep(path, copies.ADAPTERS)
-        return folders
 
     def _publish(self, model: Description, adapters: dict[str, Path]) -> ModelRevision:
         row, fingerprints = self._worker.row, {name: folder.name for name, folder in adapters.items()}

@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 import psutil
 import pytest
 
+from benchmarks import fake
 from benchmarks.deployment import sabotage
 from tests.harness.site import ENDLESS, HELLO, Site, is_gone, text_of, unique, until
 
@@ -143,3 +144,14 @@ def test_killing_serve_leaves_no_child_and_a_restart_takes_up_the_background_wor
     own_site.process.terminate()
     assert own_site.process.wait() == 0
     assert "Traceback" not in own_site.log
+
+
+@pytest.mark.slow
+def test_a_call_stops_waiting_for_engines_that_keep_failing_to_load(own_site, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    own_site.environment |= fake.variables()
+    site = own_site.serve(str(folder))
+    folder.rmdir()
+    site.child("engine").kill()
+    reply = site.operator.post("/v1/completions", json=GREEDY, timeout=300)
+    assert reply.status_code == 503 and "no such folder" in reply.json()["error"]["message"]

@@ -48,6 +48,8 @@ class LLM:
         trust_remote_code: bool = False,
         **engine_flags: Any,
     ) -> None:
+        if engine_flags.pop("tensor_parallel_size", 1) != 1:
+            raise ValueError("LLM(): a model runs on one device, so `tensor_parallel_size` can only be 1.")
         flags = {VLLM_FLAGS.get(name, name): value for name, value in engine_flags.items() if value is not None}
         trust = {"REINS_TRUST_REMOTE_CODE": 1} if trust_remote_code else {}
         self._host = Host({"model": model, **flags}, {**trust, **(settings or {})})
@@ -141,7 +143,7 @@ class LLM:
         results: list[Any] = [None] * len(bodies)
         errors: dict[int, str] = {}
         left, aborted, tokens = len(bodies), 0, 0
-        with _progress(bar, left) as shown, self._host.call({"endpoint": endpoint, "name": name}, bodies) as messages:
+        with self._host.call({"endpoint": endpoint, "name": name}, bodies) as messages, _progress(bar, left) as shown:
             while left:
                 message = next(messages)
                 for index, result, is_aborted, error in message["ended"]:

@@ -14,7 +14,16 @@ from django.conf import settings
 
 from reins.supervisor import launching
 from reins.supervisor.launching import ChildProcess, Launch
-from requests_app.core.supervision import DRAIN, HANDOVER_EXIT, READY, STANDBY, SUPERVISED, Assignment, SilenceTimer
+from requests_app.core.supervision import (
+    DRAIN,
+    HANDOVER_EXIT,
+    READY,
+    RESTARTED,
+    STANDBY,
+    SUPERVISED,
+    Assignment,
+    SilenceTimer,
+)
 from requests_app.lifecycle.heartbeat import new_id
 
 STARTING_SECONDS = 60  # how long a starting child may be silent, since loading a model can block all of its threads
@@ -191,6 +200,9 @@ class Engine(Child):
                 return standby
             self.end_standby()
         return super()._next_process()
+
+    def _variables(self) -> Mapping[str, str]:
+        return {**super()._variables(), **({RESTARTED: "1"} if self.was_ever_ready else {})}
 
     def _launch_standby(self, launch: Launch) -> ChildProcess:
         return self._launch(replace(launch, title=f"reins standby {self.model}"))

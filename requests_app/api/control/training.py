@@ -11,7 +11,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from rest_framework.response import Response
 
 from inference.interface.control import OWN_VERSION, SLEEP
-from requests_app.api.aborts import Name, NoteBody
+from requests_app.api.aborts import NoteBody, VersionName
 from requests_app.api.base import ApiView
 from requests_app.api.control import converging
 from requests_app.api.control.adapters import FilePath
@@ -60,7 +60,7 @@ class ResetBody(ModelBody):
 
 class UpdateBody(ModelBody):
     model_path: FilePath
-    weight_version: Name | int | None = None
+    weight_version: VersionName | None = None
     flush_cache: bool | None = Field(None, description="By default true, unless a pause has `clear_cache=false`.")
     load_format: Literal["auto", "safetensors"] = "auto"
 
@@ -89,11 +89,11 @@ def begin_update(model: str, path: str, name: str, flushes: bool | None, actor: 
 
 
 def version_of(model: str) -> str:
-    served = WeightVersion.objects.filter(model=model, ended_at=None).served()
-    return (
-        served.filter(revision__in=engines_of(model).values("revision")).values_list("name", flat=True).first()
-        or OWN_VERSION
-    )
+    """A version is for one revision. While no engine has loaded the model, the last that did tells which."""
+    loaded = Process.objects.engines().filter(model=model, revision__isnull=False).values_list("revision", flat=True)
+    revisions = list(loaded.living()) or list(loaded.order_by("-pk")[:1])
+    served = WeightVersion.objects.filter(model=model, ended_at=None, revision__in=revisions).served()
+    return served.values_list("name", flat=True).first() or OWN_VERSION
 
 
 class _ChangeView(converging.ConvergingView):
@@ -168,8 +168,8 @@ class UpdateView(converging.ConvergingView):
 
     def _update(self) -> WeightVersion:
         body = _read(self, UpdateBody)
-        name, actor = "" if body.weight_version is None else str(body.weight_version), self.caller.as_actor(body.note)
-        return begin_update(body.model, body.model_path, name, body.flush_cache, actor)
+        actor = self.caller.as_actor(body.note)
+        return begin_update(body.model, body.model_path, body.weight_version or "", body.flush_cache, actor)
 
 
 class _StateView(ApiView):

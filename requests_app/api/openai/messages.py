@@ -172,7 +172,9 @@ def _text(sent: Any, param: str) -> Part:
         return sent
     kind = sent.get("type") or "text" if isinstance(sent, dict) else None
     if kind is not None and kind not in _TEXT_TYPES:
-        raise ApiError("unsupported_feature", f"`{param}` has type {quoted(kind)}; only text is supported.", param)
+        raise ApiError(
+            "unsupported_feature", f"`{param}` has type {quoted(kind)}; only text is supported there.", param
+        )
     text = sent.get("refusal" if kind == "refusal" else "text") if kind else None
     if not isinstance(text, str):
         raise invalid(param, 'must be a text part, such as {"type": "text", "text": "Hello"}')

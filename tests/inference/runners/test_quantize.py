@@ -12,7 +12,7 @@ from benchmarks.models import FAMILIES, SMOL
 from inference.interface.errors import ModelError
 from inference.interface.options import EngineOptions
 from inference.kernels.quantized import quantize
-from inference.layers import filling
+from inference.layers import reading
 from inference.local.loading import load_engine
 from inference.runners.cpu.runner import CpuRunner
 from tests.inference.kernels.invariance import assert_batching_changes_no_bit
@@ -100,14 +100,14 @@ def test_no_bit_of_a_result_depends_on_chunking_batching_or_threads(dtype):
 
 
 def test_loading_holds_few_matrices_unpacked_and_keeps_none(tmp_path, monkeypatch):
-    def watched(*arguments, join=filling.join_rows):
+    def watched(*arguments, join=reading.join_rows):
         matrix = join(*arguments)
         made.append(weakref.ref(matrix.codes))
         alive.append(sum(each() is not None for each in made))
         return matrix
 
     made, alive = [], []
-    monkeypatch.setattr(filling, "join_rows", watched)
+    monkeypatch.setattr(reading, "join_rows", watched)
     engine, _ = load(saved(tmp_path, small_source(num_hidden_layers=6)))
     assert len(made) == 2 + 6 * 7 and max(alive) <= 3
     gc.collect()

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import pytest
 from django.http import HttpResponse
 
-from reins.server import handlers, limiters
+from reins.server import handlers, limiters, paths
 from reins.server.owners import Owner
+from requests_app.api.urls import ROUTES
 from requests_app.core.limiters import Limiter
 
 
@@ -31,3 +32,7 @@ def test_unread_replies_are_bounded_for_each_user_until_they_are_read(monkeypatc
             assert await status(1, later) == 200
 
     asyncio.run(exchange())
+
+
+def test_no_route_of_the_api_is_taken_for_a_page():
+    assert [path for views in ROUTES.values() for path in views if not paths.API.match(f"/{path}")] == []

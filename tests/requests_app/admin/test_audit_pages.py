@@ -53,6 +53,13 @@ ENTRIES = [
     ("price_change", {"model": "m"}, {"before": {"input": "1"}, "after": None}),
     ("erase", {"erased": "req_ids"}, {"requests": 1, "files": 0, "file_lines": 0}),
     ("sign_in", {"user": "ana"}, {"created": True, "groups_added": ["Auditors"]}),
+    ("model_pause", {"model": "m"}, {"mode": "abort", "clear_cache": True, "stopped": STOPPED}),
+    ("model_sleep", {"model": "m"}, {"mode": "keep", "level": 1}),
+    *((action, {"model": "m"}, {"changed": True}) for action in ("model_resume", "model_wake")),
+    ("cache_reset", {"model": "m"}, {}),
+    ("weights_update", {"model": "m"}, {"version": "step-7", "path": "/run/7"}),
+    ("adapter_load", {"adapter": "sql"}, {"model": "m", "path": "/adapters/sql"}),
+    ("adapter_unload", {"adapter": "sql"}, {}),
 ]
 
 

@@ -52,7 +52,10 @@ def test_a_large_record_is_exported_exactly_and_its_input_is_never_parsed(world,
     newer, large, older = map(json.loads, lines)
     assert [newer["input"], large["input"], older["input"]] == [{"prompt": "newer"}, LARGE_INPUT, {"prompt": "older"}]
     first = {"index": 0, "text": "=abst", "completion_tokens": 2} | shapes.extras(output, large["id"], 0)
-    assert compact_json(first | {"cut_tool_call": "{", "finish_reason": "abort"}) in lines[1]
+    versions = [{"version": "default", "start": 0, "end": 2}]
+    assert (
+        compact_json(first | {"cut_tool_call": "{", "finish_reason": "abort", "weight_versions": versions}) in lines[1]
+    )
 
     limit = csv.field_size_limit(2**30)
     _, row, _ = csv.DictReader(io.StringIO("".join(export(world, exports._csv, []))))

@@ -139,7 +139,7 @@ def test_only_an_outage_is_retried(error, monkeypatch):
 
 
 def test_an_outage_while_a_body_is_read_only_delays_the_request(world, engine, monkeypatch):
-    def fail(claim, vocabulary):
+    def fail(*arguments):
         raise OperationalError("the server closed the connection")
 
     world.admit(max_tokens=2)

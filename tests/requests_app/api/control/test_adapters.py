@@ -1,5 +1,8 @@
 """LoRA adapters as models of their own: loading them, calling them, and what a restart leaves of them."""
 
+import shutil
+from functools import partial
+
 import pytest
 
 from benchmarks import fake
@@ -99,6 +102,7 @@ def test_a_refusal_names_its_cause_and_serves_nothing(site, tmp_path):
         ("b", "/no/such", "no such folder"),
         ("c", str(tmp_path), "no adapter_config.json"),
         (FAKE_MODEL, adapter(tmp_path / "d", "good"), "name of a model"),
+        (FAKE_MODEL.rpartition("/")[2], str(tmp_path / "d"), "name of a model"),
     ]:
         reply = load(site, name, path)
         assert reply.status_code == 400 and cause in reply.json()["error"]["message"]
@@ -111,6 +115,16 @@ def test_a_flag_that_cannot_be_loaded_stops_the_start(own_site, tmp_path):
         "engine", f"--model={FAKE_MODEL}", f"--lora=x={adapter(tmp_path / 'x', 'misfit')}", **fake.variables()
     )
     assert ended.returncode and "Cannot load the adapter x: it was trained on another base model" in ended.stderr
+
+
+def test_a_crash_keeps_the_weights_of_a_flag_whatever_has_become_of_its_folder(own_site, tmp_path):
+    own_site.environment |= fake.variables()
+    site = own_site.serve(FAKE_MODEL, f"--lora=x={adapter(tmp_path / 'x', 'first')}")
+    before = text(site.operator, "x")
+    for change in partial(adapter, content="second"), shutil.rmtree:
+        change(tmp_path / "x")
+        site.child("engine").kill()
+        assert text(site.operator, "x") == before
 
 
 def test_an_adapter_of_a_config_file_wakes_a_model_that_loads_on_demand(own_site, tmp_path):

@@ -1,6 +1,7 @@
 """Pausing a model, giving it new weights and putting it to sleep, on a server with two engines."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -44,7 +45,8 @@ def weights(folder, content):
 
 
 def update(site, folder, version, **more):
-    return post(site, "/update_weights_from_disk", model_path=weights(folder, version), weight_version=version, **more)
+    path = weights(folder, str(version))
+    return post(site, "/update_weights_from_disk", model_path=path, weight_version=version, **more)
 
 
 def greedy(site, **more):
@@ -165,7 +167,7 @@ def test_the_models_own_name_goes_back_to_its_own_weights(site, tmp_path):
     own = greedy(site)["choices"]
     update(site, tmp_path, unique())
     assert greedy(site)["choices"] != own
-    assert post(site, "/update_weights_from_disk", model_path=FAKE_MODEL)["weight_version"].isdecimal()
+    assert post(site, "/update_weights_from_disk", model_path=FAKE_MODEL)["weight_version"] == "default"
     assert greedy(site)["choices"] == own
 
 
@@ -184,12 +186,23 @@ def test_a_refused_update_changes_nothing(site, tmp_path):
     assert (greedy(site)["choices"], site.operator.get("/weight_info").json()) == before
 
 
-@pytest.mark.parametrize(("pause", "is_kept"), [("mode=keep", False), ("mode=keep&clear_cache=false", True)])
+@pytest.mark.parametrize(
+    ("pause", "is_kept"), [("mode=keep", False), ("mode=keep&clear_cache=false", True), ("", False)]
+)
 def test_a_cached_prefix_crosses_versions_only_if_the_caller_asks(site, tmp_path, pause, is_kept):
     site.operator.pause(engine=(other := site.engines()[1]["id"]))
     prompt = f"{unique()} " * 8
     greedy(site, prompt=prompt)
-    post(site, f"/pause?{pause}")
+    if pause:
+        post(site, f"/pause?{pause}")
+    else:
+        with site.admin() as browser:
+            [link] = re.findall(
+                r'href="([^"]*/modelcontrol/\d+/pause[^"?]*)', browser.get("/admin/requests_app/modelcontrol/").text
+            )
+            browser.get(link)
+            browser.submit(link, mode="keep").raise_for_status()
+        assert f"The model {FAKE_MODEL} is still paused" in site.run("resume").stdout
     update(site, tmp_path, unique())
     post(site, "/resume")
     assert (greedy(site, prompt=prompt)["usage"]["prompt_tokens_details"]["cached_tokens"] > 0) == is_kept
@@ -227,3 +240,20 @@ def test_a_mistake_is_named_and_aborts_nothing(site, path, named):
     running, reply = site.ana.start_endless(), site.operator.post(path)
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, named)
     site.ana.grows(running)
+
+
+def test_a_step_number_is_a_version_which_is_still_named_while_no_engine_runs(own_site, tmp_path):
+    own_site.environment |= fake.variables()
+    site = own_site.serve(FAKE_MODEL)
+    update(site, tmp_path, 100)
+    running = site.operator.start_endless()
+    assert [each["request_id"] for each in site.operator.abort(weight_version=100)["aborted"]] == [f"{running}_0"]
+    lost, seen = site.child("engine"), set()
+    lost.kill()
+
+    def is_back():
+        seen.add(site.operator.get("/weight_info").json()["weight_version"])
+        return any(each["state"] == "ready" and each["pid"] != lost.pid for each in site.engines())
+
+    until(is_back)
+    assert seen == {"100"}
