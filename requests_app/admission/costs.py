@@ -29,7 +29,7 @@ BIASES = Cost(2**23, "`logit_bias` entries, counted once for each choice (prompt
 STOP_CHARACTERS = Cost(2**23, "characters of `stop`, counted once for each choice (prompts times `n`)")
 STREAMED_PROMPT_TOKENS = Cost(2**23, "prompt tokens to stream back, counted once for each choice (prompts times `n`)")
 ECHO_CHARACTERS = Cost(limits.BODY_BYTES, "echoed characters (the prompts' length times `n`)")
-ECHO_LOGPROBS = Cost(2**20, "logprobs of prompts (their tokens times `n` times `logprobs`)")
+ECHO_LOGPROBS = Cost(2**20, "logprobs of prompts (their tokens times `n` times `logprobs` or `prompt_logprobs`)")
 
 
 class CallCosts:

@@ -150,7 +150,7 @@ def test_killing_serve_leaves_no_child_and_a_restart_takes_up_the_background_wor
 def test_a_call_stops_waiting_for_engines_that_keep_failing_to_load(own_site, tmp_path):
     (folder := tmp_path / "model").mkdir()
     own_site.environment |= fake.variables()
-    site = own_site.serve(str(folder))
+    site = own_site.serve(str(folder), "--served-model-name=m")
     folder.rmdir()
     site.child("engine").kill()
     reply = site.operator.post("/v1/completions", json=GREEDY, timeout=300)

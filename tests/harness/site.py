@@ -44,8 +44,8 @@ def events(response):
     """Yields each event of a stream as JSON data, and the final one as the string "[DONE]"."""
     for line in response.iter_lines():
         has_names = response.url.path.startswith(("/v1/responses", "/v1/messages"))
-        if line and not (has_names and line.startswith(("event: ", ": "))):
-            assert line.startswith("data: ")
+        if line not in ("", ": waiting") and not (has_names and line.startswith(("event: ", ": "))):
+            assert line.startswith("data: "), line
             yield "[DONE]" if line == "data: [DONE]" else json.loads(line[6:])
 
 

@@ -24,7 +24,7 @@ from requests_app.lifecycle.controls import engines_of
 from requests_app.models import ModelControl, Process, WeightVersion
 from requests_app.operations import controls
 
-MODEL = {"model": TEXT}
+MODEL, NOTED = {"model": TEXT}, {"note": "after step 100"}
 _PARSERS: dict[str, TypeAdapter[Any]] = {
     "level": TypeAdapter(int),
     **dict.fromkeys(
@@ -118,7 +118,7 @@ class PauseView(_ChangeView):
 
 
 class ResumeView(_ChangeView):
-    @operation("resume_model", "Resume a model", obj(status=literal("resumed")), ModelBody, {})
+    @operation("resume_model", "Resume a model", obj(status=literal("resumed")), ModelBody, NOTED)
     async def post(self, request: Any) -> HttpResponseBase:
         await self.change(ModelBody, lambda model, body, actor: controls.resume(model, actor))
         return JsonResponse({"status": "resumed"})
@@ -137,7 +137,7 @@ class SleepView(_ChangeView):
 
 
 class WakeView(_ChangeView):
-    @operation("wake_up", "Wake a model", obj(status=literal("awake")), WakeBody, {})
+    @operation("wake_up", "Wake a model", obj(status=literal("awake")), WakeBody, NOTED)
     async def post(self, request: Any) -> HttpResponseBase:
         control = await self.change(WakeBody, lambda model, body, actor: controls.wake(model, actor))
         await converging.require_no_failure(control.model, SLEEP, "wake. Free its device's memory, and ask again")
@@ -145,7 +145,7 @@ class WakeView(_ChangeView):
 
 
 class ResetView(_ChangeView):
-    @operation("reset_prefix_cache", "Clear a model's prefix cache", obj(success=BOOLEAN), ResetBody, {})
+    @operation("reset_prefix_cache", "Clear a model's prefix cache", obj(success=BOOLEAN), ResetBody, NOTED)
     async def post(self, request: Any) -> HttpResponseBase:
         await self.change(ResetBody, lambda model, body, actor: controls.reset_cache(model, actor))
         return JsonResponse({"success": True})

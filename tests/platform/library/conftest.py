@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 from textwrap import dedent
@@ -37,3 +38,11 @@ def start_script(server, tmp_path):
     for script in started:
         script.kill()
         script.communicate()
+
+
+@pytest.fixture(autouse=True)
+def hears_ctrl_c():
+    """A shell starts its background jobs with SIGINT ignored, and their children inherit that."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

@@ -39,7 +39,11 @@ NOT_LOCAL = [
 
 
 def scope(peer="127.0.0.1", host="localhost:8000"):
-    return {"client": peer and (peer, 5000), "server": ("127.0.0.1", 8000), "headers": [(b"host", host.encode())]}
+    return {
+        "client": None if peer is None else (peer, 5000),
+        "server": ("127.0.0.1", 8000),
+        "headers": [(b"host", host.encode())],
+    }
 
 
 def test_only_loopback_with_its_own_name_and_port_is_local(settings):

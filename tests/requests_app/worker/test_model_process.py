@@ -74,7 +74,7 @@ def test_a_spawned_model_process_loads_and_ends_when_its_lifeline_closes(monkeyp
         monkeypatch.setenv(name, value)
     model = model_process.ModelProcess(EngineOptions("any"), locks=None)
     try:
-        assert model.load().details.startswith("fake")
+        assert model.load({}).details.startswith("fake")
         until(lambda: "take_commands" in model.stack())
         model._lifeline.close()
         until(lambda: not model._process.is_alive())

@@ -69,7 +69,15 @@ def test_the_openai_client_gets_a_real_answer_and_the_record_has_it(ana):
         "rejected_prediction_tokens": reply.usage.completion_tokens_details.rejected_prediction_tokens,
         "weights": ana.site.engine()["weights"],
         "input": {"model": SMOL, "messages": question, "temperature": 0, "user": "visitor"},
-        "choices": [{"index": 0, "text": choice.message.content, "completion_tokens": tokens, "finish_reason": "stop"}],
+        "choices": [
+            {
+                "index": 0,
+                "text": choice.message.content,
+                "completion_tokens": tokens,
+                "finish_reason": "stop",
+                "weight_versions": [{"version": "default", "start": 0, "end": tokens}],
+            }
+        ],
     }
 
 

@@ -10,7 +10,7 @@ from tests.harness.site import ENDLESS, HELLO, post_events, text_of, unique
 CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/inference/v1/generate"
 EXPORT = "/api/rollouts/export.jsonl"
 END = 2
-ENDS_AT_THREE = {"min_tokens": 2, "logit_bias": {END: 100}, "max_tokens": 9}
+ENDS_AT_THREE = {"min_tokens": 2, "logit_bias": {str(END): 100}, "max_tokens": 9}
 
 
 def post(client, path, body):
@@ -107,11 +107,11 @@ def test_a_rollout_that_an_operator_aborts_is_a_success_with_all_that_it_had(sit
     deltas = choices_in(call.result()) if stream else call.result()["choices"]
     last = call.result()[-2] if stream else call.result()
     assert (deltas[-1]["finish_reason"], last["abort_reason"]) == ("abort", "requested") and "error" not in last
-    assert len(joined(deltas, "token_ids")) == stopped["completion_tokens"] == last["usage"]["completion_tokens"]
+    assert len(joined(deltas, "token_ids")) == stopped["output_token_count"] == last["usage"]["completion_tokens"]
     scored = joined([each["logprobs"] for each in deltas], "content" if path == GENERATE else "token_logprobs")
     [line] = exported(ana, label=label)
     assert line["token_ids"] == joined(deltas, "token_ids") and len(line["logprobs"]) == len(scored)
-    assert (line["finish_reason"], len(scored)) == ("abort", stopped["completion_tokens"])
+    assert (line["finish_reason"], len(scored)) == ("abort", stopped["output_token_count"])
 
 
 @pytest.mark.parametrize("stream", [False, True])
