@@ -21,8 +21,13 @@ def measure(engine: Engine, workload: Workload, texts: list[str]) -> float:
     prompt_tokens, output_tokens, started = sum(map(len, prompts)), 0, time.perf_counter()
     while prompts or len(engine.scheduler):
         while prompts and len(engine.scheduler) < workload.clients:
-            settings = workload.sampling | {"seed": len(prompts), "top_logprobs": workload.logprobs}
-            params = SamplingParams(workload.output_tokens, ignore_eos=True, **settings)
+            params = SamplingParams(
+                workload.output_tokens,
+                ignore_eos=True,
+                seed=len(prompts),
+                top_logprobs=workload.logprobs,
+                **workload.sampling,
+            )
             adapter = workload.adapter_of(len(prompts))
             if failure := engine.add(EngineRequest(str(len(prompts)), [prompts.pop()], params, adapter=adapter)):
                 raise RuntimeError(failure.message)

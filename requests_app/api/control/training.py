@@ -90,8 +90,8 @@ def begin_update(model: str, path: str, name: str, flushes: bool | None, actor: 
 
 def version_of(model: str) -> str:
     """A version is for one revision. While no engine has loaded the model, the last that did tells which."""
-    loaded = Process.objects.engines().filter(model=model, revision__isnull=False).values_list("revision", flat=True)
-    revisions = list(loaded.living()) or list(loaded.order_by("-pk")[:1])
+    loaded = Process.objects.engines().filter(model=model, revision__isnull=False).only("revision")
+    revisions = [each.revision_id for each in loaded.living() or loaded.order_by("-pk")[:1]]
     served = WeightVersion.objects.filter(model=model, ended_at=None, revision__in=revisions).served()
     return served.values_list("name", flat=True).first() or OWN_VERSION
 
