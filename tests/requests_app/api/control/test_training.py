@@ -75,9 +75,13 @@ def test_once_keep_returns_the_counts_are_final_and_new_calls_wait(site, tmp_pat
     before = [[each["completion_tokens"] for each in site.ana.record(one)["choices"]] for one in ids]
     post(site, "/resume")
     assert site.ben.ended(late)["choices"][0]["weight_versions"] == [{"version": version, "start": 0, "end": 3}]
-    for one, starts in zip(ids, before, strict=True):
-        site.ana.grows(one, by=8 * 3)
-        assert [each["weight_versions"][-1]["start"] for each in site.ana.record(one)["choices"]] == starts
+
+    def new_starts(one):
+        spans = [span for each in site.ana.record(one)["choices"] for span in each["weight_versions"]]
+        return [span["start"] for span in spans if span["version"] == version]
+
+    until(lambda: all(len(new_starts(one)) == 8 for one in ids))
+    assert [new_starts(one) for one in ids] == before
 
 
 def test_abort_gives_a_rollout_its_tokens_with_their_versions_in_a_reply_a_stream_and_the_export(
