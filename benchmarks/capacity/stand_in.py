@@ -46,6 +46,7 @@ def load(options: EngineOptions, counters: memoryview) -> Loaded:
     vars(torch.cuda).update(Event=lambda **options: Event(device), synchronize=lambda *_: device.synchronize())
     runner: Any = Runner(device, words, fake.scheduler.max_sequences, counters)
     engine = Engine(runner, fake.scheduler, fake.tokenizer, fake.card, options.speculates)
+    engine.weights = fake.weights
     return replace(loaded, engine=engine, device=str(CUDA), details="a stand-in for an H100")
 
 

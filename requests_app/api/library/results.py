@@ -70,9 +70,11 @@ def _read(
         return Ended(head | {"outputs": base64.b64encode(vector.data).decode()}, tokens=len(prompt), has_vectors=True)
     params = json.loads(vars(request)["params"])
     text = json.loads(sent)["prompt"] if (sent := vars(request)["input"]) else encoder.decode(prompt)
+    rankings = choices[0][1].prompt_logprobs if choices else []
+    ranked = [[[token, logprob, rank, decode(token)] for token, _, logprob, rank in each] for each in rankings]
     result = head | {
         "prompt": text if isinstance(text, str) else None,
-        "prompt_logprobs": None,
+        "prompt_logprobs": ranked or None,
         "outputs": [_output(choice, output, params, encoder, decode) for choice, output in choices],
     }
     failure = error["message"] if error and request.status == Request.Status.FAILED else None

@@ -77,9 +77,9 @@ def test_greedy_tokens_are_pefts_own(tmp_path, name, path):
 @pytest.mark.slow
 def test_greedy_tokens_of_a_real_model_are_pefts_own(tmp_path):
     source = AutoModelForCausalLM.from_pretrained(locate(SMOL), dtype=torch.float32).requires_grad_(False)
-    story = smol_tokenizer().encode("The keeper climbed the stairs at six, with a can of oil and a book of tides. " * 3)
+    story = "The keeper climbed the stairs at six, with a can of oil and a book of tides. " * 3 + "But one night,"
     engine, _ = load_engine(EngineOptions(SMOL, **SIZES))
-    assert_like_peft(engine, source, save_kinds(tmp_path, source, 0.05), [*story[:55], *story[3:9]])
+    assert_like_peft(engine, source, save_kinds(tmp_path, source, 0.7), smol_tokenizer().encode(story))
 
 
 def logprobs_error(engine, source, folders):
