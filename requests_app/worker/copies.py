@@ -85,10 +85,13 @@ class Copies:
 
 def copy_flagged(engine: Process, flags: Collection[tuple[str, str]]) -> dict[str, Path]:
     """The copy of each adapter that `--lora` names. A restart takes the earlier copy, whatever the folder has now."""
-    folders, has_published = {}, Process.objects.filter(pk=engine.pk, loras__isnull=False).exists
+    if not flags:
+        return {}
+    # The processes of a config file's engine share one row, and the first may hand over without ever being ready.
+    has_published = Process.objects.filter(pk=engine.pk, loras__isnull=False).exists
+    folders, is_restart = {}, supervision.is_restart() or database.retry_until_available(has_published)
     for name, path in flags:
         given = database.retry_until_available(partial(adapters.given_before, engine.model, name, path))
-        is_restart = supervision.is_restart() or database.retry_until_available(has_published)
         if given and (is_restart or not Path(path).expanduser().exists()):
             if given.state != Adapter.State.SERVED:
                 continue
