@@ -71,6 +71,10 @@ class ModelCard:
     pooling: PoolingCard | None = None
     adds_bos: bool = False  # a chat's prompt starts with the BOS token, even if its template does not write it
     images: ImageCard | None = None  # None if the engine has no vision tower
+    # These are only shown, and are empty where they are not known.
+    architecture: str = ""  # the `model_type` of its configuration
+    parameters: int = 0
+    weight_bytes: int = 0  # as the weights are stored
 
     def with_images(self, images: ImageCard) -> "ModelCard":
         return replace(self, images=images, features=[*self.features, IMAGES])

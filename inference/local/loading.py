@@ -100,6 +100,7 @@ def build_engine(source: WeightSource, device: torch.device, options: EngineOpti
     check_skeleton(skeleton)
     check_fit(source, skeleton, dtype, device, options)
     wrapper = source.read_tokenizer()
+    size = {"parameters": skeleton.num_parameters(), "weight_bytes": source.count_bytes(skeleton, dtype)}
 
     tensors, vision = source.tensors(skeleton), source.read_vision(wrapper.backend_tokenizer)
     log.info("Reading the weights, for %s in %s", device, options.quantize or source.quantization or dtype_name(dtype))
@@ -108,6 +109,7 @@ def build_engine(source: WeightSource, device: torch.device, options: EngineOpti
     log.info("Warming up (the first start also compiles kernels)")
     check_runner(runner, wrapper.backend_tokenizer, checkpoint.context_length(config))
     engine, sizes = _start(runner, images, source, wrapper, options)
+    engine.card = replace(engine.card, **size)
     engine.weights = LocalWeights(runner, sizes, images, source, new_skeleton)
     return engine
 

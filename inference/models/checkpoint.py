@@ -191,6 +191,7 @@ def describe(config: Any, generation: Any, tokenizer: Any, max_length: int, opti
         features=["completions", *FEATURES, *[SPECULATION] * (options.speculates and not is_recurrent(config))],
         response_template=getattr(tokenizer, "response_template", None),
         adds_bos=getattr(tokenizer, "starts_chats_with_bos", False),
+        architecture=config.model_type,
     )
     return with_turn_ends(set_up_chat(card, options), tokenizer.backend_tokenizer)
 

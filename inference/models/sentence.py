@@ -137,7 +137,8 @@ def describe(folder: Path, config: Any, wrapper: Any, recipe: Recipe, options: E
         raise ModelError(f"its {_MODEL} has no prompt {default!r}, which it names as the default")
     pooling = PoolingCard(recipe.dimensions, prompts, default, recipe.pools_prompt, wrapper.truncation_side == "left")
     special = {name: text for name, text in wrapper.special_tokens_map.items() if isinstance(text, str)}
-    return ModelCard(length, config.get_text_config().vocab_size, [], {}, None, special, [recipe.task], pooling=pooling)
+    size, kind = config.get_text_config().vocab_size, config.model_type
+    return ModelCard(length, size, [], {}, None, special, [recipe.task], pooling=pooling, architecture=kind)
 
 
 def _for_reranking(folder: Path, config: Any) -> Recipe:

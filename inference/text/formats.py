@@ -85,5 +85,10 @@ def format_of(card: ModelCard) -> ReplyFormat:
     return FORMATS[card.response_format or "hermes"]
 
 
+def thinks(card: ModelCard) -> bool:
+    """Whether its chat template has a place for thinking. Many other models have the tags among their tokens too."""
+    return card.response_format == "harmony" or think_tags_of(card)[1] in (card.chat_template or "")
+
+
 def think_tags_of(card: ModelCard) -> tuple[str, str]:
     return thinking_tags_in(card.response_template) or format_of(card).think_tags

@@ -15,6 +15,7 @@ from inference.interface.images import PromptImage
 from inference.text.conversations import adapt
 from inference.text.formats import format_of, think_tags_of
 from inference.text.image_prompts import ChatPrompt, ImageTemplate, with_markers
+from inference.text.infilling import infilling_of
 from inference.text.template_limits import OverLimit, RenderLimits
 from inference.text.templates import ChatTemplate, Ending, compiled
 from inference.text.tool_prompts import Message, Tool
@@ -78,6 +79,7 @@ class PromptEncoder:
         self._turns = TurnCache(tokenizer, "".join([card.chat_template or "", *card.special_tokens.values()]))
         closer = think_tags_of(card)[1]
         self._can_think = closer in (card.chat_template or "") or tokenizer.token_to_id(closer) is not None
+        self.infilling = infilling_of(tokenizer, card.vocabulary_size)
 
     def encode(self, prompt: ChatPrompt, scope: str = "") -> tuple[list[int], list[PromptImage]]:
         """The prompt's tokens, and the places of its images. Chats with the same `scope` share tokenized turns."""

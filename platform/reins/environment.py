@@ -68,6 +68,18 @@ def phrases(name: str) -> list[str]:
     return [item.strip() for item in os.environ.get(name, "").split(",") if item.strip()]
 
 
+def header_name(name: str) -> str:
+    """The header's values are recorded, so it may not be one that has credentials. Names with `_` are never read."""
+    text = phrase(name, "")
+    if not re.fullmatch("[A-Za-z0-9-]*", text):
+        raise ImproperlyConfigured(
+            f"{name} must be a header's name, made of letters, digits and hyphens, not {text!r}."
+        )
+    if text.lower() in ("authorization", "x-api-key", "cookie", "sec-websocket-protocol"):
+        raise ImproperlyConfigured(f"{name} cannot be {text}, since that would put secrets into the records.")
+    return text
+
+
 def mapping(name: str) -> dict[str, list[str]]:
     """Reads `a=x,a=y,b=z`, or the JSON `{"a": ["x", "y"], "b": "z"}`, in which a name may have any character."""
     text, found = phrase(name, ""), dict[str, list[str]]()

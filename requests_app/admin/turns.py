@@ -10,6 +10,8 @@ from itertools import islice
 from typing import Any
 
 from requests_app.api import opaque
+from requests_app.api.ollama import contexts
+from requests_app.core.errors import ApiError
 from requests_app.lifecycle import images
 from requests_app.lifecycle.outputs import OutputDelta
 from requests_app.models.fields import printable
@@ -52,6 +54,7 @@ class Turn:
 def of_input(body: Any) -> Iterator[Turn]:
     if not isinstance(body, dict):
         return
+    body = _as_chat(body)
     names: dict[str, str] = {}  # of each tool call's tool, by the call's id
     for name, role in [
         *((each, "system") for each in ("system", "instructions")),
@@ -90,6 +93,17 @@ def settings(body: Any) -> list[tuple[str, str]]:
     return [(printable(name[:60]) or "", printable(text[:300] + "…" * (len(text) > 300)) or "") for name, text in found]
 
 
+def _as_chat(body: dict[str, Any]) -> dict[str, Any]:
+    """A call to /api/generate has its earlier turns in `context`, and its images beside its prompt."""
+    if "messages" in body or not (body.get("context") or body.get("images")):
+        return body
+    try:
+        *earlier, last = contexts.as_messages([*contexts.unpack(body.get("context")), body.get("prompt")])
+    except ApiError:
+        return body
+    return body | {"prompt": None, "messages": [*earlier, last | {"images": body.get("images")}]}
+
+
 def _turn(item: Any, role: str, names: dict[str, str]) -> Turn:
     if not isinstance(item, dict):
         return Turn(role, _content(item, names))
@@ -103,7 +117,7 @@ def _turn(item: Any, role: str, names: dict[str, str]) -> Turn:
         return Turn("tool", [_result(item, names)])
     if "role" not in item:
         return Turn(role, _content([item], names))
-    thinking = item.get("reasoning") or item.get("reasoning_content")
+    thinking = item.get("reasoning") or item.get("reasoning_content") or item.get("thinking")
     parts = [_part("thinking", thinking)] if thinking else []
     parts += _content(item.get("content"), names)
     parts += [_call(call, names) for call in _dicts(item.get("tool_calls")) + _dicts([item.get("function_call")])]
@@ -157,7 +171,7 @@ def _result(result: dict[str, Any], names: dict[str, str]) -> Part:
     content = result.get("content", result.get("output", ""))
     if (blocks := _dicts(content)) and all(isinstance(block.get("text"), str) for block in blocks):
         content = "\n".join(block["text"] for block in blocks) + "\n…" * (len(content) > len(blocks))
-    name = names.get(call) or str(result.get("name") or "")
+    name = names.get(call) or str(result.get("name") or result.get("tool_name") or "")
     return _part("result", content, f"{name} (an error)" if result.get("is_error") else name)
 
 

@@ -32,6 +32,7 @@ from requests_app.models import Adapter, ModelRevision, Process
 from requests_app.models.processes import LIVING, SCRIPT_MARK
 
 DEFAULT_ALIAS = "default"
+LATEST = ":latest"  # Ollama's tools add this tag to a name that has none.
 _CARD = TypeAdapter(ModelCard)
 _ROUTES = {"generate": "/v1/chat/completions or /v1/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 
@@ -236,8 +237,13 @@ def _recent_engines_query() -> CompiledQuery:
 
 def _unaliased(name: str, engines: list[_Engine]) -> str:
     """A name may have moved since an engine stopped, so living engines come first, and then newer ones."""
-    named = [each for each in engines if name == each.model or name in (each.aliases or ())]
-    return max(named, key=lambda each: (each.living, name == each.model, each.pk)).model if named else name
+    if named := [each for each in engines if name == each.model or name in (each.aliases or ())]:
+        return max(named, key=lambda each: (each.living, name == each.model, each.pk)).model
+    if name.endswith(LATEST) and name not in _adapters() and not (bare := name.removesuffix(LATEST)).endswith(LATEST):
+        model = _unaliased(bare, engines)
+        if model in _adapters() or any(each.model == model for each in engines):
+            return model
+    return name
 
 
 def _may_do(name: str, task: str, engines: list[_Engine]) -> bool:

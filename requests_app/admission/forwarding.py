@@ -90,6 +90,8 @@ def _for_pooling(request: PoolingRequest) -> tuple[SamplingParams, int]:
 
 def _for_chat(request: GenerationRequest, model: ServedModel) -> tuple[SamplingParams, ForwardedMessages]:
     chat, sampling = request.chat, request.sampling
+    if request.suffix:
+        raise _unsupported("suffix", model, "takes only conversations, and cannot fill in the middle")
     if chat is None:
         raise _unsupported("prompt", model, "takes only conversations. Send `messages` to /v1/chat/completions")
     if chat.ending != "reply":

@@ -24,6 +24,14 @@ KINDS = {
 }
 _URL = re.compile("https?://|data:", re.IGNORECASE)
 _BASE64 = re.compile(r"[A-Za-z0-9+/=\s]{1,200}")
+_IMAGE_TYPES = {"/9j/": "jpeg", "R0lG": "gif", "UklG": "webp"}  # by the first letters of a file's base64
+
+
+def as_url(image: str) -> str:
+    """Ollama's images are bare base64, and a chat upstream must be told their type."""
+    if image.startswith("data:") or ADDRESS.fullmatch(image):
+        return image
+    return f"data:image/{_IMAGE_TYPES.get(image[:4], 'png')};base64,{image}"
 
 
 def text_part(text: str, carried: Json) -> Part:

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from django.conf import settings
+
 from inference.interface.card import SPECULATION, Limits, ModelCard
 from inference.interface.errors import PromptError, PromptTooLongError
 from inference.interface.images import PromptImage
@@ -39,6 +41,8 @@ def prepare_generation(
     shown = read_images(request.chat.messages if request.chat else [], encoder.card, request.context.caller, fetched)
     answer = request.schema and loosened(request.schema)
     params = _resolve_params(request, answer, encoder.card)
+    if request.suffix:
+        request, params = _for_infilling(request, params, model)
     for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
         if named := getattr(params, name):
             with prompt_errors(name):
@@ -101,7 +105,9 @@ def assemble(
     if context.label and len(context.label) > limits.NAME_LENGTH:  # a label in the body has been checked already
         raise too_long("X-Request-Id", context.label, limits.NAME_LENGTH)
     if context.session and len(context.session) > limits.NAME_LENGTH:
-        raise too_long("X-Session-Id", context.session, limits.NAME_LENGTH)
+        raise too_long(settings.REINS_SESSION_HEADER or "X-Session-Id", context.session, limits.NAME_LENGTH)
+    if context.named_end_user and len(context.named_end_user) > limits.NAME_LENGTH:
+        raise too_long(settings.REINS_END_USER_HEADER, context.named_end_user, limits.NAME_LENGTH)
     prepared = PreparedRequest(
         public_id=context.public_id,
         endpoint=context.endpoint,
@@ -174,6 +180,29 @@ def _resolve_params(request: GenerationRequest, answer: dict[str, Any] | None, c
     if params.max_tokens is not None and params.min_tokens > params.max_tokens:
         raise invalid("min_tokens", f"is {params.min_tokens}, and the output may have only {params.max_tokens} tokens")
     return params
+
+
+def _for_infilling(
+    request: GenerationRequest, params: SamplingParams, model: ServedModel
+) -> tuple[GenerationRequest, SamplingParams]:
+    """Puts the suffix into each prompt, and makes the output end with the middle."""
+    if not (infilling := model.encoder.infilling):
+        message = f"`suffix` needs a model that can fill in the middle, and {model.name} has no tokens for that."
+        raise ApiError("unsupported_feature", message, "suffix")
+    if request.echo:
+        raise invalid("suffix", "cannot be sent with `echo`")
+    if len(request.suffix) * len(request.prompts) > limits.BODY_BYTES:
+        raise invalid("suffix", f"follows each prompt, and may have at most {limits.BODY_BYTES} characters in all")
+    prompts: dict[str, str | list[int]] = {}
+    for param, prompt in request.prompts.items():
+        if not isinstance(prompt, str):
+            raise invalid(param, "must be a text, and not token ids, when there is a `suffix`")
+        prompts[param] = infilling.text(prompt, request.suffix)
+    if "stop_token_ids" in model.card.features:
+        params = replace(params, stop_token_ids=[*params.stop_token_ids, *infilling.ends.values()])
+    else:
+        params = replace(params, stop=[*params.stop, *infilling.ends])
+    return replace(request, prompts=prompts), params
 
 
 def _require_continuable(chat: Chat, is_constrained: bool) -> None:

@@ -11,7 +11,7 @@ from inference.text import image_files
 from inference.text.image_files import ImageFile
 from inference.text.image_prompts import ShownImage
 from requests_app.admission.fetching import EMPTY, Fetched, Unfetched, Wanted, is_remote, stored_image
-from requests_app.admission.images import KINDS, Json, Part, kind_of, text_of
+from requests_app.admission.images import KINDS, Json, Part, as_url, kind_of, text_of
 from requests_app.admission.requests import GenerationRequest
 from requests_app.auth.callers import Caller
 from requests_app.core import json_text, limits
@@ -102,7 +102,7 @@ def _replaced(value: Any, addresses: dict[str, str], name: str = "") -> Any:
     if isinstance(value, list):
         return [_replaced(each, addresses, name) for each in value]
     if isinstance(value, str):
-        return addresses.get(value, value) if name in images.FIELDS else value
+        return addresses.get(as_url(value) if name == "images" else value, value) if name in images.FIELDS else value
     if not isinstance(value, dict):
         return value
     if name == "source" and (address := addresses.get(f"data:{value.get('media_type')};base64,{value.get('data')}")):

@@ -79,7 +79,7 @@ def _describe_each(context: RequestContext, error: ApiError) -> list[Refusal]:
 
     The item at fault comes first. Only its record has the error's message, which may quote it.
     """
-    if not isinstance(context.body, list) or context.caller.token:
+    if not isinstance(context.body, list) or context.fixed_end_user:
         return [describe(context, error)]
     at_fault = int(found[1]) if (found := _ITEM.match(error.param or "")) else 0
     items: dict[str | None, list[Any]] = {end_user_in(item): [] for item in context.body[at_fault : at_fault + 1]}

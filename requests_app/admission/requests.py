@@ -41,6 +41,7 @@ class RequestContext:
     background: bool = False
     label: str | None = None
     session: str | None = None
+    named_end_user: str | None = None  # by REINS_END_USER_HEADER
     conversation: str | None = None  # its id
     continues: str | None = None  # the id of the previous response
     held: Container[str] = ()  # the ids of the responses with `store: false` that its websocket has created
@@ -72,8 +73,12 @@ class RequestContext:
 
     @property
     def end_user(self) -> str | None:
-        """A browser token always acts for its own end user, whatever the body says."""
-        return self.caller.token.end_user if self.caller.token else self.claimed_end_user
+        return self.fixed_end_user or self.claimed_end_user
+
+    @property
+    def fixed_end_user(self) -> str | None:
+        """The end user whatever the body says, which a page's visitor or a front end's user may have written."""
+        return self.caller.token.end_user if self.caller.token else self.named_end_user
 
     @property
     def blank_after(self) -> int | None:
@@ -102,6 +107,7 @@ class GenerationRequest:
     sampling: dict[str, Any]  # the SamplingParams fields that the caller set
     chat: Chat | None = None
     prompts: dict[str, str | list[int]] = field(default_factory=dict)  # by the field that an error about each names
+    suffix: str = ""  # The output fills in the middle, between each prompt and this.
     echo: bool = False
     prediction: str = ""  # text that the output is expected to repeat
     schema: dict[str, Any] | None = None  # the answer must match it. It has passed `schemas.checked`

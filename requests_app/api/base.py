@@ -6,10 +6,12 @@ import io
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 from django.conf import settings
 from django.core.exceptions import RequestDataTooBig
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, JsonResponse
+from django.http.request import HttpHeaders
 from rest_framework.authentication import SessionAuthentication
 from rest_framework.negotiation import BaseContentNegotiation
 from rest_framework.request import Request as ApiRequest
@@ -129,7 +131,7 @@ class ApiView(APIView):
                 header(http, "HTTP_X_REQUEST_ID") or None,
                 tracing.parent_in(header(http, "HTTP_TRACEPARENT")),
             )
-            context = RequestContext(self.caller, label=label, session=session_of(http), traceparent=parent)
+            context = RequestContext(self.caller, label=label, traceparent=parent, **names_in(http))
             return prepare_all(protocol.read_call(context, self.read_body, header(http, "HTTP_IDEMPOTENCY_KEY")))
 
         http, size = self._http, body_size(self._http)
@@ -160,7 +162,7 @@ class GenerationView(ApiView):
             row, subscription = await request.scope["connection"].start(await self.read_call(protocol))
         headers = dict.fromkeys(protocol.id_headers, row.public_id)
         if protocol.streams:
-            return EventStream(encode_stream(protocol, row, subscription, request.scope), headers)
+            return EventStream(encode_stream(protocol, row, subscription, request.scope), headers, protocol.stream_type)
 
         if row.fallbacks and not row.background:
             await learn_model(row, subscription)
@@ -169,8 +171,9 @@ class GenerationView(ApiView):
             # The output so far and its usage stand beside the error.
             reply, (status, _) = reply | protocol.encode_error(error), CODES[error["code"]]
             headers["X-Should-Retry"] = "false"
-        if callable(reply.get("choices")):
-            return replies.reply_with_builder(row.user_id, reply, "choices", status, headers)
+        for name in "choices", "logprobs":
+            if callable(reply.get(name)):
+                return replies.reply_with_builder(row.user_id, reply, name, status, headers)
         size = protocol.repeated_size + subscription.piece_count
         return HttpResponse(await build(size, json_text.dumps, reply), "application/json", status, headers=headers)
 
@@ -186,9 +189,16 @@ def header(http: HttpRequest, key: str) -> str:
     return value and value.encode("latin-1").decode(errors="backslashreplace")  # Django has read it as Latin-1.
 
 
-def session_of(http: HttpRequest) -> str | None:
-    """The session that a call's headers name."""
-    return next((header(http, key) for key in _SESSION_HEADERS if http.META.get(key)), None)
+def names_in(http: HttpRequest) -> dict[str, Any]:
+    """The session and the end user that a call's headers name, as fields of RequestContext."""
+    sessions = (_configured(http, settings.REINS_SESSION_HEADER), *(header(http, key) for key in _SESSION_HEADERS))
+    # Open WebUI percent-encodes a person's name, since a header is meant to be ASCII.
+    end_user = unquote(_configured(http, settings.REINS_END_USER_HEADER), errors="backslashreplace")
+    return {"session": next(filter(None, sessions), None), "named_end_user": end_user or None}
+
+
+def _configured(http: HttpRequest, name: str) -> str:
+    return name and header(http, HttpHeaders.to_wsgi_name(name))
 
 
 def body_size(http: Any) -> int:

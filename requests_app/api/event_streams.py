@@ -1,4 +1,4 @@
-"""Sends a request's output as server-sent events.
+"""Sends a request's output as server-sent events, or as lines of JSON.
 
 While its client keeps up, a stream is written from the broker's own callback, and its task sleeps from the first
 event to the last. The task takes over for whatever must wait: a slow client, a large update, or a silence.
@@ -40,8 +40,8 @@ class Outlet(typing.Protocol):
 class EventStream(StreamingHttpResponse):
     _iterator: Any
 
-    def __init__(self, events: AsyncIterator[bytes], headers: dict[str, str]) -> None:
-        fixed = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
+    def __init__(self, events: AsyncIterator[bytes], headers: dict[str, str], kind: str = Protocol.stream_type) -> None:
+        fixed = {"Content-Type": kind, "Cache-Control": "no-cache"}
         super().__init__(events, headers=headers | fixed | {"X-Accel-Buffering": "no"})
         self._events = events
 
@@ -67,17 +67,17 @@ async def encode_stream(
     stream = _Stream(protocol, subscription, outlet, protocol.repeated_size + request.choice_count)
     if protocol.repeats_prompts:  # Until it has output, it may be prepared again, for a model with another tokenizer.
         yield b""
-        async for comment in _until_model_is_known(request, subscription, always=True):
-            yield comment
+        async for filler in _until_model_is_known(protocol, request, subscription, always=True):
+            yield filler
         await threads.streaming.run(protocol.read_prompts, request)
     elif request.fallbacks and not request.background:  # The first event names the model.
         yield b""
-        async for comment in _until_model_is_known(request, subscription):
-            yield comment
+        async for filler in _until_model_is_known(protocol, request, subscription):
+            yield filler
     yield "".join(await build(stream.total, protocol.begin, request)).encode()  # Even an empty chunk sends the headers.
     if request.fallbacks:
-        async for comment in _until_model_is_known(request, subscription):
-            yield comment
+        async for filler in _until_model_is_known(protocol, request, subscription):
+            yield filler
     subscription.relay = stream if outlet else None
     while not subscription.final:
         await subscription.wait(until=stream.sent_at + stream.interval)
@@ -93,10 +93,10 @@ async def encode_stream(
 
 
 async def _until_model_is_known(
-    request: Request, subscription: Subscription, always: bool = False
+    protocol: Protocol, request: Request, subscription: Subscription, always: bool = False
 ) -> AsyncIterator[bytes]:
     while not await learn_model(request, subscription, time.monotonic() + settings.REINS_KEEPALIVE_SECONDS, always):
-        yield b": waiting\n\n"
+        yield protocol.filler
 
 
 class _Stream:

@@ -10,7 +10,10 @@ from rest_framework import exceptions
 
 from requests_app.api.anthropic.views import MessagesProtocol
 from requests_app.api.base import error_response
+from requests_app.api.ollama.protocols import OllamaProtocol
 from requests_app.core.errors import ApiError, as_api_error, internal_error, malformed, quoted
+
+_OLLAMA_PATHS = re.compile("/api/(chat|generate|embed|embeddings|tags|show|ps|version|pull|blobs|status|me)(/|$)")
 
 
 def handle_exception(error: Exception, context: dict[str, Any]) -> JsonResponse:
@@ -24,6 +27,8 @@ def handle_exception(error: Exception, context: dict[str, Any]) -> JsonResponse:
 
 def refuse(request: HttpRequest, error: ApiError) -> JsonResponse:
     """For a call that has reached no view, so that only its path says which API it speaks."""
+    if _OLLAMA_PATHS.match(request.path_info):
+        return error_response(error, OllamaProtocol)  # type: ignore[type-abstract]
     is_anthropic = request.path_info.startswith("/v1/messages")
     return error_response(error, MessagesProtocol) if is_anthropic else error_response(error)
 

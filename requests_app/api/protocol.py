@@ -29,6 +29,8 @@ class Protocol(ABC):
     repeats_output = False  # whether `finish` writes the whole output again
     repeats_prompts = False  # whether a stream calls `read_prompts` before it begins
     streams = False  # whether the body asked for events, and not for one reply
+    stream_type = "text/event-stream; charset=utf-8"
+    filler = b": waiting\n\n"  # keeps a stream open while it is not known which model will answer
     id_headers: tuple[str, ...] = ("X-Request-Id",)  # the reply's headers that have the request's id
     # While more plain text for the first choice would make a frame that differs only in that text, as a JSON string:
     # the parts of the frame before and after it. `encode` is then not called for such text.
@@ -99,5 +101,5 @@ class Protocol(ABC):
         return []
 
     async def reply(self, request: Request, subscription: Subscription) -> Json:
-        """The body of a reply that is not streamed. Its `choices` may be a `replies.Builder`."""
+        """The body of a reply that is not streamed. Its `choices` or `logprobs` may be a `replies.Builder`."""
         raise NotImplementedError

@@ -18,6 +18,7 @@ from requests_app.admission.costs import CallCosts
 from requests_app.admission.fallbacks import has_token_ids
 from requests_app.admission.requests import AnyRequest, RequestContext
 from requests_app.api.anthropic.bodies import MessageBody
+from requests_app.api.ollama.bodies import OllamaChatBody, OllamaEmbedBody, OllamaGenerateBody
 from requests_app.api.openai.bodies import ChatBody, CompletionBody
 from requests_app.api.openai.responses.builder import stored_texts
 from requests_app.api.openai.responses.input import ResponseBody
@@ -44,6 +45,9 @@ _BODIES: dict[str, Any] = {
     Request.Endpoint.MESSAGES: MessageBody,
     Request.Endpoint.EMBEDDINGS: EmbeddingBody,
     Request.Endpoint.RERANK: RerankBody,
+    Request.Endpoint.OLLAMA_CHAT: OllamaChatBody,
+    Request.Endpoint.OLLAMA_GENERATE: OllamaGenerateBody,
+    Request.Endpoint.OLLAMA_EMBED: OllamaEmbedBody,
 }
 
 

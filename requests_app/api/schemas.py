@@ -35,6 +35,7 @@ class operation:
     body_type: str = "application/json"
     filters: Any = None
     query: dict[str, Schema] = field(default_factory=dict)  # the parameters that are not filters
+    error: str = "Error"  # the name of the schema of its errors
     admits: bool = False  # it creates requests, so it takes their headers and can give their errors
 
     def __call__(self, described: Described) -> Described:
@@ -108,6 +109,7 @@ def _completion(kind: str, logprobs: Schema, **content: Schema) -> Schema:
 
 COMPONENTS: dict[str, Schema] = {
     "Error": obj(error=ERROR),
+    "OllamaError": obj(error=TEXT, code=TEXT, param=nullable(TEXT)),
     "Usage": obj(
         prompt_tokens=INTEGER,
         completion_tokens=INTEGER,

@@ -20,6 +20,8 @@ from requests_app.api.control import (
     training,
     webhooks,
 )
+from requests_app.api.ollama import models as ollama_models
+from requests_app.api.ollama import views as ollama
 from requests_app.api.openai import choices, models, tokens
 from requests_app.api.openai.conversations import views as conversations
 from requests_app.api.openai.responses import views as responses
@@ -48,6 +50,17 @@ ROUTES: dict[str, dict[str, Any]] = {
         "tokenize": models.TokenizeView,
         "detokenize": models.DetokenizeView,
         "tokenizer_info": models.TokenizerInfoView,
+    },
+    "Ollama": {
+        "api/chat": ollama.ChatView,
+        "api/generate": ollama.GenerateView,
+        "api/embed": ollama.EmbedView,
+        "api/embeddings": ollama.EmbeddingsView,
+        "api/tags": ollama_models.TagsView,
+        "api/show": ollama_models.ShowView,
+        "api/ps": ollama_models.RunningView,
+        "api/pull": ollama_models.PullView,
+        "api/version": ollama_models.VersionView,
     },
     "Batches and webhooks": {
         "v1/files": files.FilesView,
@@ -114,6 +127,7 @@ def _route(path: str, view: Any) -> URLPattern:
 urlpatterns = [
     _route("v1/responses/(?P<name>compact|input_tokens)", responses.UnsupportedView.as_view()),
     *(_route(path, view.as_view()) for views in ROUTES.values() for path, view in views.items()),
+    _route("api/(?:create|copy|push|delete)", ollama_models.UnsupportedView.as_view()),
     _route("v2/rerank", pooling.RerankView.as_view()),
     _route("rerank", pooling.RerankView.as_view()),
     _route("v1/tokenize", models.TokenizeView.as_view()),

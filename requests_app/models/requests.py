@@ -97,10 +97,16 @@ class Request(models.Model):
         EMBEDDINGS = "embeddings"
         RERANK = "rerank"
         TOKENS = "tokens"
+        OLLAMA_CHAT = "ollama_chat", "Ollama chat"
+        OLLAMA_GENERATE = "ollama_generate", "Ollama generate"
+        OLLAMA_EMBED = "ollama_embed", "Ollama embed"
+
+    VECTOR_ENDPOINTS = Endpoint.EMBEDDINGS, Endpoint.RERANK, Endpoint.OLLAMA_EMBED  # Their outputs are not tokens.
 
     class Transport(models.TextChoices):
         HTTP = "http", "HTTP"
         SSE = "sse", "SSE"
+        NDJSON = "ndjson", "NDJSON"
         WEBSOCKET = "websocket"
         LIBRARY = "library", "the Python library"
 
@@ -304,7 +310,7 @@ class Request(models.Model):
 
     @property
     def has_vectors(self) -> bool:
-        return self.endpoint in (self.Endpoint.EMBEDDINGS, self.Endpoint.RERANK)
+        return self.endpoint in self.VECTOR_ENDPOINTS
 
     @property
     def all_cached_tokens(self) -> int:

@@ -19,6 +19,8 @@ PARAMS_LENGTH = 2**16  # Longer parameters are left out, because parsing them wo
 FINISH_REASONS = 128  # of one request's choices
 # Other endpoints keep their names.
 OPERATIONS = {"completions": "text_completion", "tokens": "text_completion", "responses": "chat", "messages": "chat"}
+OPERATIONS |= {"ollama_chat": "chat", "ollama_generate": "text_completion", "ollama_embed": "embeddings"}
+_STREAMED = Request.Transport.SSE, Request.Transport.NDJSON, Request.Transport.WEBSOCKET
 # The parameters to report. One that has its default is not stored, so these are the defaults too.
 PARAMS = {"temperature": 1.0, "top_p": 1.0} | dict.fromkeys(
     ("max_tokens", "top_k", "frequency_penalty", "presence_penalty")
@@ -60,7 +62,7 @@ def _attributes(request: Request, finish_reasons: Sequence[str | None]) -> dict[
         "gen_ai.operation.name": OPERATIONS.get(request.endpoint, request.endpoint) or None,
         "gen_ai.provider.name": "reins",
         "gen_ai.request.model": model,
-        "gen_ai.request.stream": request.transport in (Request.Transport.SSE, Request.Transport.WEBSOCKET),
+        "gen_ai.request.stream": request.transport in _STREAMED,
         "gen_ai.request.choice.count": request.choice_count if request.choice_count > 1 else None,
         "gen_ai.response.id": request.public_id,
         "gen_ai.response.finish_reasons": finish_reasons or None,

@@ -69,3 +69,30 @@ def test_a_streamed_tool_loop_over_messages(site):
         result = {"type": "tool_result", "tool_use_id": call.id, "content": run_tool(call.name, call.input)}
         second = reply(QUESTION, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]})
     assert (first.stop_reason, second.stop_reason) == ("tool_use", "end_turn") and "17" in second.content[0].text
+
+
+def test_a_tool_loop_over_ollamas_api(site):
+    client, tools = site.operator.ollama(), [{"type": "function", "function": TOOL | {"parameters": PARAMETERS}}]
+    settings = {"model": DEFAULT_MODEL, "tools": tools, "options": {"temperature": 0, "num_predict": MOST_TOKENS}}
+    first = client.chat(messages=[QUESTION], **settings).message
+    [call] = first.tool_calls
+    result = {
+        "role": "tool",
+        "tool_name": TOOL["name"],
+        "content": run_tool(call.function.name, call.function.arguments),
+    }
+    assert "17" in client.chat(messages=[QUESTION, first, result], **settings).message.content
+
+
+def test_a_suffix_makes_the_model_fill_in_the_middle(site, client):
+    before, after = "def area(", "):\n    return width * height\n"
+    [choice] = client.completions.create(prompt=before, suffix=after, max_tokens=MOST_TOKENS, **SETTINGS).choices
+    exec(before + choice.text + after, defined := {})
+    assert (choice.finish_reason, defined["area"](width=2, height=3)) == ("stop", 6)
+    editor = site.operator.ollama()
+    assert editor.generate(DEFAULT_MODEL, before, after, options={"temperature": 0}).response == choice.text
+    shown = editor.show(DEFAULT_MODEL)
+    assert "insert" in shown.capabilities and shown.details.parameter_size.startswith("35")
+    for wrong in {"echo": True}, {"prompt": [5, 6]}:
+        with pytest.raises(openai.BadRequestError, match="suffix"):
+            client.completions.create(**SETTINGS | {"prompt": before, "suffix": after} | wrong)

@@ -66,6 +66,12 @@ def test_a_model_that_cannot_load_or_hold_the_prompt_is_answered_for(site):
     assert client.post("/v1/completions", json={"model": "small", "prompt": [5] * 200}).status_code == 400
 
 
+def test_an_ollama_call_falls_back_and_names_the_model_that_answered(site, upstream):
+    upstream.answer(lambda body: script.refusal(429, retry_after="0"))
+    *_, last = site.operator.ollama().chat("hosted:latest", HELLO, options={"num_predict": 2}, stream=True)
+    assert (last.model, last.eval_count) == ("small", 2)
+
+
 def test_a_fallback_obeys_the_callers_models_and_budget(site):
     narrow, budgeted = site.operator.new_key("ana", models=["small"]), site.operator.new_key("bo", budget_per_month="1")
     assert [answerer(each, "small", LONG) for each in (narrow, budgeted)] == ["context_length_exceeded"] * 2

@@ -187,6 +187,11 @@ class Client(httpx.Client):
 
         return openai.OpenAI(base_url=f"{self.base_url}/v1", api_key=self.key)
 
+    def ollama(self):
+        import ollama
+
+        return ollama.Client(str(self.base_url), headers=dict(self.headers), verify=NO_TLS, trust_env=False)
+
     def rows(self, **filters):
         return self.get("/api/requests/", params=filters).json()["results"]
 

@@ -56,6 +56,13 @@ def test_a_bad_value_is_refused_and_never_guessed_at(variables, read, text):
         read("REINS_X", 7)
 
 
+@pytest.mark.parametrize(("text", "cause"), [("X_User", "letters, digits and hyphens"), ("Cookie", "secrets")])
+def test_a_header_that_is_never_read_or_has_secrets_cannot_name_a_person(variables, text, cause):
+    variables["REINS_X"] = text
+    with pytest.raises(ImproperlyConfigured, match=cause):
+        environment.header_name("REINS_X")
+
+
 def test_a_bad_secret_is_not_repeated(variables):
     variables["REINS_X"] = "hunter2é"
     with pytest.raises(ImproperlyConfigured, match=r"^REINS_X must be printable ASCII\.$"):

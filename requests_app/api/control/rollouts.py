@@ -15,13 +15,12 @@ _SAMPLING = (
     *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"),
     *("seed", "logprobs_mode"),
 )
-_WITHOUT_TOKENS = Request.Endpoint.EMBEDDINGS, Request.Endpoint.RERANK
 
 
 def as_lines(record: Record, meter: Meter) -> Iterator[str]:
     """A line is exact or it is absent, so a choice has none unless all of its token ids are stored and may be read."""
     summary = record.summary
-    if not (record.shows_texts and record.choices) or summary["endpoint"] in _WITHOUT_TOKENS:
+    if not (record.shows_texts and record.choices) or summary["endpoint"] in Request.VECTOR_ENDPOINTS:
         return
     stored_params, stored_prompts = bodies.stored_body(record.pk)
     meter.count(len(stored_params or "") + len(stored_prompts or ""))

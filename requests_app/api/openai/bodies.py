@@ -329,9 +329,9 @@ class CompletionBody(CompletionOptions, ChoicesBody):
     harmless = GenerationBody.harmless | {"add_special_tokens": [True]}
 
     prompt: Prompts
+    suffix: str = ""
     echo: bool = False
 
     def translate(self, context: RequestContext) -> GenerationRequest:
-        return self.completed(
-            context, self.logprobs, prompts=self.prompt, echo=self.echo, default_max_tokens=DEFAULT_COMPLETION_TOKENS
-        )
+        parts = {"prompts": self.prompt, "suffix": self.suffix, "echo": self.echo}
+        return self.completed(context, self.logprobs, default_max_tokens=DEFAULT_COMPLETION_TOKENS, **parts)

@@ -50,7 +50,7 @@ class DetokenizeBody(Body):
 class ModelsView(ApiView):
     @operation("list_models", "List the models", obj(object=literal("list"), data=array(named("Model"))))
     def get(self, request: Any) -> Response:
-        models = _describe(request, self.caller)
+        models = describe_models(request, self.caller)
         ends = {"first_id": models[0]["id"], "last_id": models[-1]["id"]} if models else {}
         paging = {"has_more": False, **ends} if ANTHROPIC in request.headers else {}
         return Response({"object": "list", "data": models} | paging)
@@ -59,7 +59,7 @@ class ModelsView(ApiView):
 class ModelView(ApiView):
     @operation("read_model", "Describe a model", named("Model"))
     def get(self, request: Any, name: str) -> Response:
-        if found := next((entry for entry in _describe(request, self.caller) if entry["id"] == name), None):
+        if found := next((entry for entry in describe_models(request, self.caller) if entry["id"] == name), None):
             return Response(found)
         _resolve(self.caller, name)  # It raises with the cause, unless the model has appeared meanwhile.
         raise ApiError("model_unavailable", f"{name} has only just started. Try again.", "model")
@@ -133,7 +133,7 @@ def _resolve(caller: Caller, name: str | None) -> catalog.ServedModel:
     return model
 
 
-def _describe(request: Any, caller: Caller) -> list[dict[str, Any]]:
+def describe_models(request: Any, caller: Caller) -> list[dict[str, Any]]:
     """An entry for each model and adapter, and then one for each alias. One that has never loaded has no card."""
     served, entries, aliases = {model.name: model for model in catalog.served()}, [], []
     states = model_states()

@@ -36,9 +36,9 @@ HEADERS = {
 }
 IN_PATHS = {"id": TEXT, "item_id": TEXT, "name": TEXT, "kind": {"type": "string", "enum": ["csv", "jsonl"]}}
 DESCRIPTION = (
-    "OpenAI's and Anthropic's APIs, with a record of every request. Send `Authorization: Bearer KEY`. Tolerate new "
-    "fields, states and codes."
-    " Streams are server-sent events. The websocket, `/ws/v1/generate`, is described in the manual."
+    "OpenAI's, Anthropic's and Ollama's APIs, with a record of every request. Send `Authorization: Bearer KEY`. "
+    "Tolerate new fields, states and codes. Streams are server-sent events, and Ollama's are lines of JSON. The "
+    "websocket, `/ws/v1/generate`, is described in the manual."
 )
 
 _building = threading.Lock()  # the library's settings are global
@@ -139,7 +139,7 @@ def _pattern(tag: str, address: str, method: str, operation: operation) -> Any:
     for status in sorted({status for status, _ in CODES.values()}):
         codes = ", ".join(f"`{code}`" for code, (own, _) in CODES.items() if own == status)
         if operation.admits or status not in (422, 502):
-            responses[status] = OpenApiResponse(named("Error"), codes)
+            responses[status] = OpenApiResponse(named(operation.error), codes)
     describe = extend_schema(
         operation_id=operation.name,
         summary=operation.summary,

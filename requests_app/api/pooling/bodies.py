@@ -14,7 +14,7 @@ from requests_app.core.errors import ApiError, invalid, quoted
 INPUT_TYPES = {"search_query": "query", "search_document": "document", "passage": "document"}
 
 
-def _require_some(sent: Any, kind: str) -> None:
+def require_some(sent: Any, kind: str) -> None:
     if not isinstance(sent, list) or not sent:
         raise ValueError(f"must be {kind}, not {quoted(sent)}")
     if len(sent) > limits.INPUTS:
@@ -27,7 +27,7 @@ def _is_ids(value: Any) -> bool:
 
 def _read_input(sent: Any) -> list[Any]:
     inputs = [sent] if isinstance(sent, str) or _is_ids(sent) else sent
-    _require_some(inputs, "a string, or a list of at least one")
+    require_some(inputs, "a string, or a list of at least one")
     are_ids = _is_ids(inputs[0])
     for index, item in enumerate(inputs):
         if not (_is_ids(item) if are_ids else isinstance(item, str)):
@@ -36,7 +36,7 @@ def _read_input(sent: Any) -> list[Any]:
 
 
 def _read_documents(sent: Any, param: str = "documents") -> list[str]:
-    _require_some(sent, "a list of at least one document")
+    require_some(sent, "a list of at least one document")
     texts: list[Any] = [item.get("text") if isinstance(item, dict) else item for item in sent]
     for index, text in enumerate(texts):
         if not isinstance(text, str):

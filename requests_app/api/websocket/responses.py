@@ -8,7 +8,6 @@ from typing import Any
 
 from requests_app.admission.calls import Call
 from requests_app.admission.requests import RequestContext
-from requests_app.api.base import session_of
 from requests_app.api.decoding import decode
 from requests_app.api.event_streams import build, size_of
 from requests_app.api.openai.responses import open_responses, stored_logprobs
@@ -52,12 +51,12 @@ class CreateProtocol(ResponsesProtocol):
         self.type = CREATE if envelope.type == CREATE else quoted(envelope.type)
         self.lane, self.is_background, self.text = envelope.stream_id, frame.get("background") is True, text
 
-    def read_create(self, context: RequestContext, session: str | None, held: Container[str]) -> Call:
+    def read_create(self, context: RequestContext, held: Container[str]) -> Call:
         def read_body() -> Json:
             text, self.text = self.text, ""
             return {name: value for name, value in decode(text).items() if name not in ENVELOPE}
 
-        return self.read_call(replace(context, session=session, held=held), read_body)
+        return self.read_call(replace(context, held=held), read_body)
 
     def finish(self, subscription: Subscription) -> list[str]:
         return self._frames(self._builder.end(subscription.result()))
@@ -82,8 +81,7 @@ class ResponsesConsumer(RequestSocket[CreateProtocol]):
     """Events do not name their response. So the responses of one lane, which is a `stream_id`, run one at a time."""
 
     async def connect(self) -> None:
-        opened = handshake(self.scope)
-        self._session, self._follows_specification = session_of(opened), open_responses.HEADER in opened.headers
+        self._follows_specification = open_responses.HEADER in handshake(self.scope).headers
         self._lanes: dict[str | None, asyncio.Task[None]] = {}  # the last task of each lane that is busy
         self._held: set[str] = set()
         await super().connect()
@@ -111,7 +109,7 @@ class ResponsesConsumer(RequestSocket[CreateProtocol]):
             if before:
                 await asyncio.wait([before])
             request, subscription = await self._admit(
-                len(frame.text), lambda context: frame.read_create(context, self._session, self._held)
+                len(frame.text), lambda context: frame.read_create(context, self._held)
             )
             waiting.release()
             if not self._closed:

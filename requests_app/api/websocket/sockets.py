@@ -12,7 +12,15 @@ from channels.generic.websocket import AsyncWebsocketConsumer
 from requests_app.admission.calls import Call, prepare_all
 from requests_app.admission.requests import RequestContext
 from requests_app.api import intake
-from requests_app.api.websocket.credentials import SUBPROTOCOL, UNAUTHORIZED, authenticate, credential_of, identify
+from requests_app.api.base import names_in
+from requests_app.api.websocket.credentials import (
+    SUBPROTOCOL,
+    UNAUTHORIZED,
+    authenticate,
+    credential_of,
+    handshake,
+    identify,
+)
 from requests_app.auth.watcher import WatchedSocket
 from requests_app.core import limits, threads
 from requests_app.core.errors import ApiError, as_api_error
@@ -53,6 +61,7 @@ class RequestSocket(AsyncWebsocketConsumer, ABC, Generic[Frame]):
         self._connection: ClientConnection = self.scope["connection"]
         self._authenticate = partial(authenticate, self.scope)
         self._tasks: dict[asyncio.Task[None], bool] = {}  # with whether each must go on after a disconnect
+        self._names = names_in(handshake(self.scope))
         self._closed = False
         self._watched: WatchedSocket | None = None
         await self.accept(SUBPROTOCOL if SUBPROTOCOL in self.scope["subprotocols"] else None)
@@ -107,7 +116,7 @@ class RequestSocket(AsyncWebsocketConsumer, ABC, Generic[Frame]):
 
     async def _admit(self, size: int, read: Callable[[RequestContext], Call]) -> tuple[Request, Subscription]:
         parent = tracing.parent_of_socket(self.scope)
-        new_context = partial(RequestContext, transport=Request.Transport.WEBSOCKET, traceparent=parent)
+        new_context = partial(RequestContext, transport=Request.Transport.WEBSOCKET, traceparent=parent, **self._names)
         async with intake.permit(size):
             call = await intake.prepare(
                 size, self._credential, lambda: prepare_all(read(new_context(self._authenticate())))

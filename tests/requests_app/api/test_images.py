@@ -95,6 +95,18 @@ def test_every_api_gives_the_model_the_same_prompt_and_the_image_is_stored_once(
     assert copies(site, png) == (1, 0)
 
 
+def test_ollamas_images_are_seen_stored_and_shown_like_any_other(site, png):
+    client, options = site.ana.ollama(), {"temperature": 0, "num_predict": 8}
+    assert "vision" in client.show(MODEL).capabilities
+    chatted = client.chat(MODEL, [{"role": "user", "content": "What is it?", "images": [png]}], options=options)
+    generated = client.generate(MODEL, "What is it?", images=[png], options=options)
+    with site.admin() as browser:
+        for row in site.ana.rows(page_size=2):
+            assert f'src="{address(png)}' in browser.get(f"/admin/requests_app/request/{row['id']}/change/").text
+    assert chatted.message.content == generated.response == said(chat(site.ana, data_url(png)))
+    assert copies(site, png) == (1, 0)
+
+
 def test_a_screenshot_in_a_tools_result_reaches_the_model_and_shows_in_the_console(site, png):
     def read(data):
         block = {

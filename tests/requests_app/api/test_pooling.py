@@ -1,6 +1,7 @@
 """Embeddings and rerank through the whole stack, with real models and real clients."""
 
 import numpy as np
+import ollama
 import psutil
 import pytest
 
@@ -49,6 +50,18 @@ def test_the_openai_client_gets_the_models_vectors_and_only_the_inputs_are_kept(
     until(lambda: count_vectors(site) == 0)
     with site.admin() as browser:
         assert reply.id in browser.get("/admin/requests_app/request/", params={"q": reply.id}).text
+
+
+def test_the_ollama_client_gets_the_same_vectors_and_a_long_text_is_cut_unless_it_says_no(site):
+    client = site.ana.ollama()
+    reply = client.embed(f"{MINILM}:latest", TEXTS)
+    np.testing.assert_allclose(np.array(reply.embeddings)[:, :4], EMBEDDINGS[MINILM], atol=1e-4)
+    assert site.ana.rows()[0]["prompt_tokens"] == reply.prompt_eval_count
+    np.testing.assert_allclose(client.embeddings(MINILM, TEXTS[0]).embedding, reply.embeddings[0], atol=1e-5)
+    assert len(client.embed(MINILM, "word " * 900, dimensions=8).embeddings[0]) == 8
+    with pytest.raises(ollama.ResponseError, match="tokens"):
+        client.embed(MINILM, "word " * 900, truncate=False)
+    assert client.embed(MINILM, []).embeddings == [] and client.show(MINILM).capabilities == ["embedding"]
 
 
 @pytest.mark.slow

@@ -186,3 +186,19 @@ def test_a_namespaces_fields_go_with_its_tools_and_a_tool_choices_are_refused(an
     for path, choice in choices.items():
         refused = ana.post(path, json=BODIES[path] | {"tool_choice": choice})
         assert (refused.status_code, "'new'" in refused.text) == (400, True)
+
+
+def test_an_ollama_call_becomes_a_plain_chat_for_the_upstream(ana, upstream):
+    image, call = b"\xff\xd8\xff\xe0 a photo", {"function": {"name": "look", "arguments": {"at": "sea"}}}
+    messages = [
+        {"role": "user", "content": "What is it?", "images": [image]},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_name": "look", "content": "Waves."},
+    ]
+    reply = ana.ollama().chat("large", messages, options={"top_p": 0.5, "num_ctx": 4096}, keep_alive="5m")
+    assert (reply.message.content, reply.prompt_eval_count, reply.eval_count) == ("Hello", 11, 7)
+    [body] = upstream.bodies
+    question, asked, result = body["messages"]
+    assert body["top_p"] == 0.5 and not body.keys() & {"options", "keep_alive", "num_ctx"}
+    assert question["content"][0]["image_url"]["url"].startswith("data:image/jpeg;base64,")
+    assert asked["tool_calls"][0]["id"] == result["tool_call_id"]
