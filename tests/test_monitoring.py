@@ -33,7 +33,7 @@ def test_every_alert_is_tested_both_ways_and_documented():
     alerts, tests = set(re.findall(r"- alert: (\w+)", RULES)), (FOLDER / "alerts_test.yml").read_text()
     assert alerts == set(re.findall(r"- alertname: (\w+)", tests))
     assert alerts == set(re.findall(r"alertname: (\w+),.*exp_alerts: \[\]", tests))
-    assert alerts == set(re.findall(r"`(Reins[A-Z]\w+)`", (FOLDER.parent / "docs/monitoring.md").read_text()))
+    assert alerts == set(re.findall(r"`(Reins[A-Z]\w+)`", (FOLDER.parent / "docs/operating/monitoring.md").read_text()))
 
 
 @pytest.mark.needs("promtool")
