@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.needs("npm", "node")]
 
 MODEL = "tests/fake-vision"
 PACKAGES = ["@openai/codex@0.177.3", "@anthropic-ai/claude-code@2.1.358"]
-MANUAL = Path(__file__).parents[3] / "docs/agents.md"
+MANUAL = Path(__file__).parents[3] / "docs/guides/tools.md"
 CODEX_OFFLINE = """check_for_update_on_startup = false
 analytics.enabled = false
 feedback.enabled = false
