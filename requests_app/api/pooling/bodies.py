@@ -53,7 +53,7 @@ class PoolingBody(OpenAIBody):
     timeout: float | None = Field(None, ge=0.001, le=limits.TIMEOUT_SECONDS)
     priority: int | None = Field(None, ge=-INT32, le=INT32)
     truncate: bool = False
-    truncate_prompt_tokens: int | None = Field(None, ge=-1, le=INT32)  # vLLM's. With -1 it is the model's own limit
+    truncate_prompt_tokens: int | None = Field(None, ge=-1, le=INT32, description="-1 is the model's own limit.")
 
     def request(self, context: RequestContext, task: str, truncates: bool = False, **parts: Any) -> PoolingRequest:
         if (most := self.truncate_prompt_tokens) == 0:
@@ -76,9 +76,19 @@ class EmbeddingBody(EmbeddingOptions, PoolingBody):
         **{"add_special_tokens": [True], "embed_dtype": ["float32"], "endianness": ["native", "little"]},
     }
 
-    dimensions: int | None = Field(None, ge=1, le=INT32)
+    dimensions: int | None = Field(
+        None,
+        ge=1,
+        le=INT32,
+        description="Keeps the first numbers of each vector, and normalizes it again if the model normalizes. "
+        "Only a model that was trained for this stays accurate.",
+    )
     prompt_name: ShortText = ""
-    input_type: Literal["query", "search_query", "document", "search_document", "passage"] | None = None
+    input_type: Literal["query", "search_query", "document", "search_document", "passage"] | None = Field(
+        None,
+        description="The first two choose the model's prompt `query`, and the others `document`, `passage` or "
+        "`corpus`. It has no effect if the model has no such prompt.",
+    )
 
     def translate(self, context: RequestContext) -> PoolingRequest:
         return self.request(
@@ -96,7 +106,7 @@ class RerankOptions(Body):
     """The fields that shape a reply."""
 
     documents: Annotated[Any, PlainValidator(lambda sent: _read_documents(sent), list[str | dict[str, Any]])] = None
-    top_n: int = Field(0, ge=0, le=INT32)  # 0 is all of them
+    top_n: int = Field(0, ge=0, le=INT32, description="0 is all of them.")
     return_documents: bool = True
     # Text Embeddings Inference's names. A body that has `texts` gets its reply in that server's form.
     texts: Annotated[Any, PlainValidator(lambda sent: _read_documents(sent, "texts"), list[str])] = None
@@ -118,7 +128,7 @@ class RerankBody(RerankOptions, PoolingBody):
     }
 
     query: str
-    max_tokens_per_doc: int | None = Field(None, ge=1, le=INT32)  # Cohere's way to ask for truncation
+    max_tokens_per_doc: int | None = Field(None, ge=1, le=INT32, description="It implies `truncate`.")
 
     def translate(self, context: RequestContext) -> PoolingRequest:
         most = self.max_tokens_per_doc
