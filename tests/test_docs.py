@@ -20,7 +20,7 @@ def missing_from(page, names):
 def test_every_error_code_and_body_field_is_documented():
     fields = [*ChatBody.model_fields, *CompletionBody.model_fields, *ChatBody.harmless]
     assert missing_from("api.md", [*CODES, *fields]) == []
-    assert missing_from("embeddings.md", [*EmbeddingBody.model_fields, *RerankBody.model_fields]) == []
+    assert missing_from("models/features.md", [*EmbeddingBody.model_fields, *RerankBody.model_fields]) == []
     assert missing_from("responses.md", ResponseBody.model_fields.keys() - ChatBody.model_fields.keys()) == []
 
 
@@ -29,4 +29,5 @@ def test_every_setting_and_engine_flag_is_documented():
         (ROOT / "platform/reins" / name).read_text() for name in ("settings.py", "environment.py", "backends/config.py")
     )
     flags = [f"--{name.replace('_', '-')}" for name in FLAGS]
-    assert missing_from("operating.md", [*re.findall(r'"(REINS_\w+|[A-Z]+_URL)"', source), *flags]) == []
+    assert missing_from("operating/settings.md", re.findall(r'"(REINS_\w+|[A-Z]+_URL)"', source)) == []
+    assert missing_from("models/config.md", flags) == []
