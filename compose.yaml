@@ -1,4 +1,4 @@
-# Reins with PostgreSQL and Redis. docs/installing.md says how to make .env, the first admin account and the first key.
+# Reins with PostgreSQL and Redis. docs/operating/deploying.md says how to make .env, the first admin and the first key.
 name: reins
 
 x-reins: &reins

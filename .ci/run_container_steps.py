@@ -25,7 +25,7 @@ from typing import Any
 from benchmarks.services import free_port, program, until
 
 CHECKOUT = Path(__file__).resolve().parents[1]
-MANUAL = (CHECKOUT / "docs/installing.md").read_text()
+MANUAL = (CHECKOUT / "docs/operating/deploying.md").read_text()
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NOBODY = 65534
 PORTS = {name: free_port() for name in ("web", "postgres", "redis")}

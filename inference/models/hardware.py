@@ -130,7 +130,7 @@ def has_fp8(device: torch.device) -> bool:
 def require_memory(weight_bytes: int, place: torch.device, advice: str) -> None:
     """Raises if the weights do not fit, since Linux would kill the process without a message.
 
-    `advice` is the remedy that the error names.
+    `advice` is the remedy that the error names. It is only an estimate: other programs can still take the memory.
     """
     if sys.platform != "linux":  # macOS swaps as much as it needs
         return

@@ -145,7 +145,10 @@ def _mean_first_token(sums: Counter[str]) -> float | None:
 
 
 def _readings(first: int, points: int, minutes: int, now: float) -> dict[str, list[Any]]:
-    """What the engines measured. A point is null where there was no engine to measure it."""
+    """What the engines measured. A point is null where there was no engine to measure it.
+
+    Tokens are a mean rate. The queue is the highest sample, and the KV cache the highest share of any one engine.
+    """
     series: dict[str, list[Any]] = {name: [None] * points for name in ("tokens", "queued", "kv")}
     readings = Reading.objects.filter(minute__gte=first * minutes).values_list(F("minute") / minutes)
     for step, tokens, queued, kv_share in readings.annotate(Sum("tokens"), Max("most_queued"), Max("most_kv_share")):

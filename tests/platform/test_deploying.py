@@ -1,4 +1,4 @@
-"""What docs/deploying.md tells operators to do, taken from the page itself."""
+"""What docs/operating/deploying.md tells operators to do, taken from the page itself."""
 
 import re
 import socket
@@ -13,7 +13,7 @@ from benchmarks.services import free_port, program
 from requests_app.core import database
 from tests.harness.site import Client, events, unique, until
 
-PAGE = (Path(__file__).parents[2] / "docs/deploying.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/operating/deploying.md").read_text()
 PRODUCTION = {"REINS_HTTPS": "1", "REINS_ALLOWED_HOSTS": "localhost"}
 
 

@@ -1,4 +1,4 @@
-"""REINS_PATH_PREFIX, behind the nginx configuration of docs/deploying.md."""
+"""REINS_PATH_PREFIX, behind the nginx configuration of docs/operating/deploying.md."""
 
 import re
 import subprocess
@@ -13,7 +13,7 @@ from reins.server.paths import without_prefix
 from tests.harness.people import log_in, write
 from tests.harness.site import Client, until
 
-PAGE = (Path(__file__).parents[2] / "docs/deploying.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/operating/deploying.md").read_text()
 
 
 @pytest.fixture(scope="module")

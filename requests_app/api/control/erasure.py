@@ -13,9 +13,14 @@ from requests_app.core import limits, threads
 from requests_app.operations.erasure.run import Erasure
 from requests_app.operations.erasure.subjects import Subject
 
+_KINDS = (
+    "By kind: `requests`, `later_responses`, `conversations`, `conversation_items`, `files`, `edited_files`, "
+    "`batches`, `audit_entries`, `usage_days`, `browser_tokens` and `idempotency_keys`. An account also has "
+    "`accounts`, `keys`, `webhooks`, `memberships`, `sign_on_links`, `pauses`, `pause_notes` and `abort_notes`."
+)
 _ERASED = obj(
     {"not_found": array(TEXT), "sent_by": array(TEXT), "overwritten": BOOLEAN},
-    changes={"type": "object", "additionalProperties": obj(count=INTEGER, ids=array(TEXT))},
+    changes={"type": "object", "additionalProperties": obj(count=INTEGER, ids=array(TEXT)), "description": _KINDS},
     dry_run=BOOLEAN,
     **dict.fromkeys(["requests", "live_requests", "files", "file_lines"], INTEGER),
 )

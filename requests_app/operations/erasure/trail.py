@@ -1,4 +1,7 @@
-"""Removes names and notes from the audit trail, at the places that its mentions give."""
+"""Removes names and notes from the audit trail, at the places that its mentions give.
+
+An account's former names go too. A label or a session goes with the last request that has it.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator

@@ -149,7 +149,7 @@ def nginx(folder, servers):
 @pytest.mark.needs("nginx")
 def test_a_client_of_nginx_is_not_local_even_if_it_names_loopback_as_its_host(site, keyless, tmp_path):
     behind = f"127.0.0.1:{keyless.base_url.port}"
-    page = (Path(__file__).parents[3] / "docs/deploying.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/operating/deploying.md").read_text()
     locations = [
         re.search(r"(?s)location / \{(.*?)\}", page)[1].replace("$reins_connection", "upgrade"),
         "proxy_pass http://reins; proxy_http_version 1.0; proxy_set_header Host $http_host;",
