@@ -5,7 +5,7 @@ Usage: python3 .ci/check_install.py [--git]
 With no argument, it builds a wheel and installs only that. The dependencies come from the checkout's .venv, which must
 exist, and the model runs without the compiled kernels, so the check is quick.
 
-With --git, it installs the last commit from a git URL, with all of its dependencies, as docs/installing.md says. That
+With --git, it installs the last commit from a git URL, with all of its dependencies, as docs/guides/serve.md says. That
 also finds a dependency that is not declared, and compiles the kernels from the installed package. It takes minutes.
 """
 

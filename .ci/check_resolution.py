@@ -17,7 +17,7 @@ from packaging.specifiers import SpecifierSet
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 
-# These are the oldest systems that docs/installing.md names. llguidance needs glibc 2.31, and autobahn macOS 15.
+# These are the oldest systems that docs/guides/serve.md names. llguidance needs glibc 2.31, and autobahn macOS 15.
 PLATFORMS = ["x86_64-manylinux_2_31", "aarch64-manylinux_2_31", "aarch64-apple-darwin"]
 OLDEST_MACOS = "15.0"
 

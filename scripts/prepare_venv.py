@@ -63,7 +63,7 @@ def install_torch(folder: Path, build: str) -> None:
     if build == "cuda" or sys.platform != "linux":  # macOS has only one build
         print("Installing torch from PyPI.", flush=True)
         if not pip_install(folder, f"torch==={version}"):  # `==` would accept an installed CPU build
-            sys.exit(f"Cannot install torch {version}. docs/installing.md lists the systems that it is built for.")
+            sys.exit(f"Cannot install torch {version}. docs/guides/serve.md lists the systems that it is built for.")
         return
     print("Installing the CPU build of torch. For an NVIDIA GPU, run make with TORCH=cuda.", flush=True)
     wheel = f"torch=={version}+cpu"

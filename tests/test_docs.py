@@ -19,9 +19,10 @@ def missing_from(page, names):
 
 def test_every_error_code_and_body_field_is_documented():
     fields = [*ChatBody.model_fields, *CompletionBody.model_fields, *ChatBody.harmless]
-    assert missing_from("api.md", [*CODES, *fields]) == []
+    assert missing_from("api/generation.md", [*CODES, *fields]) == []
     assert missing_from("models/features.md", [*EmbeddingBody.model_fields, *RerankBody.model_fields]) == []
-    assert missing_from("responses.md", ResponseBody.model_fields.keys() - ChatBody.model_fields.keys()) == []
+    own_fields = ResponseBody.model_fields.keys() - ChatBody.model_fields.keys()
+    assert missing_from("api/responses.md", own_fields) == []
 
 
 def test_every_setting_and_engine_flag_is_documented():

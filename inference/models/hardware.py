@@ -97,7 +97,7 @@ def _diagnose_cuda(error: Exception) -> str:
     """The likely cause of torch's failure to initialise CUDA, and the cure."""
     reason = str(error).split(". ")[0]
     if torch.version.cuda is None:
-        return f"torch {torch.__version__} was built without CUDA; install a CUDA build (see docs/installing.md)"
+        return f"torch {torch.__version__} was built without CUDA; install a CUDA build (see docs/guides/serve.md)"
     if "too old" in reason:
         return f"{reason}; update it for CUDA {torch.version.cuda}, or install a torch built for an older CUDA"
     if not (ROOT / "proc/driver/nvidia").exists():

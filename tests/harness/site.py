@@ -315,8 +315,8 @@ def unique():
 
 
 def examples(language):
-    """Returns the code blocks of docs/clients.md, changed to use the tests' model."""
-    page = (Path(__file__).parents[2] / "docs/clients.md").read_text().replace(DEFAULT_MODEL, SMOL)
+    """Returns the code blocks of docs/guides/serve.md, changed to use the tests' model."""
+    page = (Path(__file__).parents[2] / "docs/guides/serve.md").read_text().replace(DEFAULT_MODEL, SMOL)
     found = re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
     assert found
     return found

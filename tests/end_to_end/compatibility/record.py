@@ -50,7 +50,7 @@ def site_of(source, **variables):
 
 
 def record_names(source):
-    manual = "\n".join(page.read_text() for page in Path(source).glob("docs/*.md"))
+    manual = "\n".join(page.read_text() for page in Path(source).glob("docs/**/*.md"))
     with site_of(source, REINS_FUSED="0") as site:
         site.serve(str(snapshots.MODEL))
         variables = re.findall(r"\b(?:REINS_\w+|[A-Z]+_URL)\b", manual)
