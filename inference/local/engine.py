@@ -1,3 +1,9 @@
+"""The engine that generates. Each step plans, runs the model, samples, and records the tokens.
+
+On a GPU, sampled tokens stay on the device, and the next batch refers to them by row. So the next step is queued before
+the host has seen them. A schema, drafts or a prompt's logprobs stop that, but penalties, biases and logprobs do not.
+"""
+
 import logging
 import time
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""The columns of a sequence's state. Those of all running sequences form one array, which a step works on at once."""
+"""The columns of a sequence's state. Those of all running sequences form one array, which a step works on at once.
+
+To give sequences more state, add a column. Python runs for a single sequence only when it starts, computes a prompt,
+fills a block or ends, and for a bias or a grammar. A test counts the calls.
+"""
 
 import numpy as np
 from numpy import ndarray

@@ -1,4 +1,8 @@
-"""Renders an open page again, for the parts that its template marks with `{% live %}`."""
+"""Renders an open page again, for the parts that its template marks with `{% live %}`.
+
+Django's lists and read-only pages are marked already. The page's view is called again and again, so a GET must change
+nothing. The feed sends the parts that differ, and `morph.js` applies them.
+"""
 
 from typing import Any
 

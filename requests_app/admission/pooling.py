@@ -1,4 +1,8 @@
-"""Prepares a request to embed or rerank with a model that an engine runs itself."""
+"""Prepares a request to embed or rerank with a model that an engine runs itself.
+
+Such a request has one choice, with an empty piece for each input, so claiming, aborting and resuming work as they do
+for generation. The results are stored by `lifecycle/vectors.py`.
+"""
 
 from collections.abc import Iterator
 

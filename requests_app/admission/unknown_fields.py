@@ -1,4 +1,7 @@
-"""Fields that Reins does not read go to a chat upstream as they are, unless they could undo what Reins controls."""
+"""Fields that Reins does not read go to a chat upstream as they are, unless they could undo what Reins controls.
+
+On the way there, those of a message or a part ride on it under the key `carried`.
+"""
 
 import re
 from collections.abc import Collection, Container

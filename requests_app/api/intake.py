@@ -1,6 +1,9 @@
 """Takes calls to the admission threads: small ones by the batch, and only so many of each user's at once.
 
 A parsed body can take 30 times the memory of its text, so few may wait to be admitted.
+
+A call for generation leaves the event loop twice: a thread here authenticates, parses and prepares it, and the writer
+commits it. A lone call goes to its thread at once. Under load, small calls are gathered, and share their reads.
 """
 
 import asyncio

@@ -1,4 +1,7 @@
-"""The other users who may know a key's secret. The key never gives them more than they have themselves."""
+"""The other users who may know a key's secret. The key never gives them more than they have themselves.
+
+That is worked out at each call, so nothing has to be revoked when a maker loses a right.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass

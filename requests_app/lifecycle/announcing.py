@@ -1,6 +1,9 @@
 """Sends each commit of output to the web processes that serve its requests, and to no others.
 
 A request's row names the web process that has its lease. Any other one that has a client for the request watches it.
+
+Only engines know the watches, and any process can abort, so the ids of aborted and failed requests go to every web
+process. The console needs no notices, as it reads the database.
 """
 
 import time

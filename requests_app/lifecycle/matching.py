@@ -1,4 +1,8 @@
-"""Matches queued requests with engines, which may have the same weights but other limits."""
+"""Matches queued requests with engines, which may have the same weights but other limits.
+
+Admission merges the cards of the living engines. A request stores the context and the features that it needs, and only
+an engine that has them claims it. This file decides what becomes of it when no such engine is left.
+"""
 
 from functools import cache
 

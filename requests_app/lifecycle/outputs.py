@@ -1,6 +1,9 @@
 """A choice's output is a list of pieces, usually one for each token.
 
 The pieces are stored as a chunk for each commit while the choice runs, and as fewer, larger ones once it has ended.
+
+A piece is a token's id and text, with marks for thinking, tool calls and logprobs. Every wire format is built from
+pieces. Bodies and outputs have tables of their own, so that the request's row stays narrow.
 """
 
 from collections import defaultdict

@@ -1,4 +1,8 @@
-"""Settles ended requests: merges their chunks and adds them to the reports. Aborts and flushes do not wait for it."""
+"""Settles ended requests: merges their chunks and adds them to the reports. Aborts and flushes do not wait for it.
+
+It is kept out of the commit that completes a request, so that no last token waits for it, and engines do not contend
+for the rows of totals. A prune touches only settled requests.
+"""
 
 from collections.abc import Iterator
 from datetime import timedelta

@@ -1,4 +1,8 @@
-"""What operators want of a model's engines. Each engine reads it, and notes in its own row how far it has come."""
+"""What operators want of a model's engines. Each engine reads it, and notes in its own row how far it has come.
+
+Pauses, weights and adapters are states, and not commands, so a restarted engine needs no other code to catch up. A
+route writes the state, and waits until every engine's row has reached it.
+"""
 
 from datetime import timedelta
 from typing import Self

@@ -96,7 +96,7 @@ def _backlogs(now: datetime) -> Iterator[Metric]:
     ):
         if not (batch or attempts or SCRIPT_MARK in (model or "")):
             oldest[model,] = max(oldest.get((model,), 0), (now - since).total_seconds())
-    meaning = "How long the oldest request that has never run has been queued."
+    meaning = "How long the oldest request that has never run has been queued, leaving out batches."
     yield _family(GaugeMetricFamily, "oldest_queued_seconds", meaning, ["model"], oldest)
 
     batches = list(Batch.objects.filter(finished_at=None).values_list("total", "completed", "failed", "expires_at"))

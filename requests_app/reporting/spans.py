@@ -1,6 +1,10 @@
 """Describes ended requests as spans, from their records, in the words of OpenTelemetry's GenAI conventions.
 
 A span has only numbers, ids that Reins made, and names that an operator chose. It never has what a caller wrote.
+
+So engines do no work for tracing, and a trace survives a crash. Times are those of the commits, by the database's
+clock. `queue` lasts until an engine claims the request, and `prefill` until its first token is committed, or for all of
+an embedding. `recovery` lasts from a requeue to the next claim, and the `decode` after it includes the recomputation.
 """
 
 from collections import defaultdict

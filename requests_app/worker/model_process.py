@@ -1,6 +1,8 @@
 """The child process in which an engine loads and steps a local model, so that the two share no interpreter lock.
 
 It has no database connection and no state of its own that matters. It ends with its parent, however that ends.
+
+An upstream's backend computes nothing, so it needs no such process: the same loop steps it on the engine's main thread.
 """
 
 import ctypes

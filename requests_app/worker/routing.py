@@ -1,6 +1,9 @@
 """Where a request goes when its model has several upstreams, or fallbacks.
 
 Each attempt is on one engine. So an engine that has N better ones claims only what has had N attempts.
+
+A request that no upstream can have billed loses its `started_at` when it is requeued. So one that is claimed with that
+set may have been billed, and is never sent to a chat upstream again.
 """
 
 import time

@@ -1,4 +1,8 @@
-"""An engine that is started before it is needed, and does the part of its start that needs no device."""
+"""An engine that is started before it is needed, and does the part of its start that needs no device.
+
+It reads and indexes the tokenizer, and holds no weights, no GPU and no database connection. When it takes over, it
+reads again whatever has changed.
+"""
 
 import gc
 import logging

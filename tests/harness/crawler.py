@@ -1,4 +1,7 @@
-"""Goes through the console as one person would who tries everything. It finds the pages and controls by itself."""
+"""Goes through the console as one person would who tries everything. It finds the pages and controls by itself.
+
+So a new page or button is tried as every role, with no test of its own.
+"""
 
 import re
 from collections import deque

@@ -1,4 +1,12 @@
-"""Chooses the kernel for each matrix on a GPU."""
+"""Chooses the kernel for each matrix on a GPU.
+
+- 16 or 32 bits: cuBLAS, and a Triton kernel for experts.
+- FP8 with a scale for each row or tensor, on Ada or later: cuBLAS in FP8, with each token's activations rounded to FP8
+  under a scale of their own. Experts go to Humming.
+- Other FP8, MXFP4, and 4-bit or 8-bit integers in groups of 32, 64, 128 or a row: Humming, which is the extra `cuda`.
+- Other types, small matrices, a head that is also the embeddings, and all of Humming's share without it or in float32:
+  `planes`. Beyond 64 tokens, a linear layer is dequantized for the moment, which is slower than 16-bit weights.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace

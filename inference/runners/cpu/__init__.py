@@ -2,4 +2,6 @@
 
 At load, `tracing` runs the model once, and records what it does to a token as a `graph`, with `translations` for
 torch's operators. `lowering` turns that into a program of the kernels' ops, which `runner` runs in one call a step.
+
+The kernels are Numba's, because users may have no C++ compiler. No op belongs to one family of models.
 """

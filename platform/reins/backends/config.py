@@ -25,6 +25,7 @@ _POSTGRESQL_OPTIONS = {
 }
 _SQLITE = "reins.backends.sqlite"
 _SQLITE_OPTIONS = {
+    # Clients see a token once it is committed, so each commit must survive a power cut. Removed texts are overwritten.
     "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA secure_delete=ON",
     "transaction_mode": "IMMEDIATE",
     "timeout": 20,

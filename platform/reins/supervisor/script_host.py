@@ -2,6 +2,8 @@
 
 Standard input is a socket to the script. The host sends one line on it, when the model is loaded or cannot be. The
 script sends the socket of each call. When the script ends, however it does, the host aborts its requests and ends too.
+
+Being a process of its own, it lets the script import neither Django nor torch.
 """
 
 import json

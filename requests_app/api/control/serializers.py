@@ -16,12 +16,31 @@ from requests_app.models import ApiKey, AuditEntry, Event, Pause, Process, Reque
 from requests_app.models.fields import AnyTextField
 from requests_app.models.teams import LIMITS
 
+_MEANINGS = {
+    "label": "The caller's own name for it, from `request_id` or X-Request-Id. It need not be unique.",
+    "end_user": "The body's `user` or else `safety_identifier`, or a browser token's end user.",
+    "session": "From X-Session-Id, or a coding agent's own header.",
+    "prompt_tokens": "Each prompt counts once, whatever `n` is.",
+    "completion_tokens": "Those that were committed. An end token counts too.",
+    "cached_tokens": "From the prefix cache. For an upstream's shared cache, it is 0 without `view_request`.",
+    "reasoning_tokens": "The output tokens that were thinking.",
+    "accepted_prediction_tokens": "Draft tokens that proved right.",
+    "rejected_prediction_tokens": "Draft tokens that proved wrong.",
+    "counts_estimated": "Whether an upstream has given no exact count.",
+    "started_at": "When an engine first claimed it. An upstream's refusal makes it null again.",
+    "blanked_at": "When its texts were removed. `input` and each `text` are then null.",
+    "carried_at": "When a line that waited for money was taken up on a later day, on which it then counts.",
+    "aborted_by": "A user's name or, from the shell, that of the system account.",
+    "attempts": "How often an engine has claimed it. Preemption inside an engine does not count.",
+    "custom_id": "That of its line in a batch.",
+}
+
 
 class EventSerializer(serializers.ModelSerializer):
     class Meta:
         model = Event
         fields = ["at", "kind", "cause"]
-        extra_kwargs = {"cause": {"required": False}}
+        extra_kwargs = {"cause": {"required": False, "help_text": "Of a requeue, unless the engine stopped cleanly."}}
 
 
 class SummarySerializer(serializers.ModelSerializer):
@@ -29,15 +48,29 @@ class SummarySerializer(serializers.ModelSerializer):
 
     id = serializers.CharField(source="public_id")
     user = serializers.CharField(source="user.username")
-    key = serializers.CharField(source="key.public_id", allow_null=True)
+    key = serializers.CharField(source="key.public_id", allow_null=True, help_text="Null for a login.")
     team = serializers.CharField(source="team.name", allow_null=True)
     batch = serializers.CharField(source="batch.public_id", allow_null=True)
-    queue_position = serializers.IntegerField(allow_null=True)
-    cost = serializers.CharField(allow_null=True)
-    error = serializers.DictField(allow_null=True)
-    weights = serializers.CharField(allow_null=True)
-    omitted_fields = serializers.ListField(child=serializers.CharField(), allow_null=True)
-    omitted_tools = serializers.ListField(child=serializers.CharField(), allow_null=True)
+    queue_position = serializers.IntegerField(
+        allow_null=True, help_text="While it is queued. 1 is next. It can rise, since users take turns."
+    )
+    cost = serializers.CharField(allow_null=True, help_text="So far. Null if the model has no price.")
+    error = serializers.DictField(
+        allow_null=True, help_text="Why it failed or was rejected, in the shape of the API's errors."
+    )
+    weights = serializers.CharField(
+        allow_null=True, help_text="`commit HASH` or `fingerprint HASH`, and then any quantization, or `upstream NAME`."
+    )
+    omitted_fields = serializers.ListField(
+        child=serializers.CharField(),
+        allow_null=True,
+        help_text="Hints and opaque parts that were left out, since a chat upstream refuses them.",
+    )
+    omitted_tools = serializers.ListField(
+        child=serializers.CharField(),
+        allow_null=True,
+        help_text="The types of the hosted tools that were left out of the prompt.",
+    )
 
     class Meta:
         model = Request
@@ -56,6 +89,7 @@ class SummarySerializer(serializers.ModelSerializer):
             ),
             *("team", "cost", "batch", "custom_id", "conversation", "queue_position", "carried_at"),
         ]
+        extra_kwargs = {name: {"help_text": text} for name, text in _MEANINGS.items()}
 
 
 class RecordSerializer(SummarySerializer):

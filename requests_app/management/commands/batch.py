@@ -20,7 +20,8 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 class Command(base.Command):
     help = (
-        "Run a JSONL file of requests as a batch, and write its results. Run it again to go on after an interruption."
+        "Run a JSONL file of requests as a batch, and write its results. Run it again to go on after an interruption. "
+        "It keeps the batch's id in FILE.reins, needs only HTTP, and never replaces a file that it did not write."
     )
 
     def add_arguments(self, parser: ArgumentParser) -> None:

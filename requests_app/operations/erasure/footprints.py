@@ -1,4 +1,8 @@
-"""All that is stored of a subject, found by references alone. A dry run lists it, and an erasure changes it."""
+"""All that is stored of a subject, found by references alone. A dry run lists it, and an erasure changes it.
+
+A new column that can hold a name or a text belongs here, or in `core/trail_names.py` if it is a field of an audit
+entry. `test_promises_machine.py` compares every table before and after each erasure.
+"""
 
 import json
 import re

@@ -55,6 +55,7 @@ class EarlierResponses:
             found, last, transcript = history.among(ids), history.last_turn(), Transcript()
             if last:
                 transcript = (stored := StoredTranscript(last.pk)).parse()
+                # While the digest holds, the last turn's passages stand for every earlier item, so no record is read.
                 if transcript.history and transcript.history == history.digest(last):
                     self._add(stored.size, param)
                     return Past(transcript, list(history.since_input(last)), transcript, found, history.digest())
