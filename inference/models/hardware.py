@@ -97,7 +97,7 @@ def _diagnose_cuda(error: Exception) -> str:
     """The likely cause of torch's failure to initialise CUDA, and the cure."""
     reason = str(error).split(". ")[0]
     if torch.version.cuda is None:
-        return f"torch {torch.__version__} was built without CUDA; install a CUDA build (see docs/installing.md)"
+        return f"torch {torch.__version__} was built without CUDA; install a CUDA build (see docs/guides/serve.md)"
     if "too old" in reason:
         return f"{reason}; update it for CUDA {torch.version.cuda}, or install a torch built for an older CUDA"
     if not (ROOT / "proc/driver/nvidia").exists():
@@ -130,7 +130,7 @@ def has_fp8(device: torch.device) -> bool:
 def require_memory(weight_bytes: int, place: torch.device, advice: str) -> None:
     """Raises if the weights do not fit, since Linux would kill the process without a message.
 
-    `advice` is the remedy that the error names.
+    `advice` is the remedy that the error names. It is only an estimate: other programs can still take the memory.
     """
     if sys.platform != "linux":  # macOS swaps as much as it needs
         return
