@@ -19,6 +19,7 @@ usage: reins COMMAND [options]
   serve      migrate, then run web processes, and an engine for each model
   web        run one web process
   engine     run one engine
+  upgrade    migrate, but never under a running process
   pull       download a model's newest commit, for engines to use from their next start
   createkey  make an API key
   batch      run a file of requests, and write the results

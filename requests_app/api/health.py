@@ -27,7 +27,7 @@ class _EngineCheck:
         self._thread, self._lock = Threads("health", 1), asyncio.Lock()
         self._started_at = -1.0
         self._fault: str | None = None
-        self.models: dict[str, str] = {}  # the state of each model that comes from a config file
+        self.models: dict[str, str] = {}  # the state of each model that has a config file, aliases or fallbacks
 
     async def find_fault(self) -> str | None:
         asked_at = time.monotonic()

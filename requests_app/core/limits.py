@@ -65,3 +65,8 @@ IDEMPOTENCY_KEY_LIFETIME = timedelta(hours=24)
 
 REJECTIONS_PER_HOUR = 1000  # the most that one web process records for one user
 REJECTED_INPUT_LENGTH = 2000
+
+
+def is_name(text: str) -> bool:
+    """Whether a model, an alias or an adapter may be called this."""
+    return bool(text.strip()) and text.isprintable() and len(text) <= NAME_LENGTH

@@ -26,7 +26,7 @@ OWN_FIELDS = (
 
 def _lora(text: str) -> str:
     name, _, path = text.partition("=")
-    if not (name.strip() and path and name.isprintable() and len(name) <= limits.NAME_LENGTH):
+    if not (limits.is_name(name) and path):
         raise ArgumentTypeError(f"must be like NAME=PATH, not {text!r}")
     return text
 

@@ -15,7 +15,7 @@ STATES = ("ready", "unloaded", "loading", "paused", "sleeping", "unavailable", "
 
 class ModelState(NamedTuple):
     state: str
-    aliases: list[str] | None  # None unless the model comes from a config file
+    aliases: list[str] | None  # None unless the model comes from a config file, or has `--alias` or `--fallback`
     error: str | None
 
 

@@ -7,6 +7,7 @@ import os
 import resource
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -23,7 +24,7 @@ from requests_app.core.supervision import HANDOVER_EXIT, Assignment, Shutdown, S
 from requests_app.lifecycle import housekeeping
 from requests_app.lifecycle.adapters import apply_flags
 from requests_app.lifecycle.bodies import ANY_VOCABULARY
-from requests_app.models import ModelRevision
+from requests_app.models import ModelRevision, Process
 from requests_app.operations import pauses
 from requests_app.worker import copies, loading
 from requests_app.worker.mailbox import EngineMailbox
@@ -39,7 +40,7 @@ log = logging.getLogger(__name__)
 class EngineProcess:
     """A local model has a process of its own. An upstream's backend computes nothing, so the main thread steps it."""
 
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions, aliases: Sequence[str] = (), fallbacks: Sequence[str] = ()) -> None:
         self._options = options
         self._assignment = Assignment.of_this_process()
         self._mailbox = EngineMailbox()
@@ -48,13 +49,19 @@ class EngineProcess:
         self._model = None if options.upstream else ModelProcess(options, locks)
         try:
             self._shutdown = Shutdown().supervised()
-            self._worker = Worker(self._mailbox, options.name, self._shutdown, self._assignment)
+            self._worker = Worker(self._mailbox, options.name, self._shutdown, self._assignment, aliases, fallbacks)
         except BaseException:
             self._end_model()
             raise
         self._loss: str | None = None  # what went wrong, as in "hung in one step for 60 s"
         self._killed_by: int | None = None  # the signal that ended the model process
         self._crashed = False
+
+    @property
+    def state(self) -> str:
+        if self._shutdown.asked:
+            return Process.State.STOPPING
+        return Process.State.READY if self._worker.is_listed_as_loaded else Process.State.LOADING
 
     def run(self) -> None:
         """Serves until asked to stop, then ends the process. Raises ModelError if the model cannot be loaded."""

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -41,16 +41,27 @@ log = logging.getLogger(__name__)
 
 class Worker:
     def __init__(
-        self, mailbox: EngineMailbox, model: str, shutdown: Shutdown, assignment: Assignment | None = None
+        self,
+        mailbox: EngineMailbox,
+        model: str,
+        shutdown: Shutdown,
+        assignment: Assignment | None = None,
+        aliases: Sequence[str] = (),
+        fallbacks: Sequence[str] = (),
     ) -> None:
+        """An engine of a config file has its aliases and fallbacks in `assignment`, and any other from its flags."""
         self._mailbox = mailbox
         self._shutdown = shutdown
-        names = {"aliases": assignment.aliases, "fallbacks": assignment.fallbacks or None} if assignment else {}
+        if assignment:
+            aliases, fallbacks = assignment.aliases, assignment.fallbacks
+        has_names = assignment or aliases or fallbacks
+        names = {"aliases": list(aliases), "fallbacks": list(fallbacks) or None} if has_names else {}
         self._heartbeat = Heartbeat(Process.Kind.ENGINE, Process.State.LOADING, model=model, **names)
         self.row = self._heartbeat.row
         self.residency = assignment and Residency(assignment, self.row)
         self._meter = Meter(self.row)
         self._loaded_fields: dict[str, Any] = {}
+        self.is_listed_as_loaded = False  # whether its row says so, and web processes therefore admit calls for it
         self._jobs: dict[str, Job] = {}  # by the key of their EngineRequest
         self._busy: dict[str, Job] = {}  # those that have a task
         self._unflushed: dict[str, Job] = {}  # those that have output which no progress has taken yet
@@ -347,6 +358,7 @@ class Worker:
         if self._shutdown.asked and fields.get("state") != Process.State.FAILED:
             fields["state"] = Process.State.STOPPING
         self._heartbeat.beat(**fields)
+        self.is_listed_as_loaded |= fields.get("state") == Process.State.READY
         self._beat_at = time.monotonic() + (self.residency.beat_seconds if self.residency else BEAT_SECONDS)
         self._fault = stats.fault
         self._claimer.routing.review(stats.fault)

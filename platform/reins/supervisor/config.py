@@ -65,7 +65,7 @@ def read(path: Path) -> list[EngineConfig]:
             for name in own[0].options.name, *own[0].assignment.aliases, *dict(own[0].options.loras):
                 if name in owners:
                     raise ConfigError(f"the name {name!r} is already taken, by model {owners[name]}.")
-                if not (name.strip() and name.isprintable() and len(name) <= limits.NAME_LENGTH):
+                if not limits.is_name(name):
                     raise ConfigError(f"the name {name!r} must have 1 to {limits.NAME_LENGTH} printable characters.")
                 owners[name] = number
         except (ConfigError, ModelError) as error:
