@@ -115,9 +115,8 @@ class Process(models.Model):
 
     model = AnyTextField(default="")
     revision = models.ForeignKey(ModelRevision, models.PROTECT, null=True, related_name="engines")
-    aliases = JsonTextField(
-        null=True
-    )  # a list of other names for its model, if it has a config file, aliases or fallbacks
+    # Other names for its model. It is null unless the engine has a config file, aliases or fallbacks.
+    aliases = JsonTextField(null=True)
     fallbacks = JsonTextField(null=True)  # the names of the models to try when its own cannot answer
     error = AnyTextField(null=True)  # why it has failed, or what is wrong with its upstream
     loss = AnyTextField(null=True)  # as in "was killed by SIGKILL", if it did not stop in good order
