@@ -21,6 +21,9 @@ usage: reins COMMAND [options]
   engine     run one engine
   pull       download a model's newest commit, for engines to use from their next start
   createkey  make an API key
+  quota      show or change the quotas of keys
+  team       show, make or change a team
+  price      show or set a model's price
   batch      run a file of requests, and write the results
   link       let a single sign-on identity use an existing account
   unlock     forget a user's failed sign-ins
@@ -29,6 +32,8 @@ usage: reins COMMAND [options]
   resume     lift a pause
   prune      blank old texts, or delete old records
   erase      remove a person's texts and name
+  copy-database
+             copy everything into an empty PostgreSQL database
 
 `reins COMMAND --help` gives the options. `reins help` also lists Django's commands, such as migrate."""
 

@@ -41,6 +41,7 @@ WORDS = {
     "new weights": _is(Action.WEIGHTS_UPDATE),
     "load": _is(Action.ADAPTER_LOAD),
     "unloaded": _is(Action.ADAPTER_UNLOAD),
+    "copied database": _is(Action.DATABASE_COPY),
     "yes": Q(result__contains=":true"),
     "everyone": _is(Action.PAUSE, Action.RESUME) & Q(selector__contains='"all":true'),
     "again": _REPEATED | _is(Action.WEBHOOK_RESEND),

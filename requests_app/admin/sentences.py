@@ -249,4 +249,7 @@ _DONE: dict[str, Callable[[Values, Values], str]] = {
     Action.WEIGHTS_UPDATE: lambda selector, result: f"asked for new weights for {selector['model']}{_with(result)}",
     Action.ADAPTER_LOAD: lambda selector, result: f"asked to load the adapter {selector['adapter']}{_with(result)}",
     Action.ADAPTER_UNLOAD: _plain("unloaded the"),
+    Action.DATABASE_COPY: lambda selector, result: (
+        f"copied the database {selector['from']} to {selector['to']}{_with(result)}"
+    ),
 }

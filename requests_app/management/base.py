@@ -23,6 +23,7 @@ from requests_app.core.errors import ApiError, too_long
 from requests_app.models import Request
 
 EXPLAINED_EXIT = 3  # the exit status of a process that has already printed why it failed
+MIGRATION_LOCK = "reins migrate"  # the name of an advisory lock
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
@@ -78,13 +79,20 @@ def migrate(then: Callable[[], None] = lambda: None, before_changes: Callable[[]
         if database.is_postgresql():
             with connection.cursor() as cursor:
                 cursor.execute("SET idle_in_transaction_session_timeout = 0")
-                cursor.execute("SELECT pg_advisory_lock(%s)", [zlib.crc32(b"reins migrate")])
+                cursor.execute("SELECT pg_advisory_lock(%s)", [zlib.crc32(MIGRATION_LOCK.encode())])
         _require_not_newer(executor := MigrationExecutor(connection))
         if executor.migration_plan(executor.loader.graph.leaf_nodes()):
             before_changes()
         call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
         then()
     connection.close()  # This releases the advisory lock and resets the timeout.
+
+
+def migrate_if_new() -> None:
+    """For a command that may be the first to be run. It never upgrades a database."""
+    if not connection.introspection.table_names():
+        migrate()
+    require_migrated()
 
 
 def require_migrated() -> None:

@@ -91,6 +91,7 @@ class AuditEntry(models.Model):
         WEIGHTS_UPDATE = "weights_update", "Weights updated"
         ADAPTER_LOAD = "adapter_load", "Adapter loaded"
         ADAPTER_UNLOAD = "adapter_unload", "Adapter unloaded"
+        DATABASE_COPY = "database_copy", "Database copied"
 
     public_id = models.CharField("id", max_length=40, unique=True)
     created_at = models.DateTimeField()

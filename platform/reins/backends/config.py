@@ -5,6 +5,7 @@ A URL may contain a password, so no error here repeats a URL or a library's mess
 
 import fcntl
 import os
+import re
 import sqlite3
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +24,8 @@ _POSTGRESQL_OPTIONS = {
     "keepalives_count": 3,
     "tcp_user_timeout": 4000,
 }
+# Given a bare `@` or `/` in a password, libpq would take the rest for the host or the name, which errors show.
+_POSTGRESQL_URL = re.compile(r"postgres(ql)?://([^@/]*@)?[^@?]*(\?|$)")
 _SQLITE = "reins.backends.sqlite"
 _SQLITE_OPTIONS = {
     "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA secure_delete=ON",
@@ -33,7 +36,7 @@ _SQLITE_OPTIONS = {
 
 def database(folder: Path) -> dict[str, Any]:
     if url := os.environ.get("DATABASE_URL"):
-        return _postgresql(url)
+        return postgresql(url, "DATABASE_URL", " Unset it to use SQLite.")
     if sqlite3.sqlite_version_info < (3, 35):  # the first version with RETURNING
         raise ImproperlyConfigured(
             f"Reins needs SQLite 3.35 or later, and this Python has {sqlite3.sqlite_version}. Use a Python that brings "
@@ -72,17 +75,18 @@ def channel_layer(folder: Path) -> dict[str, Any]:
     return {"BACKEND": "reins.backends.local_layer.LocalChannelLayer", "CONFIG": {"folder": folder / "sockets"}}
 
 
-def _postgresql(url: str) -> dict[str, Any]:
+def postgresql(url: str, subject: str, advice: str = "") -> dict[str, Any]:
+    """An entry of DATABASES. `subject` is what an error calls the URL."""
     import psycopg
 
     try:
-        given = psycopg.conninfo.conninfo_to_dict(url) if url.startswith(("postgres://", "postgresql://")) else {}
+        given = psycopg.conninfo.conninfo_to_dict(url) if _POSTGRESQL_URL.match(url) else {}
     except (psycopg.Error, UnicodeError):
         given = {}
     if not given.get("dbname"):
         raise ImproperlyConfigured(
-            "DATABASE_URL must be like postgresql://USER:PASSWORD@HOST:5432/NAME, with special characters "
-            "percent-encoded, and only libpq's parameters after a `?`. Unset it to use SQLite."
+            f"{subject} must be like postgresql://USER:PASSWORD@HOST:5432/NAME, with special characters "
+            f"percent-encoded, and only libpq's parameters after a `?`.{advice}"
         )
     names = {"NAME": "dbname", "USER": "user", "PASSWORD": "password", "HOST": "host", "PORT": "port"}
     address = {name: given.pop(parameter, "") for name, parameter in names.items()}

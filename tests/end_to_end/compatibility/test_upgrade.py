@@ -1,6 +1,7 @@
 """Today's code opens a database that a release wrote, and was killed in the middle of writing to.
 
-scenario.py says what is in it. The test runs on the kind of database that the whole run uses.
+scenario.py says what is in it. The test runs on the kind of database that the whole run uses. It also runs on a
+copy that `reins copy-database` has made of a release's SQLite file.
 """
 
 from types import SimpleNamespace
@@ -18,16 +19,27 @@ from tests.harness import batches
 from tests.harness.scripted_upstream import KEY, ScriptedUpstream, finish, text
 from tests.harness.site import Client, Site, events
 
+STARTS = [pytest.param((folder, False), id=folder.name) for folder in sorted(snapshots.RELEASES.glob("*/"))]
+STARTS += [
+    pytest.param((snapshots.RELEASES / "f79d5af", True), id="copied", marks=[pytest.mark.postgresql, pytest.mark.slow])
+]
 
-@pytest.fixture(scope="module", params=sorted(snapshots.RELEASES.glob("*/")), ids=lambda folder: folder.name)
+
+@pytest.fixture(scope="module", params=STARTS)
 def upgraded(request, tmp_path_factory):
     """Replies that later tests would change are read here, before any engine has started."""
     site = Site(tmp_path_factory.mktemp("upgrade"), REINS_WEBHOOK_NETWORKS="127.0.0.1/32")
     with site, ScriptedUpstream() as upstream, Receiver() as receiver:
-        facts = snapshots.restore(site, request.param, receiver)
+        release, is_copied = request.param
+        target = site.environment.pop("DATABASE_URL") if is_copied else None
+        facts = snapshots.restore(site, release, receiver)
         teams = facts.get("teams", {"keys": {}, "calls": []})
         migrated = site.run("migrate")
         assert migrated.returncode == 0, migrated.stderr
+        if is_copied:
+            copied = site.run("copy-database", target)
+            assert copied.returncode == 0, copied.stderr
+            site.environment["DATABASE_URL"] = target
         _, site.url = site.start_web()
         clients = {name: Client(site, key) for name, key in facts["keys"].items()}
         site.operator = clients["admin"]
@@ -47,6 +59,7 @@ def upgraded(request, tmp_path_factory):
             yield SimpleNamespace(
                 site=site,
                 upstream=upstream,
+                is_copied=is_copied,
                 facts=facts,
                 clients=clients,
                 browser=browser,
@@ -95,6 +108,8 @@ def test_the_snapshot_has_every_kind_of_ended_request(upgraded):
 
 def test_records_retried_calls_usage_pauses_and_the_audit_trail_give_the_same_replies(upgraded):
     for old, reply in zip(upgraded.facts["calls"], upgraded.replies, strict=True):
+        if upgraded.is_copied and old["call"][1] == "/api/audit/":
+            assert reply["content"]["results"].pop(0)["action"] == "database_copy"
         assert comparable(reply, old["reply"]) == old["reply"], old["call"]
 
 

@@ -60,6 +60,7 @@ ENTRIES = [
     ("weights_update", {"model": "m"}, {"version": "step-7", "path": "/run/7"}),
     ("adapter_load", {"adapter": "sql"}, {"model": "m", "path": "/adapters/sql"}),
     ("adapter_unload", {"adapter": "sql"}, {}),
+    ("database_copy", {"from": "/data/reins.sqlite3", "to": "reins on db"}, {"rows": 9000, "requests": 2}),
 ]
 
 

@@ -13,12 +13,10 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.management import CommandError
 from django.db import OperationalError, connection
 
-from reins.environment import is_generated_key
+from reins import secret_key
 from reins.server.balancing import Balancer
 from reins.server.listening import add_address_flags, listen, url_of
-from requests_app.core import database
 from requests_app.management import base
-from requests_app.models import Secret
 from requests_app.operations import accounts
 from requests_app.reporting import tracing
 
@@ -58,10 +56,7 @@ class Command(base.Command):
 def _prepare() -> None:
     base.require_migrated()
     get_channel_layer()  # it fails here, with a clear message, if the data folder cannot store its sockets
-    if database.is_postgresql() and is_generated_key(settings.SECRET_KEY, settings.REINS_DATA_DIR):
-        # Each machine generates its own key. All adopt the first one, so that a login works on any of them.
-        shared, _ = Secret.objects.get_or_create({"value": settings.SECRET_KEY}, name="secret key")
-        settings.SECRET_KEY = shared.value
+    settings.SECRET_KEY = secret_key.share()
     accounts.create_local_user(base.shell_actor())
 
 
