@@ -14,7 +14,7 @@ from requests_app.admin.formats import listed
 from requests_app.admin.pages import caller_of, column, granted_by
 from requests_app.admin.questions import Touched
 from requests_app.auth.callers import Actor
-from requests_app.core import database, limits, money
+from requests_app.core import limits, money
 from requests_app.core.errors import ApiError
 from requests_app.models import Price
 from requests_app.operations import teams
@@ -56,7 +56,7 @@ class PriceAdmin(ActionsAdmin):
         form, heading = EditForm(request, {}, {}), "This price is removed"
 
         def remove(actor: Actor) -> tuple[None, list[Touched]]:
-            touched = _described(heading, price.model, _locked(price.model))
+            touched = _described(heading, price.model, teams.locked_price(price.model))
             return teams.set_price(price.model, None, actor), [touched]  # type: ignore[return-value]
 
         if form.is_valid():
@@ -90,7 +90,7 @@ class PriceAdmin(ActionsAdmin):
 def _set(price: Price | None, form: EditForm, actor: Actor) -> tuple[str, list[Touched]]:
     """Returns a report, which is empty if nothing changed."""
     model = price.model if price else ModelNames().known(form.cleaned_data["model"])
-    stored = _locked(model)
+    stored = teams.locked_price(model)
     if price and stored is None:
         raise ApiError("conflict", "Someone has removed this price meanwhile. Set it again from the list.")
     wanted = (stored if price else dict.fromkeys(teams.PRICES)) | form.edited()
@@ -100,11 +100,6 @@ def _set(price: Price | None, form: EditForm, actor: Actor) -> tuple[str, list[T
     teams.set_price(model, wanted, actor)
     replaced = _described("This model has a price already, which is replaced", model, None if price else stored)
     return f"Set the price of {model}.", [replaced]
-
-
-def _locked(model: str) -> Any:
-    database.advisory_lock("reins prices")  # A row that does not exist yet cannot be locked.
-    return Price.objects.select_for_update().filter(model=model).values(*teams.PRICES).first()
 
 
 def _described(heading: str, model: str, prices: Mapping[str, Any] | None) -> Touched:

@@ -91,7 +91,7 @@ def delete(team: Team, actor: Actor) -> None:
 def set_price(model: str, prices: Mapping[str, Any] | None, actor: Actor) -> Price | None:
     """Sets or removes the price of the requests that are admitted from now on."""
     model, price = priced_name(model) if prices is None else ModelNames().known(model), None
-    before = Price.objects.select_for_update().filter(model=model).values(*PRICES).first()
+    before = locked_price(model)
     if prices is None:
         Price.objects.filter(model=model).delete()
     else:
@@ -103,6 +103,12 @@ def set_price(model: str, prices: Mapping[str, Any] | None, actor: Actor) -> Pri
         result = {"before": before and audit.as_json(before), "after": prices and audit.as_json(prices)}
         audit.record(actor, audit.Action.PRICE_CHANGE, {"model": model}, result)
     return price
+
+
+def locked_price(model: str) -> Any:
+    """The model's amounts as they are now, or None."""
+    database.advisory_lock("reins prices")  # A row that does not exist yet cannot be locked.
+    return Price.objects.select_for_update().filter(model=model).values(*PRICES).first()
 
 
 def priced_name(model: str) -> str:
