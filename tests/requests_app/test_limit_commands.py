@@ -111,12 +111,11 @@ def test_bad_input_names_its_cause_and_changes_nothing(provisioned):
 
 
 def test_a_change_to_a_users_keys_is_made_to_all_or_to_none(provisioned):
-    ApiKey.objects.update(user=Team.objects.get().memberships.get(is_admin=True).user)
-    for line in "createkey gus", "createkey gus --team red":
+    for line in "createkey ida", "createkey ida --team red":
         reins(line)
     with pytest.raises(CommandError, match="more than the team red has"):
-        reins("quota --user gus --budget-per-month 60")
-    assert "budget" not in reins("quota --user gus")
+        reins("quota --user ida --budget-per-month 60")
+    assert "budget" not in reins("quota --user ida")
 
 
 def test_a_running_server_obeys_the_shell_at_once(site):

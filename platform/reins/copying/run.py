@@ -35,6 +35,7 @@ def copy_database(target_settings: dict[str, Any], actor: Actor) -> list[str]:
     with source.locked(tables), target.as_default():
         name = database.describe()
         others = sorted({*own.introspection.table_names()} - {"django_migrations", *(each.name for each in tables)})
+        print(f"Checking and migrating {name}", file=sys.stderr)
         try:
             with target.writing(tables):
                 counts = _copy(source, target, tables)
@@ -90,4 +91,4 @@ def _what_is_left(source: Source, other_tables: list[str]) -> Iterable[str]:
     for path in (folder / name for name in KEPT_IN_FOLDERS):
         if any(each.is_dir() for each in path.glob("*")):
             yield f"{path} is not in the database. Keep it, or copy it into the data folder of each engine."
-    yield f"{source.name} is unchanged, and no later erasure will reach it. Delete it once you no longer need it."
+    yield f"The old database, {source.name}, is unchanged. No erasure will reach it, so delete it when you can."

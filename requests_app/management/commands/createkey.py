@@ -30,8 +30,8 @@ class Command(limit_flags.Command):
     def handle(self, *args: Any, **options: Any) -> None:
         if options["if_missing"] and not options["key_name"]:
             raise CommandError("--if-missing needs --key-name, by which it knows the key.", returncode=2)
-        values = {"name": "made in the shell"} | ({"min_priority": None} if options["operator"] else {})
-        values |= _given(options)
+        rights = {"min_priority": None} if options["operator"] else {}
+        values: dict[str, Any] = {"name": "made in the shell", **rights, **_given(options)}
         base.migrate_if_new()
         with transaction.atomic():
             database.advisory_lock("reins createkey")  # A key that does not exist yet cannot be locked.

@@ -54,7 +54,7 @@ class Command(limit_flags.Command):
 def _set(model: str, given: dict[str, str], actor: Actor) -> None:
     """The amounts that are not given stay as they are."""
     stored = teams.locked_price(ModelNames().known(model)) or {}
-    body = {name: f"{amount:f}" for name, amount in stored.items() if amount is not None}
+    body: dict[str, Any] = {name: f"{amount:f}" for name, amount in stored.items() if amount is not None}
     body |= {name: None if text == limit_flags.NONE else text for name, text in given.items()}
     values = PriceBody.read(body | {"model": model}).given()
     teams.set_price(values.pop("model"), values, actor)
