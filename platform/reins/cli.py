@@ -22,6 +22,9 @@ usage: reins COMMAND [options]
   upgrade    migrate, but never under a running process
   pull       download a model's newest commit, for engines to use from their next start
   createkey  make an API key
+  quota      show or change the quotas of keys
+  team       show, make or change a team
+  price      show or set a model's price
   batch      run a file of requests, and write the results
   link       let a single sign-on identity use an existing account
   unlock     forget a user's failed sign-ins
@@ -30,6 +33,8 @@ usage: reins COMMAND [options]
   resume     lift a pause
   prune      blank old texts, or delete old records
   erase      remove a person's texts and name
+  copy-database
+             copy everything into an empty PostgreSQL database
 
 `reins COMMAND --help` gives the options. `reins help` also lists Django's commands, such as migrate."""
 
