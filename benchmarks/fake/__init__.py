@@ -13,7 +13,7 @@ The scheduler, the block pool, the output processor, the tokenizer and the chat 
 model is fake, so nothing here imports torch, transformers or Numba.
 
 - `--model` can be any name. It stands for the weights, so another name gives another fingerprint. An absolute
-  path fails to load for as long as it does not exist.
+  path fails to load for as long as it does not exist, and keeps loading while it has a file `downloading`.
 - `--max-model-len`, `--max-sequences` and `--kv-cache-tokens` work. The defaults are 131,072, 64 and 131,072.
 - A step takes at least 5 ms and computes up to 256 prompt tokens.
 - Each token is a space and a lower-case word. It depends on the tokens before it and, unless the temperature is 0, on

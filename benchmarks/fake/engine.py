@@ -38,6 +38,8 @@ def load_fake(folder: Path, options: EngineOptions) -> Loaded:
     """`folder` holds the tokenizer's files."""
     if options.model.startswith("/") and not options.is_local:
         raise ModelError(f"Cannot load {options.model}: there is no such folder")
+    while options.is_local and Path(options.model, "downloading").exists():
+        time.sleep(STEP_SECONDS)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     config = json.loads((folder / "tokenizer_config.json").read_text())
     pool = BlockPool(blocks_for(options.kv_cache_tokens or CONTEXT))

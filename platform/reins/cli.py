@@ -17,6 +17,7 @@ USAGE = """\
 usage: reins COMMAND [options]
 
   serve      migrate, then run web processes, and an engine for each model
+  reload     apply a changed config file to a running `reins serve`
   web        run one web process
   engine     run one engine
   pull       download a model's newest commit, for engines to use from their next start

@@ -217,6 +217,12 @@ def _halt(done: str) -> Callable[[Values, Values], str]:
     return describe
 
 
+def _reload(selector: Values, result: Values) -> str:
+    if "undone" in result:
+        return f"tried to reload {selector['config']}, which was undone{_with(_without(result, 'undone'))}"
+    return f"reloaded {selector['config']}, which {_fields(result) if result else 'changed nothing'}"
+
+
 _DONE: dict[str, Callable[[Values, Values], str]] = {
     Action.ABORT: _abort,
     Action.PAUSE: _pause,
@@ -249,4 +255,5 @@ _DONE: dict[str, Callable[[Values, Values], str]] = {
     Action.WEIGHTS_UPDATE: lambda selector, result: f"asked for new weights for {selector['model']}{_with(result)}",
     Action.ADAPTER_LOAD: lambda selector, result: f"asked to load the adapter {selector['adapter']}{_with(result)}",
     Action.ADAPTER_UNLOAD: _plain("unloaded the"),
+    Action.CONFIG_RELOAD: _reload,
 }

@@ -107,7 +107,11 @@ def _resolve(name: str | None, task: str) -> ServedModel:
         return _current(name, engines)
     if adapter := _adapters().get(name):
         return _resolve(adapter.model, task).with_adapter(adapter)
-    if SCRIPT_MARK not in name and ModelRevision.objects.filter(name=name).exists():
+    if (
+        SCRIPT_MARK not in name
+        and ModelRevision.objects.filter(name=name).exists()
+        and not Process.objects.is_removed(name)
+    ):
         raise no_engine(name)
     known = ", ".join(names + [each.name for each in _adapters().values() if each.model in names]) or "none"
     raise ApiError("model_not_found", f"There is no model {quoted(name)}. The models served are: {known}.", "model")

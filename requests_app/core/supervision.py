@@ -24,12 +24,14 @@ STANDBY = "REINS_STANDBY"  # set in an engine that is to wait until the one befo
 RESTARTED = "REINS_RESTARTED"  # set in an engine if one before it has been ready
 HANDOVER_EXIT = 4  # such an engine ends to free its memory, and the next one goes on from the state in its row
 STARTING, READY = b"s", b"r"  # what a child sends to the supervisor
-DRAIN = b"d"  # what the supervisor sends; if it closes the socket instead, the child stops without draining
+# The supervisor sends lines: this one, or a new Assignment. If it closes the socket, the child stops without draining.
+DRAIN = b"d\n"
 NOTIFY_SECONDS = 0.5
 EXIT_SECONDS = 15  # this long after its drain, a process is killed, even if it is still waiting for the database
 _PR_SET_PDEATHSIG = 1
 
 _supervisor = socket.socket(fileno=os.dup(0)) if os.environ.get(SUPERVISED) else None
+_reassigned: "Assignment | None" = None
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,24 @@ class Assignment:
     last_crash: str | None = None  # how the previous process ended, as in "was killed by SIGKILL"
     unready_starts: int = 0  # of the processes before this one, since one was last ready
 
+    @property
+    def stays_loaded(self) -> bool:
+        return not (self.on_demand or self.idle_seconds)
+
+    @property
+    def names(self) -> dict[str, list[str] | None]:
+        """Fields of the engine's row."""
+        return {"aliases": self.aliases, "fallbacks": self.fallbacks or None}
+
     def as_variables(self) -> dict[str, str]:
         return {ASSIGNED: json.dumps(asdict(self))}
+
+    def as_line(self) -> bytes:
+        return f"{json.dumps(asdict(self))}\n".encode()
+
+    def latest(self) -> "Assignment":
+        """This one, unless a reload has sent this process another."""
+        return _reassigned or self
 
     @classmethod
     def of_this_process(cls) -> "Assignment | None":
@@ -133,6 +151,7 @@ class Shutdown:
         """Obeys both signals and the supervisor, and kills the process if it outlasts its drain by EXIT_SECONDS."""
         self._enforces_exit = True
         if _supervisor:
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)  # it is meant for the supervisor, as from `pkill -HUP`
             if sys.platform == "linux":  # wake a suspended child when the supervisor dies, so that it can stop
                 ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
             threading.Thread(target=self._listen, args=[_supervisor], name="supervisor", daemon=True).start()
@@ -143,7 +162,11 @@ class Shutdown:
         self._signalled = True
 
     def _listen(self, supervisor: socket.socket) -> None:
-        with suppress(OSError):
-            while supervisor.recv(1):
-                self.ask(settings.REINS_DRAIN_SECONDS)
+        global _reassigned
+        with suppress(OSError, ValueError), supervisor.makefile("rb") as lines:
+            for line in lines:
+                if line == DRAIN:
+                    self.ask(settings.REINS_DRAIN_SECONDS)
+                else:
+                    _reassigned = Assignment(**json.loads(line))
         self.ask(0)

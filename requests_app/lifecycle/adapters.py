@@ -27,7 +27,7 @@ def lock() -> None:
 
 
 def is_a_models_name(name: str) -> bool:
-    running = {model: own for model, own in model_states().items() if own.state != "stopped"}
+    running = {model: own for model, own in model_states().items() if own.state not in ("stopping", "stopped")}
     return any(name in (model, short_model(model), *(own.aliases or ())) for model, own in running.items())
 
 
@@ -65,9 +65,20 @@ def apply_flags(engine: Process, paths: Mapping[str, str], fingerprints: Mapping
     with controls.changing(model):
         for name, fingerprint in fingerprints.items():
             _apply_flag(model, name, paths[name], fingerprint)
-        named = [name for own in controls.engines_of(model).values_list("loras", flat=True) for name in own or ()]
+        named = _flagged_names(model)
         flagged.exclude(name__in=named).retire()
         flagged.exclude(name__in=named).update(is_flag=False)
+
+
+def _flagged_names(model: str) -> list[str]:
+    return [name for own in controls.engines_of(model).values_list("loras", flat=True) for name in own or ()]
+
+
+def _keeps_its_name(adapter: Adapter) -> bool:
+    """One from a flag gives its name up once no engine has that flag, so that it can move to another model."""
+    if adapter.is_flag:
+        return adapter.name in _flagged_names(adapter.model)
+    return controls.engines_of(adapter.model).exists()
 
 
 def _apply_flag(model: str, name: str, path: str, fingerprint: str) -> None:
@@ -82,7 +93,7 @@ def _apply_flag(model: str, name: str, path: str, fingerprint: str) -> None:
         return
     if is_a_models_name(name):
         raise ModelError(f"Cannot load the adapter {name}: that is the name of a model")
-    if (other := same.served().exclude(model=model).first()) and controls.engines_of(other.model).exists():
+    if (other := same.served().exclude(model=model).first()) and _keeps_its_name(other):
         raise ModelError(f"Cannot load the adapter {name}: {other.model} has an adapter of that name")
     same.retire()
     same.update(is_flag=False)

@@ -26,10 +26,10 @@ def new_id(kind: str) -> str:
 class Heartbeat:
     def __init__(self, kind: str, state: str, **fields: Any) -> None:
         public_id = os.environ.get(SUPERVISED) or new_id(kind)
-        fields |= {"kind": kind, "host": socket.gethostname(), "pid": os.getpid()}
-        # An engine of a config file takes over the row, and the state, that its previous process has left.
-        revived = fields | {"beat_at": Now(), "stopped_at": None}
-        self.row, _ = Process.objects.update_or_create(revived, fields | {"state": state}, public_id=public_id)
+        own = {"kind": kind, "host": socket.gethostname(), "pid": os.getpid()}
+        # An engine of a config file takes over its row as its previous process, or a reload, has left it.
+        revived = own | {"beat_at": Now(), "stopped_at": None}
+        self.row, _ = Process.objects.update_or_create(revived, own | fields | {"state": state}, public_id=public_id)
         # Wall-clock times: a monotonic clock does not count the time for which a laptop sleeps.
         self._steady_since = self._last_beat = self._last_sweep = time.time()
         self._last_forgetting = 0.0

@@ -1,6 +1,7 @@
 """Ends or requeues the live requests that nobody is waiting for, or working on."""
 
 import logging
+from collections.abc import Collection
 from datetime import timedelta
 from functools import cache, partial
 from typing import Any
@@ -81,16 +82,23 @@ def release_lost() -> None:
         release(Process.objects.filter(pk__in=holders, stopped_at__isnull=False), "stopped answering")
 
 
-def fail_unservable() -> None:
+def fail_unservable(models: Collection[str] | None = None) -> None:
     """Fails the queued requests whose model has no engine to wait for. Those with no output move to new weights."""
     engines, unserved = Process.objects.engines(), [pk for (pk,) in _unserved_revisions().run()]
     for revision in ModelRevision.objects.filter(pk__in=unserved).only("name") if unserved else ():
+        if models is not None and revision.name not in models:
+            continue
         queued = Request.objects.queued().filter(revision=revision)
         living = set(engines.living().filter(model=revision.name).values_list("revision", flat=True))
         if living and living.isdisjoint({revision.pk, None}):  # None: it is loading, perhaps these very weights
             message = f"Other weights are now served as {revision.name}, so this request cannot go on. Send it again."
             _fail(queued.filter(pieces__gt=0), ApiError("model_unavailable", message, "model"))
-        if not engines.recent().filter(model=revision.name).exists() and queued.foreground().exists():
+        if engines.recent().filter(model=revision.name).exists():
+            continue
+        if engines.is_removed(revision.name):
+            message = f"{revision.name} has been removed from this server, so this request cannot go on."
+            _fail(queued, ApiError("model_not_found", message, "model"))
+        elif queued.foreground().exists():
             _fail(queued.foreground(), no_engine(revision.name))
 
 

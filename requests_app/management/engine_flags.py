@@ -192,7 +192,10 @@ def _read_key(variable: str | None) -> str:
     if variable is None:
         return settings.REINS_UPSTREAM_KEY
     if not (key := os.environ.get(variable, "").strip()):
-        raise ModelError(f"The environment variable {variable}, which should hold the upstream's key, is not set.")
+        raise ModelError(
+            f"The environment variable {variable}, which should hold the upstream's key, is not set. It must be set "
+            "when Reins starts."
+        )
     if not re.fullmatch("[!-~]+", key):
         raise ModelError(f"The key in {variable} has a space or a character that a header cannot hold.")
     return key

@@ -91,6 +91,7 @@ class AuditEntry(models.Model):
         WEIGHTS_UPDATE = "weights_update", "Weights updated"
         ADAPTER_LOAD = "adapter_load", "Adapter loaded"
         ADAPTER_UNLOAD = "adapter_unload", "Adapter unloaded"
+        CONFIG_RELOAD = "config_reload", "Config reloaded"
 
     public_id = models.CharField("id", max_length=40, unique=True)
     created_at = models.DateTimeField()

@@ -80,9 +80,20 @@ class ProcessQuerySet(models.QuerySet["Process"]):
         """The engines that would take a request now, if need be by loading their model first."""
         return self.engines().living().filter(state__in=[Process.State.READY, Process.State.UNLOADED], pause=None)
 
-    def recent(self) -> Self:
+    def expected(self) -> Self:
         """The processes that are alive, or that went away so recently that they may be restarting."""
-        return self.filter(beat_at__gt=Now() - RESTART_TIME).exclude(unable_since__lte=Now() - RESTART_TIME)
+        ended = Process.State.REPLACED, Process.State.REMOVED
+        return self.filter(beat_at__gt=Now() - RESTART_TIME).exclude(state__in=ended)
+
+    def recent(self) -> Self:
+        """The expected processes, less the engines whose upstream has not answered for as long."""
+        return self.expected().exclude(unable_since__lte=Now() - RESTART_TIME)
+
+    def is_removed(self, model: str) -> bool:
+        """Whether a reload has removed the model, and no engine has had it since."""
+        own = self.engines().filter(model=model)
+        last = own.order_by("-beat_at").values_list("state", flat=True).first()
+        return last == Process.State.REMOVED and not own.expected().exists()
 
 
 class Process(models.Model):
@@ -98,6 +109,9 @@ class Process(models.Model):
         STOPPING = "stopping"
         UNLOADED = "unloaded"  # it loads its model when a request is queued
         FAILED = "failed"  # it could not load its model, and will try again
+        # A reload has ended the engine for good, so nothing waits for it to restart.
+        REPLACED = "replaced"
+        REMOVED = "removed"  # together with its model
 
     class Halt(models.TextChoices):
         PAUSED = "paused"

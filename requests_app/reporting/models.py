@@ -4,11 +4,10 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from django.db.models import BooleanField, ExpressionWrapper
-from django.db.models.functions import Now
 
 from requests_app.core.errors import invalid, quoted
 from requests_app.models import Adapter, ModelRevision, Process
-from requests_app.models.processes import LIVING, RESTART_TIME
+from requests_app.models.processes import LIVING
 
 STATES = ("ready", "unloaded", "loading", "paused", "sleeping", "unavailable", "stopping", "failed", "stopped")
 
@@ -21,7 +20,7 @@ class ModelState(NamedTuple):
 
 def model_states() -> dict[str, ModelState]:
     """By name. A model is left out a minute after its last engine has gone."""
-    recent = Process.objects.engines().shared().filter(beat_at__gt=Now() - RESTART_TIME)
+    recent = Process.objects.engines().shared().expected()
     engines = recent.with_pause().defer("card", "token_gaps")
     found: dict[str, tuple[tuple[bool, int], ModelState]] = {}
     for engine in engines.annotate(is_living=ExpressionWrapper(LIVING, BooleanField())).order_by("-beat_at"):

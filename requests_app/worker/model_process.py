@@ -144,10 +144,8 @@ def _run(
 ) -> None:
     for end in parents:
         end.close()
-    for number in (
-        signal.SIGINT,
-        signal.SIGTERM,
-    ):  # A terminal or systemd signals both processes, and the parent drains.
+    # A terminal or systemd signals both processes, and the parent decides what follows.
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, lambda *_: None)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # which works even while no thread can run

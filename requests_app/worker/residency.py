@@ -76,6 +76,7 @@ class Residency:
 
     def review(self, is_busy: bool, maybe_queued: bool, has_load: bool = False) -> bool:
         """Returns whether the row should be written now. With `has_load`, an adapter or new weights wait for it."""
+        self._assignment = self._assignment.latest()
         before, most = (self.state, self.beat_seconds), self._assignment.idle_seconds
         self._busy_at = time.monotonic() if is_busy or has_load else self._busy_at
         if self.state == State.READY and most and time.monotonic() - self._busy_at > most and not self._has_work():
@@ -84,7 +85,7 @@ class Residency:
         elif (
             self.state == State.UNLOADED
             and not self.is_handing_over
-            and (has_load or (maybe_queued and self._has_work()))
+            and (self._assignment.stays_loaded or has_load or (maybe_queued and self._has_work()))
         ):
             self.state = State.LOADING
             self._is_wanted.set()

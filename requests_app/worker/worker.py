@@ -45,7 +45,7 @@ class Worker:
     ) -> None:
         self._mailbox = mailbox
         self._shutdown = shutdown
-        names = {"aliases": assignment.aliases, "fallbacks": assignment.fallbacks or None} if assignment else {}
+        names = assignment.names if assignment else {}
         self._heartbeat = Heartbeat(Process.Kind.ENGINE, Process.State.LOADING, model=model, **names)
         self.row = self._heartbeat.row
         self.residency = assignment and Residency(assignment, self.row)

@@ -60,6 +60,10 @@ def text_of(chunks, index=0):
     return "".join(choice["delta"].get("content", "") if "delta" in choice else choice["text"] for choice in choices)
 
 
+def _toml(value):
+    return json.dumps(value, separators=(", ", " = "))
+
+
 def calls_in(chunks):
     choices = [choice for chunk in chunks if chunk != "[DONE]" for choice in chunk.get("choices", ())]
     return [call for choice in choices for call in choice["delta"].get("tool_calls", ())]
@@ -91,10 +95,13 @@ class Site(Deployment):
         return self._serve(*(("--model", model) if model else ()), *flags)
 
     def serve_config(self, *models):
+        return self._serve(f"--config={self.write_config(*models)}")
+
+    def write_config(self, *models):
         """Each model is the keys of one entry."""
-        entries = ("".join(f"{name} = {json.dumps(value)}\n" for name, value in model.items()) for model in models)
+        entries = ("".join(f"{name} = {_toml(value)}\n" for name, value in model.items()) for model in models)
         (path := self.folder / "models.toml").write_text("".join(f"[[models]]\n{entry}" for entry in entries))
-        return self._serve(f"--config={path}")
+        return path
 
     def _serve(self, *flags):
         flags = flags if self.cold else ("--web-processes=1", *flags)  # the default would depend on the machine

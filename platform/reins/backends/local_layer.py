@@ -34,7 +34,7 @@ class LocalChannelLayer(BaseChannelLayer):
         with data_folder_errors(f"create a socket in {folder}"):
             folder.mkdir(mode=0o700, exist_ok=True)
             folder.chmod(0o700)
-            self._folder = _short_path(folder)
+            self._folder = short_path(folder)
             with _datagram_socket() as probe:  # some file systems cannot store a socket
                 probe.bind(f"{self._folder}/probe.{secrets.token_hex(6)}")
                 Path(probe.getsockname()).unlink()
@@ -80,8 +80,8 @@ class LocalChannelLayer(BaseChannelLayer):
                     path.unlink(missing_ok=True)
 
 
-def _short_path(folder: Path) -> Path:
-    """A path to the folder that leaves space for a channel's name, since a socket's address is at most 103 bytes."""
+def short_path(folder: Path) -> Path:
+    """A path to the folder that leaves space for a socket's name, since its address is at most 103 bytes."""
     if len(bytes(folder)) <= 80:
         return folder
     links = LINKS / f"reins-{os.geteuid()}"

@@ -12,7 +12,9 @@ from dataclasses import replace
 
 from django.conf import settings
 
-from reins.supervisor import launching
+from inference.interface.options import EngineOptions
+from reins.supervisor import launching, web_count
+from reins.supervisor.config import EngineConfig
 from reins.supervisor.launching import ChildProcess, Launch
 from requests_app.core.supervision import (
     DRAIN,
@@ -21,7 +23,6 @@ from requests_app.core.supervision import (
     RESTARTED,
     STANDBY,
     SUPERVISED,
-    Assignment,
     SilenceTimer,
 )
 from requests_app.lifecycle.heartbeat import new_id
@@ -143,6 +144,10 @@ class WarmParent(Child):
         self._next_delay = math.inf if has_failed else self._next_delay
         return super().schedule_restart()
 
+    def if_useful_to(self, model: EngineOptions) -> "WarmParent | None":
+        """An upstream's engine needs no torch, so it gains nothing from a warm parent."""
+        return self if launching.CAN_FORK and not model.upstream else None
+
     def fork_or_spawn(self, launch: Launch) -> ChildProcess:
         if self.is_ready:
             try:
@@ -164,14 +169,19 @@ class WarmParent(Child):
 class Engine(Child):
     """While it is ready, a standby waits beside it, which is the next engine with half of its start behind it."""
 
-    aliases: list[str] | None = None
     has_standby = True
+    is_held = False  # a reload has stopped it, and may yet start it again
 
     def __init__(self, model: str, arguments: Sequence[str], warm_parent: WarmParent | None) -> None:
         super().__init__("engine", arguments)
         self.model, self.warm_parent = model, warm_parent
         self._standby: tuple[ChildProcess, socket.socket] | None = None
         self._needs_standby = False
+
+    @property
+    def names(self) -> dict[str, list[str] | None]:
+        """Fields of its row."""
+        return {}
 
     def poll(self) -> int | None:
         status = super().poll()
@@ -216,29 +226,40 @@ class AssignedEngine(Engine):
 
     fails_alone = True
 
-    def __init__(
-        self,
-        model: str,
-        arguments: Sequence[str],
-        warm_parent: WarmParent | None,
-        assignment: Assignment,
-        variables: dict[str, str],
-    ) -> None:
-        super().__init__(model, arguments, warm_parent)
-        self.title, self.aliases = f"The engine of {model}", assignment.aliases
-        self._assignment, self._own_variables = assignment, variables
-        self.has_standby = not (assignment.on_demand or assignment.idle_seconds)  # Those are meant to take no memory.
+    def __init__(self, config: EngineConfig, warm_parent: WarmParent) -> None:
+        super().__init__(config.options.name, config.arguments, warm_parent.if_useful_to(config.options))
+        self.title, self.config = f"The engine of {self.model}", config
+        self.has_standby = config.assignment.stays_loaded  # The others are meant to take no memory.
+        self.last_crash: str | None = None
+        self._unready_starts = 0
+
+    @property
+    def names(self) -> dict[str, list[str] | None]:
+        return self.config.assignment.names
+
+    def reassign(self, config: EngineConfig) -> None:
+        """Takes a config that runs like its own. A new share of a GPU holds from its next process on."""
+        before, self.config = self.config, config
+        self._arguments, self.has_standby = [self._kind, *config.arguments], config.assignment.stays_loaded
+        has_new_share = config.share != before.share and not web_count.computes_on_cpu(config.options)
+        if has_new_share or self.has_standby != before.assignment.stays_loaded:
+            self.end_standby()
+            self._needs_standby = self.has_standby
+        if self.is_running and config.assignment != before.assignment:
+            with suppress(OSError):
+                self._socket.sendall(config.assignment.as_line())
 
     def schedule_restart(self) -> float:
-        """A process that has handed over is followed at once. The next one waits, if a load has failed."""
-        crash = None if self.process.returncode == HANDOVER_EXIT else self.describe_exit()
-        starts = 0 if self.is_ready else self._assignment.unready_starts + 1
-        self._assignment = replace(self._assignment, last_crash=crash, unready_starts=starts)
-        self._next_delay = self._next_delay if crash else 0
+        """A process that has handed over, or was held, is followed at once. The next waits if a load has failed."""
+        is_planned = self.is_held or self.process.returncode == HANDOVER_EXIT
+        self.last_crash = None if is_planned else self.describe_exit()
+        self._unready_starts = 0 if self.is_ready else self._unready_starts + 1
+        self._next_delay = 0 if is_planned else self._next_delay
         return super().schedule_restart()
 
     def _variables(self) -> Mapping[str, str]:
-        return {**self._own_variables, **self._assignment.as_variables(), **super()._variables()}
+        assignment = replace(self.config.assignment, last_crash=self.last_crash, unready_starts=self._unready_starts)
+        return {**self.config.variables, **assignment.as_variables(), **super()._variables()}
 
     def _next_id(self) -> str:
         return self.public_id

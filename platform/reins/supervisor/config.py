@@ -2,9 +2,11 @@
 
 import difflib
 import json
+import time
 import tomllib
 from argparse import ArgumentTypeError
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ from requests_app.management.engine_flags import FLAGS, engine_arguments, engine
 _FLAG_KEYS = ("loras" if name == "lora" else name for name in FLAGS)
 KEYS = (*_FLAG_KEYS, "aliases", "fallbacks", "on_demand", "idle_unload", "upstream_order")
 PER_UPSTREAM = ("upstream", "upstream_model", "upstream_key_env", "extra_body")  # each of these may be a list
+QUIET_SECONDS, MOST_READS = 0.2, 25  # a file counts as written once it has stayed the same for so long
 
 
 class ConfigError(Exception):
@@ -39,6 +42,16 @@ class EngineConfig:
     def variables(self) -> dict[str, str]:
         """An upstream gets only the key that its own entry names, so that no provider is sent another's."""
         return {} if self.flags["upstream_key_env"] == "REINS_UPSTREAM_KEY" else {"REINS_UPSTREAM_KEY": ""}
+
+    @property
+    def share(self) -> float:
+        """Of its GPU's memory, as the file names it or leaves it."""
+        return self.flags["gpu_memory_share"] or 0
+
+    def runs_like(self, other: "EngineConfig") -> bool:
+        """Whether one process can serve for both. `options` has a template's text and a key, and no computed share."""
+        own, others = (replace(each.options, loras=tuple(sorted(each.options.loras))) for each in (self, other))
+        return own == others
 
     @property
     def gpu(self) -> str | None:
@@ -72,6 +85,29 @@ def read(path: Path) -> list[EngineConfig]:
             raise ConfigError(f"{path}, model {number}: {error}") from None
         engines += own
     return _with_shares(_with_full_names(engines, owners, path), path)
+
+
+def read_when_written(path: Path) -> list[EngineConfig]:
+    """The first part of a file that is being written may be valid, and a reload would remove the models after it."""
+    for _ in range(MOST_READS):
+        stamp = _stamp(path)
+        time.sleep(QUIET_SECONDS)
+        try:
+            engines = read(path)
+        except ConfigError:
+            if _stamp(path) == stamp:
+                raise
+        else:
+            if _stamp(path) == stamp:
+                return engines
+    raise ConfigError(f"{path} is still being written.")
+
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
 
 
 def _with_full_names(engines: list[EngineConfig], numbers: dict[str, int], path: Path) -> list[EngineConfig]:

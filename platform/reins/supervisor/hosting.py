@@ -21,7 +21,7 @@ from django.db.models import Q
 
 from inference.interface.errors import ModelError
 from reins.environment import data_folder_errors
-from reins.supervisor import config, launching
+from reins.supervisor import config
 from reins.supervisor.children import Engine, WarmParent
 from reins.supervisor.processes import Supervisor
 from requests_app.admission import catalog
@@ -54,7 +54,7 @@ def run(flags: dict[str, Any], script: int, control: socket.socket, tell: Tell) 
     log.info("Keeping records in %s", database.describe())
     get_channel_layer()  # it fails here, with a clear message, if the data folder cannot store its sockets
     tracing.start()
-    if warm_parent := WarmParent() if launching.CAN_FORK and not chosen.options.upstream else None:
+    if warm_parent := WarmParent().if_useful_to(chosen.options):
         warm_parent.start()  # it imports while this process migrates
     with data_folder_errors(f"lock a file in {settings.REINS_DATA_DIR}"):
         base.migrate(before_changes=_require_safe_to_migrate)

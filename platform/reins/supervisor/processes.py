@@ -2,24 +2,29 @@
 
 import logging
 import math
+import os
 import select
 import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
-from typing import Any, Self
+from queue import SimpleQueue
+from typing import Any, Self, TypeVar
 
 from django.db import connection, transaction
 from django.db.models.functions import Now
 
-from reins.supervisor.children import Child, Engine
+from reins.supervisor.children import Child, Engine, WarmParent
 from requests_app.core import database
 from requests_app.core.supervision import HANDOVER_EXIT, Shutdown, notify_alive
 from requests_app.lifecycle import housekeeping
 from requests_app.lifecycle.heartbeat import BEAT_SECONDS
 from requests_app.management.base import EXPLAINED_EXIT
 from requests_app.models import Process
+
+T = TypeVar("T")
 
 TICK_SECONDS, SHORTEST_TICK_SECONDS = 0.05, 0.003
 RELEASE_SECONDS = 5
@@ -29,12 +34,27 @@ log = logging.getLogger(__name__)
 
 class Supervisor:
     def __init__(self, listener: socket.socket, webs: Sequence[Child], engines: Sequence[Engine]) -> None:
-        self._listener, self._webs, self._engines = listener, webs, engines
-        self._warm_parents = list({each.warm_parent for each in engines if each.warm_parent})
-        self._children = [*self._warm_parents, *webs, *engines]
+        self._listener, self._webs = listener, webs
+        self._engines: list[Engine] = []
+        self._warm_parents: set[WarmParent] = set()
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
         self._writes: dict[str, threading.Thread] = {}  # the last write to each process's row, by its id
         self._listed_at: dict[str, float] = {}
+        self._held_ids: set[str] = set()  # of the held engines for which it has begun to beat
         self._stopping = False
+        self.add(engines)
+
+    @property
+    def engines(self) -> Sequence[Engine]:
+        return self._engines
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._stopping or self._stop.asked
+
+    @property
+    def _children(self) -> list[Child]:
+        return [*self._warm_parents, *self._webs, *self._engines]
 
     def __enter__(self) -> Self:
         self._stop = Shutdown().on_signals()
@@ -52,7 +72,7 @@ class Supervisor:
                     child.stop(drain=group is self._webs and not self._stop.due)
                 self._tick()
         for engine in self._engines:  # one may have handed over, or be waiting for the warm parent
-            cause = "has stopped" if engine.fails_alone else None
+            cause = "has stopped" if engine.fails_alone and not engine.is_held else None
             self._write(engine.public_id, partial(_release, engine.public_id, cause))
         deadline = time.monotonic() + RELEASE_SECONDS
         for write in self._writes.values():
@@ -61,22 +81,72 @@ class Supervisor:
     def run(self, until: Callable[[], bool] = lambda: False) -> None:
         """Starts and restarts the children, until the condition is true or a signal arrives."""
         while not self._stop.asked and not until():
+            while not self._calls.empty():
+                function, result = self._calls.get()
+                try:
+                    result.set_result(function())
+                except Exception as error:
+                    result.set_exception(error)
             for child in self._children:
                 if not child.is_running and time.monotonic() >= child.start_at:
                     self._start(child)
             self._tick()
 
+    def submit(self, function: Callable[[], T]) -> Future[T]:
+        """Has `run` call it. Another thread changes the children only in this way. It is never called after a stop."""
+        self._calls.put((function, result := Future[T]()))
+        return result
+
+    def add(self, engines: Sequence[Engine]) -> None:
+        self._engines += engines
+        self._warm_parents |= {each.warm_parent for each in engines if each.warm_parent}
+
+    def hold(self, engines: Sequence[Engine]) -> None:
+        """Drains the engines. Their rows stay alive, so that their requests wait until they are resumed or removed."""
+        for engine in engines:
+            engine.is_held, engine.start_at = True, 0
+            engine.end_standby()
+            if engine.is_running:
+                engine.stop(drain=True)
+
+    def is_listed_as_held(self, engine: Engine) -> bool:
+        """Whether its process has ended, and its row says so."""
+        return not (engine.is_running or self._is_writing(engine)) and engine.public_id in self._held_ids
+
+    def resume(self, engines: Sequence[Engine]) -> None:
+        for engine in engines:
+            engine.is_held = False
+            self._held_ids.discard(engine.public_id)
+
+    def remove(self, engines: Sequence[Engine]) -> list[threading.Thread]:
+        """Forgets held engines whose processes have ended. Returns the writes to their rows that may still run."""
+        self.resume(engines)
+        self._engines = [each for each in self._engines if each not in engines]
+        return [self._writes[each.public_id] for each in engines if each.public_id in self._writes]
+
+    def _is_writing(self, child: Child) -> bool:
+        return child.public_id in self._writes and self._writes[child.public_id].is_alive()
+
     def _start(self, child: Child) -> None:
-        if (write := self._writes.get(child.public_id)) and write.is_alive():
+        if self._is_writing(child):
             return  # the child is to take that row over, and a late write would undo its own
-        if isinstance(child, Engine) and child.warm_parent and child.warm_parent.is_importing:
-            if time.monotonic() > self._listed_at.get(child.public_id, 0) + BEAT_SECONDS:
-                self._listed_at[child.public_id] = time.monotonic()
-                pid = child.warm_parent.process.pid
-                self._write(child.public_id, partial(_list_as_loading, child.public_id, child, pid))
+        if isinstance(child, Engine) and child.is_held:
+            # It has no model in memory, so it has no adapters, and no load waits for it.
+            empty = dict.fromkeys(["stopped_at", "unable_since", "error", "loras", "outcomes"])
+            if self._beat_for(child, os.getpid(), state=Process.State.STOPPING, **empty):
+                self._held_ids.add(child.public_id)
+        elif isinstance(child, Engine) and child.warm_parent and child.warm_parent.is_importing:
+            self._beat_for(child, child.warm_parent.process.pid)
         else:
             self._listed_at.pop(child.public_id, None)
             child.start()
+
+    def _beat_for(self, engine: Engine, pid: int, **fields: Any) -> bool:
+        """Beats for an engine that has no process, so that calls to its model wait. Returns whether a beat was due."""
+        if is_due := time.monotonic() > self._listed_at.get(engine.public_id, 0) + BEAT_SECONDS:
+            self._listed_at[engine.public_id] = time.monotonic()
+            self._write(engine.public_id, partial(update_row, engine.public_id, engine, pid, beat_at=Now(), **fields))
+        return is_due
 
     def _tick(self) -> None:
         time.sleep(SHORTEST_TICK_SECONDS)  # a dying child's socket closes a moment before it has an exit status
@@ -84,12 +154,12 @@ class Supervisor:
         notify_alive()
         for child in self._children:
             if child.is_running and (status := child.poll()) is not None:
-                ended_id, cause = child.public_id, child.describe_exit()
-                delay = child.schedule_restart()
+                ended_id, cause, was_ready = child.public_id, child.describe_exit(), child.is_ready
+                delay, is_held = child.schedule_restart(), isinstance(child, Engine) and child.is_held
                 if status == HANDOVER_EXIT:
                     continue
-                self._write(ended_id, partial(_release, ended_id, cause))
-                if self._stopping or self._stop.asked:
+                self._write(ended_id, partial(_release, ended_id, None if is_held and not was_ready else cause))
+                if self.is_stopping or is_held:
                     continue
                 if status == EXPLAINED_EXIT and not (child.was_ever_ready or child.fails_alone):
                     raise SystemExit(1)  # the child has printed why it cannot start, and trying again would not help
@@ -120,8 +190,8 @@ def _release(public_id: str, cause: str | None) -> None:
 
 
 @transaction.atomic
-def _list_as_loading(public_id: str, engine: Engine, pid: int) -> None:
-    """Beats for an engine whose libraries are being imported, so that calls to its model wait for it in the queue."""
-    fields = {"kind": Process.Kind.ENGINE, "state": Process.State.LOADING, "host": socket.gethostname(), "pid": pid}
-    fields |= {"model": engine.model, "aliases": engine.aliases}
-    Process.objects.update_or_create({"beat_at": Now()}, fields, public_id=public_id)
+def update_row(public_id: str, engine: Engine, pid: int, **fields: Any) -> None:
+    """An engine that has no row yet gets one, as loading, with `pid` in place of its own."""
+    new = {"kind": Process.Kind.ENGINE, "state": Process.State.LOADING, "host": socket.gethostname(), "pid": pid}
+    new |= {"model": engine.model, **engine.names, **fields}
+    Process.objects.update_or_create(fields, new, public_id=public_id)

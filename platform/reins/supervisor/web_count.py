@@ -39,7 +39,7 @@ def choose(given: int | None, engines: Sequence[EngineOptions]) -> int:
 
 
 def _for_cores(engines: Sequence[EngineOptions]) -> int:
-    if any(map(_computes_on_cpu, engines)):  # it takes every core
+    if any(map(computes_on_cpu, engines)):  # it takes every core
         return 1
     left = _count_cores() - sum(1 if each.upstream else CORES_FOR_ENGINE for each in engines)
     return max(1, min(left // CORES_FOR_WEB, MOST_BY_DEFAULT))
@@ -51,7 +51,7 @@ def _count_cores() -> int:
     return joblib.cpu_count()
 
 
-def _computes_on_cpu(engine: EngineOptions) -> bool:
+def computes_on_cpu(engine: EngineOptions) -> bool:
     """It looks for NVIDIA's driver, because asking torch would take seconds."""
     if engine.upstream or engine.device != "auto":
         return not engine.upstream and engine.device == "cpu"

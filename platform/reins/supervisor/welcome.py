@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import secrets
 import shlex
@@ -66,17 +67,17 @@ def _create_admin(password: str) -> User:
 
 
 class Welcome:
-    def __init__(self, url: str, webs: Sequence[Child], engines: Sequence[Child]) -> None:
-        self._url, self._webs, self._engines = url, webs, engines
+    def __init__(self, url: str, webs: Sequence[Child]) -> None:
+        self._url, self._webs = url, webs
         self._look_at = 0.0
 
-    def show_if_ready(self) -> bool:
-        """Prints the text once no model is loading any more."""
-        if not all(each.is_ready or each.fails_alone for each in (*self._webs, *self._engines)):
-            return False
+    def show_if_ready(self, engines: Sequence[Child]) -> None:
+        """Prints the text once, when no model is loading any more."""
         if time.monotonic() < self._look_at:
-            return False
-        self._look_at, ids = time.monotonic() + LOOK_SECONDS, [each.public_id for each in self._engines]
+            return
+        if not all(each.is_ready or each.fails_alone for each in (*self._webs, *engines)):
+            return
+        self._look_at, ids = time.monotonic() + LOOK_SECONDS, [each.public_id for each in engines]
         try:
             rows = list(Process.objects.filter(public_id__in=ids).exclude(state=Process.State.LOADING))
         except DatabaseError:
@@ -84,7 +85,7 @@ class Welcome:
         connection.close()
         if len(rows) == len(ids):
             _show(self._url, sorted(rows, key=lambda row: ids.index(row.public_id)))
-        return len(rows) == len(ids)
+            self._look_at = math.inf
 
 
 def _describe(engine: Process) -> str:

@@ -25,7 +25,7 @@ from requests_app.lifecycle import quotas
 from requests_app.lifecycle.batches import Result
 from requests_app.lifecycle.changes import PreparedRequest, Refusal
 from requests_app.lifecycle.files import Line
-from requests_app.models import Adapter, Batch, ModelRevision, Request
+from requests_app.models import Adapter, Batch, ModelRevision, Process, Request
 from requests_app.models.fields import compact_json
 from requests_app.streaming.snapshots import final_state
 
@@ -49,9 +49,9 @@ def route_of(url: Any) -> Any:
 def must_wait(error: ApiError, batch: Batch) -> bool:
     """Whether the same line may be admitted later, as after a pause, a rate limit or a model's restart."""
     if error.code == "model_not_found":  # the alias by which the batch called its model has gone
-        return any(
-            kind.filter(name=batch.model or "").exists() for kind in (ModelRevision.objects, Adapter.objects.served())
-        )
+        name = batch.model or ""
+        base = Adapter.objects.served().filter(name=name).values_list("model", flat=True).first() or name
+        return ModelRevision.objects.filter(name=base).exists() and not Process.objects.is_removed(base)
     return error.status in (429, 503) and not (error.code == "rate_limit_exceeded" and error.is_final)
 
 

@@ -60,6 +60,9 @@ ENTRIES = [
     ("weights_update", {"model": "m"}, {"version": "step-7", "path": "/run/7"}),
     ("adapter_load", {"adapter": "sql"}, {"model": "m", "path": "/adapters/sql"}),
     ("adapter_unload", {"adapter": "sql"}, {}),
+    ("config_reload", {"config": "/etc/models.toml"}, {}),
+    ("config_reload", {"config": "/etc/models.toml"}, {"added": ["a", "b"], "removed": ["c"]}),
+    ("config_reload", {"config": "/etc/models.toml"}, {"undone": True, "failed": "a"}),
 ]
 
 

@@ -14,9 +14,12 @@ from inference.interface.options import EngineOptions
 from reins.environment import data_folder_errors
 from reins.server import balancing
 from reins.server.listening import add_address_flags, listen, url_of
-from reins.supervisor import config, launching, web_count, welcome
+from reins.supervisor import config, web_count, welcome
 from reins.supervisor.children import AssignedEngine, Child, Engine, WarmParent
+from reins.supervisor.hangups import Hangups
 from reins.supervisor.processes import Supervisor
+from reins.supervisor.reload_requests import ReloadListener
+from reins.supervisor.reloading import Reloader
 from requests_app.core import database
 from requests_app.management import base
 from requests_app.management.engine_flags import add_engine_flags, engine_arguments, engine_options, given_flags
@@ -40,52 +43,53 @@ class Command(base.Command):
         add_engine_flags(parser)
 
     def handle(self, *args: Any, **options: Any) -> None:
-        engines, models = _configured(options) if options["config"] else _from_flags(options)
+        hangups, warm_parent = Hangups(), WarmParent()
+        path = options["config"] and options["config"].expanduser().absolute()
+        engines, models = _configured(path, options, warm_parent) if path else _from_flags(options, warm_parent)
         listener = listen(options["host"], options["port"])
         log.info("Keeping records in %s", database.describe())
         get_channel_layer()  # it fails here, with a clear message, if the data folder cannot store its sockets
-        for warm_parent in {each.warm_parent for each in engines if each.warm_parent}:
-            warm_parent.start()  # it imports while this process migrates
-        with data_folder_errors(f"lock a file in {settings.REINS_DATA_DIR}"):
-            base.migrate(then=welcome.create_first_credentials)
-        accounts.create_local_user(base.shell_actor())  # so that a bad name stops the command, and not each web process
-        webs = _webs(listener, web_count.choose(options["web_processes"], models))
-        connection.close()
-        url = url_of(listener) + settings.REINS_PATH_PREFIX
-        with Supervisor(listener, webs, engines) as supervisor:
-            supervisor.run(until=welcome.Welcome(url, webs, engines).show_if_ready)
-            supervisor.run()
+        with ReloadListener(hangups) as requests:  # a reload that comes while this process migrates waits in it
+            if any(each.warm_parent for each in engines):
+                warm_parent.start()  # it imports while this process migrates
+            with data_folder_errors(f"lock a file in {settings.REINS_DATA_DIR}"):
+                base.migrate(then=welcome.create_first_credentials)
+            accounts.create_local_user(base.shell_actor())  # so that a bad name stops this, and not each web process
+            webs = _webs(listener, web_count.choose(options["web_processes"], models))
+            connection.close()
+            greeting = welcome.Welcome(url_of(listener) + settings.REINS_PATH_PREFIX, webs)
+            with Supervisor(listener, webs, engines) as supervisor:
+                reloader = Reloader(path, requests, supervisor, warm_parent)
+                reloader.start()
+
+                def is_over() -> bool:
+                    if not reloader.is_busy:
+                        greeting.show_if_ready(supervisor.engines)
+                    return hangups.has_terminal_closed()
+
+                supervisor.run(until=is_over)
 
 
-def _from_flags(options: dict[str, Any]) -> tuple[list[Engine], list[EngineOptions]]:
+def _from_flags(options: dict[str, Any], warm_parent: WarmParent) -> tuple[list[Engine], list[EngineOptions]]:
     try:
         model = engine_options(options)
     except ModelError as error:
         raise CommandError(str(error)) from None
-    warm_parent = WarmParent() if _is_forked(model) else None
-    return [Engine(model.name, engine_arguments(options), warm_parent)], [model]
+    return [Engine(model.name, engine_arguments(options), warm_parent.if_useful_to(model))], [model]
 
 
-def _configured(options: dict[str, Any]) -> tuple[list[Engine], list[EngineOptions]]:
+def _configured(
+    path: Path, options: dict[str, Any], warm_parent: WarmParent
+) -> tuple[list[Engine], list[EngineOptions]]:
     if flags := given_flags(options):
         raise CommandError(
             f"--{flags[0].replace('_', '-')} cannot be used with --config. Set `{flags[0]}` in the file."
         )
     try:
-        entries = config.read(options["config"].expanduser())
+        entries = config.read(path)
     except config.ConfigError as error:
         raise CommandError(str(error)) from None
-    engines: list[Engine] = []
-    shared = WarmParent()
-    for each in entries:
-        warm_parent = shared if _is_forked(each.options) else None
-        engines.append(AssignedEngine(each.options.name, each.arguments, warm_parent, each.assignment, each.variables))
-    return engines, [each.options for each in entries]
-
-
-def _is_forked(model: EngineOptions) -> bool:
-    """An upstream's engine needs no torch, so it gains nothing from a warm parent."""
-    return launching.CAN_FORK and not model.upstream
+    return [AssignedEngine(each, warm_parent) for each in entries], [each.options for each in entries]
 
 
 def _webs(listener: socket.socket, count: int) -> list[Child]:
