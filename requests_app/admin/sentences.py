@@ -217,6 +217,12 @@ def _halt(done: str) -> Callable[[Values, Values], str]:
     return describe
 
 
+def _reload(selector: Values, result: Values) -> str:
+    if "undone" in result:
+        return f"tried to reload {selector['config']}, which was undone{_with(_without(result, 'undone'))}"
+    return f"reloaded {selector['config']}, which {_fields(result) if result else 'changed nothing'}"
+
+
 _DONE: dict[str, Callable[[Values, Values], str]] = {
     Action.ABORT: _abort,
     Action.PAUSE: _pause,
@@ -252,4 +258,5 @@ _DONE: dict[str, Callable[[Values, Values], str]] = {
     Action.DATABASE_COPY: lambda selector, result: (
         f"copied the database {selector['from']} to {selector['to']}{_with(result)}"
     ),
+    Action.CONFIG_RELOAD: _reload,
 }

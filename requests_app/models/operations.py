@@ -92,6 +92,7 @@ class AuditEntry(models.Model):
         ADAPTER_LOAD = "adapter_load", "Adapter loaded"
         ADAPTER_UNLOAD = "adapter_unload", "Adapter unloaded"
         DATABASE_COPY = "database_copy", "Database copied"
+        CONFIG_RELOAD = "config_reload", "Config reloaded"
 
     public_id = models.CharField("id", max_length=40, unique=True)
     created_at = models.DateTimeField()

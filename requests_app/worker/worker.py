@@ -52,10 +52,8 @@ class Worker:
         """An engine of a config file has its aliases and fallbacks in `assignment`, and any other from its flags."""
         self._mailbox = mailbox
         self._shutdown = shutdown
-        if assignment:
-            aliases, fallbacks = assignment.aliases, assignment.fallbacks
-        has_names = assignment or aliases or fallbacks
-        names = {"aliases": list(aliases), "fallbacks": list(fallbacks) or None} if has_names else {}
+        named = assignment or (Assignment(list(aliases), fallbacks=list(fallbacks)) if aliases or fallbacks else None)
+        names = named.names if named else {}
         self._heartbeat = Heartbeat(Process.Kind.ENGINE, Process.State.LOADING, model=model, **names)
         self.row = self._heartbeat.row
         self.residency = assignment and Residency(assignment, self.row)

@@ -61,6 +61,9 @@ ENTRIES = [
     ("adapter_load", {"adapter": "sql"}, {"model": "m", "path": "/adapters/sql"}),
     ("adapter_unload", {"adapter": "sql"}, {}),
     ("database_copy", {"from": "/data/reins.sqlite3", "to": "reins on db"}, {"rows": 9000, "requests": 2}),
+    ("config_reload", {"config": "/etc/models.toml"}, {}),
+    ("config_reload", {"config": "/etc/models.toml"}, {"added": ["a", "b"], "removed": ["c"]}),
+    ("config_reload", {"config": "/etc/models.toml"}, {"undone": True, "failed": "a"}),
 ]
 
 
