@@ -32,7 +32,7 @@ class NameBody(Body):
 
 
 class OllamaView(ApiView):
-    protocol = OllamaProtocol  # type: ignore[type-abstract]
+    protocol = OllamaProtocol
 
     def named_model(self) -> catalog.ServedModel:
         body = NameBody.read(self.read_body())

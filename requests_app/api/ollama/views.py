@@ -23,7 +23,7 @@ _BRIEF = {"stream": False, "options": {"num_predict": HELLO["max_tokens"]}}
 
 
 def ollama_operation(name: str, *described: Any, **more: Any) -> operation:
-    return operation(f"ollama_{name}", *described, error="OllamaError", **more)
+    return operation(f"ollama_{name}", *described, **more | {"error": "OllamaError"})
 
 
 class _NothingToDo(Exception):
