@@ -1,5 +1,6 @@
 """Ollama's routes that generate and embed."""
 
+from dataclasses import replace
 from typing import Any
 
 from django.http import HttpResponse
@@ -23,7 +24,7 @@ _BRIEF = {"stream": False, "options": {"num_predict": HELLO["max_tokens"]}}
 
 
 def ollama_operation(name: str, *described: Any, **more: Any) -> operation:
-    return operation(f"ollama_{name}", *described, **more | {"error": "OllamaError"})
+    return replace(operation(f"ollama_{name}", *described, **more), error="OllamaError")
 
 
 class _NothingToDo(Exception):

@@ -116,7 +116,7 @@ class RequestSocket(AsyncWebsocketConsumer, ABC, Generic[Frame]):
 
     async def _admit(self, size: int, read: Callable[[RequestContext], Call]) -> tuple[Request, Subscription]:
         parent = tracing.parent_of_socket(self.scope)
-        given = {"transport": Request.Transport.WEBSOCKET, "traceparent": parent} | self._names
+        given: dict[str, Any] = {"transport": Request.Transport.WEBSOCKET, "traceparent": parent} | self._names
         async with intake.permit(size):
             call = await intake.prepare(
                 size, self._credential, lambda: prepare_all(read(RequestContext(self._authenticate(), **given)))
