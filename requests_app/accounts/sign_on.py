@@ -1,6 +1,7 @@
 """The two pages of single sign-on: one sends the browser to the provider, and the other takes it back.
 
 What they share waits in a signed cookie. So any web process can finish a sign-on, and starting one writes nothing.
+The state ties the way back to this browser, the nonce ties the ID token to it, and PKCE makes a stolen code useless.
 """
 
 import hashlib
