@@ -286,6 +286,11 @@ def test_a_wrong_source_or_target_is_refused_without_the_password(twin, copied):
     assert "needs migrating" in refusal(twin, url)
 
 
+def test_the_wrong_data_folder_is_called_empty_and_not_in_need_of_migrating(tmp_path):
+    with on_sqlite(tmp_path) as site:
+        assert "reins.sqlite3 is empty, so there is nothing to copy" in refusal(site, new_target())
+
+
 def test_a_row_that_postgresql_refuses_is_named_and_not_even_the_schema_is_left(twin):
     url = new_target()
     change(twin, f"INSERT INTO requests_app_pin VALUES (80, 'o', 'main', '{SECRET * 10}')")

@@ -30,6 +30,11 @@ def copy_database(target_settings: dict[str, Any], actor: Actor) -> list[str]:
     own, tables, target = connections[DEFAULT_DB_ALIAS], all_tables(), Target(target_settings)
     if all(own.settings_dict[part] == target_settings[part] for part in ("NAME", "HOST", "PORT")):
         raise CommandError("DATABASE_URL names that same database. Unset it, or set it to the one to copy from.")
+    if not own.introspection.table_names():  # To migrate it, as the next line advises, would give an empty copy.
+        raise CommandError(
+            f"The database {database.describe()} is empty, so there is nothing to copy. Run this as the user of the "
+            "old server, with its REINS_DATA_DIR or DATABASE_URL."
+        )
     base.require_migrated()
     source = PostgresqlSource(own) if database.is_postgresql() else SqliteSource(own)
     with source.locked(tables), target.as_default():
