@@ -90,6 +90,7 @@ REFUSALS = {
     "team 'a b' --create": "may have 1 to 64 letters",
     "team blue --create --member ben 'no spaces'": "cannot be a user's name",
     "team red --member gus --remove gus": "both added and removed",
+    "team red --remove gus guss": "There is no user 'guss' to remove",
     "team --member gus red": "Give the team's name",
     "team red --delete": "has keys or records",
     "team red --delete --clear": "--delete cannot be used with",

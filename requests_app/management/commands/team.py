@@ -1,6 +1,7 @@
 from argparse import ArgumentParser
 from typing import Any
 
+from django.contrib.auth.models import User
 from django.core.management import CommandError
 from django.db import transaction
 
@@ -47,6 +48,9 @@ class Command(limit_flags.Command):
                 teams.delete(team, actor)
             self.stdout.write(f"Deleted the team {team}." if team else f"There was no team {quoted(name)}.")
             return
+        for user in options["remove"]:  # A slip would otherwise leave the keys of the one who was meant working.
+            if not User.objects.filter(username=printable(user)).exists():
+                raise CommandError(f"There is no user {quoted(user)} to remove.")
         if is_change:
             _save(name, limits, roles, options["create"], actor)
         for team in Team.objects.order_by("name") if name is None else [limit_flags.find_team(name)]:
