@@ -44,6 +44,7 @@ WORDS = {
     "copied database": _is(Action.DATABASE_COPY),
     "reloaded": _is(Action.CONFIG_RELOAD),
     "tried": _is(Action.CONFIG_RELOAD, having='"undone":'),
+    "because load": _is(Action.CONFIG_RELOAD, having='"failed":'),
     "changed nothing": _is(Action.CONFIG_RELOAD, having="{}"),
     "yes": Q(result__contains=":true"),
     "everyone": _is(Action.PAUSE, Action.RESUME) & Q(selector__contains='"all":true'),

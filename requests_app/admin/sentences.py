@@ -219,7 +219,8 @@ def _halt(done: str) -> Callable[[Values, Values], str]:
 
 def _reload(selector: Values, result: Values) -> str:
     if "undone" in result:
-        return f"tried to reload {selector['config']}, which was undone{_with(_without(result, 'undone'))}"
+        cause = f" because {result['failed']} failed to load" if "failed" in result else ""
+        return f"tried to reload {selector['config']}, which was undone{cause}"
     return f"reloaded {selector['config']}, which {_fields(result) if result else 'changed nothing'}"
 
 

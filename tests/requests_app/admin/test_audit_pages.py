@@ -129,3 +129,8 @@ def test_an_export_is_recorded_with_the_texts_that_it_could_have(world, client):
     assert (
         sentences.sentence(AuditEntry.objects.get()) == "audrey exported requests, with only their own texts, as CSV."
     )
+
+
+def test_a_reload_that_was_undone_names_the_model_that_failed():
+    entry = AuditEntry(action="config_reload", selector={"config": "m.toml"}, result={"undone": True, "failed": "a"})
+    assert sentences.sentence(entry).endswith("tried to reload m.toml, which was undone because a failed to load.")
