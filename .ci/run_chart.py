@@ -29,6 +29,7 @@ THROUGH_INGRESS = {"Host": "llm.example.com", "X-Forwarded-Proto": "https"}
 NEXT_TAG, NEXT_SETTINGS = "next", "from reins.settings import *\nINSTALLED_APPS += ['django.contrib.sites']\n"
 MISTAKES = {  # each value, and what its error must say
     'image.repository=""': "repository",
+    'image.repository="registry.example.com:5000/reins:0.1.0"': "cannot have a tag",
     "web.replica=2": "replica",
     'models.a={"flags": {"max_len": 1}}': "max_len",
     'models.a={"flags": {"quantize": "int3"}}': "int8",
@@ -41,6 +42,7 @@ MISTAKES = {  # each value, and what its error must say
     "models.hosted.gpu=true": "no meaning with an upstream",
     'env.DATABASE_URL="postgresql://"': "secrets.databaseUrl",
     'env.REINS_UPSTREAM_KEY="a"': "upstreamKey",
+    'env.HF_TOKEN={"valueFrom": {"secretKeyRef": {"name": "a", "key": "b"}}}': "straight after its name",
     "web.env.REINS_DRAIN_SECONDS=600": "drainSeconds",
     'ingress.host=""': "ingress.host",
 }

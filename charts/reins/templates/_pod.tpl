@@ -18,10 +18,16 @@ The template of any pod, up to the last keys of its container, which the caller 
 {{- range list $values.env $own.env -}}
   {{- range $name, $value := . -}}
     {{- with get $instead $name }}{{ fail (printf "`env` cannot have %s. Set %s instead." $name .) }}{{ end -}}
+    {{- if and (kindIs "map" $value) (or (hasKey $value "value") (hasKey $value "valueFrom")) -}}
+      {{- fail (printf "`env`: write what %s has under `value` or `valueFrom` straight after its name." $name) -}}
+    {{- end -}}
     {{- $_ := set $env $name $value -}}
   {{- end -}}
 {{- end -}}
 {{- if hasKey $own "drainSeconds" }}{{ $_ := set $env "REINS_DRAIN_SECONDS" $own.drainSeconds }}{{ end -}}
+{{- if regexMatch "[:@]" (base $values.image.repository) -}}
+  {{- fail "image.repository cannot have a tag or a digest. Put that in image.tag and image.gpuTag." -}}
+{{- end -}}
 {{- $tag := $values.image.tag | default .root.Chart.AppVersion -}}
 {{- if .gpu }}{{ $tag = $values.image.gpuTag | default (print $tag "-cuda") }}{{ end -}}
 metadata:
