@@ -32,7 +32,7 @@ from requests_app.models import Adapter, ModelRevision, Process
 from requests_app.models.processes import LIVING, SCRIPT_MARK
 
 DEFAULT_ALIAS = "default"
-LATEST = ":latest"  # Ollama's tools add this tag to a name that has none.
+LATEST = ":latest"  # To Ollama's tools, a name means the same with this tag and without it.
 _CARD = TypeAdapter(ModelCard)
 _ROUTES = {"generate": "/v1/chat/completions or /v1/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 
@@ -241,12 +241,12 @@ def _recent_engines_query() -> CompiledQuery:
 
 def _unaliased(name: str, engines: list[_Engine]) -> str:
     """A name may have moved since an engine stopped, so living engines come first, and then newer ones."""
-    if named := [each for each in engines if name == each.model or name in (each.aliases or ())]:
-        return max(named, key=lambda each: (each.living, name == each.model, each.pk)).model
-    if name.endswith(LATEST) and name not in _adapters() and not (bare := name.removesuffix(LATEST)).endswith(LATEST):
-        model = _unaliased(bare, engines)
-        if model in _adapters() or any(each.model == model for each in engines):
-            return model
+    bare = name.removesuffix(LATEST)
+    for own in name, (name + LATEST if name == bare else bare):
+        if named := [each for each in engines if own == each.model or own in (each.aliases or ())]:
+            return max(named, key=lambda each: (each.living, own == each.model, each.pk)).model
+        if name != bare and own in _adapters():
+            return own
     return name
 
 

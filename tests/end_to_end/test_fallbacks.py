@@ -30,7 +30,7 @@ def site(tmp_path_factory, upstream):
             {"model": "hosted", "fallbacks": ["broken", "little", "large"], **hosted},
             {"model": str(folder / "missing"), "served_model_name": "broken", "fallbacks": ["small"]},
             {"model": "small", "aliases": ["little"], "max_model_len": 128, "fallbacks": ["large"]},
-            {"model": "large"},
+            {"model": "large", "aliases": ["big:latest"]},
             {"model": "first", "fallbacks": ["hosted"], **hosted},
         )
         until(
@@ -70,6 +70,11 @@ def test_an_ollama_call_falls_back_and_names_the_model_that_answered(site, upstr
     upstream.answer(lambda body: script.refusal(429, retry_after="0"))
     *_, last = site.operator.ollama().chat("hosted:latest", HELLO, options={"num_predict": 2}, stream=True)
     assert (last.model, last.eval_count) == ("small", 2)
+
+
+def test_the_tag_latest_may_be_added_to_a_name_or_left_out(site):
+    names = ["little:latest", "big", "big:latest", "little:1b"]
+    assert [answerer(site.operator, name) for name in names] == ["small", "large", "large", "model_not_found"]
 
 
 def test_a_fallback_obeys_the_callers_models_and_budget(site):

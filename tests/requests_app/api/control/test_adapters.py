@@ -58,6 +58,13 @@ def test_an_adapter_has_its_own_output_price_rights_record_and_cache(site):
     assert client.get("/v1/models/support").json()["parent"] == FAKE_MODEL
 
 
+def test_an_ollama_client_lists_an_adapter_and_calls_it_by_its_tagged_name(site):
+    client, options = site.ana.ollama(), {"temperature": 0, "num_predict": 12}
+    assert "support:latest" in [each.model for each in client.list().models]
+    reply = client.generate("support:latest", GREEDY["prompt"], raw=True, options=options)
+    assert (reply.model, reply.response) == ("support:latest", text(site.ana, "support"))
+
+
 def test_an_abort_by_model_tells_it_from_its_base_and_a_pause_of_the_base_holds_both(site):
     base, own = site.ana.start_endless(), site.ana.start_endless(model="support")
     assert [each["request_id"] for each in site.operator.abort(model=FAKE_MODEL)["aborted"]] == [f"{base}_0"]
