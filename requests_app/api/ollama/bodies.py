@@ -138,6 +138,10 @@ class OllamaBody(ReplyOptions, GenerationBody):
     def translate(self, context: RequestContext) -> GenerationRequest:
         understood = frozenset(context.body)
         if self.only_loads:
+            # With the other route's input, an empty reply would look like the model's.
+            for name, route in ("prompt", "/api/generate"), ("messages", "/api/chat"):
+                if context.body.get(name):
+                    raise invalid(name, f"is not a field of this route. Send it to {route}")
             return GenerationRequest(context, {"max_tokens": 0}, prompts={"prompt": LOADING_TEXT})
         request = self.request(
             context,

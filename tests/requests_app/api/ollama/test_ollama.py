@@ -154,6 +154,8 @@ def test_the_models_are_listed_described_and_never_changed(client):
     ("path", "body", "cause"),
     [
         ("chat", {"messages": "Hi"}, "`messages`"),
+        ("chat", {"prompt": "Hi"}, "Send it to /api/generate"),
+        ("generate", {"messages": HELLO}, "Send it to /api/chat"),
         ("chat", {"messages": [{"role": "user", "content": 5}]}, "`messages[0].content` must be a string"),
         ("chat", {"messages": [{"role": "king", "content": "Hi"}]}, "`messages[0].role`"),
         ("chat", {"messages": [HELLO[0] | {"images": ["aGk="]}]}, "`messages[0].images[0]` is an image"),
