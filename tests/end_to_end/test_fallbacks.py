@@ -24,7 +24,7 @@ def upstream():
 @pytest.fixture(scope="module")
 def site(tmp_path_factory, upstream):
     folder = tmp_path_factory.mktemp("fallbacks")
-    with Site(folder, **fake.variables(), HOSTED_KEY=script.KEY) as site:
+    with Site(folder, **fake.variables(), HOSTED_KEY=script.KEY, REINS_END_USER_HEADER="X-Person") as site:
         hosted = {"upstream": upstream.url, "upstream_api": "chat", "upstream_key_env": "HOSTED_KEY"}
         site.serve_config(
             {"model": "hosted", "fallbacks": ["broken", "little", "large"], **hosted},
@@ -70,6 +70,16 @@ def test_an_ollama_call_falls_back_and_names_the_model_that_answered(site, upstr
     upstream.answer(lambda body: script.refusal(429, retry_after="0"))
     *_, last = site.operator.ollama().chat("hosted:latest", HELLO, options={"num_predict": 2}, stream=True)
     assert (last.model, last.eval_count) == ("small", 2)
+
+
+def test_a_request_that_falls_back_still_shares_no_prefix_with_another_person(site, upstream):
+    def cached(person):
+        body = {"model": "hosted", "messages": [{"role": "user", "content": "sea " * 40}], "max_tokens": 1}
+        reply = site.operator.post("/v1/chat/completions", json=body, headers={"X-Person": person}).json()
+        return reply["model"], reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+    upstream.answer(lambda body: script.refusal(429, retry_after="0"))
+    assert [cached(person) for person in ("ida", "ida", "jo")] == [("small", False), ("small", True), ("small", False)]
 
 
 def test_the_tag_latest_may_be_added_to_a_name_or_left_out(site):

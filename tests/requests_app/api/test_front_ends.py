@@ -37,6 +37,15 @@ def test_a_persons_calls_are_billed_and_erased_together(site, web):
     assert web.rows(end_user=person) == web.rows(session=chat) == [] and len(web.rows(end_user=other)) == 1
 
 
+def test_a_person_reuses_only_their_own_cached_prefixes(site, web):
+    def cached(person):
+        reply = web.post("/v1/completions", json={"prompt": prompt, "max_tokens": 1}, headers={PERSON: person})
+        return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+    prompt = unique() * 4
+    assert [cached(person) for person in ("ida", "ida", "jo")] == [False, True, False]
+
+
 def test_a_body_cannot_name_another_person_than_the_header(site, web):
     assert names(web, {PERSON: "Zo%C3%AB K"}, user="mallory") == ("Zoë K", None)
     assert names(web, {"X-Session-Id": "s"}, user="ida") == ("ida", "s")
