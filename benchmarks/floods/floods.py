@@ -171,6 +171,18 @@ async def tool_messages(flooder: Flooder) -> None:
 
 
 @flood
+async def ollama(flooder: Flooder) -> None:
+    """Chats of 20,000 calls whose results have no ids, the longest `context`, and a `suffix` for 4,096 prompts."""
+    calls = {"role": "assistant", "tool_calls": [{"function": {"name": "look", "arguments": {}}}] * 20_000}
+    results = [{"role": "tool", "tool_name": "look", "content": "A result."}] * 20_000
+    await asyncio.gather(
+        flooder.post("/api/chat", {"messages": [{"role": "user", "content": "Hi"}, calls, *results]}, times=2),
+        flooder.post("/api/generate", {"prompt": "Hi", "context": [2**24, *[2**22] * (2**17 - 1)]}, times=2),
+        flooder.post("/v1/completions", {"prompt": ["Hi"] * 4096, "suffix": "word " * 800}),
+    )
+
+
+@flood
 async def every_slot(flooder: Flooder) -> None:
     """One long request with `n: 64`."""
     await flooder.post("/v1/completions", LONG | {"prompt": "Once upon a time", "n": 64, "stream": True})
