@@ -63,6 +63,8 @@ def describe_local(options: EngineOptions) -> Description:
         card = checkpoint.describe(source.config, source.generation_config, wrapper, length, options)
         if vision := source.read_vision(wrapper.backend_tokenizer):
             card = card.with_images(vision.card)
+        skeleton = build_skeleton(source.config, torch.float32, options.trust_remote_code)
+        card = replace(card, **_size_of(source, skeleton))
         return Description(card, wrapper.backend_tokenizer.to_str(), *identify(source, options))
 
 
@@ -100,7 +102,7 @@ def build_engine(source: WeightSource, device: torch.device, options: EngineOpti
     check_skeleton(skeleton)
     check_fit(source, skeleton, dtype, device, options)
     wrapper = source.read_tokenizer()
-    size = {"parameters": skeleton.num_parameters(), "weight_bytes": source.count_bytes(skeleton, dtype)}
+    size = _size_of(source, skeleton)  # before the runner swaps its layers in
 
     tensors, vision = source.tensors(skeleton), source.read_vision(wrapper.backend_tokenizer)
     log.info("Reading the weights, for %s in %s", device, options.quantize or source.quantization or dtype_name(dtype))
@@ -112,6 +114,12 @@ def build_engine(source: WeightSource, device: torch.device, options: EngineOpti
     engine.card = replace(engine.card, **size)
     engine.weights = LocalWeights(runner, sizes, images, source, new_skeleton)
     return engine
+
+
+def _size_of(source: WeightSource, skeleton: Any) -> dict[str, Any]:
+    """Fields of the card."""
+    stored = source.count_bytes(skeleton, source.config.dtype or torch.float32)
+    return {"parameters": skeleton.num_parameters(), "weight_bytes": stored}
 
 
 def _load_images(source: WeightSource, vision: Vision, kernels: Kernels) -> ImageEncoder:
