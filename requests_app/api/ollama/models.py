@@ -53,7 +53,7 @@ class VersionView(OllamaView):
 
 
 class TagsView(OllamaView):
-    @ollama_operation("tags", "List the models", obj(models=array(obj(**_LISTED, modified_at=TEXT))))
+    @ollama_operation("tags", "List the served models", obj(models=array(obj(**_LISTED, modified_at=TEXT))))
     def get(self, request: Any) -> Response:
         models = [
             _summary(entry["id"], model)
@@ -64,7 +64,7 @@ class TagsView(OllamaView):
 
 
 class RunningView(OllamaView):
-    @ollama_operation("ps", "List the models that are loaded", obj(models=array(obj(**_LISTED, expires_at=TEXT))))
+    @ollama_operation("ps", "List the loaded models", obj(models=array(obj(**_LISTED, expires_at=TEXT))))
     def get(self, request: Any) -> Response:
         on_gpu = set(Process.objects.serving().filter(device__startswith="cuda").values_list("revision", flat=True))
         models = [
