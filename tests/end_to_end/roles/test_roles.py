@@ -14,6 +14,7 @@ from websockets.sync.client import connect
 from benchmarks import fake
 from benchmarks.receiver import Receiver
 from benchmarks.services import TIMEOUT, until
+from requests_app.core.limits import TOKEN_SECONDS
 from tests.end_to_end.roles import table
 from tests.harness import batches, logins
 from tests.harness.fixtures import shared_site
@@ -136,7 +137,8 @@ class World:
         self.clients = {f"{name} login": logins.browser(site, session) for name, session in signed_in.items()}
         for name in table.KEYS:
             self.clients[name] = operator.new_key(name, team="red" if name in ("owner", "teammate") else None)
-        token = self.clients["owner"].post("/api/tokens/", json={"end_user": "visitor"}).json()["token"]
+        lasting = {"end_user": "visitor", "expires_in": TOKEN_SECONDS}  # Every test of this file uses it.
+        token = self.clients["owner"].post("/api/tokens/", json=lasting).json()["token"]
         self.clients["token"] = Client(site, token)
         self.clients["nobody"] = httpx.Client(base_url=site.url, timeout=TIMEOUT, trust_env=False)
         self.live = self.clients["owner"].start_endless(prompt=SECRET, seed=fake.RESTING_SEED)
