@@ -3,7 +3,6 @@
 Preparing resolves its parameters and tokenizes its prompts. It writes nothing, so a refusal needs no undoing.
 """
 
-import hashlib
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -109,10 +108,6 @@ def assemble(
         raise too_long(settings.REINS_SESSION_HEADER or "X-Session-Id", context.session, limits.NAME_LENGTH)
     if context.named_end_user and len(context.named_end_user) > limits.NAME_LENGTH:
         raise too_long(settings.REINS_END_USER_HEADER, context.named_end_user, limits.NAME_LENGTH)
-    if context.named_end_user and not settings.REINS_SHARE_PREFIXES:
-        # A front end's people share its key, and a cache hit would show one of them what another has sent.
-        salt = hashlib.sha256(ascii((context.end_user, params.cache_salt)).encode()).hexdigest()
-        params = replace(params, cache_salt=salt)
     prepared = PreparedRequest(
         public_id=context.public_id,
         endpoint=context.endpoint,
@@ -127,6 +122,7 @@ def assemble(
         custom_id=context.custom_id,
         omitted_tools=tuple(generation.chat.tools.omitted) if generation and generation.chat else (),
         end_user=context.end_user,
+        by_front_end=bool(context.named_end_user),
         blank_after=context.blank_after,
         model=model.name,
         revision_id=model.revision_id,

@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from django.conf import settings
 from django.db import DatabaseError
 from django.db.models import Exists, OuterRef
 
@@ -105,8 +104,6 @@ def _translate(request: Request) -> AnyRequest:
     body = json_text.loads(*stored_texts(request, "input"))
     caller = Caller(request.user, request.key)
     context = RequestContext(caller, request.transport, body=body, endpoint=request.endpoint, model=request.model)
-    if settings.REINS_END_USER_HEADER:  # The header may have named them, and then the cache's salt depends on them.
-        context.named_end_user = request.end_user
     if request.endpoint == Request.Endpoint.RESPONSES:
         return ResponseBody.read(body).translate(context, StoredTranscript(request.pk).parse())
     return _BODIES[request.endpoint].read(body).translate(context)

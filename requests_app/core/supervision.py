@@ -51,8 +51,7 @@ class Assignment:
 
     @property
     def names(self) -> dict[str, list[str] | None]:
-        """Fields of the engine's row."""
-        return {"aliases": self.aliases, "fallbacks": self.fallbacks or None}
+        return model_names(self.aliases, self.fallbacks)
 
     def as_variables(self) -> dict[str, str]:
         return {ASSIGNED: json.dumps(asdict(self))}
@@ -67,6 +66,11 @@ class Assignment:
     @classmethod
     def of_this_process(cls) -> "Assignment | None":
         return cls(**json.loads(os.environ[ASSIGNED])) if _supervisor and ASSIGNED in os.environ else None
+
+
+def model_names(aliases: list[str], fallbacks: list[str]) -> dict[str, list[str] | None]:
+    """As fields of an engine's row."""
+    return {"aliases": aliases, "fallbacks": fallbacks or None}
 
 
 def is_supervised() -> bool:

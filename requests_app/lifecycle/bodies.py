@@ -75,8 +75,8 @@ def read(
         raise _damaged("Its prompts do not match its choices.")
 
     # A cache hit reveals what was sent before. Whoever made a key may not be allowed to know what its user sends with
-    # another, so only one key, or one end user of its browser tokens, shares a scope.
-    sender = request.user_id, request.key_id, request.end_user if request.by_token else None
+    # another, so only one key, or one person behind its browser tokens or its front end, shares a scope.
+    sender = request.user_id, request.key_id, request.end_user if request.by_token or request.by_front_end else None
     scope = "" if settings.REINS_SHARE_PREFIXES and not params.cache_salt else ascii((sender, params.cache_salt))
     media = (yield from images.read(request.pk)) if (request.features_needed or 0) & _NEEDS_IMAGES else ()
     if media is None:

@@ -49,6 +49,7 @@ class PreparedRequest:
     passage: NewPassage | None = None
     weights: str | None = None
     needs: Limits = ANY_ENGINE  # what an engine must offer to claim it
+    by_front_end: bool = False
     session: str | None = None
     conversation_id: str | None = None
     continues: str | None = None

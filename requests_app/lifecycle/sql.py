@@ -134,8 +134,9 @@ CANDIDATES = SelectObjects(
     Request,
     "request",
     [
-        *("id", "public_id", "user_id", "key_id", "team_id", "batch_id", "end_user", "by_token", "endpoint", "weights"),
-        *("priority", "attempts", "losses", "choice_count", "pieces", "created_at", "started_at", "carried_at"),
+        *("id", "public_id", "user_id", "key_id", "team_id", "batch_id", "end_user", "by_token", "by_front_end"),
+        *("endpoint", "weights", "priority", "attempts", "losses", "choice_count", "pieces"),
+        *("created_at", "started_at", "carried_at"),
         *("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens", "counts_estimated"),
         *("hidden_cached_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens"),
         *("input_price", "cached_price", "output_price", "cost", "fallbacks", "adapter_id", "features_needed"),

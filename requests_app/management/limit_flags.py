@@ -62,8 +62,12 @@ def checked(body: dict[str, Any], kind: Any) -> dict[str, Any]:
     return dict.fromkeys(body) | kind.read(body).given()
 
 
+def team_named(name: str) -> Team | None:
+    return Team.objects.filter(name=printable(name)).first()
+
+
 def find_team(name: str) -> Team:
-    if team := Team.objects.filter(name=printable(name)).first():
+    if team := team_named(name):
         return team
     raise ApiError("not_found", f"There is no team {quoted(name)}. Make it with `reins team NAME --create`.")
 

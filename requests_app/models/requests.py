@@ -134,6 +134,7 @@ class Request(models.Model):
     )  # its key's, at admission
     end_user = AnyTextField(null=True)
     by_token = models.BooleanField(default=False)  # whether it was sent with a browser token
+    by_front_end = models.BooleanField(null=True)  # whether REINS_END_USER_HEADER named its end user
     call = models.UUIDField(null=True)  # shared by the requests that one call sent as a list
     batch = models.ForeignKey(Batch, models.PROTECT, null=True, related_name="+", db_index=False)
     custom_id = AnyTextField(null=True)  # of its line in that batch
@@ -451,13 +452,19 @@ class IdempotencyKey(models.Model):
 
 
 class Reference(models.Model):
-    """Says that an `item_reference` has copied a response's output, so that an erasure can find the copy.
+    """Says that a response's texts have been copied, so that an erasure can find the copy.
 
-    The copy is in a request's messages, or in an added item. That tie outlasts the conversation, as its turns do.
+    An `item_reference` makes one, and so does the deletion of a response that others have built on. The copy is in a
+    request's messages, or in an added item. That tie outlasts the conversation, as its turns do.
     """
 
     # There is no constraint, since the source may be pruned while the call that has read it is being admitted.
-    source = models.ForeignKey(Request, models.CASCADE, related_name="+", db_constraint=False)
+    source = models.ForeignKey(Request, models.CASCADE, null=True, related_name="+", db_constraint=False)
+    # Once the source has been deleted, these say whose it was. The account may be deleted too.
+    end_user = AnyTextField(null=True)
+    user = models.ForeignKey(
+        settings.AUTH_USER_MODEL, models.DO_NOTHING, null=True, related_name="+", db_constraint=False
+    )
     request = models.ForeignKey(Request, models.CASCADE, null=True, related_name="+")
     conversation = models.CharField(max_length=64, null=True)
     item = models.CharField(max_length=64, null=True)
@@ -465,3 +472,7 @@ class Reference(models.Model):
 
     class Meta:
         default_permissions = ()
+        indexes = [
+            Index(fields=[name], condition=Q(**{f"{name}__isnull": False}), name=f"reference_{name}")
+            for name in ("end_user", "conversation")
+        ]

@@ -11,10 +11,10 @@ from requests_app.auth.callers import Actor
 from requests_app.core import database
 from requests_app.core.notices import POLL_SECONDS
 from requests_app.core.redaction import redacted_error, without_quotes
-from requests_app.lifecycle import files, images, passages, settling
+from requests_app.lifecycle import files, gate, images, passages, settling
 from requests_app.models import Body, Choice, Chunk, Event, File, PendingLine, PrunedDay, Request, Vectors
 from requests_app.models.requests import RequestQuerySet
-from requests_app.operations import audit, conversations, mentions
+from requests_app.operations import audit, conversations, copies, mentions
 
 BATCH = 100  # requests in one transaction; kept small, because on SQLite an abort must wait for it
 
@@ -72,12 +72,15 @@ def blank(pks: Sequence[int]) -> int:
 @transaction.atomic(savepoint=False)
 def delete_batch(cutoff: datetime) -> int:
     """Returns how many requests it deleted."""
+    database.advisory_lock("reins prune")
+    gate.lock_shared()
     due = to_delete(cutoff).select_for_update(skip_locked=True).only("created_at", "carried_at")
     days = {request.pk: request.counted_on for request in due[:BATCH]}
     PrunedDay.objects.bulk_create(map(PrunedDay, sorted(set(days.values()))), ignore_conflicts=True)
     passages.detach(days)
     images.detach(days)
     mentions.outlive(days)
+    copies.outlive(days)
     Request.objects.filter(pk__in=days).only("pk").delete()
     return len(days)
 

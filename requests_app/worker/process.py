@@ -7,7 +7,6 @@ import os
 import resource
 import threading
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -40,16 +39,19 @@ log = logging.getLogger(__name__)
 class EngineProcess:
     """A local model has a process of its own. An upstream's backend computes nothing, so the main thread steps it."""
 
-    def __init__(self, options: EngineOptions, aliases: Sequence[str] = (), fallbacks: Sequence[str] = ()) -> None:
+    def __init__(self, options: EngineOptions, aliases: list[str], fallbacks: list[str]) -> None:
+        """An engine of a config file has its aliases and fallbacks in its assignment, and not from its flags."""
         self._options = options
         self._assignment = Assignment.of_this_process()
+        flagged = supervision.model_names(aliases, fallbacks) if aliases or fallbacks else {}
+        names = self._assignment.names if self._assignment else flagged
         self._mailbox = EngineMailbox()
         connections.close_all()
         locks = settings.REINS_DATA_DIR if supervision.is_supervised() else None
         self._model = None if options.upstream else ModelProcess(options, locks)
         try:
             self._shutdown = Shutdown().supervised()
-            self._worker = Worker(self._mailbox, options.name, self._shutdown, self._assignment, aliases, fallbacks)
+            self._worker = Worker(self._mailbox, options.name, self._shutdown, self._assignment, **names)
         except BaseException:
             self._end_model()
             raise

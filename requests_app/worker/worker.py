@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -41,19 +41,11 @@ log = logging.getLogger(__name__)
 
 class Worker:
     def __init__(
-        self,
-        mailbox: EngineMailbox,
-        model: str,
-        shutdown: Shutdown,
-        assignment: Assignment | None = None,
-        aliases: Sequence[str] = (),
-        fallbacks: Sequence[str] = (),
+        self, mailbox: EngineMailbox, model: str, shutdown: Shutdown, assignment: Assignment | None = None, **names: Any
     ) -> None:
-        """An engine of a config file has its aliases and fallbacks in `assignment`, and any other from its flags."""
+        """`names` are the `model_names` for its row, if it has any."""
         self._mailbox = mailbox
         self._shutdown = shutdown
-        named = assignment or (Assignment(list(aliases), fallbacks=list(fallbacks)) if aliases or fallbacks else None)
-        names = named.names if named else {}
         self._heartbeat = Heartbeat(Process.Kind.ENGINE, Process.State.LOADING, model=model, **names)
         self.row = self._heartbeat.row
         self.residency = assignment and Residency(assignment, self.row)

@@ -47,7 +47,7 @@ def _find(public_id: str | None, user: str | None) -> list[ApiKey]:
         if not found:
             raise CommandError(f"There is no key with the id {quoted(public_id)}. `reins quota` lists the ids.")
     elif user is not None:
-        found = list(keys.working().filter(user__username=user))
+        found = list(keys.working().filter(user__username=printable(user)))
         if not found:
             raise CommandError(f"No user called {quoted(user)} has a working key.")
     else:

@@ -44,7 +44,7 @@ class Command(limit_flags.Command):
         base.migrate_if_new()
         actor = base.shell_actor(options["note"])
         if options["delete"]:
-            if team := Team.objects.filter(name=printable(name)).first():
+            if team := limit_flags.team_named(name):
                 teams.delete(team, actor)
             self.stdout.write(f"Deleted the team {team}." if team else f"There was no team {quoted(name)}.")
             return
@@ -67,7 +67,7 @@ def _roles(options: dict[str, Any]) -> Roles:
 @transaction.atomic
 def _save(name: str, body: dict[str, Any], roles: Roles, may_create: bool, actor: Actor) -> None:
     gate.lock_exclusive()  # It comes before the team's row, and keeps two commands from both making the team.
-    is_new = may_create and not Team.objects.filter(name=printable(name)).exists()
+    is_new = may_create and not limit_flags.team_named(name)
     team = None if is_new else teams.locked(limit_flags.find_team(name))
     if roles:
         roles = dict(team.memberships.values_list("user__username", "is_admin") if team else ()) | roles

@@ -54,6 +54,7 @@ class Footprint:
         default_factory=Conversation.objects.none
     )  # each loses its added items and its metadata
     mentions: QuerySet[Mention] = field(default_factory=Mention.objects.none)
+    references: QuerySet[Reference] = field(default_factory=Reference.objects.none)  # from their deleted records
     tallies: QuerySet[Tally] = field(default_factory=Tally.objects.none)
     tokens: QuerySet[BrowserToken] = field(default_factory=BrowserToken.objects.none)
     retries: QuerySet[IdempotencyKey] = field(default_factory=IdempotencyKey.objects.none)
@@ -61,7 +62,7 @@ class Footprint:
     user: User | None = None
 
     def copies(self, pks: Collection[int]) -> list[int]:
-        """The other responses that were given texts of these requests, or of `turns_in`, and still have them.
+        """The other responses that were given texts of these requests, `references` or `turns_in`, and still have them.
 
         Those refer to their output items, or are later turns of a conversation that has such texts, or continue any of
         these.
@@ -73,7 +74,7 @@ class Footprint:
             admitted = Request.objects.filter(pk__in=some).exclude(status=Request.Status.REJECTED)
             responses = admitted.values_list("pk", "public_id", "endpoint")
             ids |= {pk: public_id for pk, public_id, endpoint in responses if endpoint == Request.Endpoint.RESPONSES}
-        references = _references_to(list(ids))
+        references = self._references_to(list(ids))
         for some in database.in_batches([each.request_id for each in references if each.request_id]):
             ids |= dict(Request.objects.filter(pk__in=some).values_list("pk", "public_id"))
         since = dict.fromkeys([*_ids(self.turns_in.all()), *_ids(self.conversations.all())], 0)
@@ -102,7 +103,7 @@ class Footprint:
     def copied_items(self, pks: Collection[int]) -> dict[int, str]:
         """The ids, by primary key, of the added items that are copies of these requests' outputs."""
         found: dict[int, str] = {}
-        for each in _references_to(list(pks)):
+        for each in self._references_to(list(pks)):
             if each.item:
                 copy = ConversationItem.objects.filter(conversation__public_id=each.conversation, public_id=each.item)
                 found |= dict(copy.exclude(size=None).values_list("pk", "public_id"))
@@ -142,6 +143,11 @@ class Footprint:
         listed = {kind: sorted(ids) for kind, ids in found.items()}
         return {kind: {"count": len(ids), "ids": ids[: limits.ABORT_NAMES]} for kind, ids in listed.items() if ids}
 
+    def _references_to(self, pks: list[int]) -> list[Reference]:
+        """To these requests, and to the subject's deleted ones. The newest is first."""
+        found = (each for some in database.in_batches(pks) for each in Reference.objects.filter(source__in=some))
+        return sorted([*found, *self.references.all()], key=lambda each: each.created_at, reverse=True)
+
 
 def of_user(user: User) -> Footprint:
     return Footprint(
@@ -149,6 +155,7 @@ def of_user(user: User) -> Footprint:
         files=File.objects.filter(user=user).exclude(filename="", expires_at=None),  # Those are gone already.
         conversations=Conversation.objects.filter(user=user),
         mentions=Mention.objects.filter(Q(user=user) | Q(pk__in=_of_end_users_sent_only_by(user).values("pk"))),
+        references=Reference.objects.filter(user=user),
         tallies=Tally.objects.filter(by_end_user__in=[True], user=user).exclude(end_user=""),
         tokens=BrowserToken.objects.filter(user=user),
         retries=IdempotencyKey.objects.filter(user=user),
@@ -174,6 +181,7 @@ def of_end_user(name: str, sender: User | None) -> Footprint:
         mentions=(_of_end_users_sent_only_by(sender) if sender else mentions).filter(
             end_user=name, entry__isnull=False
         ),
+        references=Reference.objects.filter(named),
         tallies=tallies.filter(sent),
         tokens=BrowserToken.objects.filter(named),
         retries=IdempotencyKey.objects.filter(named),
@@ -228,12 +236,6 @@ def _of_end_users_sent_only_by(user: User) -> QuerySet[Mention]:
     mentions = Mention.objects.filter(end_user__isnull=False, entry__isnull=False)
     own = mentions.filter(Exists(requests.filter(sender=user.pk)) | Exists(tallies.filter(sender=user.pk)))
     return own.filter(~Exists(requests.exclude(sender=user.pk)), ~Exists(tallies.exclude(sender=user.pk)))
-
-
-def _references_to(pks: list[int]) -> list[Reference]:
-    """Newest first."""
-    found = (each for some in database.in_batches(pks) for each in Reference.objects.filter(source__in=some))
-    return sorted(found, key=lambda each: each.created_at, reverse=True)
 
 
 def _ids(rows: QuerySet[Any], column: str = "public_id") -> Iterable[Any]:

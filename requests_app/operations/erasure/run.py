@@ -85,9 +85,10 @@ class Erasure:
         for some in database.in_batches(pks, AT_ONCE):
             _write(steps.erase_requests, some, self._actor, kind)
         self._erase_lines()  # and again, for any result that was written meanwhile
-        for some in _in_slices(footprint.tallies):
-            _write(steps.erase_tallies, some)
         self._erase_conversations(pks)
+        _repeat(steps.forget_references, footprint.references)
+        for some in _in_slices(footprint.tallies):  # last, since until then they show that the end user exists
+            _write(steps.erase_tallies, some)
         is_whole = self._remove_files() if footprint.user or found["files"] else True
         if user := footprint.user:
             _repeat(trail.erase_actor, user)

@@ -25,6 +25,7 @@ from requests_app.models import (
     FileLine,
     Membership,
     Mention,
+    Reference,
     Request,
     Tally,
     Webhook,
@@ -109,6 +110,12 @@ def erase_tallies(pks: Sequence[int]) -> None:
 
 def forget_turns(conversations: Sequence[int], end_user: str) -> None:
     Mention.objects.filter(conversation__in=conversations, end_user=end_user).delete()
+
+
+def forget_references(references: QuerySet[Reference]) -> int:
+    """Call it again until it returns 0."""
+    gate.lock_exclusive()
+    return Reference.objects.filter(pk__in=list(references.values_list("pk", flat=True)[:1000])).delete()[0]
 
 
 def remove_files(footprint: Footprint) -> None:

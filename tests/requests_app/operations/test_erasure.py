@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 from django.db import IntegrityError, transaction
 
+from benchmarks import fake
 from benchmarks.receiver import Receiver
 from benchmarks.services import until
 from requests_app.auth.callers import Actor
@@ -129,6 +130,17 @@ def test_later_responses_lose_their_copies_of_an_erased_turn_and_keep_their_own_
     assert [ana.record(each["id"]) == each for each in records] == [True, False, True, True]
     reply = ana.post("/v1/responses", json={"input": "Fifth", "max_output_tokens": 1, link: before})
     assert reply.status_code == (200 if link == "conversation" else 410)
+
+
+def test_a_later_response_loses_its_copy_of_a_turn_that_has_been_pruned(own_site):
+    site, name, secret = own_site.serve_fake(), unique(), unique()
+    first = site.operator.post("/v1/responses", json={"input": secret, "user": name, "max_output_tokens": 1}).json()
+    endless = {"input": "Go on", "previous_response_id": first["id"], "background": True, "ignore_eos": True}
+    later = site.operator.post("/v1/responses", json=endless | {"seed": fake.RESTING_SEED}).json()["id"]
+    assert site.run("prune", "--older-than=0", "--delete").returncode == 0
+    assert [row["id"] for row in site.operator.rows()] == [later] and traces(site, secret)
+    assert erase(site, end_user=name)["changes"]["later_responses"]["ids"] == [later]
+    assert traces(site, name, secret) == set()
 
 
 @pytest.mark.slow

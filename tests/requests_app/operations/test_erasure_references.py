@@ -8,7 +8,7 @@ from django.apps import apps
 from django.contrib.auth.models import User
 from django.core.management import CommandError, call_command
 from django.db import connection, transaction
-from django.db.models import F
+from django.db.models import F, Q
 
 from benchmarks.services import until
 from requests_app.admission import idempotency
@@ -16,10 +16,21 @@ from requests_app.auth.callers import Actor, Caller
 from requests_app.core import database
 from requests_app.lifecycle import batches, files, settling, transitions
 from requests_app.lifecycle.changes import AbortCause
-from requests_app.models import AuditEntry, Batch, FileLine, Mention, Pause, Reference, Request, Tally
+from requests_app.models import (
+    AuditEntry,
+    Batch,
+    Body,
+    ConversationItem,
+    FileLine,
+    Mention,
+    Pause,
+    Reference,
+    Request,
+    Tally,
+)
 from requests_app.operations import aborting, conversations, key_changes, pauses, retention, teams
 from requests_app.operations.erasure import steps
-from requests_app.operations.erasure.run import Erasure
+from requests_app.operations.erasure.run import Erasure, NoSuchEndUserError
 from requests_app.operations.erasure.subjects import Subject
 from requests_app.operations.selectors import Selector
 from requests_app.reporting import usage
@@ -118,6 +129,42 @@ def test_what_a_deleted_record_led_to_is_still_found(world, root):
     assert retention.delete_batch(database.now()) == 1
     assert set(erase(end_user="eve")["changes"]) == {"conversations", "audit_entries", "usage_days"}
     assert tables.holding("private", "'eve'") == set()
+
+
+@pytest.mark.parametrize("at_once", [1, 100])
+@pytest.mark.parametrize("link", ["continues", "turn", "reference", "item"])
+def test_copies_are_erased_after_every_record_that_led_to_them_has_been_deleted(world, monkeypatch, link, at_once):
+    def respond(text="own", **more):
+        messages = [{"role": "user", "content": text}]
+        return world.admit(endpoint=Request.Endpoint.RESPONSES, conversation=messages, **more)
+
+    talk = conversations.create(world.caller, {}, {})
+    source = respond("private", end_user="eve", conversation_id=talk.public_id if link == "turn" else None)
+    if link == "item":
+        conversations.add_items(talk, {"copy": "private", "other": "kept"}, {"copy": source.pk})
+    links = {"continues": {"continues": source.public_id}, "reference": {"sources": (source.pk,)}}
+    middle = respond("private", end_user="mo", **links.get(link, {"conversation_id": talk.public_id}))
+    if link == "turn":
+        conversations.erase(Q(pk=talk.pk))
+    unrelated = respond(end_user="eve")
+    settle()
+    cutoff = database.now()
+    last, other = respond("private", continues=middle.public_id), respond("kept")
+    settle()
+    monkeypatch.setattr(retention, "BATCH", at_once)
+    while retention.delete_batch(cutoff):
+        pass
+    assert not Request.objects.filter(pk__in=[source.pk, middle.pk, unrelated.pk]).exists()
+
+    User.objects.create(username="shop")
+    with pytest.raises(NoSuchEndUserError):
+        erase(end_user="eve", sent_by="shop")
+    assert erase(end_user="eve")["changes"]["later_responses"]["ids"] == [last.public_id]
+    assert tables.holding("private", "'eve'") == set()
+    assert Body.objects.get(request=other).conversation
+    assert ConversationItem.objects.filter(data="kept").exists() == (link == "item")
+    erase(user="ana")
+    assert tables.holding("'mo'") == set()
 
 
 @pytest.mark.parametrize("is_from_a_release", [False, True])
