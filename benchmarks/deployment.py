@@ -42,11 +42,16 @@ class Deployment:
         return self
 
     def __exit__(self, *error: Any) -> None:
-        for process in self._started:
-            process.send_signal(signal.SIGCONT)
-            process.terminate()
-        for process in self._started:
-            process.wait(TIMEOUT)
+        _stop(self._started)
+
+    @contextmanager
+    def briefly(self) -> Iterator[None]:
+        """Stops the processes that are started within it."""
+        earlier = len(self._started)
+        try:
+            yield
+        finally:
+            _stop(self._started[earlier:])
 
     @property
     def log(self) -> str:
@@ -119,6 +124,14 @@ def temporary_deployment(setup: str, **variables: str) -> Iterator[Deployment]:
 def sabotage(fault: str) -> dict[str, str]:
     """The variables that plant one of sabotage/sitecustomize.py's faults in the engines."""
     return {"PYTHONPATH": str(Path(__file__).parent / "sabotage"), "SABOTAGE": fault}
+
+
+def _stop(processes: list[subprocess.Popen[bytes]]) -> None:
+    for process in processes:
+        process.send_signal(signal.SIGCONT)
+        process.terminate()
+    for process in processes:
+        process.wait(TIMEOUT)
 
 
 def _reins(arguments: tuple[str, ...]) -> list[str]:

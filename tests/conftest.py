@@ -8,11 +8,13 @@ from hypothesis import HealthCheck, settings
 from tokenizers import Tokenizer
 
 from benchmarks import fake
+from benchmarks.deployment import Deployment
 from benchmarks.models import save_tiny
 from benchmarks.services import find_program
 from tests.harness import databases
 
 pytest_plugins = ["tests.harness.fixtures"]
+LOG_TAIL = 3000  # characters
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 
@@ -51,6 +53,16 @@ def pytest_runtest_setup(item):
     if missing := [name for mark in item.iter_markers("needs") for name in mark.args if not find_program(name)]:
         stop = pytest.fail if item.config.getoption("require_programs") else pytest.skip
         stop(f"it needs {' and '.join(missing)}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A failure shows how the logs of the test's servers end."""
+    report = yield
+    for name, value in getattr(item, "funcargs", {}).items() if report.failed else ():
+        if isinstance(value, Deployment):
+            report.sections.append((f"The log of {name}", value.log[-LOG_TAIL:]))
+    return report
 
 
 @pytest.fixture(scope="session")

@@ -291,6 +291,7 @@ def test_the_wrong_data_folder_is_called_empty_and_not_in_need_of_migrating(tmp_
         assert "reins.sqlite3 is empty, so there is nothing to copy" in refusal(site, new_target())
 
 
+@pytest.mark.slow
 def test_a_row_that_postgresql_refuses_is_named_and_not_even_the_schema_is_left(twin):
     url = new_target()
     change(twin, f"INSERT INTO requests_app_pin VALUES (80, 'o', 'main', '{SECRET * 10}')")
@@ -298,6 +299,7 @@ def test_a_row_that_postgresql_refuses_is_named_and_not_even_the_schema_is_left(
     assert is_untouched(url)
 
 
+@pytest.mark.slow
 def test_after_ctrl_c_the_same_command_works_also_for_text_that_postgresql_refuses(twin):
     raw = "CAST(x'6100eda0bd' AS text)"  # NUL and half a surrogate pair, with no field to escape them
     change(twin, f"INSERT INTO requests_app_pin VALUES (80, {raw}, 'main', {raw})")

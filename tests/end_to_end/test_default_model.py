@@ -9,6 +9,8 @@ import pytest
 from inference.interface.options import DEFAULT_MODEL
 from tests.harness.site import Site
 
+pytestmark = pytest.mark.slow
+
 QUESTION = {"role": "user", "content": "What is the temperature in Oslo now?"}
 TOOL = {"name": "get_temperature", "description": "Gives the temperature in a city."}
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

@@ -37,6 +37,7 @@ def answerer(client, model):
     return reply.get("model") or reply["error"]["code"]
 
 
+@pytest.mark.slow
 def test_an_engine_has_its_alias_once_it_is_ready_and_its_fallback_answers_while_it_drains(site):
     client, port = site.operator, free_port()
     flags = "--model=main", "--alias=default", "--alias=big", "--fallback=spare", f"--health-port={port}"

@@ -90,6 +90,7 @@ def test_models_are_added_changed_and_removed_while_the_streams_of_those_that_st
     assert entry["result"] == {"added": ["new"], "changed": ["tuned"], "removed": ["old"]}
 
 
+@pytest.mark.slow
 def test_every_request_of_a_removed_model_ends_or_goes_to_its_fallback(site):
     client, gone = site.operator, {"model": "gone", "max_sequences": 1}
     reload(site, MAIN, gone)
@@ -110,6 +111,7 @@ def test_every_request_of_a_removed_model_ends_or_goes_to_its_fallback(site):
     assert call(site, "gone").status_code == 200
 
 
+@pytest.mark.slow
 def test_other_weights_end_a_stream_with_an_error_and_take_the_requests_that_have_no_output(site):
     swapped = {"served_model_name": "swapped", "max_sequences": 1}
     reload(site, MAIN, swapped | {"model": "first"})
@@ -121,6 +123,7 @@ def test_other_weights_end_a_stream_with_an_error_and_take_the_requests_that_hav
     assert site.operator.ended(queued)["status"] == "completed"
 
 
+@pytest.mark.slow
 def test_names_and_unloading_change_with_no_restart(site):
     reload(site, MAIN, {"model": "side"})
     before = pids(site)
@@ -144,6 +147,7 @@ def test_an_on_demand_model_is_added_and_changed_without_being_loaded(site):
     assert site.operator.get("/v1/models/rare").json()["max_model_len"] == 200
 
 
+@pytest.mark.slow
 def test_a_model_that_fails_to_load_undoes_the_whole_reload_and_no_stream_is_lost(site):
     client, models = site.operator, (MAIN, {"model": "tuned"}, {"model": "old"})
     reload(site, *models)
@@ -202,6 +206,7 @@ def test_an_adapter_is_added_and_follows_its_model_to_a_new_name_and_is_removed(
     assert call(site, "support").status_code == 404
 
 
+@pytest.mark.slow
 def test_a_second_upstream_restarts_no_other_and_a_cut_stream_is_never_sent_again(site):
     with script.ScriptedUpstream() as first, script.ScriptedUpstream() as second:
         reload(site, MAIN, chat_upstream(first.url))
@@ -229,6 +234,7 @@ def reload_under_way(site):
         yield first
 
 
+@pytest.mark.slow
 def test_a_reload_that_corrects_the_file_does_not_wait_for_the_mistake_to_load(site):
     with reload_under_way(site) as first:
         assert "Added: corrected" in reload(site, MAIN, {"model": "corrected"})
@@ -236,6 +242,7 @@ def test_a_reload_that_corrects_the_file_does_not_wait_for_the_mistake_to_load(s
     assert site.states() == {"main": "ready", "corrected": "ready"}
 
 
+@pytest.mark.slow
 def test_two_reloads_at_once_apply_a_change_once(site):
     site.write_config(MAIN, {"model": (name := unique())})
     with ThreadPoolExecutor() as pool:
@@ -257,6 +264,7 @@ def test_a_stop_in_the_middle_of_a_reload_tells_the_command_and_leaves_no_proces
     assert own_site.query("SELECT model FROM requests_app_process WHERE stopped_at IS NULL") == []
 
 
+@pytest.mark.slow
 def test_the_command_says_when_the_server_has_no_config_file_or_has_been_killed(own_site):
     own_site.serve_fake()
     done = own_site.run("reload")

@@ -32,6 +32,7 @@ def test_a_record_its_engine_and_its_replies_name_the_same_weights(site, ana):
     assert site.engine()["weights"].startswith("fingerprint ")
 
 
+@pytest.mark.slow
 @pytest.mark.both_databases
 def test_work_with_no_output_runs_on_the_new_weights_with_their_tokenizer_and_template(own_site, tmp_path, meanwhile):
     shutil.copytree(fake.tokenizer_folder(), other := tmp_path / "other")

@@ -46,27 +46,29 @@ def real_site(tmp_path_factory):
 def site(request):
     """A server that tests share, with the clients `operator`, `ana` and `ben`.
 
-    It runs the fake backend, unless a marker asks for another. After each test it is made idle again, and the
-    test fails if the server logged an error.
+    It runs the fake backend, unless a marker asks for another. After each test it is made idle again, the
+    processes that the test added are stopped, and the test fails if the server logged an error.
     """
     marked = (name for marker, name in SITES.items() if request.node.get_closest_marker(marker))
     site = request.getfixturevalue(next(marked, "fake_site"))
     before = len(site.log)
-    yield site
-    site.operator.abort(stop_all=True)
-    for pause in site.operator.get("/api/pause/").json()["results"]:
-        site.operator.resume(**pause["selector"])
-    site.wait_until_idle()
+    with site.briefly():
+        yield site
+        site.operator.abort(stop_all=True)
+        for pause in site.operator.get("/api/pause/").json()["results"]:
+            site.operator.resume(**pause["selector"])
+        site.wait_until_idle()
     assert "Traceback" not in site.log[before:]
     assert " ERROR " not in site.log[before:]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def keyless(fake_site):
     """A client that sends no key, to a second web process of the fake server, where it is the local user `lee`."""
     client = fake_site.another_web(REINS_LOCAL_USER="lee")
     del client.headers["Authorization"]
-    return client
+    yield client
+    client.process.terminate()
 
 
 @pytest.fixture

@@ -96,6 +96,7 @@ def test_a_killed_engine_is_forked_again_and_no_death_leaves_a_process_behind(tm
         assert "Traceback" not in site.log
 
 
+@pytest.mark.slow
 def test_calls_wait_while_the_libraries_are_imported_and_engines_start_cold_if_that_fails(tmp_path):
     (tmp_path / "go").touch()
     with Site(tmp_path, **slow_imports(tmp_path)) as site:
@@ -127,6 +128,7 @@ def test_a_frozen_warm_parent_only_delays_a_restart(own_site):
     until(lambda: is_gone(frozen))
 
 
+@pytest.mark.slow
 def test_what_is_imported_leaves_cuda_the_settings_and_openmp_alone():
     variables = os.environ | {"OMP_NUM_THREADS": "2", "DJANGO_SETTINGS_MODULE": "reins.settings"}
     done = subprocess.run([sys.executable, "-c", PRELOADING], env=variables, capture_output=True, text=True)

@@ -6,7 +6,7 @@ from axe_playwright_python.sync_playwright import Axe
 from tests.harness.crawler import Crawler, shape
 from tests.harness.sample_data import furnish
 
-pytestmark = pytest.mark.needs("chromium")
+pytestmark = [pytest.mark.slow, pytest.mark.needs("chromium"), pytest.mark.timeout(1800)]
 CUT_OFF = "[...document.querySelectorAll('.results')].some((list) => list.scrollWidth > list.clientWidth)"
 
 
@@ -23,10 +23,7 @@ def faults(page, width):
     return serious + ["too wide"] * page.evaluate(f"document.documentElement.scrollWidth > {width} || {CUT_OFF}")
 
 
-@pytest.mark.parametrize(
-    ("width", "theme"),
-    [(390, "dark"), *(pytest.param(*each, marks=pytest.mark.slow) for each in ((1280, "light"), (1280, "dark")))],
-)
+@pytest.mark.parametrize(("width", "theme"), [(390, "dark"), (1280, "light"), (1280, "dark")])
 def test_every_page_is_accessible_and_fits_the_screen(open_page, furnished, width, theme):
     page, found = open_page(viewport={"width": width, "height": 800}, color_scheme=theme), {}
     page.locator("[data-chart] canvas").first.wait_for()

@@ -40,6 +40,7 @@ def test_the_playground_chats_stops_and_links_to_the_record(site, page):
     expect(opened.value.locator("h1")).to_have_text(f"{record['id']} aborted")
 
 
+@pytest.mark.slow
 def test_the_playground_survives_a_double_click_and_a_reload(site, page):
     page.goto("/playground/")
     write(page.get_by_label("Max tokens"), "40")
@@ -78,6 +79,7 @@ def test_a_request_is_watched_on_the_dashboard_and_aborted_by_keyboard(site, pag
         assert len(site.operator.get("/api/pause/").json()["results"]) == pauses
 
 
+@pytest.mark.slow
 def test_rows_arrive_and_end_under_a_filter_while_a_selection_stays_on_its_rows(site, ana, page):
     name = unique()
     page.goto(f"/admin/requests_app/request/?end_user={name}&status=queued,running")
@@ -113,6 +115,7 @@ def test_abort_all_stops_every_page_of_the_filter_and_nothing_else(site, page):
     assert site.ben.record(spared)["finished_at"] is None
 
 
+@pytest.mark.slow
 def test_a_chart_shows_its_values_and_opens_the_requests_of_a_point(site, ana, page):
     refused = ana.post("/v1/completions", json={"prompt": ""}).headers["X-Request-Id"]
     minute = ana.record(refused)["created_at"][11:16]
@@ -135,6 +138,7 @@ def test_a_chart_shows_its_values_and_opens_the_requests_of_a_point(site, ana, p
     expect(page.get_by_role("link", name=refused, exact=True)).to_be_visible()
 
 
+@pytest.mark.slow
 def test_on_a_phone_a_request_is_found_and_aborted_and_everyone_is_paused(site, ana, open_page):
     page, label = open_page(viewport={"width": 390, "height": 750}, has_touch=True, is_mobile=True), unique()
     live = ana.start_endless(request_id=label)
@@ -159,6 +163,7 @@ def test_on_a_phone_a_request_is_found_and_aborted_and_everyone_is_paused(site, 
     )
 
 
+@pytest.mark.slow
 def test_a_batchs_progress_moves_and_it_is_cancelled_from_its_list(site, ana, page):
     site.operator.pause(engine=(engine := site.engine()["id"]))
     batch = batches.start(ana, [{"prompt": "Hi", "max_tokens": 1}, {"prompt": "Hi"} | ENDLESS])

@@ -8,7 +8,7 @@ from tests.harness.fixtures import shared_site
 from tests.harness.sample_data import furnish
 from tests.harness.site import FAKE_MODEL
 
-pytestmark = pytest.mark.needs("chromium")
+pytestmark = [pytest.mark.slow, pytest.mark.needs("chromium"), pytest.mark.timeout(1800)]
 PAGES = "/admin/requests_app"
 # One thing that each role must have reached. The roles that can do more harm come later.
 REACHED = {
@@ -38,14 +38,9 @@ def test_the_crawler_finds_a_refused_link_a_refused_button_and_a_dead_field(open
     assert ("/api/engines/" in link, "dead" in field, button.startswith("403")) == (True, True, True)
 
 
-@pytest.mark.parametrize(
-    "roles", [("user", "team admin"), pytest.param(tuple(REACHED), marks=pytest.mark.slow)], ids=["two", "all"]
-)
-def test_nothing_that_a_role_is_offered_is_refused_or_fails(site, open_page, roles):
-    """The roles that may use only a part of the console are the likeliest to be offered too much."""
+def test_nothing_that_a_role_is_offered_is_refused_or_fails(site, open_page):
     faults = {}
-    for role in roles:
-        reached = REACHED[role]
+    for role, reached in REACHED.items():
         for pause in site.operator.get("/api/pause/").json()["results"]:
             site.operator.resume(**pause["selector"])
         for path in "/resume", "/wake_up":

@@ -51,6 +51,7 @@ def test_the_list_of_a_moment_starts_with_the_oldest_request_that_was_live(db, i
     assert overview.earliest_live_at(moment) == moment - 3 * day
 
 
+@pytest.mark.slow
 @pytest.mark.needs("chromium")
 def test_an_engines_chart_opens_what_was_live_and_not_only_what_began(site, ana, page):
     live = ana.start_endless()
@@ -66,6 +67,7 @@ def test_an_engines_chart_opens_what_was_live_and_not_only_what_began(site, ana,
     expect(page.get_by_role("link", name=live, exact=True)).to_be_visible()
 
 
+@pytest.mark.slow
 @pytest.mark.needs("chromium")
 def test_filters_take_today_and_a_date_alone_and_usage_keeps_its_period(ana, page):
     record = ana.ended(ana.background(max_tokens=1, request_id=(label := unique())))

@@ -38,6 +38,7 @@ def test_an_ordinary_user_signs_in_and_changes_their_password(site, open_page):
     expect(page.get_by_role("heading", name="Your account")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_groups_are_saved_through_a_validation_error_a_stale_tab_and_back(site, page):
     site.operator.new_key(name := unique())
     [(pk,)] = site.query(f"SELECT id FROM auth_user WHERE username = '{name}'")

@@ -82,6 +82,7 @@ def test_after_back_a_tick_is_still_on_its_own_row(site, ana, page, where):
     expect(page.get_by_role("dialog")).not_to_contain_text(other)
 
 
+@pytest.mark.slow
 def test_after_back_the_filters_and_the_range_describe_what_is_shown(page):
     page.get_by_label("Last day").check()
     page.get_by_role("link", name="Requests", exact=True).click()
@@ -98,6 +99,7 @@ def test_after_back_the_filters_and_the_range_describe_what_is_shown(page):
     assert (end - start) % 60 == 15
 
 
+@pytest.mark.slow
 def test_a_page_that_a_browser_has_kept_for_back_resets_its_filters_and_catches_up(site, page):
     """Chromium keeps no page that is `no-store` and has a websocket, so this fires the events of one that would."""
     page.goto(f"{PAGES}/apikey/?q={(name := unique())}")
@@ -124,6 +126,7 @@ def test_a_page_says_when_its_connection_is_lost_and_then_catches_up(site, ana, 
     expect(page.locator("[data-output]")).to_have_js_property("textContent", ana.record(live)["choices"][0]["text"])
 
 
+@pytest.mark.slow
 def test_every_tab_says_when_its_user_has_signed_out_and_goes_on_when_they_are_back(site, ana, open_page):
     live, page = ana.start_endless(), open_page("operator", fresh=True)
     record, playground = new_tab(page, f"{PAGES}/request/{live}/change/"), new_tab(page, "/playground/")

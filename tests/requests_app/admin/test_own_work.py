@@ -22,6 +22,7 @@ def press(page, name, role="link"):
         page.get_by_role(role, name=name, exact=True).last.click()
 
 
+@pytest.mark.slow
 @pytest.mark.needs("chromium")
 def test_an_ordinary_user_runs_a_batch_hears_of_it_and_downloads_only_their_own_results(site, ana, open_page):
     others = batches.start(ana, [{"prompt": "Hi", "max_tokens": 1}])

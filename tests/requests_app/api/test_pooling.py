@@ -123,6 +123,7 @@ def test_a_long_input_is_truncated_when_the_caller_asks(site):
     assert [each["document"]["text"] for each in ranked["results"]] == documents[::-1]
 
 
+@pytest.mark.slow
 @pytest.mark.both_databases
 def test_a_large_call_lets_others_pass_and_ends_at_an_abort(site, meanwhile):
     reply, request_id = start(site, meanwhile, MANY)

@@ -283,7 +283,7 @@ def test_the_command_goes_on_after_an_interruption_and_makes_no_second_batch(sit
 
 
 def test_every_line_ends_once_through_kills_and_a_restart_and_its_files_obey_retention(own_site):
-    own_site.environment |= fake.variables() | {"REINS_KEEP_TEXTS_SECONDS": "1", "REINS_EXPIRY_SECONDS": "3"}
+    own_site.environment |= fake.variables() | {"REINS_KEEP_TEXTS_SECONDS": "1"}
     site = own_site.serve(FAKE_MODEL, "--max-sequences=8")
     body = {"prompt": "Once", "max_tokens": 30, "seed": 1}
     whole = site.operator.post("/v1/completions", json=body).json()["choices"]

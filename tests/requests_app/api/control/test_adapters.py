@@ -116,6 +116,7 @@ def test_a_refusal_names_its_cause_and_serves_nothing(site, tmp_path):
     assert {"a", "b", "c"}.isdisjoint(each["id"] for each in site.ana.get("/v1/models").json()["data"])
 
 
+@pytest.mark.slow
 def test_a_flag_that_cannot_be_loaded_stops_the_start(own_site, tmp_path):
     own_site.run("migrate")
     ended = own_site.run(
@@ -124,6 +125,7 @@ def test_a_flag_that_cannot_be_loaded_stops_the_start(own_site, tmp_path):
     assert ended.returncode and "Cannot load the adapter x: it was trained on another base model" in ended.stderr
 
 
+@pytest.mark.slow
 def test_a_crash_keeps_the_weights_of_a_flag_whatever_has_become_of_its_folder(own_site, tmp_path):
     own_site.environment |= fake.variables()
     site = own_site.serve(FAKE_MODEL, f"--lora=x={adapter(tmp_path / 'x', 'first')}")
@@ -134,6 +136,7 @@ def test_a_crash_keeps_the_weights_of_a_flag_whatever_has_become_of_its_folder(o
         assert text(site.operator, "x") == before
 
 
+@pytest.mark.slow
 def test_an_adapter_of_a_config_file_wakes_a_model_that_loads_on_demand(own_site, tmp_path):
     adapter(own_site.folder / "legal", "legal")
     (config := own_site.folder / "models.toml").write_text(

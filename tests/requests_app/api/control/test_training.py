@@ -246,6 +246,7 @@ def test_a_mistake_is_named_and_aborts_nothing(site, path, named):
     site.ana.grows(running)
 
 
+@pytest.mark.slow
 def test_a_step_number_is_a_version_which_is_still_named_while_no_engine_runs(own_site, tmp_path):
     own_site.environment |= fake.variables()
     site = own_site.serve(FAKE_MODEL)

@@ -4,7 +4,7 @@ from tests.harness.scripted_upstream import KEY, ScriptedUpstream, deltas, end_c
 from tests.harness.site import Site, unique
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def gateway(tmp_path_factory):
     """Reins in front of a scripted chat upstream. Only images may come from this machine."""
     upstream = ScriptedUpstream()

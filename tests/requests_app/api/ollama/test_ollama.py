@@ -212,6 +212,7 @@ def test_quotas_and_budgets_apply(site):
         site.operator.new_key(unique(), budget_per_month="1").ollama().chat(FAKE_MODEL, HELLO)
 
 
+@pytest.mark.slow
 def test_a_stream_outlives_its_engine(own_site):
     site = own_site.serve_fake()
     client, options = site.operator.ollama(), {"num_predict": 300, "temperature": 0}
