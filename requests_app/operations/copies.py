@@ -5,7 +5,7 @@ by a `Reference` that names the end user.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from django.db.models import OuterRef, Q, Subquery
@@ -51,7 +51,7 @@ def outlive(pks: Collection[int]) -> None:
     )
 
 
-def _referred_to(responses: list[Request], deleted: Collection[int]) -> Iterator[tuple[int, Origin]]:
+def _referred_to(responses: Sequence[Request], deleted: Collection[int]) -> Iterator[tuple[int, Origin]]:
     """What each was given by a reference of its own, or by one among its conversation's added items."""
     turns = defaultdict(list)
     for each in responses:
